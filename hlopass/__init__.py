@@ -1,6 +1,25 @@
 """StableHLO compiler passes that plug into JAX."""
 
-from hlopass._hook import enable
-from hlopass.passes.registry import register_pass
+from typing import TYPE_CHECKING
 
-__all__ = ["enable", "register_pass"]
+from hlopass import _support
+
+__all__ = ["PassError", "Run", "dialect_utils", "disable", "enable", "leave_alone", "optimize", "register_pass"]
+
+try:
+    _support.check_jax()
+except _support.UnsupportedJaxError:
+    # The commands import this package before they can report anything, so the error waits for a first use.
+    if not TYPE_CHECKING:
+
+        def __getattr__(name: str) -> None:
+            if name in __all__:
+                _support.check_jax()
+            raise AttributeError(f"module 'hlopass' has no attribute '{name}'")
+
+else:
+    from hlopass import dialect_utils
+    from hlopass._hook import disable, enable, leave_alone
+    from hlopass._optimize import optimize
+    from hlopass.passes.registry import register_pass
+    from hlopass.passes.run import PassError, Run

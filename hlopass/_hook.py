@@ -3,31 +3,141 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import functools
+import threading
+import warnings
+from contextlib import AbstractContextManager
+from typing import Any, Unpack
 
 import jax
+from jax.experimental.xla_metadata import set_xla_metadata
 
-from hlopass._jax_private import lowering
-from hlopass.passes.options import Options
-from hlopass.passes.pipeline import run_pipeline
-from hlopass.passes.run import Run
+from hlopass._diagnostics import frames
+from hlopass._jax_private import lowering, trace_state_clean
+from hlopass._rewrite import Pipeline
+from hlopass._settings import Keywords, effective_options
+from hlopass._support import check_jax
+from hlopass.dialect_utils._ops import LEAVE_ALONE
+from hlopass.passes.run import PassError
 
-_state = jax.make_user_context(None)
-_lower = lowering.lower_jaxpr_to_module
+# The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
+# It is made here because making one is not safe once other threads use JAX.
+state = jax.make_user_context(None)
+
+_lock = threading.Lock()
+_switches: list[Switch] = []
+_warned: set[str] = set()
 
 
-def _lower_and_rewrite(*args: Any, **kwargs: Any) -> Any:
-    result = _lower(*args, **kwargs)
-    if _state.value is not None:
-        run_pipeline(result.module, Run(kwargs["platforms"][0], _state.value))
+def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
+    """Runs the passes on every later lowering in the process.
+
+    `with hlopass.enable():` restores the earlier state on exit. `HLOPASS_OPTIONS` overrides the options.
+
+    Args:
+        passes: A pipeline, such as `"my-pass,default"`. By default, all of hlopass's passes.
+        skip: Passes to leave out.
+        tune: Time the best forms of each convolution on the device, and remember the winner.
+        fast_math: Allow forms that may spread a NaN or lose more precision.
+        memory_limit: The temporary bytes allowed to one op on one device.
+        strict: Raise if a pass fails. Otherwise hlopass warns and JAX compiles the untouched module.
+        dump_to: A directory for the module around each pass, and a reproducer for `hlopass-opt`.
+    """
+    check_jax()
+    refuse_under_trace("enable")
+    pipeline = Pipeline.of(effective_options(options))
+    with _lock:
+        _install()
+    return Switch(pipeline if pipeline.steps else None)
+
+
+def disable() -> AbstractContextManager[None]:
+    """Gives every later lowering in the process back to stock JAX. Like `enable`, it also works with `with`."""
+    refuse_under_trace("disable")
+    return Switch(None)
+
+
+def leave_alone() -> AbstractContextManager[None]:
+    """Ops that are traced inside this context, and their gradients, are never rewritten."""
+    return set_xla_metadata(**{LEAVE_ALONE: "true"})
+
+
+def refuse_under_trace(name: str) -> None:
+    if not trace_state_clean():
+        raise RuntimeError(
+            f"hlopass.{name}() was called while JAX traces a function, where it can do nothing: "
+            "call it outside jit, grad and vmap, or use hlopass.leave_alone() to exempt some ops"
+        )
+
+
+class Switch(AbstractContextManager[None]):
+    """One call of `enable` or `disable`.
+
+    The latest switch rules the process. A thread that is inside a `with` block follows only its own switches, so
+    that threads with different options can run at once, and their blocks can end in any order.
+    """
+
+    def __init__(self, pipeline: Pipeline | None) -> None:
+        self._pipeline = pipeline
+        self._thread = threading.get_ident()
+        self._entered = False
+        self._thread_state = contextlib.ExitStack()
+        with _lock:
+            if any(switch._entered and switch._thread == self._thread for switch in _switches):
+                self._thread_state.enter_context(state(pipeline))
+            _switches.append(self)
+            state.set_global(pipeline)
+
+    def __enter__(self) -> None:
+        with _lock:
+            if self._entered or self not in _switches or self._thread != threading.get_ident():
+                raise RuntimeError("call hlopass.enable() or hlopass.disable() anew for each with statement")
+            self._entered = True
+            self._thread_state.enter_context(state(self._pipeline))
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            for switch in reversed(_switches[_switches.index(self) :]):
+                if switch._thread == self._thread:
+                    switch._thread_state.close()
+                    _switches.remove(switch)
+            state.set_global(_switches[-1]._pipeline if _switches else None)
+
+
+@functools.cache
+def _install() -> None:
+    """JAX has no hook between lowering and partitioning, so this wraps the function that makes every module."""
+    lower = lowering.lower_jaxpr_to_module
+
+    @functools.wraps(lower)
+    def lower_and_rewrite(*args: Any, **kwargs: Any) -> Any:
+        pipeline = state.value
+        if pipeline is None:
+            return lower(*args, **kwargs)
+        return _rewritten(functools.partial(lower, *args, **kwargs), pipeline)
+
+    lowering.lower_jaxpr_to_module = lower_and_rewrite
+
+
+def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
+    result = lower()
+    try:
+        # A pass that uses JAX itself, to time a form for example, gets stock JAX.
+        with state(None):
+            pipeline.rewrite(result.module, lower.keywords["platforms"], lower.keywords.get("num_partitions", 1))
+    except Exception as error:
+        place = next(frames(error.location), None) if isinstance(error, PassError) else None
+        if pipeline.options.strict:
+            if place:
+                error.add_note(f"at {place}")
+            raise
+        _warn_once(f"{place}: {error}" if place else str(error))
+        # Lowering again, on this rare path, spares every other module a copy.
+        return lower()
     return result
 
 
-lowering.lower_jaxpr_to_module = _lower_and_rewrite
-
-
-@contextlib.contextmanager
-def enable(**options: Any) -> Iterator[None]:
-    with _state(Options(**options)):
-        yield
+def _warn_once(cause: str) -> None:
+    if cause not in _warned:
+        _warned.add(cause)
+        warnings.warn(f"hlopass left a module as it was (strict=True raises instead): {cause}", stacklevel=2)

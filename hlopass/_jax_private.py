@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from jax._src.core import trace_state_clean
 from jax._src.interpreters import mlir as lowering
+from jaxlib.mlir._mlir_libs._mlir import rewrite
 
-__all__ = ["lowering"]
+__all__ = ["lowering", "rewrite", "trace_state_clean"]

@@ -1,0 +1,74 @@
+"""The `dump_to` option: the module around each pass, and a reproducer."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from jax.extend.mlir import ir
+
+from hlopass._diagnostics import InputError, Position
+from hlopass.passes.pipeline import Observer, Step, resolve_pipeline
+from hlopass.passes.run import Run
+
+
+def dump_observers(run: Run) -> list[Observer]:
+    return [] if run.options.dump_to is None else [_Dump(Path(run.options.dump_to), run).observe]
+
+
+class _Dump:
+    """Writes one run of a pipeline into a folder of its own, made when the first pass starts."""
+
+    def __init__(self, root: Path, run: Run) -> None:
+        self.root = root
+        self.run = run
+        self.folder: Path | None = None
+        self.numbers = itertools.count(1)
+
+    @contextlib.contextmanager
+    def observe(self, step: Step, module: ir.Module) -> Iterator[None]:
+        number = next(self.numbers)
+        if number == 1:
+            self._write("reproducer.mlir", module, header=f"// RUN: hlopass-opt %s {shlex.join(self._flags())}\n\n")
+        self._write(f"{number:02}-{step.name}.0-before.mlir", module)
+        yield
+        self._write(f"{number:02}-{step.name}.1-after.mlir", module)
+
+    def _write(self, name: str, module: ir.Module, header: str = "") -> None:
+        try:
+            self.folder = self.folder or self._new_folder(module)
+            (self.folder / name).write_text(header + module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
+        except OSError as error:
+            raise InputError.at(Position(str(self.root)), f"cannot write the dump: {error.strerror}") from None
+
+    def _new_folder(self, module: ir.Module) -> Path:
+        attributes = module.operation.attributes
+        name = ir.StringAttr(attributes["sym_name"]).value if "sym_name" in attributes else "module"
+        stem = re.sub(r"\W", "_", name)[:100]
+        self.root.mkdir(parents=True, exist_ok=True)
+        number = len(list(self.root.iterdir()))
+        while True:
+            folder = self.root / f"{number:04}-{stem}-{self.run.platform}"
+            # Other threads and processes may dump here too.
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+            number += 1
+
+    def _flags(self) -> list[str]:
+        options = self.run.options
+        steps = resolve_pipeline(options)
+        plugins = [step.registered.function for step in steps if step.registered and step.registered.is_plugin]
+        files = dict.fromkeys(function.__code__.co_filename for function in plugins if hasattr(function, "__code__"))
+        return [
+            *(f"--load-pass-plugin={file}" for file in files),
+            f"--platform={self.run.platform}",
+            *(["--fast-math"] if options.fast_math else []),
+            *(["--tune"] if options.tune else []),
+            *([] if options.memory_limit is None else [f"--memory-limit={options.memory_limit}"]),
+            f"--pass-pipeline={','.join(str(step.entry) for step in steps)}",
+        ]

@@ -1,0 +1,177 @@
+"""The command line of `hlopass-opt`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import importlib.util
+import sys
+import textwrap
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+
+from hlopass._diagnostics import InputError, Position
+from hlopass._settings import TEXT_TYPES, make_options
+from hlopass.passes.options import checked_platform
+from hlopass.passes.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
+from hlopass.passes.registry import DEFAULT, PASSES, load_installed_plugins
+from hlopass.passes.syntax import Entry, format_value, parse_options, parse_value, split_pipeline, suggestion
+
+_PIPELINE_FLAG = "hlopass-pipeline"
+_PIPELINE_OPTIONS = {"platform": str} | {name: TEXT_TYPES[name] for name in TEXT_TYPES if name != "passes"}
+
+# Flags that are on or off.
+_SWITCHES = {
+    "fast-math": "allow forms that may spread a NaN or lose more precision",
+    "tune": "time the best forms on this machine's device",
+    "remarks": "report what each pass rewrote, and what it left alone",
+    "check": "run the module before and after the passes on random inputs, and compare",
+    "split-input-file": "treat the pieces between '// -----' lines as separate inputs",
+    "verify-diagnostics": "match diagnostics with the input's expected-* comments",
+    "allow-unregistered-dialect": "accept ops of unknown dialects, in generic form",
+    "emit-bytecode": "write MLIR bytecode",
+    "mlir-print-debuginfo": "print locations",
+    "mlir-print-op-generic": "print ops in generic form",
+    "mlir-print-local-scope": "print locations and attributes in place, with no aliases",
+    "mlir-print-ir-before-all": "print the module before each pass",
+    "mlir-print-ir-after-all": "print the module after each pass",
+    "mlir-print-ir-after-change": "print it after a pass only if the pass changed it",
+    "mlir-timing": "report the time that each pass took",
+    "mlir-disable-threading": "accepted, as by mlir-opt",
+    "verify-each": "accepted, as by mlir-opt: every change is verified",
+    "version": "print the versions of hlopass and JAX",
+    "help": "print this help",
+}
+# Flags with a value: its name in the help, and the help.
+_VALUES = {
+    "platform": ("NAME", "cpu (the default), cuda, rocm or tpu"),
+    "memory-limit": ("SIZE", "temporary bytes for one op on one device, such as 512MiB"),
+    "skip": ("PASS,...", "leave these passes out"),
+    "dump-to": ("DIR", "write the module around each pass, and a reproducer"),
+    "load-pass-plugin": ("FILE.py", "register the passes of a Python file"),
+    "mlir-print-ir-before": ("PASS,...", "print the module before these passes"),
+    "mlir-print-ir-after": ("PASS,...", "print the module after these passes"),
+    "mlir-elide-elementsattrs-if-larger": ("N", "leave out constants of more than N elements"),
+}
+_REPEATABLE = {"skip", "load-pass-plugin", "mlir-print-ir-before", "mlir-print-ir-after"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    """The flags by name, with the checked `platform` and `options`. Raises `ValueError` for a wrong command line."""
+    flags, entries = _sort_words(words)
+    parser = _parser()
+    arguments = parser.parse_args(flags)
+    for path in arguments.load_pass_plugin:
+        _load_plugin(path)
+    if arguments.help or arguments.version:
+        print(_help(parser) if arguments.help else _versions())
+        raise SystemExit(0)
+
+    keywords: dict[str, Any] = {name: getattr(arguments, name, False) for name in _PIPELINE_OPTIONS}
+    for index, entry in enumerate(entries):
+        if entry.name == _PIPELINE_FLAG:
+            keywords |= parse_options(entry.options, _PIPELINE_OPTIONS, f"--{_PIPELINE_FLAG}")
+            entries[index] = Entry(DEFAULT)
+    arguments.platform = checked_platform(keywords.pop("platform"))
+    try:
+        arguments.options = make_options({**keywords, "passes": [str(entry) for entry in entries]})
+    except UnknownPassError as error:
+        known = [*_SWITCHES, *_VALUES, _PIPELINE_FLAG, "pass-pipeline", *PASSES, *COMMON_NATIVE_PASSES]
+        raise ValueError(f"unknown pass or flag '{error.name}'{suggestion(error.name, known)}") from None
+    return arguments
+
+
+def _sort_words(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
+    """Parts the words for argparse, spelt its way, from the passes, whose order counts."""
+    flags: list[str] = []
+    entries: list[Entry] = []
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.lstrip("-").partition("=")
+        if word == "--":
+            flags += [word, *rest]
+        elif not word.startswith("-") or word == "-":
+            flags.append(word)
+        elif name in _SWITCHES or name == "h":
+            try:
+                if parse_value(value if equals else None, bool):
+                    flags.append("--help" if name == "h" else f"--{name}")
+            except ValueError as error:
+                raise ValueError(f"--{name} {error}") from None
+        elif name in ("pass-pipeline", "p"):
+            entries += split_pipeline(value if equals else _next_word(rest, word))
+        elif name in _VALUES or name == "o":
+            flags.append(f"{'-' if name == 'o' else '--'}{name}={value if equals else _next_word(rest, word)}")
+        else:
+            entries.append(Entry(name, value))
+    return flags, entries
+
+
+def _next_word(words: Iterator[str], flag: str) -> str:
+    if (word := next(words, None)) is None:
+        raise ValueError(f"{flag} needs a value")
+    return word
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="hlopass-opt",
+        usage="hlopass-opt [FILE] [-o FILE] [passes] [flags]",
+        description="Run passes on a StableHLO module. A flag takes one dash or two.",
+        add_help=False,
+    )
+    parser.add_argument("input", nargs="?", default="-", metavar="FILE", help="text, bytecode or a portable artifact")
+    parser.add_argument("-o", dest="output", default="-", metavar="FILE", help="where to write the result")
+    for name, (metavar, text) in _VALUES.items():
+        how: dict[str, Any] = {}
+        if name in _REPEATABLE:
+            how = {"action": "extend", "default": [], "type": lambda value: value.split(",")}
+        elif metavar == "N":
+            how = {"type": int}
+        parser.add_argument(f"--{name}", metavar=metavar, help=text, **how)
+    for name, text in _SWITCHES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text)
+    parser.set_defaults(platform="cpu")
+    return parser
+
+
+def _help(parser: argparse.ArgumentParser) -> str:
+    load_installed_plugins()
+    rows = {
+        f'{_PIPELINE_FLAG}="platform=cuda fast-math ..."': "The default pipeline.",
+        'pass-pipeline="builtin.module(a,b{option=1})"': "The passes of a pipeline, in MLIR's syntax.",
+    }
+    for name, registered in sorted(PASSES.items()):
+        options = " ".join(f"{k.replace('_', '-')}={format_value(v)}" for k, v in registered.defaults.items())
+        rows[f'{name}="{options}"' if options else name] = registered.summary
+    rows[", --".join(COMMON_NATIVE_PASSES[:4]) + " ..."] = "Any pass that is built into jaxlib."
+    lines = [f"  --{flag}\n{textwrap.indent(textwrap.fill(text), ' ' * 8)}" for flag, text in rows.items()]
+    return "\n".join([parser.format_help(), "passes, which run in the order given:", *lines])
+
+
+def _versions() -> str:
+    return f"hlopass {importlib.metadata.version('hlopass')}, JAX {jax.__version__}"
+
+
+def _load_plugin(path: str) -> None:
+    name = f"hlopass_plugin_{Path(path).stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise InputError.at(Position(path), "a pass plugin must be a Python file")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        message = f"cannot load the pass plugin: {type(error).__name__}: {error}"
+        raise InputError.at(Position(path, line or 1), message) from None

@@ -1,0 +1,73 @@
+"""The `--mlir-print-*` and `--mlir-timing` flags."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import io
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from jax.extend.mlir import ir
+
+from hlopass.passes.pipeline import Step
+
+
+class Printer:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments = arguments
+
+    def serialize(self, module: ir.Module) -> bytes:
+        if not self.arguments.emit_bytecode:
+            return f"{self._text(module)}\n".encode()
+        stream = io.BytesIO()
+        module.operation.write_bytecode(stream)
+        return stream.getvalue()
+
+    @contextlib.contextmanager
+    def observe(self, step: Step, module: ir.Module) -> Iterator[None]:
+        flags = self.arguments
+        if flags.mlir_print_ir_before_all or step.name in flags.mlir_print_ir_before:
+            print(f"// -----// IR Dump Before {step.name} //----- //\n{self._text(module)}", file=sys.stderr)
+        before = self._text(module) if flags.mlir_print_ir_after_change else None
+        yield
+        wanted = flags.mlir_print_ir_after_all or step.name in flags.mlir_print_ir_after
+        if wanted and (after := self._text(module)) != before:
+            print(f"// -----// IR Dump After {step.name} //----- //\n{after}", file=sys.stderr)
+
+    def _text(self, module: ir.Module) -> str:
+        text = module.operation.get_asm(
+            enable_debug_info=self.arguments.mlir_print_debuginfo,
+            print_generic_op_form=self.arguments.mlir_print_op_generic,
+            use_local_scope=self.arguments.mlir_print_local_scope,
+            large_elements_limit=self.arguments.mlir_elide_elementsattrs_if_larger,
+        )
+        return text.rstrip("\n") + "\n"
+
+
+class Timer:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+
+    @contextlib.contextmanager
+    def measure(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] += time.perf_counter() - start
+
+    def observe(self, step: Step, module: ir.Module) -> AbstractContextManager[None]:
+        return self.measure(step.name)
+
+    def report(self) -> str:
+        total = sum(self.seconds.values())
+        rule = f"==={'-' * 73}==="
+        lines = [rule, "... Execution time report ...".center(len(rule)).rstrip(), rule]
+        lines += [f"  Total Execution Time: {total:.4f} seconds", "", "  ----Wall Time----  ----Name----"]
+        for name, seconds in [*self.seconds.items(), ("Total", total)]:
+            lines.append(f"  {seconds:8.4f} ({100 * seconds / total:5.1f}%)  {name}")
+        return "\n".join(lines)

@@ -1,0 +1,45 @@
+"""Running the passes on a module, with no JAX function around it."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+from jax.extend.mlir import ir
+from jax.interpreters.mlir import make_ir_context
+
+from hlopass import _reader
+from hlopass._diagnostics import InputError, from_error
+from hlopass._dump import dump_observers
+from hlopass._hook import state
+from hlopass._rewrite import copy_module
+from hlopass._settings import Keywords, effective_options
+from hlopass.passes.options import checked_platform
+from hlopass.passes.pipeline import run_pipeline
+from hlopass.passes.run import PassError, Run
+
+_FILE = "<module>"
+
+
+def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpack[Keywords]) -> ir.Module:
+    """Returns a rewritten copy of `module`: text, bytecode, a portable artifact or an `ir.Module`.
+
+    `platform` is `cpu`, `cuda`, `rocm` or `tpu`, and the options are those of `enable`. A module that cannot be read
+    or is invalid raises `ValueError` with its location. A pass that fails always raises.
+    """
+    run = Run(checked_platform(platform), effective_options(options))
+    try:
+        if isinstance(module, ir.Module):
+            module.operation.verify()
+            result = copy_module(module)
+        elif isinstance(module, str | bytes | bytearray):
+            source = _reader.decode(module if isinstance(module, str) else bytes(module), _FILE)
+            result = _reader.parse(source, _FILE, make_ir_context())
+        else:
+            raise TypeError(
+                f"optimize takes text, bytes or an ir.Module of jax.extend.mlir, not {type(module).__name__}"
+            )
+        with state(None):
+            run_pipeline(result, run, dump_observers(run))
+    except (PassError, ir.MLIRError) as error:
+        raise InputError(*from_error(error, _FILE)) from None
+    return result

@@ -1,0 +1,137 @@
+"""Running a pipeline on a module that JAX has lowered, for one platform or several."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters.mlir import merge_mlir_modules
+
+from hlopass._dump import dump_observers
+from hlopass._jax_private import rewrite
+from hlopass.passes.options import Options
+from hlopass.passes.pipeline import Step, resolve_pipeline, run_step
+from hlopass.passes.run import Remark, Run
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """All that decides how a module is rewritten, and so a part of the key of JAX's caches."""
+
+    options: Options
+    steps: tuple[Step, ...]
+
+    @classmethod
+    def of(cls, options: Options) -> Pipeline:
+        return cls(options, resolve_pipeline(options))
+
+    def rewrite(self, module: ir.Module, platforms: Sequence[str], device_count: int) -> list[Remark]:
+        """Rewrites `module` in place. For several platforms, its `main` takes the platform's index first."""
+        steps = [step for step in self.steps if device_count > 1 or not step.needs_many_devices]
+        needed = {name for step in steps if step.registered for name in step.registered.needs}
+        present = ops_present(module, needed)
+        if not any(_has_work(step, present) for step in steps):
+            return []
+        variants = [module] if len(platforms) == 1 else [copy_module(module) for _ in platforms]
+        remarks = []
+        for platform, variant in zip(platforms, variants, strict=True):
+            run = Run(platform, self.options)
+            observers = dump_observers(run)
+            now_present = present
+            for step in steps:
+                if _has_work(step, now_present) and run_step(step, variant, run, observers):
+                    now_present = ops_present(variant, needed)
+            remarks += run.remarks
+        if len(platforms) > 1:
+            with module.context, module.operation.location:
+                _combine(module, variants)
+        return remarks
+
+
+def ops_present(module: ir.Module, names: Collection[str]) -> set[str]:
+    """Those of the op names that occur in `module`.
+
+    Patterns that never match find them with no call into Python for any other op, in a thirtieth of the time of a
+    walk. A walk alone would add more than 5% to the lowering of a large module.
+    """
+    found = set()
+
+    def note(op: ir.OpView, rewriter: object) -> bool:
+        found.add(op.operation.name)
+        return True  # The bindings' way to say "no match".
+
+    patterns = rewrite.RewritePatternSet(module.context)
+    for name in names:
+        patterns.add(name, note)
+    rewrite.walk_and_apply_patterns(module.operation, patterns.freeze())
+    return found
+
+
+def copy_module(module: ir.Module) -> ir.Module:
+    copy = ir.Module.create(module.operation.location)
+    _fill(copy, module)
+    return copy
+
+
+def _has_work(step: Step, present: set[str]) -> bool:
+    needs = step.registered.needs if step.registered else None
+    return not needs or not needs.isdisjoint(present)
+
+
+def _fill(target: ir.Module, source: ir.Module) -> None:
+    for op in list(target.body.operations):
+        op.erase()
+    for name in source.operation.attributes:
+        target.operation.attributes[name] = source.operation.attributes[name]
+    for op in source.body.operations:
+        op.operation.clone(ip=ir.InsertionPoint(target.body))
+
+
+def _combine(module: ir.Module, variants: Sequence[ir.Module]) -> None:
+    """Makes `module` compute what `variants[i]` does on platform `i`."""
+    texts = [variant.operation.get_asm(assume_verified=True) for variant in variants]
+    if len(set(texts)) == 1:
+        _fill(module, variants[0])
+        return
+
+    main = ir.SymbolTable(module.operation)["main"]
+    for op in list(module.body.operations):
+        if isinstance(op, func.FuncOp) and op != main:
+            op.erase()
+    for op in reversed(list(main.entry_block.operations)):
+        op.erase()
+
+    callees: dict[str, str] = {}
+    for index, (text, variant) in enumerate(zip(texts, variants, strict=True)):
+        if text not in callees:
+            callees[text] = _merge(module, variant, f"main_for_platform_{index}")
+    with ir.InsertionPoint(main.entry_block):
+        index_type = ir.RankedTensorType.get([], ir.IntegerType.get_signless(32))
+        platform_index = stablehlo.convert(index_type, main.arguments[0])
+        case = stablehlo.CaseOp(main.type.results, platform_index, num_branches=len(variants))
+        for text, region in zip(texts, case.regions, strict=True):
+            with ir.InsertionPoint(region.blocks.append()):
+                stablehlo.return_(func.CallOp(main.type.results, callees[text], list(main.arguments)).results)
+        func.return_(case.results)
+    module.operation.verify()
+
+
+def _merge(module: ir.Module, variant: ir.Module, name: str) -> str:
+    """Moves the functions of `variant` into `module`, and returns the new name of its `main`."""
+    # Shardy cannot propagate between two copies of a mesh.
+    shared = {str(op) for op in module.body.operations if not isinstance(op, func.FuncOp)}
+    for op in list(variant.body.operations):
+        if not isinstance(op, func.FuncOp) and str(op) in shared:
+            op.erase()
+    # Aliasing, layouts and shardings are the entry point's to state. Shape refinement needs to know the constants.
+    main = ir.SymbolTable(variant.operation)["main"]
+    if "res_attrs" in main.attributes:
+        del main.attributes["res_attrs"]
+    if "arg_attrs" in main.attributes:
+        main.arg_attrs = [
+            ir.DictAttr.get({item.name: item.attr for item in attributes if item.name == "jax.global_constant"})
+            for attributes in main.arg_attrs
+        ]
+    return merge_mlir_modules(module, name, variant)

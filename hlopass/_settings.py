@@ -1,0 +1,84 @@
+"""The options of the Python API: keyword arguments, checked, under the environment's overrides."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from hlopass.passes.options import Options, parse_size
+from hlopass.passes.pipeline import resolve_pipeline
+from hlopass.passes.syntax import parse_options, suggestion
+
+ENVIRONMENT_VARIABLE = "HLOPASS_OPTIONS"
+
+# How each option is read from text. A memory limit may have a unit, so `make_options` reads it.
+TEXT_TYPES: dict[str, Any] = {
+    "passes": str,
+    "skip": tuple[str, ...],
+    "tune": bool,
+    "fast_math": bool,
+    "memory_limit": str | None,
+    "strict": bool,
+    "dump_to": str | None,
+}
+
+
+class Keywords(TypedDict, total=False):
+    passes: str | Iterable[str] | None
+    skip: str | Iterable[str] | None
+    tune: bool
+    fast_math: bool
+    memory_limit: int | str | None
+    strict: bool
+    dump_to: str | os.PathLike[str] | None
+
+
+def effective_options(keywords: Mapping[str, Any]) -> Options:
+    """The options that a call asked for, overridden by the environment. Turned off, the pipeline is empty."""
+    options = make_options(keywords)
+    text = os.environ.get(ENVIRONMENT_VARIABLE, "")
+    overrides = parse_options(text, {**TEXT_TYPES, "off": bool}, ENVIRONMENT_VARIABLE)
+    if overrides.pop("off", False):
+        return Options(passes="")
+    if not overrides:
+        return options
+    try:
+        return make_options({**vars(options), **overrides})
+    except ValueError as error:
+        raise ValueError(f"in {ENVIRONMENT_VARIABLE}: {error}") from None
+
+
+def make_options(keywords: Mapping[str, Any]) -> Options:
+    """Checks the keywords, pass names included, and brings each value to its one hashable form."""
+    values: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if name not in TEXT_TYPES:
+            hint = suggestion(name, TEXT_TYPES) or f"; the options are {', '.join(TEXT_TYPES)}"
+            raise TypeError(f"hlopass has no option '{name}'{hint}")
+        if TEXT_TYPES[name] is bool:
+            if value not in (True, False):
+                raise TypeError(f"the option '{name}' takes True or False, not {value!r}")
+            values[name] = bool(value)
+        elif value is None:
+            continue
+        elif name == "passes":
+            values[name] = _joined(name, value)
+        elif name == "skip":
+            values[name] = tuple(_joined(name, value).replace(",", " ").split())
+        elif name == "memory_limit":
+            values[name] = parse_size(str(value))
+        elif isinstance(value, str | os.PathLike):
+            values[name] = os.path.abspath(os.path.expanduser(value))
+        else:
+            raise TypeError(f"the option '{name}' takes the path of a directory, not {value!r}")
+    options = Options(**values)
+    resolve_pipeline(options)
+    return options
+
+
+def _joined(name: str, value: Any) -> str:
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"the option '{name}' takes pass names, as a string or a list of strings, not {value!r}")
+    return ",".join(items)
