@@ -1,0 +1,152 @@
+"""The pass `collective-pipeline`. Each rewrite has a file of its own, which draws the loop before and after."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils._calls import nested_ops
+from hlopass.dialect_utils._collective import COLLECTIVES
+from hlopass.dialect_utils._module_shardings import ModuleShardings
+from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
+from hlopass.passes.collective_pipeline.backward import issue_early
+from hlopass.passes.collective_pipeline.combine import combine_collectives
+from hlopass.passes.collective_pipeline.draft import Draft
+from hlopass.passes.collective_pipeline.forward import delay
+from hlopass.passes.collective_pipeline.hoist import hoist_collectives
+from hlopass.passes.collective_pipeline.job import Job
+from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums
+from hlopass.passes.collective_pipeline.sink import sink_collectives
+from hlopass.passes.collective_pipeline.sites import MOVED, PARTIAL_SUM, noun
+from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, own_ops, place_of
+from hlopass.passes.registry import register_pass
+from hlopass.passes.run import Run
+
+# An accelerator can hide a large collective behind the next trip's compute, which sinking would give up. With no
+# measurements there, only collectives small enough to cost little but their latency are sunk.
+_UNMEASURED_SINK_BYTES = 64 << 10
+
+
+@register_pass("collective-pipeline", needs=["stablehlo.while"])
+def collective_pipeline(
+    module: ir.Module,
+    run: Run,
+    *,
+    hoist: bool = True,
+    accumulate: bool = True,
+    sink: bool = True,
+    forward: bool = False,
+    backward: bool = False,
+    combine: bool = True,
+    partial_sums: bool = True,
+    sink_bytes: int | None = None,
+) -> None:
+    """Move collectives out of loops, or a trip away from the compute that they wait for.
+
+        hoist       loop { use(c(w)) }         ->  g = c(w); loop { use(g) }
+        accumulate  loop { sum += c(x) }       ->  loop { part += x }; sum += c(part)
+        sink        loop { out[i] = f(c(x)) }  ->  loop { stack[i] = x }; out = f(c(stack))
+        forward     loop { x = ...; use(c(x)) }: `use(c(x))` waits for the next trip
+        backward    loop { use(c(w[i])) }: `c(w[i])` is issued in the trip before
+
+    `c` is an all-reduce, all-gather, reduce-scatter, all-to-all or collective-permute. What the rewrites of one loop
+    keep in memory stays, together, under `memory_limit`.
+
+    Left alone: a collective whose result the loop's own compute needs, one under a conditional, a loop with side
+    effects or fewer than two trips, a non-linear op on the way to a sum, and a write that does not fill its buffer
+    with one slice in each trip.
+
+    Options:
+        hoist, accumulate, sink, forward, backward: turn each rewrite on or off.
+        combine: join the small collectives of one kind that were sunk or accumulated.
+        partial-sums: also accumulate and sink the all-reduces that partitioning will add to plain `jit`.
+        sink-bytes: sink only what sends at most this much in a trip. By default anything on CPU, and 64 KiB elsewhere.
+    """
+    if sink_bytes is None and run.platform != "cpu":
+        sink_bytes = _UNMEASURED_SINK_BYTES
+    moves: list[Callable[[Job], None]] = []
+    moves += [hoist_collectives] if hoist else []
+    moves += [accumulate_collectives] if accumulate else []
+    moves += [partial(sink_collectives, largest_bytes=sink_bytes)] if sink else []
+    shifts = [shift for shift, is_on in ((delay, forward), (issue_early, backward)) if is_on]
+
+    shardings = ModuleShardings(module)
+    foresees = partial_sums and (accumulate or sink) and shardings.is_partitioned
+    if not foresees and not _has_collective(module):
+        return
+    survey = Survey(module)
+    automatic = [loop for loop in survey.loops if foresees and not survey.is_manual(loop)]
+    summing = dict.fromkeys(op for loop in automatic for op in own_ops(loop) if isinstance(op, SUMMING_OPS))
+    table = PartialSums(shardings, summing)
+    changed = False
+    try:
+        for loop in survey.loops:
+            changed |= _rewrite(loop, survey, table, run, moves, shifts)
+    finally:
+        moved = _remove_marks(module) if changed or table else []
+    if changed and combine:
+        combine_collectives(module, moved, run)
+    if changed:
+        # Functions that are now inlined wherever they were called would still hold their collectives.
+        passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
+
+
+def _rewrite(
+    op: stablehlo.WhileOp,
+    survey: Survey,
+    table: PartialSums,
+    run: Run,
+    moves: Sequence[Callable[[Job], None]],
+    shifts: Sequence[Callable[[Job], list[ir.OpView]]],
+) -> bool:
+    def sites_of(loop: ir.OpView) -> list[ir.OpView]:
+        return [inner for inner in own_ops(loop) if inner.operation.name in COLLECTIVES or inner in table]
+
+    sites = sites_of(op)
+    if not sites:
+        return False
+    if obstacle := survey.obstacle(op):
+        for site in sites:
+            run.left_alone(site, f"{noun(site)} stays in the loop: {obstacle}")
+        return False
+
+    job = Job(Draft(op), run, table)
+    # One move can clear the way for another, as with a collective of a collective.
+    done = -1
+    while done != job.moves:
+        done = job.moves
+        job.reasons.clear()
+        for move in moves:
+            job.loop.refresh()
+            move(job)
+    shifted = []
+    for shift in shifts:
+        job.loop.refresh()
+        shifted += shift(job)
+    if shifted:
+        job.loop.op.attributes[PIPELINED] = ir.UnitAttr.get()
+    for site in sites_of(job.loop.op):
+        if site not in shifted:
+            reason = place_of(site, job.loop) or job.obstacle(site) or "; ".join(job.reasons[site])
+            run.left_alone(site, f"{noun(site)} stays in the loop: {reason or 'no rewrite that is on applies to it'}")
+    job.close()
+    return job.moves > 0
+
+
+def _has_collective(module: ir.Module) -> bool:
+    return any(op.operation.name in COLLECTIVES for op in nested_ops(module))
+
+
+def _remove_marks(module: ir.Module) -> list[ir.OpView]:
+    """Returns the collectives that were marked as moved."""
+    moved = []
+    for op in nested_ops(module):
+        if MOVED in op.attributes:
+            del op.attributes[MOVED]
+            moved.append(op)
+        if PARTIAL_SUM in op.attributes:
+            del op.attributes[PARTIAL_SUM]
+    return moved

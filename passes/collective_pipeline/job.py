@@ -1,0 +1,97 @@
+"""The state that the rewrites of one loop share: its sites, its memory budget, and why a site stays."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from jax.extend.mlir import ir
+
+from hlopass.dialect_utils._collective import COLLECTIVES
+from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES, is_opted_out
+from hlopass.passes.collective_pipeline.draft import Draft
+from hlopass.passes.collective_pipeline.partial_sums import PartialSums
+from hlopass.passes.collective_pipeline.sites import Collective, Site, noun
+from hlopass.passes.run import Run
+
+# Stays on a loop whose budget ran out, so that a second run of the pass does not spend it again.
+_SPENT = "hlopass.spent_bytes"
+
+
+class Refusal(Exception):
+    """Why a site cannot be moved, as the end of a remark."""
+
+
+class Job:
+    def __init__(self, loop: Draft, run: Run, partial_sums: PartialSums) -> None:
+        self.loop = loop
+        self.run = run
+        self.reasons: dict[ir.OpView, list[str]] = defaultdict(list)
+        self.moves = 0
+        self._partial_sums = partial_sums
+        attributes = loop.op.attributes
+        self._spent = ir.IntegerAttr(attributes[_SPENT]).value if _SPENT in attributes else 0
+        self._ran_out = False
+        largest = max((site.local_bytes + site.result_bytes for site in self.sites()), default=0)
+        self._budget = run.options.memory_budget(largest)
+
+    def sites(self) -> list[Site]:
+        """The sites directly in the body that a rewrite may look at."""
+        found: list[Site] = []
+        for op in self.loop.ops:
+            is_collective = op.operation.name in COLLECTIVES
+            if (is_collective or op in self._partial_sums) and not self.obstacle(op):
+                found.append(Collective(op) if is_collective else self._partial_sums.site(op))
+        return found
+
+    def collectives(self) -> list[Collective]:
+        return [site for site in self.sites() if isinstance(site, Collective)]
+
+    def obstacle(self, op: ir.OpView) -> str | None:
+        """What rules out every rewrite of a site."""
+        if is_opted_out(op):
+            return "it was traced inside hlopass.leave_alone()"
+        if FRONTEND_ATTRIBUTES in op.attributes:
+            return "it has frontend attributes, which may fix its place in the schedule"
+        if op in self._partial_sums:
+            return self._partial_sums.obstacle(op)
+        if len(op.operands) != 1:
+            return "it has several operands"
+        if op.operands[0].type.element_type != op.results[0].type.element_type:
+            return "it changes the element type"
+        if {"sdy.sharding", "mhlo.sharding"}.intersection(op.attributes):
+            return "it has a sharding of its own"
+        return "its operand is empty" if 0 in op.operands[0].type.shape else None
+
+    @contextmanager
+    def considering(self, *sites: Site) -> Iterator[None]:
+        """Ends the block at a `Refusal`, and notes its reason for `sites`."""
+        try:
+            yield
+        except Refusal as refusal:
+            for site in sites:
+                self.reasons[site.op].append(str(refusal))
+
+    def spend(self, extra_bytes: int, purpose: str) -> None:
+        """Takes memory from the budget. The sites of a loop share it, as all that they add is live at once."""
+        if extra_bytes <= 0:
+            return
+        if self._spent + extra_bytes > self._budget:
+            self._ran_out = True
+            left = max(self._budget - self._spent, 0)
+            raise Refusal(f"{purpose} would take {extra_bytes} bytes, and the memory limit leaves {left}")
+        self._spent += extra_bytes
+
+    def decided(self, sites: Iterable[Site], outcome: str) -> None:
+        """Every check has passed, and the edits begin."""
+        self.loop.commit()
+        for site in sites:
+            self.run.rewrote(site.op, f"{noun(site.op)} {outcome}")
+            self.reasons.pop(site.op, None)
+            self.moves += 1
+
+    def close(self) -> None:
+        if self._ran_out and self._spent:
+            self.loop.op.attributes[_SPENT] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), self._spent)
+        self.loop.close()

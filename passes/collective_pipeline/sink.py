@@ -1,0 +1,151 @@
+"""Sink: a collective whose result is only stacked runs once, on the whole stack.
+
+loop { out[i] = format(collective(x)) }  ->  loop { stack[i] = x }; out = format(collective(stack))
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils import Tensor
+from hlopass.dialect_utils._ops import is_opted_out
+from hlopass.passes.collective_pipeline.draft import Draft, users
+from hlopass.passes.collective_pipeline.formatting import WITH_SCALAR, is_formatting, rebuild
+from hlopass.passes.collective_pipeline.job import Job, Refusal
+from hlopass.passes.collective_pipeline.sites import Site, short_name, size_in_bytes
+from hlopass.passes.collective_pipeline.stack_write import WRITES, StackWrite, read_write
+
+
+@dataclass
+class _Sinkable:
+    """Ops that leave the loop together: nothing else reads them, and beside each other they read only invariants."""
+
+    sites: list[Site] = field(default_factory=list)
+    formatting: set[ir.OpView] = field(default_factory=set)
+    writes: list[StackWrite] = field(default_factory=list)
+
+
+def sink_collectives(job: Job, largest_bytes: int | None) -> None:
+    sites = {site.op: site for site in job.sites()}
+    order = {op: number for number, op in enumerate(job.loop.ops)}
+    # Plan first: the edits erase ops, and `sites` must not outlive them.
+    plans = []
+    planned: set[ir.OpView] = set()
+    for site in sites.values():
+        if site.op in planned or site.op in job.reasons:
+            continue
+        with job.considering(site):
+            plan = _grow(job.loop, site, sites)
+            if largest_bytes is not None and (size := max(s.local_bytes for s in plan.sites)) > largest_bytes:
+                raise Refusal(f"a trip sends {size} bytes, and sink-bytes is {largest_bytes}")
+            job.spend(_stacked_bytes(plan) * (job.loop.trips or 0), "stacking its operand")
+            planned.update(member.op for member in plan.sites)
+            plan.sites.sort(key=lambda member: order[member.op])
+            plans.append((plan, sorted(plan.formatting, key=order.__getitem__)))
+    for plan, formatting in plans:
+        job.decided(plan.sites, f"is sunk after the loop: it runs once, on the stack of {job.loop.trips} trips")
+        _apply(job.loop, plan, formatting)
+
+
+def _grow(loop: Draft, first: Site, sites: dict[ir.OpView, Site]) -> _Sinkable:
+    plan = _Sinkable()
+    pending, seen = [first.op], {first.op}
+
+    def include(op: ir.OpView) -> None:
+        if op not in seen:
+            seen.add(op)
+            pending.append(op)
+
+    while pending:
+        op = pending.pop(0)
+        if op in sites:
+            plan.sites.append(sites[op])
+        else:
+            plan.formatting.add(op)
+            for number, operand in enumerate(op.operands):
+                if loop.is_invariant(operand):
+                    continue
+                if (number and short_name(op) in WITH_SCALAR) or not _is_formatted(loop, operand, sites, seen):
+                    raise Refusal("its result is combined with a value that changes from trip to trip")
+                include(operand.owner.opview)
+        for user in users(op.results[0]):
+            if user == loop.terminator:
+                raise Refusal("its result is carried to the next trip")
+            if is_opted_out(user):
+                raise Refusal("its result is read by an op that was traced inside hlopass.leave_alone()")
+            if user.operation.parent != loop.op.operation:
+                raise Refusal(f"its result is read inside a nested `{short_name(user.operation.parent)}`")
+            if isinstance(user, WRITES):
+                plan.writes.append(read_write(loop, user))
+                if plan.writes[-1].update != op.results[0]:
+                    raise Refusal("its result is an index of the write, not the update")
+            elif user in sites or not is_formatting(user):
+                raise Refusal(f"its result is read by `{short_name(user)}`, which is not a formatting op")
+            else:
+                include(user)
+    return plan
+
+
+def _is_formatted(loop: Draft, value: ir.Value, sites: dict[ir.OpView, Site], known: set[ir.OpView]) -> bool:
+    """Whether `value` comes from sites and invariants alone, through formatting ops."""
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if loop.is_invariant(value) or value.owner in sites or value.owner in known:
+            continue
+        if loop.is_carry(value) or not is_formatting(value.owner):
+            return False
+        pending += [operand for operand in value.owner.operands if operand not in seen]
+        seen.update(value.owner.operands)
+    return True
+
+
+def _stacked_bytes(plan: _Sinkable) -> int:
+    """For one trip. The outputs exist already, so a result counts only if it is more than a reshape from them."""
+    total = sum(site.local_bytes for site in plan.sites)
+    if any(short_name(op) not in ("reshape", "broadcast_in_dim") for op in plan.formatting):
+        total += sum(site.result_bytes for site in plan.sites)
+    # XLA fuses formatting ops, but not always into a reduction.
+    return total + sum(size_in_bytes(op.operands[0]) for op in plan.formatting if isinstance(op, stablehlo.ReduceOp))
+
+
+def _apply(loop: Draft, plan: _Sinkable, formatting: list[ir.OpView]) -> None:
+    trips, leader = loop.trips, plan.writes[0]
+    assert trips is not None
+    with ir.InsertionPoint(loop.op), plan.sites[0].op.location:
+        stacks = loop.add_carries([Tensor.full((trips, *s.local_shape), 0, s.element_type).value for s in plan.sites])
+    for site, stack in zip(plan.sites, stacks, strict=True):
+        with ir.InsertionPoint(loop.terminator), site.op.location:
+            number, local = leader.slice_number(), site.local()
+            indices = [number, *[Tensor.full((), 0, number.type.element_type).value] * local.rank]
+            update = local.reshape((1, *local.shape)).value
+            loop.set_following(stack, stablehlo.dynamic_update_slice(stack, update, indices))
+
+    stacked: dict[ir.Value, Tensor] = {}
+
+    def operand_of(op: ir.OpView, number: int) -> Tensor:
+        value = op.operands[number]
+        if number and short_name(op) in WITH_SCALAR:
+            return Tensor(loop.as_in_first_trip(value))
+        # `select` and `clamp` take scalars beside tensors, but not vectors.
+        shape = (trips, *(op.results[0] if short_name(op) in ("select", "clamp") else value).type.shape)
+        if value in stacked:
+            return stacked[value].broadcast(shape, range(stacked[value].rank))
+        return Tensor(loop.as_in_first_trip(value)).broadcast(shape, range(1, 1 + value.type.rank))
+
+    with ir.InsertionPoint.after(loop.op):
+        for site, stack in zip(plan.sites, stacks, strict=True):
+            with site.op.location:
+                stacked[site.result] = site.finish(Tensor(loop.final(stack)))
+        for op in formatting:
+            with op.location:
+                stacked[op.results[0]] = rebuild(op, [operand_of(op, n) for n in range(len(op.operands))], trips)
+        for write in plan.writes:
+            with write.update.owner.location:
+                updates = stacked[write.update].reverse([0] if write.backwards != leader.backwards else [])
+                loop.final(write.buffer).replace_all_uses_with(write.assemble(updates).value)
+    for write in plan.writes:
+        loop.retire(write.buffer)

@@ -1,0 +1,108 @@
+"""The places where a loop communicates, and what the rewrites need to know of each."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+
+from jax.extend.mlir import ir
+
+from hlopass.dialect_utils import Tensor
+from hlopass.dialect_utils._collective import COLLECTIVES, reducer, repeat_on, signature, split_and_join
+
+# Marks, while the pass runs, the collectives that it has put after a loop.
+MOVED = "hlopass.moved"
+# Marks, while the pass runs, the ops that the partitioner will follow with an all-reduce.
+PARTIAL_SUM = "hlopass.partial_sum"
+
+
+class Site(ABC):
+    """An op whose result is a collective of a *local* value, which each device computes alone."""
+
+    op: ir.OpView
+    local_shape: tuple[int, ...]
+    local_elements: int
+    """On one device, like `result_elements`."""
+    result_elements: int
+    is_reduction: bool
+    reducer: str | None
+
+    @property
+    def result(self) -> ir.Value:
+        return self.op.results[0]
+
+    @property
+    def element_type(self) -> ir.Type:
+        return self.result.type.element_type
+
+    @property
+    def local_bytes(self) -> int:
+        return self.local_elements * element_bytes(self.element_type)
+
+    @property
+    def result_bytes(self) -> int:
+        return self.result_elements * element_bytes(self.element_type)
+
+    @abstractmethod
+    def signature(self) -> Hashable:
+        """Equal for sites whose `finish` does the same."""
+
+    @abstractmethod
+    def local(self) -> Tensor:
+        """Builds the local value, inside the loop."""
+
+    @abstractmethod
+    def finish(self, local: Tensor) -> Tensor:
+        """Builds the collective, after the loop. `local` may have leading dimensions, and a wider element type."""
+
+
+class Collective(Site):
+    """A collective that is in the program."""
+
+    def __init__(self, op: ir.OpView) -> None:
+        self.op = op
+        self.local_shape = tuple(op.operands[0].type.shape)
+        self.local_elements = math.prod(self.local_shape)
+        self.result_elements = math.prod(self.result.type.shape)
+        self.is_reduction = len(op.regions) > 0
+        self.reducer = reducer(op) if self.is_reduction else None
+
+    def signature(self) -> Hashable:
+        return signature(self.op)[:-1], split_and_join(self.op), self.local_shape
+
+    def local(self) -> Tensor:
+        return Tensor(self.op.operands[0])
+
+    def finish(self, local: Tensor) -> Tensor:
+        leading = local.rank - len(self.local_shape)
+        split, join = (None if axis is None else axis + leading for axis in split_and_join(self.op))
+        moved = repeat_on(self.op, local, split, join)
+        moved.value.owner.attributes[MOVED] = ir.UnitAttr.get()
+        return moved
+
+
+def short_name(op: ir.OpView) -> str:
+    return str(op.operation.name).removeprefix("stablehlo.")
+
+
+def noun(op: ir.OpView) -> str:
+    """What a remark calls the site at `op`."""
+    if op.operation.name in COLLECTIVES:
+        return "the " + short_name(op).replace("_", "-")
+    return "the all-reduce that partitioning adds here"
+
+
+def element_bytes(element_type: ir.Type) -> int:
+    if isinstance(element_type, ir.ComplexType):
+        return 2 * element_bytes(element_type.element_type)
+    return math.ceil(element_type.width / 8)
+
+
+def size_in_bytes(value: ir.Value) -> int:
+    return math.prod(value.type.shape) * element_bytes(value.type.element_type)
+
+
+def summing_type(types: Sequence[ir.Type]) -> ir.Type:
+    """The type in which to add partial sums that pass through `types`: for floats, float32 at least."""
+    return max([ir.F32Type.get(), *types], key=element_bytes) if isinstance(types[0], ir.FloatType) else types[0]
