@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,9 +11,22 @@ from functools import cached_property
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func, sdy
 
-from hlopass.dialect_utils._mesh import SDY_SHARDING, Axes, Mesh, MeshSharding, read_meshes
+from hlopass.dialect_utils._annotations import (
+    MHLO_SHARDING,
+    place_of,
+    places_with,
+    sdy_sharding_of,
+    shape_of,
+)
+from hlopass.dialect_utils._calls import nested_ops
+from hlopass.dialect_utils._gspmd import manual_values, translate_to_shardy
+from hlopass.dialect_utils._mesh import SDY_SHARDING, Axes, Mesh, MeshSharding, merge_axes, read_meshes
+from hlopass.dialect_utils._sharding import Sharding
+from hlopass.dialect_utils._sharding_convert import from_mesh
+from hlopass.dialect_utils._tiles import ShardingError
 
 _TAG = "hlopass.id"
+_Rule = Callable[[ir.OpView], "ir.Attribute | None"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +47,11 @@ class ModuleShardings:
 
     Values made after that have no answer, so ask before rewriting; the questions about an *op* stay good while
     its neighbours are replaced. Manual axes do not count: inside a manual region, shapes are already a shard's.
+    A GSPMD module is read as if it had one mesh axis, `devices`, whose parts cut the dimensions.
     `rule` may give an op an `#sdy.op_sharding_rule` to propagate by, in place of Shardy's own.
     """
 
-    def __init__(self, module: ir.Module, rule: Callable[[ir.OpView], ir.Attribute | None] | None = None) -> None:
+    def __init__(self, module: ir.Module, rule: _Rule | None = None) -> None:
         self._module = module
         self._rule = rule
 
@@ -46,21 +61,37 @@ class ModuleShardings:
 
     @cached_property
     def partitions(self) -> int:
+        """What the module states or, failing that, as many devices as its shardings use."""
         attributes = self._module.operation.attributes
-        if "mhlo.num_partitions" in attributes:
+        if "mhlo.num_partitions" in attributes and isinstance(attributes["mhlo.num_partitions"], ir.IntegerAttr):
             return attributes["mhlo.num_partitions"].value
-        return max((mesh.size for mesh in self.meshes.values()), default=1)
+        meshes = list(self.meshes.values())
+        counts = []
+        ops = [] if meshes else nested_ops(self._module)
+        for place in places_with(MHLO_SHARDING, ops):
+            with contextlib.suppress(ShardingError):  # sharding-verify reports it.
+                leaves = place.sharding()._leaves
+                counts += [leaf._tiles.size if leaf._tiles else (leaf.unique_device or 0) + 1 for leaf in leaves]
+        for value in (value for op in ops for value in defined_values(op)):
+            if (attribute := sdy_sharding_of(value)) is not None:
+                meshes.append(MeshSharding.read(attribute, {}).mesh)
+        return max([1, *counts, *(max(mesh.device_ids, default=mesh.size - 1) + 1 for mesh in meshes)])
 
     @property
     def is_partitioned(self) -> bool:
         return self.partitions > 1
 
+    @property
+    def uses_gspmd(self) -> bool:
+        """Whether the module's shardings are `mhlo.sharding` text."""
+        return self._propagated.uses_gspmd
+
     def on_mesh(self, value: ir.Value) -> MeshSharding | None:
         """The sharding of `value`, or None where it is unknown or differs between call sites."""
         if not self.is_partitioned:
             return _replicated(value)
-        found = self._propagated.of_value(value)
-        return found[0] if len(found) == 1 else None
+        found = {self._propagated.read(copy) for copy, _ in self._propagated.copies_of_value(value)}
+        return found.pop() if len(found) == 1 else None
 
     def axes(self, value: ir.Value) -> tuple[Axes, ...] | None:
         """The mesh axes on each dimension of `value`, major first."""
@@ -72,11 +103,30 @@ class ModuleShardings:
         sharding = self.on_mesh(value)
         return None if sharding is None else sharding.shard_counts
 
+    def sharding(self, value: ir.Value) -> Sharding | None:
+        """The full sharding of `value`, manual axes included. An `mhlo.sharding` that settles it is given as it is."""
+        place, number = place_of(value) or (None, 0)
+        if place and place.get(MHLO_SHARDING) is not None and not place.open_dimensions():
+            stated = place.sharding()
+            if stated.kind == "tuple" and len(stated.elements) == len(place.types):
+                stated = stated.elements[number]
+            if stated.kind != "unknown":
+                return stated
+        if not self.is_partitioned:
+            return Sharding.replicate()
+        found = {self._propagated.read_in_full(*copy) for copy in self._propagated.copies_of_value(value)}
+        return found.pop() if len(found) == 1 else None
+
     def at_call_sites(self, op: ir.OpView) -> list[OpShardings]:
         """The distinct ways in which `op` is sharded. There is none if it is dead or nothing is known."""
         if not self.is_partitioned:
             return [OpShardings(tuple(map(_replicated, op.operands)), tuple(map(_replicated, op.results)))]
-        return self._propagated.of_op(op)
+        read = self._propagated.read
+        sites = (
+            OpShardings(tuple(map(read, copy.operands)), tuple(map(read, copy.results)), region.manual)
+            for copy, region in self._propagated.copies_of(op)
+        )
+        return list(dict.fromkeys(sites))
 
     def is_local(self, op: ir.OpView) -> bool:
         """Whether each device runs `op` on the shapes that it shows: it is unsharded, or in a manual region."""
@@ -88,121 +138,118 @@ class ModuleShardings:
     @cached_property
     def _propagated(self) -> _Propagated:
         with self._module.context, ir.Location.unknown():
-            return _Propagated(self._module, self._rule)
+            return _Propagated(self._module, self.partitions, self._rule)
+
+
+@dataclass(frozen=True, slots=True)
+class _Region:
+    """The axes that are manual at some point of a program."""
+
+    mesh: Mesh | None = None
+    manual: frozenset[str] = frozenset()
 
 
 class _Propagated:
     """A clone after propagation. Ops are matched by a tag, because a function is copied for each way it is called."""
 
-    def __init__(self, module: ir.Module, rule: Callable[[ir.OpView], ir.Attribute | None] | None) -> None:
-        self._clone = module.operation.clone()
+    def __init__(self, module: ir.Module, partitions: int, rule: _Rule | None) -> None:
+        self._clone = module.operation.clone(ip=False)
         self._tags: dict[ir.Operation, int] = {}
-        self._copies: dict[int, list[tuple[ir.OpView, frozenset[str]]]] = defaultdict(list)
+        self._copies: dict[int, list[tuple[ir.OpView, _Region]]] = defaultdict(list)
+        ops = nested_ops(self._clone)
         index = ir.IntegerType.get_signless(64)
-        for tag, (op, copy) in enumerate(zip(all_ops(module), all_ops(self._clone), strict=True)):
+        for tag, (op, copy) in enumerate(zip(nested_ops(module), ops, strict=True)):
             self._tags[op.operation] = tag
             copy.attributes[_TAG] = ir.IntegerAttr.get(index, tag)
             if rule and (attribute := rule(copy)) is not None:
                 copy.attributes["sdy.sharding_rule"] = attribute
-            if "mhlo.sharding" in copy.attributes:
-                return
-        if not read_meshes(module):
-            return
+        places = list(places_with(MHLO_SHARDING, ops))
+        self.uses_gspmd = bool(places)
+        if places and (read_meshes(module) or any(places_with(SDY_SHARDING, ops))):
+            return  # Which partitioner XLA takes for a mix is its own affair.
         try:
+            if places:
+                translate_to_shardy(self._clone, places, partitions)
+                self._clone.verify()
             passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(self._clone.operation)
-        except ir.MLIRError:
+        except (ir.MLIRError, ShardingError):
             return  # Shardy refuses some valid modules, such as those with dynamic shapes. Nothing is known then.
+        ops = nested_ops(self._clone)
         self._meshes = read_meshes(self._clone)
-        self._collect()
+        self._gspmd_manual = manual_values(ops) if places else {}
+        self._collect(ops)
 
-    def _collect(self) -> None:
+    def _collect(self, ops: list[ir.OpView]) -> None:
         functions = {op.sym_name.value: op for op in _children(self._clone) if isinstance(op, func.FuncOp)}
-        called = {op.callee.value for op in all_ops(self._clone) if isinstance(op, func.CallOp)}
-        pending = [(op, frozenset[str]()) for name, op in functions.items() if name not in called]
+        called = {op.callee.value for op in ops if isinstance(op, func.CallOp)}
+        pending = [(op, _Region()) for name, op in functions.items() if name not in called]
         seen = set()
         while pending:
-            op, manual = pending.pop()
+            op, region = pending.pop()
             if _TAG in op.attributes:
-                self._copies[op.attributes[_TAG].value].append((op, manual))
-            if isinstance(op, func.CallOp) and (op.callee.value, manual) not in seen:
-                seen.add((op.callee.value, manual))
-                pending.append((functions[op.callee.value], manual))
-            pending += [(child, manual | _manual_axes(op)) for child in _children(op)]
+                self._copies[op.attributes[_TAG].value].append((op, region))
+            if isinstance(op, func.CallOp) and op.callee.value in functions and (op.callee.value, region) not in seen:
+                seen.add((op.callee.value, region))
+                pending.append((functions[op.callee.value], region))
+            inner = self._inside(op, region)
+            pending += [(child, inner) for child in _children(op)]
 
-    def _copies_of(self, op: ir.OpView) -> list[tuple[ir.OpView, frozenset[str]]]:
+    def _inside(self, op: ir.OpView, outer: _Region) -> _Region:
+        if op.operation.name != "sdy.manual_computation":
+            return outer
+        stated = map(sdy_sharding_of, defined_values(op))
+        mesh = next((MeshSharding.read(attribute, self._meshes).mesh for attribute in stated), outer.mesh)
+        axes = sdy.ManualAxesAttr(op.attributes["manual_axes"])
+        return _Region(mesh, outer.manual | {axes[index] for index in range(len(axes))})
+
+    def copies_of(self, op: ir.OpView) -> list[tuple[ir.OpView, _Region]]:
         return self._copies.get(self._tags.get(op.operation, -1), [])
 
-    def of_op(self, op: ir.OpView) -> list[OpShardings]:
-        sites = (
-            OpShardings(tuple(map(self._read, copy.operands)), tuple(map(self._read, copy.results)), manual)
-            for copy, manual in self._copies_of(op)
-        )
-        return list(dict.fromkeys(sites))
-
-    def of_value(self, value: ir.Value) -> list[MeshSharding | None]:
+    def copies_of_value(self, value: ir.Value) -> list[tuple[ir.Value, _Region]]:
         if isinstance(value.owner, ir.Block):
             block, number = value.owner, ir.BlockArgument(value).arg_number
-            region = list(block.owner.regions).index(block.region)
-            values = [copy.regions[region].blocks[0].arguments[number] for copy, _ in self._copies_of(block.owner)]
+            index = list(block.owner.regions).index(block.region)
+            copies = self.copies_of(block.owner)
+            found = [(op.regions[index].blocks[0].arguments[number], self._inside(op, at)) for op, at in copies]
         else:
-            values = [copy.results[ir.OpResult(value).result_number] for copy, _ in self._copies_of(value.owner)]
-        if not values:  # Shardy replaces constants, constraints, calls and returns, but their users show the result.
-            values = [c.operands[use.operand_number] for use in value.uses for c, _ in self._copies_of(use.owner)]
-        return list(dict.fromkeys(map(self._read, values)))
+            found = [(op.results[ir.OpResult(value).result_number], at) for op, at in self.copies_of(value.owner)]
+        # Where Shardy has replaced the op that defines a value, its users show what became of it.
+        return found or [
+            (op.operands[use.operand_number], at) for use in value.uses for op, at in self.copies_of(use.owner)
+        ]
 
-    def _read(self, value: ir.Value) -> MeshSharding | None:
-        attribute = sdy_sharding_of(value)
-        if attribute is None:
+    def read(self, value: ir.Value) -> MeshSharding | None:
+        if not self._gspmd_manual.get(value, True):
+            return None
+        if (attribute := sdy_sharding_of(value)) is None:
             return _replicated(value)
         sharding = MeshSharding.read(attribute, self._meshes)
-        if isinstance(value.owner, ir.Block) and (manual := _manual_axes(value.owner.owner)):
+        if isinstance(value.owner, ir.Block) and (manual := self._inside(value.owner.owner, _Region()).manual):
             free = (tuple(axis for axis in axes if axis.name not in manual) for axes in sharding.dimensions)
             sharding = replace(sharding, dimensions=tuple(free))
-        if any(sharding.dimensions) or sharding.unreduced or (sharding.mesh.device_ids and not sharding.mesh.shape):
-            return sharding
-        return _replicated(value)
+        if sharding.mesh.device_ids and not sharding.mesh.shape:
+            return replace(_replicated(value), mesh=sharding.mesh)
+        return sharding if any(sharding.dimensions) or sharding.unreduced else _replicated(value)
+
+    def read_in_full(self, value: ir.Value, region: _Region) -> Sharding | None:
+        if (sharding := self.read(value)) is None:
+            return None
+        if value in self._gspmd_manual:
+            return Sharding.manual()
+        if region.mesh is None:
+            return from_mesh(sharding)
+        manual = merge_axes(region.mesh.axis(name) for name, _ in region.mesh.shape if name in region.manual)
+        return from_mesh(replace(sharding, mesh=region.mesh), manual)
 
 
-def sdy_sharding_of(value: ir.Value) -> ir.Attribute | None:
-    """The `#sdy.sharding` that the IR states for `value`."""
-    if isinstance(value.owner, ir.Block):
-        op, number = value.owner.owner, ir.BlockArgument(value).arg_number
-        if isinstance(op, func.FuncOp):
-            attributes = ir.DictAttr(op.attributes["arg_attrs"][number]) if "arg_attrs" in op.attributes else {}
-            return attributes[SDY_SHARDING] if SDY_SHARDING in attributes else None  # noqa: SIM401
-        name = SDY_SHARDING if op.operation.name == "stablehlo.while" else "in_shardings"
-    else:
-        op, number = value.owner, ir.OpResult(value).result_number
-        name = SDY_SHARDING
-        if op.operation.name.startswith("sdy."):
-            for single in ("sharding", "out_sharding"):
-                if single in op.attributes:
-                    return op.attributes[single]
-            name = "out_shardings" if "out_shardings" in op.attributes else name
-    return sdy.TensorShardingPerValueAttr(op.attributes[name]).shardings[number] if name in op.attributes else None
-
-
-def all_ops(root: ir.Module | ir.OpView) -> list[ir.OpView]:
-    found = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        found.append(op.opview)
-        return ir.WalkResult.ADVANCE
-
-    root.operation.walk(visit)
-    return found
+def defined_values(op: ir.OpView) -> list[ir.Value]:
+    """The results of `op`, and then the arguments of its regions."""
+    return [*op.results, *(argument for region in op.regions for block in region for argument in block.arguments)]
 
 
 def _children(op: ir.OpView) -> Iterator[ir.OpView]:
     return (child for region in op.regions for block in region.blocks for child in block.operations)
 
 
-def _manual_axes(op: ir.OpView) -> frozenset[str]:
-    if op.operation.name != "sdy.manual_computation":
-        return frozenset()
-    axes = sdy.ManualAxesAttr(op.attributes["manual_axes"])
-    return frozenset(axes[index] for index in range(len(axes)))
-
-
 def _replicated(value: ir.Value) -> MeshSharding:
-    return MeshSharding(Mesh(), ((),) * (value.type.rank if isinstance(value.type, ir.RankedTensorType) else 0))
+    return MeshSharding(Mesh(), ((),) * len(shape_of(value.type)))

@@ -1,0 +1,107 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils._convolution_op import read_convolution, why_untouchable
+from hlopass.dialect_utils._manual_region import Devices, Dimensions
+from hlopass.dialect_utils._mesh import Mesh, count_shards
+from hlopass.dialect_utils._module_shardings import ModuleShardings, OpShardings
+from hlopass.dialect_utils._ops import find_ops
+from hlopass.passes.partition.build import localize
+from hlopass.passes.partition.call_sites import unshare
+from hlopass.passes.partition.factors import parallel_rule
+from hlopass.passes.partition.plan import Plan, choose_plan
+from hlopass.passes.registry import register_pass
+from hlopass.passes.run import Run
+
+
+@register_pass("conv-partition-parallel-dims", needs=["stablehlo.convolution"])
+def partition_parallel_dims(module: ir.Module, run: Run) -> None:
+    """Make each device convolve its own shard.
+
+        conv(x, k)  ->  manual region { conv(shard of x, shard of k) }
+
+    A spatial dimension is parallel when output `i` reads only input `i` and one tap of its own, forwards or
+    backwards. Inside the region parallel dimensions become groups. Groups, batch and output features are cut as they
+    are sharded; a sharded ordinary dimension exchanges halos; sharded input features or taps end in an all-reduce
+    or a reduce-scatter. Uneven shards are padded. Operands that disagree are resharded the way that moves the least
+    data, and the result keeps the sharding that it had.
+
+    A sharded convolution is rewritten if it has groups, if a spatial dimension is sharded, or if the later passes
+    would rewrite one shard of it: they touch only convolutions that are local.
+
+    Left alone: a convolution whose sharding is unknown, unreduced, on one device or on two meshes, and one in a
+    region that GSPMD runs manually on only some axes.
+    """
+    shardings = ModuleShardings(module, parallel_rule)
+    if not shardings.is_partitioned:
+        return
+    ops = find_ops(module, stablehlo.ConvolutionOp)
+    decisions = {op: [_decide(op, site, run) for site in shardings.at_call_sites(op)] for op in ops}
+    if shared := [op for op, found in decisions.items() if len(found) > 1 and any(isinstance(d, _Job) for d in found)]:
+        for op in shared:
+            run.rewrote(op, "its function is copied, because it is called with different shardings")
+        unshare(module, shared)
+        shardings = ModuleShardings(module, parallel_rule)
+        ops = find_ops(module, stablehlo.ConvolutionOp)
+        decisions = {op: [_decide(op, site, run) for site in shardings.at_call_sites(op)] for op in ops}
+
+    attributes = module.operation.attributes
+    replicas = attributes["mhlo.num_replicas"].value if "mhlo.num_replicas" in attributes else 1
+    for op, found in decisions.items():
+        if len(found) == 1 and isinstance(job := found[0], _Job):
+            run.rewrote(op, _describe(job.plan))
+            devices = Devices(job.mesh, shardings.meshes, shardings.uses_gspmd, job.manual, replicas)
+            localize(op, job.plan, devices, job.shardings)
+        elif reason := next((reason for reason in found if isinstance(reason, str)), None):
+            run.left_alone(op, reason)
+        elif not found or any(found):
+            run.left_alone(op, "its sharding is not known")
+
+
+@dataclass(frozen=True)
+class _Job:
+    plan: Plan
+    mesh: Mesh
+    manual: frozenset[str]
+    shardings: list[Dimensions]
+
+
+def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run) -> _Job | str | None:
+    """What to do, or why it cannot be done, or None if nothing needs doing."""
+    if site.is_local:
+        return None
+    if reason := why_untouchable(op):
+        return reason
+    known = [sharding for sharding in site.operands + site.results if sharding is not None]
+    if len(known) < 3:
+        return "it is in a region that GSPMD runs manually on only some of the mesh's axes"
+    if any(sharding.unreduced for sharding in known):
+        return "an operand or the result is unreduced"
+    meshes = {sharding.mesh for sharding in known} - {Mesh()}
+    if len(meshes) > 1:
+        return "its operands and its result are not on one mesh"
+    if any(0 in value.type.shape for value in (op.lhs, op.rhs, op.result)):
+        return "an operand or the result is empty"
+    dimensions: list[Dimensions] = [sharding.dimensions for sharding in known]
+    plan = choose_plan(*read_convolution(op), dimensions)
+    # XLA gathers, miscompiles or aborts on some convolutions of each of these kinds.
+    is_at_risk = plan.conv.groups > 1 or any(isinstance(name, int) for name in plan.axes)
+    if is_at_risk or plan.local[0].rank > 3:
+        return _Job(plan, meshes.pop(), site.manual, dimensions)
+    return None
+
+
+def _describe(plan: Plan) -> str:
+    def name(factor: str | int) -> str:
+        if isinstance(factor, str):
+            return {"inputs": "input features", "outputs": "output features"}.get(factor, factor)
+        if factor in plan.parallel:
+            return f"parallel dimension {factor}"
+        return f"{'taps' if factor in plan.cut_taps else 'outputs'} of dimension {factor}"
+
+    cuts = (f"{name(factor)} in {count_shards(axes)}" for factor, axes in plan.axes.items())
+    return f"each device convolves its own shard: {', '.join(cuts)}"
