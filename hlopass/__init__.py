@@ -4,7 +4,18 @@ from typing import TYPE_CHECKING
 
 from hlopass import _support
 
-__all__ = ["PassError", "Run", "dialect_utils", "disable", "enable", "leave_alone", "optimize", "register_pass"]
+__all__ = [
+    "PassError",
+    "Run",
+    "check",
+    "dialect_utils",
+    "disable",
+    "enable",
+    "explain",
+    "leave_alone",
+    "optimize",
+    "register_pass",
+]
 
 try:
     _support.check_jax()
@@ -19,6 +30,8 @@ except _support.UnsupportedJaxError:
 
 else:
     from hlopass import dialect_utils
+    from hlopass._check import check
+    from hlopass._explain import explain
     from hlopass._hook import disable, enable, leave_alone
     from hlopass._optimize import optimize
     from hlopass.passes.registry import register_pass

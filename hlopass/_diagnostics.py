@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -97,3 +99,10 @@ def from_remark(remark: Remark, file: str) -> Diagnostic:
     message = remark.message if remark.rewritten else f"left alone: {remark.message}"
     gain = "" if remark.gain is None else f" (expected gain {remark.gain:.1f}x)"
     return Diagnostic(position_of(remark.location, file), "remark", f"{remark.pass_name}: {message}{gain}")
+
+
+def describe_crash(returncode: int, log: str = "") -> str:
+    """How a process ended, with the failed check that its `log` reports, if any."""
+    how = signal.strsignal(-returncode) if returncode < 0 else f"exit status {returncode}"
+    check = re.search(r"^F\d{4} [^\]]*\] (.*)|^(LLVM ERROR: .*)", log, re.MULTILINE)
+    return f"crashed ({how})" + (f": {check[1] or check[2]}" if check else "")

@@ -11,10 +11,11 @@ from typing import Any, Unpack
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.mlir import ir
 
 from hlopass._diagnostics import frames
 from hlopass._jax_private import lowering, trace_state_clean
-from hlopass._rewrite import Pipeline
+from hlopass._rewrite import Pipeline, ops_present
 from hlopass._settings import Keywords, effective_options
 from hlopass._support import check_jax
 from hlopass.dialect_utils._ops import LEAVE_ALONE
@@ -122,6 +123,8 @@ def _install() -> None:
 def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
     result = lower()
     try:
+        if result.shape_poly_state.uses_dim_vars and not lower.keywords["lowering_parameters"].for_export:
+            result = result._replace(module=_with_static_shapes(result.module, pipeline))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.
         with state(None):
             pipeline.rewrite(result.module, lower.keywords["platforms"], lower.keywords.get("num_partitions", 1))
@@ -135,6 +138,15 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
         # Lowering again, on this rare path, spares every other module a copy.
         return lower()
     return result
+
+
+def _with_static_shapes(module: ir.Module, pipeline: Pipeline) -> ir.Module:
+    """Refines the shapes of an artifact that is being called, which JAX would do only after the passes."""
+    if ops_present(module, pipeline.needs | {"stablehlo.dynamic_conv"}):
+        # JAX reports a failed shape assertion itself, when it compiles.
+        with contextlib.suppress(ValueError):
+            return lowering.refine_polymorphic_shapes(module)
+    return module
 
 
 def _warn_once(cause: str) -> None:

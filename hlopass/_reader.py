@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass._diagnostics import IN_MEMORY, InputError, Position, from_error
+from hlopass._diagnostics import IN_MEMORY, InputError, Position, from_error, position_of
 
 # XLA cannot compile a larger module: its protocol buffers stop there.
 MAX_BYTES = 2 << 30
 # MLIR's parser recurses for each bracket, and overflows the stack some thousands deep.
 MAX_NESTING = 1000
+# Shardy lists the devices of a mesh one by one.
+MAX_DEVICES = 1 << 20
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _HLO_TEXT = re.compile(r"^\s*(HloModule\s|ENTRY\s)", re.MULTILINE)
@@ -47,9 +50,26 @@ def parse(source: str | bytes, file: str, context: ir.Context) -> ir.Module:
     """The verified module in `source`, which came from `decode`."""
     try:
         with context, ir.Location.unknown():
-            return _parse_text(source, file) if isinstance(source, str) else _parse_bytecode(source, file)
+            module = _parse_text(source, file) if isinstance(source, str) else _parse_bytecode(source, file)
     except ir.MLIRError as error:
         raise InputError(*from_error(error, file)) from None
+    if device_count(module) > MAX_DEVICES:
+        meshes = [op for op in module.body.operations if isinstance(op, sdy.MeshOp) and _mesh_size(op) > MAX_DEVICES]
+        position = position_of((meshes or [module.operation])[0].location, file)
+        raise InputError.at(position, f"the module is for more devices than the limit of {MAX_DEVICES}")
+    return module
+
+
+def device_count(module: ir.Module) -> int:
+    """The number of partitions that the module, or its largest mesh, states."""
+    attributes = module.operation.attributes
+    stated = attributes["mhlo.num_partitions"] if "mhlo.num_partitions" in attributes else None  # noqa: SIM401
+    sizes = [_mesh_size(op) for op in module.body.operations if isinstance(op, sdy.MeshOp)]
+    return max([1, *sizes, stated.value if isinstance(stated, ir.IntegerAttr) else 1])
+
+
+def _mesh_size(mesh: ir.OpView) -> int:
+    return math.prod(sdy.MeshAxisAttr(axis).size for axis in sdy.MeshAttr(mesh.mesh).axes)
 
 
 def _parse_text(text: str, file: str) -> ir.Module:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -27,11 +28,15 @@ class Pipeline:
     def of(cls, options: Options) -> Pipeline:
         return cls(options, resolve_pipeline(options))
 
+    @functools.cached_property
+    def needs(self) -> frozenset[str]:
+        """The ops that give some pass work."""
+        return frozenset(name for step in self.steps if step.registered for name in step.registered.needs)
+
     def rewrite(self, module: ir.Module, platforms: Sequence[str], device_count: int) -> list[Remark]:
         """Rewrites `module` in place. For several platforms, its `main` takes the platform's index first."""
         steps = [step for step in self.steps if device_count > 1 or not step.needs_many_devices]
-        needed = {name for step in steps if step.registered for name in step.registered.needs}
-        present = ops_present(module, needed)
+        present = ops_present(module, self.needs)
         if not any(_has_work(step, present) for step in steps):
             return []
         variants = [module] if len(platforms) == 1 else [copy_module(module) for _ in platforms]
@@ -42,7 +47,7 @@ class Pipeline:
             now_present = present
             for step in steps:
                 if _has_work(step, now_present) and run_step(step, variant, run, observers):
-                    now_present = ops_present(variant, needed)
+                    now_present = ops_present(variant, self.needs)
             remarks += run.remarks
         if len(platforms) > 1:
             with module.context, module.operation.location:

@@ -25,6 +25,7 @@ class Remark:
     message: str
     rewritten: bool
     gain: float | None = None
+    operand_types: tuple[ir.Type, ...] = ()
 
 
 @dataclass
@@ -38,8 +39,12 @@ class Run:
 
     def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:
         """Records what `op` becomes, and how many times faster that is expected to be. Call it before erasing `op`."""
-        self.remarks.append(Remark(self._pass_name, op.operation.name, op.location, message, True, gain))
+        self._remark(op, message, True, gain)
 
     def left_alone(self, op: ir.OpView, reason: str) -> None:
         """Records why `op`, a near miss, stays as it is."""
-        self.remarks.append(Remark(self._pass_name, op.operation.name, op.location, reason, False))
+        self._remark(op, reason, False, None)
+
+    def _remark(self, op: ir.OpView, message: str, rewritten: bool, gain: float | None) -> None:
+        types = tuple(operand.type for operand in op.operands)
+        self.remarks.append(Remark(self._pass_name, op.operation.name, op.location, message, rewritten, gain, types))

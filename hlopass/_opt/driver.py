@@ -9,7 +9,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
@@ -18,23 +18,31 @@ from hlopass import _reader
 from hlopass._diagnostics import Diagnostic, InputError, Position, from_error, from_mlir, from_remark
 from hlopass._dump import dump_observers
 from hlopass._opt.arguments import parse_arguments
+from hlopass._opt.checking import check_functions, prepare_devices
 from hlopass._opt.expectations import mismatches
+from hlopass._opt.isolation import run_isolated
 from hlopass._opt.printing import Printer, Timer
+from hlopass._rewrite import copy_module
 from hlopass.passes.pipeline import PassFailure, run_pipeline
 from hlopass.passes.run import PassError, Run
 
 _SPLIT_MARKER = "// -----"
 
 
-def run_command(words: Sequence[str]) -> int:
+def run_command(words: Sequence[str], isolate: bool = False) -> int:
     """Runs `hlopass-opt` with the given command line, and returns its exit status."""
     try:
         arguments = parse_arguments(words)
     except ValueError as error:
         print(error if isinstance(error, InputError) else f"hlopass-opt: error: {error}", file=sys.stderr)
         return 1
+    job = _Job(arguments)
+    return _reporting(lambda: run_isolated(lambda: _reporting(job.run), job.file) if isolate else job.run())
+
+
+def _reporting(action: Callable[[], int]) -> int:
     try:
-        return _Job(arguments).run()
+        return action()
     except InputError as error:
         print(error, file=sys.stderr)
         return 1
@@ -49,6 +57,8 @@ class _Job:
 
     def run(self) -> int:
         source = _reader.decode(self._read(), self.file)
+        if self.arguments.check:
+            prepare_devices()
         outputs = []
         failed = False
         for piece in _split(source) if self.arguments.split_input_file and isinstance(source, str) else [source]:
@@ -96,7 +106,10 @@ class _Job:
             with context.attach_diagnostic_handler(collect):
                 with self.timer.measure("Parser"):
                     module = _reader.parse(source, self.file, context)
+                original = copy_module(module) if arguments.check else None
                 run_pipeline(module, run, [*dump_observers(run), self.printer.observe, self.timer.observe])
+                if original is not None:
+                    diagnostics += check_functions(original, module, run.platform, self.file)
                 with self.timer.measure("Output"):
                     return self.printer.serialize(module)
         except InputError as error:

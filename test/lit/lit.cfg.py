@@ -1,5 +1,7 @@
 # ruff: noqa: F821  (lit defines `config`)
+import atexit
 import os
+import shutil
 import sysconfig
 import tempfile
 
@@ -9,5 +11,7 @@ config.name = "hlopass"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir"]
 config.test_source_root = os.path.dirname(__file__)
-config.test_exec_root = os.path.join(tempfile.gettempdir(), f"hlopass-lit-{os.getuid()}")
+config.test_exec_root = tempfile.mkdtemp(prefix="hlopass-lit-")
+atexit.register(shutil.rmtree, config.test_exec_root)
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), config.environment["PATH"]])
+config.environment["JAX_PLATFORMS"] = "cpu"

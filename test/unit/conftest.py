@@ -1,4 +1,58 @@
-import jax
+import io
+import os
+import subprocess
+import sys
+import sysconfig
+from typing import NamedTuple
 
+import jax
+import pytest
+
+os.environ.pop("HLOPASS_OPTIONS", None)
+os.environ["JAX_PLATFORMS"] = "cpu"
+# The environment's commands are found even if it was not activated.
+os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+class Result(NamedTuple):
+    status: int
+    output: bytes
+    errors: str
+
+    @property
+    def text(self):
+        return self.output.decode()
+
+
+@pytest.fixture
+def opt(capfdbinary, monkeypatch, tmp_path):
+    """Runs `hlopass-opt` in `tmp_path`, in this process, which spares a second of start-up."""
+    from hlopass._opt.driver import run_command
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, stdin=""):
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        try:
+            status = run_command([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        output, errors = capfdbinary.readouterr()
+        return Result(status, output, errors.decode())
+
+    return run
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs a real command in `tmp_path`."""
+
+    def run(*words, **environment):
+        words = [str(word) for word in words]
+        done = subprocess.run(words, capture_output=True, cwd=tmp_path, env=os.environ | environment, input=b"")
+        return Result(done.returncode, done.stdout, done.stderr.decode())
+
+    return run

@@ -4,8 +4,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
-from hlopass.dialect_utils import find_ops, replace_op
-from hlopass.dialect_utils._ops import is_opted_out
+from hlopass.dialect_utils import find_ops, is_opted_out, replace_op
 
 
 def _swap_sines(module, run, build):

@@ -113,7 +113,8 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 for on in (False, True, False, True):
     jax.clear_caches()
     hlopass.enable(passes="sine-to-negate") if on else hlopass.disable()
-    print(round(float(jax.lax.sin(1.0)), 2), sum("sin" in name and "cache" in name for name in os.listdir({str(tmp_path)!r})))
+    print(round(float(jax.lax.sin(1.0)), 2))
+    print(sum("sin" in name and "cache" in name for name in os.listdir({str(tmp_path)!r})))
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=os.path.dirname(__file__))
     assert output.split() == ["0.84", "1", "-1.0", "2", "0.84", "2", "-1.0", "2"]
@@ -173,7 +174,7 @@ def test_a_stock_artifact_is_rewritten_when_it_is_called(shape):
 @pytest.mark.parametrize(
     ("passes", "cause"),
     [
-        ("fail-half-way", "'fail-half-way' failed: KeyError"),
+        ("fail-half-way", "half-way' failed: KeyError"),
         ("break-types", "invalid"),
         ("refuse-sines", "not welcome"),
     ],

@@ -1,0 +1,46 @@
+"""`python -m hlopass script.py`: runs an unchanged script with the passes on."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+
+import hlopass
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m hlopass",
+        usage="%(prog)s [-m] SCRIPT [ARGUMENT ...]",
+        description="Run an unchanged Python script with hlopass enabled.",
+        epilog="Options come from the environment: HLOPASS_OPTIONS='strict memory_limit=1GiB'.",
+    )
+    parser.add_argument("-m", action="store_true", help="SCRIPT names a module, as with python -m")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+    arguments = parser.parse_args()
+    if not arguments.command:
+        parser.error("name a script to run")
+    script = arguments.command[0]
+    if arguments.m and importlib.util.find_spec(script.partition(".")[0]) is None:
+        parser.exit(1, f"{parser.prog}: error: no module is named '{script}'\n")
+    if not arguments.m and not os.path.exists(script):
+        parser.exit(1, f"{parser.prog}: error: cannot open '{script}': no such file\n")
+    try:
+        hlopass.enable()
+    except (RuntimeError, ValueError) as error:
+        parser.exit(1, f"{parser.prog}: error: {error}\n")
+
+    sys.argv = arguments.command
+    if arguments.m:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
+        if not sys.flags.safe_path:
+            sys.path[0] = os.path.dirname(os.path.realpath(script))
+        runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""MLIR's C++ crashes on some damaged bytecode and some odd modules. A child process turns that into an error."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from hlopass._diagnostics import InputError, Position, describe_crash
+
+
+def run_isolated(job: Callable[[], int], file: str) -> int:
+    """The exit status that `job` returns. Call this before any thread has work: a forked child has only one."""
+    if sys.platform != "linux":
+        return job()
+    # `multiprocessing` closes the child's `sys.stdin`, but not the descriptor under a second one.
+    stdin = os.dup(0)
+
+    def child() -> None:
+        # A closed pipe or an interrupt ends a command silently.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with open(stdin) as sys.stdin:
+            sys.exit(job())
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    signal.signal(signal.SIGINT, lambda *_: process.terminate())
+    process.join()
+    status = process.exitcode or 0
+    if -status in (signal.SIGPIPE, signal.SIGINT, signal.SIGTERM):
+        return 128 - status
+    if status < 0:
+        raise InputError.at(Position(file), f"MLIR {describe_crash(status)} on this input, which may be damaged")
+    return status

@@ -1,0 +1,149 @@
+import inspect
+import math
+import os
+import sys
+
+import door_passes  # noqa: F401
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import hlopass
+from hlopass._check import comparison as comparing
+from hlopass._check.execute import Job
+from hlopass._check.probe import crashes
+from hlopass._check.unshard import unsharded
+
+X = np.arange(1, 9, dtype=np.float32)
+MESH = Mesh(jax.devices()[:4], ("d",))
+
+
+@pytest.fixture
+def no_probe(monkeypatch):
+    """Spares a second of start-up to the tests in which XLA does not abort."""
+    monkeypatch.setattr(comparing, "crashes", lambda jobs: {})
+
+
+def two_sines(x):
+    y = jnp.sin(x)
+    with hlopass.leave_alone():
+        return jnp.sin(y)
+
+
+def test_explain_gives_the_line_the_op_the_form_and_the_reason(capsys):
+    explanation = hlopass.explain(two_sines, jax.ShapeDtypeStruct((2, 3), "float32"), passes="sine-to-negate")
+    start = inspect.getsourcelines(two_sines)[1]
+    rows = [(os.path.basename(r.source), r.op, r.rewritten, r.message, r.gain) for r in explanation.rows]
+    assert rows == [
+        (f"test_explain_and_check.py:{start + 1}", "sine 2x3xf32", True, "swapped", 2.0),
+        (f"test_explain_and_check.py:{start + 3}", "sine 2x3xf32", False, "it is marked", None),
+    ]
+    printed = capsys.readouterr().out
+    assert "2.0x  swapped" in printed
+    assert "left alone: it is marked" in printed
+    assert "For cpu: 1 rewritten, 1 left alone." in printed
+
+
+def test_a_notebook_gets_html_and_no_second_copy(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "ps1", "In: ", raising=False)
+    hlopass.register_pass("needs-escaping")(lambda module, run: run.left_alone(module.body.operations[0], "a < b"))
+    page = hlopass.explain(two_sines, X, passes="sine-to-negate,needs-escaping")._repr_html_()
+    assert page.count("<tr>") == 4
+    assert "a &lt; b" in page
+    assert capsys.readouterr().out == ""
+
+
+def test_explain_takes_static_arguments_and_changes_nothing():
+    function = jax.jit(lambda x, name: getattr(jnp, name)(x), static_argnums=1)
+    with hlopass.enable(passes="sine-to-multiple"):
+        assert [row.pass_name for row in hlopass.explain(function, X, "sin", passes="sine-to-negate").rows] == [
+            "sine-to-negate"
+        ]
+    assert (
+        str(hlopass.explain(function, X, "cos", platform="tpu", passes="sine-to-negate"))
+        == "Nothing to rewrite for tpu."
+    )
+    np.testing.assert_allclose(function(X, "sin"), np.sin(X), rtol=1e-5)
+
+
+def test_check_reports_a_wrong_rewrite_and_names_the_output(no_probe, capsys):
+    comparison = hlopass.check(lambda x: {"fine": x + 1, "bad": jnp.sin(x)}, X, passes="sine-to-negate")
+    assert not comparison
+    assert comparison.stock.ok
+    assert comparison.rewritten.error == pytest.approx(np.max(np.sin(X) + X) / np.max(np.abs(np.sin(X))))
+    assert "WRONG: result['bad'] differs" in capsys.readouterr().out
+
+
+def test_check_takes_what_jit_takes(no_probe):
+    table = jnp.arange(8.0)
+
+    @jax.jit
+    def function(params, key, unused, scale):
+        jax.debug.callback(lambda: None, ordered=True)
+        noise = jax.random.normal(key, (8,)) + jax.pure_callback(np.cos, params["w"], params["w"])
+        return scale * noise * table, jax.random.split(key), params["n"] + 1, jnp.linalg.inv(jnp.diag(params["w"]))
+
+    comparison = hlopass.check(function, {"w": X.astype(float), "n": np.int32(3)}, jax.random.key(0), X, 2.0)
+    assert comparison.ok
+    assert comparison.rewritten.error == 0
+    assert comparison.rewritten.seconds > 0
+
+
+def with_manual_region(x):
+    return jax.shard_map(lambda s: jax.lax.psum(s, "d") + s, mesh=MESH, in_specs=P("d"), out_specs=P("d"))(x * 2) + x
+
+
+def with_constraint(x):
+    return jax.lax.with_sharding_constraint(jnp.cumsum(x), NamedSharding(MESH, P("d")))
+
+
+@pytest.mark.parametrize(("function", "devices"), [(with_constraint, 1), (with_manual_region, 4)])
+def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_probe):
+    x = jax.device_put(X, NamedSharding(MESH, P("d")))
+    job = Job.of(unsharded(jax.jit(function).lower(x).compiler_ir()), "cpu")
+    assert job.device_count == devices
+    assert "f32[8]" in job.compile().hlo_modules()[0].to_string().partition("\n")[0].partition("->")[0]
+    comparison = hlopass.check(function, x)
+    assert comparison.ok
+    assert comparison.stock.ok
+
+
+def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypatch):
+    stock = jax.jit(lambda x: x * 2).lower(X).compiler_ir()
+    rewritten = jax.jit(lambda x: x + x).lower(X).compiler_ir()
+    aborting = Job.of(stock, "cuda")
+    monkeypatch.setattr(comparing, "crashes", lambda jobs: {job: "XLA crashed" for job in jobs if job == aborting})
+    cpu = jax.extend.backend.get_backend("cpu")
+    monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
+    comparison = comparing.compare(comparing.Subject(stock, rewritten, lambda: stock, "cuda", [X], ["result"]))
+    assert (comparison.ok, comparison.stock.problem) == (True, "XLA crashed")
+    assert comparison.reference == "stock on cpu, unsharded"
+
+
+def test_the_probe_goes_on_after_a_crash():
+    class Aborting(Job):
+        def __reduce__(self):
+            return eval, ("__import__('types').SimpleNamespace(compile=__import__('os').abort, **%r)" % vars(self),)  # noqa: UP031
+
+    good = Job.of(jax.jit(jnp.cos).lower(X).compiler_ir(), "cpu")
+    bad = Aborting(b"", "cpu", 1, (), ())
+    unreadable = Job(b"no module", "cpu", 1, (), ())
+    assert crashes([good, bad, unreadable]) == {bad: "XLA crashed (Aborted)"}
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([1.0, 3.0], [1.0, 4.0], 0.25),
+        ([math.nan, 3.0], [math.nan, 4.0], 0.25),
+        ([math.nan, 4.0], [1.0, 4.0], math.inf),
+        ([0.5], [0.0], 0.5),
+        ([2**60 + 1], [2**60], math.ulp(0.0)),
+        ([], [], 0.0),
+    ],
+)
+def test_relative_error(actual, expected, error):
+    assert comparing.relative_error(np.array(actual), np.array(expected)) == error
