@@ -70,6 +70,37 @@ def repeat_on(op: ir.OpView, operand: Tensor, split: int | None, join: int | Non
     return Tensor(copy.results[0])
 
 
+def part_shape(op: ir.OpView) -> tuple[int, ...]:
+    """The shape of what one device sends to another."""
+    split, _ = split_and_join(op)
+    return tuple(size // parts(op) if axis == split else size for axis, size in enumerate(op.operands[0].type.shape))
+
+
+def deal(op: ir.OpView) -> Tensor:
+    """Builds the operand as a stack of its parts, which is a stack of one unless the collective splits it."""
+    operand, part = Tensor(op.operands[0]), part_shape(op)
+    split, _ = split_and_join(op)
+    if split is None:
+        return operand.reshape((1, *part))
+    dealt = operand.reshape((*part[:split], parts(op), *part[split:]))
+    return dealt.transpose([split, *range(split), *range(split + 1, dealt.rank)])
+
+
+def exchange(op: ir.OpView, dealt: Tensor) -> Tensor:
+    """Builds the collective on the first dimension of `dealt`."""
+    return repeat_on(op, dealt, *(None if axis is None else 0 for axis in split_and_join(op)))
+
+
+def collect(op: ir.OpView, received: Tensor, leading: tuple[int, ...] = ()) -> Tensor:
+    """Builds results of the collective, stacked to `leading`, from elements in the order (sender, *leading, *part)."""
+    _, join = split_and_join(op)
+    if join is not None:
+        received = received.reshape((parts(op), *leading, *part_shape(op)))
+        before = len(leading) + join
+        received = received.transpose([*range(1, before + 1), 0, *range(before + 1, received.rank)])
+    return received.reshape((*leading, *op.results[0].type.shape))
+
+
 def signature(op: ir.OpView) -> tuple[object, ...]:
     """Equal for collectives that do the same to the same element type among the same devices, on any dimensions."""
     # Whether there is a channel decides what the groups' numbers mean; which channel it is does not.

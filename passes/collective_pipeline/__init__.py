@@ -25,9 +25,10 @@ from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, own_ops
 from hlopass.passes.registry import register_pass
 from hlopass.passes.run import Run
 
-# An accelerator can hide a large collective behind the next trip's compute, which sinking would give up. With no
-# measurements there, only collectives small enough to cost little but their latency are sunk.
-_UNMEASURED_SINK_BYTES = 64 << 10
+# Sinking saves a latency in each trip, and costs a trip through memory for the stack. On 8 CPU devices the two were
+# level between 64 and 144 KiB a trip (benchmarks/loops.py, widths 128 and 192). An accelerator can also hide a large
+# collective behind the next trip's compute, so there too only small ones should go.
+_SINK_BYTES = 64 << 10
 
 
 @register_pass("collective-pipeline", needs=["stablehlo.while"])
@@ -42,7 +43,7 @@ def collective_pipeline(
     backward: bool = False,
     combine: bool = True,
     partial_sums: bool = True,
-    sink_bytes: int | None = None,
+    sink_bytes: int = _SINK_BYTES,
 ) -> None:
     """Move collectives out of loops, or a trip away from the compute that they wait for.
 
@@ -63,10 +64,8 @@ def collective_pipeline(
         hoist, accumulate, sink, forward, backward: turn each rewrite on or off.
         combine: join the small collectives of one kind that were sunk or accumulated.
         partial-sums: also accumulate and sink the all-reduces that partitioning will add to plain `jit`.
-        sink-bytes: sink only what sends at most this much in a trip. By default anything on CPU, and 64 KiB elsewhere.
+        sink-bytes: sink only a collective whose operand takes at most this much on one device.
     """
-    if sink_bytes is None and run.platform != "cpu":
-        sink_bytes = _UNMEASURED_SINK_BYTES
     moves: list[Callable[[Job], None]] = []
     moves += [hoist_collectives] if hoist else []
     moves += [accumulate_collectives] if accumulate else []

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor, replace_op
-from hlopass.dialect_utils._collective import parts, repeat_on, signature, split_and_join
+from hlopass.dialect_utils._collective import collect, deal, exchange, signature
 from hlopass.dialect_utils._module_shardings import ModuleShardings
 from hlopass.passes.collective_pipeline.sites import size_in_bytes
 from hlopass.passes.run import Run
@@ -53,33 +53,12 @@ def _bytes(op: ir.OpView) -> int:
 
 def _apply(ops: list[ir.OpView]) -> None:
     """The combined operand has one row for each part that is dealt out, and the result one for each that is joined."""
-    split, join = (None if axis is None else 0 for axis in split_and_join(ops[0]))
     with ir.InsertionPoint(ops[0]), ir.Location.fused([op.location for op in ops]):
-        packed = [_pack(op) for op in ops]
-        result = repeat_on(ops[0], Tensor.concatenate([rows for rows, _ in packed], 1), split, join)
+        rows = [dealt.reshape((dealt.shape[0], math.prod(dealt.shape[1:]))) for dealt in map(deal, ops)]
+        received = exchange(ops[0], Tensor.concatenate(rows, 1))
         values, start = [], 0
-        for op, (rows, part) in zip(ops, packed, strict=True):
-            values.append(_unpack(op, result.slice({1: range(start, start + rows.shape[1])}), part))
-            start += rows.shape[1]
+        for op, own in zip(ops, rows, strict=True):
+            values.append(collect(op, received.slice({1: range(start, start + own.shape[1])})))
+            start += own.shape[1]
     for op, value in zip(ops, values, strict=True):
         replace_op(op, value.value)
-
-
-def _pack(op: ir.OpView) -> tuple[Tensor, list[int]]:
-    """The operand as rows, and the shape of one row."""
-    operand = Tensor(op.operands[0])
-    split, _ = split_and_join(op)
-    part = list(operand.shape)
-    if split is None:
-        return operand.reshape((1, math.prod(part))), part
-    part[split] //= parts(op)
-    dealt = operand.reshape((*part[:split], parts(op), *part[split:]))
-    rows = dealt.transpose([split, *range(split), *range(split + 1, dealt.rank)])
-    return rows.reshape((parts(op), math.prod(part))), part
-
-
-def _unpack(op: ir.OpView, rows: Tensor, part: list[int]) -> Tensor:
-    _, join = split_and_join(op)
-    if join is not None:
-        rows = rows.reshape((parts(op), *part)).transpose([*range(1, join + 1), 0, *range(join + 1, len(part) + 1)])
-    return rows.reshape(op.results[0].type.shape)

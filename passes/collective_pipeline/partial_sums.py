@@ -167,6 +167,9 @@ class _PartialSum(Site):
         self._table.tag(total.value.owner, _Split(tuple(axes for _, axes in self._cuts), self._split.result_shards))
         return total.convert(local.element_type)
 
+    def finish_stack(self, stack: Tensor, trips: int) -> Tensor:
+        return self.finish(stack)
+
     def _shards_first(self, number: int) -> Tensor:
         """An operand with one leading dimension for each cut, followed by the dimensions of one shard."""
         operand = Tensor(self.op.operands[number])

@@ -28,7 +28,7 @@ class _Sinkable:
     writes: list[StackWrite] = field(default_factory=list)
 
 
-def sink_collectives(job: Job, largest_bytes: int | None) -> None:
+def sink_collectives(job: Job, largest_bytes: int) -> None:
     sites = {site.op: site for site in job.sites()}
     order = {op: number for number, op in enumerate(job.loop.ops)}
     # Plan first: the edits erase ops, and `sites` must not outlive them.
@@ -39,8 +39,10 @@ def sink_collectives(job: Job, largest_bytes: int | None) -> None:
             continue
         with job.considering(site):
             plan = _grow(job.loop, site, sites)
-            if largest_bytes is not None and (size := max(s.local_bytes for s in plan.sites)) > largest_bytes:
-                raise Refusal(f"a trip sends {size} bytes, and sink-bytes is {largest_bytes}")
+            if (size := max(s.local_bytes for s in plan.sites)) > largest_bytes:
+                raise Refusal(
+                    f"stacking {size} bytes a trip would cost more than it saves; sink-bytes is {largest_bytes}"
+                )
             job.spend(_stacked_bytes(plan) * (job.loop.trips or 0), "stacking its operand")
             planned.update(member.op for member in plan.sites)
             plan.sites.sort(key=lambda member: order[member.op])
@@ -104,25 +106,29 @@ def _is_formatted(loop: Draft, value: ir.Value, sites: dict[ir.OpView, Site], kn
 
 
 def _stacked_bytes(plan: _Sinkable) -> int:
-    """For one trip. The outputs exist already, so a result counts only if it is more than a reshape from them."""
-    total = sum(site.local_bytes for site in plan.sites)
-    if any(short_name(op) not in ("reshape", "broadcast_in_dim") for op in plan.formatting):
-        total += sum(site.result_bytes for site in plan.sites)
+    """The temporary bytes for each trip."""
+    total = sum(site.local_bytes + site.result_bytes for site in plan.sites)
     # XLA fuses formatting ops, but not always into a reduction.
     return total + sum(size_in_bytes(op.operands[0]) for op in plan.formatting if isinstance(op, stablehlo.ReduceOp))
+
+
+def _stack(loop: Draft, site: Site, trips: int, write: StackWrite) -> ir.Value:
+    """A new carry that collects the site's local values, in the order of the slices of `write`."""
+    shape, trip_axis = site.stack_layout(trips)
+    with ir.InsertionPoint(loop.op), site.op.location:
+        (stack,) = loop.add_carries([Tensor.full(shape, 0, site.element_type).value])
+    with ir.InsertionPoint(loop.terminator), site.op.location:
+        entry, number = site.stack_entry(), write.slice_number()
+        zero = Tensor.full((), 0, number.type.element_type).value
+        indices = [number if axis == trip_axis else zero for axis in range(len(shape))]
+        loop.set_following(stack, stablehlo.dynamic_update_slice(stack, entry.value, indices))
+    return stack
 
 
 def _apply(loop: Draft, plan: _Sinkable, formatting: list[ir.OpView]) -> None:
     trips, leader = loop.trips, plan.writes[0]
     assert trips is not None
-    with ir.InsertionPoint(loop.op), plan.sites[0].op.location:
-        stacks = loop.add_carries([Tensor.full((trips, *s.local_shape), 0, s.element_type).value for s in plan.sites])
-    for site, stack in zip(plan.sites, stacks, strict=True):
-        with ir.InsertionPoint(loop.terminator), site.op.location:
-            number, local = leader.slice_number(), site.local()
-            indices = [number, *[Tensor.full((), 0, number.type.element_type).value] * local.rank]
-            update = local.reshape((1, *local.shape)).value
-            loop.set_following(stack, stablehlo.dynamic_update_slice(stack, update, indices))
+    stacks = [_stack(loop, site, trips, leader) for site in plan.sites]
 
     stacked: dict[ir.Value, Tensor] = {}
 
@@ -139,7 +145,7 @@ def _apply(loop: Draft, plan: _Sinkable, formatting: list[ir.OpView]) -> None:
     with ir.InsertionPoint.after(loop.op):
         for site, stack in zip(plan.sites, stacks, strict=True):
             with site.op.location:
-                stacked[site.result] = site.finish(Tensor(loop.final(stack)))
+                stacked[site.result] = site.finish_stack(Tensor(loop.final(stack)), trips)
         for op in formatting:
             with op.location:
                 stacked[op.results[0]] = rebuild(op, [operand_of(op, n) for n in range(len(op.operands))], trips)

@@ -9,7 +9,18 @@ from collections.abc import Hashable, Sequence
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils._collective import COLLECTIVES, reducer, repeat_on, signature, split_and_join
+from hlopass.dialect_utils._collective import (
+    COLLECTIVES,
+    collect,
+    deal,
+    exchange,
+    part_shape,
+    parts,
+    reducer,
+    repeat_on,
+    signature,
+    split_and_join,
+)
 
 # Marks, while the pass runs, the collectives that it has put after a loop.
 MOVED = "hlopass.moved"
@@ -54,7 +65,19 @@ class Site(ABC):
 
     @abstractmethod
     def finish(self, local: Tensor) -> Tensor:
-        """Builds the collective, after the loop. `local` may have leading dimensions, and a wider element type."""
+        """Builds the collective, after the loop. `local` may have a wider element type."""
+
+    def stack_layout(self, trips: int) -> tuple[tuple[int, ...], int]:
+        """The shape of a stack of all the trips' local values, and the dimension that counts the trips."""
+        return (trips, *self.local_shape), 0
+
+    def stack_entry(self) -> Tensor:
+        """Builds the local value as a slice of that stack, inside the loop."""
+        return self.local().reshape((1, *self.local_shape))
+
+    @abstractmethod
+    def finish_stack(self, stack: Tensor, trips: int) -> Tensor:
+        """Builds the results of all the trips, stacked along a first dimension, after the loop."""
 
 
 class Collective(Site):
@@ -65,6 +88,7 @@ class Collective(Site):
         self.local_shape = tuple(op.operands[0].type.shape)
         self.local_elements = math.prod(self.local_shape)
         self.result_elements = math.prod(self.result.type.shape)
+        self._splits = split_and_join(op)[0] is not None
         self.is_reduction = len(op.regions) > 0
         self.reducer = reducer(op) if self.is_reduction else None
 
@@ -75,11 +99,24 @@ class Collective(Site):
         return Tensor(self.op.operands[0])
 
     def finish(self, local: Tensor) -> Tensor:
-        leading = local.rank - len(self.local_shape)
-        split, join = (None if axis is None else axis + leading for axis in split_and_join(self.op))
-        moved = repeat_on(self.op, local, split, join)
-        moved.value.owner.attributes[MOVED] = ir.UnitAttr.get()
-        return moved
+        return _marked(repeat_on(self.op, local, *split_and_join(self.op)))
+
+    def stack_layout(self, trips: int) -> tuple[tuple[int, ...], int]:
+        # XLA splits and joins along the outermost dimension only, and would copy the whole stack to bring it there.
+        if self._splits:
+            return (parts(self.op), trips, *part_shape(self.op)), 1
+        return super().stack_layout(trips)
+
+    def stack_entry(self) -> Tensor:
+        return deal(self.op).reshape(self.stack_layout(1)[0])
+
+    def finish_stack(self, stack: Tensor, trips: int) -> Tensor:
+        return collect(self.op, _marked(exchange(self.op, stack)), (trips,))
+
+
+def _marked(collective: Tensor) -> Tensor:
+    collective.value.owner.attributes[MOVED] = ir.UnitAttr.get()
+    return collective
 
 
 def short_name(op: ir.OpView) -> str:
