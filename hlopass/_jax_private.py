@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from jax._src import distributed
 from jax._src.core import trace_state_clean
 from jax._src.interpreters import mlir as lowering
 from jax._src.sharding_impls import GSPMDSharding
@@ -16,11 +17,17 @@ __all__ = [
     "GSPMDSharding",
     "HloSharding",
     "LoweredParts",
+    "distributed_client",
     "lowering",
     "rewrite",
     "to_hlo_sharding",
     "trace_state_clean",
 ]
+
+
+def distributed_client() -> Any:
+    """The key-value store that the hosts of a job share, or None outside `jax.distributed`."""
+    return distributed.global_state.client
 
 
 def to_hlo_sharding(sharding: Any, rank: int) -> Any:
