@@ -47,6 +47,18 @@ class Window:
         needed = (output - 1) * self.stride + self.span
         return replace(self, high=needed - self.low - dilated(self.size, self.input_dilation))
 
+    def cropped(self) -> tuple[int, Window]:
+        """Negative padding as a slice: the first input that is kept, and the window on the inputs from there."""
+        window = self
+        if self.high < 0 and replace(self, high=0).output == self.output:
+            window = replace(self, high=0)
+        if min(window.low, window.high) >= 0:
+            return 0, window
+        first = max(0, -(self.low // self.input_dilation))
+        low = self.low + first * self.input_dilation
+        size = max(1, min(self.size - first, (self.padded - 1 - low) // self.input_dilation + 1))
+        return first, replace(self, size=size, low=low, high=self.padded - low - dilated(size, self.input_dilation))
+
     def parallel(self) -> tuple[bool, bool] | None:
         """Whether (the input, the kernel) runs backwards, if each output reads one input and one tap of its own.
 

@@ -32,6 +32,10 @@ class Tensor:
         return Tensor(stablehlo.constant(splat)).convert(element_type).broadcast(shape, ())
 
     @staticmethod
+    def iota(shape: Sequence[int], axis: int, element_type: ir.Type) -> Tensor:
+        return Tensor(stablehlo.iota(ir.RankedTensorType.get(list(shape), element_type), axis))
+
+    @staticmethod
     def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0] if len(parts) == 1 else Tensor(stablehlo.concatenate([part.value for part in parts], axis))
 
@@ -60,6 +64,23 @@ class Tensor:
             return self
         starts, limits = [r[0] if r else 0 for r in kept], [r[-1] + 1 if r else 0 for r in kept]
         return Tensor(stablehlo.slice(self.value, starts, limits, [r.step if len(r) > 1 else 1 for r in kept]))
+
+    def gather(
+        self, starts: Tensor, indexed_axes: Sequence[int], slice_sizes: Sequence[int], slice_axes: Sequence[int]
+    ) -> Tensor:
+        """One slice for each vector along the last axis of `starts`, which says where it begins on `indexed_axes`.
+
+        A slice loses its axes of size 1, and its others become `slice_axes` of the result.
+        """
+        numbers = stablehlo.GatherDimensionNumbers.get(
+            offset_dims=list(slice_axes),
+            collapsed_slice_dims=[axis for axis, size in enumerate(slice_sizes) if size == 1],
+            operand_batching_dims=[],
+            start_indices_batching_dims=[],
+            start_index_map=list(indexed_axes),
+            index_vector_dim=starts.rank - 1,
+        )
+        return Tensor(stablehlo.gather(self.value, starts.value, numbers, list(slice_sizes)))
 
     def pad(self, widths: dict[int, tuple[int, int, int]]) -> Tensor:
         """Adds zeros (before, after, between) on each named axis. A negative width at an edge cuts."""

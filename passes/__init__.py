@@ -3,7 +3,11 @@
 # Importing a pass registers it.
 from hlopass.passes import (  # noqa: F401
     collective_pipeline,
+    conv_legalize_types,
     conv_partition_parallel_dims,
+    conv_reduce_rank,
+    conv_remove_trivial_dims,
+    conv_select_form,
     sharding_resolve_groups,
     sharding_verify,
 )

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.extend.mlir import ir, passmanager
@@ -27,6 +27,7 @@ DEFAULT_PIPELINE = (
     "conv-reduce-rank",
     "conv-legalize-types",
 )
+_DEFAULT_OPTIONS = {"conv-remove-trivial-dims": "only-gains=true"}
 
 # The default pipeline leaves these out when JAX lowers for one device.
 MULTI_DEVICE_PASSES = frozenset(DEFAULT_PIPELINE[:4])
@@ -92,7 +93,10 @@ def resolve_pipeline(options: Options) -> tuple[Step, ...]:
             raise ValueError(f"'{DEFAULT}' takes no options: name the passes one by one to give them some")
         else:
             steps += [
-                Step(Entry(name), PASSES[name], (), name in MULTI_DEVICE_PASSES)
+                replace(
+                    _resolve(Entry(name, _DEFAULT_OPTIONS.get(name, ""))),
+                    needs_many_devices=name in MULTI_DEVICE_PASSES,
+                )
                 for name in DEFAULT_PIPELINE
                 if name in PASSES
             ]

@@ -1,0 +1,33 @@
+"""Element types as values that need no MLIR context."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jax.extend.mlir import ir
+
+
+@dataclass(frozen=True, slots=True)
+class NumberType:
+    name: str
+    kind: Literal["float", "complex", "integer"]
+    bits: int
+
+    @staticmethod
+    def of(element_type: ir.Type) -> NumberType:
+        if isinstance(element_type, ir.ComplexType):
+            return NumberType(str(element_type), "complex", 2 * element_type.element_type.width)
+        kind: Literal["float", "integer"] = "float" if isinstance(element_type, ir.FloatType) else "integer"
+        return NumberType(str(element_type), kind, element_type.width)
+
+    @property
+    def bytes(self) -> int:
+        return -(-self.bits // 8)
+
+    def to_ir(self) -> ir.Type:
+        return ir.Type.parse(self.name)
+
+
+F32 = NumberType("f32", "float", 32)
+I32 = NumberType("i32", "integer", 32)

@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+from jax.extend.mlir import ir
+
+from hlopass.passes.forms.choice import choose
+from hlopass.passes.forms.platforms import is_gpu, why_refused
+from hlopass.passes.forms.site import sites
+from hlopass.passes.registry import register_pass
+from hlopass.passes.run import Run
+
+
+@register_pass("conv-legalize-types", needs=["stablehlo.convolution"])
+def legalize_types(module: ir.Module, run: Run) -> None:
+    """Rewrite the convolutions for which a GPU's library has no algorithm.
+
+        conv(x, k) on integers  ->  a matrix product of patches, or shifted multiply-adds
+
+    Integer and boolean results are exact, and wrap as they do on CPU. Sums are taken in float32 where no sum can
+    pass 2**24, and else in integers of 32 or 64 bits. Floats of fewer than 16 bits are computed in float32. A window
+    that is reversed on only some dimensions gets a reversed kernel, and a tensor of 2**31 elements or more is cut
+    into chunks. The planner of `conv-select-form` chooses the form, so in the default pipeline this pass finds work
+    only if that one is skipped.
+
+    Left alone: every op on CPU and TPU; dynamic shapes, quantized types and unknown attributes.
+    """
+    if not is_gpu(run.platform):
+        return
+    for site in sites(module, run, lambda op: True, quiet=True):
+        if why_refused(site.task):
+            choose(site, run).apply(site, run)

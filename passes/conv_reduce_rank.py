@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.passes.forms.choice import choose
+from hlopass.passes.forms.platforms import LIBRARY_RANK
+from hlopass.passes.forms.site import sites, spatial_rank
+from hlopass.passes.registry import register_pass
+from hlopass.passes.run import Run
+
+
+@register_pass("conv-reduce-rank", needs=["stablehlo.convolution"])
+def reduce_rank(module: ir.Module, run: Run) -> None:
+    """Rewrite every convolution of more than three spatial dimensions into ops that have at most three.
+
+        y[a, b, c, d] = sum over s, t, u, v of x[a + s, b + t, c + u, d + v] k[s, t, u, v]
+                      = sum over s of conv3d(x[a + s], k[s])[b, c, d]
+
+    That sum is the plainest form. The planner of `conv-select-form` chooses among all of them, so in the default
+    pipeline this pass finds work only if that one is skipped. An op that is still sharded keeps its sharded
+    dimensions as dimensions of a convolution, so that XLA exchanges halos.
+
+    Left alone: every op on TPU; dynamic shapes, quantized types and unknown attributes.
+    """
+
+    def is_too_high(op: stablehlo.ConvolutionOp) -> bool:
+        return spatial_rank(op) > LIBRARY_RANK
+
+    for site in sites(module, run, is_too_high):
+        choose(site, run).apply(site, run)

@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+from jax.extend.mlir import ir
+
+from hlopass.passes.forms.choice import choose, is_unplanned
+from hlopass.passes.forms.site import sites
+from hlopass.passes.registry import register_pass
+from hlopass.passes.run import Run
+
+
+@register_pass("conv-select-form", needs=["stablehlo.convolution"])
+def select_form(module: ir.Module, run: Run) -> None:
+    """Give each convolution the fastest equivalent form that the platform can run.
+
+        conv(x, k)  ->  data movement around a dense convolution, a matrix product or shifted multiply-adds
+
+    The forms are described in [convolutions.md](convolutions.md). A cost model for the platform chooses among
+    them, within `memory_limit`. With `tune=True` the best few, and the op itself, are timed on the device. An
+    interior pad before the op, or a strided slice after it, is planned as part of it.
+
+    Left alone: an op that is already fast, or that no form is expected to beat by half again; on GPU, kinds of op
+    for which no gain has been measured; every op on TPU; an op that is still sharded; dynamic shapes, quantized
+    types and unknown attributes.
+    """
+    for site in sites(module, run, is_unplanned):
+        choose(site, run).apply(site, run)

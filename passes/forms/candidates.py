@@ -1,0 +1,205 @@
+"""Listing the forms that are worth pricing. Choosing among them is the planner's job."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from hlopass.dialect_utils._convolution import Window
+from hlopass.passes.forms.band import period
+from hlopass.passes.forms.chunks import Chunks, chunk_size
+from hlopass.passes.forms.drop import is_all_zeros, trivial_dimensions
+from hlopass.passes.forms.ending import Ending, Zeros
+from hlopass.passes.forms.form import Form
+from hlopass.passes.forms.fourier import Fourier
+from hlopass.passes.forms.moves import BlockDiagonal, CrossGroups, Move, Phases, Unreverse
+from hlopass.passes.forms.platforms import is_gpu, library_has_type
+from hlopass.passes.forms.problem import Problem, Task
+from hlopass.passes.forms.products import LibraryConvolution, MatrixProduct, Reduction
+from hlopass.passes.forms.shifts import Patches, ShiftedSum
+
+# Each term of an unrolled sum adds about 3 ms to the compile time.
+_MOST_TERMS = 128
+_MOST_TAPS_OUT = 32
+
+Pattern = tuple[str, tuple[int, ...]]
+
+
+def candidates(task: Task) -> list[Form]:
+    """Forms for the task, not yet cut into chunks. One at least adds no zeros."""
+    problem = task.problem
+    if is_all_zeros(problem):
+        return [Form((), Zeros())]
+    moves: tuple[Move, ...] = (Unreverse(),) if any(window.reversed for window in problem.conv.windows) else ()
+    if task.sharded:
+        return [Form(moves, _keeping_shards(task))]
+    forms = [Form(moves, ending) for ending in _for_constant_kernel(task)]
+    for move in moves:
+        problem = move.inner(problem)
+    for drop in trivial_dimensions(problem):
+        moves, problem = (*moves, drop), drop.inner(problem)
+    forms += [Form(moves, ending) for ending in _endings(task, problem)]
+    forms += [Form((*moves, *form.moves), form.ending) for form in _after_more_moves(task, problem)]
+    if task.fast_math and 1 <= problem.conv.rank <= 3 and task.operand_type.kind != "integer":
+        forms.append(Form(moves, Fourier()))
+    return forms
+
+
+def in_chunks(form: Form, task: Task, most_bytes: int, shrinks: float) -> Form:
+    """`form`, in loops, until a step's temporaries take `most_bytes`, or no cut `shrinks` them to that share."""
+
+    def step_bytes(form: Form) -> int:
+        return form.stages(task)[-1].kept * task.sum_type.bytes
+
+    *_, problem = form.problems(task.problem)
+    needed = step_bytes(form)
+    for axis in _axes_to_cut(form, problem, task):
+        if needed <= most_bytes:
+            break
+        if size := chunk_size(problem, axis, problem.sizes[axis] * most_bytes // needed):
+            cut = form.then(chunks := Chunks(axis, size))
+            if (after := step_bytes(cut)) <= max(shrinks * needed, most_bytes):
+                form, problem, needed = cut, chunks.inner(problem), after
+    return form
+
+
+def _axes_to_cut(form: Form, problem: Problem, task: Task) -> list[str]:
+    """Outermost first, and first those that make the tensors large."""
+    outputs, taps = ([f"{letter}{d}" for d in range(problem.conv.rank)] for letter in "ow")
+    axes = ["c", *taps, "n", *outputs] if problem.is_kernel_gradient else ["n", *outputs, "c", *taps]
+    groups_outermost = isinstance(form.ending, MatrixProduct | Fourier) or problem.input_order[0] == "g"
+    axes = ["g", *axes, "f"] if groups_outermost else [*axes, "g", "f"]
+    if isinstance(form.ending, Patches) or (isinstance(form.ending, ShiftedSum) and form.ending.terms):
+        axes = [axis for axis in axes if axis[0] in "ngo"]  # The terms stand for the whole kernel.
+    return [axis for axis in axes if not {axis, f"i{axis[1:]}"} & task.sharded]
+
+
+def _keeping_shards(task: Task) -> Ending:
+    """XLA partitions a convolution's own dimensions with halos, and a merged axis only along its outermost part."""
+    rank = task.problem.conv.rank
+    if not library_has_type(task.platform, task.sum_type) or task.operand_type.kind == "integer":
+        return Reduction("i" * rank, (0,) * rank, "w")
+    sharded = [d for d in range(rank) if {f"{letter}{d}" for letter in "iwo"} & task.sharded]
+    kept = list(dict.fromkeys([*sharded, *reversed(range(rank))]))[: min(max(len(sharded), 2), 3)]
+    return LibraryConvolution("".join("k" if d in kept else "i" for d in range(rank)), (0,) * rank, "w")
+
+
+def _for_constant_kernel(task: Task) -> Iterator[Ending]:
+    sparsity, rank = task.sparsity, task.problem.conv.rank
+    if sparsity and sparsity.picks:
+        yield Patches(sparsity.picks)
+    if sparsity and 0 < len(sparsity.terms) <= _MOST_TERMS:
+        for minor in _shift_minors(task.problem):
+            yield ShiftedSum("k" * rank, (0,) * rank, minor, sparsity.terms)
+
+
+def _endings(task: Task, problem: Problem) -> Iterator[Ending]:
+    conv = problem.conv
+    for letters, tiles in _patterns(problem, kept=0):
+        for minor in _matrix_minors(problem, letters, tiles):
+            yield MatrixProduct(letters, tiles, minor)
+    for kept in _library_ranks(task, problem):
+        for letters, tiles in _patterns(problem, kept):
+            yield LibraryConvolution(letters, tiles)
+    if min(conv.inputs, conv.outputs) <= 4 and not problem.is_kernel_gradient:
+        for minor in _shift_minors(problem):
+            shifted = ShiftedSum("k" * conv.rank, tuple(map(_phase_tile, conv.windows)), minor)
+            if shifted.term_count(problem) <= _MOST_TERMS:
+                yield shifted
+    if (conv.batch if problem.is_kernel_gradient else conv.inputs) * conv.outputs <= 4:
+        for minor in "gw" if conv.groups > 1 else "w":
+            yield Reduction("i" * conv.rank, (0,) * conv.rank, minor)
+
+
+def _after_more_moves(task: Task, problem: Problem) -> Iterator[Form]:
+    conv, rank, ranks = problem.conv, problem.conv.rank, _library_ranks(task, problem)
+    phased = tuple(map(_phase_tile, conv.windows))
+    gradient = problem.is_kernel_gradient
+    narrowest = min(conv.batch if gradient else conv.inputs, conv.outputs)
+    for count in sorted({_largest_divisor(conv.groups, features // narrowest) for features in (8, 16, 32)} - {1}):
+        merge = CrossGroups(count) if gradient else BlockDiagonal(count)
+        yield Form((merge,), MatrixProduct("i" * rank, phased, "n" if gradient else "c"))
+        if rank in ranks:
+            yield Form((merge,), LibraryConvolution("k" * rank, phased))
+    for kept in ranks:
+        if kept < rank and not any(window.input_dilation > 1 for window in conv.windows[: rank - kept]):
+            summed = [(d, conv.windows[d]) for d in range(rank - kept)]
+            loops = tuple(Chunks(f"{'o' if w.taps > w.output else 'w'}{d}", 1) for d, w in summed)
+            yield Form(loops, LibraryConvolution("i" * (rank - kept) + "k" * kept, phased))
+    phases = tuple(Phases(d) for d, window in enumerate(conv.windows) if Phases.applies(window))
+    if phases and rank in ranks:
+        yield Form(phases, LibraryConvolution("k" * rank, phased))
+
+
+def _library_ranks(task: Task, problem: Problem) -> range:
+    # A library may choose Winograd's method or an FFT, which round even whole numbers.
+    exact = task.operand_type.kind != "integer" or not is_gpu(task.platform)
+    if not exact or not library_has_type(task.platform, task.sum_type):
+        return range(0)
+    return range(max(1, min(problem.conv.rank - 1, 2)), min(problem.conv.rank, 3 if is_gpu(task.platform) else 2) + 1)
+
+
+def _patterns(problem: Problem, kept: int) -> list[Pattern]:
+    """Letters and tiles that keep `kept` dimensions, and split the others between the input and the kernel."""
+    conv, windows = problem.conv, problem.conv.windows
+    free, patterns = conv.rank - kept, []
+    for outs, outs_first in itertools.product(range(free + 1), (False, True)):
+        sides = ["o"] * outs + ["i"] * (free - outs) if outs_first else ["i"] * (free - outs) + ["o"] * outs
+        patterns.append(list(map(_letter_and_tile, windows, sides + ["k"] * kept)))
+        if free and conv.outputs <= 16:
+            # The same, with the last free dimension moved to the end and cut into tiles.
+            before = list(map(_letter_and_tile, windows, sides[:-1] + ["k"] * kept))
+            patterns += [[*before, ("i", tile)] for tile in _long_tiles(windows[-1], conv.outputs)]
+    # With the dilation's holes left in, there are no zeros in the kernel.
+    patterns += [[(side, 0)] * free + [("k", 0)] * kept for side in "io"]
+    usable = (
+        pattern
+        for pattern in patterns
+        if all(
+            letter != "o" or w.taps <= _MOST_TAPS_OUT * (tile or 1)
+            for w, (letter, tile) in zip(windows, pattern, strict=True)
+        )
+    )
+    return list(dict.fromkeys(("".join(letter for letter, _ in p), tuple(tile for _, tile in p)) for p in usable))
+
+
+def _letter_and_tile(window: Window, side: str) -> tuple[str, int]:
+    if window.taps > window.output and side == "o":
+        # The shifted copies of a kernel gradient run over its few outputs, not over its taps.
+        return "i", window.output
+    return side, _phase_tile(window)
+
+
+def _phase_tile(window: Window) -> int:
+    return period(window) if window.input_dilation > 1 and window.taps <= window.output else 0
+
+
+def _long_tiles(window: Window, outputs: int) -> list[int]:
+    if window.taps > window.output:
+        tiles = [round(math.sqrt(window.output))] if window.output >= 8 else []
+    else:
+        wanted = (8, 16, 32) if window.taps <= 64 else (32, 128)
+        tiles = [features // outputs for features in wanted] + [window.output] * (window.output <= 64)
+    unit = period(window)
+    return sorted({min(-(-tile // unit) * unit, window.output) for tile in tiles if tile > 1})
+
+
+def _matrix_minors(problem: Problem, letters: str, tiles: tuple[int, ...]) -> str:
+    """The input's innermost axis must be long, as it is copied a row at a time."""
+    conv = problem.conv
+    if not conv.rank:
+        return "cn"
+    last = conv.windows[-1]
+    spatial = "w" if letters[-1] == "i" and (tiles[-1] > period(last) or last.taps > last.output) else "o"
+    feature, count = ("n", conv.batch) if problem.is_kernel_gradient else ("c", conv.inputs)
+    channels_last = [name for name in problem.input_order if problem.sizes[name] > 1][-1:] == [feature]
+    return feature * (count >= 3) + spatial * (count < 32 or not channels_last)
+
+
+def _shift_minors(problem: Problem) -> str:
+    return "co" if problem.conv.rank else "c"
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, max(most, 1) + 1) if number % divisor == 0)

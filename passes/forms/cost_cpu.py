@@ -1,0 +1,122 @@
+"""The cost model of XLA:CPU: a time is a weighted sum of counts. `benchmarks/fit_cpu.py` fits the weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hlopass.dialect_utils._convolution import Convolution, Window
+from hlopass.dialect_utils._numbers import NumberType
+from hlopass.passes.forms.form import Stage
+from hlopass.passes.forms.work import Conv, Dot, Sweep
+
+Counts = Iterator[tuple[str, float]]
+
+# The C library maps fresh pages for a larger buffer on every call, and each one faults.
+_REUSED_BYTES = 32 << 20
+# About where a step's temporaries outgrow the second and the third level of cache.
+_CACHE_BYTES = 1 << 19, 1 << 23
+
+
+def counts(stages: Sequence[Stage], number: NumberType, with_memory: bool = True) -> Counts:
+    """What the stages consist of. `number` is the type that they compute in."""
+    width = max(number.bytes, 4) / 4
+    for stage in stages:
+        for item in stage.work:
+            if isinstance(item, Sweep):
+                own, scale = _sweep(item), width
+            else:
+                own = _dot(item) if isinstance(item, Dot) else _convolution(item, number)
+                scale = width * (2 if number.kind == "complex" or number.name.endswith(("i32", "i64")) else 1)
+            for name, count in own:
+                yield name, count * scale * stage.times
+        yield "steps", stage.times * len(stage.work)
+        if with_memory:
+            kept = stage.kept * number.bytes
+            for level, size in enumerate(_CACHE_BYTES, 2):
+                yield f"bytes past level {level}", stage.times * kept * kept / (kept + 4 * size)
+    if with_memory and (total := sum(stage.kept for stage in stages) * number.bytes) > _REUSED_BYTES:
+        yield "fresh bytes", total * min(1, total / _REUSED_BYTES - 1)
+
+
+def _sweep(sweep: Sweep) -> Counts:
+    rows = sweep.elements / max(sweep.run, 1)
+    yield sweep.kind, sweep.elements
+    yield f"{sweep.kind}: rows", rows
+    yield f"{sweep.kind}: left over from vectors", rows * (sweep.run % 8)
+
+
+def _dot(dot: Dot) -> Counts:
+    batch, rows, depth, columns = dot[:4]
+    if rows == 1 or columns == 1:
+        along_rows = not dot.left_transposed if columns == 1 else dot.right_transposed
+        kind = "matrix-vector" + " along rows" * along_rows
+        yield kind, batch * rows * depth * columns
+        yield f"{kind}: rows", batch * (rows * columns if along_rows else depth)
+        yield "matrix-vector: products", batch
+        return
+    kind = "dot" + " transposed" * dot.left_transposed
+    yield kind, batch * rows * depth * columns
+    yield f"{kind}: in tiles of 8", batch * rows * depth * _rounded(columns, 8)
+    yield f"{kind}: in tiles of 16", batch * _rounded(rows, 6) * depth * _rounded(columns, 16)
+    yield f"{kind}: left", batch * rows * depth
+    yield f"{kind}: right{' transposed' * dot.right_transposed}", batch * depth * columns
+    yield f"{kind}: result", batch * rows * columns
+    yield f"{kind}: result rows", batch * rows
+    yield f"{kind}: products", batch
+
+
+def _convolution(op: Conv, number: NumberType) -> Counts:
+    conv = _without_batch_groups(op.conv) if op.batch_grouped else op.conv
+    kind, windows = _route(conv, op.in_library_layout, number), conv.windows
+    if kind == "pointwise":
+        rows = conv.batch * math.prod(window.output for window in windows)
+        yield from _dot(Dot(1, rows, conv.inputs, conv.outputs, False, False))
+        return
+    # One route multiplies each input by the whole kernel, and then scatters.
+    positions = conv.batch * conv.groups * math.prod(w.size if kind == "scattering" else w.output for w in windows)
+    visits = positions * math.prod(window.taps for window in windows)
+    patches = visits * conv.inputs
+    yield kind, patches * conv.outputs
+    yield f"{kind}: in tiles", patches * _rounded(conv.outputs, 16 if kind.startswith("ynn") else 4)
+    yield f"{kind}: patches", patches
+    yield f"{kind}: ragged patches", patches * (conv.inputs % 8 != 0)
+    yield f"{kind}: taps", visits
+    yield f"{kind}: taps of each output", visits * conv.outputs
+    yield f"{kind}: positions", positions
+    yield f"{kind}: input", math.prod(conv.input_shape)
+    yield f"{kind}: kernel", math.prod(conv.kernel_shape)
+    yield f"{kind}: result", math.prod(conv.result_shape)
+
+
+def _route(conv: Convolution, in_library_layout: bool, number: NumberType) -> str:
+    """Which of its implementations XLA picks: YNNPACK, Eigen, or a plain loop nest."""
+    windows = conv.windows
+    if conv.groups == 1 and all(w == Window(w.size, 1) for w in windows):
+        return "pointwise"
+    if not in_library_layout or not 1 <= conv.rank <= 3 or any(window.reversed for window in windows):
+        return "loop nest"
+    holes = any(window.input_dilation > 1 for window in windows)
+    fits = all(max(window.output, window.taps) <= window.size for window in windows)
+    wide = conv.groups * max(conv.inputs, conv.outputs) > 16
+    if conv.rank == 2 and fits and wide and not holes and number.name in ("f32", "f64", "i8", "complex<f32>"):
+        return "ynn" + " grouped" * (conv.groups > 1)
+    if number.name not in ("f32", "complex<f32>"):
+        return "loop nest"
+    if holes and conv.rank <= 2 and conv.groups == 1 and all(window.stride == 1 for window in windows):
+        return "scattering"
+    return ("eigen 3-D" if conv.rank == 3 else "eigen") + " with holes" * holes
+
+
+def _without_batch_groups(conv: Convolution) -> Convolution:
+    """XLA turns batch groups into one dense convolution, or into one more spatial dimension."""
+    groups = conv.groups
+    if conv.batch == conv.outputs == 1:
+        return replace(conv, batch=groups, groups=1, outputs=groups)
+    parallel = Window(groups, groups, max(1, groups - 1), input_dilation=groups)
+    return replace(conv, windows=(*conv.windows, parallel), groups=1)
+
+
+def _rounded(count: int, tile: int) -> int:
+    return -(-count // tile) * tile
