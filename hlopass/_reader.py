@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass._diagnostics import IN_MEMORY, InputError, Position, from_error, position_of
+from hlopass._diagnostics import IN_MEMORY, Diagnostic, InputError, Position, from_error, from_mlir, position_of
 
 # XLA cannot compile a larger module: its protocol buffers stop there.
 MAX_BYTES = 2 << 30
@@ -88,14 +89,21 @@ def _parse_text(text: str, file: str) -> ir.Module:
 
 
 def _parse_bytecode(data: bytes, file: str) -> ir.Module:
-    module = ir.Module.parse(data)
-    if not any(op.operation.name.startswith("vhlo.") for op in module.body.operations):
-        return module
-    try:
-        return stablehlo.deserialize_portable_artifact(module.context, data)
-    except ValueError:
-        version = stablehlo.get_current_version()
-        raise InputError.at(Position(file), f"StableHLO {version} cannot read this portable artifact") from None
+    """StableHLO's reader takes plain bytecode too. That of the bindings aborts on an error that is not UTF-8."""
+    diagnostics: list[Diagnostic] = []
+
+    def collect(reported: ir.Diagnostic) -> bool:
+        with contextlib.suppress(RuntimeError, UnicodeDecodeError):
+            if not reported.message.startswith("failed to deserialize portable artifact"):
+                diagnostics.extend(from_mlir(reported, file))
+        return True
+
+    with ir.Context.current.attach_diagnostic_handler(collect):
+        try:
+            return stablehlo.deserialize_portable_artifact(ir.Context.current, data)
+        except (ValueError, MemoryError):
+            damaged = Diagnostic(Position(file), "error", "the bytecode is damaged")
+            raise InputError(*diagnostics or [damaged]) from None
 
 
 def _check_nesting(text: str, file: str) -> None:

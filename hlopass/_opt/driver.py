@@ -20,7 +20,7 @@ from hlopass._dump import dump_observers
 from hlopass._opt.arguments import parse_arguments
 from hlopass._opt.checking import check_functions, prepare_devices
 from hlopass._opt.expectations import mismatches
-from hlopass._opt.isolation import run_isolated
+from hlopass._opt.isolation import reading_deadline, run_isolated
 from hlopass._opt.printing import Printer, Timer
 from hlopass._rewrite import copy_module
 from hlopass.passes.pipeline import PassFailure, run_pipeline
@@ -104,7 +104,7 @@ class _Job:
 
         try:
             with context.attach_diagnostic_handler(collect):
-                with self.timer.measure("Parser"):
+                with self.timer.measure("Parser"), reading_deadline(source):
                     module = _reader.parse(source, self.file, context)
                 original = copy_module(module) if arguments.check else None
                 run_pipeline(module, run, [*dump_observers(run), self.printer.observe, self.timer.observe])

@@ -1,14 +1,17 @@
-"""MLIR's C++ crashes on some damaged bytecode and some odd modules. A child process turns that into an error."""
+"""MLIR crashes or hangs on some damaged bytecode and some odd modules. A child process turns that into an error."""
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from hlopass._diagnostics import InputError, Position, describe_crash
+
+_CHILD = "hlopass-opt"
 
 
 def run_isolated(job: Callable[[], int], file: str) -> int:
@@ -25,7 +28,7 @@ def run_isolated(job: Callable[[], int], file: str) -> int:
         with open(stdin) as sys.stdin:
             sys.exit(job())
 
-    process = multiprocessing.get_context("fork").Process(target=child)
+    process = multiprocessing.get_context("fork").Process(target=child, name=_CHILD)
     process.start()
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())
     signal.signal(signal.SIGINT, lambda *_: process.terminate())
@@ -33,6 +36,21 @@ def run_isolated(job: Callable[[], int], file: str) -> int:
     status = process.exitcode or 0
     if -status in (signal.SIGPIPE, signal.SIGINT, signal.SIGTERM):
         return 128 - status
+    if status == -signal.SIGPROF:
+        raise InputError.at(Position(file), "the bytecode is damaged: reading it does not end")
     if status < 0:
         raise InputError.at(Position(file), f"MLIR {describe_crash(status)} on this input, which may be damaged")
     return status
+
+
+@contextlib.contextmanager
+def reading_deadline(source: str | bytes) -> Iterator[None]:
+    """Ends the child if it spends far longer on bytecode than any sound file of that size takes."""
+    if isinstance(source, str) or multiprocessing.current_process().name != _CHILD:
+        yield
+        return
+    signal.setitimer(signal.ITIMER_PROF, 2 + 20 * len(source) / 2**20)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)

@@ -26,6 +26,10 @@ CASES = {
     "Latin-1": (b"\n// caf\xe9", "2:7: error: the input is neither UTF-8"),
     "NUL": (SINES + "\0garbage", "7:1: error: the input holds a NUL byte"),
     "truncated bytecode": (portable_artifact()[:90], "1:1: error: "),
+    "bytecode with a name that is not UTF-8": (
+        portable_artifact().replace(b"sine_v", b"sin\xff_v"),
+        "1:1: error: ",
+    ),
     "deep": ("module attributes {a.b = " + "[" * 100_000, "1:1025: error: brackets are nested deeper than the limit"),
     "devices": ('\nsdy.mesh @m = <["a"=65536, "b"=65536]>', "2:1: error: the module is for more devices"),
     "sharding": (
@@ -82,6 +86,15 @@ def test_a_crash_in_mlir_becomes_an_error(command, tmp_path):
     assert status == 1
     assert errors.startswith("in.mlir:1:1: error: MLIR crashed (Aborted)")
     assert (tmp_path / "in.mlir").read_text() == SINES
+
+
+def test_a_reader_that_hangs_becomes_an_error(command, tmp_path):
+    (tmp_path / "in.bc").write_bytes(portable_artifact())
+    (tmp_path / "hang.py").write_text(
+        "import itertools, hlopass._reader as r\nr._parse_bytecode = lambda *_: all(itertools.repeat(1))"
+    )
+    result = command("hlopass-opt", "in.bc", "--load-pass-plugin=hang.py")
+    assert result == (1, b"", "in.bc:1:1: error: the bytecode is damaged: reading it does not end\n")
 
 
 @pytest.mark.parametrize(
