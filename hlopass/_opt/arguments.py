@@ -30,6 +30,7 @@ _SWITCHES = {
     "tune": "time the best forms on this machine's device",
     "remarks": "report what each pass rewrote, and what it left alone",
     "check": "run the module before and after the passes on random inputs, and compare",
+    "print-shardings": "draw which device holds which tile of each value, in comments above the output",
     "split-input-file": "treat the pieces between '// -----' lines as separate inputs",
     "verify-diagnostics": "match diagnostics with the input's expected-* comments",
     "allow-unregistered-dialect": "accept ops of unknown dialects, in generic form",

@@ -23,6 +23,7 @@ from hlopass._opt.expectations import mismatches
 from hlopass._opt.isolation import reading_deadline, run_isolated
 from hlopass._opt.printing import Printer, Timer
 from hlopass._rewrite import copy_module
+from hlopass.dialect_utils._sharding_picture import draw_shardings
 from hlopass.passes.pipeline import PassFailure, run_pipeline
 from hlopass.passes.run import PassError, Run
 
@@ -110,8 +111,12 @@ class _Job:
                 run_pipeline(module, run, [*dump_observers(run), self.printer.observe, self.timer.observe])
                 if original is not None:
                     diagnostics += check_functions(original, module, run.platform, self.file)
+                picture = draw_shardings(module) if arguments.print_shardings else ""
                 with self.timer.measure("Output"):
-                    return self.printer.serialize(module)
+                    if arguments.emit_bytecode:  # Bytecode has no comments.
+                        print(picture, end="", file=sys.stderr)
+                        return self.printer.serialize(module)
+                    return picture.encode() + self.printer.serialize(module)
         except InputError as error:
             diagnostics += error.diagnostics
         except (PassError, PassFailure) as error:
