@@ -47,6 +47,18 @@ def looped(ops: int) -> Function:
     return lambda x: jax.lax.scan(lambda carry, _: (chain(ops)(carry), None), x, length=4)[0]
 
 
+def after_a_fast_layer(ops: int) -> Function:
+    """The passes look at the convolution, and leave it alone."""
+
+    def function(x: jax.Array) -> jax.Array:
+        image = jax.lax.broadcast(x, (8, 32, 32))
+        kernel = jax.lax.broadcast(x, (3, 3, 64))
+        layer = jax.lax.conv_general_dilated(image, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        return chain(ops)(layer)
+
+    return function
+
+
 def hook_share(function: Function, x: jax.Array, repeats: int) -> tuple[float, float]:
     """The median CPU seconds of stock's part of a lowering, tracing excluded, and of the hook's part.
 
@@ -57,9 +69,10 @@ def hook_share(function: Function, x: jax.Array, repeats: int) -> tuple[float, f
 
     def timed(*args: Any) -> Any:
         start = time.process_time()
-        result = rewrite(*args)
+        remarks = rewrite(*args)
         hook_seconds.append(time.process_time() - start)
-        return result
+        assert not any(remark.rewritten for remark in remarks), "this table is for modules that stay as they are"
+        return remarks
 
     with hlopass.enable(strict=True), mock.patch.object(_hook.Pipeline, "rewrite", timed):
         for _ in range(repeats):
@@ -78,6 +91,7 @@ def print_overhead() -> None:
     for name, build, x in [
         ("plain", chain, single),
         ("in a loop", looped, single),
+        ("with a fast convolution", after_a_fast_layer, single),
         ("sharded", chain, sharded),
         ("sharded, in a loop", looped, sharded),
     ]:

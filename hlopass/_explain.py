@@ -91,7 +91,7 @@ def _row(remark: Remark) -> Row:
 
 def _source(location: ir.Location) -> str:
     """The innermost line of the user's own code: the one that calls a library's layer, not one inside the layer."""
-    places = [place for place in frames(location) if Path(place.file).parent != Path(__file__).parent]
+    places = list(frames(location))
     own = [place for place in places if _LIBRARY_FOLDERS.isdisjoint(Path(place.file).parts)]
     if not places:
         return "unknown"

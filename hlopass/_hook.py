@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 import warnings
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from typing import Any, Unpack
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import source_info_util
 from jax.extend.mlir import ir
 
 from hlopass._diagnostics import frames
@@ -24,6 +26,9 @@ from hlopass.passes.run import PassError
 # The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
 # It is made here because making one is not safe once other threads use JAX.
 state = jax.make_user_context(None)
+
+# The location of an op is the user's code, not the frames of hlopass around it.
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 _lock = threading.Lock()
 _switches: list[Switch] = []

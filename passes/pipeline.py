@@ -98,7 +98,6 @@ def resolve_pipeline(options: Options) -> tuple[Step, ...]:
                     needs_many_devices=name in MULTI_DEVICE_PASSES,
                 )
                 for name in DEFAULT_PIPELINE
-                if name in PASSES
             ]
     for name in options.skip:
         if name not in DEFAULT_PIPELINE:

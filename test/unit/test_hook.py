@@ -133,6 +133,12 @@ def test_lowering_for_another_platform(platform, expected):
     close(lowered.compile()(X), expected)
 
 
+def test_locations_hold_no_frame_of_the_hook():
+    exported = jax.export.export(sine)(X)
+    with hlopass.enable(**NEGATE):
+        assert "/_hook.py" not in jax.jit(exported.call).lower(X).as_text(debug_info=True)
+
+
 def call_on(platform, exported, *args):
     """Runs on CPU what the artifact holds for `platform`."""
     restored = jax.export.deserialize(exported.serialize())

@@ -1,0 +1,114 @@
+"""The default pipeline through each door, on convolutions that stock JAX runs slowly, wrongly or not at all."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import hlopass
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.integers(-2, 3, (2, 5, 6, 7, 8, 3)).astype(np.float32)
+K = RANDOM.integers(-2, 3, (3, 3, 3, 3, 3, 4)).astype(np.float32)
+MESH = Mesh(jax.devices(), ("d",))
+
+
+def layer(x, k):
+    return jax.lax.conv_general_dilated(x, k, (1,) * 4, "SAME", dimension_numbers=("NWXYZC", "WXYZIO", "NWXYZC"))
+
+
+def output_and_gradients(function, x, k):
+    y, pullback = jax.vjp(function, x, k)
+    return y, *pullback(jnp.sign(y))
+
+
+step = jax.jit(functools.partial(output_and_gradients, layer))
+
+
+def four_dimensional(text):
+    return len(re.findall(r"stablehlo\.convolution.*dim_numbers = \[(?:\w, ){5}\w\]", text))
+
+
+def test_an_export_for_cpu_and_cuda_runs_without_hlopass(command, tmp_path):
+    assert four_dimensional(step.lower(X, K).as_text()) == 3
+    with hlopass.enable(strict=True):
+        exported = jax.export.export(step, platforms=["cpu", "cuda"])(X, K)
+    assert four_dimensional(exported.mlir_module()) == 0
+    (tmp_path / "artifact").write_bytes(exported.serialize())
+    np.savez(tmp_path / "arrays.npz", X, K, *step(X, K))
+    script = """
+import sys
+sys.modules["hlopass"] = None
+import jax, numpy as np
+x, k, *expected = np.load("arrays.npz").values()
+call = jax.jit(jax.export.deserialize(bytearray(open("artifact", "rb").read())).call)
+for platform in ["cpu", "cuda"]:
+    actual = call.trace(x, k).lower(lowering_platforms=(platform,)).compile()(x, k)
+    print(*map(np.array_equal, actual, expected))
+"""
+    assert command("python", "-c", script) == (0, b"True True True\n" * 2, "")
+
+
+def test_a_polymorphic_artifact_is_rewritten_once_its_shapes_are_known():
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5, 6, 7, 8, 3"), X.dtype)
+    with hlopass.enable(strict=True):
+        call = jax.jit(jax.export.export(jax.jit(layer), platforms=["cpu", "cuda"])(spec, K).call)
+        lowered = call.trace(X, K).lower(lowering_platforms=("cuda",))
+    assert four_dimensional(call.lower(X, K).as_text()) > 0
+    assert four_dimensional(lowered.as_text()) == 0
+    np.testing.assert_array_equal(lowered.compile()(X, K), layer(X, K))
+    assert any(row.rewritten for row in hlopass.explain(call, X, K, platform="cuda").rows)
+
+
+def test_explain_shows_a_layer_and_its_gradients_at_the_line_of_the_layer():
+    rows = hlopass.explain(step, X, K, platform="cuda").rows
+    assert [row.rewritten for row in rows] == [True] * 3
+    assert {row.source.rpartition("/")[2] for row in rows} == {
+        f"test_end_to_end.py:{layer.__code__.co_firstlineno + 1}"
+    }
+
+
+def test_explain_points_to_the_caller_of_a_library_layer():
+    import flax.linen as nn
+
+    def model(params, x):
+        return nn.Conv(4, (3, 3, 3, 3), use_bias=False).apply(params, x)
+
+    [row] = hlopass.explain(model, {"params": {"kernel": K}}, X, platform="cuda").rows
+    assert row.source.endswith(f"test_end_to_end.py:{model.__code__.co_firstlineno + 1}")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_leave_alone_holds_for_a_layer_and_its_gradients(platform):
+    def marked(x, k):
+        with hlopass.leave_alone():
+            return layer(x, k)
+
+    with hlopass.enable(strict=True):
+        lowered = (
+            jax.jit(output_and_gradients, static_argnums=0).trace(marked, X, K).lower(lowering_platforms=(platform,))
+        )
+    assert four_dimensional(lowered.as_text()) == 3
+
+
+def test_check_agrees_on_a_training_step():
+    comparison = hlopass.check(step, X, K)
+    assert (comparison.ok, comparison.stock.error, comparison.rewritten.error) == (True, 0, 0)
+
+
+def test_check_survives_an_abort_of_the_partitioner():
+    def grouped(x, k):
+        return jax.lax.conv_general_dilated(x, k, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 4)
+
+    by_feature = NamedSharding(MESH, P(None, None, "d"))
+    function = jax.jit(functools.partial(output_and_gradients, grouped), out_shardings=by_feature)
+    x, k = (RANDOM.integers(-2, 3, shape).astype(np.float32) for shape in [(8, 10, 32), (3, 8, 32)])
+    comparison = hlopass.check(function, *jax.device_put((x, k), by_feature))
+    assert (comparison.ok, comparison.rewritten.error) == (True, 0)
+    # A later XLA may mend this.
+    assert comparison.stock.ok or comparison.stock.problem.startswith("XLA crashed (Aborted): Check failed")
