@@ -136,3 +136,8 @@ def sdy_sharding_of(value: ir.Value) -> ir.Attribute | None:
     if attribute is None or sdy.TensorShardingAttr.isinstance(attribute):
         return attribute
     return sdy.TensorShardingPerValueAttr(attribute).shardings[number]
+
+
+def defined_values(op: ir.OpView) -> list[ir.Value]:
+    """The results of `op`, and then the arguments of its regions."""
+    return [*op.results, *(argument for region in op.regions for block in region for argument in block.arguments)]

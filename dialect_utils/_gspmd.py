@@ -34,6 +34,8 @@ def translate_to_shardy(module: ir.OpView, places: list[Place], partitions: int)
         rank = len(shape_of(kind))
         if sharding.kind in ("unknown", "manual") or "manual" in sharding.subgroups:
             return MeshSharding(mesh, ((),) * rank).attribute(meshes, range(rank))
+        if sharding.kind == "maximal":  # Not cut, which is all that propagation needs to know.
+            sharding = Sharding.replicate()
         return to_some_mesh(sharding, rank, [mesh]).attribute(meshes, open_dimensions)
 
     for place in places:

@@ -72,7 +72,7 @@ class Devices:
         rows = self.mesh.groups(axes)
         senders = np.arange(max(0, -steps), min(rows.shape[1], rows.shape[1] - steps))
         pairs = np.stack([rows[:, senders].ravel(), rows[:, senders + steps].ravel()], axis=1)
-        return Tensor(stablehlo.collective_permute(x.value, ir.DenseElementsAttr.get(pairs), channel_handle=_channel()))
+        return Tensor(stablehlo.collective_permute(x.value, _table(pairs), channel_handle=_channel()))
 
     def all_reduce(self, x: Tensor, axes: Axes) -> Tensor:
         op = stablehlo.AllReduceOp([x.value.type], [x.value], **self._group_attributes(axes))
@@ -86,7 +86,7 @@ class Devices:
     def _group_attributes(self, axes: Axes) -> dict[str, object]:
         rows = self.mesh.groups(axes)
         rows = np.concatenate([rows + replica * self.mesh.size for replica in range(self.replicas)])
-        groups = ir.DenseElementsAttr.get(rows)
+        groups = _table(rows)
         return {"replica_groups": groups, "channel_handle": _channel(), "use_global_device_ids": True}
 
 
@@ -107,3 +107,7 @@ def _custom_call(target: str, x: Tensor, shape: Sequence[int], sharding: Shardin
     op = stablehlo.CustomCallOp([ir.RankedTensorType.get(list(shape), x.element_type)], [x.value], target)
     op.attributes[MHLO_SHARDING] = ir.StringAttr.get(sharding.to_text())
     return Tensor(op.results[0])
+
+
+def _table(devices: np.ndarray) -> ir.Attribute:
+    return ir.DenseElementsAttr.get(np.ascontiguousarray(devices))

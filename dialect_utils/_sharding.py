@@ -311,6 +311,8 @@ def tiled(tiles: Tiles, subgroups: Sequence[Kind] = ()) -> Sharding:
     for kind in subgroups:
         if kind not in SUBGROUP_KINDS:
             raise ShardingError(f"a subgroup is one of {', '.join(SUBGROUP_KINDS)}, not {kind}")
+    if tiles.listed and tiles.size == 1:  # XLA cannot read a list of one device.
+        return Sharding.assign_device(tiles.last_device)
     if not subgroups:
         return Sharding("tiled", tiles)
     axes = {kind: [rank + i for i, other in enumerate(subgroups) if other == kind] for kind in SUBGROUP_KINDS}
@@ -319,7 +321,7 @@ def tiled(tiles: Tiles, subgroups: Sequence[Kind] = ()) -> Sharding:
         return Sharding(next(iter(sizes), "manual" if list(subgroups) == ["manual"] else "replicated"))
     tiles = tiles.transpose([*range(rank), *(axis for kind in axes for axis in axes[kind])])
     tiles = tiles.reshape([*tiles.shape[:rank], *sizes.values()])
-    return Sharding("tiled", tiles.sort_last() if list(sizes) == ["replicated"] else tiles, tuple(sizes))
+    return Sharding("tiled", tiles.sort_last() if "replicated" in sizes else tiles, tuple(sizes))
 
 
 def _checked_group(group: int) -> int:

@@ -18,6 +18,8 @@ from hlopass.dialect_utils._mesh import Axes, Axis, Mesh, MeshSharding, count_sh
 from hlopass.dialect_utils._tiles import Digit, ShardingError, Tiles, cut_digits
 
 _METADATA_FIELD, _NAMED_SHARDING_FIELD = 7, 14  # Of the `OpSharding` proto.
+# Newer jaxlibs note in every unreduced sharding's proto what goes without saying in its text.
+_IMPLIED_METADATA = {"op_type": "sdy::reduction_op", "op_name": "SUM"}
 
 
 def from_mesh(sharding: MeshSharding, manual: Axes = ()) -> _sharding.Sharding:
@@ -135,22 +137,13 @@ def to_jax(sharding: _sharding.Sharding, mesh: jax.sharding.Mesh | Sequence[jax.
 
 
 def to_proto(sharding: _sharding.Sharding) -> Any:
-    def checked(leaf: _sharding.Sharding) -> _sharding.Sharding:
-        # jaxlib refuses a list of one device, and it has not checked a mesh the way that `parse` has.
-        if leaf._tiles and leaf._tiles.size == 1:
-            if leaf._tiles.last_device:
-                return replace(leaf, kind="maximal", _tiles=None, _device=leaf._tiles.last_device, _named=None)
-            leaf = replace(leaf, _tiles=Tiles.of_digits(leaf._tiles.shape, ()))
-        return replace(leaf, _named=None)
-
-    leaves = list(map(checked, sharding._leaves))
-    whole = _sharding.Sharding.tuple_of(leaves) if sharding.kind == "tuple" else leaves[0]
-    return HloSharding.from_string(whole.to_text()).to_proto()
+    # jaxlib sees only text that was printed from checked numbers, never the text that a named mesh came in.
+    return HloSharding.from_string(sharding._replace_leaves(_named=None).to_text()).to_proto()
 
 
 def from_proto(proto: Any) -> _sharding.Sharding:
     def kind_of(member: Any) -> Any:
-        return member.name.lower()
+        return type(proto.type)(member).name.lower()
 
     fields = list(_wire_fields(proto.SerializeToString()))
     if any(number == _NAMED_SHARDING_FIELD for number, _ in fields):
@@ -170,8 +163,9 @@ def from_proto(proto: Any) -> _sharding.Sharding:
     else:
         sharding = _sharding.Sharding(kind)
     if proto.is_shard_group:
-        sharding = getattr(sharding, f"shard_{kind_of(proto.shard_group_type)}")(proto.shard_group_id)
-    return sharding.with_metadata(*(_read_metadata(data) for number, data in fields if number == _METADATA_FIELD))
+        sharding = getattr(sharding, f"shard_{proto.shard_group_type.name.lower()}")(proto.shard_group_id)
+    entries = (_read_metadata(data) for number, data in fields if number == _METADATA_FIELD)
+    return sharding.with_metadata(*(entry for entry in entries if entry != _IMPLIED_METADATA))
 
 
 def _read_metadata(data: bytes) -> dict[str, str | int]:

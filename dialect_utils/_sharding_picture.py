@@ -11,9 +11,9 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
-from hlopass.dialect_utils._annotations import shape_of
+from hlopass.dialect_utils._annotations import defined_values, shape_of
 from hlopass.dialect_utils._calls import nested_ops
-from hlopass.dialect_utils._module_shardings import ModuleShardings, defined_values
+from hlopass.dialect_utils._module_shardings import ModuleShardings
 from hlopass.dialect_utils._ops import find_ops
 from hlopass.dialect_utils._sharding import Sharding
 from hlopass.dialect_utils._tiles import ShardingError, spell

@@ -157,7 +157,10 @@ class _Parser:
         shape = self._enclosed("[]", self._number)
         if self._accept("<="):
             return self._iota(shape)
-        return Tiles.of_list(shape, self._list(self._number, MAX_LISTED_DEVICES))
+        tiles = Tiles.of_list(shape, self._list(self._number, MAX_LISTED_DEVICES))
+        if tiles.size == 1:
+            raise self._error("a list of one device is spelt 'maximal device=N'")
+        return tiles
 
     def _iota(self, shape: list[int]) -> Tiles:
         reshape = self._enclosed("[]", self._number)

@@ -1,15 +1,17 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils._convolution_op import read_convolution, why_untouchable
 from hlopass.dialect_utils._manual_region import Devices, Dimensions
-from hlopass.dialect_utils._mesh import Mesh, count_shards
+from hlopass.dialect_utils._mesh import Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils._module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils._ops import find_ops
+from hlopass.dialect_utils._sharding_convert import from_mesh, to_mesh
+from hlopass.passes.forms import would_rewrite
 from hlopass.passes.partition.build import localize
 from hlopass.passes.partition.call_sites import unshare
 from hlopass.passes.partition.factors import parallel_rule
@@ -30,10 +32,10 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
     or a reduce-scatter. Uneven shards are padded. Operands that disagree are resharded the way that moves the least
     data, and the result keeps the sharding that it had.
 
-    A sharded convolution is rewritten if it has groups, if a spatial dimension is sharded, or if the later passes
-    would rewrite one shard of it: they touch only convolutions that are local.
+    A sharded convolution is rewritten if it has groups or parallel dimensions, if a spatial dimension is sharded, or
+    if the later passes would rewrite one shard of it: they touch only convolutions that are local.
 
-    Left alone: a convolution whose sharding is unknown, unreduced, on one device or on two meshes, and one in a
+    Left alone: a convolution whose sharding is unknown, unreduced or on meshes that do not line up, and one in a
     region that GSPMD runs manually on only some axes.
     """
     shardings = ModuleShardings(module, parallel_rule)
@@ -59,7 +61,7 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
         elif reason := next((reason for reason in found if isinstance(reason, str)), None):
             run.left_alone(op, reason)
         elif not found or any(found):
-            run.left_alone(op, "its sharding is not known")
+            run.left_alone(op, why_untouchable(op) or "its sharding is not known")
 
 
 @dataclass(frozen=True)
@@ -81,18 +83,29 @@ def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run) -> _Job | 
         return "it is in a region that GSPMD runs manually on only some of the mesh's axes"
     if any(sharding.unreduced for sharding in known):
         return "an operand or the result is unreduced"
-    meshes = {sharding.mesh for sharding in known} - {Mesh()}
-    if len(meshes) > 1:
+    if not (known := _on_one_mesh(known, site.manual)):
         return "its operands and its result are not on one mesh"
     if any(0 in value.type.shape for value in (op.lhs, op.rhs, op.result)):
         return "an operand or the result is empty"
     dimensions: list[Dimensions] = [sharding.dimensions for sharding in known]
     plan = choose_plan(*read_convolution(op), dimensions)
     # XLA gathers, miscompiles or aborts on some convolutions of each of these kinds.
-    is_at_risk = plan.conv.groups > 1 or any(isinstance(name, int) for name in plan.axes)
-    if is_at_risk or plan.local[0].rank > 3:
-        return _Job(plan, meshes.pop(), site.manual, dimensions)
+    is_spatial = any(axes and isinstance(name, int) for wanted in plan.wanted for name, axes in wanted.items())
+    if plan.conv.groups > 1 or plan.parallel or is_spatial or would_rewrite(*plan.local, op, run):
+        return _Job(plan, known[0].mesh, site.manual, dimensions)
     return None
+
+
+def _on_one_mesh(shardings: list[MeshSharding], manual: frozenset[str]) -> list[MeshSharding]:
+    """The shardings over the first of their meshes that can express them all. Empty if none can."""
+    meshes = list(dict.fromkeys(sharding.mesh for sharding in shardings if sharding.mesh != Mesh()))
+    if len(meshes) == 1:
+        return [replace(sharding, mesh=meshes[0]) for sharding in shardings]
+    for mesh in [] if manual else meshes:
+        moved = [to_mesh(from_mesh(sharding), len(sharding.dimensions), mesh) for sharding in shardings]
+        if all(moved):
+            return list(filter(None, moved))
+    return []
 
 
 def _describe(plan: Plan) -> str:

@@ -36,7 +36,7 @@ def resolve_groups(module: ir.Module, run: Run) -> None:
     that cannot agree are an error. A `shard_like` member keeps a sharding of its own, and otherwise takes the group's.
     Where no member of an `mhlo.sharding` group states one, the group's is the one that propagation finds.
 
-    Left alone: a group whose sharding nothing settles. XLA still ties its members.
+    Left alone: a group whose sharding nothing settles, and an unreduced `sdy` group. XLA still ties its members.
     """
     ops = nested_ops(module)
     shardings = ModuleShardings(module)
@@ -87,7 +87,7 @@ class _Member:
 
 def _resolve_text_groups(ops: list[ir.OpView], shardings: ModuleShardings, run: Run) -> None:
     groups: dict[int, list[_Member]] = defaultdict(list)
-    for place in places_with(MHLO_SHARDING, ops):
+    for place in sorted(places_with(MHLO_SHARDING, ops), key=lambda place: place.part != "argument"):
         try:
             leaves = place.sharding()._leaves
         except ShardingError as error:
@@ -179,6 +179,9 @@ def _resolve_shardy_groups(ops: list[sdy.ShardingGroupOp], shardings: ModuleShar
         stated = [(op, demand) for op, demand in demands.items() if demand]
         if not stated:
             run.left_alone(group[0], f"no member of group {number} states a sharding")
+            continue
+        if any(demand.sharding.unreduced for _, demand in stated):
+            run.left_alone(group[0], f"a member of group {number} is unreduced")
             continue
         common = stated[0][1]
         for op, demand in stated[1:]:

@@ -30,6 +30,7 @@ def unshare(module: ir.Module, ops: Iterable[ir.OpView]) -> None:
             visit(call)
         for call in calls[name][1:]:
             copy = function.operation.clone(ip=False)
+            module.body.append(copy)  # The symbol table alone would leave the copy for Python to free.
             copy.attributes["sym_visibility"] = ir.StringAttr.get("private")
             call.callee = ir.FlatSymbolRefAttr.get(symbols.insert(copy).value)
             record(copy)

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from hlopass.dialect_utils._convolution import Convolution, Window
 from hlopass.dialect_utils._convolution_op import Layout
@@ -148,13 +148,19 @@ def _merge(conv: Convolution, layout: Layout, wanted: tuple[Placement, ...], ord
     cuts_taps: dict[int, bool] = {}
     for role in order:
         for name, axes in wanted[role].items():
-            used = [axis for taken in chosen.values() for axis in taken]
-            free = tuple(axis for axis in axes if all(map(axis.is_independent_of, used)))
+            # A factor's axes stay a prefix of one tensor's: XLA aborts on some reshardings into a mixture.
+            before, used = chosen.get(name, ()), [axis for taken in chosen.values() for axis in taken]
+            rest = axes[len(before) :] if axes[: len(before)] == before else ()
+            free = tuple(itertools.takewhile(partial(_is_free, used), rest))
             if not free:
                 continue
             if isinstance(name, int) and not (window := conv.windows[name]).parallel():
                 taps = cuts_taps.get(name, window.taps > window.output) if role == INPUT else role == KERNEL
                 if cuts_taps.setdefault(name, taps) != taps:
                     continue
-            chosen[name] = chosen.get(name, ()) + free
+            chosen[name] = before + free
     return Plan(conv, layout, chosen, frozenset(index for index, taps in cuts_taps.items() if taps), wanted)
+
+
+def _is_free(used: Sequence[Axis], axis: Axis) -> bool:
+    return all(map(axis.is_independent_of, used))
