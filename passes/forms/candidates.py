@@ -18,6 +18,7 @@ from hlopass.passes.forms.platforms import is_gpu, library_has_type
 from hlopass.passes.forms.problem import Problem, Task
 from hlopass.passes.forms.products import LibraryConvolution, MatrixProduct, Reduction
 from hlopass.passes.forms.shifts import Patches, ShiftedSum
+from hlopass.passes.forms.work import innermost
 
 # Each term of an unrolled sum adds about 3 ms to the compile time.
 _MOST_TERMS = 128
@@ -98,7 +99,8 @@ def _endings(task: Task, problem: Problem) -> Iterator[Ending]:
     conv = problem.conv
     for letters, tiles in _patterns(problem, kept=0):
         for minor in _matrix_minors(problem, letters, tiles):
-            yield MatrixProduct(letters, tiles, minor)
+            for flipped in _kernel_flips(problem, minor, tiles):
+                yield MatrixProduct(letters, tiles, minor, flipped)
     for kept in _library_ranks(task, problem):
         for letters, tiles in _patterns(problem, kept):
             yield LibraryConvolution(letters, tiles)
@@ -119,7 +121,7 @@ def _after_more_moves(task: Task, problem: Problem) -> Iterator[Form]:
     narrowest = min(conv.batch if gradient else conv.inputs, conv.outputs)
     for count in sorted({_largest_divisor(conv.groups, features // narrowest) for features in (8, 16, 32)} - {1}):
         merge = CrossGroups(count) if gradient else BlockDiagonal(count)
-        yield Form((merge,), MatrixProduct("i" * rank, phased, "n" if gradient else "c"))
+        yield Form((merge,), MatrixProduct("i" * rank, phased, "n" if gradient else "c", gradient))
         if rank in ranks:
             yield Form((merge,), LibraryConvolution("k" * rank, phased))
     for kept in ranks:
@@ -193,8 +195,19 @@ def _matrix_minors(problem: Problem, letters: str, tiles: tuple[int, ...]) -> st
     last = conv.windows[-1]
     spatial = "w" if letters[-1] == "i" and (tiles[-1] > period(last) or last.taps > last.output) else "o"
     feature, count = ("n", conv.batch) if problem.is_kernel_gradient else ("c", conv.inputs)
-    channels_last = [name for name in problem.input_order if problem.sizes[name] > 1][-1:] == [feature]
+    channels_last = innermost(problem.sizes, problem.input_order) == feature
     return feature * (count >= 3) + spatial * (count < 32 or not channels_last)
+
+
+def _kernel_flips(problem: Problem, minor: str, tiles: tuple[int, ...]) -> tuple[bool, ...]:
+    """A kernel keeps its features innermost, unless they are few or it is the left operand, which must be flipped
+    to take the fastest path. A kernel gradient's kernel is large, so there the flip may not pay."""
+    features_last = innermost(problem.sizes, problem.kernel_order) == "f"
+    if not features_last or (any(tiles) and problem.conv.outputs < 4):
+        return (True,)
+    if minor in "cw":
+        return (False,)
+    return (False, True) if problem.is_kernel_gradient else (True,)
 
 
 def _shift_minors(problem: Problem) -> str:

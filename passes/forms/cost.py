@@ -35,6 +35,11 @@ def stock_counts(task: Task) -> Iterable[tuple[str, float]]:
     return _counts(task, [Stage(1, work)], number, with_memory=False)
 
 
+def compile_seconds(task: Task, stages: Sequence[Stage]) -> float:
+    """Known for CPU only."""
+    return seconds(task, cost_cpu.compile_counts(stages)) if task.platform == "cpu" else 0.0
+
+
 def seconds(task: Task, counts: Iterable[tuple[str, float]]) -> float:
     weights = _weights("gpu" if is_gpu(task.platform) else "cpu")
     return 1e-9 * sum(weights.get(name, 0.0) * count for name, count in counts)

@@ -40,6 +40,15 @@ def counts(stages: Sequence[Stage], number: NumberType, with_memory: bool = True
         yield "fresh bytes", total * min(1, total / _REUSED_BYTES - 1)
 
 
+def compile_counts(stages: Sequence[Stage]) -> Counts:
+    """What the time to compile the stages consists of."""
+    for stage in stages:
+        for item in stage.work:
+            kind, terms = (item.kind, item.terms) if isinstance(item, Sweep) else ("product", 1)
+            yield f"compile {kind}", 1
+            yield f"compile {kind}: more terms", terms - 1
+
+
 def _sweep(sweep: Sweep) -> Counts:
     rows = sweep.elements / max(sweep.run, 1)
     yield sweep.kind, sweep.elements

@@ -62,8 +62,7 @@ class Geometry:
         y = products
         for d in self.outs:
             y = self._fold(y, d)
-        if self.bands:
-            y = y.arrange(self.tiled_result_order())
+        y = y.arrange(self.tiled_result_order())
         for d, b in self.bands.items():
             y = b.join(y, d)
         return y
@@ -86,7 +85,7 @@ class Geometry:
             run = 1 if innermost(self.sizes, order) == f"w{d}" else run_length(self.sizes, order)
             order = tuple(f"o{d}" if name == f"i{d}" else name for name in order if name != f"w{d}")
             elements, taps = self.count(order), self.sizes[f"w{d}"]
-            work.append(Sweep("fold", elements * taps, run, elements * (1 + taps * (taps > 1))))
+            work.append(Sweep("fold", elements * taps, run, elements * (1 + taps * (taps > 1)), taps))
         work += rearrangement(self.sizes, order, self.tiled_result_order())
         if any(b.tile * b.new.output != b.old.output for b in self.bands.values()):
             elements = self.count(order)
@@ -136,6 +135,6 @@ class Geometry:
             walk = u_last.first if u_last.first.name == last else u_last.second
             run = run if walk.step > 0 else 1
             along_rows = u_last.axis == innermost(old, before) and abs(walk.step) == 1
-        if not along_rows:
+        if not along_rows and run > 1:
             work.append(Sweep("transpose", source, run, source))
-        return [*work, Sweep("gather" if along_rows else "scatter", elements, run, elements)]
+        return [*work, Sweep("gather", elements, run, elements)]

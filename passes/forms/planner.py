@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from hlopass.passes.forms.candidates import candidates, in_chunks
-from hlopass.passes.forms.cost import form_counts, seconds
+from hlopass.passes.forms.cost import compile_seconds, form_counts, seconds
 from hlopass.passes.forms.form import Form, needs_guard
 from hlopass.passes.forms.problem import Task
 
@@ -15,67 +15,72 @@ from hlopass.passes.forms.problem import Task
 _FINALISTS = 6
 # On CPU, steps of about these sizes stay in a cache.
 _CPU_STEP_BYTES = 2 << 20, 12 << 20
+# The time to compile is spread over this many runs, and that of a guard's fallback, which seldom runs, over few.
+_RUNS, _FALLBACK_RUNS = 500, 3
 
 
 @dataclass(frozen=True)
 class Plan:
     form: Form
     seconds: float
+    compile_seconds: float
     temporary_bytes: int
+
+    def cost(self, runs: int = _RUNS) -> float:
+        return self.seconds + self.compile_seconds / runs
+
+    def guarded_by(self, fallback: Plan) -> Plan:
+        form, compiling = replace(self.form, fallback=fallback.form), self.compile_seconds + fallback.compile_seconds
+        return Plan(form, self.seconds, compiling, max(self.temporary_bytes, fallback.temporary_bytes))
 
 
 @functools.lru_cache(maxsize=4096)
 def plans(task: Task) -> tuple[Plan, ...]:
-    """The best forms within the memory limit, fastest first. If none is within it, just the leanest."""
-    forms = sorted(candidates(task), key=lambda form: seconds(task, form_counts(task, form.stages(task), False)))
-    found = _best(task, forms)
-    if not any(needs_guard(plan.form, task) for plan in found):
-        return found
-    exact = _best(task, [form for form in forms if not needs_guard(form, task)], finalists=2)
-    fallback = exact[0]
-    found = tuple(
-        Plan(
-            replace(plan.form, fallback=fallback.form),
-            plan.seconds,
-            max(plan.temporary_bytes, fallback.temporary_bytes),
-        )
-        if needs_guard(plan.form, task)
-        else plan
-        for plan in found
-    )
-    return _within_limit(task, list(dict.fromkeys(found + exact)))
+    """The best forms within the memory limit, best first. If none is within it, just the leanest."""
+    rough = [price(task, form, with_memory=False) for form in candidates(task)]
+    guarded = {plan.form for plan in rough if needs_guard(plan.form, task)}
+    exact = [plan for plan in rough if plan.form not in guarded]
+    found = _finalists(task, rough, _FINALISTS, Plan.cost)
+    if any(needs_guard(plan.form, task) for plan in found):
+        fallback = _finalists(task, exact, 1, lambda plan: plan.cost(_FALLBACK_RUNS))[0]
+        found = [plan.guarded_by(fallback) if needs_guard(plan.form, task) else plan for plan in found]
+        found += _finalists(task, exact, 2, Plan.cost)
+    return tuple(_ranked(task, found, Plan.cost))
 
 
-def price(task: Task, form: Form) -> Plan:
+def price(task: Task, form: Form, with_memory: bool = True) -> Plan:
+    """Without `with_memory`, as if the form's temporaries fitted into a cache, as they may once it is cut up."""
     stages = form.stages(task)
     kept = sum(stage.kept for stage in stages) * task.sum_type.bytes
-    return Plan(form, seconds(task, form_counts(task, stages)), kept)
+    return Plan(form, seconds(task, form_counts(task, stages, with_memory)), compile_seconds(task, stages), kept)
 
 
-def _best(task: Task, forms: list[Form], finalists: int = _FINALISTS) -> tuple[Plan, ...]:
+def _finalists(task: Task, rough: list[Plan], least: int, cost: Callable[[Plan], float]) -> list[Plan]:
     found: list[Plan] = []
-    for count, form in enumerate(forms, 1):
-        found += _variants(task, form)
-        if count >= finalists and any(plan.temporary_bytes <= task.memory_limit for plan in found):
+    for count, plan in enumerate(sorted(rough, key=cost), 1):
+        found += _variants(task, plan.form)
+        if count >= least and any(plan.temporary_bytes <= task.memory_limit for plan in found):
             break
-    return _within_limit(task, list(dict.fromkeys(found)))
+    return _ranked(task, found, cost)
 
 
-def _variants(task: Task, form: Form) -> Iterator[Plan]:
+@functools.lru_cache(maxsize=64)
+def _variants(task: Task, form: Form) -> list[Plan]:
     """`form` whole, and in chunks of each useful size."""
-    yield (whole := price(task, form))
-    if task.platform == "cpu" and not task.sharded:
-        for most in _CPU_STEP_BYTES:
-            if whole.temporary_bytes > 2 * most:
-                yield price(task, in_chunks(form, task, most, shrinks=0.7))
-    if whole.temporary_bytes > task.memory_limit:
-        for share in (1, 4):
-            lean = price(task, in_chunks(form, task, max(task.memory_limit // share, 1), shrinks=0.95))
-            yield lean
-            if lean.temporary_bytes <= task.memory_limit:
-                break
+    whole = price(task, form)
+    steps = _CPU_STEP_BYTES if task.platform == "cpu" and not task.sharded else ()
+    found = [price(task, in_chunks(form, task, most, 0.7)) for most in steps if whole.temporary_bytes > 2 * most]
+    return [whole, *found, *(_within_limit(task, form) if whole.temporary_bytes > task.memory_limit else ())]
 
 
-def _within_limit(task: Task, found: list[Plan]) -> tuple[Plan, ...]:
-    fitting = [plan for plan in found if plan.temporary_bytes <= task.memory_limit]
-    return tuple(sorted(fitting, key=lambda plan: plan.seconds)) or (min(found, key=lambda plan: plan.temporary_bytes),)
+def _within_limit(task: Task, form: Form) -> Iterator[Plan]:
+    # The loops' own buffers count too, so a step may have to be much smaller than the limit.
+    for share in (1, 2, 8):
+        yield (lean := price(task, in_chunks(form, task, max(task.memory_limit // share, 1), 0.95)))
+        if lean.temporary_bytes <= task.memory_limit:
+            return
+
+
+def _ranked(task: Task, found: list[Plan], cost: Callable[[Plan], float]) -> list[Plan]:
+    fitting = [plan for plan in dict.fromkeys(found) if plan.temporary_bytes <= task.memory_limit]
+    return sorted(fitting, key=cost) or [min(found, key=lambda plan: plan.temporary_bytes)]

@@ -109,10 +109,12 @@ class LibraryConvolution(Product):
 
 @dataclass(frozen=True)
 class MatrixProduct(Product):
-    """One `dot_general`, with the groups as its batch."""
+    """One `dot_general`, with the groups as its batch. If `flipped`, the kernel has its depth innermost."""
+
+    flipped: bool = False
 
     def __str__(self) -> str:
-        return self._describe("matrix product")
+        return self._describe("matrix product") + ", kernel transposed" * self.flipped
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
         geometry = self.geometry(problem)
@@ -148,12 +150,7 @@ class MatrixProduct(Product):
     def _axes(self, geometry: Geometry) -> _Axes:
         groups, depth, columns = ("g",), self._depth(geometry), (*geometry.columns, "f")
         rows = (*geometry.rows, "n") if self.minor == "n" else ("n", *geometry.rows)
-        # The kernel keeps its innermost axis if it can: a short one would slow down its unfolding.
-        features_last = innermost(geometry.problem.sizes, geometry.problem.kernel_order) == "f"
-        if features_last and (not geometry.bands or geometry.sizes["f"] >= 4):
-            kernel = [groups, depth, columns]
-        else:
-            kernel = [groups, columns, depth]
+        kernel = [groups, columns, depth] if self.flipped else [groups, depth, columns]
         if self.minor in "cw":
             return _Axes([groups, rows, depth], kernel, [groups, rows, columns])
         return _Axes([groups, depth, rows], kernel, [groups, columns, rows])
@@ -182,7 +179,8 @@ class Reduction(Product):
         along_rows = innermost(geometry.sizes, order) in depth
         y_order = tuple(name for name in order if name not in depth)
         return [
-            *geometry.operand_work(x_order, kernel_order),
+            # XLA unfolds the input and multiplies in one loop.
+            *(item for item in geometry.operand_work(x_order, kernel_order) if item[0] != "gather"),
             Sweep("reduce rows" if along_rows else "reduce", elements, run, elements + geometry.count(y_order)),
             *geometry.result_work(y_order),
         ]

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,6 +35,9 @@ class ShiftedSum(Product):
     def __str__(self) -> str:
         return self._describe("shifted multiply-adds" + (" of the non-zero taps" if self.terms else ""))
 
+    def adds_zeros(self, problem: Problem) -> bool:
+        return False  # It masks those of its bands.
+
     def term_count(self, problem: Problem) -> int:
         if self.terms:
             return len(self.terms)
@@ -56,7 +60,8 @@ class ShiftedSum(Product):
                 start = tap * window.kernel_dilation
                 shifted[f"o{d}"] = range(start, start + window.output * window.stride, window.stride)
                 weight[f"w{d}"] = range(tap, tap + 1)
-            return x.slice(shifted).broadcast(shape) * kernel.slice(weight).broadcast(shape)
+            products = x.slice(shifted).broadcast(shape) * kernel.slice(weight).broadcast(shape)
+            return _masked(products, {f"b{d}": band.reads(term[d + 1]) for d, band in geometry.bands.items()})
 
         terms = self.terms or itertools.product(range(problem.conv.inputs), *(range(w.taps) for w in windows))
         return geometry.result(functools.reduce(operator.add, map(product, terms)))
@@ -73,10 +78,11 @@ class ShiftedSum(Product):
         last = innermost(geometry.sizes, order) or "n"
         strided = last[0] == "o" and geometry.windows[int(last[1:])].stride > 1
         elements, run = geometry.count(order), geometry.sizes[last]
+        terms = self.term_count(problem)
         kind = "strided" if strided else "stencil" if last[0] == "o" else "multiply"
         return [
             *work,
-            Sweep(kind, elements * self.term_count(problem), run),
+            Sweep(kind, elements * terms, run, terms=terms),
             Sweep("fill", elements, run, elements),
             *geometry.result_work(order),
         ]
@@ -87,6 +93,17 @@ class ShiftedSum(Product):
             order = ("n", "g", "f", *geometry.columns, *(f"o{d}" for d in geometry.kept))
         x_order = ("c", *(name.replace("o", "i") for name in order if name[0] in "ngo"))
         return x_order, ("c", *(f"w{d}" for d in geometry.kept), *(n for n in order if n[0] in "gfb")), order
+
+
+def _masked(x: Named, keep: Mapping[str, list[bool]]) -> Named:
+    """`x`, with zeros at the indices of each axis that are not kept."""
+    for name, flags in keep.items():
+        if not all(flags):
+            numbers = Tensor(stablehlo.constant(ir.DenseElementsAttr.get(np.array(flags, np.int32))))
+            mask = Named(numbers.convert(ir.IntegerType.get_signless(1)), {name: len(flags)}).broadcast(x.sizes)
+            choices = (mask, x, Named.zeros(x.sizes, x.element_type))
+            x = Named(Tensor(stablehlo.select(*(choice.physical()[0].value for choice in choices))), x.sizes)
+    return x
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from hlopass.dialect_utils._named import Named
 from hlopass.dialect_utils._numbers import NumberType
 from hlopass.dialect_utils._ops import find_ops, is_unused, replace_op
 from hlopass.dialect_utils._tensor import Tensor
+from hlopass.passes.forms.fences import Fences, needs_fences
 from hlopass.passes.forms.form import Form
 from hlopass.passes.forms.neighbours import absorb_pad, absorb_slice
 from hlopass.passes.forms.problem import Problem, Sparsity, Task, op_axes
@@ -37,6 +38,7 @@ class Site:
     """The ops before it that the task takes in, nearest first."""
     kernel: np.ndarray | None
     """The kernel's elements, if they are constant."""
+    fences: Fences
 
     @property
     def op(self) -> stablehlo.ConvolutionOp:
@@ -44,15 +46,17 @@ class Site:
 
     def rewrite(self, form: Form) -> None:
         task, precision = self.task, self.op.precision_config
-        self.replace(lambda x, kernel: form.build(task, x, kernel, precision))
+        self.replace(lambda x, kernel: form.build(task, x, kernel, precision), needs_fences(task))
 
-    def replace(self, build: Callable[[Named, Named], Named]) -> None:
+    def replace(self, build: Callable[[Named, Named], Named], fenced: bool = False) -> None:
         op, last, problem = self.op, self.ops[-1], self.task.problem
         source = self.before[-1].operands[0] if self.before else op.lhs
         with ir.InsertionPoint(op), op.location:
             x = Named(Tensor(source), problem.shape(problem.input_order))
             kernel = Named(Tensor(op.rhs), problem.shape(problem.kernel_order))
             y = build(x, kernel).arrange(problem.result_order).source.reshape(last.result.type.shape)
+            if fenced:
+                y = Tensor(self.fences.add(y.value, (source, op.rhs)))
             for name in _SHARDING_ATTRIBUTES:
                 if name in last.attributes:
                     y = Tensor(stablehlo.reshape(y.value.type, y.value))
@@ -81,7 +85,7 @@ def sites(
     """
     ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if wanted(op)]
     shardings, calls = ModuleShardings(module, parallel_rule), CallGraph(module)
-    constants = Constants(calls)
+    constants, fences = Constants(calls), Fences(module)
     # Shardings are known only for the module as it came.
     cuts = [_shard_counts(op, shardings) for op in ops]
     for op, counts in zip(ops, cuts, strict=True):
@@ -107,7 +111,7 @@ def sites(
             sharded=sharded,
             sparsity=_sparsity(kernel := constants.of(op.rhs), conv, layout),
         )
-        yield Site(task, [op, *after], before, kernel)
+        yield Site(task, [op, *after], before, kernel, fences)
 
 
 def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run: Run) -> Task:

@@ -17,6 +17,7 @@ from hlopass.dialect_utils._control import branch
 from hlopass.dialect_utils._convolution_op import build_convolution
 from hlopass.dialect_utils._named import Named
 from hlopass.dialect_utils._tensor import Tensor
+from hlopass.passes.forms.fences import Fences, needs_fences
 from hlopass.passes.forms.form import Form
 from hlopass.passes.forms.problem import Problem, Task, op_axes
 
@@ -49,7 +50,8 @@ def module_text(task: Task, form: Form | None, precision: str | None = None) -> 
                 return Tensor.full(result_shape, 0, result_type.element_type)
 
             y = branch(main.arguments[2], result_type, compute, zeros) if task.in_loop else compute()
-            func.return_([y.value])
+            fenced = form is not None and needs_fences(task)
+            func.return_([Fences(module).add(y.value, list(main.arguments)) if fenced else y.value])
         return module.operation.get_asm()
 
 

@@ -14,7 +14,7 @@ class Sweep(NamedTuple):
 
     The kinds:
         copy, dilate, transpose     a pad, slice or conversion; a pad with holes; a change of the innermost axis
-        gather, scatter             an unfolding along, or across, the rows of its source
+        gather                      an unfolding
         fold                        the shifted sum after taps out
         multiply, stencil, strided  multiply-adds along features, along outputs, or along strided outputs
         reduce, reduce rows         products that are added across, or along, their rows
@@ -26,6 +26,8 @@ class Sweep(NamedTuple):
     elements: int
     run: int
     kept: int = 0
+    terms: int = 1
+    """How many terms are written out in the IR."""
 
 
 class Dot(NamedTuple):

@@ -1,0 +1,106 @@
+"""Fits the CPU cost model to layers drawn at random. None of them is a layer of the benchmarks.
+
+    python -m benchmarks.fit_cpu measure times.pickle --seed 1 --minutes 10    # on one core, for each JAX version
+    python -m benchmarks.fit_cpu fit times.pickle ...                          # writes passes/forms/weights_cpu.json
+
+The forms that are measured are drawn from those that the present model likes, so a second round sharpens it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import dataclasses
+import pickle
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from benchmarks.draws import draw_layer, expected_stock_seconds, tasks_of
+from benchmarks.fitting import fit, report, write_weights
+from hlopass.passes.forms import cost, cost_cpu
+from hlopass.passes.forms.candidates import candidates
+from hlopass.passes.forms.form import Form
+from hlopass.passes.forms.planner import plans, price
+from hlopass.passes.forms.problem import Task
+from hlopass.passes.forms.standalone import Executable, module_text, operand_shapes
+
+LONGEST_SECONDS = 0.4
+
+
+def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
+    """The op itself, the favourite, one of its rivals, and one of the others that is not hopeless."""
+    best = plans(task)
+    others = [price(task, form) for form in candidates(task)]
+    others = [plan for plan in others if plan.seconds < 4 * best[0].seconds and plan.temporary_bytes < 3e8]
+    drawn = [best[0], *(group[rng.integers(len(group))] for group in (best, others) if group)]
+    forms = [dataclasses.replace(plan.form, fallback=None) for plan in drawn if plan.seconds < LONGEST_SECONDS]
+    return [None] * (expected_stock_seconds(task) < LONGEST_SECONDS) + list(dict.fromkeys(forms))
+
+
+def measure(path: Path, seed: int, minutes: float) -> None:
+    rng, device, deadline = np.random.default_rng(seed), jax.devices("cpu")[0], time.time() + 60 * minutes
+    with path.open("ab") as file:
+        while time.time() < deadline:
+            task = tasks_of(draw_layer(rng))[rng.choice(3, p=(0.3, 0.3, 0.4))]
+            # With fast_math there is no guard to compile, and the FFT is among the forms.
+            task = dataclasses.replace(task, in_loop=rng.random() < 0.1, fast_math=True)
+            x, kernel = (jax.device_put(rng.random(shape, np.float32)) for shape in operand_shapes(task))
+            for form in forms_to_measure(rng, task):
+                text, start = module_text(task, form), time.perf_counter()
+                executable = Executable(text, device)
+                compiling = time.perf_counter() - start
+                pickle.dump((task, form, executable.seconds(x, kernel, 0.025), compiling), file)
+            file.flush()
+
+
+def load(paths: list[Path]) -> Iterator[tuple[Task, Form | None, float, float]]:
+    for path in paths:
+        with path.open("rb") as file:
+            while file.peek(1):
+                yield pickle.load(file)
+
+
+def total(counts) -> dict[str, float]:
+    summed: dict[str, float] = collections.defaultdict(float)
+    for name, count in counts:
+        summed[name] += count
+    return summed
+
+
+def refit(paths: list[Path]) -> None:
+    rows = list(load(paths))
+    counts = [
+        total([*(cost.form_counts(task, form.stages(task)) if form else cost.stock_counts(task)), ("call", 1)])
+        for task, form, _, _ in rows
+    ]
+    times = [seconds for _, _, seconds, _ in rows]
+    weights = fit(counts, times)
+    report(counts, times, weights, [type(form.ending).__name__ if form else "stock" for _, form, _, _ in rows])
+    # The guard is a sum along the whole input.
+    weights["scan"] = weights.get("fill", 0) + weights.get("piece", 0)
+    built = [(total(cost_cpu.compile_counts(form.stages(task))), seconds) for task, form, _, seconds in rows if form]
+    weights |= fit(*zip(*built, strict=True))
+    weights["compile scan"] = 2 * weights["compile copy"]
+    del weights["call"]
+    write_weights("cpu", weights)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=["measure", "fit"])
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--minutes", type=float, default=10)
+    args = parser.parse_args()
+    if args.action == "measure":
+        measure(args.files[0], args.seed, args.minutes)
+    else:
+        refit(args.files)
+
+
+if __name__ == "__main__":
+    main()
