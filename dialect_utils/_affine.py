@@ -79,6 +79,8 @@ def evaluate(
         operands = [visit(operand, depth) for operand in op.operands]
         if isinstance(op, stablehlo.SelectOp) and operands[0] and not operands[0].step:
             return operands[1 if operands[0].start else 2]
+        if isinstance(op, stablehlo.AndOp) and Affine(0) in operands:
+            return Affine(0)
         return None if None in operands else _apply(op, [operand for operand in operands if operand], trips)
 
     return visit(value, depth)

@@ -12,6 +12,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils._affine import Affine, evaluate
 from hlopass.dialect_utils._calls import callee, has_effect, inputs, reached_ops
 from hlopass.dialect_utils._collective import COLLECTIVES
+from hlopass.dialect_utils._ops import ancestors
 
 # The same operands may give these another result, or running them where the loop would not could hang.
 _NEVER_INVARIANT = {
@@ -74,7 +75,7 @@ class Loop:
 
     def is_invariant(self, value: ir.Value) -> bool:
         """Whether `value`, read by the body, is the same in every trip and can be computed without communication."""
-        return value in self._invariants or (value.owner != self.body and not self._holds(value))
+        return value in self._invariants or not self._holds(value)
 
     @cached_property
     def counters(self) -> list[Counter]:
@@ -131,10 +132,9 @@ class Loop:
         return evaluate(value, None, lambda _: None)
 
     def _holds(self, value: ir.Value) -> bool:
-        holder = value.owner.owner if isinstance(value.owner, ir.Block) else value.owner
-        while holder is not None and holder.operation.parent != self.op.operation:
-            holder = holder.operation.parent
-        return holder is not None
+        if isinstance(value.owner, ir.Block):
+            return self.op in (value.owner.owner, *ancestors(value.owner.owner))
+        return self.op in ancestors(value.owner)
 
     @cached_property
     def _invariants(self) -> set[ir.Value]:

@@ -18,7 +18,7 @@ from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.forward import delay
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
 from hlopass.passes.collective_pipeline.job import Job
-from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums
+from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums, chlo_rule
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import MOVED, PARTIAL_SUM, noun
 from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, own_ops, place_of
@@ -72,7 +72,7 @@ def collective_pipeline(
     moves += [partial(sink_collectives, largest_bytes=sink_bytes)] if sink else []
     shifts = [shift for shift, is_on in ((delay, forward), (issue_early, backward)) if is_on]
 
-    shardings = ModuleShardings(module)
+    shardings = ModuleShardings(module, chlo_rule)
     foresees = partial_sums and (accumulate or sink) and shardings.is_partitioned
     if not foresees and not _has_collective(module):
         return

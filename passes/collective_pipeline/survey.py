@@ -52,7 +52,7 @@ class Survey:
             if has_effect(inner):
                 return f"`{short_name(inner)}` in the loop has side effects, whose order with it may matter"
             for value in (*inner.results, *inner.operands) if inner == op else inner.results:
-                if isinstance(value.type, stablehlo.TokenType):
+                if stablehlo.TokenType.isinstance(value.type):
                     return "the loop carries a token, which orders side effects"
                 if not _is_plain(value.type):
                     return f"the loop holds a {value.type}, which is not a statically shaped tensor of numbers"
