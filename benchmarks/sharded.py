@@ -28,7 +28,7 @@ def _describe(executable: Any, arguments: list[jax.Array], expected: Any) -> dic
     arrays = (array for result, _ in collectives for array in _ARRAY.findall(result))
     memory = executable.memory_analysis()
     return {
-        "right": jax.tree.all(jax.tree.map(np.array_equal, executable(*arguments), expected)),
+        "right": jax.tree.all(jax.tree.map(np.array_equal, jax.device_get(executable(*arguments)), expected)),
         "gathers": sum(kind == "all-gather" for _, kind in collectives),
         "moved": sum(int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in arrays),
         "memory": memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes,
@@ -40,14 +40,15 @@ def _measure(workload: Workload, seconds: float, with_stock: bool) -> dict[str, 
     arguments = jax.device_put(whole, list(workload.shardings()[0]))
     with hlopass.enable(strict=True):
         executables = {"hlopass": workload.sharded().lower(*arguments).compile()}
-    results: dict[str, dict[str, Any]] = {"stock": {"failure": "aborts"}}
+    expected = workload.unsharded()(*whole)
+    results = {"hlopass": _describe(executables["hlopass"], arguments, expected), "stock": {"failure": "aborts"}}
     if with_stock:
         try:
-            executables["stock"] = workload.sharded().lower(*arguments).compile()
-        except jax.errors.JaxRuntimeError:
+            stock = workload.sharded().lower(*arguments).compile()
+            results["stock"] = _describe(stock, arguments, expected)
+            executables["stock"] = stock
+        except (jax.errors.JaxRuntimeError, ValueError):
             results["stock"] = {"failure": "error"}
-    expected = workload.unsharded()(*whole)
-    results |= {name: _describe(executable, arguments, expected) for name, executable in executables.items()}
     # The executables take turns, so that a change in the machine's load falls on both alike.
     times: dict[str, list[float]] = {name: [] for name in executables}
     end = time.perf_counter() + seconds

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import jax
 import jax.extend
 import numpy as np
+import pytest
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -18,6 +19,14 @@ from hlopass.dialect_utils._convolution import Convolution, Window
 from hlopass.dialect_utils._convolution_op import Layout, build_convolution
 
 MESHES = [{"a": 8}, {"a": 4, "b": 2}, {"a": 2, "b": 4}, {"a": 2, "b": 2, "c": 2}, {"a": 3, "b": 2}, {"a": 2, "b": 1}]
+
+
+@pytest.fixture(params=["shardy", "gspmd"] if jax.__version_info__ < (0, 12) else ["shardy"])
+def partitioner(request):
+    before = jax.config.jax_use_shardy_partitioner
+    jax.config.update("jax_use_shardy_partitioner", request.param == "shardy")
+    yield request.param
+    jax.config.update("jax_use_shardy_partitioner", before)
 
 
 def count_collectives(compiled):
