@@ -49,6 +49,8 @@ def has_effect(op: ir.OpView) -> bool:
     dialect, _, name = op.operation.name.partition(".")
     if name == "custom_call":
         return "has_side_effect" in op.attributes and bool(ir.BoolAttr(op.attributes["has_side_effect"]))
+    if name == "func":
+        return not len(op.regions[0].blocks)
     return dialect not in _PURE_DIALECTS or name in _EFFECTS
 
 

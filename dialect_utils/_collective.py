@@ -37,7 +37,7 @@ def retype_reducer(op: ir.OpView, element_type: ir.Type) -> None:
 
 def split_and_join(op: ir.OpView) -> tuple[int | None, int | None]:
     """The dimension that the collective deals out to the devices, and the one along which it joins their parts."""
-    split, join = (name and ir.IntegerAttr(op.attributes[name]).value for name in COLLECTIVES[op.operation.name])
+    split, join = (None if name is None else op.attributes[name].value for name in COLLECTIVES[op.operation.name])
     return split, join
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils._affine import Affine, evaluate
 from hlopass.dialect_utils._calls import callee, has_effect, inputs, reached_ops
@@ -157,7 +157,8 @@ def is_annotation(op: ir.OpView) -> bool:
     """Whether the result of `op` is its operand: JAX emits such ops for shardings and for weak types."""
     if isinstance(op, stablehlo.ConvertOp):
         return bool(op.operand.type == op.result.type)
-    return bool(op.operation.name == "sdy.sharding_constraint")
+    # Along an unreduced axis a value is the sum of what the devices hold, so such a constraint is no mere hint.
+    return isinstance(op, sdy.ShardingConstraintOp) and not sdy.TensorShardingAttr(op.sharding).unreduced_axes
 
 
 def unannotated(value: ir.Value) -> ir.Value:

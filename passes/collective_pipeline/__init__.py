@@ -69,13 +69,11 @@ def collective_pipeline(
     moves: list[Callable[[Job], None]] = []
     moves += [hoist_collectives] if hoist else []
     moves += [accumulate_collectives] if accumulate else []
-    moves += [partial(sink_collectives, largest_bytes=sink_bytes)] if sink else []
+    moves += [partial(sink_collectives, most_bytes=sink_bytes)] if sink else []
     shifts = [shift for shift, is_on in ((delay, forward), (issue_early, backward)) if is_on]
 
     shardings = ModuleShardings(module, chlo_rule)
     foresees = partial_sums and (accumulate or sink) and shardings.is_partitioned
-    if not foresees and not _has_collective(module):
-        return
     survey = Survey(module)
     automatic = [loop for loop in survey.loops if foresees and not survey.is_manual(loop)]
     summing = dict.fromkeys(op for loop in automatic for op in own_ops(loop) if isinstance(op, SUMMING_OPS))
@@ -133,10 +131,6 @@ def _rewrite(
             run.left_alone(site, f"{noun(site)} stays in the loop: {reason or 'no rewrite that is on applies to it'}")
     job.close()
     return job.moves > 0
-
-
-def _has_collective(module: ir.Module) -> bool:
-    return any(op.operation.name in COLLECTIVES for op in nested_ops(module))
 
 
 def _remove_marks(module: ir.Module) -> list[ir.OpView]:

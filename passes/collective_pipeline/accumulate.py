@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -32,6 +33,16 @@ _BUILDERS = {
 }
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """The terms of one carry. Each group shares a partial sum, of element type `wide`."""
+
+    carry: ir.Value
+    groups: list[list[Term]]
+    wide: ir.Type
+    is_whole: bool
+
+
 def accumulate_collectives(job: Job) -> None:
     loop = job.loop
     sites = job.sites()
@@ -44,20 +55,33 @@ def accumulate_collectives(job: Job) -> None:
             if term and site_ops.isdisjoint(term.path):
                 sums[term.carry].append(term)
 
+    plans = []
     for carry, terms in sums.items():
-        groups: dict[Hashable, list[Term]] = defaultdict(list)
-        for term in terms:
-            groups[term.signature()].append(term)
-        values = [value for term in terms for op in (term.site.op, *term.path) for value in op.results]
-        wide = summing_type([value.type.element_type for value in values])
-        whole = _is_whole_sum(loop, carry, terms)
-        extra = sum(group[0].site.local_elements for group in groups.values()) * element_bytes(wide)
-        if whole and constant_number(loop.initial(carry)) is not None:
-            extra -= _carry_bytes(carry, terms[0])
         with job.considering(*(term.site for term in terms)):
-            job.spend(extra, "the partial sums")
+            plans.append(_plan(job, carry, terms))
             job.decided((term.site for term in terms), "runs once, after the loop, on each device's accumulated terms")
-            _apply(loop, carry, list(groups.values()), wide, whole)
+    starts = []
+    for plan in plans:
+        for first, *_ in plan.groups:
+            with ir.InsertionPoint(loop.op), first.site.op.location:
+                starts.append(_neutral(first.operation, first.site.local_shape, plan.wide))
+    partials = iter(loop.add_carries(starts))
+    for plan in plans:
+        _apply(loop, plan, [next(partials) for _ in plan.groups])
+
+
+def _plan(job: Job, carry: ir.Value, terms: list[Term]) -> _Plan:
+    groups: dict[Hashable, list[Term]] = defaultdict(list)
+    for term in terms:
+        groups[term.signature()].append(term)
+    values = [value for term in terms for op in (term.site.op, *term.path) for value in op.results]
+    wide = summing_type([value.type.element_type for value in values])
+    is_whole = _is_whole_sum(job.loop, carry, terms)
+    extra = sum(group[0].site.local_elements for group in groups.values()) * element_bytes(wide)
+    if is_whole and constant_number(job.loop.initial(carry)) is not None:
+        extra -= _carry_bytes(carry, terms[0])
+    job.spend(extra, "the partial sums")
+    return _Plan(carry, list(groups.values()), wide, is_whole)
 
 
 def _carry_bytes(carry: ir.Value, term: Term) -> int:
@@ -73,30 +97,27 @@ def _is_whole_sum(loop: Draft, carry: ir.Value, terms: list[Term]) -> bool:
     return all(inside.issuperset(op.operands) for op in ops if short_name(op) in OPERATIONS)
 
 
-def _apply(loop: Draft, carry: ir.Value, groups: list[list[Term]], wide: ir.Type, whole: bool) -> None:
-    operation = groups[0][0].operation
-    combine = _BUILDERS[operation]
-    location = groups[0][0].site.op.location
-    with ir.InsertionPoint(loop.op), location:
-        partials = loop.add_carries([_neutral(operation, group[0].site.local_shape, wide) for group in groups])
+def _apply(loop: Draft, plan: _Plan, partials: list[ir.Value]) -> None:
+    carry, groups, wide = plan.carry, plan.groups, plan.wide
+    combine = _BUILDERS[groups[0][0].operation]
     for group, partial in zip(groups, partials, strict=True):
         for term in group:
             with ir.InsertionPoint(loop.terminator), term.site.op.location:
                 loop.set_following(partial, combine(loop.following(partial), _scaled_local(term, wide)))
 
     uses = [(use.owner, use.operand_number) for use in loop.final(carry).uses]
-    with ir.InsertionPoint.after(loop.op), location:
+    with ir.InsertionPoint.after(loop.op), groups[0][0].site.op.location:
         sums = [
             group[0].site.finish(Tensor(loop.final(partial))) for group, partial in zip(groups, partials, strict=True)
         ]
-        total = Tensor(loop.initial(carry) if whole else loop.final(carry)).convert(wide).value
+        total = Tensor(loop.initial(carry) if plan.is_whole else loop.final(carry)).convert(wide).value
         for group, value in zip(groups, sums, strict=True):
             total = combine(total, _formatted(loop, group[0], value).value)
         total = Tensor(total).convert(carry.type.element_type).value
     for user, number in uses:
         user.operands[number] = total
 
-    if whole:
+    if plan.is_whole:
         loop.retire(carry)
         return
     for group in groups:

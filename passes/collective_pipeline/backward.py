@@ -71,8 +71,9 @@ def _apply(loop: Draft, sites: list[Site], clock: Counter) -> None:
     ahead: dict[ir.Value, ir.Value] = {}
     with ir.InsertionPoint(top), sites[0].op.location:
         for counter in counters:
-            copy_ops(loop.computation([loop.following(counter.carry)]), step := {})
-            ahead[counter.carry] = step[loop.following(counter.carry)]
+            copies: dict[ir.Value, ir.Value] = {}
+            copy_ops(loop.computation([loop.following(counter.carry)]), copies)
+            ahead[counter.carry] = copies[loop.following(counter.carry)]
         unused = owners(ahead.values())
         copy_ops(loop.computation(operands), ahead)
     for site, slot, operand in zip(sites, slots, operands, strict=True):

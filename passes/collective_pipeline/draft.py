@@ -54,7 +54,8 @@ class Draft(Loop):
     def add_carries(self, initial: Sequence[ir.Value]) -> list[ir.Value]:
         """New carries, which stay unchanged until `set_following`."""
         old = self.carries
-        self._rebuild(old, initial)
+        if initial:
+            self._rebuild(old, initial)
         return self.carries[len(old) :]
 
     def set_initial(self, carry: ir.Value, value: ir.Value) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 
 from jax.extend.mlir import ir
@@ -11,7 +10,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils._affine import evaluate
 from hlopass.dialect_utils._collective import reducer, retype_reducer
-from hlopass.dialect_utils._loop import Loop
+from hlopass.dialect_utils._loop import Loop, is_annotation
 from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, short_name
 
@@ -33,6 +32,8 @@ def is_formatting(op: ir.OpView) -> bool:
     name = short_name(op)
     if name not in _FORMATTING or {FRONTEND_ATTRIBUTES, "mhlo.sharding", "sdy.sharding"}.intersection(op.attributes):
         return False
+    if name == CONSTRAINT:
+        return is_annotation(op)
     return name != "reduce" or (
         reducer(op) is not None and op.operands[1].type.element_type == op.result.type.element_type
     )
@@ -93,7 +94,7 @@ def constant_number(value: ir.Value, loop: Loop | None = None, depth: int = 16) 
     element_type = value.type.element_type
     if not isinstance(element_type, ir.FloatType):
         integer = loop.index(value) if loop else evaluate(value, None, lambda _: None)
-        return integer.start if integer and not integer.step else None
+        return float(integer.start) if integer and not integer.step else None
     if loop and loop.is_carry(value) and loop.is_unchanged(value):
         value = loop.initial(value)
     if isinstance(value.owner, ir.Block) or not depth:
@@ -105,8 +106,13 @@ def constant_number(value: ir.Value, loop: Loop | None = None, depth: int = 16) 
         return float(op.value.get_splat_value().value) if is_splat else None
     if name not in {*LAYOUT, "convert", "multiply", "divide"}:
         return None
-    numbers = [constant_number(operand, loop, depth - 1) for operand in op.operands]
-    if None in numbers or (name == "divide" and numbers[1] == 0):
-        return None
-    exact = {"multiply": operator.mul, "divide": operator.truediv}.get(name, float)(*numbers)  # type: ignore[operator]
+    match name, [constant_number(operand, loop, depth - 1) for operand in op.operands]:
+        case "multiply", [float(a), float(b)]:
+            exact = a * b
+        case "divide", [float(a), float(b)] if b:
+            exact = a / b
+        case _, [float(a)]:
+            exact = a
+        case _:
+            return None
     return float(ir.FloatAttr.get(element_type, exact).value)

@@ -76,6 +76,8 @@ class PartialSums:
         (result,) = sites[0].results
         if result is None or len(operands) != len(op.operands):
             return None
+        if any(sharding.unreduced for sharding in (*operands, result)):
+            return None
         # Where the operands disagree, the partitioner may gather one and need no all-reduce.
         choices = [{operands[number].dimensions[axis] for number, axis in enumerate(pair)} for pair in summed]
         axes = tuple(choice.pop() if len(choice) == 1 else () for choice in choices)
@@ -88,8 +90,6 @@ class PartialSums:
         op: ir.OpView, axes: tuple[Axes, ...], operands: tuple[MeshSharding, ...], result: MeshSharding
     ) -> str | None:
         used = [axis for dimension in axes for axis in dimension]
-        if result.unreduced:
-            return "its result is already declared unreduced"
         if not all(axis.is_independent_of(other) for axis in used for kept in result.dimensions for other in kept):
             return "its result is sharded over the axes that it sums over, and partial sums would undo that saving"
         for pair, dimension in zip(_summed(op), axes, strict=True):
@@ -117,6 +117,8 @@ def chlo_rule(op: ir.OpView) -> ir.Attribute | None:
 def _summed(op: ir.OpView) -> list[tuple[int, ...]]:
     """Each dimension that `op` sums over, as its axis in each operand. Empty unless the sum can be split."""
     if len(op.results) != 1 or not all(isinstance(value.type, ir.RankedTensorType) for value in op.operands):
+        return []
+    if not isinstance(op.results[0].type, ir.RankedTensorType) or 0 in op.results[0].type.shape:
         return []
     kinds = [value.type.element_type for value in (op.operands[0], op.results[0])]
     integers = [isinstance(kind, ir.IntegerType) for kind in kinds]
@@ -175,7 +177,8 @@ class _PartialSum(Site):
         leading = local.rank - len(self.local_shape)
         total = local.convert(summing_type([local.element_type])).sum(range(leading, leading + len(self._cuts)))
         # An enclosing loop may move this sum further.
-        self._table.tag(total.value.owner, _Split(tuple(axes for _, axes in self._cuts), self._split.result_shards))
+        if _summed(total.value.owner):
+            self._table.tag(total.value.owner, _Split(tuple(axes for _, axes in self._cuts), self._split.result_shards))
         return total.convert(local.element_type)
 
     def finish_stack(self, stack: Tensor, trips: int) -> Tensor:

@@ -104,7 +104,7 @@ def _check_carry(loop: Draft, term: Term) -> None:
     for value, op in zip([term.carry, *(op.results[0] for op in path)], path, strict=False):
         name = short_name(op)
         adds = OPERATIONS.get(name) == term.operation and (name != "subtract" or op.operands[0] == value)
-        if not (adds or name == CONSTRAINT or (name == "convert" and _keeps_precision(op, term.carry))):
+        if not (adds or is_annotation(op) or (name == "convert" and _keeps_precision(op, term.carry))):
             raise Refusal(f"the running sum passes through `{name}` in every trip")
 
 

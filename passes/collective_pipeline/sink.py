@@ -28,28 +28,33 @@ class _Sinkable:
     writes: list[StackWrite] = field(default_factory=list)
 
 
-def sink_collectives(job: Job, largest_bytes: int) -> None:
+def sink_collectives(job: Job, most_bytes: int) -> None:
+    loop = job.loop
     sites = {site.op: site for site in job.sites()}
-    order = {op: number for number, op in enumerate(job.loop.ops)}
-    # Plan first: the edits erase ops, and `sites` must not outlive them.
+    order = {op: number for number, op in enumerate(loop.ops)}
+    # With no trip count, `read_write` refuses every write.
+    trips = loop.trips or 0
     plans = []
     planned: set[ir.OpView] = set()
     for site in sites.values():
         if site.op in planned or site.op in job.reasons:
             continue
         with job.considering(site):
-            plan = _grow(job.loop, site, sites)
-            if (size := max(s.local_bytes for s in plan.sites)) > largest_bytes:
-                raise Refusal(
-                    f"stacking {size} bytes a trip would cost more than it saves; sink-bytes is {largest_bytes}"
-                )
-            job.spend(_stacked_bytes(plan) * (job.loop.trips or 0), "stacking its operand")
+            plan = _grow(loop, site, sites)
+            if (size := max(s.local_bytes for s in plan.sites)) > most_bytes:
+                raise Refusal(f"stacking {size} bytes a trip would cost more than it saves (sink-bytes={most_bytes})")
+            job.spend(_stacked_bytes(plan) * trips, "stacking its operand")
             planned.update(member.op for member in plan.sites)
             plan.sites.sort(key=lambda member: order[member.op])
             plans.append((plan, sorted(plan.formatting, key=order.__getitem__)))
+            job.decided(plan.sites, f"is sunk after the loop: it runs once, on the stack of {trips} trips")
+    empty = []
+    for site in (site for plan, _ in plans for site in plan.sites):
+        with ir.InsertionPoint(loop.op), site.op.location:
+            empty.append(Tensor.full(site.stack_layout(trips)[0], 0, site.element_type).value)
+    stacks = iter(loop.add_carries(empty))
     for plan, formatting in plans:
-        job.decided(plan.sites, f"is sunk after the loop: it runs once, on the stack of {job.loop.trips} trips")
-        _apply(job.loop, plan, formatting)
+        _apply(loop, plan, formatting, [next(stacks) for _ in plan.sites], trips)
 
 
 def _grow(loop: Draft, first: Site, sites: dict[ir.OpView, Site]) -> _Sinkable:
@@ -112,23 +117,20 @@ def _stacked_bytes(plan: _Sinkable) -> int:
     return total + sum(size_in_bytes(op.operands[0]) for op in plan.formatting if isinstance(op, stablehlo.ReduceOp))
 
 
-def _stack(loop: Draft, site: Site, trips: int, write: StackWrite) -> ir.Value:
-    """A new carry that collects the site's local values, in the order of the slices of `write`."""
+def _fill(loop: Draft, stack: ir.Value, site: Site, trips: int, write: StackWrite) -> None:
+    """Makes `stack` collect the site's local values, in the order of the slices of `write`."""
     shape, trip_axis = site.stack_layout(trips)
-    with ir.InsertionPoint(loop.op), site.op.location:
-        (stack,) = loop.add_carries([Tensor.full(shape, 0, site.element_type).value])
     with ir.InsertionPoint(loop.terminator), site.op.location:
         entry, number = site.stack_entry(), write.slice_number()
         zero = Tensor.full((), 0, number.type.element_type).value
         indices = [number if axis == trip_axis else zero for axis in range(len(shape))]
         loop.set_following(stack, stablehlo.dynamic_update_slice(stack, entry.value, indices))
-    return stack
 
 
-def _apply(loop: Draft, plan: _Sinkable, formatting: list[ir.OpView]) -> None:
-    trips, leader = loop.trips, plan.writes[0]
-    assert trips is not None
-    stacks = [_stack(loop, site, trips, leader) for site in plan.sites]
+def _apply(loop: Draft, plan: _Sinkable, formatting: list[ir.OpView], stacks: list[ir.Value], trips: int) -> None:
+    leader = plan.writes[0]
+    for site, stack in zip(plan.sites, stacks, strict=True):
+        _fill(loop, stack, site, trips, leader)
 
     stacked: dict[ir.Value, Tensor] = {}
 

@@ -170,3 +170,22 @@ def test_narrow_partial_sums_are_added_in_float32():
     # Each device's sum passes 256, where adding 1 to a bfloat16 does nothing.
     xs = put(np.ones((320, 8, 1), jnp.bfloat16), None, ALL)
     assert compiled(jax.jit(gram_sum), xs)(xs).item() == 320 * 8
+
+
+def test_sums_that_are_declared_unreduced_are_left_to_jax():
+    def gram(x):
+        return jnp.einsum("bi,bj->ij", x, x, out_sharding=P(unreduced={"b"}))
+
+    @jax.jit
+    def fn(xs):
+        return jax.reshard(lax.scan(lambda total, x: (total + gram(x), None), gram(xs[0]), xs)[0], P())
+
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        assert remarks(fn, put(integers(3, 8, 5), None, "b", kind=AxisType.Explicit)) == ([], [])
+
+
+def test_complex_sums_in_nested_loops():
+    fn = jax.jit(lambda xs: lax.scan(lambda total, x: (total + gram_sum(x), None), jnp.zeros((5, 5), xs.dtype), xs)[0])
+    xs = put(integers(2, 3, 8, 5, dtype=np.complex64) * (1 + 2j), None, None, ALL)
+    assert remarks(fn, xs)[0]
+    assert_same(compiled(fn, xs)(xs), fn(xs))
