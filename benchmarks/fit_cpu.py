@@ -9,7 +9,6 @@ The forms that are measured are drawn from those that the present model likes, s
 from __future__ import annotations
 
 import argparse
-import collections
 import dataclasses
 import pickle
 import time
@@ -20,7 +19,8 @@ import jax
 import numpy as np
 
 from benchmarks.draws import draw_layer, expected_stock_seconds, tasks_of
-from benchmarks.fitting import fit, report, write_weights
+from benchmarks.fitting import fit, report, total, write_weights
+from benchmarks.timing import settle_allocator
 from hlopass.passes.forms import cost, cost_cpu
 from hlopass.passes.forms.candidates import candidates
 from hlopass.passes.forms.form import Form
@@ -29,6 +29,8 @@ from hlopass.passes.forms.problem import Task
 from hlopass.passes.forms.standalone import Executable, module_text, operand_shapes
 
 LONGEST_SECONDS = 0.4
+# For each element of the sum that a guard takes, which is measured apart: `jnp.sum` of 3.6 million floats.
+SCAN_NANOSECONDS = 0.14
 
 
 def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
@@ -43,6 +45,7 @@ def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
 
 def measure(path: Path, seed: int, minutes: float) -> None:
     rng, device, deadline = np.random.default_rng(seed), jax.devices("cpu")[0], time.time() + 60 * minutes
+    settle_allocator()
     with path.open("ab") as file:
         while time.time() < deadline:
             task = tasks_of(draw_layer(rng))[rng.choice(3, p=(0.3, 0.3, 0.4))]
@@ -53,7 +56,7 @@ def measure(path: Path, seed: int, minutes: float) -> None:
                 text, start = module_text(task, form), time.perf_counter()
                 executable = Executable(text, device)
                 compiling = time.perf_counter() - start
-                pickle.dump((task, form, executable.seconds(x, kernel, 0.025), compiling), file)
+                pickle.dump((task, form, executable.seconds(x, kernel, 0.04), compiling), file)
             file.flush()
 
 
@@ -62,13 +65,6 @@ def load(paths: list[Path]) -> Iterator[tuple[Task, Form | None, float, float]]:
         with path.open("rb") as file:
             while file.peek(1):
                 yield pickle.load(file)
-
-
-def total(counts) -> dict[str, float]:
-    summed: dict[str, float] = collections.defaultdict(float)
-    for name, count in counts:
-        summed[name] += count
-    return summed
 
 
 def refit(paths: list[Path]) -> None:
@@ -80,8 +76,7 @@ def refit(paths: list[Path]) -> None:
     times = [seconds for _, _, seconds, _ in rows]
     weights = fit(counts, times)
     report(counts, times, weights, [type(form.ending).__name__ if form else "stock" for _, form, _, _ in rows])
-    # The guard is a sum along the whole input.
-    weights["scan"] = weights.get("fill", 0) + weights.get("piece", 0)
+    weights["scan"] = SCAN_NANOSECONDS
     built = [(total(cost_cpu.compile_counts(form.stages(task))), seconds) for task, form, _, seconds in rows if form]
     weights |= fit(*zip(*built, strict=True))
     weights["compile scan"] = 2 * weights["compile copy"]

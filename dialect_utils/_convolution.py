@@ -95,6 +95,11 @@ class Convolution:
         return len(self.windows)
 
     @property
+    def is_kernel_gradient(self) -> bool:
+        """Whether the window is larger than the output, as it is in the gradient of a layer's kernel."""
+        return math.prod(w.taps for w in self.windows) > math.prod(w.output for w in self.windows)
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         return self.batch, *(window.size for window in self.windows), self.groups, self.inputs
 

@@ -27,6 +27,16 @@ class Named:
     def zeros(sizes: Mapping[str, int], element_type: ir.Type) -> Named:
         return Named(Tensor.full(list(_long(sizes).values()), 0, element_type), sizes)
 
+    @staticmethod
+    def stack(parts: Sequence[Named], name: str, order: Sequence[str]) -> Named:
+        """Joins equal tensors along a new axis, whose place among theirs is the one that it has in `order`."""
+        if len(parts) == 1:
+            return parts[0]
+        sizes = {axis: parts[0].size(axis) for axis in order if axis == name or axis in parts[0].sizes}
+        pieces = [part.arrange(sizes).physical([name]) for part in parts]
+        joined = Tensor.concatenate([tensor for tensor, _ in pieces], pieces[0][1].index(name))
+        return Named(joined, {**sizes, name: len(parts)})
+
     @property
     def element_type(self) -> ir.Type:
         return self.source.element_type
@@ -38,6 +48,10 @@ class Named:
         """The tensor and its axes' names. Axes of size 1 are left out, but for those in `keep`."""
         sizes = _long(self.sizes, keep)
         return self.source.reshape(list(sizes.values())), list(sizes)
+
+    def reshaped(self) -> Named:
+        """The same, with any pending reshape built now, so that many slices can share it."""
+        return Named(self.physical()[0], self.sizes)
 
     def flatten(self, axes: Iterable[Sequence[str]]) -> Tensor:
         """A plain tensor, each of whose axes is a group of named ones."""

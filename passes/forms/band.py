@@ -35,12 +35,6 @@ class Band:
         first, second = Walk(taps, self.new.taps, old.input_dilation), Walk(f"b{dimension}", self.tile, -old.stride)
         return Unfolding(taps, start, first, second, old.kernel_dilation)
 
-    def reads(self, tap: int) -> list[bool]:
-        """For each feature of the tile, whether a tap of the new window stands for one of the old."""
-        unfolding, old = self.kernel_unfolding(0), self.old
-        places = (unfolding.start + tap * old.input_dilation - b * old.stride for b in range(self.tile))
-        return [0 <= place < old.span and place % old.kernel_dilation == 0 for place in places]
-
     @functools.cached_property
     def adds_zeros(self) -> bool:
         unfolding, old = self.kernel_unfolding(0), self.old

@@ -68,7 +68,7 @@ def in_chunks(form: Form, task: Task, most_bytes: int, shrinks: float) -> Form:
 def _axes_to_cut(form: Form, problem: Problem, task: Task) -> list[str]:
     """Outermost first, and first those that make the tensors large."""
     outputs, taps = ([f"{letter}{d}" for d in range(problem.conv.rank)] for letter in "ow")
-    axes = ["c", *taps, "n", *outputs] if problem.is_kernel_gradient else ["n", *outputs, "c", *taps]
+    axes = ["c", *taps, "n", *outputs] if problem.conv.is_kernel_gradient else ["n", *outputs, "c", *taps]
     groups_outermost = isinstance(form.ending, MatrixProduct | Fourier) or problem.input_order[0] == "g"
     axes = ["g", *axes, "f"] if groups_outermost else [*axes, "g", "f"]
     if isinstance(form.ending, Patches) or (isinstance(form.ending, ShiftedSum) and form.ending.terms):
@@ -87,29 +87,32 @@ def _keeping_shards(task: Task) -> Ending:
 
 
 def _for_constant_kernel(task: Task) -> Iterator[Ending]:
-    sparsity, rank = task.sparsity, task.problem.conv.rank
+    sparsity = task.sparsity
     if sparsity and sparsity.picks:
         yield Patches(sparsity.picks)
-    if sparsity and 0 < len(sparsity.terms) <= _MOST_TERMS:
+    if sparsity and sparsity.terms and ShiftedSum(terms=sparsity.terms).term_count(task.problem) <= _MOST_TERMS:
         for minor in _shift_minors(task.problem):
-            yield ShiftedSum("k" * rank, (0,) * rank, minor, sparsity.terms)
+            yield ShiftedSum(minor, sparsity.terms)
 
 
 def _endings(task: Task, problem: Problem) -> Iterator[Ending]:
     conv = problem.conv
-    for letters, tiles in _patterns(problem, kept=0):
+    # On GPU, a depthwise kernel gradient was measured only as a reduction and with its groups merged.
+    is_unmeasured = is_gpu(task.platform) and conv.is_kernel_gradient and conv.batch == conv.outputs == 1 < conv.groups
+    for letters, tiles in () if is_unmeasured else _patterns(task, problem, kept=0):
         for minor in _matrix_minors(problem, letters, tiles):
             for flipped in _kernel_flips(problem, minor, tiles):
                 yield MatrixProduct(letters, tiles, minor, flipped)
-    for kept in _library_ranks(task, problem):
-        for letters, tiles in _patterns(problem, kept):
+    # cuDNN was measured on groups of 32 features only.
+    for kept in () if is_gpu(task.platform) and conv.groups > 1 else _library_ranks(task, problem):
+        for letters, tiles in _patterns(task, problem, kept):
             yield LibraryConvolution(letters, tiles)
-    if min(conv.inputs, conv.outputs) <= 4 and not problem.is_kernel_gradient:
+    if min(conv.inputs, conv.outputs) <= 4 and not problem.conv.is_kernel_gradient:
         for minor in _shift_minors(problem):
-            shifted = ShiftedSum("k" * conv.rank, tuple(map(_phase_tile, conv.windows)), minor)
+            shifted = ShiftedSum(minor)
             if shifted.term_count(problem) <= _MOST_TERMS:
                 yield shifted
-    if (conv.batch if problem.is_kernel_gradient else conv.inputs) * conv.outputs <= 4:
+    if conv.is_kernel_gradient and conv.batch * conv.outputs <= 4:
         for minor in "gw" if conv.groups > 1 else "w":
             yield Reduction("i" * conv.rank, (0,) * conv.rank, minor)
 
@@ -117,9 +120,11 @@ def _endings(task: Task, problem: Problem) -> Iterator[Ending]:
 def _after_more_moves(task: Task, problem: Problem) -> Iterator[Form]:
     conv, rank, ranks = problem.conv, problem.conv.rank, _library_ranks(task, problem)
     phased = tuple(map(_phase_tile, conv.windows))
-    gradient = problem.is_kernel_gradient
+    gradient = problem.conv.is_kernel_gradient
     narrowest = min(conv.batch if gradient else conv.inputs, conv.outputs)
-    for count in sorted({_largest_divisor(conv.groups, features // narrowest) for features in (8, 16, 32)} - {1}):
+    for count in sorted(
+        {_largest_divisor(conv.groups, features // narrowest) for features in _feature_counts(task)} - {1}
+    ):
         merge = CrossGroups(count) if gradient else BlockDiagonal(count)
         yield Form((merge,), MatrixProduct("i" * rank, phased, "n" if gradient else "c", gradient))
         if rank in ranks:
@@ -134,6 +139,11 @@ def _after_more_moves(task: Task, problem: Problem) -> Iterator[Form]:
         yield Form(phases, LibraryConvolution("k" * rank, phased))
 
 
+def _feature_counts(task: Task) -> tuple[int, ...]:
+    """How many features a band or a merge of groups aims at."""
+    return (32,) if is_gpu(task.platform) else (8, 16, 32)
+
+
 def _library_ranks(task: Task, problem: Problem) -> range:
     # A library may choose Winograd's method or an FFT, which round even whole numbers.
     exact = task.operand_type.kind != "integer" or not is_gpu(task.platform)
@@ -142,7 +152,7 @@ def _library_ranks(task: Task, problem: Problem) -> range:
     return range(max(1, min(problem.conv.rank - 1, 2)), min(problem.conv.rank, 3 if is_gpu(task.platform) else 2) + 1)
 
 
-def _patterns(problem: Problem, kept: int) -> list[Pattern]:
+def _patterns(task: Task, problem: Problem, kept: int) -> list[Pattern]:
     """Letters and tiles that keep `kept` dimensions, and split the others between the input and the kernel."""
     conv, windows = problem.conv, problem.conv.windows
     free, patterns = conv.rank - kept, []
@@ -152,9 +162,10 @@ def _patterns(problem: Problem, kept: int) -> list[Pattern]:
         if free and conv.outputs <= 16:
             # The same, with the last free dimension moved to the end and cut into tiles.
             before = list(map(_letter_and_tile, windows, sides[:-1] + ["k"] * kept))
-            patterns += [[*before, ("i", tile)] for tile in _long_tiles(windows[-1], conv.outputs)]
+            patterns += [[*before, ("i", tile)] for tile in _long_tiles(task, windows[-1], conv.outputs)]
     # With the dilation's holes left in, there are no zeros in the kernel.
-    patterns += [[(side, 0)] * free + [("k", 0)] * kept for side in "io"]
+    if not kept:
+        patterns += [[(side, 0)] * free for side in "io"]
     usable = (
         pattern
         for pattern in patterns
@@ -174,14 +185,14 @@ def _letter_and_tile(window: Window, side: str) -> tuple[str, int]:
 
 
 def _phase_tile(window: Window) -> int:
-    return period(window) if window.input_dilation > 1 and window.taps <= window.output else 0
+    return period(window) if window.input_dilation > 1 else 0
 
 
-def _long_tiles(window: Window, outputs: int) -> list[int]:
+def _long_tiles(task: Task, window: Window, outputs: int) -> list[int]:
     if window.taps > window.output:
         tiles = [round(math.sqrt(window.output))] if window.output >= 8 else []
     else:
-        wanted = (8, 16, 32) if window.taps <= 64 else (32, 128)
+        wanted = _feature_counts(task) if window.taps <= 64 else (32, 128)
         tiles = [features // outputs for features in wanted] + [window.output] * (window.output <= 64)
     unit = period(window)
     return sorted({min(-(-tile // unit) * unit, window.output) for tile in tiles if tile > 1})
@@ -194,7 +205,7 @@ def _matrix_minors(problem: Problem, letters: str, tiles: tuple[int, ...]) -> st
         return "cn"
     last = conv.windows[-1]
     spatial = "w" if letters[-1] == "i" and (tiles[-1] > period(last) or last.taps > last.output) else "o"
-    feature, count = ("n", conv.batch) if problem.is_kernel_gradient else ("c", conv.inputs)
+    feature, count = ("n", conv.batch) if problem.conv.is_kernel_gradient else ("c", conv.inputs)
     channels_last = innermost(problem.sizes, problem.input_order) == feature
     return feature * (count >= 3) + spatial * (count < 32 or not channels_last)
 
@@ -207,7 +218,7 @@ def _kernel_flips(problem: Problem, minor: str, tiles: tuple[int, ...]) -> tuple
         return (True,)
     if minor in "cw":
         return (False,)
-    return (False, True) if problem.is_kernel_gradient else (True,)
+    return (False, True) if problem.conv.is_kernel_gradient else (True,)
 
 
 def _shift_minors(problem: Problem) -> str:

@@ -114,7 +114,7 @@ def _is_dense_2d(task: Task) -> bool:
     if task.in_loop and problem.layout() != Layout.channels_last(2):
         return False
     plain = all(w.input_dilation == 1 and not w.reversed and w.stride <= 2 for w in conv.windows)
-    features = min(conv.batch if problem.is_kernel_gradient else conv.inputs, conv.outputs)
+    features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
     small_window = math.prod(min(w.taps, w.output) for w in conv.windows) <= 49
     return plain and small_window and features >= 16 and task.operand_type.name not in ("i16", "i32", "i64")
 

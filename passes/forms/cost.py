@@ -50,7 +50,7 @@ _ANY_INTEGER = NumberType("integer", "integer", 32)
 
 def _counts(task: Task, stages: Sequence[Stage], number: NumberType, with_memory: bool) -> Iterable[tuple[str, float]]:
     if is_gpu(task.platform):
-        return cost_gpu.counts(stages, number)
+        return cost_gpu.counts(stages, task.operand_type if task.operand_type.kind == "float" else number)
     return cost_cpu.counts(stages, number, with_memory)
 
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from hlopass.dialect_utils._convolution import Convolution, Window
 from hlopass.dialect_utils._numbers import NumberType
 from hlopass.passes.forms.form import Stage
-from hlopass.passes.forms.work import Conv, Dot, Sweep
-
-Counts = Iterator[tuple[str, float]]
+from hlopass.passes.forms.work import Conv, Counts, Dot, Sweep, rounded
 
 # The C library maps fresh pages for a larger buffer on every call, and each one faults.
 _REUSED_BYTES = 32 << 20
@@ -53,6 +51,9 @@ def _sweep(sweep: Sweep) -> Counts:
     rows = sweep.elements / max(sweep.run, 1)
     yield sweep.kind, sweep.elements
     yield f"{sweep.kind}: rows", rows
+    yield f"{sweep.kind}: terms", sweep.terms
+    # LLVM often gives up vectorising a long sum.
+    yield f"{sweep.kind}: long sums", sweep.elements * min(1, max(0, sweep.terms - 24) / 48)
     yield f"{sweep.kind}: left over from vectors", rows * (sweep.run % 8)
 
 
@@ -67,8 +68,8 @@ def _dot(dot: Dot) -> Counts:
         return
     kind = "dot" + " transposed" * dot.left_transposed
     yield kind, batch * rows * depth * columns
-    yield f"{kind}: in tiles of 8", batch * rows * depth * _rounded(columns, 8)
-    yield f"{kind}: in tiles of 16", batch * _rounded(rows, 6) * depth * _rounded(columns, 16)
+    yield f"{kind}: in tiles of 8", batch * rows * depth * rounded(columns, 8)
+    yield f"{kind}: in tiles of 16", batch * rounded(rows, 6) * depth * rounded(columns, 16)
     yield f"{kind}: left", batch * rows * depth
     yield f"{kind}: right{' transposed' * dot.right_transposed}", batch * depth * columns
     yield f"{kind}: result", batch * rows * columns
@@ -78,21 +79,28 @@ def _dot(dot: Dot) -> Counts:
 
 def _convolution(op: Conv, number: NumberType) -> Counts:
     conv = _without_batch_groups(op.conv) if op.batch_grouped else op.conv
+    if all(w.taps == 1 and w.output == w.size and w.input_dilation == 1 for w in conv.windows):
+        # XLA makes these a matrix product, or a plain product.
+        rows = conv.batch * math.prod(window.size for window in conv.windows)
+        if conv.groups == 1 and conv.inputs > 1:
+            yield from _dot(Dot(1, rows, conv.inputs, conv.outputs, False, False))
+            return
+        if conv.inputs == 1:
+            yield "fill", rows * conv.groups * conv.outputs
+            return
     kind, windows = _route(conv, op.in_library_layout, number), conv.windows
-    if kind == "pointwise":
-        rows = conv.batch * math.prod(window.output for window in windows)
-        yield from _dot(Dot(1, rows, conv.inputs, conv.outputs, False, False))
-        return
     # One route multiplies each input by the whole kernel, and then scatters.
-    positions = conv.batch * conv.groups * math.prod(w.size if kind == "scattering" else w.output for w in windows)
+    scatters = kind.startswith("scattering")
+    positions = conv.batch * conv.groups * math.prod(w.size if scatters else w.output for w in windows)
     visits = positions * math.prod(window.taps for window in windows)
     patches = visits * conv.inputs
     yield kind, patches * conv.outputs
-    yield f"{kind}: in tiles", patches * _rounded(conv.outputs, 16 if kind.startswith("ynn") else 4)
+    yield f"{kind}: in tiles", patches * rounded(conv.outputs, 16 if kind.startswith("ynn") else 4)
     yield f"{kind}: patches", patches
     yield f"{kind}: ragged patches", patches * (conv.inputs % 8 != 0)
     yield f"{kind}: taps", visits
     yield f"{kind}: taps of each output", visits * conv.outputs
+    yield f"{kind}: rows of taps", visits / (windows[-1].taps if windows else 1)
     yield f"{kind}: positions", positions
     yield f"{kind}: input", math.prod(conv.input_shape)
     yield f"{kind}: kernel", math.prod(conv.kernel_shape)
@@ -102,20 +110,22 @@ def _convolution(op: Conv, number: NumberType) -> Counts:
 def _route(conv: Convolution, in_library_layout: bool, number: NumberType) -> str:
     """Which of its implementations XLA picks: YNNPACK, Eigen, or a plain loop nest."""
     windows = conv.windows
-    if conv.groups == 1 and all(w == Window(w.size, 1) for w in windows):
-        return "pointwise"
-    if not in_library_layout or not 1 <= conv.rank <= 3 or any(window.reversed for window in windows):
-        return "loop nest"
     holes = any(window.input_dilation > 1 for window in windows)
+    grouped, long = " grouped" * (conv.groups > 1), " long" * conv.is_kernel_gradient
+    loop_nest = "loop nest" + " with holes" * holes
+    if not in_library_layout or not 1 <= conv.rank <= 3 or any(window.reversed for window in windows):
+        return loop_nest
     fits = all(max(window.output, window.taps) <= window.size for window in windows)
     wide = conv.groups * max(conv.inputs, conv.outputs) > 16
     if conv.rank == 2 and fits and wide and not holes and number.name in ("f32", "f64", "i8", "complex<f32>"):
-        return "ynn" + " grouped" * (conv.groups > 1)
+        return f"ynn{grouped}{long}"
     if number.name not in ("f32", "complex<f32>"):
-        return "loop nest"
-    if holes and conv.rank <= 2 and conv.groups == 1 and all(window.stride == 1 for window in windows):
-        return "scattering"
-    return ("eigen 3-D" if conv.rank == 3 else "eigen") + " with holes" * holes
+        return loop_nest
+    if conv.rank == 3:
+        return "eigen 3-D" + (f" with holes{long}" if holes else "")
+    if holes and conv.groups == 1 and all(window.stride == 1 for window in windows):
+        return f"scattering{long}"
+    return f"eigen with holes{long}" if holes else f"eigen{grouped}{long}"
 
 
 def _without_batch_groups(conv: Convolution) -> Convolution:
@@ -125,7 +135,3 @@ def _without_batch_groups(conv: Convolution) -> Convolution:
         return replace(conv, batch=groups, groups=1, outputs=groups)
     parallel = Window(groups, groups, max(1, groups - 1), input_dilation=groups)
     return replace(conv, windows=(*conv.windows, parallel), groups=1)
-
-
-def _rounded(count: int, tile: int) -> int:
-    return -(-count // tile) * tile

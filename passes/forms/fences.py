@@ -46,14 +46,17 @@ class Fences:
                     with ir.InsertionPoint(op), op.location:
                         op.operands[0] = self._fenced(op.operands[0])
         for op in ops:
-            if isinstance(op, stablehlo.TransposeOp) and _is_worth_fencing(op.result):
-                uses = [use for use in op.result.uses if not isinstance(use.owner, func.CallOp)]
-                if uses or op.result == result:
-                    with ir.InsertionPoint.after(op), op.location:
-                        fenced = self._fenced(op.result)
-                    for use in uses:
-                        use.owner.operands[use.operand_number] = fenced
-                    result = fenced if op.result == result else result
+            value = op.results[0]
+            uses = [use for use in value.uses if not isinstance(use.owner, func.CallOp)]
+            # What is fused into a sum of slices is computed again for each of them.
+            is_shifted = sum(isinstance(use.owner, stablehlo.SliceOp) for use in uses) > 1
+            is_transposed = isinstance(op, stablehlo.TransposeOp) and (uses or value == result)
+            if (is_shifted or is_transposed) and _is_worth_fencing(_before_reshapes(value)):
+                with ir.InsertionPoint.after(op), op.location:
+                    fenced = self._fenced(value)
+                for use in uses:
+                    use.owner.operands[use.operand_number] = fenced
+                result = fenced if value == result else result
         return result
 
     def _fenced(self, value: ir.Value) -> ir.Value:

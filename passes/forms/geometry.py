@@ -2,7 +2,7 @@
 
 Each spatial dimension gets one letter:
 
-    k  keep      it stays a dimension of a convolution, or of a sum of shifted slices
+    k  keep      it stays a dimension of a convolution
     i  taps in   shifted copies of the input are stacked, so that the taps join the input features
     o  taps out  the taps join the output features, and the products are shifted and added
 
@@ -62,12 +62,12 @@ class Geometry:
         y = products
         for d in self.outs:
             y = self._fold(y, d)
-        y = y.arrange(self.tiled_result_order())
+        y = y.arrange(self._tiled_result_order())
         for d, b in self.bands.items():
             y = b.join(y, d)
         return y
 
-    def tiled_result_order(self) -> Order:
+    def _tiled_result_order(self) -> Order:
         order = self.problem.result_order
         return tuple(part for name in order for part in (name, f"b{name[1:]}") if part in self.sizes)
 
@@ -86,7 +86,7 @@ class Geometry:
             order = tuple(f"o{d}" if name == f"i{d}" else name for name in order if name != f"w{d}")
             elements, taps = self.count(order), self.sizes[f"w{d}"]
             work.append(Sweep("fold", elements * taps, run, elements * (1 + taps * (taps > 1)), taps))
-        work += rearrangement(self.sizes, order, self.tiled_result_order())
+        work += rearrangement(self.sizes, order, self._tiled_result_order())
         if any(b.tile * b.new.output != b.old.output for b in self.bands.values()):
             elements = self.count(order)
             work.append(Sweep("copy", elements, run_length(self.problem.sizes, self.problem.result_order), elements))
@@ -105,7 +105,7 @@ class Geometry:
 
     def _fold(self, products: Named, d: int) -> Named:
         window, positions, taps = self.windows[d], f"i{d}", f"w{d}"
-        length = (window.output - 1) * window.stride + 1
+        length, products = (window.output - 1) * window.stride + 1, products.reshaped()
         terms = (
             products.slice({taps: range(tap, tap + 1)})
             .view({positions: (tap * window.kernel_dilation - window.low, length, window.input_dilation)})

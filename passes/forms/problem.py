@@ -64,12 +64,6 @@ class Problem:
     def orders(self) -> tuple[Order, Order, Order]:
         return self.input_order, self.kernel_order, self.result_order
 
-    @property
-    def is_kernel_gradient(self) -> bool:
-        """Whether the window is larger than the output, as in a kernel's gradient."""
-        windows = self.conv.windows
-        return math.prod(w.taps for w in windows) > math.prod(w.output for w in windows)
-
     def changed(self, **fields: int) -> Problem:
         return Problem(replace(self.conv, **fields), *self.orders)  # type: ignore[arg-type]
 

@@ -6,104 +6,123 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils._convolution import Window
 from hlopass.dialect_utils._named import Named
 from hlopass.dialect_utils._tensor import Tensor
+from hlopass.passes.forms.band import period
 from hlopass.passes.forms.ending import Arithmetic, Ending
 from hlopass.passes.forms.geometry import Geometry
 from hlopass.passes.forms.problem import Order, Problem
-from hlopass.passes.forms.products import Product
-from hlopass.passes.forms.work import Sweep, Work, innermost, run_length
+from hlopass.passes.forms.work import Sweep, Work, innermost, rearrangement, run_length
 
 
 @dataclass(frozen=True)
-class ShiftedSum(Product):
+class ShiftedSum(Ending):
     """One multiply-add of a shifted slice for each input feature and tap, which XLA fuses into one loop.
 
+    Each phase of an input dilation has a sum of its own, over just the taps that meet an input there.
     With `minor` "o" the outputs are innermost; otherwise the result's own order is used. `terms` lists the
     (input feature, *taps) to keep, where a constant kernel is zero at the others.
     """
 
+    minor: str = "c"
     terms: tuple[tuple[int, ...], ...] | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
-        return self._describe("shifted multiply-adds" + (" of the non-zero taps" if self.terms else ""))
-
-    def adds_zeros(self, problem: Problem) -> bool:
-        return False  # It masks those of its bands.
+        which = " of the non-zero taps" if self.terms else ""
+        return f"shifted multiply-adds{which}{', outputs innermost' * (self.minor == 'o')}"
 
     def term_count(self, problem: Problem) -> int:
-        if self.terms:
-            return len(self.terms)
-        return problem.conv.inputs * math.prod(window.taps for window in self.geometry(problem).windows)
+        """How many terms are written out, the sums of no taps included."""
+        windows = problem.conv.windows
+        terms = len(self.terms) if self.terms else problem.conv.inputs * math.prod(w.taps for w in windows)
+        return max(terms, math.prod(map(period, windows)))
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
-        geometry = self.geometry(problem)
-        x_order, kernel_order, order = self._orders(geometry)
-        windows, shape = geometry.windows, geometry.shape(order)
+        windows, sizes = problem.conv.windows, self._sizes(problem)
+        x_order, order, tiled_order = self._orders(problem)
+        shape = {name: sizes[name] for name in order if name[0] != "b"}
         x = x.convert(arithmetic.sum_type.to_ir()).arrange(x_order)
-        x = x.view({f"i{d}": (-w.low, w.with_output(w.output).padded, w.input_dilation) for d, w in enumerate(windows)})
-        x = x.rename({f"i{d}": f"o{d}" for d in geometry.kept})
-        kernel = geometry.kernel(kernel.convert(x.element_type), kernel_order)
-        # One reshape serves every slice.
-        x, kernel = (Named(operand.physical()[0], operand.sizes) for operand in (x, kernel))
+        x = x.view({f"i{d}": (_first_input(w), sizes[f"i{d}"], 1) for d, w in enumerate(windows)})
+        x = x.rename({f"i{d}": f"o{d}" for d in range(len(windows))}).reshaped()
+        kernel = kernel.convert(x.element_type).arrange(self._kernel_order(problem)).reshaped()
+        terms = self.terms or list(itertools.product(range(problem.conv.inputs), *(range(w.taps) for w in windows)))
 
-        def product(term: tuple[int, ...]) -> Named:
+        def product(term: tuple[int, ...], phases: tuple[int, ...]) -> Named | None:
             shifted, weight = {"c": range(term[0], term[0] + 1)}, {"c": range(term[0], term[0] + 1)}
-            for d, (window, tap) in enumerate(zip(windows, term[1:], strict=True)):
-                start = tap * window.kernel_dilation
-                shifted[f"o{d}"] = range(start, start + window.output * window.stride, window.stride)
-                weight[f"w{d}"] = range(tap, tap + 1)
-            products = x.slice(shifted).broadcast(shape) * kernel.slice(weight).broadcast(shape)
-            return _masked(products, {f"b{d}": band.reads(term[d + 1]) for d, band in geometry.bands.items()})
+            for d, (w, tap, phase) in enumerate(zip(windows, term[1:], phases, strict=True)):
+                index, in_hole = divmod(phase * w.stride + tap * w.kernel_dilation - w.low, w.input_dilation)
+                if in_hole:
+                    return None
+                start, step = index - _first_input(w), _step(w)
+                shifted[f"o{d}"], weight[f"w{d}"] = (
+                    range(start, start + shape[f"o{d}"] * step, step),
+                    range(tap, tap + 1),
+                )
+            return x.slice(shifted).broadcast(shape) * kernel.slice(weight).broadcast(shape)
 
-        terms = self.terms or itertools.product(range(problem.conv.inputs), *(range(w.taps) for w in windows))
-        return geometry.result(functools.reduce(operator.add, map(product, terms)))
+        def stacked(phases: tuple[int, ...]) -> Named:
+            if (d := len(phases)) < len(windows):
+                return Named.stack([stacked((*phases, phase)) for phase in range(sizes[f"b{d}"])], f"b{d}", order)
+            products = [found for term in terms if (found := product(term, phases))]
+            return functools.reduce(operator.add, products) if products else Named.zeros(shape, x.element_type)
+
+        y = stacked(()).arrange(tiled_order)
+        for d, window in enumerate(windows):
+            y = y.merge((f"o{d}", f"b{d}"), f"o{d}").slice({f"o{d}": range(window.output)})
+        return y
 
     def work(self, problem: Problem) -> list[Work]:
-        geometry = self.geometry(problem)
-        x_order, kernel_order, order = self._orders(geometry)
-        work = geometry.operand_work(x_order, kernel_order)
-        padded = {**problem.sizes, **{f"i{d}": w.with_output(w.output).padded for d, w in enumerate(geometry.windows)}}
-        if padded != problem.sizes or any(window.low for window in geometry.windows):
-            elements = math.prod(padded[name] for name in x_order)
-            holes = any(window.input_dilation > 1 for window in geometry.windows)
-            work.append(Sweep("dilate" if holes else "copy", elements, run_length(padded, x_order), elements))
-        last = innermost(geometry.sizes, order) or "n"
-        strided = last[0] == "o" and geometry.windows[int(last[1:])].stride > 1
-        elements, run = geometry.count(order), geometry.sizes[last]
-        terms = self.term_count(problem)
-        kind = "strided" if strided else "stencil" if last[0] == "o" else "multiply"
-        return [
-            *work,
-            Sweep(kind, elements * terms, run, terms=terms),
-            Sweep("fill", elements, run, elements),
-            *geometry.result_work(order),
-        ]
+        windows, sizes = problem.conv.windows, self._sizes(problem)
+        x_order, order, tiled_order = self._orders(problem)
+        work = rearrangement(problem.sizes, problem.input_order, x_order)
+        work += rearrangement(problem.sizes, problem.kernel_order, self._kernel_order(problem))
+        if any(_first_input(w) or sizes[f"i{d}"] != w.size for d, w in enumerate(windows)):
+            padded = math.prod(sizes[name] for name in x_order)
+            work.append(Sweep("copy", padded, run_length(sizes, x_order), padded))
+        last, terms = innermost(sizes, order) or "n", self.term_count(problem)
+        elements, run = math.prod(sizes[name] for name in order), sizes[last]
+        kind = "multiply" if last[0] != "o" else "strided" if _step(windows[int(last[1:])]) > 1 else "stencil"
+        products = elements * terms // math.prod(window.input_dilation for window in windows)
+        work += [Sweep(kind, products, run, terms=terms), Sweep("fill", elements, run, elements)]
+        work += rearrangement(sizes, order, tiled_order)
+        if any(window.output % period(window) for window in windows):
+            work.append(Sweep("copy", elements, run_length(problem.sizes, problem.result_order), elements))
+        return work
 
-    def _orders(self, geometry: Geometry) -> tuple[Order, Order, Order]:
-        order = geometry.tiled_result_order()
-        if self.minor == "o":
-            order = ("n", "g", "f", *geometry.columns, *(f"o{d}" for d in geometry.kept))
-        x_order = ("c", *(name.replace("o", "i") for name in order if name[0] in "ngo"))
-        return x_order, ("c", *(f"w{d}" for d in geometry.kept), *(n for n in order if n[0] in "gfb")), order
+    def _sizes(self, problem: Problem) -> dict[str, int]:
+        """With `b` for the phases, `o` for the outputs of one phase, and `i` for the padded input."""
+        sizes = dict(problem.sizes)
+        for d, w in enumerate(problem.conv.windows):
+            sizes[f"b{d}"] = phases = period(w)
+            sizes[f"o{d}"] = outputs = -(-w.output // phases)
+            last = ((outputs * phases - 1) * w.stride + w.span - 1 - w.low) // w.input_dilation
+            sizes[f"i{d}"] = max(1, last - _first_input(w) + 1)
+        return sizes
+
+    def _orders(self, problem: Problem) -> tuple[Order, Order, Order]:
+        """Of the input, of the sums, and of the result with its phases apart."""
+        tiled = tuple(p for name in problem.result_order for p in ((name, f"b{name[1:]}") if name[0] == "o" else name))
+        order = tuple(sorted(tiled, key=lambda name: "ngfbo".index(name[0]))) if self.minor == "o" else tiled
+        return ("c", *(name.replace("o", "i") for name in order if name[0] in "ngo")), order, tiled
+
+    def _kernel_order(self, problem: Problem) -> Order:
+        return "c", *(f"w{d}" for d in range(problem.conv.rank)), "g", "f"
 
 
-def _masked(x: Named, keep: Mapping[str, list[bool]]) -> Named:
-    """`x`, with zeros at the indices of each axis that are not kept."""
-    for name, flags in keep.items():
-        if not all(flags):
-            numbers = Tensor(stablehlo.constant(ir.DenseElementsAttr.get(np.array(flags, np.int32))))
-            mask = Named(numbers.convert(ir.IntegerType.get_signless(1)), {name: len(flags)}).broadcast(x.sizes)
-            choices = (mask, x, Named.zeros(x.sizes, x.element_type))
-            x = Named(Tensor(stablehlo.select(*(choice.physical()[0].value for choice in choices))), x.sizes)
-    return x
+def _first_input(window: Window) -> int:
+    return -(window.low // window.input_dilation)
+
+
+def _step(window: Window) -> int:
+    """How far apart the inputs of one phase's outputs are."""
+    return period(window) * window.stride // window.input_dilation
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hlopass.dialect_utils._convolution import Convolution
@@ -58,6 +58,11 @@ class Conv(NamedTuple):
 
 
 Work = Sweep | Dot | Conv
+Counts = Iterator[tuple[str, float]]
+
+
+def rounded(count: int, tile: int) -> int:
+    return -(-count // tile) * tile
 
 
 def innermost(sizes: Mapping[str, int], order: Sequence[str]) -> str | None:
