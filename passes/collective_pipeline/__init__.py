@@ -19,6 +19,7 @@ from hlopass.passes.collective_pipeline.forward import delay
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
 from hlopass.passes.collective_pipeline.job import Job
 from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums, chlo_rule
+from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import MOVED, PARTIAL_SUM, noun
 from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, own_ops, place_of
@@ -111,6 +112,7 @@ def _rewrite(
         return False
 
     job = Job(Draft(op), run, table)
+    add_stand_ins(job, table)
     # One move can clear the way for another, as with a collective of a collective.
     done = -1
     while done != job.moves:
@@ -119,6 +121,7 @@ def _rewrite(
         for move in moves:
             job.loop.refresh()
             move(job)
+    remove_stand_ins(job, table)
     shifted = []
     for shift in shifts:
         job.loop.refresh()
@@ -127,7 +130,7 @@ def _rewrite(
         job.loop.op.attributes[PIPELINED] = ir.UnitAttr.get()
     for site in sites_of(job.loop.op):
         if site not in shifted:
-            reason = place_of(site, job.loop) or job.obstacle(site) or "; ".join(job.reasons[site])
+            reason = "; ".join(job.reasons[site]) or place_of(site, job.loop) or job.obstacle(site)
             run.left_alone(site, f"{noun(site)} stays in the loop: {reason or 'no rewrite that is on applies to it'}")
     job.close()
     return job.moves > 0

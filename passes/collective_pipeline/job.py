@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from jax.extend.mlir import ir
 
@@ -33,8 +34,10 @@ class Job:
         attributes = loop.op.attributes
         self._spent = ir.IntegerAttr(attributes[_SPENT]).value if _SPENT in attributes else 0
         self._ran_out = False
-        largest = max((site.local_bytes + site.result_bytes for site in self.sites()), default=0)
-        self._budget = run.options.memory_budget(largest)
+
+    @cached_property
+    def _budget(self) -> int:
+        return self.run.options.memory_budget(max(site.local_bytes + site.result_bytes for site in self.sites()))
 
     def sites(self) -> list[Site]:
         """The sites directly in the body that a rewrite may look at."""
@@ -75,13 +78,11 @@ class Job:
 
     def spend(self, extra_bytes: int, purpose: str) -> None:
         """Takes memory from the budget. The sites of a loop share it, as all that they add is live at once."""
-        if extra_bytes <= 0:
-            return
-        if self._spent + extra_bytes > self._budget:
+        left = max(self._budget - self._spent, 0)
+        if extra_bytes > left:
             self._ran_out = True
-            left = max(self._budget - self._spent, 0)
             raise Refusal(f"{purpose} would take {extra_bytes} bytes, and the memory limit leaves {left}")
-        self._spent += extra_bytes
+        self._spent += max(extra_bytes, 0)
 
     def decided(self, sites: Iterable[Site], outcome: str) -> None:
         """Every check has passed, and the edits begin."""

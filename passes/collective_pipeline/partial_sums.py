@@ -8,7 +8,7 @@ dimension. The rewrites move that sum as they would an all-reduce, and the parti
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jax.extend.mlir import ir
@@ -26,13 +26,15 @@ SUMMING_OPS = (stablehlo.DotGeneralOp, stablehlo.ReduceOp, stablehlo.Convolution
 
 
 @dataclass(frozen=True)
-class _Split:
+class Split:
     """`axes` lists the mesh axes of each dimension that an op sums over, by its position in `_summed(op)`."""
 
     axes: tuple[Axes, ...]
     result_shards: int
     operands: tuple[MeshSharding, ...] = ()
     obstacle: str | None = None
+    local: Callable[[ir.OpView], Tensor] | None = None
+    """Builds the partial sums of an op that only stands in for their sum."""
 
 
 class PartialSums:
@@ -40,7 +42,8 @@ class PartialSums:
 
     def __init__(self, shardings: ModuleShardings, ops: Iterable[ir.OpView]) -> None:
         self._shardings = shardings
-        self._splits: list[_Split] = []
+        self.meshes = shardings.meshes
+        self._splits: list[Split] = []
         for op, split in [(op, self._read(op)) for op in ops]:
             if split is not None:
                 self.tag(op, split)
@@ -51,7 +54,7 @@ class PartialSums:
     def __contains__(self, op: ir.OpView) -> bool:
         return bool(self) and PARTIAL_SUM in op.attributes
 
-    def tag(self, op: ir.OpView, split: _Split) -> None:
+    def tag(self, op: ir.OpView, split: Split) -> None:
         op.attributes[PARTIAL_SUM] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(self._splits))
         self._splits.append(split)
 
@@ -62,12 +65,12 @@ class PartialSums:
         return _PartialSum(op, self._split(op), self)
 
     def devices(self, mesh: Mesh) -> Devices:
-        return Devices(mesh, self._shardings.meshes, self._shardings.uses_gspmd)
+        return Devices(mesh, self.meshes, self._shardings.uses_gspmd)
 
-    def _split(self, op: ir.OpView) -> _Split:
+    def _split(self, op: ir.OpView) -> Split:
         return self._splits[op.attributes[PARTIAL_SUM].value]
 
-    def _read(self, op: ir.OpView) -> _Split | None:
+    def _read(self, op: ir.OpView) -> Split | None:
         summed = _summed(op)
         sites = self._shardings.at_call_sites(op) if summed else []
         if len(sites) != 1 or sites[0].manual:
@@ -83,7 +86,7 @@ class PartialSums:
         axes = tuple(choice.pop() if len(choice) == 1 else () for choice in choices)
         if not any(axes):
             return None
-        return _Split(axes, math.prod(result.shard_counts), operands, self._find_obstacle(op, axes, operands, result))
+        return Split(axes, math.prod(result.shard_counts), operands, self._find_obstacle(op, axes, operands, result))
 
     @staticmethod
     def _find_obstacle(
@@ -139,14 +142,13 @@ class _PartialSum(Site):
     is_reduction = True
     reducer = "stablehlo.add"
 
-    def __init__(self, op: ir.OpView, split: _Split, table: PartialSums) -> None:
+    def __init__(self, op: ir.OpView, split: Split, table: PartialSums) -> None:
         self.op = op
         self._split = split
         self._table = table
         # The dimensions to split, in the order of the first operand.
-        self._cuts = sorted(
-            ((pair, axes) for pair, axes in zip(_summed(op), split.axes, strict=True) if axes), key=lambda cut: cut[0]
-        )
+        summed = [(0,)] if split.local else _summed(op)
+        self._cuts = sorted((pair, axes) for pair, axes in zip(summed, split.axes, strict=True) if axes)
         self._counts = [count_shards(axes) for _, axes in self._cuts]
         self.local_shape = (*self._counts, *self.result.type.shape)
         self.local_elements = self.result_elements = -(-math.prod(self.result.type.shape) // split.result_shards)
@@ -155,6 +157,8 @@ class _PartialSum(Site):
         return tuple(axes for _, axes in self._cuts), self.local_shape
 
     def local(self) -> Tensor:
+        if self._split.local:
+            return self._split.local(self.op)
         if isinstance(self.op, stablehlo.ConvolutionOp):
             return self._local_convolution()
         summed = _summed(self.op)
@@ -178,7 +182,7 @@ class _PartialSum(Site):
         total = local.convert(summing_type([local.element_type])).sum(range(leading, leading + len(self._cuts)))
         # An enclosing loop may move this sum further.
         if _summed(total.value.owner):
-            self._table.tag(total.value.owner, _Split(tuple(axes for _, axes in self._cuts), self._split.result_shards))
+            self._table.tag(total.value.owner, Split(tuple(axes for _, axes in self._cuts), self._split.result_shards))
         return total.convert(local.element_type)
 
     def finish_stack(self, stack: Tensor, trips: int) -> Tensor:

@@ -127,7 +127,8 @@ def noun(op: ir.OpView) -> str:
     """What a remark calls the site at `op`."""
     if op.operation.name in COLLECTIVES:
         return "the " + short_name(op).replace("_", "-")
-    return "the all-reduce that partitioning adds here"
+    # A reshape stands in for the all-reduce of a `shard_map`.
+    return "the all-reduce" if short_name(op) == "reshape" else "the all-reduce that partitioning adds here"
 
 
 def element_bytes(element_type: ir.Type) -> int:

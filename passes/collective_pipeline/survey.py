@@ -91,7 +91,7 @@ def place_of(op: ir.OpView, loop: Loop) -> str | None:
     if any(isinstance(holder, _BRANCHES) for holder in holders):
         return "it is under a conditional, so it may not run in every trip"
     if any(isinstance(holder, sdy.ManualComputationOp) for holder in holders):
-        return "it is in a shard_map inside the loop; put the loop inside the shard_map to let it move"
+        return "only a returned sum can leave a shard_map inside the loop; put the loop inside the shard_map"
     if not holders:
         return "it is in the loop's condition"
     return "it is in a call or a region that cannot be inlined into the loop's body"

@@ -189,3 +189,41 @@ def test_complex_sums_in_nested_loops():
     xs = put(integers(2, 3, 8, 5, dtype=np.complex64) * (1 + 2j), None, None, ALL)
     assert remarks(fn, xs)[0]
     assert_same(compiled(fn, xs)(xs), fn(xs))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("axes", "kept"), [(ALL, None), ("a", "b"), ("b", "a")])
+def test_sums_that_a_shard_map_inside_the_loop_returns(axes, kept, kind):
+    def local(x):
+        return lax.pmean(x.T @ x, axes).T, -lax.psum(x, axes), lax.psum(x.sum(0), axes)
+
+    @jax.jit
+    def fn(xs):
+        def step(sums, x):
+            specs = {"in_specs": P(ALL), "out_specs": P(kept), "check_vma": False}
+            gram, stacked, bent = jax.shard_map(local, mesh=mesh(kind), **specs)(x)
+            return (sums[0] + gram, sums[1] + abs(bent)), stacked
+
+        rows = 5 * mesh().shape.get(kept, 1)
+        start = jnp.ones((rows, 5)), jnp.ones(rows)
+        if kind == AxisType.Explicit:
+            start = jax.reshard(start, NamedSharding(mesh(kind), P(kept)))
+        return lax.scan(step, start, xs)
+
+    xs = put(integers(3, 16, 5), None, ALL, kind=kind)
+    moved, (stayed,) = remarks(fn, xs)
+    assert len(moved) == 2
+    assert "`abs`" in stayed
+    executable = compiled(fn, xs)
+    assert_same(executable(xs), fn(xs))
+    assert collectives(executable)[0] == ["all-reduce"]
+    assert_stable(fn, xs, changes=True)
+
+
+def test_a_shard_map_that_sums_over_part_of_an_axis_stays():
+    def local(x):
+        return lax.psum(x, "b", axis_index_groups=[[0, 1], [2, 3]])
+
+    pairs = jax.shard_map(local, mesh=mesh(), in_specs=P("b"), out_specs=P("b"), check_vma=False)
+    fn = jax.jit(lambda xs: lax.scan(lambda total, x: (total + pairs(x), None), xs[0], xs)[0])
+    assert_stable(fn, put(integers(3, 8, 5), None, "b"), changes=False)

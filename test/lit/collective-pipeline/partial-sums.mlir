@@ -97,6 +97,38 @@ func.func @stacked_product(%first: tensor<4x6xf32> {sdy.sharding = #sdy.sharding
   return %loop#2 : tensor<5x6x6xf32>
 }
 
+// CHECK-LABEL: @a_shard_map_inside_the_loop(
+// CHECK: %[[LOOP:.+]]:3 = stablehlo.while
+// CHECK: sdy.manual_computation{{.*}} out_shardings=[<@mesh, [{"d"}, {}, {}]>]
+// CHECK-NOT: stablehlo.all_reduce
+// CHECK: (tensor<4x6xf32>) -> tensor<2x2x6xf32>
+// CHECK: stablehlo.reduce(%[[LOOP]]#2 {{.*}} dimensions = [0]
+func.func @a_shard_map_inside_the_loop(%first: tensor<4x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>}, %start: tensor<2x6xf32>) -> tensor<2x6xf32> {
+  %zero = stablehlo.constant dense<0> : tensor<i32>
+  %one = stablehlo.constant dense<1> : tensor<i32>
+  %n = stablehlo.constant dense<5> : tensor<i32>
+  %loop:3 = stablehlo.while(%i = %zero, %x = %first, %c = %start) : tensor<i32>, tensor<4x6xf32>, tensor<2x6xf32>
+  cond {
+    %go = stablehlo.compare LT, %i, %n : (tensor<i32>, tensor<i32>) -> tensor<i1>
+    stablehlo.return %go : tensor<i1>
+  } do {
+    %sum = sdy.manual_computation(%x) in_shardings=[<@mesh, [{"d"}, {}]>] out_shardings=[<@mesh, [{}, {}]>] manual_axes={"d"} (%local: tensor<2x6xf32>) {
+      // expected-remark @+1 {{runs once, after the loop}}
+      %r = "stablehlo.all_reduce"(%local) <{channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>, replica_groups = dense<[[0, 1]]> : tensor<1x2xi64>, use_global_device_ids}> ({
+      ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+        %s = stablehlo.add %a, %b : tensor<f32>
+        stablehlo.return %s : tensor<f32>
+      }) : (tensor<2x6xf32>) -> tensor<2x6xf32>
+      sdy.return %r : tensor<2x6xf32>
+    } : (tensor<4x6xf32>) -> tensor<2x6xf32>
+    %next = stablehlo.add %c, %sum : tensor<2x6xf32>
+    %y = stablehlo.multiply %x, %x : tensor<4x6xf32>
+    %j = stablehlo.add %i, %one : tensor<i32>
+    stablehlo.return %j, %y, %next : tensor<i32>, tensor<4x6xf32>, tensor<2x6xf32>
+  }
+  return %loop#2 : tensor<2x6xf32>
+}
+
 // CHECK-LABEL: @uneven_shards(
 // CHECK-NOT: batching_dims
 func.func @uneven_shards(%first: tensor<3x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>}, %start: tensor<6x6xf32>) -> tensor<6x6xf32> {
