@@ -9,7 +9,6 @@ from __future__ import annotations
 import statistics
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,6 +25,8 @@ from hlopass import _hook
 
 Function = Callable[[jax.Array], jax.Array]
 
+# hlopass-opt in one process: the peak memory of the child that it forks would leave out the pages that they share.
+_COMMAND = "import sys; from hlopass._opt.driver import run_command; sys.exit(run_command(sys.argv[1:]))"
 _MEASURE = """
 import resource, subprocess, sys
 subprocess.check_call(sys.argv[1:])
@@ -125,7 +126,7 @@ def command_cost(text: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "module.mlir")
         path.write_text(text)
-        command = [Path(sysconfig.get_path("scripts"), "hlopass-opt"), path, "--hlopass-pipeline", "-o", path]
+        command = [sys.executable, "-c", _COMMAND, path, "--hlopass-pipeline", "-o", path]
         # A child of this large process would inherit its peak memory, so a small one starts the command and reports.
         report = subprocess.check_output([sys.executable, "-c", _MEASURE, *command])
     seconds, kibibytes = map(float, report.split())

@@ -16,7 +16,7 @@ import jax
 
 from hlopass._diagnostics import InputError, Position
 from hlopass._settings import TEXT_TYPES, make_options
-from hlopass.passes.options import checked_platform
+from hlopass.passes.options import Options, checked_platform
 from hlopass.passes.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
 from hlopass.passes.registry import DEFAULT, PASSES, load_installed_plugins
 from hlopass.passes.syntax import Entry, format_value, parse_options, parse_value, split_pipeline, suggestion
@@ -67,28 +67,31 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
-    """The flags by name, with the checked `platform` and `options`. Raises `ValueError` for a wrong command line."""
+    """The flags by name, and the passes as `entries`. Raises `ValueError` for a wrong command line."""
     flags, entries = _sort_words(words)
-    parser = _parser()
-    arguments = parser.parse_args(flags)
+    return _parser().parse_args(flags, argparse.Namespace(entries=entries))
+
+
+def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
+    """Loads the plugins, and returns the platform and the options. Exits after `--help` and `--version`."""
     for path in arguments.load_pass_plugin:
         _load_plugin(path)
     if arguments.help or arguments.version:
-        print(_help(parser) if arguments.help else _versions())
+        print(_help() if arguments.help else _versions())
         raise SystemExit(0)
 
     keywords: dict[str, Any] = {name: getattr(arguments, name, False) for name in _PIPELINE_OPTIONS}
-    for index, entry in enumerate(entries):
+    passes = []
+    for entry in arguments.entries:
         if entry.name == _PIPELINE_FLAG:
             keywords |= parse_options(entry.options, _PIPELINE_OPTIONS, f"--{_PIPELINE_FLAG}")
-            entries[index] = Entry(DEFAULT)
-    arguments.platform = checked_platform(keywords.pop("platform"))
+        passes.append(DEFAULT if entry.name == _PIPELINE_FLAG else str(entry))
+    platform = checked_platform(keywords.pop("platform"))
     try:
-        arguments.options = make_options({**keywords, "passes": [str(entry) for entry in entries]})
+        return platform, make_options({**keywords, "passes": passes})
     except UnknownPassError as error:
         known = [*_SWITCHES, *_VALUES, _PIPELINE_FLAG, "pass-pipeline", *PASSES, *COMMON_NATIVE_PASSES]
         raise ValueError(f"unknown pass or flag '{error.name}'{suggestion(error.name, known)}") from None
-    return arguments
 
 
 def _sort_words(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
@@ -145,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _help(parser: argparse.ArgumentParser) -> str:
+def _help() -> str:
     load_installed_plugins()
     rows = {
         f'{_PIPELINE_FLAG}="platform=cuda fast-math ..."': "The default pipeline.",
@@ -156,7 +159,7 @@ def _help(parser: argparse.ArgumentParser) -> str:
         rows[f'{name}="{options}"' if options else name] = registered.summary
     rows[", --".join(COMMON_NATIVE_PASSES[:4]) + " ..."] = "Any pass that is built into jaxlib."
     lines = [f"  --{flag}\n{textwrap.indent(textwrap.fill(text), ' ' * 8)}" for flag, text in rows.items()]
-    return "\n".join([parser.format_help(), "passes, which run in the order given:", *lines])
+    return "\n".join([_parser().format_help(), "passes, which run in the order given:", *lines])
 
 
 def _versions() -> str:

@@ -39,9 +39,12 @@ def check_functions(before: ir.Module, after: ir.Module, platform: str, file: st
             continue
         name = function.name.value
         position = position_of(function.location, file)
-        inputs = _random_inputs(function)
-        if inputs is None or name not in ir.SymbolTable(after.operation):
-            yield Diagnostic(position, "error", f"cannot check @{name}: it must stay, and take static tensors")
+        try:
+            if name not in ir.SymbolTable(after.operation):
+                raise ValueError("the passes removed it")
+            inputs = _random_inputs(function)
+        except (ValueError, MemoryError) as error:
+            yield Diagnostic(position, "error", f"cannot check @{name}: {error}")
             continue
         names = [f"result {index}" for index in range(len(function.type.results))]
         stock = _entered_at(before, name)
@@ -55,14 +58,14 @@ def _is_private(function: ir.OpView) -> bool:
     return function.sym_visibility is not None and function.sym_visibility.value != "public"
 
 
-def _random_inputs(function: ir.OpView) -> list[np.ndarray] | None:
+def _random_inputs(function: ir.OpView) -> list[np.ndarray]:
     with function.context:
         dtypes = {dtype_to_ir_type(jnp.dtype(name)): jnp.dtype(name) for name in ["bool", *_FLOATS, *_INTEGERS]}
     generator = np.random.default_rng(0)
     inputs = []
     for kind in function.type.inputs:
         if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape or kind.element_type not in dtypes:
-            return None
+            raise ValueError(f"no input can be drawn for {kind}")
         dtype = dtypes[kind.element_type]
         if jnp.issubdtype(dtype, jnp.complexfloating):
             values = generator.standard_normal(kind.shape) + 1j * generator.standard_normal(kind.shape)

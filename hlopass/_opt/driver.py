@@ -17,7 +17,7 @@ from jax.interpreters.mlir import make_ir_context
 from hlopass import _reader
 from hlopass._diagnostics import Diagnostic, InputError, Position, from_error, from_mlir, from_remark
 from hlopass._dump import dump_observers
-from hlopass._opt.arguments import parse_arguments
+from hlopass._opt.arguments import parse_arguments, resolve_arguments
 from hlopass._opt.checking import check_functions, prepare_devices
 from hlopass._opt.expectations import mismatches
 from hlopass._opt.isolation import reading_deadline, run_isolated
@@ -32,34 +32,39 @@ _SPLIT_MARKER = "// -----"
 
 def run_command(words: Sequence[str], isolate: bool = False) -> int:
     """Runs `hlopass-opt` with the given command line, and returns its exit status."""
-    try:
+
+    def start() -> int:
         arguments = parse_arguments(words)
-    except ValueError as error:
-        print(error if isinstance(error, InputError) else f"hlopass-opt: error: {error}", file=sys.stderr)
-        return 1
-    job = _Job(arguments)
-    return _reporting(lambda: run_isolated(lambda: _reporting(job.run), job.file) if isolate else job.run())
+        file = "<stdin>" if arguments.input == "-" else arguments.input
+
+        def work() -> int:
+            return _reporting(lambda: _Job(arguments, file).run())
+
+        return run_isolated(work, file) if isolate else work()
+
+    return _reporting(start)
 
 
 def _reporting(action: Callable[[], int]) -> int:
     try:
         return action()
-    except InputError as error:
-        print(error, file=sys.stderr)
+    except (ValueError, OSError, MemoryError) as error:
+        print(error if isinstance(error, InputError) else f"hlopass-opt: error: {error}", file=sys.stderr)
         return 1
 
 
 class _Job:
-    def __init__(self, arguments: argparse.Namespace) -> None:
+    def __init__(self, arguments: argparse.Namespace, file: str) -> None:
+        if arguments.check:
+            prepare_devices()
+        self.platform, self.options = resolve_arguments(arguments)
         self.arguments = arguments
-        self.file = "<stdin>" if arguments.input == "-" else arguments.input
+        self.file = file
         self.printer = Printer(arguments)
         self.timer = Timer()
 
     def run(self) -> int:
         source = _reader.decode(self._read(), self.file)
-        if self.arguments.check:
-            prepare_devices()
         outputs = []
         failed = False
         for piece in _split(source) if self.arguments.split_input_file and isinstance(source, str) else [source]:
@@ -95,7 +100,7 @@ class _Job:
     def _transform(self, source: str | bytes, diagnostics: list[Diagnostic]) -> bytes:
         """The output for one input, empty if it fails."""
         arguments = self.arguments
-        run = Run(arguments.platform, arguments.options)
+        run = Run(self.platform, self.options)
         context = make_ir_context()
         context.allow_unregistered_dialects = arguments.allow_unregistered_dialect
 

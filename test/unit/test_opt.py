@@ -148,6 +148,8 @@ def test_check_runs_each_public_function(opt, monkeypatch):
         "<stdin>:7:1: error: @other fails the check: WRONG: result 0 differs from the reference"
     ]
     assert opt("--cse", "--check", stdin=SINES + other).status == 0
+    dynamic = opt("--check", stdin=SINES.replace("2xf32", "?xf32"))
+    assert dynamic.errors == "<stdin>:1:1: error: cannot check @main: no input can be drawn for tensor<?xf32>\n"
 
 
 def test_help_lists_the_passes_with_their_options(opt):
