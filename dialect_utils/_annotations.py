@@ -34,7 +34,7 @@ class Place:
     @property
     def anchor(self) -> ir.OpView | ir.Value:
         """What has the closest source location."""
-        blocks = self.op.regions[0].blocks if self.part == "argument" else ()
+        blocks = self.op.regions[0].blocks if self.part == "argument" else []
         return blocks[0].arguments[self.index] if len(blocks) else self.op
 
     @property

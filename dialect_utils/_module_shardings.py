@@ -75,6 +75,11 @@ class ModuleShardings:
         return self.partitions > 1
 
     @property
+    def is_known(self) -> bool:
+        """Whether propagation could run. If it could, an op with no call site is dead."""
+        return not self.is_partitioned or self._propagated.succeeded
+
+    @property
     def uses_gspmd(self) -> bool:
         """Whether the module's shardings are `mhlo.sharding` text."""
         return self._propagated.uses_gspmd

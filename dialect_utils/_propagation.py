@@ -46,7 +46,7 @@ class Propagated:
             if rule and (attribute := rule(copy)) is not None:
                 copy.attributes["sdy.sharding_rule"] = attribute
         places = list(places_with(MHLO_SHARDING, ops))
-        self.uses_gspmd = bool(places)
+        self.uses_gspmd, self.succeeded = bool(places), False
         if places and (read_meshes(module) or any(places_with(SDY_SHARDING, ops))):
             return  # Which partitioner XLA takes for a mix is its own affair.
         try:
@@ -62,6 +62,7 @@ class Propagated:
         self._meshes = read_meshes(self._clone)
         self._gspmd_manual = manual_values(ops) if places else {}
         self._collect(ops)
+        self.succeeded = True
 
     def _collect(self, ops: list[ir.OpView]) -> None:
         functions = {op.sym_name.value: op for op in _children(self._clone) if isinstance(op, func.FuncOp)}

@@ -298,6 +298,7 @@ def _assemble(found: dict) -> _sharding.Sharding:
     if subgroups and "devices" not in found:
         raise ShardingError(f"'{subgroups[0]}' needs 'devices'")
     if "devices" in found:
+        kept: list[_sharding.Kind]
         kept = ["replicated"] if "last_tile_dim_replicate" in found else found.get("last_tile_dims", ())
         sharding = _sharding.tiled(found["devices"], kept)
     elif "maximal" in found:

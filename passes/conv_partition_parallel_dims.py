@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from jax.extend.mlir import ir
@@ -12,12 +13,16 @@ from hlopass.dialect_utils._module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils._ops import find_ops
 from hlopass.dialect_utils._sharding_convert import from_mesh, to_mesh
 from hlopass.passes.forms import would_rewrite
+from hlopass.passes.forms.platforms import LIBRARY_RANK
 from hlopass.passes.partition.build import localize
 from hlopass.passes.partition.call_sites import unshare
 from hlopass.passes.partition.factors import parallel_rule
 from hlopass.passes.partition.plan import Plan, choose_plan
 from hlopass.passes.registry import register_pass
 from hlopass.passes.run import Run
+
+# Measured on 8 CPU devices: every smaller shard ran 1.3 to 1.5 times faster without groups, and larger ones varied.
+_FEW_PRODUCTS = 150_000
 
 
 @register_pass("conv-partition-parallel-dims", needs=["stablehlo.convolution"])
@@ -27,16 +32,17 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
         conv(x, k)  ->  manual region { conv(shard of x, shard of k) }
 
     A spatial dimension is parallel when output `i` reads only input `i` and one tap of its own, forwards or
-    backwards. Inside the region parallel dimensions become groups. Groups, batch and output features are cut as they
-    are sharded; a sharded ordinary dimension exchanges halos; sharded input features or taps end in an all-reduce
-    or a reduce-scatter. Uneven shards are padded. Operands that disagree are resharded the way that moves the least
-    data, and the result keeps the sharding that it had.
+    backwards. Inside the region parallel dimensions become groups, except in a tiny shard on CPU. Groups, batch and
+    output features are cut as they are sharded; a sharded ordinary dimension exchanges halos; sharded input features
+    or taps end in an all-reduce or a reduce-scatter. Uneven shards are padded. Operands that disagree are resharded
+    the way that moves the least data, and the result keeps the sharding that it had. See [sharding.md](sharding.md).
 
     A sharded convolution is rewritten if it has groups or parallel dimensions, if a spatial dimension is sharded, or
     if the later passes would rewrite one shard of it: they touch only convolutions that are local.
 
-    Left alone: a convolution whose sharding is unknown, unreduced or on meshes that do not line up, and one in a
-    region that GSPMD runs manually on only some axes.
+    Left alone: a convolution whose sharding is unknown, unreduced or on meshes that do not line up; one in a region
+    that GSPMD runs manually on only some axes; a plain dense one of at most three spatial dimensions for which more
+    than its smallest tensor would have to be resharded.
     """
     shardings = ModuleShardings(module, parallel_rule)
     if not shardings.is_partitioned:
@@ -60,7 +66,7 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
             localize(op, job.plan, devices, job.shardings)
         elif reason := next((reason for reason in found if isinstance(reason, str)), None):
             run.left_alone(op, reason)
-        elif not found or any(found):
+        elif any(found) or not shardings.is_known:
             run.left_alone(op, why_untouchable(op) or "its sharding is not known")
 
 
@@ -89,11 +95,32 @@ def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run) -> _Job | 
         return "an operand or the result is empty"
     dimensions: list[Dimensions] = [sharding.dimensions for sharding in known]
     plan = choose_plan(*read_convolution(op), dimensions)
-    # XLA gathers, miscompiles or aborts on some convolutions of each of these kinds.
-    is_spatial = any(axes and isinstance(name, int) for wanted in plan.wanted for name, axes in wanted.items())
-    if plan.conv.groups > 1 or plan.parallel or is_spatial or would_rewrite(*plan.local, op, run):
-        return _Job(plan, known[0].mesh, site.manual, dimensions)
-    return None
+    if not _is_unsafe_with_xla(plan):
+        # The pass's own halo exchange moves no more than XLA's, and often less.
+        if not plan.halos and not would_rewrite(*plan.local, op, run):
+            return None
+        sizes = [math.prod(value.type.shape) for value in (op.lhs, op.rhs, op.result)]
+        if plan.conv.rank <= LIBRARY_RANK and any(sizes[role] > min(sizes) for role in plan.resharded):
+            return "its operands and its result are sharded differently, and choosing for XLA could add a gather"
+    plan = replace(plan, keeps_parallel=_is_too_small_for_groups(plan, op, run))
+    return _Job(plan, known[0].mesh, site.manual, dimensions)
+
+
+def _is_unsafe_with_xla(plan: Plan) -> bool:
+    """Whether XLA's partitioner gathers, miscompiles or aborts on some convolutions of this kind."""
+    cut = {name for wanted in plan.wanted for name, axes in wanted.items() if axes}
+    windows = [window for index, window in enumerate(plan.conv.windows) if index in cut]
+    is_unusual = any(min(w.low, w.high) < 0 or w.input_dilation > 1 or w.reversed for w in windows)
+    return plan.conv.groups > 1 or bool(plan.parallel) or is_unusual
+
+
+def _is_too_small_for_groups(plan: Plan, op: stablehlo.ConvolutionOp, run: Run) -> bool:
+    """Whether XLA:CPU multiplies by the holes of a parallel dimension sooner than it starts a grouped convolution."""
+    if run.platform != "cpu" or plan.conv.rank > 2 or not isinstance(op.lhs.type.element_type, ir.F32Type):
+        return False
+    kept, _ = replace(plan, keeps_parallel=True).local
+    products = math.prod(kept.result_shape) * math.prod(window.taps for window in kept.windows) * kept.inputs
+    return kept.groups == 1 < plan.local[0].groups and products <= _FEW_PRODUCTS
 
 
 def _on_one_mesh(shardings: list[MeshSharding], manual: frozenset[str]) -> list[MeshSharding]:

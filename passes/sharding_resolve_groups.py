@@ -142,8 +142,8 @@ def _common_sharding(number: int, members: list[_Member], shardings: ModuleShard
         return stated[0].sharding
     results = (member.place.op.results[0] for member in members if member.place.part == "op")
     found = {shardings.sharding(value) for value in results}
-    common = found.pop() if len(found) == 1 else None
-    return common if common and common.kind == "tiled" else None
+    only = found.pop() if len(found) == 1 else None
+    return only if only and only.kind == "tiled" else None
 
 
 def _join_text(

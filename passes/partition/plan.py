@@ -21,6 +21,7 @@ INPUT, KERNEL, RESULT = range(3)
 class Plan:
     """Each device convolves one block. Along an ordinary spatial dimension the block is a share of the outputs or,
     for those in `cut_taps`, of the taps. `wanted` is how the input, the kernel and the result are sharded around it.
+    Parallel dimensions become the outer part of the groups, unless `keeps_parallel`.
     """
 
     conv: Convolution
@@ -28,6 +29,7 @@ class Plan:
     axes: Placement
     cut_taps: frozenset[int]
     wanted: tuple[Placement, ...]
+    keeps_parallel: bool = False
 
     @cached_property
     def tensors(self) -> tuple[Factored, ...]:
@@ -36,6 +38,10 @@ class Plan:
     @cached_property
     def parallel(self) -> list[int]:
         return [index for index, window in enumerate(self.conv.windows) if window.parallel()]
+
+    @cached_property
+    def as_groups(self) -> list[int]:
+        return [] if self.keeps_parallel else self.parallel
 
     @cached_property
     def halos(self) -> dict[int, Halo]:
@@ -48,7 +54,8 @@ class Plan:
     @cached_property
     def summed(self) -> Axes:
         """The axes along which devices hold parts of one sum."""
-        return tuple(axis for name in ("inputs", *sorted(self.cut_taps)) for axis in self.axes.get(name, ()))
+        names: list[Factor] = ["inputs", *sorted(self.cut_taps)]
+        return tuple(axis for name in names for axis in self.axes.get(name, ()))
 
     @cached_property
     def scattered(self) -> Placement:
@@ -78,36 +85,47 @@ class Plan:
 
     @cached_property
     def local(self) -> tuple[Convolution, Layout]:
-        """What one device computes, with the parallel dimensions as the outer part of the groups."""
+        """What one device computes, once the operands have been reversed where they run backwards or taps are cut."""
         conv = self.conv
 
         def share(name: Factor, size: int) -> int:
             return ceil_div(size, count_shards(self.axes.get(name, ())))
 
-        windows: list[Window] = [self.halos[i].window if i in self.halos else w for i, w in enumerate(conv.windows)]
+        windows = list(conv.windows)
+        for index, halo in self.halos.items():
+            windows[index] = replace(halo.window, reversed=halo.window.reversed and index not in self.cut_taps)
+        for index in self.parallel:
+            size = share(index, windows[index].size)
+            windows[index] = Window(size, size, stride=max(1, size - 1), input_dilation=size)
         local = Convolution(
-            tuple(window for index, window in enumerate(windows) if index not in self.parallel),
+            tuple(window for index, window in enumerate(windows) if index not in self.as_groups),
             share("batch", conv.batch),
-            share("groups", conv.groups) * math.prod(share(index, windows[index].size) for index in self.parallel),
+            share("groups", conv.groups) * math.prod(windows[index].size for index in self.as_groups),
             share("inputs", conv.inputs),
             share("outputs", conv.outputs),
         )
         layout = self.layout
-        if self.parallel:
+        if self.as_groups:
             # A kernel gradient's groups are batch groups everywhere else, and the libraries expect them there.
             is_gradient = any(window.taps > window.output for window in local.windows)
             layout = replace(Layout.channels_last(local.rank), batch_grouped=is_gradient)
         return local, replace(layout, batch_grouped=layout.batch_grouped and local.groups > 1)
 
-    def traffic(self) -> float:
-        """About how many elements each device receives."""
-        total = 0.0
+    @cached_property
+    def resharded(self) -> dict[int, Placement]:
+        """The tensors that must move between devices at the border of the region, and how they are cut after that."""
+        found = {}
         for role in (INPUT, KERNEL, RESULT):
             source, target = self.wanted[role], self.placement(role)
             if role == RESULT:
                 source, target = target, source
             if any(target[name][: len(axes)] != axes for name, axes in source.items()):
-                total += math.prod(self.block(role, target))
+                found[role] = target
+        return found
+
+    def traffic(self) -> float:
+        """About how many elements each device receives."""
+        total = sum(math.prod(self.block(role, target)) for role, target in self.resharded.items())
         if self.summed:
             is_scattered = sum(map(len, self.scattered.values())) == len(self.summed)
             total += math.prod(self.block(RESULT, self.cuts(RESULT))) * (1 if is_scattered else 2)

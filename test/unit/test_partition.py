@@ -2,6 +2,8 @@
 
 # ruff: noqa: F811  (tests name the imported fixture)
 import functools
+import math
+import re
 import runpy
 from pathlib import Path
 
@@ -135,6 +137,14 @@ def test_halos(window, partitioner):
     assert collectives.keys() == {"collective-permute", "all-reduce"}
 
 
+def test_a_constant_kernel(partitioner):
+    def stencil(x):
+        return layer(x, jnp.flip(np.arange(9, dtype=np.float32).reshape(3, 3, 1, 1) % 3, 0))
+
+    collectives = run(stencil, integers((2, 8, 16, 1)), on(grid(), P(None, "m", "d")))
+    assert collectives.keys() == {"collective-permute"}
+
+
 def test_two_parallel_dimensions_on_two_axes(partitioner):
     def locally_connected(x, kernel):
         return lax.conv_general_dilated(x, kernel, (3, 1), [(0, 0)] * 2, (4, 8), (1, 7), ("NHWC", "HWIO", "NHWC"))
@@ -197,6 +207,12 @@ def test_operands_on_two_meshes(partitioner):
     assert not run(function, integers((2, 8, 5, 3), (8, 3, 3, 2)), (x, kernel), (x, kernel))
 
 
+def test_resharding_onto_axes_of_two_and_three(partitioner):
+    mesh = Mesh(np.reshape(jax.devices()[:6], (3, 2)), ("three", "two"))
+    x, kernel, result = on(mesh, P(), P("two"), P(None, None, ("two", "three")))
+    run(layer, integers((4, 64, 6), (2, 1, 6)), (x, kernel), result)
+
+
 def test_a_fully_manual_region_is_left_as_it_is(partitioner):
     mapped = jax.jit(jax.shard_map(layer, mesh=line(), in_specs=(P("d"), P()), out_specs=P("d")))
     arguments = integers((8, 5, 4), (3, 2, 4))
@@ -240,7 +256,7 @@ def test_a_dense_data_parallel_layer_stays_as_it_is(partitioner):
 
 
 @pytest.mark.parametrize("kernel_spec", [P(), P(None, None, None, "d")], ids=["data parallel", "sharded weights"])
-def test_a_model_gains_no_collectives(kernel_spec, partitioner):
+def test_a_model_communicates_only_weights(kernel_spec, partitioner):
     def loss(kernels, x):
         return functools.reduce(lambda x, kernel: jnp.clip(layer(x, kernel), -1, 1), kernels, x).sum()
 
@@ -251,9 +267,11 @@ def test_a_model_gains_no_collectives(kernel_spec, partitioner):
     assert lowered.as_text() != plain.as_text()
     compiled = lowered.compile()
     assert_same(compiled(kernels, x), jax.jit(jax.grad(loss))(kernels, x))
-    ours, stock = count_collectives(compiled), count_collectives(plain.compile())
-    assert ours["all-gather"] <= stock["all-gather"]
-    assert ours == stock == {"all-reduce": 1} or kernel_spec != P()
+    if kernel_spec == P():
+        assert count_collectives(compiled) == count_collectives(plain.compile()) == {"all-reduce": 1}
+    else:
+        gathered = re.findall(r"f32\[([\d,]+)\]\S* all-gather\(", compiled.as_text())
+        assert max(math.prod(map(int, shape.split(","))) for shape in gathered) <= max(k.size for k in kernels)
 
 
 def test_leave_alone(partitioner):

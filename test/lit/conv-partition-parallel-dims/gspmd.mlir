@@ -1,4 +1,4 @@
-// RUN: hlopass-opt %s --conv-partition-parallel-dims --remarks --verify-diagnostics | FileCheck %s --implicit-check-not=sdy
+// RUN: hlopass-opt %s --platform=cuda --conv-partition-parallel-dims --remarks --verify-diagnostics | FileCheck %s --implicit-check-not=sdy
 
 module attributes {mhlo.num_partitions = 8 : i32} {
 

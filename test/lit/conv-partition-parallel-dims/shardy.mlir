@@ -1,4 +1,4 @@
-// RUN: hlopass-opt %s --conv-partition-parallel-dims --remarks --verify-diagnostics | FileCheck %s
+// RUN: hlopass-opt %s --platform=cuda --conv-partition-parallel-dims --remarks --verify-diagnostics | FileCheck %s
 
 module attributes {mhlo.num_partitions = 8 : i32} {
 sdy.mesh @mesh = <["a"=4, "b"=2]>
@@ -72,9 +72,10 @@ func.func @sums(%x: tensor<6x16x3xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"b
 // CHECK-LABEL: @constant_kernel_moves_in
 // CHECK-NOT: stablehlo.constant
 // CHECK: sdy.manual_computation(%{{[a-z0-9]+}})
-// CHECK: stablehlo.constant dense<{{.*}}> : tensor<3x1x1xf32>
+// CHECK: stablehlo.constant dense<{{.*}}> : tensor<3xf32>
 func.func @constant_kernel_moves_in(%x: tensor<1x16x1xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"a"}, {}]>}) -> tensor<1x16x1xf32> {
-  %k = stablehlo.constant dense<[[[1.0]], [[0.0]], [[-1.0]]]> : tensor<3x1x1xf32>
+  %taps = stablehlo.constant dense<[1.0, 0.0, -1.0]> : tensor<3xf32>
+  %k = stablehlo.reshape %taps : (tensor<3xf32>) -> tensor<3x1x1xf32>
   // expected-remark @+1 {{outputs of dimension 0 in 4}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {pad = [[1, 1]]} {batch_group_count = 1, feature_group_count = 1} : (tensor<1x16x1xf32>, tensor<3x1x1xf32>) -> tensor<1x16x1xf32>
   return %y : tensor<1x16x1xf32>
