@@ -30,7 +30,8 @@ def summary(found: Sequence[Measurement], expected: Sequence[float]) -> str:
     return (
         f"{right} of {pairs} pairs in the measured order; the fastest form chosen in "
         f"{sum(loss == 1 for loss in losses.values())} of {len(losses)} contests; the choice takes "
-        f"{statistics.geometric_mean(losses.values()):.2f} times the best (geometric mean), {max(losses.values()):.2f} at worst"
+        f"{statistics.geometric_mean(losses.values()):.2f} times the best (geometric mean), "
+        f"{max(losses.values()):.2f} at worst"
     )
 
 

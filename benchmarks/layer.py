@@ -73,6 +73,30 @@ class Layer:
         rng = np.random.default_rng(0)
         return [jnp.asarray(rng.standard_normal(like.shape, np.float32), like.dtype) for like in self.shapes()]
 
+    def exact_step(self, *arguments: jax.Array) -> list[np.ndarray]:
+        """`step` of a channels-last layer in float64, as a sum over the taps, with no convolution op."""
+        stride, holes = (1, self.stride) if self.transposed else (self.stride, 1)
+        sizes = self.shapes()[2].shape[1:-1]
+
+        def forward(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            x = lax.pad(x, 0.0, [(0, 0, 0), *((*edges, holes - 1) for edges in self.padding), (0, 0, 0)])
+            lengths = (self.batch, *((size - 1) * stride + 1 for size in sizes), x.shape[-1])
+
+            @jax.checkpoint
+            def add(y: jax.Array, tap: jax.Array) -> tuple[jax.Array, None]:
+                shifted = lax.dynamic_slice(x, (0, *(tap * self.dilation), 0), lengths)
+                shifted = lax.slice(shifted, [0] * x.ndim, lengths, (1, *[stride] * self.rank, 1))
+                shifted = shifted.reshape(*shifted.shape[:-1], self.groups, -1)
+                weights = kernel[tuple(tap)].reshape(kernel.shape[-2], self.groups, -1)
+                return y + jnp.einsum("...gc,cgf->...gf", shifted, weights).reshape(y.shape), None
+
+            return lax.scan(add, jnp.zeros(self.shapes()[2].shape), np.array(list(np.ndindex(self.window))))[0]
+
+        with jax.enable_x64():
+            x, kernel, cotangent = (jnp.asarray(argument, np.float64) for argument in arguments)
+            y, gradients = jax.vjp(jax.jit(forward), x, kernel)
+            return [np.asarray(result) for result in (y, *gradients(cotangent))]
+
     @property
     def flops(self) -> int:
         """Of one step, counting padding but not a transposed layer's holes."""

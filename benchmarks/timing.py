@@ -1,12 +1,16 @@
-"""Timing several functions side by side."""
+"""Compiling and timing functions, with hlopass and without."""
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+
+import hlopass
 
 
 def settle_allocator() -> None:
@@ -31,3 +35,26 @@ def shortest_times(
                 jax.block_until_ready(function())
                 own.append(time.perf_counter() - start)
     return {name: min(own) for name, own in times.items()}
+
+
+def compiled(function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> tuple[Any, float]:
+    """The executable, and the seconds that lowering and compiling took. With options, hlopass is on."""
+    # A new function object, so that no cache of JAX's serves it.
+    traced = jax.jit(lambda *args: function(*args)).trace(*arguments)
+    start = time.perf_counter()
+    with hlopass.enable(**options) if options else contextlib.nullcontext():
+        executable = traced.lower().compile()
+    return executable, time.perf_counter() - start
+
+
+def peak_bytes(executable: Any) -> int:
+    """Arguments, results and temporaries, as XLA has laid them out."""
+    memory = executable.memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+
+def is_rewritten(function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> bool:
+    traced = jax.jit(function).trace(*arguments)
+    with hlopass.enable(**options):
+        ours = traced.lower().as_text()
+    return ours != traced.lower().as_text()

@@ -8,12 +8,13 @@ from collections.abc import Callable
 import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
+from numpy.typing import DTypeLike
 
 from hlopass.dialect_utils._call_graph import CallGraph
 
 _MOST_ELEMENTS = 1 << 20
 _MOST_STEPS = 64
-_DTYPES = {
+_DTYPES: dict[str, DTypeLike] = {
     "f16": np.float16,
     "f32": np.float32,
     "f64": np.float64,

@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import merge_mlir_modules
 
 from hlopass._dump import dump_observers
-from hlopass._jax_private import rewrite
+from hlopass.dialect_utils._ops import find_named
 from hlopass.passes.options import Options
 from hlopass.passes.pipeline import Step, resolve_pipeline, run_step
 from hlopass.passes.run import Remark, Run
@@ -56,22 +56,7 @@ class Pipeline:
 
 
 def ops_present(module: ir.Module, names: Collection[str]) -> set[str]:
-    """Those of the op names that occur in `module`.
-
-    Patterns that never match find them with no call into Python for any other op, in a thirtieth of the time of a
-    walk. A walk alone would add more than 5% to the lowering of a large module.
-    """
-    found = set()
-
-    def note(op: ir.OpView, rewriter: object) -> bool:
-        found.add(op.operation.name)
-        return True  # The bindings' way to say "no match".
-
-    patterns = rewrite.RewritePatternSet(module.context)
-    for name in names:
-        patterns.add(name, note)
-    rewrite.walk_and_apply_patterns(module.operation, patterns.freeze())
-    return found
+    return {op.operation.name for op in find_named(module, names)}
 
 
 def copy_module(module: ir.Module) -> ir.Module:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from hlopass.dialect_utils._convolution import Window
 from hlopass.passes.forms.band import period
-from hlopass.passes.forms.chunks import Chunks, chunk_size
+from hlopass.passes.forms.chunks import Chunks
+from hlopass.passes.forms.cutting import indexable
 from hlopass.passes.forms.drop import is_all_zeros, trivial_dimensions
 from hlopass.passes.forms.ending import Ending, Zeros
 from hlopass.passes.forms.form import Form
@@ -42,38 +43,11 @@ def candidates(task: Task) -> list[Form]:
         moves, problem = (*moves, drop), drop.inner(problem)
     forms += [Form(moves, ending) for ending in _endings(task, problem)]
     forms += [Form((*moves, *form.moves), form.ending) for form in _after_more_moves(task, problem)]
+    if is_gpu(task.platform):
+        forms = [indexable(form, task) for form in forms]
     if task.fast_math and 1 <= problem.conv.rank <= 3 and task.operand_type.kind != "integer":
         forms.append(Form(moves, Fourier()))
     return forms
-
-
-def in_chunks(form: Form, task: Task, most_bytes: int, shrinks: float) -> Form:
-    """`form`, in loops, until a step's temporaries take `most_bytes`, or no cut `shrinks` them to that share."""
-
-    def step_bytes(form: Form) -> int:
-        return form.stages(task)[-1].kept * task.sum_type.bytes
-
-    *_, problem = form.problems(task.problem)
-    needed = step_bytes(form)
-    for axis in _axes_to_cut(form, problem, task):
-        if needed <= most_bytes:
-            break
-        if size := chunk_size(problem, axis, problem.sizes[axis] * most_bytes // needed):
-            cut = form.then(chunks := Chunks(axis, size))
-            if (after := step_bytes(cut)) <= max(shrinks * needed, most_bytes):
-                form, problem, needed = cut, chunks.inner(problem), after
-    return form
-
-
-def _axes_to_cut(form: Form, problem: Problem, task: Task) -> list[str]:
-    """Outermost first, and first those that make the tensors large."""
-    outputs, taps = ([f"{letter}{d}" for d in range(problem.conv.rank)] for letter in "ow")
-    axes = ["c", *taps, "n", *outputs] if problem.conv.is_kernel_gradient else ["n", *outputs, "c", *taps]
-    groups_outermost = isinstance(form.ending, MatrixProduct | Fourier) or problem.input_order[0] == "g"
-    axes = ["g", *axes, "f"] if groups_outermost else [*axes, "g", "f"]
-    if isinstance(form.ending, Patches) or (isinstance(form.ending, ShiftedSum) and form.ending.terms):
-        axes = [axis for axis in axes if axis[0] in "ngo"]  # The terms stand for the whole kernel.
-    return [axis for axis in axes if not {axis, f"i{axis[1:]}"} & task.sharded]
 
 
 def _keeping_shards(task: Task) -> Ending:

@@ -24,8 +24,11 @@ from hlopass.passes.forms.work import Sweep, Work, innermost, rearrangement, run
 
 
 def describe(letters: str, tiles: Sequence[int]) -> str:
-    """`ki` with a band of 16 on its second dimension is `k i16`."""
-    return " ".join(f"{letter}{tile or ''}" for letter, tile in zip(letters, tiles, strict=True))
+    """In words, such as `taps in on 0+1, band of 16 on 1`. The numbers after `on` are spatial dimensions."""
+    moves = {"taps in": [own == "i" for own in letters], "taps out": [own == "o" for own in letters]}
+    moves[f"band of {'x'.join(str(tile) for tile in tiles if tile)}"] = [tile > 0 for tile in tiles]
+    places = {move: "+".join(str(d) for d, is_used in enumerate(used) if is_used) for move, used in moves.items()}
+    return ", ".join(f"{move} on {place}" for move, place in places.items() if place)
 
 
 class Geometry:

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from hlopass.passes.forms.candidates import candidates, in_chunks
+from hlopass.passes.forms.candidates import candidates
 from hlopass.passes.forms.cost import compile_seconds, form_counts, seconds
+from hlopass.passes.forms.cutting import in_chunks
 from hlopass.passes.forms.form import Form, needs_guard
 from hlopass.passes.forms.problem import Task
 

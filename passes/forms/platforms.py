@@ -7,7 +7,7 @@ from hlopass.passes.forms.problem import Task
 
 LIBRARY_RANK = 3
 _CUDNN_TYPES = ("f16", "bf16", "f32", "f64")
-_CUDNN_ELEMENTS = 2**31
+CUDNN_ELEMENTS = 2**31
 
 
 def is_gpu(platform: str) -> bool:
@@ -34,6 +34,6 @@ def why_refused(task: Task) -> str | None:
             return f"the GPU's library has no {number.name} convolution"
     if len({window.reversed for window in problem.conv.windows}) > 1:
         return "the GPU's library cannot reverse only some dimensions of a window"
-    if max(map(problem.count, problem.orders)) >= _CUDNN_ELEMENTS:
+    if max(map(problem.count, problem.orders)) >= CUDNN_ELEMENTS:
         return "the GPU's library cannot index 2**31 elements"
     return None

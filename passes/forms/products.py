@@ -56,8 +56,8 @@ class Product(Ending):
         return Geometry(problem, self.letters, self.tiles)
 
     def _describe(self, what: str) -> str:
-        letters = f" [{describe(self.letters, self.tiles)}]" if self.letters else ""
-        return what + letters + (f", {_INNERMOST[self.minor]} innermost" if self.minor != "c" else "")
+        moves = describe(self.letters, self.tiles)
+        return what + f" ({moves})" * bool(moves) + f", {_INNERMOST[self.minor]} innermost" * (self.minor != "c")
 
     def _depth(self, geometry: Geometry) -> Order:
         return (*geometry.taps_in, "c") if self.minor == "c" else ("c", *geometry.taps_in)

@@ -150,7 +150,7 @@ def _shard_counts(op: stablehlo.ConvolutionOp, shardings: ModuleShardings) -> li
 def _sparsity(kernel: np.ndarray | None, conv: Convolution, layout: Layout) -> Sparsity | None:
     if kernel is None:
         return None
-    kernel = np.flip(kernel.transpose(layout.kernel), [d for d, window in enumerate(conv.windows) if window.reversed])
+    kernel = np.flip(kernel.transpose(layout.kernel), tuple(d for d, w in enumerate(conv.windows) if w.reversed))
     weights = np.moveaxis(kernel, -2, 0).reshape(conv.inputs, *kernel.shape[:-2], conv.groups, conv.outputs)
     used = (weights != 0).any((-2, -1))
     first = np.moveaxis(weights[..., 0, :], -1, 0)

@@ -1,5 +1,6 @@
 import io
 import os
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -56,3 +57,13 @@ def command(tmp_path):
         return Result(done.returncode, done.stdout, done.stderr.decode())
 
     return run
+
+
+@pytest.fixture
+def free_address(monkeypatch):
+    """For the coordinator of `jax.distributed`, on loopback."""
+    for name in ("http_proxy", "https_proxy", "grpc_proxy"):  # gRPC would go through one even to loopback.
+        monkeypatch.delenv(name, raising=False)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"

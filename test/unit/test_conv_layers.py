@@ -1,5 +1,7 @@
 """The kinds of layer that `conv-select-form` is for, at sizes where its cost model acts, against stock JAX."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -131,7 +133,8 @@ def test_patch_extraction_is_only_slices(numbers):
 def test_a_one_hot_kernel_in_any_order_is_only_slices():
     kernel = np.eye(18, dtype=np.float32)[[7, 0, 17, 7]].reshape(4, 2, 3, 3)
     (x,) = whole_numbers((4, 2, 60, 50))
-    assert "slices" in rewrites(fn := lambda x: lax.conv(x, kernel, (1, 1), "SAME"), x)[0]
+    fn = functools.partial(lax.conv, rhs=kernel, window_strides=(1, 1), padding="SAME")
+    assert "slices" in rewrites(fn, x)[0]
     assert_same(fn, x)
 
 

@@ -70,8 +70,14 @@ def test_a_form_that_disagrees_is_not_used(file, times, monkeypatch):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b'{"version": 1, "entr', b"\xff\x00\x01", b"[]", b'{"version": 2, "entries": {}}']
-    + [b'{"version": 1, "entries": {"k": {"form": 3, "seconds": {}}}}'],
+    [
+        b"",
+        b'{"version": 1, "entr',
+        b"\xff\x00\x01",
+        b"[]",
+        b'{"version": 2, "entries": {}}',
+        b'{"version": 1, "entries": {"k": {"form": 3, "seconds": {}}}}',
+    ],
 )
 def test_a_damaged_file_gives_a_warning_and_is_kept(file, times, content):
     file.parent.mkdir()
@@ -114,7 +120,8 @@ from benchmarks.layer import Layer
 from hlopass.passes.forms.standalone import Executable
 host = int(sys.argv[2])
 jax.config.update("jax_cpu_collectives_implementation", None)
-jax.distributed.initialize(sys.argv[1], 2, host, coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate")
+address = sys.argv[1]
+jax.distributed.initialize(address, 2, host, coordinator_bind_address=address, cluster_detection_method="deactivate")
 count = itertools.count()
 Executable.seconds = lambda *_: 1.0 if next(count) == host + 1 else 2.0
 layer = Layer(2, (16, 14), (3, 3), (16, 16), groups=16)

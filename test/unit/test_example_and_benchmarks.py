@@ -1,0 +1,35 @@
+"""The example trains, and the benchmark's three systems compute the same thing."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks import convolutions
+from benchmarks.layer import Layer
+
+
+def test_the_example_learns_and_prints_both_step_times(command, pytestconfig):
+    script = pytestconfig.rootpath / "examples" / "neighbourhood_consensus.py"
+    done = command(sys.executable, script, "--steps=30", HLOPASS_OPTIONS="strict=true")
+    assert done.status == 0, done.errors
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", done.text)]
+    assert losses[-1] < 0.6 * losses[0]
+    assert re.search(r"with hlopass: [\d.]+ ms\n.*without hlopass: [\d.]+ ms", done.text)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(2, (12, 10), (3, 3), (8, 16), stride=2, groups=4),
+        Layer(2, (6, 5), (4, 4), (3, 5), stride=2, transposed=True),
+        Layer(2, (4, 5, 3, 6), (3,) * 4, (2, 3)),
+    ],
+    ids=["strided", "transposed", "4-D"],
+)
+def test_the_benchmarks_systems_agree_with_its_reference(layer, monkeypatch):
+    monkeypatch.setattr(convolutions, "shortest_times", lambda functions, _: dict.fromkeys(functions, 1.0))
+    figures = convolutions.measure_layer(layer, {"strict": True}, peak=1.0)
+    assert {"stock JAX", "hlopass"} <= set(figures)
+    np.testing.assert_array_less([own.error for own in figures.values()], 1e-6)
