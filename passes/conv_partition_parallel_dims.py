@@ -12,6 +12,7 @@ from hlopass.dialect_utils._mesh import Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils._module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils._ops import find_ops
 from hlopass.dialect_utils._sharding_convert import from_mesh, to_mesh
+from hlopass.dialect_utils._tiles import MAX_LISTED_DEVICES
 from hlopass.passes.forms import would_rewrite
 from hlopass.passes.forms.platforms import LIBRARY_RANK
 from hlopass.passes.partition.build import localize
@@ -91,6 +92,8 @@ def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run) -> _Job | 
         return "an operand or the result is unreduced"
     if not (known := _on_one_mesh(known, site.manual)):
         return "its operands and its result are not on one mesh"
+    if known[0].mesh.size > MAX_LISTED_DEVICES:
+        return f"its mesh is past the limit of {MAX_LISTED_DEVICES} devices"
     if any(0 in value.type.shape for value in (op.lhs, op.rhs, op.result)):
         return "an operand or the result is empty"
     dimensions: list[Dimensions] = [sharding.dimensions for sharding in known]

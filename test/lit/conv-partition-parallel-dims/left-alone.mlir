@@ -69,3 +69,12 @@ func.func @dynamic(%x: tensor<?x9x8xf32>, %k: tensor<3x1x8xf32> {sdy.sharding = 
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {stride = [1]} {batch_group_count = 1, feature_group_count = 8} : (tensor<?x9x8xf32>, tensor<3x1x8xf32>) -> tensor<?x7x8xf32>
   return %y : tensor<?x7x8xf32>
 }
+
+// -----
+
+// CHECK-LABEL: @too_many_devices
+func.func @too_many_devices(%x: tensor<4x9x8xf32> {mhlo.sharding = "{devices=[1,1073741824,1]<=[1073741824]}"}, %k: tensor<3x1x8xf32>) -> tensor<4x7x8xf32> {
+  // expected-remark @+1 {{past the limit of 1048576 devices}}
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {stride = [1]} {batch_group_count = 1, feature_group_count = 8, mhlo.sharding = "{devices=[1,1073741824,1]<=[1073741824]}"} : (tensor<4x9x8xf32>, tensor<3x1x8xf32>) -> tensor<4x7x8xf32>
+  return %y : tensor<4x7x8xf32>
+}
