@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import graphlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from jax.extend.mlir import ir, passmanager
-from jax.extend.mlir.dialects import func, sdy, stablehlo
+from jax.extend.mlir.dialects import func, sdy
 
 from hlopass.dialect_utils._annotations import MHLO_SHARDING, defined_values, places_with, sdy_sharding_of, shape_of
 from hlopass.dialect_utils._calls import nested_ops
+from hlopass.dialect_utils._flatten_calls import STANDS_FOR, TAG, flatten_calls
 from hlopass.dialect_utils._gspmd import manual_values, translate_to_shardy
 from hlopass.dialect_utils._mesh import SDY_SHARDING, Mesh, MeshSharding, merge_axes, read_meshes
-from hlopass.dialect_utils._ops import find_ops, replace_op
 from hlopass.dialect_utils._sharding import Sharding
 from hlopass.dialect_utils._sharding_convert import from_mesh
 from hlopass.dialect_utils._tiles import ShardingError
 
 Rule = Callable[[ir.OpView], "ir.Attribute | None"]
-_TAG = "hlopass.id"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +36,12 @@ class Propagated:
         self._clone = module.operation.clone(ip=False)
         self._tags: dict[ir.Operation, int] = {}
         self._copies: dict[int, list[tuple[ir.OpView, _Region]]] = defaultdict(list)
+        self._stand_ins: dict[tuple[int, int], list[tuple[ir.Value, _Region]]] = defaultdict(list)
         ops = nested_ops(self._clone)
         index = ir.IntegerType.get_signless(64)
         for tag, (op, copy) in enumerate(zip(nested_ops(module), ops, strict=True)):
             self._tags[op.operation] = tag
-            copy.attributes[_TAG] = ir.IntegerAttr.get(index, tag)
+            copy.attributes[TAG] = ir.IntegerAttr.get(index, tag)
             if rule and (attribute := rule(copy)) is not None:
                 copy.attributes["sdy.sharding_rule"] = attribute
         places = list(places_with(MHLO_SHARDING, ops))
@@ -52,7 +51,7 @@ class Propagated:
         try:
             if places:
                 translate_to_shardy(self._clone, places, partitions)
-            if not _give_one_entry(self._clone):
+            if not flatten_calls(self._clone):
                 return
             self._clone.verify()
             passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(self._clone.operation)
@@ -71,8 +70,11 @@ class Propagated:
         seen = set()
         while pending:
             op, region = pending.pop()
-            if _TAG in op.attributes:
-                self._copies[op.attributes[_TAG].value].append((op, region))
+            if TAG in op.attributes:
+                self._copies[op.attributes[TAG].value].append((op, region))
+            if STANDS_FOR in op.attributes:
+                tag, number = op.attributes[STANDS_FOR]
+                self._stand_ins[tag, number].append((op.results[0], region))
             if isinstance(op, func.CallOp) and op.callee.value in functions and (op.callee.value, region) not in seen:
                 seen.add((op.callee.value, region))
                 pending.append((functions[op.callee.value], region))
@@ -91,13 +93,15 @@ class Propagated:
         return self._copies.get(self._tags.get(op.operation, -1), [])
 
     def copies_of_value(self, value: ir.Value) -> list[tuple[ir.Value, _Region]]:
-        if isinstance(value.owner, ir.Block):
-            block, number = value.owner, ir.BlockArgument(value).arg_number
-            index = list(block.owner.regions).index(block.region)
-            copies = self.copies_of(block.owner)
+        if isinstance(block := value.owner, ir.Block):
+            owner, number = block.owner, ir.BlockArgument(value).arg_number
+            index = list(owner.regions).index(block.region)
+            copies = self.copies_of(owner)
             found = [(op.regions[index].blocks[0].arguments[number], self._inside(op, at)) for op, at in copies]
         else:
-            found = [(op.results[ir.OpResult(value).result_number], at) for op, at in self.copies_of(value.owner)]
+            owner, number = value.owner, ir.OpResult(value).result_number
+            found = [(op.results[number], at) for op, at in self.copies_of(owner)]
+        found += self._stand_ins.get((self._tags.get(owner.operation, -1), number), [])
         # Where Shardy has replaced the op that defines a value, its users show what became of it.
         return found or [
             (op.operands[use.operand_number], at) for use in value.uses for op, at in self.copies_of(use.owner)
@@ -125,40 +129,6 @@ class Propagated:
             return from_mesh(sharding)
         manual = merge_axes(region.mesh.axis(name) for name, _ in region.mesh.shape if name in region.manual)
         return from_mesh(replace(sharding, mesh=region.mesh), manual)
-
-
-def _give_one_entry(module: ir.OpView) -> bool:
-    """Makes `@main` lead to every function by plain calls, or says that it cannot. Shardy aborts on anything else."""
-    for op in find_ops(module, stablehlo.CompositeOp):  # XLA partitions a composite as a call.
-        with ir.InsertionPoint(op):
-            call = func.CallOp(list(op.results.types), op.decomposition.value, list(op.operands))
-        for name in {_TAG, SDY_SHARDING}.intersection(op.attributes):
-            call.attributes[name] = op.attributes[name]
-        replace_op(op, *call.results)
-    functions = {op.sym_name.value: op for op in _children(module) if isinstance(op, func.FuncOp)}
-    callees = {name: {call.callee.value for call in find_ops(op, func.CallOp)} for name, op in functions.items()}
-    try:
-        graphlib.TopologicalSorter(callees).prepare()
-    except graphlib.CycleError:
-        return False
-    if not functions or any(len(op.body.blocks) != 1 for op in functions.values()):
-        return False
-    called = set().union(*callees.values())
-    roots = [op for name, op in functions.items() if name not in called]
-    if len(functions) == 1 or roots == [functions.get("main")]:
-        return True
-    if "main" in functions:
-        ir.SymbolTable.replace_all_symbol_uses("main", "hlopass.main", module)
-        ir.SymbolTable.set_symbol_name(functions["main"], "hlopass.main")
-    inputs, results = ([kind for root in roots for kind in getattr(root.type, part)] for part in ("inputs", "results"))
-    main = func.FuncOp("main", (inputs, results), ip=ir.InsertionPoint(module.regions[0].blocks[0]))
-    with ir.InsertionPoint(main.add_entry_block()):
-        arguments, values = iter(main.arguments), []
-        for root in roots:
-            root.attributes["sym_visibility"] = ir.StringAttr.get("private")
-            values += func.CallOp(root, [next(arguments) for _ in root.type.inputs]).results
-        func.ReturnOp(values)
-    return True
 
 
 def _children(op: ir.OpView) -> Iterator[ir.OpView]:

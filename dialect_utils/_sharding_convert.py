@@ -154,7 +154,7 @@ def from_proto(proto: Any) -> _sharding.Sharding:
     if kind == "other":
         shape, reshape = list(proto.tile_assignment_dimensions), list(proto.iota_reshape_dims)
         iota = Tiles.of_iota(shape, reshape, list(proto.iota_transpose_perm)) if reshape else None
-        subgroups = [*map(kind_of, proto.last_tile_dims), *["replicated"] * proto.replicate_on_last_tile_dim]
+        subgroups: list[Any] = [*map(kind_of, proto.last_tile_dims), *["replicated"] * proto.replicate_on_last_tile_dim]
         sharding = _sharding.tiled(iota or Tiles.of_list(shape, devices), subgroups)
     elif kind == "maximal":
         if len(devices) != 1:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import make_ir_context
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -44,6 +44,7 @@ def test_propagation_through_calls_loops_and_constraints():
     shardings = ModuleShardings(module)
     (tanh,) = find_ops(module, stablehlo.TanhOp)
     assert shardings.shard_counts(tanh.operand) == shardings.shard_counts(tanh.result) == (4, 2)
+    assert shardings.shard_counts(result_of(module, stablehlo.SineOp).owner.operand) == (4, 1)
     expected = Sharding.from_jax(lowered.compile().output_shardings, 2)
     assert (
         shardings.sharding(result_of(module, stablehlo.CosineOp))
@@ -60,6 +61,7 @@ def test_call_sites_that_differ_give_no_answer():
     shardings = ModuleShardings(module)
     assert shardings.shard_counts(result_of(module, stablehlo.SineOp)) is None
     assert shardings.shard_counts(result_of(module, stablehlo.CosineOp)) == (4, 1)
+    assert [shardings.shard_counts(call.result) for call in find_ops(module, func.CallOp)] == [(4, 1), (2, 1)]
 
 
 @pytest.mark.usefixtures("partitioner")
