@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
 import re
 import statistics
@@ -129,11 +130,12 @@ def _peak_bytes(executable: Any) -> int:
 
 
 def _median_seconds(executables: Sequence[Any], arguments: Sequence[jax.Array], seconds: float) -> list[float]:
-    """The executables take turns, so that a change in the machine's load falls on all alike."""
+    """The executables take turns, in a changing order, so that load and the allocator's state fall on all alike."""
     times: list[list[float]] = [[] for _ in executables]
+    orders = itertools.cycle(itertools.permutations(zip(executables, times, strict=True)))
     end = time.perf_counter() + seconds
-    while len(times[0]) < 7 or time.perf_counter() < end:
-        for executable, own in zip(executables, times, strict=True):
+    while len(times[0]) < 12 or time.perf_counter() < end:
+        for executable, own in next(orders):
             start = time.perf_counter()
             jax.block_until_ready(executable(*arguments))
             own.append(time.perf_counter() - start)
