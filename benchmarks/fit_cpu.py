@@ -23,6 +23,7 @@ from benchmarks.fitting import fit, report, total, write_weights
 from benchmarks.timing import settle_allocator
 from hlopass.passes.forms import cost, cost_cpu
 from hlopass.passes.forms.candidates import candidates
+from hlopass.passes.forms.cutting import in_chunks
 from hlopass.passes.forms.form import Form
 from hlopass.passes.forms.planner import plans, price
 from hlopass.passes.forms.problem import Task
@@ -36,8 +37,11 @@ SCAN_NANOSECONDS = 0.14
 def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
     """The op itself, the favourite, one of its rivals, and one of the others that is not hopeless."""
     best = plans(task)
-    others = [price(task, form) for form in candidates(task)]
+    others = [price(task, in_chunks(form, task, 12 << 20, 0.7)) for form in candidates(task)]
     others = [plan for plan in others if plan.seconds < 4 * best[0].seconds and plan.temporary_bytes < 3e8]
+    # Each kind of ending gets its turn, though matrix products are by far the most.
+    kind = rng.choice(sorted({type(plan.form.ending).__name__ for plan in others}) or [""])
+    others = [plan for plan in others if type(plan.form.ending).__name__ == kind]
     drawn = [best[0], *(group[rng.integers(len(group))] for group in (best, others) if group)]
     forms = [dataclasses.replace(plan.form, fallback=None) for plan in drawn if plan.seconds < LONGEST_SECONDS]
     return [None] * (expected_stock_seconds(task) < LONGEST_SECONDS) + list(dict.fromkeys(forms))

@@ -23,6 +23,8 @@ from hlopass.passes.forms.work import innermost
 
 # Each term of an unrolled sum adds about 3 ms to the compile time.
 _MOST_TERMS = 128
+# With several features in or out, longer sums were often not vectorised, and took ten times as long.
+_MOST_MIXED_TERMS = 36
 _MOST_TAPS_OUT = 32
 
 Pattern = tuple[str, tuple[int, ...]]
@@ -84,7 +86,7 @@ def _endings(task: Task, problem: Problem) -> Iterator[Ending]:
     if min(conv.inputs, conv.outputs) <= 4 and not problem.conv.is_kernel_gradient:
         for minor in _shift_minors(problem):
             shifted = ShiftedSum(minor)
-            if shifted.term_count(problem) <= _MOST_TERMS:
+            if shifted.term_count(problem) <= (_MOST_TERMS if conv.inputs == conv.outputs == 1 else _MOST_MIXED_TERMS):
                 yield shifted
     if conv.is_kernel_gradient and conv.batch * conv.outputs <= 4:
         for minor in "gw" if conv.groups > 1 else "w":
@@ -109,7 +111,7 @@ def _after_more_moves(task: Task, problem: Problem) -> Iterator[Form]:
             loops = tuple(Chunks(f"{'o' if w.taps > w.output else 'w'}{d}", 1) for d, w in summed)
             yield Form(loops, LibraryConvolution("i" * (rank - kept) + "k" * kept, phased))
     phases = tuple(Phases(d) for d, window in enumerate(conv.windows) if Phases.applies(window))
-    if phases and rank in ranks:
+    if phases and rank in ranks and is_gpu(task.platform):
         yield Form(phases, LibraryConvolution("k" * rank, phased))
 
 
@@ -119,6 +121,8 @@ def _feature_counts(task: Task) -> tuple[int, ...]:
 
 
 def _library_ranks(task: Task, problem: Problem) -> range:
+    if problem.conv.is_kernel_gradient and not is_gpu(task.platform):
+        return range(0)  # It took twice as long as a matrix product.
     # A library may choose Winograd's method or an FFT, which round even whole numbers.
     exact = task.operand_type.kind != "integer" or not is_gpu(task.platform)
     if not exact or not library_has_type(task.platform, task.sum_type):

@@ -85,10 +85,17 @@ def _convolution(op: Conv, number: NumberType) -> Counts:
         if conv.groups == 1 and conv.inputs > 1:
             yield from _dot(Dot(1, rows, conv.inputs, conv.outputs, False, False))
             return
-        if conv.inputs == 1:
+        if conv.inputs == 1 and 1 in (conv.groups, conv.outputs):
             yield "fill", rows * conv.groups * conv.outputs
             return
     kind, windows = _route(conv, op.in_library_layout, number), conv.windows
+    if op.conv.groups == 1 and math.prod(w.taps for w in windows) > math.prod(w.size for w in windows):
+        # XLA makes the smaller operand the kernel.
+        windows = tuple(Window(w.taps, w.size).with_output(w.output) for w in windows)
+        conv = replace(conv, windows=windows, batch=conv.outputs, outputs=conv.batch)
+        kind = kind if kind.startswith("loop nest") else "swapped" + " 3-D" * (conv.rank == 3)
+    elif conv.rank > op.conv.rank and not kind.startswith("loop nest"):
+        kind = f"eigen {conv.rank}-D for batch groups"
     # One route multiplies each input by the whole kernel, and then scatters.
     scatters = kind.startswith("scattering")
     positions = conv.batch * conv.groups * math.prod(w.size if scatters else w.output for w in windows)

@@ -92,7 +92,9 @@ class LibraryConvolution(Product):
     def work(self, problem: Problem) -> list[Work]:
         geometry = self.geometry(problem)
         x_order, kernel_order, y_order = self._axes(geometry).orders
-        product = Conv(self._convolution(geometry))
+        conv = self._convolution(geometry)
+        # XLA:CPU swaps operands that are the wrong way round, and in a loop or a branch it then misses its library.
+        product = Conv(conv, in_library_layout=all(window.taps <= window.size for window in conv.windows))
         return [*geometry.operand_work(x_order, kernel_order), product, *geometry.result_work(y_order)]
 
     def _axes(self, geometry: Geometry) -> _Axes:
