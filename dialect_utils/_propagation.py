@@ -108,6 +108,8 @@ class Propagated:
         ]
 
     def read(self, value: ir.Value) -> MeshSharding | None:
+        while not isinstance(value.owner, ir.Block) and STANDS_FOR in value.owner.attributes:
+            value = value.owner.operands[0]
         if not self._gspmd_manual.get(value, True):
             return None
         if (attribute := sdy_sharding_of(value)) is None:
