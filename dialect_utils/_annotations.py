@@ -51,7 +51,10 @@ class Place:
         attributes = self.op.attributes
         if self.part != "op":
             attributes = attributes[self._list_name][self.index] if self._list_name in attributes else ()
-        return attributes[name] if name in attributes else None  # noqa: SIM401
+        attribute = attributes[name] if name in attributes else None  # noqa: SIM401
+        # Old versions of JAX wrote an empty string for no sharding.
+        is_blank = name == MHLO_SHARDING and isinstance(attribute, ir.StringAttr) and not attribute.value_bytes
+        return None if is_blank else attribute
 
     def set(self, name: str, attribute: ir.Attribute | None) -> None:
         """None removes the attribute."""
@@ -85,7 +88,7 @@ class Place:
 def places_with(name: str, ops: list[ir.OpView]) -> Iterator[Place]:
     """The places on `ops` that have the attribute `name`."""
     for op in ops:
-        if name in op.attributes:
+        if name in op.attributes and Place(op).get(name) is not None:
             yield Place(op)
         if isinstance(op, func.FuncOp):
             places = [Place(op, "argument", index) for index in range(len(op.type.inputs))]

@@ -53,7 +53,8 @@ class Constants:
         if isinstance(value.owner, ir.Block):
             return self._argument(value, calls)
         op = value.owner
-        if isinstance(op, func.CallOp) and not (callee := self._graph.functions[op.callee.value]).is_external:
+        callee = self._graph.functions.get(op.callee.value) if isinstance(op, func.CallOp) else None
+        if callee is not None and not callee.is_external:
             returned = callee.entry_block.operations[len(callee.entry_block.operations) - 1]
             return self._evaluate(returned.operands[ir.OpResult(value).result_number], (*calls, op))
         return _apply(op, lambda: [self._evaluate(operand, calls) for operand in op.operands])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from jax.extend.mlir import ir
 
@@ -51,6 +51,25 @@ def ancestors(op: ir.OpView) -> Iterator[ir.OpView]:
     while parent is not None:
         yield parent.opview
         parent = parent.parent
+
+
+def ops_between(
+    result: ir.Value,
+    operands: Collection[ir.Value],
+    regions: Callable[[ir.OpView], Iterable[ir.Region]] = lambda op: op.regions,
+) -> list[ir.OpView]:
+    """The ops that compute `result` from `operands`, with those that the given `regions` of each return."""
+    found: dict[ir.OpView, None] = {}
+    pending = [result]
+    while pending:
+        value = pending.pop()
+        if value not in operands and not isinstance(value.owner, ir.Block) and value.owner not in found:
+            found[op := value.owner] = None
+            pending += op.operands
+            for region in regions(op):
+                *_, terminator = region.blocks[0].operations
+                pending += terminator.operands
+    return list(found)
 
 
 def is_unused(op: ir.OpView) -> bool:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils._convolution_op import why_untouchable
 from hlopass.passes.forms.choice import choose
 from hlopass.passes.forms.platforms import is_gpu, why_refused
 from hlopass.passes.forms.site import sites
@@ -25,6 +26,6 @@ def legalize_types(module: ir.Module, run: Run) -> None:
     """
     if not is_gpu(run.platform):
         return
-    for site in sites(module, run, lambda op: True, quiet=True):
+    for site in sites(module, run, lambda op: not why_untouchable(op)):
         if why_refused(site.task):
             choose(site, run).apply(site, run)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils._convolution_op import build_convolution
+from hlopass.dialect_utils._convolution_op import build_convolution, read_convolution, why_untouchable
 from hlopass.dialect_utils._named import Named
 from hlopass.passes.forms.choice import is_unplanned
 from hlopass.passes.forms.drop import Drop, is_all_zeros, trivial_dimensions
@@ -38,11 +39,10 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
     """
     if only_gains and not is_measured(run.platform):
         return
-    for site in sites(module, run, is_unplanned, absorb=False, quiet=only_gains):
+    for site in sites(module, run, _is_slow_in_xla if only_gains else is_unplanned, absorb=False):
         problem = site.task.problem
         drops = trivial_dimensions(problem)
-        gains = problem.conv.rank > LIBRARY_RANK or any(drop.into == "g" for drop in drops)
-        if not drops or (only_gains and not gains):
+        if not drops:
             continue
         if site.task.sharded:
             run.left_alone(site.op, "it is sharded, and merging dimensions could make the partitioner gather it")
@@ -52,6 +52,13 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
         else:
             run.rewrote(site.op, "; ".join(map(str, drops)))
             site.replace(_after_drops(site, problem, drops))
+
+
+def _is_slow_in_xla(op: stablehlo.ConvolutionOp) -> bool:
+    if not is_unplanned(op) or why_untouchable(op):
+        return False
+    conv, _ = read_convolution(op)
+    return conv.rank > LIBRARY_RANK or any(window.parallel() for window in conv.windows)
 
 
 def _after_drops(site: Site, problem: Problem, drops: Sequence[Drop]) -> Convolve:

@@ -85,16 +85,20 @@ def _convolution(op: Conv, number: NumberType) -> Counts:
         if conv.groups == 1 and conv.inputs > 1:
             yield from _dot(Dot(1, rows, conv.inputs, conv.outputs, False, False))
             return
-        if conv.inputs == 1 and 1 in (conv.groups, conv.outputs):
+        if conv.inputs == conv.groups == 1 or (conv.inputs == conv.outputs == conv.rank == 1):
             yield "fill", rows * conv.groups * conv.outputs
             return
     kind, windows = _route(conv, op.in_library_layout, number), conv.windows
-    if op.conv.groups == 1 and math.prod(w.taps for w in windows) > math.prod(w.size for w in windows):
+    if conv.groups == 1 and math.prod(w.taps for w in windows) > math.prod(w.size for w in windows):
         # XLA makes the smaller operand the kernel.
         windows = tuple(Window(w.taps, w.size).with_output(w.output) for w in windows)
         conv = replace(conv, windows=windows, batch=conv.outputs, outputs=conv.batch)
-        kind = kind if kind.startswith("loop nest") else "swapped" + " 3-D" * (conv.rank == 3)
-    elif conv.rank > op.conv.rank and not kind.startswith("loop nest"):
+        kind = (
+            kind
+            if kind.startswith("loop nest")
+            else "swapped" + " 3-D" * (conv.rank == 3) + " for batch groups" * op.batch_grouped
+        )
+    elif conv.rank > op.conv.rank and kind.startswith("eigen"):
         kind = f"eigen {conv.rank}-D for batch groups"
     # One route multiplies each input by the whole kernel, and then scatters.
     scatters = kind.startswith("scattering")
@@ -106,6 +110,8 @@ def _convolution(op: Conv, number: NumberType) -> Counts:
     yield f"{kind}: patches", patches
     yield f"{kind}: ragged patches", patches * (conv.inputs % 8 != 0)
     yield f"{kind}: taps", visits
+    yield f"{kind}: taps apart", visits * any(window.kernel_dilation > 1 for window in windows)
+    yield f"{kind}: taps of one feature", visits * (conv.inputs == 1)
     yield f"{kind}: taps of each output", visits * conv.outputs
     yield f"{kind}: rows of taps", visits / (windows[-1].taps if windows else 1)
     yield f"{kind}: positions", positions

@@ -17,7 +17,7 @@ from functools import cached_property
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES
+from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES, ops_between
 from hlopass.dialect_utils._tensor import Tensor
 from hlopass.passes.forms.problem import Task
 
@@ -38,7 +38,10 @@ class Fences:
 
     def add(self, result: ir.Value, operands: Collection[ir.Value]) -> ir.Value:
         """Fences the ops that compute `result` from `operands`, and returns what to use in its place."""
-        ops = _ops_between(result, operands)
+        # A guard's second branch, its fallback, seldom runs, and with no fences it compiles faster.
+        ops = ops_between(
+            result, operands, lambda op: list(op.regions)[: 1 if isinstance(op, stablehlo.IfOp) else None]
+        )
         for op in ops:
             if isinstance(op, stablehlo.GatherOp) or (isinstance(op, stablehlo.ReshapeOp) and _merges_axes(op)):
                 source = _before_reshapes(op.operands[0])
@@ -76,21 +79,6 @@ class Fences:
     @cached_property
     def _symbols(self) -> set[str]:
         return {op.sym_name.value for op in self._module.body.operations if isinstance(op, func.FuncOp)}
-
-
-def _ops_between(result: ir.Value, operands: Collection[ir.Value]) -> list[ir.OpView]:
-    found: dict[ir.OpView, None] = {}
-    pending = [result]
-    while pending:
-        value = pending.pop()
-        if value not in operands and not isinstance(value.owner, ir.Block) and value.owner not in found:
-            found[op := value.owner] = None
-            pending += op.operands
-            # The second branch is a guard's fallback. It seldom runs, and with no fences it compiles faster.
-            for region in list(op.regions)[: 1 if isinstance(op, stablehlo.IfOp) else None]:
-                *_, terminator = region.blocks[0].operations
-                pending += terminator.operands
-    return list(found)
 
 
 def _before_reshapes(value: ir.Value) -> ir.Value:

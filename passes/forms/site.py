@@ -17,7 +17,7 @@ from hlopass.dialect_utils._convolution_op import Layout, read_convolution, why_
 from hlopass.dialect_utils._module_shardings import ModuleShardings
 from hlopass.dialect_utils._named import Named
 from hlopass.dialect_utils._numbers import NumberType
-from hlopass.dialect_utils._ops import find_ops, is_unused, replace_op
+from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES, find_ops, is_unused, ops_between, replace_op
 from hlopass.dialect_utils._tensor import Tensor
 from hlopass.passes.forms.fences import Fences, needs_fences
 from hlopass.passes.forms.form import Form
@@ -55,6 +55,10 @@ class Site:
             x = Named(Tensor(source), problem.shape(problem.input_order))
             kernel = Named(Tensor(op.rhs), problem.shape(problem.kernel_order))
             y = build(x, kernel).arrange(problem.result_order).source.reshape(last.result.type.shape)
+            if FRONTEND_ATTRIBUTES in op.attributes:
+                # JAX would have put the user's XLA metadata on each of these ops.
+                for new in ops_between(y.value, (source, op.rhs)):
+                    new.attributes[FRONTEND_ATTRIBUTES] = op.attributes[FRONTEND_ATTRIBUTES]
             if fenced:
                 y = Tensor(self.fences.add(y.value, (source, op.rhs)))
             for name in _SHARDING_ATTRIBUTES:
@@ -77,11 +81,10 @@ def sites(
     run: Run,
     wanted: Callable[[stablehlo.ConvolutionOp], bool],
     absorb: bool = True,
-    quiet: bool = False,
 ) -> Iterator[Site]:
     """The wanted convolutions, each read just before it is handed out, with its neighbours if `absorb`.
 
-    One that may not be rewritten is not handed out. It gets a remark, unless `quiet`.
+    One that may not be rewritten is not handed out. It gets a remark.
     """
     ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if wanted(op)]
     shardings, calls = ModuleShardings(module, parallel_rule), CallGraph(module)
@@ -90,8 +93,7 @@ def sites(
     cuts = [_shard_counts(op, shardings) for op in ops]
     for op, counts in zip(ops, cuts, strict=True):
         if reason := why_untouchable(op) or _why_types_differ(op):
-            if not quiet:
-                run.left_alone(op, reason)
+            run.left_alone(op, reason)
             continue
         conv, layout = read_convolution(op)
         before, after = list[ir.OpView](), list[ir.OpView]()
@@ -139,6 +141,8 @@ def _shard_counts(op: stablehlo.ConvolutionOp, shardings: ModuleShardings) -> li
         return None
     values = (op.lhs, op.rhs, op.result)
     known = [site.operands + site.results for site in shardings.at_call_sites(op)]
+    if not known and shardings.is_known:
+        return None  # It is dead.
     if not known or any(sharding is None for site in known for sharding in site):
         # Nothing is known, so assume the usual: the batch, which is the features of a kernel gradient.
         _, layout = read_convolution(op)

@@ -38,3 +38,10 @@ module attributes {mhlo.num_partitions = 4 : i32} {
   // expected-error @+1 {{it uses device 7, but there are only 4 devices}}
   sdy.mesh @one = <[], device_ids=[7]>
 }
+
+// -----
+
+// Old versions of JAX wrote this for an argument with no sharding, and XLA takes it.
+func.func @empty_text(%x: tensor<4xf32> {mhlo.sharding = ""}) -> tensor<4xf32> {
+  return %x : tensor<4xf32>
+}

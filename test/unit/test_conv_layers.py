@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 from conv_checks import convolutions, highest_rank, lower, rewrites, rewritten, whole_numbers
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
 from benchmarks.layer import GPU_LAYERS_4D, Layer
+from hlopass.dialect_utils import find_ops
 
 LAYERS = {
     "depthwise": Layer(2, (20, 18), (5, 5), (32, 32), groups=32),
@@ -157,3 +160,19 @@ def test_full_size_4d_layers_are_lowered_for_cudnn(name):
 @pytest.mark.parametrize("name", ["depthwise", "4-D"])
 def test_nothing_is_rewritten_for_tpu(name):
     assert not rewrites(LAYERS[name].step, *LAYERS[name].shapes(), platform="tpu")
+
+
+def test_the_result_of_one_rewritten_op_is_the_kernel_of_the_next():
+    layer = LAYERS["3-D stem"]
+    assert_same(lambda x, kernel, _: layer.step(x, kernel, layer.forward(x, jnp.flip(kernel))), *arguments(layer))
+
+
+def test_the_users_xla_metadata_is_kept():
+    def fn(x, kernel):
+        with set_xla_metadata(tag="mine"):
+            return LAYERS["3-D"].forward(x, kernel)
+
+    args = arguments(LAYERS["3-D"])[:2]
+    products = find_ops(lower(fn, *args).compiler_ir(), stablehlo.ConvolutionOp, stablehlo.DotGeneralOp)
+    assert products and all("mine" in str(op.attributes["mhlo.frontend_attributes"]) for op in products)
+    assert_same(fn, *args)

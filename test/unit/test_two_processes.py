@@ -1,7 +1,6 @@
 """Two real processes, joined by `jax.distributed` over loopback, run one partitioned program."""
 
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -46,17 +45,12 @@ print(json.dumps(digests))
 """
 
 
-def test_two_processes_build_the_same_module_and_get_the_unsharded_result(monkeypatch):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    for name in ("http_proxy", "https_proxy", "grpc_proxy"):  # gRPC would go through one even to loopback.
-        monkeypatch.delenv(name, raising=False)
+def test_two_processes_build_the_same_module_and_get_the_unsharded_result(monkeypatch, free_address):
     hosts = []
     try:
         for index in "01":
             monkeypatch.setenv("PYTHONHASHSEED", index)
-            words = [sys.executable, "-c", HOST, address, index, *NAMES]
+            words = [sys.executable, "-c", HOST, free_address, index, *NAMES]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             hosts.append(subprocess.Popen(words, cwd=Path(__file__).parents[2], text=True, **pipes))
         outputs = [host.communicate(timeout=240) for host in hosts]
