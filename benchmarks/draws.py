@@ -14,12 +14,18 @@ from hlopass.passes.forms.site import sites
 from hlopass.passes.run import Run
 
 
-def tasks_of(layer: Layer, platform: str = "cpu") -> list[Task]:
-    """The output, the input gradient and the kernel gradient, as JAX writes them."""
+def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 0, 0)) -> list[Task]:
+    """The output, the input gradient and the kernel gradient, as JAX writes them.
+
+    `mapped` gives, for each argument of the step, the size of an axis to `vmap` over, or 0 for none.
+    """
+    step = jax.vmap(layer.step, tuple(0 if size else None for size in mapped)) if any(mapped) else layer.step
+    pairs = zip(mapped, layer.shapes(), strict=True)
+    shapes = [jax.ShapeDtypeStruct((size,) * bool(size) + like.shape, like.dtype) for size, like in pairs]
     tasks = []
     for index in range(3):
         with jax.enable_x64(layer.dtype == "float64"):
-            module = jax.jit(lambda *args, index=index: layer.step(*args)[index]).lower(*layer.shapes()).compiler_ir()
+            module = jax.jit(lambda *args, index=index: step(*args)[index]).lower(*shapes).compiler_ir()
         with module.context:
             (site,) = sites(module, Run(platform), lambda op: True)
         tasks.append(site.task)

@@ -29,9 +29,21 @@ from hlopass.passes.forms.planner import plans, price
 from hlopass.passes.forms.problem import Task
 from hlopass.passes.forms.standalone import Executable, module_text, operand_shapes
 
+MIX = 0.7, 0.15, 0.15
 LONGEST_SECONDS = 0.4
 # For each element of the sum that a guard takes, which is measured apart: `jnp.sum` of 3.6 million floats.
 SCAN_NANOSECONDS = 0.14
+
+
+def draw_task(rng: np.random.Generator) -> Task:
+    """One op of a layer's step. Some are of an ensemble, or are the gradients of single examples."""
+    layer, kind = draw_layer(rng), rng.choice(["plain", "ensemble", "examples"], p=MIX)
+    if kind == "plain" or layer.batch == 1:
+        return tasks_of(layer)[rng.choice(3, p=(0.3, 0.3, 0.4))]
+    if kind == "examples":
+        return tasks_of(dataclasses.replace(layer, batch=1), mapped=(layer.batch, 0, layer.batch))[2]
+    members = int(rng.integers(2, layer.batch + 1))
+    return tasks_of(dataclasses.replace(layer, batch=layer.batch // members), mapped=(members,) * 3)[rng.integers(3)]
 
 
 def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
@@ -52,7 +64,7 @@ def measure(path: Path, seed: int, minutes: float) -> None:
     settle_allocator()
     with path.open("ab") as file:
         while time.time() < deadline:
-            task = tasks_of(draw_layer(rng))[rng.choice(3, p=(0.3, 0.3, 0.4))]
+            task = draw_task(rng)
             # With fast_math there is no guard to compile, and the FFT is among the forms.
             task = dataclasses.replace(task, in_loop=rng.random() < 0.1, fast_math=True)
             x, kernel = (jax.device_put(rng.random(shape, np.float32)) for shape in operand_shapes(task))

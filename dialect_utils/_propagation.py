@@ -42,7 +42,7 @@ class Propagated:
         for tag, (op, copy) in enumerate(zip(nested_ops(module), ops, strict=True)):
             self._tags[op.operation] = tag
             copy.attributes[TAG] = ir.IntegerAttr.get(index, tag)
-            if rule and (attribute := rule(copy)) is not None:
+            if (attribute := (rule and rule(copy)) or _chlo_rule(copy)) is not None:
                 copy.attributes["sdy.sharding_rule"] = attribute
         places = list(places_with(MHLO_SHARDING, ops))
         self.uses_gspmd, self.succeeded = bool(places), False
@@ -131,6 +131,17 @@ class Propagated:
             return from_mesh(sharding)
         manual = merge_axes(region.mesh.axis(name) for name, _ in region.mesh.shape if name in region.manual)
         return from_mesh(replace(sharding, mesh=region.mesh), manual)
+
+
+def _chlo_rule(op: ir.OpView) -> ir.Attribute | None:
+    """Carries shardings through `jnp.square`, `erf` and their like, which XLA expands before Shardy sees them."""
+    if not op.operation.name.startswith("chlo.") or len(op.operands) != 1 or len(op.results) != 1:
+        return None
+    kind = op.results[0].type
+    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape or kind != op.operands[0].type:
+        return None
+    same = sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([axis]) for axis in range(kind.rank)])
+    return sdy.OpShardingRuleAttr.get(kind.shape, [same], [same])
 
 
 def _children(op: ir.OpView) -> Iterator[ir.OpView]:

@@ -11,6 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils._calls import nested_ops
 from hlopass.dialect_utils._collective import COLLECTIVES
 from hlopass.dialect_utils._module_shardings import ModuleShardings
+from hlopass.dialect_utils._ops import find_named
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
 from hlopass.passes.collective_pipeline.backward import issue_early
 from hlopass.passes.collective_pipeline.combine import combine_collectives
@@ -18,7 +19,7 @@ from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.forward import delay
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
 from hlopass.passes.collective_pipeline.job import Job
-from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums, chlo_rule
+from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums
 from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import MOVED, PARTIAL_SUM, noun
@@ -73,7 +74,9 @@ def collective_pipeline(
     moves += [partial(sink_collectives, most_bytes=sink_bytes)] if sink else []
     shifts = [shift for shift, is_on in ((delay, forward), (issue_early, backward)) if is_on]
 
-    shardings = ModuleShardings(module, chlo_rule)
+    if not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
+        return
+    shardings = ModuleShardings(module)
     foresees = partial_sums and (accumulate or sink) and shardings.is_partitioned
     survey = Survey(module)
     automatic = [loop for loop in survey.loops if foresees and not survey.is_manual(loop)]

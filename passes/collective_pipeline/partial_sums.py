@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy, stablehlo
+from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils._collective import reducer
@@ -104,17 +104,6 @@ class PartialSums:
         ):
             return "the convolution is sharded along other dimensions too"
         return None
-
-
-def chlo_rule(op: ir.OpView) -> ir.Attribute | None:
-    """Carries shardings through `jnp.square`, `erf` and their like, which XLA expands before Shardy sees them."""
-    if not op.operation.name.startswith("chlo.") or len(op.operands) != 1 or len(op.results) != 1:
-        return None
-    kind = op.results[0].type
-    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape or kind != op.operands[0].type:
-        return None
-    same = sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([axis]) for axis in range(kind.rank)])
-    return sdy.OpShardingRuleAttr.get(kind.shape, [same], [same])
 
 
 def _summed(op: ir.OpView) -> list[tuple[int, ...]]:

@@ -93,11 +93,8 @@ def _convolution(op: Conv, number: NumberType) -> Counts:
         # XLA makes the smaller operand the kernel.
         windows = tuple(Window(w.taps, w.size).with_output(w.output) for w in windows)
         conv = replace(conv, windows=windows, batch=conv.outputs, outputs=conv.batch)
-        kind = (
-            kind
-            if kind.startswith("loop nest")
-            else "swapped" + " 3-D" * (conv.rank == 3) + " for batch groups" * op.batch_grouped
-        )
+        if not kind.startswith("loop nest"):
+            kind = "swapped" + " 3-D" * (conv.rank == 3) + " for batch groups" * op.batch_grouped
     elif conv.rank > op.conv.rank and kind.startswith("eigen"):
         kind = f"eigen {conv.rank}-D for batch groups"
     # One route multiplies each input by the whole kernel, and then scatters.

@@ -38,10 +38,7 @@ class Fences:
 
     def add(self, result: ir.Value, operands: Collection[ir.Value]) -> ir.Value:
         """Fences the ops that compute `result` from `operands`, and returns what to use in its place."""
-        # A guard's second branch, its fallback, seldom runs, and with no fences it compiles faster.
-        ops = ops_between(
-            result, operands, lambda op: list(op.regions)[: 1 if isinstance(op, stablehlo.IfOp) else None]
-        )
+        ops = ops_between(result, operands, _usual_regions)
         for op in ops:
             if isinstance(op, stablehlo.GatherOp) or (isinstance(op, stablehlo.ReshapeOp) and _merges_axes(op)):
                 source = _before_reshapes(op.operands[0])
@@ -79,6 +76,11 @@ class Fences:
     @cached_property
     def _symbols(self) -> set[str]:
         return {op.sym_name.value for op in self._module.body.operations if isinstance(op, func.FuncOp)}
+
+
+def _usual_regions(op: ir.OpView) -> list[ir.Region]:
+    """A guard's second branch, its fallback, seldom runs, and with no fences it compiles faster."""
+    return [op.true_branch] if isinstance(op, stablehlo.IfOp) else list(op.regions)
 
 
 def _before_reshapes(value: ir.Value) -> ir.Value:

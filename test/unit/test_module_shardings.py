@@ -86,6 +86,11 @@ def test_propagation_enters_a_composite():
     assert ModuleShardings(module).shard_counts(result_of(module, stablehlo.SineOp)) == (4, 1)
 
 
+def test_propagation_passes_the_ops_that_xla_expands_first():
+    module = lower(lambda x: jnp.cos(lax.erfc(jnp.square(x))), P("a")).compiler_ir()
+    assert ModuleShardings(module).shard_counts(result_of(module, stablehlo.CosineOp)) == (4, 1)
+
+
 def test_one_device():
     module = jax.jit(jnp.sin).lower(np.ones((2, 3), np.float32)).compiler_ir()
     shardings = ModuleShardings(module)
