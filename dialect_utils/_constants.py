@@ -97,7 +97,7 @@ def _apply(op: ir.OpView, operands: Callable[[], list[np.ndarray]]) -> np.ndarra
         case "broadcast_in_dim":
             axes = list(op.broadcast_dimensions)
             x = operands()[0].transpose(np.argsort(axes))
-            return np.broadcast_to(np.expand_dims(x, [a for a in range(len(shape)) if a not in axes]), shape)
+            return np.broadcast_to(np.expand_dims(x, tuple(a for a in range(len(shape)) if a not in axes)), shape)
         case "add" if isinstance(element_type, ir.IntegerType):
             return np.add(*operands())
         case "compare" if stablehlo.ComparisonDirectionAttr(op.comparison_direction).value == "EQ":

@@ -10,8 +10,8 @@ from hlopass.dialect_utils._convolution import Window
 from hlopass.passes.forms.band import period
 from hlopass.passes.forms.chunks import Chunks
 from hlopass.passes.forms.cutting import indexable
-from hlopass.passes.forms.drop import is_all_zeros, trivial_dimensions
-from hlopass.passes.forms.ending import Ending, Zeros
+from hlopass.passes.forms.drop import trivial_dimensions
+from hlopass.passes.forms.ending import Ending
 from hlopass.passes.forms.form import Form
 from hlopass.passes.forms.fourier import Fourier
 from hlopass.passes.forms.moves import BlockDiagonal, CrossGroups, Move, Phases, Unreverse
@@ -31,10 +31,8 @@ Pattern = tuple[str, tuple[int, ...]]
 
 
 def candidates(task: Task) -> list[Form]:
-    """Forms for the task, not yet cut into chunks. One at least adds no zeros."""
+    """Forms for a task that reads some input, not yet cut into chunks. One at least adds no zeros."""
     problem = task.problem
-    if is_all_zeros(problem):
-        return [Form((), Zeros())]
     moves: tuple[Move, ...] = (Unreverse(),) if any(window.reversed for window in problem.conv.windows) else ()
     if task.sharded:
         return [Form(moves, _keeping_shards(task))]

@@ -11,9 +11,11 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils._convolution import Convolution
 from hlopass.dialect_utils._convolution_op import Layout
+from hlopass.dialect_utils._numbers import F32
 from hlopass.passes.forms.cost import seconds, stock_counts
 from hlopass.passes.forms.cost_gpu import has_measured_gain
 from hlopass.passes.forms.drop import is_all_zeros
+from hlopass.passes.forms.ending import Zeros
 from hlopass.passes.forms.form import Form
 from hlopass.passes.forms.fourier import Fourier
 from hlopass.passes.forms.planner import plans
@@ -81,8 +83,10 @@ def by_model(task: Task) -> Choice:
     required = must_change(task)
     if not required and (reason := _why_not_worth_planning(task)):
         return Choice(None, reason)
+    if is_all_zeros(task.problem):
+        return Choice(Form((), Zeros()), str(Zeros()))
     best, stock = plans(task)[0], seconds(task, stock_counts(task))
-    gain = stock / best.seconds if best.seconds else None
+    gain = stock / max(best.seconds, 1e-9)
     message = f"{best.form}{_hint(task, min(stock, best.seconds))}"
     if best.temporary_bytes > task.memory_limit:
         excess = f"no form is within the memory limit: the leanest may take {best.temporary_bytes} bytes"
@@ -90,7 +94,7 @@ def by_model(task: Task) -> Choice:
     if required:
         # What a GPU cannot run has no time to compare with.
         return Choice(best.form, message, None if is_gpu(task.platform) else gain)
-    if gain is not None and (gain < _LEAST_GAIN or stock - best.seconds < _LEAST_SECONDS):
+    if gain < _LEAST_GAIN or stock - best.seconds < _LEAST_SECONDS:
         return Choice(None, f"no form is expected to be clearly faster{_hint(task, stock)}")
     return Choice(best.form, message, gain)
 
@@ -108,15 +112,16 @@ def _why_not_worth_planning(task: Task) -> str | None:
 
 
 def _is_dense_2d(task: Task) -> bool:
-    problem, conv = task.problem, task.problem.conv
+    conv = task.problem.conv
     if conv.rank != 2 or conv.groups > 1 or task.as_written or task.sparsity:
         return False
-    if task.in_loop and problem.layout() != Layout.channels_last(2):
-        return False
-    plain = all(w.input_dilation == 1 and not w.reversed and w.stride <= 2 for w in conv.windows)
+    plain = all(w.input_dilation == 1 and w.stride <= 2 for w in conv.windows)
     features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
     small_window = math.prod(min(w.taps, w.output) for w in conv.windows) <= 49
-    return plain and small_window and features >= 16 and task.operand_type.name not in ("i16", "i32", "i64")
+    # Int8 is left alone wherever float32 is.
+    as_typed = replace(task, operand_type=F32, result_type=F32) if task.operand_type.name == "i8" else task
+    in_library = not any(name.startswith("loop nest") for name, _ in stock_counts(as_typed))
+    return plain and small_window and features >= 16 and in_library
 
 
 def _hint(task: Task, expected: float) -> str:

@@ -48,7 +48,7 @@ def compile_counts(stages: Sequence[Stage]) -> Counts:
 
 
 def _sweep(sweep: Sweep) -> Counts:
-    rows = sweep.elements / max(sweep.run, 1)
+    rows = sweep.elements / sweep.run
     yield sweep.kind, sweep.elements
     yield f"{sweep.kind}: rows", rows
     yield f"{sweep.kind}: terms", sweep.terms
@@ -127,7 +127,13 @@ def _route(conv: Convolution, in_library_layout: bool, number: NumberType) -> st
         return loop_nest
     fits = all(max(window.output, window.taps) <= window.size for window in windows)
     wide = conv.groups * max(conv.inputs, conv.outputs) > 16
-    if conv.rank == 2 and fits and wide and not holes and number.name in ("f32", "f64", "i8", "complex<f32>"):
+    if (
+        conv.rank == 2
+        and fits
+        and wide
+        and not holes
+        and number.name in ("f32", "f64", "i8", "complex<f32>", "complex<f64>")
+    ):
         return f"ynn{grouped}{long}"
     if number.name not in ("f32", "complex<f32>"):
         return loop_nest

@@ -10,6 +10,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import dtype_to_ir_type
@@ -131,18 +132,5 @@ def _agree(y: np.ndarray, expected: np.ndarray, task: Task) -> bool:
 
 
 def _dtype(element_type: ir.Type) -> np.dtype:
-    names = [
-        "float32",
-        "bfloat16",
-        "float16",
-        "float64",
-        "complex64",
-        "complex128",
-        "bool",
-        "int4",
-        "uint4",
-        "float8_e4m3fn",
-        "float8_e5m2",
-    ]
-    names += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-    return next(dtype for dtype in map(np.dtype, names) if dtype_to_ir_type(dtype) == element_type)
+    scalars = (value for value in vars(jnp).values() if isinstance(value, type(jnp.float32)))
+    return next(dtype for dtype in map(np.dtype, scalars) if dtype_to_ir_type(dtype) == element_type)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import warnings
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 _VERSION = 1
 
@@ -31,8 +32,7 @@ def store(key: str, entry: Entry, replacing: Entry | None) -> Entry:
     file = path().resolve()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with file.with_name(f"{file.name}.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(f"{file}.lock"):
             if (entries := _read(file)) is not None:
                 if entries.get(key, replacing) != replacing:
                     return entries[key]

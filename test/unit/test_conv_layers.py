@@ -10,6 +10,8 @@ from conv_checks import convolutions, highest_rank, lower, rewrites, rewritten, 
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.mlir.dialects import stablehlo
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import hlopass
 from benchmarks.layer import GPU_LAYERS_4D, Layer
@@ -176,3 +178,17 @@ def test_the_users_xla_metadata_is_kept():
     products = find_ops(lower(fn, *args).compiler_ir(), stablehlo.ConvolutionOp, stablehlo.DotGeneralOp)
     assert products and all("mine" in str(op.attributes["mhlo.frontend_attributes"]) for op in products)
     assert_same(fn, *args)
+
+
+@pytest.mark.parametrize("spec", [P("n", "s"), P(None, None, "s", None, "n")], ids=["batch and space", "space"])
+def test_a_4d_layer_that_stays_sharded_is_not_gathered(spec):
+    layer, mesh = Layer(2, (8, 8, 4, 6), (3,) * 4, (3, 5)), Mesh(np.reshape(jax.devices(), (2, 4)), ("n", "s"))
+    whole = arguments(layer)
+    shardings = tuple(NamedSharding(mesh, own) for own in (spec, P(), spec))
+    with hlopass.enable(strict=True, skip=["conv-partition-parallel-dims"]):
+        step = jax.jit(layer.step, in_shardings=shardings, out_shardings=(shardings[0], *shardings[:2]))
+        lowered = step.trace(*whole).lower(lowering_platforms=("cuda",))
+    compiled = lowered.compile()
+    assert highest_rank(lowered.compiler_ir()) <= 3
+    assert "collective-permute" in compiled.as_text() and "all-gather" not in compiled.as_text()
+    jax.tree.map(np.testing.assert_array_equal, compiled(*whole), layer.step(*whole))

@@ -8,8 +8,8 @@ import pytest
 import reference
 from conv_checks import as_function, convolutions, execute, highest_rank, lower, module_text, rewrite
 
-from hlopass.dialect_utils._convolution import Window
-from hlopass.dialect_utils._convolution_op import read_convolution
+from hlopass.dialect_utils._convolution import Convolution, Window
+from hlopass.dialect_utils._convolution_op import Layout, read_convolution
 from hlopass.passes.forms import choice
 
 RANKS = range(7)
@@ -146,3 +146,11 @@ def test_negative_padding_reads_nothing_outside_the_input():
     module, _ = rewrite(module_text(conv, layout), "cpu", passes="conv-remove-trivial-dims")
     assert [read_convolution(op)[0].windows for op in convolutions(module)] == [(Window(18, 3, 2, 0, 1),)]
     np.testing.assert_array_equal(execute(module, x, kernel), reference.convolve(conv, layout, x, kernel))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_an_empty_input_with_padding_gives_zeros(platform):
+    conv, layout = Convolution((Window(4, 2),) * 3 + (Window(0, 2, low=2, high=3),), 2, 1, 3, 5), Layout.channels_last(4)
+    module, _ = rewrite(module_text(conv, layout), platform)
+    y = execute(module, *reference.operands(np.random.default_rng(0), conv, layout))
+    assert not convolutions(module) and y.shape == (2, 3, 3, 3, 4, 5) and not y.any()
