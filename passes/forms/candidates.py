@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hlopass.dialect_utils._convolution import Window
 from hlopass.passes.forms.band import period
 from hlopass.passes.forms.chunks import Chunks
 from hlopass.passes.forms.cutting import indexable
-from hlopass.passes.forms.drop import trivial_dimensions
+from hlopass.passes.forms.drop import Drop, trivial_dimensions
 from hlopass.passes.forms.ending import Ending
 from hlopass.passes.forms.form import Form
 from hlopass.passes.forms.fourier import Fourier
@@ -39,15 +39,33 @@ def candidates(task: Task) -> list[Form]:
     forms = [Form(moves, ending) for ending in _for_constant_kernel(task)]
     for move in moves:
         problem = move.inner(problem)
-    for drop in trivial_dimensions(problem):
-        moves, problem = (*moves, drop), drop.inner(problem)
-    forms += [Form(moves, ending) for ending in _endings(task, problem)]
+    # Taps in merges all the dimensions with one tap or one output in a single copy, where each drop takes its own.
+    kept_moves, kept = _dropping(problem, moves, _is_beyond_taps_in)
+    forms += [Form(kept_moves, ending) for ending in _without_library(task, kept)]
+    moves, problem = _dropping(problem, moves, lambda drop, window: True)
+    # cuDNN was measured on groups of 32 features only.
+    for rank in () if is_gpu(task.platform) and problem.conv.groups > 1 else _library_ranks(task, problem):
+        forms += [Form(moves, LibraryConvolution(*pattern)) for pattern in _patterns(task, problem, rank)]
     forms += [Form((*moves, *form.moves), form.ending) for form in _after_more_moves(task, problem)]
     if is_gpu(task.platform):
         forms = [indexable(form, task) for form in forms]
     if task.fast_math and 1 <= problem.conv.rank <= 3 and task.operand_type.kind != "integer":
         forms.append(Form(moves, Fourier()))
     return forms
+
+
+def _dropping(
+    problem: Problem, moves: tuple[Move, ...], wanted: Callable[[Drop, Window], bool]
+) -> tuple[tuple[Move, ...], Problem]:
+    for drop in trivial_dimensions(problem):
+        if wanted(drop, problem.conv.windows[drop.dimension]):
+            moves, problem = (*moves, drop), drop.inner(problem)
+    return moves, problem
+
+
+def _is_beyond_taps_in(drop: Drop, window: Window) -> bool:
+    """Whether taps in would multiply by padding or by holes that the drop leaves out."""
+    return drop.into in "gf" or len(drop.indices) == 1 or len(drop.indices) < max(window.taps, window.output)
 
 
 def _keeping_shards(task: Task) -> Ending:
@@ -69,7 +87,7 @@ def _for_constant_kernel(task: Task) -> Iterator[Ending]:
             yield ShiftedSum(minor, sparsity.terms)
 
 
-def _endings(task: Task, problem: Problem) -> Iterator[Ending]:
+def _without_library(task: Task, problem: Problem) -> Iterator[Ending]:
     conv = problem.conv
     # On GPU, a depthwise kernel gradient was measured only as a reduction and with its groups merged.
     is_unmeasured = is_gpu(task.platform) and conv.is_kernel_gradient and conv.batch == conv.outputs == 1 < conv.groups
@@ -77,10 +95,6 @@ def _endings(task: Task, problem: Problem) -> Iterator[Ending]:
         for minor in _matrix_minors(problem, letters, tiles):
             for flipped in _kernel_flips(problem, minor, tiles):
                 yield MatrixProduct(letters, tiles, minor, flipped)
-    # cuDNN was measured on groups of 32 features only.
-    for kept in () if is_gpu(task.platform) and conv.groups > 1 else _library_ranks(task, problem):
-        for letters, tiles in _patterns(task, problem, kept):
-            yield LibraryConvolution(letters, tiles)
     if min(conv.inputs, conv.outputs) <= 4 and not problem.conv.is_kernel_gradient:
         for minor in _shift_minors(problem):
             shifted = ShiftedSum(minor)

@@ -13,7 +13,8 @@ class Sweep(NamedTuple):
     """One pass over `elements`, in rows of `run`, that leaves `kept` elements in a temporary buffer.
 
     The kinds:
-        copy, dilate, transpose     a pad, slice or conversion; a pad with holes; a change of the innermost axis
+        copy, dilate                a pad, slice or conversion; a pad with holes
+        transpose, shuffle          a change of the innermost axis; of the others alone
         gather                      an unfolding
         fold                        the shifted sum after taps out
         multiply, stencil, strided  multiply-adds along features, along outputs, or along strided outputs
@@ -87,5 +88,5 @@ def rearrangement(sizes: Mapping[str, int], before: Sequence[str], after: Sequen
         run *= sizes[before.pop()]
         after.pop()
     if run > 1:
-        return [Sweep("copy", elements, run, elements)]
+        return [Sweep("shuffle", elements, run, elements)]
     return [Sweep("transpose", elements, sizes[after[-1]], elements)]

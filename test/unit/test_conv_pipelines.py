@@ -150,7 +150,10 @@ def test_negative_padding_reads_nothing_outside_the_input():
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_an_empty_input_with_padding_gives_zeros(platform):
-    conv, layout = Convolution((Window(4, 2),) * 3 + (Window(0, 2, low=2, high=3),), 2, 1, 3, 5), Layout.channels_last(4)
+    conv, layout = (
+        Convolution((Window(4, 2),) * 3 + (Window(0, 2, low=2, high=3),), 2, 1, 3, 5),
+        Layout.channels_last(4),
+    )
     module, _ = rewrite(module_text(conv, layout), platform)
     y = execute(module, *reference.operands(np.random.default_rng(0), conv, layout))
     assert not convolutions(module) and y.shape == (2, 3, 3, 3, 4, 5) and not y.any()
