@@ -152,6 +152,7 @@ def main() -> None:
     args = parser.parse_args()
     # PyTorch shares the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would print between the rows.
     layers, options = LAYERS, {"strict": True, "tune": args.tune}
     if jax.default_backend() == "gpu":
         layers = {name: dataclasses.replace(own, batch=32 * own.batch) for name, own in LAYERS.items()} | GPU_LAYERS_4D

@@ -49,7 +49,7 @@ def draw_task(rng: np.random.Generator) -> Task:
 def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
     """The op itself, the favourite, one of its rivals, and one of the others that is not hopeless."""
     best = plans(task)
-    others = [price(task, in_chunks(form, task, 12 << 20, 0.7)) for form in candidates(task)]
+    others = [price(task, in_chunks(form, task, 8 << 20, 0.7)) for form in candidates(task)]
     others = [plan for plan in others if plan.seconds < 4 * best[0].seconds and plan.temporary_bytes < 3e8]
     # Each kind of ending gets its turn, though matrix products are by far the most.
     kind = rng.choice(sorted({type(plan.form.ending).__name__ for plan in others}) or [""])

@@ -21,8 +21,8 @@ from hlopass.passes.forms.products import LibraryConvolution, MatrixProduct, Red
 from hlopass.passes.forms.shifts import Patches, ShiftedSum
 from hlopass.passes.forms.work import innermost
 
-# Each term of an unrolled sum adds about 3 ms to the compile time.
-_MOST_TERMS = 128
+# Each term of an unrolled sum adds about 3 ms to the compile time, and a layer has two such sums.
+_MOST_TERMS = 64
 # With several features in or out, longer sums were often not vectorised, and took ten times as long.
 _MOST_MIXED_TERMS = 36
 _MOST_TAPS_OUT = 32

@@ -15,9 +15,12 @@ from hlopass.passes.forms.problem import Task
 # How many forms are cut into chunks and priced again.
 _FINALISTS = 6
 # On CPU, steps of about these sizes stay in a cache.
-_CPU_STEP_BYTES = 2 << 20, 12 << 20
+_CPU_STEP_BYTES = 2 << 20, 8 << 20
+# The cost model knows ops that ran alone. In a program, all temporaries share one allocation, and past 32 MiB each
+# run faults its pages in at a measured 0.7 ns a byte. A form is charged a share of that.
+_CROWDING = 2e-10
 # The time to compile is spread over this many runs, and that of a guard's fallback, which seldom runs, over few.
-_RUNS, _FALLBACK_RUNS = 500, 3
+_RUNS, _FALLBACK_RUNS = 250, 3
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,19 @@ class Plan:
     seconds: float
     compile_seconds: float
     temporary_bytes: int
+    crowding: float = 0.0
+    """The seconds that its temporaries are expected to cost the program around it."""
 
     def cost(self, runs: int = _RUNS) -> float:
-        return self.seconds + self.compile_seconds / runs
+        return self.seconds + self.crowding + self.compile_seconds / runs
 
     def guarded_by(self, fallback: Plan) -> Plan:
-        form, compiling = replace(self.form, fallback=fallback.form), self.compile_seconds + fallback.compile_seconds
-        return Plan(form, self.seconds, compiling, max(self.temporary_bytes, fallback.temporary_bytes))
+        return replace(
+            self,
+            form=replace(self.form, fallback=fallback.form),
+            compile_seconds=self.compile_seconds + fallback.compile_seconds,
+            temporary_bytes=max(self.temporary_bytes, fallback.temporary_bytes),
+        )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,7 +52,9 @@ def plans(task: Task) -> tuple[Plan, ...]:
     exact = [plan for plan in rough if plan.form not in guarded]
     found = _finalists(task, rough, _FINALISTS, Plan.cost)
     if any(needs_guard(plan.form, task) for plan in found):
-        fallback = _finalists(task, exact, 1, lambda plan: plan.cost(_FALLBACK_RUNS))[0]
+        # The fallback's buffers are allocated on every run, so it must be lean.
+        fallbacks = _finalists(task, exact, 1, lambda plan: plan.cost(_FALLBACK_RUNS))
+        fallback = min(fallbacks, key=lambda plan: max(plan.temporary_bytes, _CPU_STEP_BYTES[-1]))
         found = [plan.guarded_by(fallback) if needs_guard(plan.form, task) else plan for plan in found]
         found += _finalists(task, exact, 2, Plan.cost)
     return tuple(_ranked(task, found, Plan.cost))
@@ -53,7 +64,9 @@ def price(task: Task, form: Form, with_memory: bool = True) -> Plan:
     """Without `with_memory`, as if the form's temporaries fitted into a cache, as they may once it is cut up."""
     stages = form.stages(task)
     kept = sum(stage.kept for stage in stages) * task.sum_type.bytes
-    return Plan(form, seconds(task, form_counts(task, stages, with_memory)), compile_seconds(task, stages), kept)
+    crowding = max(0, kept - _CPU_STEP_BYTES[-1]) * _CROWDING * (with_memory and task.platform == "cpu")
+    expected = seconds(task, form_counts(task, stages, with_memory))
+    return Plan(form, expected, compile_seconds(task, stages), kept, crowding)
 
 
 def _finalists(task: Task, rough: list[Plan], least: int, cost: Callable[[Plan], float]) -> list[Plan]:
@@ -70,7 +83,7 @@ def _variants(task: Task, form: Form) -> list[Plan]:
     """`form` whole, and in chunks of each useful size."""
     whole = price(task, form)
     steps = _CPU_STEP_BYTES if task.platform == "cpu" and not task.sharded else ()
-    found = [price(task, in_chunks(form, task, most, 0.7)) for most in steps if whole.temporary_bytes > 2 * most]
+    found = [price(task, in_chunks(form, task, most, 0.7)) for most in steps if whole.temporary_bytes > 1.5 * most]
     return [whole, *found, *(_within_limit(task, form) if whole.temporary_bytes > task.memory_limit else ())]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -26,6 +27,8 @@ from hlopass.passes.forms.standalone import Executable, module_text, operand_sha
 _MOST_FORMS = {"cpu": 6}
 _MOST_FORMS_ELSEWHERE = 3
 _SECONDS_EACH = 0.1
+# A run this long is not repeated: warming up is a small part of it.
+_LONG_SECONDS = 2
 # The op as it is wins a near tie: it compiles faster, and XLA may know more of its neighbours.
 _TIE = 1.05
 _ORIGINAL = "original"
@@ -110,13 +113,15 @@ def _time(site: Site, forms: dict[str, Form | None], precision: str | None, devi
         print(f"hlopass: tuning {x.shape} * {kernel.shape}, {count} of {len(forms)}: {name}", file=sys.stderr)
         try:
             executable = Executable(module_text(task, form, precision), device)
+            start = time.perf_counter()
             y = np.asarray(executable(x, kernel))
+            first = time.perf_counter() - start
         except jax.errors.JaxRuntimeError as error:
             warnings.warn(f"hlopass: '{name}' does not run on {device.device_kind}: {error}", stacklevel=2)
             continue
         expected = y if expected is None else expected
         if _agree(y, expected, task):
-            times[name] = executable.seconds(x, kernel, _SECONDS_EACH)
+            times[name] = first if first > _LONG_SECONDS else executable.seconds(x, kernel, _SECONDS_EACH)
         else:
             warnings.warn(f"hlopass: '{name}' disagrees with '{next(iter(times))}', and is not used", stacklevel=2)
     return times
