@@ -80,8 +80,8 @@ class Window:
 class Convolution:
     """`groups` independent convolutions from `inputs` to `outputs` features each, on `batch` examples.
 
-    Feature groups and batch groups differ only in layout, so both are `groups`. The shapes below are the
-    *canonical* layout, which every rewrite works in.
+    Feature groups and batch groups differ only in layout, so both are `groups`. The shapes below are
+    channels-last, with the groups as an axis of their own.
     """
 
     windows: tuple[Window, ...]

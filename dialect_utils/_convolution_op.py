@@ -38,46 +38,9 @@ class Layout:
         axes = tuple(range(rank + 2))
         return Layout(axes, axes, axes)
 
-    def input_to_canonical(self, conv: Convolution, x: Tensor) -> Tensor:
-        x = x.transpose(self.input)
-        if not self.batch_grouped:
-            return x.reshape(conv.input_shape)
-        x = x.reshape((conv.groups, conv.batch, *x.shape[1:]))
-        return x.transpose((*range(1, conv.rank + 2), 0, conv.rank + 2))
-
-    def kernel_to_canonical(self, conv: Convolution, kernel: Tensor) -> Tensor:
-        kernel = kernel.transpose(self.kernel)
-        return _swap_groups(kernel.reshape((*kernel.shape[:-1], conv.groups, conv.outputs)))
-
-    def result_to_canonical(self, conv: Convolution, y: Tensor) -> Tensor:
-        return y.transpose(self.result).reshape(conv.result_shape)
-
-    def input_from_canonical(self, conv: Convolution, x: Tensor) -> Tensor:
-        if self.batch_grouped:
-            x = x.transpose((conv.rank + 1, *range(conv.rank + 1), conv.rank + 2))
-            x = x.reshape((conv.groups * conv.batch, *x.shape[2:]))
-        else:
-            x = _merge_last_two(x)
-        return x.transpose(_inverse(self.input))
-
-    def kernel_from_canonical(self, kernel: Tensor) -> Tensor:
-        return _merge_last_two(_swap_groups(kernel)).transpose(_inverse(self.kernel))
-
-    def result_from_canonical(self, y: Tensor) -> Tensor:
-        return _merge_last_two(y).transpose(_inverse(self.result))
-
 
 def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
-
-
-def _swap_groups(kernel: Tensor) -> Tensor:
-    rank = kernel.rank - 3
-    return kernel.transpose((*range(rank), rank + 1, rank, rank + 2))
-
-
-def _merge_last_two(x: Tensor) -> Tensor:
-    return x.reshape((*x.shape[:-2], x.shape[-2] * x.shape[-1]))
 
 
 def why_untouchable(op: stablehlo.ConvolutionOp) -> str | None:

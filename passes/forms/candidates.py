@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Iterator
 
 from hlopass.dialect_utils._convolution import Window
@@ -15,6 +13,7 @@ from hlopass.passes.forms.ending import Ending
 from hlopass.passes.forms.form import Form
 from hlopass.passes.forms.fourier import Fourier
 from hlopass.passes.forms.moves import BlockDiagonal, CrossGroups, Move, Phases, Unreverse
+from hlopass.passes.forms.patterns import feature_counts, patterns, phase_tile
 from hlopass.passes.forms.platforms import is_gpu, library_has_type
 from hlopass.passes.forms.problem import Problem, Task
 from hlopass.passes.forms.products import LibraryConvolution, MatrixProduct, Reduction
@@ -25,9 +24,6 @@ from hlopass.passes.forms.work import innermost
 _MOST_TERMS = 64
 # With several features in or out, longer sums were often not vectorised, and took ten times as long.
 _MOST_MIXED_TERMS = 36
-_MOST_TAPS_OUT = 32
-
-Pattern = tuple[str, tuple[int, ...]]
 
 
 def candidates(task: Task) -> list[Form]:
@@ -45,7 +41,7 @@ def candidates(task: Task) -> list[Form]:
     moves, problem = _dropping(problem, moves, lambda drop, window: True)
     # cuDNN was measured on groups of 32 features only.
     for rank in () if is_gpu(task.platform) and problem.conv.groups > 1 else _library_ranks(task, problem):
-        forms += [Form(moves, LibraryConvolution(*pattern)) for pattern in _patterns(task, problem, rank)]
+        forms += [Form(moves, LibraryConvolution(*pattern)) for pattern in patterns(task, problem, rank)]
     forms += [Form((*moves, *form.moves), form.ending) for form in _after_more_moves(task, problem)]
     if is_gpu(task.platform):
         forms = [indexable(form, task) for form in forms]
@@ -91,11 +87,11 @@ def _without_library(task: Task, problem: Problem) -> Iterator[Ending]:
     conv = problem.conv
     # On GPU, a depthwise kernel gradient was measured only as a reduction and with its groups merged.
     is_unmeasured = is_gpu(task.platform) and conv.is_kernel_gradient and conv.batch == conv.outputs == 1 < conv.groups
-    for letters, tiles in () if is_unmeasured else _patterns(task, problem, kept=0):
+    for letters, tiles in () if is_unmeasured else patterns(task, problem, kept=0):
         for minor in _matrix_minors(problem, letters, tiles):
             for flipped in _kernel_flips(problem, minor, tiles):
                 yield MatrixProduct(letters, tiles, minor, flipped)
-    if min(conv.inputs, conv.outputs) <= 4 and not problem.conv.is_kernel_gradient:
+    if min(conv.inputs, conv.outputs) <= 4 and not conv.is_kernel_gradient:
         for minor in _shift_minors(problem):
             shifted = ShiftedSum(minor)
             if shifted.term_count(problem) <= (_MOST_TERMS if conv.inputs == conv.outputs == 1 else _MOST_MIXED_TERMS):
@@ -107,11 +103,11 @@ def _without_library(task: Task, problem: Problem) -> Iterator[Ending]:
 
 def _after_more_moves(task: Task, problem: Problem) -> Iterator[Form]:
     conv, rank, ranks = problem.conv, problem.conv.rank, _library_ranks(task, problem)
-    phased = tuple(map(_phase_tile, conv.windows))
-    gradient = problem.conv.is_kernel_gradient
+    phased = tuple(map(phase_tile, conv.windows))
+    gradient = conv.is_kernel_gradient
     narrowest = min(conv.batch if gradient else conv.inputs, conv.outputs)
     for count in sorted(
-        {_largest_divisor(conv.groups, features // narrowest) for features in _feature_counts(task)} - {1}
+        {_largest_divisor(conv.groups, features // narrowest) for features in feature_counts(task)} - {1}
     ):
         merge = CrossGroups(count) if gradient else BlockDiagonal(count)
         yield Form((merge,), MatrixProduct("i" * rank, phased, "n" if gradient else "c", gradient))
@@ -127,11 +123,6 @@ def _after_more_moves(task: Task, problem: Problem) -> Iterator[Form]:
         yield Form(phases, LibraryConvolution("k" * rank, phased))
 
 
-def _feature_counts(task: Task) -> tuple[int, ...]:
-    """How many features a band or a merge of groups aims at."""
-    return (32,) if is_gpu(task.platform) else (8, 16, 32)
-
-
 def _library_ranks(task: Task, problem: Problem) -> range:
     if problem.conv.is_kernel_gradient and not is_gpu(task.platform):
         return range(0)  # It took twice as long as a matrix product.
@@ -140,52 +131,6 @@ def _library_ranks(task: Task, problem: Problem) -> range:
     if not exact or not library_has_type(task.platform, task.sum_type):
         return range(0)
     return range(max(1, min(problem.conv.rank - 1, 2)), min(problem.conv.rank, 3 if is_gpu(task.platform) else 2) + 1)
-
-
-def _patterns(task: Task, problem: Problem, kept: int) -> list[Pattern]:
-    """Letters and tiles that keep `kept` dimensions, and split the others between the input and the kernel."""
-    conv, windows = problem.conv, problem.conv.windows
-    free, patterns = conv.rank - kept, []
-    for outs, outs_first in itertools.product(range(free + 1), (False, True)):
-        sides = ["o"] * outs + ["i"] * (free - outs) if outs_first else ["i"] * (free - outs) + ["o"] * outs
-        patterns.append(list(map(_letter_and_tile, windows, sides + ["k"] * kept)))
-        if free and conv.outputs <= 16:
-            # The same, with the last free dimension moved to the end and cut into tiles.
-            before = list(map(_letter_and_tile, windows, sides[:-1] + ["k"] * kept))
-            patterns += [[*before, ("i", tile)] for tile in _long_tiles(task, windows[-1], conv.outputs)]
-    # With the dilation's holes left in, there are no zeros in the kernel.
-    if not kept:
-        patterns += [[(side, 0)] * free for side in "io"]
-    usable = (
-        pattern
-        for pattern in patterns
-        if all(
-            letter != "o" or w.taps <= _MOST_TAPS_OUT * (tile or 1)
-            for w, (letter, tile) in zip(windows, pattern, strict=True)
-        )
-    )
-    return list(dict.fromkeys(("".join(letter for letter, _ in p), tuple(tile for _, tile in p)) for p in usable))
-
-
-def _letter_and_tile(window: Window, side: str) -> tuple[str, int]:
-    if window.taps > window.output and side == "o":
-        # The shifted copies of a kernel gradient run over its few outputs, not over its taps.
-        return "i", window.output
-    return side, _phase_tile(window)
-
-
-def _phase_tile(window: Window) -> int:
-    return period(window) if window.input_dilation > 1 else 0
-
-
-def _long_tiles(task: Task, window: Window, outputs: int) -> list[int]:
-    if window.taps > window.output:
-        tiles = [round(math.sqrt(window.output))] if window.output >= 8 else []
-    else:
-        wanted = _feature_counts(task) if window.taps <= 64 else (32, 128)
-        tiles = [features // outputs for features in wanted] + [window.output] * (window.output <= 64)
-    unit = period(window)
-    return sorted({min(-(-tile // unit) * unit, window.output) for tile in tiles if tile > 1})
 
 
 def _matrix_minors(problem: Problem, letters: str, tiles: tuple[int, ...]) -> str:

@@ -10,11 +10,9 @@ from hlopass.dialect_utils._convolution import Window
 from hlopass.dialect_utils._named import Named
 from hlopass.dialect_utils._tensor import Tensor
 from hlopass.passes.forms.moves import Move
-from hlopass.passes.forms.problem import Convolve, Order, Problem
+from hlopass.passes.forms.problem import AXIS_WORDS, Convolve, Order, Problem
 from hlopass.passes.forms.work import Sweep, Work, rearrangement, run_length
 
-_FIELDS = {"n": "batch", "g": "groups", "c": "inputs", "f": "outputs"}
-_WORDS = {"n": "batch", "g": "groups", "c": "input features", "f": "output features", "o": "outputs", "w": "taps"}
 # A piece that is cut into runs shorter than two cache lines wastes most of what it loads.
 _SHORTEST_RUN = 32
 
@@ -55,22 +53,22 @@ class Chunks(Move):
 
     def __str__(self) -> str:
         where = f" of dimension {self.axis[1:]}" if self.axis[1:] else ""
-        return f"{'sum' if self.adds_results else 'loop'} over the {_WORDS[self.axis[0]]}{where} in {self.size}s"
+        return f"{'sum' if self.adds_results else 'loop'} over the {AXIS_WORDS[self.axis[0]]}{where} in {self.size}s"
 
     def trips(self, problem: Problem) -> int:
         return -(-problem.sizes[self.axis] // self.size)
 
     def inner(self, problem: Problem) -> Problem:
         problem = Problem(problem.conv, *(self._outside(problem, order) for order in problem.orders))
-        if self.axis in _FIELDS:
-            return problem.changed(**{_FIELDS[self.axis]: self.size})
+        if not self._is_spatial:
+            return problem.resized(self.axis, self.size)
         return problem.with_window(int(self.axis[1:]), self._window(problem, self.size))
 
     def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
         axis, inner = self.axis, self.inner(problem)
         x, kernel = x.arrange(inner.input_order), kernel.arrange(inner.kernel_order)
         x_axis, x_step, result_shape = axis, self.size, problem.shape(inner.result_order)
-        if axis not in _FIELDS:
+        if self._is_spatial:
             window, x_axis = problem.conv.windows[int(axis[1:])], f"i{axis[1:]}"
             x_step = (
                 self.size * (window.kernel_dilation if self.adds_results else window.stride) // window.input_dilation
@@ -105,7 +103,7 @@ class Chunks(Move):
         result = problem.count(problem.result_order)
         too_long = not self.adds_results and self._whole(problem) != problem.sizes[self.axis]
         work.append(Sweep("fill", result, result, result * too_long))
-        if self.axis not in _FIELDS:
+        if self._is_spatial:
             window, length = problem.conv.windows[int(self.axis[1:])], self._input_length(problem)
             if (window.low, window.size) != (0, length):
                 elements = problem.count(problem.input_order) // window.size * length
@@ -115,6 +113,10 @@ class Chunks(Move):
     @property
     def adds_results(self) -> bool:
         return self.axis[0] in "cw"
+
+    @property
+    def _is_spatial(self) -> bool:
+        return len(self.axis) > 1
 
     def _axis_in(self, order: Order) -> str | None:
         return next((name for name in (self.axis, f"i{self.axis[1:]}") if name in order), None)

@@ -8,11 +8,8 @@ from dataclasses import dataclass, replace
 from hlopass.dialect_utils._convolution import Window
 from hlopass.dialect_utils._named import Named
 from hlopass.passes.forms.moves import Move, copy_of
-from hlopass.passes.forms.problem import Convolve, Order, Problem
+from hlopass.passes.forms.problem import AXIS_WORDS, Convolve, Order, Problem
 from hlopass.passes.forms.work import Work, rearrangement
-
-_FIELDS = {"n": "batch", "g": "groups", "c": "inputs", "f": "outputs"}
-_WORDS = {"n": "the batch", "g": "the groups", "c": "the input features", "f": "the output features"}
 
 
 def _hits(count: int, step: int, offset: int, dilation: int, size: int) -> tuple[range, range]:
@@ -63,13 +60,12 @@ class Drop(Move):
     partners: range
 
     def __str__(self) -> str:
-        fate = "is dropped" if len(self.indices) == 1 else f"joins {_WORDS[self.into]}"
+        fate = "is dropped" if len(self.indices) == 1 else f"joins the {AXIS_WORDS[self.into]}"
         return f"dimension {self.dimension} {fate}"
 
     def inner(self, problem: Problem) -> Problem:
-        conv, d = problem.conv, self.dimension
-        grown = {_FIELDS[self.into]: problem.sizes[self.into] * len(self.indices)}
-        conv = replace(conv, windows=conv.windows[:d] + conv.windows[d + 1 :], **grown)  # type: ignore[arg-type]
+        conv, d = problem.resized(self.into, problem.sizes[self.into] * len(self.indices)).conv, self.dimension
+        conv = replace(conv, windows=conv.windows[:d] + conv.windows[d + 1 :])
         names = self._renumbering(problem)
         orders = (tuple(names.get(name, name) for name in order if name[1:] != str(d)) for order in problem.orders)
         return Problem(conv, *orders)

@@ -18,8 +18,10 @@ from hlopass.dialect_utils._convolution import Convolution, Window
 from hlopass.dialect_utils._convolution_op import Layout
 from hlopass.dialect_utils._named import Named
 from hlopass.dialect_utils._numbers import F32, I32, NumberType
+from hlopass.passes.forms.sparsity import Sparsity
 
 Order = tuple[str, ...]
+AXIS_WORDS = {"n": "batch", "g": "groups", "c": "input features", "f": "output features", "o": "outputs", "w": "taps"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class Problem:
     def changed(self, **fields: int) -> Problem:
         return Problem(replace(self.conv, **fields), *self.orders)  # type: ignore[arg-type]
 
+    def resized(self, axis: str, size: int) -> Problem:
+        return self.changed(**{{"n": "batch", "g": "groups", "c": "inputs", "f": "outputs"}[axis]: size})
+
     def with_window(self, dimension: int, window: Window) -> Problem:
         windows = tuple(window if d == dimension else old for d, old in enumerate(self.conv.windows))
         return Problem(replace(self.conv, windows=windows), *self.orders)
@@ -93,16 +98,6 @@ def op_axes(layout: Layout) -> tuple[list[Order], ...]:
         (layout.result, [("n",), *((f"o{d}",) for d in spatial), ("g", "f")]),
     ]
     return tuple([names for _, names in sorted(zip(axes, parts, strict=True))] for axes, parts in roles)
-
-
-@dataclass(frozen=True)
-class Sparsity:
-    """What a constant kernel holds. A *term* is an input feature and a tap: (c, w0, w1, ...)."""
-
-    terms: tuple[tuple[int, ...], ...]
-    """The terms whose weight is not zero for some output."""
-    picks: tuple[tuple[int, ...], ...] | None
-    """The one term of each output feature, if its weight is 1 in every group and there is no other."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from hlopass.dialect_utils._tensor import Tensor
 from hlopass.passes.forms.fences import Fences, needs_fences
 from hlopass.passes.forms.form import Form
 from hlopass.passes.forms.neighbours import absorb_pad, absorb_slice
-from hlopass.passes.forms.problem import Problem, Sparsity, Task, op_axes
+from hlopass.passes.forms.problem import Problem, Task, op_axes
+from hlopass.passes.forms.sparsity import sparsity_of
 from hlopass.passes.partition.factors import parallel_rule
 from hlopass.passes.run import Run
 
@@ -111,7 +112,7 @@ def sites(
             in_loop=calls.is_in_loop_or_branch(op),
             as_written=Problem.of(*read_convolution(op)) if before or after else None,
             sharded=sharded,
-            sparsity=_sparsity(kernel := constants.of(op.rhs), conv, layout),
+            sparsity=sparsity_of(kernel := constants.of(op.rhs), conv, layout),
         )
         yield Site(task, [op, *after], before, kernel, fences)
 
@@ -149,18 +150,3 @@ def _shard_counts(op: stablehlo.ConvolutionOp, shardings: ModuleShardings) -> li
         roles = (layout.input[0], layout.input[-1]), layout.kernel[-2:], (layout.result[0], layout.result[-1])
         return [tuple(1 + (a in own) for a in range(v.type.rank)) for v, own in zip(values, roles, strict=True)]
     return [tuple(np.max([site[index].shard_counts for site in known], 0)) for index in range(3)]  # type: ignore[union-attr]
-
-
-def _sparsity(kernel: np.ndarray | None, conv: Convolution, layout: Layout) -> Sparsity | None:
-    if kernel is None:
-        return None
-    kernel = np.flip(kernel.transpose(layout.kernel), tuple(d for d, w in enumerate(conv.windows) if w.reversed))
-    weights = np.moveaxis(kernel, -2, 0).reshape(conv.inputs, *kernel.shape[:-2], conv.groups, conv.outputs)
-    used = (weights != 0).any((-2, -1))
-    first = np.moveaxis(weights[..., 0, :], -1, 0)
-    picked = np.argwhere(first)
-    one_hot = picked[:, 0].tolist() == list(range(conv.outputs)) and np.isin(first, (0, 1)).all()
-    picks = tuple(map(tuple, picked[:, 1:].tolist())) if one_hot and (weights == weights[..., :1, :]).all() else None
-    if not picks and (used.all() or used.sum() > 1024):
-        return None
-    return Sparsity(tuple(map(tuple, np.argwhere(used).tolist())), picks)
