@@ -30,6 +30,7 @@ from hlopass.passes.run import Run
 _LEAST_GAIN = 1.5
 # A smaller saving is lost in the cost of starting a form's extra kernels.
 _LEAST_SECONDS = 2e-5
+_MOST_FAST_PATCHES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,12 @@ def _is_dense_2d(task: Task) -> bool:
     conv = task.problem.conv
     if conv.rank != 2 or conv.groups > 1 or task.as_written or task.sparsity:
         return False
+    if conv.is_kernel_gradient:
+        # With ragged features or many patches, XLA took 2 to 18 times as long as a matrix product.
+        patches = math.prod(conv.input_shape) * math.prod(window.output for window in conv.windows)
+        dilations = math.prod(window.kernel_dilation for window in conv.windows)
+        if conv.batch % 16 or conv.outputs % 16 or patches // dilations > _MOST_FAST_PATCHES:
+            return False
     plain = all(w.input_dilation == 1 and w.stride <= 2 for w in conv.windows)
     features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
     small_window = math.prod(min(w.taps, w.output) for w in conv.windows) <= 49

@@ -105,6 +105,9 @@ def _convolution(op: Conv, number: NumberType) -> Counts:
     yield kind, patches * conv.outputs
     yield f"{kind}: in tiles", patches * rounded(conv.outputs, 16 if kind.startswith("ynn") else 4)
     yield f"{kind}: patches", patches
+    if kind.startswith("ynn") and conv.is_kernel_gradient:
+        # YNNPACK then holds all the patches of a group at once.
+        yield "ynn: fresh patches", patches * (4 * patches / conv.groups > _REUSED_BYTES)
     yield f"{kind}: ragged patches", patches * (conv.inputs % 8 != 0)
     yield f"{kind}: taps", visits
     yield f"{kind}: taps apart", visits * any(window.kernel_dilation > 1 for window in windows)

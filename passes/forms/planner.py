@@ -10,7 +10,9 @@ from hlopass.passes.forms.candidates import candidates
 from hlopass.passes.forms.cost import compile_seconds, form_counts, seconds
 from hlopass.passes.forms.cutting import in_chunks
 from hlopass.passes.forms.form import Form, needs_guard
+from hlopass.passes.forms.platforms import LIBRARY_RANK
 from hlopass.passes.forms.problem import Task
+from hlopass.passes.forms.products import LibraryConvolution
 
 # How many forms are cut into chunks and priced again.
 _FINALISTS = 6
@@ -19,8 +21,8 @@ _CPU_STEP_BYTES = 2 << 20, 8 << 20
 # The cost model knows ops that ran alone. In a program, all temporaries share one allocation, and past 32 MiB each
 # run faults its pages in at a measured 0.7 ns a byte. A form is charged a share of that.
 _CROWDING = 2e-10
-# The time to compile is spread over this many runs, and that of a guard's fallback, which seldom runs, over few.
-_RUNS, _FALLBACK_RUNS = 250, 3
+# The time to compile is spread over this many runs, and that of a guard's fallback, which seldom runs, over one.
+_RUNS, _FALLBACK_RUNS = 250, 1
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def plans(task: Task) -> tuple[Plan, ...]:
     found = _finalists(task, rough, _FINALISTS, Plan.cost)
     if any(needs_guard(plan.form, task) for plan in found):
         # The fallback's buffers are allocated on every run, so it must be lean.
-        fallbacks = _finalists(task, exact, 1, lambda plan: plan.cost(_FALLBACK_RUNS))
+        fallbacks = _finalists(task, exact + _as_it_is(task), 1, lambda plan: plan.cost(_FALLBACK_RUNS))
         fallback = min(fallbacks, key=lambda plan: max(plan.temporary_bytes, _CPU_STEP_BYTES[-1]))
         found = [plan.guarded_by(fallback) if needs_guard(plan.form, task) else plan for plan in found]
         found += _finalists(task, exact, 2, Plan.cost)
@@ -67,6 +69,14 @@ def price(task: Task, form: Form, with_memory: bool = True) -> Plan:
     crowding = max(0, kept - _CPU_STEP_BYTES[-1]) * _CROWDING * (with_memory and task.platform == "cpu")
     expected = seconds(task, form_counts(task, stages, with_memory))
     return Plan(form, expected, compile_seconds(task, stages), kept, crowding)
+
+
+def _as_it_is(task: Task) -> list[Plan]:
+    """The op itself, in the library's layout: on CPU, the fallback that is quickest to compile."""
+    conv = task.problem.conv
+    if task.platform != "cpu" or conv.rank > LIBRARY_RANK or any(window.reversed for window in conv.windows):
+        return []
+    return [price(task, Form((), LibraryConvolution("k" * conv.rank, (0,) * conv.rank)), with_memory=False)]
 
 
 def _finalists(task: Task, rough: list[Plan], least: int, cost: Callable[[Plan], float]) -> list[Plan]:

@@ -192,3 +192,9 @@ def test_a_4d_layer_that_stays_sharded_is_not_gathered(spec):
     assert highest_rank(lowered.compiler_ir()) <= 3
     assert "collective-permute" in compiled.as_text() and "all-gather" not in compiled.as_text()
     jax.tree.map(np.testing.assert_array_equal, compiled(*whole), layer.step(*whole))
+
+
+def test_the_kernel_gradient_of_a_large_dense_layer_is_rewritten():
+    layer = Layer(64, (28, 28), (3, 3), (64, 64))
+    (message,) = rewrites(layer.step, *layer.shapes())
+    assert "matrix product" in message
