@@ -33,6 +33,8 @@ MIX = 0.7, 0.15, 0.15
 LONGEST_SECONDS = 0.4
 # For each element of the sum that a guard takes, which is measured apart: `jnp.sum` of 3.6 million floats.
 SCAN_NANOSECONDS = 0.14
+# Few draws are large enough to show this count: it is 4 bytes of fresh pages, which fault at 0.7 ns a byte.
+FLOORS = {"ynn: fresh patches": 2.8}
 
 
 def draw_task(rng: np.random.Generator) -> Task:
@@ -90,7 +92,7 @@ def refit(paths: list[Path]) -> None:
         for task, form, _, _ in rows
     ]
     times = [seconds for _, _, seconds, _ in rows]
-    weights = fit(counts, times)
+    weights = fit(counts, times, FLOORS)
     report(counts, times, weights, [type(form.ending).__name__ if form else "stock" for _, form, _, _ in rows])
     weights["scan"] = SCAN_NANOSECONDS
     built = [(total(cost_cpu.compile_counts(form.stages(task))), seconds) for task, form, _, seconds in rows if form]
