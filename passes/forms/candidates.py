@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 from hlopass.dialect_utils._convolution import Window
@@ -32,6 +33,10 @@ def candidates(task: Task) -> list[Form]:
     moves: tuple[Move, ...] = (Unreverse(),) if any(window.reversed for window in problem.conv.windows) else ()
     if task.sharded:
         return [Form(moves, _keeping_shards(task))]
+    conv, picks = problem.conv, task.sparsity and task.sparsity.picks
+    if picks and 2 * len(picks) >= conv.inputs * math.prod(window.taps for window in conv.windows):
+        # Patch extraction is a copy, which any product would round at a GPU's default precision.
+        return [Form(moves, Patches(picks))]
     forms = [Form(moves, ending) for ending in _for_constant_kernel(task)]
     for move in moves:
         problem = move.inner(problem)

@@ -50,7 +50,7 @@ def test_a_step_equals_stock(name):
     "axes", [(0, 0, 0), (None, 0, 0), (0, None, 0)], ids=["own kernels", "ensemble", "per example"]
 )
 def test_what_vmap_makes(axes):
-    layer = Layer(2, (12, 10), (3, 3), (4, 6))
+    layer = Layer(2, (20, 18), (3, 3), (3, 2))
     shapes = [(6,) * (axis is not None) + like.shape for axis, like in zip(axes, layer.shapes(), strict=True)]
     assert_same(jax.vmap(layer.step, axes), *whole_numbers(*shapes))
 
@@ -136,7 +136,7 @@ def test_patch_extraction_is_only_slices(numbers):
 
 
 def test_a_one_hot_kernel_in_any_order_is_only_slices():
-    kernel = np.eye(18, dtype=np.float32)[[7, 0, 17, 7]].reshape(4, 2, 3, 3)
+    kernel = np.eye(18, dtype=np.float32)[[7, *range(17, -1, -1)]].reshape(19, 2, 3, 3)
     (x,) = whole_numbers((4, 2, 60, 50))
     fn = functools.partial(lax.conv, rhs=kernel, window_strides=(1, 1), padding="SAME")
     assert "slices" in rewrites(fn, x)[0]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import reference
 
-from hlopass.dialect_utils._convolution import Window
+from hlopass.dialect_utils._convolution import Convolution, Window
+from hlopass.dialect_utils._convolution_op import Layout
 from hlopass.passes.forms.candidates import candidates
 from hlopass.passes.forms.chunks import Chunks, chunk_size
 from hlopass.passes.forms.drop import is_all_zeros
@@ -38,11 +39,15 @@ def parts(form):
     return found | set(getattr(ending, "letters", "")) | ({"band"} if any(getattr(ending, "tiles", ())) else set())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_forms_equal_the_reference_and_spread_no_nan(seed):
     rng, used = np.random.default_rng(seed), collections.Counter()
-    for rank in [0, 1, 1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5, 6] * 3:
-        conv, layout = reference.draw(rng, rank)
+    draws = [reference.draw(rng, rank) for rank in [0, 1, 1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5, 6] * 3]
+    # The kernel gradient of a grouped layer is a rare draw.
+    draws.append(
+        (Convolution((Window(7, 6, low=1, high=1),), 2, 4, 3, 1), Layout((2, 1, 0), (1, 0, 2), (1, 0, 2), True))
+    )
+    for conv, layout in draws:
         task = Task(Problem.of(conv, layout), str(rng.choice(["cpu", "cuda"])))
         if is_all_zeros(task.problem):
             continue

@@ -65,7 +65,8 @@ def test_an_install_runs_the_main_job_from_another_directory(way, command, tmp_p
     environment = tmp_path / "environment"
     venv.create(environment, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
-    link_distribution("jax", site)
+    for dependency in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        link_distribution(Requirement(dependency).name, site)
 
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
     offline = ["--no-index", "--no-build-isolation"]
