@@ -1,7 +1,5 @@
 """The kinds of layer that `conv-select-form` is for, at sizes where its cost model acts, against stock JAX."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,9 +134,11 @@ def test_patch_extraction_is_only_slices(numbers):
 
 
 def test_a_one_hot_kernel_in_any_order_is_only_slices():
-    kernel = np.eye(18, dtype=np.float32)[[7, *range(17, -1, -1)]].reshape(19, 2, 3, 3)
+    def fn(x):
+        kernel = jnp.concatenate([jnp.flip(jnp.eye(18), 0), jnp.eye(1, 18, 7)])
+        return lax.conv(x, kernel.reshape(19, 2, 3, 3), (1, 1), "SAME")
+
     (x,) = whole_numbers((4, 2, 60, 50))
-    fn = functools.partial(lax.conv, rhs=kernel, window_strides=(1, 1), padding="SAME")
     assert "slices" in rewrites(fn, x)[0]
     assert_same(fn, x)
 
