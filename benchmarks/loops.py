@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
+from benchmarks.timing import peak_bytes
 
 DEVICES, TRIPS, BATCH = 8, 24, 64
 AXIS = "d"
@@ -124,11 +125,6 @@ def collectives_in_loops(executable: Any) -> int:
     return len(_COLLECTIVE.findall(executable.as_text().partition("\nENTRY")[0]))
 
 
-def _peak_bytes(executable: Any) -> int:
-    memory = executable.memory_analysis()
-    return int(memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes)
-
-
 def _median_seconds(executables: Sequence[Any], arguments: Sequence[jax.Array], seconds: float) -> list[float]:
     """The executables take turns, in a changing order, so that load and the allocator's state fall on all alike."""
     times: list[list[float]] = [[] for _ in executables]
@@ -160,7 +156,7 @@ def _report(width: int, seconds: float) -> None:
             np.testing.assert_allclose(executable(*arguments), expected, atol=1e-5 * np.abs(expected).max())
         before, after, overlapped = _median_seconds(executables, arguments, seconds)
         counts = [collectives_in_loops(executable) for executable in executables[:2]]
-        memory = [_peak_bytes(executable) >> 10 for executable in executables[:2]]
+        memory = [peak_bytes(executable) >> 10 for executable in executables[:2]]
         if counts[1] < counts[0]:
             gains.append(before / after)
         print(

@@ -17,6 +17,7 @@ import numpy as np
 
 import hlopass
 from benchmarks.sharded_workloads import WORKLOADS, Workload
+from benchmarks.timing import peak_bytes
 
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\(")
 _ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
@@ -26,12 +27,11 @@ def _describe(executable: Any, arguments: list[jax.Array], expected: Any) -> dic
     """The bytes moved are those that the collectives deliver to one device."""
     collectives = _COLLECTIVE.findall(executable.as_text())
     arrays = (array for result, _ in collectives for array in _ARRAY.findall(result))
-    memory = executable.memory_analysis()
     return {
         "right": jax.tree.all(jax.tree.map(np.array_equal, jax.device_get(executable(*arguments)), expected)),
         "gathers": sum(kind == "all-gather" for _, kind in collectives),
         "moved": sum(int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in arrays),
-        "memory": memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes,
+        "memory": peak_bytes(executable),
     }
 
 

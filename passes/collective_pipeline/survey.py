@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from hlopass.dialect_utils import find_ops
+from hlopass.dialect_utils._call_graph import CallGraph
 from hlopass.dialect_utils._calls import callee, has_effect, reached_ops
 from hlopass.dialect_utils._loop import Loop
 from hlopass.dialect_utils._ops import ancestors, is_opted_out
@@ -23,9 +23,7 @@ class Survey:
     """The loops of a module as it came in, each ahead of the loops that hold or call it."""
 
     def __init__(self, module: ir.Module) -> None:
-        self._calls: dict[ir.OpView, list[ir.OpView]] = defaultdict(list)
-        for call in find_ops(module, func.CallOp, stablehlo.CompositeOp):
-            self._calls[callee(call)].append(call)
+        self._calls = CallGraph(module)
         self.loops = [op for op in find_ops(module, stablehlo.WhileOp) if PIPELINED not in op.attributes]
         self.loops.sort(key=lambda loop: -sum(isinstance(op, stablehlo.WhileOp) for op in self.holders(loop)))
 
@@ -36,7 +34,7 @@ class Survey:
             for holder in ancestors(pending.pop()):
                 if holder not in seen:
                     seen.add(holder)
-                    pending += self._calls.get(holder, [])
+                    pending += self._calls.callers(holder) if isinstance(holder, func.FuncOp) else []
                     yield holder
 
     def is_manual(self, op: ir.OpView) -> bool:
