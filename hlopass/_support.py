@@ -9,7 +9,7 @@ import re
 import jax
 
 OLDEST_JAX = "0.10.2"
-NEWEST_TESTED_JAX = "0.12.1"
+NEWEST_TESTED_JAX = "0.12.2"
 
 _LOWERING_PARAMETERS = {"platforms", "num_partitions", "lowering_parameters"}
 

@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils._calls import nested_ops
 from hlopass.dialect_utils._collective import COLLECTIVES
 from hlopass.dialect_utils._module_shardings import ModuleShardings
-from hlopass.dialect_utils._ops import find_named
+from hlopass.dialect_utils._ops import find_named, is_op
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
 from hlopass.passes.collective_pipeline.backward import issue_early
 from hlopass.passes.collective_pipeline.combine import combine_collectives
@@ -80,7 +80,7 @@ def collective_pipeline(
     foresees = partial_sums and (accumulate or sink) and shardings.is_partitioned
     survey = Survey(module)
     automatic = [loop for loop in survey.loops if foresees and not survey.is_manual(loop)]
-    summing = dict.fromkeys(op for loop in automatic for op in own_ops(loop) if isinstance(op, SUMMING_OPS))
+    summing = dict.fromkeys(op for loop in automatic for op in own_ops(loop) if is_op(op, *SUMMING_OPS))
     table = PartialSums(shardings, summing)
     changed = False
     try:

@@ -19,6 +19,7 @@ from hlopass.dialect_utils._collective import reducer
 from hlopass.dialect_utils._manual_region import Devices
 from hlopass.dialect_utils._mesh import Axes, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils._module_shardings import ModuleShardings
+from hlopass.dialect_utils._ops import is_op
 from hlopass.passes.collective_pipeline.formatting import constant_number
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, Site, summing_type
 
@@ -119,7 +120,9 @@ def _summed(op: ir.OpView) -> list[tuple[int, ...]]:
     if isinstance(op, stablehlo.ReduceOp):
         is_sum = reducer(op) == "stablehlo.add" and kinds[0] == kinds[1] and constant_number(op.operands[1]) == 0
         return [(axis,) for axis in sorted(op.dimensions)] if is_sum else []
-    if isinstance(op, stablehlo.DotGeneralOp):
+    if len(op.operands) != 2:
+        return []  # Further operands hold scales or sparsity, which would have to be split too.
+    if is_op(op, stablehlo.DotGeneralOp):
         numbers = stablehlo.DotDimensionNumbers(op.dot_dimension_numbers)
         return list(zip(numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions, strict=True))
     numbers = stablehlo.ConvDimensionNumbers(op.dimension_numbers)

@@ -17,13 +17,13 @@ from functools import cached_property
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES, ops_between
+from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES, is_op, ops_between
 from hlopass.dialect_utils._tensor import Tensor
 from hlopass.passes.forms.problem import Task
 
 # A smaller tensor is not worth a kernel of its own.
 _LEAST_ELEMENTS = 1 << 13
-_NEVER_FUSED = func.CallOp | stablehlo.DotGeneralOp | stablehlo.ConvolutionOp | stablehlo.WhileOp | stablehlo.IfOp
+_NEVER_FUSED = func.CallOp, stablehlo.DotGeneralOp, stablehlo.ConvolutionOp, stablehlo.WhileOp, stablehlo.IfOp
 
 
 def needs_fences(task: Task) -> bool:
@@ -90,7 +90,8 @@ def _before_reshapes(value: ir.Value) -> ir.Value:
 
 
 def _is_worth_fencing(value: ir.Value) -> bool:
-    return math.prod(value.type.shape) >= _LEAST_ELEMENTS and not isinstance(value.owner, ir.Block | _NEVER_FUSED)
+    is_fusible = not isinstance(value.owner, ir.Block) and not is_op(value.owner, *_NEVER_FUSED)
+    return is_fusible and math.prod(value.type.shape) >= _LEAST_ELEMENTS
 
 
 def _merges_axes(op: stablehlo.ReshapeOp) -> bool:

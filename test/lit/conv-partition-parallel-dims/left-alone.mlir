@@ -43,7 +43,8 @@ sdy.mesh @mesh = <["a"=4]>
 
 // CHECK-LABEL: @unreduced
 func.func @unreduced(%x: tensor<4x9x8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {}, {"a"}]>}, %k: tensor<3x8x5xf32>) -> (tensor<4x7x5xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {}, {}], unreduced={"a"}>}) {
-  // expected-remark @+1 {{is unreduced}}
+  // From JAX 0.12.2 on, Shardy refuses to propagate through unreduced axes.
+  // expected-remark-re @+1 {{left alone: {{.* is unreduced|its sharding is not known}}}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {stride = [1]} {batch_group_count = 1, feature_group_count = 1, sdy.sharding = #sdy.sharding_per_value<[<@mesh, [{}, {}, {}], unreduced={"a"}>]>} : (tensor<4x9x8xf32>, tensor<3x8x5xf32>) -> tensor<4x7x5xf32>
   return %y : tensor<4x7x5xf32>
 }
