@@ -10,9 +10,8 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils._tensor import Tensor
 
 
-def repeat(trips: int, initial: Tensor, step: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def repeat(trips: int, index_type: ir.Type, initial: Tensor, step: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """A `stablehlo.while` that computes `carry = step(index, carry)` for each index below `trips`."""
-    index_type = ir.IntegerType.get_signless(32)
     operands = [Tensor.full((), 0, index_type).value, initial.value]
     types = [operand.type for operand in operands]
     loop = stablehlo.WhileOp(types, operands)

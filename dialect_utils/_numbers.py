@@ -31,3 +31,13 @@ class NumberType:
 
 F32 = NumberType("f32", "float", 32)
 I32 = NumberType("i32", "integer", 32)
+
+_SHORT_INDEX_BITS = 32
+
+
+def index_type(*largest: int) -> ir.Type:
+    """The integer type for indices, given every magnitude that they reach.
+
+    Count the length of the indexed axis too: XLA clamps an index to it in the index's own type.
+    """
+    return ir.IntegerType.get_signless(_SHORT_INDEX_BITS if max(largest) < 2 ** (_SHORT_INDEX_BITS - 1) else 64)

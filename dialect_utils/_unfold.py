@@ -6,13 +6,14 @@ slower on CPU and took 10 times as long to compile, because XLA makes a kernel f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils._named import Named
+from hlopass.dialect_utils._numbers import index_type
 from hlopass.dialect_utils._tensor import Tensor
 
 
@@ -99,17 +100,19 @@ def _gather(
     source, names = x.arrange(source_order).physical()
 
     grid = {name: size for name, size in sizes.items() if name in indexed_names}
-    shape, index_type = [*grid.values(), 1], ir.IntegerType.get_signless(32 if max(source.shape) < 2**30 else 64)
+    # A position counts along the axis as it was before its phases were split off.
+    lengths = (x.size(sliced.name) * sliced.step for sliced, _ in gathered.values())
+    shape, integer = [*grid.values(), 1], index_type(*lengths, *source.shape, math.prod(grid.values()))
     starts = {}
     for u, (sliced, indexed) in gathered.items():
-        position = Tensor.iota(shape, list(grid).index(indexed.name), index_type)
+        position = Tensor.iota(shape, list(grid).index(indexed.name), integer)
         if indexed.step != 1:
-            position = position * Tensor.full(shape, indexed.step, index_type)
+            position = position * Tensor.full(shape, indexed.step, integer)
         if u.backwards:
-            position = position + Tensor.full(shape, u.backwards, index_type)
+            position = position + Tensor.full(shape, u.backwards, integer)
         starts[sliced.name] = position
         if sliced.step > 1:
-            step = Tensor.full(shape, sliced.step, index_type).value
+            step = Tensor.full(shape, sliced.step, integer).value
             starts[sliced.name] = Tensor(stablehlo.divide(position.value, step))
             starts[phases[sliced.name]] = Tensor(stablehlo.remainder(position.value, step))
 

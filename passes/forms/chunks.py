@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from hlopass.dialect_utils._control import repeat
 from hlopass.dialect_utils._convolution import Window
 from hlopass.dialect_utils._named import Named
+from hlopass.dialect_utils._numbers import index_type
 from hlopass.dialect_utils._tensor import Tensor
 from hlopass.passes.forms.moves import Move
 from hlopass.passes.forms.problem import AXIS_WORDS, Convolve, Order, Problem
@@ -89,7 +90,10 @@ class Chunks(Move):
             return (total + y if self.adds_results else total.dynamic_update(axis, start(self.size), y)).physical()[0]
 
         zeros = Named.zeros(result_shape, convolve.sum_type.to_ir())
-        y = Named(repeat(self.trips(problem), zeros.source, step), result_shape)
+        # The last start may lie past its axis, and is moved back only once it has been computed.
+        trips, lengths = self.trips(problem), (x.size(x_axis), kernel.size(axis), zeros.size(axis))
+        counter = index_type(trips * max(x_step, self.size), *lengths)
+        y = Named(repeat(trips, counter, zeros.source, step), result_shape)
         return y if self.adds_results else y.slice({axis: range(problem.sizes[axis])})
 
     def work(self, problem: Problem) -> list[Work]:

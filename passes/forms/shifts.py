@@ -14,6 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils._convolution import Window
 from hlopass.dialect_utils._named import Named
+from hlopass.dialect_utils._numbers import index_type
 from hlopass.dialect_utils._tensor import Tensor
 from hlopass.passes.forms.band import period
 from hlopass.passes.forms.ending import Arithmetic, Ending
@@ -141,7 +142,7 @@ class Patches(Ending):
         if picks == list(range(patches.size("f"))):
             return patches
         tensor, names = patches.physical(["f"])
-        axis, table = names.index("f"), np.array(picks, np.int32)[:, None]
+        axis, table = names.index("f"), np.array(picks, f"int{index_type(*tensor.shape).width}")[:, None]
         picked = tensor.gather(
             Tensor(stablehlo.constant(ir.DenseElementsAttr.get(table))),
             indexed_axes=[axis],

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils._convolution import Window
 from hlopass.dialect_utils._manual_region import Devices
 from hlopass.dialect_utils._mesh import Axes, count_shards
+from hlopass.dialect_utils._numbers import index_type
 from hlopass.dialect_utils._tensor import Tensor
 
 
@@ -71,10 +71,13 @@ def exchange(x: Tensor, axis: int, halo: Halo, devices: Devices, axes: Axes, sha
     if shard is None:
         return x.slice({axis: range(halo.start, halo.start + halo.window.size)})
 
+    shards = count_shards(axes)
+    integer = index_type(x.shape[axis], shards, abs(halo.start) + shards * abs(halo.drift))
+
     def number(value: int) -> Tensor:
-        return Tensor.full((), value, ir.IntegerType.get_signless(32))
+        return Tensor.full((), value, integer)
 
     starts = [number(0).value] * x.rank
-    starts[axis] = (number(halo.start) + shard.reshape(()) * number(halo.drift)).value
+    starts[axis] = (number(halo.start) + shard.reshape(()).convert(integer) * number(halo.drift)).value
     sizes = [halo.window.size if index == axis else size for index, size in enumerate(x.shape)]
     return Tensor(stablehlo.dynamic_slice(x.value, starts, sizes))
