@@ -1,0 +1,47 @@
+"""The forms that the default pipeline chooses, against the record in `plans/`, so that a changed plan shows in a diff.
+
+After a change that is meant, write the record again: `HLOPASS_RECORD_PLANS=1 pytest -k test_plans`.
+"""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from conv_checks import rewrite
+
+from benchmarks.draws import draw_layer
+from benchmarks.layer import GPU_LAYERS_4D, LAYERS
+
+OPS = "output", "input gradient", "kernel gradient"
+
+
+@functools.cache
+def programs(on_accelerator):
+    """The benchmark's layers and 200 draws, each as one module for each op of its step."""
+    rng = np.random.default_rng(2000)
+    layers = LAYERS | {f"draw {number}": draw_layer(rng) for number in range(200)}
+    if on_accelerator:
+        layers = {name: dataclasses.replace(own, batch=32 * own.batch) for name, own in layers.items()} | GPU_LAYERS_4D
+    return [
+        (
+            f"{name}: {layer}",
+            [jax.jit(lambda *a, f=layer.step, op=op: f(*a)[op]).lower(*layer.shapes()).as_text() for op in range(3)],
+        )
+        for name, layer in layers.items()
+    ]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "rocm", "tpu"])
+def test_plans_are_those_on_record(platform):
+    lines = []
+    for title, texts in programs(platform != "cpu"):
+        plans = {op: " | ".join(rewrite(text, platform)[1]) for op, text in zip(OPS, texts, strict=True)}
+        lines += [title, *(f"  {op}: {plan}" for op, plan in plans.items() if plan)] if any(plans.values()) else []
+    record = Path(__file__).with_name("plans") / f"{platform}.txt"
+    if os.environ.get("HLOPASS_RECORD_PLANS"):
+        record.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+    assert lines == record.read_text("utf-8").splitlines()
