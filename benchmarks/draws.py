@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from benchmarks.layer import Layer
-from hlopass.passes.forms.cost import seconds, stock_counts
-from hlopass.passes.forms.problem import Task
-from hlopass.passes.forms.site import sites
-from hlopass.passes.run import Run
+from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.rewrite.read import sites
+from hlopass.passes.manager.run import Run
 
 
 def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 0, 0)) -> list[Task]:
@@ -79,7 +78,3 @@ def draw_layer(rng: np.random.Generator, most_flops: float = 1.5e9, most_element
         elements = groups * max(positions * inputs, made * outputs)
         if fits and flops < most_flops and 2e4 < elements < most_elements and (stride < 3 or min(window) >= stride):
             return layer
-
-
-def expected_stock_seconds(task: Task) -> float:
-    return seconds(task, stock_counts(task))

@@ -1,34 +1,36 @@
 """Fits the CPU cost model to layers drawn at random. None of them is a layer of the benchmarks.
 
-    python -m benchmarks.fit_cpu measure times.pickle --seed 1 --minutes 10    # on one core, for each JAX version
-    python -m benchmarks.fit_cpu fit times.pickle ...                          # writes passes/forms/weights_cpu.json
+    python -m benchmarks.fit_cpu measure times.jsonl --seed 1 --minutes 10    # on one core, for each JAX version
+    python -m benchmarks.fit_cpu fit [times.jsonl ...]    # writes passes/conv/targets/cpu/weights.json
 
-The forms that are measured are drawn from those that the present model likes, so a second round sharpens it.
+With no file, it fits to those in `measurements/`. The forms that are measured are drawn from those that the present
+model likes, so a second round sharpens it.
 """
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
-import pickle
+import itertools
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from benchmarks.draws import draw_layer, expected_stock_seconds, tasks_of
-from benchmarks.fitting import fit, report, total, write_weights
+from benchmarks import records
+from benchmarks.draws import draw_layer, tasks_of
+from benchmarks.fitting import Counts, fit, report, total, write_weights
 from benchmarks.timing import settle_allocator
-from hlopass.passes.forms import cost, cost_cpu
-from hlopass.passes.forms.candidates import candidates
-from hlopass.passes.forms.cutting import in_chunks
-from hlopass.passes.forms.form import Form
-from hlopass.passes.forms.planner import plans, price
-from hlopass.passes.forms.problem import Task
-from hlopass.passes.forms.standalone import Executable, module_text, operand_shapes
+from hlopass.passes.conv.forms.cutting import in_chunks
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.search.planner import plans, price
+from hlopass.passes.conv.search.tuning.module import Executable, module_text, operand_shapes
+from hlopass.passes.conv.targets import target_for
+from hlopass.passes.conv.targets.cpu import cost
 
+CPU = target_for("cpu")
 MIX = 0.7, 0.15, 0.15
 LONGEST_SECONDS = 0.4
 # For each element of the sum that a guard takes, which is measured apart: `jnp.sum` of 3.6 million floats.
@@ -50,66 +52,68 @@ def draw_task(rng: np.random.Generator) -> Task:
 
 def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
     """The op itself, the favourite, one of its rivals, and one of the others that is not hopeless."""
-    best = plans(task)
-    others = [price(task, in_chunks(form, task, 8 << 20, 0.7)) for form in candidates(task)]
+    best = plans(task, CPU)
+    others = [price(task, CPU, in_chunks(form, task, 8 << 20, 0.7)) for form in CPU.forms(task)]
     others = [plan for plan in others if plan.seconds < 4 * best[0].seconds and plan.temporary_bytes < 3e8]
     # Each kind of ending gets its turn, though matrix products are by far the most.
     kind = rng.choice(sorted({type(plan.form.ending).__name__ for plan in others}) or [""])
     others = [plan for plan in others if type(plan.form.ending).__name__ == kind]
     drawn = [best[0], *(group[rng.integers(len(group))] for group in (best, others) if group)]
     forms = [dataclasses.replace(plan.form, fallback=None) for plan in drawn if plan.seconds < LONGEST_SECONDS]
-    return [None] * (expected_stock_seconds(task) < LONGEST_SECONDS) + list(dict.fromkeys(forms))
+    return [None] * (CPU.stock_seconds(task) < LONGEST_SECONDS) + list(dict.fromkeys(forms))
 
 
 def measure(path: Path, seed: int, minutes: float) -> None:
     rng, device, deadline = np.random.default_rng(seed), jax.devices("cpu")[0], time.time() + 60 * minutes
     settle_allocator()
-    with path.open("ab") as file:
-        while time.time() < deadline:
+    with path.open("a", encoding="utf-8") as file:
+        for number in itertools.takewhile(lambda _: time.time() < deadline, itertools.count()):
             task = draw_task(rng)
             # With fast_math there is no guard to compile, and the FFT is among the forms.
-            task = dataclasses.replace(task, in_loop=rng.random() < 0.1, fast_math=True)
+            task = dataclasses.replace(task, in_loop=rng.random() < 0.1, fast_math=True, precision=None)
             x, kernel = (jax.device_put(rng.random(shape, np.float32)) for shape in operand_shapes(task))
+            entries = []
             for form in forms_to_measure(rng, task):
-                text, start = module_text(task, form), time.perf_counter()
+                text, start = module_text(task, CPU, form), time.perf_counter()
                 executable = Executable(text, device)
                 compiling = time.perf_counter() - start
-                pickle.dump((task, form, executable.seconds(x, kernel, 0.04), compiling), file)
-            file.flush()
+                name = type(form.ending).__name__ if form else "stock"
+                entries.append(records.Entry(name, (form,), executable.seconds(x, kernel, 0.04), compiling))
+            records.write(file, records.Contest(f"{seed}.{number}", f"JAX {jax.__version__}", (task,), tuple(entries)))
 
 
-def load(paths: list[Path]) -> Iterator[tuple[Task, Form | None, float, float]]:
-    for path in paths:
-        with path.open("rb") as file:
-            while file.peek(1):
-                yield pickle.load(file)
+def counts_of(task: Task, form: Form | None) -> Counts:
+    return total([*(cost.counts(form.stages(task), task.sum_type) if form else cost.stock_counts(task)), ("call", 1)])
 
 
 def refit(paths: list[Path]) -> None:
-    rows = list(load(paths))
-    counts = [
-        total([*(cost.form_counts(task, form.stages(task)) if form else cost.stock_counts(task)), ("call", 1)])
-        for task, form, _, _ in rows
+    rows = [
+        (contest.tasks[0], entry.forms[0], entry.seconds, entry.compile_seconds)
+        for contest in records.read(paths or sorted(records.FOLDER.glob("cpu*.jsonl")))
+        for entry in contest.entries
     ]
+    counts = [counts_of(task, form) for task, form, _, _ in rows]
     times = [seconds for _, _, seconds, _ in rows]
     weights = fit(counts, times, FLOORS)
     report(counts, times, weights, [type(form.ending).__name__ if form else "stock" for _, form, _, _ in rows])
     weights["scan"] = SCAN_NANOSECONDS
-    built = [(total(cost_cpu.compile_counts(form.stages(task))), seconds) for task, form, _, seconds in rows if form]
+    built = [(total(cost.compile_counts(form.stages(task))), seconds) for task, form, _, seconds in rows if form]
     weights |= fit(*zip(*built, strict=True))
     weights["compile scan"] = 2 * weights["compile copy"]
     del weights["call"]
-    write_weights("cpu", weights)
+    write_weights(cost.WEIGHTS, weights)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["measure", "fit"])
-    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=10)
     args = parser.parse_args()
     if args.action == "measure":
+        if len(args.files) != 1:
+            parser.error("measure adds to one file")
         measure(args.files[0], args.seed, args.minutes)
     else:
         refit(args.files)

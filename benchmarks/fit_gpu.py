@@ -1,6 +1,6 @@
 """Fits the GPU cost model to the recorded measurements, and shows how it ranks the forms.
 
-python -m benchmarks.fit_gpu    # writes passes/forms/weights_gpu.json
+python -m benchmarks.fit_gpu    # writes passes/conv/targets/gpu/weights.json
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from benchmarks.fitting import Counts, expected_seconds, fit, total, write_weights
 from benchmarks.gpu_measurements import Measurement, measurements, ranking
-from hlopass.passes.forms import cost
+from hlopass.passes.conv.targets.gpu import cost
 
 # Nanoseconds that no fit may go under: the measured 359 TFLOP/s of a large matrix product, and an H200's 4.8 TB/s.
 FLOORS = {"dot": 2 / 359e3, "convolution": 2 / 359e3, "read elements": 4 / 4.8e3, "moved elements": 4 / 4.8e3}
@@ -19,9 +19,7 @@ FLOORS["kernels"] = 3000
 
 
 def counts_of(measurement: Measurement) -> Counts:
-    parts = (
-        cost.form_counts(task, form.stages(task)) if form else cost.stock_counts(task) for task, form in measurement.ops
-    )
+    parts = (cost.form_counts(task, form) if form else cost.stock_counts(task) for task, form in measurement.ops)
     return total([*itertools.chain(*parts), ("call", 1)])
 
 
@@ -51,7 +49,7 @@ def main() -> None:
         held_out.append(expected_seconds(row, fit([counts[i] for i in others], [times[i] for i in others], FLOORS)))
     print(f"Each contest left out of the fit in turn: {summary(found, held_out)}.")
     weights.pop("call", None)
-    write_weights("gpu", weights)
+    write_weights(cost.WEIGHTS, weights)
 
 
 if __name__ == "__main__":

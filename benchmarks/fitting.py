@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import resources
 
 import numpy as np
 from scipy.optimize import nnls
+
+from hlopass.passes.conv.targets.weights import Weights
 
 Counts = Mapping[str, float]
 
@@ -48,6 +49,5 @@ def report(counts: Sequence[Counts], seconds: Sequence[float], weights: Counts, 
         print(f"| {kind} | {len(own)} |", *(f"{ratio:.2f} |" for ratio in np.percentile(own, [5, 25, 50, 75, 95])))
 
 
-def write_weights(model: str, weights: Counts) -> None:
-    path = resources.files("hlopass.passes.forms") / f"weights_{model}.json"
-    path.write_text(json.dumps(dict(sorted(weights.items())), indent=1) + "\n", "utf-8")
+def write_weights(model: Weights, weights: Counts) -> None:
+    model.file.write_text(json.dumps(dict(sorted(weights.items())), indent=1) + "\n", "utf-8")

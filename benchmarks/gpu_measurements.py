@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from benchmarks.draws import tasks_of
 from benchmarks.layer import GPU_LAYERS_4D, LAYERS
-from hlopass.passes.forms.chunks import Chunks
-from hlopass.passes.forms.form import Form
-from hlopass.passes.forms.moves import BlockDiagonal, CrossGroups, Phases
-from hlopass.passes.forms.problem import Task
-from hlopass.passes.forms.products import LibraryConvolution, MatrixProduct, Reduction
-from hlopass.passes.forms.shifts import ShiftedSum
+from hlopass.passes.conv.forms.endings.products import LibraryConvolution, MatrixProduct, Reduction
+from hlopass.passes.conv.forms.endings.shifts import ShiftedSum
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.forms.moves.chunks import Chunks
+from hlopass.passes.conv.forms.moves.groups import BlockDiagonal, CrossGroups
+from hlopass.passes.conv.forms.moves.phases import Phases
+from hlopass.passes.conv.problem.task import Task
 
 # One letter for each spatial dimension: keep, sum over taps, taps in, taps out, or t for a band.
 STEPS = {

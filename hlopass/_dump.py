@@ -12,8 +12,8 @@ from pathlib import Path
 from jax.extend.mlir import ir
 
 from hlopass._diagnostics import InputError, Position
-from hlopass.passes.pipeline import Observer, Step, resolve_pipeline
-from hlopass.passes.run import Run
+from hlopass.passes.manager.pipeline import Observer, Step, resolve_pipeline
+from hlopass.passes.manager.run import Run
 
 
 def dump_observers(run: Run) -> list[Observer]:

@@ -17,8 +17,8 @@ from hlopass._program import Program
 from hlopass._rewrite import Pipeline
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import Table, show
-from hlopass.passes.options import checked_platform
-from hlopass.passes.run import Remark
+from hlopass.passes.manager.options import checked_platform
+from hlopass.passes.manager.run import Remark
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 

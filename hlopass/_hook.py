@@ -20,8 +20,8 @@ from hlopass._jax_private import lowering, trace_state_clean
 from hlopass._rewrite import Pipeline, ops_present
 from hlopass._settings import Keywords, effective_options
 from hlopass._support import check_jax
-from hlopass.dialect_utils._ops import LEAVE_ALONE
-from hlopass.passes.run import PassError
+from hlopass.dialect_utils.ir.ops import LEAVE_ALONE
+from hlopass.passes.manager.run import PassError
 
 # The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
 # It is made here because making one is not safe once other threads use JAX.

@@ -13,9 +13,9 @@ from hlopass._dump import dump_observers
 from hlopass._hook import state
 from hlopass._rewrite import copy_module
 from hlopass._settings import Keywords, effective_options
-from hlopass.passes.options import checked_platform
-from hlopass.passes.pipeline import run_pipeline
-from hlopass.passes.run import PassError, Run
+from hlopass.passes.manager.options import checked_platform
+from hlopass.passes.manager.pipeline import run_pipeline
+from hlopass.passes.manager.run import PassError, Run
 
 _FILE = "<module>"
 

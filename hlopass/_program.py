@@ -12,7 +12,7 @@ from jax.extend.mlir import ir
 from hlopass._hook import refuse_under_trace, state
 from hlopass._jax_private import LoweredParts, lowering
 from hlopass._rewrite import Pipeline, copy_module
-from hlopass.passes.run import Remark
+from hlopass.passes.manager.run import Remark
 
 
 class Program:

@@ -11,10 +11,10 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import merge_mlir_modules
 
 from hlopass._dump import dump_observers
-from hlopass.dialect_utils._ops import find_named
-from hlopass.passes.options import Options
-from hlopass.passes.pipeline import Step, resolve_pipeline, run_step
-from hlopass.passes.run import Remark, Run
+from hlopass.dialect_utils.ir.ops import find_named
+from hlopass.passes.manager.options import Options
+from hlopass.passes.manager.pipeline import Step, resolve_pipeline, run_step
+from hlopass.passes.manager.run import Remark, Run
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from hlopass.passes.options import Options, parse_size
-from hlopass.passes.pipeline import resolve_pipeline
-from hlopass.passes.syntax import parse_options, suggestion
+from hlopass.passes.manager.options import Options, parse_size
+from hlopass.passes.manager.pipeline import resolve_pipeline
+from hlopass.passes.manager.syntax import parse_options, suggestion
 
 ENVIRONMENT_VARIABLE = "HLOPASS_OPTIONS"
 

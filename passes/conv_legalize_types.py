@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils._convolution_op import why_untouchable
-from hlopass.passes.forms.choice import choose
-from hlopass.passes.forms.platforms import is_gpu, why_refused
-from hlopass.passes.forms.site import sites
-from hlopass.passes.registry import register_pass
-from hlopass.passes.run import Run
+from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
+from hlopass.passes.conv.rewrite.read import sites, task_for
+from hlopass.passes.conv.search.choice import choose
+from hlopass.passes.conv.targets import target_for
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run
 
 
 @register_pass("conv-legalize-types", needs=["stablehlo.convolution"])
@@ -24,8 +25,11 @@ def legalize_types(module: ir.Module, run: Run) -> None:
 
     Left alone: every op on CPU and TPU; dynamic shapes, quantized types and unknown attributes.
     """
-    if not is_gpu(run.platform):
-        return
-    for site in sites(module, run, lambda op: not why_untouchable(op)):
-        if why_refused(site.task):
+    target = target_for(run.platform)
+
+    def is_refused(op: stablehlo.ConvolutionOp) -> bool:
+        return not why_untouchable(op) and target.why_refused(task_for(*read_convolution(op), op, run)) is not None
+
+    for site in sites(module, run, is_refused):
+        if target.why_refused(site.task):
             choose(site, run).apply(site, run)

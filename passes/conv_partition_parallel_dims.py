@@ -6,24 +6,23 @@ from dataclasses import dataclass, replace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils._convolution_op import read_convolution, why_untouchable
-from hlopass.dialect_utils._manual_region import Devices, Dimensions
-from hlopass.dialect_utils._mesh import Mesh, MeshSharding, count_shards
-from hlopass.dialect_utils._module_shardings import ModuleShardings, OpShardings
-from hlopass.dialect_utils._ops import find_ops
-from hlopass.dialect_utils._sharding_convert import from_mesh, to_mesh
-from hlopass.dialect_utils._tiles import MAX_LISTED_DEVICES
-from hlopass.passes.forms import would_rewrite
-from hlopass.passes.forms.platforms import LIBRARY_RANK
-from hlopass.passes.partition.build import localize
-from hlopass.passes.partition.call_sites import unshare
-from hlopass.passes.partition.factors import parallel_rule
-from hlopass.passes.partition.plan import Plan, choose_plan
-from hlopass.passes.registry import register_pass
-from hlopass.passes.run import Run
-
-# Measured on 8 CPU devices: every smaller shard ran 1.3 to 1.5 times faster without groups, and larger ones varied.
-_FEW_PRODUCTS = 150_000
+from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
+from hlopass.dialect_utils.ir.numbers import NumberType
+from hlopass.dialect_utils.ir.ops import find_ops
+from hlopass.dialect_utils.sharding.convert import from_mesh, to_mesh
+from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
+from hlopass.dialect_utils.sharding.mesh import Mesh, MeshSharding, count_shards
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
+from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
+from hlopass.passes.conv.partition.build import localize
+from hlopass.passes.conv.partition.call_sites import unshare
+from hlopass.passes.conv.partition.plan import Plan, choose_plan
+from hlopass.passes.conv.problem.factors import parallel_rule
+from hlopass.passes.conv.search.choice import would_rewrite
+from hlopass.passes.conv.targets import target_for
+from hlopass.passes.conv.targets.target import LIBRARY_RANK
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run
 
 
 @register_pass("conv-partition-parallel-dims", needs=["stablehlo.convolution"])
@@ -118,12 +117,8 @@ def _is_unsafe_with_xla(plan: Plan) -> bool:
 
 
 def _is_too_small_for_groups(plan: Plan, op: stablehlo.ConvolutionOp, run: Run) -> bool:
-    """Whether XLA:CPU multiplies by the holes of a parallel dimension sooner than it starts a grouped convolution."""
-    if run.platform != "cpu" or plan.conv.rank > 2 or not isinstance(op.lhs.type.element_type, ir.F32Type):
-        return False
-    kept, _ = replace(plan, keeps_parallel=True).local
-    products = math.prod(kept.result_shape) * math.prod(window.taps for window in kept.windows) * kept.inputs
-    return kept.groups == 1 < plan.local[0].groups and products <= _FEW_PRODUCTS
+    kept, number = replace(plan, keeps_parallel=True).local[0], NumberType.of(op.lhs.type.element_type)
+    return plan.local[0].groups > kept.groups and target_for(run.platform).is_faster_than_groups(kept, number)
 
 
 def _on_one_mesh(shardings: list[MeshSharding], manual: frozenset[str]) -> list[MeshSharding]:

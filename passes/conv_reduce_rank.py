@@ -3,11 +3,11 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.passes.forms.choice import choose
-from hlopass.passes.forms.platforms import LIBRARY_RANK
-from hlopass.passes.forms.site import sites, spatial_rank
-from hlopass.passes.registry import register_pass
-from hlopass.passes.run import Run
+from hlopass.passes.conv.rewrite.read import sites, spatial_rank
+from hlopass.passes.conv.search.choice import choose
+from hlopass.passes.conv.targets.target import LIBRARY_RANK
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run
 
 
 @register_pass("conv-reduce-rank", needs=["stablehlo.convolution"])

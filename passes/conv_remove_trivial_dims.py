@@ -1,23 +1,25 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from dataclasses import replace
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils._convolution_op import build_convolution, read_convolution, why_untouchable
-from hlopass.dialect_utils._named import Named
-from hlopass.passes.forms.choice import is_unplanned
-from hlopass.passes.forms.drop import Drop, is_all_zeros, trivial_dimensions
-from hlopass.passes.forms.ending import Zeros
-from hlopass.passes.forms.form import Form
-from hlopass.passes.forms.platforms import LIBRARY_RANK, is_measured
-from hlopass.passes.forms.problem import Convolve, Problem, op_axes
-from hlopass.passes.forms.products import crop
-from hlopass.passes.forms.site import Site, sites
-from hlopass.passes.registry import register_pass
-from hlopass.passes.run import Run
+from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
+from hlopass.dialect_utils.tensor.named import Named
+from hlopass.passes.conv.forms.endings.base import Zeros
+from hlopass.passes.conv.forms.endings.products import crop
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.forms.moves.base import after_moves
+from hlopass.passes.conv.forms.moves.drop import is_all_zeros, trivial_dimensions
+from hlopass.passes.conv.problem.task import Problem, op_axes
+from hlopass.passes.conv.rewrite.read import sites
+from hlopass.passes.conv.rewrite.site import Site
+from hlopass.passes.conv.search.choice import is_unplanned
+from hlopass.passes.conv.targets import target_for
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run
 
 
 @register_pass("conv-remove-trivial-dims", needs=["stablehlo.convolution"])
@@ -37,9 +39,13 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
 
     Left alone: an op that is still sharded; dynamic shapes, quantized types and unknown attributes.
     """
-    if only_gains and not is_measured(run.platform):
-        return
-    for site in sites(module, run, _is_slow_in_xla if only_gains else is_unplanned, absorb=False):
+    target = target_for(run.platform)
+
+    def is_slow(op: stablehlo.ConvolutionOp) -> bool:
+        is_readable = is_unplanned(op) and not why_untouchable(op)
+        return is_readable and target.is_slow_with_trivial_dimensions(read_convolution(op)[0])
+
+    for site in sites(module, run, is_slow if only_gains else is_unplanned, absorb=False):
         problem = site.task.problem
         drops = trivial_dimensions(problem)
         if not drops:
@@ -51,30 +57,18 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
             site.rewrite(Form((), Zeros()))
         else:
             run.rewrote(site.op, "; ".join(map(str, drops)))
-            site.replace(_after_drops(site, problem, drops))
+            site.replace(after_moves(drops, problem, functools.partial(_convolve, site), site.task.result_type))
 
 
-def _is_slow_in_xla(op: stablehlo.ConvolutionOp) -> bool:
-    if not is_unplanned(op) or why_untouchable(op):
-        return False
-    conv, _ = read_convolution(op)
-    return conv.rank > LIBRARY_RANK or any(window.parallel() for window in conv.windows)
-
-
-def _after_drops(site: Site, problem: Problem, drops: Sequence[Drop]) -> Convolve:
-    def build(x: Named, kernel: Named) -> Named:
-        if drops:
-            return drops[0].build(problem, x, kernel, _after_drops(site, drops[0].inner(problem), drops[1:]))
-        windows, layout = problem.conv.windows, problem.layout()
-        x_axes, kernel_axes, _ = op_axes(layout)
-        y = build_convolution(
-            replace(problem.conv, windows=tuple(window.cropped()[1] for window in windows)),
-            layout,
-            crop(x, dict(enumerate(windows))).flatten(x_axes),
-            kernel.flatten(kernel_axes),
-            site.op.result.type.element_type,
-            site.op.precision_config,
-        )
-        return Named(y, problem.shape(problem.result_order))
-
-    return Convolve(build, site.task.result_type)
+def _convolve(site: Site, problem: Problem, x: Named, kernel: Named) -> Named:
+    windows, layout = problem.conv.windows, problem.layout()
+    x_axes, kernel_axes, _ = op_axes(layout)
+    y = build_convolution(
+        replace(problem.conv, windows=tuple(window.cropped()[1] for window in windows)),
+        layout,
+        crop(x, dict(enumerate(windows))).flatten(x_axes),
+        kernel.flatten(kernel_axes),
+        site.op.result.type.element_type,
+        site.op.precision_config,
+    )
+    return Named(y, problem.shape(problem.result_order))

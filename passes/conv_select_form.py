@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.forms.choice import choose, is_unplanned
-from hlopass.passes.forms.site import sites
-from hlopass.passes.registry import register_pass
-from hlopass.passes.run import Run
+from hlopass.passes.conv.rewrite.read import sites
+from hlopass.passes.conv.search.choice import choose, is_unplanned
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run
 
 
 @register_pass("conv-select-form", needs=["stablehlo.convolution"])

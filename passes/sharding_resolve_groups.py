@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from hlopass.dialect_utils._annotations import (
+from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.dialect_utils.ir.ops import is_opted_out
+from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
     Place,
     leaf_types,
@@ -15,15 +17,13 @@ from hlopass.dialect_utils._annotations import (
     sdy_sharding_of,
     shape_of,
 )
-from hlopass.dialect_utils._calls import nested_ops
-from hlopass.dialect_utils._mesh import MeshSharding
-from hlopass.dialect_utils._module_shardings import ModuleShardings
-from hlopass.dialect_utils._ops import is_opted_out
-from hlopass.dialect_utils._sharding import Sharding
-from hlopass.dialect_utils._sharding_convert import from_mesh, to_some_mesh
-from hlopass.dialect_utils._tiles import ShardingError
-from hlopass.passes.registry import register_pass
-from hlopass.passes.run import PassError, Run
+from hlopass.dialect_utils.sharding.convert import from_mesh, to_some_mesh
+from hlopass.dialect_utils.sharding.mesh import MeshSharding
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
+from hlopass.dialect_utils.sharding.tiles import ShardingError
+from hlopass.dialect_utils.sharding.value import Sharding
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import PassError, Run
 
 
 @register_pass("sharding-resolve-groups", needs=["stablehlo.custom_call", "sdy.sharding_group"])

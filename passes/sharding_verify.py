@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from hlopass.dialect_utils._annotations import MHLO_SHARDING, Place, leaf_types, places_with, shape_of
-from hlopass.dialect_utils._calls import nested_ops
-from hlopass.dialect_utils._mesh import Mesh
-from hlopass.dialect_utils._tiles import ShardingError
-from hlopass.passes.registry import register_pass
-from hlopass.passes.run import PassError, Run
+from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING, Place, leaf_types, places_with, shape_of
+from hlopass.dialect_utils.sharding.mesh import Mesh
+from hlopass.dialect_utils.sharding.tiles import ShardingError
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import PassError, Run
 
 
 # What JAX itself annotates is valid. Text from elsewhere reaches its modules on custom calls.

@@ -17,6 +17,7 @@ from hlopass._check.execute import Job, Loaded
 from hlopass._check.probe import crashes
 from hlopass._check.unshard import unsharded
 from hlopass._table import Table
+from hlopass.passes.conv.targets import target_for
 
 _TIMING_SECONDS = 0.5
 _MOST_TIMED_RUNS = 20
@@ -174,6 +175,6 @@ def _tolerance(dtype: np.dtype, platform: str) -> float:
         return 0.0
     precision = jnp.finfo(dtype)
     # By default, accelerators multiply float32 with no more bits than a narrow type has.
-    if platform != "cpu" and precision.bits == 32:
-        precision = jnp.finfo(jnp.bfloat16 if platform == "tpu" else jnp.float16)
+    if precision.bits == 32:
+        precision = jnp.finfo(target_for(platform).default_precision)
     return math.sqrt(precision.eps)

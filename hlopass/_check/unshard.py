@@ -7,7 +7,7 @@ from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from hlopass._rewrite import copy_module
 from hlopass.dialect_utils import find_ops, replace_op
-from hlopass.dialect_utils._ops import ancestors
+from hlopass.dialect_utils.ir.ops import ancestors
 
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
 

@@ -16,10 +16,10 @@ import jax
 
 from hlopass._diagnostics import InputError, Position
 from hlopass._settings import TEXT_TYPES, make_options
-from hlopass.passes.options import Options, checked_platform
-from hlopass.passes.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
-from hlopass.passes.registry import DEFAULT, PASSES, load_installed_plugins
-from hlopass.passes.syntax import Entry, format_value, parse_options, parse_value, split_pipeline, suggestion
+from hlopass.passes.manager.options import Options, checked_platform
+from hlopass.passes.manager.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
+from hlopass.passes.manager.registry import DEFAULT, PASSES, load_installed_plugins
+from hlopass.passes.manager.syntax import Entry, format_value, parse_options, parse_value, split_pipeline, suggestion
 
 _PIPELINE_FLAG = "hlopass-pipeline"
 _PIPELINE_OPTIONS = {"platform": str} | {name: TEXT_TYPES[name] for name in TEXT_TYPES if name != "passes"}

@@ -23,9 +23,9 @@ from hlopass._opt.expectations import mismatches
 from hlopass._opt.isolation import reading_deadline, run_isolated
 from hlopass._opt.printing import Printer, Timer
 from hlopass._rewrite import copy_module
-from hlopass.dialect_utils._sharding_picture import draw_shardings
-from hlopass.passes.pipeline import PassFailure, run_pipeline
-from hlopass.passes.run import PassError, Run
+from hlopass.dialect_utils.sharding.picture import draw_shardings
+from hlopass.passes.manager.pipeline import PassFailure, run_pipeline
+from hlopass.passes.manager.run import PassError, Run
 
 _SPLIT_MARKER = "// -----"
 

@@ -8,10 +8,10 @@ from functools import partial
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils._calls import nested_ops
-from hlopass.dialect_utils._collective import COLLECTIVES
-from hlopass.dialect_utils._module_shardings import ModuleShardings
-from hlopass.dialect_utils._ops import find_named, is_op
+from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.dialect_utils.ir.ops import find_named, is_op
+from hlopass.dialect_utils.loops.collective import COLLECTIVES
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
 from hlopass.passes.collective_pipeline.backward import issue_early
 from hlopass.passes.collective_pipeline.combine import combine_collectives
@@ -24,8 +24,8 @@ from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import MOVED, PARTIAL_SUM, noun
 from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, own_ops, place_of
-from hlopass.passes.registry import register_pass
-from hlopass.passes.run import Run
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run
 
 # Sinking saves a latency in each trip, and costs a trip through memory for the stack. On 8 CPU devices the two were
 # level between 64 and 144 KiB a trip (benchmarks/loops.py, widths 128 and 192). An accelerator can also hide a large

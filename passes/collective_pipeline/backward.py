@@ -10,8 +10,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils._calls import copy_ops, inputs
-from hlopass.dialect_utils._loop import Counter, is_repeatable, position
+from hlopass.dialect_utils.ir.calls import copy_ops, inputs
+from hlopass.dialect_utils.loops.loop import Counter, is_repeatable, position
 from hlopass.passes.collective_pipeline.draft import Draft, owners
 from hlopass.passes.collective_pipeline.job import Job, Refusal
 from hlopass.passes.collective_pipeline.sites import Site

@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterator
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor, replace_op
-from hlopass.dialect_utils._collective import collect, deal, exchange, signature
-from hlopass.dialect_utils._module_shardings import ModuleShardings
+from hlopass.dialect_utils.loops.collective import collect, deal, exchange, signature
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.collective_pipeline.sites import size_in_bytes
-from hlopass.passes.run import Run
+from hlopass.passes.manager.run import Run
 
 # Combining saves a latency and costs two copies, so it is for small collectives.
 _MOST_BYTES = 4 << 20

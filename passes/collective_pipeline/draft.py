@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils._calls import copy_ops, inline_calls, inputs
-from hlopass.dialect_utils._loop import Loop, position
-from hlopass.dialect_utils._ops import is_unused, replace_op
+from hlopass.dialect_utils.ir.calls import copy_ops, inline_calls, inputs
+from hlopass.dialect_utils.ir.ops import is_unused, replace_op
+from hlopass.dialect_utils.loops.loop import Loop, position
 
 
 class Draft(Loop):

@@ -8,10 +8,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils._affine import evaluate
-from hlopass.dialect_utils._collective import reducer, retype_reducer
-from hlopass.dialect_utils._loop import Loop, is_annotation
-from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES
+from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES
+from hlopass.dialect_utils.loops.affine import evaluate
+from hlopass.dialect_utils.loops.collective import reducer, retype_reducer
+from hlopass.dialect_utils.loops.loop import Loop, is_annotation
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, short_name
 
 CONSTRAINT = "sdy.sharding_constraint"

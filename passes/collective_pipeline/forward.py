@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils._calls import copy_ops, inputs, remap
+from hlopass.dialect_utils.ir.calls import copy_ops, inputs, remap
 from hlopass.passes.collective_pipeline.backward import is_known_ahead
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.job import Job, Refusal

@@ -9,12 +9,12 @@ from functools import cached_property
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils._collective import COLLECTIVES
-from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES, is_opted_out
+from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_opted_out
+from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.partial_sums import PartialSums
 from hlopass.passes.collective_pipeline.sites import Collective, Site, noun
-from hlopass.passes.run import Run
+from hlopass.passes.manager.run import Run
 
 # Stays on a loop whose budget ran out, so that a second run of the pass does not spend it again.
 _SPENT = "hlopass.spent_bytes"

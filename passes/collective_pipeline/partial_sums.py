@@ -15,11 +15,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils._collective import reducer
-from hlopass.dialect_utils._manual_region import Devices
-from hlopass.dialect_utils._mesh import Axes, Mesh, MeshSharding, count_shards
-from hlopass.dialect_utils._module_shardings import ModuleShardings
-from hlopass.dialect_utils._ops import is_op
+from hlopass.dialect_utils.ir.ops import is_op
+from hlopass.dialect_utils.loops.collective import reducer
+from hlopass.dialect_utils.sharding.manual_region import Devices
+from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.collective_pipeline.formatting import constant_number
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, Site, summing_type
 

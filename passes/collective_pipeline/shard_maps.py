@@ -13,11 +13,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor, replace_op
-from hlopass.dialect_utils._calls import inline_calls
-from hlopass.dialect_utils._collective import reducer
-from hlopass.dialect_utils._loop import is_annotation
-from hlopass.dialect_utils._mesh import Axes, Mesh, MeshSharding, count_shards, merge_axes
-from hlopass.dialect_utils._ops import FRONTEND_ATTRIBUTES
+from hlopass.dialect_utils.ir.calls import inline_calls
+from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES
+from hlopass.dialect_utils.loops.collective import reducer
+from hlopass.dialect_utils.loops.loop import is_annotation
+from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards, merge_axes
 from hlopass.passes.collective_pipeline.draft import users
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
 from hlopass.passes.collective_pipeline.job import Job

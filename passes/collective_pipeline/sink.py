@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils._ops import is_opted_out
+from hlopass.dialect_utils.ir.ops import is_opted_out
 from hlopass.passes.collective_pipeline.draft import Draft, users
 from hlopass.passes.collective_pipeline.formatting import WITH_SCALAR, is_formatting, rebuild
 from hlopass.passes.collective_pipeline.job import Job, Refusal

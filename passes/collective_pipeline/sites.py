@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils._collective import (
+from hlopass.dialect_utils.loops.collective import (
     COLLECTIVES,
     collect,
     deal,

@@ -8,9 +8,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils._affine import Affine
-from hlopass.dialect_utils._loop import Loop, is_annotation, unannotated
-from hlopass.dialect_utils._ops import is_opted_out
+from hlopass.dialect_utils.ir.ops import is_opted_out
+from hlopass.dialect_utils.loops.affine import Affine
+from hlopass.dialect_utils.loops.loop import Loop, is_annotation, unannotated
 from hlopass.passes.collective_pipeline.draft import users
 from hlopass.passes.collective_pipeline.job import Refusal
 

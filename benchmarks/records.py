@@ -1,0 +1,77 @@
+"""Measured times as plain data: one line of JSON for each contest between ways to compute the same thing.
+
+    {"name": "...", "source": "device, JAX version", "tasks": [task, ...], "entries": [entry, ...]}
+
+An entry has a `name`, one of `forms` for each task (null is the op as it is), and the `seconds` that they took
+together. It may have `compile_seconds`. A task, a form and their parts are objects with a class under `is`, and
+those of its fields that differ from their defaults.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from hlopass.dialect_utils.conv.convolution import Convolution, Window
+from hlopass.dialect_utils.ir.numbers import NumberType
+from hlopass.passes.conv.forms.endings.base import Ending
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.forms.moves.base import Move
+from hlopass.passes.conv.problem.task import Problem, Task
+
+FOLDER = Path(__file__).with_name("measurements")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    forms: tuple[Form | None, ...]
+    seconds: float
+    compile_seconds: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    name: str
+    source: str
+    tasks: tuple[Task, ...]
+    entries: tuple[Entry, ...]
+
+
+def write(file: TextIO, contest: Contest) -> None:
+    print(json.dumps(_plain(contest), separators=(",", ":")), file=file, flush=True)
+
+
+def read(paths: Iterable[Path]) -> Iterator[Contest]:
+    classes = [Contest, Entry, Task, Problem, Convolution, Window, NumberType, Form, *_kinds(Move), *_kinds(Ending)]
+    by_name = {kind.__name__: kind for kind in classes} | {"range": lambda bounds: range(*bounds)}
+    for path in paths:
+        for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
+            try:
+                yield from [_value(json.loads(line), by_name)] if line.strip() else []
+            except (ValueError, KeyError, TypeError) as error:
+                raise SystemExit(f"{path}:{number}: error: this is no record of a contest: {error!r}") from None
+
+
+def _kinds(base: type) -> list[type]:
+    return [kind for child in base.__subclasses__() for kind in (child, *_kinds(child))]
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        fields = (field.name for field in dataclasses.fields(value) if getattr(value, field.name) != field.default)
+        return {"is": type(value).__name__} | {name: _plain(getattr(value, name)) for name in fields}
+    if isinstance(value, range):
+        return {"is": "range", "bounds": [value.start, value.stop, value.step]}
+    if isinstance(value, float):
+        return float(f"{value:.4g}")
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _value(plain: Any, classes: dict[str, Any]) -> Any:
+    if isinstance(plain, dict):
+        return classes[plain["is"]](**{name: _value(item, classes) for name, item in plain.items() if name != "is"})
+    return tuple(_value(item, classes) for item in plain) if isinstance(plain, list) else plain

@@ -1,0 +1,1 @@
+"""Ops, calls, constants and number types, in any dialect."""

@@ -1,0 +1,1 @@
+"""Counted loops, their affine indices, and collectives."""

@@ -1,0 +1,1 @@
+"""Shardings: as values, as text, and as the partitioner will find them in a module."""

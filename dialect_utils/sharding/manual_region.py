@@ -1,0 +1,113 @@
+"""Building code that each device runs on its own shard, in the dialect of either partitioner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
+
+from hlopass.dialect_utils.sharding.annotations import CONSTRAINT, MHLO_SHARDING, TO_FULL, TO_SHARD
+from hlopass.dialect_utils.sharding.convert import from_mesh
+from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards
+from hlopass.dialect_utils.sharding.value import Sharding
+from hlopass.dialect_utils.tensor.tensor import Tensor
+
+Dimensions = Sequence[Axes]
+
+
+@dataclass(frozen=True)
+class Devices:
+    """A mesh at some point of a module. `manual` names the axes that are manual there already."""
+
+    mesh: Mesh
+    meshes: dict[str, Mesh]
+    uses_gspmd: bool
+    manual: frozenset[str] = frozenset()
+    replicas: int = 1
+
+    def constrain(self, x: Tensor, dimensions: Dimensions) -> Tensor:
+        sharding = MeshSharding(self.mesh, tuple(dimensions))
+        if self.uses_gspmd:
+            return _custom_call(CONSTRAINT, x, x.shape, from_mesh(sharding))
+        return Tensor(sdy.sharding_constraint(x.value, sharding.attribute(self.meshes)))
+
+    def run_locally(
+        self,
+        body: Callable[..., Tensor],
+        operands: Sequence[tuple[Tensor, Dimensions]],
+        result_type: ir.Type,
+        result_dimensions: Dimensions,
+    ) -> Tensor:
+        """Calls `body` on each device's shards of evenly cut `operands`, and joins what it returns.
+
+        Every axis becomes manual: with one left automatic, XLA gathers inside the region.
+        """
+        shapes = [[size // count_shards(a) for size, a in zip(x.shape, cut, strict=True)] for x, cut in operands]
+        result_sharding = MeshSharding(self.mesh, tuple(result_dimensions))
+        if self.uses_gspmd:
+            manual = Sharding.manual()
+            pairs = zip(operands, shapes, strict=True)
+            y = body(*(_custom_call(TO_SHARD, self.constrain(*operand), shape, manual) for operand, shape in pairs))
+            y = _custom_call(CONSTRAINT, y, y.shape, manual)
+            return _custom_call(TO_FULL, y, result_type.shape, from_mesh(result_sharding))
+        shardings = [MeshSharding(self.mesh, tuple(cut)).attribute(self.meshes) for _, cut in operands]
+        op = sdy.ManualComputationOp(
+            [result_type],
+            [x.value for x, _ in operands],
+            sdy.TensorShardingPerValueAttr.get(shardings),
+            sdy.TensorShardingPerValueAttr.get([result_sharding.attribute(self.meshes)]),
+            sdy.ManualAxesAttr.get([ir.StringAttr.get(name) for name, _ in self.mesh.shape if name not in self.manual]),
+        )
+        types = (ir.RankedTensorType.get(shape, x.element_type) for shape, (x, _) in zip(shapes, operands, strict=True))
+        block = op.body.blocks.append(*types)
+        with ir.InsertionPoint(block):
+            sdy.ReturnOp([body(*map(Tensor, block.arguments)).value])
+        return Tensor(op.results[0])
+
+    def shift(self, x: Tensor, axes: Axes, steps: int) -> Tensor:
+        """Shard `i + steps` receives `x` from shard `i`. A shard with no sender receives zeros."""
+        rows = self.mesh.groups(axes)
+        senders = np.arange(max(0, -steps), min(rows.shape[1], rows.shape[1] - steps))
+        pairs = np.stack([rows[:, senders].ravel(), rows[:, senders + steps].ravel()], axis=1)
+        return Tensor(stablehlo.collective_permute(x.value, _table(pairs), channel_handle=_channel()))
+
+    def all_reduce(self, x: Tensor, axes: Axes) -> Tensor:
+        op = stablehlo.AllReduceOp([x.value.type], [x.value], **self._group_attributes(axes))
+        return _adding(op)
+
+    def reduce_scatter(self, x: Tensor, axes: Axes, dimension: int) -> Tensor:
+        shape = [size // count_shards(axes) if index == dimension else size for index, size in enumerate(x.shape)]
+        kind = ir.RankedTensorType.get(shape, x.element_type)
+        return _adding(stablehlo.ReduceScatterOp(kind, x.value, dimension, **self._group_attributes(axes)))
+
+    def _group_attributes(self, axes: Axes) -> dict[str, object]:
+        rows = self.mesh.groups(axes)
+        rows = np.concatenate([rows + replica * self.mesh.size for replica in range(self.replicas)])
+        groups = _table(rows)
+        return {"replica_groups": groups, "channel_handle": _channel(), "use_global_device_ids": True}
+
+
+def _channel() -> ir.Attribute:
+    """Any positive handle marks a collective as one between partitions. JAX gives them all this one."""
+    return stablehlo.ChannelHandle.get(1, 1)
+
+
+def _adding(op: ir.OpView) -> Tensor:
+    scalar = ir.RankedTensorType.get([], op.results[0].type.element_type)
+    block = op.regions[0].blocks.append(scalar, scalar)
+    with ir.InsertionPoint(block):
+        stablehlo.return_([stablehlo.add(*block.arguments)])
+    return Tensor(op.results[0])
+
+
+def _custom_call(target: str, x: Tensor, shape: Sequence[int], sharding: Sharding) -> Tensor:
+    op = stablehlo.CustomCallOp([ir.RankedTensorType.get(list(shape), x.element_type)], [x.value], target)
+    op.attributes[MHLO_SHARDING] = ir.StringAttr.get(sharding.to_text())
+    return Tensor(op.results[0])
+
+
+def _table(devices: np.ndarray) -> ir.Attribute:
+    return ir.DenseElementsAttr.get(np.ascontiguousarray(devices))

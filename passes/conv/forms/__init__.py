@@ -1,0 +1,1 @@
+"""Equivalent ways to compute a convolution. No platform is known here."""

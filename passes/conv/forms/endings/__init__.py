@@ -1,0 +1,1 @@
+"""Endings: the ops that compute what the moves have left."""

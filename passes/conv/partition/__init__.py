@@ -1,0 +1,1 @@
+"""Giving each device its own shard to convolve."""

@@ -1,0 +1,1 @@
+"""Reading a convolution from its module, and replacing it."""

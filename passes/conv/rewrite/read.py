@@ -1,0 +1,108 @@
+"""Reading the convolutions of a module as tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.conv.op import Layout, read_convolution, why_untouchable
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.ir.numbers import NumberType
+from hlopass.dialect_utils.ir.ops import find_ops
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
+from hlopass.passes.conv.problem.factors import parallel_rule
+from hlopass.passes.conv.problem.sparsity import sparsity_of
+from hlopass.passes.conv.problem.task import Problem, Task, op_axes
+from hlopass.passes.conv.rewrite.neighbours import absorb_pad, absorb_slice
+from hlopass.passes.conv.rewrite.site import Site
+from hlopass.passes.conv.targets import target_for
+from hlopass.passes.manager.run import Run
+
+
+def spatial_rank(op: stablehlo.ConvolutionOp) -> int:
+    return len(stablehlo.ConvDimensionNumbers(op.dimension_numbers).input_spatial_dimensions)
+
+
+def sites(
+    module: ir.Module,
+    run: Run,
+    wanted: Callable[[stablehlo.ConvolutionOp], bool],
+    absorb: bool = True,
+) -> Iterator[Site]:
+    """The wanted convolutions, each read just before it is handed out, with its neighbours if `absorb`.
+
+    One that may not be rewritten is not handed out. It gets a remark.
+    """
+    ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if wanted(op)]
+    shardings, calls = ModuleShardings(module, parallel_rule), CallGraph(module)
+    constants, target = Constants(calls), target_for(run.platform)
+    finish = target.finisher(module)
+    # Shardings are known only for the module as it came.
+    cuts = [_shard_counts(op, shardings) for op in ops]
+    for op, counts in zip(ops, cuts, strict=True):
+        if reason := why_untouchable(op) or _why_types_differ(op):
+            run.left_alone(op, reason)
+            continue
+        conv, layout = read_convolution(op)
+        before, after = list[ir.OpView](), list[ir.OpView]()
+        if absorb and counts is None and all(conv.input_shape + conv.kernel_shape + conv.result_shape):
+            conv, before = absorb_pad(op, conv, layout, constants)
+            conv, after = absorb_slice(op, conv, layout, constants)
+        sharded = frozenset(
+            names[0] if names[0] != "g" or conv.groups > 1 else names[1]
+            for axes, own in zip(op_axes(layout), counts or [], strict=False)
+            for names, count in zip(axes, own, strict=True)
+            if count > 1
+        )
+        task = replace(
+            task_for(conv, layout, op, run),
+            in_loop=calls.is_in_loop_or_branch(op),
+            as_written=Problem.of(*read_convolution(op)) if before or after else None,
+            sharded=sharded,
+            sparsity=sparsity_of(kernel := constants.of(op.rhs), conv, layout),
+        )
+        yield Site(task, target, [op, *after], before, kernel, finish)
+
+
+def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run: Run) -> Task:
+    """The task of computing `conv` with the element types of `op`."""
+    operand, result = NumberType.of(op.lhs.type.element_type), NumberType.of(op.result.type.element_type)
+    operands = math.prod(conv.input_shape) + math.prod(conv.kernel_shape)
+    budget = run.options.memory_budget(operands * operand.bytes + math.prod(conv.result_shape) * result.bytes)
+    config = op.precision_config
+    precision = None if config is None else tuple(stablehlo.PrecisionAttr(own).value for own in config)
+    return Task(Problem.of(conv, layout), operand, result, budget, run.options.fast_math, precision=precision)
+
+
+def _why_types_differ(op: stablehlo.ConvolutionOp) -> str | None:
+    x, kernel, y = (NumberType.of(value.type.element_type) for value in (op.lhs, op.rhs, op.result))
+    if x != kernel and not (x.kind == kernel.kind == "float" and x.bits == kernel.bits):
+        return f"its operands have different types, {x.name} and {kernel.name}"
+    if ("integer", "float", "complex").index(y.kind) < ("integer", "float", "complex").index(x.kind):
+        return f"it turns {x.name} into {y.name}"
+    if y.name == "i1" and x.name != "i1":
+        return f"it turns {x.name} into booleans"
+    return None
+
+
+def _shard_counts(op: stablehlo.ConvolutionOp, shardings: ModuleShardings) -> list[tuple[int, ...]] | None:
+    """None if the op is local. Otherwise, for each tensor and dimension, the most shards that it is cut into."""
+    if why_untouchable(op) or shardings.is_local(op):
+        return None
+    values = (op.lhs, op.rhs, op.result)
+    known = [site.operands + site.results for site in shardings.at_call_sites(op)]
+    if not known and shardings.is_known:
+        return None  # It is dead.
+    if not known or any(sharding is None for site in known for sharding in site):
+        # Nothing is known, so assume the usual: the batch, which is the features of a kernel gradient.
+        _, layout = read_convolution(op)
+        roles = (layout.input[0], layout.input[-1]), layout.kernel[-2:], (layout.result[0], layout.result[-1])
+        return [tuple(1 + (a in own) for a in range(v.type.rank)) for v, own in zip(values, roles, strict=True)]
+    return [tuple(np.max([site[index].shard_counts for site in known], 0)) for index in range(3)]  # type: ignore[union-attr]

@@ -1,0 +1,106 @@
+"""Deciding, for one op, between its best form and leaving it as it is."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.conv.op import Layout
+from hlopass.passes.conv.forms.endings.base import Zeros
+from hlopass.passes.conv.forms.endings.fourier import Fourier
+from hlopass.passes.conv.forms.endings.products import PLANNED
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.forms.moves.drop import is_all_zeros
+from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.rewrite.read import task_for
+from hlopass.passes.conv.rewrite.site import Site
+from hlopass.passes.conv.search.planner import plans
+from hlopass.passes.conv.search.tuning.timed import tune
+from hlopass.passes.conv.targets import target_for
+from hlopass.passes.conv.targets.target import Target
+from hlopass.passes.manager.run import Run
+
+# A smaller saving is lost in the cost of starting a form's extra kernels.
+_LEAST_SECONDS = 2e-5
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A form, or None to leave the op alone, and the words for the remark."""
+
+    form: Form | None
+    message: str
+    gain: float | None = None
+
+    def apply(self, site: Site, run: Run) -> None:
+        if self.form is None:
+            run.left_alone(site.op, self.message)
+        else:
+            run.rewrote(site.op, self.message, self.gain)
+            site.rewrite(self.form)
+
+
+def is_unplanned(op: stablehlo.ConvolutionOp) -> bool:
+    return PLANNED not in op.attributes
+
+
+def would_rewrite(conv: Convolution, layout: Layout, op: ir.OpView, run: Run) -> bool:
+    """Whether the cost model would rewrite `conv`, with the element types of `op`, if it were local."""
+    return by_model(task_for(conv, layout, op, run), target_for(run.platform)).form is not None
+
+
+def choose(site: Site, run: Run) -> Choice:
+    task, target = site.task, site.target
+    choice = by_model(task, target)
+    if not run.options.tune or task.sharded or is_all_zeros(task.problem) or target.why_kept(task):
+        return choice
+    forms: list[Form | None] = [plan.form for plan in plans(task, target) if plan.temporary_bytes <= task.memory_limit]
+    timed = tune(site, [*([] if target.must_change(task) else [None]), *forms]) if forms else None
+    if timed is None:
+        return choice
+    if timed.form is None:
+        return Choice(None, "it was timed, and no form was faster")
+    return Choice(timed.form, f"{timed.form} (timed)", timed.gain)
+
+
+@functools.lru_cache(maxsize=4096)
+def by_model(task: Task, target: Target) -> Choice:
+    required = target.must_change(task)
+    if reason := target.why_kept(task) or (not required and _why_not_worth_planning(task, target)):
+        return Choice(None, reason)
+    if is_all_zeros(task.problem):
+        return Choice(Form((), Zeros()), str(Zeros()))
+    best, stock = plans(task, target)[0], target.stock_seconds(task)
+    gain = stock / max(best.seconds, 1e-9)
+    message = f"{best.form}{_hint(task, target, min(stock, best.seconds))}"
+    if best.temporary_bytes > task.memory_limit:
+        excess = f"no form is within the memory limit: the leanest may take {best.temporary_bytes} bytes"
+        return Choice(best.form, f"{message} ({excess})") if required else Choice(None, excess)
+    if not required and (gain < target.least_gain or stock - best.seconds < _LEAST_SECONDS):
+        return Choice(None, f"no form is expected to be clearly faster{_hint(task, target, stock)}")
+    return Choice(best.form, message, gain if math.isfinite(gain) else None)
+
+
+def _why_not_worth_planning(task: Task, target: Target) -> str | None:
+    if task.sharded:
+        return "it is sharded, and a form could make the partitioner gather it"
+    if is_all_zeros(task.problem):
+        return "it reads no input"
+    if reason := target.why_left_alone(task):
+        return reason
+    return "it is too small to gain" if target.stock_seconds(task) < _LEAST_SECONDS else None
+
+
+def _hint(task: Task, target: Target, expected: float) -> str:
+    """Points to `fast_math` where an FFT would be much faster still."""
+    if task.fast_math or task.sharded or math.prod(min(w.taps, w.output) for w in task.problem.conv.windows) < 64:
+        return ""
+    best = plans(replace(task, fast_math=True), target)[0]
+    if best.form.ending != Fourier() or expected < 2 * best.seconds:
+        return ""
+    return f" (with fast_math=True, an FFT is expected to be {expected / best.seconds:.0f} times faster than this)"

@@ -1,0 +1,92 @@
+"""Ranking the forms of a task by their expected time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from hlopass.passes.conv.forms.cutting import in_chunks
+from hlopass.passes.conv.forms.form import Form, needs_guard
+from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.targets.target import Target
+
+# How many forms are cut into chunks and priced again.
+_FINALISTS = 6
+# The time to compile is spread over this many runs, and that of a guard's fallback, which seldom runs, over one.
+_RUNS, _FALLBACK_RUNS = 250, 1
+# Among fallbacks with less temporary memory than this, the cheapest is taken.
+_LEAN_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    form: Form
+    seconds: float
+    compile_seconds: float
+    crowding: float
+    temporary_bytes: int
+
+    def cost(self, runs: int = _RUNS) -> float:
+        return self.seconds + self.crowding + self.compile_seconds / runs
+
+    def guarded_by(self, fallback: Plan) -> Plan:
+        return replace(
+            self,
+            form=replace(self.form, fallback=fallback.form),
+            compile_seconds=self.compile_seconds + fallback.compile_seconds,
+            temporary_bytes=max(self.temporary_bytes, fallback.temporary_bytes),
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def plans(task: Task, target: Target) -> tuple[Plan, ...]:
+    """The best forms within the memory limit, best first. If none is within it, just the leanest."""
+    rough = [price(task, target, form, with_memory=False) for form in target.forms(task)]
+    guarded = {plan.form for plan in rough if needs_guard(plan.form, task)}
+    exact = [plan for plan in rough if plan.form not in guarded]
+    found = _finalists(task, target, rough, _FINALISTS, Plan.cost)
+    if any(needs_guard(plan.form, task) for plan in found):
+        spare = [price(task, target, form, with_memory=False) for form in target.fallbacks(task)]
+        # The fallback's buffers are allocated on every run, so it must be lean.
+        fallbacks = _finalists(task, target, exact + spare, 1, lambda plan: plan.cost(_FALLBACK_RUNS))
+        fallback = min(fallbacks, key=lambda plan: max(plan.temporary_bytes, _LEAN_BYTES))
+        found = [plan.guarded_by(fallback) if needs_guard(plan.form, task) else plan for plan in found]
+        found += _finalists(task, target, exact, 2, Plan.cost)
+    return tuple(_ranked(task, found, Plan.cost))
+
+
+def price(task: Task, target: Target, form: Form, with_memory: bool = True) -> Plan:
+    kept = sum(stage.kept for stage in form.stages(task)) * task.sum_type.bytes
+    return Plan(form, *target.price(task, form, with_memory), kept)
+
+
+def _finalists(task: Task, target: Target, rough: list[Plan], least: int, cost: Callable[[Plan], float]) -> list[Plan]:
+    found: list[Plan] = []
+    for count, plan in enumerate(sorted(rough, key=cost), 1):
+        found += _variants(task, target, plan.form)
+        if count >= least and any(plan.temporary_bytes <= task.memory_limit for plan in found):
+            break
+    return _ranked(task, found, cost)
+
+
+@functools.lru_cache(maxsize=64)
+def _variants(task: Task, target: Target, form: Form) -> list[Plan]:
+    """`form` whole, and in chunks of each useful size."""
+    whole = price(task, target, form)
+    steps = [most for most in target.step_bytes(task) if whole.temporary_bytes > 1.5 * most]
+    found = [price(task, target, in_chunks(form, task, most, 0.7)) for most in steps]
+    return [whole, *found, *(_within_limit(task, target, form) if whole.temporary_bytes > task.memory_limit else ())]
+
+
+def _within_limit(task: Task, target: Target, form: Form) -> Iterator[Plan]:
+    # The loops' own buffers count too, so a step may have to be much smaller than the limit.
+    for share in (1, 2, 8):
+        yield (lean := price(task, target, in_chunks(form, task, max(task.memory_limit // share, 1), 0.95)))
+        if lean.temporary_bytes <= task.memory_limit:
+            return
+
+
+def _ranked(task: Task, found: list[Plan], cost: Callable[[Plan], float]) -> list[Plan]:
+    fitting = [plan for plan in dict.fromkeys(found) if plan.temporary_bytes <= task.memory_limit]
+    return sorted(fitting, key=cost) or [min(found, key=lambda plan: plan.temporary_bytes)]

@@ -1,0 +1,1 @@
+"""Choosing a form by timing it on the device."""

@@ -1,0 +1,138 @@
+"""Choosing a form by timing a few on the real device."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.mlir import ir
+from jax.interpreters.mlir import dtype_to_ir_type
+
+from hlopass._jax_private import distributed_client
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.rewrite.site import Site
+from hlopass.passes.conv.search.tuning import store
+from hlopass.passes.conv.search.tuning.module import Executable, module_text, operand_shapes
+
+_SECONDS_EACH = 0.1
+# A run this long is not repeated: warming up is a small part of it.
+_LONG_SECONDS = 2
+# The op as it is wins a near tie: it compiles faster, and XLA may know more of its neighbours.
+_TIE = 1.05
+_ORIGINAL = "original"
+
+
+@dataclass(frozen=True)
+class Timed:
+    form: Form | None
+    gain: float | None
+
+
+def tune(site: Site, forms: Sequence[Form | None]) -> Timed | None:
+    """The fastest of `forms`, which come best first. None among them is the op as it is.
+
+    Returns None if this process has no device of the platform, or no candidate runs.
+    """
+    task, target = site.task, site.target
+    try:
+        device = jax.local_devices(backend=target.platform)[0]
+    except RuntimeError:
+        warnings.warn(f"hlopass: cannot tune for {target.platform}, which has no device here", stacklevel=2)
+        return None
+    precision = site.op.precision_config and str(site.op.precision_config)
+    key = _key(task, precision, device)
+    by_name = {_ORIGINAL if form is None else str(form): form for form in forms}
+    entry = store.lookup(key)
+    if entry is None or entry["form"] not in by_name:
+        most = target.most_timed + (_ORIGINAL in by_name)
+        # Even under a trace, the arrays must be real.
+        with jax.ensure_compile_time_eval(), jax.enable_x64():
+            times = _time(site, dict(list(by_name.items())[:most]), device)
+        if not times:
+            return None
+        winner = min(times, key=lambda name: times[name] / (_TIE if name == _ORIGINAL else 1))
+        entry = store.put(key, {"form": winner, "seconds": times}, replacing=entry)
+    name = _agreed(key, entry["form"])
+    if name not in by_name:
+        raise RuntimeError(f"another host of this job chose the form '{name}': do all run the same hlopass?")
+    times = entry["seconds"]
+    return Timed(by_name[name], times[_ORIGINAL] / times[name] if {_ORIGINAL, name} <= set(times) else None)
+
+
+def _key(task: Task, precision: str | None, device: Any) -> str:
+    problem = task.problem
+    op = {
+        "windows": [astuple(window) for window in problem.conv.windows],
+        "sizes": problem.shape("ngcf"),
+        "axes": problem.orders,
+        "types": (task.operand_type.name, task.result_type.name),
+        "precision": precision,
+        "options": (task.memory_limit, task.fast_math, task.in_loop),
+        "as written": task.as_written and [astuple(window) for window in task.as_written.conv.windows],
+        "constant": task.sparsity and astuple(task.sparsity),
+    }
+    return f"{device.device_kind} | jax {jax.__version__} | {hashlib.sha256(repr(op).encode()).hexdigest()[:32]}"
+
+
+def _agreed(key: str, name: str) -> str:
+    """The choice of whichever host of the job spoke first. No host waits, as some may never lower this op."""
+    client = distributed_client()
+    if client is None:
+        return name
+    # Hosts may differ in their kind of device, but not in their program.
+    shared = f"hlopass/tuning/{key.rpartition(' ')[2]}"
+    try:
+        client.key_value_set(shared, name)
+    except jax.errors.JaxRuntimeError as error:
+        if "ALREADY_EXISTS" not in str(error):
+            raise
+    return client.blocking_key_value_get(shared, 60_000)
+
+
+def _time(site: Site, forms: dict[str, Form | None], device: Any) -> dict[str, float]:
+    """The time of each candidate that runs and agrees with the first."""
+    task, rng = site.task, np.random.default_rng(0)
+    dtype = _dtype(site.op.lhs.type.element_type)
+    # Sums of small whole numbers are exact in any order, so a wrong form stands out.
+    x, kernel = (rng.integers(-1, 2, shape, np.int8).astype(dtype) for shape in operand_shapes(task))
+    x, kernel = jax.device_put((x, kernel if site.kernel is None else site.kernel.astype(dtype)), device)
+    times, expected = {}, None
+    for count, (name, form) in enumerate(forms.items(), 1):
+        print(f"hlopass: tuning {x.shape} * {kernel.shape}, {count} of {len(forms)}: {name}", file=sys.stderr)
+        try:
+            executable = Executable(module_text(task, site.target, form), device)
+            start = time.perf_counter()
+            y = np.asarray(executable(x, kernel))
+            first = time.perf_counter() - start
+        except jax.errors.JaxRuntimeError as error:
+            warnings.warn(f"hlopass: '{name}' does not run on {device.device_kind}: {error}", stacklevel=2)
+            continue
+        expected = y if expected is None else expected
+        if _agree(y, expected, task):
+            times[name] = first if first > _LONG_SECONDS else executable.seconds(x, kernel, _SECONDS_EACH)
+        else:
+            warnings.warn(f"hlopass: '{name}' disagrees with '{next(iter(times))}', and is not used", stacklevel=2)
+    return times
+
+
+def _agree(y: np.ndarray, expected: np.ndarray, task: Task) -> bool:
+    if task.result_type.kind == "integer":
+        return np.array_equal(y, expected)
+    y, expected = y.astype(np.complex64), expected.astype(np.complex64)
+    # A library may round, with an FFT or in a narrow result.
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(y, expected, rtol=0, atol=scale * (2e-2 if task.result_type.bits < 32 else 1e-3), equal_nan=True)
+
+
+def _dtype(element_type: ir.Type) -> np.dtype:
+    scalars = (value for value in vars(jnp).values() if isinstance(value, type(jnp.float32)))
+    return next(dtype for dtype in map(np.dtype, scalars) if dtype_to_ir_type(dtype) == element_type)

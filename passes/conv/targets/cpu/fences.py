@@ -1,0 +1,94 @@
+"""Keeping XLA:CPU from fusing a form's data movement.
+
+XLA:CPU fuses any chain of pads, transposes, gathers and reshapes into one loop. That loop divides to find each
+index and cannot be vectorised: it took 3 to 10 times as long as the same ops run apart. A call that XLA may not
+inline ends a fusion, and if it flattens its operand, it also fixes the layout and copies nothing.
+An `optimization_barrier` does not serve: JAX 0.10 drops it before fusing, and later versions move transposes past it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Collection
+from functools import cached_property
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+
+from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_op, ops_between
+from hlopass.dialect_utils.tensor.tensor import Tensor
+
+# A smaller tensor is not worth a kernel of its own.
+_LEAST_ELEMENTS = 1 << 13
+_NEVER_FUSED = func.CallOp, stablehlo.DotGeneralOp, stablehlo.ConvolutionOp, stablehlo.WhileOp, stablehlo.IfOp
+
+
+class Fences:
+    """Adds fences, and the functions that they call, to one module."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+
+    def add(self, result: ir.Value, operands: Collection[ir.Value]) -> ir.Value:
+        """Fences the ops that compute `result` from `operands`, and returns what to use in its place."""
+        ops = ops_between(result, operands, _usual_regions)
+        for op in ops:
+            if isinstance(op, stablehlo.GatherOp) or (isinstance(op, stablehlo.ReshapeOp) and _merges_axes(op)):
+                source = _before_reshapes(op.operands[0])
+                if _is_worth_fencing(source) and (isinstance(op, stablehlo.GatherOp) or source not in operands):
+                    with ir.InsertionPoint(op), op.location:
+                        op.operands[0] = self._fenced(op.operands[0])
+        for op in ops:
+            value = op.results[0]
+            uses = [use for use in value.uses if not isinstance(use.owner, func.CallOp)]
+            # What is fused into a sum of slices is computed again for each of them.
+            is_shifted = sum(isinstance(use.owner, stablehlo.SliceOp) for use in uses) > 1
+            is_transposed = isinstance(op, stablehlo.TransposeOp) and (uses or value == result)
+            if (is_shifted or is_transposed) and _is_worth_fencing(_before_reshapes(value)):
+                with ir.InsertionPoint.after(op), op.location:
+                    fenced = self._fenced(value)
+                for use in uses:
+                    use.owner.operands[use.operand_number] = fenced
+                result = fenced if value == result else result
+        return result
+
+    def _fenced(self, value: ir.Value) -> ir.Value:
+        shape, element_type = value.type.shape, value.type.element_type
+        flat = ir.RankedTensorType.get([math.prod(shape)], element_type)
+        name = f"hlopass.flatten.{'x'.join(map(str, shape))}x{str(element_type).replace('<', '_').rstrip('>')}"
+        if name not in self._symbols:
+            with ir.InsertionPoint(self._module.body), ir.Location.unknown():
+                function = func.FuncOp(name, ([value.type], [flat]), visibility="private")
+                with ir.InsertionPoint(function.add_entry_block()):
+                    func.return_([stablehlo.reshape(flat, function.arguments[0])])
+            self._symbols.add(name)
+        call = func.CallOp([flat], name, [value])
+        call.attributes[FRONTEND_ATTRIBUTES] = ir.DictAttr.get({"inlineable": ir.StringAttr.get("false")})
+        return Tensor(call.result).reshape(shape).value
+
+    @cached_property
+    def _symbols(self) -> set[str]:
+        return {op.sym_name.value for op in self._module.body.operations if isinstance(op, func.FuncOp)}
+
+
+def _usual_regions(op: ir.OpView) -> list[ir.Region]:
+    """A guard's second branch, its fallback, seldom runs, and with no fences it compiles faster."""
+    return [op.true_branch] if isinstance(op, stablehlo.IfOp) else list(op.regions)
+
+
+def _before_reshapes(value: ir.Value) -> ir.Value:
+    while isinstance(value.owner, stablehlo.ReshapeOp):
+        value = value.owner.operand
+    return value
+
+
+def _is_worth_fencing(value: ir.Value) -> bool:
+    is_fusible = not isinstance(value.owner, ir.Block) and not is_op(value.owner, *_NEVER_FUSED)
+    return is_fusible and math.prod(value.type.shape) >= _LEAST_ELEMENTS
+
+
+def _merges_axes(op: stablehlo.ReshapeOp) -> bool:
+    before, after = ({1, *itertools.accumulate(value.type.shape, operator.mul)} for value in (op.operand, op.result))
+    return not before <= after

@@ -1,0 +1,107 @@
+"""What XLA:CPU runs well."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from jax.extend.mlir import ir
+
+from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.ir.numbers import F32, NumberType
+from hlopass.passes.conv.forms import candidates
+from hlopass.passes.conv.forms.candidates import Start
+from hlopass.passes.conv.forms.endings.products import LibraryConvolution
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.targets.cpu import cost
+from hlopass.passes.conv.targets.cpu.fences import Fences
+from hlopass.passes.conv.targets.target import LIBRARY_RANK, Finish, Price, Target
+
+# How many features a band or a merge of groups aims at: one, two and four vectors of AVX2.
+_FEATURES = 8, 16, 32
+# Steps of about these sizes stay in a cache.
+_STEP_BYTES = 2 << 20, 8 << 20
+# The cost model knows ops that ran alone. In a program, all temporaries share one allocation, and past 32 MiB each
+# run faults its pages in at a measured 0.7 ns a byte. A form is charged a share of that.
+_CROWDING = 2e-10
+_MOST_FAST_PATCHES = 4 << 20
+# Measured on 8 devices: every smaller shard ran 1.3 to 1.5 times faster without groups, and larger ones varied.
+_FEW_PRODUCTS = 150_000
+
+
+@dataclass(frozen=True)
+class Cpu(Target):
+    platform: str = "cpu"
+    default_precision: str = "float32"
+    most_timed = 6
+
+    def why_left_alone(self, task: Task) -> str | None:
+        if _is_dense_2d(task):
+            return "it is already fast: XLA runs a dense 2-D convolution near the speed of a matrix product"
+        return None
+
+    def is_faster_than_groups(self, conv: Convolution, number: NumberType) -> bool:
+        # XLA multiplies by the holes of a parallel dimension sooner than it starts a grouped convolution.
+        products = math.prod(conv.result_shape) * math.prod(window.taps for window in conv.windows) * conv.inputs
+        return conv.rank <= 2 and number == F32 and conv.groups == 1 and products <= _FEW_PRODUCTS
+
+    def fallbacks(self, task: Task) -> list[Form]:
+        # The op itself, in the library's layout, is the quickest to compile.
+        conv = task.problem.conv
+        if conv.rank > LIBRARY_RANK or any(window.reversed for window in conv.windows):
+            return []
+        return [Form((), LibraryConvolution("k" * conv.rank, (0,) * conv.rank))]
+
+    def step_bytes(self, task: Task) -> tuple[int, ...]:
+        return () if task.sharded else _STEP_BYTES
+
+    def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+        stages = form.stages(task)
+        kept = sum(stage.kept for stage in stages) * task.sum_type.bytes
+        return Price(
+            cost.WEIGHTS.seconds(cost.counts(stages, task.sum_type, with_memory)),
+            cost.WEIGHTS.seconds(cost.compile_counts(stages)),
+            max(0, kept - _STEP_BYTES[-1]) * _CROWDING * with_memory,
+        )
+
+    def stock_seconds(self, task: Task) -> float:
+        return cost.WEIGHTS.seconds(cost.stock_counts(task))
+
+    def finisher(self, module: ir.Module) -> Finish:
+        fences = Fences(module)
+        return lambda task, result, operands: result if task.sharded else fences.add(result, operands)
+
+    def _forms(self, task: Task, start: Start) -> Iterator[Form]:
+        yield from candidates.matrix_products(start.for_taps_in(), _FEATURES)
+        yield from candidates.elementwise(start.for_taps_in())
+        start = start.without_trivial_dimensions()
+        # In the library, a kernel gradient took twice as long as a matrix product.
+        in_library = self._library_has(task.sum_type) and not start.problem.conv.is_kernel_gradient
+        ranks = candidates.library_ranks(start.problem, 2) if in_library else ()
+        yield from candidates.library_convolutions(start, ranks, _FEATURES)
+        yield from candidates.merged_groups(start, ranks, _FEATURES)
+        yield from candidates.sums_over_taps(start, ranks)
+
+    def _library_has(self, number: NumberType) -> bool:
+        # XLA splits a complex convolution into real ones.
+        return number.kind == "complex" or number.name in ("f32", "f64")
+
+
+def _is_dense_2d(task: Task) -> bool:
+    conv = task.problem.conv
+    if conv.rank != 2 or conv.groups > 1 or task.as_written or task.sparsity:
+        return False
+    if conv.is_kernel_gradient:
+        # With ragged features or many patches, XLA took 2 to 18 times as long as a matrix product.
+        patches = math.prod(conv.input_shape) * math.prod(window.output for window in conv.windows)
+        dilations = math.prod(window.kernel_dilation for window in conv.windows)
+        if conv.batch % 16 or conv.outputs % 16 or patches // dilations > _MOST_FAST_PATCHES:
+            return False
+    plain = all(w.input_dilation == 1 and w.stride <= 2 for w in conv.windows)
+    features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
+    small_window = math.prod(min(w.taps, w.output) for w in conv.windows) <= 49
+    # Int8 is left alone wherever float32 is.
+    as_typed = replace(task, operand_type=F32, result_type=F32) if task.operand_type.name == "i8" else task
+    return plain and small_window and features >= 16 and not cost.is_loop_nest(as_typed)

@@ -1,0 +1,122 @@
+"""What the planner and the passes may ask of a platform."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from jax.extend.mlir import ir
+
+from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.ir.numbers import NumberType
+from hlopass.dialect_utils.tensor.named import Named
+from hlopass.passes.conv.forms import candidates
+from hlopass.passes.conv.forms.candidates import Start
+from hlopass.passes.conv.forms.endings.base import Arithmetic
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.problem.task import Task
+
+# The most spatial dimensions that the libraries of CPUs and GPUs take.
+LIBRARY_RANK = 3
+
+# Given a task, the result of its form and the form's operands, the value to use in place of that result.
+Finish = Callable[[Task, ir.Value, Collection[ir.Value]], ir.Value]
+
+
+class Price(NamedTuple):
+    seconds: float
+    compile_seconds: float = 0.0
+    crowding: float = 0.0
+    """The seconds that a form's temporaries are expected to cost the program around it."""
+
+
+@dataclass(frozen=True)
+class Target(ABC):
+    """Frozen, because the planner's caches are keyed by it."""
+
+    platform: str
+    """JAX's name for it."""
+    default_precision: str = "float16"
+    """A type with as many digits as its products of float32 keep by default."""
+
+    least_gain: ClassVar[float] = 1.5
+    """The least expected gain that is acted on, which covers the cost model's errors. See docs/benchmarks.md."""
+    most_timed: ClassVar[int] = 3
+    """How many forms tuning times. XLA:GPU times its library's algorithms for each one, which can take 20 s."""
+
+    def why_refused(self, task: Task) -> str | None:
+        """Why the platform's library has no algorithm for the op, whatever its rank."""
+        return None
+
+    def must_change(self, task: Task) -> bool:
+        """Whether the platform cannot run the op, or has nothing but a plain loop nest for it."""
+        return task.problem.conv.rank > LIBRARY_RANK or self.why_refused(task) is not None
+
+    def why_kept(self, task: Task) -> str | None:
+        """Why the op is not even timed against a form."""
+        return None
+
+    @abstractmethod
+    def why_left_alone(self, task: Task) -> str | None:
+        """Why no form is priced for an op that need not change."""
+
+    def is_slow_with_trivial_dimensions(self, conv: Convolution) -> bool:
+        """Whether XLA is known to gain if the dimensions that do no work are removed."""
+        return conv.rank > LIBRARY_RANK or any(window.parallel() for window in conv.windows)
+
+    def is_faster_than_groups(self, conv: Convolution, number: NumberType) -> bool:
+        """Whether `conv`, which has parallel dimensions, runs faster as it is than with groups in their place."""
+        return False
+
+    def forms(self, task: Task) -> list[Form]:
+        """Forms for a task that reads some input. One at least adds no zeros."""
+        start = Start.unreversed(task.problem)
+        if task.sharded:
+            in_library = self._library_has(task.sum_type) and task.operand_type.kind != "integer"
+            return [candidates.keeping_shards(start, task.sharded, in_library)]
+        constant = list(candidates.for_constant_kernel(start, task))
+        if candidates.extracts_patches(task):
+            # That is a copy, which any product would round at an accelerator's default precision.
+            return constant[:1]
+        return [*constant, *self._forms(task, start), *candidates.transforms(start.without_trivial_dimensions(), task)]
+
+    def fallbacks(self, task: Task) -> list[Form]:
+        """More forms that add no zeros, for a guard to fall back on."""
+        return []
+
+    def step_bytes(self, task: Task) -> tuple[int, ...]:
+        """Sizes of a loop's step that may be faster than the whole at once."""
+        return ()
+
+    @abstractmethod
+    def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+        """Without `with_memory`, as if the form's temporaries fitted into a cache, as they may once it is cut up."""
+
+    @abstractmethod
+    def stock_seconds(self, task: Task) -> float:
+        """The expected time of the op as it is. Infinite if it does not run."""
+
+    def arithmetic(self, task: Task, form: Form) -> Arithmetic:
+        exact = task.operand_type.kind == "integer" and task.sum_type.kind == "float"
+        operand_type = task.operand_type if self._multiplies_narrow(task, form) else task.sum_type
+        return Arithmetic(operand_type, task.sum_type, ("HIGHEST", "HIGHEST") if exact else task.precision)
+
+    def build(self, task: Task, form: Form, x: Named, kernel: Named) -> Named:
+        return form.build(task, x, kernel, lambda own: self.arithmetic(task, own))
+
+    def finisher(self, module: ir.Module) -> Finish:
+        """The last word on the ops of each form that is built in `module`."""
+        return lambda task, result, operands: result
+
+    @abstractmethod
+    def _forms(self, task: Task, start: Start) -> Iterator[Form]:
+        """The families of `candidates` that the platform offers to any local op."""
+
+    @abstractmethod
+    def _library_has(self, number: NumberType) -> bool: ...
+
+    def _multiplies_narrow(self, task: Task, form: Form) -> bool:
+        """Whether the form's products take their operands as they are, and not in the type of the sums."""
+        return False

@@ -1,0 +1,1 @@
+"""The registry of passes, their options, the syntax of a pipeline, and its runner."""

@@ -1,0 +1,50 @@
+"""What a pass is given beside its module, and what it leaves behind."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from jax.extend.mlir import ir
+
+from hlopass.passes.manager.options import Options
+
+
+class PassError(Exception):
+    """The module is wrong at `op`, in a way that its author must mend."""
+
+    def __init__(self, op: ir.OpView, message: str) -> None:
+        super().__init__(message)
+        self.location: ir.Location = op.location
+
+
+@dataclass(frozen=True)
+class Remark:
+    pass_name: str
+    op_name: str
+    location: ir.Location
+    message: str
+    rewritten: bool
+    gain: float | None = None
+    operand_types: tuple[ir.Type, ...] = ()
+
+
+@dataclass
+class Run:
+    """One run of a pipeline: the platform (`cpu`, `cuda`, `rocm` or `tpu`), the options, and the remarks so far."""
+
+    platform: str
+    options: Options = field(default_factory=Options)
+    remarks: list[Remark] = field(default_factory=list)
+    _pass_name: str = ""
+
+    def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:
+        """Records what `op` becomes, and how many times faster that is expected to be. Call it before erasing `op`."""
+        self._remark(op, message, True, gain)
+
+    def left_alone(self, op: ir.OpView, reason: str) -> None:
+        """Records why `op`, a near miss, stays as it is."""
+        self._remark(op, reason, False, None)
+
+    def _remark(self, op: ir.OpView, message: str, rewritten: bool, gain: float | None) -> None:
+        types = tuple(operand.type for operand in op.operands)
+        self.remarks.append(Remark(self._pass_name, op.operation.name, op.location, message, rewritten, gain, types))

@@ -1,1 +1,0 @@
-"""The parts of conv-partition-parallel-dims: planning on values, then building the winner."""

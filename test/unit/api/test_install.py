@@ -1,0 +1,93 @@
+"""The package as users install it: from a wheel or a git URL, into an environment that has only JAX."""
+
+import importlib.metadata
+import shutil
+import sys
+import sysconfig
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[3]
+SOURCES = {"hlopass": "hlopass", "passes": "hlopass.passes", "dialect_utils": "hlopass.dialect_utils"}
+JOB = """
+import importlib.resources, sys
+import jax, numpy as np, hlopass
+
+assert hlopass.__file__.startswith(sys.prefix)
+assert importlib.resources.files("hlopass").joinpath("py.typed").is_file()
+numbers = ("NCWXYZ", "OIWXYZ", "NCWXYZ")
+layer = jax.jit(lambda x, k: jax.lax.conv_general_dilated(x, k, (1,) * 4, "VALID", dimension_numbers=numbers))
+x, k = np.ones((2, 4, 8, 8, 8, 8), "float32"), np.ones((4, 4, 3, 3, 3, 3), "float32")
+open("layer.mlir", "w").write(layer.lower(x, k).as_text())
+hlopass.enable(strict=True)
+assert layer.lower(x, k).as_text() != open("layer.mlir").read()
+print(np.unique(layer(x, k)))
+"""
+
+
+def test_every_folder_is_listed_as_a_package():
+    folders = {
+        ".".join([package, *path.parent.relative_to(ROOT / source).parts])
+        for source, package in SOURCES.items()
+        for path in (ROOT / source).rglob("*.py")
+    }
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert sorted(listed) == sorted(folders)
+
+
+def link_distribution(name, site):
+    """Gives the new environment an installed distribution and those that it requires, with no download."""
+    distribution = importlib.metadata.distribution(name)
+    for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+        if not (site / top).exists():
+            (site / top).symlink_to(distribution.locate_file(top))
+    for requirement in map(Requirement, distribution.requires or []):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            link_distribution(requirement.name, site)
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_runs_the_main_job_from_another_directory(way, command, tmp_path):
+    def succeed(*words):
+        result = command(*words)
+        assert result.status == 0, result.text + result.errors
+        return result.text
+
+    source = tmp_path / "source"
+    for name in SOURCES:
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ["pyproject.toml", "README.md", "LICENSE"]:
+        shutil.copy(ROOT / name, source)
+    environment = tmp_path / "environment"
+    venv.create(environment, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
+    for dependency in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        link_distribution(Requirement(dependency).name, site)
+
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    offline = ["--no-index", "--no-build-isolation"]
+    if way == "wheel":
+        succeed(*pip, "wheel", *offline, "--no-deps", source)
+        [target] = tmp_path.glob("hlopass-*.whl")
+    else:
+        link_distribution("setuptools", site)
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for words in [["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=All"]]:
+            succeed(*git, *words)
+        target = f"git+{source.as_uri()}"
+    succeed(*pip, "--python", environment / "bin" / "python", "install", *offline, target)
+
+    def files(package):
+        return {path.name for path in package.rglob("*.*") if "__pycache__" not in path.parts}
+
+    assert files(site / "hlopass") == set().union(*(files(source / name) for name in SOURCES))
+    assert not (site / "passes").exists()
+    shutil.rmtree(source)
+    assert succeed(environment / "bin" / "python", "-c", JOB) == "[324.]\n"
+    rewritten = succeed(environment / "bin" / "hlopass-opt", "layer.mlir", "--hlopass-pipeline=platform=cuda")
+    assert "@main" in rewritten
+    assert "2, 3]->" not in rewritten

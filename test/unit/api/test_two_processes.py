@@ -1,0 +1,63 @@
+"""Two real processes, joined by `jax.distributed` over loopback, run one partitioned program."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+NAMES = ["c_gradient", "per_example_gradient", "grouped_batch_gradient", "halo_4d_gradient"]
+
+HOST = """
+import functools, hashlib, json, sys
+import jax
+import numpy as np
+
+address, index, *names = sys.argv[1:]
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+# Left to itself, Gloo listens on whatever address the host's name resolves to.
+from jaxlib import _jax
+_jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+jax.distributed.initialize(
+    address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+assert (jax.process_count(), jax.device_count()) == (2, 8)
+
+import hlopass
+from benchmarks.sharded_workloads import WORKLOADS
+
+digests = {}
+for name in names:
+    workload = WORKLOADS[name]
+    whole = workload.arguments()
+    pairs = zip(whole, workload.shardings()[0])
+    arguments = [jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x, sharding in pairs]
+    with hlopass.enable(strict=True):
+        lowered = workload.sharded().lower(*arguments)
+    assert "sdy.manual_computation" in lowered.as_text()
+    results = jax.tree.leaves(lowered.compile()(*arguments))
+    for result, expected in zip(results, jax.tree.leaves(workload.unsharded()(*whole)), strict=True):
+        assert len(result.addressable_shards) == 4
+        for shard in result.addressable_shards:
+            np.testing.assert_array_equal(shard.data, np.asarray(expected)[shard.index])
+    digests[name] = hashlib.sha256(lowered.as_text().encode()).hexdigest()
+print(json.dumps(digests))
+"""
+
+
+def test_two_processes_build_the_same_module_and_get_the_unsharded_result(monkeypatch, free_address):
+    hosts = []
+    try:
+        for index in "01":
+            monkeypatch.setenv("PYTHONHASHSEED", index)
+            words = [sys.executable, "-c", HOST, free_address, index, *NAMES]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            hosts.append(subprocess.Popen(words, cwd=Path(__file__).parents[3], text=True, **pipes))
+        outputs = [host.communicate(timeout=240) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], "\n".join(errors for _, errors in outputs)
+    first, second = (json.loads(output.splitlines()[-1]) for output, _ in outputs)
+    assert list(first) == NAMES
+    assert first == second

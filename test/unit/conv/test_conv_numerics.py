@@ -1,0 +1,154 @@
+"""Each promise of docs/numerics.md."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from conv_checks import convolutions, lower, rewrites, rewritten, whole_numbers
+from jax import lax
+from jax.extend.mlir.dialects import stablehlo
+
+import hlopass
+from benchmarks.draws import tasks_of
+from benchmarks.layer import Layer
+from hlopass.dialect_utils import find_ops
+from hlopass.dialect_utils.ir.calls import nested_ops
+
+LAYERS = {
+    "depthwise": Layer(4, (24, 20), (7, 7), (16, 16), groups=16),
+    "strided grouped": Layer(4, (20, 22), (3, 3), (32, 32), stride=2, groups=8),
+    "transposed": Layer(2, (10, 12), (3, 3), (16, 8), stride=2, transposed=True),
+    "filter": Layer(1, (4000,), (101,), (1, 1)),
+    "4-D": Layer(1, (6, 7, 5, 8), (3,) * 4, (8, 1)),
+}
+
+
+def exact_step(layer, x, kernel, dy):
+    problem = tasks_of(layer)[0].problem
+    conv, layout = problem.conv, problem.layout()
+    x, kernel, dy = (np.asarray(a, np.float64) for a in (x, kernel, dy))
+    with np.errstate(invalid="ignore"):
+        return reference.convolve(conv, layout, x, kernel), *reference.gradients(conv, layout, x, kernel, dy)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["depthwise", "filter", "4-D"])
+def test_the_error_is_within_four_times_stocks(name, dtype, platform):
+    layer = LAYERS[name] if platform == "cpu" else Layer(1, (6, 7, 5, 8), (3,) * 4, (len(name), 4))
+    args = [a.astype(dtype) for a in layer.arguments()]
+    results = rewritten(layer.step, *args, platform=platform), jax.jit(layer.step)(*args), exact_step(layer, *args)
+    for ours, stock, exact in zip(*results, strict=True):
+        ours_error, stock_error = (np.linalg.norm(np.asarray(y, np.float64) - exact) for y in (ours, stock))
+        assert ours_error <= 4 * stock_error
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_partial_sums_of_narrow_floats_are_float32(platform):
+    layer = Layer(2, (8,) * 4, (3,) * 4, (32, 32), dtype="bfloat16")
+    module = lower(layer.step, *layer.shapes(), platform=platform, memory_limit=4 << 20).compiler_ir()
+    sums = [op for op in find_ops(module, stablehlo.AddOp) if not str(op.result.type.element_type).startswith("i")]
+    assert sums and {str(op.result.type.element_type) for op in sums} == {"f32"}
+    # cuDNN rounds to the operands' type, whatever the result's.
+    assert all(op.lhs.type.element_type == op.result.type.element_type for op in convolutions(module))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_precision_and_location_are_kept(platform):
+    def my_own_layer(x, kernel):
+        return lax.conv(x, kernel, (1,) * 4, "SAME", precision="highest")
+
+    x, kernel = whole_numbers((2, 8, 5, 6, 7, 8), (8, 8, 3, 3, 3, 3))
+    module = lower(my_own_layer, x, kernel, platform=platform).compiler_ir()
+    products = find_ops(module, stablehlo.ConvolutionOp, stablehlo.DotGeneralOp)
+    assert products and all(str(op.precision_config).count("HIGHEST") == 2 for op in products)
+    *new, _, _ = nested_ops(module.body.operations[0])
+    assert len(new) > 3 and all("my_own_layer" in str(op.location) for op in new)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_nan_reaches_only_the_outputs_that_read_it(name, poison):
+    layer = LAYERS[name]
+    x, kernel, dy = whole_numbers(*(like.shape for like in layer.shapes()))
+    step = lower(layer.step, x, kernel, dy).compile()
+    # At a corner, some taps of the kernel's gradient do not read it.
+    bad_x, bad_dy = x.copy(), dy.copy()
+    bad_x.flat[0] = bad_dy.flat[-1] = poison
+    for got, wanted in zip(step(bad_x, kernel, dy), exact_step(layer, bad_x, kernel, dy), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+    np.testing.assert_array_equal(step(x, kernel, bad_dy)[1], exact_step(layer, x, kernel, bad_dy)[1])
+
+
+def test_a_diverged_member_does_not_poison_its_ensemble():
+    layer = Layer(2, (12, 10), (3, 3), (4, 4))
+    healthy = whole_numbers(*((8, *like.shape) for like in layer.shapes()))
+    diverged = [np.concatenate([a[:3], np.full_like(a[:1], np.nan), a[4:]]) for a in healthy]
+    for got, wanted in zip(rewritten(jax.vmap(layer.step), *diverged), jax.vmap(layer.step)(*healthy), strict=True):
+        np.testing.assert_array_equal(np.delete(got, 3, 0), np.delete(wanted, 3, 0))
+        assert np.isnan(got[3]).all()
+
+
+def test_only_fast_math_drops_the_guard():
+    layer = Layer(1, (20_000,), (101,), (1, 1))
+    assert "stablehlo.is_finite" in lower(layer.step, *layer.shapes()).as_text()
+    assert "stablehlo.is_finite" not in lower(layer.step, *layer.shapes(), fast_math=True).as_text()
+
+
+@pytest.mark.parametrize("limit", [None, 8 << 20, 2 << 20])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(4, (12,) * 4, (5,) * 4, (2, 2)),
+        Layer(2, (24,) * 3, (3,) * 3, (4, 4), stride=2, transposed=True),
+        Layer(1, (500, 400), (21, 21), (1, 1)),
+    ],
+    ids=["4-D", "transposed", "filter"],
+)
+def test_temporary_memory_stays_under_the_limit(layer, limit):
+    own = sum(like.size * 4 for like in layer.shapes())
+    for op in range(3):
+        fn = lambda *args, op=op: layer.step(*args)[op]  # noqa: E731
+        if not (messages := rewrites(fn, *layer.shapes(), memory_limit=limit)):
+            assert limit and "memory limit" in str(hlopass.explain(fn, *layer.shapes(), memory_limit=limit))
+            continue
+        used = lower(fn, *layer.shapes(), memory_limit=limit).compile().memory_analysis().temp_size_in_bytes
+        assert used <= (limit or max(8 * own, 64 << 20)) or "memory limit" in messages[0]
+
+
+def test_chunks_change_no_value():
+    layer = Layer(3, (7, 9, 8, 10), (3,) * 4, (4, 4))
+    args = whole_numbers(*(like.shape for like in layer.shapes()))
+    assert all("over the" in message for message in rewrites(layer.step, *args, memory_limit=1 << 20))
+    for got, wanted in zip(rewritten(layer.step, *args, memory_limit=1 << 20), exact_step(layer, *args), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+def test_every_process_makes_the_same_module(monkeypatch, pytestconfig):
+    script = """
+import hashlib, jax, hlopass
+from benchmarks.layer import LAYERS
+with hlopass.enable(strict=True):
+    texts = [jax.jit(layer.step).lower(*layer.shapes()).as_text() for layer in list(LAYERS.values())[3::2]]
+print(hashlib.sha256("".join(texts).encode()).hexdigest(), sum("dot_general" in text for text in texts))
+"""
+    outputs = set()
+    for seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        outputs.add(subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True))
+    assert len(outputs) == 1 and int(outputs.pop().split()[1]) > 0
+
+
+def test_int8_sums_beyond_float32_are_exact():
+    x, kernel = np.full((1, 300, 9, 9), -128, np.int8), np.full((2, 300, 3, 3), -128, np.int8)
+    x[0, 0], kernel[0, 0] = 1, 1
+
+    def fn(x, kernel):
+        return lax.conv(x, kernel, (1, 1), "VALID", preferred_element_type=jnp.int32)
+
+    y = rewritten(fn, x, kernel, platform="cuda")
+    assert y[0, :, 0, 0].tolist() == [9 * (299 * 128 * 128 + 1), 9 * (299 * 128 * 128 - 128)]

@@ -1,0 +1,108 @@
+"""Each move and each ending, against NumPy, on convolutions drawn over all attributes."""
+
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+import reference
+
+from hlopass.dialect_utils.conv.convolution import Convolution, Window
+from hlopass.dialect_utils.conv.op import Layout
+from hlopass.passes.conv.forms.form import needs_guard
+from hlopass.passes.conv.forms.moves.chunks import Chunks, chunk_size
+from hlopass.passes.conv.forms.moves.drop import is_all_zeros
+from hlopass.passes.conv.problem.task import Problem, Task
+from hlopass.passes.conv.search.tuning.module import Executable, module_text
+from hlopass.passes.conv.targets import target_for
+
+CPU = target_for("cpu")
+
+
+def run(task, form, x, kernel):
+    return np.asarray(Executable(module_text(task, CPU, form), jax.devices()[0])(*map(jax.device_put, (x, kernel))))
+
+
+def with_loops(rng, task, form):
+    for _ in range(rng.integers(1, 3)):
+        *_, problem = form.problems(task.problem)
+        axis = str(rng.choice([name for name in problem.sizes if name[0] != "i"]))
+        if size := chunk_size(problem, axis, int(rng.integers(1, problem.sizes[axis] + 1))):
+            form = form.then(Chunks(axis, size))
+    return form
+
+
+def parts(form):
+    """The kinds of move, ending and letter that a form uses."""
+    ending = form.ending
+    found = {type(part).__name__ + getattr(part, "into", getattr(part, "axis", ""))[:1] for part in form.moves}
+    found.add(type(ending).__name__ + getattr(ending, "minor", ""))
+    return found | set(getattr(ending, "letters", "")) | ({"band"} if any(getattr(ending, "tiles", ())) else set())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_forms_equal_the_reference_and_spread_no_nan(seed):
+    rng, used = np.random.default_rng(seed), collections.Counter()
+    draws = [reference.draw(rng, rank) for rank in [0, 1, 1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5, 6] * 3]
+    # The kernel gradient of a grouped layer is a rare draw.
+    draws.append(
+        (Convolution((Window(7, 6, low=1, high=1),), 2, 4, 3, 1), Layout((2, 1, 0), (1, 0, 2), (1, 0, 2), True))
+    )
+    for conv, layout in draws:
+        task, target = Task(Problem.of(conv, layout)), target_for(str(rng.choice(["cpu", "cuda"])))
+        if is_all_zeros(task.problem):
+            continue
+        x, kernel = reference.operands(rng, conv, layout)
+        poisoned = x.copy()
+        poisoned.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf])
+        forms = target.forms(task)
+        exact = next(form for form in forms if not needs_guard(form, task))
+        for looped in (False, True):
+            # The least tried parts come first, so that every one is met.
+            form = min(rng.permutation(forms), key=lambda form: min(used[part] for part in parts(form)))
+            form = with_loops(rng, task, form) if looped else form
+            used.update(parts(form))
+            if needs_guard(form, task):
+                form = dataclasses.replace(form, fallback=exact)
+            compiled = Executable(module_text(task, target, form), jax.devices()[0])
+            for data in (x, poisoned):
+                y = compiled(jax.device_put(data), jax.device_put(kernel))
+                np.testing.assert_array_equal(y, reference.convolve(conv, layout, data, kernel), f"{form}\n{task}")
+    endings = {"LibraryConvolutionc", "MatrixProductc", "MatrixProducto", "MatrixProductw", "ShiftedSumo", "Reductionw"}
+    moves = {"Unreverse", "BlockDiagonal", "CrossGroups", "Phases", "Dropc", "Dropn", "Dropg", "band", "k", "i", "o"}
+    assert endings | moves <= set(used)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_fft_is_close_to_the_reference(rank):
+    rng, tried = np.random.default_rng(rank), 0
+    for _ in range(8):
+        conv, layout = reference.draw(rng, rank)
+        task = Task(Problem.of(conv, layout), fast_math=True)
+        x, kernel = reference.operands(rng, conv, layout)
+        for form in [] if is_all_zeros(task.problem) else CPU.forms(task):
+            if str(form).endswith("FFT"):
+                tried += 1
+                y = run(task, with_loops(rng, task, form), x, kernel)
+                np.testing.assert_allclose(y, reference.convolve(conv, layout, x, kernel), atol=1e-3)
+    assert tried >= 3
+
+
+def test_a_window_is_parallel_when_each_output_has_one_input_and_one_tap_of_its_own():
+    found = 0
+    for n, stride, left, right, backwards in np.ndindex(4, 6, 6, 6, 2):
+        n += 2
+        for low in range(-2, (n - 1) ** 2 + 2):
+            window = Window(n, n, stride + 1, low, 0, left + 1, right + 1, bool(backwards)).with_output(n)
+            table = reference.reads(window)[1]
+            met = sorted((o, i, tap) for tap, pairs in enumerate(table) for o, i in zip(*pairs, strict=True))
+            flags = [
+                (x, k)
+                for x in (False, True)
+                for k in (False, True)
+                if met == [(o, n - 1 - o if x else o, n - 1 - o if k else o) for o in range(n)]
+            ]
+            assert window.parallel() == next(iter(flags), None), window
+            found += bool(flags)
+    assert found > 100

@@ -1,0 +1,88 @@
+"""Indices that forms and halos compute do not overflow.
+
+Axes of 2**31 elements take gigabytes, so the values are checked with 8-bit indices on axes of a few hundred.
+"""
+
+import jax
+import numpy as np
+import pytest
+import reference
+from conv_checks import lower
+from jax import lax
+from jax.extend.mlir.dialects import stablehlo
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from test_forms import CPU, run, with_loops
+
+import hlopass
+from hlopass.dialect_utils import Loop, find_ops
+from hlopass.dialect_utils.conv.convolution import Convolution, Window
+from hlopass.dialect_utils.conv.op import Layout
+from hlopass.dialect_utils.ir import numbers
+from hlopass.passes.conv.forms.moves.drop import is_all_zeros
+from hlopass.passes.conv.problem.task import Problem, Task
+from hlopass.passes.conv.search.tuning.module import module_text
+
+
+@pytest.fixture
+def short_indices(monkeypatch):
+    monkeypatch.setattr(numbers, "_SHORT_INDEX_BITS", 8)
+
+
+def draw_near_the_limit(rng):
+    def pick(*values):
+        return int(rng.choice(values))
+
+    while True:
+        size = int(rng.integers(40, 300))
+        taps = pick(2, 3, 9, size // 2, size - 3)
+        steps = pick(1, 2, 7, 50), pick(0, 1, 30), pick(0, 2, 30), pick(1, 1, 2, 3), pick(1, 1, 3, 60)
+        counts = [pick(1, 2), pick(1, 1, 2), pick(1, 3), pick(1, 2)]
+        if rng.random() < 0.3:
+            counts[rng.integers(4)] = int(rng.integers(120, 140))
+        conv = Convolution((Window(size, taps, *steps),), *counts)
+        if conv.windows[0].output and not is_all_zeros(Problem.of(conv, Layout.channels_last(1))):
+            return conv
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_forms_widen_their_indices_where_they_would_wrap(seed, short_indices):
+    rng, layout, texts = np.random.default_rng(seed), Layout.channels_last(1), ""
+    for case in range(30):
+        conv = draw_near_the_limit(rng)
+        task = Task(Problem.of(conv, layout))
+        form = rng.choice(CPU.forms(task))
+        form = with_loops(rng, task, form) if case % 3 else form
+        x, kernel = reference.operands(rng, conv, layout)
+        expected = reference.convolve(conv, layout, x, kernel)
+        np.testing.assert_array_equal(run(task, form, x, kernel), expected, f"{form}\n{conv}")
+        texts += module_text(task, CPU, form)
+    assert all(kind in texts for kind in ("<i8>", "<i64>", "xi8>", "xi64>"))
+
+
+@pytest.mark.parametrize(("size", "index"), [(64, "i8"), (1600, "i64")])
+def test_a_halo_that_drifts_widens_its_start(size, index, short_indices):
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (3,), [(0, size // 8)])
+
+    rng, rows = np.random.default_rng(0), NamedSharding(Mesh(jax.devices(), "d"), P(None, None, "d"))
+    x, kernel = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(2, 3, size), (4, 3, 3)])
+    with hlopass.enable(passes="conv-partition-parallel-dims", strict=True):
+        lowered = jax.jit(convolve, in_shardings=(rows, None)).lower(x, kernel)
+    (op,) = find_ops(lowered.compiler_ir(), stablehlo.DynamicSliceOp)
+    assert str(op.start_indices[2].type.element_type) == index
+    np.testing.assert_array_equal(lowered.compile()(x, kernel), convolve(x, kernel))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_a_loop_reaches_the_end_of_a_signal_of_more_than_two_billion_samples(platform):
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (16,), "VALID", preferred_element_type=np.int32)
+
+    shapes = (jax.ShapeDtypeStruct((1, 1, size), np.int8) for size in (2**31 + 2**26, 32))
+    module = lower(convolve, *shapes, platform=platform, memory_limit="6GiB").compiler_ir()
+    (loop,) = map(Loop, find_ops(module, stablehlo.WhileOp))
+    (read,) = (op for op in loop.ops if isinstance(op, stablehlo.DynamicSliceOp))
+    (start,) = read.start_indices
+    # `index` is None for arithmetic that overflows.
+    assert loop.index(start).bounds(range(loop.trips))[1] + read.slice_sizes[0] >= 2**31 + 2**26 - 16
