@@ -65,7 +65,7 @@ def hook_share(function: Function, x: jax.Array, repeats: int) -> tuple[float, f
 
     Both are taken in the same lowering, as the difference of two would drown in their noise.
     """
-    rewrite = _hook.Pipeline.rewrite
+    rewrite = _hook.rewrite
     hook_seconds, stock_seconds = [], []
 
     def timed(*args: Any) -> Any:
@@ -75,7 +75,7 @@ def hook_share(function: Function, x: jax.Array, repeats: int) -> tuple[float, f
         assert not any(remark.rewritten for remark in remarks), "this table is for modules that stay as they are"
         return remarks
 
-    with hlopass.enable(strict=True), mock.patch.object(_hook.Pipeline, "rewrite", timed):
+    with hlopass.enable(strict=True), mock.patch.object(_hook, "rewrite", timed):
         for _ in range(repeats):
             traced = jax.jit(lambda x: function(x)).trace(x)
             start = time.process_time()

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.manager.pipeline import PassFailure
 from hlopass.passes.manager.run import PassError, Remark
+from hlopass.passes.manager.runner import PassFailure
 
 # The file name that MLIR gives to text that it parses from memory.
 IN_MEMORY = "-"

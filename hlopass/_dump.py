@@ -12,20 +12,22 @@ from pathlib import Path
 from jax.extend.mlir import ir
 
 from hlopass._diagnostics import InputError, Position
-from hlopass.passes.manager.pipeline import Observer, Step, resolve_pipeline
-from hlopass.passes.manager.run import Run
+from hlopass.passes.manager.pipeline import Step
+from hlopass.passes.manager.runner import Observer, Pipeline
 
 
-def dump_observers(run: Run) -> list[Observer]:
-    return [] if run.options.dump_to is None else [_Dump(Path(run.options.dump_to), run).observe]
+def dump_observers(pipeline: Pipeline, platform: str) -> list[Observer]:
+    root = pipeline.options.dump_to
+    return [] if root is None else [_Dump(Path(root), pipeline, platform).observe]
 
 
 class _Dump:
     """Writes one run of a pipeline into a folder of its own, made when the first pass starts."""
 
-    def __init__(self, root: Path, run: Run) -> None:
+    def __init__(self, root: Path, pipeline: Pipeline, platform: str) -> None:
         self.root = root
-        self.run = run
+        self.pipeline = pipeline
+        self.platform = platform
         self.folder: Path | None = None
         self.numbers = itertools.count(1)
 
@@ -52,7 +54,7 @@ class _Dump:
         self.root.mkdir(parents=True, exist_ok=True)
         number = len(list(self.root.iterdir()))
         while True:
-            folder = self.root / f"{number:04}-{stem}-{self.run.platform}"
+            folder = self.root / f"{number:04}-{stem}-{self.platform}"
             # Other threads and processes may dump here too.
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
@@ -60,13 +62,12 @@ class _Dump:
             number += 1
 
     def _flags(self) -> list[str]:
-        options = self.run.options
-        steps = resolve_pipeline(options)
+        options, steps = self.pipeline.options, self.pipeline.steps
         plugins = [step.registered.function for step in steps if step.registered and step.registered.is_plugin]
         files = dict.fromkeys(function.__code__.co_filename for function in plugins if hasattr(function, "__code__"))
         return [
             *(f"--load-pass-plugin={file}" for file in files),
-            f"--platform={self.run.platform}",
+            f"--platform={self.platform}",
             *(["--fast-math"] if options.fast_math else []),
             *(["--tune"] if options.tune else []),
             *([] if options.memory_limit is None else [f"--memory-limit={options.memory_limit}"]),

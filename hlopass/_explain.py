@@ -14,11 +14,11 @@ from jax.extend.mlir import ir
 
 from hlopass._diagnostics import frames
 from hlopass._program import Program
-from hlopass._rewrite import Pipeline
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import Table, show
 from hlopass.passes.manager.options import checked_platform
 from hlopass.passes.manager.run import Remark
+from hlopass.passes.manager.runner import Pipeline
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 

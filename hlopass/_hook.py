@@ -17,11 +17,12 @@ from jax.extend.mlir import ir
 
 from hlopass._diagnostics import frames
 from hlopass._jax_private import lowering, trace_state_clean
-from hlopass._rewrite import Pipeline, ops_present
+from hlopass._rewrite import rewrite
 from hlopass._settings import Keywords, effective_options
 from hlopass._support import check_jax
-from hlopass.dialect_utils.ir.ops import LEAVE_ALONE
+from hlopass.dialect_utils.ir.ops import LEAVE_ALONE, ops_present
 from hlopass.passes.manager.run import PassError
+from hlopass.passes.manager.runner import Pipeline
 
 # The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
 # It is made here because making one is not safe once other threads use JAX.
@@ -126,13 +127,13 @@ def _install() -> None:
 
 
 def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
-    result = lower()
+    result, device_count = lower(), lower.keywords.get("num_partitions", 1)
     try:
         if result.shape_poly_state.uses_dim_vars and not lower.keywords["lowering_parameters"].for_export:
-            result = result._replace(module=_with_static_shapes(result.module, pipeline))
+            result = result._replace(module=_with_static_shapes(result.module, pipeline.for_jax(device_count).needs))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.
         with state(None):
-            pipeline.rewrite(result.module, lower.keywords["platforms"], lower.keywords.get("num_partitions", 1))
+            rewrite(pipeline, result.module, lower.keywords["platforms"], device_count)
     except Exception as error:
         place = next(frames(error.location), None) if isinstance(error, PassError) else None
         if pipeline.options.strict:
@@ -145,9 +146,9 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
     return result
 
 
-def _with_static_shapes(module: ir.Module, pipeline: Pipeline) -> ir.Module:
+def _with_static_shapes(module: ir.Module, needs: frozenset[str]) -> ir.Module:
     """Refines the shapes of an artifact that is being called, which JAX would do only after the passes."""
-    if ops_present(module, pipeline.needs | {"stablehlo.dynamic_conv"}):
+    if ops_present(module, needs | {"stablehlo.dynamic_conv"}):
         # JAX reports a failed shape assertion itself, when it compiles.
         with contextlib.suppress(ValueError):
             return lowering.refine_polymorphic_shapes(module)

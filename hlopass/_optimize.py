@@ -11,11 +11,11 @@ from hlopass import _reader
 from hlopass._diagnostics import InputError, from_error
 from hlopass._dump import dump_observers
 from hlopass._hook import state
-from hlopass._rewrite import copy_module
 from hlopass._settings import Keywords, effective_options
+from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.passes.manager.options import checked_platform
-from hlopass.passes.manager.pipeline import run_pipeline
 from hlopass.passes.manager.run import PassError, Run
+from hlopass.passes.manager.runner import Pipeline
 
 _FILE = "<module>"
 
@@ -27,6 +27,7 @@ def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpac
     or is invalid raises `ValueError` with its location. A pass that fails always raises.
     """
     run = Run(checked_platform(platform), effective_options(options))
+    pipeline = Pipeline.of(run.options)
     try:
         if isinstance(module, ir.Module):
             module.operation.verify()
@@ -39,7 +40,7 @@ def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpac
                 f"optimize takes text, bytes or an ir.Module of jax.extend.mlir, not {type(module).__name__}"
             )
         with state(None):
-            run_pipeline(result, run, dump_observers(run))
+            pipeline.run(result, run, dump_observers(pipeline, platform))
     except (PassError, ir.MLIRError) as error:
         raise InputError(*from_error(error, _FILE)) from None
     return result

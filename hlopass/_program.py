@@ -11,8 +11,10 @@ from jax.extend.mlir import ir
 
 from hlopass._hook import refuse_under_trace, state
 from hlopass._jax_private import LoweredParts, lowering
-from hlopass._rewrite import Pipeline, copy_module
+from hlopass._rewrite import rewrite
+from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.passes.manager.run import Remark
+from hlopass.passes.manager.runner import Pipeline
 
 
 class Program:
@@ -49,7 +51,7 @@ class Lowering(LoweredParts):
         # JAX caches the module that it lowered, so the passes get a copy.
         module = copy_module(self.module)
         with state(None):
-            return module, pipeline.rewrite(module, self.platforms, self.device_count)
+            return module, rewrite(pipeline, module, self.platforms, self.device_count)
 
 
 def _is_array(leaf: Any) -> bool:

@@ -2,88 +2,40 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import merge_mlir_modules
 
 from hlopass._dump import dump_observers
-from hlopass.dialect_utils.ir.ops import find_named
-from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.pipeline import Step, resolve_pipeline, run_step
+from hlopass.dialect_utils.ir.modules import copy_module, fill_module
 from hlopass.passes.manager.run import Remark, Run
+from hlopass.passes.manager.runner import Pipeline
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    """All that decides how a module is rewritten, and so a part of the key of JAX's caches."""
-
-    options: Options
-    steps: tuple[Step, ...]
-
-    @classmethod
-    def of(cls, options: Options) -> Pipeline:
-        return cls(options, resolve_pipeline(options))
-
-    @functools.cached_property
-    def needs(self) -> frozenset[str]:
-        """The ops that give some pass work."""
-        return frozenset(name for step in self.steps if step.registered for name in step.registered.needs)
-
-    def rewrite(self, module: ir.Module, platforms: Sequence[str], device_count: int) -> list[Remark]:
-        """Rewrites `module` in place. For several platforms, its `main` takes the platform's index first."""
-        steps = [step for step in self.steps if device_count > 1 or not step.needs_many_devices]
-        present = ops_present(module, self.needs)
-        if not any(_has_work(step, present) for step in steps):
-            return []
-        variants = [module] if len(platforms) == 1 else [copy_module(module) for _ in platforms]
-        remarks = []
-        for platform, variant in zip(platforms, variants, strict=True):
-            run = Run(platform, self.options)
-            observers = dump_observers(run)
-            now_present = present
-            for step in steps:
-                if _has_work(step, now_present) and run_step(step, variant, run, observers):
-                    now_present = ops_present(variant, self.needs)
-            remarks += run.remarks
-        if len(platforms) > 1:
-            with module.context, module.operation.location:
-                _combine(module, variants)
-        return remarks
-
-
-def ops_present(module: ir.Module, names: Collection[str]) -> set[str]:
-    return {op.operation.name for op in find_named(module, names)}
-
-
-def copy_module(module: ir.Module) -> ir.Module:
-    copy = ir.Module.create(module.operation.location)
-    _fill(copy, module)
-    return copy
-
-
-def _has_work(step: Step, present: set[str]) -> bool:
-    needs = step.registered.needs if step.registered else None
-    return not needs or not needs.isdisjoint(present)
-
-
-def _fill(target: ir.Module, source: ir.Module) -> None:
-    for op in list(target.body.operations):
-        op.erase()
-    for name in source.operation.attributes:
-        target.operation.attributes[name] = source.operation.attributes[name]
-    for op in source.body.operations:
-        op.operation.clone(ip=ir.InsertionPoint(target.body))
+def rewrite(pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], device_count: int) -> list[Remark]:
+    """Rewrites `module` in place. For several platforms, its `main` takes the platform's index first."""
+    pipeline = pipeline.for_jax(device_count)
+    if not pipeline.has_work(module):
+        return []
+    variants = [module] if len(platforms) == 1 else [copy_module(module) for _ in platforms]
+    remarks = []
+    for platform, variant in zip(platforms, variants, strict=True):
+        run = Run(platform, pipeline.options)
+        pipeline.run(variant, run, dump_observers(pipeline, platform))
+        remarks += run.remarks
+    if len(platforms) > 1:
+        with module.context, module.operation.location:
+            _combine(module, variants)
+    return remarks
 
 
 def _combine(module: ir.Module, variants: Sequence[ir.Module]) -> None:
     """Makes `module` compute what `variants[i]` does on platform `i`."""
     texts = [variant.operation.get_asm(assume_verified=True) for variant in variants]
     if len(set(texts)) == 1:
-        _fill(module, variants[0])
+        fill_module(module, variants[0])
         return
 
     main = ir.SymbolTable(module.operation)["main"]

@@ -38,6 +38,10 @@ def find_named(root: ir.Module | ir.OpView, names: Collection[str]) -> list[ir.O
     return found + [root.operation.opview] * (root.operation.name in names)
 
 
+def ops_present(module: ir.Module, names: Collection[str]) -> set[str]:
+    return {op.operation.name for op in find_named(module, names)}
+
+
 def is_op(owner: ir.OpView | ir.Block, *kinds: type[ir.OpView]) -> bool:
     """`isinstance`, by the op's name. Some classes of jaxlib, such as `DotGeneralOp` in 0.12.2, only build ops."""
     return not isinstance(owner, ir.Block) and any(owner.operation.name == kind.OPERATION_NAME for kind in kinds)

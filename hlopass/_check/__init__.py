@@ -10,9 +10,9 @@ import numpy as np
 
 from hlopass._check.comparison import Comparison, Subject, compare
 from hlopass._program import Program
-from hlopass._rewrite import Pipeline
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import show
+from hlopass.passes.manager.runner import Pipeline
 
 
 def check(fn: Callable[..., Any], /, *args: Any, **options: Unpack[Keywords]) -> Comparison:

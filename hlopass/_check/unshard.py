@@ -5,8 +5,8 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, sdy, stablehlo
 
-from hlopass._rewrite import copy_module
 from hlopass.dialect_utils import find_ops, replace_op
+from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.dialect_utils.ir.ops import ancestors
 
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")

@@ -16,7 +16,7 @@ from jax.interpreters.mlir import dtype_to_ir_type
 
 from hlopass._check.comparison import Subject, compare
 from hlopass._diagnostics import Diagnostic, position_of
-from hlopass._rewrite import copy_module
+from hlopass.dialect_utils.ir.modules import copy_module
 
 # The count cannot change once the CPU backend has started, so it is set before the first module is known.
 CPU_DEVICES = 64

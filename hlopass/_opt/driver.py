@@ -22,10 +22,10 @@ from hlopass._opt.checking import check_functions, prepare_devices
 from hlopass._opt.expectations import mismatches
 from hlopass._opt.isolation import reading_deadline, run_isolated
 from hlopass._opt.printing import Printer, Timer
-from hlopass._rewrite import copy_module
+from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.dialect_utils.sharding.picture import draw_shardings
-from hlopass.passes.manager.pipeline import PassFailure, run_pipeline
 from hlopass.passes.manager.run import PassError, Run
+from hlopass.passes.manager.runner import PassFailure, Pipeline
 
 _SPLIT_MARKER = "// -----"
 
@@ -57,7 +57,8 @@ class _Job:
     def __init__(self, arguments: argparse.Namespace, file: str) -> None:
         if arguments.check:
             prepare_devices()
-        self.platform, self.options = resolve_arguments(arguments)
+        self.platform, options = resolve_arguments(arguments)
+        self.pipeline = Pipeline.of(options)
         self.arguments = arguments
         self.file = file
         self.printer = Printer(arguments)
@@ -100,7 +101,7 @@ class _Job:
     def _transform(self, source: str | bytes, diagnostics: list[Diagnostic]) -> bytes:
         """The output for one input, empty if it fails."""
         arguments = self.arguments
-        run = Run(self.platform, self.options)
+        run = Run(self.platform, self.pipeline.options)
         context = make_ir_context()
         context.allow_unregistered_dialects = arguments.allow_unregistered_dialect
 
@@ -113,7 +114,8 @@ class _Job:
                 with self.timer.measure("Parser"), reading_deadline(source):
                     module = _reader.parse(source, self.file, context)
                 original = copy_module(module) if arguments.check else None
-                run_pipeline(module, run, [*dump_observers(run), self.printer.observe, self.timer.observe])
+                observers = [*dump_observers(self.pipeline, self.platform), self.printer.observe, self.timer.observe]
+                self.pipeline.run(module, run, observers)
                 if original is not None:
                     diagnostics += check_functions(original, module, run.platform, self.file)
                 picture = draw_shardings(module) if arguments.print_shardings else ""

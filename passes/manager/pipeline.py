@@ -1,11 +1,8 @@
-"""Choosing passes and running them in order."""
+"""Which passes a pipeline's text stands for."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +11,6 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.passes.manager.options import Options
 from hlopass.passes.manager.registry import DEFAULT, PASSES, Pass, load_installed_plugins
-from hlopass.passes.manager.run import PassError, Run
 from hlopass.passes.manager.syntax import Entry, parse_options, split_pipeline, suggestion
 
 DEFAULT_PIPELINE = (
@@ -55,14 +51,6 @@ class UnknownPassError(ValueError):
         self.name = name
 
 
-class PassFailure(Exception):
-    """A pass raised `__cause__`, or left the module invalid."""
-
-    def __init__(self, pass_name: str, what: str) -> None:
-        super().__init__(f"the pass '{pass_name}' {what}")
-        self.pass_name = pass_name
-
-
 @dataclass(frozen=True)
 class Step:
     """A pass with its options. `registered` is None for a native pass, one that is built into jaxlib.
@@ -73,14 +61,20 @@ class Step:
     entry: Entry
     registered: Pass | None = None
     arguments: tuple[tuple[str, Any], ...] = ()
+    needs: frozenset[str] = frozenset()
+    """A module that holds none of these ops skips the pass. If there are none, it always runs."""
     needs_many_devices: bool = False
 
     @property
     def name(self) -> str:
         return self.entry.name
 
+    def has_work(self, present: set[str]) -> bool:
+        return not self.needs or not self.needs.isdisjoint(present)
 
-Observer = Callable[[Step, ir.Module], AbstractContextManager[None]]
+    def for_jax(self) -> Step:
+        """A pass states its `needs` for JAX's modules. A file may hold more, such as a sharding on any op."""
+        return replace(self, needs=self.registered.needs) if self.registered else self
 
 
 def resolve_pipeline(options: Options) -> tuple[Step, ...]:
@@ -105,40 +99,6 @@ def resolve_pipeline(options: Options) -> tuple[Step, ...]:
     return tuple(step for step in steps if step.name not in options.skip)
 
 
-def run_pipeline(module: ir.Module, run: Run, observers: Sequence[Observer] = ()) -> None:
-    """Runs the passes that the options name, in place."""
-    for step in resolve_pipeline(run.options):
-        run_step(step, module, run, observers)
-
-
-def run_step(step: Step, module: ir.Module, run: Run, observers: Sequence[Observer] = ()) -> bool:
-    """Runs one pass in place, inside the observers, and says whether it may have changed the module.
-
-    Raises `PassError` if the module is at fault and `PassFailure` if the pass is. The module is then of no use.
-    """
-    with module.context, ir.Location.unknown(), contextlib.ExitStack() as stack:
-        for observer in observers:
-            stack.enter_context(observer(step, module))
-        earlier_remarks = len(run.remarks)
-        run._pass_name = step.name
-        try:
-            if step.registered is None:
-                _native_manager(step.entry).run(module.operation)
-                return True
-            step.registered.function(module, run, **dict(step.arguments))
-        except PassError:
-            raise
-        except Exception as error:
-            raise PassFailure(step.name, f"failed: {type(error).__name__}: {error}") from error
-        changed = step.registered.is_plugin or any(remark.rewritten for remark in run.remarks[earlier_remarks:])
-        if changed:
-            try:
-                module.operation.verify()
-            except ir.MLIRError as error:
-                raise PassFailure(step.name, f"left the module invalid: {error}") from error
-        return changed
-
-
 def _resolve(entry: Entry) -> Step:
     if entry.name not in PASSES:
         load_installed_plugins()
@@ -148,7 +108,7 @@ def _resolve(entry: Entry) -> Step:
     # Like mlir-opt, nest a pass that works on functions without being asked to.
     with ir.Context():
         try:
-            _native_manager(entry)
+            native_manager(entry)
         except ValueError as error:
             if "does not refer to a registered pass" in str(error):
                 raise UnknownPassError(entry.name) from None
@@ -159,7 +119,7 @@ def _resolve(entry: Entry) -> Step:
     return Step(entry)
 
 
-def _native_manager(entry: Entry) -> passmanager.PassManager:
+def native_manager(entry: Entry) -> passmanager.PassManager:
     _register_stablehlo_passes()
     return passmanager.PassManager.parse(f"builtin.module({entry})")
 

@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from hlopass._rewrite import ops_present
 from hlopass.dialect_utils import find_ops
+from hlopass.dialect_utils.ir.ops import ops_present
 
 X = np.arange(1, 9, dtype=np.float32)
 NEGATE = {"passes": "sine-to-negate", "strict": True}

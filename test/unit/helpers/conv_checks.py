@@ -13,8 +13,8 @@ import hlopass
 from hlopass.dialect_utils import find_ops
 from hlopass.passes.conv.rewrite.read import spatial_rank
 from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.pipeline import run_pipeline
 from hlopass.passes.manager.run import Run
+from hlopass.passes.manager.runner import Pipeline
 
 TYPES = {"float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "bool": "i1"}
 TYPES |= {"complex64": "complex<f32>", "complex128": "complex<f64>", "float8_e4m3fn": "f8E4M3FN"}
@@ -54,7 +54,7 @@ def module_text(conv, layout, dtype="float32", result_dtype=None):
 def rewrite(text, platform, **options):
     """The module after the passes, and what they rewrote."""
     module, run = ir.Module.parse(text, make_ir_context()), Run(platform, Options(**options))
-    run_pipeline(module, run)
+    Pipeline.of(run.options).run(module, run)
     return module, [remark.message for remark in run.remarks if remark.rewritten]
 
 
