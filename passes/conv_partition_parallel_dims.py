@@ -12,12 +12,12 @@ from hlopass.dialect_utils.ir.ops import find_ops
 from hlopass.dialect_utils.sharding.convert import from_mesh, to_mesh
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
 from hlopass.dialect_utils.sharding.mesh import Mesh, MeshSharding, count_shards
-from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
+from hlopass.dialect_utils.sharding.module_shardings import OpShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
 from hlopass.passes.conv.partition.build import localize
 from hlopass.passes.conv.partition.call_sites import unshare
 from hlopass.passes.conv.partition.plan import Plan, choose_plan
-from hlopass.passes.conv.problem.factors import parallel_rule
+from hlopass.passes.conv.rewrite.read import convolution_shardings
 from hlopass.passes.conv.search.choice import would_rewrite
 from hlopass.passes.conv.targets import target_for
 from hlopass.passes.conv.targets.target import LIBRARY_RANK
@@ -44,7 +44,7 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
     that GSPMD runs manually on only some axes; a plain dense one of at most three spatial dimensions for which more
     than its smallest tensor would have to be resharded.
     """
-    shardings = ModuleShardings(module, parallel_rule)
+    shardings = convolution_shardings(module, run)
     if not shardings.is_partitioned:
         return
     ops = find_ops(module, stablehlo.ConvolutionOp)
@@ -53,7 +53,7 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
         for op in shared:
             run.rewrote(op, "its function is copied, because it is called with different shardings")
         unshare(module, shared)
-        shardings = ModuleShardings(module, parallel_rule)
+        shardings = convolution_shardings(module, run)
         ops = find_ops(module, stablehlo.ConvolutionOp)
         decisions = {op: [_decide(op, site, run) for site in shardings.at_call_sites(op)] for op in ops}
 

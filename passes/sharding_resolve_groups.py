@@ -23,7 +23,7 @@ from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import ShardingError
 from hlopass.dialect_utils.sharding.value import Sharding
 from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import PassError, Run
+from hlopass.passes.manager.run import PassError, Run, shared_shardings
 
 
 @register_pass("sharding-resolve-groups", needs=["stablehlo.custom_call", "sdy.sharding_group"])
@@ -39,7 +39,7 @@ def resolve_groups(module: ir.Module, run: Run) -> None:
     Left alone: a group whose sharding nothing settles, and an unreduced `sdy` group. XLA still ties its members.
     """
     ops = nested_ops(module)
-    shardings = ModuleShardings(module)
+    shardings = shared_shardings(module, run)
     _resolve_text_groups(ops, shardings, run)
     _resolve_shardy_groups([op for op in ops if isinstance(op, sdy.ShardingGroupOp)], shardings, run)
 

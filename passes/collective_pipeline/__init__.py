@@ -11,7 +11,6 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import find_named, is_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
-from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
 from hlopass.passes.collective_pipeline.backward import issue_early
 from hlopass.passes.collective_pipeline.combine import combine_collectives
@@ -25,7 +24,7 @@ from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import MOVED, PARTIAL_SUM, noun
 from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, own_ops, place_of
 from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run
+from hlopass.passes.manager.run import Run, shared_shardings
 
 # Sinking saves a latency in each trip, and costs a trip through memory for the stack. On 8 CPU devices the two were
 # level between 64 and 144 KiB a trip (benchmarks/loops.py, widths 128 and 192). An accelerator can also hide a large
@@ -76,7 +75,7 @@ def collective_pipeline(
 
     if not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
         return
-    shardings = ModuleShardings(module)
+    shardings = shared_shardings(module, run)
     foresees = partial_sums and (accumulate or sink) and shardings.is_partitioned
     survey = Survey(module)
     automatic = [loop for loop in survey.loops if foresees and not survey.is_manual(loop)]

@@ -10,9 +10,8 @@ from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor, replace_op
 from hlopass.dialect_utils.loops.collective import collect, deal, exchange, signature
-from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.collective_pipeline.sites import size_in_bytes
-from hlopass.passes.manager.run import Run
+from hlopass.passes.manager.run import Run, shared_shardings
 
 # Combining saves a latency and costs two copies, so it is for small collectives.
 _MOST_BYTES = 4 << 20
@@ -24,7 +23,7 @@ def combine_collectives(module: ir.Module, moved: list[ir.OpView], run: Run) -> 
         kinds[op.operation.block, signature(op)].append(op)
     limit = min(_MOST_BYTES, run.options.memory_budget(0))
     # Flattening an operand that the partitioner has yet to split would gather it.
-    shardings = ModuleShardings(module)
+    shardings = shared_shardings(module, run)
     local = [[op for op in ops if shardings.is_local(op)] for ops in kinds.values() if len(ops) > 1]
     for batch in [batch for ops in local for batch in _batches(ops, limit) if len(batch) > 1]:
         run.rewrote(batch[0], f"{len(batch)} collectives that left the loop are combined into one")

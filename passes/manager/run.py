@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
+from hlopass.dialect_utils.sharding.propagation import Rule
 from hlopass.passes.manager.options import Options
 
 
@@ -36,9 +38,11 @@ class Run:
     options: Options = field(default_factory=Options)
     remarks: list[Remark] = field(default_factory=list)
     _pass_name: str = ""
+    _shardings: dict[Rule | None, ModuleShardings] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:
         """Records what `op` becomes, and how many times faster that is expected to be. Call it before erasing `op`."""
+        self._shardings.clear()
         self._remark(op, message, True, gain)
 
     def left_alone(self, op: ir.OpView, reason: str) -> None:
@@ -48,3 +52,10 @@ class Run:
     def _remark(self, op: ir.OpView, message: str, rewritten: bool, gain: float | None) -> None:
         types = tuple(operand.type for operand in op.operands)
         self.remarks.append(Remark(self._pass_name, op.operation.name, op.location, message, rewritten, gain, types))
+
+
+def shared_shardings(module: ir.Module, run: Run, rule: Rule | None = None) -> ModuleShardings:
+    """The analysis that the passes of a run share until one rewrites an op. It propagates on a clone of the module."""
+    if rule not in run._shardings:
+        run._shardings[rule] = ModuleShardings(module, rule)
+    return run._shardings[rule]

@@ -61,6 +61,7 @@ class Pipeline:
                 for observer in observers:
                     stack.enter_context(observer(step, module))
                 if step.has_work(present) and _run_step(step, module, run):
+                    run._shardings.clear()
                     present = ops_present(module, self.needs)
 
 

@@ -23,11 +23,19 @@ from hlopass.passes.conv.problem.task import Problem, Task, op_axes
 from hlopass.passes.conv.rewrite.neighbours import absorb_pad, absorb_slice
 from hlopass.passes.conv.rewrite.site import Site
 from hlopass.passes.conv.targets import target_for
-from hlopass.passes.manager.run import Run
+from hlopass.passes.manager.run import Run, shared_shardings
 
 
 def spatial_rank(op: stablehlo.ConvolutionOp) -> int:
     return len(stablehlo.ConvDimensionNumbers(op.dimension_numbers).input_spatial_dimensions)
+
+
+def convolution_shardings(module: ir.Module, run: Run) -> ModuleShardings:
+    """The run's analysis. Only a module with a parallel dimension needs another, with a rule of its own."""
+    shardings = shared_shardings(module, run)
+    if shardings.is_partitioned and any(map(parallel_rule, find_ops(module, stablehlo.ConvolutionOp))):
+        return shared_shardings(module, run, parallel_rule)
+    return shardings
 
 
 def sites(
@@ -41,7 +49,7 @@ def sites(
     One that may not be rewritten is not handed out. It gets a remark.
     """
     ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if wanted(op)]
-    shardings, calls = ModuleShardings(module, parallel_rule), CallGraph(module)
+    shardings, calls = convolution_shardings(module, run), CallGraph(module)
     constants, target = Constants(calls), target_for(run.platform)
     finish = target.finisher(module)
     # Shardings are known only for the module as it came.

@@ -17,6 +17,7 @@ from sharded_draws import partitioner  # noqa: F401
 
 import hlopass
 from hlopass.dialect_utils import ModuleShardings, Sharding, find_ops
+from hlopass.dialect_utils.sharding import module_shardings
 
 
 def mesh():
@@ -134,3 +135,21 @@ def test_the_example_in_the_docs():
     failed, attempted = doctest.testfile(str(Path(__file__).parents[3] / "docs/sharding.md"), module_relative=False)
     assert attempted
     assert not failed
+
+
+@pytest.mark.parametrize(("groups", "propagations"), [(1, 1), (4, 2)])
+def test_the_passes_share_one_analysis_until_one_rewrites_an_op(groups, propagations, monkeypatch):
+    made, propagated = [], module_shardings.Propagated
+    monkeypatch.setattr(module_shardings, "Propagated", lambda *args: made.append(1) or propagated(*args))
+
+    def layers(x, kernels):
+        def layer(x, kernel):
+            return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", feature_group_count=groups), x.sum()
+
+        return jax.lax.scan(layer, x, kernels)[0]
+
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+    x, kernels = np.ones((8, 16, 6, 6), np.float32), np.ones((3, 16, 16 // groups, 3, 3), np.float32)
+    with hlopass.enable(strict=True):
+        jax.jit(layers, in_shardings=(rows, None)).lower(x, kernels)
+    assert len(made) == propagations
