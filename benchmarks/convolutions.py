@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.layer import GPU_LAYERS_4D, LAYERS, Layer
+from benchmarks.layer import GPU_LAYERS, LAYERS, Layer
 from benchmarks.models import MODELS, Model
 from benchmarks.timing import compiled, is_rewritten, peak_bytes, settle_allocator, shortest_times
 
@@ -155,7 +155,7 @@ def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would print between the rows.
     layers, options = LAYERS, {"strict": True, "tune": args.tune}
     if jax.default_backend() == "gpu":
-        layers = {name: dataclasses.replace(own, batch=32 * own.batch) for name, own in LAYERS.items()} | GPU_LAYERS_4D
+        layers = GPU_LAYERS
     names = [name for name in (*layers, *MODELS) if not args.names or any(word in name for word in args.names)]
 
     settle_allocator()

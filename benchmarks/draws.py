@@ -31,8 +31,13 @@ def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 
     return tasks
 
 
-def draw_layer(rng: np.random.Generator, most_flops: float = 1.5e9, most_elements: float = 4e6) -> Layer:
-    """A dense, grouped, depthwise or one-channel layer of rank 1 to 4. Sizes are about uniform in their logarithm."""
+def draw_layer(
+    rng: np.random.Generator, most_flops: float = 1.5e9, most_elements: float = 4e6, rank: int | None = None
+) -> Layer:
+    """A dense, grouped, depthwise or one-channel layer, by default of rank 1 to 4.
+
+    Sizes are about uniform in their logarithm.
+    """
 
     def pick(*values):
         return values[rng.integers(len(values))]
@@ -43,7 +48,10 @@ def draw_layer(rng: np.random.Generator, most_flops: float = 1.5e9, most_element
     def features() -> int:
         return pick(between(1, 12), 8 * between(1, 32), 8 * between(1, 16), between(1, 100))
 
-    rank, kind = pick(1, 1, 2, 2, 2, 2, 2, 3, 3, 4), pick("dense", "dense", "dense", "grouped", "depthwise", "filter")
+    rank, kind = (
+        rank or pick(1, 1, 2, 2, 2, 2, 2, 3, 3, 4),
+        pick("dense", "dense", "dense", "grouped", "depthwise", "filter"),
+    )
     while True:
         groups, inputs, outputs = {
             "dense": (1, features(), features()),
@@ -51,9 +59,9 @@ def draw_layer(rng: np.random.Generator, most_flops: float = 1.5e9, most_element
             "depthwise": (max(2, features()), 1, pick(1, 1, 1, 2)),
             "filter": (1, pick(1, 1, 1, 2, 3), pick(1, 1, 1, 2, 4)),
         }[kind]
-        side = between(*{1: (32, 60_000), 2: (6, 600), 3: (5, 80), 4: (4, 20)}[rank])
+        side = between(*{1: (32, 60_000), 2: (6, 600), 3: (5, 80), 4: (4, 20), 5: (3, 10), 6: (3, 7)}[rank])
         size = tuple(max(3, round(side * pick(1, 1, 1, rng.uniform(0.6, 1.5)))) for _ in range(rank))
-        wide = {1: between(3, 600), 2: between(3, 31), 3: between(2, 9), 4: 5}[rank]
+        wide = {1: between(3, 600), 2: between(3, 31), 3: between(2, 9), 4: 5, 5: 3, 6: 3}[rank]
         taps = wide if kind == "filter" else pick(1, 2, 3, 3, 3, 3, 4, 5, 7 if rank < 3 else 3, wide)
         window = tuple(min(length, pick(taps, taps, taps, taps, 3)) for length in size)
         stride = pick(1, 1, 1, 1, 2, 2, pick(3, 4, 8) if rank < 3 else 1)

@@ -1,9 +1,10 @@
 """Fits the CPU cost model to layers drawn at random. None of them is a layer of the benchmarks.
 
     python -m benchmarks.fit_cpu measure times.jsonl --seed 1 --minutes 10    # on one core, for each JAX version
+    python -m benchmarks.fit_cpu check [times.jsonl ...]  # the present weights against those times
     python -m benchmarks.fit_cpu fit [times.jsonl ...]    # writes passes/conv/targets/cpu/weights.json
 
-With no file, it fits to those in `measurements/`. The forms that are measured are drawn from those that the present
+With no file, they read those in `measurements/`. The forms that are measured are drawn from those that the present
 model likes, so a second round sharpens it.
 """
 
@@ -13,6 +14,7 @@ import argparse
 import dataclasses
 import itertools
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -20,7 +22,7 @@ import numpy as np
 
 from benchmarks import records
 from benchmarks.draws import draw_layer, tasks_of
-from benchmarks.fitting import Counts, fit, report, total, write_weights
+from benchmarks.fitting import Counts, Ranking, fit, report, total, write_weights
 from benchmarks.timing import settle_allocator
 from hlopass.passes.conv.forms.cutting import in_chunks
 from hlopass.passes.conv.forms.form import Form
@@ -86,16 +88,24 @@ def counts_of(task: Task, form: Form | None) -> Counts:
     return total([*(cost.counts(form.stages(task), task.sum_type) if form else cost.stock_counts(task)), ("call", 1)])
 
 
-def refit(paths: list[Path]) -> None:
-    rows = [
-        (contest.tasks[0], entry.forms[0], entry.seconds, entry.compile_seconds)
-        for contest in records.read(paths or sorted(records.FOLDER.glob("cpu*.jsonl")))
-        for entry in contest.entries
-    ]
-    counts = [counts_of(task, form) for task, form, _, _ in rows]
-    times = [seconds for _, _, seconds, _ in rows]
-    weights = fit(counts, times, FLOORS)
-    report(counts, times, weights, [type(form.ending).__name__ if form else "stock" for _, form, _, _ in rows])
+def contests(paths: Sequence[Path] = ()) -> list[records.Contest]:
+    return list(records.read(paths or sorted(records.FOLDER.glob("cpu*.jsonl"))))
+
+
+def expected(contest: records.Contest, entry: records.Entry) -> float:
+    return cost.WEIGHTS.seconds(
+        item for item in counts_of(contest.tasks[0], entry.forms[0]).items() if item[0] != "call"
+    )
+
+
+def check(found: list[records.Contest]) -> None:
+    report([(entry.name, expected(contest, entry) / entry.seconds) for contest in found for entry in contest.entries])
+    print(f"\n{Ranking.of(found, expected)}.")
+
+
+def refit(found: list[records.Contest]) -> None:
+    rows = [(c.tasks[0], e.forms[0], e.seconds, e.compile_seconds) for c in found for e in c.entries]
+    weights = fit([counts_of(task, form) for task, form, _, _ in rows], [row[2] for row in rows], FLOORS)
     weights["scan"] = SCAN_NANOSECONDS
     built = [(total(cost.compile_counts(form.stages(task))), seconds) for task, form, _, seconds in rows if form]
     weights |= fit(*zip(*built, strict=True))
@@ -106,7 +116,7 @@ def refit(paths: list[Path]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=["measure", "fit"])
+    parser.add_argument("action", choices=["measure", "check", "fit"])
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=10)
@@ -116,7 +126,7 @@ def main() -> None:
             parser.error("measure adds to one file")
         measure(args.files[0], args.seed, args.minutes)
     else:
-        refit(args.files)
+        (check if args.action == "check" else refit)(contests(args.files))
 
 
 if __name__ == "__main__":

@@ -1,55 +1,87 @@
-"""Fits the GPU cost model to the recorded measurements, and shows how it ranks the forms.
+"""Fits the GPU cost model to the times in `measurements/` and in any files of `benchmarks.gpu`, and shows its ranking.
 
-python -m benchmarks.fit_gpu    # writes passes/conv/targets/gpu/weights.json
+python -m benchmarks.fit_gpu [FILE.jsonl ...]    # writes passes/conv/targets/gpu/weights.json
 """
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
+import functools
 import itertools
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable
+from pathlib import Path
 
-from benchmarks.fitting import Counts, expected_seconds, fit, total, write_weights
-from benchmarks.gpu_measurements import Measurement, measurements, ranking
+from benchmarks import records
+from benchmarks.fitting import Counts, Ranking, expected_seconds, fit, total, write_weights
+from benchmarks.gpu import is_wrong
+from benchmarks.records import Contest, Entry
+from hlopass.passes.conv.targets import target_for
 from hlopass.passes.conv.targets.gpu import cost
 
-# Nanoseconds that no fit may go under: the measured 359 TFLOP/s of a large matrix product, and an H200's 4.8 TB/s.
-FLOORS = {"dot": 2 / 359e3, "convolution": 2 / 359e3, "read elements": 4 / 4.8e3, "moved elements": 4 / 4.8e3}
-FLOORS["kernels"] = 3000
+# Nanoseconds that no fit may go under. They are also the price of work that no measurement holds.
+FLOORS = {
+    # The measured 359 TFLOP/s of a large matrix product, and an H200's 4.8 TB/s.
+    **dict.fromkeys(("dot", "convolution"), 2 / 359e3),
+    **dict.fromkeys(("read elements", "moved elements"), 4 / 4.8e3),
+    # The data sheet's 67 TFLOP/s without TF32. Integers of 32 bits have half of those units.
+    "full precision products": 2 / 67e3,
+    "integer products": 4 / 67e3,
+    "kernels": 3e3,
+    # The shortest time that was measured for any op, which is a launch and a wait for it.
+    "host waits": 80e3,
+}
 
 
-def counts_of(measurement: Measurement) -> Counts:
-    parts = (cost.form_counts(task, form) if form else cost.stock_counts(task) for task, form in measurement.ops)
+def contests(more: Iterable[Path] = ()) -> list[Contest]:
+    """With only the entries that the model can price, and whose values were right."""
+    found = records.merged(records.read([*sorted(records.FOLDER.glob("gpu*.jsonl")), *more]))
+    return [
+        dataclasses.replace(contest, entries=tuple(e for e in contest.entries if e.forms and not is_wrong(contest, e)))
+        for contest in found
+    ]
+
+
+@functools.cache
+def counts_of(contest: Contest, entry: Entry) -> Counts:
+    parts = (
+        cost.form_counts(task, form, target_for("cuda").arithmetic(task, form)) if form else cost.stock_counts(task)
+        for task, form in zip(contest.tasks, entry.forms, strict=True)
+    )
     return total([*itertools.chain(*parts), ("call", 1)])
 
 
-def summary(found: Sequence[Measurement], expected: Sequence[float]) -> str:
-    right, pairs, losses = ranking(found, expected)
-    return (
-        f"{right} of {pairs} pairs in the measured order; the fastest form chosen in "
-        f"{sum(loss == 1 for loss in losses.values())} of {len(losses)} contests; the choice takes "
-        f"{statistics.geometric_mean(losses.values()):.2f} times the best (geometric mean), "
-        f"{max(losses.values()):.2f} at worst"
-    )
+def fitted(found: Iterable[Contest]) -> Counts:
+    rows = [(counts_of(contest, entry), entry.seconds) for contest in found for entry in contest.entries]
+    least = {name: 0.0 for counts, _ in rows for name in counts} | FLOORS
+    return {name: float(f"{floor:.4g}") for name, floor in least.items()} | fit(*zip(*rows, strict=True), FLOORS)
+
+
+def held_out(found: list[Contest]) -> Ranking:
+    """Each contest is judged by a fit to all the others."""
+    weights = {contest: fitted(other for other in found if other is not contest) for contest in found}
+    return Ranking.of(found, lambda contest, entry: expected_seconds(counts_of(contest, entry), weights[contest]))
 
 
 def main() -> None:
-    found = list(measurements())
-    counts, times = [counts_of(m) for m in found], [m.seconds for m in found]
-    weights = fit(counts, times, FLOORS)
-    expected = [expected_seconds(row, weights) for row in counts]
-    print("| Contest | Form | Measured, ms | Model, ms |\n|---|---|---|---|")
-    for m, guess in sorted(zip(found, expected, strict=True), key=lambda pair: (pair[0].contest, pair[0].seconds)):
-        print(f"| {m.contest} | {m.name} | {m.seconds * 1e3:.2f} | {guess * 1e3:.2f} |")
-    print(f"\nFitted to all: {summary(found, expected)}.")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", type=Path, nargs="*")
+    found = contests(parser.parse_args().files)
+    weights = fitted(found)
 
-    held_out = []
-    for m, row in zip(found, counts, strict=True):
-        others = [index for index, other in enumerate(found) if other.contest != m.contest]
-        held_out.append(expected_seconds(row, fit([counts[i] for i in others], [times[i] for i in others], FLOORS)))
-    print(f"Each contest left out of the fit in turn: {summary(found, held_out)}.")
-    weights.pop("call", None)
-    write_weights(cost.WEIGHTS, weights)
+    def expected(contest: Contest, entry: Entry) -> float:
+        return expected_seconds(counts_of(contest, entry), weights)
+
+    print("| Contest | Entry | Measured, ms | Model, ms |\n|---|---|--:|--:|")
+    for contest in found:
+        for entry in sorted(contest.entries, key=lambda entry: entry.seconds):
+            print(
+                f"| {contest.name} | {entry.name} | {entry.seconds * 1e3:.2f} | {expected(contest, entry) * 1e3:.2f} |"
+            )
+    print(
+        f"\nFitted to all: {Ranking.of(found, expected)}.\nEach contest left out of the fit in turn: {held_out(found)}."
+    )
+    write_weights(cost.WEIGHTS, {name: weight for name, weight in weights.items() if name != "call"})
 
 
 if __name__ == "__main__":

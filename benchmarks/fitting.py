@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import nnls
 
+from benchmarks.records import Contest, Entry
 from hlopass.passes.conv.targets.weights import Weights
 
 Counts = Mapping[str, float]
@@ -40,14 +44,47 @@ def fit(counts: Sequence[Counts], seconds: Sequence[float], floors: Counts | Non
     return {name: float(f"{weight:.4g}") for name, weight in zip(names, weights, strict=True) if weight}
 
 
-def report(counts: Sequence[Counts], seconds: Sequence[float], weights: Counts, kinds: Sequence[str]) -> None:
-    expected = [expected_seconds(row, weights) for row in counts]
-    ratios = np.array(expected) / seconds
-    print("| Kind | Measurements | Expected over measured: 5% | 25% | Median | 75% | 95% |\n" + "|---" * 7 + "|")
-    for kind in sorted(set(kinds)):
-        own = ratios[np.array(kinds) == kind]
+def report(ratios: Sequence[tuple[str, float]]) -> None:
+    """For each kind of entry, the spread of the expected time over the true one."""
+    print("| Kind | Entries | Expected over true: 5% | 25% | Median | 75% | 95% |\n|---" + "|--:" * 6 + "|")
+    for kind in sorted({kind for kind, _ in ratios}):
+        own = [ratio for other, ratio in ratios if other == kind]
         print(f"| {kind} | {len(own)} |", *(f"{ratio:.2f} |" for ratio in np.percentile(own, [5, 25, 50, 75, 95])))
 
 
 def write_weights(model: Weights, weights: Counts) -> None:
     model.file.write_text(json.dumps(dict(sorted(weights.items())), indent=1) + "\n", "utf-8")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How well a model orders the entries of some contests."""
+
+    right: int
+    pairs: int
+    """Of entries that were measured 25% apart or more."""
+    losses: dict[str, float]
+    """For each contest, the measured time of the model's choice over that of the fastest entry."""
+
+    @staticmethod
+    def of(contests: Iterable[Contest], expected: Callable[[Contest, Entry], float]) -> Ranking:
+        right, pairs, losses = 0, 0, {}
+        for contest in contests:
+            times = [(expected(contest, entry), entry.seconds) for entry in contest.entries]
+            for (guess, seconds), (other_guess, other_seconds) in itertools.permutations(times, 2):
+                if seconds * 1.25 <= other_seconds:
+                    pairs, right = pairs + 1, right + (guess < other_guess)
+            if len(times) > 1:
+                losses[f"{contest.name}, {contest.source}"] = min(times)[1] / min(seconds for _, seconds in times)
+        return Ranking(right, pairs, losses)
+
+    @property
+    def mean_loss(self) -> float:
+        return statistics.geometric_mean(self.losses.values())
+
+    def __str__(self) -> str:
+        return (
+            f"{self.right} of {self.pairs} pairs in the measured order; the fastest chosen in "
+            f"{sum(loss == 1 for loss in self.losses.values())} of {len(self.losses)} contests; the choice takes "
+            f"{self.mean_loss:.2f} times the best in the geometric mean, and {max(self.losses.values()):.2f} at worst"
+        )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+OPS = "output", "input gradient", "kernel gradient"
 
 
 @dataclass(frozen=True)
@@ -136,3 +138,4 @@ GPU_LAYERS_4D = {
     "fmri_4d": Layer(2, (16, 32, 32, 32), (3,) * 4, (64, 64), dtype="bfloat16"),
     "hough_4d": Layer(16, (30,) * 4, (5,) * 4, (1, 1)),
 }
+GPU_LAYERS = {name: replace(layer, batch=32 * layer.batch) for name, layer in LAYERS.items()} | GPU_LAYERS_4D

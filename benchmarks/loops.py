@@ -38,8 +38,8 @@ class Workload:
     output: P
     is_manual: bool = True
 
-    def compile(self) -> tuple[Any, list[jax.Array]]:
-        """The executable, under whatever hlopass setting is in force, and its arguments."""
+    def jitted(self) -> tuple[Any, list[jax.Array]]:
+        """The function and its arguments."""
         mesh = Mesh(np.array(jax.devices()[:DEVICES]), (AXIS,))
         function = self.function
         if self.is_manual:
@@ -49,7 +49,12 @@ class Workload:
             jax.device_put(random.standard_normal(shape, np.float32) / shape[-1] ** 0.5, NamedSharding(mesh, spec))
             for shape, spec in zip(self.shapes, self.inputs, strict=True)
         ]
-        return jax.jit(function, out_shardings=NamedSharding(mesh, self.output)).lower(*arguments).compile(), arguments
+        return jax.jit(function, out_shardings=NamedSharding(mesh, self.output)), arguments
+
+    def compile(self) -> tuple[Any, list[jax.Array]]:
+        """The executable, under whatever hlopass setting is in force, and its arguments."""
+        function, arguments = self.jitted()
+        return function.lower(*arguments).compile(), arguments
 
 
 def _block(state: jax.Array, weight: jax.Array) -> jax.Array:

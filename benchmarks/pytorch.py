@@ -4,12 +4,13 @@ each tap of the first."""
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.layer import Layer
+from benchmarks.layer import OPS, Layer
 
 
 class TorchLayer:
@@ -39,6 +40,16 @@ class TorchLayer:
         gradients = torch.autograd.grad(y, (self.x, self.kernel), self.cotangent)
         self._wait()
         return y, *gradients
+
+    def ops(self) -> dict[str, Callable[[], None]]:
+        """The three ops of a step, each alone."""
+        y = self._convolve()
+
+        def gradient(of: torch.Tensor) -> None:
+            torch.autograd.grad(y, of, self.cotangent, retain_graph=True)
+            self._wait()
+
+        return dict(zip(OPS, (self.forward, lambda: gradient(self.x), lambda: gradient(self.kernel)), strict=True))
 
     def results(self) -> list[np.ndarray]:
         """Of a step, in JAX's layout."""

@@ -3,8 +3,9 @@
     {"name": "...", "source": "device, JAX version", "tasks": [task, ...], "entries": [entry, ...]}
 
 An entry has a `name`, one of `forms` for each task (null is the op as it is), and the `seconds` that they took
-together. It may have `compile_seconds`. A task, a form and their parts are objects with a class under `is`, and
-those of its fields that differ from their defaults.
+together. An entry of another system has no forms. There may be `compile_seconds`, and an `error` against a reference.
+A task, a form and their parts are objects with a class under `is`, and those of its fields that differ from their
+defaults.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.passes.conv.forms.endings.base import Ending
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.forms.moves.base import Move
+from hlopass.passes.conv.problem.sparsity import Sparsity
 from hlopass.passes.conv.problem.task import Problem, Task
 
 FOLDER = Path(__file__).with_name("measurements")
@@ -31,6 +33,7 @@ class Entry:
     forms: tuple[Form | None, ...]
     seconds: float
     compile_seconds: float | None = None
+    error: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +49,25 @@ def write(file: TextIO, contest: Contest) -> None:
 
 
 def read(paths: Iterable[Path]) -> Iterator[Contest]:
-    classes = [Contest, Entry, Task, Problem, Convolution, Window, NumberType, Form, *_kinds(Move), *_kinds(Ending)]
+    classes = [Contest, Entry, Task, Problem, Convolution, Window, NumberType, Sparsity, Form]
+    classes += [*_kinds(Move), *_kinds(Ending)]
     by_name = {kind.__name__: kind for kind in classes} | {"range": lambda bounds: range(*bounds)}
     for path in paths:
-        for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):
-            try:
+        number = 1
+        try:
+            for number, line in enumerate(path.read_text("utf-8-sig").splitlines(), 1):  # noqa: B007
                 yield from [_value(json.loads(line), by_name)] if line.strip() else []
-            except (ValueError, KeyError, TypeError) as error:
-                raise SystemExit(f"{path}:{number}: error: this is no record of a contest: {error!r}") from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SystemExit(f"{path}:{number}: error: cannot read a record of a contest: {error}") from None
+
+
+def merged(contests: Iterable[Contest]) -> list[Contest]:
+    """One contest for each name and source, with all its entries."""
+    found: dict[tuple[str, str], Contest] = {}
+    for contest in contests:
+        earlier = found.get(key := (contest.name, contest.source))
+        found[key] = dataclasses.replace(contest, entries=earlier.entries + contest.entries) if earlier else contest
+    return list(found.values())
 
 
 def _kinds(base: type) -> list[type]:

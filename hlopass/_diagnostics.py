@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -106,3 +107,8 @@ def describe_crash(returncode: int, log: str = "") -> str:
     how = signal.strsignal(-returncode) if returncode < 0 else f"exit status {returncode}"
     check = re.search(r"^F\d{4} [^\]]*\] (.*)|^(LLVM ERROR: .*)", log, re.MULTILINE)
     return f"crashed ({how})" + (f": {check[1] or check[2]}" if check else "")
+
+
+def briefly(error: Exception) -> str:
+    """XLA's errors go on with whole modules."""
+    return textwrap.shorten(str(error)[:2000], 240, placeholder=" ...") or type(error).__name__

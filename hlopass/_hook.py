@@ -16,7 +16,7 @@ from jax.extend import source_info_util
 from jax.extend.mlir import ir
 
 from hlopass._diagnostics import frames
-from hlopass._jax_private import lowering, trace_state_clean
+from hlopass._jax_private import deferred_lowerings, lowering, trace_state_clean
 from hlopass._rewrite import rewrite
 from hlopass._settings import Keywords, effective_options
 from hlopass._support import check_jax
@@ -111,6 +111,15 @@ class Switch(AbstractContextManager[None]):
             state.set_global(_switches[-1]._pipeline if _switches else None)
 
 
+class _Platforms(tuple[str, ...]):
+    """JAX lowers the body of a `custom_partitioning` only while XLA compiles the module around it.
+
+    It hands that lowering the module's platforms, which so carry the pipeline that the module was lowered under.
+    """
+
+    pipeline: Pipeline | None
+
+
 @functools.cache
 def _install() -> None:
     """JAX has no hook between lowering and partitioning, so this wraps the function that makes every module."""
@@ -118,10 +127,14 @@ def _install() -> None:
 
     @functools.wraps(lower)
     def lower_and_rewrite(*args: Any, **kwargs: Any) -> Any:
-        pipeline = state.value
-        if pipeline is None:
-            return lower(*args, **kwargs)
-        return _rewritten(functools.partial(lower, *args, **kwargs), pipeline)
+        platforms = kwargs.get("platforms")
+        pipeline = platforms.pipeline if isinstance(platforms, _Platforms) else state.value
+        call = functools.partial(lower, *args, **kwargs)
+        result = call() if pipeline is None else _rewritten(call, pipeline)
+        for context in deferred_lowerings(result):
+            context.platforms = _Platforms(context.platforms)
+            context.platforms.pipeline = pipeline
+        return result
 
     lowering.lower_jaxpr_to_module = lower_and_rewrite
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax._src import distributed
+from jax._src import distributed, xla_bridge
 from jax._src.core import trace_state_clean
 from jax._src.interpreters import mlir as lowering
 from jax._src.sharding_impls import GSPMDSharding
@@ -17,12 +17,24 @@ __all__ = [
     "GSPMDSharding",
     "HloSharding",
     "LoweredParts",
+    "canonical_platform",
+    "deferred_lowerings",
     "distributed_client",
     "lowering",
     "rewrite",
     "to_hlo_sharding",
     "trace_state_clean",
 ]
+
+
+def canonical_platform(name: str) -> str:
+    """JAX lowers for `gpu` as for the kind of GPU that is present."""
+    return xla_bridge.canonicalize_platform(name)
+
+
+def deferred_lowerings(result: Any) -> list[Any]:
+    """The module contexts in which JAX will lower the bodies of a lowered module's `custom_partitioning` calls."""
+    return [kept.module_context for kept in result.keepalive or () if hasattr(kept, "module_context")]
 
 
 def distributed_client() -> Any:

@@ -26,6 +26,7 @@ class Program:
             raise TypeError(f"{caller} takes a function and then its arguments, not {type(function).__name__}")
         leaves, tree = jax.tree.flatten(args)
         self.arrays = [leaf for leaf in leaves if _is_array(leaf)]
+        self.is_abstract = any(isinstance(array, jax.ShapeDtypeStruct) for array in self.arrays)
 
         def call(*arrays: Any) -> Any:
             traced = iter(arrays)

@@ -9,6 +9,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import merge_mlir_modules
 
 from hlopass._dump import dump_observers
+from hlopass._jax_private import canonical_platform
 from hlopass.dialect_utils.ir.modules import copy_module, fill_module
 from hlopass.passes.manager.run import Remark, Run
 from hlopass.passes.manager.runner import Pipeline
@@ -21,7 +22,7 @@ def rewrite(pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], dev
         return []
     variants = [module] if len(platforms) == 1 else [copy_module(module) for _ in platforms]
     remarks = []
-    for platform, variant in zip(platforms, variants, strict=True):
+    for platform, variant in zip(map(canonical_platform, platforms), variants, strict=True):
         run = Run(platform, pipeline.options)
         pipeline.run(variant, run, dump_observers(pipeline, platform))
         remarks += run.remarks

@@ -8,10 +8,11 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
+from typing import ClassVar
 
 
 class Table(abc.ABC):
-    _HEADER: Sequence[str]
+    _HEADER: ClassVar[Sequence[str]]
 
     @abc.abstractmethod
     def _cells(self) -> list[Sequence[str]]: ...

@@ -18,18 +18,20 @@ def legalize_types(module: ir.Module, run: Run) -> None:
         conv(x, k) on integers  ->  a matrix product of patches, or shifted multiply-adds
 
     Integer and boolean results are exact, and wrap as they do on CPU. Sums are taken in float32 where no sum can
-    pass 2**24, and else in integers of 32 or 64 bits. Floats of fewer than 16 bits are computed in float32. A window
-    that is reversed on only some dimensions gets a reversed kernel, and a tensor of 2**31 elements or more is cut
-    into chunks. The planner of `conv-select-form` chooses the form, so in the default pipeline this pass finds work
-    only if that one is skipped.
+    pass 2**24, and else in integers of 32 or 64 bits. Floats of fewer than 16 bits are computed in float32. Complex
+    numbers, and float64 on ROCm, become matrix products. A reversed window gets a reversed kernel, and a tensor of
+    2**31 elements or more is cut into chunks. The planner of `conv-select-form` chooses the form, so in the default
+    pipeline this pass finds work only if that one is skipped.
 
-    Left alone: every op on CPU and TPU; dynamic shapes, quantized types and unknown attributes.
+    Left alone: every op on CPU and TPU; an 8-bit op that XLA gives to cuDNN; a window that is reversed on both of two
+    dimensions; dynamic shapes, quantized types and unknown attributes.
     """
     target = target_for(run.platform)
 
     def is_refused(op: stablehlo.ConvolutionOp) -> bool:
         return not why_untouchable(op) and target.why_refused(task_for(*read_convolution(op), op, run)) is not None
 
+    # The neighbours of an op may yet save it.
     for site in sites(module, run, is_refused):
         if target.why_refused(site.task):
             choose(site, run).apply(site, run)

@@ -7,12 +7,13 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
+from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.ir.ops import find_ops
 from hlopass.dialect_utils.sharding.convert import from_mesh, to_mesh
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
 from hlopass.dialect_utils.sharding.mesh import Mesh, MeshSharding, count_shards
-from hlopass.dialect_utils.sharding.module_shardings import OpShardings
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
 from hlopass.passes.conv.partition.build import localize
 from hlopass.passes.conv.partition.call_sites import unshare
@@ -47,15 +48,13 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
     shardings = convolution_shardings(module, run)
     if not shardings.is_partitioned:
         return
-    ops = find_ops(module, stablehlo.ConvolutionOp)
-    decisions = {op: [_decide(op, site, run) for site in shardings.at_call_sites(op)] for op in ops}
+    decisions = _decisions(module, shardings, run)
     if shared := [op for op, found in decisions.items() if len(found) > 1 and any(isinstance(d, _Job) for d in found)]:
         for op in shared:
             run.rewrote(op, "its function is copied, because it is called with different shardings")
         unshare(module, shared)
         shardings = convolution_shardings(module, run)
-        ops = find_ops(module, stablehlo.ConvolutionOp)
-        decisions = {op: [_decide(op, site, run) for site in shardings.at_call_sites(op)] for op in ops}
+        decisions = _decisions(module, shardings, run)
 
     attributes = module.operation.attributes
     replicas = attributes["mhlo.num_replicas"].value if "mhlo.num_replicas" in attributes else 1
@@ -78,7 +77,12 @@ class _Job:
     shardings: list[Dimensions]
 
 
-def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run) -> _Job | str | None:
+def _decisions(module: ir.Module, shardings: ModuleShardings, run: Run) -> dict[ir.OpView, list[_Job | str | None]]:
+    graph, ops = CallGraph(module), find_ops(module, stablehlo.ConvolutionOp)
+    return {op: [_decide(op, site, run, graph) for site in shardings.at_call_sites(op)] for op in ops}
+
+
+def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run, graph: CallGraph) -> _Job | str | None:
     """What to do, or why it cannot be done, or None if nothing needs doing."""
     if site.is_local:
         return None
@@ -99,7 +103,7 @@ def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run) -> _Job | 
     plan = choose_plan(*read_convolution(op), dimensions)
     if not _is_unsafe_with_xla(plan):
         # The pass's own halo exchange moves no more than XLA's, and often less.
-        if not plan.halos and not would_rewrite(*plan.local, op, run):
+        if not plan.halos and not would_rewrite(*plan.local, op, run, graph):
             return None
         sizes = [math.prod(value.type.shape) for value in (op.lhs, op.rhs, op.result)]
         if plan.conv.rank <= LIBRARY_RANK and any(sizes[role] > min(sizes) for role in plan.resharded):

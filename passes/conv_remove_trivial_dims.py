@@ -34,8 +34,8 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
 
     The other dimensions keep their order and their windows. A convolution that reads only padding becomes zeros.
 
-    With `only-gains`, as in the default pipeline, the pass acts only where XLA is known to be slow: on CPU and GPU,
-    on an op with more than three spatial dimensions or with a parallel one.
+    With `only-gains`, as in the default pipeline, the pass acts only where XLA is known to be slow: on an op with
+    more than three spatial dimensions, and on CPU and CUDA on one with a parallel dimension.
 
     Left alone: an op that is still sharded; dynamic shapes, quantized types and unknown attributes.
     """
@@ -61,6 +61,11 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
 
 
 def _convolve(site: Site, problem: Problem, x: Named, kernel: Named) -> Named:
+    if site.target.wants_batch_groups(problem.conv):
+        order = [
+            part for name in problem.input_order if name != "g" for part in (("g", "n") if name == "n" else (name,))
+        ]
+        problem = replace(problem, input_order=tuple(order))
     windows, layout = problem.conv.windows, problem.layout()
     x_axes, kernel_axes, _ = op_axes(layout)
     y = build_convolution(

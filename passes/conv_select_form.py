@@ -19,8 +19,8 @@ def select_form(module: ir.Module, run: Run) -> None:
     interior pad before the op, or a strided slice after it, is planned as part of it.
 
     Left alone: an op that is already fast, or that no form is expected to beat by half again; on GPU, kinds of op
-    for which no gain has been measured; every op on TPU; an op that is still sharded; dynamic shapes, quantized
-    types and unknown attributes.
+    for which no gain has been measured; every op on TPU; a sharded op that the platform can run; dynamic
+    shapes, quantized types and unknown attributes.
     """
     for site in sites(module, run, is_unplanned):
         choose(site, run).apply(site, run)

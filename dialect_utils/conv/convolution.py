@@ -44,6 +44,11 @@ class Window:
         needed = (output - 1) * self.stride + self.span
         return replace(self, high=needed - self.low - dilated(self.size, self.input_dilation))
 
+    def swapped(self) -> Window:
+        """The window in which the input slides over the kernel. It gives the same outputs, backwards."""
+        low, dilations = (self.output - 1) * self.stride - self.low, (self.kernel_dilation, self.input_dilation)
+        return Window(self.taps, self.size, self.stride, low, 0, *dilations).with_output(self.output)
+
     def cropped(self) -> tuple[int, Window]:
         """Negative padding as a slice: the first input that is kept, and the window on the inputs from there."""
         window = self

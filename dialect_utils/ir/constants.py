@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from numpy.typing import DTypeLike
 
-from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.call_graph import CallGraph, Calls
 
 _MOST_ELEMENTS = 1 << 20
 _MOST_STEPS = 64
@@ -35,15 +35,15 @@ class Constants:
         self._graph = calls
         self._steps = 0
 
-    def of(self, value: ir.Value) -> np.ndarray | None:
+    def of(self, value: ir.Value, calls: Calls = ()) -> np.ndarray | None:
         """The elements, or None. Floats that NumPy lacks come as float32."""
         self._steps = 0
         try:
-            return self._evaluate(value, ())
+            return self._evaluate(value, calls)
         except _Unknown:
             return None
 
-    def _evaluate(self, value: ir.Value, calls: tuple[func.CallOp, ...]) -> np.ndarray:
+    def _evaluate(self, value: ir.Value, calls: Calls) -> np.ndarray:
         self._steps += 1
         kind = value.type
         if self._steps > _MOST_STEPS or not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
@@ -59,7 +59,7 @@ class Constants:
             return self._evaluate(returned.operands[ir.OpResult(value).result_number], (*calls, op))
         return _apply(op, lambda: [self._evaluate(operand, calls) for operand in op.operands])
 
-    def _argument(self, value: ir.Value, calls: tuple[func.CallOp, ...]) -> np.ndarray:
+    def _argument(self, value: ir.Value, calls: Calls) -> np.ndarray:
         owner, number = value.owner.owner, ir.BlockArgument(value).arg_number
         if isinstance(owner, stablehlo.WhileOp):
             body = owner.body.blocks[0]

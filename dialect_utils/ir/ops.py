@@ -81,6 +81,13 @@ def ops_between(
     return list(found)
 
 
+def copy_frontend_attributes(op: ir.OpView, result: ir.Value, operands: Collection[ir.Value]) -> None:
+    """Gives the user's XLA metadata on `op` to the ops that replace it, as JAX would have."""
+    if FRONTEND_ATTRIBUTES in op.attributes:
+        for new in ops_between(result, operands):
+            new.attributes[FRONTEND_ATTRIBUTES] = op.attributes[FRONTEND_ATTRIBUTES]
+
+
 def is_unused(op: ir.OpView) -> bool:
     return not any(True for result in op.results for _ in result.uses)
 

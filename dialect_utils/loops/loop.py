@@ -17,7 +17,8 @@ from hlopass.dialect_utils.loops.collective import COLLECTIVES
 # The same operands may give these another result, or running them where the loop would not could hang.
 _NEVER_INVARIANT = {
     *COLLECTIVES,
-    *(f"stablehlo.{name}" for name in ("collective_broadcast", "custom_call", "optimization_barrier", "while")),
+    *(f"stablehlo.{name}" for name in ("collective_broadcast", "collective_reduce", "async_start", "async_done")),
+    *(f"stablehlo.{name}" for name in ("custom_call", "optimization_barrier", "while")),
 }
 
 

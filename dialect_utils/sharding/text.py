@@ -19,6 +19,8 @@ _SPACE = re.compile(r"(?:\s+|/\*.*?\*/)*+", re.ASCII | re.DOTALL)
 _TOKEN = re.compile(r"""-?\d+|[a-z_]+|<=|"(?:[^"\\]|\\.)*+"|'[^'\\]*'|.|""", re.ASCII | re.DOTALL)
 _STRING = re.compile(r'''"(?:[^"\\]|\\(?:[abfnrtv\\'"]|[0-3][0-7]{2}|x[0-9a-fA-F]{2}))*+"''')
 _ESCAPES = {ord(c): "\\" + name for c, name in zip("\n\r\t\"'\\", "nrt\"'\\", strict=True)}
+# Where a sharding lists its devices, XLA keeps the op that reduces its parts as metadata of this type.
+REDUCTION = "sdy::reduction_op"
 _PLAIN_KINDS = ("replicated", "manual", "unknown", "unreduced")
 
 
@@ -37,7 +39,9 @@ def spell_sharding(sharding: values.Sharding, metadata: bool) -> str:
             for index, element in enumerate(sharding.elements)
         )
         return "{" + ", ".join(parts) + "}"
-    entries = [_spell_metadata(entry) for entry in sharding._metadata if metadata]
+    # The text over a named mesh already says how its parts are reduced.
+    shown = (entry for entry in sharding._metadata if not sharding._named or ("op_type", REDUCTION) not in entry)
+    entries = [_spell_metadata(entry) for entry in shown if metadata]
     if sharding._named:
         return "{" + sharding._named + (f", metadata={{{', '.join(entries)}}}" if entries else "") + "}"
     words = [f"devices={sharding._tiles}" if sharding._tiles else sharding.kind]
@@ -218,7 +222,7 @@ class _Parser:
         sharding = replace(sharding, _named=self._text[start : self._start].rstrip(", \t\r\n"))
         if self._accept("metadata"):
             self._expect("=")
-            sharding = sharding.with_metadata(*self._metadata())
+            sharding = sharding.with_metadata(*self._metadata(), *map(dict, sharding._metadata))
         self._expect("}")
         return sharding
 
@@ -245,20 +249,30 @@ class _Parser:
     def _on_mesh(self, mesh: Mesh) -> values.Sharding:
         if self.token in _PLAIN_KINDS:
             kind = cast(values.Kind, self._advance())
+            reduction = self._reduction() if kind == "unreduced" and self._accept("=") else []
             self._accept(",")
-            return values.Sharding(kind)
+            return values.Sharding(kind).with_metadata(*reduction)
+        reduction = []
         dimensions = tuple(self._enclosed("[]", lambda: self._axes(mesh)))
         sets: dict[str, Axes] = {}
         while self._accept(",") and self.token in {"replicated", "unreduced", "manual"} - sets.keys():
             name = self._advance()
             self._expect("=")
+            if name == "unreduced" and self.token != "{":
+                reduction = self._reduction()
             sets[name] = self._axes(mesh)
         used = sorted(axis for axes in (*dimensions, *sets.values()) for axis in axes)
         for first, second in itertools.pairwise(used):
             if first == second or not first.is_independent_of(second):
                 raise self._error(f"the axis '{first.name}' is used twice")
         sharding = MeshSharding(mesh, dimensions, sets.get("unreduced", ()))
-        return convert.from_mesh(sharding, sets.get("manual", ()))
+        return convert.from_mesh(sharding, sets.get("manual", ())).with_metadata(*reduction)
+
+    def _reduction(self) -> list[dict[str, str | int]]:
+        if self.token not in ("sum", "max", "min"):
+            raise self.unexpected("sum, max or min")
+        name = self._advance()
+        return [] if name == "sum" else [{"op_type": REDUCTION, "op_name": name.upper()}]
 
     def _axis_name(self) -> str:
         if len(self.token) < 3 or self.token[0] != "'":

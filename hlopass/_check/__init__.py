@@ -3,31 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Unpack
 
 import jax
 import numpy as np
 
+from hlopass._check.absent import compare_compiled, unchecked
 from hlopass._check.comparison import Comparison, Subject, compare
-from hlopass._program import Program
+from hlopass._check.devices import Device, device_named
+from hlopass._diagnostics import briefly
+from hlopass._program import Lowering, Program
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import show
 from hlopass.passes.manager.runner import Pipeline
 
 
-def check(fn: Callable[..., Any], /, *args: Any, **options: Unpack[Keywords]) -> Comparison:
+def check(
+    fn: Callable[..., Any], /, *args: Any, compile_for: str | None = None, **options: Unpack[Keywords]
+) -> Comparison:
     """Runs `fn(*args)` with stock JAX and with hlopass, and prints and returns the error, time and memory of both.
 
     The reference is stock JAX without shardings, on CPU if the device cannot run it. The result is true if
     hlopass agrees with it. The options are those of `enable`, but a pass that fails always raises.
+
+    `compile_for` names a device that the machine need not have, such as `"h100"`. Both programs are then compiled
+    for it, and their values are checked on CPU.
     """
     pipeline = Pipeline.of(effective_options(options))
+    device = None if compile_for is None else device_named(compile_for)
     program = Program("check", fn, args)
-    if any(isinstance(array, jax.ShapeDtypeStruct) for array in program.arrays):
+    if device:
+        lowering = program.lower(device.platform)
+        rewritten = lowering.rewritten(pipeline)[0]
+        comparison: Comparison = compare_compiled(
+            device, lowering.module, rewritten, _on_cpu(program, pipeline, device)
+        )
+    elif program.is_abstract:
         raise TypeError("check runs the function, so it needs arrays, not jax.ShapeDtypeStruct")
-    lowering = program.lower()
+    else:
+        comparison = compare(_subject(program, program.lower(), pipeline))
+    show(comparison)
+    return comparison
+
+
+def _on_cpu(program: Program, pipeline: Pipeline, device: Device) -> Comparison:
+    """Of the module that JAX lowers for CPU, with the rewrites that the device gets."""
+    if program.is_abstract:
+        return unchecked("an argument is a jax.ShapeDtypeStruct")
+    try:
+        lowering = program.lower("cpu")
+    except (ValueError, NotImplementedError) as error:
+        return unchecked(briefly(error))
+    lowering.platforms = (device.platform,)
+    return compare(replace(_subject(program, lowering, pipeline), platform="cpu", is_timed=False))
+
+
+def _subject(program: Program, lowering: Lowering, pipeline: Pipeline) -> Subject:
     tokens = [np.zeros(0, bool)] * lowering.token_count
-    subject = Subject(
+    return Subject(
         stock=lowering.module,
         rewritten=lowering.rewritten(pipeline)[0],
         stock_for_cpu=lambda: program.lower("cpu").module,
@@ -37,9 +71,6 @@ def check(fn: Callable[..., Any], /, *args: Any, **options: Unpack[Keywords]) ->
         + [f"result{jax.tree_util.keystr(path)}" for path in lowering.output_paths],
         host_callbacks=lowering.host_callbacks,
     )
-    comparison = compare(subject)
-    show(comparison)
-    return comparison
 
 
 def _host_array(array: Any) -> np.ndarray:

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import math
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 
+from hlopass._check.census import Census
 from hlopass._check.execute import Job, Loaded
 from hlopass._check.probe import crashes
+from hlopass._check.reference import cpu_seconds, may_abort, without_library
 from hlopass._check.unshard import unsharded
+from hlopass._diagnostics import briefly
 from hlopass._table import Table
 from hlopass.passes.conv.targets import target_for
 
 _TIMING_SECONDS = 0.5
 _MOST_TIMED_RUNS = 20
+_QUIET_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Subject:
     inputs: Sequence[np.ndarray]
     output_names: Sequence[str]
     host_callbacks: Sequence[Any] = ()
+    is_timed: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Outcome:
     seconds: float | None = None
     memory: int | None = None
     problem: str | None = None
+    compiled: Census | None = None
 
     @property
     def ok(self) -> bool:
@@ -56,7 +63,7 @@ class Comparison(Table):
     rewritten: Outcome
     reference: str
 
-    _HEADER = ("", "error", "time", "temporary memory", "verdict")
+    _HEADER: ClassVar[Sequence[str]] = ("", "error", "time", "temporary memory", "verdict")
 
     @property
     def ok(self) -> bool:
@@ -85,20 +92,16 @@ class Comparison(Table):
 
 
 def compare(subject: Subject) -> Comparison:
-    stock, rewritten = Job.of(subject.stock, subject.platform), Job.of(subject.rewritten, subject.platform)
-    whole = Job.of(unsharded(subject.stock), subject.platform) if stock.device_count > 1 else stock
-    runner = _Runner(subject, [stock, rewritten, whole])
-
-    reference, expected = f"stock on {subject.platform}, unsharded", runner.outputs(whole)
-    if expected is None and subject.platform != "cpu":
-        whole = Job.of(unsharded(subject.stock_for_cpu()), "cpu")
-        runner.problems |= crashes([whole])
-        reference, expected = "stock on cpu, unsharded", runner.outputs(whole)
-    if expected is None:
-        reference = "none, as stock does not run even unsharded"
+    platform = subject.platform
+    stock, rewritten = Job.of(subject.stock, platform), Job.of(subject.rewritten, platform)
+    module = unsharded(subject.stock) if stock.device_count > 1 else subject.stock
+    whole, runner = Job.of(module, platform), _Runner(subject)
+    suspects = [job for job in (stock, whole) if job != rewritten and may_abort(module, platform, job.device_count)]
+    runner.problems |= crashes([stock, rewritten, whole], suspects)
+    reference, expected = _reference(subject, runner, module)
 
     results = {job: runner.outputs(job) for job in (stock, rewritten)}
-    seconds = runner.times([job for job in results if results[job] is not None])
+    seconds = runner.times([job for job in results if results[job] is not None]) if subject.is_timed else {}
 
     def outcome(job: Job) -> Outcome:
         if (actual := results[job]) is None:
@@ -106,21 +109,50 @@ def compare(subject: Subject) -> Comparison:
         error, problem = (
             (None, "ran, with nothing to compare") if expected is None else _judge(subject, actual, expected)
         )
-        return Outcome(error, seconds[job], runner.loaded[job].memory, problem)
+        return Outcome(error, seconds.get(job), runner.loaded[job].memory, problem)
 
     return Comparison(outcome(stock), outcome(rewritten), reference)
+
+
+def _reference(subject: Subject, runner: _Runner, whole: ir.Module) -> tuple[str, list[np.ndarray] | None]:
+    """The first way of running stock that works: in words, and its outputs."""
+    platform = subject.platform
+    if platform == "cpu":
+        _announce(whole)
+    if (expected := runner.outputs(Job.of(whole, platform))) is not None:
+        return f"stock on {platform}, unsharded", expected
+    if platform == "cpu":
+        return "none, as stock does not run even unsharded", None
+    if (expected := runner.outputs(runner.tried(Job.of(without_library(whole, platform), platform)))) is not None:
+        return f"stock on {platform}, unsharded, with loop nests where it has no library routine", expected
+    try:
+        _announce(whole := unsharded(subject.stock_for_cpu()))
+    except (ValueError, NotImplementedError) as error:
+        return f"none, as stock runs neither on {platform} nor on cpu: {briefly(error)}", None
+    expected = runner.outputs(runner.tried(Job.of(whole, "cpu")))
+    return "none, as stock does not run even unsharded" if expected is None else "stock on cpu, unsharded", expected
+
+
+def _announce(module: ir.Module) -> None:
+    if (seconds := cpu_seconds(module)) > _QUIET_SECONDS:
+        print(f"hlopass: the reference runs on CPU, where one core needs about {seconds:.0f} s for it", file=sys.stderr)
 
 
 class _Runner:
     """Runs each job that is safe to run, compiled once, and notes why the others fail."""
 
-    def __init__(self, subject: Subject, jobs: Sequence[Job]) -> None:
+    def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self.problems = crashes(jobs)
+        self.problems: dict[Job, str] = {}
         self.loaded: dict[Job, Loaded] = {}
         self._outputs: dict[Job, list[np.ndarray]] = {}
         results = ir.SymbolTable(subject.stock.operation)["main"].type.results
         self._shapes = [kind.shape if isinstance(kind, ir.RankedTensorType) else None for kind in results]
+
+    def tried(self, job: Job) -> Job:
+        if job not in self.problems:
+            self.problems |= crashes([job])
+        return job
 
     def outputs(self, job: Job) -> list[np.ndarray] | None:
         if job not in self.problems and job not in self._outputs:
@@ -128,8 +160,7 @@ class _Runner:
                 self.loaded[job] = Loaded(job.compile(self.subject.host_callbacks), self.subject.inputs)
                 self._outputs[job] = self.loaded[job].outputs(self._shapes)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
-                first_line = str(error).partition("\n")[0]
-                self.problems[job] = f"cannot run: {first_line[:300]}"
+                self.problems[job] = f"cannot run: {briefly(error)}"
         return self._outputs.get(job)
 
     def times(self, jobs: Sequence[Job]) -> dict[Job, float]:

@@ -43,11 +43,14 @@ class Job:
         devices = client.local_devices()[: self.device_count]
         if len(devices) < self.device_count:
             raise ValueError(f"it needs {self.device_count} {self.platform} devices, and there are {len(devices)}")
+        return client.compile_and_load(*self.arguments_for(devices), list(host_callbacks))
+
+    def arguments_for(self, devices: Sequence[Any]) -> tuple[ir.Module, Any, Any]:
+        """Those of a client's `compile`."""
         options = backend.get_compile_options(1, self.device_count, np.array([devices]))
         options.executable_build_options.allow_spmd_sharding_propagation_to_parameters = self.free_inputs or [False]
         options.executable_build_options.allow_spmd_sharding_propagation_to_output = self.free_outputs or [False]
-        module = ir.Module.parse(self.bytecode, make_ir_context())
-        return client.compile_and_load(module, DeviceList(tuple(devices)), options, list(host_callbacks))
+        return ir.Module.parse(self.bytecode, make_ir_context()), DeviceList(tuple(devices)), options
 
 
 class Loaded:

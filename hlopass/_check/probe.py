@@ -1,49 +1,30 @@
-"""Finding out, in another process, whether XLA aborts when it compiles a module."""
+"""Finding out which modules this process must not compile."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import pickle
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-import jax
-
+from hlopass._check.child import Failure, in_child
 from hlopass._check.execute import Job
-from hlopass._diagnostics import describe_crash
 
-_COMMAND = "import sys; sys.path[:] = sys.argv[1:]; from hlopass._check.probe import serve; serve()"
-_STARTING = "hlopass: compiling"
+# This process already holds most of a GPU's memory.
+_ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 
 
-def crashes(jobs: Sequence[Job]) -> dict[Job, str]:
-    """The jobs that kill the process that compiles them, each with the cause."""
+def crashes(jobs: Sequence[Job], suspects: Collection[Job] = ()) -> dict[Job, str]:
+    """The jobs that kill the process that compiles them, each with the cause.
+
+    A trial that raises proves nothing, as the child may lack the device or its memory. That is enough to rule out
+    one of the `suspects`. Any other job meets its error again in this process, if it is the job's own.
+    """
     found = {}
-    pending = list(dict.fromkeys(jobs))
-    # This process already holds most of a GPU's memory.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    while pending:
-        command = [sys.executable, "-c", _COMMAND, *sys.path]
-        child = subprocess.run(command, input=pickle.dumps(pending), capture_output=True, env=environment)
-        _, *logs = child.stderr.decode(errors="replace").split(_STARTING)
-        if child.returncode == 0 or not logs:
-            break
-        found[pending[len(logs) - 1]] = f"XLA {describe_crash(child.returncode, logs[-1])}"
-        pending = pending[len(logs) :]
+    for job, result in in_child(_compile, jobs, _ENVIRONMENT).items():
+        if isinstance(result, Failure) and result.is_fatal:
+            found[job] = result.message
+        elif isinstance(result, Failure) and job in suspects:
+            found[job] = f"not run, as XLA may abort on it, and a trial in another process failed: {result.message}"
     return found
 
 
-def serve() -> None:
-    jobs: list[Job] = pickle.load(sys.stdin.buffer)
-    jax.config.update("jax_num_cpu_devices", max(job.device_count for job in jobs))
-    if all(job.platform == "cpu" for job in jobs):
-        jax.config.update("jax_platforms", "cpu")
-    for job in jobs:
-        print(_STARTING, file=sys.stderr, flush=True)
-        # An error that can be caught is harmless, and the parent will meet it itself.
-        with contextlib.suppress(Exception):
-            job.compile()
-    # A crash at exit would be blamed on the last job.
-    os._exit(0)
+def _compile(job: Job) -> None:
+    job.compile()

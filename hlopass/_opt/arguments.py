@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import jax
 
+from hlopass._check.devices import DEVICES, device_named
 from hlopass._diagnostics import InputError, Position
 from hlopass._settings import TEXT_TYPES, make_options
 from hlopass.passes.manager.options import Options, checked_platform
@@ -50,6 +51,7 @@ _SWITCHES = {
 # Flags with a value: its name in the help, and the help.
 _VALUES = {
     "platform": ("NAME", "cpu (the default), cuda, rocm or tpu"),
+    "compile-for": ("DEVICE", f"as --check, compiled for a device that need not be here: {', '.join(DEVICES)}"),
     "memory-limit": ("SIZE", "temporary bytes for one op on one device, such as 512MiB"),
     "skip": ("PASS,...", "leave these passes out"),
     "dump-to": ("DIR", "write the module around each pass, and a reproducer"),
@@ -86,12 +88,21 @@ def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
         if entry.name == _PIPELINE_FLAG:
             keywords |= parse_options(entry.options, _PIPELINE_OPTIONS, f"--{_PIPELINE_FLAG}")
         passes.append(DEFAULT if entry.name == _PIPELINE_FLAG else str(entry))
-    platform = checked_platform(keywords.pop("platform"))
+    platform = _platform(keywords.pop("platform"), arguments.compile_for)
     try:
         return platform, make_options({**keywords, "passes": passes})
     except UnknownPassError as error:
         known = [*_SWITCHES, *_VALUES, _PIPELINE_FLAG, "pass-pipeline", *PASSES, *COMMON_NATIVE_PASSES]
         raise ValueError(f"unknown pass or flag '{error.name}'{suggestion(error.name, known)}") from None
+
+
+def _platform(named: str | None, device: str | None) -> str:
+    if device is None:
+        return checked_platform("cpu" if named is None else named)
+    platform = device_named(device).platform
+    if named not in (None, platform):
+        raise ValueError(f"--compile-for={device} needs the platform {platform}, not {named}")
+    return platform
 
 
 def _sort_words(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
@@ -144,7 +155,6 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(f"--{name}", metavar=metavar, help=text, **how)
     for name, text in _SWITCHES.items():
         parser.add_argument(f"--{name}", action="store_true", help=text)
-    parser.set_defaults(platform="cpu")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""`--check`: running a file's functions before and after the passes, on random inputs."""
+"""`--check` and `--compile-for`: running a file's functions before and after the passes, on random inputs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func
 from jax.interpreters.mlir import dtype_to_ir_type
 
+from hlopass._check.absent import compare_compiled
 from hlopass._check.comparison import Subject, compare
+from hlopass._check.devices import Device
 from hlopass._diagnostics import Diagnostic, position_of
 from hlopass.dialect_utils.ir.modules import copy_module
 
@@ -30,9 +32,11 @@ def prepare_devices() -> None:
         jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
 
 
-def check_functions(before: ir.Module, after: ir.Module, platform: str, file: str) -> Iterator[Diagnostic]:
+def check_functions(
+    before: ir.Module, after: ir.Module, platform: str, file: str, device: Device | None = None
+) -> Iterator[Diagnostic]:
     """Prints a comparison for each public function, and yields an error for each that fails it."""
-    if platform not in backend.backends():
+    if device or platform not in backend.backends():
         platform = "cpu"
     for function in before.body.operations:
         if not isinstance(function, func.FuncOp) or function.is_external or _is_private(function):
@@ -47,8 +51,10 @@ def check_functions(before: ir.Module, after: ir.Module, platform: str, file: st
             yield Diagnostic(position, "error", f"cannot check @{name}: {error}")
             continue
         names = [f"result {index}" for index in range(len(function.type.results))]
-        stock = _entered_at(before, name)
-        comparison = compare(Subject(stock, _entered_at(after, name), lambda: stock, platform, inputs, names))  # noqa: B023
+        stock, rewritten = _entered_at(before, name), _entered_at(after, name)
+        comparison = compare(Subject(stock, rewritten, lambda: stock, platform, inputs, names, is_timed=not device))  # noqa: B023
+        if device:
+            comparison = compare_compiled(device, stock, rewritten, comparison)
         print(f"@{name}\n{comparison}\n", file=sys.stderr)
         if not comparison.ok:
             yield Diagnostic(position, "error", f"@{name} fails the check: {comparison.rewritten.problem}")

@@ -15,6 +15,7 @@ from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
 from hlopass import _reader
+from hlopass._check.devices import device_named
 from hlopass._diagnostics import Diagnostic, InputError, Position, from_error, from_mlir, from_remark
 from hlopass._dump import dump_observers
 from hlopass._opt.arguments import parse_arguments, resolve_arguments
@@ -48,14 +49,16 @@ def run_command(words: Sequence[str], isolate: bool = False) -> int:
 def _reporting(action: Callable[[], int]) -> int:
     try:
         return action()
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ImportError) as error:
         print(error if isinstance(error, InputError) else f"hlopass-opt: error: {error}", file=sys.stderr)
         return 1
 
 
 class _Job:
     def __init__(self, arguments: argparse.Namespace, file: str) -> None:
-        if arguments.check:
+        self.device = None if arguments.compile_for is None else device_named(arguments.compile_for)
+        self.checks = arguments.check or self.device
+        if self.checks:
             prepare_devices()
         self.platform, options = resolve_arguments(arguments)
         self.pipeline = Pipeline.of(options)
@@ -113,11 +116,11 @@ class _Job:
             with context.attach_diagnostic_handler(collect):
                 with self.timer.measure("Parser"), reading_deadline(source):
                     module = _reader.parse(source, self.file, context)
-                original = copy_module(module) if arguments.check else None
+                original = copy_module(module) if self.checks else None
                 observers = [*dump_observers(self.pipeline, self.platform), self.printer.observe, self.timer.observe]
                 self.pipeline.run(module, run, observers)
                 if original is not None:
-                    diagnostics += check_functions(original, module, run.platform, self.file)
+                    diagnostics += check_functions(original, module, run.platform, self.file, self.device)
                 picture = draw_shardings(module) if arguments.print_shardings else ""
                 with self.timer.measure("Output"):
                     if arguments.emit_bytecode:  # Bytecode has no comments.

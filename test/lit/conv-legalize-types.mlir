@@ -1,6 +1,8 @@
 // RUN: hlopass-opt %s --platform=cuda --conv-legalize-types --remarks --verify-diagnostics | FileCheck %s
 // RUN: hlopass-opt %s --platform=cpu --conv-legalize-types | FileCheck %s --check-prefix=CPU
+// RUN: hlopass-opt %s --platform=rocm --conv-legalize-types | FileCheck %s --check-prefix=ROCM
 
+// ROCM-NOT: stablehlo.convolution{{.*}}x{{f64|i8|f8E4M3FN}}>
 // CPU-NOT: stablehlo.dot_general
 
 // 144 products of two int8 stay below 2**24. The way back leads through int32, so that the result wraps.
@@ -36,12 +38,12 @@ func.func @long_int8_sum(%x: tensor<2x19x18x300xi8>, %k: tensor<3x3x300x32xi8>) 
   return %y : tensor<2x17x16x32xi32>
 }
 
-// CHECK-LABEL: @float8
+// CHECK-LABEL: @float8_that_the_library_lacks
 // CHECK: stablehlo.convolution{{.*}} (tensor<2x19x18x16xf32>, tensor<3x3x16x32xf32>)
-func.func @float8(%x: tensor<2x19x18x16xf8E4M3FN>, %k: tensor<3x3x16x32xf8E4M3FN>) -> tensor<2x17x16x32xf32> {
+func.func @float8_that_the_library_lacks(%x: tensor<2x19x18x16xf8E4M3FNUZ>, %k: tensor<3x3x16x32xf8E4M3FNUZ>) -> tensor<2x17x16x32xf32> {
   // expected-remark @+1 {{convolution}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
-    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xf8E4M3FN>, tensor<3x3x16x32xf8E4M3FN>) -> tensor<2x17x16x32xf32>
+    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xf8E4M3FNUZ>, tensor<3x3x16x32xf8E4M3FNUZ>) -> tensor<2x17x16x32xf32>
   return %y : tensor<2x17x16x32xf32>
 }
 
@@ -74,15 +76,6 @@ func.func @bfloat16_stays(%x: tensor<2x19x18x16xbf16>, %k: tensor<3x3x16x32xbf16
   return %y : tensor<2x17x16x32xbf16>
 }
 
-// CHECK-LABEL: @complex_stays
-// CHECK-NEXT: stablehlo.convolution
-// CHECK-NEXT: return
-func.func @complex_stays(%x: tensor<2x19x18x16xcomplex<f32>>, %k: tensor<3x3x16x32xcomplex<f32>>) -> tensor<2x17x16x32xcomplex<f32>> {
-  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
-    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xcomplex<f32>>, tensor<3x3x16x32xcomplex<f32>>) -> tensor<2x17x16x32xcomplex<f32>>
-  return %y : tensor<2x17x16x32xcomplex<f32>>
-}
-
 // CHECK-LABEL: @wholly_reversed_window_stays
 // CHECK-NEXT: stablehlo.convolution
 // CHECK-NEXT: return
@@ -90,4 +83,76 @@ func.func @wholly_reversed_window_stays(%x: tensor<2x19x18x16xf32>, %k: tensor<3
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {reverse = [true, true]}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xf32>, tensor<3x3x16x32xf32>) -> tensor<2x17x16x32xf32>
   return %y : tensor<2x17x16x32xf32>
+}
+
+// CHECK-LABEL: @complex
+// CHECK: stablehlo.dot_general{{.*}}xcomplex<f32>>
+func.func @complex(%x: tensor<2x19x18x16xcomplex<f32>>, %k: tensor<3x3x16x32xcomplex<f32>>) -> tensor<2x17x16x32xcomplex<f32>> {
+  // expected-remark @+1 {{matrix product}}
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
+    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xcomplex<f32>>, tensor<3x3x16x32xcomplex<f32>>) -> tensor<2x17x16x32xcomplex<f32>>
+  return %y : tensor<2x17x16x32xcomplex<f32>>
+}
+
+// CHECK-LABEL: @reversed_window_of_one_dimension
+// CHECK: stablehlo.reverse %arg1, dims = [0]
+// CHECK-NOT: reverse = [true]
+func.func @reversed_window_of_one_dimension(%x: tensor<2x19x16xf32>, %k: tensor<3x16x32xf32>) -> tensor<2x17x32xf32> {
+  // expected-remark @+1 {{reverse the kernel}}
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {reverse = [true]}
+    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x16xf32>, tensor<3x16x32xf32>) -> tensor<2x17x32xf32>
+  return %y : tensor<2x17x32xf32>
+}
+
+// CHECK-LABEL: @float64_stays
+// CHECK-NEXT: stablehlo.convolution
+// CHECK-NEXT: return
+func.func @float64_stays(%x: tensor<2x19x18x16xf64>, %k: tensor<3x3x16x32xf64>) -> tensor<2x17x16x32xf64> {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
+    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xf64>, tensor<3x3x16x32xf64>) -> tensor<2x17x16x32xf64>
+  return %y : tensor<2x17x16x32xf64>
+}
+
+// CHECK-LABEL: @float8_stays
+// CHECK-NEXT: stablehlo.convolution
+// CHECK-NEXT: return
+func.func @float8_stays(%x: tensor<2x19x18x16xf8E4M3FN>, %k: tensor<3x3x16x32xf8E4M3FN>) -> tensor<2x17x16x32xf32> {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
+    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xf8E4M3FN>, tensor<3x3x16x32xf8E4M3FN>) -> tensor<2x17x16x32xf32>
+  return %y : tensor<2x17x16x32xf32>
+}
+
+// CHECK-LABEL: @int8_as_float32_stays
+// CHECK-NEXT: stablehlo.convolution
+func.func @int8_as_float32_stays(%x: tensor<2x19x18x16xi8>, %k: tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xf32> {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
+    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xi8>, tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi32>
+  %f = stablehlo.convert %y : (tensor<2x17x16x32xi32>) -> tensor<2x17x16x32xf32>
+  return %f : tensor<2x17x16x32xf32>
+}
+
+// CHECK-LABEL: @int8_clamped_to_int8_stays
+// CHECK: stablehlo.convolution
+func.func @int8_clamped_to_int8_stays(%x: tensor<2x19x18x16xi8>, %k: tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi8> {
+  %low = stablehlo.constant dense<-128> : tensor<i32>
+  %high = stablehlo.constant dense<127> : tensor<i32>
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
+    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xi8>, tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi32>
+  %c = stablehlo.clamp %low, %y, %high : (tensor<i32>, tensor<2x17x16x32xi32>, tensor<i32>) -> tensor<2x17x16x32xi32>
+  %n = stablehlo.convert %c : (tensor<2x17x16x32xi32>) -> tensor<2x17x16x32xi8>
+  return %n : tensor<2x17x16x32xi8>
+}
+
+// XLA fuses a clamp to the whole range of int8 only, and cannot compile this one.
+// CHECK-LABEL: @int8_clamped_to_less
+// CHECK: stablehlo.dot_general
+func.func @int8_clamped_to_less(%x: tensor<2x19x18x16xi8>, %k: tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi8> {
+  %low = stablehlo.constant dense<-127> : tensor<i32>
+  %high = stablehlo.constant dense<127> : tensor<i32>
+  // expected-remark @+1 {{matrix product}}
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
+    {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xi8>, tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi32>
+  %c = stablehlo.clamp %low, %y, %high : (tensor<i32>, tensor<2x17x16x32xi32>, tensor<i32>) -> tensor<2x17x16x32xi32>
+  %n = stablehlo.convert %c : (tensor<2x17x16x32xi32>) -> tensor<2x17x16x32xi8>
+  return %n : tensor<2x17x16x32xi8>
 }

@@ -142,6 +142,11 @@ def dense_phases(start: Start, ranks: Sequence[int]) -> Iterator[Form]:
         yield start.ending_in(LibraryConvolution("k" * len(windows), tuple(map(phase_tile, windows))), *phases)
 
 
+def plain_convolution(start: Start, ranks: Sequence[int]) -> Iterator[Form]:
+    if (rank := start.problem.conv.rank) in ranks:
+        yield start.ending_in(LibraryConvolution("k" * rank, (0,) * rank))
+
+
 def transforms(start: Start, task: Task) -> Iterator[Form]:
     if task.fast_math and 1 <= start.problem.conv.rank <= 3 and task.operand_type.kind != "integer":
         yield start.ending_in(Fourier())

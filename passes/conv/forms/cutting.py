@@ -8,7 +8,7 @@ from collections.abc import Callable
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.forms.moves.chunks import Chunks, chunk_size
 from hlopass.passes.conv.problem.task import Problem, Task
-from hlopass.passes.conv.problem.work import Conv
+from hlopass.passes.conv.problem.work import Conv, Dot, Work
 
 
 def in_chunks(form: Form, task: Task, most_bytes: int, shrinks: float) -> Form:
@@ -20,15 +20,20 @@ def indexable(form: Form, task: Task, most_elements: int) -> Form:
     """`form`, in chunks if it would hand a library a tensor of more elements than that can index."""
 
     def largest(form: Form) -> int:
-        convolutions = (item.conv for item in form.stages(task)[-1].work if isinstance(item, Conv))
-        shapes = (shape for conv in convolutions for shape in (conv.input_shape, conv.kernel_shape, conv.result_shape))
-        return max(map(math.prod, shapes), default=0)
+        return max(map(_largest_index, form.stages(task)[-1].work), default=0)
 
     return _cut(form, task, largest, most_elements, 0.95)
 
 
+def _largest_index(item: Work) -> int:
+    """cuDNN counts the elements of a tensor in 32 bits, and cuBLAS only each dimension."""
+    if isinstance(item, Conv):
+        return max(map(math.prod, (item.conv.input_shape, item.conv.kernel_shape, item.conv.result_shape)))
+    return max(item[:4]) if isinstance(item, Dot) else 0
+
+
 def _cut(form: Form, task: Task, measure: Callable[[Form], int], most: int, shrinks: float) -> Form:
-    *_, problem = form.problems(task.problem)
+    problem = form.last_problem(task.problem)
     needed = measure(form)
     for axis in _axes_to_cut(form, problem, task):
         if needed <= most:

@@ -50,6 +50,9 @@ class Form:
         for move in self.moves:
             yield (problem := move.inner(problem))
 
+    def last_problem(self, problem: Problem) -> Problem:
+        return functools.reduce(lambda own, move: move.inner(own), self.moves, problem)
+
     def adds_zeros(self, problem: Problem) -> bool:
         parts = zip((*self.moves, self.ending), self.problems(problem), strict=True)
         return any(part.adds_zeros(own) for part, own in parts)  # type: ignore[attr-defined]

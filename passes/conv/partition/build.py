@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import build_convolution
 from hlopass.dialect_utils.ir.calls import copy_ops
-from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, count_shards
@@ -74,7 +74,9 @@ def localize(op: stablehlo.ConvolutionOp, plan: Plan, devices: Devices, sharding
             if constant:
                 named["kernel"] = Tensor(copies[reversals.sources[KERNEL]]).reverse(sorted(reversals.axes[KERNEL]))
             kernel = named["kernel"]
-            return _add_up(_convolve(op, plan, x, kernel.reshape(plan.block(KERNEL, plan.cuts(KERNEL)))), plan, devices)
+            y = _add_up(_convolve(op, plan, x, kernel.reshape(plan.block(KERNEL, plan.cuts(KERNEL)))), plan, devices)
+            copy_frontend_attributes(op, y.value, [block.value for block in blocks])
+            return y
 
         kind = ir.RankedTensorType.get(padded[RESULT], op.result.type.element_type)
         y = devices.run_locally(body, list(operands.values()), kind, list(plan.placement(RESULT).values()))
@@ -126,7 +128,7 @@ def _convolve(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor
     kernel = merge(KERNEL, kernel, arrange(layout.kernel, [*spatial, ["inputs"], [*groups, "outputs"]]))
     y = build_convolution(conv, layout, x, kernel, op.result.type.element_type, op.precision_config)
     for name in op.attributes:
-        if name == FRONTEND_ATTRIBUTES or name.startswith("hlopass."):
+        if name.startswith("hlopass."):
             y.value.owner.attributes[name] = op.attributes[name]
     if plan.keeps_parallel:
         y.value.owner.attributes[PLANNED] = ir.UnitAttr.get()

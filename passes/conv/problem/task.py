@@ -118,6 +118,10 @@ class Task:
     """The axes that XLA's partitioner will cut."""
     sparsity: Sparsity | None = None
     precision: Precision = None
+    reversed_kernel: bool = False
+    """Whether the platform's compiler sees that the kernel is reversed, and so takes the op for an input gradient."""
+    fused: bool = False
+    """Whether it gives its library the op together with a conversion of the result."""
 
     @cached_property
     def sum_type(self) -> NumberType:

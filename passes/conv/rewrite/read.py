@@ -76,7 +76,7 @@ def sites(
             sharded=sharded,
             sparsity=sparsity_of(kernel := constants.of(op.rhs), conv, layout),
         )
-        yield Site(task, target, [op, *after], before, kernel, finish)
+        yield Site(target.with_neighbours(task, op, calls), target, [op, *after], before, kernel, finish)
 
 
 def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run: Run) -> Task:

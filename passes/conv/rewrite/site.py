@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_unused, ops_between, replace_op
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, is_unused, replace_op
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms.form import Form
@@ -45,10 +45,7 @@ class Site:
             x = Named(Tensor(source), problem.shape(problem.input_order))
             kernel = Named(Tensor(op.rhs), problem.shape(problem.kernel_order))
             y = build(x, kernel).arrange(problem.result_order).source.reshape(last.result.type.shape)
-            if FRONTEND_ATTRIBUTES in op.attributes:
-                # JAX would have put the user's XLA metadata on each of these ops.
-                for new in ops_between(y.value, (source, op.rhs)):
-                    new.attributes[FRONTEND_ATTRIBUTES] = op.attributes[FRONTEND_ATTRIBUTES]
+            copy_frontend_attributes(op, y.value, (source, op.rhs))
             if is_form:
                 y = Tensor(self.finish(self.task, y.value, (source, op.rhs)))
             for name in _SHARDING_ATTRIBUTES:

@@ -11,6 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.conv.op import Layout
+from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.passes.conv.forms.endings.base import Zeros
 from hlopass.passes.conv.forms.endings.fourier import Fourier
 from hlopass.passes.conv.forms.endings.products import PLANNED
@@ -49,9 +50,10 @@ def is_unplanned(op: stablehlo.ConvolutionOp) -> bool:
     return PLANNED not in op.attributes
 
 
-def would_rewrite(conv: Convolution, layout: Layout, op: ir.OpView, run: Run) -> bool:
-    """Whether the cost model would rewrite `conv`, with the element types of `op`, if it were local."""
-    return by_model(task_for(conv, layout, op, run), target_for(run.platform)).form is not None
+def would_rewrite(conv: Convolution, layout: Layout, op: ir.OpView, run: Run, graph: CallGraph) -> bool:
+    """Whether the cost model would rewrite `conv`, with the types and the neighbours of `op`, if it were local."""
+    target = target_for(run.platform)
+    return by_model(target.with_neighbours(task_for(conv, layout, op, run), op, graph), target).form is not None
 
 
 def choose(site: Site, run: Run) -> Choice:
@@ -59,13 +61,23 @@ def choose(site: Site, run: Run) -> Choice:
     choice = by_model(task, target)
     if not run.options.tune or task.sharded or is_all_zeros(task.problem) or target.why_kept(task):
         return choice
-    forms: list[Form | None] = [plan.form for plan in plans(task, target) if plan.temporary_bytes <= task.memory_limit]
+    forms = _fitting_forms(task, target)
     timed = tune(site, [*([] if target.must_change(task) else [None]), *forms]) if forms else None
     if timed is None:
         return choice
     if timed.form is None:
         return Choice(None, "it was timed, and no form was faster")
     return Choice(timed.form, f"{timed.form} (timed)", timed.gain)
+
+
+def forms_to_time(task: Task, target: Target) -> list[Form]:
+    return _fitting_forms(task, target)[: target.most_timed]
+
+
+def _fitting_forms(task: Task, target: Target) -> list[Form]:
+    """Best first, but led by the one that the cost model alone would choose."""
+    ranked = (*plans(task, target)[:1], *plans(task, target, trusted=False))
+    return list(dict.fromkeys(plan.form for plan in ranked if plan.temporary_bytes <= task.memory_limit))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,7 +87,12 @@ def by_model(task: Task, target: Target) -> Choice:
         return Choice(None, reason)
     if is_all_zeros(task.problem):
         return Choice(Form((), Zeros()), str(Zeros()))
-    best, stock = plans(task, target)[0], target.stock_seconds(task)
+    ranked = plans(task, target)
+    if required and not (ranked and ranked[0].temporary_bytes <= task.memory_limit):
+        ranked = plans(task, target, trusted=False)
+    if not ranked:
+        return Choice(None, "no form takes a route that was measured to be faster")
+    best, stock = ranked[0], target.stock_seconds(task)
     gain = stock / max(best.seconds, 1e-9)
     message = f"{best.form}{_hint(task, target, min(stock, best.seconds))}"
     if best.temporary_bytes > task.memory_limit:
@@ -100,7 +117,7 @@ def _hint(task: Task, target: Target, expected: float) -> str:
     """Points to `fast_math` where an FFT would be much faster still."""
     if task.fast_math or task.sharded or math.prod(min(w.taps, w.output) for w in task.problem.conv.windows) < 64:
         return ""
-    best = plans(replace(task, fast_math=True), target)[0]
-    if best.form.ending != Fourier() or expected < 2 * best.seconds:
+    best = next(iter(plans(replace(task, fast_math=True), target)), None)
+    if not best or best.form.ending != Fourier() or expected < 2 * best.seconds:
         return ""
     return f" (with fast_math=True, an FFT is expected to be {expected / best.seconds:.0f} times faster than this)"

@@ -40,19 +40,24 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=4096)
-def plans(task: Task, target: Target) -> tuple[Plan, ...]:
-    """The best forms within the memory limit, best first. If none is within it, just the leanest."""
-    rough = [price(task, target, form, with_memory=False) for form in target.forms(task)]
-    guarded = {plan.form for plan in rough if needs_guard(plan.form, task)}
-    exact = [plan for plan in rough if plan.form not in guarded]
-    found = _finalists(task, target, rough, _FINALISTS, Plan.cost)
+def plans(task: Task, target: Target, trusted: bool = True) -> tuple[Plan, ...]:
+    """The best forms within the memory limit, best first. If none is within it, just the leanest.
+
+    If `trusted`, they are only those that the target trusts, which may be none.
+    """
+    forms = [form for form in target.forms(task) if target.admits(task, form)]
+    rough = [price(task, target, form, with_memory=False) for form in forms]
+    exact = [plan for plan in rough if not needs_guard(plan.form, task)]
+    wanted = [plan for plan in rough if not trusted or target.trusts(task, plan.form)]
+    found = _finalists(task, target, wanted, _FINALISTS, Plan.cost)
     if any(needs_guard(plan.form, task) for plan in found):
         spare = [price(task, target, form, with_memory=False) for form in target.fallbacks(task)]
         # The fallback's buffers are allocated on every run, so it must be lean.
-        fallbacks = _finalists(task, target, exact + spare, 1, lambda plan: plan.cost(_FALLBACK_RUNS))
+        lean = replace(task, memory_limit=task.memory_limit // target.fallback_share)
+        fallbacks = _finalists(lean, target, exact + spare, 1, lambda plan: plan.cost(_FALLBACK_RUNS))
         fallback = min(fallbacks, key=lambda plan: max(plan.temporary_bytes, _LEAN_BYTES))
         found = [plan.guarded_by(fallback) if needs_guard(plan.form, task) else plan for plan in found]
-        found += _finalists(task, target, exact, 2, Plan.cost)
+        found += _finalists(task, target, [plan for plan in wanted if not needs_guard(plan.form, task)], 2, Plan.cost)
     return tuple(_ranked(task, found, Plan.cost))
 
 
@@ -76,7 +81,8 @@ def _variants(task: Task, target: Target, form: Form) -> list[Plan]:
     whole = price(task, target, form)
     steps = [most for most in target.step_bytes(task) if whole.temporary_bytes > 1.5 * most]
     found = [price(task, target, in_chunks(form, task, most, 0.7)) for most in steps]
-    return [whole, *found, *(_within_limit(task, target, form) if whole.temporary_bytes > task.memory_limit else ())]
+    found += _within_limit(task, target, form) if whole.temporary_bytes > task.memory_limit else ()
+    return [whole, *(plan for plan in found if target.admits(task, plan.form))]
 
 
 def _within_limit(task: Task, target: Target, form: Form) -> Iterator[Plan]:
@@ -89,4 +95,4 @@ def _within_limit(task: Task, target: Target, form: Form) -> Iterator[Plan]:
 
 def _ranked(task: Task, found: list[Plan], cost: Callable[[Plan], float]) -> list[Plan]:
     fitting = [plan for plan in dict.fromkeys(found) if plan.temporary_bytes <= task.memory_limit]
-    return sorted(fitting, key=cost) or [min(found, key=lambda plan: plan.temporary_bytes)]
+    return sorted(fitting, key=cost) or sorted(found, key=lambda plan: plan.temporary_bytes)[:1]

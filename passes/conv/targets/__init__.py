@@ -1,11 +1,13 @@
 """What each platform refuses, which forms it offers, and at what price. No platform is named outside this folder."""
 
 from hlopass.passes.conv.targets.cpu.target import Cpu
-from hlopass.passes.conv.targets.gpu.target import Cuda
+from hlopass.passes.conv.targets.gpu.target import Cuda, Gpu
 from hlopass.passes.conv.targets.target import Target
 from hlopass.passes.conv.targets.unpriced import Unpriced
 
-_TARGETS = {target.platform: target for target in (Cpu(), Cuda(), Cuda("rocm"), Unpriced("tpu", "bfloat16"))}
+_TARGETS = {
+    target.platform: target for target in (Cpu(), Cuda(), Gpu("rocm"), Gpu("oneapi"), Unpriced("tpu", "bfloat16"))
+}
 
 
 def target_for(platform: str) -> Target:

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.passes.conv.forms import candidates
@@ -45,6 +46,12 @@ class Target(ABC):
     """The least expected gain that is acted on, which covers the cost model's errors. See docs/benchmarks.md."""
     most_timed: ClassVar[int] = 3
     """How many forms tuning times. XLA:GPU times its library's algorithms for each one, which can take 20 s."""
+    fallback_share: ClassVar[int] = 1
+    """A guard's fallback is cut up to fit into the memory limit divided by this, if it has no `step_bytes`."""
+
+    def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
+        """`task`, with what the platform's compiler reads from the ops around `op`."""
+        return task
 
     def why_refused(self, task: Task) -> str | None:
         """Why the platform's library has no algorithm for the op, whatever its rank."""
@@ -61,6 +68,18 @@ class Target(ABC):
     @abstractmethod
     def why_left_alone(self, task: Task) -> str | None:
         """Why no form is priced for an op that need not change."""
+
+    def trusts(self, task: Task, form: Form) -> bool:
+        """Whether the form may be chosen on the cost model's word alone, with no tuning."""
+        return True
+
+    def admits(self, task: Task, form: Form) -> bool:
+        """False for a form that the platform's compiler would put on a slow route, at any price."""
+        return True
+
+    def wants_batch_groups(self, conv: Convolution) -> bool:
+        """Whether a new op for `conv` should keep its groups in the batch, and not in the features."""
+        return False
 
     def is_slow_with_trivial_dimensions(self, conv: Convolution) -> bool:
         """Whether XLA is known to gain if the dimensions that do no work are removed."""

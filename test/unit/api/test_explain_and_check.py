@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
+from benchmarks.layer import GPU_LAYERS, Layer
 from hlopass._check import comparison as comparing
 from hlopass._check.execute import Job
 from hlopass._check.probe import crashes
@@ -24,7 +25,7 @@ MESH = Mesh(jax.devices()[:4], ("d",))
 @pytest.fixture
 def no_probe(monkeypatch):
     """Spares a second of start-up to the tests in which XLA does not abort."""
-    monkeypatch.setattr(comparing, "crashes", lambda jobs: {})
+    monkeypatch.setattr(comparing, "crashes", lambda *jobs: {})
 
 
 def two_sines(x):
@@ -115,7 +116,7 @@ def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypat
     stock = jax.jit(lambda x: x * 2).lower(X).compiler_ir()
     rewritten = jax.jit(lambda x: x + x).lower(X).compiler_ir()
     aborting = Job.of(stock, "cuda")
-    monkeypatch.setattr(comparing, "crashes", lambda jobs: {job: "XLA crashed" for job in jobs if job == aborting})
+    monkeypatch.setattr(comparing, "crashes", lambda jobs, *_: {job: "XLA crashed" for job in jobs if job == aborting})
     cpu = jax.extend.backend.get_backend("cpu")
     monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
     comparison = comparing.compare(comparing.Subject(stock, rewritten, lambda: stock, "cuda", [X], ["result"]))
@@ -132,6 +133,48 @@ def test_the_probe_goes_on_after_a_crash():
     bad = Aborting(b"", "cpu", 1, (), ())
     unreadable = Job(b"no module", "cpu", 1, (), ())
     assert crashes([good, bad, unreadable]) == {bad: "XLA crashed (Aborted)"}
+
+
+def test_a_suspect_is_not_run_when_the_trial_cannot_open_the_device():
+    suspect, other = (Job.of(jax.jit(fn).lower(X).compiler_ir(), "cuda") for fn in (jnp.cos, jnp.sin))
+    (problem,) = (found := crashes([suspect, other], [suspect])).values()
+    assert suspect in found and problem.startswith("not run, as XLA may abort on it") and "cuda" in problem
+
+
+@pytest.fixture
+def gpu_that_aborts(monkeypatch):
+    """A CPU that stands in for a GPU whose trial compiles rule out the jobs in the returned list."""
+    ruled_out, cpu = [], jax.extend.backend.get_backend("cpu")
+    monkeypatch.setattr(comparing, "crashes", lambda jobs, own=(): dict.fromkeys({*own, *ruled_out} & {*jobs}, "abort"))
+    monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
+    return ruled_out
+
+
+def unlowerable():
+    raise ValueError("Only interpret mode is supported on CPU backend.")
+
+
+def test_a_gpus_reference_for_a_4d_gradient_stays_on_the_device(gpu_that_aborts):
+    layer = Layer(1, (4, 5, 3, 6), (3,) * 4, (2, 3))
+    stock = jax.jit(layer.step).lower(*layer.shapes()).compiler_ir()
+    ours, inputs = hlopass.optimize(stock, platform="cuda"), jax.device_get(layer.arguments())
+    comparison = comparing.compare(comparing.Subject(stock, ours, unlowerable, "cuda", inputs, "yxk"))
+    assert comparison and comparison.stock.problem == "abort" and "with loop nests" in comparison.reference
+
+
+def test_a_program_that_cpu_cannot_lower_has_no_reference(gpu_that_aborts):
+    stock, ours = (jax.jit(fn).lower(X).compiler_ir() for fn in (lambda x: x * 2, lambda x: x + x))
+    gpu_that_aborts.append(Job.of(stock, "cuda"))
+    comparison = comparing.compare(comparing.Subject(stock, ours, unlowerable, "cuda", [X], ["result"]))
+    assert not comparison and comparison.reference.endswith("Only interpret mode is supported on CPU backend.")
+
+
+def test_a_long_reference_is_announced(capsys):
+    for name in ("unet3d_up", "ncnet_middle"):
+        layer = GPU_LAYERS[name]
+        comparing._announce(jax.jit(layer.forward).lower(*layer.shapes()[:2]).compiler_ir())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("hlopass: the reference runs on CPU, where one core needs about")
 
 
 @pytest.mark.parametrize(

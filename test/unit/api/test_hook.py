@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.mlir.dialects import stablehlo
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -108,6 +109,7 @@ def test_registering_a_pass_again_serves_no_stale_executable():
 def test_the_persistent_cache_tells_on_from_off(tmp_path):
     script = f"""
 import os, door_passes, hlopass, jax
+
 jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 for on in (False, True, False, True):
@@ -254,3 +256,18 @@ def test_a_jax_that_lowers_another_way_is_refused(monkeypatch):
     monkeypatch.setattr(hlopass._jax_private.lowering, "lower_jaxpr_to_module", lambda name, jaxpr: None)
     with pytest.raises(RuntimeError, match="does not support JAX"):
         hlopass.enable()
+
+
+@pytest.mark.parametrize("is_on_when_lowered", [False, True])
+def test_a_custom_partitioning_body_follows_the_switch_of_its_lowering(is_on_when_lowered):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
+    rows = jax.NamedSharding(mesh, jax.P("d"))
+    sine = custom_partitioning(lambda x: jnp.sin(x))
+    sine.def_partition(lambda mesh, args, result: (mesh, jnp.sin, rows, (rows,)), sharding_rule="i -> i")
+    x = jax.device_put(np.arange(4, dtype=np.float32), rows)
+    switches = [hlopass.disable, lambda: hlopass.enable(passes="sine-to-negate")]
+    with switches[1](), switches[is_on_when_lowered]():
+        lowered = jax.jit(lambda x: sine(x)).lower(x)
+    with switches[not is_on_when_lowered]():
+        y = lowered.compile()(x)
+    np.testing.assert_allclose(y, -np.arange(4) if is_on_when_lowered else np.sin(np.arange(4)), rtol=1e-6)

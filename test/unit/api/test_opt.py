@@ -140,7 +140,7 @@ def test_optimize_takes_every_form_and_leaves_its_argument(opt):
 
 
 def test_check_runs_each_public_function(opt, monkeypatch):
-    monkeypatch.setattr(comparison, "crashes", lambda jobs: {})
+    monkeypatch.setattr(comparison, "crashes", lambda *jobs: {})
     other = SINES.replace("@main", "@other").replace("subtract", "add")
     result = opt("--sine-to-negate", "--check", stdin=SINES + other)
     assert result.status == 1

@@ -11,6 +11,7 @@ from conv_checks import as_function, convolutions, execute, highest_rank, lower,
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout, read_convolution
 from hlopass.passes.conv.search import choice
+from hlopass.passes.conv.targets.gpu.target import Cuda
 from hlopass.passes.conv.targets.target import Target
 
 RANKS = range(7)
@@ -21,10 +22,12 @@ def every_op_is_rewritten(monkeypatch):
     """Convolutions that are small enough for NumPy are too small to gain."""
     monkeypatch.setattr(choice, "_why_not_worth_planning", lambda task, target: None)
     monkeypatch.setattr(Target, "least_gain", 0)
+    monkeypatch.setattr(Cuda, "why_kept", Target.why_kept)
+    monkeypatch.setattr(Cuda, "trusts", Target.trusts)
     monkeypatch.setattr(choice, "_LEAST_SECONDS", -np.inf)
-    choice.by_model.cache_clear()
+    choice.by_model.cache_clear(), choice.plans.cache_clear()
     yield
-    choice.by_model.cache_clear()
+    choice.by_model.cache_clear(), choice.plans.cache_clear()
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])

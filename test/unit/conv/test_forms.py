@@ -10,9 +10,12 @@ import reference
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
+from hlopass.passes.conv.forms.candidates import Start
+from hlopass.passes.conv.forms.endings.products import LibraryConvolution, MatrixProduct
 from hlopass.passes.conv.forms.form import needs_guard
 from hlopass.passes.conv.forms.moves.chunks import Chunks, chunk_size
 from hlopass.passes.conv.forms.moves.drop import is_all_zeros
+from hlopass.passes.conv.forms.moves.swap import Swap
 from hlopass.passes.conv.problem.task import Problem, Task
 from hlopass.passes.conv.search.tuning.module import Executable, module_text
 from hlopass.passes.conv.targets import target_for
@@ -26,7 +29,7 @@ def run(task, form, x, kernel):
 
 def with_loops(rng, task, form):
     for _ in range(rng.integers(1, 3)):
-        *_, problem = form.problems(task.problem)
+        problem = form.last_problem(task.problem)
         axis = str(rng.choice([name for name in problem.sizes if name[0] != "i"]))
         if size := chunk_size(problem, axis, int(rng.integers(1, problem.sizes[axis] + 1))):
             form = form.then(Chunks(axis, size))
@@ -72,6 +75,28 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
     endings = {"LibraryConvolutionc", "MatrixProductc", "MatrixProducto", "MatrixProductw", "ShiftedSumo", "Reductionw"}
     moves = {"Unreverse", "BlockDiagonal", "CrossGroups", "Phases", "Dropc", "Dropn", "Dropg", "band", "k", "i", "o"}
     assert endings | moves <= set(used)
+
+
+@pytest.mark.parametrize("batch_grouped", [False, True])
+@pytest.mark.parametrize("moves", [(), (Swap(),)], ids=["plain", "swapped"])
+def test_a_library_convolution_with_either_kind_of_groups_and_either_operand_first(moves, batch_grouped):
+    rng, guarded = np.random.default_rng([len(moves), batch_grouped]), 0
+    for rank in [1, 2, 3] * 5:
+        conv, layout = reference.draw(rng, rank)
+        task = Task(Problem.of(conv, layout))
+        if is_all_zeros(task.problem):
+            continue
+        start, plain = Start.unreversed(task.problem), (0,) * rank
+        form = start.ending_in(LibraryConvolution("k" * rank, plain, batch_grouped=batch_grouped), *moves)
+        if needs_guard(form, task):
+            form, guarded = dataclasses.replace(form, fallback=start.ending_in(MatrixProduct("i" * rank, plain))), 1
+        x, kernel = reference.operands(rng, conv, layout)
+        compiled = Executable(module_text(task, target_for("cuda"), form), jax.devices()[0])
+        for poison in (0, np.nan):
+            x.flat[rng.integers(x.size)] = poison
+            y = compiled(jax.device_put(x), jax.device_put(kernel))
+            np.testing.assert_array_equal(y, reference.convolve(conv, layout, x, kernel), str(task))
+    assert guarded == len(moves)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

@@ -14,9 +14,7 @@ import pytest
 from conv_checks import rewrite
 
 from benchmarks.draws import draw_layer
-from benchmarks.layer import GPU_LAYERS_4D, LAYERS
-
-OPS = "output", "input gradient", "kernel gradient"
+from benchmarks.layer import GPU_LAYERS_4D, LAYERS, OPS
 
 
 @functools.cache

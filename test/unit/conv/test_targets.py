@@ -2,10 +2,18 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from conv_checks import convolutions, highest_rank, rewrite, rewrites
+from jax._src import xla_bridge
+from jax.extend.mlir import ir
+from jax.interpreters.mlir import make_ir_context
 
+import hlopass
+from benchmarks.layer import GPU_LAYERS, Layer
 from hlopass.passes.conv.forms.endings.base import Zeros
 from hlopass.passes.conv.forms.form import Form, needs_guard
 from hlopass.passes.conv.forms.moves.drop import is_all_zeros
@@ -40,3 +48,41 @@ def test_unknown_work_is_an_error_and_never_free(platform):
 
     with pytest.raises(UnpricedWorkError):
         target_for(platform).price(tasks(3)[0], Form((), Sorting()))
+
+
+@pytest.mark.parametrize("platform", ["rocm", "oneapi"])
+def test_other_gpus_get_only_what_would_fail(platform):
+    def modules(layer):
+        with jax.enable_x64():
+            text = jax.jit(layer.step).lower(*layer.shapes()).as_text()
+        return rewrite(text, platform)
+
+    assert not modules(GPU_LAYERS["wavenet_dilated"])[1]
+    layer = Layer(2, (5, 6, 7, 8), (3,) * 4, (3, 4))
+    assert 0 < highest_rank(modules(layer)[0]) <= 3
+    # ROCm aborts on a float64 convolution of any rank.
+    assert not convolutions(modules(dataclasses.replace(layer, dtype="float64"))[0])
+
+
+def test_an_export_for_gpu_is_rewritten_for_the_kind_that_is_present(monkeypatch):
+    monkeypatch.setattr(xla_bridge, "canonicalize_platform", lambda name: "cuda" if name == "gpu" else name)
+    layer = Layer(2, (5, 6, 7, 8), (3,) * 4, (3, 4))
+    with hlopass.enable(strict=True):
+        exported = jax.export.export(jax.jit(layer.step), platforms=["gpu"])(*layer.shapes())
+    assert 0 < highest_rank(ir.Module.parse(exported.mlir_module(), make_ir_context())) <= 3
+
+
+@pytest.mark.parametrize(
+    ("flip", "is_seen"),
+    [
+        (lambda k: jnp.flip(k, (0, 1)), True),
+        (lambda k: jnp.flip(jnp.flip(k.T, 3), 2).T, True),
+        (lambda k: jnp.flip(k, 0), False),
+        (lambda k: jnp.flip(k, (0, 1, 2)), False),
+        (lambda k: jnp.flip(jnp.flip(k, (0, 1)), 0), False),
+    ],
+)
+def test_a_reversed_kernel_is_seen_through_calls_and_transposes(flip, is_seen):
+    layer = GPU_LAYERS["dcgan_up"]
+    messages = rewrites(lambda x, k: jax.jit(layer.forward)(x, flip(k)), *layer.shapes()[:2], platform="cuda")
+    assert bool(messages) != is_seen

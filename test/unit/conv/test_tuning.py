@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 from conv_checks import rewrites, rewritten, whole_numbers
 
+from benchmarks.draws import tasks_of
 from benchmarks.layer import Layer
-from hlopass.passes.conv.search.tuning import store
-from hlopass.passes.conv.search.tuning.module import Executable
+from hlopass.passes.conv.search.tuning import store, timed
+from hlopass.passes.conv.search.tuning.module import Executable, module_text
+from hlopass.passes.conv.targets import target_for
 from hlopass.passes.conv.targets.cpu.target import Cpu
 
 LAYER = Layer(2, (16, 14), (3, 3), (16, 16), groups=16)
@@ -119,6 +121,7 @@ HOST = """
 import itertools, sys, jax, hlopass
 from benchmarks.layer import Layer
 from hlopass.passes.conv.search.tuning.module import Executable
+
 host = int(sys.argv[2])
 jax.config.update("jax_cpu_collectives_implementation", None)
 address = sys.argv[1]
@@ -146,3 +149,41 @@ def test_hosts_that_time_differently_make_the_same_module(tmp_path, pytestconfig
     first, second = (host.communicate(timeout=200)[0].partition("module @")[2] for host in hosts)
     assert first == second != ""
     assert len({next(iter(json.loads(file.read_text())["entries"].values()))["form"] for file in files}) == 2
+
+
+FOUR_D = Layer(1, (5,) * 4, (3,) * 4, (4, 4))
+
+
+@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
+def test_a_device_without_the_memory_to_tune_gets_the_models_choice(file, monkeypatch, error):
+    def full(*_):
+        raise error("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(jax, "device_put", full)
+    with pytest.warns(UserWarning, match="cannot tune on cpu, so the cost model chooses: RESOURCE_EXHAUSTED"):
+        tuned = rewrites(FOUR_D.step, *FOUR_D.shapes(), tune=True)
+    assert tuned == rewrites(FOUR_D.step, *FOUR_D.shapes()) and len(tuned) == 3 and not file.exists()
+
+
+def test_a_form_that_only_another_host_has_gives_the_models_choice(monkeypatch):
+    monkeypatch.setattr(timed, "_agreed", lambda key, name: "a form of the future")
+    with pytest.warns(UserWarning, match="another host of this job chose the form 'a form of the future'"):
+        tuned = rewrites(FOUR_D.forward, *FOUR_D.shapes()[:2], tune=True)
+    assert tuned == rewrites(FOUR_D.forward, *FOUR_D.shapes()[:2]) != []
+
+
+def test_a_gpus_input_gradient_is_timed_with_its_reverse():
+    layer, cuda = Layer(2, (8, 6), (4, 4), (3, 5), stride=2), target_for("cuda")
+    output, gradient, _ = (module_text(task, cuda, None) for task in tasks_of(layer, "cuda"))
+    assert "stablehlo.reverse" in gradient and "stablehlo.reverse" not in output
+
+
+def test_the_keys_of_version_1_are_still_made(file, times):
+    """The hashes are from a file that the first release wrote."""
+    times += [3.0, 2.0, 1.0] * 3
+    rewrites(LAYER.step, *LAYER.shapes(), tune=True)
+    assert {key.split()[-1] for key in json.loads(file.read_text())["entries"]} == {
+        "d88b4817de884dfa623267fb5c754204",
+        "8fafedf8ee863d52f44488b6b409f0c6",
+        "c36b0ba6c23569c2e0fecce5513603fd",
+    }

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Loop, find_ops
@@ -91,3 +92,13 @@ def test_index_against_evaluating_it(index, is_affine):
     assert (found is not None) == is_affine
     if is_affine:
         assert [found.at(trip) for trip in range(loop.trips)] == list(jax.jit(index)(np.arange(2, 10)))
+
+
+@pytest.mark.skipif(not hasattr(stablehlo, "CollectiveReduceOp"), reason="this JAX has no collective_reduce")
+def test_a_collective_reduce_of_an_invariant_is_not_invariant():
+    loop, module = analyse(lambda x: lax.fori_loop(0, 3, lambda i, c: c + x, x), 1.0)
+    invariant = next(value for value in loop.body.arguments if loop.is_invariant(value))
+    with module.context, ir.Location.unknown(), ir.InsertionPoint(loop.terminator):
+        reduced = ir.Operation.create("stablehlo.collective_reduce", [invariant.type], [invariant]).result
+        negated = stablehlo.negate(invariant)
+    assert Loop(loop.op).is_invariant(negated) and not Loop(loop.op).is_invariant(reduced)

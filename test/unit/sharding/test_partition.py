@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.mlir.dialects import stablehlo
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -281,3 +282,11 @@ def test_leave_alone(partitioner):
 
     step, arguments = jax.jit(opted_out, in_shardings=on(line(), P("d"), P())), integers((8, 5, 4), (3, 2, 4))
     assert lower(step, *arguments).as_text() == step.lower(*arguments).as_text()
+
+
+def test_a_halos_permutes_keep_the_ops_frontend_attributes():
+    workload = WORKLOADS["halo_4d_gradient"]
+    with hlopass.enable(strict=True), set_xla_metadata(group="7"):
+        module = workload.sharded().lower(*workload.arguments()).compiler_ir()
+    collectives = find_ops(module, stablehlo.CollectivePermuteOp, stablehlo.AllReduceOp)
+    assert collectives and all('group = "7"' in str(op.attributes["mhlo.frontend_attributes"]) for op in collectives)

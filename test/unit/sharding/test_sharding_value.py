@@ -306,3 +306,14 @@ def test_picture():
         "d0 3:5 |  1,3   |  5,7   |",
         "       +--------+--------+",
     ]
+
+
+@pytest.mark.parametrize("body", ["[{'a'}], unreduced=max{'b'}", "unreduced=min", "[{}], unreduced=sum{'a'}"])
+def test_an_unreduced_sharding_keeps_its_reduction(body):
+    text = f"{{mesh['a'=2,'b'=4], {body}}}"
+    sharding = Sharding.parse(text)
+    assert "unreduced" in (sharding.kind, *sharding.subgroups) and str(sharding) == sharding.to_text() == text
+    data = sharding.to_proto().SerializeToString()
+    assert [b"MAX" in data, b"MIN" in data] == ["max" in body, "min" in body]
+    with pytest.raises(ValueError, match="expected sum, max or min"):
+        Sharding.parse("{mesh['a'=2], [{}], unreduced=mean{'a'}}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
@@ -71,6 +71,7 @@ class Product(Ending):
 class LibraryConvolution(Product):
     """A channels-last convolution over the kept dimensions."""
 
+    batch_grouped: bool = False
     multiplies_matrices = rounds_sums = True
 
     def __str__(self) -> str:
@@ -86,7 +87,7 @@ class LibraryConvolution(Product):
         # Asked for a wider result, cuDNN still rounds it to the operands' type.
         y = build_convolution(
             conv,
-            Layout.channels_last(conv.rank),
+            replace(Layout.channels_last(conv.rank), batch_grouped=self.batch_grouped),
             x.flatten(axes.x),
             kernel.flatten(axes.kernel),
             x.element_type,
@@ -100,14 +101,19 @@ class LibraryConvolution(Product):
         x_order, kernel_order, y_order = self._axes(geometry).orders
         conv = self._convolution(geometry)
         # XLA:CPU swaps operands that are the wrong way round, and in a loop or a branch it then misses its library.
-        product = Conv(conv, in_library_layout=all(window.taps <= window.size for window in conv.windows))
+        product = Conv(conv, self.batch_grouped, all(window.taps <= window.size for window in conv.windows))
         return [*geometry.operand_work(x_order, kernel_order), product, *geometry.result_work(y_order)]
+
+    def convolution(self, problem: Problem) -> Convolution:
+        """The op that it builds."""
+        return self._convolution(self.geometry(problem))
 
     def _axes(self, geometry: Geometry) -> _Axes:
         batch, depth = ("n", *geometry.rows), self._depth(geometry)
         features = ("g", *geometry.columns, "f") if self.minor == "c" else ("g", "f", *geometry.columns)
         positions, taps, outputs = ([(f"{letter}{d}",) for d in geometry.kept] for letter in "iwo")
-        return _Axes([batch, *positions, ("g", *depth)], [*taps, depth, features], [batch, *outputs, features])
+        x = [("g", *batch), *positions, depth] if self.batch_grouped else [batch, *positions, ("g", *depth)]
+        return _Axes(x, [*taps, depth, features], [batch, *outputs, features])
 
     def _convolution(self, geometry: Geometry) -> Convolution:
         windows = tuple(geometry.windows[d].cropped()[1] for d in geometry.kept)

@@ -28,7 +28,10 @@ def operand_shapes(task: Task) -> list[list[int]]:
 
 
 def module_text(task: Task, target: Target, form: Form | None) -> str:
-    """A module that computes the task by `form`, or with no form as it was written."""
+    """A module that computes the task by `form`, or with no form as it was written.
+
+    If the task's kernel is reversed, the module takes it as it was before, since the op's route depends on that.
+    """
     problem = task.problem
     with make_ir_context(), ir.Location.unknown():
         module = ir.Module.create()
@@ -40,9 +43,10 @@ def module_text(task: Task, target: Target, form: Form | None) -> str:
         main = func.FuncOp("main", ([*operand_types, flag_type], [result_type]), ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(main.add_entry_block()):
             x = Named(Tensor(main.arguments[0]), problem.shape(problem.input_order))
-            kernel = Named(Tensor(main.arguments[1]), problem.shape(problem.kernel_order))
+            given = Named(Tensor(main.arguments[1]), problem.shape(problem.kernel_order))
 
             def compute() -> Tensor:
+                kernel = given.reverse(f"w{d}" for d in range(problem.conv.rank) if task.reversed_kernel)
                 y = _as_written(task, x, kernel) if form is None else target.build(task, form, x, kernel)
                 return y.arrange(problem.result_order).source.reshape(result_shape)
 

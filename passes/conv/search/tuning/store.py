@@ -8,8 +8,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 _VERSION = 1
 
 Entry = dict[str, Any]
@@ -29,6 +27,8 @@ def lookup(key: str) -> Entry | None:
 
 def put(key: str, entry: Entry, replacing: Entry | None) -> Entry:
     """Adds `entry`, unless another process has stored one since `replacing` was read. Returns the one that stands."""
+    from filelock import FileLock  # Here, so that a clone runs with nothing installed but JAX.
+
     file = path().resolve()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

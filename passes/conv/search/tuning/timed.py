@@ -28,7 +28,7 @@ _SECONDS_EACH = 0.1
 _LONG_SECONDS = 2
 # The op as it is wins a near tie: it compiles faster, and XLA may know more of its neighbours.
 _TIE = 1.05
-_ORIGINAL = "original"
+_ORIGINAL, _UNTIMED = "original", "the cost model's choice"
 
 
 @dataclass(frozen=True)
@@ -40,37 +40,55 @@ class Timed:
 def tune(site: Site, forms: Sequence[Form | None]) -> Timed | None:
     """The fastest of `forms`, which come best first. None among them is the op as it is.
 
-    Returns None if this process has no device of the platform, or no candidate runs.
+    Returns None if the cost model is to choose: there is no device, it lacks the memory, or no candidate runs.
     """
-    task, target = site.task, site.target
-    try:
-        device = jax.local_devices(backend=target.platform)[0]
-    except RuntimeError:
-        warnings.warn(f"hlopass: cannot tune for {target.platform}, which has no device here", stacklevel=2)
-        return None
     precision = site.op.precision_config and str(site.op.precision_config)
-    key = _key(task, precision, device)
     by_name = {_ORIGINAL if form is None else str(form): form for form in forms}
-    entry = store.lookup(key)
-    if entry is None or entry["form"] not in by_name:
-        most = target.most_timed + (_ORIGINAL in by_name)
-        # Even under a trace, the arrays must be real.
-        with jax.ensure_compile_time_eval(), jax.enable_x64():
-            times = _time(site, dict(list(by_name.items())[:most]), device)
-        if not times:
-            return None
-        winner = min(times, key=lambda name: times[name] / (_TIE if name == _ORIGINAL else 1))
-        entry = store.put(key, {"form": winner, "seconds": times}, replacing=entry)
-    name = _agreed(key, entry["form"])
+    op_key = _key(site.task, precision)
+    entry = _entry(site, by_name, op_key)
+    # A host that could not time the op must still build what the others do.
+    name = _agreed(f"{site.target.platform}/{op_key}", entry["form"] if entry else _UNTIMED)
+    if name == _UNTIMED:
+        return None
     if name not in by_name:
-        raise RuntimeError(f"another host of this job chose the form '{name}': do all run the same hlopass?")
-    times = entry["seconds"]
+        warnings.warn(
+            f"hlopass: another host of this job chose the form '{name}', which this one does not have, so the "
+            "cost model chooses here: do all run the same hlopass?",
+            stacklevel=2,
+        )
+        return None
+    times = entry["seconds"] if entry else {}
     return Timed(by_name[name], times[_ORIGINAL] / times[name] if {_ORIGINAL, name} <= set(times) else None)
 
 
-def _key(task: Task, precision: str | None, device: Any) -> str:
+def _entry(site: Site, forms: dict[str, Form | None], op_key: str) -> store.Entry | None:
+    """From the tuning file, or timed now and put there."""
+    platform = site.target.platform
+    try:
+        device = jax.local_devices(backend=platform)[0]
+    except RuntimeError:
+        warnings.warn(f"hlopass: cannot tune for {platform}, which has no device here", stacklevel=2)
+        return None
+    key = f"{device.device_kind} | jax {jax.__version__} | {op_key}"
+    entry = store.lookup(key)
+    if entry is not None and entry["form"] in forms:
+        return entry
+    try:
+        # Even under a trace, the arrays must be real.
+        with jax.ensure_compile_time_eval(), jax.enable_x64():
+            times = _time(site, dict(list(forms.items())[: site.target.most_timed + (_ORIGINAL in forms)]), device)
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        warnings.warn(f"hlopass: cannot tune on {device.device_kind}, so the cost model chooses: {error}", stacklevel=2)
+        return None
+    if not times:
+        return None
+    winner = min(times, key=lambda name: times[name] / (_TIE if name == _ORIGINAL else 1))
+    return store.put(key, {"form": winner, "seconds": times}, replacing=entry)
+
+
+def _key(task: Task, precision: str | None) -> str:
     problem = task.problem
-    op = {
+    op: dict[str, object] = {
         "windows": [astuple(window) for window in problem.conv.windows],
         "sizes": problem.shape("ngcf"),
         "axes": problem.orders,
@@ -80,7 +98,9 @@ def _key(task: Task, precision: str | None, device: Any) -> str:
         "as written": task.as_written and [astuple(window) for window in task.as_written.conv.windows],
         "constant": task.sparsity and astuple(task.sparsity),
     }
-    return f"{device.device_kind} | jax {jax.__version__} | {hashlib.sha256(repr(op).encode()).hexdigest()[:32]}"
+    # Only where it holds, so that the keys of all other ops stay as files have them.
+    op |= {"reversed kernel": True} if task.reversed_kernel else {}
+    return hashlib.sha256(repr(op).encode()).hexdigest()[:32]
 
 
 def _agreed(key: str, name: str) -> str:
@@ -89,7 +109,7 @@ def _agreed(key: str, name: str) -> str:
     if client is None:
         return name
     # Hosts may differ in their kind of device, but not in their program.
-    shared = f"hlopass/tuning/{key.rpartition(' ')[2]}"
+    shared = f"hlopass/tuning/{key}"
     try:
         client.key_value_set(shared, name)
     except jax.errors.JaxRuntimeError as error:
@@ -104,7 +124,9 @@ def _time(site: Site, forms: dict[str, Form | None], device: Any) -> dict[str, f
     dtype = _dtype(site.op.lhs.type.element_type)
     # Sums of small whole numbers are exact in any order, so a wrong form stands out.
     x, kernel = (rng.integers(-1, 2, shape, np.int8).astype(dtype) for shape in operand_shapes(task))
-    x, kernel = jax.device_put((x, kernel if site.kernel is None else site.kernel.astype(dtype)), device)
+    if site.kernel is not None:
+        kernel = np.flip(site.kernel, task.problem.layout().kernel[:-2] * task.reversed_kernel).astype(dtype)
+    x, kernel = jax.device_put((x, kernel), device)
     times, expected = {}, None
     for count, (name, form) in enumerate(forms.items(), 1):
         print(f"hlopass: tuning {x.shape} * {kernel.shape}, {count} of {len(forms)}: {name}", file=sys.stderr)

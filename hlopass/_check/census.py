@@ -1,0 +1,111 @@
+"""What a program consists of, once XLA has compiled it for an accelerator."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+LONG_WINDOW, LOOP_NEST = "long window", "loop nest"
+_COLLECTIVES = {
+    "kAllGather": "all-gather",
+    "kAllReduce": "all-reduce",
+    "kAllToAll": "all-to-all",
+    "kCollectiveBroadcast": "collective-broadcast",
+    "kCollectivePermute": "collective-permute",
+    "kReduceScatter": "reduce-scatter",
+}
+_LAUNCHED = "kFusion", "kCustomCall", "kCopy", "kConvolution"
+
+
+@dataclass(frozen=True)
+class Census:
+    """The counters count each op once, wherever it stands."""
+
+    memory: int
+    """Temporary bytes on one device, without a library's scratch space."""
+    routines: Counter[str]
+    """What the products became: cuDNN's routines by name, `matmul`, `LONG_WINDOW` or `LOOP_NEST`."""
+    collectives: Counter[str]
+    collectives_in_loops: Counter[str]
+    kernels: int
+    """The launches of one run: each trip of a loop counts, and of a conditional the shortest branch."""
+
+
+def census_of(executable: Any, platform: str) -> Census:
+    module = _Module(executable.hlo_modules()[0])
+    routines, outside, inside = Counter[str](), Counter[str](), Counter[str]()
+    for op, in_loop, fusion in module.walk(module.entry):
+        if collective := _COLLECTIVES.get(op.opcode.name.removesuffix("Start")):
+            (inside if in_loop else outside)[collective] += 1
+        elif routine := _routine(op, fusion):
+            routines[routine] += 1
+    memory = executable.get_compiled_memory_stats().temp_size_in_bytes
+    return Census(memory, routines, outside, inside, module.kernels(module.entry))
+
+
+class _Module:
+    """jaxlib gives an instruction's opcode and shape as values, and its attributes only as text."""
+
+    def __init__(self, module: Any) -> None:
+        self._computations = {computation.name: computation for computation in module.computations()}
+        self.entry = module.make_nonfusion_computations()[-1]
+
+    def walk(self, computation: Any, in_loop: bool = False, fusion: Any = None) -> Iterator[tuple[Any, bool, Any]]:
+        """Each instruction, whether it is in a loop, and the fusion that holds it."""
+        for op in self._instructions(computation):
+            yield op, in_loop, fusion
+            for callee in self._callees(op):
+                kind = op.opcode.name
+                yield from self.walk(callee, in_loop or kind == "kWhile", op if kind == "kFusion" else fusion)
+
+    def kernels(self, computation: Any) -> int:
+        total = 0
+        for op in self._instructions(computation):
+            if op.opcode.name in _LAUNCHED:
+                total += 1
+            elif counts := [self.kernels(callee) for callee in self._callees(op)]:
+                total += min(counts) if op.opcode.name == "kConditional" else sum(counts) * _trips(op)
+        return total
+
+    def _instructions(self, computation: Any) -> Iterator[Any]:
+        for op in computation.instructions():
+            if op.opcode.name == "kAsyncStart":
+                yield op.async_wrapped_root()
+            elif op.opcode.name not in ("kAsyncUpdate", "kAsyncDone"):
+                yield op
+
+    def _callees(self, op: Any) -> list[Any]:
+        if op.opcode.name not in ("kFusion", "kWhile", "kConditional", "kCall"):
+            return []
+        found = re.findall(r"(?:calls|to_apply|body|condition|_computations?)=(\{[^}]*|%[^\s,]+)", op.to_string())
+        return [self._computations[name] for names in found for name in re.findall(r"%([^\s,]+)", names)]
+
+
+def _trips(op: Any) -> int:
+    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', op.to_string())
+    return int(known[1]) if known else 1
+
+
+def _routine(op: Any, fusion: Any) -> str | None:
+    if op.opcode.name == "kDot":
+        return "matmul"
+    if op.opcode.name == "kConvolution":
+        return "cuDNN fusion" if fusion and "__cudnn$fusion" in fusion.to_string() else LOOP_NEST
+    if op.opcode.name != "kCustomCall":
+        return None
+    target = re.search(r'custom_call_target="__(cudnn|cublas)\$(\w+)', text := op.to_string())
+    if not target or target[1] == "cublas":
+        return target and "matmul"
+    return LONG_WINDOW if target[2].endswith("Forward") and _has_long_window(op, text) else target[2]
+
+
+def _has_long_window(op: Any, text: str) -> bool:
+    """Whether it is a kernel gradient that runs as a forward convolution: few outputs, each of which walks an image."""
+    taps = re.findall(r"window=\{size=([\dx]+)", text)
+    sizes = zip(op.shape.tuple_shapes()[0].dimensions(), re.findall(r"dim_labels=\w+->(\w+)", text)[0], strict=True)
+    outputs = math.prod(size for size, label in sizes if label.isdigit())
+    return bool(taps) and math.prod(map(int, taps[0].split("x"))) > 4 * outputs

@@ -1,0 +1,106 @@
+"""`check(compile_for=...)` and `--compile-for`."""
+
+import door_passes  # noqa: F401
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compilers import compiled, needs
+from conv_checks import execute, whole_numbers
+
+import hlopass
+from benchmarks import loops
+from benchmarks.layer import GPU_LAYERS, Layer
+from hlopass._check import devices
+from hlopass._check.census import LOOP_NEST
+from hlopass._check.execute import Job
+from hlopass._check.reference import without_library
+
+LAYER = Layer(2, (5, 6, 7, 8), (3, 3, 3, 3), (3, 4))
+X = np.arange(1, 9, dtype=np.float32)
+
+
+@needs("h100")
+def test_stock_aborts_and_hlopass_compiles_and_is_right(capsys):
+    comparison = hlopass.check(LAYER.step, *LAYER.arguments(), compile_for="h100")
+    assert comparison and 0 < comparison.rewritten.error < 1e-5 and comparison.rewritten.seconds is None
+    assert "XLA crashed (Aborted)" in comparison.stock.problem and "num_dimensions <= 3" in comparison.stock.problem
+    assert comparison.rewritten.compiled.routines["convBackwardFilter"]
+    assert "Compiled for h100, and not run there" in capsys.readouterr().out
+
+
+@needs("h100")
+def test_a_wrong_rewrite_is_caught_on_cpu():
+    comparison = hlopass.check(jnp.sin, X, compile_for="H100", passes="sine-to-negate")
+    assert not comparison and comparison.stock.ok and comparison.rewritten.compiled
+    assert "on CPU, WRONG" in str(comparison)
+
+
+@needs("h100")
+def test_shapes_are_enough_to_compile():
+    layer = GPU_LAYERS["wavenet_dilated"]
+    comparison = hlopass.check(layer.step, *layer.shapes(), compile_for="h100")
+    assert comparison and comparison.rewritten.error is None and "the values are not checked" in str(comparison)
+    assert "long window" in comparison.stock.compiled.routines.keys() - comparison.rewritten.compiled.routines.keys()
+
+
+@needs("h100")
+def test_collectives_are_counted_in_and_out_of_loops():
+    function, arguments = next(loops.workloads(32)).jitted()
+    comparison = hlopass.check(function, *arguments, compile_for="h100")
+    stock, ours = comparison.stock.compiled, comparison.rewritten.compiled
+    assert comparison and (stock.collectives_in_loops, stock.collectives) == ({"all-reduce": 1}, {})
+    assert (ours.collectives_in_loops, ours.collectives) == ({}, {"all-reduce": 1})
+
+
+@needs("h100")
+def test_the_flag(command, tmp_path):
+    (tmp_path / "step.mlir").write_text(jax.jit(LAYER.step).lower(*LAYER.shapes()).as_text())
+    result = command("hlopass-opt", "step.mlir", "--hlopass-pipeline", "--compile-for=h100")
+    assert result.status == 0 and "hlopass.planned" in result.text
+    assert "stock: XLA crashed" in result.errors and "convBackwardFilter" in result.errors
+    result = command("hlopass-opt", "step.mlir", "--compile-for=h100")
+    assert result.status == 1 and "step.mlir:2:3: error: @main fails the check: XLA crashed" in result.errors
+
+
+@needs("h100")
+def test_the_flag_names_its_platform(opt):
+    result = opt("--compile-for=h100", "--platform=tpu")
+    assert (result.status, result.errors) == (
+        1,
+        "hlopass-opt: error: --compile-for=h100 needs the platform cuda, not tpu\n",
+    )
+
+
+@pytest.mark.parametrize("layer", [LAYER, Layer(2, (9, 8), (1, 3), (4, 4), groups=2, dtype="int32")])
+def test_the_reference_without_the_library_has_the_same_values(layer):
+    arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]), dtype=layer.dtype)
+    stock = jax.jit(layer.forward).lower(*arguments).compiler_ir()
+    plain = without_library(stock, "cuda")
+    assert str(plain) != str(stock)
+    np.testing.assert_array_equal(execute(plain, *arguments), execute(stock, *arguments))
+
+
+@needs("h100")
+def test_the_reference_without_the_library_compiles_where_stock_cannot():
+    integers = Layer(2, (9, 8), (3, 3), (4, 4), dtype="int32")
+    lowered = {
+        3: jax.jit(LAYER.step).lower(*LAYER.shapes()),
+        1: jax.jit(integers.forward).lower(*integers.shapes()[:2]),
+    }
+    jobs = {count: Job.of(without_library(own.compiler_ir(), "cuda"), "cuda") for count, own in lowered.items()}
+    for count, census in compiled("h100", jobs).items():
+        assert census.routines == {LOOP_NEST: count}
+
+
+def test_a_missing_compiler_gives_the_command_that_installs_it(monkeypatch, opt):
+    monkeypatch.setattr(devices.importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ImportError, match=r'pip install "hlopass\[cuda\]"'):
+        hlopass.check(jnp.sin, X, compile_for="h100")
+    result = opt("--compile-for=h100")
+    assert result.status == 1 and result.errors.endswith('is not installed: pip install "hlopass[cuda]"\n')
+
+
+def test_an_unknown_device_gets_the_nearest_name():
+    with pytest.raises(ValueError, match="unknown device 'h10'; did you mean 'h100'"):
+        hlopass.check(jnp.sin, X, compile_for="h10")
