@@ -24,13 +24,14 @@ class Device:
     platform: ClassVar[str]
     _PACKAGES: ClassVar[tuple[str, ...]]
     """Any one of these holds the compiler."""
+    _REQUIREMENT: ClassVar[str]
     _ENVIRONMENT: ClassVar[Mapping[str, str]] = {"JAX_PLATFORMS": "cpu"}
 
     @property
     def why_missing(self) -> str | None:
         if any(map(importlib.util.find_spec, self._PACKAGES)):
             return None
-        return f'XLA\'s compiler for {self.name} is not installed: pip install "hlopass[{self.platform}]"'
+        return f'XLA\'s compiler for {self.name} is not installed: pip install "{self._REQUIREMENT}"'
 
     def compile(self, jobs: Iterable[Job], most_seconds: int = _MOST_SECONDS) -> dict[Job, Census | Failure]:
         return in_child(self._census, jobs, self._ENVIRONMENT, most_seconds)
@@ -50,6 +51,7 @@ class _Gpu(Device):
     """XLA's GpuTargetConfigProto, as text."""
 
     platform = "cuda"
+    _REQUIREMENT = "jax[cuda13]"
     _PACKAGES = "jax_cuda13_plugin", "jax_cuda12_plugin"
 
     def _describe(self, count: int) -> Sequence[Any]:

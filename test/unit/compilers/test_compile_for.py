@@ -95,10 +95,10 @@ def test_the_reference_without_the_library_compiles_where_stock_cannot():
 
 def test_a_missing_compiler_gives_the_command_that_installs_it(monkeypatch, opt):
     monkeypatch.setattr(devices.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match=r'pip install "hlopass\[cuda\]"'):
+    with pytest.raises(ImportError, match=r'pip install "jax\[cuda13\]"'):
         hlopass.check(jnp.sin, X, compile_for="h100")
     result = opt("--compile-for=h100")
-    assert result.status == 1 and result.errors.endswith('is not installed: pip install "hlopass[cuda]"\n')
+    assert result.status == 1 and result.errors.endswith('is not installed: pip install "jax[cuda13]"\n')
 
 
 def test_an_unknown_device_gets_the_nearest_name():
