@@ -23,18 +23,18 @@ def settle_allocator() -> None:
 
 
 def shortest_times(
-    functions: Mapping[str, Callable[[], object]], seconds: float = 0.5, rounds: int = 3
+    functions: Mapping[str, Callable[[], object]], seconds: float = 0.5, rounds: int = 3, slow_seconds: float = 2
 ) -> dict[str, float]:
     """The shortest run of each. They take turns, so that a busy moment hits them all.
 
-    Each has about `seconds`, and two runs at least unless one takes two seconds.
+    Each has about `seconds`, and two runs at least unless one takes `slow_seconds`.
     """
     times: dict[str, list[float]] = {name: [] for name in functions}
     for turn in range(1, rounds + 1):
         for name, function in functions.items():
             own = times[name]
             while len(own) < 40 * turn and (
-                sum(own) < seconds * turn / rounds or (len(own) < min(turn, 2) and sum(own) < 2)
+                sum(own) < seconds * turn / rounds or (len(own) < min(turn, 2) and sum(own) < slow_seconds)
             ):
                 start = time.perf_counter()
                 jax.block_until_ready(function())

@@ -16,13 +16,15 @@ from jax.extend import source_info_util
 from jax.extend.mlir import ir
 
 from hlopass._diagnostics import frames
-from hlopass._jax_private import deferred_lowerings, lowering, trace_state_clean
+from hlopass._jax_private import deferred_lowerings, is_eager, lowering, on_loading_executable, trace_state_clean
 from hlopass._rewrite import rewrite
 from hlopass._settings import Keywords, effective_options
 from hlopass._support import check_jax
 from hlopass.dialect_utils.ir.ops import LEAVE_ALONE, ops_present
-from hlopass.passes.manager.run import PassError
+from hlopass.passes.manager.run import USUAL_RUNS, Destiny, PassError
 from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.native import runtime
+from hlopass.passes.native.kernel import TARGET
 
 # The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
 # It is made here because making one is not safe once other threads use JAX.
@@ -49,6 +51,7 @@ def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
         memory_limit: The temporary bytes allowed to one op on one device.
         strict: Raise if a pass fails. Otherwise hlopass warns and JAX compiles the untouched module.
         dump_to: A directory for the module around each pass, and a reproducer for `hlopass-opt`.
+        kernels: Generate machine code for ops that run on this process's CPU.
     """
     check_jax()
     refuse_under_trace("enable")
@@ -137,16 +140,20 @@ def _install() -> None:
         return result
 
     lowering.lower_jaxpr_to_module = lower_and_rewrite
+    # An executable from another process may call kernels before this one has lowered any.
+    on_loading_executable(lambda data: TARGET.encode() in data and runtime.start())
 
 
 def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
     result, device_count = lower(), lower.keywords.get("num_partitions", 1)
     try:
-        if result.shape_poly_state.uses_dim_vars and not lower.keywords["lowering_parameters"].for_export:
+        is_export = lower.keywords["lowering_parameters"].for_export
+        destiny = Destiny(not is_export, 1 if is_eager(lower.args[1]) else USUAL_RUNS)
+        if result.shape_poly_state.uses_dim_vars and not is_export:
             result = result._replace(module=_with_static_shapes(result.module, pipeline.for_jax(device_count).needs))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.
         with state(None):
-            rewrite(pipeline, result.module, lower.keywords["platforms"], device_count)
+            rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, destiny)
     except Exception as error:
         place = next(frames(error.location), None) if isinstance(error, PassError) else None
         if pipeline.options.strict:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from typing import Any
 
 from jax._src import distributed, xla_bridge
 from jax._src.core import trace_state_clean
 from jax._src.interpreters import mlir as lowering
 from jax._src.sharding_impls import GSPMDSharding
+from jax.experimental import serialize_executable
 from jaxlib._jax import DeviceList
 from jaxlib.mlir._mlir_libs._mlir import rewrite
 from jaxlib.xla_client import HloSharding
@@ -20,11 +23,15 @@ __all__ = [
     "canonical_platform",
     "deferred_lowerings",
     "distributed_client",
+    "is_eager",
     "lowering",
+    "on_loading_executable",
     "rewrite",
     "to_hlo_sharding",
     "trace_state_clean",
 ]
+
+_JAX = os.path.dirname(xla_bridge.__file__)
 
 
 def canonical_platform(name: str) -> str:
@@ -40,6 +47,28 @@ def deferred_lowerings(result: Any) -> list[Any]:
 def distributed_client() -> Any:
     """The key-value store that the hosts of a job share, or None outside `jax.distributed`."""
     return distributed.global_state.client
+
+
+def is_eager(jaxpr: Any) -> bool:
+    """Whether it is a function of JAX's own that was called outside `jit`, which JAX compiles for each new shape."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    file = jaxpr.debug_info.func_filename or ""
+    # The functions of `jax.numpy` have a `jit` of their own. Under the user's, that is all that is left of them.
+    is_numpy = file.startswith(os.path.join(_JAX, "numpy")) and any(eqn.primitive.name != "jit" for eqn in jaxpr.eqns)
+    return is_numpy or file == os.path.join(_JAX, "dispatch.py")
+
+
+def on_loading_executable(action: Callable[[bytes], object]) -> None:
+    """Calls `action` with the bytes of each executable that `deserialize_and_load` is about to load."""
+    unpickler = serialize_executable._JaxPjrtUnpickler
+    load = unpickler.persistent_load
+
+    def act_and_load(self: Any, item: Any) -> Any:
+        if item[0] == "exec":
+            action(item[1])
+        return load(self, item)
+
+    unpickler.persistent_load = act_and_load  # type: ignore[method-assign,assignment]
 
 
 def to_hlo_sharding(sharding: Any, rank: int) -> Any:

@@ -11,11 +11,13 @@ from jax.interpreters.mlir import merge_mlir_modules
 from hlopass._dump import dump_observers
 from hlopass._jax_private import canonical_platform
 from hlopass.dialect_utils.ir.modules import copy_module, fill_module
-from hlopass.passes.manager.run import Remark, Run
+from hlopass.passes.manager.run import Destiny, Remark, Run
 from hlopass.passes.manager.runner import Pipeline
 
 
-def rewrite(pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], device_count: int) -> list[Remark]:
+def rewrite(
+    pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], device_count: int, destiny: Destiny
+) -> list[Remark]:
     """Rewrites `module` in place. For several platforms, its `main` takes the platform's index first."""
     pipeline = pipeline.for_jax(device_count)
     if not pipeline.has_work(module):
@@ -23,7 +25,7 @@ def rewrite(pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], dev
     variants = [module] if len(platforms) == 1 else [copy_module(module) for _ in platforms]
     remarks = []
     for platform, variant in zip(map(canonical_platform, platforms), variants, strict=True):
-        run = Run(platform, pipeline.options)
+        run = Run(platform, pipeline.options, _destiny=destiny)
         pipeline.run(variant, run, dump_observers(pipeline, platform))
         remarks += run.remarks
     if len(platforms) > 1:

@@ -21,6 +21,7 @@ TEXT_TYPES: dict[str, Any] = {
     "memory_limit": str | None,
     "strict": bool,
     "dump_to": str | None,
+    "kernels": bool,
 }
 
 
@@ -32,6 +33,7 @@ class Keywords(TypedDict, total=False):
     memory_limit: int | str | None
     strict: bool
     dump_to: str | os.PathLike[str] | None
+    kernels: bool
 
 
 def effective_options(keywords: Mapping[str, Any]) -> Options:

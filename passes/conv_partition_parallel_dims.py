@@ -20,7 +20,7 @@ from hlopass.passes.conv.partition.call_sites import unshare
 from hlopass.passes.conv.partition.plan import Plan, choose_plan
 from hlopass.passes.conv.rewrite.read import convolution_shardings
 from hlopass.passes.conv.search.choice import would_rewrite
-from hlopass.passes.conv.targets import target_for
+from hlopass.passes.conv.targets import target_of
 from hlopass.passes.conv.targets.target import LIBRARY_RANK
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
@@ -122,7 +122,7 @@ def _is_unsafe_with_xla(plan: Plan) -> bool:
 
 def _is_too_small_for_groups(plan: Plan, op: stablehlo.ConvolutionOp, run: Run) -> bool:
     kept, number = replace(plan, keeps_parallel=True).local[0], NumberType.of(op.lhs.type.element_type)
-    return plan.local[0].groups > kept.groups and target_for(run.platform).is_faster_than_groups(kept, number)
+    return plan.local[0].groups > kept.groups and target_of(run).is_faster_than_groups(kept, number)
 
 
 def _on_one_mesh(shardings: list[MeshSharding], manual: frozenset[str]) -> list[MeshSharding]:

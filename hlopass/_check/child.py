@@ -16,6 +16,8 @@ import jax
 
 from hlopass._check.execute import Job
 from hlopass._diagnostics import briefly, describe_crash
+from hlopass.passes.native import runtime
+from hlopass.passes.native.kernel import TARGET
 
 _COMMAND = "import sys; sys.path[:] = sys.argv[2:]; from hlopass._check.child import serve; serve(sys.argv[1])"
 _STARTING = "hlopass: compiling"
@@ -61,6 +63,8 @@ def serve(folder: str) -> None:
     jax.config.update("jax_num_cpu_devices", max(job.device_count for job in jobs))
     if all(job.platform == "cpu" for job in jobs):
         jax.config.update("jax_platforms", "cpu")
+    if any(TARGET.encode() in job.bytecode for job in jobs):
+        runtime.start()
     for number, job in enumerate(jobs):
         print(_STARTING, file=sys.stderr, flush=True)
         signal.alarm(most_seconds)

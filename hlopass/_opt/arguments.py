@@ -23,7 +23,9 @@ from hlopass.passes.manager.registry import DEFAULT, PASSES, load_installed_plug
 from hlopass.passes.manager.syntax import Entry, format_value, parse_options, parse_value, split_pipeline, suggestion
 
 _PIPELINE_FLAG = "hlopass-pipeline"
-_PIPELINE_OPTIONS = {"platform": str} | {name: TEXT_TYPES[name] for name in TEXT_TYPES if name != "passes"}
+_PIPELINE_OPTIONS = {"platform": str} | {
+    name: TEXT_TYPES[name] for name in TEXT_TYPES if name not in ("passes", "kernels")
+}
 
 # Flags that are on or off.
 _SWITCHES = {

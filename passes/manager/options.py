@@ -25,6 +25,7 @@ class Options:
     memory_limit: int | None = None
     strict: bool = False
     dump_to: str | None = None
+    kernels: bool = True
 
     def memory_budget(self, own_bytes: int) -> int:
         """The temporary bytes allowed, on one device, to an op whose operands and results take `own_bytes`."""

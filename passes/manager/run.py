@@ -10,6 +10,9 @@ from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.propagation import Rule
 from hlopass.passes.manager.options import Options
 
+# Of a function that the user compiles with `jit`.
+USUAL_RUNS = 250
+
 
 class PassError(Exception):
     """The module is wrong at `op`, in a way that its author must mend."""
@@ -30,6 +33,16 @@ class Remark:
     operand_types: tuple[ir.Type, ...] = ()
 
 
+@dataclass(frozen=True)
+class Destiny:
+    """What will become of a module."""
+
+    is_native: bool = False
+    """Whether this process will compile it, so that it may call generated kernels. Otherwise it stays portable."""
+    runs: int = USUAL_RUNS
+    """How often it is expected to run. The time to compile is spread over these runs."""
+
+
 @dataclass
 class Run:
     """One run of a pipeline: the platform (`cpu`, `cuda`, `rocm` or `tpu`), the options, and the remarks so far."""
@@ -38,6 +51,7 @@ class Run:
     options: Options = field(default_factory=Options)
     remarks: list[Remark] = field(default_factory=list)
     _pass_name: str = ""
+    _destiny: Destiny = field(default_factory=Destiny)
     _shardings: dict[Rule | None, ModuleShardings] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:

@@ -14,6 +14,7 @@ LAYERS = [
     *(f"hlopass.dialect_utils.{name}" for name in ("ir", "tensor", "conv", "loops", "sharding")),
     "hlopass.dialect_utils",
     "hlopass.passes.manager",
+    "hlopass.passes.native",
     *(f"hlopass.passes.conv.{name}" for name in ("problem", "forms", "targets", "rewrite", "search", "partition")),
     "hlopass.passes",
 ]

@@ -19,6 +19,7 @@ from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.ir.numbers import F32, I32, NumberType
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.passes.conv.problem.sparsity import Sparsity
+from hlopass.passes.manager.run import USUAL_RUNS
 
 Order = tuple[str, ...]
 # An op's `precision_config`: DEFAULT, HIGH or HIGHEST for each operand.
@@ -122,6 +123,8 @@ class Task:
     """Whether the platform's compiler sees that the kernel is reversed, and so takes the op for an input gradient."""
     fused: bool = False
     """Whether it gives its library the op together with a conversion of the result."""
+    runs: int = USUAL_RUNS
+    """How often the op is expected to run, the trips of its loops included."""
 
     @cached_property
     def sum_type(self) -> NumberType:

@@ -58,7 +58,15 @@ class Conv(NamedTuple):
         return math.prod(self.conv.result_shape)
 
 
-Work = Sweep | Dot | Conv
+class Generated(NamedTuple):
+    """A kernel that is generated for the op, which brings its own estimates."""
+
+    seconds: float
+    compile_seconds: float
+    kept: int
+
+
+Work = Sweep | Dot | Conv | Generated
 Counts = Iterator[tuple[str, float]]
 
 

@@ -16,13 +16,14 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.ir.ops import find_ops
+from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.conv.problem.factors import parallel_rule
 from hlopass.passes.conv.problem.sparsity import sparsity_of
 from hlopass.passes.conv.problem.task import Problem, Task, op_axes
 from hlopass.passes.conv.rewrite.neighbours import absorb_pad, absorb_slice
 from hlopass.passes.conv.rewrite.site import Site
-from hlopass.passes.conv.targets import target_for
+from hlopass.passes.conv.targets import target_of
 from hlopass.passes.manager.run import Run, shared_shardings
 
 
@@ -50,8 +51,8 @@ def sites(
     """
     ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if wanted(op)]
     shardings, calls = convolution_shardings(module, run), CallGraph(module)
-    constants, target = Constants(calls), target_for(run.platform)
-    finish = target.finisher(module)
+    constants, target = Constants(calls), target_of(run)
+    finish, trips = target.finisher(module), Trips(calls)
     # Shardings are known only for the module as it came.
     cuts = [_shard_counts(op, shardings) for op in ops]
     for op, counts in zip(ops, cuts, strict=True):
@@ -74,6 +75,7 @@ def sites(
             in_loop=calls.is_in_loop_or_branch(op),
             as_written=Problem.of(*read_convolution(op)) if before or after else None,
             sharded=sharded,
+            runs=run._destiny.runs * trips.of(op),
             sparsity=sparsity_of(kernel := constants.of(op.rhs), conv, layout),
         )
         yield Site(target.with_neighbours(task, op, calls), target, [op, *after], before, kernel, finish)

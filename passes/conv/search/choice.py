@@ -22,12 +22,15 @@ from hlopass.passes.conv.rewrite.read import task_for
 from hlopass.passes.conv.rewrite.site import Site
 from hlopass.passes.conv.search.planner import plans
 from hlopass.passes.conv.search.tuning.timed import tune
-from hlopass.passes.conv.targets import target_for
+from hlopass.passes.conv.targets import target_of
 from hlopass.passes.conv.targets.target import Target
-from hlopass.passes.manager.run import Run
+from hlopass.passes.manager.run import USUAL_RUNS, Run
 
-# A smaller saving is lost in the cost of starting a form's extra kernels.
-_LEAST_SECONDS = 2e-5
+# A smaller saving, in all runs together, is not worth the time that planning takes.
+_LEAST_SECONDS = 5e-3
+# For an op that runs seldom. A form takes about 0.1 s to plan and compile, and stock may be three times as fast as
+# expected.
+_SELDOM_MARGIN, _LEAST_SELDOM_SECONDS = 3, 0.3
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def is_unplanned(op: stablehlo.ConvolutionOp) -> bool:
 
 def would_rewrite(conv: Convolution, layout: Layout, op: ir.OpView, run: Run, graph: CallGraph) -> bool:
     """Whether the cost model would rewrite `conv`, with the types and the neighbours of `op`, if it were local."""
-    target = target_for(run.platform)
+    target = target_of(run)
     return by_model(target.with_neighbours(task_for(conv, layout, op, run), op, graph), target).form is not None
 
 
@@ -91,14 +94,17 @@ def by_model(task: Task, target: Target) -> Choice:
     if required and not (ranked and ranked[0].temporary_bytes <= task.memory_limit):
         ranked = plans(task, target, trusted=False)
     if not ranked:
-        return Choice(None, "no form takes a route that was measured to be faster")
+        return Choice(None, "no form is known to be faster")
     best, stock = ranked[0], target.stock_seconds(task)
     gain = stock / max(best.seconds, 1e-9)
     message = f"{best.form}{_hint(task, target, min(stock, best.seconds))}"
     if best.temporary_bytes > task.memory_limit:
         excess = f"no form is within the memory limit: the leanest may take {best.temporary_bytes} bytes"
         return Choice(best.form, f"{message} ({excess})") if required else Choice(None, excess)
-    if not required and (gain < target.least_gain or stock - best.seconds < _LEAST_SECONDS):
+    saving = (stock - best.seconds) * task.runs
+    if task.runs < USUAL_RUNS and saving < _SELDOM_MARGIN * best.compile_seconds and not required:
+        return Choice(None, "it runs too seldom to pay for compiling a form")
+    if not required and (not target.is_clear_gain(best.form, gain) or saving < _LEAST_SECONDS):
         return Choice(None, f"no form is expected to be clearly faster{_hint(task, target, stock)}")
     return Choice(best.form, message, gain if math.isfinite(gain) else None)
 
@@ -110,7 +116,8 @@ def _why_not_worth_planning(task: Task, target: Target) -> str | None:
         return "it reads no input"
     if reason := target.why_left_alone(task):
         return reason
-    return "it is too small to gain" if target.stock_seconds(task) < _LEAST_SECONDS else None
+    least = _LEAST_SECONDS if task.runs >= USUAL_RUNS else _LEAST_SELDOM_SECONDS
+    return "it is too small to gain" if target.stock_seconds(task) * task.runs < least else None
 
 
 def _hint(task: Task, target: Target, expected: float) -> str:

@@ -13,8 +13,8 @@ from hlopass.passes.conv.targets.target import Target
 
 # How many forms are cut into chunks and priced again.
 _FINALISTS = 6
-# The time to compile is spread over this many runs, and that of a guard's fallback, which seldom runs, over one.
-_RUNS, _FALLBACK_RUNS = 250, 1
+# A guard's fallback seldom runs, so the time to compile it counts in full.
+_FALLBACK_RUNS = 1
 # Among fallbacks with less temporary memory than this, the cheapest is taken.
 _LEAN_BYTES = 8 << 20
 
@@ -27,7 +27,7 @@ class Plan:
     crowding: float
     temporary_bytes: int
 
-    def cost(self, runs: int = _RUNS) -> float:
+    def cost(self, runs: int) -> float:
         return self.seconds + self.crowding + self.compile_seconds / runs
 
     def guarded_by(self, fallback: Plan) -> Plan:
@@ -45,11 +45,15 @@ def plans(task: Task, target: Target, trusted: bool = True) -> tuple[Plan, ...]:
 
     If `trusted`, they are only those that the target trusts, which may be none.
     """
+
+    def cost(plan: Plan) -> float:
+        return plan.cost(task.runs)
+
     forms = [form for form in target.forms(task) if target.admits(task, form)]
     rough = [price(task, target, form, with_memory=False) for form in forms]
     exact = [plan for plan in rough if not needs_guard(plan.form, task)]
     wanted = [plan for plan in rough if not trusted or target.trusts(task, plan.form)]
-    found = _finalists(task, target, wanted, _FINALISTS, Plan.cost)
+    found = _finalists(task, target, wanted, _FINALISTS, cost)
     if any(needs_guard(plan.form, task) for plan in found):
         spare = [price(task, target, form, with_memory=False) for form in target.fallbacks(task)]
         # The fallback's buffers are allocated on every run, so it must be lean.
@@ -57,8 +61,8 @@ def plans(task: Task, target: Target, trusted: bool = True) -> tuple[Plan, ...]:
         fallbacks = _finalists(lean, target, exact + spare, 1, lambda plan: plan.cost(_FALLBACK_RUNS))
         fallback = min(fallbacks, key=lambda plan: max(plan.temporary_bytes, _LEAN_BYTES))
         found = [plan.guarded_by(fallback) if needs_guard(plan.form, task) else plan for plan in found]
-        found += _finalists(task, target, [plan for plan in wanted if not needs_guard(plan.form, task)], 2, Plan.cost)
-    return tuple(_ranked(task, found, Plan.cost))
+        found += _finalists(task, target, [plan for plan in wanted if not needs_guard(plan.form, task)], 2, cost)
+    return tuple(_ranked(task, found, cost))
 
 
 def price(task: Task, target: Target, form: Form, with_memory: bool = True) -> Plan:

@@ -4,6 +4,7 @@ from hlopass.passes.conv.targets.cpu.target import Cpu
 from hlopass.passes.conv.targets.gpu.target import Cuda, Gpu
 from hlopass.passes.conv.targets.target import Target
 from hlopass.passes.conv.targets.unpriced import Unpriced
+from hlopass.passes.manager.run import Run
 
 _TARGETS = {
     target.platform: target for target in (Cpu(), Cuda(), Gpu("rocm"), Gpu("oneapi"), Unpriced("tpu", "bfloat16"))
@@ -13,3 +14,8 @@ _TARGETS = {
 def target_for(platform: str) -> Target:
     """The target for one of JAX's names of a platform."""
     return _TARGETS.get(platform) or Unpriced(platform)
+
+
+def target_of(run: Run) -> Target:
+    target = target_for(run.platform)
+    return target.native() if run._destiny.is_native and run.options.kernels else target

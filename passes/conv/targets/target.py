@@ -46,8 +46,13 @@ class Target(ABC):
     """The least expected gain that is acted on, which covers the cost model's errors. See docs/benchmarks.md."""
     most_timed: ClassVar[int] = 3
     """How many forms tuning times. XLA:GPU times its library's algorithms for each one, which can take 20 s."""
+    is_native: ClassVar[bool] = False
     fallback_share: ClassVar[int] = 1
     """A guard's fallback is cut up to fit into the memory limit divided by this, if it has no `step_bytes`."""
+
+    def native(self) -> Target:
+        """This target, with the kernels that only a module which this process compiles may call."""
+        return self
 
     def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
         """`task`, with what the platform's compiler reads from the ops around `op`."""
@@ -80,6 +85,9 @@ class Target(ABC):
     def wants_batch_groups(self, conv: Convolution) -> bool:
         """Whether a new op for `conv` should keep its groups in the batch, and not in the features."""
         return False
+
+    def is_clear_gain(self, form: Form, gain: float) -> bool:
+        return gain >= self.least_gain
 
     def is_slow_with_trivial_dimensions(self, conv: Convolution) -> bool:
         """Whether XLA is known to gain if the dimensions that do no work are removed."""

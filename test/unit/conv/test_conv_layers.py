@@ -39,22 +39,28 @@ def arguments(layer):
     return whole_numbers(*(like.shape for like in layer.shapes()))
 
 
+with_and_without_kernels = pytest.mark.parametrize("kernels", [False, True], ids=["portable", "native"])
+
+
+@with_and_without_kernels
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_step_equals_stock(name):
-    assert_same(LAYERS[name].step, *arguments(LAYERS[name]))
+def test_a_step_equals_stock(name, kernels):
+    assert_same(LAYERS[name].step, *arguments(LAYERS[name]), kernels=kernels)
 
 
 @pytest.mark.parametrize(
     "axes", [(0, 0, 0), (None, 0, 0), (0, None, 0)], ids=["own kernels", "ensemble", "per example"]
 )
-def test_what_vmap_makes(axes):
+@with_and_without_kernels
+def test_what_vmap_makes(axes, kernels):
     layer = Layer(2, (20, 18), (3, 3), (3, 2))
     shapes = [(6,) * (axis is not None) + like.shape for axis, like in zip(axes, layer.shapes(), strict=True)]
-    assert_same(jax.vmap(layer.step, axes), *whole_numbers(*shapes))
+    assert_same(jax.vmap(layer.step, axes), *whole_numbers(*shapes), kernels=kernels)
 
 
 @pytest.mark.parametrize("loop", ["scan", "while"])
-def test_a_channels_first_layer_in_a_loop(loop):
+@with_and_without_kernels
+def test_a_channels_first_layer_in_a_loop(loop, kernels):
     layer = Layer(2, (16, 14), (3, 3), (16, 16), channels_first=True)
     x, kernel, _ = arguments(layer)
 
@@ -67,7 +73,7 @@ def test_a_channels_first_layer_in_a_loop(loop):
         return lax.while_loop(lambda state: state[0] < 3, lambda state: (state[0] + 1, advance(state[1])), (0, x))
 
     assert not rewrites(layer.forward, x, kernel)
-    assert_same(fn, x)
+    assert_same(fn, x, kernels=kernels)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "bfloat16", "int8"])
@@ -79,7 +85,8 @@ def test_a_dense_2d_layer_is_left_alone(dtype):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
-def test_an_interior_pad_and_its_gradient_are_planned_with_the_convolution(mapped):
+@with_and_without_kernels
+def test_an_interior_pad_and_its_gradient_are_planned_with_the_convolution(mapped, kernels):
     def upsample(x, kernel):
         x = lax.pad(x, 0.0, [(0, 0, 0), (2, 1, 2), (1, 2, 3)])
         return lax.conv(x[None], kernel, (1, 1), "SAME")[0]
@@ -91,7 +98,7 @@ def test_an_interior_pad_and_its_gradient_are_planned_with_the_convolution(mappe
 
     x, kernel = whole_numbers((2, 24, 12, 10), (16, 24, 4, 5))
     assert len(rewrites(step, x, kernel)) == 3
-    assert_same(step, x, kernel)
+    assert_same(step, x, kernel, kernels=kernels)
 
 
 def test_a_pad_of_another_value_is_not_taken_for_holes():
@@ -146,7 +153,7 @@ def test_a_one_hot_kernel_in_any_order_is_only_slices():
 def test_an_fft_needs_fast_math_and_explain_points_to_it():
     x, kernel = whole_numbers((20_000,), (8000,))
     assert "stablehlo.fft" not in lower(jnp.convolve, x, kernel).as_text()
-    assert "fast_math=True" in str(hlopass.explain(jnp.convolve, x, kernel))
+    assert "fast_math=True" in str(hlopass.explain(jnp.convolve, x, kernel, kernels=False))
     assert "stablehlo.fft" in lower(jnp.convolve, x, kernel, fast_math=True).as_text()
     np.testing.assert_allclose(rewritten(jnp.convolve, x, kernel, fast_math=True), np.convolve(x, kernel), atol=1e-2)
 

@@ -1,5 +1,6 @@
 """Each promise of docs/numerics.md."""
 
+import itertools
 import subprocess
 import sys
 
@@ -35,13 +36,16 @@ def exact_step(layer, x, kernel, dy):
         return reference.convolve(conv, layout, x, kernel), *reference.gradients(conv, layout, x, kernel, dy)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("name", "platform", "kernels"),
+    [*itertools.product(["depthwise", "filter", "4-D"], ["cpu"], [False, True]), ("4-D", "cuda", False)],
+)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("name", ["depthwise", "filter", "4-D"])
-def test_the_error_is_within_four_times_stocks(name, dtype, platform):
-    layer = LAYERS[name] if platform == "cpu" else Layer(1, (6, 7, 5, 8), (3,) * 4, (len(name), 4))
+def test_the_error_is_within_four_times_stocks(name, dtype, platform, kernels):
+    layer = LAYERS[name]
     args = [a.astype(dtype) for a in layer.arguments()]
-    results = rewritten(layer.step, *args, platform=platform), jax.jit(layer.step)(*args), exact_step(layer, *args)
+    ours = rewritten(layer.step, *args, platform=platform, kernels=kernels)
+    results = ours, jax.jit(layer.step)(*args), exact_step(layer, *args)
     for ours, stock, exact in zip(*results, strict=True):
         ours_error, stock_error = (np.linalg.norm(np.asarray(y, np.float64) - exact) for y in (ours, stock))
         assert ours_error <= 4 * stock_error
@@ -72,10 +76,13 @@ def test_precision_and_location_are_kept(platform):
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_nan_reaches_only_the_outputs_that_read_it(name, poison):
+@pytest.mark.parametrize("kernels", [False, True])
+def test_a_nan_reaches_only_the_outputs_that_read_it(name, poison, kernels):
     layer = LAYERS[name]
     x, kernel, dy = whole_numbers(*(like.shape for like in layer.shapes()))
-    step = lower(layer.step, x, kernel, dy).compile()
+    lowered = lower(layer.step, x, kernel, dy, kernels=kernels)
+    assert "hlopass.kernel" in lowered.as_text() if kernels else rewrites(layer.step, x, kernel, dy)
+    step = lowered.compile()
     # At a corner, some taps of the kernel's gradient do not read it.
     bad_x, bad_dy = x.copy(), dy.copy()
     bad_x.flat[0] = bad_dy.flat[-1] = poison
@@ -114,7 +121,9 @@ def test_temporary_memory_stays_under_the_limit(layer, limit):
     for op in range(3):
         fn = lambda *args, op=op: layer.step(*args)[op]  # noqa: E731
         if not (messages := rewrites(fn, *layer.shapes(), memory_limit=limit)):
-            assert limit and "memory limit" in str(hlopass.explain(fn, *layer.shapes(), memory_limit=limit))
+            assert limit and "memory limit" in str(
+                hlopass.explain(fn, *layer.shapes(), memory_limit=limit, kernels=False)
+            )
             continue
         used = lower(fn, *layer.shapes(), memory_limit=limit).compile().memory_analysis().temp_size_in_bytes
         assert used <= (limit or max(8 * own, 64 << 20)) or "memory limit" in messages[0]
@@ -134,7 +143,7 @@ import hashlib, jax, hlopass
 from benchmarks.layer import LAYERS
 with hlopass.enable(strict=True):
     texts = [jax.jit(layer.step).lower(*layer.shapes()).as_text() for layer in list(LAYERS.values())[3::2]]
-print(hashlib.sha256("".join(texts).encode()).hexdigest(), sum("dot_general" in text for text in texts))
+print(hashlib.sha256("".join(texts).encode()).hexdigest(), sum("hlopass.kernel" in text for text in texts))
 """
     outputs = set()
     for seed in "12":

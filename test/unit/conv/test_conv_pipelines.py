@@ -11,6 +11,7 @@ from conv_checks import as_function, convolutions, execute, highest_rank, lower,
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout, read_convolution
 from hlopass.passes.conv.search import choice
+from hlopass.passes.conv.targets.cpu.target import NativeCpu
 from hlopass.passes.conv.targets.gpu.target import Cuda
 from hlopass.passes.conv.targets.target import Target
 
@@ -22,6 +23,7 @@ def every_op_is_rewritten(monkeypatch):
     """Convolutions that are small enough for NumPy are too small to gain."""
     monkeypatch.setattr(choice, "_why_not_worth_planning", lambda task, target: None)
     monkeypatch.setattr(Target, "least_gain", 0)
+    monkeypatch.setattr(NativeCpu, "is_clear_gain", Target.is_clear_gain)
     monkeypatch.setattr(Cuda, "why_kept", Target.why_kept)
     monkeypatch.setattr(Cuda, "trusts", Target.trusts)
     monkeypatch.setattr(choice, "_LEAST_SECONDS", -np.inf)
@@ -48,9 +50,9 @@ def test_pipeline_equals_the_reference(platform, rank, every_op_is_rewritten):
         assert (str(again), messages) == (str(module), [])
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize(("platform", "kernels"), [("cpu", False), ("cpu", True), ("cuda", False)])
 @pytest.mark.parametrize("rank", RANKS)
-def test_gradients_equal_the_reference(platform, rank, every_op_is_rewritten):
+def test_gradients_equal_the_reference(platform, kernels, rank, every_op_is_rewritten):
     rng = np.random.default_rng([rank, len(platform), 1])
     for _ in range(4):
         conv, layout = reference.draw(rng, rank, plain=True)
@@ -61,7 +63,7 @@ def test_gradients_equal_the_reference(platform, rank, every_op_is_rewritten):
             y, gradients = jax.vjp(as_function(conv, layout), x, kernel)
             return y, *gradients(dy)
 
-        lowered = lower(step, x, kernel, dy, platform=platform)
+        lowered = lower(step, x, kernel, dy, platform=platform, kernels=kernels)
         assert all("hlopass.planned" in op.attributes for op in convolutions(lowered.compiler_ir()))
         assert highest_rank(lowered.compiler_ir()) <= 3
         expected = reference.convolve(conv, layout, x, kernel), *reference.gradients(conv, layout, x, kernel, dy)

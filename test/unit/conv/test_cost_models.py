@@ -20,7 +20,7 @@ from hlopass.passes.conv.targets.gpu import cost
 CUDA = target_for("cuda")
 
 
-@pytest.mark.parametrize("path", sorted(records.FOLDER.glob("*.jsonl")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(records.FOLDER.glob("?pu*.jsonl")), ids=lambda path: path.name)
 def test_records_are_written_as_they_were_read(path):
     text = io.StringIO()
     for contest in records.read([path]):

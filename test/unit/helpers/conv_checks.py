@@ -92,8 +92,8 @@ def as_function(conv, layout):
     )
 
 
-def lower(fn, *args, platform="cpu", **options):
-    with hlopass.enable(strict=True, **options):
+def lower(fn, *args, platform="cpu", kernels=False, **options):
+    with hlopass.enable(strict=True, kernels=kernels, **options):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,))
 
 

@@ -250,10 +250,12 @@ def test_a_diverged_member_of_an_ensemble_poisons_no_other(partitioner):
         assert np.flatnonzero(~np.isfinite(gradient).reshape(16, -1).all(axis=1)).tolist() == [5, 10]
 
 
-def test_a_dense_data_parallel_layer_stays_as_it_is(partitioner):
+def test_a_dense_data_parallel_layer_stays_as_it_is_without_kernels(partitioner):
     step = jax.jit(layer, in_shardings=on(line(), P("d"), P()))
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(64, 16, 16, 64), (3, 3, 64, 64)]]
-    assert lower(step, *shapes).as_text() == step.lower(*shapes).as_text()
+    with hlopass.enable(strict=True, kernels=False):
+        text = step.lower(*shapes).as_text()
+    assert text == step.lower(*shapes).as_text()
 
 
 @pytest.mark.parametrize("kernel_spec", [P(), P(None, None, None, "d")], ids=["data parallel", "sharded weights"])

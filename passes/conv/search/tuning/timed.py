@@ -44,7 +44,7 @@ def tune(site: Site, forms: Sequence[Form | None]) -> Timed | None:
     """
     precision = site.op.precision_config and str(site.op.precision_config)
     by_name = {_ORIGINAL if form is None else str(form): form for form in forms}
-    op_key = _key(site.task, precision)
+    op_key = _key(site.task, precision, site.target.is_native)
     entry = _entry(site, by_name, op_key)
     # A host that could not time the op must still build what the others do.
     name = _agreed(f"{site.target.platform}/{op_key}", entry["form"] if entry else _UNTIMED)
@@ -86,7 +86,7 @@ def _entry(site: Site, forms: dict[str, Form | None], op_key: str) -> store.Entr
     return store.put(key, {"form": winner, "seconds": times}, replacing=entry)
 
 
-def _key(task: Task, precision: str | None) -> str:
+def _key(task: Task, precision: str | None, is_native: bool) -> str:
     problem = task.problem
     op: dict[str, object] = {
         "windows": [astuple(window) for window in problem.conv.windows],
@@ -98,8 +98,8 @@ def _key(task: Task, precision: str | None) -> str:
         "as written": task.as_written and [astuple(window) for window in task.as_written.conv.windows],
         "constant": task.sparsity and astuple(task.sparsity),
     }
-    # Only where it holds, so that the keys of all other ops stay as files have them.
-    op |= {"reversed kernel": True} if task.reversed_kernel else {}
+    # Only where they hold, so that the keys of all other ops stay as files have them.
+    op |= {name: True for name, holds in (("reversed kernel", task.reversed_kernel), ("kernels", is_native)) if holds}
     return hashlib.sha256(repr(op).encode()).hexdigest()[:32]
 
 

@@ -12,7 +12,7 @@ from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.tensor.sizes import rounded
 from hlopass.passes.conv.forms.form import Stage
 from hlopass.passes.conv.problem.task import Problem, Task
-from hlopass.passes.conv.problem.work import Conv, Counts, Dot, Sweep, Work, rearrangement
+from hlopass.passes.conv.problem.work import Conv, Counts, Dot, Generated, Sweep, Work, rearrangement
 from hlopass.passes.conv.targets.weights import Weights
 
 WEIGHTS = Weights(__package__)
@@ -24,11 +24,25 @@ _LOOP_NEST = "loop nest"
 _ANY_INTEGER = NumberType("integer", "integer", 32)
 
 
+def seconds(stages: Sequence[Stage], number: NumberType, with_memory: bool = True) -> float:
+    generated = sum(
+        stage.times * item.seconds for stage in stages for item in stage.work if isinstance(item, Generated)
+    )
+    return generated + WEIGHTS.seconds(counts(stages, number, with_memory))
+
+
+def compile_seconds(stages: Sequence[Stage]) -> float:
+    generated = sum(item.compile_seconds for stage in stages for item in stage.work if isinstance(item, Generated))
+    return generated + WEIGHTS.seconds(compile_counts(stages))
+
+
 def counts(stages: Sequence[Stage], number: NumberType, with_memory: bool = True) -> Counts:
     """What the stages consist of. `number` is the type that they compute in."""
     width = max(number.bytes, 4) / 4
     for stage in stages:
         for item in stage.work:
+            if isinstance(item, Generated):
+                continue
             if isinstance(item, Sweep):
                 own, scale = _sweep(item), width
             else:
@@ -78,7 +92,7 @@ def _stock_number(task: Task) -> NumberType:
 def compile_counts(stages: Sequence[Stage]) -> Counts:
     """What the time to compile the stages consists of."""
     for stage in stages:
-        for item in stage.work:
+        for item in (item for item in stage.work if not isinstance(item, Generated)):
             kind, terms = (item.kind, item.terms) if isinstance(item, Sweep) else ("product", 1)
             yield f"compile {kind}", 1
             yield f"compile {kind}: more terms", terms - 1

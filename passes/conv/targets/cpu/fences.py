@@ -22,7 +22,14 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 
 # A smaller tensor is not worth a kernel of its own.
 _LEAST_ELEMENTS = 1 << 13
-_NEVER_FUSED = func.CallOp, stablehlo.DotGeneralOp, stablehlo.ConvolutionOp, stablehlo.WhileOp, stablehlo.IfOp
+_NEVER_FUSED = (
+    func.CallOp,
+    stablehlo.DotGeneralOp,
+    stablehlo.ConvolutionOp,
+    stablehlo.WhileOp,
+    stablehlo.IfOp,
+    stablehlo.CustomCallOp,
+)
 
 
 class Fences:

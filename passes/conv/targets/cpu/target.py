@@ -17,7 +17,10 @@ from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Task
 from hlopass.passes.conv.targets.cpu import cost
 from hlopass.passes.conv.targets.cpu.fences import Fences
+from hlopass.passes.conv.targets.cpu.kernels.ending import GeneratedKernel, kernel_endings
 from hlopass.passes.conv.targets.target import LIBRARY_RANK, Finish, Price, Target
+from hlopass.passes.native import runtime
+from hlopass.passes.native.machine import host
 
 # How many features a band or a merge of groups aims at: one, two and four vectors of AVX2.
 _FEATURES = 8, 16, 32
@@ -29,6 +32,8 @@ _CROWDING = 2e-10
 _MOST_FAST_PATCHES = 4 << 20
 # Measured on 8 devices: every smaller shard ran 1.3 to 1.5 times faster without groups, and larger ones varied.
 _FEW_PRODUCTS = 150_000
+# Stock's time is the uncertain one. On 270 random layers, no kernel that was expected to tie with it was slower.
+_LEAST_KERNEL_GAIN = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,9 @@ class Cpu(Target):
     platform: str = "cpu"
     default_precision: str = "float32"
     most_timed = 6
+
+    def native(self) -> Target:
+        return NativeCpu()
 
     def why_left_alone(self, task: Task) -> str | None:
         if _is_dense_2d(task):
@@ -61,8 +69,8 @@ class Cpu(Target):
         stages = form.stages(task)
         kept = sum(stage.kept for stage in stages) * task.sum_type.bytes
         return Price(
-            cost.WEIGHTS.seconds(cost.counts(stages, task.sum_type, with_memory)),
-            cost.WEIGHTS.seconds(cost.compile_counts(stages)),
+            cost.seconds(stages, task.sum_type, with_memory),
+            cost.compile_seconds(stages),
             max(0, kept - _STEP_BYTES[-1]) * _CROWDING * with_memory,
         )
 
@@ -87,6 +95,31 @@ class Cpu(Target):
     def _library_has(self, number: NumberType) -> bool:
         # XLA splits a complex convolution into real ones.
         return number.kind == "complex" or number.name in ("f32", "f64")
+
+
+@dataclass(frozen=True)
+class NativeCpu(Cpu):
+    """It also offers a generated kernel. llvmlite is loaded only once an op is worth planning."""
+
+    is_native = True
+
+    def why_left_alone(self, task: Task) -> str | None:
+        return None if _suits_kernel(task) else super().why_left_alone(task)
+
+    def is_clear_gain(self, form: Form, gain: float) -> bool:
+        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, GeneratedKernel) else self.least_gain)
+
+    def _forms(self, task: Task, start: Start) -> Iterator[Form]:
+        if _suits_kernel(task) and runtime.start():
+            own = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
+            yield from map(own.ending_in, kernel_endings(own.problem, host(), task.sum_type))
+        if _is_dense_2d(task):
+            return
+        yield from super()._forms(task, start)
+
+
+def _suits_kernel(task: Task) -> bool:
+    return task.operand_type.name in ("f16", "bf16", "f32", "f64") and task.sum_type.name in ("f32", "f64")
 
 
 def _is_dense_2d(task: Task) -> bool:

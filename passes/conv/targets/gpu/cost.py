@@ -10,9 +10,9 @@ from hlopass.passes.conv.forms.endings.base import Arithmetic
 from hlopass.passes.conv.forms.endings.shifts import ShiftedSum
 from hlopass.passes.conv.forms.form import Form, Stage, needs_guard
 from hlopass.passes.conv.problem.task import Precision, Task
-from hlopass.passes.conv.problem.work import Conv, Counts, Dot, Sweep
+from hlopass.passes.conv.problem.work import Conv, Counts, Dot, Generated, Sweep
 from hlopass.passes.conv.targets.gpu.routes import Route, route
-from hlopass.passes.conv.targets.weights import Weights
+from hlopass.passes.conv.targets.weights import UnpricedWorkError, Weights
 
 WEIGHTS = Weights(__package__)
 _ARITHMETIC = {"multiply": "multiply-adds", "stencil": "multiply-adds", "strided": "multiply-adds"}
@@ -24,6 +24,8 @@ def form_counts(task: Task, form: Form, arithmetic: Arithmetic) -> Counts:
     *stages, last = form.stages(task)
     for stage in (*stages, _fused(last) if isinstance(form.ending, ShiftedSum) else last):
         for item in stage.work:
+            if isinstance(item, Generated):
+                raise UnpricedWorkError("a GPU cannot run a kernel that is generated for the CPU")
             own = _sweep(item) if isinstance(item, Sweep) else _dot(item) if isinstance(item, Dot) else _conv(item)
             for name, count in _typed(own, arithmetic.operand_type, arithmetic.precision):
                 yield name, count * stage.times

@@ -1,0 +1,86 @@
+"""Writing a tile's sums to the result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from hlopass.passes.conv.targets.cpu.kernels.nest import RESULT, Nest
+from hlopass.passes.native.code import Condition, Index, Value, Values
+from hlopass.passes.native.vectors import Vectors
+
+
+def stores_vectors(nest: Nest) -> bool:
+    offsets = nest.lane_offsets(RESULT, min(nest.per_column, nest.length(nest.columns)))
+    return (
+        not nest.adds_lanes
+        and offsets == tuple(range(len(offsets)))
+        and (nest.columns[0] != "o" or nest.reach(nest.columns).period == 1)
+    )
+
+
+def store_tile(
+    nest: Nest,
+    vectors: Vectors,
+    sums: list[Values],
+    y: Value,
+    origin: Mapping[str, Index],
+    rows: Index,
+    width: int,
+    is_first: Condition,
+) -> None:
+    """Unless they are of the first block, the sums are added to what the result holds."""
+    code, is_vector = vectors.code, stores_vectors(nest)
+    y = vectors.at(y, sum(index * nest.strides[RESULT][name] for name, index in origin.items()))
+    row_step, column_step = nest.step(RESULT, nest.rows), nest.step(RESULT, nest.columns)
+
+    def put(value: Value, pointer: Value, mask: Value | None = None) -> None:
+        if is_first is not True:
+            total = vectors.apply(
+                "fadd", value, vectors.load(pointer, mask) if is_vector else vectors.load_scalar(pointer)
+            )
+            value = total if is_first is False else vectors.select(is_first, value, total)
+        vectors.store(value, pointer, mask)
+
+    def from_row(row: int) -> None:
+        for column, value in enumerate(sums[row]):
+            first = column * nest.per_column
+            pointer = vectors.at(y, row * row_step + first * column_step)
+            if is_vector:
+                put(
+                    value, pointer, vectors.mask(0, len(nest.lane_offsets(RESULT, min(nest.per_column, width - first))))
+                )
+            else:
+                put(vectors.total(value), pointer)
+        if row + 1 < len(sums):
+            code.when(row + 1 < surely or rows > row + 1, functools.partial(from_row, row + 1))
+
+    if is_vector or nest.adds_lanes:
+        surely = _fewest_rows(nest)
+        code.when(surely > 0 or rows > 0, lambda: from_row(0))
+        return
+    # The lanes lie apart in the result, so they go one by one, by way of the stack.
+    spilled = code.scratch(vectors.scalar, nest.row_count * nest.width)
+    for row, values in enumerate(sums):
+        for column, value in enumerate(values):
+            vectors.store(value, vectors.at(spilled, row * nest.width + column * nest.lanes))
+    lanes = nest.reach(nest.columns).count(origin[nest.columns], nest.width) if nest.columns[0] == "o" else width
+
+    def element(row: Index, lane: Index) -> None:
+        value = vectors.load_scalar(vectors.at(spilled, row * nest.width + lane))
+        put(value, vectors.at(y, row * row_step + lane * column_step))
+
+    def of_lane(lane: Index) -> None:
+        surely = _fewest_rows(nest)
+        for row in range(surely):
+            element(row, lane)
+        code.each(surely, rows, lambda row: element(row, lane))
+
+    code.each(0, lanes, of_lane)
+
+
+def _fewest_rows(nest: Nest) -> int:
+    """The rows that every tile has. The last tile of a short phase may have none."""
+    size, count = nest.problem.sizes[nest.rows], nest.row_count
+    shortest = size // nest.reach(nest.rows).phases if nest.rows[0] == "o" else size
+    return shortest - (nest.length(nest.rows) - 1) // count * count

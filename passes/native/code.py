@@ -1,0 +1,219 @@
+"""Writing the LLVM IR of one function as text, which is ten times as quick as llvmlite's builder.
+
+An `Index` is a Python integer or a value of the function. Arithmetic on indices folds what is known, so one formula
+serves both to plan and to generate code.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Value(NamedTuple):
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Int:
+    """A 64-bit integer of the generated function. It is divided only by positive constants, and rounds as Python."""
+
+    code: Code
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __add__(self, other: Index) -> Index:
+        return self if other == 0 else self._apply("add", other)
+
+    def __sub__(self, other: Index) -> Index:
+        return self if other == 0 else self._apply("sub", other)
+
+    def __rsub__(self, other: int) -> Index:
+        return self.code.integer(f"sub i64 {other}, {self}")
+
+    def __neg__(self) -> Index:
+        return 0 - self
+
+    def __mul__(self, other: int) -> Index:
+        return 0 if other == 0 else self if other == 1 else self._apply("mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, divisor: int) -> Index:
+        if divisor & (divisor - 1) == 0:
+            return self if divisor == 1 else self._apply("ashr", divisor.bit_length() - 1)
+        # For a negative number, the quotient is the complement of its complement's.
+        sign = self._apply("ashr", 63)
+        return self._apply("xor", sign)._apply("udiv", divisor)._apply("xor", sign)
+
+    def __mod__(self, divisor: int) -> Index:
+        return 0 if divisor == 1 else self - self // divisor * divisor
+
+    def __lt__(self, other: Index) -> Value:
+        return self.code.emit("i1", f"icmp slt i64 {self}, {other}")
+
+    def __gt__(self, other: Index) -> Value:
+        return self.code.emit("i1", f"icmp sgt i64 {self}, {other}")
+
+    def _apply(self, operation: str, other: Index) -> Int:
+        return self.code.integer(f"{operation} i64 {self}, {other}")
+
+
+Index = int | Int
+Condition = bool | Value
+Values = list[Value]
+
+
+def ceiling(number: Index, divisor: int) -> Index:
+    return (number + (divisor - 1)) // divisor
+
+
+def least(first: Index, second: Index) -> Index:
+    return choose(first < second, first, second)
+
+
+def most(first: Index, second: Index) -> Index:
+    return choose(first < second, second, first)
+
+
+def choose(condition: Condition, first: Index, second: Index) -> Index:
+    """One of the two must belong to the function, unless the condition is known."""
+    if isinstance(condition, bool):
+        return first if condition else second
+    code = next(own.code for own in (first, second) if isinstance(own, Int))
+    return code.integer(f"select {condition}, i64 {first}, i64 {second}")
+
+
+def digits(number: Index, sizes: Mapping[str, int]) -> dict[str, Index]:
+    """The indices, outermost first, of element `number` of an array of these sizes."""
+    found: dict[str, Index] = dict.fromkeys(sizes, 0)
+    names = [name for name, size in sizes.items() if size > 1]
+    for name in reversed(names[1:]):
+        rest = number // sizes[name] if isinstance(number, int) else number._apply("udiv", sizes[name])
+        found[name], number = number - rest * sizes[name], rest
+    return found | dict.fromkeys(names[:1], number)
+
+
+class Code:
+    """The function `void @task(i64 task, ptr buffers)`. Loops and branches take and give the values they change."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._stack: list[str] = []
+        self._declarations: dict[str, None] = {}
+        self._numbers = itertools.count()
+        self._block = "%start"
+        self.task = Int(self, "%task")
+
+    def __str__(self) -> str:
+        header = 'define void @task(i64 %task, ptr %buffers) nounwind "probe-stack"="inline-asm" {\nstart:'
+        return "\n".join([*self._declarations, header, *self._stack, *self._lines, "ret void\n}\n"])
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def emit(self, kind: str, instruction: str) -> Value:
+        self._lines.append(f"{(name := self._name())} = {instruction}")
+        return Value(kind, name)
+
+    def integer(self, instruction: str) -> Int:
+        return Int(self, self.emit("i64", instruction).name)
+
+    def call(self, kind: str, intrinsic: str, *arguments: Value, flags: str = "") -> Value:
+        self._declarations[f"declare {kind} @llvm.{intrinsic}({', '.join(own.type for own in arguments)})"] = None
+        call = f"call {flags} {kind} @llvm.{intrinsic}({', '.join(map(str, arguments))})"
+        if kind != "void":
+            return self.emit(kind, call)
+        self.do(call)
+        return Value(kind, "")
+
+    def buffer(self, number: int) -> Value:
+        return self.emit("ptr", f"load ptr, {self.emit('ptr', f'getelementptr ptr, ptr %buffers, i64 {number}')}")
+
+    def scratch(self, kind: str, count: int) -> Value:
+        self._stack.append(f"{(name := self._name())} = alloca {kind}, i64 {count}, align 64")
+        return Value("ptr", name)
+
+    def loop(
+        self,
+        start: Index,
+        stop: Index,
+        body: Callable[[Index, Values], Values],
+        values: Sequence[Value] = (),
+        step: int = 1,
+    ) -> Values:
+        """`for index in range(start, stop, step): values = body(index, values)`."""
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            return body(start, list(values)) if start < stop else list(values)
+        return self.advance(start, stop, lambda index, own: (index + step, body(index, own)), values)
+
+    def each(self, start: Index, stop: Index, body: Callable[[Index], Any], step: int = 1) -> None:
+        self.loop(start, stop, lambda index, _: (body(index), [])[1], step=step)
+
+    def advance(
+        self, start: Index, stop: Index, body: Callable[[Index, Values], tuple[Index, Values]], values: Sequence[Value]
+    ) -> Values:
+        """A loop whose body gives the next index."""
+
+        def repeat() -> Values:
+            before, head, done = self._block, self._name(), self._name()
+            self._enter(head, f"br label {head}")
+            place, firsts = len(self._lines), [Value("i64", str(start)), *values]
+            carried = [Value(value.type, self._name()) for value in firsts]
+            index, results = body(Int(self, carried[0].name), carried[1:])
+            again = self.emit("i1", f"icmp slt i64 {index}, {stop}")
+            self._lines[place:place] = [
+                f"{phi.name} = phi {phi.type} [{first.name}, {before}], [{last.name}, {self._block}]"
+                for phi, first, last in zip(carried, firsts, [Value("i64", str(index)), *results], strict=True)
+            ]
+            self._enter(done, f"br {again}, label {head}, label {done}")
+            return results
+
+        return self.branch(start < stop, repeat, lambda: list(values))
+
+    def branch(self, condition: Condition, then: Callable[[], Values], otherwise: Callable[[], Values]) -> Values:
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        labels = self._name(), self._name()
+        return self._join(f"br {condition}, label {labels[0]}, label {labels[1]}", labels, (then, otherwise))
+
+    def when(self, condition: Condition, then: Callable[[], Any]) -> None:
+        self.branch(condition, lambda: (then(), [])[1], list)
+
+    def switch(self, key: Index, cases: Mapping[int, Callable[[], Values]], otherwise: Callable[[], Values]) -> Values:
+        if isinstance(key, int):
+            return cases.get(key, otherwise)()
+        labels = {body: self._name() for body in (*cases.values(), otherwise)}
+        table = " ".join(f"i64 {number}, label {labels[body]}" for number, body in cases.items())
+        return self._join(f"switch i64 {key}, label {labels[otherwise]} [{table}]", list(labels.values()), list(labels))
+
+    def _join(self, jump: str, labels: Sequence[str], bodies: Sequence[Callable[[], Values]]) -> Values:
+        done, ends = self._name(), {}
+        for label, body in zip(labels, bodies, strict=True):
+            self._enter(label, jump)
+            values, jump = body(), f"br label {done}"
+            ends[self._block] = values
+        self._enter(done, jump)
+        return [self._phi(dict(zip(ends, choices, strict=True))) for choices in zip(*ends.values(), strict=True)]
+
+    def _phi(self, choices: Mapping[str, Value]) -> Value:
+        first, *others = choices.values()
+        if all(other == first for other in others):
+            return first
+        sources = ", ".join(f"[{value.name}, {block}]" for block, value in choices.items())
+        return self.emit(first.type, f"phi {first.type} {sources}")
+
+    def _enter(self, label: str, jump: str) -> None:
+        self._lines += [jump, f"{label[1:]}:"]
+        self._block = label
+
+    def _name(self) -> str:
+        return f"%v{next(self._numbers)}"

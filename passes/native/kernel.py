@@ -1,0 +1,101 @@
+"""What a kernel states, and how a module calls it.
+
+A module holds only a description of the kernel. The code is generated when XLA compiles or loads the module, so no
+cache and no serialized executable ever holds code for another CPU.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.native.code import Code
+
+TARGET = "hlopass.kernel"
+# Raise it when a description that was valid before would now mean something else.
+_FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(ABC):
+    """A frozen dataclass of numbers, strings, tuples and such dataclasses. It has one result."""
+
+    number: str
+    """The type of all its buffers: `f32` or `f64`."""
+    bits: int
+    """The widest vectors that it may use."""
+
+    @property
+    @abstractmethod
+    def elements(self) -> list[int]:
+        """Of each operand, and then of the result."""
+
+    @property
+    @abstractmethod
+    def tasks(self) -> int:
+        """Into how many pieces the work is cut. That must not depend on the number of threads."""
+
+    @abstractmethod
+    def generate(self, code: Code) -> None:
+        """Writes the code of one task."""
+
+    def call(self, operands: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        shapes = [list(own) for own in (*(operand.shape for operand in operands), shape)]
+        description = json.dumps(
+            [_FORMAT, type(self).__name__, shapes, dataclasses.astuple(self)], separators=(",", ":")
+        )
+        # Without a layout, XLA would choose any for the result, and take a transpose after it to be free.
+        layouts = [_row_major(len(own)) for own in shapes]
+        op = stablehlo.CustomCallOp(
+            [ir.RankedTensorType.get(shapes[-1], operands[0].element_type)],
+            [operand.value for operand in operands],
+            TARGET,
+            backend_config=ir.DictAttr.get({"kernel": ir.StringAttr.get(description)}),
+            api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4),
+            operand_layouts=ir.ArrayAttr.get(layouts[:-1]),
+            result_layouts=ir.ArrayAttr.get(layouts[-1:]),
+        )
+        return Tensor(op.result)
+
+
+def _row_major(rank: int) -> ir.Attribute:
+    return ir.DenseIntElementsAttr.get(np.arange(rank)[::-1].copy(), type=ir.IndexType.get())
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    shapes: list[list[int]]
+
+    @staticmethod
+    def read(description: bytes) -> Call:
+        version, name, shapes, fields = json.loads(description)
+        kinds = {kind.__name__: kind for kind in Kernel.__subclasses__()}
+        if version != _FORMAT or name not in kinds:
+            raise ValueError("it was made by another version of hlopass, so lower the function again")
+        kernel = from_fields(kinds[name], fields)
+        if list(map(math.prod, shapes)) != kernel.elements:
+            raise ValueError("its description does not fit its shapes")
+        return Call(kernel, shapes)
+
+
+def from_fields(kind: Any, plain: Any) -> Any:
+    """The inverse of `dataclasses.astuple`, after a trip through JSON."""
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        return kind(
+            *(from_fields(hints[field.name], own) for field, own in zip(dataclasses.fields(kind), plain, strict=True))
+        )
+    if isinstance(kind, types.GenericAlias):
+        return tuple(from_fields(typing.get_args(kind)[0], own) for own in plain)
+    return kind(plain)

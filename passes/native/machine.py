@@ -1,0 +1,74 @@
+"""This CPU, and compiling for it. llvmlite is imported only here, and only when it is needed."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+VARIABLE = "HLOPASS_VECTOR_BITS"
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# The oldest x86 that LLVM knows with each width of vector.
+_X86_LEVELS = {128: "x86-64-v2", 256: "x86-64-v3"}
+
+
+@dataclass(frozen=True)
+class Machine:
+    bits: int
+    """The width of a vector."""
+    registers: int
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether one instruction loads some lanes of a vector."""
+        return self.bits >= 256
+
+
+def host() -> Machine:
+    limit = os.environ.get(VARIABLE) or "512"
+    if limit not in ("128", "256", "512"):
+        raise ValueError(f"{VARIABLE} must be 128, 256 or 512, not '{limit}'")
+    bits = min(int(limit), _widest())
+    return Machine(bits, 16 if _X86 and bits < 512 else 32)
+
+
+class Compiled:
+    """Machine code, which lives as long as this object."""
+
+    def __init__(self, text: str, bits: int = 512) -> None:
+        """It uses no vector of more than `bits`, and no instruction that this CPU lacks."""
+        llvm = _llvm()
+        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        if _X86 and bits < _widest():
+            cpu, features = _X86_LEVELS[bits], ""
+        machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=2, jit=True)
+        # Types and constants stay in a context until it is freed.
+        self._context = llvm.create_context()
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text, self._context), machine)
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return self._engine.get_function_address(function)
+
+    def close(self) -> None:
+        self._engine.close()
+        self._context.close()
+
+
+@functools.cache
+def _widest() -> int:
+    features = _llvm().get_host_cpu_features()
+    if features.get("avx512f") and features.get("avx512vl"):
+        return 512
+    return 256 if features.get("avx2") and features.get("fma") else 128
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding

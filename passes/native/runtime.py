@@ -1,0 +1,110 @@
+"""The FFI target that runs kernels, and the code that this process has generated for it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+import warnings
+from typing import Any
+
+import jax
+
+from hlopass.passes.native import abi
+from hlopass.passes.native.code import Code
+from hlopass.passes.native.dispatch import dispatcher_text
+from hlopass.passes.native.kernel import TARGET, Call
+from hlopass.passes.native.machine import Compiled
+
+# Kernels that no executable holds are kept for the next one that needs them, up to this many.
+_MOST_UNUSED = 64
+
+_lock = threading.RLock()
+
+
+def start() -> bool:
+    """Registers the target with XLA, once. If kernels cannot run here, warns once and returns False."""
+    with _lock:
+        return _runtime() is not None
+
+
+@functools.cache
+def _runtime() -> _Runtime | None:
+    try:
+        if (version := abi.installed_version()) not in abi.VERSIONS:
+            raise RuntimeError(f"it does not know version {'.'.join(map(str, version)) or '?'} of XLA's FFI")
+        runtime = _Runtime()
+    except (ImportError, OSError, RuntimeError) as error:
+        warnings.warn(f"hlopass generates no CPU kernels, and uses plain StableHLO instead: {error}", stacklevel=2)
+        return None
+    _keep_for_ever(runtime)
+    return runtime
+
+
+def _keep_for_ever(value: object) -> None:
+    """XLA's threads may run this code while Python shuts down, and llvmlite frees nothing at that time."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+class _Loaded:
+    def __init__(self, description: bytes) -> None:
+        kernel, shapes = Call.read(description)
+        kernel.generate(code := Code())
+        self.compiled = Compiled(str(code), kernel.bits)
+        table = [number for shape in shapes for number in (abi.DATA_TYPES[kernel.number], len(shape), *shape)]
+        self._table = (ctypes.c_int64 * len(table))(*table)
+        task = self.compiled.address("task")
+        self.state = abi.Loaded(0, task, kernel.tasks, len(shapes) - 1, 1, ctypes.addressof(self._table))
+
+
+class _Runtime:
+    def __init__(self) -> None:
+        self.loaded: dict[bytes, _Loaded] = {}
+        self._state_type = ctypes.c_int64(0)
+        self._dispatcher = Compiled(dispatcher_text(ctypes.addressof(self._state_type)))
+        self._type_info = abi.TypeInfo(ctypes.sizeof(abi.TypeInfo), None, self._dispatcher.address("release"))
+        self._retain, self._execute = (abi.Function(self._dispatcher.address(name)) for name in ("retain", "execute"))
+        self._callback = abi.Function(self._instantiate)
+        stages = {"instantiate": self._callback, "execute": self._execute}
+        jax.ffi.register_ffi_target(TARGET, {name: jax.ffi.pycapsule(own) for name, own in stages.items()}, "cpu")
+
+    def _instantiate(self, address: int) -> int | None:
+        """XLA calls this for each op of an executable that it compiles or loads. It returns an error of XLA's."""
+        frame = abi.Frame.from_address(address)
+        if frame.extension and abi.Extension.from_address(frame.extension).type == abi.METADATA:
+            return self._execute(address)
+        api = frame.api.contents
+        try:
+            with _lock:
+                return self._attach(frame, api)
+        # An exception that left a callback would look like success.
+        except BaseException as error:
+            message = f"hlopass cannot load a kernel: {str(error) or type(error).__name__}".encode()
+            return api.error_create(abi.arguments(abi.ErrorCreate, message, abi.INVALID_ARGUMENT))
+
+    def _attach(self, frame: Any, api: Any) -> int | None:
+        if (api.version.major, api.version.minor) not in abi.VERSIONS or api.struct_size < ctypes.sizeof(abi.Api):
+            raise RuntimeError("XLA's FFI is not the one that jaxlib's header describes; use kernels=False")
+        if frame.attributes.count != 1 or frame.attributes.types[0] != abi.STRING:
+            raise ValueError("the call has no description")
+        state_type = ctypes.addressof(self._state_type)
+        if not self._state_type.value:
+            name = ctypes.create_string_buffer(TARGET.encode())
+            fields = abi.Bytes(ctypes.addressof(name), len(TARGET)), state_type, ctypes.addressof(self._type_info)
+            if error := api.type_register(abi.arguments(abi.TypeRegister, *fields)):
+                return error
+        text = frame.attributes.values[0].contents
+        state = ctypes.addressof(self._load(ctypes.string_at(text.data, text.length)).state)
+        if error := api.state_set(abi.arguments(abi.State, frame.context, abi.INSTANTIATE, state_type, state)):
+            return error
+        self._retain(state)
+        return None
+
+    def _load(self, description: bytes) -> _Loaded:
+        loaded = self.loaded.pop(description, None)
+        if loaded is None:
+            for unused in [key for key, own in self.loaded.items() if not own.state.users][:-_MOST_UNUSED]:
+                self.loaded.pop(unused).compiled.close()
+            loaded = _Loaded(description)
+        self.loaded[description] = loaded
+        return loaded

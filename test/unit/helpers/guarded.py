@@ -1,0 +1,48 @@
+"""Running a generated kernel on buffers that have unreadable pages on both sides."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+
+from hlopass.passes.native.code import Code
+from hlopass.passes.native.machine import Compiled
+
+_protect = ctypes.CDLL(None).mprotect
+_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+GUARD = 16 * mmap.PAGESIZE
+
+
+def fenced(array, at_end):
+    """A copy that starts right after unreadable pages, or ends right before them."""
+    size = math.ceil(array.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * GUARD), np.uint8)
+    for start in (0, GUARD + size):
+        assert _protect(memory.ctypes.data + start, GUARD, 0) == 0
+    start = GUARD + (size - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Runner:
+    """A read or a write outside a buffer ends the process."""
+
+    def __init__(self, kernel):
+        kernel.generate(code := Code())
+        self._kernel, self._compiled = kernel, Compiled(str(code), kernel.bits)
+        self.task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(self._compiled.address("task"))
+
+    def __call__(self, *operands):
+        """The flat result. It must be the same whichever end of the buffers is guarded, and in any order of tasks."""
+        results = []
+        for at_end in (False, True):
+            result = np.full(self._kernel.elements[-1], 12345.5, operands[0].dtype)
+            buffers = [fenced(array, at_end) for array in (*operands, result)]
+            pointers = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
+            for task in range(self._kernel.tasks)[:: -1 if at_end else 1]:
+                self.task(task, pointers)
+            results.append(buffers[-1])
+        np.testing.assert_array_equal(*results)
+        return results[0]
