@@ -23,7 +23,7 @@ from hlopass._support import check_jax
 from hlopass.dialect_utils.ir.ops import LEAVE_ALONE, ops_present
 from hlopass.passes.manager.run import USUAL_RUNS, Destiny, PassError
 from hlopass.passes.manager.runner import Pipeline
-from hlopass.passes.native import runtime
+from hlopass.passes.native import pages, runtime
 from hlopass.passes.native.kernel import TARGET
 
 # The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
@@ -52,12 +52,14 @@ def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
         strict: Raise if a pass fails. Otherwise hlopass warns and JAX compiles the untouched module.
         dump_to: A directory for the module around each pass, and a reproducer for `hlopass-opt`.
         kernels: Generate machine code for ops that run on this process's CPU.
+        huge_pages: Once a kernel is in use, ask Linux for huge pages under all of XLA's large buffers.
     """
     check_jax()
     refuse_under_trace("enable")
     pipeline = Pipeline.of(effective_options(options))
     with _lock:
         _install()
+        pages.advise(pipeline.options.huge_pages and bool(pipeline.steps))
     return Switch(pipeline if pipeline.steps else None)
 
 

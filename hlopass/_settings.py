@@ -22,6 +22,7 @@ TEXT_TYPES: dict[str, Any] = {
     "strict": bool,
     "dump_to": str | None,
     "kernels": bool,
+    "huge_pages": bool,
 }
 
 
@@ -34,6 +35,7 @@ class Keywords(TypedDict, total=False):
     strict: bool
     dump_to: str | os.PathLike[str] | None
     kernels: bool
+    huge_pages: bool
 
 
 def effective_options(keywords: Mapping[str, Any]) -> Options:

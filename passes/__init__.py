@@ -8,8 +8,10 @@ from hlopass.passes import (  # noqa: F401
     conv_reduce_rank,
     conv_remove_trivial_dims,
     conv_select_form,
+    reduce_widen_sums,
     sharding_resolve_groups,
     sharding_verify,
+    window_select_form,
 )
 
 __all__: list[str] = []

@@ -56,12 +56,10 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
         shardings = convolution_shardings(module, run)
         decisions = _decisions(module, shardings, run)
 
-    attributes = module.operation.attributes
-    replicas = attributes["mhlo.num_replicas"].value if "mhlo.num_replicas" in attributes else 1
     for op, found in decisions.items():
         if len(found) == 1 and isinstance(job := found[0], _Job):
             run.rewrote(op, _describe(job.plan))
-            devices = Devices(job.mesh, shardings.meshes, shardings.uses_gspmd, job.manual, replicas)
+            devices = Devices.of(module, shardings, job.mesh, job.manual)
             localize(op, job.plan, devices, job.shardings)
         elif reason := next((reason for reason in found if isinstance(reason, str)), None):
             run.left_alone(op, reason)

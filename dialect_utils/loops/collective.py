@@ -19,9 +19,9 @@ COLLECTIVES: dict[str, tuple[str | None, str | None]] = {
 }
 
 
-def reducer(op: ir.OpView) -> str | None:
+def reducer(op: ir.OpView, region: int = 0) -> str | None:
     """The name of the one op that the region of `op` applies to its two arguments, such as `stablehlo.add`."""
-    block = op.regions[0].blocks[0]
+    block = op.regions[region].blocks[0]
     *ops, terminator = block.operations
     if len(ops) != 1 or len(block.arguments) != 2 or list(terminator.operands) != list(ops[0].results):
         return None

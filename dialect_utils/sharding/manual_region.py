@@ -12,6 +12,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from hlopass.dialect_utils.sharding.annotations import CONSTRAINT, MHLO_SHARDING, TO_FULL, TO_SHARD
 from hlopass.dialect_utils.sharding.convert import from_mesh
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.value import Sharding
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
@@ -27,6 +28,12 @@ class Devices:
     uses_gspmd: bool
     manual: frozenset[str] = frozenset()
     replicas: int = 1
+
+    @staticmethod
+    def of(module: ir.Module, shardings: ModuleShardings, mesh: Mesh, manual: frozenset[str]) -> Devices:
+        attributes = module.operation.attributes
+        replicas = attributes["mhlo.num_replicas"].value if "mhlo.num_replicas" in attributes else 1
+        return Devices(mesh, shardings.meshes, shardings.uses_gspmd, manual, replicas)
 
     def constrain(self, x: Tensor, dimensions: Dimensions) -> Tensor:
         sharding = MeshSharding(self.mesh, tuple(dimensions))

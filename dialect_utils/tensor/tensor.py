@@ -82,13 +82,13 @@ class Tensor:
         )
         return Tensor(stablehlo.gather(self.value, starts.value, numbers, list(slice_sizes)))
 
-    def pad(self, widths: dict[int, tuple[int, int, int]]) -> Tensor:
-        """Adds zeros (before, after, between) on each named axis. A negative width at an edge cuts."""
+    def pad(self, widths: dict[int, tuple[int, int, int]], value: Tensor | None = None) -> Tensor:
+        """Adds zeros, or `value`, (before, after, between) on each named axis. A negative width at an edge cuts."""
         if not any(any(width) for width in widths.values()):
             return self
         low, high, interior = zip(*(widths.get(axis, (0, 0, 0)) for axis in range(self.rank)), strict=True)
-        zero = Tensor.full((), 0, self.element_type)
-        return Tensor(stablehlo.pad(self.value, zero.value, list(low), list(high), list(interior)))
+        value = value or Tensor.full((), 0, self.element_type)
+        return Tensor(stablehlo.pad(self.value, value.value, list(low), list(high), list(interior)))
 
     def reverse(self, axes: Sequence[int]) -> Tensor:
         axes = [axis for axis in axes if self.shape[axis] > 1]

@@ -17,6 +17,7 @@ from hlopass._program import Lowering, Program
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import show
 from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.native import pages
 
 
 def check(
@@ -31,6 +32,8 @@ def check(
     for it, and their values are checked on CPU.
     """
     pipeline = Pipeline.of(effective_options(options))
+    if not pipeline.options.huge_pages:
+        pages.advise(False)
     device = None if compile_for is None else device_named(compile_for)
     program = Program("check", fn, args)
     if device:

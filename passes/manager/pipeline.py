@@ -22,6 +22,8 @@ DEFAULT_PIPELINE = (
     "conv-select-form",
     "conv-reduce-rank",
     "conv-legalize-types",
+    "window-select-form",
+    "reduce-widen-sums",
 )
 _DEFAULT_OPTIONS = {"conv-remove-trivial-dims": "only-gains=true"}
 

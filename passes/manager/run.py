@@ -12,6 +12,8 @@ from hlopass.passes.manager.options import Options
 
 # Of a function that the user compiles with `jit`.
 USUAL_RUNS = 250
+# In all runs together. A form takes about 0.1 s to plan and compile, and stock may be three times as fast as expected.
+_LEAST_SECONDS, _LEAST_SELDOM_SECONDS = 5e-3, 0.3
 
 
 class PassError(Exception):
@@ -41,6 +43,11 @@ class Destiny:
     """Whether this process will compile it, so that it may call generated kernels. Otherwise it stays portable."""
     runs: int = USUAL_RUNS
     """How often it is expected to run. The time to compile is spread over these runs."""
+
+    @staticmethod
+    def is_worth(seconds: float, runs: int) -> bool:
+        """Whether an op that takes this long, and runs so often, could gain enough to pay for planning it."""
+        return seconds * runs >= (_LEAST_SECONDS if runs >= USUAL_RUNS else _LEAST_SELDOM_SECONDS)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
@@ -55,6 +56,11 @@ class Compiled:
     def close(self) -> None:
         self._engine.close()
         self._context.close()
+
+
+def keep_for_ever(value: object) -> None:
+    """XLA's threads may run this code while Python shuts down, and llvmlite frees nothing at that time."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 @functools.cache

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from hlopass.passes.native import abi
+from hlopass.passes.native import abi, pages
 from hlopass.passes.native.code import Code
 from hlopass.passes.native.dispatch import dispatcher_text
 from hlopass.passes.native.kernel import TARGET, Call
-from hlopass.passes.native.machine import Compiled
+from hlopass.passes.native.machine import Compiled, keep_for_ever
 
 # Kernels that no executable holds are kept for the next one that needs them, up to this many.
 _MOST_UNUSED = 64
@@ -37,13 +37,8 @@ def _runtime() -> _Runtime | None:
     except (ImportError, OSError, RuntimeError) as error:
         warnings.warn(f"hlopass generates no CPU kernels, and uses plain StableHLO instead: {error}", stacklevel=2)
         return None
-    _keep_for_ever(runtime)
+    keep_for_ever(runtime)
     return runtime
-
-
-def _keep_for_ever(value: object) -> None:
-    """XLA's threads may run this code while Python shuts down, and llvmlite frees nothing at that time."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 class _Loaded:
@@ -76,6 +71,7 @@ class _Runtime:
         api = frame.api.contents
         try:
             with _lock:
+                pages.install()
                 return self._attach(frame, api)
         # An exception that left a callback would look like success.
         except BaseException as error:

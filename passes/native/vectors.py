@@ -63,6 +63,14 @@ class Vectors:
                 bounds.append(self.code.emit(self.mask_type, f"icmp {comparison} {lanes}, {self.splat(narrow).name}"))
         return bounds[0] if len(bounds) == 1 else self.apply("and", *bounds)
 
+    def number(self, index: Index) -> Value:
+        return self.splat(self.code.emit(self.scalar, f"sitofp i64 {index} to {self.scalar}"))
+
+    def convert(self, vector: Value) -> Value:
+        """From the other type of float, or from this one."""
+        how = "fpext" if self.scalar == "double" else "fptrunc"
+        return vector if vector.type == self.type else self.code.emit(self.type, f"{how} {vector} to {self.type}")
+
     def splat(self, value: Value) -> Value:
         kind = f"<{self.lanes} x {value.type}>"
         return self.shuffle([self.code.emit(kind, f"insertelement {kind} poison, {value}, i32 0")], [0] * self.lanes)

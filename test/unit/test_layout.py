@@ -16,6 +16,7 @@ LAYERS = [
     "hlopass.passes.manager",
     "hlopass.passes.native",
     *(f"hlopass.passes.conv.{name}" for name in ("problem", "forms", "targets", "rewrite", "search", "partition")),
+    "hlopass.passes.windows",
     "hlopass.passes",
 ]
 SOURCES = {

@@ -24,13 +24,10 @@ from hlopass.passes.conv.search.planner import plans
 from hlopass.passes.conv.search.tuning.timed import tune
 from hlopass.passes.conv.targets import target_of
 from hlopass.passes.conv.targets.target import Target
-from hlopass.passes.manager.run import USUAL_RUNS, Run
+from hlopass.passes.manager.run import USUAL_RUNS, Destiny, Run
 
-# A smaller saving, in all runs together, is not worth the time that planning takes.
-_LEAST_SECONDS = 5e-3
-# For an op that runs seldom. A form takes about 0.1 s to plan and compile, and stock may be three times as fast as
-# expected.
-_SELDOM_MARGIN, _LEAST_SELDOM_SECONDS = 3, 0.3
+# For an op that runs seldom, stock may be this many times as fast as expected.
+_SELDOM_MARGIN = 3
 
 
 @dataclass(frozen=True)
@@ -104,7 +101,9 @@ def by_model(task: Task, target: Target) -> Choice:
     saving = (stock - best.seconds) * task.runs
     if task.runs < USUAL_RUNS and saving < _SELDOM_MARGIN * best.compile_seconds and not required:
         return Choice(None, "it runs too seldom to pay for compiling a form")
-    if not required and (not target.is_clear_gain(best.form, gain) or saving < _LEAST_SECONDS):
+    if not required and (
+        not target.is_clear_gain(best.form, gain) or not Destiny.is_worth(stock - best.seconds, task.runs)
+    ):
         return Choice(None, f"no form is expected to be clearly faster{_hint(task, target, stock)}")
     return Choice(best.form, message, gain if math.isfinite(gain) else None)
 
@@ -116,8 +115,7 @@ def _why_not_worth_planning(task: Task, target: Target) -> str | None:
         return "it reads no input"
     if reason := target.why_left_alone(task):
         return reason
-    least = _LEAST_SECONDS if task.runs >= USUAL_RUNS else _LEAST_SELDOM_SECONDS
-    return "it is too small to gain" if target.stock_seconds(task) * task.runs < least else None
+    return None if Destiny.is_worth(target.stock_seconds(task), task.runs) else "it is too small to gain"
 
 
 def _hint(task: Task, target: Target, expected: float) -> str:

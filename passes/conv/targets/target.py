@@ -47,6 +47,9 @@ class Target(ABC):
     most_timed: ClassVar[int] = 3
     """How many forms tuning times. XLA:GPU times its library's algorithms for each one, which can take 20 s."""
     is_native: ClassVar[bool] = False
+    """Whether it offers generated kernels."""
+    rewrites_windows: ClassVar[bool] = False
+    """Whether its compiler is slow on pooling, sliding windows and narrow sums."""
     fallback_share: ClassVar[int] = 1
     """A guard's fallback is cut up to fit into the memory limit divided by this, if it has no `step_bytes`."""
 

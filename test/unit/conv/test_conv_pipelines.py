@@ -26,7 +26,7 @@ def every_op_is_rewritten(monkeypatch):
     monkeypatch.setattr(NativeCpu, "is_clear_gain", Target.is_clear_gain)
     monkeypatch.setattr(Cuda, "why_kept", Target.why_kept)
     monkeypatch.setattr(Cuda, "trusts", Target.trusts)
-    monkeypatch.setattr(choice, "_LEAST_SECONDS", -np.inf)
+    monkeypatch.setattr(choice.Destiny, "is_worth", staticmethod(lambda seconds, runs: True))
     choice.by_model.cache_clear(), choice.plans.cache_clear()
     yield
     choice.by_model.cache_clear(), choice.plans.cache_clear()

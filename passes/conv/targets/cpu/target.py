@@ -41,6 +41,7 @@ class Cpu(Target):
     platform: str = "cpu"
     default_precision: str = "float32"
     most_timed = 6
+    rewrites_windows = True
 
     def native(self) -> Target:
         return NativeCpu()

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.conv.problem.work import Counts
 from hlopass.passes.conv.targets.cpu.kernels.nest import INPUT, KERNEL, Nest
-from hlopass.passes.conv.targets.cpu.kernels.reach import meetings
 from hlopass.passes.conv.targets.cpu.kernels.store import stores_vectors
 from hlopass.passes.conv.targets.weights import Weights
 from hlopass.passes.native.machine import Machine
+from hlopass.passes.native.reach import meetings
 
 WEIGHTS = Weights(__package__)
 # Two units each take a multiply-add in a cycle, and give its result after four.

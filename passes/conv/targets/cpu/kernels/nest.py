@@ -21,7 +21,7 @@ from functools import cached_property
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.conv.targets.cpu.kernels.reach import Patterns, Reach, patterns, row_ranges
+from hlopass.passes.native.reach import Patterns, Reach, patterns, row_ranges
 
 INPUT, KERNEL, RESULT = range(3)
 # A loop over this many input features is written out.

@@ -38,7 +38,9 @@ _COMPILE_SECONDS = 0.13
 def vector_axes(problem: Problem) -> list[str]:
     last = problem.conv.rank - 1
     spatial = [f"o{last}", f"w{last}"] if last >= 0 else []
-    return ["f", *(name for name in ("n", "g", "c", *spatial) if problem.sizes[name] > 1)]
+    # Along the input features, each few outputs walk the whole kernel. A large one then has to come from memory.
+    is_large = problem.count(problem.kernel_order) > _TASK_BYTES // 4 and problem.conv.outputs >= 32
+    return ["f", *(name for name in ("n", "g", *"c" * (not is_large), *spatial) if problem.sizes[name] > 1)]
 
 
 def layouts(problem: Problem, vector: str, lanes: int) -> Iterator[Problem]:

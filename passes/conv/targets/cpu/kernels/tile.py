@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from hlopass.passes.conv.targets.cpu.kernels.nest import INPUT, KERNEL, Nest
 from hlopass.passes.conv.targets.cpu.kernels.panel import Block
-from hlopass.passes.conv.targets.cpu.kernels.reach import Taps
 from hlopass.passes.native.code import Index, Value, Values, least, most
+from hlopass.passes.native.reach import Taps
 from hlopass.passes.native.vectors import Reader, Vectors
 
 # The products of an innermost loop, each as a step along the rows' taps and a row.

@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.conv.forms.endings.band import period
 from hlopass.passes.native.code import Index, ceiling, choose, least, most
 
 
@@ -28,7 +27,7 @@ class Reach:
         self.window = w = window
         self._common = math.gcd(w.kernel_dilation, w.input_dilation)
         self.tap_step, self.input_step = w.input_dilation // self._common, w.kernel_dilation // self._common
-        self.period, self.is_padded = period(w), max(w.low, w.high) > 0
+        self.period, self.is_padded = w.input_dilation // math.gcd(w.stride, w.input_dilation), max(w.low, w.high) > 0
         self.row_step = self.period * w.stride // w.input_dilation
         self.phases, self.length = min(self.period, w.output), ceil_div(w.output, self.period)
 

@@ -1,0 +1,130 @@
+"""Whole networks, each written once over a few layers that are either Flax's or PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+CLASSES = 100
+
+
+class FlaxLayers:
+    """Channels last. Flax names each layer by its kind and its number, which is how the twins find their weights."""
+
+    relu, relu6, gelu = map(staticmethod, (nn.relu, nn.relu6, lambda x: nn.gelu(x, approximate=False)))
+
+    def __init__(self, is_training: bool) -> None:
+        self._is_training = is_training
+
+    def conv(self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False) -> Any:
+        padding = 0 if taps == stride else taps // 2
+        return nn.Conv(features, (taps,) * (x.ndim - 2), stride, padding, feature_group_count=groups, use_bias=bias)(x)
+
+    def up(self, x: Any, features: int) -> Any:
+        return nn.ConvTranspose(features, (2,) * (x.ndim - 2), (2,) * (x.ndim - 2))(x)
+
+    def batch_norm(self, x: Any) -> Any:
+        return nn.BatchNorm(use_running_average=not self._is_training, momentum=0.9)(x)
+
+    def layer_norm(self, x: Any) -> Any:
+        return nn.LayerNorm()(x)
+
+    def dense(self, x: Any, features: int) -> Any:
+        return nn.Dense(features)(x)
+
+    def max_pool(self, x: Any, taps: int) -> Any:
+        rank = x.ndim - 2
+        return nn.max_pool(x, (taps,) * rank, (2,) * rank, [((taps - 1) // 2,) * 2] * rank)
+
+    def join(self, first: Any, second: Any) -> Any:
+        return jnp.concatenate([first, second], -1)
+
+    def mean(self, x: Any) -> Any:
+        return x.mean(tuple(range(1, x.ndim - 1)))
+
+
+def resnet18(net: Any, x: Any) -> Any:
+    x, width = net.max_pool(net.relu(net.batch_norm(net.conv(x, 64, 7, 2))), 3), 64
+    for features in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = features // width
+        h = net.relu(net.batch_norm(net.conv(x, features, 3, stride)))
+        h = net.batch_norm(net.conv(h, features, 3))
+        x, width = net.relu(h + (net.batch_norm(net.conv(x, features, 1, 2)) if stride > 1 else x)), features
+    return net.dense(net.mean(x), CLASSES)
+
+
+def vgg11(net: Any, x: Any) -> Any:
+    for stage in ((64,), (128,), (256, 256), (512, 512), (512, 512)):
+        for features in stage:
+            x = net.relu(net.conv(x, features, 3, bias=True))
+        x = net.max_pool(x, 2)
+    return net.dense(net.relu(net.dense(net.mean(x), 512)), CLASSES)
+
+
+def mobilenet_v2(net: Any, x: Any) -> Any:
+    x, width = net.relu6(net.batch_norm(net.conv(x, 32, 3, 2))), 32
+    stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
+    for expansion, features, blocks, first_stride in stages:
+        for stride in (first_stride, *[1] * (blocks - 1)):
+            wide = expansion * width
+            h = net.relu6(net.batch_norm(net.conv(x, wide, 1))) if expansion > 1 else x
+            h = net.relu6(net.batch_norm(net.conv(h, wide, 3, stride, wide)))
+            h = net.batch_norm(net.conv(h, features, 1))
+            x, width = x + h if stride == 1 and width == features else h, features
+    return net.dense(net.mean(net.relu6(net.batch_norm(net.conv(x, 1280, 1)))), CLASSES)
+
+
+def convnext(net: Any, x: Any) -> Any:
+    """At the size that is called Atto."""
+    for features, blocks in ((40, 2), (80, 2), (160, 6), (320, 2)):
+        if features == 40:
+            x = net.layer_norm(net.conv(x, features, 4, 4, bias=True))
+        else:
+            x = net.conv(net.layer_norm(x), features, 2, 2, bias=True)
+        for _ in range(blocks):
+            h = net.layer_norm(net.conv(x, features, 7, groups=features, bias=True))
+            x = x + net.dense(net.gelu(net.dense(h, 4 * features)), features)
+    return net.dense(net.layer_norm(net.mean(x)), CLASSES)
+
+
+def unet_3d(net: Any, x: Any) -> Any:
+    def block(x: Any, features: int) -> Any:
+        for _ in range(2):
+            x = net.relu(net.batch_norm(net.conv(x, features, 3)))
+        return x
+
+    skips = {}
+    for features in (16, 32):
+        skips[features] = block(x, features)
+        x = net.max_pool(skips[features], 2)
+    x = block(x, 64)
+    for features in (32, 16):
+        x = block(net.join(net.up(x, features), skips[features]), features)
+    return net.conv(x, 2, 1, bias=True)
+
+
+class Network(NamedTuple):
+    architecture: Callable[[Any, Any], Any]
+    shape: tuple[int, ...]
+
+
+NETWORKS = {
+    "resnet18": Network(resnet18, (8, 128, 128, 3)),
+    "vgg11": Network(vgg11, (8, 64, 64, 3)),
+    "mobilenet_v2": Network(mobilenet_v2, (8, 128, 128, 3)),
+    "convnext": Network(convnext, (8, 128, 128, 3)),
+    "unet_3d": Network(unet_3d, (2, 32, 32, 32, 1)),
+}
+
+
+class FlaxNetwork(nn.Module):
+    architecture: Callable[[Any, Any], Any]
+    is_training: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.architecture(FlaxLayers(self.is_training), x)

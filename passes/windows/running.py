@@ -1,0 +1,59 @@
+"""The forms of a running sum, product, maximum or minimum."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from jax.extend.mlir import ir
+
+from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.dialect_utils.ir.numbers import NumberType
+from hlopass.dialect_utils.sharding.manual_region import Devices
+from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
+from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.native.machine import host
+from hlopass.passes.windows.kernels.running import Scan
+from hlopass.passes.windows.read import Windows, is_trivial
+from hlopass.passes.windows.reducers import combine, compare, identities, select
+from hlopass.passes.windows.slide import as_op, on_axis
+
+
+class Running(NamedTuple):
+    axis: int
+    is_backwards: bool
+
+    @staticmethod
+    def of(windows: Windows) -> Running | None:
+        long = [axis for axis, window in enumerate(windows) if not is_trivial(window)]
+        found = (Running(long[0], is_backwards) for is_backwards in (False, True) if len(long) == 1)
+        return next((own for own in found if own.window(windows[own.axis].size) == windows[own.axis]), None)
+
+    def window(self, size: int) -> Window:
+        return Window(size, size, 1, *((0, size - 1) if self.is_backwards else (size - 1, 0)))
+
+    def as_op(self, x: Tensor, reducer: str) -> Tensor:
+        """As `cumsum` spells it, which XLA turns into a tree of short windows."""
+        return as_op(x, reducer, on_axis(x, self.axis, self.window(x.shape[self.axis])))
+
+    def as_kernel(self, x: Tensor, reducer: str) -> Tensor:
+        sizes = math.prod(x.shape[: self.axis]), x.shape[self.axis], math.prod(x.shape[self.axis + 1 :])
+        kernel = Scan(NumberType.of(x.element_type).name, host().bits, reducer, *sizes, self.is_backwards)
+        return kernel.call([x], x.shape)
+
+    def across(self, y: Tensor, reducer: str, devices: Devices, axes: Axes, shard: Tensor) -> Tensor:
+        """Completes `y`, which ran along one shard, with the total of each shard before it. `shard` is its index."""
+        axis, count = self.axis, count_shards(axes)
+        end = 0 if self.is_backwards else y.shape[axis] - 1
+        total, others = y.slice({axis: range(end, end + 1)}), range(y.rank)
+        shape = (*y.shape[:axis], count, *y.shape[axis + 1 :])
+        places = Tensor.iota(shape, axis, ir.IntegerType.get_signless(32))
+        own = shard.reshape(()).broadcast(shape, ())
+        # Each shard puts its total in its own place, among zeros.
+        placed = select(
+            compare("EQ", places, own), total.broadcast(shape, others), Tensor.full(shape, 0, y.element_type)
+        )
+        is_before = compare("GT" if self.is_backwards else "LT", places, own)
+        before = select(is_before, devices.all_reduce(placed, axes), identities(reducer, shape, y.element_type))
+        start = as_op(before, reducer, on_axis(before, axis, Window(count, count)))
+        return combine(reducer, start.broadcast(y.shape, others), y)
