@@ -1,4 +1,4 @@
-"""Layers and whole models: stock JAX, hlopass, and PyTorch if it is installed.
+"""Single layers: stock JAX, hlopass, and PyTorch if it is installed.
 
     taskset -c 0 python -m benchmarks.convolutions --plot speedups.png
 
@@ -18,14 +18,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.bounds import Bounds
 from benchmarks.layer import GPU_LAYERS, LAYERS, Layer
-from benchmarks.models import MODELS, Model
 from benchmarks.timing import compiled, is_rewritten, peak_bytes, settle_allocator, shortest_times
 
 STOCK, HLOPASS, PYTORCH = SYSTEMS = "stock JAX", "hlopass", "PyTorch"
+# At batch 1 PyTorch takes a slow path, which flatters hlopass. The means leave this row out.
+_MORE_LAYERS = {"unet3d_body, batch 2": dataclasses.replace(LAYERS["unet3d_body"], batch=2)}
 
 
 @dataclasses.dataclass
@@ -37,7 +38,6 @@ class Figures:
     compiling: float | None = None
     memory: int | None = None
     error: float | None = None
-    share: float | None = None
 
 
 Results = dict[str, dict[str, Figures]]
@@ -49,18 +49,16 @@ def relative_error(results: Any, exact: Any) -> float:
     return max(float(np.linalg.norm(np.asarray(a, np.float64) - b) / np.linalg.norm(b)) for a, b in pairs)
 
 
-def measure(model: Model, exact: Any, options: dict[str, Any], rivals: Sequence[Any] = (), stock_trains: bool = True):
+def measure(layer: Layer, arguments: Any, options: dict[str, Any], rivals: Sequence[Any], stock_trains: bool):
     """`rivals` are PyTorch's versions, of which the fastest counts."""
-    figures = {STOCK: Figures(), HLOPASS: Figures()}
+    figures, exact = {STOCK: Figures(), HLOPASS: Figures()}, layer.exact_step(*arguments)
     forwards: dict[Any, Callable[[], Any]] = {rival: rival.forward for rival in rivals}
     steps: dict[Any, Callable[[], Any]] = {rival: rival.step for rival in rivals}
     for system, own in ((STOCK, {}), (HLOPASS, options)):
-        forwards[system] = functools.partial(
-            compiled(model.forward, model.arguments[:2], **own)[0], *model.arguments[:2]
-        )
+        forwards[system] = functools.partial(compiled(layer.forward, arguments[:2], **own)[0], *arguments[:2])
     for system, own in ((STOCK, {}), (HLOPASS, options))[not stock_trains :]:
-        executable, figures[system].compiling = compiled(model.step, model.arguments, **own)
-        steps[system] = functools.partial(executable, *model.arguments)
+        executable, figures[system].compiling = compiled(layer.step, arguments, **own)
+        steps[system] = functools.partial(executable, *arguments)
         figures[system].memory = peak_bytes(executable)
         figures[system].error = relative_error(steps[system](), exact)
     forward_times, step_times = shortest_times(forwards, 0.2), shortest_times(steps, 0.6)
@@ -73,7 +71,7 @@ def measure(model: Model, exact: Any, options: dict[str, Any], rivals: Sequence[
     return figures
 
 
-def measure_layer(layer: Layer, options: dict[str, Any], peak: float) -> dict[str, Figures]:
+def measure_layer(layer: Layer, options: dict[str, Any]) -> dict[str, Figures]:
     arguments, on_gpu, rivals = layer.arguments(), jax.default_backend() == "gpu", []
     if importlib.util.find_spec("torch"):
         from benchmarks.pytorch import TorchLayer
@@ -81,45 +79,35 @@ def measure_layer(layer: Layer, options: dict[str, Any], peak: float) -> dict[st
         rivals = [TorchLayer(layer, arguments, "cuda" if on_gpu else "cpu", last) for last in (False, True)]
     if layer.rank > 3 and not is_rewritten(layer.step, arguments, **options):
         raise SystemExit("hlopass did not rewrite a 4-D layer: is it turned off by HLOPASS_OPTIONS?")
-    model = Model(layer.step, layer.forward, tuple(arguments))
-    figures = measure(model, layer.exact_step(*arguments), options, rivals, stock_trains=not on_gpu or layer.rank <= 3)
-    for own in figures.values():
-        own.share = own.step and layer.flops / own.step / peak
-    return figures
+    return measure(layer, arguments, options, rivals, stock_trains=not on_gpu or layer.rank <= 3)
 
 
-def measure_model(model: Model, options: dict[str, Any]) -> dict[str, Figures]:
-    if not is_rewritten(model.step, model.arguments, **options):
-        print("hlopass leaves the next model alone.")
-    with jax.enable_x64():
-        arguments = jax.tree.map(lambda array: array.astype(np.float64), model.arguments)
-        exact = jax.device_get(jax.jit(model.step)(*arguments))
-    return measure(model, exact, options)
-
-
-def matrix_product_speed() -> float:
-    size = 8192 if jax.default_backend() == "gpu" else 1024
-    matrix = jnp.ones((size, size))
-    return 2 * size**3 / shortest_times({"": lambda: matrix @ matrix}, 1.5)[""]
-
-
-def print_row(name: str, figures: dict[str, Figures]) -> None:
+def print_row(name: str, figures: dict[str, Figures], layer: Layer, bounds: Bounds) -> None:
     def cell(field: str, scale: float, spec: str) -> str:
         values = (getattr(own, field) for own in figures.values())
         return " / ".join("-" if value is None else format(value * scale, spec) for value in values)
 
-    stock, ours = figures[STOCK].step, figures[HLOPASS].step
-    cells = [cell("forward", 1e3, ".1f"), cell("step", 1e3, ".1f"), f"{stock / ours:.1f}" if stock else "-"]
+    ours, rival = figures[HLOPASS].step, figures.get(PYTORCH, Figures()).step
+    cells = [cell("step", 1e3, ".1f"), f"{rival / ours:.2f}" if rival else "-", cell("forward", 1e3, ".1f")]
     cells += [cell("compiling", 1, ".2f"), cell("memory", 2**-20, ".0f"), cell("error", 1e7, ".1f")]
-    print(f"| `{name}` |", *(f"{text} |" for text in [*cells, cell("share", 100, ".0f")]), flush=True)
+    # Each of the three ops reads two of the tensors and writes the third.
+    least = layer.flops / bounds.flops, 3 * sum(4 * like.size for like in layer.shapes()) / bounds.bytes
+    print(
+        f"| `{name}` |",
+        *(f"{text} |" for text in [*cells, " / ".join(f"{own / ours:.0%}" for own in least)]),
+        flush=True,
+    )
 
 
 def print_means(title: str, results: Results) -> None:
-    for system, baseline in ((HLOPASS, STOCK), (PYTORCH, STOCK), (HLOPASS, PYTORCH)):
+    for system, baseline in ((HLOPASS, STOCK), (HLOPASS, PYTORCH)):
         pairs = [(figures.get(baseline), figures.get(system)) for figures in results.values()]
         if pairs and all(a and b and a.step for a, b in pairs):
-            mean = statistics.geometric_mean(a.step / b.step for a, b in pairs)
-            print(f"- {title} ({len(pairs)}): {system} is {mean:.1f} times as fast as {baseline}.")
+            gains = [a.step / b.step for a, b in pairs]
+            mean, least = statistics.geometric_mean(gains), min(gains)
+            print(
+                f"- {title} ({len(pairs)}): {system} is {mean:.2f} times as fast as {baseline}, and {least:.2f} at least."
+            )
 
 
 def plot(results: Results, path: str) -> None:
@@ -153,30 +141,34 @@ def main() -> None:
     # PyTorch shares the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would print between the rows.
-    layers, options = LAYERS, {"strict": True, "tune": args.tune}
-    if jax.default_backend() == "gpu":
-        layers = GPU_LAYERS
-    names = [name for name in (*layers, *MODELS) if not args.names or any(word in name for word in args.names)]
+    layers = GPU_LAYERS if jax.default_backend() == "gpu" else LAYERS | _MORE_LAYERS
+    layers = {name: own for name, own in layers.items() if not args.names or any(word in name for word in args.names)}
 
     settle_allocator()
-    peak = matrix_product_speed()
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; a matrix product does {peak / 1e9:.0f} GFLOP/s.")
-    print(f"Each cell: {' / '.join(SYSTEMS)}.\n")
-    print("| Workload | Forward, ms | Step, ms | Gain | Compile, s | Peak MiB | Error, 1e-7 | % of matrix product |")
-    print("|---" * 8 + "|")
+    bounds, options = Bounds.measured(), {"strict": True, "tune": args.tune}
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, which does {bounds.flops / 1e9:.0f} GFLOP/s")
+    print(f"and moves {bounds.bytes / 1e9:.0f} GB/s. Each cell: {' / '.join(SYSTEMS)}.\n")
+    titles = (
+        "Layer",
+        "Step, ms",
+        "Over PyTorch",
+        "Forward, ms",
+        "Compile, s",
+        "Peak MiB",
+        "Error, 1e-7",
+        "Of the bounds",
+    )
+    print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     results: Results = {}
-    for name in names:
-        is_layer = name in layers
-        results[name] = (
-            measure_layer(layers[name], options, peak) if is_layer else measure_model(MODELS[name](), options)
-        )
-        print_row(name, results[name])
+    for name, layer in layers.items():
+        results[name] = measure_layer(layer, options)
+        print_row(name, results[name], layer, bounds)
     print("\nGeometric means of the step:\n")
-    of_layers = {name: figures for name, figures in results.items() if name in layers}
-    print_means("Layers", of_layers)
-    print_means("Layers below 4-D", {name: own for name, own in of_layers.items() if layers[name].rank < 4})
-    print_means("4-D layers", {name: own for name, own in of_layers.items() if layers[name].rank == 4})
-    print_means("Models", {name: own for name, own in results.items() if name in MODELS})
+    print_means("Layers", {name: own for name, own in results.items() if name not in _MORE_LAYERS})
+    print_means(
+        "Layers below 4-D", {n: own for n, own in results.items() if layers[n].rank < 4 and n not in _MORE_LAYERS}
+    )
+    print_means("4-D layers", {name: own for name, own in results.items() if layers[name].rank == 4})
     if args.plot:
         plot(results, args.plot)
 

@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.passes.native.reach import meetings
+
 OPS = "output", "input gradient", "kernel gradient"
 
 
@@ -101,10 +104,13 @@ class Layer:
 
     @property
     def flops(self) -> int:
-        """Of one step, counting padding but not a transposed layer's holes."""
-        x, kernel, y = (math.prod(like.shape) for like in self.shapes())
-        positions = x // self.features[0] if self.transposed else y // self.features[1]
-        return 3 * 2 * positions * kernel
+        """The useful ones of a step: no product with padding, or with a transposed layer's holes, counts."""
+        stride, holes = (1, self.stride) if self.transposed else (self.stride, 1)
+        sides = zip(self.size, self.window, self.padding, strict=True)
+        pairs = math.prod(
+            meetings(Window(size, taps, stride, *edges, holes, self.dilation)) for size, taps, edges in sides
+        )
+        return round(3 * 2 * self.batch * pairs * math.prod(self.features) / self.groups)
 
 
 # Layers of published models, at sizes that one CPU core runs in milliseconds.

@@ -24,6 +24,7 @@ DEFAULT_PIPELINE = (
     "conv-legalize-types",
     "window-select-form",
     "reduce-widen-sums",
+    "reduce-fuse-sums",
 )
 _DEFAULT_OPTIONS = {"conv-remove-trivial-dims": "only-gains=true"}
 

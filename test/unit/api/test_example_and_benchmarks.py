@@ -35,7 +35,7 @@ def test_the_example_learns_and_prints_both_step_times(command, pytestconfig):
 )
 def test_the_benchmarks_systems_agree_with_its_reference(layer, monkeypatch):
     monkeypatch.setattr(convolutions, "shortest_times", lambda functions, _: dict.fromkeys(functions, 1.0))
-    figures = convolutions.measure_layer(layer, {"strict": True}, peak=1.0)
+    figures = convolutions.measure_layer(layer, {"strict": True})
     assert {"stock JAX", "hlopass"} <= set(figures)
     np.testing.assert_array_less([own.error for own in figures.values()], 1e-6)
 
