@@ -49,7 +49,7 @@ def looped(ops: int) -> Function:
 
 
 def after_a_fast_layer(ops: int) -> Function:
-    """The passes look at the convolution, and leave it alone."""
+    """Without kernels, the passes look at the convolution and leave it alone."""
 
     def function(x: jax.Array) -> jax.Array:
         image = jax.lax.broadcast(x, (8, 32, 32))
@@ -75,7 +75,7 @@ def hook_share(function: Function, x: jax.Array, repeats: int) -> tuple[float, f
         assert not any(remark.rewritten for remark in remarks), "this table is for modules that stay as they are"
         return remarks
 
-    with hlopass.enable(strict=True), mock.patch.object(_hook, "rewrite", timed):
+    with hlopass.enable(strict=True, kernels=False), mock.patch.object(_hook, "rewrite", timed):
         for _ in range(repeats):
             traced = jax.jit(lambda x: function(x)).trace(x)
             start = time.process_time()

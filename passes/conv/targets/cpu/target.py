@@ -32,7 +32,7 @@ _CROWDING = 2e-10
 _MOST_FAST_PATCHES = 4 << 20
 # Measured on 8 devices: every smaller shard ran 1.3 to 1.5 times faster without groups, and larger ones varied.
 _FEW_PRODUCTS = 150_000
-# Stock's time is the uncertain one. On 270 random layers, no kernel that was expected to tie with it was slower.
+# A kernel gets no margin. `benchmarks/random_layers.py` counts the layers for which that costs time.
 _LEAST_KERNEL_GAIN = 1.0
 
 
