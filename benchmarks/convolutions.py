@@ -106,7 +106,8 @@ def print_means(title: str, results: Results) -> None:
             gains = [a.step / b.step for a, b in pairs]
             mean, least = statistics.geometric_mean(gains), min(gains)
             print(
-                f"- {title} ({len(pairs)}): {system} is {mean:.2f} times as fast as {baseline}, and {least:.2f} at least."
+                f"- {title} ({len(pairs)}): {system} is {mean:.2f} times as fast as {baseline}, "
+                f"and {least:.2f} at least."
             )
 
 

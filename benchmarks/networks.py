@@ -120,7 +120,8 @@ def main() -> None:
         for system in (system for system in systems if system != HLOPASS):
             gains = [row[system] / row[HLOPASS] for row in rows]
             print(
-                f"- {title}: {statistics.geometric_mean(gains):.2f} times as fast as {system}, and {min(gains):.2f} at least."
+                f"- {title}: {statistics.geometric_mean(gains):.2f} times as fast as {system}, "
+                f"and {min(gains):.2f} at least."
             )
 
 

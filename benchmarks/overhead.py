@@ -1,7 +1,7 @@
 """What hlopass costs at lowering time: `python -m benchmarks.overhead`.
 
-The first table is for modules with nothing to rewrite. The second shows how `hlopass-opt` scales with the number of
-convolutions in one module.
+The first table is for modules with nothing to rewrite. The others show how it scales with the collectives of a loop,
+and with the convolutions of a module.
 """
 
 from __future__ import annotations
@@ -101,6 +101,41 @@ def print_overhead() -> None:
             print(f"| {name} | {ops:,} | {stock * 1e3:.2f} | {hook * 1e3:.3f} | {hook / stock:.1%} |", flush=True)
 
 
+def print_accumulation() -> None:
+    """Gradients are accumulated in a `scan` around a `shard_map`, whose all-reduces all leave the loop."""
+    mesh = Mesh(jax.devices(), ("d",))
+
+    def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
+        for weight in weights:
+            x = jax.numpy.tanh(x @ weight)
+        return x.sum()
+
+    @jax.shard_map(
+        mesh=mesh, in_specs=(PartitionSpec(), PartitionSpec("d")), out_specs=PartitionSpec(), check_vma=False
+    )
+    def gradients(weights: list[jax.Array], x: jax.Array) -> Any:
+        return jax.lax.pmean(jax.grad(loss)(weights, x), "d")
+
+    def step(weights: list[jax.Array], batches: jax.Array) -> Any:
+        def add(sums: Any, x: jax.Array) -> Any:
+            return jax.tree.map(jax.numpy.add, sums, gradients(weights, x)), None
+
+        return jax.lax.scan(add, jax.tree.map(jax.numpy.zeros_like, weights), batches)[0]
+
+    print("| Layers | Stock lowering, s | With hlopass, s |\n|--:|--:|--:|")
+    for layers in (50, 200, 800):
+        traced, seconds = (
+            jax.jit(step).trace([np.ones((16, 16), np.float32)] * layers, np.ones((4, 16, 16), np.float32)),
+            [],
+        )
+        for switch in (hlopass.disable, lambda: hlopass.enable(strict=True)):
+            with switch():
+                start = time.process_time()
+                traced.lower()
+                seconds.append(time.process_time() - start)
+        print(f"| {layers} | {seconds[0]:.2f} | {seconds[1]:.2f} |", flush=True)
+
+
 def convolutions(count: int) -> str:
     """A chain of 4-D, depthwise and dense layers in turn."""
     lax = jax.lax
@@ -147,5 +182,7 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     print_overhead()
+    print()
+    print_accumulation()
     print()
     print_scaling()

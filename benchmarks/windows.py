@@ -61,7 +61,8 @@ CASES: dict[str, tuple[Function, tuple[int, ...], str]] = {
 def main() -> None:
     settle_allocator()
     print(
-        f"JAX {jax.__version__}. Each cell: {' / '.join(VARIANTS)}.\n\n| Case | Time, ms | Gain | Compile, s |\n|---|---|--:|---|"
+        f"JAX {jax.__version__}. Each cell: {' / '.join(VARIANTS)}.\n\n"
+        "| Case | Time, ms | Gain | Compile, s |\n|---|---|--:|---|"
     )
     # The first kernel of a process also loads LLVM.
     compiled(maxima(5, 1), [jnp.ones((8, 50, 50, 8))], strict=True)
@@ -81,7 +82,8 @@ def main() -> None:
     for variant in list(VARIANTS)[1:]:
         gains = [row["stock"] / row[variant] for row in rows]
         print(
-            f"- {variant}: {statistics.geometric_mean(gains):.1f} times as fast as stock, and {min(gains):.2f} at least."
+            f"- {variant}: {statistics.geometric_mean(gains):.1f} times as fast as stock, "
+            f"and {min(gains):.2f} at least."
         )
 
 

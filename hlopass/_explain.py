@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Unpack
 
-from jax.extend.mlir import ir
-
-from hlopass._diagnostics import frames
+from hlopass._places import layer_of, source_of
 from hlopass._program import Program
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import Table, show
+from hlopass.dialect_utils.ir.ops import name_of
 from hlopass.passes.manager.options import checked_platform
 from hlopass.passes.manager.run import Remark
 from hlopass.passes.manager.runner import Pipeline
 
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_SOURCES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,8 @@ class Row:
     rewritten: bool
     message: str
     gain: float | None
+    layer: str = ""
+    details: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,18 +40,18 @@ class Explanation(Table):
     rows: tuple[Row, ...]
     _ran: bool = True
 
-    _HEADER = ("source", "op", "pass", "gain", "form, or why it was left alone")
+    _HEADER = ("source", "layer", "op", "gain", "becomes")
 
     def _cells(self) -> list[Sequence[str]]:
         return [
             (
-                row.source,
-                row.op if count == 1 else f"{row.op} ({count} times)",
-                row.pass_name,
+                _shortened(row.source),
+                row.layer,
+                row.op.replace("convolution", f"{row.details}:", 1) + f" ({count} times)" * (count > 1),
                 "" if row.gain is None else f"{row.gain:.1f}x",
-                row.message if row.rewritten else f"left alone: {row.message}",
+                row.message,
             )
-            for row, count in collections.Counter(self.rows).items()
+            for row, count in collections.Counter(row for row in self.rows if row.rewritten).items()
         ]
 
     def _summary(self) -> str:
@@ -60,10 +59,18 @@ class Explanation(Table):
             return "hlopass is turned off: its options, or HLOPASS_OPTIONS, leave no pass to run."
         if not self.rows:
             return f"Nothing to rewrite for {self.platform}."
+        reasons = collections.defaultdict(list)
+        for row in (row for row in self.rows if not row.rewritten):
+            reasons[row.message].append(row.layer or _shortened(row.source))
+        lines = []
+        for reason, places in sorted(reasons.items(), key=lambda pair: -len(pair[1])):
+            named = list(dict.fromkeys(places))
+            where = ", ".join(named[:_SOURCES_SHOWN]) + ", ..." * (len(named) > _SOURCES_SHOWN)
+            lines.append(f"{len(places)} left alone: {reason} ({where})")
         rewritten = sum(row.rewritten for row in self.rows)
-        gains = " Gains are expected for each op, not measured: hlopass.check measures the whole."
+        gains = " Gains are expected, not measured: hlopass.check measures."
         counts = f"For {self.platform}: {rewritten} rewritten, {len(self.rows) - rewritten} left alone."
-        return counts + gains * any(row.gain is not None for row in self.rows)
+        return "\n".join([*lines, counts + gains * any(row.gain is not None for row in self.rows)])
 
 
 def explain(
@@ -86,16 +93,9 @@ def _row(remark: Remark) -> Row:
     op = remark.op_name.removeprefix("stablehlo.")
     if 1 <= len(remark.operand_types) <= 2:
         op += " " + ", ".join(str(kind).removeprefix("tensor<").removesuffix(">") for kind in remark.operand_types)
-    return Row(_source(remark.location), op, remark.pass_name, remark.rewritten, remark.message, remark.gain)
+    place, outcome = remark.location, (remark.rewritten, remark.message, remark.gain)
+    return Row(source_of(place), op, remark.pass_name, *outcome, layer_of(name_of(place)), remark.details)
 
 
-def _source(location: ir.Location) -> str:
-    """The innermost line of the user's own code: the one that calls a library's layer, not one inside the layer."""
-    places = list(frames(location))
-    own = [place for place in places if _LIBRARY_FOLDERS.isdisjoint(Path(place.file).parts)]
-    if not places:
-        return "unknown"
-    file, line, _ = (own or places)[0]
-    with contextlib.suppress(ValueError):
-        file = str(Path(file).relative_to(os.getcwd()))
-    return f"{file}:{line}"
+def _shortened(source: str) -> str:
+    return source if len(source) <= 24 else os.path.basename(source)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 import warnings
@@ -35,6 +36,7 @@ source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 _lock = threading.Lock()
 _switches: list[Switch] = []
+_thread = threading.local()
 _warned: set[str] = set()
 
 
@@ -93,27 +95,33 @@ class Switch(AbstractContextManager[None]):
         self._pipeline = pipeline
         self._thread = threading.get_ident()
         self._entered = False
-        self._thread_state = contextlib.ExitStack()
         with _lock:
-            if any(switch._entered and switch._thread == self._thread for switch in _switches):
-                self._thread_state.enter_context(state(pipeline))
             _switches.append(self)
-            state.set_global(pipeline)
+            _apply_switches()
 
     def __enter__(self) -> None:
         with _lock:
             if self._entered or self not in _switches or self._thread != threading.get_ident():
                 raise RuntimeError("call hlopass.enable() or hlopass.disable() anew for each with statement")
             self._entered = True
-            self._thread_state.enter_context(state(self._pipeline))
+            _apply_switches()
 
     def __exit__(self, *exception: object) -> None:
+        """Undoes the plain calls inside the block too. Blocks of one thread may overlap, as in asyncio."""
         with _lock:
-            for switch in reversed(_switches[_switches.index(self) :]):
-                if switch._thread == self._thread:
-                    switch._thread_state.close()
-                    _switches.remove(switch)
-            state.set_global(_switches[-1]._pipeline if _switches else None)
+            later = [switch for switch in _switches[_switches.index(self) + 1 :] if switch._thread == self._thread]
+            for switch in (self, *itertools.takewhile(lambda switch: not switch._entered, later)):
+                _switches.remove(switch)
+            _apply_switches()
+
+
+def _apply_switches() -> None:
+    state.set_global(_switches[-1]._pipeline if _switches else None)
+    stack = vars(_thread).setdefault("stack", contextlib.ExitStack())
+    stack.close()
+    own = [switch for switch in _switches if switch._thread == threading.get_ident()]
+    if any(switch._entered for switch in own):
+        stack.enter_context(state(own[-1]._pipeline))
 
 
 class _Platforms(tuple[str, ...]):

@@ -54,7 +54,8 @@ def is_eager(jaxpr: Any) -> bool:
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     file = jaxpr.debug_info.func_filename or ""
     # The functions of `jax.numpy` have a `jit` of their own. Under the user's, that is all that is left of them.
-    is_numpy = file.startswith(os.path.join(_JAX, "numpy")) and any(eqn.primitive.name != "jit" for eqn in jaxpr.eqns)
+    is_wrapped = [eqn.params.get("name") for eqn in jaxpr.eqns] == [jaxpr.debug_info.func_name]
+    is_numpy = file.startswith(os.path.join(_JAX, "numpy")) and not is_wrapped
     return is_numpy or file == os.path.join(_JAX, "dispatch.py")
 
 

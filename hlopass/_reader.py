@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass._diagnostics import IN_MEMORY, Diagnostic, InputError, Position, from_error, from_mlir, position_of
+from hlopass.dialect_utils.ir.call_graph import CallGraph
 
 # XLA cannot compile a larger module: its protocol buffers stop there.
 MAX_BYTES = 2 << 30
@@ -17,6 +18,8 @@ MAX_BYTES = 2 << 30
 MAX_NESTING = 1000
 # Shardy lists the devices of a mesh one by one.
 MAX_DEVICES = 1 << 20
+# Far beyond what Python's own limit on recursion lets JAX trace.
+MAX_CALL_DEPTH = 10_000
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _HLO_TEXT = re.compile(r"^\s*(HloModule\s|ENTRY\s)", re.MULTILINE)
@@ -58,7 +61,17 @@ def parse(source: str | bytes, file: str, context: ir.Context) -> ir.Module:
         meshes = [op for op in module.body.operations if isinstance(op, sdy.MeshOp) and _mesh_size(op) > MAX_DEVICES]
         position = position_of((meshes or [module.operation])[0].location, file)
         raise InputError.at(position, f"the module is for more devices than the limit of {MAX_DEVICES}")
+    _check_calls(module, file)
     return module
+
+
+def _check_calls(module: ir.Module, file: str) -> None:
+    graph, depths = CallGraph(module), dict[ir.OpView, int]()
+    for function in graph.callers_first if len(graph.functions) > MAX_CALL_DEPTH else ():
+        depths[function] = max((depths.get(holder, 0) + 1 for holder in graph.holders(function)), default=0)
+        if depths[function] > MAX_CALL_DEPTH:
+            message = f"calls are nested deeper than the limit of {MAX_CALL_DEPTH}"
+            raise InputError.at(position_of(function.location, file), message)
 
 
 def device_count(module: ir.Module) -> int:

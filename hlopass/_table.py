@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import abc
 import html
+import itertools
 import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
 from typing import ClassVar
+
+_COLUMNS, _NARROWEST = 120, 12
 
 
 class Table(abc.ABC):
@@ -24,15 +27,19 @@ class Table(abc.ABC):
         if not (cells := self._cells()):
             return self._summary()
         widths = [max(map(len, column)) for column in zip(self._HEADER, *cells, strict=True)]
-        indent = sum(widths[:-1]) + 2 * (len(widths) - 1)
-        # The last column holds prose. A terminal would wrap it under the first one.
-        if sys.stdout.isatty():
-            widths[-1] = min(widths[-1], max(shutil.get_terminal_size().columns - indent, 30))
+        room = (shutil.get_terminal_size().columns if sys.stdout.isatty() else _COLUMNS) - 2 * (len(widths) - 1)
+        while sum(widths) > room and max(widths) > _NARROWEST:
+            widths[widths.index(max(widths))] -= 1
         lines = []
-        for *fixed, prose in [self._HEADER, ["-" * width for width in widths], *cells]:
-            start = "".join(f"{cell:{width}}  " for cell, width in zip(fixed, widths, strict=False))
-            lines.append((start + f"\n{' ' * indent}".join(textwrap.wrap(prose, widths[-1]))).rstrip())
-        return "\n".join([*lines, "", self._summary()])
+        for row in [self._HEADER, ["-" * width for width in widths], *cells]:
+            wrapped = (
+                textwrap.wrap(cell, max(width, 1), break_on_hyphens=False)
+                for cell, width in zip(row, widths, strict=True)
+            )
+            for parts in itertools.zip_longest(*wrapped, fillvalue=""):
+                lines.append("  ".join(f"{part:{width}}" for part, width in zip(parts, widths, strict=True)).rstrip())
+        summary = (textwrap.fill(line, _COLUMNS, subsequent_indent="  ") for line in self._summary().splitlines())
+        return "\n".join([*lines, "", *summary])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Sequence[str]) -> str:
@@ -41,7 +48,7 @@ class Table(abc.ABC):
 
         body = "".join(row("td", cells) for cells in self._cells())
         table = f"<table><thead>{row('th', self._HEADER)}</thead><tbody>{body}</tbody></table>" if body else ""
-        return f"{table}<p>{html.escape(self._summary())}</p>"
+        return f"{table}<pre>{html.escape(self._summary())}</pre>"
 
 
 def show(table: Table) -> None:

@@ -8,6 +8,7 @@ from hlopass.passes import (  # noqa: F401
     conv_reduce_rank,
     conv_remove_trivial_dims,
     conv_select_form,
+    inline,
     reduce_fuse_sums,
     reduce_widen_sums,
     sharding_resolve_groups,

@@ -3,24 +3,28 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 
 from hlopass.passes.conv.rewrite.read import sites
-from hlopass.passes.conv.search.choice import choose, is_unplanned
+from hlopass.passes.conv.search.choice import choose, forced, is_unplanned
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 
 
 @register_pass("conv-select-form", needs=["stablehlo.convolution"])
-def select_form(module: ir.Module, run: Run) -> None:
+def select_form(module: ir.Module, run: Run, *, form: str | None = None) -> None:
     """Give each convolution the fastest equivalent form that the platform can run.
 
-        conv(x, k)  ->  data movement around a dense convolution, a matrix product or shifted multiply-adds
+        conv(x, k)  ->  data movement around a dense convolution, a matrix product or shifted multiply-adds;
+                        on this process's CPU, a generated kernel
 
     The forms are described in [convolutions.md](convolutions.md). A cost model for the platform chooses among
     them, within `memory_limit`. With `tune=True` the best few, and the op itself, are timed on the device. An
     interior pad before the op, or a strided slice after it, is planned as part of it.
 
-    Left alone: an op that is already fast, or that no form is expected to beat by half again; on GPU, kinds of op
+    With `form`, as in `form="shifted multiply-adds"`, every op gets the best form whose name holds those words, whether
+    or not it is expected to gain. A test so does not depend on a cost model's weights.
+
+    Left alone: an op that is already fast, or that no form is expected to beat clearly; on GPU, kinds of op
     for which no gain has been measured; every op on TPU; a sharded op that the platform can run; dynamic
     shapes, quantized types and unknown attributes.
     """
     for site in sites(module, run, is_unplanned):
-        choose(site, run).apply(site, run)
+        (choose(site, run) if form is None else forced(site, form)).apply(site, run)

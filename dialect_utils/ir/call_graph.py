@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -26,22 +27,39 @@ class CallGraph:
 
     @cached_property
     def functions(self) -> dict[str, func.FuncOp]:
-        return {op.sym_name.value: op for op in self._module.body.operations if isinstance(op, func.FuncOp)}
+        return {
+            op.sym_name.value: op
+            for op in self._module.operation.regions[0].blocks[0].operations
+            if isinstance(op, func.FuncOp)
+        }
+
+    @cached_property
+    def callers_first(self) -> list[func.FuncOp]:
+        """In this order, an answer that depends on a function's callers needs no deep recursion."""
+        holders = {function: self.holders(function) for function in self.functions.values()}
+        try:
+            return list(graphlib.TopologicalSorter(holders).static_order())
+        except graphlib.CycleError:
+            return list(holders)
+
+    def holders(self, function: func.FuncOp) -> list[func.FuncOp]:
+        """The functions that call it."""
+        return [op for call in self.callers(function) for op in ancestors(call) if isinstance(op, func.FuncOp)]
 
     def callers(self, function: func.FuncOp) -> list[ir.OpView]:
         return self._callers[function.sym_name.value]
 
     def is_in_loop_or_branch(self, op: ir.OpView) -> bool:
         """Whether `op` stays in a computation of its own once XLA has inlined the calls."""
+        if not self._nested:
+            self._nested = dict.fromkeys(self.functions, False)
+            for function in self.callers_first:
+                self._nested[function.sym_name.value] = any(map(self.is_in_loop_or_branch, self.callers(function)))
         for parent in ancestors(op):
             if isinstance(parent, stablehlo.WhileOp | stablehlo.CaseOp | stablehlo.IfOp):
                 return True
             if isinstance(parent, func.FuncOp):
-                name = parent.sym_name.value
-                if name not in self._nested:
-                    self._nested[name] = False  # Ends a recursion.
-                    self._nested[name] = any(map(self.is_in_loop_or_branch, self.callers(parent)))
-                return self._nested[name]
+                return self._nested.get(parent.sym_name.value, False)
         return False
 
     def definitions(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import func
 
-from hlopass.dialect_utils.ir.ops import ancestors, replace_op
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.ops import ancestors, is_unused, replace_op
 
 _PURE_DIALECTS = {"stablehlo", "chlo", "mhlo", "sdy", "func"}
 _EFFECTS = {"after_all", "create_token", "infeed", "outfeed", "recv", "send", "rng", "xla.rng_get_and_update_state"}
@@ -36,12 +38,15 @@ def callee(op: ir.OpView) -> ir.OpView | None:
 def reached_ops(root: ir.OpView, seen: set[ir.OpView] | None = None) -> Iterator[ir.OpView]:
     """`nested_ops`, with the ops of each function not yet `seen` ahead of the first call to it."""
     seen = set() if seen is None else seen
-    for op in nested_ops(root):
-        function = callee(op)
-        if function is not None and function not in seen:
+    stack = [nested_ops(root)[::-1]]
+    while stack:
+        if not stack[-1]:
+            stack.pop()
+        elif (function := callee(stack[-1][-1])) is not None and function not in seen:
             seen.add(function)
-            yield from reached_ops(function, seen)
-        yield op
+            stack.append(nested_ops(function)[::-1])
+        else:
+            yield stack[-1].pop()
 
 
 def has_effect(op: ir.OpView) -> bool:
@@ -82,29 +87,60 @@ def copy_ops(ops: Iterable[ir.OpView], mapping: dict[ir.Value, ir.Value]) -> Non
 
 def inline_calls(block: ir.Block) -> None:
     """Replaces each call directly in `block` by its callee's ops, unless that would lose an attribute."""
-    _inline([op.opview for op in block.operations], ())
+    _inline([op.opview for op in block.operations], lambda body: [op.opview for op in body.operations])
 
 
-def _inline(ops: list[ir.OpView], active: tuple[ir.OpView, ...]) -> None:
-    for call in ops:
-        function = callee(call) if call.operation.name == "func.call" else None
-        if function is None or function in active or not _is_plain(call, function):
+def inline_all(module: ir.Module) -> list[ir.Location]:
+    """`inline_calls` at any depth, and then removes the functions that are not called. Returns where the calls were."""
+    inlined = []
+    for function in CallGraph(module).functions.values():
+        # All calls of a plain private function are inlined, and its own with them.
+        is_private = function.sym_visibility is not None and function.sym_visibility.value == "private"
+        if not is_private or not _is_plain(None, function):
+            inlined += _inline(nested_ops(function), lambda body: nested_ops(body.owner)[:-1])
+    passmanager.PassManager.parse("builtin.module(symbol-dce)", module.context).run(module.operation)
+    return inlined
+
+
+def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]]) -> list[ir.Location]:
+    pending = [(op, 0) for op in ops if isinstance(op, func.CallOp)]
+    inlined, active = [], dict[ir.OpView, None]()
+    while pending:
+        call, depth = pending.pop()
+        while len(active) > depth:
+            active.popitem()
+        if (function := callee(call)) is None or function in active or not _is_plain(call, function):
             continue
         # Moving the ops out of a copy of the whole function spares a pass over their operands.
         copy = function.operation.clone(ip=False)
         body = copy.regions[0].blocks[0]
+        active[function] = None
+        pending += [(op, depth + 1) for op in calls_in(body) if isinstance(op, func.CallOp)]
         for argument, operand in zip(body.arguments, call.operands, strict=True):
             argument.replace_all_uses_with(operand)
         *moved, terminator = (op.opview for op in body.operations)
         for op in moved:
             op.move_before(call)
+        inlined.append(call.location)
         replace_op(call, *terminator.operands)
         copy.erase()
-        _inline(moved, (*active, function))
+    return inlined
 
 
-def _is_plain(call: ir.OpView, function: ir.OpView) -> bool:
-    if len(call.attributes) > 1 or len(function.regions[0].blocks) != 1:
+def erase_dead(module: ir.Module) -> None:
+    """Erases the ops whose results nothing reads. One that may only state a sharding stays."""
+    gone: set[int] = set()
+    for op in reversed(nested_ops(module)):
+        if id(op.operation) in gone:
+            continue
+        is_annotation = op.operation.name.startswith("sdy.") or op.operation.name == "stablehlo.custom_call"
+        if len(op.results) and is_unused(op) and not is_annotation and not any(map(has_effect, reached_ops(op))):
+            gone.update(id(inner.operation) for inner in nested_ops(op))
+            op.erase()
+
+
+def _is_plain(call: ir.OpView | None, function: ir.OpView) -> bool:
+    if (call is not None and len(call.attributes) > 1) or len(function.regions[0].blocks) != 1:
         return False
     names = set(function.attributes) - {"sym_name", "sym_visibility", "function_type"}
     for listed in names & {"arg_attrs", "res_attrs"}:

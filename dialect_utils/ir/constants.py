@@ -11,6 +11,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 from numpy.typing import DTypeLike
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph, Calls
+from hlopass.dialect_utils.ir.ops import ancestors
 
 _MOST_ELEMENTS = 1 << 20
 _MOST_STEPS = 64
@@ -73,6 +74,17 @@ class Constants:
                 if passed and all(np.array_equal(passed[0], other) for other in passed[1:]):
                     return passed[0]
         raise _Unknown
+
+
+def constant_of(value: ir.Value) -> np.ndarray | None:
+    """The elements of `value` if they are known while compiling, also through broadcasts, calls and loops. Or None."""
+    if isinstance(op := value.owner, stablehlo.BroadcastInDimOp) and value.type.has_static_shape:
+        # A broadcast of any size takes no memory.
+        sources = [source] if (source := constant_of(op.operand)) is not None else []
+        return _apply(op, lambda: sources) if sources else None
+    holder = op.owner if isinstance(op, ir.Block) else op
+    *_, module = ancestors(holder)
+    return Constants(CallGraph(module)).of(value)
 
 
 def _apply(op: ir.OpView, operands: Callable[[], list[np.ndarray]]) -> np.ndarray:

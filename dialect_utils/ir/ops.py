@@ -96,3 +96,11 @@ def is_opted_out(op: ir.OpView) -> bool:
     """Whether `op` was traced inside `hlopass.leave_alone()`."""
     attributes = op.attributes
     return FRONTEND_ATTRIBUTES in attributes and LEAVE_ALONE in ir.DictAttr(attributes[FRONTEND_ATTRIBUTES])
+
+
+def name_of(location: ir.Location) -> str:
+    """The name that JAX gave an op, such as `jit(step)/transpose(jvp(Net))/Conv_0/conv_general_dilated`."""
+    name = ""
+    while location.typeid == ir.NameLoc.static_typeid and (not name or name.endswith(":")):
+        name, location = ir.NameLoc(location).name_str, ir.NameLoc(location).child_loc
+    return name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func, stablehlo
+from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.ops import ancestors
@@ -21,15 +21,14 @@ class Trips:
 
     def of(self, op: ir.OpView) -> int:
         """Both sides of a branch count."""
-        holder = next((own for own in ancestors(op) if isinstance(own, stablehlo.WhileOp | func.FuncOp)), None)
-        if holder is None:
-            return 1
-        if holder not in self._counts:
-            self._counts[holder] = 1  # Ends a recursion.
-            if isinstance(holder, func.FuncOp):
-                count = sum(map(self.of, self._graph.callers(holder)))
-            else:
+        if not self._counts:
+            self._counts = dict.fromkeys(self._graph.callers_first, 1)
+            for function in self._graph.callers_first:
+                self._counts[function] = min(max(sum(map(self.of, self._graph.callers(function))), 1), _MOST)
+        count = 1
+        for holder in ancestors(op):
+            if isinstance(holder, stablehlo.WhileOp) and holder not in self._counts:
                 trips = Loop(holder).trips
-                count = self.of(holder) * (_UNKNOWN_TRIPS if trips is None else trips)
-            self._counts[holder] = min(max(count, 1), _MOST)
-        return self._counts[holder]
+                self._counts[holder] = _UNKNOWN_TRIPS if trips is None else max(trips, 1)
+            count *= self._counts.get(holder, 1)
+        return min(count, _MOST)

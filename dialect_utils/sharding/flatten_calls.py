@@ -35,24 +35,34 @@ def flatten_calls(module: ir.OpView) -> bool:
     if not functions or called - functions.keys() or any(len(op.body.blocks) != 1 for op in functions.values()):
         return False
     try:
-        callees_first = list(graphlib.TopologicalSorter(callees).static_order())
+        callers_first = reversed(list(graphlib.TopologicalSorter(callees).static_order()))
     except graphlib.CycleError:
         return False
     annotated = {place.op for place in places_with(SDY_SHARDING, list(functions.values()))}
-    for name in callees_first:
+    # Inlining from the top copies each op once for each way to it, however deep the calls are.
+    reached = functions.keys() - called
+    for name in callers_first:
         if name in called:
             functions[name].attributes["sym_visibility"] = ir.StringAttr.get("private")
-        for call in find_ops(functions[name], func.CallOp):
+        pending = find_ops(functions[name], func.CallOp) if name in reached else []
+        while pending:
+            call = pending.pop()
             if (callee := functions[call.callee.value]) not in annotated and set(call.attributes) <= {"callee", TAG}:
-                _inline(call, callee)
+                pending += _inline(call, callee)
+            else:
+                reached.add(call.callee.value)
+    for name in functions.keys() - reached:
+        functions.pop(name).erase()
     roots = [op for name, op in functions.items() if name not in called]
-    if len(functions) > 1 and roots != [functions.get("main")]:
+    if len(callees) > 1 and roots != [functions.get("main")]:
         _add_main(module, roots, functions.get("main"))
     return True
 
 
-def _inline(call: func.CallOp, function: func.FuncOp) -> None:
+def _inline(call: func.CallOp, function: func.FuncOp) -> list[func.CallOp]:
+    """Returns the calls that came with it."""
     copy = function.operation.clone(ip=False)
+    calls = find_ops(copy, func.CallOp)
     body = copy.regions[0].blocks[0]
     with ir.InsertionPoint(call):
         for argument, value in zip(body.arguments, _stand_ins(function, call.operands), strict=True):
@@ -63,6 +73,7 @@ def _inline(call: func.CallOp, function: func.FuncOp) -> None:
         results = _stand_ins(call, terminator.operands)
     replace_op(call, *results)
     copy.erase()
+    return calls
 
 
 def _stand_ins(original: ir.OpView, values: Iterable[ir.Value]) -> list[ir.Value]:

@@ -110,8 +110,23 @@ class Tensor:
             stablehlo.return_([stablehlo.add(*body.arguments)])
         return Tensor(reduce.results[0])
 
+    def rsqrt(self) -> Tensor:
+        return Tensor(stablehlo.rsqrt(self.value))
+
+    def dot(self, other: Tensor, precision: ir.Attribute | None = None) -> Tensor:
+        """Contracts the last axis with the first of `other`. `precision` is an op's `precision_config`."""
+        numbers = stablehlo.DotDimensionNumbers.get([], [], [self.rank - 1], [0])
+        kind = self._type((*self.shape[:-1], *other.shape[1:]))
+        return Tensor(stablehlo.dot_general(kind, self.value, other.value, numbers, precision_config=precision))
+
     def __add__(self, other: Tensor) -> Tensor:
         return Tensor(stablehlo.add(self.value, other.value))
+
+    def __sub__(self, other: Tensor) -> Tensor:
+        return Tensor(stablehlo.subtract(self.value, other.value))
+
+    def __truediv__(self, other: Tensor) -> Tensor:
+        return Tensor(stablehlo.divide(self.value, other.value))
 
     def __mul__(self, other: Tensor) -> Tensor:
         return Tensor(stablehlo.multiply(self.value, other.value))

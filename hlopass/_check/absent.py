@@ -19,7 +19,7 @@ from hlopass._check.execute import Job
 class CompiledComparison(Comparison):
     """True if the rewritten program compiles, and its values, if they were checked, are right."""
 
-    device: str
+    device: str = ""
 
     _HEADER = ("", "stock", "hlopass")
 
@@ -41,7 +41,13 @@ class CompiledComparison(Comparison):
     def _summary(self) -> str:
         problems = [("stock", self.stock.problem), ("hlopass", self.rewritten.problem)]
         lines = [f"{name}: {problem}" for name, problem in problems if problem]
-        return "\n".join([*lines, f"Compiled for {self.device}, and not run there. Reference: {self.reference}."])
+        return "\n".join(
+            [
+                *lines,
+                *self._differences(),
+                f"Compiled for {self.device}, and not run there. Reference: {self.reference}.",
+            ]
+        )
 
 
 def compare_compiled(device: Device, stock: ir.Module, rewritten: ir.Module, values: Comparison) -> CompiledComparison:
@@ -58,7 +64,7 @@ def compare_compiled(device: Device, stock: ir.Module, rewritten: ir.Module, val
         return replace(on_cpu, seconds=None, memory=result.memory, problem=problem, compiled=result)
 
     outcomes = map(outcome, jobs, (values.stock, values.rewritten))
-    return CompiledComparison(next(outcomes), next(outcomes), values.reference, device.name)
+    return CompiledComparison(next(outcomes), next(outcomes), values.reference, device=device.name)
 
 
 def unchecked(reason: str) -> Comparison:

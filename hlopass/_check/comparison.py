@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
+import functools
 import statistics
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +18,20 @@ from jax.extend.mlir import ir
 
 from hlopass._check.census import Census
 from hlopass._check.execute import Job, Loaded
+from hlopass._check.hot_spots import HotSpots, Labelled, hot_spots
 from hlopass._check.probe import crashes
 from hlopass._check.reference import cpu_seconds, may_abort, without_library
 from hlopass._check.unshard import unsharded
+from hlopass._check.verdict import Difference, Precise, judge
+from hlopass._check.widen import widened
 from hlopass._diagnostics import briefly
 from hlopass._table import Table
-from hlopass.passes.conv.targets import target_for
 
 _TIMING_SECONDS = 0.5
 _MOST_TIMED_RUNS = 20
 _QUIET_SECONDS = 10
+# One run's rounding noise may happen to be small.
+_NUDGED_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Outcome:
     memory: int | None = None
     problem: str | None = None
     compiled: Census | None = None
+    differences: tuple[Difference, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -62,6 +69,7 @@ class Comparison(Table):
     stock: Outcome
     rewritten: Outcome
     reference: str
+    hot_spots: HotSpots | None = None
 
     _HEADER: ClassVar[Sequence[str]] = ("", "error", "time", "temporary memory", "verdict")
 
@@ -88,49 +96,113 @@ class Comparison(Table):
         summary = f"Reference: {self.reference}."
         if self.stock.seconds and self.rewritten.seconds:
             summary += f" hlopass runs at {self.stock.seconds / self.rewritten.seconds:.2f}x the speed of stock."
-        return summary
+        return "\n".join([summary, *self._differences(), *([f"\n{self.hot_spots}"] if self.hot_spots else [])])
+
+    def _differences(self) -> list[str]:
+        sides = ("stock", self.stock), ("hlopass", self.rewritten)
+        return [f"{name}: {difference}" for name, outcome in sides for difference in outcome.differences]
 
 
 def compare(subject: Subject) -> Comparison:
-    platform = subject.platform
-    stock, rewritten = Job.of(subject.stock, platform), Job.of(subject.rewritten, platform)
-    module = unsharded(subject.stock) if stock.device_count > 1 else subject.stock
-    whole, runner = Job.of(module, platform), _Runner(subject)
+    platform, runner = subject.platform, _Runner(subject)
+    sides = [Labelled(module) for module in (subject.stock, subject.rewritten)]
+    stock, rewritten = (Job.of(side.module, platform) for side in sides)
+    module = unsharded(subject.stock) if stock.device_count > 1 else sides[0].module
+    whole = Job.of(module, platform)
     suspects = [job for job in (stock, whole) if job != rewritten and may_abort(module, platform, job.device_count)]
-    runner.problems |= crashes([stock, rewritten, whole], suspects)
-    reference, expected = _reference(subject, runner, module)
-
-    results = {job: runner.outputs(job) for job in (stock, rewritten)}
-    seconds = runner.times([job for job in results if results[job] is not None]) if subject.is_timed else {}
+    with _progress("trying whether XLA aborts"):
+        runner.problems |= crashes([stock, rewritten, whole], suspects)
+    with _progress("running the reference"):
+        reference = _reference(subject, runner, module)
+    with _progress("compiling and running both programs"):
+        results = {job: runner.outputs(job) for job in (stock, rewritten)}
+    is_timed = subject.is_timed and any(own is not None for own in results.values())
+    with _progress("timing"):
+        seconds = runner.times([job for job in results if results[job] is not None]) if is_timed else {}
+        spent = [
+            side.time_spent(runner.loaded[job]) if job in seconds else {}
+            for side, job in zip(sides, (stock, rewritten), strict=True)
+        ]
+    precise = functools.cache(lambda: _precise(subject, runner, reference))
 
     def outcome(job: Job) -> Outcome:
         if (actual := results[job]) is None:
             return Outcome(problem=runner.problems[job])
-        error, problem = (
-            (None, "ran, with nothing to compare") if expected is None else _judge(subject, actual, expected)
-        )
-        return Outcome(error, seconds.get(job), runner.loaded[job].memory, problem)
+        measured = Outcome(None, seconds.get(job), runner.loaded[job].memory, "ran, with nothing to compare")
+        if reference.outputs is None:
+            return measured
+        error, differences = judge(subject.output_names, actual, reference.outputs, platform, precise)
+        wrong = [difference.name for difference in differences if difference.is_wrong]
+        others = f", and so do {len(wrong) - 1} more" if len(wrong) > 1 else ""
+        problem = f"WRONG: {wrong[0]} differs from the reference{others}" if wrong else None
+        return replace(measured, error=error, problem=problem, differences=tuple(differences))
 
-    return Comparison(outcome(stock), outcome(rewritten), reference)
+    return Comparison(outcome(stock), outcome(rewritten), reference.words, hot_spots(*spent))
 
 
-def _reference(subject: Subject, runner: _Runner, whole: ir.Module) -> tuple[str, list[np.ndarray] | None]:
-    """The first way of running stock that works: in words, and its outputs."""
-    platform = subject.platform
-    if platform == "cpu":
-        _announce(whole)
-    if (expected := runner.outputs(Job.of(whole, platform))) is not None:
-        return f"stock on {platform}, unsharded", expected
-    if platform == "cpu":
-        return "none, as stock does not run even unsharded", None
-    if (expected := runner.outputs(runner.tried(Job.of(without_library(whole, platform), platform)))) is not None:
-        return f"stock on {platform}, unsharded, with loop nests where it has no library routine", expected
+@contextlib.contextmanager
+def _progress(what: str) -> Iterator[None]:
+    timer = threading.Timer(_QUIET_SECONDS, lambda: print(f"hlopass: {what} ...", file=sys.stderr))
+    timer.start()
     try:
-        _announce(whole := unsharded(subject.stock_for_cpu()))
+        yield
+    finally:
+        timer.cancel()
+
+
+class _Reference(NamedTuple):
+    words: str
+    outputs: list[np.ndarray] | None = None
+    module: ir.Module | None = None
+    platform: str = "cpu"
+
+
+def _reference(subject: Subject, runner: _Runner, whole: ir.Module) -> _Reference:
+    """The first way of running stock that works."""
+
+    def run(words: str, module: ir.Module, platform: str) -> _Reference | None:
+        if platform == "cpu":
+            _announce(module)
+        job = Job.of(module, platform)
+        outputs = runner.outputs(job if module is whole else runner.tried(job))
+        return None if outputs is None else _Reference(f"stock on {platform}, {words}", outputs, module, platform)
+
+    platform, nothing = subject.platform, _Reference("none, as stock does not run even unsharded")
+    if (found := run("unsharded", whole, platform)) or platform == "cpu":
+        return found or nothing
+    if found := run(
+        "unsharded, with loop nests where it has no library routine", without_library(whole, platform), platform
+    ):
+        return found
+    try:
+        on_cpu = unsharded(subject.stock_for_cpu())
     except (ValueError, NotImplementedError) as error:
-        return f"none, as stock runs neither on {platform} nor on cpu: {briefly(error)}", None
-    expected = runner.outputs(runner.tried(Job.of(whole, "cpu")))
-    return "none, as stock does not run even unsharded" if expected is None else "stock on cpu, unsharded", expected
+        return _Reference(f"none, as stock runs neither on {platform} nor on cpu: {briefly(error)}")
+    return run("unsharded", on_cpu, "cpu") or nothing
+
+
+def _precise(subject: Subject, runner: _Runner, reference: _Reference) -> Precise | None:
+    """None if the program does not run in float64."""
+    if reference.module is None or reference.outputs is None:
+        return None
+    rng, floats = np.random.default_rng(0), [jnp.issubdtype(own.dtype, jnp.inexact) for own in subject.inputs]
+
+    def changed(change: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
+        return [
+            np.asarray(change(own)) if is_float else own for own, is_float in zip(subject.inputs, floats, strict=True)
+        ]
+
+    def nudged(array: np.ndarray) -> np.ndarray:
+        return (array * (1 + float(jnp.finfo(array.dtype).eps) * rng.integers(-1, 2, array.shape))).astype(array.dtype)
+
+    with _progress("running the reference in float64"):
+        wide = _Runner(
+            replace(subject, inputs=changed(lambda own: own.astype(complex if own.dtype.kind == "c" else float)))
+        )
+        exact = wide.outputs(wide.tried(Job.of(widened(reference.module), reference.platform)))
+        stock = runner.loaded[Job.of(reference.module, reference.platform)]
+        runs = [stock.on(changed(nudged)).outputs(runner.shapes) for _ in range(_NUDGED_RUNS if exact else 0)]
+    return Precise(exact, [reference.outputs, *runs]) if exact else None
 
 
 def _announce(module: ir.Module) -> None:
@@ -147,7 +219,7 @@ class _Runner:
         self.loaded: dict[Job, Loaded] = {}
         self._outputs: dict[Job, list[np.ndarray]] = {}
         results = ir.SymbolTable(subject.stock.operation)["main"].type.results
-        self._shapes = [kind.shape if isinstance(kind, ir.RankedTensorType) else None for kind in results]
+        self.shapes = [kind.shape if isinstance(kind, ir.RankedTensorType) else None for kind in results]
 
     def tried(self, job: Job) -> Job:
         if job not in self.problems:
@@ -158,8 +230,8 @@ class _Runner:
         if job not in self.problems and job not in self._outputs:
             try:
                 self.loaded[job] = Loaded(job.compile(self.subject.host_callbacks), self.subject.inputs)
-                self._outputs[job] = self.loaded[job].outputs(self._shapes)
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                self._outputs[job] = self.loaded[job].outputs(self.shapes)
+            except (jax.errors.JaxRuntimeError, ValueError, ir.MLIRError) as error:
                 self.problems[job] = f"cannot run: {briefly(error)}"
         return self._outputs.get(job)
 
@@ -172,40 +244,3 @@ class _Runner:
             if sum(map(sum, samples.values())) > _TIMING_SECONDS:
                 break
         return {job: statistics.median(times) for job, times in samples.items()}
-
-
-def _judge(subject: Subject, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> tuple[float, str | None]:
-    """The largest error of any output, and what is wrong if one is too large."""
-    errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
-    wrong = [index for index, error in enumerate(errors) if error > _tolerance(expected[index].dtype, subject.platform)]
-    if not wrong:
-        return max(errors, default=0.0), None
-    worst = max(wrong, key=errors.__getitem__)
-    others = f", and so do {len(wrong) - 1} more" if len(wrong) > 1 else ""
-    return max(errors), f"WRONG: {subject.output_names[worst]} differs from the reference{others}"
-
-
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference over the largest expected magnitude. Infinite if they differ in where they are finite."""
-    if np.array_equal(actual, expected):
-        return 0.0
-    wide = np.complex128 if jnp.iscomplexobj(expected) else np.float64
-    actual, expected = actual.astype(wide), expected.astype(wide)
-    finite = np.isfinite(expected)
-    if not np.array_equal(np.isfinite(actual), finite):
-        return math.inf
-    difference = np.max(np.abs(actual[finite] - expected[finite]), initial=0.0)
-    scale = np.max(np.abs(expected[finite]), initial=0.0) or 1.0
-    # Large integers that differ may round to one float.
-    return max(float(difference / scale), math.ulp(0.0))
-
-
-def _tolerance(dtype: np.dtype, platform: str) -> float:
-    """Half of the digits may be lost to another order of summation. Integers are exact."""
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        return 0.0
-    precision = jnp.finfo(dtype)
-    # By default, accelerators multiply float32 with no more bits than a narrow type has.
-    if precision.bits == 32:
-        precision = jnp.finfo(target_for(platform).default_precision)
-    return math.sqrt(precision.eps)

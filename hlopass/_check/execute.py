@@ -61,6 +61,13 @@ class Loaded:
         self._host_inputs = inputs
         self.memory: int = executable.get_compiled_memory_stats().temp_size_in_bytes
 
+    def on(self, inputs: Sequence[np.ndarray]) -> Loaded:
+        return Loaded(self._executable, inputs)
+
+    def instructions(self) -> list[Any]:
+        computations = self._executable.hlo_modules()[0].make_nonfusion_computations()
+        return [instruction for computation in computations for instruction in computation.instructions()]
+
     def run(self) -> tuple[list[list[jax.Array]], float]:
         """The shards of each output, and the seconds that they took."""
         # A module may consume its inputs, so each run has fresh ones.

@@ -7,8 +7,13 @@ from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from hlopass.dialect_utils import find_ops, replace_op
 from hlopass.dialect_utils.ir.modules import copy_module
-from hlopass.dialect_utils.ir.ops import ancestors
+from hlopass.dialect_utils.ir.ops import ancestors, find_named
 
+# Shardy's ops that change only where a value lies.
+_IDENTITIES = [
+    f"sdy.{name}"
+    for name in ("sharding_constraint", "reshard", "all_slice", "all_gather", "all_to_all", "collective_permute")
+]
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
 
 
@@ -27,7 +32,7 @@ def unsharded(original: ir.Module) -> ir.Module:
         for op in find_ops(module, sdy.ShardingGroupOp):
             op.erase()
         annotations = [call for call in calls if call.call_target_name.value == "Sharding"]
-        for op in annotations + find_ops(module, sdy.ShardingConstraintOp, sdy.ReshardOp):
+        for op in annotations + find_named(module, _IDENTITIES):
             replace_op(op, op.operands[0])
         module.operation.walk(_strip_op)
 

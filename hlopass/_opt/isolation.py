@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from hlopass._diagnostics import InputError, Position, describe_crash
 
 _CHILD = "hlopass-opt"
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def run_isolated(job: Callable[[], int], file: str) -> int:
@@ -19,9 +21,13 @@ def run_isolated(job: Callable[[], int], file: str) -> int:
     if sys.platform != "linux":
         return job()
     # `multiprocessing` closes the child's `sys.stdin`, but not the descriptor under a second one.
-    stdin = os.dup(0)
+    stdin, parent = os.dup(0), os.getpid()
 
     def child() -> None:
+        # It dies with a parent that is killed, and never writes the output after the command has ended.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        if os.getppid() != parent:
+            sys.exit(1)
         # A closed pipe or an interrupt ends a command silently.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_DFL)

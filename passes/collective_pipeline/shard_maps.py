@@ -30,11 +30,13 @@ def add_stand_ins(job: Job, table: PartialSums) -> None:
         if not isinstance(region, sdy.ManualComputationOp) or FRONTEND_ATTRIBUTES in region.attributes:
             continue
         inline_calls(region.body.blocks[0])
+        # Reading these again for each result would take quadratic time.
+        stated = list(sdy.TensorShardingPerValueAttr(region.out_shardings).shardings)
         for result in region.results:
             all_reduce = _find_all_reduce(result)
             if all_reduce is None or job.obstacle(all_reduce) or not users(result):
                 continue
-            if (split := _read_split(result, all_reduce, table.meshes)) is not None:
+            if (split := _read_split(result, all_reduce, stated, table.meshes)) is not None:
                 stand_in = stablehlo.ReshapeOp(
                     result.type, result, loc=all_reduce.location, ip=ir.InsertionPoint.after(region)
                 )
@@ -51,8 +53,8 @@ def remove_stand_ins(job: Job, table: PartialSums) -> None:
 
 
 def _returning(result: ir.Value) -> tuple[ir.OpView, int]:
-    *_, terminator = result.owner.body.blocks[0].operations
-    return terminator, ir.OpResult(result).result_number
+    ops = result.owner.body.blocks[0].operations
+    return ops[len(ops) - 1], ir.OpResult(result).result_number
 
 
 def _find_all_reduce(result: ir.Value) -> ir.OpView | None:
@@ -77,9 +79,10 @@ def _is_linear(op: ir.OpView) -> bool:
     return name != CONSTRAINT and (name in LAYOUT or name == "negate" or is_annotation(op))
 
 
-def _read_split(result: ir.Value, all_reduce: ir.OpView, meshes: dict[str, Mesh]) -> Split | None:
+def _read_split(
+    result: ir.Value, all_reduce: ir.OpView, stated: list[ir.Attribute], meshes: dict[str, Mesh]
+) -> Split | None:
     region = result.owner
-    stated = sdy.TensorShardingPerValueAttr(region.out_shardings).shardings
     sharding = MeshSharding.read(stated[_returning(result)[1]], meshes)
     manual = sdy.ManualAxesAttr(region.manual_axes)
     if len(manual) != len(sharding.mesh.shape) or sharding.unreduced or 0 in result.type.shape:
@@ -89,7 +92,9 @@ def _read_split(result: ir.Value, all_reduce: ir.OpView, meshes: dict[str, Mesh]
         return None
     terms = MeshSharding(sharding.mesh, (axes, *sharding.dimensions)).attribute(meshes)
     return Split(
-        (axes,), math.prod(sharding.shard_counts), local=lambda op: _return_terms(op.operand, count_shards(axes), terms)
+        (axes,),
+        math.prod(sharding.shard_counts),
+        local=lambda op: _return_terms(op.operand, count_shards(axes), terms, stated),
     )
 
 
@@ -114,7 +119,7 @@ def _reduced_axes(all_reduce: ir.OpView, mesh: Mesh, meshes: dict[str, Mesh]) ->
     return axes if set(map(frozenset, rows)) == set(map(frozenset, mesh.groups(axes))) else ()
 
 
-def _return_terms(result: ir.Value, count: int, sharding: ir.Attribute) -> Tensor:
+def _return_terms(result: ir.Value, count: int, sharding: ir.Attribute, shardings: list[ir.Attribute]) -> Tensor:
     """Drops the all-reduce behind `result`, which then holds the terms. Its stand-in is about to be erased."""
     region, all_reduce = result.owner, _find_all_reduce(result)
     assert all_reduce is not None
@@ -124,7 +129,6 @@ def _return_terms(result: ir.Value, count: int, sharding: ir.Attribute) -> Tenso
         term = Tensor(terminator.operands[number])
         terminator.operands[number] = term.reshape((1, *term.shape)).value
     result.set_type(ir.RankedTensorType.get([count, *result.type.shape], result.type.element_type))
-    shardings = list(sdy.TensorShardingPerValueAttr(region.out_shardings).shardings)
     shardings[number] = sharding
     region.attributes["out_shardings"] = sdy.TensorShardingPerValueAttr.get(shardings)
     return Tensor(result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +37,6 @@ COMMON_NATIVE_PASSES = (
     "canonicalize",
     "chlo-legalize-to-stablehlo",
     "cse",
-    "inline",
     "remove-dead-values",
     "sccp",
     "sdy-propagation-pipeline",
@@ -86,20 +86,30 @@ def resolve_pipeline(options: Options) -> tuple[Step, ...]:
     for entry in split_pipeline(DEFAULT if options.passes is None else options.passes):
         if entry.name != DEFAULT:
             steps.append(_resolve(entry))
-        elif entry.options:
-            raise ValueError(f"'{DEFAULT}' takes no options: name the passes one by one to give them some")
         else:
+            own = _options_by_pass(entry.options)
             steps += [
-                replace(
-                    _resolve(Entry(name, _DEFAULT_OPTIONS.get(name, ""))),
-                    needs_many_devices=name in MULTI_DEVICE_PASSES,
-                )
+                replace(_resolve(Entry(name, own[name].strip())), needs_many_devices=name in MULTI_DEVICE_PASSES)
                 for name in DEFAULT_PIPELINE
             ]
     for name in options.skip:
         if name not in DEFAULT_PIPELINE:
             _resolve(Entry(name))
     return tuple(step for step in steps if step.name not in options.skip)
+
+
+def _options_by_pass(text: str) -> dict[str, str]:
+    """The options of each default pass, given those of `default`, which are written `pass.option=value`."""
+    found = {name: _DEFAULT_OPTIONS.get(name, "") for name in DEFAULT_PIPELINE}
+    for word in re.findall(r"""(?:[^\s"'{]|"[^"]*"|'[^']*'|\{[^}]*\})+""", text):
+        name, _, option = word.partition(".")
+        if name not in found or not option:
+            hint = suggestion(name, DEFAULT_PIPELINE)
+            raise ValueError(
+                f"an option of '{DEFAULT}' starts with one of its passes and a dot, and '{word}' does not{hint}"
+            )
+        found[name] += f" {option}"
+    return found
 
 
 def _resolve(entry: Entry) -> Step:

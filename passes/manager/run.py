@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.conv.words import describe
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.propagation import Rule
 from hlopass.passes.manager.options import Options
@@ -33,6 +35,7 @@ class Remark:
     rewritten: bool
     gain: float | None = None
     operand_types: tuple[ir.Type, ...] = ()
+    details: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,10 @@ class Run:
 
     def _remark(self, op: ir.OpView, message: str, rewritten: bool, gain: float | None) -> None:
         types = tuple(operand.type for operand in op.operands)
-        self.remarks.append(Remark(self._pass_name, op.operation.name, op.location, message, rewritten, gain, types))
+        details = describe(op) if isinstance(op, stablehlo.ConvolutionOp) else ""
+        self.remarks.append(
+            Remark(self._pass_name, op.operation.name, op.location, message, rewritten, gain, types, details)
+        )
 
 
 def shared_shardings(module: ir.Module, run: Run, rule: Rule | None = None) -> ModuleShardings:

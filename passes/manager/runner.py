@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.ir.calls import erase_dead
 from hlopass.dialect_utils.ir.ops import ops_present
 from hlopass.passes.manager.options import Options
 from hlopass.passes.manager.pipeline import Step, native_manager, resolve_pipeline
@@ -84,4 +85,7 @@ def _run_step(step: Step, module: ir.Module, run: Run) -> bool:
             module.operation.verify()
         except ir.MLIRError as error:
             raise PassFailure(step.name, f"left the module invalid: {error}") from error
+    # The built-in passes erase what they replace.
+    if step.registered.is_plugin:
+        erase_dead(module)
     return changed

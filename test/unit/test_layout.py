@@ -44,4 +44,7 @@ def test_imports_point_downwards():
 @pytest.mark.parametrize("platform", [*PLATFORMS, "gpu"])
 def test_only_the_targets_and_the_options_name_a_platform(platform):
     naming = {module for module, node in nodes(ast.Constant) if node.value == platform}
-    assert {module for module in naming if ".targets." not in module} == {"hlopass.passes.manager.options"}
+    # Generated code is for the CPU alone.
+    assert {module for module in naming if ".targets." not in module and ".native." not in module} == {
+        "hlopass.passes.manager.options"
+    }

@@ -27,6 +27,9 @@ from hlopass.passes.conv.problem.work import innermost
 _MOST_TERMS = 64
 # With several features in or out, longer sums were often not vectorised, and took ten times as long.
 _MOST_MIXED_TERMS = 36
+# These only bound the search, and are not measured: each form that they admit is priced.
+# The features in a 128-bit vector; the shortest row that may be worth copying, and one that always is.
+_FEW_FEATURES, _SHORTEST_ROW, _LONG_ROW = 4, 3, 32
 
 
 class Start(NamedTuple):
@@ -93,12 +96,12 @@ def matrix_products(start: Start, features: Sequence[int]) -> Iterator[Form]:
 def elementwise(start: Start) -> Iterator[Form]:
     """For features that are too few for a matrix product."""
     problem, conv = start.problem, start.problem.conv
-    if min(conv.inputs, conv.outputs) <= 4 and not conv.is_kernel_gradient:
+    if min(conv.inputs, conv.outputs) <= _FEW_FEATURES and not conv.is_kernel_gradient:
         for minor in _shift_minors(problem):
             shifted = ShiftedSum(minor)
             if shifted.term_count(problem) <= (_MOST_TERMS if conv.inputs == conv.outputs == 1 else _MOST_MIXED_TERMS):
                 yield start.ending_in(shifted)
-    if conv.is_kernel_gradient and conv.batch * conv.outputs <= 4:
+    if conv.is_kernel_gradient and conv.batch * conv.outputs <= _FEW_FEATURES:
         for minor in "gw" if conv.groups > 1 else "w":
             yield start.ending_in(Reduction("i" * conv.rank, (0,) * conv.rank, minor))
 
@@ -166,14 +169,14 @@ def _matrix_minors(problem: Problem, letters: str, tiles: tuple[int, ...]) -> st
     spatial = "w" if letters[-1] == "i" and (tiles[-1] > period(last) or last.taps > last.output) else "o"
     feature, count = ("n", conv.batch) if problem.conv.is_kernel_gradient else ("c", conv.inputs)
     channels_last = innermost(problem.sizes, problem.input_order) == feature
-    return feature * (count >= 3) + spatial * (count < 32 or not channels_last)
+    return feature * (count >= _SHORTEST_ROW) + spatial * (count < _LONG_ROW or not channels_last)
 
 
 def _kernel_flips(problem: Problem, minor: str, tiles: tuple[int, ...]) -> tuple[bool, ...]:
     """A kernel keeps its features innermost, unless they are few or it is the left operand, which must be flipped
     to take the fastest path. A kernel gradient's kernel is large, so there the flip may not pay."""
     features_last = innermost(problem.sizes, problem.kernel_order) == "f"
-    if not features_last or (any(tiles) and problem.conv.outputs < 4):
+    if not features_last or (any(tiles) and problem.conv.outputs < _FEW_FEATURES):
         return (True,)
     if minor in "cw":
         return (False,)

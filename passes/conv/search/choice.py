@@ -70,6 +70,11 @@ def choose(site: Site, run: Run) -> Choice:
     return Choice(timed.form, f"{timed.form} (timed)", timed.gain)
 
 
+def forced(site: Site, words: str) -> Choice:
+    found = () if is_all_zeros(site.task.problem) else plans(site.task, site.target, trusted=False, words=words)
+    return Choice(found[0].form, str(found[0].form)) if found else Choice(None, f"no form's name holds '{words}'")
+
+
 def forms_to_time(task: Task, target: Target) -> list[Form]:
     return _fitting_forms(task, target)[: target.most_timed]
 

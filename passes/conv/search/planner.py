@@ -17,6 +17,11 @@ _FINALISTS = 6
 _FALLBACK_RUNS = 1
 # Among fallbacks with less temporary memory than this, the cheapest is taken.
 _LEAN_BYTES = 8 << 20
+# These only bound the search, and are not measured: each variant that they admit is priced.
+# A form is cut for a cache if it is this many times too large, and while a cut leaves at most this share of a step.
+_OVERSIZE, _CACHE_SHRINK = 1.5, 0.7
+# To meet the memory limit, almost any cut is worth making.
+_LIMIT_SHRINK = 0.95
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,10 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=4096)
-def plans(task: Task, target: Target, trusted: bool = True) -> tuple[Plan, ...]:
+def plans(task: Task, target: Target, trusted: bool = True, words: str = "") -> tuple[Plan, ...]:
     """The best forms within the memory limit, best first. If none is within it, just the leanest.
 
-    If `trusted`, they are only those that the target trusts, which may be none.
+    If `trusted`, they are only those that the target trusts, which may be none. Their names hold `words`.
     """
 
     def cost(plan: Plan) -> float:
@@ -52,7 +57,7 @@ def plans(task: Task, target: Target, trusted: bool = True) -> tuple[Plan, ...]:
     forms = [form for form in target.forms(task) if target.admits(task, form)]
     rough = [price(task, target, form, with_memory=False) for form in forms]
     exact = [plan for plan in rough if not needs_guard(plan.form, task)]
-    wanted = [plan for plan in rough if not trusted or target.trusts(task, plan.form)]
+    wanted = [plan for plan in rough if words in str(plan.form) and (not trusted or target.trusts(task, plan.form))]
     found = _finalists(task, target, wanted, _FINALISTS, cost)
     if any(needs_guard(plan.form, task) for plan in found):
         spare = [price(task, target, form, with_memory=False) for form in target.fallbacks(task)]
@@ -83,8 +88,8 @@ def _finalists(task: Task, target: Target, rough: list[Plan], least: int, cost: 
 def _variants(task: Task, target: Target, form: Form) -> list[Plan]:
     """`form` whole, and in chunks of each useful size."""
     whole = price(task, target, form)
-    steps = [most for most in target.step_bytes(task) if whole.temporary_bytes > 1.5 * most]
-    found = [price(task, target, in_chunks(form, task, most, 0.7)) for most in steps]
+    steps = [most for most in target.step_bytes(task) if whole.temporary_bytes > _OVERSIZE * most]
+    found = [price(task, target, in_chunks(form, task, most, _CACHE_SHRINK)) for most in steps]
     found += _within_limit(task, target, form) if whole.temporary_bytes > task.memory_limit else ()
     return [whole, *(plan for plan in found if target.admits(task, plan.form))]
 
@@ -92,7 +97,7 @@ def _variants(task: Task, target: Target, form: Form) -> list[Plan]:
 def _within_limit(task: Task, target: Target, form: Form) -> Iterator[Plan]:
     # The loops' own buffers count too, so a step may have to be much smaller than the limit.
     for share in (1, 2, 8):
-        yield (lean := price(task, target, in_chunks(form, task, max(task.memory_limit // share, 1), 0.95)))
+        yield (lean := price(task, target, in_chunks(form, task, max(task.memory_limit // share, 1), _LIMIT_SHRINK)))
         if lean.temporary_bytes <= task.memory_limit:
             return
 

@@ -14,7 +14,9 @@ OPERATIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
 _VECTORS = 4
 # The rows of a block are added in a register, and then to the result, which keeps a long sum accurate. They are few,
 # so that the strips of a block are read almost in the order of memory.
-_BLOCK_BYTES, _LEAST_ROWS, _MOST_ROWS = 8 << 10, 8, 64
+_BLOCK_BYTES, _LEAST_ROWS, _MOST_ROWS = 8 << 10, 8, 16
+# With chains of 64 rows and 256 blocks, a batch norm's gradients had ten times stock's error.
+_MOST_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ class ColumnSums(Kernel):
 
     @property
     def tasks(self) -> int:
-        return max(lanes.task_count(2 * self.rows * self.columns, self.rows), ceil_div(self.rows, 256 * self._block))
+        return max(
+            lanes.task_count(2 * self.rows * self.columns, self.rows), ceil_div(self.rows, _MOST_BLOCKS * self._block)
+        )
 
     @property
     def _block(self) -> int:

@@ -22,6 +22,7 @@ def test_the_tutorial(command, tmp_path):
             (tmp_path / code.split()[1]).write_text(code)
     assert "PASS: my-passes :: merge_transposes.mlir" in printed
     assert "remark: transpose-merge-pairs: one transpose by [0, 1]" in printed
+    assert "folded into the kernel" in printed
     assert re.search(r"use_it\.py:11 .* one transpose by \[1, 2, 0\]", printed)
 
 

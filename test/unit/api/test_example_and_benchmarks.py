@@ -1,5 +1,6 @@
 """The example trains, and the benchmarks measure what they say."""
 
+import importlib.util
 import re
 import sys
 
@@ -36,7 +37,7 @@ def test_the_example_learns_and_prints_both_step_times(command, pytestconfig):
 def test_the_benchmarks_systems_agree_with_its_reference(layer, monkeypatch):
     monkeypatch.setattr(convolutions, "shortest_times", lambda functions, _: dict.fromkeys(functions, 1.0))
     figures = convolutions.measure_layer(layer, {"strict": True})
-    assert {"stock JAX", "hlopass"} <= set(figures)
+    assert set(figures) == {"stock JAX", "hlopass", *["PyTorch"] * bool(importlib.util.find_spec("torch"))}
     np.testing.assert_array_less([own.error for own in figures.values()], 1e-6)
 
 

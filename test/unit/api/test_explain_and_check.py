@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.mlir.dialects import stablehlo
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -15,8 +16,11 @@ import hlopass
 from benchmarks.layer import GPU_LAYERS, Layer
 from hlopass._check import comparison as comparing
 from hlopass._check.execute import Job
+from hlopass._check.hot_spots import Labelled
 from hlopass._check.probe import crashes
 from hlopass._check.unshard import unsharded
+from hlopass._check.verdict import relative_error
+from hlopass.dialect_utils import apply_patterns
 
 X = np.arange(1, 9, dtype=np.float32)
 MESH = Mesh(jax.devices()[:4], ("d",))
@@ -52,7 +56,7 @@ def test_a_notebook_gets_html_and_no_second_copy(capsys, monkeypatch):
     monkeypatch.setattr(sys, "ps1", "In: ", raising=False)
     hlopass.register_pass("needs-escaping")(lambda module, run: run.left_alone(module.body.operations[0], "a < b"))
     page = hlopass.explain(two_sines, X, passes="sine-to-negate,needs-escaping")._repr_html_()
-    assert page.count("<tr>") == 4
+    assert page.count("<tr>") == 2
     assert "a &lt; b" in page
     assert capsys.readouterr().out == ""
 
@@ -76,6 +80,64 @@ def test_check_reports_a_wrong_rewrite_and_names_the_output(no_probe, capsys):
     assert comparison.stock.ok
     assert comparison.rewritten.error == pytest.approx(np.max(np.sin(X) + X) / np.max(np.abs(np.sin(X))))
     assert "WRONG: result['bad'] differs" in capsys.readouterr().out
+
+
+def noise_and_signal(x):
+    """The first output is zero but for rounding. The second is as small, and exact."""
+    return jnp.sum(jnp.sin(x) - jnp.sin(x).mean()), jnp.cos(x) * 1e-9
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_noise_is_not_wrong_but_a_small_wrong_output_is(seed, no_probe, capsys):
+    def replacing(name, kind, build):
+        hlopass.register_pass(name)(lambda module, run: apply_patterns(module, {kind: build}))
+
+    replacing(
+        "sine-by-tangent",
+        stablehlo.SineOp,
+        lambda op: stablehlo.multiply(stablehlo.tan(op.operand), stablehlo.cosine(op.operand)),
+    )
+    replacing("cosine-to-tanh", stablehlo.CosineOp, lambda op: stablehlo.tanh(op.operand))
+    x = np.random.default_rng(seed).random(1000, np.float32)
+    right = hlopass.check(noise_and_signal, x, passes="sine-by-tangent")
+    assert right and [own.name for own in right.rewritten.differences] == ["result[0]"]
+    assert "that is noise" in " ".join(capsys.readouterr().out.split())
+    wrong = hlopass.check(noise_and_signal, x, passes="cosine-to-tanh")
+    assert not wrong and wrong.rewritten.problem == "WRONG: result[1] differs from the reference"
+
+
+def test_check_lists_every_wrong_output(no_probe):
+    comparison = hlopass.check(lambda x: (jnp.sin(x), x, jnp.sin(x[:3])), X, passes="sine-to-negate")
+    assert [(own.name, own.shape) for own in comparison.rewritten.differences] == [
+        ("result[0]", (8,)),
+        ("result[2]", (3,)),
+    ]
+
+
+def test_check_names_the_line_and_the_layer_of_an_op_that_no_pass_handles(no_probe):
+    def function(x):
+        with jax.named_scope("ranking"):
+            return jnp.sort(x)
+
+    spots = [spot for spot, _, _ in hlopass.check(function, np.tile(X, 1000)).hot_spots.rows]
+    line = inspect.getsourcelines(function)[1] + 2
+    assert any(spot.source.endswith(f"test_explain_and_check.py:{line}") and spot.layer == "ranking" for spot in spots)
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_explain_names_each_op_of_a_layer_in_120_columns(channels_first):
+    def loss(x, kernel):
+        numbers = ("NCHW", "OIHW", "NCHW") if channels_first else ("NHWC", "HWIO", "NHWC")
+        with jax.named_scope("down"):
+            return (jax.lax.conv_general_dilated(x, kernel, (2, 2), "SAME", None, None, numbers, 32) ** 2).sum()
+
+    shapes = (8, 32, 32, 32), (32, 1, 5, 5) if channels_first else (5, 5, 1, 32)
+    explanation = hlopass.explain(jax.grad(loss, (0, 1)), *(np.ones(shape, np.float32) for shape in shapes))
+    roles = "output", "input gradient", "kernel gradient"
+    assert {(row.layer, row.details) for row in explanation.rows} == {
+        ("down", f"{role}, stride 2, 32 groups") for role in roles
+    }
+    assert max(map(len, str(explanation).splitlines())) <= 120
 
 
 def test_check_takes_what_jit_takes(no_probe):
@@ -115,7 +177,7 @@ def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_p
 def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypatch):
     stock = jax.jit(lambda x: x * 2).lower(X).compiler_ir()
     rewritten = jax.jit(lambda x: x + x).lower(X).compiler_ir()
-    aborting = Job.of(stock, "cuda")
+    aborting = Job.of(Labelled(stock).module, "cuda")
     monkeypatch.setattr(comparing, "crashes", lambda jobs, *_: {job: "XLA crashed" for job in jobs if job == aborting})
     cpu = jax.extend.backend.get_backend("cpu")
     monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
@@ -164,7 +226,7 @@ def test_a_gpus_reference_for_a_4d_gradient_stays_on_the_device(gpu_that_aborts)
 
 def test_a_program_that_cpu_cannot_lower_has_no_reference(gpu_that_aborts):
     stock, ours = (jax.jit(fn).lower(X).compiler_ir() for fn in (lambda x: x * 2, lambda x: x + x))
-    gpu_that_aborts.append(Job.of(stock, "cuda"))
+    gpu_that_aborts.append(Job.of(Labelled(stock).module, "cuda"))
     comparison = comparing.compare(comparing.Subject(stock, ours, unlowerable, "cuda", [X], ["result"]))
     assert not comparison and comparison.reference.endswith("Only interpret mode is supported on CPU backend.")
 
@@ -189,4 +251,4 @@ def test_a_long_reference_is_announced(capsys):
     ],
 )
 def test_relative_error(actual, expected, error):
-    assert comparing.relative_error(np.array(actual), np.array(expected)) == error
+    assert relative_error(np.array(actual), np.array(expected)) == error

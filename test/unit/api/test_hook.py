@@ -78,6 +78,15 @@ def test_blocks_nest_and_end_on_an_exception():
         close(sine(X), -X)
 
 
+def test_blocks_of_one_thread_may_overlap():
+    (first := hlopass.enable(passes="sine-to-multiple")).__enter__()
+    (second := hlopass.enable(passes="sine-to-negate")).__enter__()
+    first.__exit__(None, None, None)
+    close(jax.jit(jnp.sin)(X), -X)
+    second.__exit__(None, None, None)
+    close(jax.jit(jnp.sin)(X), np.sin(X))
+
+
 def test_a_new_thread_follows_the_process():
     with hlopass.enable(**NEGATE), concurrent.futures.ThreadPoolExecutor(1) as pool:
         close(pool.submit(sine, X).result(), -X)

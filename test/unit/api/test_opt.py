@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import subprocess
+import sys
 
 import door_passes  # noqa: F401
 import pytest
@@ -189,3 +191,29 @@ def test_an_unsupported_jax_gets_one_line(command, tmp_path):
         status, _, errors = command(*words, PYTHONPATH=str(tmp_path))
         assert (status, errors.count("\n")) == (1, 1)
         assert "error: hlopass needs JAX 0.10.2 or later, and found 0.4.30" in errors
+
+
+def test_check_takes_shardys_collectives(opt):
+    text = """sdy.mesh @mesh = <["a"=2]>
+    func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
+      %y = sdy.all_slice [{"a"}] %x out_sharding=<@mesh, [{"a"}]> : tensor<8xf32>
+      return %y : tensor<8xf32>
+    }"""
+    result = opt("--hlopass-pipeline", "--check", stdin=text)
+    assert "Reference: stock on cpu, unsharded" in result.errors
+    assert result.status == 0 or ":2:5: error: @main fails the check" in result.errors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does the work run in a child")
+def test_the_worker_dies_with_a_killed_command(tmp_path):
+    (tmp_path / "plugin.py").write_text("import sys; print('started', flush=True); sys.stdin.read(1)")
+    (tmp_path / "in.mlir").write_text(SINES)
+    words = ["hlopass-opt", "in.mlir", "--load-pass-plugin", "plugin.py", "-o", "out.mlir"]
+    with subprocess.Popen(words, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as command:
+        assert command.stdout.readline() == b"started\n"
+        command.kill()
+        command.wait()
+        command.stdin.close()
+        # This ends when the worker has gone too.
+        command.stdout.read()
+    assert not (tmp_path / "out.mlir").exists()

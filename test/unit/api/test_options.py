@@ -23,7 +23,7 @@ X = np.arange(1, 5, dtype=np.float32)
         ({"fastmath": True}, TypeError, "no option 'fastmath'; did you mean 'fast_math'"),
         ({"passes": "sine-to-negat"}, ValueError, "unknown pass 'sine-to-negat'; did you mean 'sine-to-negate'"),
         ({"skip": ["conv-select-from"]}, ValueError, "did you mean 'conv-select-form'"),
-        ({"passes": "default{x=1}"}, ValueError, "takes no options"),
+        ({"passes": "default{x=1}"}, ValueError, "starts with one of its passes"),
         ({"passes": 3}, TypeError, "takes pass names"),
         ({"tune": "no"}, TypeError, "takes True or False"),
         ({"memory_limit": -1}, ValueError, "must be a size in bytes"),

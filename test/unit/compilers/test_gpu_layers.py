@@ -14,6 +14,7 @@ from conv_checks import module_text, rewrite, rewrites
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
+from benchmarks import windows
 from benchmarks.draws import draw_layer, tasks_of
 from benchmarks.layer import GPU_LAYERS, OPS, Layer
 from hlopass._check.census import LONG_WINDOW, LOOP_NEST
@@ -164,3 +165,9 @@ def test_the_examples_step_has_every_convolution_on_a_cudnn_routine(pytestconfig
     # Three outputs, three kernel gradients, and the input gradients of all layers but the first.
     assert all(name.startswith("conv") for name in ours.routines), ours.routines
     assert ours.routines["convBackwardFilter"] >= 3 and ours.routines.total() >= 8
+
+
+def test_windowed_ops_compile_as_they_are():
+    """This is why `window-select-form` leaves them to XLA on a GPU."""
+    programs = {name: (fn, jax.ShapeDtypeStruct(shape, dtype)) for name, (fn, shape, dtype) in windows.CASES.items()}
+    assert all(stock == ours for stock, ours in stock_and_ours("h100", programs).values())

@@ -120,13 +120,22 @@ def test_temporary_memory_stays_under_the_limit(layer, limit):
     own = sum(like.size * 4 for like in layer.shapes())
     for op in range(3):
         fn = lambda *args, op=op: layer.step(*args)[op]  # noqa: E731
-        if not (messages := rewrites(fn, *layer.shapes(), memory_limit=limit)):
-            assert limit and "memory limit" in str(
-                hlopass.explain(fn, *layer.shapes(), memory_limit=limit, kernels=False)
-            )
-            continue
+        (message,) = rewrites(fn, *layer.shapes(), memory_limit=limit) or ["left alone"]
         used = lower(fn, *layer.shapes(), memory_limit=limit).compile().memory_analysis().temp_size_in_bytes
-        assert used <= (limit or max(8 * own, 64 << 20)) or "memory limit" in messages[0]
+        # Only the tightest limit may be too tight.
+        if limit == 2 << 20 and (message == "left alone" or "memory limit" in message):
+            assert "memory limit" in " ".join(
+                str(hlopass.explain(fn, *layer.shapes(), memory_limit=limit, kernels=False)).split()
+            )
+        else:
+            assert message != "left alone" and used <= (limit or max(8 * own, 64 << 20))
+
+
+def test_a_fence_survives_in_the_compiled_program():
+    layer = LAYERS["depthwise"]
+    lowered = lower(layer.step, *layer.shapes())
+    assert "call @hlopass.flatten" in lowered.as_text()
+    assert "to_apply=%hlopass.flatten" in lowered.compile().as_text()
 
 
 def test_chunks_change_no_value():

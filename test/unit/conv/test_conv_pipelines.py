@@ -32,7 +32,7 @@ def every_op_is_rewritten(monkeypatch):
     choice.by_model.cache_clear(), choice.plans.cache_clear()
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "rocm"])
 @pytest.mark.parametrize("rank", RANKS)
 def test_pipeline_equals_the_reference(platform, rank, every_op_is_rewritten):
     rng = np.random.default_rng([rank, len(platform)])

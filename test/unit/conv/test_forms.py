@@ -2,12 +2,17 @@
 
 import collections
 import dataclasses
+import math
 
 import jax
 import numpy as np
 import pytest
 import reference
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters.mlir import make_ir_context
 
+from hlopass.dialect_utils import find_ops, read_convolution
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
 from hlopass.passes.conv.forms.candidates import Start
@@ -17,6 +22,7 @@ from hlopass.passes.conv.forms.moves.chunks import Chunks, chunk_size
 from hlopass.passes.conv.forms.moves.drop import is_all_zeros
 from hlopass.passes.conv.forms.moves.swap import Swap
 from hlopass.passes.conv.problem.task import Problem, Task
+from hlopass.passes.conv.problem.work import Conv, Dot
 from hlopass.passes.conv.search.tuning.module import Executable, module_text
 from hlopass.passes.conv.targets import target_for
 
@@ -47,6 +53,7 @@ def parts(form):
 @pytest.mark.parametrize("seed", range(3))
 def test_forms_equal_the_reference_and_spread_no_nan(seed):
     rng, used = np.random.default_rng(seed), collections.Counter()
+    offered, drawn = [], set()
     draws = [reference.draw(rng, rank) for rank in [0, 1, 1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5, 6] * 3]
     # The kernel gradient of a grouped layer is a rare draw.
     draws.append(
@@ -60,12 +67,14 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
         poisoned = x.copy()
         poisoned.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf])
         forms = target.forms(task)
+        offered += forms
         exact = next(form for form in forms if not needs_guard(form, task))
         for looped in (False, True):
             # The least tried parts come first, so that every one is met.
             form = min(rng.permutation(forms), key=lambda form: min(used[part] for part in parts(form)))
             form = with_loops(rng, task, form) if looped else form
             used.update(parts(form))
+            drawn.update(map(type, (*form.moves, form.ending)))
             if needs_guard(form, task):
                 form = dataclasses.replace(form, fallback=exact)
             compiled = Executable(module_text(task, target, form), jax.devices()[0])
@@ -75,6 +84,33 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
     endings = {"LibraryConvolutionc", "MatrixProductc", "MatrixProducto", "MatrixProductw", "ShiftedSumo", "Reductionw"}
     moves = {"Unreverse", "BlockDiagonal", "CrossGroups", "Phases", "Dropc", "Dropn", "Dropg", "band", "k", "i", "o"}
     assert endings | moves <= set(used)
+    # A new kind of move or ending must be drawn too. `Swap` is seldom offered, and has the test below.
+    assert {type(part) for form in offered for part in (*form.moves, form.ending)} <= {*drawn, Swap}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_work_counts_the_products_that_build_emits(platform):
+    rng, target, total = np.random.default_rng(0), target_for(platform), 0
+
+    def multiply_adds(op):
+        if isinstance(op, stablehlo.ConvolutionOp):
+            return of_convolution(read_convolution(op)[0])
+        axes = stablehlo.DotDimensionNumbers(op.dot_dimension_numbers).lhs_contracting_dimensions
+        return math.prod([*op.result.type.shape, *(op.lhs.type.shape[axis] for axis in axes)])
+
+    def of_convolution(conv):
+        return math.prod([*conv.result_shape, conv.inputs, *(window.taps for window in conv.windows)])
+
+    for rank in [1, 2, 2, 3, 4] * 4:
+        task = Task(Problem.of(*reference.draw(rng, rank)))
+        for form in [] if is_all_zeros(task.problem) else rng.permutation(target.forms(task))[:6]:
+            module = ir.Module.parse(module_text(task, target, form), make_ir_context())
+            built = sum(map(multiply_adds, find_ops(module, stablehlo.ConvolutionOp, stablehlo.DotGeneralOp)))
+            work = [item for stage in form.stages(task) for item in stage.work]
+            counted = sum(of_convolution(item.conv) for item in work if isinstance(item, Conv))
+            assert built == counted + sum(math.prod(item[:4]) for item in work if isinstance(item, Dot)), form
+            total += built
+    assert total
 
 
 @pytest.mark.parametrize("batch_grouped", [False, True])

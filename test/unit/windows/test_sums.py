@@ -8,6 +8,8 @@ import pytest
 from conv_checks import lower, whole_numbers
 from test_windows import every_op_is_worth_it, kernels, same_as_stock  # noqa: F401
 
+import hlopass
+
 TERMS = [
     lambda x, y, a: x * y,
     lambda x, y, a: jnp.square(x - a),
@@ -58,3 +60,12 @@ def test_a_batch_norms_gradient_is_as_accurate_as_stocks():
         np.linalg.norm(np.asarray(fn(variables, x, dy)) - exact) for fn in (lowered.compile(), jax.jit(gradients))
     )
     assert lowered.as_text().count("@hlopass.kernel") >= 3 and ours <= 4 * stock
+
+
+def test_a_long_sum_of_like_terms_is_as_accurate_as_stocks():
+    x = np.random.default_rng(0).choice(np.float32([0.3, 0.31]), (1 << 14, 16))
+    exact, function = np.square(x).sum(0, np.float64), jax.jit(lambda x: (x * x).sum(0))
+    with hlopass.enable(strict=True):
+        assert "hlopass.kernel" in function.lower(x).as_text()
+        ours = function(x)
+    assert np.linalg.norm(ours - exact) <= 4 * np.linalg.norm(function(x) - exact)

@@ -83,6 +83,10 @@ def _entry(site: Site, forms: dict[str, Form | None], op_key: str) -> store.Entr
     if not times:
         return None
     winner = min(times, key=lambda name: times[name] / (_TIE if name == _ORIGINAL else 1))
+    listed = ", ".join(
+        f"{seconds * 1e3:.3g} ms" + f" ({name})" * (name == _ORIGINAL) for name, seconds in times.items()
+    )
+    print(f"hlopass: the fastest is: {winner}. The times were {listed}.", file=sys.stderr)
     return store.put(key, {"form": winner, "seconds": times}, replacing=entry)
 
 

@@ -103,7 +103,7 @@ def _sweep(sweep: Sweep) -> Counts:
     yield sweep.kind, sweep.elements
     yield f"{sweep.kind}: rows", rows
     yield f"{sweep.kind}: terms", sweep.terms
-    # LLVM often gives up vectorising a long sum.
+    # LLVM often gives up vectorising a long sum. The weight is fitted to this ramp, from 24 terms to 72.
     yield f"{sweep.kind}: long sums", sweep.elements * min(1, max(0, sweep.terms - 24) / 48)
     yield f"{sweep.kind}: left over from vectors", rows * (sweep.run % 8)
 

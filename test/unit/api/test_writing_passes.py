@@ -1,0 +1,95 @@
+"""The public tools of a pass's author."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.mlir.dialects import stablehlo
+
+import hlopass
+from hlopass.dialect_utils import Tensor, apply_patterns, constant_of, find_ops
+
+X = np.arange(1, 10, dtype=np.float32).reshape(3, 3)
+
+
+def with_pattern(kind, pattern, function):
+    hlopass.register_pass("one-pattern")(lambda module, run: apply_patterns(module, {kind: pattern}))
+    with hlopass.enable(passes="one-pattern", strict=True):
+        return jax.jit(function)(X)
+
+
+def test_tensor_arithmetic():
+    def pattern(op):
+        x = Tensor(op.operand)
+        return ((x.dot(x) - x) / x.rsqrt()).value
+
+    np.testing.assert_allclose(with_pattern(stablehlo.SineOp, pattern, lax.sin), (X @ X - X) * np.sqrt(X), rtol=1e-6)
+
+
+def test_patterns_reach_a_fixed_point_through_calls_and_spare_marked_ops():
+    def pattern(op):
+        return op.operand.owner.operand if isinstance(op.operand.owner, stablehlo.SineOp) else None
+
+    def function(x):
+        y = jax.jit(lax.sin)(jax.jit(lambda x: lax.sin(jax.jit(lax.sin)(x)))(lax.sin(x)))
+        with hlopass.leave_alone():
+            return y, lax.sin(lax.sin(x))
+
+    cancelled, marked = with_pattern(stablehlo.SineOp, pattern, function)
+    np.testing.assert_array_equal(cancelled, X)
+    np.testing.assert_allclose(marked, np.sin(np.sin(X)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [(lambda op: 1 / 0, "ZeroDivisionError"), (lambda op: Tensor(op.operand).sum([0]).value, "in place of")],
+)
+def test_a_faulty_pattern_is_reported(pattern, cause):
+    with pytest.raises(Exception, match=cause):
+        with_pattern(stablehlo.SineOp, pattern, lambda x: lax.sin(x))
+
+
+def test_constants_are_read_through_broadcasts_and_calls():
+    scaled = jax.jit(lambda x, scale: x * scale)
+    module = jax.jit(lambda x: scaled(x, np.float32([1, 2, 3]))).lower(X).compiler_ir()
+    (multiply,) = find_ops(module, stablehlo.MulOp)
+    assert constant_of(multiply.lhs) is None
+    np.testing.assert_array_equal(constant_of(multiply.rhs), [[1, 2, 3]] * 3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_inlining_changes_no_value(seed):
+    rng, functions = np.random.default_rng(seed), [jax.jit(lambda x: x.T + 1)]
+    for _ in range(6):
+        f, g = rng.choice(functions, 2)
+        ways = [lambda x, f=f, g=g: f(x) - 2 * g(x), lambda x, f=f, g=g: lax.fori_loop(0, 2, lambda _, y: f(y), g(x))]
+        functions.append(jax.jit(rng.choice(ways)))
+    x = X.astype(np.int32)
+    with hlopass.enable(passes="inline", strict=True):
+        lowered = functions[-1].lower(x)
+    assert "call @" not in lowered.as_text()
+    np.testing.assert_array_equal(lowered.compile()(x), functions[-1](x))
+
+
+def test_dead_ops_go_after_a_pass_but_effects_stay():
+    def unused_sine(module, run):
+        (op,) = find_ops(module, stablehlo.SineOp)
+        op.result.replace_all_uses_with(op.operand)
+
+    def function(x):
+        jax.debug.print("seen")
+        return jnp.sin(x)
+
+    hlopass.register_pass("bypass-sine")(unused_sine)
+    text = str(hlopass.optimize(jax.jit(function).lower(X).as_text(), platform="cpu", passes="bypass-sine"))
+    assert "stablehlo.sine" not in text and "callback" in text
+
+
+def test_default_takes_the_options_of_one_pass():
+    x, kernel = np.ones((2, 4, 9), np.float32), np.ones((3, 4, 5), np.float32)
+    passes = 'default{conv-select-form.form="matrix product"}'
+    (row,) = hlopass.explain(lambda x, k: lax.conv(x, k, (1,), "SAME"), x, kernel, passes=passes).rows
+    assert row.rewritten and "matrix product" in row.message
+    with pytest.raises(ValueError, match="conv-select-form"):
+        hlopass.enable(passes="default{conv-selct-form.form=x}")
