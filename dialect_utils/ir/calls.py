@@ -26,23 +26,26 @@ def nested_ops(root: ir.OpView) -> list[ir.OpView]:
     return found
 
 
-def callee(op: ir.OpView) -> ir.OpView | None:
-    """The function that a call or a composite runs."""
+def callee(op: ir.OpView, tables: dict[ir.OpView, ir.SymbolTable] | None = None) -> ir.OpView | None:
+    """The function that a call or a composite runs. Keeping `tables` spares reading the module for each call."""
     attribute = {"func.call": "callee", "stablehlo.composite": "decomposition"}.get(op.operation.name)
     if attribute is None:
         return None
     module = next(holder for holder in ancestors(op) if holder.operation.name == "builtin.module")
-    return ir.SymbolTable(module.operation)[ir.FlatSymbolRefAttr(op.attributes[attribute]).value]
+    tables = {} if tables is None else tables
+    if module not in tables:
+        tables[module] = ir.SymbolTable(module.operation)
+    return tables[module][ir.FlatSymbolRefAttr(op.attributes[attribute]).value]
 
 
 def reached_ops(root: ir.OpView, seen: set[ir.OpView] | None = None) -> Iterator[ir.OpView]:
     """`nested_ops`, with the ops of each function not yet `seen` ahead of the first call to it."""
     seen = set() if seen is None else seen
-    stack = [nested_ops(root)[::-1]]
+    stack, tables = [nested_ops(root)[::-1]], dict[ir.OpView, ir.SymbolTable]()
     while stack:
         if not stack[-1]:
             stack.pop()
-        elif (function := callee(stack[-1][-1])) is not None and function not in seen:
+        elif (function := callee(stack[-1][-1], tables)) is not None and function not in seen:
             seen.add(function)
             stack.append(nested_ops(function)[::-1])
         else:
@@ -104,12 +107,12 @@ def inline_all(module: ir.Module) -> list[ir.Location]:
 
 def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]]) -> list[ir.Location]:
     pending = [(op, 0) for op in ops if isinstance(op, func.CallOp)]
-    inlined, active = [], dict[ir.OpView, None]()
+    inlined, active, tables = [], dict[ir.OpView, None](), dict[ir.OpView, ir.SymbolTable]()
     while pending:
         call, depth = pending.pop()
         while len(active) > depth:
             active.popitem()
-        if (function := callee(call)) is None or function in active or not _is_plain(call, function):
+        if (function := callee(call, tables)) is None or function in active or not _is_plain(call, function):
             continue
         # Moving the ops out of a copy of the whole function spares a pass over their operands.
         copy = function.operation.clone(ip=False)

@@ -65,14 +65,14 @@ class Survey:
 
 def own_ops(loop: ir.OpView) -> Iterator[ir.OpView]:
     """The ops that the loop runs, also through calls and conditionals, but not those of a loop inside it."""
-    pending, seen = [loop], set()
+    pending, seen, tables = [loop], set(), dict[ir.OpView, ir.SymbolTable]()
     while pending:
         op = pending.pop()
         if op != loop:
             yield op
             if isinstance(op, stablehlo.WhileOp):
                 continue
-        function = callee(op)
+        function = callee(op, tables)
         if function is not None and function not in seen:
             seen.add(function)
             pending.append(function)
