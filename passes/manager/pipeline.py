@@ -11,7 +11,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.registry import DEFAULT, PASSES, Pass, load_installed_plugins
+from hlopass.passes.manager.registry import DEFAULT, PASSES, REPLACEABLE, Pass, load_installed_plugins
 from hlopass.passes.manager.syntax import Entry, parse_options, split_pipeline, suggestion
 
 DEFAULT_PIPELINE = (
@@ -113,7 +113,7 @@ def _options_by_pass(text: str) -> dict[str, str]:
 
 
 def _resolve(entry: Entry) -> Step:
-    if entry.name not in PASSES:
+    if entry.name not in PASSES or entry.name in REPLACEABLE:
         load_installed_plugins()
     if registered := PASSES.get(entry.name):
         arguments = parse_options(entry.options, registered.option_types, f"the pass '{entry.name}'")

@@ -15,6 +15,8 @@ _Function = TypeVar("_Function", bound=Callable[..., None])
 ENTRY_POINT_GROUP = "hlopass.passes"
 # In a pipeline, this name stands for all the default passes.
 DEFAULT = "default"
+# These stand in for passes of MLIR, whose names a plugin may take.
+REPLACEABLE = ("inline",)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def register_pass(name: str, *, needs: Iterable[str] = ()) -> Callable[[_Functio
         raise TypeError('register_pass takes the name of the pass: write @register_pass("my-pass")')
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
         raise ValueError(f"'{name}' cannot name a pass: use lower-case words joined by hyphens")
-    if name == DEFAULT or (name in PASSES and not PASSES[name].is_plugin):
+    if name == DEFAULT or (name in PASSES and not PASSES[name].is_plugin and name not in REPLACEABLE):
         raise ValueError(f"the pass name '{name}' is taken by hlopass")
     op_names = frozenset([needs] if isinstance(needs, str) else needs)
 

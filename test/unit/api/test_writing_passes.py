@@ -9,6 +9,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
 from hlopass.dialect_utils import Tensor, apply_patterns, constant_of, find_ops
+from hlopass.passes.manager.registry import PASSES
 
 X = np.arange(1, 10, dtype=np.float32).reshape(3, 3)
 
@@ -70,6 +71,12 @@ def test_inlining_changes_no_value(seed):
         lowered = functions[-1].lower(x)
     assert "call @" not in lowered.as_text()
     np.testing.assert_array_equal(lowered.compile()(x), functions[-1](x))
+
+
+def test_a_pass_of_ones_own_may_be_named_inline(monkeypatch):
+    monkeypatch.setitem(PASSES, "inline", PASSES["inline"])
+    hlopass.register_pass("inline")(lambda module, run: run.left_alone(module.body.operations[0], "mine"))
+    assert [row.message for row in hlopass.explain(lax.sin, X, passes="inline").rows] == ["mine"]
 
 
 def test_dead_ops_go_after_a_pass_but_effects_stay():
