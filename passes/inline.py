@@ -15,5 +15,5 @@ def inline(module: ir.Module, run: Run) -> None:
 
     Left alone: a recursive call; a call or a function with an attribute that would be lost, such as a sharding.
     """
-    if count := len(inline_all(module)):
+    if count := inline_all(module):
         run.rewrote(module.operation.opview, f"{count} call{'s' * (count > 1)} inlined")

@@ -93,9 +93,9 @@ def inline_calls(block: ir.Block) -> None:
     _inline([op.opview for op in block.operations], lambda body: [op.opview for op in body.operations])
 
 
-def inline_all(module: ir.Module) -> list[ir.Location]:
-    """`inline_calls` at any depth, and then removes the functions that are not called. Returns where the calls were."""
-    inlined = []
+def inline_all(module: ir.Module) -> int:
+    """`inline_calls` at any depth, and then removes the functions that are not called. Returns how many calls went."""
+    inlined = 0
     for function in CallGraph(module).functions.values():
         # All calls of a plain private function are inlined, and its own with them.
         is_private = function.sym_visibility is not None and function.sym_visibility.value == "private"
@@ -105,9 +105,9 @@ def inline_all(module: ir.Module) -> list[ir.Location]:
     return inlined
 
 
-def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]]) -> list[ir.Location]:
+def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]]) -> int:
     pending = [(op, 0) for op in ops if isinstance(op, func.CallOp)]
-    inlined, active, tables = [], dict[ir.OpView, None](), dict[ir.OpView, ir.SymbolTable]()
+    inlined, active, tables = 0, dict[ir.OpView, None](), dict[ir.OpView, ir.SymbolTable]()
     while pending:
         call, depth = pending.pop()
         while len(active) > depth:
@@ -124,7 +124,7 @@ def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]
         *moved, terminator = (op.opview for op in body.operations)
         for op in moved:
             op.move_before(call)
-        inlined.append(call.location)
+        inlined += 1
         replace_op(call, *terminator.operands)
         copy.erase()
     return inlined

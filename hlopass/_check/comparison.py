@@ -119,10 +119,8 @@ def compare(subject: Subject) -> Comparison:
     is_timed = subject.is_timed and any(own is not None for own in results.values())
     with _progress("timing"):
         seconds = runner.times([job for job in results if results[job] is not None]) if is_timed else {}
-        spent = [
-            side.time_spent(runner.loaded[job]) if job in seconds else {}
-            for side, job in zip(sides, (stock, rewritten), strict=True)
-        ]
+        labelled = dict(zip((stock, rewritten), sides, strict=True))
+        spent = {job: labelled[job].time_spent(runner.loaded[job]) for job in seconds}
     precise = functools.cache(lambda: _precise(subject, runner, reference))
 
     def outcome(job: Job) -> Outcome:
@@ -137,7 +135,8 @@ def compare(subject: Subject) -> Comparison:
         problem = f"WRONG: {wrong[0]} differs from the reference{others}" if wrong else None
         return replace(measured, error=error, problem=problem, differences=tuple(differences))
 
-    return Comparison(outcome(stock), outcome(rewritten), reference.words, hot_spots(*spent))
+    spots = hot_spots(spent.get(stock, {}), spent.get(rewritten, {}))
+    return Comparison(outcome(stock), outcome(rewritten), reference.words, spots)
 
 
 @contextlib.contextmanager

@@ -148,11 +148,9 @@ def _elements(windows: Windows) -> tuple[int, int]:
     return math.prod(w.size for w in windows), math.prod(w.output for w in windows)
 
 
-@dataclass(frozen=True)
-class Slide(_Walk, Kernel):
-    """A `reduce_window`."""
+class _Pool(_Walk):
+    """From one input, a value for each of `windows`."""
 
-    reducer: str
     windows: tuple[Window, ...]
 
     @property
@@ -165,6 +163,14 @@ class Slide(_Walk, Kernel):
 
     def generate(self, code: Code) -> None:
         self._walk(code, 1)
+
+
+@dataclass(frozen=True)
+class Slide(_Pool, Kernel):
+    """A `reduce_window`."""
+
+    reducer: str
+    windows: tuple[Window, ...]
 
     def _compute(self, block: _Block, buffers: Sequence[Value]) -> Values:
         vectors, code, w = block.vectors, block.vectors.code, self.windows[-1]
@@ -196,23 +202,12 @@ class Slide(_Walk, Kernel):
 
 
 @dataclass(frozen=True)
-class Choose(_Walk, Kernel):
+class Choose(_Pool, Kernel):
     """The number of the tap that each window of a `select_and_scatter` chooses. No window runs along the lanes."""
 
     reducer: str
     windows: tuple[Window, ...]
     reads_padding: bool
-
-    @property
-    def walked(self) -> Windows:
-        return self.windows
-
-    @property
-    def elements(self) -> list[int]:
-        return list(_elements(self.windows))
-
-    def generate(self, code: Code) -> None:
-        self._walk(code, 1)
 
     def _taps(self, axis: int, output: Index) -> Taps:
         taps = super()._taps(axis, output)
