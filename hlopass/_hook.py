@@ -163,7 +163,9 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
             result = result._replace(module=_with_static_shapes(result.module, pipeline.for_jax(device_count).needs))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.
         with state(None):
-            rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, destiny)
+            remarks = rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, destiny)
+        if any(remark.rewritten for remark in remarks):
+            runtime.expect(result.module)
     except Exception as error:
         place = next(frames(error.location), None) if isinstance(error, PassError) else None
         if pipeline.options.strict:

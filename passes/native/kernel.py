@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.ir.ops import find_ops
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.native.code import Code
 
@@ -67,6 +68,12 @@ class Kernel(ABC):
             result_layouts=ir.ArrayAttr.get(layouts[-1:]),
         )
         return Tensor(op.result)
+
+
+def descriptions(module: ir.Module) -> list[bytes]:
+    """Of the kernels that `module` calls, each once."""
+    calls = (op for op in find_ops(module, stablehlo.CustomCallOp) if op.call_target_name.value == TARGET)
+    return list(dict.fromkeys(op.backend_config["kernel"].value_bytes for op in calls))
 
 
 def _row_major(rank: int) -> ir.Attribute:

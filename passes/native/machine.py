@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,7 @@ class Compiled:
         # Types and constants stay in a context until it is freed.
         self._context = llvm.create_context()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text, self._context), machine)
-        self._engine.finalize_object()
+        _finalize()(self._engine)
 
     def address(self, function: str) -> int:
         return self._engine.get_function_address(function)
@@ -61,6 +62,16 @@ class Compiled:
 def keep_for_ever(value: object) -> None:
     """XLA's threads may run this code while Python shuts down, and llvmlite frees nothing at that time."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@functools.cache
+def _finalize() -> Callable[[Any], None]:
+    """An engine's `finalize_object`, without the lock that llvmlite holds around all of LLVM.
+
+    LLVM may generate code on several threads if each has a context and a target machine of its own.
+    """
+    library = ctypes.CDLL(_llvm().ffi.lib._name)
+    return ctypes.CFUNCTYPE(None, _llvm().ffi.LLVMExecutionEngineRef)(("LLVMPY_FinalizeObject", library))
 
 
 @functools.cache

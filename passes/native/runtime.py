@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import os
 import threading
 import warnings
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+from jax.extend.mlir import ir
 
 from hlopass.passes.native import abi, pages
 from hlopass.passes.native.code import Code
 from hlopass.passes.native.dispatch import dispatcher_text
-from hlopass.passes.native.kernel import TARGET, Call
+from hlopass.passes.native.kernel import TARGET, Call, descriptions
 from hlopass.passes.native.machine import Compiled, keep_for_ever
 
 # Kernels that no executable holds are kept for the next one that needs them, up to this many.
 _MOST_UNUSED = 64
 
+# More threads than this wait for Python, which writes the IR.
+_MOST_THREADS = 8
+
 _lock = threading.RLock()
+# For each of the latest modules, the descriptions of its kernels.
+_expected: deque[list[bytes]] = deque(maxlen=16)
+
+
+def expect(module: ir.Module) -> None:
+    """XLA asks for kernels one at a time. When it asks for one of this module's, all are compiled, on all cores."""
+    if len(found := descriptions(module)) > 1:
+        with _lock:
+            _expected.append(found)
 
 
 def start() -> bool:
@@ -97,10 +114,20 @@ class _Runtime:
         return None
 
     def _load(self, description: bytes) -> _Loaded:
-        loaded = self.loaded.pop(description, None)
-        if loaded is None:
+        if description not in self.loaded:
+            if together := next((own for own in reversed(_expected) if description in own), []):
+                _expected.remove(together)
             for unused in [key for key, own in self.loaded.items() if not own.state.users][:-_MOST_UNUSED]:
-                self.loaded.pop(unused).compiled.close()
-            loaded = _Loaded(description)
+                if unused not in together:
+                    self.loaded.pop(unused).compiled.close()
+            self._compile_together([own for own in together if own not in self.loaded])
+        loaded = self.loaded.pop(description) if description in self.loaded else _Loaded(description)
         self.loaded[description] = loaded
         return loaded
+
+    def _compile_together(self, wanted: list[bytes]) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if (threads := min(len(wanted), cores, _MOST_THREADS)) > 1:
+            # No thread starts once Python shuts down. Whatever fails here is tried again for its own op.
+            with contextlib.suppress(Exception), ThreadPoolExecutor(threads, "hlopass") as pool:
+                self.loaded.update(zip(wanted, pool.map(_Loaded, wanted), strict=True))

@@ -59,6 +59,16 @@ class Problem:
             sizes[f"i{d}"], sizes[f"w{d}"], sizes[f"o{d}"] = window.size, window.taps, window.output
         return sizes
 
+    @cached_property
+    def strides(self) -> list[dict[str, int]]:
+        """Of each tensor. An axis that it lacks has the stride 0."""
+        inner = ({name: self.count(order[place + 1 :]) for place, name in enumerate(order)} for order in self.orders)
+        return [dict.fromkeys(self.sizes, 0) | own for own in inner]
+
+    @cached_property
+    def is_kernel_gradient(self) -> bool:
+        return self.conv.is_kernel_gradient
+
     def shape(self, order: Sequence[str]) -> dict[str, int]:
         return {name: self.sizes[name] for name in order}
 

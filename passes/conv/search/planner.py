@@ -54,7 +54,7 @@ def plans(task: Task, target: Target, trusted: bool = True, words: str = "") -> 
     def cost(plan: Plan) -> float:
         return plan.cost(task.runs)
 
-    forms = [form for form in target.forms(task) if target.admits(task, form)]
+    forms = [form for form in target.forms(task, only_likely=trusted) if target.admits(task, form)]
     rough = [price(task, target, form, with_memory=False) for form in forms]
     exact = [plan for plan in rough if not needs_guard(plan.form, task)]
     wanted = [plan for plan in rough if words in str(plan.form) and (not trusted or target.trusts(task, plan.form))]

@@ -100,8 +100,11 @@ class Target(ABC):
         """Whether `conv`, which has parallel dimensions, runs faster as it is than with groups in their place."""
         return False
 
-    def forms(self, task: Task) -> list[Form]:
-        """Forms for a task that reads some input. One at least adds no zeros."""
+    def forms(self, task: Task, only_likely: bool = False) -> list[Form]:
+        """Forms for a task that reads some input. One at least adds no zeros.
+
+        With `only_likely`, those that the cost model would not choose may be missing.
+        """
         start = Start.unreversed(task.problem)
         if task.sharded:
             in_library = self._library_has(task.sum_type) and task.operand_type.kind != "integer"
@@ -110,7 +113,8 @@ class Target(ABC):
         if candidates.extracts_patches(task):
             # That is a copy, which any product would round at an accelerator's default precision.
             return constant[:1]
-        return [*constant, *self._forms(task, start), *candidates.transforms(start.without_trivial_dimensions(), task)]
+        own = (self._likely_forms if only_likely else self._forms)(task, start)
+        return [*constant, *own, *candidates.transforms(start.without_trivial_dimensions(), task)]
 
     def fallbacks(self, task: Task) -> list[Form]:
         """More forms that add no zeros, for a guard to fall back on."""
@@ -143,6 +147,9 @@ class Target(ABC):
     @abstractmethod
     def _forms(self, task: Task, start: Start) -> Iterator[Form]:
         """The families of `candidates` that the platform offers to any local op."""
+
+    def _likely_forms(self, task: Task, start: Start) -> Iterator[Form]:
+        return self._forms(task, start)
 
     @abstractmethod
     def _library_has(self, number: NumberType) -> bool: ...

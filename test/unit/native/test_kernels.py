@@ -4,7 +4,9 @@ import functools
 import gc
 import hashlib
 import json
+import os
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -121,6 +123,26 @@ def test_threads_compile_and_run_at_once():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, [20, 21, 22, 23] * 2))
+
+
+def test_the_kernels_of_a_module_are_compiled_together_and_once(monkeypatch):
+    threads, load = [], runtime._Loaded
+    monkeypatch.setattr(runtime, "_Loaded", lambda text: threads.append(threading.current_thread().name) or load(text))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+    layers = [Layer(1, (size, 29), (3, 3), (16, 24)) for size in range(50, 56)]
+    arguments = [whole_numbers(*(like.shape for like in layer.shapes())) for layer in layers]
+    assert_same(lambda all: [layer.step(*own) for layer, own in zip(layers, all, strict=True)], arguments, calls=18)
+    assert len(threads) == 18 and len(set(threads)) == 3
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile(python):
+    script = """
+import threading
+hlopass.enable(strict=True)
+lowered = jax.jit(layer.step).lower(*layer.shapes())
+threading.Thread(target=lambda: (threading.main_thread().join(), print(len(lowered.compile()(*arguments))))).start()
+"""
+    assert python("arguments = layer.arguments()" + script).text == "3\n"
 
 
 def test_code_that_no_executable_holds_is_freed(monkeypatch):

@@ -110,13 +110,21 @@ class NativeCpu(Cpu):
     def is_clear_gain(self, form: Form, gain: float) -> bool:
         return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, GeneratedKernel) else self.least_gain)
 
-    def _forms(self, task: Task, start: Start) -> Iterator[Form]:
+    def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
         if _suits_kernel(task) and runtime.start():
             own = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
-            yield from map(own.ending_in, kernel_endings(own.problem, host(), task.sum_type))
-        if _is_dense_2d(task):
-            return
-        yield from super()._forms(task, start)
+            endings = kernel_endings(own.problem, host(), task.sum_type)
+            yield own.ending_in(best := next(endings))
+            kept = sum(item.kept for item in best.work(own.problem)) * task.sum_type.bytes
+            if not only_likely or kept > task.memory_limit:
+                yield from map(own.ending_in, endings)
+            elif best.is_near_peak(own.problem):
+                return
+        if not _is_dense_2d(task):
+            yield from super()._forms(task, start)
+
+    def _likely_forms(self, task: Task, start: Start) -> Iterator[Form]:
+        return self._forms(task, start, only_likely=True)
 
 
 def _suits_kernel(task: Task) -> bool:

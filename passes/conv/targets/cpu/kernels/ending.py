@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 from jax.extend.mlir.dialects import stablehlo
 
@@ -25,6 +27,9 @@ from hlopass.passes.native.machine import Machine
 
 # What XLA takes to call a kernel, and to start the fusions that the call keeps apart.
 _CALL_SECONDS = 1e-6
+_LEAST_COMPILE_SECONDS = 0.02
+# A nest within this factor of the multiply-add peak ends the search: a better one would be within the estimate's error.
+_NEAR_PEAK = 1.2
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,15 @@ class GeneratedKernel(Ending):
         return f"generated kernel, vectors along the {AXIS_WORDS[self.vector]}"
 
     def nest(self, problem: Problem) -> Nest:
-        found = _nests(merged(problem), self.machine, self.number)
-        return found.get(self.vector) or next(iter(found.values()))
+        arguments = merged(problem), self.machine, self.number
+        best = cast(Nest, _fastest(*arguments, ""))
+        return best if best.vector[0] == self.vector else _fastest(*arguments, self.vector) or best
+
+    def is_near_peak(self, problem: Problem) -> bool:
+        """Whether it has half of the multiply-add peak, so that no copies around a library's product can pay."""
+        nest, size = self.nest(problem), self.number.bytes
+        seconds = cost.seconds([Stage(1, self.work(problem))], self.number, with_memory=False)
+        return seconds < 2 * estimate.least_seconds(nest.problem, "", self.machine.bits // 8 // size, size)
 
     def work(self, problem: Problem) -> list[Work]:
         return _work(merged(problem), self.nest(problem), self.machine, self.number)
@@ -59,38 +71,50 @@ class GeneratedKernel(Ending):
 
 
 def kernel_endings(problem: Problem, machine: Machine, number: NumberType) -> Iterator[GeneratedKernel]:
-    return (GeneratedKernel(machine, number, vector) for vector in _nests(merged(problem), machine, number))
+    """One for each kind of vector. The best comes first, and the others are not searched for until they are needed."""
+    own = merged(problem)
+    yield (best := GeneratedKernel(machine, number, cast(Nest, _fastest(own, machine, number, "")).vector[0]))
+    for kind in (name[0] for name in vector_axes(own)):
+        if kind != best.vector and _fastest(own, machine, number, kind):
+            yield replace(best, vector=kind)
 
 
-@functools.lru_cache(maxsize=1024)
-def _nests(problem: Problem, machine: Machine, number: NumberType) -> dict[str, Nest]:
-    """For each kind of vector its best nest, counting the transposes around it. The best of all comes first."""
+@functools.lru_cache(maxsize=4096)
+def _fastest(problem: Problem, machine: Machine, number: NumberType, kind: str) -> Nest | None:
+    """The best nest with this kind of vector, or with any if `kind` is empty. The transposes around it count."""
 
-    def seconds(nest: Nest) -> float:
-        stages = [Stage(1, _work(problem, nest, machine, number))]
+    def seconds(work: list[Work]) -> float:
+        stages = [Stage(1, work)]
         return cost.seconds(stages, number, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
 
-    found = [
-        best_nest(own, vector, machine, number.bytes)
+    candidates = [
+        (seconds(_transposes(problem, own)), estimate.least_seconds(own, vector, lanes, number.bytes), own, vector)
         for vector in vector_axes(problem)
-        for own in layouts(problem, vector, lanes_for(problem, vector, machine, number.bytes))
+        if vector.startswith(kind)
+        for lanes in [lanes_for(problem, vector, machine, number.bytes)]
+        for own in layouts(problem, vector, lanes)
     ]
-    best: dict[str, Nest] = {}
-    for nest in sorted(found, key=seconds):
-        best.setdefault(nest.vector[0], nest)
+    best, least = None, math.inf
+    for moving, computing, own, vector in sorted(candidates, key=lambda each: each[0] + each[1]):
+        if moving + _NEAR_PEAK * computing + _LEAST_COMPILE_SECONDS / USUAL_RUNS < least:
+            nest = best_nest(own, vector, machine, number.bytes)
+            if (found := seconds(_work(problem, nest, machine, number))) < least:
+                best, least = nest, found
     return best
 
 
+def _transposes(problem: Problem, inner: Problem) -> list[Work]:
+    (*operands, result), (*wanted, made) = problem.orders, inner.orders
+    pairs = *zip(operands, wanted, strict=True), (made, result)
+    return [item for pair in pairs for item in rearrangement(problem.sizes, *pair)]
+
+
 def _work(problem: Problem, nest: Nest, machine: Machine, number: NumberType) -> list[Work]:
-    (*operands, result), (*wanted, made) = problem.orders, nest.problem.orders
-    work = [item for pair in zip(operands, wanted, strict=True) for item in rearrangement(problem.sizes, *pair)]
-    parts = problem.count(result) * nest.parts * (nest.parts > 1)
-    work.append(
-        Generated(_CALL_SECONDS + estimate.seconds(nest, machine, number.bytes), estimate.compile_seconds(nest), parts)
-    )
-    if parts:
-        work.append(Sweep("copy", parts, problem.count(result)))
-    return work + rearrangement(problem.sizes, made, result)
+    count = problem.count(problem.result_order)
+    parts = count * nest.parts * (nest.parts > 1)
+    seconds = _CALL_SECONDS + estimate.seconds(nest, machine, number.bytes)
+    work = [*_transposes(problem, nest.problem), Generated(seconds, estimate.compile_seconds(nest), parts)]
+    return [*work, Sweep("copy", parts, count)] if parts else work
 
 
 def _unmerged(order: Order, problem: Problem) -> Order:

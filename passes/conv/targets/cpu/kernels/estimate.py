@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlopass.dialect_utils.tensor.sizes import ceil_div
+from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.passes.conv.problem.task import Problem
 from hlopass.passes.conv.problem.work import Counts
 from hlopass.passes.conv.targets.cpu.kernels.nest import INPUT, KERNEL, Nest
 from hlopass.passes.conv.targets.cpu.kernels.store import stores_vectors
@@ -23,6 +24,16 @@ _FIRST_CACHE_BYTES, _SECOND_CACHE_BYTES = 24 << 10, 512 << 10
 def seconds(nest: Nest, machine: Machine, size: int) -> float:
     """`size` is that of a number, in bytes."""
     return WEIGHTS.seconds(counts(nest, machine, size))
+
+
+def least_seconds(problem: Problem, vector: str, lanes: int, size: int) -> float:
+    """Of the multiply-adds alone, with the lanes that are empty along `vector`, if one is given."""
+    conv, width = problem.conv, "wide" if lanes * size == 64 else "narrow"
+    steps = conv.batch * conv.groups * conv.inputs * conv.outputs * math.prod(map(meetings, conv.windows)) / lanes
+    if vector:
+        length = problem.count([vector, *"f" * (vector == "g")])
+        steps *= rounded(length, lanes) / length
+    return WEIGHTS.seconds((f"step: {name}, {width}", steps) for name in ("bound", "products"))
 
 
 def compile_seconds(nest: Nest) -> float:
@@ -71,10 +82,10 @@ def counts(nest: Nest, machine: Machine, size: int) -> Counts:
     yield "bytes", x + kernel + y * nest.parts
     yield "bytes: far", sum(own for own in (x, kernel, y * nest.parts) if own > _SECOND_CACHE_BYTES)
     yield "bytes: result again", y * math.prod(nest.block_grid.values()) * (y > _FIRST_CACHE_BYTES)
-    yield "bytes: of several examples", (x + y) * (nest.rows == "n" and not problem.conv.is_kernel_gradient)
+    yield "bytes: of several examples", (x + y) * (nest.rows == "n" and not problem.is_kernel_gradient)
     yield (
         "bytes: in strips",
-        (x + kernel) * problem.conv.is_kernel_gradient * (nest.vector == "g") * (nest.column_grid[nest.columns] > 1),
+        (x + kernel) * problem.is_kernel_gradient * (nest.vector == "g") * (nest.column_grid[nest.columns] > 1),
     )
     yield "call", 1
 
@@ -154,7 +165,7 @@ def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Ite
         shuffles += count * is_gathered * max(1, parts - 1)
         if role == INPUT or nest.adds_lanes:
             yield "masked loads" if machine.has_masks else "loads lane by lane", tile.masked * count * parts
-        if role == INPUT and nest.rows == "n" and not nest.problem.conv.is_kernel_gradient:
+        if role == INPUT and nest.rows == "n" and not nest.problem.is_kernel_gradient:
             yield "loads of several examples", count * parts
         if not machine.has_masks and not is_panel and len(offsets) < nest.lanes:
             yield "loads lane by lane", count / 4

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.conv.problem.task import Problem
@@ -26,6 +26,8 @@ from hlopass.passes.native.reach import Patterns, Reach, patterns, row_ranges
 INPUT, KERNEL, RESULT = range(3)
 # A loop over this many input features is written out.
 _MOST_UNROLLED = 4
+
+_reach = lru_cache(maxsize=4096)(Reach)
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,11 @@ class Nest:
 
     @cached_property
     def reaches(self) -> list[Reach]:
-        return list(map(Reach, self.problem.conv.windows))
+        return list(map(_reach, self.problem.conv.windows))
 
-    @cached_property
+    @property
     def strides(self) -> list[dict[str, int]]:
-        """Of each tensor. An axis that it lacks has the stride 0."""
-        return [strides_of(self.problem, order) for order in self.problem.orders]
+        return self.problem.strides
 
     @property
     def adds_lanes(self) -> bool:
@@ -81,7 +82,7 @@ class Nest:
     def summed(self) -> list[str]:
         """The axes of the sum, outermost first."""
         order = [f"w{name[1:]}" if name[0] == "i" else name for name in self.problem.input_order if name[0] in "ci"]
-        is_inner = self.vector[0] == "o" and not self.problem.conv.is_kernel_gradient
+        is_inner = self.vector[0] == "o" and not self.problem.is_kernel_gradient
         return sorted(order, key=lambda name: (name == self.vector, name == "c" and is_inner))
 
     @cached_property
@@ -174,8 +175,3 @@ class Nest:
     def _pieces(self, axis: str, size: int) -> list[int]:
         whole, rest = divmod(self.length(axis), size)
         return [size] * bool(whole) + [rest] * bool(rest)
-
-
-def strides_of(problem: Problem, order: tuple[str, ...]) -> dict[str, int]:
-    strides = {name: problem.count(order[place + 1 :]) for place, name in enumerate(order)}
-    return dict.fromkeys(problem.sizes, 0) | strides

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
@@ -46,7 +47,7 @@ def vector_axes(problem: Problem) -> list[str]:
 def layouts(problem: Problem, vector: str, lanes: int) -> Iterator[Problem]:
     """`problem` with the tensors rearranged that must be for these vectors, and with those too that may gain by it."""
     spatial = f"i{vector[1:]}"
-    wanted = {"g": ("g", "n" if problem.conv.is_kernel_gradient else "c", "f")}.get(vector, (vector, spatial))
+    wanted = {"g": ("g", "n" if problem.is_kernel_gradient else "c", "f")}.get(vector, (vector, spatial))
     choices = []
     for role, order in enumerate(problem.orders):
         moved = (*(name for name in order if name not in wanted), *(name for name in wanted if name in order))
@@ -107,7 +108,15 @@ def best_nest(problem: Problem, vector: str, machine: Machine, size: int) -> Nes
         seconds, compiling = estimate.seconds(nest, machine, size), estimate.compile_seconds(nest)
         return seconds * max(1, compiling / _COMPILE_SECONDS) + compiling / USUAL_RUNS
 
-    return min(nests(problem, vector, machine, size), key=cost)
+    # Tasks add to the cost, so only a few nests need be cut into them.
+    ranked = sorted(((cost(own), own) for own in _whole_nests(problem, vector, machine, size)), key=itemgetter(0))
+    best, least = ranked[0][1], math.inf
+    for whole, nest in ranked:
+        if whole >= least:
+            break
+        if (found := cost(nest := _in_tasks(nest, machine, size))) < least:
+            best, least = nest, found
+    return best
 
 
 def lanes_for(problem: Problem, vector: str, machine: Machine, size: int) -> int:
@@ -119,12 +128,17 @@ def lanes_for(problem: Problem, vector: str, machine: Machine, size: int) -> int
 
 
 def nests(problem: Problem, vector: str, machine: Machine, size: int) -> Iterator[Nest]:
+    return (_in_tasks(nest, machine, size) for nest in _whole_nests(problem, vector, machine, size))
+
+
+def _whole_nests(problem: Problem, vector: str, machine: Machine, size: int) -> Iterator[Nest]:
+    """Each has one task."""
     plain = Nest(problem, lanes_for(problem, vector, machine, size), vector, "n", 1, 1)
     registers = ceil_div(plain.length(plain.columns), plain.per_column)
     last = problem.conv.rank - 1 - (vector[0] in "ow")
     axes = [name for name in ("n", f"o{last}", "f") if name in problem.sizes and name != plain.columns]
     axes = [name for name in axes if not (name == "f" and vector == "g")]
-    if vector[0] in "go" and problem.sizes.get(f"o{last}", 0) > 3 and not problem.conv.is_kernel_gradient:
+    if vector[0] in "go" and problem.sizes.get(f"o{last}", 0) > 3 and not problem.is_kernel_gradient:
         axes.remove("n")  # Several examples at once are as many streams from memory, which share no input.
     axes = [name for name in axes if problem.sizes[name] > 1] or axes[:1] or ["g"]
     # A shuffle or a mask takes some registers too.
@@ -147,7 +161,7 @@ def nests(problem: Problem, vector: str, machine: Machine, size: int) -> Iterato
                 )
                 nest = _in_blocks(nest, size)
                 if not unrolled or _is_worth_unrolling(nest):
-                    yield _in_tasks(nest, machine, size)
+                    yield nest
 
 
 def _is_worth_unrolling(nest: Nest) -> bool:
@@ -172,7 +186,7 @@ def _in_blocks(nest: Nest, size: int) -> Nest:
     most = _MOST_TERMS * (nest.lanes if nest.adds_lanes else 1)
     if nest.vector == "f":
         most = min(most, _PANEL_BYTES // (size * nest.width))
-    if problem.conv.is_kernel_gradient:
+    if problem.is_kernel_gradient:
         # All tiles and all columns read the block of both operands.
         features = problem.conv.groups * (problem.conv.batch + problem.conv.outputs)
         most = min(
@@ -184,26 +198,26 @@ def _in_blocks(nest: Nest, size: int) -> Nest:
     cuts = [(name, 1) for name in nest.summed]
     # Taps that stay together share their inputs.
     for name, least in (
-        cuts if problem.conv.is_kernel_gradient else [("c", 16), *sorted(cuts, key=lambda cut: cut[0] == "c")]
+        cuts if problem.is_kernel_gradient else [("c", 16), *sorted(cuts, key=lambda cut: cut[0] == "c")]
     ):
         if (terms := math.prod(blocks.values())) > most:
             unit = nest.lanes if name == nest.vector or (name == "c" and least > 1) else 1
             fitting = max(blocks[name] * most // terms // unit * unit, unit)
             blocks[name] = min(rounded(_even(problem.sizes[name], fitting), unit), blocks[name])
-    return replace(nest, blocks=tuple(blocks.values()))
+    tiles, columns = (math.prod(grid.values()) for grid in (nest.tile_grid, nest.column_grid))
+    return replace(nest, blocks=tuple(blocks.values()), tiles_each=tiles, columns_each=columns)
 
 
 def _in_tasks(nest: Nest, machine: Machine, size: int) -> Nest:
     problem = nest.problem
     tiles, columns, blocks = (math.prod(grid.values()) for grid in (nest.tile_grid, nest.column_grid, nest.block_grid))
     x, kernel, y = (size * problem.count(order) for order in problem.orders)
-    whole = replace(nest, tiles_each=tiles, columns_each=columns)
-    wanted = max(1, min(_TASKS, int(estimate.seconds(whole, machine, size) / _LEAST_TASK_SECONDS)))
+    wanted = max(1, min(_TASKS, int(estimate.seconds(nest, machine, size) / _LEAST_TASK_SECONDS)))
     # Each part of the sum writes a whole result.
     parts = max(1, min(wanted, blocks, (x + kernel) // (8 * y)))
     wanted = ceil_div(wanted, parts)
     # Each block of columns reads the input of a task's tiles again, and each block of the sum their result.
-    is_streamed = not problem.conv.is_kernel_gradient
+    is_streamed = not problem.is_kernel_gradient
     chunks = ceil_div(x + y, _TASK_BYTES // (1 if nest.packed else 8)) if is_streamed else 1
     # Each chunk of tiles packs the panels again.
     most_chunks = max(1, tiles * nest.row_count // 384) if nest.packed else tiles

@@ -126,7 +126,7 @@ class Tile:
         def at_edge(index: Index, sums: Values) -> Values:
             reach = nest.reach(axis)
             first, end = reach.rows(self._taps[axis].input + index * reach.input_step, self._width)
-            if nest.column_grid[nest.columns] == 1 and not nest.problem.conv.is_kernel_gradient:
+            if nest.column_grid[nest.columns] == 1 and not nest.problem.is_kernel_gradient:
                 return body(index, sums, (first, end))
             is_cut = end - first < self._width
             return code.branch(is_cut, lambda: body(index, sums, (first, end)), lambda: body(index, sums))
