@@ -55,6 +55,7 @@ def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
         dump_to: A directory for the module around each pass, and a reproducer for `hlopass-opt`.
         kernels: Generate machine code for ops that run on this process's CPU.
         huge_pages: Once a kernel is in use, ask Linux for huge pages under all of XLA's large buffers.
+        reuse_buffers: Once a kernel is in use, keep the large buffers that XLA frees for a moment, for its next run.
     """
     check_jax()
     refuse_under_trace("enable")
@@ -62,6 +63,7 @@ def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
     with _lock:
         _install()
         pages.advise(pipeline.options.huge_pages and bool(pipeline.steps))
+        pages.reuse(pipeline.options.reuse_buffers and bool(pipeline.steps))
     return Switch(pipeline if pipeline.steps else None)
 
 

@@ -23,6 +23,7 @@ TEXT_TYPES: dict[str, Any] = {
     "dump_to": str | None,
     "kernels": bool,
     "huge_pages": bool,
+    "reuse_buffers": bool,
 }
 
 
@@ -36,6 +37,7 @@ class Keywords(TypedDict, total=False):
     dump_to: str | os.PathLike[str] | None
     kernels: bool
     huge_pages: bool
+    reuse_buffers: bool
 
 
 def effective_options(keywords: Mapping[str, Any]) -> Options:

@@ -34,6 +34,8 @@ def check(
     pipeline = Pipeline.of(effective_options(options))
     if not pipeline.options.huge_pages:
         pages.advise(False)
+    if not pipeline.options.reuse_buffers:
+        pages.reuse(False)
     device = None if compile_for is None else device_named(compile_for)
     program = Program("check", fn, args)
     if device:

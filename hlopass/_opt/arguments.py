@@ -24,7 +24,7 @@ from hlopass.passes.manager.syntax import Entry, format_value, parse_options, pa
 
 _PIPELINE_FLAG = "hlopass-pipeline"
 _PIPELINE_OPTIONS = {"platform": str} | {
-    name: TEXT_TYPES[name] for name in TEXT_TYPES if name not in ("passes", "kernels", "huge_pages")
+    name: TEXT_TYPES[name] for name in TEXT_TYPES if name not in ("passes", "kernels", "huge_pages", "reuse_buffers")
 }
 
 # Flags that are on or off.

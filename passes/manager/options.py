@@ -27,6 +27,7 @@ class Options:
     dump_to: str | None = None
     kernels: bool = True
     huge_pages: bool = True
+    reuse_buffers: bool = True
 
     def memory_budget(self, own_bytes: int) -> int:
         """The temporary bytes allowed, on one device, to an op whose operands and results take `own_bytes`."""
