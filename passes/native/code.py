@@ -112,6 +112,8 @@ class Code:
         self._numbers = itertools.count()
         self._block = "%start"
         self.task = Int(self, "%task")
+        self.hides_counters = False
+        """Whether loops count in `hidden` steps. The code must then move the pointers of its inner loops itself."""
 
     def __str__(self) -> str:
         header = 'define void @task(i64 %task, ptr %buffers) nounwind "probe-stack"="inline-asm" {\nstart:'
@@ -134,6 +136,14 @@ class Code:
             return self.emit(kind, call)
         self.do(call)
         return Value(kind, "")
+
+    def hidden(self, index: Index) -> Int:
+        """The same number, which LLVM cannot follow from trip to trip. It spends two fifths of its time on that."""
+        return Int(self, self.call("i64", "expect.i64", Value("i64", str(index)), Value("i64", "0")).name)
+
+    def forget_memory(self) -> None:
+        """What is loaded after this is loaded anew."""
+        self.do('call void asm sideeffect "", "~{memory}"()')
 
     def buffer(self, number: int) -> Value:
         return self.emit("ptr", f"load ptr, {self.emit('ptr', f'getelementptr ptr, ptr %buffers, i64 {number}')}")
@@ -169,6 +179,7 @@ class Code:
             place, firsts = len(self._lines), [Value("i64", str(start)), *values]
             carried = [Value(value.type, self._name()) for value in firsts]
             index, results = body(Int(self, carried[0].name), carried[1:])
+            index = self.hidden(index) if self.hides_counters else index
             again = self.emit("i1", f"icmp slt i64 {index}, {stop}")
             self._lines[place:place] = [
                 f"{phi.name} = phi {phi.type} [{first.name}, {before}], [{last.name}, {self._block}]"

@@ -100,9 +100,9 @@ def from_fields(kind: Any, plain: Any) -> Any:
     """The inverse of `dataclasses.astuple`, after a trip through JSON."""
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
-        return kind(
-            *(from_fields(hints[field.name], own) for field, own in zip(dataclasses.fields(kind), plain, strict=True))
-        )
+        # The last fields may be left to their defaults.
+        fields = zip(dataclasses.fields(kind)[: len(plain)], plain, strict=True)
+        return kind(*(from_fields(hints[field.name], own) for field, own in fields))
     if isinstance(kind, types.GenericAlias):
         return tuple(from_fields(typing.get_args(kind)[0], own) for own in plain)
     return kind(plain)

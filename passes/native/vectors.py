@@ -122,6 +122,17 @@ class Vectors:
         start = Value(self.scalar, "-0.0")
         return self.code.call(self.scalar, f"vector.reduce.fadd.{self._suffix}", start, vector, flags="reassoc")
 
+    def totals(self, vectors: Sequence[Value]) -> Value:
+        """Lane `i` is the sum of the lanes of `vectors[i]`. That takes a third of the shuffles of each `total`."""
+        lanes, found = self.lanes, list(vectors)
+        # Each vector holds `width` partial sums of each of some totals. A round halves that, and joins two vectors.
+        for width in (lanes >> shift for shift in range(lanes.bit_length() - 1)):
+            low = [start + lane for start in range(0, 2 * lanes, width) for lane in range(width // 2)]
+            pairs = [[first, *found[index + 1 : index + 2], self.zero][:2] for index, first in enumerate(found)][::2]
+            halves = ([self.shuffle(pair, [lane + own for lane in low]) for own in (0, width // 2)] for pair in pairs)
+            found = [self.apply("fadd", *own) for own in halves]
+        return found[0]
+
     def _constant(self, kind: str, elements: Iterable[int]) -> Value:
         return Value(f"<{self.lanes} x {kind}>", f"<{', '.join(f'{kind} {element}' for element in elements)}>")
 

@@ -18,6 +18,7 @@ from hlopass.passes.conv.forms.moves.drop import is_all_zeros
 from hlopass.passes.conv.problem.task import Problem
 from hlopass.passes.conv.targets.cpu.kernels import schedules
 from hlopass.passes.conv.targets.cpu.kernels.emit import Convolve
+from hlopass.passes.conv.targets.cpu.kernels.store import totals_in_a_row
 from hlopass.passes.native.machine import Machine, host
 
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 60))
@@ -62,6 +63,8 @@ def traits(nest):
         f"vector {nest.vector[0]}",
         f"rows {nest.rows[0]}",
         *["unrolled " + nest.vector[0]] * nest.unrolled,
+        *[f"jammed {nest.vector[0]} {nest.copies > 1}"] * (nest.jam > 1),
+        *["totals together"] * bool(totals_in_a_row(nest)),
         f"packed {nest.packed and nest.strides[1]['f'] == 1, nest.packed}",
     }
 
@@ -105,7 +108,8 @@ def test_nests_equal_the_reference_and_spread_no_nan(bits, number):
                 rearranged(problem, *own) for own in zip(arrays, problem.orders, nest.problem.orders, strict=True)
             )
             np.testing.assert_array_equal(run(*operands).reshape(nest.parts, *y.shape).sum(0), y, str(nest))
-    assert {f"vector {kind}" for kind in "fngcow"} | {"rows n", "rows o", "rows f"} <= set(used) and len(used) >= 12
+    assert {f"vector {kind}" for kind in "fngcow"} | {"rows n", "rows o", "rows f"} <= set(used) and len(used) >= 15
+    assert any(trait.startswith("jammed") for trait in used) and used["totals together"]
 
 
 def test_offsets_past_32_bits():

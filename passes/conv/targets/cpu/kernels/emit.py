@@ -30,6 +30,7 @@ class Convolve(Kernel):
         return math.prod(self.nest.task_grid.values())
 
     def generate(self, code: Code) -> None:
+        code.hides_counters = True
         _Task(self.nest, Vectors(code, self.number, self.nest.lanes)).emit()
 
 

@@ -9,15 +9,13 @@ from typing import NamedTuple
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
 from hlopass.passes.conv.problem.task import Problem
 from hlopass.passes.conv.problem.work import Counts
-from hlopass.passes.conv.targets.cpu.kernels.nest import INPUT, KERNEL, Nest
-from hlopass.passes.conv.targets.cpu.kernels.store import stores_vectors
+from hlopass.passes.conv.targets.cpu.kernels.nest import INPUT, KERNEL, SUMS_IN_FLIGHT, Nest
+from hlopass.passes.conv.targets.cpu.kernels.store import stores_vectors, totals_in_a_row
 from hlopass.passes.conv.targets.weights import Weights
 from hlopass.passes.native.machine import Machine
 from hlopass.passes.native.reach import meetings
 
 WEIGHTS = Weights(__package__)
-# Two units each take a multiply-add in a cycle, and give its result after four.
-_SUMS_IN_FLIGHT = 8
 _FIRST_CACHE_BYTES, _SECOND_CACHE_BYTES = 24 << 10, 512 << 10
 
 
@@ -65,14 +63,18 @@ def counts(nest: Nest, machine: Machine, size: int) -> Counts:
     if nest.rows[0] == "o" and not nest.unrolled and nest.row_ranges:
         runs += (len(nest.row_ranges) - 1) / nest.tile_grid[nest.rows] / nest.block_grid[taps]
         yield "tile: runs", visits * runs
-    entries = visits * runs
+    entries, jammed = visits * runs, 0.0
     for name in nest.loops[: -1 if nest.unrolls_features else None]:
         yield "tile: loops", entries * (nest.block[name] > 1)
+        jammed += entries * (name == taps and nest.jam > 1)
         entries *= max(1, tile.trips[name] / nest.block_grid[name] / (runs if name == taps else 1))
-    yield "tile: innermost trips", entries
+    yield "tile: innermost trips", entries / nest.jam
+    yield "tile: jammed loops", jammed
 
     registers = visits * tile.rows * tile.columns
-    if nest.adds_lanes or stores_vectors(nest):
+    if totals_in_a_row(nest):
+        yield "store: sums of lanes, together", registers
+    elif nest.adds_lanes or stores_vectors(nest):
         yield "store: sums of lanes" if nest.adds_lanes else "store: vectors", registers
     else:
         yield "store: elements", registers * min(nest.lanes, nest.length(nest.columns))
@@ -94,12 +96,13 @@ def products_written(nest: Nest) -> int:
     pairs = (
         sum(map(len, set(nest.patterns.pairs.values()))) if nest.unrolled else sum(b - a for a, b in nest.row_ranges)
     )
+    pairs += sum(nest.jam * end for _, end in nest.jammed_ranges)
     columns = sum(ceil_div(width, nest.per_column) for width in nest.widths)
     return pairs * columns * (nest.problem.conv.inputs if nest.unrolls_features else 1) * (1 + (nest.vector[0] in "ow"))
 
 
 def compile_counts(nest: Nest) -> Counts:
-    cases = len(set(nest.patterns.pairs.values()) if nest.unrolled else nest.row_ranges)
+    cases = len(set(nest.patterns.pairs.values()) if nest.unrolled else nest.row_ranges) + len(nest.jammed_ranges)
     columns = sum(ceil_div(width, nest.per_column) for width in nest.widths)
     loops = sum(nest.block[name] > 1 for name in nest.loops)
     yield "compile", 1
@@ -144,9 +147,9 @@ def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Ite
         count = math.prod(
             own for own, axis in ((tile.rows, nest.rows), (tile.columns, nest.columns)) if nest.step(role, axis)
         )
-        if role == INPUT and nest.unrolled:
-            # All taps together read each input once.
-            reach, taps = nest.reach(nest.rows), tile.trips[nest.row_taps]
+        if role == INPUT and (nest.unrolled or nest.jam > 1):
+            # The taps that are taken together read each input once.
+            reach, taps = nest.reach(nest.rows), tile.trips[nest.row_taps] if nest.unrolled else nest.jam
             inputs = ((tile.rows - 1) * reach.row_step + (taps - 1) * reach.input_step + 1) / math.gcd(
                 reach.row_step, reach.input_step
             )
@@ -176,13 +179,13 @@ def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Ite
     for axis in (nest.rows, nest.loops[-1]):
         step = nest.step(INPUT, axis) * size
         yield f"{'rows' if axis == nest.rows else 'steps'} that collide", tile.rows * (step > 0 and step % 1024 == 0)
-    yield "far steps", nest.step(INPUT, nest.loops[-1]) * size >= 64 and not nest.unrolled
+    yield "far steps", nest.step(INPUT, nest.loops[-1]) * size >= 64 and not nest.unrolled and nest.jam == 1
     products = tile.rows * tile.columns
     yield (
         f"bound, {width}",
-        max(products, loads + broadcasts * (0.5 if width == "wide" else 1), shuffles, _SUMS_IN_FLIGHT / 2),
+        max(products, loads + broadcasts * (0.5 if width == "wide" else 1), shuffles, SUMS_IN_FLIGHT / nest.copies / 2),
     )
-    yield "latency", max(0, _SUMS_IN_FLIGHT - products)
+    yield "latency", max(0, SUMS_IN_FLIGHT / nest.copies - products)
     yield "masks", tile.masked * tile.columns
     yield f"products, {width}", products
     yield f"loads, {width}", loads

@@ -26,6 +26,8 @@ from hlopass.passes.native.reach import Patterns, Reach, patterns, row_ranges
 INPUT, KERNEL, RESULT = range(3)
 # A loop over this many input features is written out.
 _MOST_UNROLLED = 4
+# Two units each take a multiply-add in a cycle, and give its result after four.
+SUMS_IN_FLIGHT = 8
 
 _reach = lru_cache(maxsize=4096)(Reach)
 
@@ -52,6 +54,8 @@ class Nest:
     chunks_each: int = 1
     columns_each: int = 1
     """How many chunks, and how many blocks of columns, a task has."""
+    jam: int = 1
+    """How many of the rows' taps are taken at a time, away from the edges, if they are too many to be `unrolled`."""
 
     @cached_property
     def reaches(self) -> list[Reach]:
@@ -92,6 +96,17 @@ class Nest:
     @property
     def row_taps(self) -> str:
         return f"w{self.rows[1:]}"
+
+    @property
+    def copies(self) -> int:
+        """Of the sums. A small tile's jammed taps take turns among them, so that no multiply-add waits."""
+        return min(self.jam, ceil_div(SUMS_IN_FLIGHT, self.row_count * self.column_count))
+
+    @property
+    def jammed_ranges(self) -> list[tuple[int, int]]:
+        """Those of `row_ranges` that have all of a tile's rows."""
+        whole = [(0, count) for count in self._pieces(self.rows, self.row_count)] if self.jam > 1 else []
+        return [own for own in whole if own in self.row_ranges]
 
     @property
     def patterns(self) -> Patterns:

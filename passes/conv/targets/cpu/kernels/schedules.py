@@ -28,6 +28,7 @@ _TASK_BYTES = 256 << 10
 # Handing a task to another thread takes a few microseconds.
 _LEAST_TASK_SECONDS = 4e-5
 _TASKS = 32
+_JAMS = 3, 6
 # The lanes of an operand lie in at most this many vectors.
 _MOST_APART = 4
 # LLVM takes about a tenth of a second for this many.
@@ -162,6 +163,12 @@ def _whole_nests(problem: Problem, vector: str, machine: Machine, size: int) -> 
                 nest = _in_blocks(nest, size)
                 if not unrolled or _is_worth_unrolling(nest):
                     yield nest
+        for jam in (own for own in _JAMS if 3 * own <= taps):
+            most = min(free // columns - jam, 16)
+            for count in {_even(plain.length(rows), own) for own in (most, 2 * most // 3) if own > 0}:
+                nest = replace(plain, rows=rows, row_count=count, column_count=columns, packed=packings[0], jam=jam)
+                if _is_worth_jamming(nest) and _is_small(nest := _in_blocks(nest, size)):
+                    yield nest
 
 
 def _is_worth_unrolling(nest: Nest) -> bool:
@@ -170,9 +177,22 @@ def _is_worth_unrolling(nest: Nest) -> bool:
         return False
     if max(reach.window.low, reach.window.high) > 4 * nest.row_count * reach.window.stride * reach.period:
         return False
-    # A wide tile already uses each load many times.
-    shares_loads = nest.vector != "f" or nest.column_count == 1 or nest.problem.conv.inputs <= 4
-    return shares_loads and estimate.products_written(nest) <= _MOST_PRODUCTS
+    return _lacks_loads(nest) and _is_small(nest)
+
+
+def _is_worth_jamming(nest: Nest) -> bool:
+    reach = nest.reach(nest.rows)
+    shares = max(reach.row_step, reach.input_step) < min(nest.row_count, nest.jam)
+    return (shares and _lacks_loads(nest)) or nest.copies > 1
+
+
+def _lacks_loads(nest: Nest) -> bool:
+    """A wide tile already uses each load many times."""
+    return nest.vector != "f" or nest.column_count == 1 or nest.problem.conv.inputs <= 4
+
+
+def _is_small(nest: Nest) -> bool:
+    return estimate.products_written(nest) <= _MOST_PRODUCTS
 
 
 def _even(length: int, most: int) -> int:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 
 from hlopass.passes.conv.targets.cpu.kernels.nest import RESULT, Nest
-from hlopass.passes.native.code import Condition, Index, Value, Values
+from hlopass.passes.native.code import Condition, Index, Value, Values, least
 from hlopass.passes.native.vectors import Vectors
 
 
@@ -17,6 +17,14 @@ def stores_vectors(nest: Nest) -> bool:
         and offsets == tuple(range(len(offsets)))
         and (nest.columns[0] != "o" or nest.reach(nest.columns).period == 1)
     )
+
+
+def totals_in_a_row(nest: Nest) -> int:
+    """How many sums of lanes are stored side by side, or 0 if they are too few to be added up together."""
+    if not nest.adds_lanes or (nest.width > 1 and nest.step(RESULT, "f") != 1):
+        return 0
+    count = nest.width * (nest.row_count if nest.step(RESULT, nest.rows) == nest.width == nest.length("f") else 1)
+    return count if count >= 4 else 0
 
 
 def store_tile(
@@ -36,9 +44,8 @@ def store_tile(
 
     def put(value: Value, pointer: Value, mask: Value | None = None) -> None:
         if is_first is not True:
-            total = vectors.apply(
-                "fadd", value, vectors.load(pointer, mask) if is_vector else vectors.load_scalar(pointer)
-            )
+            old = vectors.load(pointer, mask) if value.type == vectors.type else vectors.load_scalar(pointer)
+            total = vectors.apply("fadd", value, old)
             value = total if is_first is False else vectors.select(is_first, value, total)
         vectors.store(value, pointer, mask)
 
@@ -55,6 +62,15 @@ def store_tile(
         if row + 1 < len(sums):
             code.when(row + 1 < surely or rows > row + 1, functools.partial(from_row, row + 1))
 
+    if totals := totals_in_a_row(nest):
+        # All of a tile's results lie side by side, or those of each row do.
+        flat, each = [value for row in sums for value in row], totals if width == nest.width else width
+        for row in range(0, len(sums), each // width):
+            for first in range(0, each, nest.lanes):
+                own = flat[row * width + first : row * width + min(first + nest.lanes, each)]
+                there = least(len(own), (rows - row) * width - first)
+                put(vectors.totals(own), vectors.at(y, row * row_step + first), vectors.mask(0, there))
+        return
     if is_vector or nest.adds_lanes:
         surely = _fewest_rows(nest)
         code.when(surely > 0 or rows > 0, lambda: from_row(0))

@@ -15,6 +15,8 @@ from hlopass.passes.native.vectors import Reader, Vectors
 # The products of an innermost loop, each as a step along the rows' taps and a row.
 Pairs = Sequence[tuple[int, int]]
 Range = tuple[Index, Index]
+# From an index, the pointers there and the sums, to the new sums.
+_Body = Callable[[Index, Values, Values], Values]
 
 
 class _Term(NamedTuple):
@@ -112,50 +114,79 @@ class Tile:
             return self._products(pointers, pairs, sums, nest.problem.conv.inputs if loops else 1, lanes)
         (axis, (start, stop)), *inner = loops
 
-        def body(index: Index, sums: Values, lanes: Range | None = lanes) -> Values:
-            moved = [self._vectors.at(own, index * self._step(role, axis)) for role, own in enumerate(pointers)]
-            return self._loop(inner, moved, pairs, sums, lanes)
+        steps = [self._step(role, axis) for role in (INPUT, KERNEL)]
 
+        def moved(index: Index) -> Values:
+            return [self._vectors.at(own, index * step) for own, step in zip(pointers, steps, strict=True)]
+
+        def plain(_: Index, at: Values, sums: Values, pairs: Pairs = pairs) -> Values:
+            return self._loop(inner, at, pairs, sums, lanes)
+
+        def walk(start: Index, stop: Index, body: _Body, sums: Values, each: int = 1) -> Values:
+            def trip(index: Index, values: Values) -> Values:
+                sums = body(index, values[:2], values[2:])
+                after = (
+                    self._vectors.at(own, code.hidden(step * each)) for own, step in zip(values[:2], steps, strict=True)
+                )
+                return [*after, *sums]
+
+            return code.loop(start, stop, trip, [*moved(start), *sums], each)[2:]
+
+        if nest.jam > 1 and axis == nest.row_taps and (pairs[0][1], pairs[-1][1] + 1) in nest.jammed_ranges:
+            several = [(step, row) for step in range(nest.jam) for _, row in pairs]
+            end, count = stop - most(stop - start, 0) % nest.jam, len(sums)
+            copies = [*sums, *[self._vectors.zero] * count * (nest.copies - 1)]
+            copies = walk(start, end, functools.partial(plain, pairs=several), copies, nest.jam)
+            add = functools.partial(self._vectors.apply, "fadd")
+            return walk(end, stop, plain, [functools.reduce(add, copies[own::count]) for own in range(count)])
         if axis == nest.vector:
             rest = (stop - start) % nest.lanes
-            sums = code.loop(start, stop - rest, body, sums, nest.lanes)
-            return code.branch(least(rest, stop - start) > 0, lambda: body(stop - rest, sums, (0, rest)), lambda: sums)
+            sums = walk(start, stop - rest, plain, sums, nest.lanes)
+            is_left = least(rest, stop - start) > 0
+            return code.branch(
+                is_left, lambda: self._loop(inner, moved(stop - rest), pairs, sums, (0, rest)), lambda: sums
+            )
         if nest.vector != f"o{axis[1:]}" or not (nest.reach(axis).is_padded or nest.reach(axis).period > 1):
-            return code.loop(start, stop, body, sums)
+            return walk(start, stop, plain, sums)
 
-        def at_edge(index: Index, sums: Values) -> Values:
+        def at_edge(index: Index, at: Values, sums: Values) -> Values:
             reach = nest.reach(axis)
             first, end = reach.rows(self._taps[axis].input + index * reach.input_step, self._width)
+            cut = functools.partial(self._loop, inner, at, pairs, sums, (first, end))
             if nest.column_grid[nest.columns] == 1 and not nest.problem.is_kernel_gradient:
-                return body(index, sums, (first, end))
-            is_cut = end - first < self._width
-            return code.branch(is_cut, lambda: body(index, sums, (first, end)), lambda: body(index, sums))
+                return cut()
+            return code.branch(end - first < self._width, cut, lambda: plain(index, at, sums))
 
-        return code.loop(start, stop, at_edge, sums)
+        return walk(start, stop, at_edge, sums)
 
     def _products(
         self, pointers: Sequence[Value], pairs: Pairs, sums: Values, features: int, lanes: Range | None
     ) -> Values:
-        nest, columns, first = self._nest, len(self._counts), min(row for _, row in pairs)
-        terms = [
-            _Term(c, step, row, column) for c in range(features) for step, row in pairs for column in range(columns)
-        ]
-        if nest.unrolled:
+        nest, columns, rows = self._nest, len(self._counts), [row for _, row in pairs]
+        first, count, sums = min(rows), (max(rows) + 1 - min(rows)) * columns, list(sums)
+        if nest.unrolled or nest.jam > 1:
             # An input is used up before the next is loaded, while the kernel stays in registers.
             reach = nest.reach(nest.rows)
-            terms.sort(key=lambda term: (term.feature, term.step * reach.input_step + term.row * reach.row_step))
-        x, kernel = (self._reader(role, pointer, terms, lanes) for role, pointer in enumerate(pointers))
-        sums = list(sums)
-        for term in terms:
-            place = (term.row - first) * columns + term.column
-            sums[place] = self._vectors.multiply_add(x(term), kernel(term), sums[place])
+            pairs = sorted(pairs, key=lambda pair: pair[0] * reach.input_step + pair[1] * reach.row_step)
+        terms = [_Term(c, *pair, column) for c in range(features) for pair in pairs for column in range(columns)]
+        # LLVM would keep the inputs that the features of a group share, and spill them.
+        each = len(terms) // (features if nest.vector == "g" and len(set(rows)) < len(rows) else 1)
+        for start in range(0, len(terms), each):
+            if start:
+                self._code.forget_memory()
+            x, kernel = (self._reader(role, pointer, terms, lanes) for role, pointer in enumerate(pointers))
+            for term in terms[start : start + each]:
+                place = ((term.row - first) * columns + term.column + term.step * count) % len(sums)
+                sums[place] = self._vectors.multiply_add(x(term), kernel(term), sums[place])
         return sums
 
     def _reader(
         self, role: int, pointer: Value, terms: Sequence[_Term], lanes: Range | None
     ) -> Callable[[_Term], Value]:
         nest, vectors = self._nest, self._vectors
-        steps = [self._step(role, axis) for axis in ("c", nest.row_taps if nest.unrolled else "c", nest.rows)]
+        steps = [
+            self._step(role, axis) for axis in ("c", nest.row_taps if nest.unrolled or nest.jam > 1 else "c", nest.rows)
+        ]
         steps.append(self._step(role, nest.columns) * nest.per_column)
         starts = {term: sum(index * step for index, step in zip(term, steps, strict=True)) for term in terms}
         counts = [nest.lanes] * len(self._counts) if nest.adds_lanes else self._counts
