@@ -3,6 +3,8 @@
 # Importing a pass registers it.
 from hlopass.passes import (  # noqa: F401
     collective_pipeline,
+    conv_fuse_elementwise,
+    conv_fuse_padding,
     conv_legalize_types,
     conv_partition_parallel_dims,
     conv_reduce_rank,

@@ -15,9 +15,9 @@ from hlopass.passes.conv.targets import target_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Destiny, Run, shared_shardings
 from hlopass.passes.native import runtime
+from hlopass.passes.native.expression import ARITHMETIC
 from hlopass.passes.native.machine import host
-from hlopass.passes.windows.kernels.sums import OPERATIONS, ColumnSums
-from hlopass.passes.windows.read import uniform
+from hlopass.passes.windows.kernels.sums import ColumnSums
 
 # What XLA:CPU took for each element of a batch norm's sums, with the tensors that it stores for them.
 _STOCK_SECONDS = 3e-10
@@ -45,7 +45,7 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
     ops = [
         op
         for op in find_ops(module, stablehlo.ReduceOp)
-        if _sums_columns(op) and uniform(op.operands[1], constants) == 0
+        if _sums_columns(op) and constants.uniform(op.operands[1]) == 0
     ]
     ops = [
         op
@@ -87,7 +87,7 @@ def _program(value: ir.Value, leaves: list[ir.Value], depth: int) -> list[str]:
             inner = _program(op.operands[0], leaves, depth + 1)
             return [*inner, "negate"] if name == "negate" else [*inner, *inner, "multiply"]
         # Deeper down, two whole operands would be read in place of one.
-        if name in OPERATIONS and (not all(map(_is_whole, op.operands)) or (depth == 0 and name == "multiply")):
+        if name in ARITHMETIC and (not all(map(_is_whole, op.operands)) or (depth == 0 and name == "multiply")):
             return [*(word for operand in op.operands for word in _program(operand, leaves, depth + 1)), name]
     if value not in leaves:
         leaves.append(value)

@@ -14,7 +14,7 @@ from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
 from hlopass.passes.windows import slide
 from hlopass.passes.windows.choice import Form, local_form, sharded_form
-from hlopass.passes.windows.read import Windowed, read, uniform
+from hlopass.passes.windows.read import Windowed, read
 
 _PLANNED = "hlopass.planned"
 
@@ -49,7 +49,7 @@ def select_form(module: ir.Module, run: Run) -> None:
         runs = run._destiny.runs * trips.of(op)
         if (
             found.reducer == "add"
-            and uniform(found.source, constants) == 1
+            and constants.uniform(found.source) == 1
             and max(w.output for w in found.windows) < 1e5
         ):
             form: Form | str = Form(

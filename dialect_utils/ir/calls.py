@@ -142,6 +142,19 @@ def erase_dead(module: ir.Module) -> None:
             op.erase()
 
 
+def erase_unused(ops: Iterable[ir.OpView]) -> None:
+    """Erases those of `ops` whose results nothing reads, and then the plain arithmetic that only they read."""
+    pending = set(ops)
+    while pending:
+        op = pending.pop()
+        is_plain = not op.operation.name.startswith("sdy.") and (
+            op.operation.name == "stablehlo.reduce" or not len(op.regions)
+        )
+        if is_plain and is_unused(op) and not any(map(has_effect, reached_ops(op))):
+            pending.update(own.owner for own in op.operands if not isinstance(own.owner, ir.Block))
+            op.erase()
+
+
 def _is_plain(call: ir.OpView | None, function: ir.OpView) -> bool:
     if (call is not None and len(call.attributes) > 1) or len(function.regions[0].blocks) != 1:
         return False

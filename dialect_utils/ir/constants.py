@@ -44,6 +44,13 @@ class Constants:
         except _Unknown:
             return None
 
+    def uniform(self, value: ir.Value) -> float | None:
+        """The number that `value` is known to hold everywhere."""
+        while isinstance(value.owner, stablehlo.BroadcastInDimOp):
+            value = value.owner.operand
+        elements = self.of(value)
+        return None if elements is None or (elements != elements.flat[0]).any() else elements.flat[0].item()
+
     def _evaluate(self, value: ir.Value, calls: Calls) -> np.ndarray:
         self._steps += 1
         kind = value.type

@@ -88,6 +88,10 @@ def copy_frontend_attributes(op: ir.OpView, result: ir.Value, operands: Collecti
             new.attributes[FRONTEND_ATTRIBUTES] = op.attributes[FRONTEND_ATTRIBUTES]
 
 
+def has_static_shape(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape
+
+
 def is_unused(op: ir.OpView) -> bool:
     return not any(True for result in op.results for _ in result.uses)
 

@@ -26,6 +26,8 @@ DEFAULT_PIPELINE = (
     "window-select-form",
     "reduce-widen-sums",
     "reduce-fuse-sums",
+    "conv-fuse-padding",
+    "conv-fuse-elementwise",
 )
 _DEFAULT_OPTIONS = {"conv-remove-trivial-dims": "only-gains=true"}
 

@@ -7,25 +7,27 @@ cache and no serialized executable ever holds code for another CPU.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import types
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import find_ops
+from hlopass.dialect_utils.ir.ops import find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.native.code import Code
 
 TARGET = "hlopass.kernel"
 # Raise it when a description that was valid before would now mean something else.
 _FORMAT = 1
+_Kind = TypeVar("_Kind", bound="Kernel")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +72,20 @@ class Kernel(ABC):
         return Tensor(op.result)
 
 
+def description_of(op: ir.OpView | ir.Block) -> bytes | None:
+    """If `op` calls a kernel."""
+    is_call = is_op(op, stablehlo.CustomCallOp) and op.call_target_name.value == TARGET
+    return op.backend_config["kernel"].value_bytes if is_call else None
+
+
+def calls_of(module: ir.Module, kind: type[_Kind]) -> list[tuple[ir.OpView, _Kind]]:
+    found = ((op, description_of(op)) for op in find_ops(module, stablehlo.CustomCallOp))
+    return [(op, own) for op, text in found if text and isinstance(own := Call.read(text).kernel, kind)]
+
+
 def descriptions(module: ir.Module) -> list[bytes]:
     """Of the kernels that `module` calls, each once."""
-    calls = (op for op in find_ops(module, stablehlo.CustomCallOp) if op.call_target_name.value == TARGET)
-    return list(dict.fromkeys(op.backend_config["kernel"].value_bytes for op in calls))
+    return list(dict.fromkeys(filter(None, map(description_of, find_ops(module, stablehlo.CustomCallOp)))))
 
 
 def _row_major(rank: int) -> ir.Attribute:
@@ -96,10 +108,13 @@ class Call(NamedTuple):
         return Call(kernel, shapes)
 
 
+_hints = functools.cache(typing.get_type_hints)
+
+
 def from_fields(kind: Any, plain: Any) -> Any:
     """The inverse of `dataclasses.astuple`, after a trip through JSON."""
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
+        hints = _hints(kind)
         # The last fields may be left to their defaults.
         fields = zip(dataclasses.fields(kind)[: len(plain)], plain, strict=True)
         return kind(*(from_fields(hints[field.name], own) for field, own in fields))

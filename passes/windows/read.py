@@ -53,13 +53,13 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
         return (
             "it is not the gradient of a maximum or a minimum" if is_scatter else "its reducer is not +, *, max or min"
         )
-    if uniform(op.operands[-1], constants) != identity("add" if is_scatter else reducer, number):
+    if constants.uniform(op.operands[-1]) != identity("add" if is_scatter else reducer, number):
         return "its initial value is not known to be its reducer's identity"
     found = Windowed(reducer, _windows(op), op.operands[0], [op])
     pad = found.source.owner
     if not absorb or not isinstance(pad, stablehlo.PadOp) or is_opted_out(pad) or not all(pad.operand.type.shape):
         return found
-    if not pad.operand.type.has_static_shape or uniform(pad.padding_value, constants) != identity(reducer, number):
+    if not pad.operand.type.has_static_shape or constants.uniform(pad.padding_value) != identity(reducer, number):
         return found
     if any(w.low or w.high or w.input_dilation > 1 for w in found.windows):
         return found
@@ -70,14 +70,6 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
     )
     after = _unpadding(op, windows) if is_scatter else []
     return found if after is None else Windowed(reducer, windows, pad.operand, [op, *after], pad)
-
-
-def uniform(value: ir.Value, constants: Constants) -> float | None:
-    """The number that `value` is known to hold everywhere."""
-    while isinstance(value.owner, stablehlo.BroadcastInDimOp):
-        value = value.owner.operand
-    elements = constants.of(value)
-    return None if elements is None or (elements != elements.flat[0]).any() else elements.flat[0].item()
 
 
 def _windows(op: ir.OpView) -> Windows:

@@ -17,6 +17,7 @@ LAYERS = [
     "hlopass.passes.native",
     *(f"hlopass.passes.conv.{name}" for name in ("problem", "forms", "targets", "rewrite", "search", "partition")),
     "hlopass.passes.windows",
+    "hlopass.passes.padding",
     "hlopass.passes",
 ]
 SOURCES = {

@@ -23,10 +23,10 @@ def absorb_pad(
 ) -> tuple[Convolution, list[ir.OpView]]:
     """The convolution of what an interior pad of zeros is applied to, and the ops back to that pad."""
     chain, producer = [], op.lhs.owner
-    while _keeps_elements(producer, constants):
+    while keeps_elements(producer, constants):
         chain.append(producer)
         producer = producer.operands[0].owner
-    if not isinstance(producer, stablehlo.PadOp) or not _is_plain(producer) or not any(producer.interior_padding):
+    if not isinstance(producer, stablehlo.PadOp) or not is_plain(producer) or not any(producer.interior_padding):
         return conv, []
     sizes = producer.operand.type.shape
     dimensions = _spatial_dimensions(producer.result.type.shape, op.lhs.type.shape, layout.input)
@@ -55,7 +55,7 @@ def absorb_slice(
     value, windows = op.result, list(conv.windows)
     while len(uses := list(value.uses)) == 1 and uses[0].operand_number == 0:
         chain.append(user := uses[0].owner)
-        if _keeps_elements(user, constants):
+        if keeps_elements(user, constants):
             value = user.results[0]
             continue
         if (kept := _kept_ranges(user)) is None:
@@ -79,9 +79,9 @@ def absorb_slice(
 
 def _kept_ranges(op: ir.OpView) -> list[range] | None:
     """The indices that a slice, or a pad that only cuts, keeps of each axis."""
-    if isinstance(op, stablehlo.SliceOp) and _is_plain(op):
+    if isinstance(op, stablehlo.SliceOp) and is_plain(op):
         return list(map(range, op.start_indices, op.limit_indices, op.strides))
-    if isinstance(op, stablehlo.PadOp) and _is_plain(op):
+    if isinstance(op, stablehlo.PadOp) and is_plain(op):
         lows, highs = list(op.edge_padding_low), list(op.edge_padding_high)
         if max([*lows, *highs, *op.interior_padding]) <= 0:
             return [
@@ -97,9 +97,9 @@ def _spatial_dimensions(shape: Sequence[int], op_shape: Sequence[int], axes: Seq
     return {axis: spatial.index(other) for axis, other in zip(own, others, strict=True) if other in spatial}
 
 
-def _keeps_elements(op: ir.OpView | ir.Block, constants: Constants) -> bool:
+def keeps_elements(op: ir.OpView | ir.Block, constants: Constants) -> bool:
     """Whether `op` only adds or removes axes of size 1, as `vmap` and its gradient do around a convolution."""
-    if not isinstance(op, stablehlo.ReshapeOp | stablehlo.BroadcastInDimOp | stablehlo.ReduceOp) or not _is_plain(op):
+    if not isinstance(op, stablehlo.ReshapeOp | stablehlo.BroadcastInDimOp | stablehlo.ReduceOp) or not is_plain(op):
         return False
     before, after = ([size for size in value.type.shape if size != 1] for value in (op.operands[0], op.results[0]))
     if isinstance(op, stablehlo.BroadcastInDimOp):
@@ -119,7 +119,7 @@ def _keeps_elements(op: ir.OpView | ir.Block, constants: Constants) -> bool:
     return before == after
 
 
-def _is_plain(op: ir.OpView) -> bool:
+def is_plain(op: ir.OpView) -> bool:
     static = all(value.type.has_static_shape for value in (op.operands[0], *op.results))
     return static and not is_opted_out(op) and not any(name.endswith(".sharding") for name in op.attributes)
 

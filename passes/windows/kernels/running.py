@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.native.code import Code, Index, Value, Values, digits
+from hlopass.passes.native.expression import combine
 from hlopass.passes.native.kernel import Kernel
 from hlopass.passes.native.vectors import Vectors
 from hlopass.passes.windows.kernels import lanes
@@ -65,7 +66,7 @@ class Scan(Kernel):
 
             def advance(first: Index, mask: Value | None = None) -> None:
                 value = wide.convert(stored.load(stored.at(x, start + first), mask))
-                total = lanes.combine(wide, self.reducer, wide.load(place := wide.at(totals, first)), value)
+                total = combine(wide, self.reducer, wide.load(place := wide.at(totals, first)), value)
                 wide.store(total, place)
                 stored.store(stored.convert(total), stored.at(y, start + first), mask)
 
@@ -84,11 +85,11 @@ class Scan(Kernel):
             value = stored.load(stored.at(x, first), mask)
             for level in range(count.bit_length() - 1):
                 picks = [own if 0 <= (own := lane + sign * 2**level) < count else count for lane in range(count)]
-                value = lanes.combine(stored, self.reducer, stored.shuffle([value, start], picks), value)
+                value = combine(stored, self.reducer, stored.shuffle([value, start], picks), value)
             value = wide.convert(value)
-            stored.store(stored.convert(lanes.combine(wide, self.reducer, carry[0], value)), stored.at(y, first), mask)
+            stored.store(stored.convert(combine(wide, self.reducer, carry[0], value)), stored.at(y, first), mask)
             total = wide.shuffle([value], [0 if self.is_backwards else count - 1] * count)
-            return [lanes.combine(wide, self.reducer, carry[0], total)]
+            return [combine(wide, self.reducer, carry[0], total)]
 
         def whole(index: Index, carry: Values) -> Values:
             return advance(self.length - (index + 1) * count if self.is_backwards else index * count, carry)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.native.code import Code, Index, Value, Values, digits, least, most
+from hlopass.passes.native.expression import combine, compare
 from hlopass.passes.native.kernel import Kernel
 from hlopass.passes.native.reach import Reach, Taps
 from hlopass.passes.native.vectors import Vectors
@@ -181,7 +182,7 @@ class Slide(_Pool, Kernel):
                 def tap(index: Index, values: Values) -> Values:
                     at = first + index * w.kernel_dilation
                     loaded = (load([*inputs, at + own * vectors.lanes * w.stride], own) for own in range(len(values)))
-                    return [lanes.combine(vectors, self.reducer, *pair) for pair in zip(values, loaded, strict=True)]
+                    return [combine(vectors, self.reducer, *pair) for pair in zip(values, loaded, strict=True)]
 
                 return code.loop(0, w.taps, tap, values)
 
@@ -228,7 +229,7 @@ class Choose(_Pool, Kernel):
             )
             number = vectors.number(_offset(taps, [w.taps for w in self.windows[:-1]]))
             how = "oge" if self.reducer == "maximum" else "ole"
-            keeps = [lanes.compare(vectors, how, best, other) for best, other in zip(values, others, strict=False)]
+            keeps = [compare(vectors, how, best, other) for best, other in zip(values, others, strict=False)]
             return [vectors.select(*own) for own in zip(keeps * 2, values, [*others, *[number] * count], strict=True)]
 
         # Nothing compares with a NaN, so the first tap is taken.
@@ -265,7 +266,7 @@ class Route(_Walk, Kernel):
         def tap(inputs: list[Index], taps: list[Index], values: Values) -> Values:
             number = vectors.number(math.prod(sizes) - 1 - _offset(taps, sizes))
             chosen, gradients = (self._load(block, self._at(block, own, [*inputs, block.place[-1]])) for own in buffers)
-            masks = (lanes.compare(vectors, "oeq", own, number) for own in chosen)
+            masks = (compare(vectors, "oeq", own, number) for own in chosen)
             sent = (vectors.select(mask, own, vectors.zero) for mask, own in zip(masks, gradients, strict=True))
             return [vectors.apply("fadd", *pair) for pair in zip(values, sent, strict=True)]
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.native.code import Code, Index, Value, Values, least
+from hlopass.passes.native.code import Code, Index, Values, least
+from hlopass.passes.native.expression import evaluate
 from hlopass.passes.native.kernel import Kernel
 from hlopass.passes.native.vectors import Vectors
 from hlopass.passes.windows.kernels import lanes
 
-OPERATIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
 _VECTORS = 4
 # The rows of a block are added in a register, and then to the result, which keeps a long sum accurate. They are few,
 # so that the strips of a block are read almost in the order of memory.
@@ -28,7 +28,7 @@ class ColumnSums(Kernel):
     is_whole: tuple[bool, ...]
     """For each operand, whether it has all rows. Otherwise it has one, which serves for all."""
     program: tuple[str, ...]
-    """In postfix: an operand's number, `negate`, or one of `OPERATIONS`."""
+    """As `evaluate` reads it."""
 
     @property
     def elements(self) -> list[int]:
@@ -58,10 +58,8 @@ class ColumnSums(Kernel):
                     vectors.at(own, index * self.columns * whole + column)
                     for own, whole in zip(operands, self.is_whole, strict=True)
                 ]
-                terms = (
-                    self._evaluate(vectors, [vectors.load(vectors.at(own, at), masks[at]) for own in starts])
-                    for at in masks
-                )
+                loaded = ([vectors.load(vectors.at(own, at), masks[at]) for own in starts] for at in masks)
+                terms = (evaluate(vectors, self.program, own.__getitem__) for own in loaded)
                 return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
 
             sums = code.loop(start, least(start + self._block, end), row, [vectors.zero] * len(masks))
@@ -78,14 +76,3 @@ class ColumnSums(Kernel):
                 strip(start, whole, self.columns - whole)
 
         code.each(first, end, block, self._block)
-
-    def _evaluate(self, vectors: Vectors, operands: Values) -> Value:
-        stack: Values = []
-        for word in self.program:
-            if word == "negate":
-                stack.append(vectors.code.emit(vectors.type, f"fneg {stack.pop()}"))
-            elif word in OPERATIONS:
-                stack[-2:] = [vectors.apply(OPERATIONS[word], *stack[-2:])]
-            else:
-                stack.append(operands[int(word)])
-        return stack.pop()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from hlopass.passes.conv.targets.cpu.kernels.epilogue import Epilogue, finish_tile
 from hlopass.passes.conv.targets.cpu.kernels.nest import INPUT, KERNEL, RESULT, Nest
 from hlopass.passes.conv.targets.cpu.kernels.panel import Panel
 from hlopass.passes.conv.targets.cpu.kernels.prefetch import prefetch
@@ -19,11 +20,12 @@ from hlopass.passes.native.vectors import Vectors
 @dataclass(frozen=True)
 class Convolve(Kernel):
     nest: Nest
+    epilogue: Epilogue = field(default_factory=Epilogue)
 
     @property
     def elements(self) -> list[int]:
         x, kernel, y = map(self.nest.problem.count, self.nest.problem.orders)
-        return [x, kernel, y * self.nest.parts]
+        return [x, kernel, *(own.count for own in self.epilogue.spreads), y * self.nest.parts]
 
     @property
     def tasks(self) -> int:
@@ -31,13 +33,14 @@ class Convolve(Kernel):
 
     def generate(self, code: Code) -> None:
         code.hides_counters = True
-        _Task(self.nest, Vectors(code, self.number, self.nest.lanes)).emit()
+        _Task(self.nest, self.epilogue, Vectors(code, self.number, self.nest.lanes)).emit()
 
 
 class _Task:
-    def __init__(self, nest: Nest, vectors: Vectors) -> None:
-        self._nest, self._vectors, self._code = nest, vectors, vectors.code
-        self._buffers = list(map(self._code.buffer, range(3)))
+    def __init__(self, nest: Nest, epilogue: Epilogue, vectors: Vectors) -> None:
+        self._nest, self._epilogue, self._vectors, self._code = nest, epilogue, vectors, vectors.code
+        x, kernel, *self._others, y = map(self._code.buffer, range(3 + len(epilogue.spreads)))
+        self._buffers = [x, kernel, y]
         self._place, self._panel = digits(self._code.task, nest.task_grid), Panel(nest, vectors, self._buffers[KERNEL])
         part, blocks = self._place["part"], math.prod(nest.block_grid.values())
         self._y = vectors.at(self._buffers[RESULT], part * nest.problem.count(nest.problem.result_order))
@@ -69,6 +72,10 @@ class _Task:
                     tile = Tile(nest, self._vectors, self._panel.strides, origin, width)
                     sums = tile.sums(self._buffers[INPUT], kernel, block)
                     store_tile(nest, self._vectors, sums, self._y, origin, tile.rows, width, is_first)
+                    if self._epilogue.program:
+                        rest = [self._y, *self._others], origin, tile.rows, width
+                        is_last = number > self._blocks[1] - 2
+                        code.when(is_last, lambda: finish_tile(self._epilogue, nest, self._vectors, *rest))
 
                 code.each(*tiles, tile)
                 return []

@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+from dataclasses import replace
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.ir.calls import erase_unused
+from hlopass.dialect_utils.ir.ops import (
+    copy_frontend_attributes,
+    find_ops,
+    is_opted_out,
+)
+from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.conv.rewrite.elementwise import Elementwise, Expression
+from hlopass.passes.conv.targets.cpu.kernels.emit import Convolve
+from hlopass.passes.conv.targets.cpu.kernels.epilogue import Epilogue, Spread, takes_epilogue
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run
+from hlopass.passes.native.abi import MOST_BUFFERS
+from hlopass.passes.native.expression import WORDS
+from hlopass.passes.native.kernel import calls_of
+
+# A smaller result is still in a near cache when XLA reads it again.
+_LEAST_ELEMENTS = 1 << 15
+
+
+@register_pass("conv-fuse-elementwise", needs=["stablehlo.custom_call"])
+def fuse_elementwise(module: ir.Module, run: Run) -> None:
+    """Have a generated convolution kernel apply a bias and an activation as it stores.
+
+        relu(kernel(x, k) + b)            ->  kernel(x, k, b)
+        select(z > 0, kernel(dy, k), 0)   ->  kernel(dy, k, relu(z)), if relu(z) is stored anyway
+
+    It takes in arithmetic, minima, maxima, comparisons and selections, with constants, with one value for each feature,
+    and with tensors that are stored anyway, such as a residual. The gradient of a `relu` or `relu6` is masked by its
+    result in place of its argument, which then need not be stored.
+
+    Left alone: every op without generated kernels; a convolution whose own result has another use, as under a batch
+    norm in training; ops whose result XLA would fuse into others; a small result.
+    """
+    reader = Elementwise(module)
+    convolutions = [(op, own) for op, own in calls_of(module, Convolve) if own.elements[-1] >= _LEAST_ELEMENTS]
+    if not (convolutions := [(op, own) for op, own in convolutions if not own.epilogue.program]):
+        return
+    for op in find_ops(module, stablehlo.CompareOp):
+        _compare_after_clipping(op, reader, run)
+    replaced = []
+    for op, kernel in convolutions:
+        for value, expression in reader.after(op.result):
+            if set(expression.program) != {"0"} and _is_closed(op, expression):
+                epilogue = Epilogue(tuple(expression.program), tuple(Spread(*own[1:]) for own in expression.leaves))
+                if reason := _why_not(kernel, epilogue):
+                    run.left_alone(op, reason)
+                else:
+                    _fuse(op, replace(kernel, epilogue=epilogue), value, expression, run)
+                    replaced += [op, value.owner]
+                break
+    # Not sooner, as the reader knows each function's callers.
+    erase_unused(replaced)
+
+
+def _is_closed(call: ir.OpView, expression: Expression) -> bool:
+    """Whether nothing else reads the convolution, or what is made of it on the way."""
+    inside = {call.result}
+    for op in expression.ops[:-1]:
+        inside.update(op.results if inside.intersection(op.operands) else ())
+    return all(use.owner in expression.ops for value in inside for use in value.uses)
+
+
+def _why_not(kernel: Convolve, epilogue: Epilogue) -> str | None:
+    if not takes_epilogue(kernel.nest):
+        return "its kernel stores partial sums or single elements, and so applies no other op"
+    if len(epilogue.spreads) + 3 > MOST_BUFFERS:
+        return "the ops after it have too many operands for its kernel to apply them"
+    if not all(own.suits(kernel.nest) for own in epilogue.spreads):
+        return "an operand of the ops after it cuts across the axes of its kernel"
+    return None
+
+
+def _fuse(call: ir.OpView, kernel: Convolve, value: ir.Value, expression: Expression, run: Run) -> None:
+    names = dict.fromkeys(word for word in expression.program if word in WORDS and word.islower())
+    run.rewrote(call, f"the kernel also applies {', '.join(names)}")
+    operands = [*call.operands, *(leaf.value for leaf in expression.leaves)]
+    with ir.InsertionPoint(value.owner), call.location:
+        y = kernel.call(list(map(Tensor, operands)), call.result.type.shape)
+        copy_frontend_attributes(call, y.value, operands)
+        value.replace_all_uses_with(y.reshape(value.type.shape).value)
+
+
+def _compare_after_clipping(op: stablehlo.CompareOp, reader: Elementwise, run: Run) -> None:
+    """With y = clip(z, low, high): z > c is y > c if low <= c < high, and z < c is y < c if low < c <= high."""
+    z, direction = op.lhs, stablehlo.ComparisonDirectionAttr(op.comparison_direction).value
+    if direction not in ("GT", "LT") or isinstance(z.owner, ir.Block) or "TOTALORDER" in str(op.compare_type):
+        return
+    if str(z.type.element_type) not in ("f32", "f64") or is_opted_out(op) or reader.is_stored(z):
+        return
+    if (c := reader.constants.uniform(op.rhs)) is None:
+        return
+    for y, expression in reader.after(z):
+        match expression.program:
+            case ["0", low, "maximum"] | [low, "0", "maximum"]:
+                high = "=inf"
+            case ["0", low, "maximum", high, "minimum"] | [low, "0", "maximum", high, "minimum"]:
+                pass
+            case _:
+                continue
+        is_at_hand = y.type == z.type and y.owner.operation.block == op.operation.block
+        if low[0] == high[0] == "=" and is_at_hand and y.owner.operation.is_before_in_block(op.operation):
+            least, most = float(low[1:]), float(high[1:])
+            if least <= c < most if direction == "GT" else least < c <= most:
+                run.rewrote(op, "it reads the activation, which is stored anyway, in place of its argument")
+                op.operands[0] = y
+                return

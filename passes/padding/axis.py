@@ -1,0 +1,70 @@
+"""Which elements of a source each element of a result adds up, along one axis."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, replace
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Elements `start` to `stop` of the result read the source from `source` on, forwards or backwards."""
+
+    start: int
+    stop: int
+    source: int
+    step: int = 1
+
+    def source_of(self, index: int) -> int:
+        return self.source + (index - self.start) * self.step
+
+    def within(self, start: int, stop: int) -> Stretch:
+        start = max(start, self.start)
+        return Stretch(start, min(stop, self.stop), self.source_of(start), self.step)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An element that no stretch holds is zero."""
+
+    size: int
+    stretches: tuple[Stretch, ...]
+
+    @staticmethod
+    def identity(size: int) -> Axis:
+        return Axis.of(size, [Stretch(0, size, 0)])
+
+    @staticmethod
+    def of(size: int, stretches: Iterable[Stretch]) -> Axis:
+        """Without what lies outside, and in one order, so that axes that were made alike are equal."""
+        inside = (own.within(0, size) for own in stretches)
+        kept = (replace(own, step=1) if own.stop == own.start + 1 else own for own in inside if own.start < own.stop)
+        return Axis(size, tuple(sorted(kept, key=astuple)))
+
+    def moved(self, by: int, size: int) -> Axis:
+        """A pad or a slice."""
+        return Axis.of(size, (replace(own, start=own.start + by, stop=own.stop + by) for own in self.stretches))
+
+    def reversed(self) -> Axis:
+        size = self.size
+        turned = (
+            Stretch(size - own.stop, size - own.start, own.source_of(own.stop - 1), -own.step) for own in self.stretches
+        )
+        return Axis.of(size, turned)
+
+    def repeated(self, count: int) -> Axis:
+        """Of an axis of size 1."""
+        return Axis.of(count, (own for by in range(count) for own in self.moved(by, count).stretches))
+
+    def summed(self) -> Axis:
+        return Axis.of(1, (own for by in range(self.size) for own in self.moved(-by, 1).stretches))
+
+    def __add__(self, other: Axis) -> Axis:
+        return Axis.of(self.size, self.stretches + other.stretches)
+
+    def pieces(self) -> Iterator[list[Stretch]]:
+        """For each range of the result in which no stretch starts or stops, the parts of the stretches in it."""
+        edges = sorted({0, self.size, *(edge for own in self.stretches for edge in (own.start, own.stop))})
+        for start, stop in itertools.pairwise(edges):
+            yield [own.within(start, stop) for own in self.stretches if own.start <= start < own.stop]
