@@ -47,6 +47,8 @@ class _Average(NamedTuple):
     """Of each loop of the sum, in all blocks together."""
     masked: float
     """The share of the innermost trips that need a mask."""
+    together: float
+    """The share of the rows' taps that are unrolled or jammed."""
 
 
 def counts(nest: Nest, machine: Machine, size: int) -> Counts:
@@ -89,6 +91,10 @@ def counts(nest: Nest, machine: Machine, size: int) -> Counts:
         "bytes: in strips",
         (x + kernel) * problem.is_kernel_gradient * (nest.vector == "g") * (nest.column_grid[nest.columns] > 1),
     )
+    # A CPU's prefetcher follows only a few streams.
+    streams = tile.rows * (nest.step(INPUT, nest.rows) * size >= 64) * (not nest.unrolled)
+    yield "bytes: in many streams", (x + y) * (x + y > _SECOND_CACHE_BYTES) * max(0, streams - 6)
+    yield "bytes: result in strips", y * (y > _SECOND_CACHE_BYTES) * (nest.column_grid[nest.columns] > 1)
     yield "call", 1
 
 
@@ -136,7 +142,13 @@ def _average(nest: Nest) -> _Average:
         length = trips[nest.vector] / nest.block_grid[nest.vector]
         steps = math.ceil(length / nest.lanes)
         trips[nest.vector], masked = steps * nest.block_grid[nest.vector], (length % nest.lanes > 0) / steps
-    return _Average(rows, columns, trips, masked)
+    together = float(nest.unrolled)
+    if nest.jam > 1:
+        blocks = nest.block_grid[nest.row_taps]
+        run = max(1, trips[nest.row_taps] / blocks)
+        edges = (len(nest.row_ranges) - len(nest.jammed_ranges)) / nest.tile_grid[nest.rows] / blocks
+        together = max(0, round(run - edges) // nest.jam * nest.jam / run)
+    return _Average(rows, columns, trips, masked, min(together, 1))
 
 
 def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Iterator[tuple[str, float]]:
@@ -153,8 +165,8 @@ def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Ite
             inputs = ((tile.rows - 1) * reach.row_step + (taps - 1) * reach.input_step + 1) / math.gcd(
                 reach.row_step, reach.input_step
             )
-            count *= min(1, inputs / (tile.rows * taps))
-        is_panel = role == KERNEL and nest.packed
+            count *= 1 - tile.together * max(0, 1 - inputs / (tile.rows * taps))
+        is_panel, lines = role == KERNEL and nest.packed, count * nest.lanes * size
         indices = nest.lanes if nest.adds_lanes else min(nest.per_column, nest.length(nest.columns))
         offsets = tuple(range(nest.lanes)) if is_panel else nest.lane_offsets(role, indices)
         if not offsets[-1]:
@@ -172,20 +184,27 @@ def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Ite
             yield "loads of several examples", count * parts
         if not machine.has_masks and not is_panel and len(offsets) < nest.lanes:
             yield "loads lane by lane", count / 4
-        if role == KERNEL and math.prod(nest.blocks) * count * nest.lanes * size > _FIRST_CACHE_BYTES:
+        if role == KERNEL and math.prod(nest.blocks) * lines > _FIRST_CACHE_BYTES:
             is_apart = not nest.packed and nest.column_grid[nest.columns] > 1
-            yield f"{'scattered ' * is_apart}bytes of the second cache", count * nest.lanes * size
+            yield f"{'scattered ' * is_apart}bytes of the second cache", lines
     # Lines that lie a multiple of this apart compete for a few sets of the first cache.
     for axis in (nest.rows, nest.loops[-1]):
         step = nest.step(INPUT, axis) * size
         yield f"{'rows' if axis == nest.rows else 'steps'} that collide", tile.rows * (step > 0 and step % 1024 == 0)
     yield "far steps", nest.step(INPUT, nest.loops[-1]) * size >= 64 and not nest.unrolled and nest.jam == 1
     products = tile.rows * tile.columns
+    if nest.problem.is_kernel_gradient:
+        # Each step of a small tile waits for new lines of both operands.
+        fresh = sum(min(nest.step(role, nest.loops[-1]) * size, 64) for role in (INPUT, KERNEL))
+        yield "starved", (math.prod(nest.blocks) * fresh > _FIRST_CACHE_BYTES) * max(0, fresh / 16 - products)
+    waits = SUMS_IN_FLIGHT / (1 + (nest.copies - 1) * tile.together)
     yield (
         f"bound, {width}",
-        max(products, loads + broadcasts * (0.5 if width == "wide" else 1), shuffles, SUMS_IN_FLIGHT / nest.copies / 2),
+        max(products, loads + broadcasts * (0.5 if width == "wide" else 1), shuffles, waits / 2),
     )
-    yield "latency", max(0, SUMS_IN_FLIGHT / nest.copies - products)
+    held = nest.column_count * (nest.row_count + (tile.trips[nest.row_taps] if nest.unrolled else nest.jam))
+    yield "spills", products * max(0, held + 4 - (32 if machine.bits == 512 else 16))
+    yield "latency", max(0, waits - products)
     yield "masks", tile.masked * tile.columns
     yield f"products, {width}", products
     yield f"loads, {width}", loads

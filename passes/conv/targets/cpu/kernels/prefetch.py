@@ -17,7 +17,7 @@ from hlopass.passes.native.vectors import Vectors
 # A smaller tensor is likely to be in a near cache.
 _LEAST_BYTES = 1 << 20
 # With more multiply-adds than this for each element, the wait for memory is hidden anyway.
-_MOST_REUSE = 128
+_MOST_REUSE, _MOST_GRADIENT_REUSE = 1024, 128
 
 
 def prefetch(nest: Nest, vectors: Vectors, buffers: Sequence[Value], chunk: Index, block: Index, visit: Index) -> None:
@@ -33,11 +33,12 @@ def prefetch(nest: Nest, vectors: Vectors, buffers: Sequence[Value], chunk: Inde
         / math.prod(w.input_dilation for w in conv.windows)
     )
     walked = [name[1:] or name for name, count in grid.items() if count > 1 and " " not in name]
+    most_reuse = _MOST_GRADIENT_REUSE if problem.is_kernel_gradient else _MOST_REUSE
     for role in roles:
         order, elements = problem.orders[role], problem.count(problem.orders[role])
         long = [name for name in order if problem.sizes[name] > 1]
         is_in_order = walked == [name[1:] or name for name in long[: len(walked)]]
-        if not is_in_order or elements * vectors.size < _LEAST_BYTES or products > _MOST_REUSE * elements:
+        if not is_in_order or elements * vectors.size < _LEAST_BYTES or products > most_reuse * elements:
             continue
         # The input's window reaches past the place of the outputs.
         halos = (

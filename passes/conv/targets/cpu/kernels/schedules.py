@@ -25,6 +25,7 @@ _PANEL_BYTES = 152 << 10
 _MOST_TERMS = 2048
 # What a task reads again should stay in the second cache.
 _TASK_BYTES = 256 << 10
+_FIRST_CACHE_BYTES = 20 << 10
 # Handing a task to another thread takes a few microseconds.
 _LEAST_TASK_SECONDS = 4e-5
 _TASKS = 32
@@ -167,8 +168,12 @@ def _whole_nests(problem: Problem, vector: str, machine: Machine, size: int) -> 
             most = min(free // columns - jam, 16)
             for count in {_even(plain.length(rows), own) for own in (most, 2 * most // 3) if own > 0}:
                 nest = replace(plain, rows=rows, row_count=count, column_count=columns, packed=packings[0], jam=jam)
-                if _is_worth_jamming(nest) and _is_small(nest := _in_blocks(nest, size)):
-                    yield nest
+                if not _is_worth_jamming(nest):
+                    continue
+                # A small tile uses a load too seldom to take it from the second cache.
+                for room in (_TASK_BYTES, _FIRST_CACHE_BYTES)[: 1 + (nest.copies > 1 and problem.is_kernel_gradient)]:
+                    if (own := _in_blocks(nest, size, room)).block[nest.row_taps] >= 2 * jam and _is_small(own):
+                        yield own
 
 
 def _is_worth_unrolling(nest: Nest) -> bool:
@@ -200,7 +205,7 @@ def _even(length: int, most: int) -> int:
     return ceil_div(length, ceil_div(length, max(most, 1)))
 
 
-def _in_blocks(nest: Nest, size: int) -> Nest:
+def _in_blocks(nest: Nest, size: int, room: int = _TASK_BYTES) -> Nest:
     problem = nest.problem
     blocks = {name: problem.sizes[name] for name in nest.summed}
     most = _MOST_TERMS * (nest.lanes if nest.adds_lanes else 1)
@@ -213,7 +218,7 @@ def _in_blocks(nest: Nest, size: int) -> Nest:
             most,
             max(_TASK_BYTES // 8 // (size * features), 32)
             if nest.vector == "g"
-            else max(_TASK_BYTES // (size * features), 256),
+            else max(room // (size * features), 256),
         )
     cuts = [(name, 1) for name in nest.summed]
     # Taps that stay together share their inputs.
