@@ -10,6 +10,7 @@ from hlopass.passes import (  # noqa: F401
     conv_reduce_rank,
     conv_remove_trivial_dims,
     conv_select_form,
+    dot_generate_kernel,
     inline,
     reduce_fuse_sums,
     reduce_widen_sums,

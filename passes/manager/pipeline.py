@@ -19,6 +19,7 @@ DEFAULT_PIPELINE = (
     "sharding-resolve-groups",
     "collective-pipeline",
     "conv-partition-parallel-dims",
+    "dot-generate-kernel",
     "conv-remove-trivial-dims",
     "conv-select-form",
     "conv-reduce-rank",

@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import math
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.conv.convolution import Convolution, Window
+from hlopass.dialect_utils.conv.op import Layout
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.numbers import F32
+from hlopass.dialect_utils.ir.ops import (
+    FRONTEND_ATTRIBUTES,
+    copy_frontend_attributes,
+    find_ops,
+    is_op,
+    is_opted_out,
+    replace_op,
+)
+from hlopass.dialect_utils.loops.trips import Trips
+from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.conv.forms.endings.base import Arithmetic
+from hlopass.passes.conv.problem.task import Problem
+from hlopass.passes.conv.targets import target_of
+from hlopass.passes.conv.targets.cpu.kernels.ending import kernel_endings
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Destiny, Run, shared_shardings
+from hlopass.passes.native import runtime
+from hlopass.passes.native.machine import host
+
+# Within these bounds a kernel was up to 2.5 times as fast as XLA's library. Beyond them the two were level.
+_LEAST_ROWS, _LEAST_FEATURES, _MOST_NARROW, _MOST_WIDE = 2048, 16, 128, 512
+# For each multiply-add.
+_SAVED_SECONDS = 3e-12
+_KNOWN_ATTRIBUTES = {"dot_dimension_numbers", "precision_config", FRONTEND_ATTRIBUTES}
+
+
+@register_pass("dot-generate-kernel", needs=["stablehlo.dot_general"])
+def generate_kernel(module: ir.Module, run: Run) -> None:
+    """Run a narrow dense layer on CPU as the pointwise convolution that it is.
+
+        dot(x[..., k], w[k, n]), and its two gradients  ->  a generated kernel
+
+    It takes a float32 product with 2,048 rows or more, if one side of `w` has 16 to 128 features and the other at most
+    512. ConvNeXt and small MLPs have such layers, which XLA's library runs at half to three quarters of a core's peak.
+
+    Left alone: every op without generated kernels; any other product; one that has batch dimensions, an `algorithm`
+    or a transposed operand, or that is still sharded.
+    """
+    if not target_of(run).is_native:
+        return
+    found = [(op, problem) for op in find_ops(module, stablehlo.DotGeneralOp) if (problem := _as_convolution(op))]
+    trips = Trips(CallGraph(module))
+    # Shardings are known only for the module as it came.
+    found = [
+        (op, problem)
+        for op, problem in found
+        if Destiny.is_worth(
+            _SAVED_SECONDS * problem.count(problem.input_order) * problem.conv.outputs, run._destiny.runs * trips.of(op)
+        )
+        and shared_shardings(module, run).is_local(op)
+    ]
+    for op, problem in found if found and runtime.start() else ():
+        ending = next(kernel_endings(problem, host(), F32))
+        run.rewrote(op, str(ending))
+        with ir.InsertionPoint(op), op.location:
+            pairs = zip(op.operands, problem.orders, strict=False)
+            x, kernel = (Named(Tensor(value), problem.shape(order)) for value, order in pairs)
+            y = ending.build(problem, x, kernel, Arithmetic(F32, F32, None)).arrange(problem.result_order)
+            value = y.source.reshape(op.results[0].type.shape).value
+            copy_frontend_attributes(op, value, list(op.operands))
+        replace_op(op, value)
+
+
+def _as_convolution(op: ir.OpView) -> Problem | None:
+    x, other = (own.type for own in op.operands)
+    if not x.has_static_shape or math.prod(x.shape) < _LEAST_ROWS * _LEAST_FEATURES or not other.has_static_shape:
+        return None
+    if {str(own.element_type) for own in (x, other, op.results[0].type)} != {"f32"} or is_opted_out(op):
+        return None
+    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    # XLA folds a transpose into its own product, and would have to store it for a kernel.
+    is_transposed = any(is_op(own.owner, stablehlo.TransposeOp) for own in op.operands)
+    if numbers.lhs_batching_dimensions or is_transposed or not set(op.attributes) <= _KNOWN_ATTRIBUTES:
+        return None
+    left, right = list(numbers.lhs_contracting_dimensions), list(numbers.rhs_contracting_dimensions)
+    rows, features = math.prod(x.shape[:-1]), x.shape[-1]
+    if left == [x.rank - 1] and other.rank == 2:
+        conv = Convolution((Window(rows, 1),), 1, 1, features, other.shape[1 - right[0]])
+        layout = Layout((0, 1, 2), (0, 1 + right[0], 2 - right[0]), (0, 1, 2))
+    elif left == right == list(range(x.rank - 1)) and other.rank == x.rank:
+        conv = Convolution((Window(rows, rows),), features, 1, 1, other.shape[-1])
+        layout = Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))
+    else:
+        return None
+    narrow, wide = sorted((features, conv.outputs))
+    suits = rows >= _LEAST_ROWS and _LEAST_FEATURES <= narrow <= _MOST_NARROW and wide <= _MOST_WIDE
+    return Problem.of(conv, layout) if suits else None
