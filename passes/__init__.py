@@ -6,6 +6,7 @@ from hlopass.passes import (  # noqa: F401
     conv_fuse_elementwise,
     conv_fuse_padding,
     conv_legalize_types,
+    conv_move_features,
     conv_partition_parallel_dims,
     conv_reduce_rank,
     conv_remove_trivial_dims,

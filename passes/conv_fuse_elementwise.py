@@ -30,11 +30,11 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
     """Have a generated convolution kernel apply a bias and an activation as it stores.
 
         relu(kernel(x, k) + b)            ->  kernel(x, k, b)
-        select(z > 0, kernel(dy, k), 0)   ->  kernel(dy, k, relu(z)), if relu(z) is stored anyway
+        select(z > 0, kernel(dy, k), 0)   ->  kernel(dy, k, relu(z)), if a kernel made relu(z)
 
-    It takes in arithmetic, minima, maxima, comparisons and selections, with constants, with one value for each feature,
-    and with tensors that are stored anyway, such as a residual. The gradient of a `relu` or `relu6` is masked by its
-    result in place of its argument, which then need not be stored.
+    It takes in arithmetic, minima, maxima, comparisons and selections: with constants, with one value for each
+    feature, and with arguments and other kernels' results, such as a residual. The gradient of a `relu` or `relu6` is
+    masked by its result in place of its argument, which then need not be stored.
 
     Left alone: every op without generated kernels; a convolution whose own result has another use, as under a batch
     norm in training; ops whose result XLA would fuse into others; a small result.

@@ -98,17 +98,6 @@ def build_convolution(
     precision: ir.Attribute | None = None,
 ) -> Tensor:
     """One op for `conv`. The operands and the result are in `layout`; `result_type` is an element type."""
-    numbers = stablehlo.ConvDimensionNumbers.get(
-        input_batch_dimension=layout.input[0],
-        input_feature_dimension=layout.input[-1],
-        input_spatial_dimensions=list(layout.input[1:-1]),
-        kernel_input_feature_dimension=layout.kernel[-2],
-        kernel_output_feature_dimension=layout.kernel[-1],
-        kernel_spatial_dimensions=list(layout.kernel[:-2]),
-        output_batch_dimension=layout.result[0],
-        output_feature_dimension=layout.result[-1],
-        output_spatial_dimensions=list(layout.result[1:-1]),
-    )
     sizes = (*conv.result_shape[:-2], conv.groups * conv.outputs)
     windows = conv.windows
     window_attributes = {
@@ -122,10 +111,24 @@ def build_convolution(
         ir.RankedTensorType.get([sizes[index] for index in _inverse(layout.result)], result_type),
         x.value,
         kernel.value,
-        numbers,
+        dimension_numbers(layout),
         feature_group_count=1 if layout.batch_grouped else conv.groups,
         batch_group_count=conv.groups if layout.batch_grouped else 1,
         precision_config=precision,
         **(window_attributes if windows else {}),
     )
     return Tensor(result)
+
+
+def dimension_numbers(layout: Layout) -> ir.Attribute:
+    return stablehlo.ConvDimensionNumbers.get(
+        input_batch_dimension=layout.input[0],
+        input_feature_dimension=layout.input[-1],
+        input_spatial_dimensions=list(layout.input[1:-1]),
+        kernel_input_feature_dimension=layout.kernel[-2],
+        kernel_output_feature_dimension=layout.kernel[-1],
+        kernel_spatial_dimensions=list(layout.kernel[:-2]),
+        output_batch_dimension=layout.result[0],
+        output_feature_dimension=layout.result[-1],
+        output_spatial_dimensions=list(layout.result[1:-1]),
+    )

@@ -93,13 +93,18 @@ def inline_calls(block: ir.Block) -> None:
     _inline([op.opview for op in block.operations], lambda body: [op.opview for op in body.operations])
 
 
+def inline(calls: Iterable[ir.OpView]) -> None:
+    """`inline_calls`, for just these, and for the calls in their functions."""
+    _inline(list(calls), lambda body: nested_ops(body.owner)[:-1])
+
+
 def inline_all(module: ir.Module) -> int:
     """`inline_calls` at any depth, and then removes the functions that are not called. Returns how many calls went."""
     inlined = 0
     for function in CallGraph(module).functions.values():
         # All calls of a plain private function are inlined, and its own with them.
         is_private = function.sym_visibility is not None and function.sym_visibility.value == "private"
-        if not is_private or not _is_plain(None, function):
+        if not is_private or not is_inlinable(None, function):
             inlined += _inline(nested_ops(function), lambda body: nested_ops(body.owner)[:-1])
     passmanager.PassManager.parse("builtin.module(symbol-dce)", module.context).run(module.operation)
     return inlined
@@ -112,7 +117,7 @@ def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]
         call, depth = pending.pop()
         while len(active) > depth:
             active.popitem()
-        if (function := callee(call, tables)) is None or function in active or not _is_plain(call, function):
+        if (function := callee(call, tables)) is None or function in active or not is_inlinable(call, function):
             continue
         # Moving the ops out of a copy of the whole function spares a pass over their operands.
         copy = function.operation.clone(ip=False)
@@ -155,7 +160,7 @@ def erase_unused(ops: Iterable[ir.OpView]) -> None:
             op.erase()
 
 
-def _is_plain(call: ir.OpView | None, function: ir.OpView) -> bool:
+def is_inlinable(call: ir.OpView | None, function: ir.OpView) -> bool:
     if (call is not None and len(call.attributes) > 1) or len(function.regions[0].blocks) != 1:
         return False
     names = set(function.attributes) - {"sym_name", "sym_visibility", "function_type"}

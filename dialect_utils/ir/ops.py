@@ -11,6 +11,14 @@ from hlopass._jax_private import rewrite
 # `hlopass.leave_alone()` marks ops through JAX's XLA metadata, which lowers to this attribute.
 FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 LEAVE_ALONE = "hlopass_leave_alone"
+# Names, without `stablehlo.`.
+ELEMENTWISE = {
+    *("abs", "add", "and", "atan2", "cbrt", "ceil", "clamp", "compare", "complex", "convert", "cosine", "divide"),
+    *("exponential", "exponential_minus_one", "floor", "imag", "is_finite", "log", "log_plus_one", "logistic"),
+    *("maximum", "minimum", "multiply", "negate", "not", "or", "power", "real", "reduce_precision", "remainder"),
+    *("round_nearest_afz", "round_nearest_even", "rsqrt", "select", "shift_left", "shift_right_arithmetic"),
+    *("shift_right_logical", "sign", "sine", "sqrt", "subtract", "tan", "tanh", "xor", "chlo.square"),
+}
 
 
 def find_ops(root: ir.Module | ir.OpView, *kinds: type[ir.OpView]) -> list[ir.OpView]:
@@ -45,6 +53,10 @@ def ops_present(module: ir.Module, names: Collection[str]) -> set[str]:
 def is_op(owner: ir.OpView | ir.Block, *kinds: type[ir.OpView]) -> bool:
     """`isinstance`, by the op's name. Some classes of jaxlib, such as `DotGeneralOp` in 0.12.2, only build ops."""
     return not isinstance(owner, ir.Block) and any(owner.operation.name == kind.OPERATION_NAME for kind in kinds)
+
+
+def short_name(op: ir.OpView) -> str:
+    return str(op.operation.name).removeprefix("stablehlo.")
 
 
 def replace_op(op: ir.OpView, *values: ir.Value) -> None:

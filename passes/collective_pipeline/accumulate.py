@@ -16,11 +16,12 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
+from hlopass.dialect_utils.ir.ops import short_name
 from hlopass.passes.collective_pipeline.draft import Draft, owners
 from hlopass.passes.collective_pipeline.formatting import constant_number, rebuild
 from hlopass.passes.collective_pipeline.job import Job
 from hlopass.passes.collective_pipeline.running_sum import OPERATIONS, Term, only_path, read_term
-from hlopass.passes.collective_pipeline.sites import element_bytes, short_name, summing_type
+from hlopass.passes.collective_pipeline.sites import element_bytes, summing_type
 
 _BUILDERS = {
     "add": stablehlo.add,

@@ -8,22 +8,15 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE, FRONTEND_ATTRIBUTES, short_name
 from hlopass.dialect_utils.loops.affine import evaluate
 from hlopass.dialect_utils.loops.collective import reducer, retype_reducer
 from hlopass.dialect_utils.loops.loop import Loop, is_annotation
-from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, short_name
+from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM
 
 CONSTRAINT = "sdy.sharding_constraint"
 LAYOUT = {"broadcast_in_dim", "reshape", "reverse", "slice", "transpose", CONSTRAINT}
-_ELEMENTWISE = {
-    *("abs", "add", "and", "atan2", "cbrt", "ceil", "clamp", "compare", "complex", "convert", "cosine", "divide"),
-    *("exponential", "exponential_minus_one", "floor", "imag", "is_finite", "log", "log_plus_one", "logistic"),
-    *("maximum", "minimum", "multiply", "negate", "not", "or", "power", "real", "reduce_precision", "remainder"),
-    *("round_nearest_afz", "round_nearest_even", "rsqrt", "select", "shift_left", "shift_right_arithmetic"),
-    *("shift_right_logical", "sign", "sine", "sqrt", "subtract", "tan", "tanh", "xor", "chlo.square"),
-}
-_FORMATTING = {*LAYOUT, *_ELEMENTWISE, "concatenate", "pad", "reduce"}
+_FORMATTING = {*LAYOUT, *ELEMENTWISE, "concatenate", "pad", "reduce"}
 # The second operand of these is a scalar that has to stay one.
 WITH_SCALAR = {"pad", "reduce"}
 

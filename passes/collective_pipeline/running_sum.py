@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.ir.ops import short_name
 from hlopass.dialect_utils.loops.collective import reducer
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.passes.collective_pipeline.draft import Draft, users
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
 from hlopass.passes.collective_pipeline.job import Refusal
-from hlopass.passes.collective_pipeline.sites import Site, short_name
+from hlopass.passes.collective_pipeline.sites import Site
 
 # The ops that add a term to a sum, each with the associative and commutative operation that it stands for.
 OPERATIONS = {"add": "add", "subtract": "add", "maximum": "maximum", "minimum": "minimum", "and": "and", "or": "or"}

@@ -14,7 +14,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor, replace_op
 from hlopass.dialect_utils.ir.calls import inline_calls
-from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES
+from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, short_name
 from hlopass.dialect_utils.loops.collective import reducer
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards, merge_axes
@@ -22,7 +22,6 @@ from hlopass.passes.collective_pipeline.draft import users
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
 from hlopass.passes.collective_pipeline.job import Job
 from hlopass.passes.collective_pipeline.partial_sums import PartialSums, Split
-from hlopass.passes.collective_pipeline.sites import short_name
 
 
 def add_stand_ins(job: Job, table: PartialSums) -> None:

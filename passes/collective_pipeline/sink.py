@@ -11,11 +11,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import is_opted_out
+from hlopass.dialect_utils.ir.ops import is_opted_out, short_name
 from hlopass.passes.collective_pipeline.draft import Draft, users
 from hlopass.passes.collective_pipeline.formatting import WITH_SCALAR, is_formatting, rebuild
 from hlopass.passes.collective_pipeline.job import Job, Refusal
-from hlopass.passes.collective_pipeline.sites import Site, short_name, size_in_bytes
+from hlopass.passes.collective_pipeline.sites import Site, size_in_bytes
 from hlopass.passes.collective_pipeline.stack_write import WRITES, StackWrite, read_write
 
 

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor
+from hlopass.dialect_utils.ir.ops import short_name
 from hlopass.dialect_utils.loops.collective import (
     COLLECTIVES,
     collect,
@@ -117,10 +118,6 @@ class Collective(Site):
 def _marked(collective: Tensor) -> Tensor:
     collective.value.owner.attributes[MOVED] = ir.UnitAttr.get()
     return collective
-
-
-def short_name(op: ir.OpView) -> str:
-    return str(op.operation.name).removeprefix("stablehlo.")
 
 
 def noun(op: ir.OpView) -> str:

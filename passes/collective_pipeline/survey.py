@@ -10,9 +10,8 @@ from jax.extend.mlir.dialects import func, sdy, stablehlo
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import callee, has_effect, reached_ops
-from hlopass.dialect_utils.ir.ops import ancestors, is_opted_out
+from hlopass.dialect_utils.ir.ops import ancestors, is_opted_out, short_name
 from hlopass.dialect_utils.loops.loop import Loop
-from hlopass.passes.collective_pipeline.sites import short_name
 
 # Stays on a loop that has a peeled trip, which a second run of the pass would peel again.
 PIPELINED = "hlopass.pipelined"

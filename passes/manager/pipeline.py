@@ -20,6 +20,7 @@ DEFAULT_PIPELINE = (
     "collective-pipeline",
     "conv-partition-parallel-dims",
     "dot-generate-kernel",
+    "conv-move-features",
     "conv-remove-trivial-dims",
     "conv-select-form",
     "conv-reduce-rank",

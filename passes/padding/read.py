@@ -47,7 +47,11 @@ class Movements:
                 operands = self._operands(value, calls) if depth < _MOST_DEPTH else []
                 moved = [read(*own, depth + 1) for own in operands]
                 axes = self._axes(value, [own.axes for own in moved]) if len({own[:2] for own in moved}) == 1 else None
-                is_simple = axes is not None and all(len(own.stretches) <= _MOST_STRETCHES for own in axes)
+                # A source inside a function is out of the caller's reach.
+                is_reached = not is_op(value.owner, func.CallOp) or all(len(own.calls) <= len(calls) for own in moved)
+                is_simple = (
+                    axes is not None and is_reached and all(len(own.stretches) <= _MOST_STRETCHES for own in axes)
+                )
                 known[value, calls] = whole if axes is None or not is_simple else moved[0]._replace(axes=axes)
             return known[value, calls]
 

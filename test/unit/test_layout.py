@@ -18,6 +18,7 @@ LAYERS = [
     *(f"hlopass.passes.conv.{name}" for name in ("problem", "forms", "targets", "rewrite", "search", "partition")),
     "hlopass.passes.windows",
     "hlopass.passes.padding",
+    "hlopass.passes.layout",
     "hlopass.passes",
 ]
 SOURCES = {

@@ -12,7 +12,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 from hlopass.dialect_utils.ir.call_graph import CallGraph, Calls
 from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_opted_out
+from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_opted_out, short_name
 from hlopass.passes.conv.rewrite.neighbours import keeps_elements
 from hlopass.passes.native.expression import WORDS
 from hlopass.passes.native.kernel import description_of
@@ -64,9 +64,7 @@ class Elementwise:
 
     def is_stored(self, value: ir.Value) -> bool:
         """Whether XLA keeps all of it in a buffer, whatever it fuses."""
-        if isinstance(value.owner, ir.Block) or description_of(value.owner):
-            return True
-        return any(
+        return _is_buffer(value) or any(
             description_of(op)
             or is_op(op, func.ReturnOp, stablehlo.ReturnOp)
             or (keeps_elements(op, self.constants) and self.is_stored(op.results[0]))
@@ -76,7 +74,7 @@ class Elementwise:
     def _may_join(self, op: ir.OpView) -> bool:
         return [has_static_shape(own) for own in op.results] == [True] and (
             is_op(op, func.CallOp, stablehlo.CompareOp, stablehlo.ClampOp)
-            or op.operation.name.removeprefix("stablehlo.") in WORDS
+            or short_name(op) in WORDS
             or keeps_elements(op, self.constants)
         )
 
@@ -102,8 +100,8 @@ class _Reader:
         if math.prod(kind.shape) != math.prod(self._type.shape):
             raise _Refused
         if not calls and not is_mask and value not in self._reached:
-            # To compute it here could keep its operands alive for longer, and to store it would add a pass.
-            if self._owner.is_stored(value):
+            # Reading what XLA's own ops have stored, as after a batch norm, made a MobileNet's step 4% slower.
+            if _is_buffer(value):
                 return self._leaf(Leaf(value, 1, math.prod(kind.shape)))
             if not keeps_elements(op, self._owner.constants):
                 raise _Refused
@@ -115,7 +113,7 @@ class _Reader:
         op = value.owner
         if isinstance(op, ir.Block) or is_opted_out(op) or any(name.endswith(".sharding") for name in op.attributes):
             raise _Refused
-        name = op.operation.name.removeprefix("stablehlo.")
+        name = short_name(op)
         if name == "func.call":
             return self.read(self._returned(op), (*calls, op))
         if keeps_elements(op, self._owner.constants):
@@ -169,3 +167,7 @@ class _Reader:
     def _leaf(self, leaf: Leaf) -> None:
         self._into.leaves.extend([leaf] * (leaf not in self._into.leaves))
         self._into.program.append(str(1 + self._into.leaves.index(leaf)))
+
+
+def _is_buffer(value: ir.Value) -> bool:
+    return isinstance(value.owner, ir.Block) or description_of(value.owner) is not None

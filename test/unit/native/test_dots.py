@@ -33,10 +33,12 @@ def test_a_dense_layer_and_its_gradients():
 def test_only_a_product_that_is_not_sharded():
     mesh, arguments = jax.sharding.Mesh(jax.devices(), "d"), whole_numbers((8 * 4096, 48), (48, 40))
     x = jax.device_put(arguments[0], jax.NamedSharding(mesh, jax.P("d")))
-    assert kernels(jnp.dot, x, arguments[1]) == 0
+    assert kernels(lambda x, w: x @ w, x, arguments[1]) == 0
     assert (
         kernels(
-            jax.shard_map(jnp.dot, mesh=mesh, in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d")), x, arguments[1]
+            jax.shard_map(lambda x, w: x @ w, mesh=mesh, in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d")),
+            x,
+            arguments[1],
         )
         == 1
     )

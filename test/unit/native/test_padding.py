@@ -44,7 +44,7 @@ def test_pads_and_their_gradients(mode):
         widths = [[0, 0], [0, 0], *widths] if is_first else [[0, 0], *widths, [0, 0]]
         (x,) = whole_numbers(shape)
         x.flat[0] = np.nan
-        count = repads(*step_of(lambda x, widths=widths: jnp.pad(x, widths, mode), x, is_first))
+        count = repads(*step_of(lambda x, widths=widths: jnp.pad(jax.nn.relu(x), widths, mode), x, is_first))
         assert count == 2 or rank == 1 or features == 1 or is_first
         fused += count
     assert fused >= 8

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from hlopass.passes.conv.targets.cpu.kernels.epilogue import Epilogue, finish_tile
+from hlopass.passes.conv.targets.cpu.kernels.epilogue import Epilogue, Finisher
 from hlopass.passes.conv.targets.cpu.kernels.nest import INPUT, KERNEL, RESULT, Nest
 from hlopass.passes.conv.targets.cpu.kernels.panel import Panel
 from hlopass.passes.conv.targets.cpu.kernels.prefetch import prefetch
@@ -56,6 +57,7 @@ class _Task:
         starts = {name: index * nest.block[name] for name, index in digits(number, nest.block_grid).items()}
         block = {name: (at, least(at + nest.block[name], nest.problem.sizes[name])) for name, at in starts.items()}
         is_first = math.prod(nest.block_grid.values()) == nest.parts or number < self._blocks[0] + 1
+        is_last = bool(self._epilogue.program) and number > self._blocks[1] - 2
         columns = _share(self._place["columns"], nest.columns_each, math.prod(nest.column_grid.values()))
         tiles = _share(chunk, nest.tiles_each, math.prod(nest.tile_grid.values()))
 
@@ -70,12 +72,13 @@ class _Task:
                     prefetch(nest, self._vectors, self._buffers, chunk, number, visit)
                     origin = _origin(nest, place | digits(own, nest.tile_grid))
                     tile = Tile(nest, self._vectors, self._panel.strides, origin, width)
+                    finisher = Finisher(self._epilogue, nest, self._vectors, self._others, origin, width)
+                    code.when(is_last, lambda: finisher.prefetch(tile.rows))
                     sums = tile.sums(self._buffers[INPUT], kernel, block)
-                    store_tile(nest, self._vectors, sums, self._y, origin, tile.rows, width, is_first)
-                    if self._epilogue.program:
-                        rest = [self._y, *self._others], origin, tile.rows, width
-                        is_last = number > self._blocks[1] - 2
-                        code.when(is_last, lambda: finish_tile(self._epilogue, nest, self._vectors, *rest))
+                    store = functools.partial(
+                        store_tile, nest, self._vectors, sums, self._y, origin, tile.rows, width, is_first
+                    )
+                    code.branch(is_last, lambda: store(finisher.finish) or [], lambda: store() or [])
 
                 code.each(*tiles, tile)
                 return []

@@ -1,4 +1,4 @@
-"""The elementwise ops that a kernel applies to a finished tile, while that is in the first cache."""
+"""The elementwise ops that a kernel applies to a tile's sums as it stores them."""
 
 from __future__ import annotations
 
@@ -47,38 +47,52 @@ def takes_epilogue(nest: Nest) -> bool:
     return nest.parts == 1 and stores_vectors(nest)
 
 
-def finish_tile(
-    epilogue: Epilogue,
-    nest: Nest,
-    vectors: Vectors,
-    buffers: Sequence[Value],
-    origin: Mapping[str, Index],
-    rows: Index,
-    width: int,
-) -> None:
-    """`buffers` are the result, and then the epilogue's operands."""
-    spreads = Spread(1, nest.problem.count(nest.problem.result_order)), *epilogue.spreads
-    period = nest.reach(nest.rows).period if nest.rows[0] == "o" else 1
+class Finisher:
+    """For one tile. `buffers` are the epilogue's operands."""
 
-    def finish(row: Index, first: int) -> None:
-        place = {**origin, nest.rows: origin[nest.rows] + row * period, nest.columns: origin[nest.columns] + first}
-        mask = vectors.mask(0, len(nest.lane_offsets(RESULT, min(nest.per_column, width - first))))
+    def __init__(
+        self,
+        epilogue: Epilogue,
+        nest: Nest,
+        vectors: Vectors,
+        buffers: Sequence[Value],
+        origin: Mapping[str, Index],
+        width: int,
+    ) -> None:
+        self._program, self._nest, self._vectors, self._width = epilogue.program, nest, vectors, width
+        self._spreads = epilogue.spreads
+        self._starts = [
+            vectors.at(buffer, sum(index * spread.stride(nest, name) for name, index in origin.items()))
+            for buffer, spread in zip(buffers, epilogue.spreads, strict=True)
+        ]
 
-        def pointer(number: int) -> Value:
-            return vectors.at(
-                buffers[number], sum(at * spreads[number].stride(nest, name) for name, at in place.items())
-            )
+    def prefetch(self, rows: Index) -> None:
+        """Asks for the whole operands, which then arrive while the sums are computed."""
+        nest = self._nest
+        wholes = [
+            number
+            for number, own in enumerate(self._spreads)
+            if own.count == nest.problem.count(nest.problem.result_order)
+        ]
+
+        def fetch(row: Index) -> None:
+            for number in wholes:
+                self._vectors.prefetch(self._pointer(number, row, 0), len(nest.lane_offsets(RESULT, self._width)))
+
+        self._vectors.code.each(0, rows if wholes else 0, fetch)
+
+    def finish(self, sums: Value, row: int, column: int, mask: Value | None) -> Value:
+        vectors = self._vectors
 
         @functools.cache
         def operand(number: int) -> Value:
-            if spreads[number].repeats == 1 < spreads[number].count:
-                return vectors.load(pointer(number), mask)
-            return vectors.splat(vectors.load_scalar(pointer(number)))
+            pointer, spread = self._pointer(number, row, column), self._spreads[number]
+            is_vector = spread.repeats == 1 < spread.count
+            return vectors.load(pointer, mask) if is_vector else vectors.splat(vectors.load_scalar(pointer))
 
-        vectors.store(evaluate(vectors, epilogue.program, operand), pointer(0), mask)
+        return evaluate(vectors, self._program, lambda number: operand(number - 1) if number else sums)
 
-    def finish_row(row: Index) -> None:
-        for first in range(0, width, nest.per_column):
-            finish(row, first)
-
-    vectors.code.each(0, rows, finish_row)
+    def _pointer(self, number: int, row: Index, column: int) -> Value:
+        nest, spread = self._nest, self._spreads[number]
+        row_step = spread.stride(nest, nest.rows) * (nest.reach(nest.rows).period if nest.rows[0] == "o" else 1)
+        return self._vectors.at(self._starts[number], row * row_step + column * spread.stride(nest, nest.columns))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from hlopass.passes.conv.targets.cpu.kernels.nest import RESULT, Nest
 from hlopass.passes.native.code import Condition, Index, Value, Values, least
@@ -36,27 +36,34 @@ def store_tile(
     rows: Index,
     width: int,
     is_first: Condition,
+    finish: Callable[[Value, int, int, Value | None], Value] | None = None,
 ) -> None:
-    """Unless they are of the first block, the sums are added to what the result holds."""
+    """Unless they are of the first block, the sums are added to what the result holds.
+
+    `finish` gives what to store for a vector of sums, from its row, its first column and its mask.
+    """
     code, is_vector = vectors.code, stores_vectors(nest)
     y = vectors.at(y, sum(index * nest.strides[RESULT][name] for name, index in origin.items()))
     row_step, column_step = nest.step(RESULT, nest.rows), nest.step(RESULT, nest.columns)
 
+    def added(value: Value, pointer: Value, mask: Value | None) -> Value:
+        if is_first is True:
+            return value
+        old = vectors.load(pointer, mask) if value.type == vectors.type else vectors.load_scalar(pointer)
+        total = vectors.apply("fadd", value, old)
+        return total if is_first is False else vectors.select(is_first, value, total)
+
     def put(value: Value, pointer: Value, mask: Value | None = None) -> None:
-        if is_first is not True:
-            old = vectors.load(pointer, mask) if value.type == vectors.type else vectors.load_scalar(pointer)
-            total = vectors.apply("fadd", value, old)
-            value = total if is_first is False else vectors.select(is_first, value, total)
-        vectors.store(value, pointer, mask)
+        vectors.store(added(value, pointer, mask), pointer, mask)
 
     def from_row(row: int) -> None:
         for column, value in enumerate(sums[row]):
             first = column * nest.per_column
             pointer = vectors.at(y, row * row_step + first * column_step)
             if is_vector:
-                put(
-                    value, pointer, vectors.mask(0, len(nest.lane_offsets(RESULT, min(nest.per_column, width - first))))
-                )
+                mask = vectors.mask(0, len(nest.lane_offsets(RESULT, min(nest.per_column, width - first))))
+                total = added(value, pointer, mask)
+                vectors.store(finish(total, row, first, mask) if finish else total, pointer, mask)
             else:
                 put(vectors.total(value), pointer)
         if row + 1 < len(sums):
