@@ -1,4 +1,4 @@
-"""`native-opt FILE PIPELINE`: runs passes as the hook does, with generated kernels, which hlopass-opt never gives.
+"""`native-opt FILE PIPELINE [fast_math]`: runs passes with generated kernels, which hlopass-opt never gives.
 
 It prints the remarks, and then the module without the kernels' descriptions, which depend on the CPU.
 """
@@ -16,7 +16,7 @@ from hlopass.passes.manager.run import Destiny, Run
 from hlopass.passes.manager.runner import Pipeline
 
 module = ir.Module.parse(Path(sys.argv[1]).read_text("utf-8"), make_ir_context())
-run = Run("cpu", Options(passes=sys.argv[2]), _destiny=Destiny(is_native=True))
+run = Run("cpu", Options(passes=sys.argv[2], fast_math="fast_math" in sys.argv), _destiny=Destiny(is_native=True))
 Pipeline.of(run.options).run(module, run)
 for remark in run.remarks:
     print(f"// {remark.pass_name}: {remark.message}")

@@ -18,6 +18,7 @@ from hlopass.passes.conv.problem.task import Task
 from hlopass.passes.conv.targets.cpu import cost
 from hlopass.passes.conv.targets.cpu.fences import Fences
 from hlopass.passes.conv.targets.cpu.kernels.ending import GeneratedKernel, kernel_endings
+from hlopass.passes.conv.targets.cpu.kernels.winograd import Winograd, winograd_endings
 from hlopass.passes.conv.targets.target import LIBRARY_RANK, Finish, Price, Target
 from hlopass.passes.native import runtime
 from hlopass.passes.native.machine import host
@@ -108,13 +109,15 @@ class NativeCpu(Cpu):
         return None if _suits_kernel(task) else super().why_left_alone(task)
 
     def is_clear_gain(self, form: Form, gain: float) -> bool:
-        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, GeneratedKernel) else self.least_gain)
+        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, GeneratedKernel | Winograd) else self.least_gain)
 
     def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
         if _suits_kernel(task) and runtime.start():
             own = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
             endings = kernel_endings(own.problem, host(), task.sum_type)
             yield own.ending_in(best := next(endings))
+            if task.fast_math:
+                yield from map(own.ending_in, winograd_endings(own.problem, host(), task.sum_type))
             kept = sum(item.kept for item in best.work(own.problem)) * task.sum_type.bytes
             if not only_likely or kept > task.memory_limit:
                 yield from map(own.ending_in, endings)

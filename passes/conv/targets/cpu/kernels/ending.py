@@ -28,6 +28,8 @@ from hlopass.passes.native.machine import Machine
 # What XLA takes to call a kernel, and to start the fusions that the call keeps apart.
 _CALL_SECONDS = 1e-6
 _LEAST_COMPILE_SECONDS = 0.02
+# To read or write a byte that is in no near cache.
+BYTE_SECONDS = 2e-11
 # A nest within this factor of the multiply-add peak ends the search: a better one would be within the estimate's error.
 _NEAR_PEAK = 1.2
 
@@ -49,10 +51,11 @@ class GeneratedKernel(Ending):
         return best if best.vector[0] == self.vector else _fastest(*arguments, self.vector) or best
 
     def is_near_peak(self, problem: Problem) -> bool:
-        """Whether it has half of the multiply-add peak, so that no copies around a library's product can pay."""
+        """Whether it has half of the peak, but for a pass over memory. No copies around a product can then pay."""
         nest, size = self.nest(problem), self.number.bytes
         seconds = cost.seconds([Stage(1, self.work(problem))], self.number, with_memory=False)
-        return seconds < 2 * estimate.least_seconds(nest.problem, "", self.machine.bits // 8 // size, size)
+        copying = size * sum(map(problem.count, problem.orders)) * BYTE_SECONDS
+        return seconds - copying < 2 * estimate.least_seconds(nest.problem, "", self.machine.bits // 8 // size, size)
 
     def work(self, problem: Problem) -> list[Work]:
         return _work(merged(problem), self.nest(problem), self.machine, self.number)
@@ -135,16 +138,24 @@ def _dimensions(order: Order) -> list[Order]:
 
 def _absorb_reverse(problem: Problem, nest: Nest, kernel: Named) -> tuple[Nest, Named]:
     """An input gradient's kernel is reversed first. The nest can read it backwards instead."""
-    op = kernel.source.value.owner
-    dimensions = _dimensions(problem.kernel_order)
-    if not isinstance(op, stablehlo.ReverseOp) or nest.vector[0] == "w" or tuple(kernel.sizes) != problem.kernel_order:
+    flipped, windows = reversed_taps(problem, kernel), nest.problem.conv.windows
+    unmerged = {f"w{d}" for d, window in enumerate(windows) if window == problem.conv.windows[d]}
+    if not flipped or nest.vector[0] == "w" or not flipped <= unmerged:
         return nest, kernel
+    source = Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
+    return replace(nest, problem=with_reversed(nest.problem, flipped)), source
+
+
+def reversed_taps(problem: Problem, kernel: Named) -> set[str]:
+    """The long axes along which the op that makes the kernel reverses it. Empty for any other op."""
+    op, dimensions = kernel.source.value.owner, _dimensions(problem.kernel_order)
+    if not isinstance(op, stablehlo.ReverseOp) or tuple(kernel.sizes) != problem.kernel_order:
+        return set()
     if list(map(problem.count, dimensions)) != list(kernel.source.shape):
-        return nest, kernel
-    flipped = {name for axis in op.dimensions for name in dimensions[axis] if problem.sizes[name] > 1}
-    windows = nest.problem.conv.windows
-    if not flipped <= {f"w{d}" for d, window in enumerate(windows) if window == problem.conv.windows[d]}:
-        return nest, kernel
-    windows = tuple(replace(window, reversed=f"w{d}" in flipped) for d, window in enumerate(windows))
-    own = replace(nest.problem, conv=replace(nest.problem.conv, windows=windows))
-    return replace(nest, problem=own), Named(Tensor(op.operand), kernel.sizes)
+        return set()
+    return {name for axis in op.dimensions for name in dimensions[axis] if problem.sizes[name] > 1}
+
+
+def with_reversed(problem: Problem, taps: set[str]) -> Problem:
+    windows = tuple(replace(window, reversed=f"w{d}" in taps) for d, window in enumerate(problem.conv.windows))
+    return replace(problem, conv=replace(problem.conv, windows=windows))
