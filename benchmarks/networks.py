@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import itertools
 import os
 import statistics
 from collections.abc import Callable
@@ -22,7 +23,7 @@ import numpy as np
 from benchmarks.architectures import NETWORKS, FlaxNetwork, Network
 from benchmarks.timing import compiled, peak_bytes, settle_allocator, shortest_times
 
-STOCK, HLOPASS, PYTORCH, COMPILED = SYSTEMS = "stock JAX", "hlopass", "PyTorch", "torch.compile"
+STOCK, HLOPASS, FAST, PYTORCH, COMPILED = SYSTEMS = "stock JAX", "hlopass", "fast_math", "PyTorch", "torch.compile"
 
 
 def programs(network: Network) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, Any]]:
@@ -71,7 +72,7 @@ def check(name: str, results: Any, rival: Any, exact: Any) -> None:
 def measure(name: str, network: Network, systems: list[str]) -> list[dict[str, float]]:
     step, infer, arguments = programs(network)
     steps, inferences, notes = {}, {}, {}
-    for system, options in ((STOCK, {}), (HLOPASS, {"strict": True})):
+    for system, options in ((STOCK, {}), (HLOPASS, {"strict": True}), (FAST, {"strict": True, "fast_math": True})):
         if system in systems:
             executable, seconds = compiled(step, arguments, **options)
             steps[system], notes[system] = (
@@ -86,7 +87,8 @@ def measure(name: str, network: Network, systems: list[str]) -> list[dict[str, f
         twins |= {(COMPILED, True): Twin(network.architecture, *arguments, True, True)} if COMPILED in systems else {}
         exact = Twin(network.architecture, *jax.tree.map(np.float64, arguments), False).step()
         for key, twin in twins.items():
-            check(name, steps[HLOPASS](), twin.step(), exact)
+            for system in {HLOPASS, FAST}.intersection(systems):
+                check(name, steps[system](), twin.step(), exact)
             twin.infer()
             steps[key], inferences[key] = twin.step, twin.infer
     rows = []
@@ -105,10 +107,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run only the networks whose names hold one of these words")
     parser.add_argument("--torch-compile", action="store_true", help="it needs a C++ compiler, and a minute a network")
+    parser.add_argument("--fast-math", action="store_true", help="add a column for hlopass with fast_math=True")
     parser.add_argument("--no-stock", action="store_true")
     args = parser.parse_args()
     has_torch = importlib.util.find_spec("torch") is not None
-    wanted = not args.no_stock, True, has_torch, has_torch and args.torch_compile
+    wanted = not args.no_stock, True, args.fast_math, has_torch, has_torch and args.torch_compile
     systems = [system for system, is_wanted in zip(SYSTEMS, wanted, strict=True) if is_wanted]
     settle_allocator()
     print(f"JAX {jax.__version__}, {len(os.sched_getaffinity(0))} cores. Each cell: {' / '.join(systems)}.\n")
@@ -117,12 +120,11 @@ def main() -> None:
     results = [measure(name, NETWORKS[name], systems) for name in names]
     print()
     for title, rows in zip(("Training", "Inference"), zip(*results, strict=True), strict=False):
-        for system in (system for system in systems if system != HLOPASS):
-            gains = [row[system] / row[HLOPASS] for row in rows]
-            print(
-                f"- {title}: {statistics.geometric_mean(gains):.2f} times as fast as {system}, "
-                f"and {min(gains):.2f} at least."
-            )
+        ours = [system for system in systems if system in (HLOPASS, FAST)]
+        for own, rival in itertools.product(ours, [system for system in systems if system not in ours]):
+            gains = [row[rival] / row[own] for row in rows]
+            mean = statistics.geometric_mean(gains)
+            print(f"- {title}: {own} is {mean:.2f} times as fast as {rival}, and {min(gains):.2f} at least.")
 
 
 if __name__ == "__main__":

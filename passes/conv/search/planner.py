@@ -88,7 +88,8 @@ def _finalists(task: Task, target: Target, rough: list[Plan], least: int, cost: 
 def _variants(task: Task, target: Target, form: Form) -> list[Plan]:
     """`form` whole, and in chunks of each useful size."""
     whole = price(task, target, form)
-    steps = [most for most in target.step_bytes(task) if whole.temporary_bytes > _OVERSIZE * most]
+    sizes = target.step_bytes(task) if form.ending.is_cut_for_caches else ()
+    steps = [most for most in sizes if whole.temporary_bytes > _OVERSIZE * most]
     found = [price(task, target, in_chunks(form, task, most, _CACHE_SHRINK)) for most in steps]
     found += _within_limit(task, target, form) if whole.temporary_bytes > task.memory_limit else ()
     return [whole, *(plan for plan in found if target.admits(task, plan.form))]

@@ -37,6 +37,8 @@ class Ending(ABC):
     """Whether it moves the groups outermost, where they are the cheapest axis to cut."""
     multiplies_matrices: ClassVar[bool] = False
     """Whether its products run on a matrix unit, which takes narrow operands and adds them up in a wide type."""
+    is_cut_for_caches: ClassVar[bool] = True
+    """Whether a loop around it may gain by keeping its temporaries in a cache."""
     rounds_sums: ClassVar[bool] = False
     """Whether it gives its sums in the operands' type, though it takes them in a wider one."""
 

@@ -52,6 +52,8 @@ class Winograd(Ending):
     is_gradient: bool
     """Whether the outputs are few and the taps many, which a loop's step may no longer show."""
 
+    is_cut_for_caches = False
+
     def __str__(self) -> str:
         return f"Winograd's algorithm at {'x'.join(map(str, self.points))} points, in generated kernels"
 

@@ -1,0 +1,119 @@
+"""What the passes for the ops around convolutions gain: taskset -c 0 python -m benchmarks.neighbours
+
+Each program runs in stock JAX, with all passes but one, and with all.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from benchmarks.architectures import NETWORKS
+from benchmarks.networks import programs
+from benchmarks.timing import compiled, settle_allocator, shortest_times
+
+Program = tuple[Callable[..., Any], Sequence[Any]]
+
+
+def normal(*shape: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(0), shape)
+
+
+def training(apply: Callable[..., jax.Array], weights: Any, x: jax.Array) -> Program:
+    return jax.value_and_grad(lambda weights, x: jnp.square(apply(weights, x)).mean()), (weights, x)
+
+
+def network(name: str, is_training: bool = True) -> Program:
+    step, infer, arguments = programs(NETWORKS[name])
+    return step if is_training else infer, arguments
+
+
+def stack(layer: Callable[[], nn.Module], activation: Callable[..., Any], *shape: int) -> Program:
+    model = nn.Sequential([part for _ in range(6) for part in (layer(), activation)])
+    return training(model.apply, model.init(jax.random.key(0), x := normal(*shape)), x)
+
+
+def automaton() -> Program:
+    """Ten steps of a depthwise stencil on a torus."""
+    numbers = "NHWC", "HWIO", "NHWC"
+
+    def step(kernel: jax.Array, u: jax.Array) -> jax.Array:
+        padded = jnp.pad(u, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap")
+        return u + 0.01 * lax.conv_general_dilated(padded, kernel, (1, 1), "VALID", None, None, numbers, 16)
+
+    def run(kernel: jax.Array, u: jax.Array) -> jax.Array:
+        return lax.scan(lambda u, _: (step(kernel, u), None), u, length=10)[0]
+
+    return training(run, normal(3, 3, 1, 16), normal(8, 64, 64, 16))
+
+
+def equinox(widths: Sequence[int], taps: Sequence[int], pools: bool) -> Program:
+    """A layer that keeps its width and follows a pointwise one is depthwise."""
+    layers = []
+    for inputs, outputs, own, before in zip([3, *widths], widths, taps, [0, *taps], strict=False):
+        groups = inputs if inputs == outputs and before == 1 else 1
+        layers.append(eqx.nn.Conv2d(inputs, outputs, own, 1, own // 2, groups=groups, key=jax.random.key(0)))
+
+    def apply(layers: Any, x: jax.Array) -> jax.Array:
+        for index, layer in enumerate(layers):
+            x = jax.nn.relu(layer(x))
+            x = eqx.nn.MaxPool2d(2, 2)(x) if pools and index % 2 else x
+        return x.mean((1, 2))
+
+    return training(jax.vmap(apply, (None, 0)), layers, normal(8, 3, *[64 if pools else 32] * 2))
+
+
+def convolutions(padding: str) -> Program:
+    return stack(lambda: nn.Conv(16, (3, 3), padding=padding), nn.relu, 8, 64, 64, 3)
+
+
+PROGRAMS: dict[str, dict[str, Callable[[], Program]]] = {
+    "conv-fuse-elementwise": {
+        "six layers of 16 features": lambda: convolutions("SAME"),
+        "mobilenet_v2, inference": lambda: network("mobilenet_v2", False),
+        "vgg11": lambda: network("vgg11"),
+    },
+    "conv-fuse-padding": {
+        "depthwise automaton on a torus": automaton,
+        "six reflected layers": lambda: convolutions("REFLECT"),
+    },
+    "conv-move-features": {
+        "VGG-like, in Equinox": lambda: equinox([32, 32, 64, 64, 128, 128], [3] * 6, True),
+        "MobileNet-like, in Equinox": lambda: equinox([24, *[144, 144, 24] * 3], [3, *[1, 3, 1] * 3], False),
+    },
+    "dot-generate-kernel": {
+        "convnext": lambda: network("convnext"),
+        "MLP of 64 features": lambda: stack(lambda: nn.Dense(64), nn.tanh, 16384, 3),
+        "MLP of 128 features": lambda: stack(lambda: nn.Dense(128), nn.relu, 4096, 3),
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="run only the passes whose names hold one of these words")
+    words = parser.parse_args().names or [""]
+    settle_allocator()
+    print("| Pass | Program | Stock / without it / with it, ms | Its gain | Compile, s |\n|---|---|---|--:|---|")
+    for name in (name for name in PROGRAMS if any(word in name for word in words)):
+        for title, make in PROGRAMS[name].items():
+            function, arguments = make()
+            settings = {}, {"strict": True, "skip": [name]}, {"strict": True}
+            # Backwards, so that no kernel is at hand for the last one.
+            built = [compiled(function, arguments, **options) for options in settings[::-1]][::-1]
+            runs = {str(index): functools.partial(own, *arguments) for index, (own, _) in enumerate(built)}
+            times = list(shortest_times(runs, 2.0, rounds=12).values())
+            cells = " / ".join(f"{own * 1e3:.1f}" for own in times), f"{times[1] / times[2]:.2f}"
+            print(f"| `{name}` | {title} | {' | '.join(cells)} | {built[0][1]:.1f} / {built[2][1]:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
