@@ -54,13 +54,14 @@ def measure(layer: Layer, arguments: Any, options: dict[str, Any], rivals: Seque
     figures, exact = {STOCK: Figures(), HLOPASS: Figures()}, layer.exact_step(*arguments)
     forwards: dict[Any, Callable[[], Any]] = {rival: rival.forward for rival in rivals}
     steps: dict[Any, Callable[[], Any]] = {rival: rival.step for rival in rivals}
-    for system, own in ((STOCK, {}), (HLOPASS, options)):
-        forwards[system] = functools.partial(compiled(layer.forward, arguments[:2], **own)[0], *arguments[:2])
     for system, own in ((STOCK, {}), (HLOPASS, options))[not stock_trains :]:
         executable, figures[system].compiling = compiled(layer.step, arguments, **own)
         steps[system] = functools.partial(executable, *arguments)
         figures[system].memory = peak_bytes(executable)
         figures[system].error = relative_error(steps[system](), exact)
+    # After the step, whose time to compile would otherwise lack this kernel's.
+    for system, own in ((STOCK, {}), (HLOPASS, options)):
+        forwards[system] = functools.partial(compiled(layer.forward, arguments[:2], **own)[0], *arguments[:2])
     forward_times, step_times = shortest_times(forwards, 0.2), shortest_times(steps, 0.6)
     for system, own in figures.items():
         own.forward, own.step = forward_times[system], step_times.get(system)

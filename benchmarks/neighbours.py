@@ -107,7 +107,7 @@ def main() -> None:
         for title, make in PROGRAMS[name].items():
             function, arguments = make()
             settings = {}, {"strict": True, "skip": [name]}, {"strict": True}
-            # Backwards, so that no kernel is at hand for the last one.
+            # Backwards, so that the time to compile the last one includes all its kernels.
             built = [compiled(function, arguments, **options) for options in settings[::-1]][::-1]
             runs = {str(index): functools.partial(own, *arguments) for index, (own, _) in enumerate(built)}
             times = list(shortest_times(runs, 2.0, rounds=12).values())

@@ -5,9 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import statistics
+from collections.abc import Callable
+
+import jax
 
 from benchmarks.layer import LAYERS
 from benchmarks.timing import compiled, peak_bytes, settle_allocator, shortest_times
+
+
+def repeated(step: Callable[[], object]) -> None:
+    for _ in range(10):
+        jax.block_until_ready(step())
 
 
 def main() -> None:
@@ -22,7 +30,9 @@ def main() -> None:
             arguments = layer.arguments()
             executable, _ = compiled(layer.step, arguments, strict=True)
             steps[factor], memory[factor] = functools.partial(executable, *arguments), peak_bytes(executable)
-        times = shortest_times(steps, 1.0)
+        # Ten small steps make one sample. The shortest of many short runs would dodge more noise than a long one can.
+        times = shortest_times({1: functools.partial(repeated, steps[1]), 10: steps[10]}, 1.5, rounds=10)
+        times[1] /= 10
         limit = max(8 * sum(argument.nbytes for argument in arguments), 64 << 20)
         share = executable.memory_analysis().temp_size_in_bytes / limit
         growths.append(times[10] / times[1])

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.registry import DEFAULT, PASSES, REPLACEABLE, Pass, load_installed_plugins
+from hlopass.passes.manager.registry import BUILT_IN, DEFAULT, PASSES, RESERVED, Pass, load_installed_plugins
 from hlopass.passes.manager.syntax import Entry, parse_options, split_pipeline, suggestion
 
 DEFAULT_PIPELINE = (
@@ -93,7 +93,10 @@ def resolve_pipeline(options: Options) -> tuple[Step, ...]:
         else:
             own = _options_by_pass(entry.options)
             steps += [
-                replace(_resolve(Entry(name, own[name].strip())), needs_many_devices=name in MULTI_DEVICE_PASSES)
+                replace(
+                    _step(Entry(name, own[name].strip()), BUILT_IN[name]),
+                    needs_many_devices=name in MULTI_DEVICE_PASSES,
+                )
                 for name in DEFAULT_PIPELINE
             ]
     for name in options.skip:
@@ -116,12 +119,16 @@ def _options_by_pass(text: str) -> dict[str, str]:
     return found
 
 
+def _step(entry: Entry, registered: Pass) -> Step:
+    arguments = parse_options(entry.options, registered.option_types, f"the pass '{entry.name}'")
+    return Step(Entry(entry.name, entry.options), registered, tuple(arguments.items()))
+
+
 def _resolve(entry: Entry) -> Step:
-    if entry.name not in PASSES or entry.name in REPLACEABLE:
+    if entry.name not in PASSES or (entry.name not in RESERVED and not PASSES[entry.name].is_plugin):
         load_installed_plugins()
     if registered := PASSES.get(entry.name):
-        arguments = parse_options(entry.options, registered.option_types, f"the pass '{entry.name}'")
-        return Step(Entry(entry.name, entry.options), registered, tuple(arguments.items()))
+        return _step(entry, registered)
     # Like mlir-opt, nest a pass that works on functions without being asked to.
     with ir.Context():
         try:

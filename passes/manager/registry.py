@@ -15,8 +15,11 @@ _Function = TypeVar("_Function", bound=Callable[..., None])
 ENTRY_POINT_GROUP = "hlopass.passes"
 # In a pipeline, this name stands for all the default passes.
 DEFAULT = "default"
-# These stand in for passes of MLIR, whose names a plugin may take.
-REPLACEABLE = ("inline",)
+# A plugin may take the name of any other built-in pass, so that a new one breaks no program. Never add to these.
+RESERVED = (
+    *("collective-pipeline", "conv-legalize-types", "conv-partition-parallel-dims", "conv-reduce-rank"),
+    *("conv-remove-trivial-dims", "conv-select-form", "sharding-resolve-groups", "sharding-verify"),
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Pass:
 
 
 PASSES: dict[str, Pass] = {}
+# `default` runs these, whatever names plugins have taken.
+BUILT_IN: dict[str, Pass] = {}
 
 
 def register_pass(name: str, *, needs: Iterable[str] = ()) -> Callable[[_Function], _Function]:
@@ -71,7 +76,7 @@ def register_pass(name: str, *, needs: Iterable[str] = ()) -> Callable[[_Functio
         raise TypeError('register_pass takes the name of the pass: write @register_pass("my-pass")')
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
         raise ValueError(f"'{name}' cannot name a pass: use lower-case words joined by hyphens")
-    if name == DEFAULT or (name in PASSES and not PASSES[name].is_plugin and name not in REPLACEABLE):
+    if name == DEFAULT or (name in BUILT_IN and name in RESERVED):
         raise ValueError(f"the pass name '{name}' is taken by hlopass")
     op_names = frozenset([needs] if isinstance(needs, str) else needs)
 
@@ -82,7 +87,9 @@ def register_pass(name: str, *, needs: Iterable[str] = ()) -> Callable[[_Functio
             raise TypeError(
                 f"the pass '{name}' must take (module, run), and keyword-only options that all have defaults"
             ) from None
-        PASSES[name] = Pass(name, function, op_names)
+        PASSES[name] = registered = Pass(name, function, op_names)
+        if not registered.is_plugin:
+            BUILT_IN[name] = registered
         return function
 
     return register

@@ -73,10 +73,11 @@ def test_inlining_changes_no_value(seed):
     np.testing.assert_array_equal(lowered.compile()(x), functions[-1](x))
 
 
-def test_a_pass_of_ones_own_may_be_named_inline(monkeypatch):
-    monkeypatch.setitem(PASSES, "inline", PASSES["inline"])
-    hlopass.register_pass("inline")(lambda module, run: run.left_alone(module.body.operations[0], "mine"))
-    assert [row.message for row in hlopass.explain(lax.sin, X, passes="inline").rows] == ["mine"]
+@pytest.mark.parametrize("name", ["inline", "window-select-form", "conv-fuse-padding"])
+def test_a_pass_of_ones_own_may_take_the_name_of_a_newer_one(monkeypatch, name):
+    monkeypatch.setitem(PASSES, name, PASSES[name])
+    hlopass.register_pass(name)(lambda module, run: run.left_alone(module.body.operations[0], "mine"))
+    assert [row.message for row in hlopass.explain(lax.sin, X, passes=f"{name},default").rows] == ["mine"]
 
 
 def test_dead_ops_go_after_a_pass_but_effects_stay():
