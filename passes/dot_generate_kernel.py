@@ -74,8 +74,11 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
 
 
 def _as_convolution(op: ir.OpView) -> Problem | None:
-    x, other = (own.type for own in op.operands)
-    if not x.has_static_shape or math.prod(x.shape) < _LEAST_ROWS * _LEAST_FEATURES or not other.has_static_shape:
+    # Most products end here, so this is all that they add to lowering.
+    shape = (x := op.operands[0].type).shape
+    if math.prod(shape[:-1]) < _LEAST_ROWS or shape[-1] > _MOST_WIDE:
+        return None
+    if not x.has_static_shape or not (other := op.operands[1].type).has_static_shape:
         return None
     if {str(own.element_type) for own in (x, other, op.results[0].type)} != {"f32"} or is_opted_out(op):
         return None
