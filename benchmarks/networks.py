@@ -49,10 +49,11 @@ def programs(network: Network) -> tuple[Callable[..., Any], Callable[..., Any], 
     return step, inference.apply, (variables, x)
 
 
-def check(name: str, results: Any, rival: Any, exact: Any) -> None:
+def check(name: str, system: str, results: Any, rival: Any, exact: Any) -> None:
     """Against PyTorch in float64, hlopass's loss and gradients must be about as near as those of PyTorch in float32.
 
     Neither need be very near: rounding flips a few ReLUs, and each flip changes the gradients of all layers before it.
+    Winograd's algorithm flips more of them. With a smooth activation, its gradients are as near as stock's.
     """
     from benchmarks.twins import in_torchs_order
 
@@ -65,8 +66,8 @@ def check(name: str, results: Any, rival: Any, exact: Any) -> None:
             abs(loss / exact[0] - 1), (apart / sum(own.square().sum().item() for own in exact[1].values())) ** 0.5
         )
 
-    if error(*ours) > max(4 * error(*rival), 5e-3) or abs(ours[0] / exact[0] - 1) > 1e-4:
-        raise SystemExit(f"{name}: hlopass is off by {error(*ours):.1e}, and PyTorch by {error(*rival):.1e}")
+    if error(*ours) > max(4 * error(*rival), 2e-2 if system == FAST else 5e-3) or abs(ours[0] / exact[0] - 1) > 1e-4:
+        raise SystemExit(f"{name}: {system} is off by {error(*ours):.1e}, and PyTorch by {error(*rival):.1e}")
 
 
 def measure(name: str, network: Network, systems: list[str]) -> list[dict[str, float]]:
@@ -88,7 +89,7 @@ def measure(name: str, network: Network, systems: list[str]) -> list[dict[str, f
         exact = Twin(network.architecture, *jax.tree.map(np.float64, arguments), False).step()
         for key, twin in twins.items():
             for system in {HLOPASS, FAST}.intersection(systems):
-                check(name, steps[system](), twin.step(), exact)
+                check(name, system, steps[system](), twin.step(), exact)
             twin.infer()
             steps[key], inferences[key] = twin.step, twin.infer
     rows = []
