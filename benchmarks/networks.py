@@ -97,9 +97,9 @@ def measure(name: str, network: Network, systems: list[str]) -> list[dict[str, f
         times = shortest_times(functions, seconds, rounds=4)
         rows.append({system: min(t for key, t in times.items() if system in (key, key[0])) for system in systems})
     cells = [" / ".join(f"{own * 1e3:.0f}" for own in row.values()) for row in rows]
-    cells += [
-        " / ".join(format(own[index], spec) for own in notes.values()) for index, spec in enumerate((".1f", ".0f"))
-    ]
+    # With fast_math some kernels are already at hand, so its time to compile would flatter it.
+    cells.append(" / ".join(f"{own[0]:.1f}" for system, own in notes.items() if system != FAST))
+    cells.append(" / ".join(f"{own[1]:.0f}" for own in notes.values()))
     print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     return rows
 

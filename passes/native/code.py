@@ -110,10 +110,10 @@ class Code:
         self._stack: list[str] = []
         self._declarations: dict[str, None] = {}
         self._numbers = itertools.count()
-        self._block = "%start"
+        self._block, self._is_innermost = "%start", False
         self.task = Int(self, "%task")
         self.hides_counters = False
-        """Whether loops count in `hidden` steps. The code must then move the pointers of its inner loops itself."""
+        """Whether innermost loops count in `hidden` steps too. They should then move their own pointers."""
 
     def __str__(self) -> str:
         header = 'define void @task(i64 %task, ptr %buffers) nounwind "probe-stack"="inline-asm" {\nstart:'
@@ -178,8 +178,10 @@ class Code:
             self._enter(head, f"br label {head}")
             place, firsts = len(self._lines), [Value("i64", str(start)), *values]
             carried = [Value(value.type, self._name()) for value in firsts]
+            self._is_innermost = True
             index, results = body(Int(self, carried[0].name), carried[1:])
-            index = self.hidden(index) if self.hides_counters else index
+            index = index if self._is_innermost and not self.hides_counters else self.hidden(index)
+            self._is_innermost = False
             again = self.emit("i1", f"icmp slt i64 {index}, {stop}")
             self._lines[place:place] = [
                 f"{phi.name} = phi {phi.type} [{first.name}, {before}], [{last.name}, {self._block}]"
