@@ -23,6 +23,8 @@ from hlopass.passes.native.kernel import calls_of
 
 # A smaller result is still in a near cache when XLA reads it again.
 _LEAST_ELEMENTS = 1 << 15
+# Beside longer sums, XLA's pass takes under 2% of the time, and a VGG's step lost as much by the fusion.
+_MOST_TERMS = 1024
 
 
 @register_pass("conv-fuse-elementwise", needs=["stablehlo.custom_call"])
@@ -37,11 +39,12 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
     masked by its result in place of its argument, which then need not be stored.
 
     Left alone: every op without generated kernels; a convolution whose own result has another use, as under a batch
-    norm in training; ops whose result XLA would fuse into others; a small result.
+    norm in training; ops whose result XLA would fuse into others; a small result, or one whose sums have more than
+    1,024 terms.
     """
     reader = Elementwise(module)
-    convolutions = [(op, own) for op, own in calls_of(module, Convolve) if own.elements[-1] >= _LEAST_ELEMENTS]
-    if not (convolutions := [(op, own) for op, own in convolutions if not own.epilogue.program]):
+    convolutions = [(op, own) for op, own in calls_of(module, Convolve) if _may_gain(own)]
+    if not convolutions:
         return
     for op in find_ops(module, stablehlo.CompareOp):
         _compare_after_clipping(op, reader, run)
@@ -58,6 +61,11 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
                 break
     # Not sooner, as the reader knows each function's callers.
     erase_unused(replaced)
+
+
+def _may_gain(kernel: Convolve) -> bool:
+    terms = kernel.nest.problem.count(kernel.nest.summed)
+    return kernel.elements[-1] >= _LEAST_ELEMENTS and terms <= _MOST_TERMS and not kernel.epilogue.program
 
 
 def _is_closed(call: ir.OpView, expression: Expression) -> bool:

@@ -26,7 +26,8 @@ ENDINGS = [
 
 
 @pytest.fixture(autouse=True)
-def every_result_is_large(monkeypatch):
+def every_kernel_may_gain(monkeypatch):
+    monkeypatch.setattr(conv_fuse_elementwise, "_MOST_TERMS", 10**6)
     monkeypatch.setattr(conv_fuse_elementwise, "_LEAST_ELEMENTS", 1)
 
 
