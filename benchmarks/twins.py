@@ -86,7 +86,10 @@ class Twin:
         def apply(x: torch.Tensor, is_training: bool) -> torch.Tensor:
             return architecture(TorchLayers(weights, is_training), x)
 
-        self._apply = torch.compile(apply) if compiles else apply
+        if compiles:
+            # All twins share the code of `apply`. PyTorch would give later ones dynamic shapes, and then give up.
+            torch.compiler.reset()
+        self._apply = torch.compile(apply, dynamic=False) if compiles else apply
 
     def infer(self) -> None:
         with torch.no_grad():
