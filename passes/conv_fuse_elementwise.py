@@ -21,7 +21,7 @@ from hlopass.passes.native.abi import MOST_BUFFERS
 from hlopass.passes.native.expression import WORDS
 from hlopass.passes.native.kernel import calls_of
 
-# A smaller result is still in a near cache when XLA reads it again.
+# Not measured: a smaller result is still in a near cache when XLA reads it again.
 _LEAST_ELEMENTS = 1 << 15
 # Beside longer sums, XLA's pass takes under 2% of the time, and a VGG's step lost as much by the fusion.
 _MOST_TERMS = 1024

@@ -16,7 +16,7 @@ from hlopass.passes.padding.axis import Axis
 from hlopass.passes.padding.kernel import Repad
 from hlopass.passes.padding.read import MOVES, Movements
 
-# Below this, the call takes as long as XLA's copies.
+# Not measured: below this, XLA's copies take about a microsecond, as a call does.
 _LEAST_ELEMENTS = 1 << 12
 _MOST_VALUES = 96
 
