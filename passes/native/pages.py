@@ -41,9 +41,10 @@ def install() -> None:
         names.append("free")
     elif _limits.advised == NEVER or not _takes_advice():
         return
-    if all(name.encode() in jaxlibs_links() for name in names):
-        for name in names:
-            jaxlibs_links()[name.encode()].value = _wrappers().address(f"wrapped_{name}")
+    # A version of jaxlib may use only one of the two allocators.
+    for name in names:
+        if (link := jaxlibs_links().get(name.encode())) is not None:
+            link.value = _wrappers().address(f"wrapped_{name}")
 
 
 @functools.cache
