@@ -17,12 +17,13 @@ class FlaxLayers:
 
     relu, relu6, gelu = map(staticmethod, (nn.relu, nn.relu6, lambda x: nn.gelu(x, approximate=False)))
 
-    def __init__(self, is_training: bool) -> None:
-        self._is_training = is_training
+    def __init__(self, is_training: bool, convolve: Callable[..., Any] | None = None) -> None:
+        self._is_training, self._convolve = is_training, convolve
 
     def conv(self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False) -> Any:
         padding = 0 if taps == stride else taps // 2
-        return nn.Conv(features, (taps,) * (x.ndim - 2), stride, padding, feature_group_count=groups, use_bias=bias)(x)
+        options = {"feature_group_count": groups, "use_bias": bias, "conv_general_dilated": self._convolve}
+        return nn.Conv(features, (taps,) * (x.ndim - 2), stride, padding, **options)(x)
 
     def up(self, x: Any, features: int) -> Any:
         return nn.ConvTranspose(features, (2,) * (x.ndim - 2), (2,) * (x.ndim - 2))(x)
@@ -107,6 +108,13 @@ def unet_3d(net: Any, x: Any) -> Any:
     return net.conv(x, 2, 1, bias=True)
 
 
+def consensus(net: Any, x: Any) -> Any:
+    """That of `examples/neighbourhood_consensus.py`."""
+    for _ in range(2):
+        x = net.relu(net.conv(x, 16, 3, bias=True))
+    return net.conv(x, 1, 3, bias=True)
+
+
 class Network(NamedTuple):
     architecture: Callable[[Any, Any], Any]
     shape: tuple[int, ...]
@@ -119,12 +127,15 @@ NETWORKS = {
     "convnext": Network(convnext, (8, 128, 128, 3)),
     "unet_3d": Network(unet_3d, (2, 32, 32, 32, 1)),
 }
+EXAMPLE = Network(consensus, (4, 8, 8, 8, 8, 1))
 
 
 class FlaxNetwork(nn.Module):
     architecture: Callable[[Any, Any], Any]
     is_training: bool
+    convolve: Callable[..., Any] | None = None
+    """In place of `lax.conv_general_dilated`."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.architecture(FlaxLayers(self.is_training), x)
+        return self.architecture(FlaxLayers(self.is_training, self.convolve), x)

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from benchmarks import records
 from benchmarks.fitting import Counts, Ranking, expected_seconds, fit, total, write_weights
-from benchmarks.gpu import is_wrong
+from benchmarks.gpu.reference import is_wrong
 from benchmarks.records import Contest, Entry
-from hlopass.passes.conv.targets import target_for
 from hlopass.passes.conv.targets.gpu import cost
+from hlopass.passes.conv.targets.gpu.target import Cuda
 
 # Nanoseconds that no fit may go under. They are also the price of work that no measurement holds.
 FLOORS = {
@@ -36,16 +36,27 @@ FLOORS = {
 def contests(more: Iterable[Path] = ()) -> list[Contest]:
     """With only the entries that the model can price, and whose values were right."""
     found = records.merged(records.read([*sorted(records.FOLDER.glob("gpu*.jsonl")), *more]))
-    return [
-        dataclasses.replace(contest, entries=tuple(e for e in contest.entries if e.forms and not is_wrong(contest, e)))
-        for contest in found
-    ]
+    if others := {contest.platform for contest in found} - {None, "cuda"}:
+        raise SystemExit(f"error: the model is CUDA's, and some of these times are of forms for {others.pop()}")
+
+    def counts(contest: Contest, entry: Entry) -> bool:
+        return (
+            bool(entry.forms)
+            and not entry.problem
+            and not is_wrong(entry.error or 0, contest.tasks[0].result_type.bits)
+        )
+
+    kept = (dataclasses.replace(c, entries=tuple(entry for entry in c.entries if counts(c, entry))) for c in found)
+    return [contest for contest in kept if contest.entries]
 
 
 @functools.cache
 def counts_of(contest: Contest, entry: Entry) -> Counts:
+    cuda = Cuda()
     parts = (
-        cost.form_counts(task, form, target_for("cuda").arithmetic(task, form)) if form else cost.stock_counts(task)
+        cost.form_counts(task, form, cuda.arithmetic(task, form), cuda.matrix_types)
+        if form
+        else cost.stock_counts(task, cuda.matrix_types)
         for task, form in zip(contest.tasks, entry.forms, strict=True)
     )
     return total([*itertools.chain(*parts), ("call", 1)])

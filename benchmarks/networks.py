@@ -26,9 +26,9 @@ from benchmarks.timing import compiled, peak_bytes, settle_allocator, shortest_t
 STOCK, HLOPASS, FAST, PYTORCH, COMPILED = SYSTEMS = "stock JAX", "hlopass", "fast_math", "PyTorch", "torch.compile"
 
 
-def programs(network: Network) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, Any]]:
+def programs(network: Network, convolve: Any = None) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, Any]]:
     """The training step, inference, and their arguments."""
-    training, inference = (FlaxNetwork(network.architecture, mode) for mode in (True, False))
+    training, inference = (FlaxNetwork(network.architecture, mode, convolve) for mode in (True, False))
     rng = np.random.default_rng(0)
 
     def draw(path: Any, like: Any) -> jax.Array:

@@ -4,13 +4,24 @@ each tap of the first."""
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.layer import OPS, Layer
+from benchmarks.layer import Layer
+
+# As XLA does on a GPU: time cuDNN's algorithms for each shape, and multiply matrices in TF32 too.
+torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def conv4d(x: torch.Tensor, kernel: torch.Tensor, padding: Sequence[tuple[int, int]]) -> torch.Tensor:
+    rows = functional.pad(x.movedim(2, 0), [0, 0] * 5 + list(padding[0]))
+    taps, others = kernel.shape[2], [high for _, high in padding[1:]]
+    slabs = (rows[tap : len(rows) - taps + 1 + tap].flatten(0, 1) for tap in range(taps))
+    y = sum(functional.conv3d(slab, kernel[:, :, tap], padding=others) for tap, slab in enumerate(slabs))
+    return y.unflatten(0, (-1, len(x))).movedim(0, 2)
 
 
 class TorchLayer:
@@ -40,16 +51,6 @@ class TorchLayer:
         gradients = torch.autograd.grad(y, (self.x, self.kernel), self.cotangent)
         self._wait()
         return y, *gradients
-
-    def ops(self) -> dict[str, Callable[[], None]]:
-        """The three ops of a step, each alone."""
-        y = self._convolve()
-
-        def gradient(of: torch.Tensor) -> None:
-            torch.autograd.grad(y, of, self.cotangent, retain_graph=True)
-            self._wait()
-
-        return dict(zip(OPS, (self.forward, lambda: gradient(self.x), lambda: gradient(self.kernel)), strict=True))
 
     def results(self) -> list[np.ndarray]:
         """Of a step, in JAX's layout."""
@@ -85,11 +86,8 @@ class TorchLayer:
         if layer.transposed:
             padding = [taps - 1 - low for taps, (low, _) in zip(layer.window, layer.padding, strict=True)]
             return getattr(functional, f"conv_transpose{layer.rank}d")(x, kernel, None, layer.stride, padding)
-        padding = [high for _, high in layer.padding]
         if layer.rank == 4:
-            rows = functional.pad(x.movedim(2, 0), [0, 0] * 5 + list(layer.padding[0]))
-            slabs = (rows[tap : tap + layer.size[0]].flatten(0, 1) for tap in range(layer.window[0]))
-            y = sum(functional.conv3d(slab, kernel[:, :, tap], padding=padding[1:]) for tap, slab in enumerate(slabs))
-            return y.unflatten(0, (-1, layer.batch)).movedim(0, 2)
+            return conv4d(x, kernel, layer.padding)
+        padding = [high for _, high in layer.padding]
         convolve = getattr(functional, f"conv{layer.rank}d")
         return convolve(x, kernel, None, layer.stride, padding, layer.dilation, layer.groups)

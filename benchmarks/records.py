@@ -3,7 +3,8 @@
     {"name": "...", "source": "device, JAX version", "tasks": [task, ...], "entries": [entry, ...]}
 
 An entry has a `name`, one of `forms` for each task (null is the op as it is), and the `seconds` that they took
-together. An entry of another system has no forms. There may be `compile_seconds`, and an `error` against a reference.
+together. An entry of another system has no forms. There may be `compile_seconds`, an `error` against a reference,
+and a `problem`, which says why the time is null or does not count. A contest may name the `platform` of its forms.
 A task, a form and their parts are objects with a class under `is`, and those of its fields that differ from their
 defaults.
 """
@@ -31,9 +32,10 @@ FOLDER = Path(__file__).with_name("measurements")
 class Entry:
     name: str
     forms: tuple[Form | None, ...]
-    seconds: float
+    seconds: float | None
     compile_seconds: float | None = None
     error: float | None = None
+    problem: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Contest:
     source: str
     tasks: tuple[Task, ...]
     entries: tuple[Entry, ...]
+    platform: str | None = None
 
 
 def write(file: TextIO, contest: Contest) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from benchmarks.pytorch import conv4d
+
 
 class TorchLayers:
     relu, relu6, gelu = map(staticmethod, (functional.relu, functional.relu6, functional.gelu))
@@ -20,6 +22,8 @@ class TorchLayers:
 
     def conv(self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False) -> Any:
         own, convolve = self._next("Conv"), functional.conv2d if x.ndim == 4 else functional.conv3d
+        if x.ndim == 6:
+            return conv4d(x, own["kernel"], [(taps // 2,) * 2] * 4) + own["bias"].reshape(-1, 1, 1, 1, 1)
         return convolve(x, own["kernel"], own.get("bias"), stride, 0 if taps == stride else taps // 2, 1, groups)
 
     def up(self, x: Any, features: int) -> Any:
@@ -65,10 +69,16 @@ def in_torchs_order(layer: str, array: Any) -> np.ndarray:
 
 class Twin:
     def __init__(
-        self, architecture: Callable[..., Any], variables: Any, x: Any, channels_last: bool, compiles: bool = False
+        self,
+        architecture: Callable[..., Any],
+        variables: Any,
+        x: Any,
+        channels_last: bool,
+        compiles: bool = False,
+        device: str = "cpu",
     ) -> None:
         def tensor(array: np.ndarray) -> torch.Tensor:
-            own = torch.tensor(array)
+            own = torch.tensor(array, device=device)
             return (
                 own.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last and own.ndim > 2 else own.contiguous()
             )

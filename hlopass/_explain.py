@@ -30,6 +30,7 @@ class Row:
     gain: float | None
     layer: str = ""
     details: str = ""
+    tunable: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,9 +50,9 @@ class Explanation(Table):
                 row.layer,
                 row.op.replace("convolution", f"{row.details}:", 1) + f" ({count} times)" * (count > 1),
                 "" if row.gain is None else f"{row.gain:.1f}x",
-                row.message,
+                row.message if row.rewritten else f"stays; {row.message}",
             )
-            for row, count in collections.Counter(row for row in self.rows if row.rewritten).items()
+            for row, count in collections.Counter(row for row in self.rows if row.rewritten or row.tunable).items()
         ]
 
     def _summary(self) -> str:
@@ -60,7 +61,7 @@ class Explanation(Table):
         if not self.rows:
             return f"Nothing to rewrite for {self.platform}."
         reasons = collections.defaultdict(list)
-        for row in (row for row in self.rows if not row.rewritten):
+        for row in (row for row in self.rows if not row.rewritten and not row.tunable):
             reasons[row.message].append(row.layer or _shortened(row.source))
         lines = []
         for reason, places in sorted(reasons.items(), key=lambda pair: -len(pair[1])):
@@ -70,6 +71,8 @@ class Explanation(Table):
         rewritten = sum(row.rewritten for row in self.rows)
         gains = " Gains are expected, not measured: hlopass.check measures."
         counts = f"For {self.platform}: {rewritten} rewritten, {len(self.rows) - rewritten} left alone."
+        if tunable := sum(row.tunable for row in self.rows):
+            counts += f" For {tunable} of these, tune=True has forms to try on the device."
         return "\n".join([*lines, counts + gains * any(row.gain is not None for row in self.rows)])
 
 
@@ -94,7 +97,9 @@ def _row(remark: Remark) -> Row:
     if 1 <= len(remark.operand_types) <= 2:
         op += " " + ", ".join(str(kind).removeprefix("tensor<").removesuffix(">") for kind in remark.operand_types)
     place, outcome = remark.location, (remark.rewritten, remark.message, remark.gain)
-    return Row(source_of(place), op, remark.pass_name, *outcome, layer_of(name_of(place)), remark.details)
+    return Row(
+        source_of(place), op, remark.pass_name, *outcome, layer_of(name_of(place)), remark.details, remark.is_tunable
+    )
 
 
 def _shortened(source: str) -> str:

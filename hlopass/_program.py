@@ -48,11 +48,12 @@ class Lowering(LoweredParts):
             self.module = lowering.refine_polymorphic_shapes(self.module)
         self.output_paths = [path for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
 
-    def rewritten(self, pipeline: Pipeline) -> tuple[ir.Module, list[Remark]]:
+    def rewritten(self, pipeline: Pipeline, is_native: bool = True) -> tuple[ir.Module, list[Remark]]:
+        """`is_native` says that it is meant for this process's own devices."""
         # JAX caches the module that it lowered, so the passes get a copy.
         module = copy_module(self.module)
         with state(None):
-            return module, rewrite(pipeline, module, self.platforms, self.device_count, Destiny(is_native=True))
+            return module, rewrite(pipeline, module, self.platforms, self.device_count, Destiny(is_native))
 
 
 def _is_array(leaf: Any) -> bool:

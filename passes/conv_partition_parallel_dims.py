@@ -7,7 +7,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
-from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.ir.ops import find_ops
 from hlopass.dialect_utils.sharding.convert import from_mesh, to_mesh
@@ -18,10 +17,9 @@ from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
 from hlopass.passes.conv.partition.build import localize
 from hlopass.passes.conv.partition.call_sites import unshare
 from hlopass.passes.conv.partition.plan import Plan, choose_plan
-from hlopass.passes.conv.rewrite.read import convolution_shardings
-from hlopass.passes.conv.search.choice import would_rewrite
+from hlopass.passes.conv.rewrite.read import SiteReader, convolution_shardings, why_types_differ
+from hlopass.passes.conv.search.choice import Choice, by_model, choose
 from hlopass.passes.conv.targets import target_of
-from hlopass.passes.conv.targets.target import LIBRARY_RANK
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 
@@ -39,7 +37,8 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
     the way that moves the least data, and the result keeps the sharding that it had. See [sharding.md](sharding.md).
 
     A sharded convolution is rewritten if it has groups or parallel dimensions, if a spatial dimension is sharded, or
-    if the later passes would rewrite one shard of it: they touch only convolutions that are local.
+    if the later passes would rewrite one shard of it: they touch only convolutions that are local. With `tune=True`
+    that shard is timed first, and a plain layer whose shard gains from no form stays with XLA.
 
     Left alone: a convolution whose sharding is unknown, unreduced or on meshes that do not line up; one in a region
     that GSPMD runs manually on only some axes; a plain dense one of at most three spatial dimensions for which more
@@ -61,6 +60,8 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
             run.rewrote(op, _describe(job.plan))
             devices = Devices.of(module, shardings, job.mesh, job.manual)
             localize(op, job.plan, devices, job.shardings)
+        elif choice := next((choice for choice in found if isinstance(choice, Choice)), None):
+            run._left_to_tuning(op, f"on each shard, {choice.message}")
         elif reason := next((reason for reason in found if isinstance(reason, str)), None):
             run.left_alone(op, reason)
         elif any(found) or not shardings.is_known:
@@ -75,13 +76,16 @@ class _Job:
     shardings: list[Dimensions]
 
 
-def _decisions(module: ir.Module, shardings: ModuleShardings, run: Run) -> dict[ir.OpView, list[_Job | str | None]]:
-    graph, ops = CallGraph(module), find_ops(module, stablehlo.ConvolutionOp)
-    return {op: [_decide(op, site, run, graph) for site in shardings.at_call_sites(op)] for op in ops}
+# What to do; or what tuning would try; or why nothing can be done; or None if nothing needs doing.
+_Decision = _Job | Choice | str | None
 
 
-def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run, graph: CallGraph) -> _Job | str | None:
-    """What to do, or why it cannot be done, or None if nothing needs doing."""
+def _decisions(module: ir.Module, shardings: ModuleShardings, run: Run) -> dict[ir.OpView, list[_Decision]]:
+    reader, ops = SiteReader(module, run), find_ops(module, stablehlo.ConvolutionOp)
+    return {op: [_decide(op, site, run, reader) for site in shardings.at_call_sites(op)] for op in ops}
+
+
+def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run, reader: SiteReader) -> _Decision:
     if site.is_local:
         return None
     if reason := why_untouchable(op):
@@ -100,11 +104,18 @@ def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run, graph: Cal
     dimensions: list[Dimensions] = [sharding.dimensions for sharding in known]
     plan = choose_plan(*read_convolution(op), dimensions)
     if not _is_unsafe_with_xla(plan):
-        # The pass's own halo exchange moves no more than XLA's, and often less.
-        if not plan.halos and not would_rewrite(*plan.local, op, run, graph):
-            return None
+        shard = reader.site(op, *plan.local)
         sizes = [math.prod(value.type.shape) for value in (op.lhs, op.rhs, op.result)]
-        if plan.conv.rank <= LIBRARY_RANK and any(sizes[role] > min(sizes) for role in plan.resharded):
+        moves_much = any(sizes[role] > min(sizes) for role in plan.resharded)
+        is_refused = moves_much and plan.conv.rank <= shard.target.library_rank
+        # The pass's own halo exchange moves no more than XLA's, and often less.
+        if not plan.halos:
+            if why_types_differ(op):
+                return None
+            choice = by_model(shard.task, shard.target) if is_refused else choose(shard, run)
+            if choice.form is None:
+                return choice if choice.is_tunable else None
+        if is_refused:
             return "its operands and its result are sharded differently, and choosing for XLA could add a gather"
     plan = replace(plan, keeps_parallel=_is_too_small_for_groups(plan, op, run))
     return _Job(plan, known[0].mesh, site.manual, dimensions)

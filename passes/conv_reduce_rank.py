@@ -5,7 +5,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.passes.conv.rewrite.read import sites, spatial_rank
 from hlopass.passes.conv.search.choice import choose
-from hlopass.passes.conv.targets.target import LIBRARY_RANK
+from hlopass.passes.conv.targets import target_for
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 
@@ -25,7 +25,7 @@ def reduce_rank(module: ir.Module, run: Run) -> None:
     """
 
     def is_too_high(op: stablehlo.ConvolutionOp) -> bool:
-        return spatial_rank(op) > LIBRARY_RANK
+        return spatial_rank(op) > target_for(run.platform).library_rank
 
     for site in sites(module, run, is_too_high):
         choose(site, run).apply(site, run)

@@ -23,8 +23,8 @@ def select_form(module: ir.Module, run: Run, *, form: str | None = None) -> None
     or not it is expected to gain. A test so does not depend on a cost model's weights.
 
     Left alone: an op that is already fast, or that no form is expected to beat clearly; on GPU, kinds of op
-    for which no gain has been measured; every op on TPU; a sharded op that the platform can run; dynamic
-    shapes, quantized types and unknown attributes.
+    for which no gain has been measured; on TPU, every op unless `tune=True` times a faster form; a sharded op that
+    the platform can run; dynamic shapes, quantized types and unknown attributes.
     """
     for site in sites(module, run, is_unplanned):
         (choose(site, run) if form is None else forced(site, form)).apply(site, run)

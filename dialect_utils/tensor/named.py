@@ -32,10 +32,16 @@ class Named:
         """Joins equal tensors along a new axis, whose place among theirs is the one that it has in `order`."""
         if len(parts) == 1:
             return parts[0]
-        sizes = {axis: parts[0].size(axis) for axis in order if axis == name or axis in parts[0].sizes}
-        pieces = [part.arrange(sizes).physical([name]) for part in parts]
+        axes = [axis for axis in order if axis == name or axis in parts[0].sizes]
+        return Named.concatenate([part.arrange(axes) for part in parts], name)
+
+    @staticmethod
+    def concatenate(parts: Sequence[Named], name: str) -> Named:
+        """Joins tensors along an axis. If the first does not have it, it comes outermost."""
+        order = list(parts[0].sizes if name in parts[0].sizes else (name, *parts[0].sizes))
+        pieces = [part.arrange(order).physical([name]) for part in parts]
         joined = Tensor.concatenate([tensor for tensor, _ in pieces], pieces[0][1].index(name))
-        return Named(joined, {**sizes, name: len(parts)})
+        return Named(joined, {axis: parts[0].size(axis) for axis in order} | {name: sum(p.size(name) for p in parts)})
 
     @property
     def element_type(self) -> ir.Type:

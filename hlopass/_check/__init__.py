@@ -40,7 +40,7 @@ def check(
     program = Program("check", fn, args)
     if device:
         lowering = program.lower(device.platform)
-        rewritten = lowering.rewritten(pipeline)[0]
+        rewritten = lowering.rewritten(pipeline, is_native=False)[0]
         comparison: Comparison = compare_compiled(
             device, lowering.module, rewritten, _on_cpu(program, pipeline, device)
         )
@@ -61,14 +61,14 @@ def _on_cpu(program: Program, pipeline: Pipeline, device: Device) -> Comparison:
     except (ValueError, NotImplementedError) as error:
         return unchecked(briefly(error))
     lowering.platforms = (device.platform,)
-    return compare(replace(_subject(program, lowering, pipeline), platform="cpu", is_timed=False))
+    return compare(replace(_subject(program, lowering, pipeline, is_native=False), platform="cpu", is_timed=False))
 
 
-def _subject(program: Program, lowering: Lowering, pipeline: Pipeline) -> Subject:
+def _subject(program: Program, lowering: Lowering, pipeline: Pipeline, is_native: bool = True) -> Subject:
     tokens = [np.zeros(0, bool)] * lowering.token_count
     return Subject(
         stock=lowering.module,
-        rewritten=lowering.rewritten(pipeline)[0],
+        rewritten=lowering.rewritten(pipeline, is_native)[0],
         stock_for_cpu=lambda: program.lower("cpu").module,
         platform=lowering.platforms[0],
         inputs=[*tokens, *map(_host_array, [*lowering.constants, *program.arrays])],

@@ -48,7 +48,7 @@ def census_of(executable: Any, platform: str) -> Census:
 
 
 class _Module:
-    """jaxlib gives an instruction's opcode and shape as values, and its attributes only as text."""
+    """jaxlib gives an instruction's opcode as a value, and the rest, in some versions, only as text."""
 
     def __init__(self, module: Any) -> None:
         self._computations = {computation.name: computation for computation in module.computations()}
@@ -100,12 +100,12 @@ def _routine(op: Any, fusion: Any) -> str | None:
     target = re.search(r'custom_call_target="__(cudnn|cublas)\$(\w+)', text := op.to_string())
     if not target or target[1] == "cublas":
         return target and "matmul"
-    return LONG_WINDOW if target[2].endswith("Forward") and _has_long_window(op, text) else target[2]
+    return LONG_WINDOW if target[2].endswith("Forward") and _has_long_window(text) else target[2]
 
 
-def _has_long_window(op: Any, text: str) -> bool:
+def _has_long_window(text: str) -> bool:
     """Whether it is a kernel gradient that runs as a forward convolution: few outputs, each of which walks an image."""
     taps = re.findall(r"window=\{size=([\dx]+)", text)
-    sizes = zip(op.shape.tuple_shapes()[0].dimensions(), re.findall(r"dim_labels=\w+->(\w+)", text)[0], strict=True)
-    outputs = math.prod(size for size, label in sizes if label.isdigit())
+    shape, labels = re.findall(r" = \(?\w+\[([\d,]+)\].*dim_labels=\w+->(\w+)", text)[0]
+    outputs = math.prod(int(size) for size, label in zip(shape.split(","), labels, strict=True) if label.isdigit())
     return bool(taps) and math.prod(map(int, taps[0].split("x"))) > 4 * outputs

@@ -36,6 +36,7 @@ class Remark:
     gain: float | None = None
     operand_types: tuple[ir.Type, ...] = ()
     details: str = ""
+    is_tunable: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,14 @@ class Run:
         """Records why `op`, a near miss, stays as it is."""
         self._remark(op, reason, False, None)
 
-    def _remark(self, op: ir.OpView, message: str, rewritten: bool, gain: float | None) -> None:
+    def _left_to_tuning(self, op: ir.OpView, reason: str) -> None:
+        self._remark(op, reason, False, None, tunable=True)
+
+    def _remark(self, op: ir.OpView, message: str, rewritten: bool, gain: float | None, tunable: bool = False) -> None:
         types = tuple(operand.type for operand in op.operands)
         details = describe(op) if isinstance(op, stablehlo.ConvolutionOp) else ""
         self.remarks.append(
-            Remark(self._pass_name, op.operation.name, op.location, message, rewritten, gain, types, details)
+            Remark(self._pass_name, op.operation.name, op.location, message, rewritten, gain, types, details, tunable)
         )
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.passes.conv.forms.endings.band import period
 from hlopass.passes.conv.forms.endings.base import Ending
 from hlopass.passes.conv.forms.endings.fourier import Fourier
@@ -116,12 +116,17 @@ def library_convolutions(start: Start, ranks: Iterable[int], features: Sequence[
             yield start.ending_in(LibraryConvolution(*tiling))
 
 
+def group_merges(conv: Convolution, features: Sequence[int]) -> list[Move]:
+    """The moves that bring a group as near as can be to each count of `features`."""
+    narrowest = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
+    counts = sorted({_largest_divisor(conv.groups, wanted // narrowest) for wanted in features} - {1})
+    return [CrossGroups(count) if conv.is_kernel_gradient else BlockDiagonal(count) for count in counts]
+
+
 def merged_groups(start: Start, ranks: Sequence[int], features: Sequence[int]) -> Iterator[Form]:
     conv = start.problem.conv
     rank, gradient, phased = conv.rank, conv.is_kernel_gradient, tuple(map(phase_tile, conv.windows))
-    narrowest = min(conv.batch if gradient else conv.inputs, conv.outputs)
-    for count in sorted({_largest_divisor(conv.groups, wanted // narrowest) for wanted in features} - {1}):
-        merge = CrossGroups(count) if gradient else BlockDiagonal(count)
+    for merge in group_merges(conv, features):
         yield start.ending_in(MatrixProduct("i" * rank, phased, "n" if gradient else "c", gradient), merge)
         if rank in ranks:
             yield start.ending_in(LibraryConvolution("k" * rank, phased), merge)

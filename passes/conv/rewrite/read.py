@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -50,35 +50,57 @@ def sites(
     One that may not be rewritten is not handed out. It gets a remark.
     """
     ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if wanted(op)]
-    shardings, calls = convolution_shardings(module, run), CallGraph(module)
-    constants, target = Constants(calls), target_of(run)
-    finish, trips = target.finisher(module), Trips(calls)
+    shardings, reader = convolution_shardings(module, run), SiteReader(module, run)
     # Shardings are known only for the module as it came.
     cuts = [_shard_counts(op, shardings) for op in ops]
     for op, counts in zip(ops, cuts, strict=True):
-        if reason := why_untouchable(op) or _why_types_differ(op):
+        if reason := why_untouchable(op) or why_types_differ(op):
             run.left_alone(op, reason)
             continue
         conv, layout = read_convolution(op)
         before, after = list[ir.OpView](), list[ir.OpView]()
         if absorb and counts is None and all(conv.input_shape + conv.kernel_shape + conv.result_shape):
-            conv, before = absorb_pad(op, conv, layout, constants)
-            conv, after = absorb_slice(op, conv, layout, constants)
+            conv, before = absorb_pad(op, conv, layout, reader.constants)
+            conv, after = absorb_slice(op, conv, layout, reader.constants)
         sharded = frozenset(
             names[0] if names[0] != "g" or conv.groups > 1 else names[1]
             for axes, own in zip(op_axes(layout), counts or [], strict=False)
             for names, count in zip(axes, own, strict=True)
             if count > 1
         )
+        yield reader.site(op, conv, layout, before, after, sharded)
+
+
+class SiteReader:
+    def __init__(self, module: ir.Module, run: Run) -> None:
+        self._run, self._calls, self._target = run, CallGraph(module), target_of(run)
+        self._finish, self._trips = self._target.finisher(module), Trips(self._calls)
+        self.constants = Constants(self._calls)
+
+    def site(
+        self,
+        op: stablehlo.ConvolutionOp,
+        conv: Convolution,
+        layout: Layout,
+        before: Sequence[ir.OpView] = (),
+        after: Sequence[ir.OpView] = (),
+        sharded: frozenset[str] = frozenset(),
+    ) -> Site:
+        """For computing `conv` in the place of `op`. That may be just one shard of it."""
+        task = task_for(conv, layout, op, self._run)
+        written, written_layout = read_convolution(op)
+        is_whole = (conv.kernel_shape, layout.kernel) == (written.kernel_shape, written_layout.kernel)
+        kernel = self.constants.of(op.rhs) if is_whole else None
         task = replace(
-            task_for(conv, layout, op, run),
-            in_loop=calls.is_in_loop_or_branch(op),
-            as_written=Problem.of(*read_convolution(op)) if before or after else None,
+            task,
+            in_loop=self._calls.is_in_loop_or_branch(op),
+            as_written=Problem.of(written, written_layout) if before or after else None,
             sharded=sharded,
-            runs=run._destiny.runs * trips.of(op),
-            sparsity=sparsity_of(kernel := constants.of(op.rhs), conv, layout),
+            runs=self._run._destiny.runs * self._trips.of(op),
+            sparsity=sparsity_of(kernel, conv, layout),
         )
-        yield Site(target.with_neighbours(task, op, calls), target, [op, *after], before, kernel, finish)
+        task = self._target.with_neighbours(task, op, self._calls)
+        return Site(task, self._target, [op, *after], list(before), kernel, self._finish)
 
 
 def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run: Run) -> Task:
@@ -91,7 +113,7 @@ def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run
     return Task(Problem.of(conv, layout), operand, result, budget, run.options.fast_math, precision=precision)
 
 
-def _why_types_differ(op: stablehlo.ConvolutionOp) -> str | None:
+def why_types_differ(op: stablehlo.ConvolutionOp) -> str | None:
     x, kernel, y = (NumberType.of(value.type.element_type) for value in (op.lhs, op.rhs, op.result))
     if x != kernel and not (x.kind == kernel.kind == "float" and x.bits == kernel.bits):
         return f"its operands have different types, {x.name} and {kernel.name}"

@@ -6,23 +6,17 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.conv.convolution import Convolution
-from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.passes.conv.forms.endings.base import Zeros
 from hlopass.passes.conv.forms.endings.fourier import Fourier
 from hlopass.passes.conv.forms.endings.products import PLANNED
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.forms.moves.drop import is_all_zeros
 from hlopass.passes.conv.problem.task import Task
-from hlopass.passes.conv.rewrite.read import task_for
 from hlopass.passes.conv.rewrite.site import Site
 from hlopass.passes.conv.search.planner import plans
 from hlopass.passes.conv.search.tuning.timed import tune
-from hlopass.passes.conv.targets import target_of
 from hlopass.passes.conv.targets.target import Target
 from hlopass.passes.manager.run import USUAL_RUNS, Destiny, Run
 
@@ -37,32 +31,33 @@ class Choice:
     form: Form | None
     message: str
     gain: float | None = None
+    is_tunable: bool = False
+    """Whether the op stays only because it was not timed."""
 
     def apply(self, site: Site, run: Run) -> None:
-        if self.form is None:
-            run.left_alone(site.op, self.message)
-        else:
+        if self.form is not None:
             run.rewrote(site.op, self.message, self.gain)
             site.rewrite(self.form)
+        elif self.is_tunable:
+            run._left_to_tuning(site.op, self.message)
+        else:
+            run.left_alone(site.op, self.message)
 
 
 def is_unplanned(op: stablehlo.ConvolutionOp) -> bool:
     return PLANNED not in op.attributes
 
 
-def would_rewrite(conv: Convolution, layout: Layout, op: ir.OpView, run: Run, graph: CallGraph) -> bool:
-    """Whether the cost model would rewrite `conv`, with the types and the neighbours of `op`, if it were local."""
-    target = target_of(run)
-    return by_model(target.with_neighbours(task_for(conv, layout, op, run), op, graph), target).form is not None
-
-
 def choose(site: Site, run: Run) -> Choice:
     task, target = site.task, site.target
     choice = by_model(task, target)
-    if not run.options.tune or task.sharded or is_all_zeros(task.problem) or target.why_kept(task):
+    if not (run.options.tune or target.needs_tuning):
         return choice
-    forms = _fitting_forms(task, target)
-    timed = tune(site, [*([] if target.must_change(task) else [None]), *forms]) if forms else None
+    forms = [] if task.sharded or is_all_zeros(task.problem) or target.why_kept(task) else _fitting_forms(task, target)
+    timed = tune(site, [*([] if target.must_change(task) else [None]), *forms]) if forms and run.options.tune else None
+    if timed is None and forms and target.needs_tuning:
+        others = min(len(forms), target.most_timed) - 1
+        return Choice(None, f"tune=True would time: {forms[0]}" + f", and {others} more" * bool(others), None, True)
     if timed is None:
         return choice
     if timed.form is None:

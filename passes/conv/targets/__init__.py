@@ -3,12 +3,11 @@
 from hlopass.passes.conv.targets.cpu.target import Cpu
 from hlopass.passes.conv.targets.gpu.target import Cuda, Gpu
 from hlopass.passes.conv.targets.target import Target
+from hlopass.passes.conv.targets.tpu.target import Tpu
 from hlopass.passes.conv.targets.unpriced import Unpriced
 from hlopass.passes.manager.run import Run
 
-_TARGETS = {
-    target.platform: target for target in (Cpu(), Cuda(), Gpu("rocm"), Gpu("oneapi"), Unpriced("tpu", "bfloat16"))
-}
+_TARGETS = {target.platform: target for target in (Cpu(), Cuda(), Gpu("rocm"), Gpu("oneapi"), Tpu())}
 
 
 def target_for(platform: str) -> Target:
@@ -18,4 +17,4 @@ def target_for(platform: str) -> Target:
 
 def target_of(run: Run) -> Target:
     target = target_for(run.platform)
-    return target.native() if run._destiny.is_native and run.options.kernels else target
+    return target.in_this_process(run.options.kernels) if run._destiny.is_native else target

@@ -46,6 +46,10 @@ class Target(ABC):
     """The least expected gain that is acted on, which covers the cost model's errors. See docs/benchmarks.md."""
     most_timed: ClassVar[int] = 3
     """How many forms tuning times. XLA:GPU times its library's algorithms for each one, which can take 20 s."""
+    library_rank: ClassVar[float] = LIBRARY_RANK
+    """The most spatial dimensions that it runs well."""
+    needs_tuning: ClassVar[bool] = False
+    """Whether its prices are too rough to act on, so that only timing may pick a form."""
     is_native: ClassVar[bool] = False
     """Whether it offers generated kernels."""
     rewrites_windows: ClassVar[bool] = False
@@ -53,8 +57,8 @@ class Target(ABC):
     fallback_share: ClassVar[int] = 1
     """A guard's fallback is cut up to fit into the memory limit divided by this, if it has no `step_bytes`."""
 
-    def native(self) -> Target:
-        """This target, with the kernels that only a module which this process compiles may call."""
+    def in_this_process(self, kernels: bool) -> Target:
+        """For a module that this process compiles: with what its devices can do, and maybe generated kernels."""
         return self
 
     def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
@@ -67,7 +71,7 @@ class Target(ABC):
 
     def must_change(self, task: Task) -> bool:
         """Whether the platform cannot run the op, or has nothing but a plain loop nest for it."""
-        return task.problem.conv.rank > LIBRARY_RANK or self.why_refused(task) is not None
+        return task.problem.conv.rank > self.library_rank or self.why_refused(task) is not None
 
     def why_kept(self, task: Task) -> str | None:
         """Why the op is not even timed against a form."""
@@ -101,7 +105,7 @@ class Target(ABC):
         return False
 
     def forms(self, task: Task, only_likely: bool = False) -> list[Form]:
-        """Forms for a task that reads some input. One at least adds no zeros.
+        """Forms for a task that reads some input. One at least, of these and the `fallbacks`, adds no zeros.
 
         With `only_likely`, those that the cost model would not choose may be missing.
         """

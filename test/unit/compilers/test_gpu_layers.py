@@ -19,6 +19,8 @@ from benchmarks.draws import draw_layer, tasks_of
 from benchmarks.layer import GPU_LAYERS, OPS, Layer
 from hlopass._check.census import LONG_WINDOW, LOOP_NEST
 from hlopass._check.execute import Job
+from hlopass.passes.conv.search.tuning import module as timed_module
+from hlopass.passes.conv.targets import target_for
 from hlopass.passes.conv.targets.gpu.routes import route, stock_route
 from hlopass.passes.manager.options import Options
 
@@ -171,3 +173,21 @@ def test_windowed_ops_compile_as_they_are():
     """This is why `window-select-form` leaves them to XLA on a GPU."""
     programs = {name: (fn, jax.ShapeDtypeStruct(shape, dtype)) for name, (fn, shape, dtype) in windows.CASES.items()}
     assert all(stock == ours for stock, ours in stock_and_ours("h100", programs).values())
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(8, (32, 32), (4, 4), (1, 16), stride=2),
+        Layer(8, (32, 32), (4, 4), (16, 1), stride=2),
+        Layer(8, (32, 32), (1, 4), (8, 8), stride=2, channels_first=True),
+        Layer(8, (32, 32), (3, 3), (16, 16), stride=2, groups=16),
+    ],
+    ids=["one input", "one output", "one tap", "depthwise"],
+)
+def test_the_original_that_is_timed_takes_stocks_routine(layer):
+    cuda, tasks = target_for("cuda"), tasks_of(layer, "cuda")
+    modules = [ir.Module.parse(timed_module.module_text(task, cuda, None), make_ir_context()) for task in tasks]
+    timed = compiled("h100", {op: Job.of(module, "cuda") for op, module in enumerate(modules)})
+    stock = compiled("h100", {op: job("h100", *op_of(layer, op)) for op in range(3)})
+    assert [own.routines for own in timed.values()] == [own.routines for own in stock.values()]

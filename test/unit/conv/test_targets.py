@@ -1,6 +1,7 @@
 """What every target promises the planner."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,14 @@ from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
 import hlopass
+from benchmarks.draws import tasks_of
 from benchmarks.layer import GPU_LAYERS, Layer
 from hlopass.passes.conv.forms.endings.base import Zeros
 from hlopass.passes.conv.forms.form import Form, needs_guard
 from hlopass.passes.conv.forms.moves.drop import is_all_zeros
 from hlopass.passes.conv.problem.task import Problem, Task
 from hlopass.passes.conv.problem.work import Sweep
+from hlopass.passes.conv.search.choice import by_model
 from hlopass.passes.conv.targets import target_for
 from hlopass.passes.conv.targets.weights import UnpricedWorkError
 
@@ -40,7 +43,7 @@ def test_every_form_has_a_price_and_one_needs_no_guard(platform):
         assert not all(needs_guard(form, dataclasses.replace(task, fast_math=False)) for form in forms)
 
 
-@pytest.mark.parametrize("platform", [*PRICED, "metal"])
+@pytest.mark.parametrize("platform", [*PRICED, "tpu", "metal"])
 def test_unknown_work_is_an_error_and_never_free(platform):
     class Sorting(Zeros):
         def work(self, problem):
@@ -86,3 +89,17 @@ def test_a_reversed_kernel_is_seen_through_calls_and_transposes(flip, is_seen):
     layer = GPU_LAYERS["dcgan_up"]
     messages = rewrites(lambda x, k: jax.jit(layer.forward)(x, flip(k)), *layer.shapes()[:2], platform="cuda")
     assert bool(messages) != is_seen
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "types"),
+    [(["9.0"], {"f16", "bf16", "f32"}), (["8.0", "7.5"], {"f16"}), (["6.1"], set())],
+    ids=["Hopper", "Ampere and Turing", "Pascal"],
+)
+def test_an_older_gpu_is_priced_without_the_matrix_units_that_it_lacks(capabilities, types, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda _: [SimpleNamespace(compute_capability=own) for own in capabilities])
+    newest, own = target_for("cuda"), target_for("cuda").in_this_process(kernels=True)
+    for name, dtype in ("f16", "float16"), ("bf16", "bfloat16"), ("f32", "float32"):
+        task = tasks_of(dataclasses.replace(GPU_LAYERS["lattice_4d"], dtype=dtype), "cuda")[0]
+        form = by_model(task, newest).form
+        assert (own.price(task, form).seconds > newest.price(task, form).seconds) == (name not in types)

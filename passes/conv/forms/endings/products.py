@@ -72,7 +72,9 @@ class LibraryConvolution(Product):
     """A channels-last convolution over the kept dimensions."""
 
     batch_grouped: bool = False
-    multiplies_matrices = rounds_sums = True
+    multiplies_matrices = True
+    # Asked for a wider result, cuDNN still rounds it to the operands' type.
+    rounds_sums = True
 
     def __str__(self) -> str:
         return self._describe(f"{self.letters.count('k')}-D convolution")
@@ -84,13 +86,12 @@ class LibraryConvolution(Product):
         x = crop(x, {d: geometry.windows[d] for d in geometry.kept})
         x = geometry.input(x.convert(arithmetic.operand_type.to_ir()), x_order)
         kernel = geometry.kernel(kernel.convert(x.element_type), kernel_order)
-        # Asked for a wider result, cuDNN still rounds it to the operands' type.
         y = build_convolution(
             conv,
             replace(Layout.channels_last(conv.rank), batch_grouped=self.batch_grouped),
             x.flatten(axes.x),
             kernel.flatten(axes.kernel),
-            x.element_type,
+            x.element_type if self.rounds_sums else arithmetic.sum_type.to_ir(),
             arithmetic.precision_config,
         )
         y.value.owner.attributes[PLANNED] = ir.UnitAttr.get()
@@ -119,6 +120,13 @@ class LibraryConvolution(Product):
         windows = tuple(geometry.windows[d].cropped()[1] for d in geometry.kept)
         batch, inputs = geometry.count(("n", *geometry.rows)), geometry.count(self._depth(geometry))
         return Convolution(windows, batch, geometry.sizes["g"], inputs, geometry.count((*geometry.columns, "f")))
+
+
+@dataclass(frozen=True)
+class WideConvolution(LibraryConvolution):
+    """For a compiler that gives the sums of narrow operands in their wide type."""
+
+    rounds_sums = False
 
 
 @dataclass(frozen=True)

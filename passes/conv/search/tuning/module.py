@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import backend as backends
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import make_ir_context
 
 from hlopass.dialect_utils.conv.op import build_convolution
@@ -43,10 +43,13 @@ def module_text(task: Task, target: Target, form: Form | None) -> str:
         main = func.FuncOp("main", ([*operand_types, flag_type], [result_type]), ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(main.add_entry_block()):
             x = Named(Tensor(main.arguments[0]), problem.shape(problem.input_order))
-            given = Named(Tensor(main.arguments[1]), problem.shape(problem.kernel_order))
 
             def compute() -> Tensor:
-                kernel = given.reverse(f"w{d}" for d in range(problem.conv.rank) if task.reversed_kernel)
+                given = main.arguments[1]
+                if task.reversed_kernel:
+                    # As JAX writes it: XLA sees no reverse behind a reshape, nor one that skips an axis of one tap.
+                    given = stablehlo.reverse(given, problem.layout().kernel[:-2])
+                kernel = Named(Tensor(given), problem.shape(problem.kernel_order))
                 y = _as_written(task, x, kernel) if form is None else target.build(task, form, x, kernel)
                 return y.arrange(problem.result_order).source.reshape(result_shape)
 

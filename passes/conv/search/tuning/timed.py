@@ -61,11 +61,16 @@ def tune(site: Site, forms: Sequence[Form | None]) -> Timed | None:
     return Timed(by_name[name], times[_ORIGINAL] / times[name] if {_ORIGINAL, name} <= set(times) else None)
 
 
+def device_of(platform: str) -> Any:
+    """The one on which forms are timed. Raises `RuntimeError` if there is none."""
+    return jax.local_devices(backend=platform)[0]
+
+
 def _entry(site: Site, forms: dict[str, Form | None], op_key: str) -> store.Entry | None:
     """From the tuning file, or timed now and put there."""
     platform = site.target.platform
     try:
-        device = jax.local_devices(backend=platform)[0]
+        device = device_of(platform)
     except RuntimeError:
         warnings.warn(f"hlopass: cannot tune for {platform}, which has no device here", stacklevel=2)
         return None

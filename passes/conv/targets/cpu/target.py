@@ -44,8 +44,8 @@ class Cpu(Target):
     most_timed = 6
     rewrites_windows = True
 
-    def native(self) -> Target:
-        return NativeCpu()
+    def in_this_process(self, kernels: bool) -> Target:
+        return NativeCpu() if kernels else self
 
     def why_left_alone(self, task: Task) -> str | None:
         if _is_dense_2d(task):

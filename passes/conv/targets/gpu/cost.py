@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.tensor.sizes import rounded
@@ -20,14 +21,14 @@ _ARITHMETIC |= {"reduce": "reduced products", "reduce rows": "reduced products",
 _MOVING = "copy", "dilate", "transpose", "shuffle", "gather", "fold", "piece", "fill", "scan"
 
 
-def form_counts(task: Task, form: Form, arithmetic: Arithmetic) -> Counts:
+def form_counts(task: Task, form: Form, arithmetic: Arithmetic, matrix_types: Collection[str]) -> Counts:
     *stages, last = form.stages(task)
     for stage in (*stages, _fused(last) if isinstance(form.ending, ShiftedSum) else last):
         for item in stage.work:
             if isinstance(item, Generated):
                 raise UnpricedWorkError("a GPU cannot run a kernel that is generated for the CPU")
             own = _sweep(item) if isinstance(item, Sweep) else _dot(item) if isinstance(item, Dot) else _conv(item)
-            for name, count in _typed(own, arithmetic.operand_type, arithmetic.precision):
+            for name, count in _typed(own, arithmetic.operand_type, arithmetic.precision, matrix_types):
                 yield name, count * stage.times
         # The host takes part in each trip of a loop.
         yield "kernels", stage.times * len(stage.work)
@@ -35,12 +36,12 @@ def form_counts(task: Task, form: Form, arithmetic: Arithmetic) -> Counts:
     yield "host waits", needs_guard(form, task)
 
 
-def stock_counts(task: Task) -> Counts:
+def stock_counts(task: Task, matrix_types: Collection[str]) -> Counts:
     problem = task.as_written or task.problem
     # XLA converts the operands to a wider result's type.
     number = max(task.operand_type, task.result_type, key=lambda number: (number.bits, number.kind == "float"))
     own = _conv(Conv(problem.conv, problem.layout().batch_grouped), task.reversed_kernel)
-    yield from _typed(own, number, task.precision)
+    yield from _typed(own, number, task.precision, matrix_types)
     yield "kernels", 1
     if number != task.operand_type:
         yield "moved elements", 1.5 * (problem.count(problem.input_order) + problem.count(problem.kernel_order))
@@ -60,12 +61,12 @@ def _fused(stage: Stage) -> Stage:
     )
 
 
-def _typed(counts: Counts, number: NumberType, precision: Precision) -> Counts:
+def _typed(counts: Counts, number: NumberType, precision: Precision, matrix_types: Collection[str]) -> Counts:
     """Counts are of float32, whose products run on the matrix units as TF32. Other types scale them."""
-    is_narrow = number.bits == 16 or (number.name == "f32" and "HIGHEST" not in (precision or ()))
+    on_matrix_units = number.name in matrix_types and (number.bits == 16 or "HIGHEST" not in (precision or ()))
     for name, count in counts:
         yield name, count * max(number.bytes, 2) / 4
-        if name in ("dot", "convolution") and not is_narrow:
+        if name in ("dot", "convolution") and not on_matrix_units:
             yield "integer products" if number.kind == "integer" else "full precision products", count
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import jax
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.conv.convolution import Convolution
@@ -28,11 +29,16 @@ _FEATURES = (32,)
 _MOST_ELEMENTS = 2**31 - 1
 # XLA fuses the sums after taps out on all dimensions into one. With 729 terms, that took 35 s to compile.
 _MOST_FOLDED = 64
+# The compute capability from which NVIDIA's matrix units multiply each type.
+_MATRIX_UNITS_SINCE = {"f16": 7.0, "bf16": 8.0, "f32": 8.0}
 
 
 @dataclass(frozen=True)
 class Gpu(Target):
     """A GPU on which nothing was measured. Only an op that its library cannot take is rewritten."""
+
+    matrix_types: tuple[str, ...] = tuple(_MATRIX_UNITS_SINCE)
+    """The types whose products run on matrix units: float32 as TF32."""
 
     fallback_share = 4
 
@@ -76,11 +82,11 @@ class Gpu(Target):
         return [form for form in forms if self.admits(task, form)]
 
     def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
-        counts = cost.form_counts(task, form, self.arithmetic(task, form))
+        counts = cost.form_counts(task, form, self.arithmetic(task, form), self.matrix_types)
         return Price(cost.WEIGHTS.seconds(counts))
 
     def stock_seconds(self, task: Task) -> float:
-        return math.inf if self.must_change(task) else cost.WEIGHTS.seconds(cost.stock_counts(task))
+        return math.inf if self.must_change(task) else cost.WEIGHTS.seconds(cost.stock_counts(task, self.matrix_types))
 
     def _forms(self, task: Task, start: Start) -> Iterator[Form]:
         return self._finished(task, self._whole_forms(task, start))
@@ -134,6 +140,14 @@ class Gpu(Target):
 @dataclass(frozen=True)
 class Cuda(Gpu):
     platform: str = "cuda"
+
+    def in_this_process(self, kernels: bool) -> Target:
+        try:
+            # Of the whole job, so that all its hosts plan alike.
+            oldest = min(float(getattr(own, "compute_capability", "inf")) for own in jax.devices(self.platform))
+        except RuntimeError:
+            return self
+        return replace(self, matrix_types=tuple(name for name, since in _MATRIX_UNITS_SINCE.items() if oldest >= since))
 
     def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
         # Any other cut may put a collective between the op and the conversion.

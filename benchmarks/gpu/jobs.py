@@ -1,0 +1,107 @@
+"""What is measured, and in what order."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from jax.extend import backend
+
+from benchmarks.draws import tasks_of
+from benchmarks.gpu.measures import JaxStep, LayerWork, Measured, Op, TorchStep, Workload
+from benchmarks.layer import GPU_LAYERS, LAYERS, OPS
+from benchmarks.records import Contest
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.search.choice import by_model, forms_to_time
+from hlopass.passes.conv.targets import target_for
+from hlopass.passes.conv.targets.target import Target
+
+STOCK, BY_HAND, HLOPASS, PYTORCH = "stock", "stock, in 3-D pieces", "hlopass", "PyTorch"
+DEFAULT, TUNED = "default", "tuned"
+# A network's batch on an accelerator, over that on CPU.
+_LARGER_BATCH = 16
+
+
+class Machine(NamedTuple):
+    source: str
+    platform: str
+    """That of its device."""
+    target: Target
+    """Whose forms run. On CPU it may be another platform's."""
+
+    @staticmethod
+    def here(platform: str | None) -> Machine:
+        device = jax.local_devices()[0]
+        found = next(name for name, client in backend.backends().items() if client is device.client)
+        target = target_for(platform or found).in_this_process(kernels=False)
+        return Machine(f"{device.device_kind}, JAX {jax.__version__}", found, target)
+
+
+class Job(NamedTuple):
+    contest: Contest
+    """With no entries."""
+    system: str
+    measure: Callable[[], Measured]
+    forms: tuple[Form | None, ...] = ()
+    patience: int = 1
+    """How many times the usual limit it gets."""
+
+    @property
+    def is_hlopass(self) -> bool:
+        return self.system in (HLOPASS, DEFAULT, TUNED)
+
+
+def workloads(is_small: bool, folder: Path) -> dict[str, Workload]:
+    """What matters most comes first. The networks need Flax, and keep their references in `folder`."""
+    layers: dict[str, Workload] = {
+        name: LayerWork(layer) for name, layer in (LAYERS if is_small else GPU_LAYERS).items()
+    }
+    example, networks = {}, {}
+    if importlib.util.find_spec("flax"):
+        from benchmarks.architectures import EXAMPLE, NETWORKS
+        from benchmarks.gpu.networks import NetworkWork
+
+        shape = EXAMPLE.shape if is_small else (16, 20, 20, 20, 20, 1)
+        example["consensus_4d"] = NetworkWork(EXAMPLE._replace(shape=shape), folder / "consensus_4d.npz")
+        for name, network in NETWORKS.items():
+            shape = (network.shape[0] * (1 if is_small else _LARGER_BATCH), *network.shape[1:])
+            networks[name] = NetworkWork(network._replace(shape=shape), folder / f"{name}.npz")
+    return example | {name: work for name, work in layers.items() if work.rank > 3} | networks | layers
+
+
+def jobs(machine: Machine, works: dict[str, Workload]) -> list[Job]:
+    """Whole steps; then each layer's ops, as they are and by default; then the other forms that tuning would try."""
+    steps = [job for name, work in works.items() for job in _steps(machine, name, work)]
+    # On a GPU each of these aborts, and costs a new process.
+    steps.sort(key=lambda job: job.system == STOCK and job.measure.work.rank > 3)
+    layers = {name: work for name, work in works.items() if isinstance(work, LayerWork)}
+    ops = [job for name, work in layers.items() for job in _ops(machine, name, work)]
+    return steps + sorted(ops, key=lambda job: job.system == TUNED)
+
+
+def _steps(machine: Machine, name: str, work: Workload) -> Iterator[Job]:
+    target = machine.target
+    contest = Contest(f"{name} step", machine.source, (), (), target.platform)
+    if not isinstance(work, LayerWork) and work.rank > 3:
+        yield Job(contest, BY_HAND, JaxStep(dataclasses.replace(work, in_pieces=True), target, is_reference=True))
+    yield Job(contest, STOCK, JaxStep(work, target, is_reference=not isinstance(work, LayerWork) and work.rank <= 3))
+    yield Job(contest, HLOPASS, JaxStep(work, target, is_enabled=True), patience=5 if target.needs_tuning else 1)
+    if importlib.util.find_spec("torch") and machine.platform in ("cpu", "cuda", "rocm"):
+        yield Job(contest, PYTORCH, TorchStep(work, "cpu" if machine.platform == "cpu" else "cuda"))
+
+
+def _ops(machine: Machine, name: str, work: LayerWork) -> Iterator[Job]:
+    target = machine.target
+    for op, task in zip(OPS, tasks_of(work.layer, target.platform), strict=True):
+        contest, default = (
+            Contest(f"{name} {op}", machine.source, (task,), (), target.platform),
+            by_model(task, target).form,
+        )
+        forms = [(STOCK, None)] * (not target.must_change(task) or target.platform == "cpu")
+        forms += [(DEFAULT, default)] * bool(default)
+        forms += [(TUNED, form) for form in forms_to_time(task, target) if form != default]
+        yield from (Job(contest, system, Op(task, target, form, work.layer.dtype), (form,)) for system, form in forms)

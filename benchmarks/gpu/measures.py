@@ -1,0 +1,163 @@
+"""What a job does in its process: compile, check and time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import hlopass
+from benchmarks.draws import tasks_of
+from benchmarks.gpu import reference
+from benchmarks.layer import Layer
+from benchmarks.timing import shortest_times
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.search.tuning import timed
+from hlopass.passes.conv.search.tuning.module import Executable, module_text, operand_shapes
+from hlopass.passes.conv.targets.target import Target
+
+_STEP_SECONDS, _OP_SECONDS = 0.3, 0.05
+
+
+class Verdict(NamedTuple):
+    error: float | None
+    """None if there was nothing to compare with."""
+    is_wrong: bool = False
+
+
+class Measured(NamedTuple):
+    seconds: float
+    compile_seconds: float | None
+    verdict: Verdict
+
+
+class Workload(Protocol):
+    """A training step."""
+
+    @property
+    def rank(self) -> int: ...
+
+    def program(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+        """The step, and the shapes of its arguments."""
+
+    def arguments(self) -> Sequence[Any]: ...
+
+    def judge(self, arguments: Sequence[Any], results: Any) -> Verdict: ...
+
+    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]: ...
+
+
+@dataclass(frozen=True)
+class LayerWork:
+    layer: Layer
+
+    @property
+    def rank(self) -> int:
+        return self.layer.rank
+
+    def program(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+        return self.layer.step, self.layer.shapes()
+
+    def arguments(self) -> Sequence[Any]:
+        return reference.whole_numbers([like.shape for like in self.layer.shapes()], self.layer.dtype)
+
+    def judge(self, arguments: Sequence[Any], results: Any) -> Verdict:
+        error = reference.step_error(tasks_of(self.layer)[0].problem, arguments, results)
+        return Verdict(error, reference.is_wrong(error, jnp.finfo(self.layer.dtype).bits))
+
+    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]:
+        from benchmarks.pytorch import TorchLayer
+
+        twin = TorchLayer(self.layer, arguments := self.arguments(), device, channels_last)
+        return twin.step, self.judge(arguments, twin.results())
+
+
+@dataclass(frozen=True)
+class JaxStep:
+    work: Any
+    target: Target
+    is_enabled: bool = False
+    is_reference: bool = False
+    """Whether the other systems are judged by its results."""
+
+    def lowered(self) -> jax.stages.Lowered:
+        step, shapes = self.work.program()
+        with _enabled(self.target) if self.is_enabled else hlopass.disable():
+            return jax.jit(step).trace(*shapes).lower(lowering_platforms=(self.target.platform,))
+
+    def __call__(self) -> Measured:
+        start = time.perf_counter()
+        step = self.lowered().compile()
+        compile_seconds, arguments = time.perf_counter() - start, self.work.arguments()
+        run = functools.partial(step, *jax.device_put(arguments))
+        if self.is_reference:
+            self.work.keep_reference(step, arguments, self.target.default_precision)
+        verdict = self.work.judge(arguments, run())
+        return Measured(shortest_times({"step": run}, _STEP_SECONDS)["step"], compile_seconds, verdict)
+
+
+@contextlib.contextmanager
+def _enabled(target: Target) -> Iterator[None]:
+    """Where only tuning picks a form, it tunes anew, and on this machine's device, whichever platform that has."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, HLOPASS_TUNING_FILE=os.path.join(folder, "tuning.json")),
+        mock.patch.object(timed, "device_of", lambda platform: jax.local_devices()[0]),
+        hlopass.enable(strict=True, tune=target.needs_tuning),
+    ):
+        yield
+
+
+@dataclass(frozen=True)
+class TorchStep:
+    """In the better of two memory layouts. Its process leaves the device to PyTorch, which brings its own cuDNN."""
+
+    work: Workload
+    device: str
+
+    def __call__(self) -> Measured:
+        jax.config.update("jax_platforms", "cpu")
+        import torch
+
+        found = [self._in_layout(channels_last) for channels_last in (False, True)]
+        torch.cuda.empty_cache()
+        return min(found, key=lambda measured: (measured.verdict.is_wrong, measured.seconds))
+
+    def _in_layout(self, channels_last: bool) -> Measured:
+        step, verdict = self.work.in_pytorch(self.device, channels_last)
+        return Measured(shortest_times({"step": step}, _STEP_SECONDS)["step"], None, verdict)
+
+
+@dataclass(frozen=True)
+class Op:
+    """One convolution, in a form or as it is."""
+
+    task: Task
+    target: Target
+    form: Form | None
+    dtype: str
+
+    def text(self) -> str:
+        return module_text(self.task, self.target, self.form)
+
+    def __call__(self) -> Measured:
+        task, device, start = self.task, jax.local_devices()[0], time.perf_counter()
+        executable = Executable(self.text(), device)
+        compile_seconds = time.perf_counter() - start
+        x, kernel = reference.whole_numbers(operand_shapes(task), self.dtype)
+        operands = jax.device_put((x, kernel), device)
+        kernel = np.flip(kernel, task.problem.layout().kernel[:-2] * task.reversed_kernel)
+        error = reference.sampled_error(task.problem, reference.RESULT, [x, kernel, np.asarray(executable(*operands))])
+        verdict = Verdict(error, reference.is_wrong(error, task.result_type.bits))
+        return Measured(executable.seconds(*operands, _OP_SECONDS), compile_seconds, verdict)

@@ -1,0 +1,90 @@
+"""A network's training step, judged by stock's. That costs a few steps at any size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from benchmarks.architectures import Network
+from benchmarks.gpu.measures import Verdict
+from benchmarks.networks import programs
+
+_NUDGED_RUNS = 3
+# A result may be off by this many times what rounding does to stock's, and by shares of its size and of the largest.
+# Rounding flips a few ReLUs, and one flip changes the gradients of all layers before it.
+_NOISE_FACTOR, _SHARE, _SHARE_OF_LARGEST = 4, 2e-2, 1e-4
+
+
+@dataclass(frozen=True)
+class NetworkWork:
+    network: Network
+    file: Path
+    """Of the reference, which may have run in another process."""
+    in_pieces: bool = False
+    """Whether a 4-D layer is a sum of 3-D ones, which stock JAX can train on a GPU."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.network.shape) - 2
+
+    def program(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+        step, _, arguments = programs(self.network, _sum_over_first_taps if self.in_pieces else None)
+        return step, jax.eval_shape(lambda: arguments)
+
+    def arguments(self) -> Sequence[Any]:
+        return jax.device_get(programs(self.network)[2])
+
+    def keep_reference(self, step: Callable[..., Any], arguments: Sequence[Any], precision: str) -> None:
+        """Also keeps how far each result moves when all arguments are rounded otherwise, at the device's precision."""
+        rng, last_bit = np.random.default_rng(0), float(jnp.finfo(precision).eps)
+
+        def nudged(array: np.ndarray) -> np.ndarray:
+            return array * (1 + last_bit * rng.integers(-1, 2, array.shape, np.int8)).astype(array.dtype)
+
+        expected = jax.tree.leaves(jax.device_get(step(*arguments)))
+        noise = [_distances(step(*jax.tree.map(nudged, arguments)), expected) for _ in range(_NUDGED_RUNS)]
+        draft = self.file.with_suffix(".new.npz")
+        np.savez(draft, np.max(noise, 0), *expected)
+        draft.replace(self.file)
+
+    def judge(self, arguments: Sequence[Any], results: Any) -> Verdict:
+        """`results` may be just the first of them, the loss."""
+        if not self.file.exists():
+            return Verdict(None)
+        with np.load(self.file) as kept:
+            noise, *expected = kept.values()
+        count = len(jax.tree.leaves(results))
+        noise, expected = noise[:count], expected[:count]
+        distances, sizes = _distances(results, expected), np.array([np.linalg.norm(array) for array in expected])
+        allowed = _NOISE_FACTOR * noise + _SHARE * sizes + _SHARE_OF_LARGEST * sizes.max()
+        return Verdict(float(np.linalg.norm(distances) / np.linalg.norm(sizes)), not (distances <= allowed).all())
+
+    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]:
+        from benchmarks.twins import Twin
+
+        twin = Twin(self.network.architecture, *(arguments := self.arguments()), channels_last, device=device)
+        return twin.step, self.judge(arguments, twin.step()[0])
+
+
+def _distances(results: Any, expected: Sequence[np.ndarray]) -> np.ndarray:
+    pairs = zip(jax.tree.leaves(jax.device_get(results)), expected, strict=True)
+    return np.array([np.linalg.norm(np.float64(result) - wanted) for result, wanted in pairs])
+
+
+def _sum_over_first_taps(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **_: Any) -> jax.Array:
+    """For dense layers with no stride, channels last."""
+    padded, rows = jnp.pad(x, [(0, 0), padding[0], *[(0, 0)] * 4]), x.shape[1] + sum(padding[0]) - len(kernel) + 1
+    slabs = (padded[:, tap : tap + rows].reshape(-1, *x.shape[2:]) for tap in range(len(kernel)))
+    numbers = "NDHWC", "DHWIO", "NDHWC"
+    y = sum(
+        lax.conv_general_dilated(slab, taps, strides[1:], padding[1:], dimension_numbers=numbers)
+        for slab, taps in zip(slabs, kernel, strict=True)
+    )
+    return y.reshape(len(x), rows, *y.shape[1:])

@@ -1,0 +1,96 @@
+"""Checking a convolution of any size, in time that grows only with its tensors. The operands are -1, 0 and 1."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.passes.conv.problem.task import Problem
+
+INPUT, KERNEL, RESULT = range(3)
+_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_PRODUCTS = 8, 256, 20_000_000
+
+
+def whole_numbers(shapes: Sequence[Sequence[int]], dtype: str) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.integers(-1, 2, shape, np.int8).astype(jnp.dtype(dtype)) for shape in shapes]
+
+
+def is_wrong(error: float, bits: int) -> bool:
+    """On whole numbers, only a library's transforms, or a narrow result, round at all."""
+    return not error <= (2e-2 if bits < 32 else 1e-3)
+
+
+def sampled_error(problem: Problem, role: int, tensors: Sequence[np.ndarray]) -> float:
+    """The relative error of `tensors[role]`, at some elements that are summed here in float64.
+
+    `tensors` are an input, a kernel and a result. For the first two roles, the tensor is that operand's gradient, and
+    the result is the cotangent. Half of the indices are at an edge, where padding and last pieces are.
+    """
+    if not np.isfinite(tensors[role]).all():
+        return math.inf
+    rng, found, expected, products = np.random.default_rng(0), [], [], 0
+    named = [
+        array.reshape(list(problem.shape(order).values())) for array, order in zip(tensors, problem.orders, strict=True)
+    ]
+    while len(found) < _FEWEST_SAMPLES or (len(found) < _MOST_SAMPLES and products < _MOST_PRODUCTS):
+        sizes = problem.shape(problem.orders[role]).items()
+        place = {name: rng.choice([0, size - 1, *rng.integers(size, size=2)]) for name, size in sizes}
+        first, second = _factors(problem, role, named, place)
+        found.append(float(named[role][tuple(place.values())]))
+        expected.append((first * second).sum())
+        products += first.size
+    return float(np.abs(np.subtract(found, expected)).max() / max(np.abs(expected).max(), 1))
+
+
+def step_error(problem: Problem, arguments: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> float:
+    """Of a layer's output and both gradients: at samples, and by an identity in which nearly every element counts.
+
+    The layer is linear in each operand, so <y, cotangent> = <x, dx> = <kernel, dk>.
+    """
+    y, dx, dk = (np.asarray(result) for result in results)
+    pairs = list(zip(arguments, (dx, dk, y), strict=True))
+    errors = [
+        sampled_error(problem, role, [pair[other == role] for other, pair in enumerate(pairs)]) for role in range(3)
+    ]
+    if math.isinf(max(errors)):
+        return math.inf
+    products, norm = [_inner(*pair) for pair in pairs], sum(_inner(result, result) for _, result in pairs) ** 0.5
+    return max(*errors, (max(products) - min(products)) / max(norm, 1))
+
+
+def _inner(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.einsum("i,i", *(np.asarray(a, np.float32).ravel() for a in (first, second)), dtype=np.float64))
+
+
+def _factors(problem: Problem, role: int, named: list[np.ndarray], place: dict[str, int]) -> list[np.ndarray]:
+    """The elements of the other two tensors whose products add up to the element at `place`."""
+    summed = "fnc"[role]
+    indices = {name: np.array([index]) for name, index in place.items()} | {summed: np.arange(problem.sizes[summed])}
+    for d, window in enumerate(problem.conv.windows):
+        names = [f"{letter}{d}" for letter in "iwo"]
+        meetings = zip(names, _meetings(window, role, place[names[role]]), strict=True)
+        indices |= {name: met for name, met in meetings if name != names[role]}
+    factors = []
+    for other, order in enumerate(problem.orders):
+        if other != role:
+            kept = [order.index(name) for name in (summed, *(f"{'iwo'[other]}{d}" for d in range(problem.conv.rank)))]
+            block = named[other][np.ix_(*(indices[name] for name in order))]
+            factors.append(np.moveaxis(block, kept, range(len(kept))).astype(np.float64).ravel())
+    return factors
+
+
+def _meetings(w: Window, role: int, index: int) -> tuple[np.ndarray, ...]:
+    """The inputs, taps and outputs that meet, where one of the three is `index`."""
+    taps = np.full(w.output, index) if role == KERNEL else np.arange(w.taps)
+    outputs = np.arange(w.output) if role == KERNEL else np.full(w.taps, index)
+    if role == INPUT:
+        outputs = (index * w.input_dilation + w.low - taps * w.kernel_dilation) // w.stride
+    inputs, hole = np.divmod(outputs * w.stride + taps * w.kernel_dilation - w.low, w.input_dilation)
+    meets = (hole == 0) & (inputs >= 0) & (inputs < w.size) & (outputs >= 0) & (outputs < w.output)
+    meets &= (inputs == index) | (role != INPUT)
+    return inputs[meets], taps[meets], outputs[meets]
