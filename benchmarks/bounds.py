@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.timing import shortest_times
-from hlopass.passes.native.code import Code
-from hlopass.passes.native.machine import Compiled, host
-from hlopass.passes.native.vectors import Vectors
+from hlopass.passes.cpu.codegen.code import Code
+from hlopass.passes.cpu.codegen.vectors import Vectors
+from hlopass.passes.cpu.machine import Compiled, host
 
 
 class Bounds(NamedTuple):

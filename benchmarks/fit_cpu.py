@@ -2,7 +2,7 @@
 
     python -m benchmarks.fit_cpu measure times.jsonl --seed 1 --minutes 10    # on one core, for each JAX version
     python -m benchmarks.fit_cpu check [times.jsonl ...]  # the present weights against those times
-    python -m benchmarks.fit_cpu fit [times.jsonl ...]    # writes passes/conv/targets/cpu/weights.json
+    python -m benchmarks.fit_cpu fit [times.jsonl ...]    # writes passes/targets/cpu/weights.json
 
 With no file, they read those in `measurements/`. The forms that are measured are drawn from those that the present
 model likes, so a second round sharpens it.
@@ -29,8 +29,8 @@ from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Task
 from hlopass.passes.conv.search.planner import plans, price
 from hlopass.passes.conv.search.tuning.module import Executable, module_text, operand_shapes
-from hlopass.passes.conv.targets import target_for
-from hlopass.passes.conv.targets.cpu import cost
+from hlopass.passes.targets import target_for
+from hlopass.passes.targets.cpu import cost
 
 CPU = target_for("cpu")
 MIX = 0.7, 0.15, 0.15

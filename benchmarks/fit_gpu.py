@@ -1,6 +1,6 @@
 """Fits the GPU cost model to the times in `measurements/` and in any files of `benchmarks.gpu`, and shows its ranking.
 
-python -m benchmarks.fit_gpu [FILE.jsonl ...]    # writes passes/conv/targets/gpu/weights.json
+python -m benchmarks.fit_gpu [FILE.jsonl ...]    # writes passes/targets/gpu/weights.json
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from benchmarks import records
 from benchmarks.fitting import Counts, Ranking, expected_seconds, fit, total, write_weights
 from benchmarks.gpu.reference import is_wrong
 from benchmarks.records import Contest, Entry
-from hlopass.passes.conv.targets.gpu import cost
-from hlopass.passes.conv.targets.gpu.target import Cuda
+from hlopass.passes.targets.gpu import cost
+from hlopass.passes.targets.gpu.target import Cuda
 
 # Nanoseconds that no fit may go under. They are also the price of work that no measurement holds.
 FLOORS = {

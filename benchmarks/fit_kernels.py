@@ -1,7 +1,7 @@
 """Fits the estimate of a generated kernel's time to nests of layers drawn at random.
 
     python -m benchmarks.fit_kernels measure times.jsonl --seed 1 --minutes 5    # on one core
-    python -m benchmarks.fit_kernels fit [times.jsonl ...]    # writes passes/conv/targets/cpu/kernels/weights.json
+    python -m benchmarks.fit_kernels fit [times.jsonl ...]    # writes passes/cpu/kernels/conv/weights.json
 
 With no file, it fits to those in `measurements/`. A line holds the nests of one problem, each as the fields of its
 kernel, its seconds and the seconds that it took to compile. Set HLOPASS_VECTOR_BITS to measure narrower vectors.
@@ -24,12 +24,12 @@ from benchmarks.fit_cpu import draw_task
 from benchmarks.fitting import Ranking, expected_seconds, fit, report, total, write_weights
 from benchmarks.records import Contest, Entry
 from hlopass.passes.conv.forms.candidates import Start
-from hlopass.passes.conv.targets.cpu.kernels import estimate, schedules
-from hlopass.passes.conv.targets.cpu.kernels.emit import Convolve
-from hlopass.passes.conv.targets.cpu.kernels.nest import Nest
-from hlopass.passes.native.code import Code
-from hlopass.passes.native.kernel import from_fields
-from hlopass.passes.native.machine import Compiled, Machine, host
+from hlopass.passes.cpu.codegen.code import Code
+from hlopass.passes.cpu.kernels.conv import estimate, schedules
+from hlopass.passes.cpu.kernels.conv.emit import Convolve
+from hlopass.passes.cpu.kernels.conv.nest import Nest
+from hlopass.passes.cpu.machine import Compiled, Machine, host
+from hlopass.passes.cpu.runtime.description import from_fields
 
 NESTS_EACH = 6
 # No fit may make a multiply-add quicker than two in a cycle at 4 GHz, or a load of single lanes cheap.

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from benchmarks.records import Contest, Entry
-from hlopass.passes.conv.targets.weights import Weights
+from hlopass.passes.conv.weights import Weights
 
 Counts = Mapping[str, float]
 

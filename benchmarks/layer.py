@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.passes.native.reach import meetings
+from hlopass.passes.cpu.codegen.reach import meetings
 
 OPS = "output", "input gradient", "kernel gradient"
 

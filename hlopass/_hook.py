@@ -22,10 +22,10 @@ from hlopass._rewrite import rewrite
 from hlopass._settings import Keywords, effective_options
 from hlopass._support import check_jax
 from hlopass.dialect_utils.ir.ops import LEAVE_ALONE, ops_present
+from hlopass.passes.cpu.runtime import loading, pages
+from hlopass.passes.cpu.runtime.description import TARGET
 from hlopass.passes.manager.run import USUAL_RUNS, Destiny, PassError
 from hlopass.passes.manager.runner import Pipeline
-from hlopass.passes.native import pages, runtime
-from hlopass.passes.native.kernel import TARGET
 
 # The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
 # It is made here because making one is not safe once other threads use JAX.
@@ -153,7 +153,7 @@ def _install() -> None:
 
     lowering.lower_jaxpr_to_module = lower_and_rewrite
     # An executable from another process may call kernels before this one has lowered any.
-    on_loading_executable(lambda data: TARGET.encode() in data and runtime.start())
+    on_loading_executable(lambda data: TARGET.encode() in data and loading.start())
 
 
 def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
@@ -167,7 +167,7 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
         with state(None):
             remarks = rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, destiny)
         if any(remark.rewritten for remark in remarks):
-            runtime.expect(result.module)
+            loading.expect(result.module)
     except Exception as error:
         place = next(frames(error.location), None) if isinstance(error, PassError) else None
         if pipeline.options.strict:

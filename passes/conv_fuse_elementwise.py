@@ -13,13 +13,13 @@ from hlopass.dialect_utils.ir.ops import (
 )
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.rewrite.elementwise import Elementwise, Expression
-from hlopass.passes.conv.targets.cpu.kernels.emit import Convolve
-from hlopass.passes.conv.targets.cpu.kernels.epilogue import Epilogue, Spread, takes_epilogue
+from hlopass.passes.cpu.codegen.expression import WORDS
+from hlopass.passes.cpu.kernels.conv.emit import Convolve
+from hlopass.passes.cpu.kernels.conv.epilogue import Epilogue, Spread, takes_epilogue
+from hlopass.passes.cpu.runtime.abi import MOST_BUFFERS
+from hlopass.passes.cpu.runtime.description import calls_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
-from hlopass.passes.native.abi import MOST_BUFFERS
-from hlopass.passes.native.expression import WORDS
-from hlopass.passes.native.kernel import calls_of
 
 # Not measured: a smaller result is still in a near cache when XLA reads it again.
 _LEAST_ELEMENTS = 1 << 15

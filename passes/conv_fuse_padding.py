@@ -4,17 +4,17 @@ import math
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.indexing.axis import Axis
+from hlopass.dialect_utils.indexing.read import MOVES, Movements
 from hlopass.dialect_utils.ir.calls import erase_unused
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_shape, is_op
+from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.conv.rewrite.neighbours import keeps_elements
-from hlopass.passes.conv.targets.cpu.kernels.emit import Convolve
+from hlopass.passes.cpu.kernels.conv.emit import Convolve
+from hlopass.passes.cpu.kernels.repad import Repad
+from hlopass.passes.cpu.runtime.description import calls_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
-from hlopass.passes.native.kernel import calls_of
-from hlopass.passes.padding.axis import Axis
-from hlopass.passes.padding.kernel import Repad
-from hlopass.passes.padding.read import MOVES, Movements
 
 # Not measured: below this, XLA's copies take about a microsecond, as a call does.
 _LEAST_ELEMENTS = 1 << 12

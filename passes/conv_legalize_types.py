@@ -6,9 +6,9 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
 from hlopass.passes.conv.rewrite.read import sites, task_for
 from hlopass.passes.conv.search.choice import choose
-from hlopass.passes.conv.targets import target_for
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
+from hlopass.passes.targets import target_of
 
 
 @register_pass("conv-legalize-types", needs=["stablehlo.convolution"])
@@ -26,12 +26,12 @@ def legalize_types(module: ir.Module, run: Run) -> None:
     Left alone: every op on CPU and TPU; an 8-bit op that XLA gives to cuDNN; a window that is reversed on both of two
     dimensions; dynamic shapes, quantized types and unknown attributes.
     """
-    target = target_for(run.platform)
+    target = target_of(run)
 
     def is_refused(op: stablehlo.ConvolutionOp) -> bool:
         return not why_untouchable(op) and target.why_refused(task_for(*read_convolution(op), op, run)) is not None
 
     # The neighbours of an op may yet save it.
-    for site in sites(module, run, is_refused):
+    for site in sites(module, run, target, is_refused):
         if target.why_refused(site.task):
             choose(site, run).apply(site, run)

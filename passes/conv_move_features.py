@@ -9,12 +9,12 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
 from hlopass.dialect_utils.ir.calls import inline
 from hlopass.dialect_utils.ir.ops import find_ops
-from hlopass.passes.conv.targets import target_of
+from hlopass.passes.cpu.runtime import loading
 from hlopass.passes.layout.move import move_features_last
 from hlopass.passes.layout.web import Web, Webs
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import USUAL_RUNS, Run, shared_shardings
-from hlopass.passes.native import runtime
+from hlopass.passes.targets import target_of
 
 _LEAST_FEATURES, _LEAST_ELEMENTS = 16, 1 << 12
 # Channels last saved 0.15 ns for each element that a convolution touches. XLA took up to 1.5 ns to transpose one.
@@ -41,7 +41,7 @@ def move_features(module: ir.Module, run: Run) -> None:
         if (_end(op, end), ()) not in seen:
             web = webs.around(_end(op, end), axis)
             seen.update(web.axes)
-            if _is_worth_moving(web) and runtime.start():
+            if _is_worth_moving(web) and loading.start():
                 chosen.append((op, end, axis))
                 calls |= web.calls
     inline(calls)

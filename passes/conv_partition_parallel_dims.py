@@ -9,19 +9,20 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.ir.ops import find_ops
-from hlopass.dialect_utils.sharding.convert import from_mesh, to_mesh
+from hlopass.dialect_utils.sharding.convert import to_mesh
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
 from hlopass.dialect_utils.sharding.mesh import Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
+from hlopass.dialect_utils.sharding.value import Sharding
 from hlopass.passes.conv.partition.build import localize
 from hlopass.passes.conv.partition.call_sites import unshare
 from hlopass.passes.conv.partition.plan import Plan, choose_plan
 from hlopass.passes.conv.rewrite.read import SiteReader, convolution_shardings, why_types_differ
 from hlopass.passes.conv.search.choice import Choice, by_model, choose
-from hlopass.passes.conv.targets import target_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
+from hlopass.passes.targets import target_of
 
 
 @register_pass("conv-partition-parallel-dims", needs=["stablehlo.convolution"])
@@ -81,7 +82,7 @@ _Decision = _Job | Choice | str | None
 
 
 def _decisions(module: ir.Module, shardings: ModuleShardings, run: Run) -> dict[ir.OpView, list[_Decision]]:
-    reader, ops = SiteReader(module, run), find_ops(module, stablehlo.ConvolutionOp)
+    reader, ops = SiteReader(module, run, target_of(run)), find_ops(module, stablehlo.ConvolutionOp)
     return {op: [_decide(op, site, run, reader) for site in shardings.at_call_sites(op)] for op in ops}
 
 
@@ -140,7 +141,7 @@ def _on_one_mesh(shardings: list[MeshSharding], manual: frozenset[str]) -> list[
     if len(meshes) == 1:
         return [replace(sharding, mesh=meshes[0]) for sharding in shardings]
     for mesh in [] if manual else meshes:
-        moved = [to_mesh(from_mesh(sharding), len(sharding.dimensions), mesh) for sharding in shardings]
+        moved = [to_mesh(Sharding._from_mesh(sharding), len(sharding.dimensions), mesh) for sharding in shardings]
         if all(moved):
             return list(filter(None, moved))
     return []

@@ -5,9 +5,9 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.passes.conv.rewrite.read import sites, spatial_rank
 from hlopass.passes.conv.search.choice import choose
-from hlopass.passes.conv.targets import target_for
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
+from hlopass.passes.targets import target_of
 
 
 @register_pass("conv-reduce-rank", needs=["stablehlo.convolution"])
@@ -23,9 +23,10 @@ def reduce_rank(module: ir.Module, run: Run) -> None:
 
     Left alone: every op on TPU; dynamic shapes, quantized types and unknown attributes.
     """
+    target = target_of(run)
 
     def is_too_high(op: stablehlo.ConvolutionOp) -> bool:
-        return spatial_rank(op) > target_for(run.platform).library_rank
+        return spatial_rank(op) > target.library_rank
 
-    for site in sites(module, run, is_too_high):
+    for site in sites(module, run, target, is_too_high):
         choose(site, run).apply(site, run)

@@ -17,9 +17,9 @@ from hlopass.passes.conv.problem.task import Problem, op_axes
 from hlopass.passes.conv.rewrite.read import sites
 from hlopass.passes.conv.rewrite.site import Site
 from hlopass.passes.conv.search.choice import is_unplanned
-from hlopass.passes.conv.targets import target_for
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
+from hlopass.passes.targets import target_of
 
 
 @register_pass("conv-remove-trivial-dims", needs=["stablehlo.convolution"])
@@ -39,13 +39,13 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
 
     Left alone: an op that is still sharded; dynamic shapes, quantized types and unknown attributes.
     """
-    target = target_for(run.platform)
+    target = target_of(run)
 
     def is_slow(op: stablehlo.ConvolutionOp) -> bool:
         is_readable = is_unplanned(op) and not why_untouchable(op)
         return is_readable and target.is_slow_with_trivial_dimensions(read_convolution(op)[0])
 
-    for site in sites(module, run, is_slow if only_gains else is_unplanned, absorb=False):
+    for site in sites(module, run, target, is_slow if only_gains else is_unplanned, absorb=False):
         problem = site.task.problem
         drops = trivial_dimensions(problem)
         if not drops:

@@ -6,6 +6,7 @@ from hlopass.passes.conv.rewrite.read import sites
 from hlopass.passes.conv.search.choice import choose, forced, is_unplanned
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
+from hlopass.passes.targets import target_of
 
 
 @register_pass("conv-select-form", needs=["stablehlo.convolution"])
@@ -26,5 +27,5 @@ def select_form(module: ir.Module, run: Run, *, form: str | None = None) -> None
     for which no gain has been measured; on TPU, every op unless `tune=True` times a faster form; a sharded op that
     the platform can run; dynamic shapes, quantized types and unknown attributes.
     """
-    for site in sites(module, run, is_unplanned):
+    for site in sites(module, run, target_of(run), is_unplanned):
         (choose(site, run) if form is None else forced(site, form)).apply(site, run)

@@ -22,12 +22,12 @@ from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms.endings.base import Arithmetic
 from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.conv.targets import target_of
-from hlopass.passes.conv.targets.cpu.kernels.ending import kernel_endings
+from hlopass.passes.cpu.machine import host
+from hlopass.passes.cpu.runtime import loading
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Destiny, Run, shared_shardings
-from hlopass.passes.native import runtime
-from hlopass.passes.native.machine import host
+from hlopass.passes.targets import target_of
+from hlopass.passes.targets.cpu.kernel_ending import kernel_endings
 
 # Within these bounds a kernel was up to 2.5 times as fast as XLA's library. Beyond them the two were level.
 _LEAST_ROWS, _LEAST_FEATURES, _MOST_NARROW, _MOST_WIDE = 2048, 16, 128, 512
@@ -61,7 +61,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         )
         and shared_shardings(module, run).is_local(op)
     ]
-    for op, problem in found if found and runtime.start() else ():
+    for op, problem in found if found and loading.start() else ():
         ending = next(kernel_endings(problem, host(), F32))
         run.rewrote(op, str(ending))
         with ir.InsertionPoint(op), op.location:

@@ -7,17 +7,16 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_opted_out, replace_op
-from hlopass.dialect_utils.loops.collective import reducer
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_opted_out, reducer, replace_op
 from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.conv.targets import target_of
+from hlopass.passes.cpu.codegen.expression import ARITHMETIC
+from hlopass.passes.cpu.kernels.sums import ColumnSums
+from hlopass.passes.cpu.machine import host
+from hlopass.passes.cpu.runtime import loading
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Destiny, Run, shared_shardings
-from hlopass.passes.native import runtime
-from hlopass.passes.native.expression import ARITHMETIC
-from hlopass.passes.native.machine import host
-from hlopass.passes.windows.kernels.sums import ColumnSums
+from hlopass.passes.targets import target_of
 
 # What XLA:CPU took for each element of a batch norm's sums, with the tensors that it stores for them.
 _STOCK_SECONDS = 3e-10
@@ -56,7 +55,7 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
     for op in [op for op in ops if shared_shardings(module, run).is_local(op)]:
         leaves: list[ir.Value] = []
         program = _program(op.operands[0], leaves, 0)
-        if len(program) == 1 or not any(map(_is_whole, leaves)) or not runtime.start():
+        if len(program) == 1 or not any(map(_is_whole, leaves)) or not loading.start():
             continue
         run.rewrote(op, "generated kernel that computes the terms as it adds them")
         *rows, columns = op.operands[0].type.shape

@@ -5,12 +5,11 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import find_ops, is_opted_out
-from hlopass.dialect_utils.loops.collective import reducer, retype_reducer
+from hlopass.dialect_utils.ir.ops import find_ops, is_opted_out, reducer, retype_reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.conv.targets import target_for
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
+from hlopass.passes.targets import target_for
 
 _LEAST_ELEMENTS = 1 << 12
 

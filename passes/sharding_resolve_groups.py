@@ -17,7 +17,7 @@ from hlopass.dialect_utils.sharding.annotations import (
     sdy_sharding_of,
     shape_of,
 )
-from hlopass.dialect_utils.sharding.convert import from_mesh, to_some_mesh
+from hlopass.dialect_utils.sharding.convert import to_some_mesh
 from hlopass.dialect_utils.sharding.mesh import MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import ShardingError
@@ -157,7 +157,7 @@ def _join_text(
     except ShardingError:
         return None
     joined = _Demand(first, unspecified).join(_Demand(second, others))
-    return (from_mesh(joined.sharding), joined.open) if joined else None
+    return (Sharding._from_mesh(joined.sharding), joined.open) if joined else None
 
 
 def _resolve_shardy_groups(ops: list[sdy.ShardingGroupOp], shardings: ModuleShardings, run: Run) -> None:

@@ -9,9 +9,9 @@ from hlopass.dialect_utils.ir.numbers import F32, NumberType
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_unused, ops_between, replace_op
 from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.conv.targets import target_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
+from hlopass.passes.targets import target_of
 from hlopass.passes.windows import slide
 from hlopass.passes.windows.choice import Form, local_form, sharded_form
 from hlopass.passes.windows.read import Windowed, read

@@ -17,8 +17,8 @@ from benchmarks.layer import GPU_LAYERS, LAYERS, OPS
 from benchmarks.records import Contest
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.search.choice import by_model, forms_to_time
-from hlopass.passes.conv.targets import target_for
-from hlopass.passes.conv.targets.target import Target
+from hlopass.passes.conv.target import Target
+from hlopass.passes.targets import target_for
 
 STOCK, BY_HAND, HLOPASS, PYTORCH = "stock", "stock, in 3-D pieces", "hlopass", "PyTorch"
 DEFAULT, TUNED = "default", "tuned"

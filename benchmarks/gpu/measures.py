@@ -25,7 +25,7 @@ from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Task
 from hlopass.passes.conv.search.tuning import timed
 from hlopass.passes.conv.search.tuning.module import Executable, module_text, operand_shapes
-from hlopass.passes.conv.targets.target import Target
+from hlopass.passes.conv.target import Target
 
 _STEP_SECONDS, _OP_SECONDS = 0.3, 0.05
 

@@ -112,3 +112,11 @@ class Convolution:
     @property
     def result_shape(self) -> tuple[int, ...]:
         return self.batch, *(window.output for window in self.windows), self.groups, self.outputs
+
+
+Windows = tuple[Window, ...]
+
+
+def is_trivial(window: Window) -> bool:
+    """Whether it gives each input as it is."""
+    return replace(window, kernel_dilation=1) == Window(window.size, 1)

@@ -120,3 +120,25 @@ def name_of(location: ir.Location) -> str:
     while location.typeid == ir.NameLoc.static_typeid and (not name or name.endswith(":")):
         name, location = ir.NameLoc(location).name_str, ir.NameLoc(location).child_loc
     return name
+
+
+def is_plain(op: ir.OpView) -> bool:
+    """Whether its shapes are static, and nothing would be lost with it: no sharding, and no wish to be left alone."""
+    static = all(map(has_static_shape, (*list(op.operands)[:1], *op.results)))
+    return static and not is_opted_out(op) and not any(name.endswith(".sharding") for name in op.attributes)
+
+
+def reducer(op: ir.OpView, region: int = 0) -> str | None:
+    """The name of the one op that the region of `op` applies to its two arguments, such as `stablehlo.add`."""
+    block = op.regions[region].blocks[0]
+    *ops, terminator = block.operations
+    if len(ops) != 1 or len(block.arguments) != 2 or list(terminator.operands) != list(ops[0].results):
+        return None
+    return str(ops[0].operation.name) if set(ops[0].operands) == set(block.arguments) else None
+
+
+def retype_reducer(op: ir.OpView, element_type: ir.Type) -> None:
+    """Makes a region that `reducer` recognises work on `element_type`."""
+    block = op.regions[0].blocks[0]
+    for value in (*block.arguments, *block.operations[0].results):
+        value.set_type(ir.RankedTensorType.get([], element_type))

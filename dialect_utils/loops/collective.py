@@ -7,6 +7,7 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.ir.ops import reducer, retype_reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 # For each collective, the attributes that name the dimension that it splits and the one along which it joins.
@@ -17,22 +18,6 @@ COLLECTIVES: dict[str, tuple[str | None, str | None]] = {
     "stablehlo.all_to_all": ("split_dimension", "concat_dimension"),
     "stablehlo.collective_permute": (None, None),
 }
-
-
-def reducer(op: ir.OpView, region: int = 0) -> str | None:
-    """The name of the one op that the region of `op` applies to its two arguments, such as `stablehlo.add`."""
-    block = op.regions[region].blocks[0]
-    *ops, terminator = block.operations
-    if len(ops) != 1 or len(block.arguments) != 2 or list(terminator.operands) != list(ops[0].results):
-        return None
-    return str(ops[0].operation.name) if set(ops[0].operands) == set(block.arguments) else None
-
-
-def retype_reducer(op: ir.OpView, element_type: ir.Type) -> None:
-    """Makes a region that `reducer` recognises work on `element_type`."""
-    block = op.regions[0].blocks[0]
-    for value in (*block.arguments, *block.operations[0].results):
-        value.set_type(ir.RankedTensorType.get([], element_type))
 
 
 def split_and_join(op: ir.OpView) -> tuple[int | None, int | None]:

@@ -5,36 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.sharding import GSPMDSharding
 
-from hlopass._jax_private import HloSharding, to_hlo_sharding
-from hlopass.dialect_utils.sharding import value as values
-from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards, merge_axes, read_meshes
+from hlopass._jax_private import HloSharding
+from hlopass.dialect_utils.sharding.kinds import METADATA_FIELDS
+from hlopass.dialect_utils.sharding.mesh import Axis, Mesh, MeshSharding, count_shards, merge_axes, read_meshes
 from hlopass.dialect_utils.sharding.tiles import Digit, ShardingError, Tiles, cut_digits
+
+if TYPE_CHECKING:
+    from hlopass.dialect_utils.sharding.value import Sharding
 
 _METADATA_FIELD, _NAMED_SHARDING_FIELD = 7, 14  # Of the `OpSharding` proto.
 # Newer jaxlibs note in every unreduced sharding's proto what goes without saying in its text.
 _IMPLIED_METADATA = {"op_type": "sdy::reduction_op", "op_name": "SUM"}
-
-
-def from_mesh(sharding: MeshSharding, manual: Axes = ()) -> values.Sharding:
-    mesh = sharding.mesh
-    if not mesh.shape:
-        return values.Sharding.assign_device(*mesh.device_ids) if mesh.device_ids else values.Sharding.replicate()
-    groups = [*sharding.dimensions, manual, sharding.unreduced]
-    used = [axis for axes in groups for axis in axes]
-    parts = mesh.refine(used)
-    groups.append(tuple(part for part in parts if part not in used))
-    order = [parts.index(axis) for axes in groups for axis in axes]
-    sizes = [part.size for part in parts] or [1]
-    tiles = Tiles.of_list(sizes, mesh.device_ids) if mesh.device_ids else Tiles.of_iota(sizes, [mesh.size], [0])
-    tiles = tiles.transpose(order or [0]).reshape([count_shards(axes) for axes in groups])
-    return values.tiled(tiles, ("manual", "unreduced", "replicated"))
 
 
 def flat_mesh(count: int) -> Mesh:
@@ -42,7 +30,7 @@ def flat_mesh(count: int) -> Mesh:
     return Mesh((("devices", count),))
 
 
-def to_mesh(sharding: values.Sharding, rank: int, mesh: Mesh) -> MeshSharding | None:
+def to_mesh(sharding: Sharding, rank: int, mesh: Mesh) -> MeshSharding | None:
     """`sharding` over the axes of `mesh`, if they can express it."""
     if sharding.kind == "replicated":
         return MeshSharding(mesh, ((),) * rank)
@@ -71,7 +59,7 @@ def to_mesh(sharding: values.Sharding, rank: int, mesh: Mesh) -> MeshSharding | 
     return MeshSharding(mesh, tuple(groups[:rank]), merge_axes(in_mesh_order))
 
 
-def to_some_mesh(sharding: values.Sharding, rank: int, meshes: Sequence[Mesh]) -> MeshSharding:
+def to_some_mesh(sharding: Sharding, rank: int, meshes: Sequence[Mesh]) -> MeshSharding:
     """`sharding` over the first of `meshes` that can express it, or else over a mesh made for it."""
     sharding.validate([0] * rank)
     if sharding.kind == "maximal":
@@ -101,24 +89,20 @@ def _axes_of(digit: Digit, mesh: Mesh) -> Iterator[Axis]:
         top = bottom
 
 
-def from_sdy(attribute: ir.Attribute, module: ir.Module | None) -> values.Sharding:
+def read_sdy(attribute: ir.Attribute, module: ir.Module | None) -> MeshSharding:
     try:
-        return from_mesh(MeshSharding.read(attribute, read_meshes(module) if module else {}))
+        return MeshSharding.read(attribute, read_meshes(module) if module else {})
     except KeyError as error:
         raise ShardingError(f"{attribute} names {error}, which is not in the module that was given") from None
 
 
-def to_sdy(sharding: values.Sharding, rank: int, module: ir.Module | None) -> ir.Attribute:
+def to_sdy(sharding: Sharding, rank: int, module: ir.Module | None) -> ir.Attribute:
     meshes = read_meshes(module) if module else {}
     with module.context if module else ir.Context.current:
         return to_some_mesh(sharding, rank, list(meshes.values())).attribute(meshes)
 
 
-def from_jax(sharding: jax.sharding.Sharding, rank: int) -> values.Sharding:
-    return from_proto(to_hlo_sharding(sharding, rank).to_proto())
-
-
-def to_jax(sharding: values.Sharding, mesh: jax.sharding.Mesh | Sequence[jax.Device]) -> jax.sharding.Sharding:
+def to_jax(sharding: Sharding, mesh: jax.sharding.Mesh | Sequence[jax.Device]) -> jax.sharding.Sharding:
     rank = len(sharding.tile_counts)
     sharding.validate([0] * rank, len(mesh) if isinstance(mesh, Sequence) else mesh.size)
     if sharding.kind == "maximal":
@@ -136,32 +120,32 @@ def to_jax(sharding: values.Sharding, mesh: jax.sharding.Mesh | Sequence[jax.Dev
     return jax.sharding.NamedSharding(mesh, spec)
 
 
-def to_proto(sharding: values.Sharding) -> Any:
+def to_proto(sharding: Sharding) -> Any:
     # jaxlib sees only text that was printed from checked numbers, never the text that a named mesh came in.
     return HloSharding.from_string(sharding._replace_leaves(_named=None).to_text()).to_proto()
 
 
-def from_proto(proto: Any) -> values.Sharding:
+def from_proto(make: type[Sharding], proto: Any) -> Sharding:
     def kind_of(member: Any) -> Any:
         return type(proto.type)(member).name.lower()
 
     fields = list(_wire_fields(proto.SerializeToString()))
     if any(number == _NAMED_SHARDING_FIELD for number, _ in fields):
-        return values.Sharding.parse(str(HloSharding.from_proto(proto)))
+        return make.parse(str(HloSharding.from_proto(proto)))
     kind, devices = kind_of(proto.type), list(proto.tile_assignment_devices)
     if kind == "tuple":
-        return values.Sharding.tuple_of(map(from_proto, proto.tuple_shardings))
+        return make.tuple_of(map(make.from_proto, proto.tuple_shardings))
     if kind == "other":
         shape, reshape = list(proto.tile_assignment_dimensions), list(proto.iota_reshape_dims)
         iota = Tiles.of_iota(shape, reshape, list(proto.iota_transpose_perm)) if reshape else None
         subgroups: list[Any] = [*map(kind_of, proto.last_tile_dims), *["replicated"] * proto.replicate_on_last_tile_dim]
-        sharding = values.tiled(iota or Tiles.of_list(shape, devices), subgroups)
+        sharding = make._tiled(iota or Tiles.of_list(shape, devices), subgroups)
     elif kind == "maximal":
         if len(devices) != 1:
             raise ShardingError(f"a maximal sharding has one device, not {len(devices)}")
-        sharding = values.Sharding.assign_device(devices[0])
+        sharding = make.assign_device(devices[0])
     else:
-        sharding = values.Sharding(kind)
+        sharding = make(kind)
     if proto.is_shard_group:
         sharding = getattr(sharding, f"shard_{proto.shard_group_type.name.lower()}")(proto.shard_group_id)
     entries = (_read_metadata(data) for number, data in fields if number == _METADATA_FIELD)
@@ -172,7 +156,7 @@ def _read_metadata(data: bytes) -> dict[str, str | int]:
     found = dict(_wire_fields(data))
     return {
         name: found[number].decode() if kind is str else int(np.uint64(found[number]).astype(np.int32))
-        for name, (kind, number) in values.METADATA_FIELDS.items()
+        for name, (kind, number) in METADATA_FIELDS.items()
         if number in found
     }
 

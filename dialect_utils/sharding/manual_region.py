@@ -10,7 +10,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils.sharding.annotations import CONSTRAINT, MHLO_SHARDING, TO_FULL, TO_SHARD
-from hlopass.dialect_utils.sharding.convert import from_mesh
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.value import Sharding
@@ -38,7 +37,7 @@ class Devices:
     def constrain(self, x: Tensor, dimensions: Dimensions) -> Tensor:
         sharding = MeshSharding(self.mesh, tuple(dimensions))
         if self.uses_gspmd:
-            return _custom_call(CONSTRAINT, x, x.shape, from_mesh(sharding))
+            return _custom_call(CONSTRAINT, x, x.shape, Sharding._from_mesh(sharding))
         return Tensor(sdy.sharding_constraint(x.value, sharding.attribute(self.meshes)))
 
     def run_locally(
@@ -59,7 +58,7 @@ class Devices:
             pairs = zip(operands, shapes, strict=True)
             y = body(*(_custom_call(TO_SHARD, self.constrain(*operand), shape, manual) for operand, shape in pairs))
             y = _custom_call(CONSTRAINT, y, y.shape, manual)
-            return _custom_call(TO_FULL, y, result_type.shape, from_mesh(result_sharding))
+            return _custom_call(TO_FULL, y, result_type.shape, Sharding._from_mesh(result_sharding))
         shardings = [MeshSharding(self.mesh, tuple(cut)).attribute(self.meshes) for _, cut in operands]
         op = sdy.ManualComputationOp(
             [result_type],

@@ -17,7 +17,6 @@ from hlopass.dialect_utils.sharding.annotations import (
     sdy_sharding_of,
     shape_of,
 )
-from hlopass.dialect_utils.sharding.convert import from_mesh
 from hlopass.dialect_utils.sharding.flatten_calls import STANDS_FOR, TAG, flatten_calls
 from hlopass.dialect_utils.sharding.gspmd import manual_values, translate_to_shardy
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding, merge_axes, read_meshes
@@ -134,9 +133,9 @@ class Propagated:
         if value in self._gspmd_manual:
             return Sharding.manual()
         if region.mesh is None:
-            return from_mesh(sharding)
+            return Sharding._from_mesh(sharding)
         manual = merge_axes(region.mesh.axis(name) for name, _ in region.mesh.shape if name in region.manual)
-        return from_mesh(replace(sharding, mesh=region.mesh), manual)
+        return Sharding._from_mesh(replace(sharding, mesh=region.mesh), manual)
 
 
 def _chlo_rule(op: ir.OpView) -> ir.Attribute | None:

@@ -7,12 +7,14 @@ import itertools
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from hlopass.dialect_utils.sharding import convert
-from hlopass.dialect_utils.sharding import value as values
+from hlopass.dialect_utils.sharding.kinds import METADATA_FIELDS, SUBGROUP_KINDS, Kind, Metadata
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES, MAX_RANK, ShardingError, Tiles
+
+if TYPE_CHECKING:
+    from hlopass.dialect_utils.sharding.value import Sharding
 
 _Item = TypeVar("_Item")
 _SPACE = re.compile(r"(?:\s+|/\*.*?\*/)*+", re.ASCII | re.DOTALL)
@@ -24,15 +26,15 @@ REDUCTION = "sdy::reduction_op"
 _PLAIN_KINDS = ("replicated", "manual", "unknown", "unreduced")
 
 
-def parse(text: str) -> values.Sharding:
-    parser = _Parser(text)
+def parse(make: type[Sharding], text: str) -> Sharding:
+    parser = _Parser(make, text)
     sharding = parser.sharding()
     if parser.token:
         raise parser.unexpected("the end of the sharding")
     return sharding
 
 
-def spell_sharding(sharding: values.Sharding, metadata: bool) -> str:
+def spell_sharding(sharding: Sharding, metadata: bool) -> str:
     if sharding.kind == "tuple":
         parts = (
             (f"/*index={index}*/" if index and index % 5 == 0 else "") + spell_sharding(element, metadata)
@@ -57,7 +59,7 @@ def spell_sharding(sharding: values.Sharding, metadata: bool) -> str:
     return "{" + " ".join(words) + "}"
 
 
-def _spell_metadata(entry: values.Metadata) -> str:
+def _spell_metadata(entry: Metadata) -> str:
     def quote(text: str) -> str:
         data = text.encode(errors="surrogateescape")
         return '"' + "".join(_ESCAPES.get(c) or (chr(c) if 32 <= c < 127 else f"\\{c:03o}") for c in data) + '"'
@@ -68,7 +70,8 @@ def _spell_metadata(entry: values.Metadata) -> str:
 class _Parser:
     """Recursive descent with no recursion: XLA's tuples are flat."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, make: type[Sharding], text: str) -> None:
+        self._make = make
         self._text = text
         self._start = self._end = 0
         self.token = ""
@@ -117,21 +120,21 @@ class _Parser:
         self._expect(brackets[1])
         return items
 
-    def sharding(self) -> values.Sharding:
+    def sharding(self) -> Sharding:
         self._expect("{")
         if self.token not in ("{", "}"):
             return self._body()
         elements = [] if self.token == "}" else self._list(self._element, MAX_LISTED_DEVICES)
         self._expect("}")
-        return values.Sharding.tuple_of(elements)
+        return self._make.tuple_of(elements)
 
-    def _element(self) -> values.Sharding:
+    def _element(self) -> Sharding:
         self._expect("{")
         if self.token == "{":
             raise self._error("tuple shardings do not nest: list the leaves in one tuple")
         return self._body()
 
-    def _body(self) -> values.Sharding:
+    def _body(self) -> Sharding:
         if self.token in ("mesh", "maximal_mesh", "single_device"):
             return self._named()
         readers: dict[str, Callable[[], object]] = {
@@ -151,11 +154,11 @@ class _Parser:
             if name in ("device", "devices", "last_tile_dims", "metadata"):
                 self._expect("=")
             found[name] = readers[name]()
-        return _assemble(found)
+        return _assemble(self._make, found)
 
     def _subgroup(self) -> str:
-        if self.token not in values.SUBGROUP_KINDS:
-            raise self.unexpected(f"one of {', '.join(values.SUBGROUP_KINDS)}")
+        if self.token not in SUBGROUP_KINDS:
+            raise self.unexpected(f"one of {', '.join(SUBGROUP_KINDS)}")
         return self._advance()
 
     def _tiles(self) -> Tiles:
@@ -190,11 +193,11 @@ class _Parser:
     def _metadata_fields(self) -> dict[str, str | int]:
         fields: dict[str, str | int] = {}
         while not self._accept("}"):
-            if self.token not in values.METADATA_FIELDS or self.token in fields:
+            if self.token not in METADATA_FIELDS or self.token in fields:
                 raise self.unexpected("a new metadata field, such as 'op_name', or '}'")
             name = self._advance()
             self._expect("=")
-            fields[name] = self._string() if values.METADATA_FIELDS[name][0] is str else self._number()
+            fields[name] = self._string() if METADATA_FIELDS[name][0] is str else self._number()
         return fields
 
     def _string(self) -> str:
@@ -208,7 +211,7 @@ class _Parser:
                 return text
         raise self.unexpected("a quoted UTF-8 string")
 
-    def _named(self) -> values.Sharding:
+    def _named(self) -> Sharding:
         """The form `{mesh['a'=2,'b'=4], [{'a'}, {}], unreduced={'b'}}`."""
         start = self._start
         if self._advance() == "mesh":
@@ -216,7 +219,7 @@ class _Parser:
             sharding = self._on_mesh(mesh)
         else:
             self._expect("[", "device_id", "=")
-            sharding = values.Sharding.assign_device(self._number())
+            sharding = self._make.assign_device(self._number())
             self._expect("]")
             self._accept(",")
         sharding = replace(sharding, _named=self._text[start : self._start].rstrip(", \t\r\n"))
@@ -246,12 +249,12 @@ class _Parser:
         self._expect(")", ",")
         return Mesh(tuple(shape), tuple(tiles.reshape([tiles.size]).array().tolist()))
 
-    def _on_mesh(self, mesh: Mesh) -> values.Sharding:
+    def _on_mesh(self, mesh: Mesh) -> Sharding:
         if self.token in _PLAIN_KINDS:
-            kind = cast(values.Kind, self._advance())
+            kind = cast(Kind, self._advance())
             reduction = self._reduction() if kind == "unreduced" and self._accept("=") else []
             self._accept(",")
-            return values.Sharding(kind).with_metadata(*reduction)
+            return self._make(kind).with_metadata(*reduction)
         reduction = []
         dimensions = tuple(self._enclosed("[]", lambda: self._axes(mesh)))
         sets: dict[str, Axes] = {}
@@ -266,7 +269,7 @@ class _Parser:
             if first == second or not first.is_independent_of(second):
                 raise self._error(f"the axis '{first.name}' is used twice")
         sharding = MeshSharding(mesh, dimensions, sets.get("unreduced", ()))
-        return convert.from_mesh(sharding, sets.get("manual", ())).with_metadata(*reduction)
+        return self._make._from_mesh(sharding, sets.get("manual", ())).with_metadata(*reduction)
 
     def _reduction(self) -> list[dict[str, str | int]]:
         if self.token not in ("sum", "max", "min"):
@@ -298,7 +301,7 @@ class _Parser:
         return tuple(part for part in self._enclosed("{}", axis) if part and part.size > 1)
 
 
-def _assemble(found: dict) -> values.Sharding:
+def _assemble(make: type[Sharding], found: dict) -> Sharding:
     """The sharding that a set of attributes describes."""
     kinds = [name for name in (*_PLAIN_KINDS, "maximal", "devices") if name in found]
     subgroups = [name for name in ("last_tile_dim_replicate", "last_tile_dims") if name in found]
@@ -313,13 +316,13 @@ def _assemble(found: dict) -> values.Sharding:
     if subgroups and "devices" not in found:
         raise ShardingError(f"'{subgroups[0]}' needs 'devices'")
     if "devices" in found:
-        kept: list[values.Kind]
+        kept: list[Kind]
         kept = ["replicated"] if "last_tile_dim_replicate" in found else found.get("last_tile_dims", ())
-        sharding = values.tiled(found["devices"], kept)
+        sharding = make._tiled(found["devices"], kept)
     elif "maximal" in found:
-        sharding = values.Sharding.assign_device(found["device"])
+        sharding = make.assign_device(found["device"])
     else:
-        sharding = values.Sharding(cast(values.Kind, kinds[0]))
+        sharding = make(cast(Kind, kinds[0]))
     for name in groups:
         sharding = getattr(sharding, name)(found[name])
     return sharding.with_metadata(*found.get("metadata", ()))

@@ -5,35 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hlopass._jax_private import to_hlo_sharding
+from hlopass.dialect_utils.sharding import convert
+from hlopass.dialect_utils.sharding import text as spelling
+from hlopass.dialect_utils.sharding.kinds import METADATA_FIELDS, SUBGROUP_KINDS, Kind, Metadata, ShardGroup
+from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding, count_shards
 from hlopass.dialect_utils.sharding.tiles import ShardingError, Tiles, check_device
 
 if TYPE_CHECKING:
     import jax
     from jax.extend.mlir import ir
-
-Kind = Literal["replicated", "maximal", "tiled", "manual", "unknown", "unreduced", "tuple"]
-ShardGroup = tuple[Literal["shard_as", "shard_like"], int]
-Metadata = tuple[tuple[str, str | int], ...]
-
-# In the order in which XLA keeps them.
-SUBGROUP_KINDS: tuple[Kind, ...] = ("maximal", "manual", "unreduced", "replicated")
-# In the order in which XLA prints them, with their type and their field number in the `OpMetadata` proto.
-METADATA_FIELDS: dict[str, tuple[type, int]] = {
-    "op_type": (str, 1),
-    "op_name": (str, 2),
-    "source_file": (str, 3),
-    "source_line": (int, 4),
-    "source_end_line": (int, 17),
-    "source_column": (int, 18),
-    "source_end_column": (int, 19),
-    "deduplicated_name": (str, 12),
-    "scheduling_name": (str, 16),
-    "stack_frame_id": (int, 15),
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,7 +67,7 @@ class Sharding:
         array = np.asarray(devices)
         if array.size and not np.issubdtype(array.dtype, np.integer):
             raise ShardingError(f"device ids are integers, not {array.dtype}")
-        return tiled(Tiles.of_list(array.shape, array.ravel()), subgroups)
+        return Sharding._tiled(Tiles.of_list(array.shape, array.ravel()), subgroups)
 
     @staticmethod
     def tile_iota(
@@ -93,7 +78,9 @@ class Sharding:
     ) -> Sharding:
         """`tile(arange(n).reshape(reshape).transpose(transpose).reshape(shape))`, without making the array."""
         reshape = [math.prod(shape)] if reshape is None else reshape
-        return tiled(Tiles.of_iota(shape, reshape, range(len(reshape)) if transpose is None else transpose), subgroups)
+        return Sharding._tiled(
+            Tiles.of_iota(shape, reshape, range(len(reshape)) if transpose is None else transpose), subgroups
+        )
 
     @staticmethod
     def tile_1d(count: int) -> Sharding:
@@ -108,11 +95,11 @@ class Sharding:
     @staticmethod
     def parse(text: str) -> Sharding:
         """Reads the text of an `mhlo.sharding` attribute."""
-        return _text.parse(text)
+        return spelling.parse(Sharding, text)
 
     def to_text(self, *, metadata: bool = True) -> str:
         """The text of an `mhlo.sharding` attribute. `str()` leaves the metadata out, as XLA's does."""
-        return _text.spell_sharding(self, metadata)
+        return spelling.spell_sharding(self, metadata)
 
     def __str__(self) -> str:
         return self.to_text(metadata=False)
@@ -123,28 +110,28 @@ class Sharding:
     @staticmethod
     def from_proto(proto: Any) -> Sharding:
         """Reads jaxlib's `OpSharding`."""
-        return _convert.from_proto(proto)
+        return convert.from_proto(Sharding, proto)
 
     def to_proto(self) -> Any:
-        return _convert.to_proto(self)
+        return convert.to_proto(self)
 
     @staticmethod
     def from_sdy(attribute: ir.Attribute, module: ir.Module | None = None) -> Sharding:
         """Reads a `#sdy.sharding`. `module` holds the mesh that it names."""
-        return _convert.from_sdy(attribute, module)
+        return Sharding._from_mesh(convert.read_sdy(attribute, module))
 
     def to_sdy(self, rank: int, module: ir.Module | None = None) -> ir.Attribute:
         """A `#sdy.sharding` on the first mesh of `module` that can express it, or else on an inline mesh."""
-        return _convert.to_sdy(self, rank, module)
+        return convert.to_sdy(self, rank, module)
 
     @staticmethod
     def from_jax(sharding: jax.sharding.Sharding, rank: int) -> Sharding:
         """Devices are numbered by their place in the JAX sharding's mesh, as they are in a module."""
-        return _convert.from_jax(sharding, rank)
+        return Sharding.from_proto(to_hlo_sharding(sharding, rank).to_proto())
 
     def to_jax(self, mesh: jax.sharding.Mesh | Sequence[jax.Device]) -> jax.sharding.Sharding:
         """A `NamedSharding` on a mesh or, on a list of devices, a sharding that may be any tiling."""
-        return _convert.to_jax(self, mesh)
+        return convert.to_jax(self, mesh)
 
     @property
     def metadata(self) -> tuple[dict[str, str | int], ...]:
@@ -285,6 +272,42 @@ class Sharding:
             return replace(self, _named=None)
         return replace(self, _tiles=self._tiles.transpose([*order, *range(rank, len(self._tiles.shape))]), _named=None)
 
+    @staticmethod
+    def _tiled(tiles: Tiles, subgroups: Sequence[Kind] = ()) -> Sharding:
+        """XLA's normal form: subgroups of one dropped, the rest merged by kind and sorted, replicas ascending."""
+        rank = len(tiles.shape) - len(subgroups)
+        if rank < 0:
+            raise ShardingError(f"{len(subgroups)} subgroups do not fit in {len(tiles.shape)} dimensions of devices")
+        for kind in subgroups:
+            if kind not in SUBGROUP_KINDS:
+                raise ShardingError(f"a subgroup is one of {', '.join(SUBGROUP_KINDS)}, not {kind}")
+        if tiles.listed and tiles.size == 1:  # XLA cannot read a list of one device.
+            return Sharding.assign_device(tiles.last_device)
+        if not subgroups:
+            return Sharding("tiled", tiles)
+        axes = {kind: [rank + i for i, other in enumerate(subgroups) if other == kind] for kind in SUBGROUP_KINDS}
+        sizes = {kind: size for kind in axes if (size := math.prod(tiles.shape[axis] for axis in axes[kind])) > 1}
+        if math.prod(tiles.shape[:rank]) == 1 and len(sizes) < 2 and "maximal" not in sizes:
+            return Sharding(next(iter(sizes), "manual" if list(subgroups) == ["manual"] else "replicated"))
+        tiles = tiles.transpose([*range(rank), *(axis for kind in axes for axis in axes[kind])])
+        tiles = tiles.reshape([*tiles.shape[:rank], *sizes.values()])
+        return Sharding("tiled", tiles.sort_last() if "replicated" in sizes else tiles, tuple(sizes))
+
+    @staticmethod
+    def _from_mesh(sharding: MeshSharding, manual: Axes = ()) -> Sharding:
+        mesh = sharding.mesh
+        if not mesh.shape:
+            return Sharding.assign_device(*mesh.device_ids) if mesh.device_ids else Sharding.replicate()
+        groups = [*sharding.dimensions, manual, sharding.unreduced]
+        used = [axis for axes in groups for axis in axes]
+        parts = mesh.refine(used)
+        groups.append(tuple(part for part in parts if part not in used))
+        order = [parts.index(axis) for axes in groups for axis in axes]
+        sizes = [part.size for part in parts] or [1]
+        tiles = Tiles.of_list(sizes, mesh.device_ids) if mesh.device_ids else Tiles.of_iota(sizes, [mesh.size], [0])
+        tiles = tiles.transpose(order or [0]).reshape([count_shards(axes) for axes in groups])
+        return Sharding._tiled(tiles, ("manual", "unreduced", "replicated"))
+
     @property
     def _leaves(self) -> tuple[Sharding, ...]:
         return self.elements if self.kind == "tuple" else (self,)
@@ -303,33 +326,7 @@ class Sharding:
         return tuple(min((place + step) * tile, size) for size, tile, place in tiles)
 
 
-def tiled(tiles: Tiles, subgroups: Sequence[Kind] = ()) -> Sharding:
-    """XLA's normal form: subgroups of one device dropped, the rest merged by kind and sorted, replicas ascending."""
-    rank = len(tiles.shape) - len(subgroups)
-    if rank < 0:
-        raise ShardingError(f"{len(subgroups)} subgroups do not fit in {len(tiles.shape)} dimensions of devices")
-    for kind in subgroups:
-        if kind not in SUBGROUP_KINDS:
-            raise ShardingError(f"a subgroup is one of {', '.join(SUBGROUP_KINDS)}, not {kind}")
-    if tiles.listed and tiles.size == 1:  # XLA cannot read a list of one device.
-        return Sharding.assign_device(tiles.last_device)
-    if not subgroups:
-        return Sharding("tiled", tiles)
-    axes = {kind: [rank + i for i, other in enumerate(subgroups) if other == kind] for kind in SUBGROUP_KINDS}
-    sizes = {kind: size for kind in axes if (size := math.prod(tiles.shape[axis] for axis in axes[kind])) > 1}
-    if math.prod(tiles.shape[:rank]) == 1 and len(sizes) < 2 and "maximal" not in sizes:
-        return Sharding(next(iter(sizes), "manual" if list(subgroups) == ["manual"] else "replicated"))
-    tiles = tiles.transpose([*range(rank), *(axis for kind in axes for axis in axes[kind])])
-    tiles = tiles.reshape([*tiles.shape[:rank], *sizes.values()])
-    return Sharding("tiled", tiles.sort_last() if "replicated" in sizes else tiles, tuple(sizes))
-
-
 def _checked_group(group: int) -> int:
     if not 0 <= group < 2**63:
         raise ShardingError(f"the shard group {group} is not between 0 and 2**63 - 1")
     return group
-
-
-# These build `Sharding` values, so they can only be imported once the class exists.
-from hlopass.dialect_utils.sharding import convert as _convert  # noqa: E402
-from hlopass.dialect_utils.sharding import text as _text  # noqa: E402

@@ -16,8 +16,8 @@ from hlopass._diagnostics import briefly
 from hlopass._program import Lowering, Program
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import show
+from hlopass.passes.cpu.runtime import pages
 from hlopass.passes.manager.runner import Pipeline
-from hlopass.passes.native import pages
 
 
 def check(

@@ -16,8 +16,8 @@ import jax
 
 from hlopass._check.execute import Job
 from hlopass._diagnostics import briefly, describe_crash
-from hlopass.passes.native import runtime
-from hlopass.passes.native.kernel import TARGET
+from hlopass.passes.cpu.runtime import loading
+from hlopass.passes.cpu.runtime.description import TARGET
 
 _COMMAND = "import sys; sys.path[:] = sys.argv[2:]; from hlopass._check.child import serve; serve(sys.argv[1])"
 _STARTING = "hlopass: compiling"
@@ -64,7 +64,7 @@ def serve(folder: str) -> None:
     if all(job.platform == "cpu" for job in jobs):
         jax.config.update("jax_platforms", "cpu")
     if any(TARGET.encode() in job.bytecode for job in jobs):
-        runtime.start()
+        loading.start()
     for number, job in enumerate(jobs):
         print(_STARTING, file=sys.stderr, flush=True)
         signal.alarm(most_seconds)

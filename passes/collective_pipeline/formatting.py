@@ -8,9 +8,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import ELEMENTWISE, FRONTEND_ATTRIBUTES, short_name
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE, FRONTEND_ATTRIBUTES, reducer, retype_reducer, short_name
 from hlopass.dialect_utils.loops.affine import evaluate
-from hlopass.dialect_utils.loops.collective import reducer, retype_reducer
 from hlopass.dialect_utils.loops.loop import Loop, is_annotation
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM
 

@@ -15,8 +15,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import is_op
-from hlopass.dialect_utils.loops.collective import reducer
+from hlopass.dialect_utils.ir.ops import is_op, reducer
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings

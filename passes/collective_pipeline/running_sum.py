@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.ops import short_name
-from hlopass.dialect_utils.loops.collective import reducer
+from hlopass.dialect_utils.ir.ops import reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.passes.collective_pipeline.draft import Draft, users
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting

@@ -14,8 +14,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor, replace_op
 from hlopass.dialect_utils.ir.calls import inline_calls
-from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, short_name
-from hlopass.dialect_utils.loops.collective import reducer
+from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards, merge_axes
 from hlopass.passes.collective_pipeline.draft import users

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import short_name
+from hlopass.dialect_utils.ir.ops import reducer, short_name
 from hlopass.dialect_utils.loops.collective import (
     COLLECTIVES,
     collect,
@@ -17,7 +17,6 @@ from hlopass.dialect_utils.loops.collective import (
     exchange,
     part_shape,
     parts,
-    reducer,
     repeat_on,
     signature,
     split_and_join,

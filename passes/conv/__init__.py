@@ -2,7 +2,7 @@
 
 problem     what is asked, and the work that an answer takes, as values
 forms       equivalent ways to compute it: moves, then an ending
-targets     what each platform refuses and offers, and at what price
+target      what the planner may ask of a platform, whose answers are in `passes/targets/`
 rewrite     reading an op from its module, and replacing it
 search      ranking the forms, and deciding
 partition   giving each device its own shard to convolve

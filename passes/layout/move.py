@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.op import Layout, dimension_numbers, read_convolution
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, replace_op, short_name
-from hlopass.passes.conv.rewrite.neighbours import keeps_elements
+from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.passes.layout.web import Web
 
 # Attributes with an entry for each axis, and those that name axes.

@@ -15,7 +15,7 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph, Calls
 from hlopass.dialect_utils.ir.calls import is_inlinable, reached_ops
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import ELEMENTWISE, has_static_shape, is_op, is_opted_out, short_name
-from hlopass.passes.conv.rewrite.neighbours import keeps_elements
+from hlopass.dialect_utils.ir.reshapes import keeps_elements
 
 WINDOWS = {"reduce_window", "select_and_scatter"}
 # All tensors of these ops that are not scalars have the same axes.

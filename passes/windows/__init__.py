@@ -1,5 +1,5 @@
 """The planner of pooling, sliding windows and running sums. It shares `Window` and the kernel generator with that of
 convolutions.
 
-`read.py` reads an op, `slide.py`, `running.py` and `scatter.py` build its forms, and `kernels/` their code.
+`read.py` reads an op, and `slide.py`, `running.py` and `scatter.py` build its forms.
 """

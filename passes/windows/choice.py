@@ -11,17 +11,18 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.conv.convolution import is_trivial
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.conv.targets import target_of
+from hlopass.passes.cpu.kernels.pool import MOST_STRIDE, collapsed
+from hlopass.passes.cpu.runtime import loading
 from hlopass.passes.manager.run import Destiny, Run
-from hlopass.passes.native import runtime
+from hlopass.passes.targets import target_of
 from hlopass.passes.windows import scatter, slide
-from hlopass.passes.windows.kernels.slide import MOST_STRIDE, collapsed
-from hlopass.passes.windows.read import Windowed, is_trivial
+from hlopass.passes.windows.read import Windowed
 from hlopass.passes.windows.running import Running
 
 # What XLA:CPU takes for each tap of each window, and for each element of a running sum: from 1 to 10 ns.
@@ -43,7 +44,7 @@ def local_form(found: Windowed, run: Run, runs: int) -> Form | str:
     if not windows or not Destiny.is_worth(_STOCK_SECONDS * work, runs):
         return "it is too small to gain"
     is_float = NumberType.of(found.source.type.element_type).kind == "float"
-    is_native = is_float and target_of(run).is_native and runtime.start()
+    is_native = is_float and target_of(run).is_native and loading.start()
     if running and (is_native or found.pad):
         build = functools.partial(running.as_kernel if is_native else running.as_op, reducer=reducer)
         return Form("generated kernel for a running total" if is_native else "a running total", build)

@@ -8,14 +8,13 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.dialect_utils.conv.convolution import Window, Windows
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.ir.ops import is_opted_out
-from hlopass.dialect_utils.loops.collective import reducer as reducer_of
+from hlopass.dialect_utils.ir.ops import reducer as reducer_of
 from hlopass.passes.windows.reducers import REDUCERS, identity
 
-Windows = tuple[Window, ...]
 _TYPES = {"f16", "bf16", "f32", "f64", *(f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 
 
@@ -30,10 +29,6 @@ class Windowed:
     """The op, and a slice after it that is part of it."""
     pad: ir.OpView | None = None
     """A pad before it that is part of it."""
-
-
-def is_trivial(window: Window) -> bool:
-    return replace(window, kernel_dilation=1) == Window(window.size, 1)
 
 
 def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:

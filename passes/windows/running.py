@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.native.machine import host
-from hlopass.passes.windows.kernels.running import Scan
-from hlopass.passes.windows.read import Windows, is_trivial
+from hlopass.passes.cpu.kernels.running import Scan
+from hlopass.passes.cpu.machine import host
 from hlopass.passes.windows.reducers import combine, compare, identities, select
 from hlopass.passes.windows.slide import as_op, on_axis
 

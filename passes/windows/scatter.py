@@ -10,13 +10,12 @@ import functools
 import itertools
 import operator
 
-from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.native.machine import host
-from hlopass.passes.windows.kernels.slide import Choose, Route, collapsed
-from hlopass.passes.windows.read import Windows, is_trivial
+from hlopass.passes.cpu.kernels.pool import Choose, Route, collapsed
+from hlopass.passes.cpu.machine import host
 from hlopass.passes.windows.reducers import compare, identities, select
 
 

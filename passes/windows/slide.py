@@ -15,13 +15,12 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.native.machine import host
-from hlopass.passes.native.reach import Reach
-from hlopass.passes.windows.kernels.slide import Slide, collapsed
-from hlopass.passes.windows.read import Windows, is_trivial
+from hlopass.passes.cpu.codegen.reach import Reach
+from hlopass.passes.cpu.kernels.pool import Slide, collapsed
+from hlopass.passes.cpu.machine import host
 from hlopass.passes.windows.reducers import combine, identities
 
 Step = Callable[[Tensor, str, Windows], Tensor]

@@ -1,6 +1,7 @@
 """The layers of docs/architecture.md, against the imports."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -11,14 +12,17 @@ ROOT = Path(__file__).parents[2]
 # A layer imports only itself and those before it. What is in none of them, the doors, may import all.
 LAYERS = [
     "hlopass._jax_private",
-    *(f"hlopass.dialect_utils.{name}" for name in ("ir", "tensor", "conv", "loops", "sharding")),
+    *(f"hlopass.dialect_utils.{name}" for name in ("ir", "tensor", "conv", "indexing", "loops", "sharding")),
     "hlopass.dialect_utils",
     "hlopass.passes.manager",
-    "hlopass.passes.native",
-    *(f"hlopass.passes.conv.{name}" for name in ("problem", "forms", "targets", "rewrite", "search", "partition")),
+    *(
+        f"hlopass.passes.conv.{name}"
+        for name in ("problem", "forms", "weights", "target", "rewrite", "search", "partition")
+    ),
+    *(f"hlopass.passes.cpu.{name}" for name in ("machine", "codegen", "runtime", "kernels", "gate")),
+    "hlopass.passes.cpu",
+    "hlopass.passes.targets",
     "hlopass.passes.windows",
-    "hlopass.passes.padding",
-    "hlopass.passes.layout",
     "hlopass.passes",
 ]
 SOURCES = {
@@ -43,10 +47,22 @@ def test_imports_point_downwards():
     assert [(module, other) for module, other in imports if layer(other) > layer(module)] == []
 
 
+def test_no_modules_import_each_other():
+    """What is imported only for annotations, under `if TYPE_CHECKING`, does not count."""
+    imported = {module: set() for module in SOURCES}
+    for module, path in SOURCES.items():
+        for node in (
+            node for top in ast.parse(path.read_bytes()).body if not isinstance(top, ast.If) for node in ast.walk(top)
+        ):
+            if isinstance(node, ast.ImportFrom):
+                imported[module] |= {node.module, *(f"{node.module}.{name.name}" for name in node.names)}
+    assert set(graphlib.TopologicalSorter(imported).static_order()) > set(SOURCES)
+
+
 @pytest.mark.parametrize("platform", [*PLATFORMS, "gpu"])
 def test_only_the_targets_and_the_options_name_a_platform(platform):
     naming = {module for module, node in nodes(ast.Constant) if node.value == platform}
     # Generated code is for the CPU alone.
-    assert {module for module in naming if ".targets." not in module and ".native." not in module} == {
+    assert {module for module in naming if ".targets." not in module and ".cpu.runtime." not in module} == {
         "hlopass.passes.manager.options"
     }

@@ -13,9 +13,9 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph, Calls
 from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_opted_out, short_name
-from hlopass.passes.conv.rewrite.neighbours import keeps_elements
-from hlopass.passes.native.expression import WORDS
-from hlopass.passes.native.kernel import description_of
+from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.passes.cpu.codegen.expression import WORDS
+from hlopass.passes.cpu.runtime.description import description_of
 
 # A batch norm, a residual and `relu6` take 14.
 _MOST_WORDS, _MOST_VALUES = 40, 32

@@ -15,7 +15,8 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import is_opted_out
+from hlopass.dialect_utils.ir.ops import is_plain
+from hlopass.dialect_utils.ir.reshapes import keeps_elements
 
 
 def absorb_pad(
@@ -42,7 +43,7 @@ def absorb_pad(
         windows[dimensions[axis]] = replace(
             window, size=sizes[axis], low=window.low + low, high=window.high + high, input_dilation=interior + 1
         )
-    if not _is_zero(producer.padding_value, constants):
+    if constants.uniform(producer.padding_value) != 0:
         return conv, []
     return replace(conv, windows=tuple(windows)), [*chain, producer]
 
@@ -95,35 +96,3 @@ def _spatial_dimensions(shape: Sequence[int], op_shape: Sequence[int], axes: Seq
     own, others = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, op_shape))
     spatial = list(axes[1:-1])
     return {axis: spatial.index(other) for axis, other in zip(own, others, strict=True) if other in spatial}
-
-
-def keeps_elements(op: ir.OpView | ir.Block, constants: Constants) -> bool:
-    """Whether `op` only adds or removes axes of size 1, as `vmap` and its gradient do around a convolution."""
-    if not isinstance(op, stablehlo.ReshapeOp | stablehlo.BroadcastInDimOp | stablehlo.ReduceOp) or not is_plain(op):
-        return False
-    before, after = ([size for size in value.type.shape if size != 1] for value in (op.operands[0], op.results[0]))
-    if isinstance(op, stablehlo.BroadcastInDimOp):
-        return before == after and list(op.broadcast_dimensions) == sorted(op.broadcast_dimensions)
-    if isinstance(op, stablehlo.ReduceOp):
-        body = op.body.blocks[0]
-        first, *rest = body.operations
-        adds = isinstance(first, stablehlo.AddOp) and set(first.operands) == set(body.arguments) and len(rest) == 1
-        same_type = op.operands[0].type.element_type == op.results[0].type.element_type
-        return (
-            before == after
-            and same_type
-            and adds
-            and rest[0].operands[0] == first.result
-            and _is_zero(op.operands[1], constants)
-        )
-    return before == after
-
-
-def is_plain(op: ir.OpView) -> bool:
-    static = all(value.type.has_static_shape for value in (op.operands[0], *op.results))
-    return static and not is_opted_out(op) and not any(name.endswith(".sharding") for name in op.attributes)
-
-
-def _is_zero(value: ir.Value, constants: Constants) -> bool:
-    elements = constants.of(value)
-    return elements is not None and not elements.any()

@@ -23,7 +23,7 @@ from hlopass.passes.conv.problem.sparsity import sparsity_of
 from hlopass.passes.conv.problem.task import Problem, Task, op_axes
 from hlopass.passes.conv.rewrite.neighbours import absorb_pad, absorb_slice
 from hlopass.passes.conv.rewrite.site import Site
-from hlopass.passes.conv.targets import target_of
+from hlopass.passes.conv.target import Target
 from hlopass.passes.manager.run import Run, shared_shardings
 
 
@@ -42,6 +42,7 @@ def convolution_shardings(module: ir.Module, run: Run) -> ModuleShardings:
 def sites(
     module: ir.Module,
     run: Run,
+    target: Target,
     wanted: Callable[[stablehlo.ConvolutionOp], bool],
     absorb: bool = True,
 ) -> Iterator[Site]:
@@ -50,7 +51,7 @@ def sites(
     One that may not be rewritten is not handed out. It gets a remark.
     """
     ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if wanted(op)]
-    shardings, reader = convolution_shardings(module, run), SiteReader(module, run)
+    shardings, reader = convolution_shardings(module, run), SiteReader(module, run, target)
     # Shardings are known only for the module as it came.
     cuts = [_shard_counts(op, shardings) for op in ops]
     for op, counts in zip(ops, cuts, strict=True):
@@ -72,8 +73,8 @@ def sites(
 
 
 class SiteReader:
-    def __init__(self, module: ir.Module, run: Run) -> None:
-        self._run, self._calls, self._target = run, CallGraph(module), target_of(run)
+    def __init__(self, module: ir.Module, run: Run, target: Target) -> None:
+        self._run, self._calls, self._target = run, CallGraph(module), target
         self._finish, self._trips = self._target.finisher(module), Trips(self._calls)
         self.constants = Constants(self._calls)
 

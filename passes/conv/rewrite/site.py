@@ -14,7 +14,7 @@ from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Task
-from hlopass.passes.conv.targets.target import Finish, Target
+from hlopass.passes.conv.target import Finish, Target
 
 _SHARDING_ATTRIBUTES = ("sdy.sharding", "mhlo.sharding")
 

@@ -17,7 +17,7 @@ from hlopass.passes.conv.problem.task import Task
 from hlopass.passes.conv.rewrite.site import Site
 from hlopass.passes.conv.search.planner import plans
 from hlopass.passes.conv.search.tuning.timed import tune
-from hlopass.passes.conv.targets.target import Target
+from hlopass.passes.conv.target import Target
 from hlopass.passes.manager.run import USUAL_RUNS, Destiny, Run
 
 # For an op that runs seldom, stock may be this many times as fast as expected.

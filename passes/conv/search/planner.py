@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from hlopass.passes.conv.forms.cutting import in_chunks
 from hlopass.passes.conv.forms.form import Form, needs_guard
 from hlopass.passes.conv.problem.task import Task
-from hlopass.passes.conv.targets.target import Target
+from hlopass.passes.conv.target import Target
 
 # How many forms are cut into chunks and priced again.
 _FINALISTS = 6

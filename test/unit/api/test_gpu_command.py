@@ -29,7 +29,7 @@ from hlopass.dialect_utils import read_convolution
 from hlopass.passes.conv.forms.endings.base import Zeros
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.conv.targets import target_for
+from hlopass.passes.targets import target_for
 
 CUDA, LAYER = target_for("cuda"), Layer(2, (9, 8), (3, 4), (4, 6), stride=2, groups=2)
 

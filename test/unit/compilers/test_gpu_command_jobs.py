@@ -9,7 +9,7 @@ from benchmarks.gpu import jobs
 from benchmarks.gpu.measures import JaxStep, Op
 from hlopass._check.child import Failure
 from hlopass._check.execute import Job
-from hlopass.passes.conv.targets import target_for
+from hlopass.passes.targets import target_for
 
 pytestmark = needs("h100")
 PARTS = 4

@@ -20,9 +20,9 @@ from benchmarks.layer import GPU_LAYERS, OPS, Layer
 from hlopass._check.census import LONG_WINDOW, LOOP_NEST
 from hlopass._check.execute import Job
 from hlopass.passes.conv.search.tuning import module as timed_module
-from hlopass.passes.conv.targets import target_for
-from hlopass.passes.conv.targets.gpu.routes import route, stock_route
 from hlopass.passes.manager.options import Options
+from hlopass.passes.targets import target_for
+from hlopass.passes.targets.gpu.routes import route, stock_route
 
 pytestmark = needs("h100")
 TYPES = "float32", "bfloat16", "float16", "float64", "complex64", "float8_e4m3fn", "int8", "uint8", "int32"

@@ -11,9 +11,9 @@ from conv_checks import as_function, convolutions, execute, highest_rank, lower,
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout, read_convolution
 from hlopass.passes.conv.search import choice
-from hlopass.passes.conv.targets.cpu.target import NativeCpu
-from hlopass.passes.conv.targets.gpu.target import Cuda
-from hlopass.passes.conv.targets.target import Target
+from hlopass.passes.conv.target import Target
+from hlopass.passes.targets.cpu.target import NativeCpu
+from hlopass.passes.targets.gpu.target import Cuda
 
 RANKS = range(7)
 

@@ -14,8 +14,8 @@ from benchmarks.layer import GPU_LAYERS
 from hlopass.dialect_utils.ir.numbers import F32
 from hlopass.passes.conv.forms.form import needs_guard
 from hlopass.passes.conv.search.choice import by_model
-from hlopass.passes.conv.targets import target_for
-from hlopass.passes.conv.targets.gpu import cost
+from hlopass.passes.targets import target_for
+from hlopass.passes.targets.gpu import cost
 
 CUDA = target_for("cuda")
 

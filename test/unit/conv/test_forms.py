@@ -24,7 +24,7 @@ from hlopass.passes.conv.forms.moves.swap import Swap
 from hlopass.passes.conv.problem.task import Problem, Task
 from hlopass.passes.conv.problem.work import Conv, Dot
 from hlopass.passes.conv.search.tuning.module import Executable, module_text
-from hlopass.passes.conv.targets import target_for
+from hlopass.passes.targets import target_for
 
 CPU = target_for("cpu")
 

@@ -22,8 +22,8 @@ from hlopass.passes.conv.forms.moves.drop import is_all_zeros
 from hlopass.passes.conv.problem.task import Problem, Task
 from hlopass.passes.conv.problem.work import Sweep
 from hlopass.passes.conv.search.choice import by_model
-from hlopass.passes.conv.targets import target_for
-from hlopass.passes.conv.targets.weights import UnpricedWorkError
+from hlopass.passes.conv.weights import UnpricedWorkError
+from hlopass.passes.targets import target_for
 
 PRICED = ["cpu", "cuda", "rocm"]
 

@@ -29,8 +29,8 @@ from hlopass.passes.conv.search.choice import forms_to_time
 from hlopass.passes.conv.search.planner import plans
 from hlopass.passes.conv.search.tuning import timed
 from hlopass.passes.conv.search.tuning.module import Executable, module_text
-from hlopass.passes.conv.targets import target_for
-from hlopass.passes.conv.targets.tpu import target as tpu
+from hlopass.passes.targets import target_for
+from hlopass.passes.targets.tpu import target as tpu
 
 TPU = target_for("tpu")
 FEW_FEATURES = Layer(8, (6, 5, 7, 6), (3,) * 4, (2, 3))

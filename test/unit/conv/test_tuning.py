@@ -16,8 +16,8 @@ from benchmarks.draws import tasks_of
 from benchmarks.layer import Layer
 from hlopass.passes.conv.search.tuning import store, timed
 from hlopass.passes.conv.search.tuning.module import Executable, module_text
-from hlopass.passes.conv.targets import target_for
-from hlopass.passes.conv.targets.cpu.target import Cpu
+from hlopass.passes.targets import target_for
+from hlopass.passes.targets.cpu.target import Cpu
 
 LAYER = Layer(2, (16, 14), (3, 3), (16, 16), groups=16)
 ARGS = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))

@@ -6,8 +6,8 @@ import mmap
 
 import numpy as np
 
-from hlopass.passes.native.code import Code
-from hlopass.passes.native.machine import Compiled
+from hlopass.passes.cpu.codegen.code import Code
+from hlopass.passes.cpu.machine import Compiled
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

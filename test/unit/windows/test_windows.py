@@ -17,11 +17,11 @@ from sharded_draws import partitioner  # noqa: F401
 import hlopass
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.passes.cpu.machine import VARIABLE
+from hlopass.passes.cpu.runtime.description import Call
 from hlopass.passes.manager.options import Options
 from hlopass.passes.manager.run import Destiny, Run
 from hlopass.passes.manager.runner import Pipeline
-from hlopass.passes.native.kernel import Call
-from hlopass.passes.native.machine import VARIABLE
 
 REDUCERS = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
 

@@ -20,7 +20,7 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms.endings.base import Arithmetic
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Problem, Task, op_axes
-from hlopass.passes.conv.targets.target import Target
+from hlopass.passes.conv.target import Target
 
 
 def operand_shapes(task: Task) -> list[list[int]]:

@@ -1,0 +1,1 @@
+"""Writing the LLVM IR of a kernel."""

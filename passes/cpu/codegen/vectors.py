@@ -1,0 +1,175 @@
+"""Vectors of floats in generated code. No load or store touches an element outside those that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from hlopass.passes.cpu.codegen.code import Code, Index, Value, least, most
+
+_LINE_BYTES = 64
+_TYPES = {"f32": ("float", 4), "f64": ("double", 8)}
+
+
+class Vectors:
+    def __init__(self, code: Code, number: str, lanes: int) -> None:
+        self.code, self.lanes = code, lanes
+        self.scalar, self.size = _TYPES[number]
+        self.type, self.mask_type = f"<{lanes} x {self.scalar}>", f"<{lanes} x i1>"
+        self._suffix = f"v{lanes}{number}"
+        self.zero = Value(self.type, "zeroinitializer")
+
+    def at(self, pointer: Value, offset: Index) -> Value:
+        return (
+            pointer if offset == 0 else self.code.emit("ptr", f"getelementptr {self.scalar}, {pointer}, i64 {offset}")
+        )
+
+    def load(self, pointer: Value, mask: Value | None = None) -> Value:
+        """Lanes outside the mask are zero."""
+        if mask is None:
+            return self.code.emit(self.type, f"load {self.type}, {pointer}, align {self.size}")
+        alignment = Value("i32", str(self.size))
+        return self.code.call(self.type, f"masked.load.{self._suffix}.p0", pointer, alignment, mask, self.zero)
+
+    def store(self, value: Value, pointer: Value, mask: Value | None = None) -> None:
+        if mask is None:
+            self.code.do(f"store {value}, {pointer}, align {self.size}")
+        else:
+            alignment = Value("i32", str(self.size))
+            self.code.call("void", f"masked.store.{self._suffix}.p0", value, pointer, alignment, mask)
+
+    def load_scalar(self, pointer: Value) -> Value:
+        return self.code.emit(self.scalar, f"load {self.scalar}, {pointer}")
+
+    def prefetch(self, pointer: Value, count: int) -> None:
+        """Asks for `count` elements to be brought into the second cache. That never faults."""
+        line, arguments = _LINE_BYTES // self.size, [Value("i32", own) for own in "021"]
+
+        def fetch(first: Index) -> None:
+            for offset in range(0, min(count, 4 * line), line):
+                self.code.call("void", "prefetch.p0", self.at(pointer, first + offset), *arguments)
+
+        self.code.each(0, count, fetch, 4 * line)
+
+    def mask(self, start: Index, stop: Index) -> Value | None:
+        """The lanes in this range. None if that is known to be all."""
+        if isinstance(start, int) and isinstance(stop, int):
+            flags = [start <= lane < stop for lane in range(self.lanes)]
+            return None if all(flags) else self._constant("i1", map(int, flags))
+        bounds = []
+        for bound, comparison in ((start, "sge"), (stop, "slt")):
+            if bound != 0 or comparison == "slt":
+                narrow = self.code.emit("i32", f"trunc i64 {least(most(bound, 0), self.lanes)} to i32")
+                lanes = self._constant("i32", range(self.lanes))
+                bounds.append(self.code.emit(self.mask_type, f"icmp {comparison} {lanes}, {self.splat(narrow).name}"))
+        return bounds[0] if len(bounds) == 1 else self.apply("and", *bounds)
+
+    def number(self, index: Index) -> Value:
+        return self.splat(self.code.emit(self.scalar, f"sitofp i64 {index} to {self.scalar}"))
+
+    def convert(self, vector: Value) -> Value:
+        """From the other type of float, or from this one."""
+        how = "fpext" if self.scalar == "double" else "fptrunc"
+        return vector if vector.type == self.type else self.code.emit(self.type, f"{how} {vector} to {self.type}")
+
+    def splat(self, value: Value) -> Value:
+        kind = f"<{self.lanes} x {value.type}>"
+        return self.shuffle([self.code.emit(kind, f"insertelement {kind} poison, {value}, i32 0")], [0] * self.lanes)
+
+    def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+        """Lane `i` is element `picks[i]` of the vectors, laid end to end. Lanes past the picks are any of them."""
+        lanes, picks = self.lanes, [*picks, *[picks[-1]] * (self.lanes - len(picks))]
+        if len(vectors) > 2:
+            first = self.shuffle(vectors[:-1], [min(pick, (len(vectors) - 1) * lanes - 1) for pick in picks])
+            last = (len(vectors) - 1) * lanes
+            return self.shuffle(
+                [first, vectors[-1]], [i if p < last else p - last + lanes for i, p in enumerate(picks)]
+            )
+        kind = vectors[0].type
+        return self.code.emit(kind, f"shufflevector {vectors[0]}, {vectors[-1]}, {self._constant('i32', picks)}")
+
+    def transpose(self, rows: list[Value]) -> list[Value]:
+        """Of as many vectors as there are lanes."""
+        half = self.lanes // 2
+        low, high = ([start + lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)] for start in (0, half))
+        for _ in range(self.lanes.bit_length() - 1):
+            rows = [self.shuffle(rows[row::half], picks) for row in range(half) for picks in (low, high)]
+        return rows
+
+    def strided_masks(self, step: int, count: int, start: Index, stop: Index) -> list[Value | None]:
+        """For `strided` to read only the elements from `start` to `stop`."""
+        first, end = start * step, (least(stop, count) - 1) * step + 1
+        return [self.mask(first - own, end - own) for own in range(0, (count - 1) * step + 1, self.lanes)]
+
+    def strided(self, pointer: Value, step: int, count: int, masks: Sequence[Value | None]) -> Value:
+        """`count` elements that lie `step` apart. Those that are not read, and all other lanes, are zero."""
+        parts = [self.load(self.at(pointer, part * self.lanes), mask) for part, mask in enumerate(masks)]
+        if step == 1:
+            return parts[0]
+        zero = len(parts) * self.lanes
+        picks = [lane * step if lane < count else zero for lane in range(self.lanes)]
+        return self.shuffle([*parts, *[self.zero] * (count < self.lanes)], picks)
+
+    def apply(self, operation: str, first: Value, second: Value) -> Value:
+        return self.code.emit(first.type, f"{operation} {first}, {second.name}")
+
+    def select(self, condition: Value, first: Value, second: Value) -> Value:
+        return self.code.emit(first.type, f"select {condition}, {first}, {second}")
+
+    def multiply_add(self, first: Value, second: Value, total: Value) -> Value:
+        return self.code.call(self.type, f"fmuladd.{self._suffix}", first, second, total)
+
+    def total(self, vector: Value) -> Value:
+        start = Value(self.scalar, "-0.0")
+        return self.code.call(self.scalar, f"vector.reduce.fadd.{self._suffix}", start, vector, flags="reassoc")
+
+    def totals(self, vectors: Sequence[Value]) -> Value:
+        """Lane `i` is the sum of the lanes of `vectors[i]`. That takes a third of the shuffles of each `total`."""
+        lanes, found = self.lanes, list(vectors)
+        # Each vector holds `width` partial sums of each of some totals. A round halves that, and joins two vectors.
+        for width in (lanes >> shift for shift in range(lanes.bit_length() - 1)):
+            low = [start + lane for start in range(0, 2 * lanes, width) for lane in range(width // 2)]
+            pairs = [[first, *found[index + 1 : index + 2], self.zero][:2] for index, first in enumerate(found)][::2]
+            halves = ([self.shuffle(pair, [lane + own for lane in low]) for own in (0, width // 2)] for pair in pairs)
+            found = [self.apply("fadd", *own) for own in halves]
+        return found[0]
+
+    def _constant(self, kind: str, elements: Iterable[int]) -> Value:
+        return Value(f"<{self.lanes} x {kind}>", f"<{', '.join(f'{kind} {element}' for element in elements)}>")
+
+
+class Reader:
+    """Loads for one stretch of straight code, each made once. `first` and `last` are the ends of all that it reads.
+
+    What lies between two elements of a buffer is in the buffer too, so only a load past `last` needs a mask.
+    """
+
+    def __init__(self, vectors: Vectors, pointer: Value, first: int, last: int) -> None:
+        self._vectors, self._pointer, self._first, self._last = vectors, pointer, first, last
+        self._loaded: dict[object, Value] = {}
+
+    def get(self, offsets: tuple[int, ...]) -> Value:
+        """The vector with these elements in its first lanes. The other lanes hold anything."""
+        if offsets not in self._loaded:
+            self._loaded[offsets] = self._gather(offsets)
+        return self._loaded[offsets]
+
+    def _gather(self, offsets: tuple[int, ...]) -> Value:
+        vectors, start = self._vectors, offsets[0]
+        if len(set(offsets)) == 1:
+            return vectors.splat(vectors.load_scalar(vectors.at(self._pointer, start)))
+        if offsets == tuple(range(start, start + len(offsets))):
+            return self._whole(start)
+        # Neighbouring patterns then share their loads, unless that takes one more.
+        aligned = start - (start - self._first) % vectors.lanes
+        if (max(offsets) - aligned) // vectors.lanes == (max(offsets) - start) // vectors.lanes:
+            start = aligned
+        parts = [self._whole(own) for own in range(start, max(offsets) + 1, vectors.lanes)]
+        return vectors.shuffle(parts, [offset - start for offset in offsets])
+
+    def _whole(self, start: int) -> Value:
+        if start not in self._loaded:
+            vectors = self._vectors
+            self._loaded[start] = vectors.load(
+                vectors.at(self._pointer, start), vectors.mask(0, self._last + 1 - start)
+            )
+        return self._loaded[start]

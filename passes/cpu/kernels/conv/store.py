@@ -1,0 +1,109 @@
+"""Writing a tile's sums to the result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+
+from hlopass.passes.cpu.codegen.code import Condition, Index, Value, Values, least
+from hlopass.passes.cpu.codegen.vectors import Vectors
+from hlopass.passes.cpu.kernels.conv.nest import RESULT, Nest
+
+
+def stores_vectors(nest: Nest) -> bool:
+    offsets = nest.lane_offsets(RESULT, min(nest.per_column, nest.length(nest.columns)))
+    return (
+        not nest.adds_lanes
+        and offsets == tuple(range(len(offsets)))
+        and (nest.columns[0] != "o" or nest.reach(nest.columns).period == 1)
+    )
+
+
+def totals_in_a_row(nest: Nest) -> int:
+    """How many sums of lanes are stored side by side, or 0 if they are too few to be added up together."""
+    if not nest.adds_lanes or (nest.width > 1 and nest.step(RESULT, "f") != 1):
+        return 0
+    count = nest.width * (nest.row_count if nest.step(RESULT, nest.rows) == nest.width == nest.length("f") else 1)
+    return count if count >= 4 else 0
+
+
+def store_tile(
+    nest: Nest,
+    vectors: Vectors,
+    sums: list[Values],
+    y: Value,
+    origin: Mapping[str, Index],
+    rows: Index,
+    width: int,
+    is_first: Condition,
+    finish: Callable[[Value, int, int, Value | None], Value] | None = None,
+) -> None:
+    """Unless they are of the first block, the sums are added to what the result holds.
+
+    `finish` gives what to store for a vector of sums, from its row, its first column and its mask.
+    """
+    code, is_vector = vectors.code, stores_vectors(nest)
+    y = vectors.at(y, sum(index * nest.strides[RESULT][name] for name, index in origin.items()))
+    row_step, column_step = nest.step(RESULT, nest.rows), nest.step(RESULT, nest.columns)
+
+    def added(value: Value, pointer: Value, mask: Value | None) -> Value:
+        if is_first is True:
+            return value
+        old = vectors.load(pointer, mask) if value.type == vectors.type else vectors.load_scalar(pointer)
+        total = vectors.apply("fadd", value, old)
+        return total if is_first is False else vectors.select(is_first, value, total)
+
+    def put(value: Value, pointer: Value, mask: Value | None = None) -> None:
+        vectors.store(added(value, pointer, mask), pointer, mask)
+
+    def from_row(row: int) -> None:
+        for column, value in enumerate(sums[row]):
+            first = column * nest.per_column
+            pointer = vectors.at(y, row * row_step + first * column_step)
+            if is_vector:
+                mask = vectors.mask(0, len(nest.lane_offsets(RESULT, min(nest.per_column, width - first))))
+                total = added(value, pointer, mask)
+                vectors.store(finish(total, row, first, mask) if finish else total, pointer, mask)
+            else:
+                put(vectors.total(value), pointer)
+        if row + 1 < len(sums):
+            code.when(row + 1 < surely or rows > row + 1, functools.partial(from_row, row + 1))
+
+    if totals := totals_in_a_row(nest):
+        # All of a tile's results lie side by side, or those of each row do.
+        flat, each = [value for row in sums for value in row], totals if width == nest.width else width
+        for row in range(0, len(sums), each // width):
+            for first in range(0, each, nest.lanes):
+                own = flat[row * width + first : row * width + min(first + nest.lanes, each)]
+                there = least(len(own), (rows - row) * width - first)
+                put(vectors.totals(own), vectors.at(y, row * row_step + first), vectors.mask(0, there))
+        return
+    if is_vector or nest.adds_lanes:
+        surely = _fewest_rows(nest)
+        code.when(surely > 0 or rows > 0, lambda: from_row(0))
+        return
+    # The lanes lie apart in the result, so they go one by one, by way of the stack.
+    spilled = code.scratch(vectors.scalar, nest.row_count * nest.width)
+    for row, values in enumerate(sums):
+        for column, value in enumerate(values):
+            vectors.store(value, vectors.at(spilled, row * nest.width + column * nest.lanes))
+    lanes = nest.reach(nest.columns).count(origin[nest.columns], nest.width) if nest.columns[0] == "o" else width
+
+    def element(row: Index, lane: Index) -> None:
+        value = vectors.load_scalar(vectors.at(spilled, row * nest.width + lane))
+        put(value, vectors.at(y, row * row_step + lane * column_step))
+
+    def of_lane(lane: Index) -> None:
+        surely = _fewest_rows(nest)
+        for row in range(surely):
+            element(row, lane)
+        code.each(surely, rows, lambda row: element(row, lane))
+
+    code.each(0, lanes, of_lane)
+
+
+def _fewest_rows(nest: Nest) -> int:
+    """The rows that every tile has. The last tile of a short phase may have none."""
+    size, count = nest.problem.sizes[nest.rows], nest.row_count
+    shortest = size // nest.reach(nest.rows).phases if nest.rows[0] == "o" else size
+    return shortest - (nest.length(nest.rows) - 1) // count * count

@@ -1,0 +1,103 @@
+"""The kernel of a running sum and its relatives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hlopass.dialect_utils.tensor.sizes import ceil_div
+from hlopass.passes.cpu.codegen.code import Code, Index, Value, Values, digits
+from hlopass.passes.cpu.codegen.expression import combine
+from hlopass.passes.cpu.codegen.vectors import Vectors
+from hlopass.passes.cpu.kernels import lanes
+from hlopass.passes.cpu.runtime.description import Kernel
+
+# The totals of this many columns are kept on the stack.
+_WIDTH = 512
+
+
+@dataclass(frozen=True)
+class Scan(Kernel):
+    """Along the middle one of three dimensions. A sum is kept in float64, since it is added up in order."""
+
+    reducer: str
+    outer: int
+    length: int
+    inner: int
+    is_backwards: bool
+
+    @property
+    def elements(self) -> list[int]:
+        return [self.outer * self.length * self.inner] * 2
+
+    @property
+    def tasks(self) -> int:
+        return lanes.task_count(2 * self.elements[0], self.outer * ceil_div(self.inner, _WIDTH))
+
+    def generate(self, code: Code) -> None:
+        count = lanes.lanes_of(self.number, self.bits, self.inner if self.inner > 1 else self.length)
+        stored, wide = (
+            Vectors(code, own, count) for own in (self.number, "f64" if self.reducer == "add" else self.number)
+        )
+        buffers, grid = list(map(code.buffer, range(2))), {"outer": self.outer, "strip": ceil_div(self.inner, _WIDTH)}
+
+        def strip(number: Index) -> None:
+            outer, strip = digits(number, grid).values()
+            x, y = (stored.at(own, outer * self.length * self.inner + strip * _WIDTH) for own in buffers)
+            if self.inner == 1:
+                return self._along_lanes(stored, wide, x, y)
+
+            def down(width: int) -> Values:
+                self._down_columns(stored, wide, x, y, width)
+                return []
+
+            is_whole = self.inner % _WIDTH == 0 or strip < self.inner // _WIDTH
+            code.branch(is_whole, lambda: down(_WIDTH), lambda: down(self.inner % _WIDTH))
+
+        total = self.outer * grid["strip"]
+        code.each(code.task * total // self.tasks, (code.task + 1) * total // self.tasks, strip)
+
+    def _down_columns(self, stored: Vectors, wide: Vectors, x: Value, y: Value, width: int) -> None:
+        code, step = stored.code, stored.lanes
+        totals, whole = code.scratch(wide.scalar, _WIDTH), width - width % step
+        code.each(0, width, lambda first: wide.store(lanes.identity(wide, self.reducer), wide.at(totals, first)), step)
+
+        def row(index: Index) -> None:
+            start = (self.length - 1 - index if self.is_backwards else index) * self.inner
+
+            def advance(first: Index, mask: Value | None = None) -> None:
+                value = wide.convert(stored.load(stored.at(x, start + first), mask))
+                total = combine(wide, self.reducer, wide.load(place := wide.at(totals, first)), value)
+                wide.store(total, place)
+                stored.store(stored.convert(total), stored.at(y, start + first), mask)
+
+            code.each(0, whole, advance, step)
+            if width > whole:
+                advance(whole, stored.mask(0, width - whole))
+
+        code.each(0, self.length, row)
+
+    def _along_lanes(self, stored: Vectors, wide: Vectors, x: Value, y: Value) -> None:
+        """Within a vector, each step reaches twice as far back."""
+        count, sign = stored.lanes, 1 if self.is_backwards else -1
+        vectors, rest = divmod(self.length, count)
+
+        def advance(first: Index, carry: Values, mask: Value | None = None) -> Values:
+            value = stored.load(stored.at(x, first), mask)
+            for level in range(count.bit_length() - 1):
+                picks = [own if 0 <= (own := lane + sign * 2**level) < count else count for lane in range(count)]
+                value = combine(stored, self.reducer, stored.shuffle([value, start], picks), value)
+            value = wide.convert(value)
+            stored.store(stored.convert(combine(wide, self.reducer, carry[0], value)), stored.at(y, first), mask)
+            total = wide.shuffle([value], [0 if self.is_backwards else count - 1] * count)
+            return [combine(wide, self.reducer, carry[0], total)]
+
+        def whole(index: Index, carry: Values) -> Values:
+            return advance(self.length - (index + 1) * count if self.is_backwards else index * count, carry)
+
+        start = lanes.identity(stored, self.reducer)
+        carry = stored.code.loop(0, vectors, whole, [lanes.identity(wide, self.reducer)])
+        # The lanes that do not exist come last, and so reach none that do.
+        if rest and self.is_backwards:
+            advance(rest - count, carry, stored.mask(count - rest, count))
+        elif rest:
+            advance(vectors * count, carry, stored.mask(0, rest))

@@ -1,0 +1,20 @@
+"""What each platform refuses, which forms it offers, and at what price. No platform is named outside this folder."""
+
+from hlopass.passes.conv.target import Target
+from hlopass.passes.manager.run import Run
+from hlopass.passes.targets.cpu.target import Cpu
+from hlopass.passes.targets.gpu.target import Cuda, Gpu
+from hlopass.passes.targets.tpu.target import Tpu
+from hlopass.passes.targets.unpriced import Unpriced
+
+_TARGETS = {target.platform: target for target in (Cpu(), Cuda(), Gpu("rocm"), Gpu("oneapi"), Tpu())}
+
+
+def target_for(platform: str) -> Target:
+    """The target for one of JAX's names of a platform."""
+    return _TARGETS.get(platform) or Unpriced(platform)
+
+
+def target_of(run: Run) -> Target:
+    target = target_for(run.platform)
+    return target.in_this_process(run.options.kernels) if run._destiny.is_native else target

@@ -1,0 +1,161 @@
+"""The ending that calls a generated kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import cast
+
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.ir.numbers import NumberType
+from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.conv.forms.endings.base import Arithmetic, Ending
+from hlopass.passes.conv.forms.form import Stage
+from hlopass.passes.conv.problem.task import AXIS_WORDS, Order, Problem
+from hlopass.passes.conv.problem.work import Generated, Sweep, Work, rearrangement
+from hlopass.passes.cpu.kernels.conv import estimate
+from hlopass.passes.cpu.kernels.conv.emit import Convolve
+from hlopass.passes.cpu.kernels.conv.nest import Nest
+from hlopass.passes.cpu.kernels.conv.schedules import best_nest, lanes_for, layouts, merged, vector_axes
+from hlopass.passes.cpu.machine import Machine
+from hlopass.passes.manager.run import USUAL_RUNS
+from hlopass.passes.targets.cpu import cost
+
+# What XLA takes to call a kernel, and to start the fusions that the call keeps apart.
+_CALL_SECONDS = 1e-6
+_LEAST_COMPILE_SECONDS = 0.02
+# To read or write a byte that is in no near cache.
+BYTE_SECONDS = 2e-11
+# A nest within this factor of the multiply-add peak ends the search: a better one would be within the estimate's error.
+_NEAR_PEAK = 1.2
+
+
+@dataclass(frozen=True)
+class GeneratedKernel(Ending):
+    """`vector` is the kind of axis along the lanes. If a loop around it leaves no such axis, the best one is taken."""
+
+    machine: Machine
+    number: NumberType
+    vector: str
+
+    def __str__(self) -> str:
+        return f"generated kernel, vectors along the {AXIS_WORDS[self.vector]}"
+
+    def nest(self, problem: Problem) -> Nest:
+        arguments = merged(problem), self.machine, self.number
+        best = cast(Nest, _fastest(*arguments, ""))
+        return best if best.vector[0] == self.vector else _fastest(*arguments, self.vector) or best
+
+    def is_near_peak(self, problem: Problem) -> bool:
+        """Whether it has half of the peak, but for a pass over memory. No copies around a product can then pay."""
+        nest, size = self.nest(problem), self.number.bytes
+        seconds = cost.seconds([Stage(1, self.work(problem))], self.number, with_memory=False)
+        copying = size * sum(map(problem.count, problem.orders)) * BYTE_SECONDS
+        return seconds - copying < 2 * estimate.least_seconds(nest.problem, "", self.machine.bits // 8 // size, size)
+
+    def work(self, problem: Problem) -> list[Work]:
+        return _work(merged(problem), self.nest(problem), self.machine, self.number)
+
+    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+        nest = self.nest(problem)
+        nest, kernel = _absorb_reverse(problem, nest, kernel)
+        x_order, kernel_order, order = (_unmerged(own, problem) for own in nest.problem.orders)
+        operands = [
+            own.convert(self.number.to_ir()).flatten(_dimensions(axes))
+            for own, axes in ((x, x_order), (kernel, kernel_order))
+        ]
+        shape = [nest.parts] * (nest.parts > 1) + list(map(problem.count, _dimensions(order)))
+        y = Convolve(self.number.name, self.machine.bits, nest).call(operands, shape)
+        return Named(y.sum([0]) if nest.parts > 1 else y, problem.shape(order))
+
+
+def kernel_endings(problem: Problem, machine: Machine, number: NumberType) -> Iterator[GeneratedKernel]:
+    """One for each kind of vector. The best comes first, and the others are not searched for until they are needed."""
+    own = merged(problem)
+    yield (best := GeneratedKernel(machine, number, cast(Nest, _fastest(own, machine, number, "")).vector[0]))
+    for kind in (name[0] for name in vector_axes(own)):
+        if kind != best.vector and _fastest(own, machine, number, kind):
+            yield replace(best, vector=kind)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fastest(problem: Problem, machine: Machine, number: NumberType, kind: str) -> Nest | None:
+    """The best nest with this kind of vector, or with any if `kind` is empty. The transposes around it count."""
+
+    def seconds(work: list[Work]) -> float:
+        stages = [Stage(1, work)]
+        return cost.seconds(stages, number, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
+
+    candidates = [
+        (seconds(_transposes(problem, own)), estimate.least_seconds(own, vector, lanes, number.bytes), own, vector)
+        for vector in vector_axes(problem)
+        if vector.startswith(kind)
+        for lanes in [lanes_for(problem, vector, machine, number.bytes)]
+        for own in layouts(problem, vector, lanes)
+    ]
+    best, least = None, math.inf
+    for moving, computing, own, vector in sorted(candidates, key=lambda each: each[0] + each[1]):
+        if moving + _NEAR_PEAK * computing + _LEAST_COMPILE_SECONDS / USUAL_RUNS < least:
+            nest = best_nest(own, vector, machine, number.bytes)
+            if (found := seconds(_work(problem, nest, machine, number))) < least:
+                best, least = nest, found
+    return best
+
+
+def _transposes(problem: Problem, inner: Problem) -> list[Work]:
+    (*operands, result), (*wanted, made) = problem.orders, inner.orders
+    pairs = *zip(operands, wanted, strict=True), (made, result)
+    return [item for pair in pairs for item in rearrangement(problem.sizes, *pair)]
+
+
+def _work(problem: Problem, nest: Nest, machine: Machine, number: NumberType) -> list[Work]:
+    count = problem.count(problem.result_order)
+    parts = count * nest.parts * (nest.parts > 1)
+    seconds = _CALL_SECONDS + estimate.seconds(nest, machine, number.bytes)
+    work = [*_transposes(problem, nest.problem), Generated(seconds, estimate.compile_seconds(nest), parts)]
+    return [*work, Sweep("copy", parts, count)] if parts else work
+
+
+def _unmerged(order: Order, problem: Problem) -> Order:
+    """The order for `problem` that is `order` for the problem with its last dimensions merged."""
+    last = len(order) - 4
+    return tuple(
+        part
+        for name in order
+        for part in ([f"{name[0]}{d}" for d in range(last, problem.conv.rank)] if name[1:] == str(last) else [name])
+    )
+
+
+def _dimensions(order: Order) -> list[Order]:
+    """As an op has them, so that a tensor that is not rearranged is not even reshaped."""
+    place = order.index("g")
+    return [*zip(order[:place]), order[place : place + 2], *zip(order[place + 2 :])]
+
+
+def _absorb_reverse(problem: Problem, nest: Nest, kernel: Named) -> tuple[Nest, Named]:
+    """An input gradient's kernel is reversed first. The nest can read it backwards instead."""
+    flipped, windows = reversed_taps(problem, kernel), nest.problem.conv.windows
+    unmerged = {f"w{d}" for d, window in enumerate(windows) if window == problem.conv.windows[d]}
+    if not flipped or nest.vector[0] == "w" or not flipped <= unmerged:
+        return nest, kernel
+    source = Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
+    return replace(nest, problem=with_reversed(nest.problem, flipped)), source
+
+
+def reversed_taps(problem: Problem, kernel: Named) -> set[str]:
+    """The long axes along which the op that makes the kernel reverses it. Empty for any other op."""
+    op, dimensions = kernel.source.value.owner, _dimensions(problem.kernel_order)
+    if not isinstance(op, stablehlo.ReverseOp) or tuple(kernel.sizes) != problem.kernel_order:
+        return set()
+    if list(map(problem.count, dimensions)) != list(kernel.source.shape):
+        return set()
+    return {name for axis in op.dimensions for name in dimensions[axis] if problem.sizes[name] > 1}
+
+
+def with_reversed(problem: Problem, taps: set[str]) -> Problem:
+    windows = tuple(replace(window, reversed=f"w{d}" in taps) for d, window in enumerate(problem.conv.windows))
+    return replace(problem, conv=replace(problem.conv, windows=windows))

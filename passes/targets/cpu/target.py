@@ -1,0 +1,152 @@
+"""What XLA:CPU runs well."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from jax.extend.mlir import ir
+
+from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.ir.numbers import F32, NumberType
+from hlopass.passes.conv.forms import candidates
+from hlopass.passes.conv.forms.candidates import Start
+from hlopass.passes.conv.forms.endings.products import LibraryConvolution
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.target import LIBRARY_RANK, Finish, Price, Target
+from hlopass.passes.cpu.machine import host
+from hlopass.passes.cpu.runtime import loading
+from hlopass.passes.targets.cpu import cost
+from hlopass.passes.targets.cpu.fences import Fences
+from hlopass.passes.targets.cpu.kernel_ending import GeneratedKernel, kernel_endings
+from hlopass.passes.targets.cpu.winograd import Winograd, winograd_endings
+
+# How many features a band or a merge of groups aims at: one, two and four vectors of AVX2.
+_FEATURES = 8, 16, 32
+# Steps of about these sizes stay in a cache.
+_STEP_BYTES = 2 << 20, 8 << 20
+# The cost model knows ops that ran alone. In a program, all temporaries share one allocation, and past 32 MiB each
+# run faults its pages in at a measured 0.7 ns a byte. A form is charged a share of that.
+_CROWDING = 2e-10
+_MOST_FAST_PATCHES = 4 << 20
+# Measured on 8 devices: every smaller shard ran 1.3 to 1.5 times faster without groups, and larger ones varied.
+_FEW_PRODUCTS = 150_000
+# A kernel gets no margin. `benchmarks/random_layers.py` counts the layers for which that costs time.
+_LEAST_KERNEL_GAIN = 1.0
+
+
+@dataclass(frozen=True)
+class Cpu(Target):
+    platform: str = "cpu"
+    default_precision: str = "float32"
+    most_timed = 6
+    rewrites_windows = True
+
+    def in_this_process(self, kernels: bool) -> Target:
+        return NativeCpu() if kernels else self
+
+    def why_left_alone(self, task: Task) -> str | None:
+        if _is_dense_2d(task):
+            return "it is already fast: XLA runs a dense 2-D convolution near the speed of a matrix product"
+        return None
+
+    def is_faster_than_groups(self, conv: Convolution, number: NumberType) -> bool:
+        # XLA multiplies by the holes of a parallel dimension sooner than it starts a grouped convolution.
+        products = math.prod(conv.result_shape) * math.prod(window.taps for window in conv.windows) * conv.inputs
+        return conv.rank <= 2 and number == F32 and conv.groups == 1 and products <= _FEW_PRODUCTS
+
+    def fallbacks(self, task: Task) -> list[Form]:
+        # The op itself, in the library's layout, is the quickest to compile.
+        conv = task.problem.conv
+        if conv.rank > LIBRARY_RANK or any(window.reversed for window in conv.windows):
+            return []
+        return [Form((), LibraryConvolution("k" * conv.rank, (0,) * conv.rank))]
+
+    def step_bytes(self, task: Task) -> tuple[int, ...]:
+        return () if task.sharded else _STEP_BYTES
+
+    def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+        stages = form.stages(task)
+        kept = sum(stage.kept for stage in stages) * task.sum_type.bytes
+        return Price(
+            cost.seconds(stages, task.sum_type, with_memory),
+            cost.compile_seconds(stages),
+            max(0, kept - _STEP_BYTES[-1]) * _CROWDING * with_memory,
+        )
+
+    def stock_seconds(self, task: Task) -> float:
+        return cost.WEIGHTS.seconds(cost.stock_counts(task))
+
+    def finisher(self, module: ir.Module) -> Finish:
+        fences = Fences(module)
+        return lambda task, result, operands: result if task.sharded else fences.add(result, operands)
+
+    def _forms(self, task: Task, start: Start) -> Iterator[Form]:
+        yield from candidates.matrix_products(start.for_taps_in(), _FEATURES)
+        yield from candidates.elementwise(start.for_taps_in())
+        start = start.without_trivial_dimensions()
+        # In the library, a kernel gradient took twice as long as a matrix product.
+        in_library = self._library_has(task.sum_type) and not start.problem.conv.is_kernel_gradient
+        ranks = candidates.library_ranks(start.problem, 2) if in_library else ()
+        yield from candidates.library_convolutions(start, ranks, _FEATURES)
+        yield from candidates.merged_groups(start, ranks, _FEATURES)
+        yield from candidates.sums_over_taps(start, ranks)
+
+    def _library_has(self, number: NumberType) -> bool:
+        # XLA splits a complex convolution into real ones.
+        return number.kind == "complex" or number.name in ("f32", "f64")
+
+
+@dataclass(frozen=True)
+class NativeCpu(Cpu):
+    """It also offers a generated kernel. llvmlite is loaded only once an op is worth planning."""
+
+    is_native = True
+
+    def why_left_alone(self, task: Task) -> str | None:
+        return None if _suits_kernel(task) else super().why_left_alone(task)
+
+    def is_clear_gain(self, form: Form, gain: float) -> bool:
+        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, GeneratedKernel | Winograd) else self.least_gain)
+
+    def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
+        if _suits_kernel(task) and loading.start():
+            own = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
+            endings = kernel_endings(own.problem, host(), task.sum_type)
+            yield own.ending_in(best := next(endings))
+            if task.fast_math:
+                yield from map(own.ending_in, winograd_endings(own.problem, host(), task.sum_type))
+            kept = sum(item.kept for item in best.work(own.problem)) * task.sum_type.bytes
+            if not only_likely or kept > task.memory_limit:
+                yield from map(own.ending_in, endings)
+            elif best.is_near_peak(own.problem):
+                return
+        if not _is_dense_2d(task):
+            yield from super()._forms(task, start)
+
+    def _likely_forms(self, task: Task, start: Start) -> Iterator[Form]:
+        return self._forms(task, start, only_likely=True)
+
+
+def _suits_kernel(task: Task) -> bool:
+    return task.operand_type.name in ("f16", "bf16", "f32", "f64") and task.sum_type.name in ("f32", "f64")
+
+
+def _is_dense_2d(task: Task) -> bool:
+    conv = task.problem.conv
+    if conv.rank != 2 or conv.groups > 1 or task.as_written or task.sparsity:
+        return False
+    if conv.is_kernel_gradient:
+        # With ragged features or many patches, XLA took 2 to 18 times as long as a matrix product.
+        patches = math.prod(conv.input_shape) * math.prod(window.output for window in conv.windows)
+        dilations = math.prod(window.kernel_dilation for window in conv.windows)
+        if conv.batch % 16 or conv.outputs % 16 or patches // dilations > _MOST_FAST_PATCHES:
+            return False
+    plain = all(w.input_dilation == 1 and w.stride <= 2 for w in conv.windows)
+    features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
+    small_window = math.prod(min(w.taps, w.output) for w in conv.windows) <= 49
+    # Int8 is left alone wherever float32 is.
+    as_typed = replace(task, operand_type=F32, result_type=F32) if task.operand_type.name == "i8" else task
+    return plain and small_window and features >= 16 and not cost.is_loop_nest(as_typed)

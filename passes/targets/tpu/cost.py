@@ -1,0 +1,33 @@
+"""A rough price on a TPU, from the data sheet of a v5e. It only picks and orders the forms that are timed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.passes.conv.forms.form import Stage
+from hlopass.passes.conv.problem.work import Conv, Sweep, Work
+from hlopass.passes.conv.weights import UnpricedWorkError
+
+# The side of the matrix unit. Fewer features take as long as this many.
+LANES = 128
+_PRODUCTS_A_SECOND, _ELEMENTS_A_SECOND = 197e12 / 2, 819e9 / 4
+_MOVING = "copy", "transpose", "shuffle", "piece", "fill", "scan"
+
+
+def seconds(stages: Iterable[Stage], is_kernel_gradient: bool) -> float:
+    return sum(stage.times * _seconds(item, is_kernel_gradient) for stage in stages for item in stage.work)
+
+
+def _seconds(item: Work, is_kernel_gradient: bool) -> float:
+    if isinstance(item, Sweep) and item.kind in _MOVING:
+        return 2 * item.elements / _ELEMENTS_A_SECOND
+    if not isinstance(item, Conv):
+        raise UnpricedWorkError(f"a TPU has no price for {item}")
+    conv = item.conv
+    inputs, examples = (conv.batch, conv.inputs) if is_kernel_gradient else (conv.inputs, conv.batch)
+    meetings = examples * conv.groups * math.prod(w.output * w.taps / w.input_dilation for w in conv.windows)
+    elements = sum(map(math.prod, (conv.input_shape, conv.kernel_shape, conv.result_shape)))
+    products = meetings * rounded(inputs, LANES) * rounded(conv.outputs, LANES)
+    return products / _PRODUCTS_A_SECOND + elements / _ELEMENTS_A_SECOND

@@ -1,1 +1,0 @@
-"""Generated kernels for windowed ops."""

@@ -1,0 +1,113 @@
+"""`conv-fuse-elementwise` against the same module without it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conv_checks import lower, whole_numbers
+
+import hlopass
+from benchmarks.layer import Layer
+from hlopass.passes import conv_fuse_elementwise
+from hlopass.passes.cpu.kernels.conv.emit import Convolve
+from hlopass.passes.cpu.runtime.description import calls_of
+
+LAYER = Layer(2, (18, 20), (3, 3), (16, 32))
+# Of the convolution, a value for each feature, a whole tensor and a scalar.
+ENDINGS = [
+    lambda y, b, r, s: jax.nn.relu(y + b),
+    lambda y, b, r, s: jax.nn.relu6((y - b) * b + r),
+    lambda y, b, r, s: jax.nn.leaky_relu(y, 0.25),
+    lambda y, b, r, s: jnp.clip(-y, -3, s) / 4,
+    lambda y, b, r, s: jax.lax.clamp(-s, b - y, s * s),
+    lambda y, b, r, s: jnp.where((r >= 1) | (r != y), s, y * y),
+    lambda y, b, r, s: jnp.minimum(r, y)[None] * r[:, :1, :1].max(-1, keepdims=True).max(2, keepdims=True),
+]
+
+
+@pytest.fixture(autouse=True)
+def every_kernel_may_gain(monkeypatch):
+    monkeypatch.setattr(conv_fuse_elementwise, "_MOST_TERMS", 10**6)
+    monkeypatch.setattr(conv_fuse_elementwise, "_LEAST_ELEMENTS", 1)
+
+
+def epilogues(fn, *args, form="generated"):
+    """The programs of the kernels that have one, once the values are seen to be those without the pass."""
+    first = f'conv-select-form{{form="{form}"}}'
+    before, lowered = (lower(fn, *args, kernels=True, passes=own) for own in (first, f"{first},conv-fuse-elementwise"))
+    jax.tree.map(np.testing.assert_array_equal, lowered.compile()(*args), before.compile()(*args))
+    return [own.epilogue.program for _, own in calls_of(lowered.compiler_ir(), Convolve) if own.epilogue.program]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_endings_on_drawn_layers(dtype):
+    rng, fused = np.random.default_rng(len(dtype) + (dtype == "float64")), 0
+    for seed, ending in enumerate(ENDINGS * 3):
+        groups, features = [(1, (24, 40)), (1, (300, 16)), (21, (21, 21)), (10, (40, 40)), (1, (3, 7))][rng.integers(5)]
+        stride, size = int(rng.integers(1, 3)), tuple(rng.integers(17, 40, 2).tolist())
+        is_transposed, is_first = (rng.random(2) < 0.35).tolist()
+        layer = Layer(2, size, (3, 3), features, stride, groups, 1, is_transposed, dtype, is_first)
+        with jax.enable_x64():
+            shapes = [like.shape for like in layer.shapes()]
+            x, kernel, r, b = whole_numbers(*shapes, (features[1], *[1, 1] * is_first), dtype=dtype, seed=seed)
+            x.flat[rng.integers(x.size)], r.flat[rng.integers(r.size)] = np.nan, np.nan
+
+            def fn(x, kernel, *others, ending=ending, layer=layer):
+                return ending(layer.forward(x, kernel), *others)
+
+            form = "along the " + ("outputs" if is_first else "groups" if groups > 1 else "output features")
+            fused += len(epilogues(fn, x, kernel, b, r, np.array(2, dtype), form=form))
+    assert fused >= 12
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.relu6])
+def test_a_training_step_stores_only_the_activations(activation):
+    def loss(kernels, biases, x):
+        for kernel, bias in zip(kernels, biases, strict=True):
+            x = activation(Layer(2, (18, 20), (3, 3), (16, 16)).forward(x, kernel) + bias)
+        return x.sum()
+
+    kernels, biases, x = whole_numbers((3, 3, 3, 16, 16), (3, 16), (2, 18, 20, 16))
+    kernels *= np.random.default_rng(0).random(kernels.shape) < 0.05
+    found = epilogues(jax.grad(loss, (0, 1)), list(kernels), list(biases), x, form="along the output features")
+    assert [("maximum" in own, "select" in own) for own in found] == [(True, False)] * 2 + [(False, True)] * 3
+
+
+@pytest.mark.parametrize("bound", [-1, 0, 3, 6, 7])
+@pytest.mark.parametrize("compare", [jnp.greater, jnp.less, jnp.greater_equal])
+def test_only_a_comparison_that_clipping_keeps_reads_the_activation(compare, bound):
+    def fn(x, kernel):
+        return jax.nn.relu6(z := LAYER.forward(x, kernel) + 1), compare(z, bound)
+
+    is_kept = {jnp.greater: 0 <= bound < 6, jnp.less: 0 < bound <= 6}.get(compare, False)
+    assert len(epilogues(fn, *whole_numbers(*(like.shape for like in LAYER.shapes()[:2])))) == is_kept
+
+
+def exempt(y):
+    with hlopass.leave_alone():
+        return y + 1
+
+
+@jax.jit
+def noisy(y):
+    jax.debug.callback(lambda: None)
+    return y + 1
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda y: (y, y + 1),
+        lambda y: y - y.max((0, 1, 2)),
+        lambda y: jnp.sign(y + 1),
+        lambda y: y + jnp.arange(y.size, dtype="f").reshape(y.shape),
+        lambda y: y + jnp.arange(64, dtype="f").reshape(2, 1, 1, 32),
+        lambda y: (y + 1).astype(int),
+        lambda y: y > 0,
+        exempt,
+        noisy,
+    ],
+)
+def test_what_is_left_alone(ending):
+    arguments = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))
+    assert not epilogues(lambda x, kernel: ending(LAYER.forward(x, kernel)), *arguments)

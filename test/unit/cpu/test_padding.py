@@ -1,0 +1,105 @@
+"""`conv-fuse-padding` against stock XLA, and its kernel against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conv_checks import lower, whole_numbers
+from guarded import Runner
+
+from benchmarks.layer import Layer
+from hlopass.dialect_utils.indexing.axis import Axis, Stretch
+from hlopass.passes.cpu.kernels.repad import Repad
+from hlopass.passes.cpu.machine import host
+
+FORCED = "conv-select-form{form=generated},conv-fuse-padding"
+
+
+def repads(fn, *args):
+    lowered = lower(fn, *args, kernels=True, passes=FORCED)
+    jax.tree.map(np.testing.assert_array_equal, lowered.compile()(*args), jax.jit(fn)(*args))
+    return lowered.as_text().count("Repad")
+
+
+def step_of(pad, x, channels_first=False):
+    """Of a layer after `pad`, with its arguments."""
+    shape = jax.eval_shape(pad, x).shape
+    batch, *size, features = (shape[0], *shape[2:], shape[1]) if channels_first else shape
+    layer = Layer(batch, tuple(size), (2,) * len(size), (features, 3), channels_first=channels_first, padded=False)
+
+    def step(x, kernel, dy):
+        y, gradients = jax.vjp(lambda x, kernel: layer.forward(pad(x), kernel), x, kernel)
+        return y, *gradients(dy)
+
+    return step, x, *whole_numbers(*(like.shape for like in layer.shapes()[1:]), seed=1)
+
+
+@pytest.mark.parametrize("mode", ["wrap", "reflect", "symmetric", "edge"])
+def test_pads_and_their_gradients(mode):
+    rng, fused = np.random.default_rng(list(mode.encode())), 0
+    for rank, is_first in [(2, False), (2, True), (3, False), (2, False), (3, True), (1, False)]:
+        size = rng.integers(*{1: (4100, 5000), 2: (65, 80), 3: (17, 20)}[rank], rank).tolist()
+        widths, (batch, features) = rng.integers(1, 4, (rank, 2)).tolist(), rng.choice([1, 2, 5], 2).tolist()
+        shape = [batch, features, *size] if is_first else [batch, *size, features]
+        widths = [[0, 0], [0, 0], *widths] if is_first else [[0, 0], *widths, [0, 0]]
+        (x,) = whole_numbers(shape)
+        x.flat[0] = np.nan
+        count = repads(*step_of(lambda x, widths=widths: jnp.pad(jax.nn.relu(x), widths, mode), x, is_first))
+        assert count == 2 or rank == 1 or features == 1 or is_first
+        fused += count
+    assert fused >= 8
+
+
+def test_padding_by_hand_under_vmap():
+    def pad(x):
+        x = jnp.concatenate([x[-2:], x, x[:1]])
+        return jnp.concatenate([x[:, 1::-1], x, x[:, -1:]], 1)
+
+    assert repads(*step_of(jax.vmap(pad), *whole_numbers((3, 30, 28, 16)))) == 2
+
+
+@pytest.mark.parametrize(
+    "pad",
+    [
+        lambda x: jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=1),
+        lambda x: jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect", reflect_type="odd"),
+        lambda x: jnp.concatenate([jnp.concatenate([x, x[:, :1]], 1), jnp.concatenate([x[:, :1], x], 1)], 2),
+        lambda x: jnp.concatenate([jnp.concatenate([x, 2 * x[:, :1]], 1)] * 2, 2),
+        lambda x: jnp.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)], "wrap"),
+    ],
+)
+def test_what_is_not_one_copy_along_several_axes_is_left_alone(pad):
+    step, *arguments = step_of(pad, *whole_numbers((3, 30, 28, 16)))
+    repads(step, *arguments)
+    assert repads(lambda *args: step(*args)[0], *arguments) == 0
+
+
+def draw_axis(rng, source):
+    size, stretches, start = int(rng.integers(1, 2 * source + 1)), [], 0
+    while start < size or rng.random() < 0.4:
+        first, length, step = (
+            start if start < size else int(rng.integers(size)),
+            int(rng.integers(1, source + 1)),
+            int(rng.choice([1, 1, -1])),
+        )
+        at = int(rng.integers(source - length + 1)) + (length - 1) * (step < 0)
+        stretches.append(Stretch(first, first + length, at, step))
+        start += length
+    return Axis.of(size, stretches)
+
+
+@pytest.mark.parametrize("number", ["f32", "f64"])
+def test_the_kernel_equals_numpy_and_stays_in_its_buffers(number):
+    rng = np.random.default_rng(int(number[1:]))
+    for index in range(24):
+        shape = tuple(rng.choice([1, 2, 5, 19, 40], rng.integers(1, 5)).tolist())
+        axes = tuple(draw_axis(rng, size) for size in shape[: rng.integers(1, min(len(shape), 3) + 1)])
+        x = expected = whole_numbers(shape, dtype=f"float{number[1:]}")[0]
+        for place, axis in enumerate(axes):
+            matrix = np.zeros((axis.size, shape[place]))
+            for own in axis.stretches:
+                for at in range(own.start, own.stop):
+                    matrix[at, own.source_of(at)] += 1
+            expected = np.moveaxis(np.tensordot(matrix, expected, (1, place)), 0, place)
+        kernel = Repad(number, min(host().bits, [128, 256, 512][index % 3]), shape, axes)
+        np.testing.assert_array_equal(Runner(kernel)(x), expected.ravel())
