@@ -29,7 +29,7 @@ from hlopass.passes.cpu.kernels.conv import estimate, schedules
 from hlopass.passes.cpu.kernels.conv.emit import Convolve
 from hlopass.passes.cpu.kernels.conv.nest import Nest
 from hlopass.passes.cpu.machine import Compiled, Machine, host
-from hlopass.passes.cpu.runtime.description import from_fields
+from hlopass.passes.cpu.runtime.fields import fields_of, from_fields
 
 NESTS_EACH = 6
 # No fit may make a multiply-add quicker than two in a cycle at 4 GHz, or a load of single lanes cheap.
@@ -89,8 +89,8 @@ def measure(path: Path, seed: int, minutes: float) -> None:
     with path.open("a", encoding="utf-8") as file:
         while time.time() < deadline:
             kernels = [Convolve("f32", machine.bits, nest) for nest in rivals(rng, machine)]
-            rows = [(dataclasses.astuple(own), *(float(f"{t:.3g}") for t in timed(own))) for own in kernels]
-            print(json.dumps(rows, separators=(",", ":")), file=file, flush=True)
+            rows = [(kernel, *(float(f"{t:.3g}") for t in timed(kernel))) for kernel in kernels]
+            print(json.dumps(rows, separators=(",", ":"), default=fields_of), file=file, flush=True)
 
 
 def contests(paths: list[Path]) -> Iterator[Contest]:

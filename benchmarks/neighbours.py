@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -55,22 +54,6 @@ def automaton() -> Program:
     return training(run, normal(3, 3, 1, 16), normal(8, 64, 64, 16))
 
 
-def equinox(widths: Sequence[int], taps: Sequence[int], pools: bool) -> Program:
-    """A layer that keeps its width and follows a pointwise one is depthwise."""
-    layers = []
-    for inputs, outputs, own, before in zip([3, *widths], widths, taps, [0, *taps], strict=False):
-        groups = inputs if inputs == outputs and before == 1 else 1
-        layers.append(eqx.nn.Conv2d(inputs, outputs, own, 1, own // 2, groups=groups, key=jax.random.key(0)))
-
-    def apply(layers: Any, x: jax.Array) -> jax.Array:
-        for index, layer in enumerate(layers):
-            x = jax.nn.relu(layer(x))
-            x = eqx.nn.MaxPool2d(2, 2)(x) if pools and index % 2 else x
-        return x.mean((1, 2))
-
-    return training(jax.vmap(apply, (None, 0)), layers, normal(8, 3, *[64 if pools else 32] * 2))
-
-
 def convolutions(padding: str) -> Program:
     return stack(lambda: nn.Conv(16, (3, 3), padding=padding), nn.relu, 8, 64, 64, 3)
 
@@ -85,10 +68,7 @@ PROGRAMS: dict[str, dict[str, Callable[[], Program]]] = {
         "depthwise automaton on a torus": automaton,
         "six reflected layers": lambda: convolutions("REFLECT"),
     },
-    "conv-move-features": {
-        "VGG-like, in Equinox": lambda: equinox([32, 32, 64, 64, 128, 128], [3] * 6, True),
-        "MobileNet-like, in Equinox": lambda: equinox([24, *[144, 144, 24] * 3], [3, *[1, 3, 1] * 3], False),
-    },
+    "reduce-fuse-sums": {"mobilenet_v2": lambda: network("mobilenet_v2")},
     "dot-generate-kernel": {
         "convnext": lambda: network("convnext"),
         "MLP of 64 features": lambda: stack(lambda: nn.Dense(64), nn.tanh, 16384, 3),

@@ -22,7 +22,7 @@ from hlopass._rewrite import rewrite
 from hlopass._settings import Keywords, effective_options
 from hlopass._support import check_jax
 from hlopass.dialect_utils.ir.ops import LEAVE_ALONE, ops_present
-from hlopass.passes.cpu.runtime import loading, pages
+from hlopass.passes.cpu.runtime import loading
 from hlopass.passes.cpu.runtime.description import TARGET
 from hlopass.passes.manager.run import USUAL_RUNS, Destiny, PassError
 from hlopass.passes.manager.runner import Pipeline
@@ -54,16 +54,14 @@ def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
         strict: Raise if a pass fails. Otherwise hlopass warns and JAX compiles the untouched module.
         dump_to: A directory for the module around each pass, and a reproducer for `hlopass-opt`.
         kernels: Generate machine code for ops that run on this process's CPU.
-        huge_pages: Once a kernel is in use, ask Linux for huge pages under all of XLA's large buffers.
-        reuse_buffers: Once a kernel is in use, keep the large buffers that XLA frees for a moment, for its next run.
+        huge_pages: Have a program's kernels ask Linux for huge pages under its large buffers.
+        reuse_buffers: Accepted, with no effect.
     """
     check_jax()
     refuse_under_trace("enable")
     pipeline = Pipeline.of(effective_options(options))
     with _lock:
         _install()
-        pages.advise(pipeline.options.huge_pages and bool(pipeline.steps))
-        pages.reuse(pipeline.options.reuse_buffers and bool(pipeline.steps))
     return Switch(pipeline if pipeline.steps else None)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
@@ -23,7 +24,8 @@ def rewrite(
     if not pipeline.has_work(module):
         return []
     variants = [module] if len(platforms) == 1 else [copy_module(module) for _ in platforms]
-    remarks = []
+    # A module for several platforms is meant to run elsewhere too.
+    destiny, remarks = replace(destiny, is_native=destiny.is_native and len(platforms) == 1), []
     for platform, variant in zip(map(canonical_platform, platforms), variants, strict=True):
         run = Run(platform, pipeline.options, _destiny=destiny)
         pipeline.run(variant, run, dump_observers(pipeline, platform))

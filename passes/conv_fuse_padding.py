@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 
 from jax.extend.mlir import ir
@@ -10,14 +12,15 @@ from hlopass.dialect_utils.ir.calls import erase_unused
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_shape, is_op
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.cpu.gate import Gate, Offer, Way
 from hlopass.passes.cpu.kernels.conv.emit import Convolve
 from hlopass.passes.cpu.kernels.repad import Repad
 from hlopass.passes.cpu.runtime.description import calls_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 
-# Not measured: below this, XLA's copies take about a microsecond, as a call does.
-_LEAST_ELEMENTS = 1 << 12
+# For each element. XLA:CPU's concatenations and their gradients are not vectorised.
+_PASS_SECONDS = 5e-10
 _MOST_VALUES = 96
 
 
@@ -34,19 +37,30 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
     Left alone: every op without generated kernels; padding with a constant; a copy along one axis, which XLA makes in
     one pass; a small tensor.
     """
-    reader, replaced = Movements(module), []
+    reader, gate, found = Movements(module), Gate(module, run), dict[ir.Value, tuple[ir.Value, Repad, int]]()
     for call, kernel in calls_of(module, Convolve):
-        before = [[_before_reshapes(own, reader)] for own in call.operands[:2]]
+        before = [[_before_reshapes(operand, reader)] for operand in list(call.operands)[:2]]
         for candidates in (*before, _made_of(call.result, reader)):
-            if found := next(filter(None, (_repad(own, kernel, reader) for own in candidates)), None):
-                value, source, repad = found
-                run.rewrote(op := value.owner, "generated kernel that moves each element once")
-                with ir.InsertionPoint(op), op.location:
-                    y = repad.call([Tensor(source)], value.type.shape).value
-                    copy_frontend_attributes(op, y, [source])
-                value.replace_all_uses_with(y)
-                replaced.append(op)
-    erase_unused(replaced)
+            repads = ((value, _repad(value, kernel, reader)) for value in candidates)
+            found.update(itertools.islice(((value, repad) for value, repad in repads if repad), 1))
+    copies: dict[ir.Value, ir.Value] = {}
+    gate.decide([[_offer(value, *repad, copies)] for value, repad in found.items()])
+    # Only now, as one copy may be the source of another.
+    for value, copy in copies.items():
+        value.replace_all_uses_with(copy)
+    erase_unused(value.owner for value in copies)
+
+
+def _offer(value: ir.Value, source: ir.Value, repad: Repad, passes: int, copies: dict[ir.Value, ir.Value]) -> Offer:
+    def build() -> None:
+        with ir.InsertionPoint(op), op.location:
+            copies[value] = repad.call([Tensor(source)], value.type.shape).value
+            copy_frontend_attributes(op, copies[value], [source])
+
+    op, seconds = value.owner, _PASS_SECONDS * math.prod(value.type.shape)
+    # Each of XLA's passes reads and writes a buffer.
+    stock, ours = Way(passes * seconds, [source, value]), Way(seconds / 2, [source, value])
+    return Offer(op, "generated kernel that moves each element once", stock, ours, build, code=repad)
 
 
 def _before_reshapes(value: ir.Value, reader: Movements) -> ir.Value:
@@ -61,21 +75,25 @@ def _made_of(root: ir.Value, reader: Movements) -> list[ir.Value]:
     for value in reached:
         for op in (use.owner for use in value.uses):
             if len(reached) < _MOST_VALUES and (is_op(op, *MOVES) or keeps_elements(op, reader.constants)):
-                reached += [own for own in op.results if has_static_shape(own) and own not in reached]
+                reached += [result for result in op.results if has_static_shape(result) and result not in reached]
     block, size = root.owner.operation.block, math.prod(root.type.shape)
-    found = [own for own in reached if own.owner.operation.block == block and math.prod(own.type.shape) < size]
-    found = [own for own in found if _before_reshapes(reader.of(own).source, reader) == root]
-    return sorted(found, key=lambda own: -sum(other.owner.is_before_in_block(own.owner) for other in found))
+    found = [
+        value
+        for value in reached
+        if value.owner.operation.block == block
+        and math.prod(value.type.shape) < size
+        and _before_reshapes(reader.of(value).source.value, reader) == root
+    ]
+    return sorted(found, key=functools.cmp_to_key(lambda a, b: 1 if a.owner.is_before_in_block(b.owner) else -1))
 
 
-def _repad(value: ir.Value, kernel: Convolve, reader: Movements) -> tuple[ir.Value, ir.Value, Repad] | None:
-    if math.prod(value.type.shape) < _LEAST_ELEMENTS or not any(True for _ in value.uses):
+def _repad(value: ir.Value, kernel: Convolve, reader: Movements) -> tuple[ir.Value, Repad, int] | None:
+    """Its source, its kernel, and how many passes XLA makes for it."""
+    source, axes = reader.of(value)
+    pieces = [list(map(len, axis.pieces())) for axis in axes]
+    passes = sum(len(axis.stretches) > 1 for axis in axes) + (max(map(max, pieces)) > 1)
+    if source.calls or passes < 2 or min(map(min, pieces)) == 0 or not any(True for _ in value.uses):
         return None
-    source, calls, axes = reader.of(value)
-    pieces = [list(map(len, own.pieces())) for own in axes]
-    passes = sum(len(own.stretches) > 1 for own in axes) + (max(map(max, pieces)) > 1)
-    if calls or passes < 2 or min(map(min, pieces)) == 0:
-        return None
-    shape = tuple(source.type.shape)
-    last = max(axis for axis, own in enumerate(axes) if own != Axis.identity(shape[axis]))
-    return value, source, Repad(kernel.number, kernel.bits, shape, axes[: last + 1])
+    shape = tuple(source.value.type.shape)
+    last = max(index for index, axis in enumerate(axes) if axis != Axis.identity(shape[index]))
+    return source.value, Repad(kernel.number, kernel.bits, shape, axes[: last + 1]), passes

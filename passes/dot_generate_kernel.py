@@ -7,7 +7,6 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.numbers import F32
 from hlopass.dialect_utils.ir.ops import (
     FRONTEND_ATTRIBUTES,
@@ -17,22 +16,21 @@ from hlopass.dialect_utils.ir.ops import (
     is_opted_out,
     replace_op,
 )
-from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms.endings.base import Arithmetic
 from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.cpu.machine import host
-from hlopass.passes.cpu.runtime import loading
+from hlopass.passes.cpu.gate import Gate, Offer, Way
+from hlopass.passes.cpu.machine import Machine
 from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Destiny, Run, shared_shardings
+from hlopass.passes.manager.run import Run, shared_shardings
 from hlopass.passes.targets import target_of
 from hlopass.passes.targets.cpu.kernel_ending import kernel_endings
 
 # Within these bounds a kernel was up to 2.5 times as fast as XLA's library. Beyond them the two were level.
 _LEAST_ROWS, _LEAST_FEATURES, _MOST_NARROW, _MOST_WIDE = 2048, 16, 128, 512
 # For each multiply-add.
-_SAVED_SECONDS = 3e-12
+_STOCK_SECONDS, _SAVED_SECONDS = 2e-11, 3e-12
 _KNOWN_ATTRIBUTES = {"dot_dimension_numbers", "precision_config", FRONTEND_ATTRIBUTES}
 
 
@@ -46,24 +44,24 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
     512. ConvNeXt and small MLPs have such layers, which XLA's library runs at half to three quarters of a core's peak.
 
     Left alone: every op without generated kernels; any other product; one that has batch dimensions, an `algorithm`
-    or a transposed operand, or that is still sharded.
+    or a transposed operand, or that is still sharded; one that XLA fuses with a sum after it.
     """
     if not target_of(run).is_native:
         return
     found = [(op, problem) for op in find_ops(module, stablehlo.DotGeneralOp) if (problem := _as_convolution(op))]
-    trips = Trips(CallGraph(module))
-    # Shardings are known only for the module as it came.
-    found = [
-        (op, problem)
+    gate = Gate(module, run)
+    offers = [
+        _offer(op, problem, gate, run)
         for op, problem in found
-        if Destiny.is_worth(
-            _SAVED_SECONDS * problem.count(problem.input_order) * problem.conv.outputs, run._destiny.runs * trips.of(op)
-        )
+        if not gate.is_negligible(op, _SAVED_SECONDS * _products(problem))
         and shared_shardings(module, run).is_local(op)
     ]
-    for op, problem in found if found and loading.start() else ():
-        ending = next(kernel_endings(problem, host(), F32))
-        run.rewrote(op, str(ending))
+    gate.decide([[offer] for offer in offers])
+
+
+def _offer(op: ir.OpView, problem: Problem, gate: Gate, run: Run) -> Offer:
+    def build() -> None:
+        ending = next(kernel_endings(problem, Machine.of(run._destiny.vector_bits), F32))
         with ir.InsertionPoint(op), op.location:
             pairs = zip(op.operands, problem.orders, strict=False)
             x, kernel = (Named(Tensor(value), problem.shape(order)) for value, order in pairs)
@@ -71,6 +69,15 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
             value = y.source.reshape(op.results[0].type.shape).value
             copy_frontend_attributes(op, value, list(op.operands))
         replace_op(op, value)
+
+    stored, products = [*op.operands, *op.results], _products(problem)
+    stock = Way(_STOCK_SECONDS * products, stored[:2] if gate.storage.is_reduced_at_once(stored[2]) else stored)
+    ours = Way(stock.seconds - _SAVED_SECONDS * products, stored)
+    return Offer(op, "generated kernel of a pointwise convolution", stock, ours, build, code=problem)
+
+
+def _products(problem: Problem) -> int:
+    return problem.count(problem.input_order) * problem.conv.outputs
 
 
 def _as_convolution(op: ir.OpView) -> Problem | None:

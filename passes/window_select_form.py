@@ -1,22 +1,25 @@
 from __future__ import annotations
 
+import functools
+import math
+
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.numbers import F32, NumberType
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_unused, ops_between, replace_op
-from hlopass.dialect_utils.loops.trips import Trips
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_unused, replace_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.cpu.gate import TOO_SMALL, Gate, Offer, Way
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
 from hlopass.passes.targets import target_of
+from hlopass.passes.targets.cpu import prices
 from hlopass.passes.windows import slide
-from hlopass.passes.windows.choice import Form, local_form, sharded_form
+from hlopass.passes.windows.choice import Form, Forms, local_forms, sharded_forms
 from hlopass.passes.windows.read import Windowed, read
+from hlopass.passes.windows.reducers import computed_in
 
-_PLANNED = "hlopass.planned"
+# The counts of a longer axis would be a large constant.
+_MOST_COUNTS = 100_000
 
 
 @register_pass("window-select-form", needs=["stablehlo.reduce_window", "stablehlo.select_and_scatter"])
@@ -32,51 +35,82 @@ def select_form(module: ir.Module, run: Run) -> None:
     where XLA sends them. Narrow floats are computed in float32. An op that is sharded only where it has no window runs
     on each shard. [windows.md](windows.md) describes the forms.
 
-    Left alone: every op on GPU and TPU; any other reducer or initial value; an op that is too small to gain; one that
-    is sharded unevenly, or along a window other than a running sum's; dynamic shapes.
+    Left alone: every op on GPU and TPU; any other reducer or initial value; an op that is too small to gain, or that
+    XLA fuses with the ops before it; one that is sharded unevenly, or along a window other than a running sum's;
+    dynamic shapes.
     """
     if not target_of(run).rewrites_windows:
         return
     ops = find_ops(module, stablehlo.ReduceWindowOp, stablehlo.SelectAndScatterOp)
-    shardings, graph = shared_shardings(module, run), CallGraph(module)
-    constants, trips = Constants(graph), Trips(graph)
-    # Shardings are known only for the module as it came.
-    for op, sites in [(op, shardings.at_call_sites(op)) for op in ops if _PLANNED not in op.attributes]:
+    shardings, gate, choices = shared_shardings(module, run), Gate(module, run), []
+    for op in (op for op in ops if slide.PLANNED not in op.attributes):
+        sites = shardings.at_call_sites(op)
         is_local = bool(sites) and all(site.is_local for site in sites)
-        if isinstance(found := read(op, constants, absorb=is_local), str):
+        if isinstance(found := read(op, gate.constants, absorb=is_local), str):
             run.left_alone(op, found)
-            continue
-        runs = run._destiny.runs * trips.of(op)
-        if (
-            found.reducer == "add"
-            and constants.uniform(found.source) == 1
-            and max(w.output for w in found.windows) < 1e5
+        elif not found.windows:
+            run.left_alone(op, TOO_SMALL)
+        elif _counts_ones(found, gate):
+            form = Form("a product of counts", functools.partial(_counts, found))
+            choices.append(
+                [
+                    Offer(
+                        op,
+                        form.words,
+                        Way(prices.stock_slide(found.windows, found.reducer)),
+                        Way(0),
+                        functools.partial(_replace, found, form),
+                        0,
+                    )
+                ]
+            )
+        elif isinstance(
+            forms := local_forms(found, run) if is_local else sharded_forms(found, sites, shardings, module, run), str
         ):
-            form: Form | str = Form(
-                "a product of counts", lambda x, found=found: slide.counts(found.windows, x.element_type)
-            )
+            run.left_alone(op, forms)
+        elif not forms.forms:
+            run.left_alone(op, "no form is expected to be clearly faster")
         else:
-            form = (
-                local_form(found, run, runs) if is_local else sharded_form(found, sites, shardings, module, run, runs)
-            )
-        if isinstance(form, str):
-            run.left_alone(op, form)
-        else:
-            run.rewrote(op, form.words)
-            _replace(found, form)
+            choices.append([_offer(found, form, forms, gate) for form in forms.forms])
+    gate.decide(choices)
+
+
+def _counts_ones(found: Windowed, gate: Gate) -> bool:
+    is_short = max(w.output for w in found.windows) < _MOST_COUNTS
+    return found.reducer == "add" and is_short and gate.constants.uniform(found.source) == 1
+
+
+def _counts(found: Windowed, ones: Tensor) -> Tensor:
+    return slide.counts(found.windows, ones.element_type)
+
+
+def _offer(found: Windowed, form: Form, forms: Forms, gate: Gate) -> Offer:
+    op, element_type = found.ops[0], found.source.type.element_type
+    stored = [found.source, *list(op.operands)[1:-1], found.ops[-1].result]
+    stock = Way(forms.stock_seconds, stored)
+    if isinstance(op, stablehlo.ReduceWindowOp) and prices.is_in_library(found.windows, found.reducer):
+        stock = Way(forms.stock_seconds, [*gate.storage.read_by_library(op.operands[0]), op.result])
+    is_copied = _operand_type(element_type, form) != element_type
+    copied = sum(math.prod(value.type.shape) for value in stored) // forms.shards * is_copied
+    scratch = (form.scratch + copied) * computed_in(element_type).bytes
+    ours = Way(form.seconds + 2 * copied * prices.ELEMENT_SECONDS, stored, scratch)
+    code = op.operation.name, found.reducer, found.windows, element_type
+    build = functools.partial(_replace, found, form)
+    return Offer(op, form.words, stock, ours, build, form.kernels, code, forms.shards)
+
+
+def _operand_type(element_type: ir.Type, form: Form) -> ir.Type:
+    """Kernels read and write bfloat16 as it is."""
+    return element_type if form.kernels and isinstance(element_type, ir.BF16Type) else computed_in(element_type).to_ir()
 
 
 def _replace(found: Windowed, form: Form) -> None:
     op, *after = found.ops
     operands, element_type = [found.source, *list(op.operands)[1:-1]], op.result.type.element_type
     with ir.InsertionPoint(op), op.location:
-        number = NumberType.of(element_type)
-        wide = F32.to_ir() if number.kind == "float" and number.bits < 32 else element_type
-        y = form.build(*(Tensor(own).convert(wide) for own in operands)).convert(element_type)
+        given = (Tensor(operand).convert(_operand_type(element_type, form)) for operand in operands)
+        y = form.build(*given).convert(element_type)
         copy_frontend_attributes(op, y.value, operands)
-        for made in ops_between(y.value, operands):
-            if isinstance(made, stablehlo.ReduceWindowOp):
-                made.attributes[_PLANNED] = ir.UnitAttr.get()
     replace_op(found.ops[-1], y.value)
     for dead in [*[op] * len(after), found.pad]:
         if dead and is_unused(dead):

@@ -11,74 +11,73 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from hlopass.dialect_utils.indexing.axis import Axis
-from hlopass.dialect_utils.ir.call_graph import CallGraph, Calls
+from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_plain, reducer
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 
 MOVES = stablehlo.SliceOp, stablehlo.ReverseOp, stablehlo.ConcatenateOp, stablehlo.PadOp, stablehlo.AddOp, func.CallOp
-# The gradient of a reflected pad is about eight ops deep for each axis.
-_MOST_DEPTH = 64
 # A periodic pad has three, and one with the edge has one for each element that it adds.
 _MOST_STRETCHES = 9
 
 
 class Moved(NamedTuple):
-    """A value, as a function of `source`, which is reached by `calls`."""
+    """A value, as a function of `source`."""
 
-    source: ir.Value
-    calls: Calls
+    source: Cursor
     axes: tuple[Axis, ...]
 
 
 class Movements:
+    """It reads each value once, so the module must not change while it is in use."""
+
     def __init__(self, module: ir.Module) -> None:
-        self._graph = CallGraph(module)
-        self.constants = Constants(self._graph)
+        self.constants = Constants(CallGraph(module))
+        self._known: dict[Cursor, Moved] = {}
 
     def of(self, value: ir.Value) -> Moved:
         """Of a value with a static shape. At worst, its source is the value itself."""
-        known: dict[tuple[ir.Value, Calls], Moved] = {}
+        # A chain of residual sums is deeper than Python's stack.
+        pending: list[tuple[Cursor, list[Cursor] | None]] = [(root := Cursor(self.constants.graph, value), None)]
+        while pending:
+            cursor, operands = pending.pop()
+            if operands is not None:
+                self._known[cursor] = self._joined(cursor, [self._known[operand] for operand in operands])
+            elif cursor not in self._known:
+                operands = self._operands(cursor)
+                pending += [(cursor, operands), *((operand, None) for operand in operands)]
+        return self._known[root]
 
-        def read(value: ir.Value, calls: Calls, depth: int) -> Moved:
-            if (value, calls) not in known:
-                whole = Moved(value, calls, tuple(map(Axis.identity, value.type.shape)))
-                operands = self._operands(value, calls) if depth < _MOST_DEPTH else []
-                moved = [read(*own, depth + 1) for own in operands]
-                axes = self._axes(value, [own.axes for own in moved]) if len({own[:2] for own in moved}) == 1 else None
-                # A source inside a function is out of the caller's reach.
-                is_reached = not is_op(value.owner, func.CallOp) or all(len(own.calls) <= len(calls) for own in moved)
-                is_simple = (
-                    axes is not None and is_reached and all(len(own.stretches) <= _MOST_STRETCHES for own in axes)
-                )
-                known[value, calls] = whole if axes is None or not is_simple else moved[0]._replace(axes=axes)
-            return known[value, calls]
+    def _joined(self, cursor: Cursor, operands: list[Moved]) -> Moved:
+        if len({moved.source for moved in operands}) == 1:
+            source, axes = operands[0].source, self._axes(cursor.value, [moved.axes for moved in operands])
+            # A source inside a function is out of the caller's reach.
+            is_reached = not is_op(cursor.value.owner, func.CallOp) or len(source.calls) <= len(cursor.calls)
+            if axes is not None and is_reached and all(len(axis.stretches) <= _MOST_STRETCHES for axis in axes):
+                return Moved(source, axes)
+        return Moved(cursor, tuple(map(Axis.identity, cursor.value.type.shape)))
 
-        return read(value, (), 0)
-
-    def _operands(self, value: ir.Value, calls: Calls) -> list[tuple[ir.Value, Calls]]:
-        op = value.owner
-        if isinstance(op, ir.Block):
-            return [(calls[-1].operands[ir.BlockArgument(value).arg_number], calls[:-1])] if calls else []
+    def _operands(self, cursor: Cursor) -> list[Cursor]:
+        value, op = cursor.value, cursor.op
+        if op is None:
+            return list(filter(None, [cursor.back()]))
         if source := self._repeated_or_summed(value):
-            return [(source[0], calls)]
+            return [cursor.at(source[0])]
         if keeps_elements(op, self.constants):
             while keeps_elements(op := op.operands[0].owner, self.constants):
                 if op.operands[0].type == value.type:
-                    return [(op.operands[0], calls)]
+                    return [cursor.at(op.operands[0])]
         if not is_op(op := value.owner, *MOVES) or not all(map(has_static_shape, (*op.operands, *op.results))):
             return []
         if not len(op.operands) or not is_plain(op):
             return []
         if isinstance(op, func.CallOp):
-            if (callee := self._graph.functions.get(op.callee.value)) is None or callee.is_external:
-                return []
-            *_, terminator = callee.entry_block.operations
-            return [(terminator.operands[ir.OpResult(value).result_number], (*calls, op))]
+            return list(filter(None, [cursor.back()]))
         if isinstance(op, stablehlo.PadOp):
-            is_zero = not any(op.interior_padding) and self.constants.uniform(op.padding_value) == 0
-            return [(op.operand, calls)] * is_zero
-        return [(own, calls) for own in op.operands]
+            is_zero = not any(op.interior_padding) and self.constants.uniform(cursor.at(op.padding_value)) == 0
+            return [cursor.at(op.operand)] * is_zero
+        return cursor.operands
 
     def _repeated_or_summed(self, value: ir.Value) -> tuple[ir.Value, int] | None:
         """The source and the axis of a `repeat` of one element, or of its gradient, as in padding with the edge."""

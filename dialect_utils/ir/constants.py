@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func, stablehlo
+from jax.extend.mlir.dialects import stablehlo
 from numpy.typing import DTypeLike
 
-from hlopass.dialect_utils.ir.call_graph import CallGraph, Calls
-from hlopass.dialect_utils.ir.ops import ancestors
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.cursor import Cursor
+from hlopass.dialect_utils.ir.ops import ancestors, has_static_shape
 
 _MOST_ELEMENTS = 1 << 20
 _MOST_STEPS = 64
@@ -32,55 +33,44 @@ class _Unknown(Exception):
 class Constants:
     """Follows constants through calls, loop invariants and the ops that JAX lays a kernel out with."""
 
-    def __init__(self, calls: CallGraph) -> None:
-        self._graph = calls
+    def __init__(self, graph: CallGraph) -> None:
+        self.graph = graph
         self._steps = 0
 
-    def of(self, value: ir.Value, calls: Calls = ()) -> np.ndarray | None:
+    def of(self, value: ir.Value | Cursor) -> np.ndarray | None:
         """The elements, or None. Floats that NumPy lacks come as float32."""
         self._steps = 0
         try:
-            return self._evaluate(value, calls)
+            return self._evaluate(value if isinstance(value, Cursor) else Cursor(self.graph, value))
         except _Unknown:
             return None
 
-    def uniform(self, value: ir.Value) -> float | None:
-        """The number that `value` is known to hold everywhere."""
-        while isinstance(value.owner, stablehlo.BroadcastInDimOp):
-            value = value.owner.operand
-        elements = self.of(value)
-        return None if elements is None or (elements != elements.flat[0]).any() else elements.flat[0].item()
+    def uniform(self, value: ir.Value | Cursor) -> float | None:
+        """The number that `value` is known to hold everywhere. Zeros of two signs are two numbers."""
+        cursor = value if isinstance(value, Cursor) else Cursor(self.graph, value)
+        while isinstance(cursor.op, stablehlo.BroadcastInDimOp):
+            cursor = cursor.at(cursor.op.operand)
+        elements = self.of(cursor)
+        return elements.flat[0].item() if elements is not None and _are_same(elements, elements.flat[0]) else None
 
-    def _evaluate(self, value: ir.Value, calls: Calls) -> np.ndarray:
+    def _evaluate(self, cursor: Cursor) -> np.ndarray:
+        kind = cursor.value.type
+        if not has_static_shape(cursor.value) or not 0 < math.prod(kind.shape) <= _MOST_ELEMENTS:
+            raise _Unknown
+        first, *others = [self._result(origin) for origin in cursor.origins(loops=True)] or [None]
+        if first is None or not all(_are_same(first, other) for other in others):
+            raise _Unknown
+        return first
+
+    def _result(self, cursor: Cursor) -> np.ndarray:
         self._steps += 1
-        kind = value.type
-        if self._steps > _MOST_STEPS or not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
+        if self._steps > _MOST_STEPS or cursor.op is None:
             raise _Unknown
-        if not 0 < math.prod(kind.shape) <= _MOST_ELEMENTS:
-            raise _Unknown
-        if isinstance(value.owner, ir.Block):
-            return self._argument(value, calls)
-        op = value.owner
-        callee = self._graph.functions.get(op.callee.value) if isinstance(op, func.CallOp) else None
-        if callee is not None and not callee.is_external:
-            returned = callee.entry_block.operations[len(callee.entry_block.operations) - 1]
-            return self._evaluate(returned.operands[ir.OpResult(value).result_number], (*calls, op))
-        return _apply(op, lambda: [self._evaluate(operand, calls) for operand in op.operands])
+        return _apply(cursor.op, lambda: [self._evaluate(operand) for operand in cursor.operands])
 
-    def _argument(self, value: ir.Value, calls: Calls) -> np.ndarray:
-        owner, number = value.owner.owner, ir.BlockArgument(value).arg_number
-        if isinstance(owner, stablehlo.WhileOp):
-            body = owner.body.blocks[0]
-            if body.operations[len(body.operations) - 1].operands[number] == body.arguments[number]:
-                return self._evaluate(owner.operands[number], calls)
-        elif isinstance(owner, func.FuncOp):
-            if calls:
-                return self._evaluate(calls[-1].operands[number], calls[:-1])
-            if owner.sym_visibility is not None and owner.sym_visibility.value == "private":
-                passed = [self._evaluate(call.operands[number], ()) for call in self._graph.callers(owner)]
-                if passed and all(np.array_equal(passed[0], other) for other in passed[1:]):
-                    return passed[0]
-        raise _Unknown
+
+def _are_same(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(((first == second) & (np.signbit(first) == np.signbit(second))).all())
 
 
 def constant_of(value: ir.Value) -> np.ndarray | None:

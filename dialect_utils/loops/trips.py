@@ -15,8 +15,9 @@ _MOST = 10**9
 
 
 class Trips:
-    def __init__(self, graph: CallGraph) -> None:
-        self._graph = graph
+    def __init__(self, graph: CallGraph, loops: bool = True) -> None:
+        """Without `loops`, only calls count."""
+        self._graph, self._loops = graph, loops
         self._counts: dict[ir.OpView, int] = {}
 
     def of(self, op: ir.OpView) -> int:
@@ -27,7 +28,7 @@ class Trips:
                 self._counts[function] = min(max(sum(map(self.of, self._graph.callers(function))), 1), _MOST)
         count = 1
         for holder in ancestors(op):
-            if isinstance(holder, stablehlo.WhileOp) and holder not in self._counts:
+            if self._loops and isinstance(holder, stablehlo.WhileOp) and holder not in self._counts:
                 trips = Loop(holder).trips
                 self._counts[holder] = _UNKNOWN_TRIPS if trips is None else max(trips, 1)
             count *= self._counts.get(holder, 1)

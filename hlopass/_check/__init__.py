@@ -16,7 +16,6 @@ from hlopass._diagnostics import briefly
 from hlopass._program import Lowering, Program
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import show
-from hlopass.passes.cpu.runtime import pages
 from hlopass.passes.manager.runner import Pipeline
 
 
@@ -32,10 +31,6 @@ def check(
     for it, and their values are checked on CPU.
     """
     pipeline = Pipeline.of(effective_options(options))
-    if not pipeline.options.huge_pages:
-        pages.advise(False)
-    if not pipeline.options.reuse_buffers:
-        pages.reuse(False)
     device = None if compile_for is None else device_named(compile_for)
     program = Program("check", fn, args)
     if device:

@@ -18,12 +18,15 @@ from hlopass.passes.conv.forms.candidates import Start
 from hlopass.passes.conv.forms.endings.base import Arithmetic
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.manager.run import Run
 
 # The most spatial dimensions that the libraries of CPUs and GPUs take.
 LIBRARY_RANK = 3
 
 # Given a task, the result of its form and the form's operands, the value to use in place of that result.
 Finish = Callable[[Task, ir.Value, Collection[ir.Value]], ir.Value]
+# Given an op, its task and the expected gain of a form: why the form must not be built, or None, and then it is.
+Veto = Callable[[ir.OpView, Task, float], str | None]
 
 
 class Price(NamedTuple):
@@ -57,7 +60,7 @@ class Target(ABC):
     fallback_share: ClassVar[int] = 1
     """A guard's fallback is cut up to fit into the memory limit divided by this, if it has no `step_bytes`."""
 
-    def in_this_process(self, kernels: bool) -> Target:
+    def in_this_process(self, kernels: bool, vector_bits: int | None = None) -> Target:
         """For a module that this process compiles: with what its devices can do, and maybe generated kernels."""
         return self
 
@@ -147,6 +150,10 @@ class Target(ABC):
     def finisher(self, module: ir.Module) -> Finish:
         """The last word on the ops of each form that is built in `module`."""
         return lambda task, result, operands: result
+
+    def gatekeeper(self, module: ir.Module, run: Run) -> Veto:
+        """The last word on whether a form pays, where the ops around it count."""
+        return lambda op, task, gain: None
 
     @abstractmethod
     def _forms(self, task: Task, start: Start) -> Iterator[Form]:

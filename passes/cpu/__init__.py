@@ -4,4 +4,7 @@ machine   the CPU, and compiling for it
 codegen   writing LLVM IR
 runtime   how a module calls a kernel, and how XLA loads and runs it
 kernels   the code of each kind of kernel
+endings   the elementwise ops that a kernel could take in
+storage   which tensors XLA stores, and which it fuses away
+gate      whether a kernel pays
 """

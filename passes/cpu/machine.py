@@ -6,12 +6,14 @@ import ctypes
 import functools
 import os
 import platform
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 VARIABLE = "HLOPASS_VECTOR_BITS"
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
+_TESTED = ("linux", "x86_64"), ("linux", "aarch64")
 # The oldest x86 that LLVM knows with each width of vector.
 _X86_LEVELS = {128: "x86-64-v2", 256: "x86-64-v3"}
 
@@ -21,6 +23,11 @@ class Machine:
     bits: int
     """The width of a vector."""
     registers: int
+
+    @staticmethod
+    def of(bits: int | None) -> Machine:
+        """With vectors of that width, which LLVM splits on a CPU that has none so wide. For None, the `host`."""
+        return host() if bits is None else Machine(bits, 32 if bits == 512 or (bits == 128 and not _X86) else 16)
 
     @property
     def has_masks(self) -> bool:
@@ -32,8 +39,17 @@ def host() -> Machine:
     limit = os.environ.get(VARIABLE) or "512"
     if limit not in ("128", "256", "512"):
         raise ValueError(f"{VARIABLE} must be 128, 256 or 512, not '{limit}'")
-    bits = min(int(limit), _widest())
-    return Machine(bits, 16 if _X86 and bits < 512 else 32)
+    return Machine.of(min(int(limit), _widest()))
+
+
+def why_untested() -> str | None:
+    """Windows probes its stack in another way, and the code around the kernels needs Linux's threads and `madvise`."""
+    system = sys.platform, platform.machine()
+    return (
+        None
+        if system in _TESTED
+        else f"they are known to work only on Linux for x86-64 and ARM64, not on {system[0]} for {system[1]}"
+    )
 
 
 class Compiled:

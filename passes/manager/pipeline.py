@@ -19,22 +19,22 @@ DEFAULT_PIPELINE = (
     "sharding-resolve-groups",
     "collective-pipeline",
     "conv-partition-parallel-dims",
-    "dot-generate-kernel",
-    "conv-move-features",
     "conv-remove-trivial-dims",
     "conv-select-form",
     "conv-reduce-rank",
     "conv-legalize-types",
+    "dot-generate-kernel",
     "window-select-form",
     "reduce-widen-sums",
     "reduce-fuse-sums",
     "conv-fuse-padding",
     "conv-fuse-elementwise",
+    "kernel-prepare-calls",
 )
 _DEFAULT_OPTIONS = {"conv-remove-trivial-dims": "only-gains=true"}
 
 # The default pipeline leaves these out when JAX lowers for one device.
-MULTI_DEVICE_PASSES = frozenset(DEFAULT_PIPELINE[:4])
+MULTI_DEVICE_PASSES = frozenset(DEFAULT_PIPELINE[: DEFAULT_PIPELINE.index("conv-remove-trivial-dims")])
 
 # jaxlib cannot list its passes. Any of them may be named; these are the ones offered for a misspelt name.
 COMMON_NATIVE_PASSES = (

@@ -47,6 +47,8 @@ class Destiny:
     """Whether this process will compile it, so that it may call generated kernels. Otherwise it stays portable."""
     runs: int = USUAL_RUNS
     """How often it is expected to run. The time to compile is spread over these runs."""
+    vector_bits: int | None = None
+    """The width of the kernels' vectors, if it is not to be this CPU's."""
 
     @staticmethod
     def is_worth(seconds: float, runs: int) -> bool:
@@ -63,6 +65,7 @@ class Run:
     remarks: list[Remark] = field(default_factory=list)
     _pass_name: str = ""
     _destiny: Destiny = field(default_factory=Destiny)
+    _saved_seconds: float = field(default=0.0, init=False, repr=False, compare=False)
     _shardings: dict[Rule | None, ModuleShardings] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:

@@ -16,5 +16,5 @@ def target_for(platform: str) -> Target:
 
 
 def target_of(run: Run) -> Target:
-    target = target_for(run.platform)
-    return target.in_this_process(run.options.kernels) if run._destiny.is_native else target
+    target, destiny = target_for(run.platform), run._destiny
+    return target.in_this_process(run.options.kernels, destiny.vector_bits) if destiny.is_native else target

@@ -1,83 +1,123 @@
-"""Choosing the form of a windowed op."""
+"""The forms that a windowed op may take, with their prices."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.conv.convolution import is_trivial
+from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.kernels.pool import MOST_STRIDE, collapsed
-from hlopass.passes.cpu.runtime import loading
-from hlopass.passes.manager.run import Destiny, Run
+from hlopass.passes.cpu.machine import Machine
+from hlopass.passes.manager.run import Run
 from hlopass.passes.targets import target_of
+from hlopass.passes.targets.cpu import prices
 from hlopass.passes.windows import scatter, slide
 from hlopass.passes.windows.read import Windowed
+from hlopass.passes.windows.reducers import computed_in
 from hlopass.passes.windows.running import Running
 
-# What XLA:CPU takes for each tap of each window, and for each element of a running sum: from 1 to 10 ns.
-_STOCK_SECONDS = 2e-9
 _MOST_MASKS = 32
 
 
 class Form(NamedTuple):
+    """Its figures are for one device."""
+
     words: str
     build: Callable[..., Tensor]
+    seconds: float = 0
+    scratch: int = 0
+    """The elements of its temporaries."""
+    kernels: int = 0
 
 
-def local_form(found: Windowed, run: Run, runs: int) -> Form | str:
-    """The form, or why there is none."""
-    op, windows, reducer = found.ops[0], found.windows, found.reducer
-    is_scatter = isinstance(op, stablehlo.SelectAndScatterOp)
-    running = None if is_scatter else Running.of(windows)
-    work = math.prod(w.size if running and not found.pad else w.output * w.taps for w in windows)
-    if not windows or not Destiny.is_worth(_STOCK_SECONDS * work, runs):
-        return "it is too small to gain"
-    is_float = NumberType.of(found.source.type.element_type).kind == "float"
-    is_native = is_float and target_of(run).is_native and loading.start()
-    if running and (is_native or found.pad):
-        build = functools.partial(running.as_kernel if is_native else running.as_op, reducer=reducer)
-        return Form("generated kernel for a running total" if is_native else "a running total", build)
-    if is_scatter:
-        taps, reads_padding = (
-            math.prod(w.taps for w in windows),
-            not any(w.low or w.high for w in windows) or bool(found.pad),
-        )
-        if is_native and scatter.lane_axis(windows) is not None and taps < 2**24:
-            build = functools.partial(scatter.as_kernels, reducer=reducer, windows=windows, reads_padding=reads_padding)
-            return Form("generated kernels that choose a tap and route the gradient", build)
-        # Overlapping masks that are interleaved along the last dimension took twice as long as XLA's own scatter.
-        if reads_padding and taps <= _MOST_MASKS and windows[-1].taps <= windows[-1].stride:
-            return Form(
-                "masks of the chosen tap", functools.partial(scatter.as_masks, reducer=reducer, windows=windows)
-            )
-    elif not running:
-        words = "short windows, one dimension at a time" if slide.is_large(windows) else ""
-        if is_native and windows[-1].stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
-            build = functools.partial(slide.in_steps, reducer=reducer, windows=windows, step=slide.as_kernel)
-            return Form(f"generated kernels for {words}" if words else "generated kernel", build)
-        if words:
-            return Form(words, functools.partial(slide.in_steps, reducer=reducer, windows=windows, step=slide.as_op))
-    return "no form is expected to be clearly faster"
+class Forms(NamedTuple):
+    """Best first."""
+
+    stock_seconds: float
+    forms: list[Form]
+    shards: int = 1
 
 
-def sharded_form(
-    found: Windowed, sites: list[OpShardings], shardings: ModuleShardings, module: ir.Module, run: Run, runs: int
-) -> Form | str:
-    """Each device computes its own shard."""
+def local_forms(found: Windowed, run: Run) -> Forms:
+    windows, reducer, element_type = found.windows, found.reducer, found.source.type.element_type
+
+    def with_bits(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """LLVM, which knows this CPU, is loaded only for a kernel that is built."""
+        return lambda *operands: build(*operands, bits=Machine.of(run._destiny.vector_bits).bits)
+
+    native = with_bits if NumberType.of(element_type).kind == "float" and target_of(run).is_native else None
+    if isinstance(found.ops[0], stablehlo.SelectAndScatterOp):
+        return Forms(prices.stock_scatter(windows), list(_scatters(found, native)))
+    if not (running := Running.of(windows)):
+        return Forms(prices.stock_slide(windows, reducer), list(_slides(found, native)))
+    sizes, forms = running.sizes([w.size for w in windows]), []
+    if native:
+        build = native(functools.partial(running.as_kernel, reducer=reducer))
+        forms.append(Form("generated kernel for a running total", build, prices.kernel_running(*sizes), kernels=1))
+    if not found.pad:
+        return Forms(prices.stock_running(*sizes), forms)
+    forms.append(
+        Form("a running total", functools.partial(running.as_op, reducer=reducer), prices.stock_running(*sizes))
+    )
+    return Forms(prices.stock_slide(windows, reducer), forms)
+
+
+_Native = Callable[[Callable[..., Tensor]], Callable[..., Tensor]] | None
+
+
+def _slides(found: Windowed, native: _Native) -> Iterator[Form]:
+    windows, reducer, steps = found.windows, found.reducer, slide.steps_of(found.windows)
+    words = "short windows, one dimension at a time" if slide.is_large(windows) else ""
+    scratch = sum(map(_outputs, steps[:-1]))
+    if native and windows[-1].stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
+        build = native(functools.partial(slide.as_kernels, reducer=reducer, windows=windows))
+        seconds = sum(prices.kernel_slide(collapsed(step, may_flatten=True), reducer) for step in steps)
+        dilated = math.prod(w.size for w in windows) * windows[-1].input_dilation * (windows[-1].input_dilation > 1)
+        words_of_kernels = f"generated kernels for {words}" if words else "generated kernel"
+        yield Form(words_of_kernels, build, seconds, scratch + dilated, len(steps))
+    if words:
+        seconds = sum(prices.most_slide(step, reducer) for step in steps)
+        yield Form(words, functools.partial(slide.as_ops, reducer=reducer, windows=windows), seconds, scratch)
+
+
+def _scatters(found: Windowed, native: _Native) -> Iterator[Form]:
+    windows, reducer = found.windows, found.reducer
+    taps, inputs = math.prod(w.taps for w in windows), math.prod(w.size for w in windows)
+    reads_padding = not any(w.low or w.high for w in windows) or bool(found.pad)
+    if native and (lanes := scatter.lane_axis(windows)) is not None and taps < 2**24:
+        build = functools.partial(scatter.as_kernels, reducer=reducer, windows=windows, reads_padding=reads_padding)
+        transposed = (2 * inputs + _outputs(windows)) * (lanes != len(windows) - 1)
+        seconds = prices.kernel_scatter(windows, windows[lanes].size, transposed)
+        words = "generated kernels that choose a tap and route the gradient"
+        yield Form(words, native(build), seconds, _outputs(windows) + transposed, kernels=2)
+    # Overlapping masks that are interleaved along the last dimension took twice as long as XLA's own scatter.
+    if reads_padding and taps <= _MOST_MASKS and windows[-1].taps <= windows[-1].stride:
+        build = functools.partial(scatter.as_masks, reducer=reducer, windows=windows)
+        yield Form("masks of the chosen tap", build, prices.stock_scatter(windows) / 2, _outputs(windows) + inputs)
+
+
+def _outputs(windows: Windows) -> int:
+    return math.prod(w.output for w in windows)
+
+
+def sharded_forms(
+    found: Windowed, sites: list[OpShardings], shardings: ModuleShardings, module: ir.Module, run: Run
+) -> Forms | str:
+    """Each device computes its own shard. Or why it cannot."""
     op = found.ops[0]
-    known = [own for site in sites for own in (*site.operands[:-1], *site.results)]
-    if len(sites) != 1 or None in known or len({own and (own.dimensions, own.unreduced) for own in known}) > 1:
+    known = [sharding for site in sites for sharding in (*site.operands[:-1], *site.results)]
+    if len(sites) != 1 or None in known or len({each and (each.dimensions, each.unreduced) for each in known}) > 1:
         return "its tensors are not all known to be sharded alike"
     sharding = known[0]
     assert sharding is not None
@@ -92,23 +132,36 @@ def sharded_form(
     windows = [replace(w, size=w.size // count) for w, count in zip(found.windows, counts, strict=True)]
     if across:
         windows[across.axis] = across.window(windows[across.axis].size)
-    local = local_form(replace(found, windows=tuple(windows)), run, runs)
-    if isinstance(local, str):
-        if not across:
-            return local
-        local = Form("a running total", functools.partial(across.as_op, reducer=found.reducer))
-    devices = Devices.of(module, shardings, sharding.mesh, sites[0].manual)
+    stock_seconds, forms, _ = local_forms(replace(found, windows=tuple(windows)), run)
+    if across:
+        faster = [form for form in forms if form.seconds < stock_seconds]
+        forms = [
+            *faster,
+            Form("a running total", functools.partial(across.as_op, reducer=found.reducer), stock_seconds),
+        ]
+        # XLA gathers the whole axis on every device.
+        stock_seconds = stock_seconds * counts[across.axis] + prices.GATHER_SECONDS
 
-    def build(*operands: Tensor) -> Tensor:
+    def build(local: Form, *operands: Tensor) -> Tensor:
+        devices = Devices.of(module, shardings, sharding.mesh, sites[0].manual)
         result = ir.RankedTensorType.get(op.result.type.shape, operands[0].element_type)
+
+        def compute(*shards: Tensor) -> Tensor:
+            return local.build(*shards).convert(result.element_type)
+
         if not across:
-            return devices.run_locally(local.build, [(own, cut) for own in operands], result, cut)
+            return devices.run_locally(compute, [(operand, cut) for operand in operands], result, cut)
         axes = cut[across.axis]
-        shards = Tensor.iota([count_shards(axes)], 0, ir.IntegerType.get_signless(32))
+        numbers = Tensor.iota([count_shards(axes)], 0, ir.IntegerType.get_signless(32))
 
         def body(x: Tensor, shard: Tensor) -> Tensor:
-            return across.across(local.build(x), found.reducer, devices, axes, shard)
+            wide = local.build(x.convert(computed_in(x.element_type).to_ir()))
+            return across.across(wide, found.reducer, devices, axes, shard).convert(x.element_type)
 
-        return devices.run_locally(body, [(operands[0], cut), (shards, [axes])], result, cut)
+        return devices.run_locally(body, [(operands[0], cut), (numbers, [axes])], result, cut)
 
-    return Form(f"on each shard, {local.words}{', and one total from each shard' * bool(across)}", build)
+    def on_shards(local: Form) -> Form:
+        words = f"on each shard, {local.words}{', and one total from each shard' * bool(across)}"
+        return local._replace(words=words, build=functools.partial(build, local))
+
+    return Forms(stock_seconds, list(map(on_shards, forms)), math.prod(counts))

@@ -7,10 +7,15 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.numbers import NumberType
+from hlopass.dialect_utils.ir.numbers import F32, NumberType
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 REDUCERS = "add", "multiply", "maximum", "minimum"
+
+
+def computed_in(element_type: ir.Type) -> NumberType:
+    number = NumberType.of(element_type)
+    return F32 if number.kind == "float" and number.bits < 32 else number
 
 
 def identity(reducer: str, number: NumberType) -> float:

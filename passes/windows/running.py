@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
-from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.kernels.running import Scan
-from hlopass.passes.cpu.machine import host
-from hlopass.passes.windows.reducers import combine, compare, identities, select
+from hlopass.passes.windows.reducers import combine, compare, computed_in, identities, select
 from hlopass.passes.windows.slide import as_op, on_axis
 
 
@@ -35,10 +34,13 @@ class Running(NamedTuple):
         """As `cumsum` spells it, which XLA turns into a tree of short windows."""
         return as_op(x, reducer, on_axis(x, self.axis, self.window(x.shape[self.axis])))
 
-    def as_kernel(self, x: Tensor, reducer: str) -> Tensor:
-        sizes = math.prod(x.shape[: self.axis]), x.shape[self.axis], math.prod(x.shape[self.axis + 1 :])
-        kernel = Scan(NumberType.of(x.element_type).name, host().bits, reducer, *sizes, self.is_backwards)
-        return kernel.call([x], x.shape)
+    def sizes(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """Before its axis, along it, and after it."""
+        return math.prod(shape[: self.axis]), shape[self.axis], math.prod(shape[self.axis + 1 :])
+
+    def as_kernel(self, x: Tensor, reducer: str, bits: int) -> Tensor:
+        kernel = Scan(computed_in(x.element_type).name, bits, reducer, *self.sizes(x.shape), self.is_backwards)
+        return kernel.call([x], x.shape, x.element_type)
 
     def across(self, y: Tensor, reducer: str, devices: Devices, axes: Axes, shard: Tensor) -> Tensor:
         """Completes `y`, which ran along one shard, with the total of each shard before it. `shard` is its index."""

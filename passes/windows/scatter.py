@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 
 from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
-from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.kernels.pool import Choose, Route, collapsed
-from hlopass.passes.cpu.machine import host
-from hlopass.passes.windows.reducers import compare, identities, select
+from hlopass.passes.windows.reducers import compare, computed_in, identities, select
+
+# bfloat16 holds each whole number up to this one.
+_NARROW_WHOLE_NUMBERS = 256
 
 
 def lane_axis(windows: Windows) -> int | None:
@@ -26,14 +28,16 @@ def lane_axis(windows: Windows) -> int | None:
     return last if last in free else max(free, key=lambda axis: windows[axis].size, default=None)
 
 
-def as_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windows, reads_padding: bool) -> Tensor:
+def as_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windows, reads_padding: bool, bits: int) -> Tensor:
     """If `reads_padding`, the padding holds the reducer's identity and can be chosen. Otherwise it is skipped."""
     lanes = lane_axis(windows)
     order = sorted(range(x.rank), key=lambda axis: axis == lanes)
     x, gradient, windows = x.transpose(order), gradient.transpose(order), tuple(windows[axis] for axis in order)
-    fields = NumberType.of(x.element_type).name, host().bits, reducer, collapsed(windows, may_flatten=False)
-    chosen = Choose(*fields, reads_padding).call([x], gradient.shape)
-    return Route(*fields).call([chosen, gradient], x.shape).transpose([order.index(axis) for axis in range(x.rank)])
+    fields = computed_in(x.element_type).name, bits, reducer, collapsed(windows, may_flatten=False)
+    holds_taps = math.prod(w.taps for w in windows) <= _NARROW_WHOLE_NUMBERS
+    chosen = Choose(*fields, reads_padding).call([x], gradient.shape, x.element_type if holds_taps else None)
+    y = Route(*fields).call([chosen, gradient], x.shape, x.element_type)
+    return y.transpose([order.index(axis) for axis in range(x.rank)])
 
 
 def as_masks(x: Tensor, gradient: Tensor, reducer: str, windows: Windows) -> Tensor:

@@ -10,20 +10,20 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
-from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.codegen.reach import Reach
 from hlopass.passes.cpu.kernels.pool import Slide, collapsed
-from hlopass.passes.cpu.machine import host
-from hlopass.passes.windows.reducers import combine, identities
+from hlopass.passes.windows.reducers import combine, computed_in, identities
 
-Step = Callable[[Tensor, str, Windows], Tensor]
+# It marks a `reduce_window` that is a part of a form.
+PLANNED = "hlopass.planned"
 # A second pass over the tensor costs about as much as this many taps.
 _PASS_TAPS = 6
 _SHORT_TAPS = 8
@@ -38,36 +38,73 @@ def is_large(windows: Windows) -> bool:
     return apart < whole or any(map(_is_long, long))
 
 
-def in_steps(x: Tensor, reducer: str, windows: Windows, step: Step) -> Tensor:
+def in_steps(x: Any, windows: Windows, step: Callable[[Any, Windows], Any], join: Callable[[Any, Any], Any]) -> Any:
+    """`x` has a `shape`. `step` reduces windows of it, and `join` reduces two such results to one."""
+
+    def along(x: Any, axis: int, w: Window) -> Any:
+        """A long window is a window of short windows, and one for the taps that are left over."""
+        if not _is_long(w):
+            return step(x, on_axis(x, axis, w))
+        count, rest = divmod(w.taps, _SHORT_TAPS)
+        apart = _SHORT_TAPS * w.kernel_dilation
+        length = (w.output - 1) * w.stride + (count - 1) * apart + 1
+        y = step(x, on_axis(x, axis, replace(w, taps=_SHORT_TAPS, stride=1).with_output(length)))
+        y = along(y, axis, Window(length, count, w.stride, kernel_dilation=apart))
+        if not rest:
+            return y
+        last = replace(w, taps=rest, low=w.low - count * apart).with_output(w.output)
+        return join(y, step(x, on_axis(x, axis, last)))
+
     if not is_large(windows):
-        return step(x, reducer, windows)
+        return step(x, windows)
     for axis, window in enumerate(windows):
         if not is_trivial(window):
-            x = _along(x, reducer, axis, window, step)
+            x = along(x, axis, window)
     return x
 
 
-def on_axis(x: Tensor, axis: int, window: Window) -> Windows:
-    return tuple(window if own == axis else Window(size, 1) for own, size in enumerate(x.shape))
+class _Shaped(NamedTuple):
+    shape: list[int]
+
+
+def steps_of(windows: Windows) -> list[Windows]:
+    steps = []
+
+    def note(_: _Shaped, step: Windows) -> _Shaped:
+        steps.append(step)
+        return _Shaped([w.output for w in step])
+
+    in_steps(_Shaped([w.size for w in windows]), windows, note, lambda first, _: first)
+    return steps
+
+
+def as_ops(x: Tensor, reducer: str, windows: Windows) -> Tensor:
+    return in_steps(x, windows, lambda x, step: as_op(x, reducer, step), functools.partial(combine, reducer))
+
+
+def as_kernels(x: Tensor, reducer: str, windows: Windows, bits: int) -> Tensor:
+    """The results of several steps are not rounded to bfloat16."""
+    number = computed_in(x.element_type)
+    result_type = number.to_ir() if is_large(windows) else x.element_type
+
+    def step(x: Tensor, windows: Windows) -> Tensor:
+        *outer, last = windows
+        if last.input_dilation > 1:
+            # The lanes of a vector all take the same taps.
+            x = x.pad({x.rank - 1: (0, 0, last.input_dilation - 1)}, identities(reducer, (), x.element_type))
+            windows = (*outer, replace(last, size=x.shape[-1], input_dilation=1))
+        kernel = Slide(number.name, bits, reducer, collapsed(windows, may_flatten=True))
+        return kernel.call([x], [w.output for w in windows], result_type)
+
+    return in_steps(x, windows, step, functools.partial(combine, reducer))
+
+
+def on_axis(x: Tensor | _Shaped, axis: int, window: Window) -> Windows:
+    return tuple(window if index == axis else Window(size, 1) for index, size in enumerate(x.shape))
 
 
 def _is_long(w: Window) -> bool:
     return w.input_dilation == 1 and w.stride * (_SHORT_TAPS + _PASS_TAPS) + w.taps / _SHORT_TAPS < 0.6 * w.taps
-
-
-def _along(x: Tensor, reducer: str, axis: int, w: Window, step: Step) -> Tensor:
-    """A long window is a window of short windows, and one for the taps that are left over."""
-    if not _is_long(w):
-        return step(x, reducer, on_axis(x, axis, w))
-    count, rest = divmod(w.taps, _SHORT_TAPS)
-    apart = _SHORT_TAPS * w.kernel_dilation
-    length = (w.output - 1) * w.stride + (count - 1) * apart + 1
-    y = step(x, reducer, on_axis(x, axis, replace(w, taps=_SHORT_TAPS, stride=1).with_output(length)))
-    y = _along(y, reducer, axis, Window(length, count, w.stride, kernel_dilation=apart), step)
-    if not rest:
-        return y
-    last = replace(w, taps=rest, low=w.low - count * apart).with_output(w.output)
-    return combine(reducer, y, step(x, reducer, on_axis(x, axis, last)))
 
 
 def as_op(x: Tensor, reducer: str, windows: Windows) -> Tensor:
@@ -93,17 +130,8 @@ def as_op(x: Tensor, reducer: str, windows: Windows) -> Tensor:
     body = op.body.blocks.append(start.value.type, start.value.type)
     with ir.InsertionPoint(body):
         stablehlo.return_([combine(reducer, *map(Tensor, body.arguments)).value])
+    op.attributes[PLANNED] = ir.UnitAttr.get()
     return Tensor(op.results[0])
-
-
-def as_kernel(x: Tensor, reducer: str, windows: Windows) -> Tensor:
-    *outer, last = windows
-    if last.input_dilation > 1:
-        # The lanes of a vector all take the same taps.
-        x = x.pad({x.rank - 1: (0, 0, last.input_dilation - 1)}, identities(reducer, (), x.element_type))
-        windows = (*outer, replace(last, size=x.shape[-1], input_dilation=1))
-    kernel = Slide(NumberType.of(x.element_type).name, host().bits, reducer, collapsed(windows, may_flatten=True))
-    return kernel.call([x], [w.output for w in windows])
 
 
 def counts(windows: Windows, element_type: ir.Type) -> Tensor:

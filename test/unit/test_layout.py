@@ -19,7 +19,10 @@ LAYERS = [
         f"hlopass.passes.conv.{name}"
         for name in ("problem", "forms", "weights", "target", "rewrite", "search", "partition")
     ),
-    *(f"hlopass.passes.cpu.{name}" for name in ("machine", "codegen", "runtime", "kernels", "gate")),
+    *(
+        f"hlopass.passes.cpu.{name}"
+        for name in ("machine", "codegen", "runtime", "kernels", "endings", "storage", "gate")
+    ),
     "hlopass.passes.cpu",
     "hlopass.passes.targets",
     "hlopass.passes.windows",

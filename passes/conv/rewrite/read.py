@@ -76,7 +76,7 @@ class SiteReader:
     def __init__(self, module: ir.Module, run: Run, target: Target) -> None:
         self._run, self._calls, self._target = run, CallGraph(module), target
         self._finish, self._trips = self._target.finisher(module), Trips(self._calls)
-        self.constants = Constants(self._calls)
+        self._veto, self.constants = target.gatekeeper(module, run), Constants(self._calls)
 
     def site(
         self,
@@ -101,7 +101,7 @@ class SiteReader:
             sparsity=sparsity_of(kernel, conv, layout),
         )
         task = self._target.with_neighbours(task, op, self._calls)
-        return Site(task, self._target, [op, *after], list(before), kernel, self._finish)
+        return Site(task, self._target, [op, *after], list(before), kernel, self._finish, self._veto)
 
 
 def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run: Run) -> Task:

@@ -14,7 +14,7 @@ from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Task
-from hlopass.passes.conv.target import Finish, Target
+from hlopass.passes.conv.target import Finish, Target, Veto
 
 _SHARDING_ATTRIBUTES = ("sdy.sharding", "mhlo.sharding")
 
@@ -30,6 +30,7 @@ class Site:
     kernel: np.ndarray | None
     """The kernel's elements, if they are constant."""
     finish: Finish
+    veto: Veto
 
     @property
     def op(self) -> stablehlo.ConvolutionOp:

@@ -35,7 +35,14 @@ class Choice:
     """Whether the op stays only because it was not timed."""
 
     def apply(self, site: Site, run: Run) -> None:
-        if self.form is not None:
+        if (
+            self.form
+            and self.gain
+            and not site.target.must_change(site.task)
+            and (reason := site.veto(site.op, site.task, self.gain))
+        ):
+            run.left_alone(site.op, reason)
+        elif self.form is not None:
             run.rewrote(site.op, self.message, self.gain)
             site.rewrite(self.form)
         elif self.is_tunable:

@@ -7,7 +7,7 @@ serves both to plan and to generate code.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 class Value(NamedTuple):
     type: str
     name: str
+    is_narrow: bool = False
+    """Whether it points to bfloat16, which is widened as it is loaded and rounded as it is stored."""
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -105,7 +107,9 @@ def digits(number: Index, sizes: Mapping[str, int]) -> dict[str, Index]:
 class Code:
     """The function `void @task(i64 task, ptr buffers)`. Loops and branches take and give the values they change."""
 
-    def __init__(self) -> None:
+    def __init__(self, narrow: Collection[int] = ()) -> None:
+        """The buffers with the numbers in `narrow` hold bfloat16."""
+        self._narrow = narrow
         self._lines: list[str] = []
         self._stack: list[str] = []
         self._declarations: dict[str, None] = {}
@@ -146,7 +150,8 @@ class Code:
         self.do('call void asm sideeffect "", "~{memory}"()')
 
     def buffer(self, number: int) -> Value:
-        return self.emit("ptr", f"load ptr, {self.emit('ptr', f'getelementptr ptr, ptr %buffers, i64 {number}')}")
+        slot = self.emit("ptr", f"getelementptr ptr, ptr %buffers, i64 {number}")
+        return self.emit("ptr", f"load ptr, {slot}")._replace(is_narrow=number in self._narrow)
 
     def scratch(self, kind: str, count: int) -> Value:
         self._stack.append(f"{(name := self._name())} = alloca {kind}, i64 {count}, align 64")
@@ -177,7 +182,7 @@ class Code:
             before, head, done = self._block, self._name(), self._name()
             self._enter(head, f"br label {head}")
             place, firsts = len(self._lines), [Value("i64", str(start)), *values]
-            carried = [Value(value.type, self._name()) for value in firsts]
+            carried = [value._replace(name=self._name()) for value in firsts]
             self._is_innermost = True
             index, results = body(Int(self, carried[0].name), carried[1:])
             index = index if self._is_innermost and not self.hides_counters else self.hidden(index)
@@ -222,7 +227,7 @@ class Code:
         if all(other == first for other in others):
             return first
         sources = ", ".join(f"[{value.name}, {block}]" for block, value in choices.items())
-        return self.emit(first.type, f"phi {first.type} {sources}")
+        return first._replace(name=self.emit(first.type, f"phi {first.type} {sources}").name)
 
     def _enter(self, label: str, jump: str) -> None:
         self._lines += [jump, f"{label[1:]}:"]

@@ -1,7 +1,4 @@
-"""Elementwise arithmetic on vectors, as XLA does it.
-
-A program is in postfix. A word is an operand's number, `=` and a float, or one of `WORDS`.
-"""
+"""Elementwise arithmetic on vectors, as XLA does it. `dialect_utils/ir/expression.py` describes the programs."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
-from hlopass.passes.cpu.codegen.code import Value, Values
+from hlopass.passes.cpu.codegen.code import Value
 from hlopass.passes.cpu.codegen.vectors import Vectors
 
 ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
@@ -20,9 +17,9 @@ _EXTREMES = {"maximum": "ogt", "minimum": "olt"}
 WORDS = {*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES, "negate", "select"}
 
 
-def evaluate(vectors: Vectors, program: Sequence[str], operand: Callable[[int], Value]) -> Value:
-    stack: Values = []
-    numbers: set[Value] = set()
+def evaluate(vectors: Vectors, program: Sequence[str], leaf: Callable[[int], Value]) -> Value:
+    stack, given = list[Value](), list[Value]()
+    numbers: dict[Value, float] = {}
     for word in program:
         if word == "negate":
             stack.append(vectors.code.emit(vectors.type, f"fneg {stack.pop()}"))
@@ -30,15 +27,17 @@ def evaluate(vectors: Vectors, program: Sequence[str], operand: Callable[[int], 
             stack[-3:] = [vectors.select(*stack[-3:])]
         elif word in _COMPARISONS:
             stack[-2:] = [compare(vectors, _COMPARISONS[word], *stack[-2:])]
-        elif word in _EXTREMES and numbers.intersection(stack[-2:]):
-            stack[-2:] = [_unless_beaten(vectors, word, *sorted(stack[-2:], key=lambda own: own not in numbers))]
+        elif word in _EXTREMES and numbers.keys() & stack[-2:]:
+            bound, other = sorted(stack[-2:], key=lambda value: value not in numbers)
+            stack[-2:] = [_bounded(vectors, word, bound, numbers[bound], other)]
         elif word in WORDS:
             stack[-2:] = [combine(vectors, word, *stack[-2:])]
         elif word[0] == "=":
             stack.append(constant(vectors, number := float(word[1:])))
-            numbers.update([] if math.isnan(number) else stack[-1:])
+            numbers.update({} if math.isnan(number) else {stack[-1]: number})
         else:
-            stack.append(operand(int(word)))
+            stack.append(given[int(word[1:])] if word[0] == "@" else leaf(int(word)))
+        given.append(stack[-1])
     return stack.pop()
 
 
@@ -54,13 +53,23 @@ def compare(vectors: Vectors, how: str, first: Value, second: Value) -> Value:
 
 
 def combine(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
-    """As in XLA, a maximum or a minimum of a NaN is NaN."""
+    """As in XLA, a maximum or a minimum of a NaN is NaN, and -0 is less than 0."""
     if word in _INSTRUCTIONS:
         return vectors.apply(_INSTRUCTIONS[word], first, second)
-    larger = _unless_beaten(vectors, word, first, second)
-    return vectors.select(compare(vectors, "uno", first, first), first, larger)
+    # Each is one instruction, which gives its second operand for a tie or a NaN. A NaN's bits survive an `or`.
+    one, other = (
+        vectors.bits_of(vectors.select(compare(vectors, _EXTREMES[word], *pair), *pair))
+        for pair in ((first, second), (second, first))
+    )
+    either = vectors.apply("or", one, other)
+    if word == "maximum":
+        signs = vectors.apply("and", vectors.apply("xor", one, other), vectors.bits_of(constant(vectors, -0.0)))
+        either = vectors.apply("xor", either, signs)
+    return vectors.from_bits(either)
 
 
-def _unless_beaten(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
-    """One instruction, which is right if `first` is no NaN."""
-    return vectors.select(compare(vectors, _EXTREMES[word], first, second), first, second)
+def _bounded(vectors: Vectors, word: str, bound: Value, number: float, other: Value) -> Value:
+    """A quicker `combine`, for a `bound` that holds `number`, which is no NaN."""
+    wins_ties = number == 0 and (math.copysign(1, number) > 0) == (word == "maximum")
+    how = _EXTREMES[word].replace("t", "e") if wins_ties else _EXTREMES[word]
+    return vectors.select(compare(vectors, how, bound, other), bound, other)

@@ -15,30 +15,44 @@ class Vectors:
         self.code, self.lanes = code, lanes
         self.scalar, self.size = _TYPES[number]
         self.type, self.mask_type = f"<{lanes} x {self.scalar}>", f"<{lanes} x i1>"
-        self._suffix = f"v{lanes}{number}"
+        self._suffix, self._bits_type = f"v{lanes}{number}", f"<{lanes} x i{8 * self.size}>"
         self.zero = Value(self.type, "zeroinitializer")
 
     def at(self, pointer: Value, offset: Index) -> Value:
-        return (
-            pointer if offset == 0 else self.code.emit("ptr", f"getelementptr {self.scalar}, {pointer}, i64 {offset}")
-        )
+        if offset == 0:
+            return pointer
+        address = f"getelementptr {'i16' if pointer.is_narrow else self.scalar}, {pointer}, i64 {offset}"
+        return pointer._replace(name=self.code.emit("ptr", address).name)
 
     def load(self, pointer: Value, mask: Value | None = None) -> Value:
         """Lanes outside the mask are zero."""
+        kind, suffix, size = self._stored(pointer)
         if mask is None:
-            return self.code.emit(self.type, f"load {self.type}, {pointer}, align {self.size}")
-        alignment = Value("i32", str(self.size))
-        return self.code.call(self.type, f"masked.load.{self._suffix}.p0", pointer, alignment, mask, self.zero)
+            value = self.code.emit(kind, f"load {kind}, {pointer}, align {size}")
+        else:
+            arguments = pointer, Value("i32", str(size)), mask, Value(kind, "zeroinitializer")
+            value = self.code.call(kind, f"masked.load.{suffix}.p0", *arguments)
+        if not pointer.is_narrow:
+            return value
+        bits = self.code.emit(self._bits_type, f"zext {value} to {self._bits_type}")
+        return self.from_bits(self.apply("shl", bits, self._all(16)))
 
     def store(self, value: Value, pointer: Value, mask: Value | None = None) -> None:
+        _, suffix, size = self._stored(pointer)
+        value = self._rounded(value) if pointer.is_narrow else value
         if mask is None:
-            self.code.do(f"store {value}, {pointer}, align {self.size}")
+            self.code.do(f"store {value}, {pointer}, align {size}")
         else:
-            alignment = Value("i32", str(self.size))
-            self.code.call("void", f"masked.store.{self._suffix}.p0", value, pointer, alignment, mask)
+            self.code.call("void", f"masked.store.{suffix}.p0", value, pointer, Value("i32", str(size)), mask)
 
     def load_scalar(self, pointer: Value) -> Value:
         return self.code.emit(self.scalar, f"load {self.scalar}, {pointer}")
+
+    def bits_of(self, vector: Value) -> Value:
+        return self.code.emit(self._bits_type, f"bitcast {vector} to {self._bits_type}")
+
+    def from_bits(self, bits: Value) -> Value:
+        return self.code.emit(self.type, f"bitcast {bits} to {self.type}")
 
     def prefetch(self, pointer: Value, count: int) -> None:
         """Asks for `count` elements to be brought into the second cache. That never faults."""
@@ -132,6 +146,25 @@ class Vectors:
             halves = ([self.shuffle(pair, [lane + own for lane in low]) for own in (0, width // 2)] for pair in pairs)
             found = [self.apply("fadd", *own) for own in halves]
         return found[0]
+
+    def _stored(self, pointer: Value) -> tuple[str, str, int]:
+        """The type of a vector in memory, its name in an intrinsic's, and the size of an element."""
+        if pointer.is_narrow:
+            return f"<{self.lanes} x i16>", f"v{self.lanes}i16", 2
+        return self.type, self._suffix, self.size
+
+    def _rounded(self, vector: Value) -> Value:
+        """The bits of the nearest bfloat16, and of the even one for a tie."""
+        bits, narrow = self.bits_of(vector), f"<{self.lanes} x i16>"
+        is_odd = self.apply("and", self.apply("lshr", bits, self._all(16)), self._all(1))
+        nearest = self.apply("add", self.apply("add", bits, is_odd), self._all(0x7FFF))
+        # The carry could turn a NaN into an infinity or a zero.
+        is_nan = self.code.emit(self.mask_type, f"fcmp uno {vector}, {vector.name}")
+        high = self.apply("lshr", self.select(is_nan, self._all(0x7FC00000), nearest), self._all(16))
+        return self.code.emit(narrow, f"trunc {high} to {narrow}")
+
+    def _all(self, number: int) -> Value:
+        return self._constant("i32", [number] * self.lanes)
 
     def _constant(self, kind: str, elements: Iterable[int]) -> Value:
         return Value(f"<{self.lanes} x {kind}>", f"<{', '.join(f'{kind} {element}' for element in elements)}>")

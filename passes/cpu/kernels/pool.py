@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.tensor.sizes import ceil_div
@@ -61,6 +61,7 @@ class _Walk:
 
     number: str
     bits: int
+    takes_narrow: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -70,9 +71,12 @@ class _Walk:
     def _compute(self, block: _Block, buffers: Sequence[Value]) -> Values: ...
 
     @property
+    def flops(self) -> int:
+        return math.prod(w.output * ceil_div(w.taps, w.input_dilation) for w in self.walked)
+
+    @property
     def tasks(self) -> int:
-        loads = math.prod(w.output * ceil_div(w.taps, w.input_dilation) for w in self.walked)
-        return lanes.task_count(loads, math.prod(self._grid().values()))
+        return lanes.task_count(self.flops, math.prod(self._grid().values()))
 
     def _lanes(self) -> int:
         return lanes.lanes_of(self.number, self.bits, self.walked[-1].output)

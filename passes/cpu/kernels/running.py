@@ -25,6 +25,8 @@ class Scan(Kernel):
     inner: int
     is_backwards: bool
 
+    takes_narrow = True
+
     @property
     def elements(self) -> list[int]:
         return [self.outer * self.length * self.inner] * 2

@@ -1,4 +1,4 @@
-"""The structs of XLA's FFI that we use, as `xla/ffi/api/c_api.h` in jaxlib lays them out, and one of our own."""
+"""The structs of XLA's FFI that we use, as `xla/ffi/api/c_api.h` in jaxlib lays them out, and two of ours."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import jax
 # The versions whose headers were compared with this file.
 VERSIONS = [(0, minor) for minor in range(3, 7)]
 METADATA, STRING, INSTANTIATE, INVALID_ARGUMENT = 1, 4, 0, 3
-DATA_TYPES = {"f32": 11, "f64": 12}
+DATA_TYPES = {"f32": 11, "f64": 12, "bf16": 16}
 
 
 def installed_version() -> tuple[int, ...]:
@@ -42,11 +42,14 @@ Buffer = _sized(type=c_int32, data=c_void_p, rank=c_int64, dimensions=c_void_p)
 Buffers = _sized(count=c_int64, types=c_void_p, items=c_void_p)
 Bytes = _struct(data=c_void_p, length=c_int64)
 Attributes = _sized(
-    count=c_int64, types=ctypes.POINTER(c_int32), names=c_void_p, values=ctypes.POINTER(ctypes.POINTER(Bytes))
+    count=c_int64,
+    types=ctypes.POINTER(c_int32),
+    names=ctypes.POINTER(ctypes.POINTER(Bytes)),
+    values=ctypes.POINTER(ctypes.POINTER(Bytes)),
 )
 Function = ctypes.CFUNCTYPE(c_void_p, c_void_p)
 _FUNCTIONS = """error_create error_details error_destroy handler_register stream_get type_register context_get state_set
-    state_get allocate free schedule thread_count future_create future_set"""
+    state_get allocate free schedule thread_count future_create future_set future_fail run_id device"""
 Api = _sized(version=Version, internal=c_void_p, **dict.fromkeys(_FUNCTIONS.split(), Function))
 Frame = _sized(
     api=ctypes.POINTER(Api),
@@ -64,5 +67,16 @@ State = _sized(context=c_void_p, stage=c_int32, type=c_void_p, state=c_void_p)
 
 MOST_BUFFERS = 8
 # A compiled kernel. `users` counts the ops of executables that hold it. For each buffer, `shapes` has its data type,
-# its rank and its dimensions.
-Loaded = _struct(users=c_int64, task=c_void_p, tasks=c_int64, operands=c_int64, results=c_int64, shapes=c_void_p)
+# its rank and its dimensions. `largest` is the number of its largest result among the buffers.
+Loaded = _struct(
+    users=c_int64,
+    task=c_void_p,
+    tasks=c_int64,
+    operands=c_int64,
+    results=c_int64,
+    shapes=c_void_p,
+    largest=c_int64,
+    largest_bytes=c_int64,
+)
+# The state of one op of an executable. No other op has had its `serial`. `pages` is an index into `pages.MARKS`.
+Op = _struct(kernel=c_void_p, serial=c_int64, pages=c_int64)

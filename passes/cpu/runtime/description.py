@@ -6,15 +6,13 @@ cache and no serialized executable ever holds code for another CPU.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import math
-import types
-import typing
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -23,26 +21,41 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.ops import find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.codegen.code import Code
+from hlopass.passes.cpu.runtime.abi import MOST_BUFFERS
+from hlopass.passes.cpu.runtime.fields import UnknownField, fields_of, from_fields
 
 TARGET = "hlopass.kernel"
-# Raise it when a description that was valid before would now mean something else.
-_FORMAT = 1
+# Serialized executables hold descriptions, so every format must stay readable, and each field must keep its meaning.
+_FORMAT = 2
+_OTHER_VERSION = "it was made by another version of hlopass, so lower the function again"
 _Kind = TypeVar("_Kind", bound="Kernel")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Kernel(ABC):
-    """A frozen dataclass of numbers, strings, tuples and such dataclasses. It has one result."""
+    """Its fields are its description: see `fields.py`."""
 
     number: str
-    """The type of all its buffers: `f32` or `f64`."""
+    """The type that it computes in, and that its buffers hold: `f32` or `f64`."""
     bits: int
     """The widest vectors that it may use."""
+
+    takes_narrow: ClassVar[bool] = False
+    """Whether any of its buffers may hold `bf16` in place of `f32`."""
 
     @property
     @abstractmethod
     def elements(self) -> list[int]:
-        """Of each operand, and then of the result."""
+        """Of each operand, and then of each result."""
+
+    @property
+    def result_count(self) -> int:
+        return 1
+
+    @property
+    def flops(self) -> int:
+        """About what XLA would count for the ops that it stands for."""
+        return max(self.elements)
 
     @property
     @abstractmethod
@@ -53,71 +66,106 @@ class Kernel(ABC):
     def generate(self, code: Code) -> None:
         """Writes the code of one task."""
 
-    def call(self, operands: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-        shapes = [list(own) for own in (*(operand.shape for operand in operands), shape)]
-        description = json.dumps(
-            [_FORMAT, type(self).__name__, shapes, dataclasses.astuple(self)], separators=(",", ":")
-        )
-        # Without a layout, XLA would choose any for the result, and take a transpose after it to be free.
-        layouts = [_row_major(len(own)) for own in shapes]
-        op = stablehlo.CustomCallOp(
-            [ir.RankedTensorType.get(shapes[-1], operands[0].element_type)],
-            [operand.value for operand in operands],
-            TARGET,
-            backend_config=ir.DictAttr.get({"kernel": ir.StringAttr.get(description)}),
-            api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4),
-            operand_layouts=ir.ArrayAttr.get(layouts[:-1]),
-            result_layouts=ir.ArrayAttr.get(layouts[-1:]),
-        )
-        return Tensor(op.result)
+    def call(self, operands: Sequence[Tensor], shape: Sequence[int], element_type: ir.Type | None = None) -> Tensor:
+        """For one result, which by default holds `number`."""
+        result = ir.RankedTensorType.get(list(shape), element_type or ir.Type.parse(self.number))
+        return self.call_for(operands, [result])[0]
+
+    def call_for(self, operands: Sequence[Tensor], results: Sequence[ir.Type]) -> list[Tensor]:
+        values = [operand.value for operand in operands]
+        call = Call(self, tuple(Buffer.of(value.type) for value in values), tuple(map(Buffer.of, results)))
+        return list(map(Tensor, build_call(values, results, {"kernel": call.description()}).results))
 
 
-def description_of(op: ir.OpView | ir.Block) -> bytes | None:
-    """If `op` calls a kernel."""
-    is_call = is_op(op, stablehlo.CustomCallOp) and op.call_target_name.value == TARGET
-    return op.backend_config["kernel"].value_bytes if is_call else None
+@dataclass(frozen=True)
+class Buffer:
+    number: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(kind: ir.Type) -> Buffer:
+        return Buffer(str(kind.element_type), tuple(kind.shape))
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * int(self.number[-2:]) // 8
 
 
-def calls_of(module: ir.Module, kind: type[_Kind]) -> list[tuple[ir.OpView, _Kind]]:
-    found = ((op, description_of(op)) for op in find_ops(module, stablehlo.CustomCallOp))
-    return [(op, own) for op, text in found if text and isinstance(own := Call.read(text).kernel, kind)]
+@dataclass(frozen=True)
+class Call:
+    """A kernel with its buffers. The op may have more operands after these, which the kernel does not read."""
+
+    kernel: Kernel
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+
+    def __post_init__(self) -> None:
+        kernel, sizes = self.kernel, [math.prod(buffer.shape) for buffer in self.buffers]
+        if sizes != kernel.elements or len(self.results) != kernel.result_count or len(sizes) > MOST_BUFFERS:
+            raise ValueError("its description does not fit its shapes")
+        numbers = {kernel.number, *["bf16"] * (kernel.takes_narrow and kernel.number == "f32")}
+        if any(buffer.number not in numbers for buffer in self.buffers):
+            raise ValueError("its description does not fit its types")
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.operands + self.results
+
+    def code(self) -> Code:
+        code = Code([index for index, buffer in enumerate(self.buffers) if buffer.number == "bf16"])
+        self.kernel.generate(code)
+        return code
+
+    def description(self) -> str:
+        plain = {"format": _FORMAT, "kind": type(self.kernel).__name__, **fields_of(self)}
+        return json.dumps(plain, separators=(",", ":"), default=fields_of)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def read(description: bytes) -> Call:
+        plain, kinds = json.loads(description), {kind.__name__: kind for kind in Kernel.__subclasses__()}
+        if isinstance(plain, list):
+            version, name, shapes, fields = plain
+            *operands, result = ({"number": fields[0], "shape": shape} for shape in shapes)
+            plain = {"format": version, "kind": name, "kernel": fields, "operands": operands, "results": [result]}
+        if plain["format"] not in range(1, _FORMAT + 1) or plain["kind"] not in kinds:
+            raise ValueError(_OTHER_VERSION)
+        try:
+            buffers = (from_fields(tuple[Buffer, ...], plain[name]) for name in ("operands", "results"))
+            return Call(from_fields(kinds[plain["kind"]], plain["kernel"]), *buffers)
+        except UnknownField:
+            raise ValueError(_OTHER_VERSION) from None
 
 
-def descriptions(module: ir.Module) -> list[bytes]:
-    """Of the kernels that `module` calls, each once."""
-    return list(dict.fromkeys(filter(None, map(description_of, find_ops(module, stablehlo.CustomCallOp)))))
+def build_call(operands: Sequence[ir.Value], results: Sequence[ir.Type], config: dict[str, str]) -> ir.OpView:
+    # Without a layout, XLA would choose any for a result, and take a transpose after it to be free.
+    return stablehlo.CustomCallOp(
+        list(results),
+        list(operands),
+        TARGET,
+        backend_config=ir.DictAttr.get({name: ir.StringAttr.get(text) for name, text in config.items()}),
+        api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4),
+        operand_layouts=ir.ArrayAttr.get([row_major(operand.type.rank) for operand in operands]),
+        result_layouts=ir.ArrayAttr.get([row_major(result.rank) for result in results]),
+    )
 
 
-def _row_major(rank: int) -> ir.Attribute:
+def row_major(rank: int) -> ir.Attribute:
     return ir.DenseIntElementsAttr.get(np.arange(rank)[::-1].copy(), type=ir.IndexType.get())
 
 
-class Call(NamedTuple):
-    kernel: Kernel
-    shapes: list[list[int]]
-
-    @staticmethod
-    def read(description: bytes) -> Call:
-        version, name, shapes, fields = json.loads(description)
-        kinds = {kind.__name__: kind for kind in Kernel.__subclasses__()}
-        if version != _FORMAT or name not in kinds:
-            raise ValueError("it was made by another version of hlopass, so lower the function again")
-        kernel = from_fields(kinds[name], fields)
-        if list(map(math.prod, shapes)) != kernel.elements:
-            raise ValueError("its description does not fit its shapes")
-        return Call(kernel, shapes)
+def is_kernel(op: ir.OpView | ir.Block) -> bool:
+    return is_op(op, stablehlo.CustomCallOp) and op.call_target_name.value == TARGET
 
 
-_hints = functools.cache(typing.get_type_hints)
+def description_of(op: ir.OpView) -> bytes:
+    return op.backend_config["kernel"].value_bytes
 
 
-def from_fields(kind: Any, plain: Any) -> Any:
-    """The inverse of `dataclasses.astuple`, after a trip through JSON."""
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = _hints(kind)
-        # The last fields may be left to their defaults.
-        fields = zip(dataclasses.fields(kind)[: len(plain)], plain, strict=True)
-        return kind(*(from_fields(hints[field.name], own) for field, own in fields))
-    if isinstance(kind, types.GenericAlias):
-        return tuple(from_fields(typing.get_args(kind)[0], own) for own in plain)
-    return kind(plain)
+def kernel_ops(module: ir.Module) -> list[ir.OpView]:
+    return list(filter(is_kernel, find_ops(module, stablehlo.CustomCallOp)))
+
+
+def calls_of(module: ir.Module, kind: type[_Kind]) -> list[tuple[ir.OpView, _Kind]]:
+    found = ((op, Call.read(description_of(op)).kernel) for op in kernel_ops(module))
+    return [(op, kernel) for op, kernel in found if isinstance(kernel, kind)]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 
 from hlopass.passes.cpu.runtime import abi
-from hlopass.passes.cpu.runtime.abi import Api, Buffer, Buffers, Frame, Loaded
+from hlopass.passes.cpu.runtime.abi import Api, Buffer, Buffers, Frame, Loaded, Op
 
 
 def dispatcher_text(state_type: int) -> str:
@@ -62,11 +62,13 @@ done:
 }}
 
 ; Puts the data of `count` buffers in %data. Returns the shapes after theirs, or null if one differs.
-define internal ptr @unpack(ptr %list, i64 %count, ptr %shapes, ptr %data) {{
+; The list may have `spare` more.
+define internal ptr @unpack(ptr %list, i64 %count, i64 %spare, ptr %shapes, ptr %data) {{
 start:
   %given = call i64 @number(ptr %list, i64 {Buffers.count.offset})
   %items = call ptr @pointer(ptr %list, i64 {Buffers.items.offset})
-  %as_many = icmp eq i64 %given, %count
+  %surplus = sub i64 %given, %count
+  %as_many = icmp ule i64 %surplus, %spare
   %has_shapes = icmp ne ptr %shapes, null
   %may_fit = and i1 %as_many, %has_shapes
   br i1 %may_fit, label %next, label %differs
@@ -82,24 +84,24 @@ check:
   %type = load i32, ptr %type_at
   %wide_type = zext i32 %type to i64
   %rank = call i64 @number(ptr %buffer, i64 {Buffer.rank.offset})
-  %own_type = load i64, ptr %shape
-  %own_rank = call i64 @number(ptr %shape, i64 8)
-  %same_type = icmp eq i64 %wide_type, %own_type
-  %same_rank = icmp eq i64 %rank, %own_rank
+  %known_type = load i64, ptr %shape
+  %known_rank = call i64 @number(ptr %shape, i64 8)
+  %same_type = icmp eq i64 %wide_type, %known_type
+  %same_rank = icmp eq i64 %rank, %known_rank
   %alike = and i1 %same_type, %same_rank
   br i1 %alike, label %compare, label %differs
 compare:
   %dimensions = call ptr @pointer(ptr %buffer, i64 {Buffer.dimensions.offset})
-  %own_dimensions = getelementptr i64, ptr %shape, i64 2
+  %known_dimensions = getelementptr i64, ptr %shape, i64 2
   %bytes = mul i64 %rank, 8
-  %order = call i32 @memcmp(ptr %dimensions, ptr %own_dimensions, i64 %bytes)
+  %order = call i32 @memcmp(ptr %dimensions, ptr %known_dimensions, i64 %bytes)
   %same = icmp eq i32 %order, 0
   br i1 %same, label %fits, label %differs
 fits:
   %address = call ptr @pointer(ptr %buffer, i64 {Buffer.data.offset})
   %slot = getelementptr ptr, ptr %data, i64 %i
   store ptr %address, ptr %slot
-  %shape1 = getelementptr i64, ptr %own_dimensions, i64 %rank
+  %shape1 = getelementptr i64, ptr %known_dimensions, i64 %rank
   %i1 = add i64 %i, 1
   br label %next
 done:
@@ -153,24 +155,33 @@ done:
   ret void
 }}
 
+; Whether XLA only asks which version of its FFI the target needs. That is answered here.
+define internal i1 @answer_version(ptr %frame) {{
+start:
+  %extension = call ptr @pointer(ptr %frame, i64 {Frame.extension.offset})
+  %is_extended = icmp ne ptr %extension, null
+  br i1 %is_extended, label %which, label %no
+which:
+  %kind_at = getelementptr i8, ptr %extension, i64 {abi.Extension.type.offset}
+  %kind = load i32, ptr %kind_at
+  %asks = icmp eq i32 %kind, {abi.METADATA}
+  br i1 %asks, label %version, label %no
+version:
+  %metadata = call ptr @pointer(ptr %extension, i64 {abi.Extension.metadata.offset})
+  %version_at = getelementptr i8, ptr %metadata, i64 {abi.Metadata.version.offset}
+  store {{ i64, ptr, i32, i32, i32 }} {{ i64 24, ptr null, i32 {major}, i32 {minor}, i32 0 }}, ptr %version_at
+  ret i1 true
+no:
+  ret i1 false
+}}
+
 define ptr @execute(ptr %frame) {{
 start:
   %arguments = alloca [6 x ptr]
   %buffers = alloca [{abi.MOST_BUFFERS} x ptr]
   %threads_at = alloca i64
-  %extension = call ptr @pointer(ptr %frame, i64 {Frame.extension.offset})
-  %is_extended = icmp ne ptr %extension, null
-  br i1 %is_extended, label %which, label %state
-which:
-  %kind_at = getelementptr i8, ptr %extension, i64 {abi.Extension.type.offset}
-  %kind = load i32, ptr %kind_at
-  %asks = icmp eq i32 %kind, {abi.METADATA}
-  br i1 %asks, label %version, label %state
-version:
-  %metadata = call ptr @pointer(ptr %extension, i64 {abi.Extension.metadata.offset})
-  %version_at = getelementptr i8, ptr %metadata, i64 {abi.Metadata.version.offset}
-  store {{ i64, ptr, i32, i32, i32 }} {{ i64 24, ptr null, i32 {major}, i32 {minor}, i32 0 }}, ptr %version_at
-  ret ptr null
+  %is_answered = call i1 @answer_version(ptr %frame)
+  br i1 %is_answered, label %done, label %state
 state:
   %api = call ptr @pointer(ptr %frame, i64 {Frame.api.offset})
   %context = call ptr @pointer(ptr %frame, i64 {Frame.context.offset})
@@ -184,7 +195,8 @@ state:
 failed:
   ret ptr %no_state
 check:
-  %kernel = call ptr @pointer(ptr %arguments, i64 {abi.State.state.offset})
+  %op = call ptr @pointer(ptr %arguments, i64 {abi.State.state.offset})
+  %kernel = call ptr @pointer(ptr %op, i64 {Op.kernel.offset})
   %task = call ptr @pointer(ptr %kernel, i64 {Loaded.task.offset})
   %tasks = call i64 @number(ptr %kernel, i64 {Loaded.tasks.offset})
   %operands = call i64 @number(ptr %kernel, i64 {Loaded.operands.offset})
@@ -193,8 +205,8 @@ check:
   %operand_list = getelementptr i8, ptr %frame, i64 {Frame.operands.offset}
   %result_list = getelementptr i8, ptr %frame, i64 {Frame.results.offset}
   %result_data = getelementptr ptr, ptr %buffers, i64 %operands
-  %result_shapes = call ptr @unpack(ptr %operand_list, i64 %operands, ptr %shapes, ptr %buffers)
-  %rest = call ptr @unpack(ptr %result_list, i64 %results, ptr %result_shapes, ptr %result_data)
+  %result_shapes = call ptr @unpack(ptr %operand_list, i64 %operands, i64 1, ptr %shapes, ptr %buffers)
+  %rest = call ptr @unpack(ptr %result_list, i64 %results, i64 0, ptr %result_shapes, ptr %result_data)
   %differs = icmp eq ptr %rest, null
   br i1 %differs, label %refuse, label %one_task
 refuse:
@@ -203,6 +215,7 @@ refuse:
     ptr %api, i64 {Api.error_create.offset}, ptr %arguments, i64 28, ptr @message, ptr %code, ptr null)
   ret ptr %refusal
 one_task:
+  call void @prepare_pages(ptr %api, ptr %context, ptr %op, ptr %buffers)
   %several = icmp sgt i64 %tasks, 1
   br i1 %several, label %count, label %alone
 count:
@@ -270,14 +283,27 @@ done:
   ret ptr null
 }}
 
-; XLA calls this when an executable lets go of a kernel, perhaps when Python has already shut down.
-define void @release(ptr %kernel) {{
-  atomicrmw sub ptr %kernel, i64 1 acq_rel
-  ret void
+define ptr @retain(ptr %kernel, i64 %serial, i64 %pages) {{
+start:
+  %op = call ptr @malloc(i64 {ctypes.sizeof(Op)})
+  %has_memory = icmp ne ptr %op, null
+  br i1 %has_memory, label %fill, label %done
+fill:
+  atomicrmw add ptr %kernel, i64 1 acq_rel
+  %op1 = insertvalue {{ ptr, i64, i64 }} poison, ptr %kernel, 0
+  %op2 = insertvalue {{ ptr, i64, i64 }} %op1, i64 %serial, 1
+  %op3 = insertvalue {{ ptr, i64, i64 }} %op2, i64 %pages, 2
+  store {{ ptr, i64, i64 }} %op3, ptr %op
+  br label %done
+done:
+  ret ptr %op
 }}
 
-define void @retain(ptr %kernel) {{
-  atomicrmw add ptr %kernel, i64 1 acq_rel
+; XLA calls this when an executable lets go of an op, perhaps when Python has already shut down.
+define void @release(ptr %op) {{
+  %kernel = call ptr @pointer(ptr %op, i64 {Op.kernel.offset})
+  atomicrmw sub ptr %kernel, i64 1 acq_rel
+  call void @free(ptr %op)
   ret void
 }}
 """

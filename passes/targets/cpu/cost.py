@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
@@ -128,17 +129,24 @@ def _dot(dot: Dot) -> Counts:
     yield f"{kind}: products", batch
 
 
+def simplified(conv: Convolution) -> Literal["dot", "fill"] | None:
+    """XLA makes some pointwise convolutions a matrix product, and some a plain product."""
+    if not all(w.taps == 1 and w.output == w.size and w.input_dilation == 1 for w in conv.windows):
+        return None
+    if conv.groups == 1 and conv.inputs > 1:
+        return "dot"
+    return "fill" if conv.inputs == conv.groups == 1 or conv.inputs == conv.outputs == conv.rank == 1 else None
+
+
 def _convolution(op: Conv, number: NumberType) -> Counts:
     conv = _without_batch_groups(op.conv) if op.batch_grouped else op.conv
-    if all(w.taps == 1 and w.output == w.size and w.input_dilation == 1 for w in conv.windows):
-        # XLA makes these a matrix product, or a plain product.
+    if simpler := simplified(conv):
         rows = conv.batch * math.prod(window.size for window in conv.windows)
-        if conv.groups == 1 and conv.inputs > 1:
+        if simpler == "dot":
             yield from _dot(Dot(1, rows, conv.inputs, conv.outputs, False, False))
-            return
-        if conv.inputs == conv.groups == 1 or (conv.inputs == conv.outputs == conv.rank == 1):
+        else:
             yield "fill", rows * conv.groups * conv.outputs
-            return
+        return
     kind, windows = _route(conv, op.in_library_layout, number), conv.windows
     if conv.groups == 1 and math.prod(w.taps for w in windows) > math.prod(w.size for w in windows):
         # XLA makes the smaller operand the kernel.

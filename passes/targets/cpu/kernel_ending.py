@@ -17,6 +17,7 @@ from hlopass.passes.conv.forms.endings.base import Arithmetic, Ending
 from hlopass.passes.conv.forms.form import Stage
 from hlopass.passes.conv.problem.task import AXIS_WORDS, Order, Problem
 from hlopass.passes.conv.problem.work import Generated, Sweep, Work, rearrangement
+from hlopass.passes.cpu.gate import CALL_SECONDS
 from hlopass.passes.cpu.kernels.conv import estimate
 from hlopass.passes.cpu.kernels.conv.emit import Convolve
 from hlopass.passes.cpu.kernels.conv.nest import Nest
@@ -25,8 +26,6 @@ from hlopass.passes.cpu.machine import Machine
 from hlopass.passes.manager.run import USUAL_RUNS
 from hlopass.passes.targets.cpu import cost
 
-# What XLA takes to call a kernel, and to start the fusions that the call keeps apart.
-_CALL_SECONDS = 1e-6
 _LEAST_COMPILE_SECONDS = 0.02
 # To read or write a byte that is in no near cache.
 BYTE_SECONDS = 2e-11
@@ -115,7 +114,7 @@ def _transposes(problem: Problem, inner: Problem) -> list[Work]:
 def _work(problem: Problem, nest: Nest, machine: Machine, number: NumberType) -> list[Work]:
     count = problem.count(problem.result_order)
     parts = count * nest.parts * (nest.parts > 1)
-    seconds = _CALL_SECONDS + estimate.seconds(nest, machine, number.bytes)
+    seconds = CALL_SECONDS + estimate.seconds(nest, machine, number.bytes)
     work = [*_transposes(problem, nest.problem), Generated(seconds, estimate.compile_seconds(nest), parts)]
     return [*work, Sweep("copy", parts, count)] if parts else work
 

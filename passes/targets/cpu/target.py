@@ -15,9 +15,11 @@ from hlopass.passes.conv.forms.candidates import Start
 from hlopass.passes.conv.forms.endings.products import LibraryConvolution
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Task
-from hlopass.passes.conv.target import LIBRARY_RANK, Finish, Price, Target
-from hlopass.passes.cpu.machine import host
+from hlopass.passes.conv.target import LIBRARY_RANK, Finish, Price, Target, Veto
+from hlopass.passes.cpu.gate import Gate, Offer, Way
+from hlopass.passes.cpu.machine import Machine
 from hlopass.passes.cpu.runtime import loading
+from hlopass.passes.manager.run import Run
 from hlopass.passes.targets.cpu import cost
 from hlopass.passes.targets.cpu.fences import Fences
 from hlopass.passes.targets.cpu.kernel_ending import GeneratedKernel, kernel_endings
@@ -44,8 +46,8 @@ class Cpu(Target):
     most_timed = 6
     rewrites_windows = True
 
-    def in_this_process(self, kernels: bool) -> Target:
-        return NativeCpu() if kernels else self
+    def in_this_process(self, kernels: bool, vector_bits: int | None = None) -> Target:
+        return NativeCpu(vector_bits=vector_bits) if kernels else self
 
     def why_left_alone(self, task: Task) -> str | None:
         if _is_dense_2d(task):
@@ -83,6 +85,21 @@ class Cpu(Target):
         fences = Fences(module)
         return lambda task, result, operands: result if task.sharded else fences.add(result, operands)
 
+    def gatekeeper(self, module: ir.Module, run: Run) -> Veto:
+        gate = Gate(module, run)
+
+        def veto(op: ir.OpView, task: Task, gain: float) -> str | None:
+            stored, kind = [*op.operands, op.result], cost.simplified(task.problem.conv)
+            is_fused = kind == "fill" or (kind == "dot" and gate.storage.is_reduced_at_once(op.result))
+            stock = Way(self.stock_seconds(task), [] if kind == "fill" else stored[: 3 - is_fused])
+            # The form's price has its calls, and its temporaries are within the limit.
+            offer = Offer(op, "", stock, Way(stock.seconds / gain, stored), kernels=0)
+            if (reason := gate.refusal(offer)) is None:
+                gate.credit(offer)
+            return reason
+
+        return veto
+
     def _forms(self, task: Task, start: Start) -> Iterator[Form]:
         yield from candidates.matrix_products(start.for_taps_in(), _FEATURES)
         yield from candidates.elementwise(start.for_taps_in())
@@ -103,6 +120,7 @@ class Cpu(Target):
 class NativeCpu(Cpu):
     """It also offers a generated kernel. llvmlite is loaded only once an op is worth planning."""
 
+    vector_bits: int | None = None
     is_native = True
 
     def why_left_alone(self, task: Task) -> str | None:
@@ -113,15 +131,15 @@ class NativeCpu(Cpu):
 
     def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
         if _suits_kernel(task) and loading.start():
-            own = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
-            endings = kernel_endings(own.problem, host(), task.sum_type)
-            yield own.ending_in(best := next(endings))
+            plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
+            endings = kernel_endings(plain.problem, machine := Machine.of(self.vector_bits), task.sum_type)
+            yield plain.ending_in(best := next(endings))
             if task.fast_math:
-                yield from map(own.ending_in, winograd_endings(own.problem, host(), task.sum_type))
-            kept = sum(item.kept for item in best.work(own.problem)) * task.sum_type.bytes
+                yield from map(plain.ending_in, winograd_endings(plain.problem, machine, task.sum_type))
+            kept = sum(item.kept for item in best.work(plain.problem)) * task.sum_type.bytes
             if not only_likely or kept > task.memory_limit:
-                yield from map(own.ending_in, endings)
-            elif best.is_near_peak(own.problem):
+                yield from map(plain.ending_in, endings)
+            elif best.is_near_peak(plain.problem):
                 return
         if not _is_dense_2d(task):
             yield from super()._forms(task, start)

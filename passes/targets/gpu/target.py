@@ -141,7 +141,7 @@ class Gpu(Target):
 class Cuda(Gpu):
     platform: str = "cuda"
 
-    def in_this_process(self, kernels: bool) -> Target:
+    def in_this_process(self, kernels: bool, vector_bits: int | None = None) -> Target:
         try:
             # Of the whole job, so that all its hosts plan alike.
             oldest = min(float(getattr(own, "compute_capability", "inf")) for own in jax.devices(self.platform))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hlopass.passes.cpu.codegen.code import Code, Index, Values, digits, least
+from hlopass.passes.cpu.codegen.reach import meetings
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.kernels.conv.epilogue import Epilogue, Finisher
 from hlopass.passes.cpu.kernels.conv.nest import INPUT, KERNEL, RESULT, Nest
@@ -27,6 +28,11 @@ class Convolve(Kernel):
     def elements(self) -> list[int]:
         x, kernel, y = map(self.nest.problem.count, self.nest.problem.orders)
         return [x, kernel, *(own.count for own in self.epilogue.spreads), y * self.nest.parts]
+
+    @property
+    def flops(self) -> int:
+        conv = self.nest.problem.conv
+        return round(2 * conv.batch * conv.groups * conv.inputs * conv.outputs * math.prod(map(meetings, conv.windows)))
 
     @property
     def tasks(self) -> int:
