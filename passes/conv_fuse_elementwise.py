@@ -64,7 +64,7 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
 
 
 def _pass_seconds(kernel: Convolve) -> float:
-    return 4 * prices.ELEMENT_SECONDS * kernel.elements[-1]
+    return 5 * prices.ELEMENT_SECONDS * kernel.elements[-1]
 
 
 def _may_gain(op: ir.OpView, kernel: Convolve, gate: Gate) -> bool:

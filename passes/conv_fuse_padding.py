@@ -84,7 +84,11 @@ def _made_of(root: ir.Value, reader: Movements) -> list[ir.Value]:
         and math.prod(value.type.shape) < size
         and _before_reshapes(reader.of(value).source.value, reader) == root
     ]
-    return sorted(found, key=functools.cmp_to_key(lambda a, b: 1 if a.owner.is_before_in_block(b.owner) else -1))
+    return sorted(found, key=functools.cmp_to_key(_later_first))
+
+
+def _later_first(one: ir.Value, other: ir.Value) -> int:
+    return 1 if one.owner.is_before_in_block(other.owner) else -1
 
 
 def _repad(value: ir.Value, kernel: Convolve, reader: Movements) -> tuple[ir.Value, Repad, int] | None:

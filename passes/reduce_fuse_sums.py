@@ -30,12 +30,12 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
 
         reduce((x - mean) * dy, +) over all but the last dimension  ->  a generated kernel of x, mean and dy
 
-    XLA:CPU hands such a sum to a library, and first stores each term that another op reads too, such as `x - mean`.
-    The kernel takes in the product at the root, and each negation, square, and operation with one value for each
-    feature.
+    XLA:CPU hands such a sum to a library that is slow on short rows, and first stores each term that another op reads
+    too, such as `x - mean`. The kernel takes in the product at the root, and each negation, square, and operation
+    with one value for each feature.
 
-    Left alone: every op without generated kernels; a sum of a tensor as it is, or over other dimensions; one whose
-    terms XLA does not store; one that is small or still sharded; dynamic shapes; types other than float32 and float64.
+    Left alone: every op without generated kernels; a sum of a tensor as it is, or over other dimensions; one for
+    which XLA would have to store more; one that is small or still sharded; dynamic shapes; types other than float32 and float64.
     """
     if not target_of(run).is_native:
         return
@@ -97,6 +97,8 @@ def _offer(op: stablehlo.ReduceOp, expression: Expression, rows: int, columns: i
             copy_frontend_attributes(op, y.value, [tensor.value for tensor in operands])
         replace_op(op, y.value)
 
-    stock = Way(prices.stock_sums(rows, columns, sum(is_whole)), gate.storage.read_by_library(op.operands[0]))
+    stock = Way(
+        prices.stock_sums(rows, columns, sum(is_whole), len(is_whole)), gate.storage.read_by_library(op.operands[0])
+    )
     ours = Way(prices.kernel_sums(rows, columns, sum(is_whole)), [leaf.value for leaf in expression.leaves])
     return Offer(op, "generated kernel that computes the terms as it adds them", stock, ours, build, code=fields)

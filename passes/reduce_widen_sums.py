@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import math
 
 from jax.extend.mlir import ir
@@ -7,41 +8,62 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import find_ops, is_opted_out, reducer, retype_reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.cpu.gate import Gate, Offer, Way
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 from hlopass.passes.targets import target_for
 
-_LEAST_ELEMENTS = 1 << 12
+# LLVM writes out a shorter sum, which then ran up to 40 times as fast as a widened one. Along a longer dimension, XLA
+# first stores the terms in float32.
+_MOST_UNROLLED = 32
+# For each term.
+_STOCK_SECONDS, _WIDE_SECONDS = 3.2e-9, 5e-10
 
 
 @register_pass("reduce-widen-sums", needs=["stablehlo.reduce"])
 def widen_sums(module: ir.Module, run: Run) -> None:
-    """Add up bfloat16 and float16 in float32 on CPU.
+    """Add up bfloat16 in float32 on CPU.
 
         reduce(x, +)  ->  convert(reduce(convert(x, f32), +))
 
     XLA:CPU rounds after each addition, which is slow and loses the small terms. `jnp.sum` widens by itself, but the
     sum in the gradient of a broadcast, such as a bias, does not.
 
-    Left alone: every op on GPU and TPU; any other reducer; a sum of few elements; dynamic shapes.
+    Left alone: every op on GPU and TPU; any other reducer; float16, which XLA would store widened; sums of at most 32
+    terms; a small tensor; dynamic shapes.
     """
     if not target_for(run.platform).rewrites_windows:
         return
-    for op in find_ops(module, stablehlo.ReduceOp):
-        kind = op.operands[0].type
-        if not isinstance(kind.element_type, ir.BF16Type | ir.F16Type) or len(op.results) != 1 or is_opted_out(op):
+    gate, offers = Gate(module, run), []
+    for op in filter(_sums_bfloat16, find_ops(module, stablehlo.ReduceOp)):
+        terms = op.operands[0]
+        if not terms.type.has_static_shape:
+            run.left_alone(op, "it has a dynamic shape")
             continue
-        if reducer(op) != "stablehlo.add" or op.result.type.element_type != kind.element_type:
-            continue
-        if not kind.has_static_shape or math.prod(kind.shape) < _LEAST_ELEMENTS:
-            continue
-        run.rewrote(op, "added up in float32")
-        wide = ir.F32Type.get()
-        with ir.InsertionPoint(op), op.location:
-            for index in range(2):
-                op.operands[index] = Tensor(op.operands[index]).convert(wide).value
-        retype_reducer(op, wide)
-        op.result.set_type(ir.RankedTensorType.get(op.result.type.shape, wide))
-        with ir.InsertionPoint.after(op), op.location:
-            narrow = Tensor(op.result).convert(kind.element_type).value
-        op.result.replace_all_uses_except(narrow, narrow.owner.operation)
+        summed, count = [terms.type.shape[axis] for axis in op.dimensions], math.prod(terms.type.shape)
+        if math.prod(summed) > _MOST_UNROLLED and not gate.is_negligible(op, _STOCK_SECONDS * count):
+            stored = gate.storage.read_by_library(terms)
+            stock = Way(_STOCK_SECONDS * count, stored if max(summed) > _MOST_UNROLLED else [])
+            ours = Way(_WIDE_SECONDS * count, stored)
+            offers.append([Offer(op, "added up in float32", stock, ours, functools.partial(_widen, op), kernels=0)])
+    gate.decide(offers)
+
+
+def _sums_bfloat16(op: stablehlo.ReduceOp) -> bool:
+    if not isinstance(op.operands[0].type.element_type, ir.BF16Type) or len(op.results) != 1:
+        return False
+    return (
+        isinstance(op.result.type.element_type, ir.BF16Type) and reducer(op) == "stablehlo.add" and not is_opted_out(op)
+    )
+
+
+def _widen(op: stablehlo.ReduceOp) -> None:
+    narrow, wide = op.result.type.element_type, ir.F32Type.get()
+    with ir.InsertionPoint(op), op.location:
+        for index in range(2):
+            op.operands[index] = Tensor(op.operands[index]).convert(wide).value
+    retype_reducer(op, wide)
+    op.result.set_type(ir.RankedTensorType.get(op.result.type.shape, wide))
+    with ir.InsertionPoint.after(op), op.location:
+        rounded = Tensor(op.result).convert(narrow).value
+    op.result.replace_all_uses_except(rounded, rounded.owner.operation)

@@ -57,7 +57,7 @@ def select_form(module: ir.Module, run: Run) -> None:
                     Offer(
                         op,
                         form.words,
-                        Way(prices.stock_slide(found.windows, found.reducer)),
+                        Way(prices.stock_slide(found.windows, found.reducer, found.number.name)),
                         Way(0),
                         functools.partial(_replace, found, form),
                         0,
@@ -88,7 +88,9 @@ def _offer(found: Windowed, form: Form, forms: Forms, gate: Gate) -> Offer:
     op, element_type = found.ops[0], found.source.type.element_type
     stored = [found.source, *list(op.operands)[1:-1], found.ops[-1].result]
     stock = Way(forms.stock_seconds, stored)
-    if isinstance(op, stablehlo.ReduceWindowOp) and prices.is_in_library(found.windows, found.reducer):
+    if isinstance(op, stablehlo.ReduceWindowOp) and prices.is_in_library(
+        found.windows, found.reducer, found.number.name
+    ):
         stock = Way(forms.stock_seconds, [*gate.storage.read_by_library(op.operands[0]), op.result])
     is_copied = _operand_type(element_type, form) != element_type
     copied = sum(math.prod(value.type.shape) for value in stored) // forms.shards * is_copied

@@ -57,10 +57,10 @@ class Constants:
         kind = cursor.value.type
         if not has_static_shape(cursor.value) or not 0 < math.prod(kind.shape) <= _MOST_ELEMENTS:
             raise _Unknown
-        first, *others = [self._result(origin) for origin in cursor.origins(loops=True)] or [None]
-        if first is None or not all(_are_same(first, other) for other in others):
+        found = [self._result(origin) for origin in cursor.origins(loops=True)]
+        if not found or not all(_are_same(found[0], other) for other in found[1:]):
             raise _Unknown
-        return first
+        return found[0]
 
     def _result(self, cursor: Cursor) -> np.ndarray:
         self._steps += 1

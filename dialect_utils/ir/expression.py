@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -103,12 +103,13 @@ class _Reader:
 
     def _try(self, cursor: Cursor, depth: int) -> bool:
         """`_apply`, which leaves no trace if it is refused."""
-        lengths, places = list(map(len, self._into)), dict(self._places)
+        parts: list[list[Any]] = [self._into.program, self._into.leaves, self._into.ops]
+        lengths, places = list(map(len, parts)), dict(self._places)
         try:
             self._apply(cursor, depth)
         except _Refused:
-            for part, length in zip(self._into, lengths, strict=True):
-                del part[length:]  # type: ignore[attr-defined]
+            for part, length in zip(parts, lengths, strict=True):
+                del part[length:]
             self._places = places
             return False
         self._into.ops.append(cursor.op)

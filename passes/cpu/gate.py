@@ -35,7 +35,7 @@ _MOST_GROWTH, _SMALL_BYTES = 2, 1 << 20
 # To load LLVM, and to compile a kernel.
 _START_SECONDS, _KERNEL_SECONDS = 0.1, 0.025
 # Once the rewrites save the clear share of a program's time, its kernels may take any time to compile. Until then they
-# have the spare seconds, and each must save the least share.
+# have the spare seconds and no more memory, and each must save the least share.
 _CLEAR_SHARE, _SPARE_SECONDS, _LEAST_SHARE = 0.25, 0.18, 0.05
 # The least that XLA takes for a multiply-add of a product, and for an element of a reduction or a costly function.
 _PRODUCT_SECONDS, _ELEMENT_SECONDS = 2e-11, 4e-10
@@ -74,6 +74,7 @@ class Gate:
         self._module, self._run = module, run
         self.constants = Constants(graph := CallGraph(module))
         self.storage, self._trips = Storage(module, graph), Trips(graph)
+        self._differences: dict[Offer, tuple[list[int], list[int]]] = {}
 
     def is_negligible(self, op: ir.OpView, seconds: float) -> bool:
         """Whether saving this much in each run of `op` would not pay for planning it."""
@@ -105,14 +106,13 @@ class Gate:
 
     def refusal(self, offer: Offer) -> str | None:
         """Why the offer does not pay, apart from the time to compile it."""
-        new, freed = self._difference(offer)
+        new, _ = self._difference(offer)
         if (largest := max(new, default=0)) > _SMALL_BYTES:
             held = max([self.storage.largest, *map(size_of, offer.stock.stored)]) // offer.shards
             if largest > _MOST_GROWTH * held:
                 return f"XLA would have to store a tensor of {largest} bytes that it now only computes"
         touched = sum(map(size_of, (*offer.op.operands, *offer.op.results))) // offer.shards
-        more = sum(new) - sum(freed) + offer.ours.scratch_bytes - offer.stock.scratch_bytes
-        if more > self._run.options.memory_budget(touched):
+        if (more := self._more_bytes(offer)) > self._run.options.memory_budget(touched):
             return f"it would take {more} more bytes, which is past the memory limit"
         if not self.is_negligible(offer.op, self._saving(offer)):
             return None
@@ -123,11 +123,20 @@ class Gate:
     def _difference(self, offer: Offer) -> tuple[list[int], list[int]]:
         """The bytes of each value that only the offer stores, and of each that only stock does."""
 
-        def only(way: Way, other: Way) -> list[int]:
-            values = (value for value in dict.fromkeys(way.stored) if value not in other.stored)
-            return [size_of(value) // offer.shards for value in values if not self.storage.is_stored(value, offer.op)]
+        if offer not in self._differences:
+            self._differences[offer] = (
+                self._only(offer, offer.ours, offer.stock),
+                self._only(offer, offer.stock, offer.ours),
+            )
+        return self._differences[offer]
 
-        return only(offer.ours, offer.stock), only(offer.stock, offer.ours)
+    def _only(self, offer: Offer, way: Way, other: Way) -> list[int]:
+        values = (value for value in dict.fromkeys(way.stored) if value not in other.stored)
+        return [size_of(value) // offer.shards for value in values if not self.storage.is_stored(value, offer.op)]
+
+    def _more_bytes(self, offer: Offer) -> int:
+        new, freed = self._difference(offer)
+        return sum(new) - sum(freed) + offer.ours.scratch_bytes - offer.stock.scratch_bytes
 
     def _saving(self, offer: Offer) -> float:
         new, freed = self._difference(offer)
@@ -148,6 +157,7 @@ class Gate:
                 seconds += _KERNEL_SECONDS * counts[code]
                 if seconds > _SPARE_SECONDS or savings[code] < _LEAST_SHARE * whole:
                     kept.remove(code)
+            kept -= {offer.code for offer in offers if self._more_bytes(offer) > 0}
         if kept and not loading.start():
             return dict.fromkeys(offers, "no kernel can run here")
         reason = "a kernel would save too little of the program's time to be worth compiling"

@@ -12,7 +12,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
-from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
@@ -27,7 +26,7 @@ from hlopass.passes.windows.read import Windowed
 from hlopass.passes.windows.reducers import computed_in
 from hlopass.passes.windows.running import Running
 
-_MOST_MASKS = 32
+_MOST_MASKS, _MOST_OVERLAPPING = 32, 4
 
 
 class Form(NamedTuple):
@@ -50,27 +49,33 @@ class Forms(NamedTuple):
 
 
 def local_forms(found: Windowed, run: Run) -> Forms:
-    windows, reducer, element_type = found.windows, found.reducer, found.source.type.element_type
+    windows, reducer, number = found.windows, found.reducer, found.number
 
     def with_bits(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """LLVM, which knows this CPU, is loaded only for a kernel that is built."""
         return lambda *operands: build(*operands, bits=Machine.of(run._destiny.vector_bits).bits)
 
-    native = with_bits if NumberType.of(element_type).kind == "float" and target_of(run).is_native else None
+    native = with_bits if number.kind == "float" and target_of(run).is_native else None
     if isinstance(found.ops[0], stablehlo.SelectAndScatterOp):
         return Forms(prices.stock_scatter(windows), list(_scatters(found, native)))
     if not (running := Running.of(windows)):
-        return Forms(prices.stock_slide(windows, reducer), list(_slides(found, native)))
+        return Forms(prices.stock_slide(windows, reducer, number.name), list(_slides(found, native)))
     sizes, forms = running.sizes([w.size for w in windows]), []
     if native:
         build = native(functools.partial(running.as_kernel, reducer=reducer))
-        forms.append(Form("generated kernel for a running total", build, prices.kernel_running(*sizes), kernels=1))
+        forms.append(
+            Form("generated kernel for a running total", build, prices.kernel_running(*sizes, number.name), kernels=1)
+        )
     if not found.pad:
-        return Forms(prices.stock_running(*sizes), forms)
+        return Forms(prices.stock_running(*sizes, number.name), forms)
     forms.append(
-        Form("a running total", functools.partial(running.as_op, reducer=reducer), prices.stock_running(*sizes))
+        Form(
+            "a running total",
+            functools.partial(running.as_op, reducer=reducer),
+            prices.stock_running(*sizes, number.name),
+        )
     )
-    return Forms(prices.stock_slide(windows, reducer), forms)
+    return Forms(prices.stock_slide(windows, reducer, number.name), forms)
 
 
 _Native = Callable[[Callable[..., Tensor]], Callable[..., Tensor]] | None
@@ -82,12 +87,16 @@ def _slides(found: Windowed, native: _Native) -> Iterator[Form]:
     scratch = sum(map(_outputs, steps[:-1]))
     if native and windows[-1].stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
         build = native(functools.partial(slide.as_kernels, reducer=reducer, windows=windows))
-        seconds = sum(prices.kernel_slide(collapsed(step, may_flatten=True), reducer) for step in steps)
+        seconds = sum(
+            prices.kernel_slide(collapsed(step, may_flatten=True), reducer, found.number.name) for step in steps
+        )
         dilated = math.prod(w.size for w in windows) * windows[-1].input_dilation * (windows[-1].input_dilation > 1)
         words_of_kernels = f"generated kernels for {words}" if words else "generated kernel"
         yield Form(words_of_kernels, build, seconds, scratch + dilated, len(steps))
     if words:
-        seconds = sum(prices.most_slide(step, reducer) for step in steps)
+        seconds = sum(
+            prices.most_slide(step, reducer, computed_in(found.source.type.element_type).name) for step in steps
+        )
         yield Form(words, functools.partial(slide.as_ops, reducer=reducer, windows=windows), seconds, scratch)
 
 
@@ -101,10 +110,11 @@ def _scatters(found: Windowed, native: _Native) -> Iterator[Form]:
         seconds = prices.kernel_scatter(windows, windows[lanes].size, transposed)
         words = "generated kernels that choose a tap and route the gradient"
         yield Form(words, native(build), seconds, _outputs(windows) + transposed, kernels=2)
-    # Overlapping masks that are interleaved along the last dimension took twice as long as XLA's own scatter.
-    if reads_padding and taps <= _MOST_MASKS and windows[-1].taps <= windows[-1].stride:
+    # Other masks that overlap took up to four times as long as XLA's own scatter.
+    is_line = max((w.taps for w in windows[:-1]), default=0) == taps <= _MOST_OVERLAPPING
+    if reads_padding and taps <= _MOST_MASKS and (is_line or all(w.taps <= w.stride for w in windows)):
         build = functools.partial(scatter.as_masks, reducer=reducer, windows=windows)
-        yield Form("masks of the chosen tap", build, prices.stock_scatter(windows) / 2, _outputs(windows) + inputs)
+        yield Form("masks of the chosen tap", build, prices.masks_scatter(windows), _outputs(windows) + inputs)
 
 
 def _outputs(windows: Windows) -> int:

@@ -30,6 +30,10 @@ class Windowed:
     pad: ir.OpView | None = None
     """A pad before it that is part of it."""
 
+    @property
+    def number(self) -> NumberType:
+        return NumberType.of(self.source.type.element_type)
+
 
 def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
     """The op, or why it is left alone. With `absorb`, a pad of the identity before it is read as its padding."""

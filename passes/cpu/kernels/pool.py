@@ -178,14 +178,20 @@ class Slide(_Pool, Kernel):
 
     def _compute(self, block: _Block, buffers: Sequence[Value]) -> Values:
         vectors, code, w = block.vectors, block.vectors.code, self.windows[-1]
-        start, first = lanes.identity(vectors, self.reducer), block.place[-1] * w.stride - w.low
+        # A minimum takes half the instructions of a maximum, so that is the minimum of the negatives.
+        is_negated = self.reducer == "maximum"
+        reducer = "minimum" if is_negated else self.reducer
+        start, first = lanes.identity(vectors, reducer), block.place[-1] * w.stride - w.low
+
+        def signed(value: Value) -> Value:
+            return code.emit(vectors.type, f"fneg {value}") if is_negated else value
 
         def reduce(is_inside: bool) -> Values:
             def row(inputs: list[Index], _: list[Index], values: Values) -> Values:
                 def tap(index: Index, values: Values) -> Values:
                     at = first + index * w.kernel_dilation
                     loaded = (load([*inputs, at + own * vectors.lanes * w.stride], own) for own in range(len(values)))
-                    return [combine(vectors, self.reducer, *pair) for pair in zip(values, loaded, strict=True)]
+                    return [combine(vectors, reducer, *pair) for pair in zip(values, loaded, strict=True)]
 
                 return code.loop(0, w.taps, tap, values)
 
@@ -193,11 +199,11 @@ class Slide(_Pool, Kernel):
                 count = block.counts[index]
                 read = (0, count) if is_inside else Reach(w).rows(inputs[-1], count)
                 masks = vectors.strided_masks(w.stride, count, *read)
-                value = vectors.strided(self._at(block, buffers[0], inputs), w.stride, count, masks)
+                value = signed(vectors.strided(self._at(block, buffers[0], inputs), w.stride, count, masks))
                 mask = None if is_inside or self.reducer == "add" else vectors.mask(*read)
                 return vectors.select(mask, value, start) if mask else value
 
-            return self._over_taps(block, row, [start] * len(block.counts))
+            return list(map(signed, self._over_taps(block, row, [start] * len(block.counts))))
 
         if not Reach(w).is_padded:
             return reduce(True)
