@@ -10,37 +10,35 @@ from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.dialect_utils.tensor.control import branch
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.runtime.description import Call, build_call, description_of, kernel_ops
-from hlopass.passes.cpu.runtime.pages import LEAST_ADVISED
-from hlopass.passes.cpu.storage import size_of
+from hlopass.passes.cpu.runtime.pages import LEAST_NOTED
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 from hlopass.passes.windows.slide import PLANNED
 
 # Kernels with fewer take microseconds, and stating them takes 0.02 s to compile.
 _LEAST_FLOPS = 10**5
-_LEAST_NOTED_BYTES = 1 << 18
 
 
 @register_pass("kernel-prepare-calls", needs=["stablehlo.custom_call"])
 def prepare_calls(module: ir.Module, run: Run) -> None:
-    """Tell XLA the flops of a module's generated kernels, and tell the kernels where to ask for huge pages.
+    """Tell XLA the flops of a module's generated kernels, and have the kernels ask for huge pages.
 
         kernel(x, k)  ->  kernel(x, k, if false then an op with the flops of all kernels)
 
     XLA counts a custom call as no work, and runs a program with no work inside the caller, which blocks. The branch is
-    never taken, and the kernel does not read its result. With `huge_pages`, a call with a large result is marked, as
+    never taken, and the kernel does not read its result. With `huge_pages`, a call with a large buffer is marked, as
     [kernels.md](kernels.md#page-faults) describes. The pass changes no op of the user's, and leaves no remark.
 
     Left alone: a module without generated kernels; the flops of kernels that have fewer than 100,000 together.
     """
     if not (calls := {op: Call.read(description_of(op)) for op in kernel_ops(module)}):
         return
+    for op, call in calls.items():
+        if run.options.huge_pages and max(buffer.bytes for buffer in call.buffers) >= LEAST_NOTED:
+            op.backend_config = ir.DictAttr.get(
+                {"kernel": op.backend_config["kernel"], "pages": ir.StringAttr.get("huge")}
+            )
     graph = CallGraph(module)
-    if run.options.huge_pages:
-        entries = [function for function in graph.functions.values() if not graph.callers(function)]
-        largest = max((size_of(kind) for function in entries for kind in function.type.results), default=0)
-        for op, call in calls.items():
-            _mark(op, max(buffer.bytes for buffer in call.results), largest)
     # XLA counts a loop's body once, and a function once for each call.
     trips, copies = Trips(graph), Trips(graph, loops=False)
     flops = sum(call.kernel.flops * copies.of(op) for op, call in calls.items())
@@ -53,14 +51,6 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
         if FRONTEND_ATTRIBUTES in carrier.attributes:
             call.attributes[FRONTEND_ATTRIBUTES] = carrier.attributes[FRONTEND_ATTRIBUTES]
         replace_op(carrier, *call.results)
-
-
-def _mark(op: ir.OpView, size: int, largest_output: int) -> None:
-    # XLA may keep a smaller temporary in an output's buffer.
-    is_in_block = size > largest_output and size >= _LEAST_NOTED_BYTES
-    if is_in_block or size >= LEAST_ADVISED:
-        mark = ir.StringAttr.get("block" if is_in_block else "result", op.context)
-        op.backend_config = ir.DictAttr.get({"kernel": op.backend_config["kernel"], "pages": mark}, op.context)
 
 
 def _never_computed(flops: int) -> Tensor:

@@ -35,7 +35,8 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
     with one value for each feature.
 
     Left alone: every op without generated kernels; a sum of a tensor as it is, or over other dimensions; one for
-    which XLA would have to store more; one that is small or still sharded; dynamic shapes; types other than float32 and float64.
+    which XLA would have to store more; one that is small or still sharded; dynamic shapes; types other than
+    float32 and float64.
     """
     if not target_of(run).is_native:
         return
@@ -72,8 +73,15 @@ def _is_worth_entering(value: ir.Value, depth: int) -> bool:
     if (name := short_name(op)) not in ARITHMETIC:
         return name in ("negate", "chlo.square")
     # Deeper down, two whole operands would be read in place of one.
-    is_spread = any(isinstance(operand.owner, stablehlo.BroadcastInDimOp) for operand in op.operands)
-    return is_spread or (depth == 0 and name == "multiply")
+    return any(map(_is_one_row, op.operands)) or (depth == 0 and name == "multiply")
+
+
+def _is_one_row(value: ir.Value) -> bool:
+    """Whether it is a broadcast of one value, or of one for each column."""
+    if not isinstance(op := value.owner, stablehlo.BroadcastInDimOp):
+        return False
+    pairs = zip(op.operand.type.shape, op.broadcast_dimensions, strict=True)
+    return all(size == 1 or axis == value.type.rank - 1 for size, axis in pairs)
 
 
 def _suits_kernel(expression: Expression, rows: int, columns: int) -> bool:

@@ -120,7 +120,10 @@ class Code:
         """Whether innermost loops count in `hidden` steps too. They should then move their own pointers."""
 
     def __str__(self) -> str:
-        header = 'define void @task(i64 %task, ptr %buffers) nounwind "probe-stack"="inline-asm" {\nstart:'
+        return self.function("task(i64 %task, ptr %buffers)")
+
+    def function(self, signature: str) -> str:
+        header = f'define void @{signature} nounwind "probe-stack"="inline-asm" {{\nstart:'
         return "\n".join([*self._declarations, header, *self._stack, *self._lines, "ret void\n}\n"])
 
     def do(self, instruction: str) -> None:

@@ -73,3 +73,24 @@ def _bounded(vectors: Vectors, word: str, bound: Value, number: float, other: Va
     wins_ties = number == 0 and (math.copysign(1, number) > 0) == (word == "maximum")
     how = _EXTREMES[word].replace("t", "e") if wins_ties else _EXTREMES[word]
     return vectors.select(compare(vectors, how, bound, other), bound, other)
+
+
+def ranks_of(vectors: Vectors, word: str, value: Value) -> Value:
+    """Bits that, as integers, are ordered as the floats are. A NaN is the one that wins this `word`."""
+    bits = vectors.bits_of(flip_negatives(vectors, value))
+    winner = vectors.integers(2 ** (8 * vectors.size - 1) - (word == "maximum"))
+    return vectors.from_bits(vectors.select(compare(vectors, "uno", value, value), winner, bits))
+
+
+def flip_negatives(vectors: Vectors, value: Value) -> Value:
+    """From floats to their ranks, or back."""
+    bits = vectors.bits_of(value)
+    signs = vectors.apply("ashr", bits, vectors.integers(8 * vectors.size - 1))
+    return vectors.from_bits(vectors.apply("xor", bits, vectors.apply("lshr", signs, vectors.integers(1))))
+
+
+def combine_ranks(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
+    """A maximum or a minimum in one instruction."""
+    one, other = map(vectors.bits_of, (first, second))
+    name = f"s{word[:3]}.v{vectors.lanes}i{8 * vectors.size}"
+    return vectors.from_bits(vectors.code.call(one.type, name, one, other))

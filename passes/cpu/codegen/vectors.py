@@ -35,7 +35,7 @@ class Vectors:
         if not pointer.is_narrow:
             return value
         bits = self.code.emit(self._bits_type, f"zext {value} to {self._bits_type}")
-        return self.from_bits(self.apply("shl", bits, self._all(16)))
+        return self.from_bits(self.apply("shl", bits, self.integers(16)))
 
     def store(self, value: Value, pointer: Value, mask: Value | None = None) -> None:
         _, suffix, size = self._stored(pointer)
@@ -50,6 +50,10 @@ class Vectors:
 
     def bits_of(self, vector: Value) -> Value:
         return self.code.emit(self._bits_type, f"bitcast {vector} to {self._bits_type}")
+
+    def integers(self, number: int) -> Value:
+        """As wide as the floats."""
+        return self._constant(f"i{8 * self.size}", [number] * self.lanes)
 
     def from_bits(self, bits: Value) -> Value:
         return self.code.emit(self.type, f"bitcast {bits} to {self.type}")
@@ -156,15 +160,12 @@ class Vectors:
     def _rounded(self, vector: Value) -> Value:
         """The bits of the nearest bfloat16, and of the even one for a tie."""
         bits, narrow = self.bits_of(vector), f"<{self.lanes} x i16>"
-        is_odd = self.apply("and", self.apply("lshr", bits, self._all(16)), self._all(1))
-        nearest = self.apply("add", self.apply("add", bits, is_odd), self._all(0x7FFF))
+        is_odd = self.apply("and", self.apply("lshr", bits, self.integers(16)), self.integers(1))
+        nearest = self.apply("add", self.apply("add", bits, is_odd), self.integers(0x7FFF))
         # The carry could turn a NaN into an infinity or a zero.
         is_nan = self.code.emit(self.mask_type, f"fcmp uno {vector}, {vector.name}")
-        high = self.apply("lshr", self.select(is_nan, self._all(0x7FC00000), nearest), self._all(16))
+        high = self.apply("lshr", self.select(is_nan, self.integers(0x7FC00000), nearest), self.integers(16))
         return self.code.emit(narrow, f"trunc {high} to {narrow}")
-
-    def _all(self, number: int) -> Value:
-        return self._constant("i32", [number] * self.lanes)
 
     def _constant(self, kind: str, elements: Iterable[int]) -> Value:
         return Value(f"<{self.lanes} x {kind}>", f"<{', '.join(f'{kind} {element}' for element in elements)}>")

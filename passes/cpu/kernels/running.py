@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.cpu.codegen.code import Code, Index, Value, Values, digits
-from hlopass.passes.cpu.codegen.expression import combine
+from hlopass.passes.cpu.codegen.expression import combine, combine_ranks, flip_negatives, ranks_of
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.kernels import lanes
 from hlopass.passes.cpu.runtime.description import Kernel
@@ -82,22 +82,28 @@ class Scan(Kernel):
         """Within a vector, each step reaches twice as far back."""
         count, sign = stored.lanes, 1 if self.is_backwards else -1
         vectors, rest = divmod(self.length, count)
+        is_extreme = self.reducer in ("maximum", "minimum")
+        join = combine_ranks if is_extreme else combine
+
+        def ranked(value: Value) -> Value:
+            return ranks_of(stored, self.reducer, value) if is_extreme else value
 
         def advance(first: Index, carry: Values, mask: Value | None = None) -> Values:
-            value = stored.load(stored.at(x, first), mask)
+            value = ranked(stored.load(stored.at(x, first), mask))
             for level in range(count.bit_length() - 1):
                 picks = [own if 0 <= (own := lane + sign * 2**level) < count else count for lane in range(count)]
-                value = combine(stored, self.reducer, stored.shuffle([value, start], picks), value)
+                value = join(stored, self.reducer, stored.shuffle([value, start], picks), value)
             value = wide.convert(value)
-            stored.store(stored.convert(combine(wide, self.reducer, carry[0], value)), stored.at(y, first), mask)
+            totals = stored.convert(join(wide, self.reducer, carry[0], value))
+            stored.store(flip_negatives(stored, totals) if is_extreme else totals, stored.at(y, first), mask)
             total = wide.shuffle([value], [0 if self.is_backwards else count - 1] * count)
-            return [combine(wide, self.reducer, carry[0], total)]
+            return [join(wide, self.reducer, carry[0], total)]
 
         def whole(index: Index, carry: Values) -> Values:
             return advance(self.length - (index + 1) * count if self.is_backwards else index * count, carry)
 
-        start = lanes.identity(stored, self.reducer)
-        carry = stored.code.loop(0, vectors, whole, [lanes.identity(wide, self.reducer)])
+        start = ranked(lanes.identity(stored, self.reducer))
+        carry = stored.code.loop(0, vectors, whole, [start if is_extreme else lanes.identity(wide, self.reducer)])
         # The lanes that do not exist come last, and so reach none that do.
         if rest and self.is_backwards:
             advance(rest - count, carry, stored.mask(count - rest, count))

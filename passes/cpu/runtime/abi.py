@@ -31,6 +31,10 @@ def _sized(**fields: Any) -> Any:
     return _struct(struct_size=c_int64, extension=c_void_p, **fields)
 
 
+def field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(name for name, _ in kind._fields_)
+
+
 def arguments(kind: Any, *values: Any) -> Any:
     return ctypes.byref(kind(ctypes.sizeof(kind), None, *values))
 
@@ -67,7 +71,7 @@ State = _sized(context=c_void_p, stage=c_int32, type=c_void_p, state=c_void_p)
 
 MOST_BUFFERS = 8
 # A compiled kernel. `users` counts the ops of executables that hold it. For each buffer, `shapes` has its data type,
-# its rank and its dimensions. `largest` is the number of its largest result among the buffers.
+# its rank and its dimensions, and `sizes` its bytes.
 Loaded = _struct(
     users=c_int64,
     task=c_void_p,
@@ -75,8 +79,7 @@ Loaded = _struct(
     operands=c_int64,
     results=c_int64,
     shapes=c_void_p,
-    largest=c_int64,
-    largest_bytes=c_int64,
+    sizes=c_void_p,
 )
-# The state of one op of an executable. No other op has had its `serial`. `pages` is an index into `pages.MARKS`.
+# The state of one op of an executable. No other op has had its `serial`. `pages` is 1 if it asks for huge ones.
 Op = _struct(kernel=c_void_p, serial=c_int64, pages=c_int64)

@@ -208,14 +208,27 @@ check:
   %result_shapes = call ptr @unpack(ptr %operand_list, i64 %operands, i64 1, ptr %shapes, ptr %buffers)
   %rest = call ptr @unpack(ptr %result_list, i64 %results, i64 0, ptr %result_shapes, ptr %result_data)
   %differs = icmp eq ptr %rest, null
-  br i1 %differs, label %refuse, label %one_task
+  br i1 %differs, label %refuse, label %pages
 refuse:
   %code = inttoptr i64 {abi.INVALID_ARGUMENT} to ptr
   %refusal = call ptr @api(
     ptr %api, i64 {Api.error_create.offset}, ptr %arguments, i64 28, ptr @message, ptr %code, ptr null)
   ret ptr %refusal
+pages:
+  %pages_wanted = call i64 @number(ptr %op, i64 {Op.pages.offset})
+  %wants_pages = icmp ne i64 %pages_wanted, 0
+  br i1 %wants_pages, label %which_run, label %one_task
+which_run:
+  %no_run = call ptr @api(ptr %api, i64 {Api.run_id.offset}, ptr %arguments, i64 32, ptr %context, ptr null, ptr null)
+  %run = call i64 @number(ptr %arguments, i64 24)
+  call i1 @succeeded(ptr %api, ptr %no_run)
+  %no_device = call ptr @api(
+    ptr %api, i64 {Api.device.offset}, ptr %arguments, i64 28, ptr %context, ptr null, ptr null)
+  %device = call i64 @number(ptr %arguments, i64 24)
+  call i1 @succeeded(ptr %api, ptr %no_device)
+  call void @note_pages(i64 %run, i64 %device, ptr %op, ptr %buffers)
+  br label %one_task
 one_task:
-  call void @prepare_pages(ptr %api, ptr %context, ptr %op, ptr %buffers)
   %several = icmp sgt i64 %tasks, 1
   br i1 %several, label %count, label %alone
 count:

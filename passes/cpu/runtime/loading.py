@@ -74,15 +74,14 @@ class _Loaded:
         rows = ((abi.DATA_TYPES[buffer.number], len(buffer.shape), *buffer.shape) for buffer in call.buffers)
         table = list(itertools.chain(*rows))
         self._table = (ctypes.c_int64 * len(table))(*table)
-        sizes = [buffer.bytes for buffer in call.results]
+        self._sizes = (ctypes.c_int64 * len(call.buffers))(*(buffer.bytes for buffer in call.buffers))
         self.state = abi.Loaded(
             task=self.compiled.address("task"),
             tasks=call.kernel.tasks,
             operands=len(call.operands),
             results=len(call.results),
             shapes=ctypes.addressof(self._table),
-            largest=len(call.operands) + sizes.index(max(sizes)),
-            largest_bytes=max(sizes),
+            sizes=ctypes.addressof(self._sizes),
         )
 
 
@@ -126,8 +125,8 @@ class _Runtime:
             fields = abi.Bytes(ctypes.addressof(name), len(TARGET)), state_type, ctypes.addressof(self._type_info)
             if error := api.type_register(abi.arguments(abi.TypeRegister, *fields)):
                 return error
-        mark = pages.MARKS.index(config.get(b"pages", b"").decode())
-        if not (op := self._retain(ctypes.addressof(self._load(config[b"kernel"]).state), next(self._serials), mark)):
+        kernel = ctypes.addressof(self._load(config[b"kernel"]).state)
+        if not (op := self._retain(kernel, next(self._serials), config.get(b"pages") == b"huge")):
             raise MemoryError
         if error := api.state_set(abi.arguments(abi.State, frame.context, abi.INSTANTIATE, state_type, op)):
             self._release(op)

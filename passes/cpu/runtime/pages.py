@@ -1,146 +1,144 @@
 """The native code that asks Linux for huge pages under a program's buffers, before they are first written.
 
 XLA allocates a program's results, and one block for its temporaries, afresh on every run. Each 4 KiB then faults and
-is cleared, which can take half of a fast network's step. A kernel advises its result. It also notes where that lies
-beside the first kernel's of the same run, so that in the next run the first kernel can advise the block between them,
-and XLA's ops gain too. Advice changes no byte, so a wrong range could cost only memory.
+is cleared, which can take half of a fast network's step. XLA does not say where the block is, but each buffer has the
+same place in it in every run. So the kernels of a run gather their buffers into regions, of those that lie near each
+other. In the next run, the kernel that began a region advises all of it, and XLA's own ops gain too.
+
+Advice changes no byte. A region that joins two allocations may be misplaced in the next run, which can cost memory.
 """
 
 from __future__ import annotations
 
 import mmap
 
-from hlopass.passes.cpu.runtime.abi import Api, Loaded, Op
+from hlopass.passes.cpu.codegen.code import Code, Index, Int, Value, Values, choose, least, most
+from hlopass.passes.cpu.runtime import abi
 
-# What a call says of its largest result: nothing; that it may be advised; that it also lies in the block.
-MARKS = "", "result", "block"
-# NumPy advises from the same size.
-LEAST_ADVISED = 4 << 20
+LEAST_NOTED = 1 << 18
+# NumPy advises from the same size. The C library reuses a smaller block than a region's least.
+_LEAST_RESULT, _LEAST_REGION = 4 << 20, 16 << 20
+# A buffer joins a region that is at most this far from it.
+_GAP = 32 << 20
 _MADV_HUGEPAGE = 14
-_RUNS, _SPANS = 256, 1024
+_RUNS, _REGIONS, _SPANS = 128, 8, 4096
+
+# A run in progress, which its regions follow.
+_RUN = "is_locked", "number", "device", "regions"
+# Whose span it is, where that op's result starts, what the buffers so far cover, and what that and the advice cover.
+_REGION = "key", "origin", "low", "high", "known_low", "known_high"
+# How far a region reached below and above its origin.
+_SPAN = "key", "below", "above"
+_RUN_WORDS = len(_RUN) + _REGIONS * len(_REGION)
+
+
+class _Record:
+    """Named 64-bit integers in memory."""
+
+    def __init__(self, code: Code, base: Value, first: Index, names: tuple[str, ...]) -> None:
+        self._code, self._base, self._first, self._names = code, base, first, names
+
+    def pointer(self, name: str) -> Value:
+        return self._code.emit("ptr", f"getelementptr i64, {self._base}, i64 {self._first + self._names.index(name)}")
+
+    def __getitem__(self, name: str) -> Int:
+        return self._code.integer(f"load i64, {self.pointer(name)}")
+
+    def set(self, **fields: Index) -> None:
+        for name, number in fields.items():
+            self._code.do(f"store i64 {number}, {self.pointer(name)}")
+
+
+class _Notes:
+    """Writes the code for one call of a kernel."""
+
+    def __init__(self, code: Code) -> None:
+        self._code, self._device, self._number = code, Int(code, "%device"), Int(code, "%number")
+        self._op = _Record(code, Value("ptr", "%op"), 0, abi.field_names(abi.Op))
+        self._kernel = _Record(code, self._pointer(self._op["kernel"]), 0, abi.field_names(abi.Loaded))
+        self._first = (self._number * 61 + self._device) % _RUNS * _RUN_WORDS
+        self._run = _Record(code, Value("ptr", "@runs"), self._first, _RUN)
+
+    def write(self) -> None:
+        code, run = self._code, self._run
+
+        def locked() -> None:
+            is_same = self._both(self._equal(run["number"], self._number), self._equal(run["device"], self._device))
+            run.set(regions=choose(is_same, run["regions"], 0), number=self._number, device=self._device)
+            # The results come first, as only they may begin a region.
+            count = self._kernel["operands"] + self._kernel["results"]
+            code.each(0, count, lambda index: self._buffer(count - 1 - index))
+            code.do(f"store atomic i64 0, {run.pointer('is_locked')} release, align 8")
+
+        # No thread waits: one that finds another here does without.
+        code.when(code.integer(f"atomicrmw xchg {run.pointer('is_locked')}, i64 1 acquire") < 1, locked)
+
+    def _buffer(self, index: Index) -> None:
+        code = self._code
+        start, size = (
+            _Record(code, base, index, ("item",))["item"]
+            for base in (Value("ptr", "%buffers"), self._pointer(self._kernel["sizes"]))
+        )
+
+        def nearest(number: Index, found: Values) -> Values:
+            region = self._region(number)
+            gap = most(region["known_low"] - (start + size), start - region["known_high"])
+            return [Value("i64", str(choose(gap < _GAP, number, Int(code, found[0].name))))]
+
+        def note() -> None:
+            count, is_result = self._run["regions"], index > self._kernel["operands"] - 1
+            # Backwards, so that the earliest region wins.
+            found = code.loop(0, count, lambda step, found: nearest(count - 1 - step, found), [Value("i64", "-1")])
+            number = Int(code, found[0].name)
+            code.when(number > -1, lambda: self._extend(self._region(number), start, start + size))
+            may_begin = self._both(self._both(number < 0, is_result), count < _REGIONS)
+            code.when(may_begin, lambda: self._begin(count, start, start + size))
+            code.when(is_result, lambda: self._advise(start, start + size, _LEAST_RESULT))
+
+        code.when(size > LEAST_NOTED - 1, note)
+
+    def _begin(self, number: Index, start: Index, end: Index) -> None:
+        span = self._span(key := self._op["serial"] * 67 + self._device)
+        is_known = self._equal(span["key"], key)
+        low, high = start - choose(is_known, span["below"], 0), choose(is_known, start + span["above"], end)
+        self._advise(low, high, _LEAST_REGION)
+        self._run.set(regions=number + 1)
+        (region := self._region(number)).set(key=key, origin=start, low=start, high=end, known_low=low, known_high=high)
+        self._extend(region, start, end)
+
+    def _extend(self, region: _Record, start: Index, end: Index) -> None:
+        low, high, key = least(region["low"], start), most(region["high"], end), region["key"]
+        region.set(low=low, high=high)
+        region.set(known_low=least(region["known_low"], low), known_high=most(region["known_high"], high))
+        self._span(key).set(key=key, below=region["origin"] - low, above=high - region["origin"])
+
+    def _advise(self, start: Index, end: Index, least_bytes: int) -> None:
+        first = start // mmap.PAGESIZE * mmap.PAGESIZE
+        call = f"call i32 @madvise({self._pointer(first)}, i64 {end - first}, i32 {_MADV_HUGEPAGE})"
+        self._code.when(end - start > least_bytes - 1, lambda: self._code.emit("i32", call))
+
+    def _region(self, number: Index) -> _Record:
+        return _Record(self._code, Value("ptr", "@runs"), self._first + len(_RUN) + number * len(_REGION), _REGION)
+
+    def _span(self, key: Index) -> _Record:
+        return _Record(self._code, Value("ptr", "@spans"), key % _SPANS * len(_SPAN), _SPAN)
+
+    def _pointer(self, address: Index) -> Value:
+        return self._code.emit("ptr", f"inttoptr i64 {address} to ptr")
+
+    def _equal(self, first: Index, second: Index) -> Value:
+        return self._code.emit("i1", f"icmp eq i64 {first}, {second}")
+
+    def _both(self, first: Value | bool, second: Value | bool) -> Value:
+        assert isinstance(second, Value)
+        return self._code.emit("i1", f"and {first}, {second.name}")
 
 
 def pages_text() -> str:
-    """It calls the helpers of `dispatch.py`."""
+    """Of `@note_pages`, which a call runs before its tasks."""
+    _Notes(code := Code()).write()
     return f"""
 declare i32 @madvise(ptr, i64, i32)
-
-; A run in progress: its number, its device, and its first op's serial and result.
-%Run = type {{ i64, i64, i64, i64 }}
-; An op's serial, and how far the block reaches below and above the start of its result.
-%Span = type {{ i64, i64, i64 }}
-@runs = internal global [{_RUNS} x %Run] zeroinitializer
-@spans = internal global [{_SPANS} x %Span] zeroinitializer
-@is_noting = internal global i32 0
-
-define internal void @advise(i64 %start, i64 %end) {{
-entry:
-  %size = sub i64 %end, %start
-  %is_large = icmp sge i64 %size, {LEAST_ADVISED}
-  br i1 %is_large, label %ask, label %done
-ask:
-  %first = and i64 %start, {-mmap.PAGESIZE}
-  %length = sub i64 %end, %first
-  %address = inttoptr i64 %first to ptr
-  call i32 @madvise(ptr %address, i64 %length, i32 {_MADV_HUGEPAGE})
-  br label %done
-done:
-  ret void
-}}
-
-; Notes a result that lies in the block. Returns the range to advise: all that is known, for a run's first op.
-define internal {{ i64, i64 }} @note(i64 %number, i64 %device, i64 %serial, i64 %start, i64 %end) {{
-  %spread = mul i64 %number, 61
-  %key = add i64 %spread, %device
-  %run_index = urem i64 %key, {_RUNS}
-  %run_at = getelementptr %Run, ptr @runs, i64 %run_index
-  %run = load %Run, ptr %run_at
-  %noted_number = extractvalue %Run %run, 0
-  %noted_device = extractvalue %Run %run, 1
-  %noted_first = extractvalue %Run %run, 2
-  %noted_origin = extractvalue %Run %run, 3
-  %same_number = icmp eq i64 %noted_number, %number
-  %same_device = icmp eq i64 %noted_device, %device
-  %is_used = icmp ne i64 %noted_first, 0
-  %same_run = and i1 %same_number, %same_device
-  %is_later = and i1 %same_run, %is_used
-  %first = select i1 %is_later, i64 %noted_first, i64 %serial
-  %origin = select i1 %is_later, i64 %noted_origin, i64 %start
-  %run1 = insertvalue %Run poison, i64 %number, 0
-  %run2 = insertvalue %Run %run1, i64 %device, 1
-  %run3 = insertvalue %Run %run2, i64 %first, 2
-  %run4 = insertvalue %Run %run3, i64 %origin, 3
-  store %Run %run4, ptr %run_at
-
-  %span_index = urem i64 %first, {_SPANS}
-  %span_at = getelementptr %Span, ptr @spans, i64 %span_index
-  %span = load %Span, ptr %span_at
-  %holder = extractvalue %Span %span, 0
-  %is_known = icmp eq i64 %holder, %first
-  %known = select i1 %is_known, %Span %span, %Span zeroinitializer
-  %known_below = extractvalue %Span %known, 1
-  %known_above = extractvalue %Span %known, 2
-  %this_below = sub i64 %origin, %start
-  %this_above = sub i64 %end, %origin
-  %below = call i64 @llvm.smax.i64(i64 %known_below, i64 %this_below)
-  %above = call i64 @llvm.smax.i64(i64 %known_above, i64 %this_above)
-  %span1 = insertvalue %Span poison, i64 %first, 0
-  %span2 = insertvalue %Span %span1, i64 %below, 1
-  %span3 = insertvalue %Span %span2, i64 %above, 2
-  store %Span %span3, ptr %span_at
-
-  %lowest = sub i64 %origin, %below
-  %highest = add i64 %origin, %above
-  %from = select i1 %is_later, i64 %start, i64 %lowest
-  %to = select i1 %is_later, i64 %end, i64 %highest
-  %range1 = insertvalue {{ i64, i64 }} poison, i64 %from, 0
-  %range2 = insertvalue {{ i64, i64 }} %range1, i64 %to, 1
-  ret {{ i64, i64 }} %range2
-}}
-declare i64 @llvm.smax.i64(i64, i64)
-
-define internal void @prepare_pages(ptr %api, ptr %context, ptr %op, ptr %buffers) {{
-entry:
-  %arguments = alloca [6 x ptr]
-  %mark = call i64 @number(ptr %op, i64 {Op.pages.offset})
-  %is_marked = icmp ne i64 %mark, {MARKS.index("")}
-  br i1 %is_marked, label %marked, label %done
-marked:
-  %kernel = call ptr @pointer(ptr %op, i64 {Op.kernel.offset})
-  %largest = call i64 @number(ptr %kernel, i64 {Loaded.largest.offset})
-  %size = call i64 @number(ptr %kernel, i64 {Loaded.largest_bytes.offset})
-  %slot = mul i64 %largest, 8
-  %start = call i64 @number(ptr %buffers, i64 %slot)
-  %end = add i64 %start, %size
-  %is_in_block = icmp eq i64 %mark, {MARKS.index("block")}
-  br i1 %is_in_block, label %which_run, label %alone
-which_run:
-  %no_run = call ptr @api(ptr %api, i64 {Api.run_id.offset}, ptr %arguments, i64 32, ptr %context, ptr null, ptr null)
-  %number = call i64 @number(ptr %arguments, i64 24)
-  %has_run = call i1 @succeeded(ptr %api, ptr %no_run)
-  %no_device = call ptr @api(
-    ptr %api, i64 {Api.device.offset}, ptr %arguments, i64 28, ptr %context, ptr null, ptr null)
-  %device = call i64 @number(ptr %arguments, i64 24)
-  %has_device = call i1 @succeeded(ptr %api, ptr %no_device)
-  %has_both = and i1 %has_run, %has_device
-  br i1 %has_both, label %lock, label %alone
-lock:
-  ; No thread waits: one that finds another here leaves its note to a later run.
-  %was_noting = atomicrmw xchg ptr @is_noting, i32 1 acquire
-  %is_free = icmp eq i32 %was_noting, 0
-  br i1 %is_free, label %locked, label %alone
-locked:
-  %serial = call i64 @number(ptr %op, i64 {Op.serial.offset})
-  %range = call {{ i64, i64 }} @note(i64 %number, i64 %device, i64 %serial, i64 %start, i64 %end)
-  store atomic i32 0, ptr @is_noting release, align 4
-  %from = extractvalue {{ i64, i64 }} %range, 0
-  %to = extractvalue {{ i64, i64 }} %range, 1
-  call void @advise(i64 %from, i64 %to)
-  br label %done
-alone:
-  call void @advise(i64 %start, i64 %end)
-  br label %done
-done:
-  ret void
-}}
-"""
+@runs = internal global [{_RUNS * _RUN_WORDS} x i64] zeroinitializer
+@spans = internal global [{_SPANS * len(_SPAN)} x i64] zeroinitializer
+{code.function("note_pages(i64 %number, i64 %device, ptr %op, ptr %buffers)")}"""

@@ -40,8 +40,8 @@ def stock_slide(windows: Windows, reducer: str, number: str) -> float:
     taps, is_padded = math.prod(w.taps for w in long), any(max(w.low, w.high) > 0 for w in long)
     if long and is_in_library(windows, reducer, number):
         # It starts anew for each run of elements that lie side by side.
-        each = 3 / long[-1].taps if inner == 1 else (5 if is_extreme else 2.5) / inner
-        return (0.1 + each) * _NS * _visits(windows)
+        each = 0.1 + (3 / long[-1].taps if inner == 1 else 2.5 / inner)
+        return (each + (0.15 + 0.8 / taps) * (is_extreme and number != "bf16" and inner > 1)) * _NS * _visits(windows)
     if len(long) > 1 and taps > _UNROLLED_TAPS:
         each = (0.55 if is_extreme else 0.33 if is_padded else 0.18) * (8 if number == "bf16" else 1)
     elif number == "bf16":
