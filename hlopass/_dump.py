@@ -12,22 +12,26 @@ from pathlib import Path
 from jax.extend.mlir import ir
 
 from hlopass._diagnostics import InputError, Position
+from hlopass.passes.cpu.machine import Machine
+from hlopass.passes.cpu.runtime import loading
 from hlopass.passes.manager.pipeline import Step
+from hlopass.passes.manager.run import USUAL_RUNS, Run
 from hlopass.passes.manager.runner import Observer, Pipeline
+from hlopass.passes.targets import target_for, target_of
 
 
-def dump_observers(pipeline: Pipeline, platform: str) -> list[Observer]:
+def dump_observers(pipeline: Pipeline, run: Run) -> list[Observer]:
     root = pipeline.options.dump_to
-    return [] if root is None else [_Dump(Path(root), pipeline, platform).observe]
+    return [] if root is None else [_Dump(Path(root), pipeline, run).observe]
 
 
 class _Dump:
     """Writes one run of a pipeline into a folder of its own, made when the first pass starts."""
 
-    def __init__(self, root: Path, pipeline: Pipeline, platform: str) -> None:
+    def __init__(self, root: Path, pipeline: Pipeline, run: Run) -> None:
         self.root = root
         self.pipeline = pipeline
-        self.platform = platform
+        self.run = run
         self.folder: Path | None = None
         self.numbers = itertools.count(1)
 
@@ -54,7 +58,7 @@ class _Dump:
         self.root.mkdir(parents=True, exist_ok=True)
         number = len(list(self.root.iterdir()))
         while True:
-            folder = self.root / f"{number:04}-{stem}-{self.platform}"
+            folder = self.root / f"{number:04}-{stem}-{self.run.platform}"
             # Other threads and processes may dump here too.
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
@@ -67,9 +71,20 @@ class _Dump:
         files = dict.fromkeys(function.__code__.co_filename for function in plugins if hasattr(function, "__code__"))
         return [
             *(f"--load-pass-plugin={file}" for file in files),
-            f"--platform={self.platform}",
+            f"--platform={self.run.platform}",
+            *self._destiny_flags(),
             *(["--fast-math"] if options.fast_math else []),
             *(["--tune"] if options.tune else []),
             *([] if options.memory_limit is None else [f"--memory-limit={options.memory_limit}"]),
             f"--pass-pipeline={','.join(str(step.entry) for step in steps)}",
         ]
+
+    def _destiny_flags(self) -> Iterator[str]:
+        destiny, target = self.run._destiny, target_of(self.run)
+        if target.is_native and loading.start():
+            yield from ("--kernels", f"--vector-bits={Machine.of(destiny.vector_bits).bits}")
+            yield from ["--no-huge-pages"] * (not self.run.options.huge_pages)
+        elif not target.is_native and target != target_for(self.run.platform):
+            yield "--kernels"
+        if destiny.runs != USUAL_RUNS:
+            yield f"--runs={destiny.runs}"

@@ -40,7 +40,7 @@ def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpac
                 f"optimize takes text, bytes or an ir.Module of jax.extend.mlir, not {type(module).__name__}"
             )
         with state(None):
-            pipeline.run(result, run, dump_observers(pipeline, platform))
+            pipeline.run(result, run, dump_observers(pipeline, run))
     except (PassError, ir.MLIRError) as error:
         raise InputError(*from_error(error, _FILE)) from None
     return result

@@ -28,7 +28,7 @@ def rewrite(
     destiny, remarks = replace(destiny, is_native=destiny.is_native and len(platforms) == 1), []
     for platform, variant in zip(map(canonical_platform, platforms), variants, strict=True):
         run = Run(platform, pipeline.options, _destiny=destiny)
-        pipeline.run(variant, run, dump_observers(pipeline, platform))
+        pipeline.run(variant, run, dump_observers(pipeline, run))
         remarks += run.remarks
     if len(platforms) > 1:
         with module.context, module.operation.location:

@@ -7,6 +7,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
+from hlopass.dialect_utils.conv.words import keep_role
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.passes.conv.forms.endings.base import Zeros
 from hlopass.passes.conv.forms.endings.products import crop
@@ -76,4 +77,5 @@ def _convolve(site: Site, problem: Problem, x: Named, kernel: Named) -> Named:
         site.op.result.type.element_type,
         site.op.precision_config,
     )
+    keep_role(site.op, y.value.owner)
     return Named(y, problem.shape(problem.result_order))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import name_of
 
+_ROLE = "hlopass.role"
+
 
 def role_of(op: stablehlo.ConvolutionOp) -> str:
     """JAX reverses the kernel for an input gradient, and exchanges batch and features for a kernel gradient."""
+    if _ROLE in op.attributes:
+        return op.attributes[_ROLE].value
     numbers, is_reversed = (
         stablehlo.ConvDimensionNumbers(op.dimension_numbers),
         isinstance(op.rhs.owner, stablehlo.ReverseOp),
@@ -20,6 +25,12 @@ def role_of(op: stablehlo.ConvolutionOp) -> str:
     usual = {(op.rhs.type.rank - 2, op.rhs.type.rank - 1), (1, 0)}
     is_turned = (numbers.kernel_output_feature_dimension, numbers.kernel_input_feature_dimension) in usual
     return "input gradient" if is_reversed and (is_backwards or is_turned) else "output"
+
+
+def keep_role(op: stablehlo.ConvolutionOp, successor: stablehlo.ConvolutionOp) -> None:
+    """For an op that does the work of `op`, but may have another layout, or not see the reverse before it."""
+    if role_of(successor) != (role := role_of(op)):
+        successor.attributes[_ROLE] = ir.StringAttr.get(role)
 
 
 def describe(op: stablehlo.ConvolutionOp) -> str:

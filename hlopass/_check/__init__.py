@@ -12,6 +12,7 @@ import numpy as np
 from hlopass._check.absent import compare_compiled, unchecked
 from hlopass._check.comparison import Comparison, Subject, compare
 from hlopass._check.devices import Device, device_named
+from hlopass._check.hot_spots import with_roles
 from hlopass._diagnostics import briefly
 from hlopass._program import Lowering, Program
 from hlopass._settings import Keywords, effective_options
@@ -42,7 +43,9 @@ def check(
     elif program.is_abstract:
         raise TypeError("check runs the function, so it needs arrays, not jax.ShapeDtypeStruct")
     else:
-        comparison = compare(_subject(program, program.lower(), pipeline))
+        lowering = program.lower()
+        lowering.module = with_roles(lowering.module)
+        comparison = compare(_subject(program, lowering, pipeline))
     show(comparison)
     return comparison
 

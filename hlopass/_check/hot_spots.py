@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
+from jax.extend.mlir.dialects import func, stablehlo
 
 from hlopass._check.execute import Loaded
 from hlopass._diagnostics import frames
 from hlopass._places import layer_of, source_of
 from hlopass._table import Table
+from hlopass.dialect_utils.conv.words import role_of
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.modules import copy_module
-from hlopass.dialect_utils.ir.ops import name_of
+from hlopass.dialect_utils.ir.ops import find_ops, is_op, name_of
 
 _ROWS = 5
+_ROLE_MARK = " as "
 # Their time is that of the ops inside them.
 _HOLDERS = "kWhile", "kConditional", "kCall"
 
@@ -32,6 +34,24 @@ class Spot(NamedTuple):
     source: str
     layer: str
     op: str
+
+
+def with_roles(original: ir.Module) -> ir.Module:
+    """A copy in which a layer's two gradients have different names, which the ops that replace them inherit."""
+    module = copy_module(original)
+    with module.context:
+        for op in find_ops(module, stablehlo.ConvolutionOp, stablehlo.DotGeneralOp):
+            if role := role_of(op) if is_op(op, stablehlo.ConvolutionOp) else _role_of_product(op):
+                op.operation.location = ir.Location.name(f"{name_of(op.location)}{_ROLE_MARK}{role}", op.location)
+    return module
+
+
+def _role_of_product(op: ir.OpView) -> str | None:
+    """If it is a gradient of a dense layer."""
+    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    if numbers.lhs_batching_dimensions:
+        return None
+    return "input gradient" if op.operands[0].type.rank - 1 in numbers.lhs_contracting_dimensions else "kernel gradient"
 
 
 class Labelled:
@@ -72,7 +92,9 @@ def _spot(locations: Sequence[ir.Location]) -> Spot:
     name = "/".join(map(name_of, locations))
     # The ops inside one of JAX's own functions have no line.
     place = next((own for own in reversed(locations) if any(frames(own))), locations[-1])
-    return Spot(source_of(place), layer_of(name), name.rpartition("/")[2] + ", backward" * ("transpose(" in name))
+    op, _, role = name.rpartition("/")[2].partition(_ROLE_MARK)
+    direction = role if role.endswith("gradient") else "backward"
+    return Spot(source_of(place), layer_of(name), op + f", {direction}" * ("transpose(" in name))
 
 
 def _profile(loaded: Loaded) -> Mapping[str, float]:

@@ -17,9 +17,11 @@ import jax
 from hlopass._check.devices import DEVICES, device_named
 from hlopass._diagnostics import InputError, Position
 from hlopass._settings import TEXT_TYPES, make_options
+from hlopass.passes.cpu.machine import WIDTHS
 from hlopass.passes.manager.options import Options, checked_platform
 from hlopass.passes.manager.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
 from hlopass.passes.manager.registry import DEFAULT, PASSES, load_installed_plugins
+from hlopass.passes.manager.run import USUAL_RUNS, Destiny
 from hlopass.passes.manager.syntax import Entry, format_value, parse_options, parse_value, split_pipeline, suggestion
 
 _PIPELINE_FLAG = "hlopass-pipeline"
@@ -30,6 +32,8 @@ _PIPELINE_OPTIONS = {"platform": str} | {
 # Flags that are on or off.
 _SWITCHES = {
     "fast-math": "allow forms that may spread a NaN or lose more precision",
+    "kernels": "plan as JAX's hook does, for this process: on CPU with generated kernels, which are not portable",
+    "no-huge-pages": "with --kernels, as huge_pages=False",
     "tune": "time the best forms on this machine's device",
     "remarks": "report what each pass rewrote, and what it left alone",
     "check": "run the module before and after the passes on random inputs, and compare",
@@ -55,6 +59,8 @@ _VALUES = {
     "platform": ("NAME", "cpu (the default), cuda, rocm or tpu"),
     "compile-for": ("DEVICE", f"as --check, compiled for a device that need not be here: {', '.join(DEVICES)}"),
     "memory-limit": ("SIZE", "temporary bytes for one op on one device, such as 512MiB"),
+    "runs": ("N", f"how often the module is expected to run: {USUAL_RUNS} as under jit, or 1 as an eager op"),
+    "vector-bits": ("N", "with --kernels: 128, 256 or 512, in place of this CPU's widest"),
     "skip": ("PASS,...", "leave these passes out"),
     "dump-to": ("DIR", "write the module around each pass, and a reproducer"),
     "load-pass-plugin": ("FILE.py", "register the passes of a Python file"),
@@ -92,10 +98,20 @@ def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
         passes.append(DEFAULT if entry.name == _PIPELINE_FLAG else str(entry))
     platform = _platform(keywords.pop("platform"), arguments.compile_for)
     try:
-        return platform, make_options({**keywords, "passes": passes})
+        return platform, make_options({**keywords, "passes": passes, "huge_pages": not arguments.no_huge_pages})
     except UnknownPassError as error:
         known = [*_SWITCHES, *_VALUES, _PIPELINE_FLAG, "pass-pipeline", *PASSES, *COMMON_NATIVE_PASSES]
         raise ValueError(f"unknown pass or flag '{error.name}'{suggestion(error.name, known)}") from None
+
+
+def destiny_of(arguments: argparse.Namespace) -> Destiny:
+    if arguments.vector_bits not in (None, *WIDTHS):
+        raise ValueError(f"--vector-bits must be 128, 256 or 512, not {arguments.vector_bits}")
+    if arguments.vector_bits and not arguments.kernels:
+        raise ValueError("--vector-bits needs --kernels")
+    if arguments.runs is not None and arguments.runs < 1:
+        raise ValueError(f"--runs must be at least 1, not {arguments.runs}")
+    return Destiny(arguments.kernels, arguments.runs or USUAL_RUNS, arguments.vector_bits)
 
 
 def _platform(named: str | None, device: str | None) -> str:

@@ -18,7 +18,7 @@ from hlopass import _reader
 from hlopass._check.devices import device_named
 from hlopass._diagnostics import Diagnostic, InputError, Position, from_error, from_mlir, from_remark
 from hlopass._dump import dump_observers
-from hlopass._opt.arguments import parse_arguments, resolve_arguments
+from hlopass._opt.arguments import destiny_of, parse_arguments, resolve_arguments
 from hlopass._opt.checking import check_functions, prepare_devices
 from hlopass._opt.expectations import mismatches
 from hlopass._opt.isolation import reading_deadline, run_isolated
@@ -61,7 +61,7 @@ class _Job:
         if self.checks:
             prepare_devices()
         self.platform, options = resolve_arguments(arguments)
-        self.pipeline = Pipeline.of(options)
+        self.pipeline, self.destiny = Pipeline.of(options), destiny_of(arguments)
         self.arguments = arguments
         self.file = file
         self.printer = Printer(arguments)
@@ -104,7 +104,7 @@ class _Job:
     def _transform(self, source: str | bytes, diagnostics: list[Diagnostic]) -> bytes:
         """The output for one input, empty if it fails."""
         arguments = self.arguments
-        run = Run(self.platform, self.pipeline.options)
+        run = Run(self.platform, self.pipeline.options, _destiny=self.destiny)
         context = make_ir_context()
         context.allow_unregistered_dialects = arguments.allow_unregistered_dialect
 
@@ -117,7 +117,7 @@ class _Job:
                 with self.timer.measure("Parser"), reading_deadline(source):
                     module = _reader.parse(source, self.file, context)
                 original = copy_module(module) if self.checks else None
-                observers = [*dump_observers(self.pipeline, self.platform), self.printer.observe, self.timer.observe]
+                observers = [*dump_observers(self.pipeline, run), self.printer.observe, self.timer.observe]
                 self.pipeline.run(module, run, observers)
                 if original is not None:
                     diagnostics += check_functions(original, module, run.platform, self.file, self.device)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 VARIABLE = "HLOPASS_VECTOR_BITS"
+WIDTHS = 128, 256, 512
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _TESTED = ("linux", "x86_64"), ("linux", "aarch64")
 # The oldest x86 that LLVM knows with each width of vector.
@@ -37,7 +38,7 @@ class Machine:
 
 def host() -> Machine:
     limit = os.environ.get(VARIABLE) or "512"
-    if limit not in ("128", "256", "512"):
+    if limit not in map(str, WIDTHS):
         raise ValueError(f"{VARIABLE} must be 128, 256 or 512, not '{limit}'")
     return Machine.of(min(int(limit), _widest()))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hlopass.passes.manager.syntax import suggestion
 
-PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+PLATFORMS = ("cpu", "cuda", "rocm", "oneapi", "tpu")
 
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):

@@ -1,4 +1,4 @@
-// RUN: native-opt %s 'conv-select-form{form="along the output features"},conv-fuse-elementwise' | FileCheck %s
+// RUN: hlopass-opt %s --kernels --vector-bits=256 --conv-select-form='form="along the output features"' --conv-fuse-elementwise --remarks 2>&1 | FileCheck %s
 
 // CHECK: conv-fuse-elementwise: it reads the activation, which is stored anyway
 // CHECK: conv-fuse-elementwise: the kernel also applies add, maximum

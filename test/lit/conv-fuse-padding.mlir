@@ -1,4 +1,4 @@
-// RUN: native-opt %s 'conv-select-form{form="along the output features"},conv-fuse-padding' | FileCheck %s
+// RUN: hlopass-opt %s --kernels --vector-bits=256 --conv-select-form='form="along the output features"' --conv-fuse-padding --remarks 2>&1 | FileCheck %s
 
 // CHECK-COUNT-2: conv-fuse-padding: generated kernel that moves each element once
 // CHECK-NOT: conv-fuse-padding

@@ -1,5 +1,5 @@
-// RUN: native-opt %s 'conv-select-form{form="at 6x6 points"}' fast_math | FileCheck %s
-// RUN: native-opt %s conv-select-form | FileCheck %s --check-prefix=EXACT
+// RUN: hlopass-opt %s --kernels --vector-bits=256 --fast-math --conv-select-form='form="at 6x6 points"' | FileCheck %s
+// RUN: hlopass-opt %s --kernels --vector-bits=256 --conv-select-form --remarks 2>&1 | FileCheck %s --check-prefix=EXACT
 
 // EXACT-NOT: Winograd
 

@@ -1,4 +1,4 @@
-// RUN: native-opt %s dot-generate-kernel | FileCheck %s
+// RUN: hlopass-opt %s --kernels --vector-bits=256 --dot-generate-kernel | FileCheck %s
 // RUN: hlopass-opt %s --dot-generate-kernel | FileCheck %s --check-prefix=PORTABLE
 
 // PORTABLE-NOT: custom_call

@@ -2,7 +2,6 @@
 import atexit
 import os
 import shutil
-import sys
 import sysconfig
 import tempfile
 
@@ -16,4 +15,3 @@ config.test_exec_root = tempfile.mkdtemp(prefix="hlopass-lit-")
 atexit.register(shutil.rmtree, config.test_exec_root)
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), config.environment["PATH"]])
 config.environment["JAX_PLATFORMS"] = "cpu"
-config.substitutions.append(("native-opt", f'"{sys.executable}" "{config.test_source_root}/native_opt.py"'))

@@ -1,4 +1,4 @@
-// RUN: native-opt %s reduce-fuse-sums | FileCheck %s
+// RUN: hlopass-opt %s --kernels --vector-bits=256 --reduce-fuse-sums | FileCheck %s
 // RUN: hlopass-opt %s --reduce-fuse-sums | FileCheck %s --check-prefix=PORTABLE
 
 // PORTABLE-NOT: custom_call

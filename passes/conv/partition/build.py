@@ -9,6 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import build_convolution
+from hlopass.dialect_utils.conv.words import keep_role
 from hlopass.dialect_utils.ir.calls import copy_ops
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
@@ -130,6 +131,7 @@ def _convolve(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor
     for name in op.attributes:
         if name.startswith("hlopass."):
             y.value.owner.attributes[name] = op.attributes[name]
+    keep_role(op, y.value.owner)
     if plan.keeps_parallel:
         y.value.owner.attributes[PLANNED] = ir.UnitAttr.get()
     order = [name for names in arrange(layout.result, [["batch"], *spatial, [*groups, "outputs"]]) for name in names]

@@ -15,6 +15,7 @@ from conv_checks import rewrite
 
 from benchmarks.draws import draw_layer
 from benchmarks.layer import GPU_LAYERS_4D, LAYERS, OPS
+from hlopass.passes.manager.run import Destiny
 
 
 @functools.cache
@@ -33,13 +34,15 @@ def programs(on_accelerator):
     ]
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "rocm", "tpu"])
-def test_plans_are_those_on_record(platform):
-    lines = []
-    for title, texts in programs(platform != "cpu"):
-        plans = {op: " | ".join(rewrite(text, platform)[1]) for op, text in zip(OPS, texts, strict=True)}
+@pytest.mark.parametrize("name", ["cpu", "cpu-256", "cpu-512", "cuda", "rocm", "tpu"])
+def test_plans_are_those_on_record(name):
+    """A number is the width of the vectors, with generated kernels. The others are what an export gets."""
+    platform, _, bits = name.partition("-")
+    lines, destiny = [], Destiny(is_native=True, vector_bits=int(bits)) if bits else Destiny()
+    for title, texts in programs(platform != "cpu")[: len(LAYERS) + 40 if bits else None]:
+        plans = {op: " | ".join(rewrite(text, platform, destiny)[1]) for op, text in zip(OPS, texts, strict=True)}
         lines += [title, *(f"  {op}: {plan}" for op, plan in plans.items() if plan)] if any(plans.values()) else []
-    record = Path(__file__).with_name("plans") / f"{platform}.txt"
+    record = Path(__file__).with_name("plans") / f"{name}.txt"
     if os.environ.get("HLOPASS_RECORD_PLANS"):
         record.write_text("".join(f"{line}\n" for line in lines), "utf-8")
     assert lines == record.read_text("utf-8").splitlines()

@@ -13,7 +13,7 @@ import hlopass
 from hlopass.dialect_utils import find_ops
 from hlopass.passes.conv.rewrite.read import spatial_rank
 from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.run import Run
+from hlopass.passes.manager.run import Destiny, Run
 from hlopass.passes.manager.runner import Pipeline
 
 TYPES = {"float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "bool": "i1"}
@@ -51,9 +51,12 @@ def module_text(conv, layout, dtype="float32", result_dtype=None):
     }}"""
 
 
-def rewrite(text, platform, **options):
+def rewrite(text, platform, destiny=None, **options):
     """The module after the passes, and what they rewrote."""
-    module, run = ir.Module.parse(text, make_ir_context()), Run(platform, Options(**options))
+    module, run = (
+        ir.Module.parse(text, make_ir_context()),
+        Run(platform, Options(**options), _destiny=destiny or Destiny()),
+    )
     Pipeline.of(run.options).run(module, run)
     return module, [remark.message for remark in run.remarks if remark.rewritten]
 

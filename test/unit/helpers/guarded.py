@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 
+import jax.numpy as jnp
 import numpy as np
 
 from hlopass.passes.cpu.codegen.code import Code
@@ -11,6 +12,7 @@ from hlopass.passes.cpu.machine import Compiled
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+DTYPES = {"bf16": jnp.bfloat16, "f32": np.float32, "f64": np.float64}
 GUARD = 16 * mmap.PAGESIZE
 
 
@@ -29,20 +31,25 @@ def fenced(array, at_end):
 class Runner:
     """A read or a write outside a buffer ends the process."""
 
-    def __init__(self, kernel):
-        kernel.generate(code := Code())
-        self._kernel, self._compiled = kernel, Compiled(str(code), kernel.bits)
+    def __init__(self, kernel, result_dtype=None, narrow=()):
+        kernel.generate(code := Code(narrow))
+        self._kernel, self._result_dtype, self._compiled = kernel, result_dtype, Compiled(str(code), kernel.bits)
         self.task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(self._compiled.address("task"))
+
+    @staticmethod
+    def of(call):
+        narrow = [index for index, buffer in enumerate(call.buffers) if buffer.number == "bf16"]
+        return Runner(call.kernel, DTYPES[call.results[0].number], narrow)
 
     def __call__(self, *operands):
         """The flat result. It must be the same whichever end of the buffers is guarded, and in any order of tasks."""
         results = []
         for at_end in (False, True):
-            result = np.full(self._kernel.elements[-1], 12345.5, operands[0].dtype)
+            result = np.full(self._kernel.elements[-1], 12345.5, self._result_dtype or operands[0].dtype)
             buffers = [fenced(array, at_end) for array in (*operands, result)]
             pointers = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
             for task in range(self._kernel.tasks)[:: -1 if at_end else 1]:
                 self.task(task, pointers)
             results.append(buffers[-1])
-        np.testing.assert_array_equal(*results)
+        np.testing.assert_array_equal(*(result.view(np.uint8) for result in results))
         return results[0]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import reference
 from conv_checks import execute, lower, rewrites
-from guarded import Runner
+from guarded import DTYPES, Runner
 from jax import lax
 from jax.extend.mlir.dialects import stablehlo
 from sharded_draws import partitioner  # noqa: F401
@@ -17,6 +17,7 @@ from sharded_draws import partitioner  # noqa: F401
 import hlopass
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.passes.cpu import gate
 from hlopass.passes.cpu.machine import VARIABLE
 from hlopass.passes.cpu.runtime.description import Call
 from hlopass.passes.manager.options import Options
@@ -29,6 +30,7 @@ REDUCERS = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
 @pytest.fixture(autouse=True)
 def every_op_is_worth_it(monkeypatch):
     monkeypatch.setattr(Destiny, "is_worth", staticmethod(lambda seconds, runs: True))
+    monkeypatch.setattr(gate, "_CLEAR_SHARE", -np.inf)
 
 
 @pytest.fixture(params=[None, 128, 256, 512], ids=lambda bits: f"{bits} bits" if bits else "portable")
@@ -71,8 +73,8 @@ def same_as_stock(fn, *args, kernels):
     lowered = lower(fn, *args, kernels=kernels)
     np.testing.assert_array_equal(lowered.compile()(*args), jax.jit(fn)(*args), str(fn))
     for op in find_ops(lowered.compiler_ir(), stablehlo.CustomCallOp):
-        kernel, shapes = Call.read(op.backend_config["kernel"].value_bytes)
-        Runner(kernel)(*(np.ones(shape, f"float{kernel.number[1:]}") for shape in shapes[:-1]))
+        call = Call.read(op.backend_config["kernel"].value_bytes)
+        Runner.of(call)(*(np.ones(buffer.shape, DTYPES[buffer.number]) for buffer in call.operands))
     return lowered.as_text() != jax.jit(fn).lower(*args).as_text()
 
 
