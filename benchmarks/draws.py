@@ -11,6 +11,7 @@ from benchmarks.layer import Layer
 from hlopass.passes.conv.problem.task import Task
 from hlopass.passes.conv.rewrite.read import sites
 from hlopass.passes.manager.run import Run
+from hlopass.passes.targets import target_for
 
 
 def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 0, 0)) -> list[Task]:
@@ -26,7 +27,7 @@ def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 
         with jax.enable_x64(layer.dtype == "float64"):
             module = jax.jit(lambda *args, index=index: step(*args)[index]).lower(*shapes).compiler_ir()
         with module.context:
-            (site,) = sites(module, Run(platform), lambda op: True)
+            (site,) = sites(module, Run(platform), target_for(platform), lambda op: True)
         tasks.append(site.task)
     return tasks
 

@@ -71,8 +71,7 @@ PROGRAMS: dict[str, dict[str, Callable[[], Program]]] = {
     "reduce-fuse-sums": {"mobilenet_v2": lambda: network("mobilenet_v2")},
     "dot-generate-kernel": {
         "convnext": lambda: network("convnext"),
-        "MLP of 64 features": lambda: stack(lambda: nn.Dense(64), nn.tanh, 16384, 3),
-        "MLP of 128 features": lambda: stack(lambda: nn.Dense(128), nn.relu, 4096, 3),
+        "MLP of 32 features": lambda: stack(lambda: nn.Dense(32), nn.relu, 32768, 3),
     },
 }
 

@@ -25,12 +25,11 @@ from hlopass.passes.cpu.machine import Machine
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
 from hlopass.passes.targets import target_of
+from hlopass.passes.targets.cpu import prices
 from hlopass.passes.targets.cpu.kernel_ending import kernel_endings
 
 # Within these bounds a kernel was up to 2.5 times as fast as XLA's library. Beyond them the two were level.
 _LEAST_ROWS, _LEAST_FEATURES, _MOST_NARROW, _MOST_WIDE = 2048, 16, 128, 512
-# For each multiply-add.
-_STOCK_SECONDS, _SAVED_SECONDS = 2e-11, 3e-12
 _KNOWN_ATTRIBUTES = {"dot_dimension_numbers", "precision_config", FRONTEND_ATTRIBUTES}
 
 
@@ -50,13 +49,9 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         return
     found = [(op, problem) for op in find_ops(module, stablehlo.DotGeneralOp) if (problem := _as_convolution(op))]
     gate = Gate(module, run)
-    offers = [
-        _offer(op, problem, gate, run)
-        for op, problem in found
-        if not gate.is_negligible(op, _SAVED_SECONDS * _products(problem))
-        and shared_shardings(module, run).is_local(op)
-    ]
-    gate.decide([[offer] for offer in offers])
+    offers = [_offer(op, problem, gate, run) for op, problem in found]
+    offers = [offer for offer in offers if not gate.is_negligible(offer.op, offer.stock.seconds - offer.ours.seconds)]
+    gate.decide([[offer] for offer in offers if shared_shardings(module, run).is_local(offer.op)])
 
 
 def _offer(op: ir.OpView, problem: Problem, gate: Gate, run: Run) -> Offer:
@@ -70,14 +65,12 @@ def _offer(op: ir.OpView, problem: Problem, gate: Gate, run: Run) -> Offer:
             copy_frontend_attributes(op, value, list(op.operands))
         replace_op(op, value)
 
-    stored, products = [*op.operands, *op.results], _products(problem)
-    stock = Way(_STOCK_SECONDS * products, stored[:2] if gate.storage.is_reduced_at_once(stored[2]) else stored)
-    ours = Way(stock.seconds - _SAVED_SECONDS * products, stored)
+    conv, stored = problem.conv, [*op.operands, *op.results]
+    sizes = conv.windows[0].size, conv.batch * conv.inputs, conv.outputs
+    is_fused = gate.storage.is_reduced_at_once(op.results[0])
+    stock = Way(prices.stock_product(*sizes, conv.is_kernel_gradient), stored[:2] if is_fused else stored)
+    ours = Way(prices.kernel_product(*sizes), stored)
     return Offer(op, "generated kernel of a pointwise convolution", stock, ours, build, code=problem)
-
-
-def _products(problem: Problem) -> int:
-    return problem.count(problem.input_order) * problem.conv.outputs
 
 
 def _as_convolution(op: ir.OpView) -> Problem | None:

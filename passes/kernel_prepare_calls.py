@@ -43,9 +43,10 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
     trips, copies = Trips(graph), Trips(graph, loops=False)
     flops = sum(call.kernel.flops * copies.of(op) for op, call in calls.items())
     if flops >= _LEAST_FLOPS and all(len(op.operands) == len(call.operands) for op, call in calls.items()):
-        carrier = min(calls, key=trips.of)
+        # In a function that is called twice, XLA mostly merges the two branches, but not always.
+        carrier = min(calls, key=lambda op: (copies.of(op), trips.of(op)))
         with ir.InsertionPoint(carrier), carrier.location:
-            operands = [*carrier.operands, _never_computed(flops // copies.of(carrier)).value]
+            operands = [*carrier.operands, _never_computed(flops).value]
             config = {item.name: item.attr.value for item in carrier.backend_config}
             call = build_call(operands, [result.type for result in carrier.results], config)
         if FRONTEND_ATTRIBUTES in carrier.attributes:

@@ -42,8 +42,10 @@ def select_form(module: ir.Module, run: Run) -> None:
     if not target_of(run).rewrites_windows:
         return
     ops = find_ops(module, stablehlo.ReduceWindowOp, stablehlo.SelectAndScatterOp)
+    if not (ops := [op for op in ops if slide.PLANNED not in op.attributes]):
+        return
     shardings, gate, choices = shared_shardings(module, run), Gate(module, run), []
-    for op in (op for op in ops if slide.PLANNED not in op.attributes):
+    for op in ops:
         sites = shardings.at_call_sites(op)
         is_local = bool(sites) and all(site.is_local for site in sites)
         if isinstance(found := read(op, gate.constants, absorb=is_local), str):

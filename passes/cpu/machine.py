@@ -6,7 +6,6 @@ import ctypes
 import functools
 import os
 import platform
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 VARIABLE = "HLOPASS_VECTOR_BITS"
 WIDTHS = 128, 256, 512
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
-_TESTED = ("linux", "x86_64"), ("linux", "aarch64")
+_TESTED = ("Linux", "x86_64"), ("Linux", "aarch64")
 # The oldest x86 that LLVM knows with each width of vector.
 _X86_LEVELS = {128: "x86-64-v2", 256: "x86-64-v3"}
 
@@ -45,7 +44,7 @@ def host() -> Machine:
 
 def why_untested() -> str | None:
     """Windows probes its stack in another way, and the code around the kernels needs Linux's threads and `madvise`."""
-    system = sys.platform, platform.machine()
+    system = platform.system(), platform.machine()
     return (
         None
         if system in _TESTED

@@ -22,8 +22,7 @@ from hlopass.dialect_utils.ir.ops import ELEMENTWISE, find_named, is_op, short_n
 _MOVES = {"broadcast_in_dim", "reshape", "slice", "pad"}
 _IN_LOOPS = {*ELEMENTWISE, *_MOVES, "concatenate", "dynamic_slice", "gather", "iota", "reverse", "transpose"}
 _IN_LIBRARY = {*ELEMENTWISE, *_MOVES} - {"and", "clamp", "compare", "is_finite", "not", "or", "select", "xor"}
-_PRODUCTS = "dot_general", "convolution"
-_STORING = ("stablehlo.convolution", "stablehlo.custom_call", "stablehlo.while")
+_STORING = ("stablehlo.custom_call", "stablehlo.while")
 # A search that has met this many ops takes the rest to be stored.
 _MOST_OPS = 64
 
@@ -51,18 +50,25 @@ class Storage:
 
     def read_by_library(self, operand: ir.Value) -> list[ir.Value]:
         """The values that must be stored for a reduction of `operand`, as its function knows them."""
-        found, pending = list[ir.Value](), [Cursor(self._graph, operand)]
+        # Each is a value, and the latest on the way to it that is in no called function.
+        found, pending = list[ir.Value](), [(Cursor(self._graph, operand), operand)]
         for _ in range(_MOST_OPS):
             if not pending:
                 break
-            if (source := (cursor := pending.pop()).back()) is not None:
-                pending.append(source)
-            elif cursor.op is None or len({use.op for use in cursor.uses()}) > 1 or not _is_taken_in(cursor.op):
-                found += [] if cursor.calls else [cursor.value]
-            elif short_name(cursor.op) in _PRODUCTS:
+            cursor, outer = pending.pop()
+            outer = outer if cursor.calls else cursor.value
+            if len({use.op for use in cursor.uses()}) > 1:
+                found.append(outer)
+            elif (source := cursor.back()) is not None:
+                pending.append((source, outer))
+            elif cursor.op is None or not _is_taken_in(cursor.op):
+                found.append(outer)
+            elif is_op(cursor.op, stablehlo.DotGeneralOp):
                 found += [] if cursor.calls else list(cursor.op.operands)
             else:
-                pending += dict.fromkeys(cursor.operands)
+                # A scalar is too small to count.
+                operands = (source for source in dict.fromkeys(cursor.operands) if source.value.type.rank)
+                pending += [(source, outer) for source in operands]
         return found
 
     def is_reduced_at_once(self, result: ir.Value) -> bool:

@@ -3,7 +3,7 @@
 // CHECK: conv-fuse-elementwise: it reads the activation, which is stored anyway
 // CHECK: conv-fuse-elementwise: the kernel also applies add, maximum
 // CHECK: conv-fuse-elementwise: the kernel also applies select
-// CHECK: conv-fuse-elementwise: the ops after it have too many operands
+// CHECK: conv-fuse-elementwise: left alone: the ops after it have too many operands
 
 !x = tensor<2x42x38x16xf32>
 !k = tensor<3x5x16x32xf32>
@@ -36,7 +36,7 @@ func.func @bias_relu_and_its_mask(%x: !x, %k: !k, %b: tensor<32xf32>, %d: !x) ->
 }
 
 // CHECK-LABEL: @result_with_another_use_stays
-// CHECK-NEXT: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) :
+// CHECK-NEXT: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {
 // CHECK-NEXT: call @relu(%[[Y]])
 func.func @result_with_another_use_stays(%x: !x, %k: !k) -> (!y, !y) {
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
@@ -46,7 +46,7 @@ func.func @result_with_another_use_stays(%x: !x, %k: !k) -> (!y, !y) {
 
 // XLA makes one pass for both ops, and would still make it for the second.
 // CHECK-LABEL: @op_that_xla_fuses_stays
-// CHECK-NEXT: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) :
+// CHECK-NEXT: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {
 // CHECK-NEXT: stablehlo.negate %[[Y]]
 func.func @op_that_xla_fuses_stays(%x: !x, %k: !k) -> !y {
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
@@ -56,7 +56,7 @@ func.func @op_that_xla_fuses_stays(%x: !x, %k: !k) -> !y {
 }
 
 // CHECK-LABEL: @six_operands_stay
-// CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) :
+// CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {
 // CHECK-COUNT-6: stablehlo.add
 func.func @six_operands_stay(%x: !x, %k: !k, %a: !y, %b: !y, %c: !y, %d: !y, %e: !y, %f: !y) -> !y {
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y

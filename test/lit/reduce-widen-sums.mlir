@@ -22,3 +22,13 @@ func.func @a_maximum_a_short_sum_and_a_dynamic_one_stay(%x: tensor<512x16xf16>, 
   %c = stablehlo.reduce(%any init: %start) applies stablehlo.add across dimensions = [0] : (tensor<?x16xf16>, tensor<f16>) -> tensor<16xf16>
   return %a, %b, %c : tensor<16xf16>, tensor<16xf16>, tensor<16xf16>
 }
+
+// CHECK-LABEL: @few_terms_float16_and_a_dynamic_shape_stay
+// CHECK-NOT: stablehlo.convert
+func.func @few_terms_float16_and_a_dynamic_shape_stay(%few: tensor<9000x32xbf16>, %half: tensor<9000x32xf16>, %any: tensor<?x32xbf16>, %zero: tensor<bf16>, %start: tensor<f16>) -> (tensor<9000xbf16>, tensor<32xf16>, tensor<32xbf16>) {
+  %a = stablehlo.reduce(%few init: %zero) applies stablehlo.add across dimensions = [1] : (tensor<9000x32xbf16>, tensor<bf16>) -> tensor<9000xbf16>
+  %b = stablehlo.reduce(%half init: %start) applies stablehlo.add across dimensions = [0] : (tensor<9000x32xf16>, tensor<f16>) -> tensor<32xf16>
+  // expected-remark @+1 {{it has a dynamic shape}}
+  %c = stablehlo.reduce(%any init: %zero) applies stablehlo.add across dimensions = [0] : (tensor<?x32xbf16>, tensor<bf16>) -> tensor<32xbf16>
+  return %a, %b, %c : tensor<9000xbf16>, tensor<32xf16>, tensor<32xbf16>
+}

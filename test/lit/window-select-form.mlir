@@ -43,16 +43,16 @@ func.func @large_window(%x: tensor<256x256xf32>) -> tensor<246x246xf32> {
 // CHECK-NOT: stablehlo.reduce_window
 // CHECK: stablehlo.multiply
 // CHECK-NOT: stablehlo.reduce_window
-func.func @divisor_of_a_mean(%x: tensor<48x48xf32>) -> tensor<48x48xf32> {
+func.func @divisor_of_a_mean(%x: tensor<148x148xf32>) -> tensor<148x148xf32> {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
-  %ones = stablehlo.constant dense<1.0> : tensor<48x48xf32>
+  %ones = stablehlo.constant dense<1.0> : tensor<148x148xf32>
   // expected-remark @+1 {{a product of counts}}
   %y = "stablehlo.reduce_window"(%ones, %zero) <{window_dimensions = array<i64: 3, 3>, padding = dense<1> : tensor<2x2xi64>}> ({
   ^bb0(%a: tensor<f32>, %b: tensor<f32>):
     %c = stablehlo.add %a, %b : tensor<f32>
     stablehlo.return %c : tensor<f32>
-  }) : (tensor<48x48xf32>, tensor<f32>) -> tensor<48x48xf32>
-  return %y : tensor<48x48xf32>
+  }) : (tensor<148x148xf32>, tensor<f32>) -> tensor<148x148xf32>
+  return %y : tensor<148x148xf32>
 }
 
 // CHECK-LABEL: @another_reducer_stays
@@ -69,14 +69,14 @@ func.func @another_reducer_stays(%x: tensor<256x256xf32>) -> tensor<246x246xf32>
 }
 
 // CHECK-LABEL: @a_small_op_stays
-// CHECK: array<i64: 2, 2>
-func.func @a_small_op_stays(%x: tensor<4x4xf32>) -> tensor<3x3xf32> {
+// CHECK: array<i64: 7, 7>
+func.func @a_small_op_stays(%x: tensor<9x9xf32>) -> tensor<3x3xf32> {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
   // expected-remark @+1 {{too small to gain}}
-  %y = "stablehlo.reduce_window"(%x, %zero) <{window_dimensions = array<i64: 2, 2>}> ({
+  %y = "stablehlo.reduce_window"(%x, %zero) <{window_dimensions = array<i64: 7, 7>}> ({
   ^bb0(%a: tensor<f32>, %b: tensor<f32>):
     %c = stablehlo.add %a, %b : tensor<f32>
     stablehlo.return %c : tensor<f32>
-  }) : (tensor<4x4xf32>, tensor<f32>) -> tensor<3x3xf32>
+  }) : (tensor<9x9xf32>, tensor<f32>) -> tensor<3x3xf32>
   return %y : tensor<3x3xf32>
 }

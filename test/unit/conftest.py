@@ -1,4 +1,5 @@
 import io
+import math
 import os
 import socket
 import subprocess
@@ -67,3 +68,13 @@ def free_address(monkeypatch):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.fixture
+def every_rewrite_pays(monkeypatch):
+    """The gate takes each op's first offer, so that a test of values depends on no price."""
+    from hlopass.passes.cpu import gate
+
+    monkeypatch.setattr(gate.Gate, "is_negligible", lambda *_: False)
+    monkeypatch.setattr(gate.Gate, "refusal", lambda *_: None)
+    monkeypatch.setattr(gate, "_CLEAR_SHARE", -math.inf)

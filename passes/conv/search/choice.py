@@ -33,14 +33,12 @@ class Choice:
     gain: float | None = None
     is_tunable: bool = False
     """Whether the op stays only because it was not timed."""
+    is_timed: bool = False
+    """Then it is final: the hosts of a job agree on the form, but not on its gain."""
 
     def apply(self, site: Site, run: Run) -> None:
-        if (
-            self.form
-            and self.gain
-            and not site.target.must_change(site.task)
-            and (reason := site.veto(site.op, site.task, self.gain))
-        ):
+        is_open = self.form is not None and not self.is_timed and not site.target.must_change(site.task)
+        if is_open and self.gain and (reason := site.veto(site.op, site.task, self.gain)):
             run.left_alone(site.op, reason)
         elif self.form is not None:
             run.rewrote(site.op, self.message, self.gain)
@@ -69,7 +67,7 @@ def choose(site: Site, run: Run) -> Choice:
         return choice
     if timed.form is None:
         return Choice(None, "it was timed, and no form was faster")
-    return Choice(timed.form, f"{timed.form} (timed)", timed.gain)
+    return Choice(timed.form, f"{timed.form} (timed)", timed.gain, is_timed=True)
 
 
 def forced(site: Site, words: str) -> Choice:

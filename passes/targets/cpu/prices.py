@@ -1,4 +1,4 @@
-"""The seconds that windowed ops and sums take on one core: in XLA's own code, and in a generated kernel.
+"""The seconds that windowed ops, sums and narrow products take on one core: in XLA's own code, and in a generated kernel.
 
 Each of XLA's is about the least that was measured, and each kernel's about the most, so that a doubt leaves the op
 alone. They were timed op by op, on about 2 MiB, on an AMD EPYC with AVX2.
@@ -41,7 +41,9 @@ def stock_slide(windows: Windows, reducer: str, number: str) -> float:
     if long and is_in_library(windows, reducer, number):
         # It starts anew for each run of elements that lie side by side.
         each = 0.1 + (3 / long[-1].taps if inner == 1 else 2.5 / inner)
-        return (each + (0.15 + 0.8 / taps) * (is_extreme and number != "bf16" and inner > 1)) * _NS * _visits(windows)
+        if is_extreme and inner > 1:
+            each += 1.2 if inner < _LANES else (0.15 + 0.8 / taps) * (number != "bf16")
+        return each * _NS * _visits(windows)
     if len(long) > 1 and taps > _UNROLLED_TAPS:
         each = (0.55 if is_extreme else 0.33 if is_padded else 0.18) * (8 if number == "bf16" else 1)
     elif number == "bf16":
@@ -103,6 +105,15 @@ def stock_sums(rows: int, columns: int, whole: int, operands: int) -> float:
 
 def kernel_sums(rows: int, columns: int, whole: int) -> float:
     return 0.1 * whole * _NS * rows * columns
+
+
+def stock_product(rows: int, inputs: int, outputs: int, sums_rows: bool) -> float:
+    """Of a dense layer, or with `sums_rows` of its weights' gradient."""
+    return rows * (0.02 * inputs * outputs + (0.2 if sums_rows else 0.08) * (inputs + outputs)) * _NS
+
+
+def kernel_product(rows: int, inputs: int, outputs: int) -> float:
+    return 0.0212 * rows * inputs * outputs * _NS
 
 
 def _inputs(windows: Windows) -> int:

@@ -170,7 +170,7 @@ def test_help_lists_the_passes_with_their_options(opt):
         ("--sine-to-multiple=times-over=many", "takes an integer, not 'many'"),
         ("--hlopass-pipeline=platfrom=cpu", "did you mean 'platform'?"),
         ("--cse=depth=1", "no such option depth"),
-        ("--platform=gpu", "choose one of cpu, cuda, rocm, tpu"),
+        ("--platform=gpu", "choose one of cpu, cuda, rocm, oneapi, tpu"),
         ("--memory-limit=-1", "must be a size in bytes"),
         ("--pass-pipeline='builtin.module(cse'", "expected ',' or ')' at column 19"),
         ("--remarks=maybe", "takes true or false"),

@@ -8,6 +8,8 @@ from conv_checks import lower, whole_numbers
 
 import hlopass
 
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
+
 
 def kernels(fn, *args):
     lowered = lower(fn, *args, kernels=True)

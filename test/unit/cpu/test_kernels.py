@@ -5,6 +5,7 @@ import gc
 import hashlib
 import json
 import os
+import shlex
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -163,9 +164,11 @@ def test_code_that_no_executable_holds_is_freed(monkeypatch):
     [
         ("tensor<1x40x36x24xf32>", "tensor<1x36x40x24xf32>", "called with other shapes or types"),
         ("tensor<1x40x36x40xf32>", "tensor<1x40x36x40xi32>", "called with other shapes or types"),
-        ("[[1,40,36,24]", "[[1,40,36,25]", "cannot load a kernel: its description does not fit its shapes"),
-        ('"[1,', '"[0,', "cannot load a kernel: it was made by another version of hlopass"),
-        ('"[1,', '"[', "cannot load a kernel"),
+        ("[1,40,36,24]", "[1,40,36,25]", "cannot load a kernel: its description does not fit its shapes"),
+        (r"f32\22,\22shape", r"bf16\22,\22shape", "cannot load a kernel: its description does not fit its types"),
+        (r"format\22:2", r"format\22:3", "cannot load a kernel: it was made by another version of hlopass"),
+        ("row_count", "row_colour", "cannot load a kernel: it was made by another version of hlopass"),
+        (r"format\22:2", "format", "cannot load a kernel"),
     ],
 )
 def test_a_call_that_does_not_fit_its_kernel_is_an_error(old, new, cause):
@@ -188,6 +191,7 @@ def test_the_installed_ffi_is_known():
             "it does not know version 1.0 of XLA's FFI",
         ),
         ("sys.modules['llvmlite'] = None", "llvmlite"),
+        ("import platform; platform.system = lambda: 'Windows'", "known to work only on Linux"),
     ],
 )
 def test_where_kernels_cannot_run_there_are_forms_and_one_warning(python, spoil, cause):
@@ -284,3 +288,66 @@ def test_an_eager_op_is_rewritten_only_if_one_run_pays_for_it(monkeypatch):
         jnp.convolve(x, taps), convolve2d(x.reshape(200, -1), taps[:49].reshape(7, 7))
         jax.jit(jnp.convolve)(x, taps), heavy.forward(*heavy.arguments()[:2])
     assert [bool(own.form) for own in choices] == [False, False, True, True]
+
+
+def test_a_module_for_several_platforms_holds_no_kernel():
+    with hlopass.enable(strict=True):
+        traced = jax.jit(LAYER.step).trace(*ARGS)
+        texts = [traced.lower(lowering_platforms=names).as_text() for names in (("cpu",), ("cpu", "cuda"))]
+    assert [TARGET in text for text in texts] == [True, False]
+
+
+@pytest.mark.parametrize("program", ["step", "in a loop", "called twice"])
+def test_xla_counts_the_flops_of_kernels(program):
+    layer = Layer(4, (40, 36), (3, 3), (24, 24))
+    shared = jax.jit(layer.forward)
+    fn = {
+        "step": layer.step,
+        "in a loop": lambda x, kernel, _: lax.fori_loop(0, 5, lambda _, x: layer.forward(x, kernel), x),
+        "called twice": lambda x, kernel, _: shared(shared(x, kernel), kernel),
+    }[program]
+    ours, stock = native(fn, *layer.shapes()), jax.jit(fn).lower(*layer.shapes())
+    assert "stablehlo.convolution" not in ours.as_text()
+    assert ours.compile().cost_analysis()["flops"] == pytest.approx(stock.compile().cost_analysis()["flops"], rel=0.02)
+
+
+def test_an_interrupt_while_a_kernel_loads_comes_after_the_compile(python):
+    script = """
+import os, signal, threading
+from hlopass.passes.cpu.runtime import loading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+load, threads = loading._Loaded, []
+
+def interrupted(description):
+    threads.append(threading.get_ident())
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    return load(description)
+
+hlopass.enable(strict=True)
+arguments = layer.arguments()[:2]
+lowered, loading._Loaded = jax.jit(layer.forward).lower(*arguments), interrupted
+try:
+    lowered.compile()
+except KeyboardInterrupt:
+    print("interrupted", threading.get_ident() in threads)
+print(jax.jit(layer.forward)(*arguments).shape)
+"""
+    assert python(script).text == "interrupted False\n(1, 40, 36, 40)\n"
+
+
+def test_the_reproducer_shows_the_kernels_of_the_run(opt, tmp_path):
+    layer = Layer(4, (40, 36), (5, 5), (32, 32), groups=32)
+    native(layer.forward, *layer.shapes()[:2], dump_to=tmp_path / "dump", huge_pages=False)
+    (folder,) = (tmp_path / "dump").iterdir()
+    flags = shlex.split((folder / "reproducer.mlir").read_text("utf-8").partition("\n")[0].partition("%s")[2])
+    again = opt(folder / "reproducer.mlir", *flags).text
+    assert TARGET in again and again == opt(max(folder.glob("*after.mlir"))).text
+
+
+def test_the_command_line_plans_for_any_width_and_number_of_runs(opt):
+    stock = jax.jit(LAYER.forward).lower(*ARGS[:2]).as_text()
+    wide = opt("--hlopass-pipeline", "--kernels", "--vector-bits=512", "--check", stdin=stock)
+    assert wide.status == 0 and r"bits\22:512" in wide.text
+    assert TARGET not in opt("--hlopass-pipeline", "--kernels", "--runs=1", stdin=stock).text
+    for flags in (["--kernels", "--vector-bits=64"], ["--vector-bits=256"], ["--runs=0"]):
+        assert opt(*flags, stdin=stock).errors.startswith(f"hlopass-opt: error: {flags[-1].partition('=')[0]} ")

@@ -12,6 +12,7 @@ from hlopass.dialect_utils.indexing.axis import Axis, Stretch
 from hlopass.passes.cpu.kernels.repad import Repad
 from hlopass.passes.cpu.machine import host
 
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 FORCED = "conv-select-form{form=generated},conv-fuse-padding"
 
 

@@ -149,7 +149,7 @@ def test_the_passes_share_one_analysis_until_one_rewrites_an_op(groups, propagat
         return jax.lax.scan(layer, x, kernels)[0]
 
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
-    x, kernels = np.ones((8, 16, 6, 6), np.float32), np.ones((3, 16, 16 // groups, 3, 3), np.float32)
+    x, kernels = np.ones((8, 4, 2, 2), np.float32), np.ones((3, 4, 4 // groups, 3, 3), np.float32)
     with hlopass.enable(strict=True):
         jax.jit(layers, in_shardings=(rows, None)).lower(x, kernels)
     assert len(made) == propagations

@@ -6,17 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conv_checks import lower, whole_numbers
-from test_windows import every_op_is_worth_it, kernels, same_as_stock  # noqa: F401
+from test_windows import kernels, same_as_stock  # noqa: F401
 
 import hlopass
 
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 TERMS = [
     lambda x, y, a: x * y,
     lambda x, y, a: jnp.square(x - a),
     lambda x, y, a: (x - a) * (a + y),
     lambda x, y, a: -(x * 2),
     lambda x, y, a: (x + y) * a[None, None],
-    lambda x, y, a: x * y[..., :1],
+    lambda x, y, a: (x - y[..., :1]) * y,
 ]
 
 
@@ -35,6 +36,7 @@ def test_sums_of_products(kernels):  # noqa: F811
         lambda x: x.sum((0, 1)),
         lambda x: (x * x).sum((1, 2)),
         lambda x: (x * x).max((0, 1)),
+        lambda x: (x * x[..., :1]).sum((0, 1)),
         lambda x: (x + x[::-1]).sum((0, 1)),
         lambda x: jax.lax.reduce(x * x, 1.0, jax.lax.add, (0, 1)),
         lambda x: (x.astype(int) * 3).sum((0, 1)),

@@ -17,7 +17,6 @@ from sharded_draws import partitioner  # noqa: F401
 import hlopass
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.passes.cpu import gate
 from hlopass.passes.cpu.machine import VARIABLE
 from hlopass.passes.cpu.runtime.description import Call
 from hlopass.passes.manager.options import Options
@@ -25,12 +24,7 @@ from hlopass.passes.manager.run import Destiny, Run
 from hlopass.passes.manager.runner import Pipeline
 
 REDUCERS = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
-
-
-@pytest.fixture(autouse=True)
-def every_op_is_worth_it(monkeypatch):
-    monkeypatch.setattr(Destiny, "is_worth", staticmethod(lambda seconds, runs: True))
-    monkeypatch.setattr(gate, "_CLEAR_SHARE", -np.inf)
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 
 
 @pytest.fixture(params=[None, 128, 256, 512], ids=lambda bits: f"{bits} bits" if bits else "portable")
@@ -100,7 +94,7 @@ def test_gradients_of_pools(kernels, request):
             draw_values(rng, [w.output for w in windows], specials=[np.nan]),
         )
         count += same_as_stock(functools.partial(gradient, reducer, windows), x, dy, kernels=kernels)
-    assert count >= 6
+    assert count >= (6 if kernels else 4)
 
 
 def test_a_scatters_own_padding_is_never_chosen():

@@ -23,6 +23,8 @@ from hlopass.passes.manager.run import USUAL_RUNS
 _PANEL_BYTES = 152 << 10
 # A register adds no more terms than this before its sum goes to the result, which keeps a long sum accurate.
 _MOST_TERMS = 2048
+# For one signal, XLA adds up in many registers at once, and so has a fifth of that error.
+_MOST_FILTER_TERMS = 512
 # What a task reads again should stay in the second cache.
 _TASK_BYTES = 256 << 10
 _FIRST_CACHE_BYTES = 20 << 10
@@ -208,7 +210,8 @@ def _even(length: int, most: int) -> int:
 def _in_blocks(nest: Nest, size: int, room: int = _TASK_BYTES) -> Nest:
     problem = nest.problem
     blocks = {name: problem.sizes[name] for name in nest.summed}
-    most = _MOST_TERMS * (nest.lanes if nest.adds_lanes else 1)
+    is_filter = problem.conv.batch == problem.conv.groups == problem.conv.outputs == 1 and problem.conv.rank == 1
+    most = (_MOST_FILTER_TERMS if is_filter else _MOST_TERMS) * (nest.lanes if nest.adds_lanes else 1)
     if nest.vector == "f":
         most = min(most, _PANEL_BYTES // (size * nest.width))
     if problem.is_kernel_gradient:

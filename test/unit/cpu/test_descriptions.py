@@ -1,0 +1,119 @@
+"""Serialized executables hold kernels' descriptions, so those of every release must load and compute the same.
+
+Each line of `descriptions/` has a weighted sum of the result that its release gave, and a description.
+"""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from guarded import DTYPES
+from jax.extend import backend
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters.mlir import make_ir_context
+
+from hlopass.dialect_utils import Tensor
+from hlopass.passes.cpu.codegen.vectors import Vectors
+from hlopass.passes.cpu.runtime import loading
+from hlopass.passes.cpu.runtime.description import Buffer, Call, Kernel, build_call
+
+RECORDS = [
+    pytest.param(*line.split(" ", 1), id=f"{path.stem}, line {number}")
+    for path in sorted(Path(__file__).with_name("descriptions").glob("*.txt"))
+    for number, line in enumerate(path.read_text("utf-8").splitlines(), 1)
+]
+
+
+def run(call, build, *operands):
+    """`build` makes the results from the arguments."""
+    assert loading.start()
+    with make_ir_context(), ir.Location.unknown():
+        inputs, outputs = (
+            [ir.RankedTensorType.get(list(buffer.shape), ir.Type.parse(buffer.number)) for buffer in buffers]
+            for buffers in (call.operands, call.results)
+        )
+        module = ir.Module.create()
+        main = func.FuncOp("main", (inputs, outputs), ip=ir.InsertionPoint(module.body))
+        with ir.InsertionPoint(main.add_entry_block()):
+            func.return_(build(main.arguments, outputs))
+    device = jax.devices()[0]
+    compiled = device.client.compile_and_load(str(module), [device], backend.get_compile_options(1, 1))
+    return jax.device_get(compiled.execute(jax.device_put(list(operands), device)))
+
+
+def weighted_sum(description):
+    call = Call.read(description.encode())
+    operands = [
+        ((np.arange(np.prod(buffer.shape)) * 7 + index) % 11 % 5 - 2)
+        .astype(DTYPES[buffer.number])
+        .reshape(buffer.shape)
+        for index, buffer in enumerate(call.operands)
+    ]
+    (y,) = run(call, lambda given, types: build_call(given, types, {"kernel": description}).results, *operands)
+    return y.astype(np.float64).ravel() @ (np.arange(y.size) % 13)
+
+
+@pytest.mark.parametrize(("expected", "description"), RECORDS)
+def test_a_stored_description_gives_what_its_release_gave(expected, description):
+    assert weighted_sum(description) == pytest.approx(float(expected), rel=0 if expected.endswith(".0") else 1e-4)
+
+
+def test_every_kind_of_kernel_is_on_record_in_the_format_that_is_written():
+    descriptions = [record.values[1] for record in RECORDS]
+    written = json.loads(Call.read(descriptions[0].encode()).description())["format"]
+    kinds = {
+        plain["kind"]
+        for plain in map(json.loads, descriptions)
+        if isinstance(plain, dict) and plain["format"] == written
+    }
+    assert kinds == {kind.__name__ for kind in Kernel.__subclasses__() if kind.__module__.startswith("hlopass.")}
+
+
+def test_a_field_that_a_description_lacks_gets_its_default():
+    call = Call.read(RECORDS[1].values[1].encode())
+    plain = json.loads(call.description())
+    del plain["kernel"]["epilogue"]
+    assert Call.read(json.dumps(plain, sort_keys=True).encode()) == call
+
+
+@dataclasses.dataclass(frozen=True)
+class SumAndProduct(Kernel):
+    count: int
+
+    takes_narrow, result_count, tasks = True, 2, 1
+
+    @property
+    def elements(self):
+        return [self.count] * 4
+
+    def generate(self, code):
+        vectors, (x, y, *results) = Vectors(code, self.number, 4), map(code.buffer, range(4))
+
+        def step(first):
+            mask = vectors.mask(0, self.count - first)
+            pair = [vectors.load(vectors.at(operand, first), mask) for operand in (x, y)]
+            for name, result in zip(("fadd", "fmul"), results, strict=True):
+                vectors.store(vectors.apply(name, *pair), vectors.at(result, first), mask)
+
+        code.each(0, self.count, step, 4)
+
+
+def test_a_kernel_has_several_results_and_a_type_for_each_buffer():
+    # Every bfloat16, so that the sums meet ties, overflow and NaNs of any bits. XLA flushes subnormals.
+    x = np.arange(3, 1 << 16, dtype=np.uint16).view(jnp.bfloat16)
+    y = np.random.default_rng(0).choice([0.5, 1 + 2**-8, 3, 1e38, np.inf], x.size).astype(np.float32)
+    y[:2] = np.array([0x7FFFFFFF, 0xFFFFFFFF], np.uint32).view(np.float32)
+    narrow, wide, kernel = Buffer("bf16", x.shape), Buffer("f32", x.shape), SumAndProduct("f32", 128, x.size)
+
+    def build(given, types):
+        return [result.value for result in kernel.call_for(list(map(Tensor, given)), types)]
+
+    total, product = run(Call(kernel, (narrow, wide), (narrow, wide)), build, x, y)
+    assert (total.dtype, product.dtype) == (jnp.bfloat16, np.float32)
+    np.testing.assert_array_equal(np.float32(total), np.float32(jnp.add(x, y).astype(jnp.bfloat16)))
+    np.testing.assert_array_equal(product, jnp.multiply(x, y))

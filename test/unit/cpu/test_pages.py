@@ -1,0 +1,100 @@
+"""Huge pages, and that nothing else of the process changes. Each case has a process of its own."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the cases read glibc's behaviour")
+MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+takes_advice = pytest.mark.skipif(not MODE.is_file(), reason="huge pages take no advice here")
+START = """
+import resource
+from pathlib import Path
+import jax, jax.numpy as jnp, numpy as np, hlopass
+
+def advised():
+    ranges = []
+    for line in Path("/proc/self/smaps").read_bytes().splitlines():
+        if b"-" in (first := line.split()[0]):
+            bounds = [int(number, 16) for number in first.split(b"-")]
+        elif first == b"VmFlags:" and b"hg" in line.split():
+            ranges.append(range(*bounds))
+    return ranges
+
+def is_advised(array):
+    return any(array.unsafe_buffer_pointer() + array.nbytes // 2 in span for span in advised())
+
+step, x = jax.jit(lambda x: jnp.cumsum(x, 0)), jnp.ones((4096, 4096))
+"""
+
+
+def printed(script, **environment):
+    return subprocess.check_output([sys.executable, "-c", START + script], text=True, env=environment or None).split()
+
+
+@takes_advice
+def test_only_a_kernels_program_is_advised_and_a_block_restores_the_options():
+    script = """
+def report():
+    print(is_advised(step(x).block_until_ready()), is_advised((x + 1).block_until_ready()))
+
+hlopass.enable(strict=True, huge_pages=False, reuse_buffers=False)
+with hlopass.enable(strict=True, huge_pages=True, reuse_buffers=True):
+    report()
+report()
+hlopass.enable(strict=True)
+hlopass.check(step, x[:64], huge_pages=False)
+report()
+"""
+    words = printed(script)
+    assert words[:4] + words[-2:] == ["True", "False", "False", "False", "True", "False"]
+
+
+@takes_advice
+def test_from_the_second_run_on_the_first_kernel_advises_the_whole_block():
+    script = """
+sizes = []
+
+@jax.jit
+def program(x):
+    first = jnp.cumsum(x, 0)
+    jax.experimental.io_callback(lambda _: sizes.append(sum(map(len, advised()))), None, first[0, 0], ordered=True)
+    totals = [first]
+    for _ in range(19):
+        totals.append(jnp.cumsum(totals[-1] * 1e-3, 0))
+    return sum(total * totals[-1] for total in totals)[0]
+
+hlopass.enable(strict=True)
+x = x[:192].block_until_ready()
+before = sum(map(len, advised()))
+for _ in range(2):
+    jax.block_until_ready(program(x)), jax.effects_barrier()
+block = program.lower(x).compile().memory_analysis().temp_size_in_bytes
+print(block >> 20, *(round((size - before) / block, 1) for size in sizes))
+"""
+    block, first, second = map(float, printed("import jax.experimental" + script))
+    assert block > 32 and first < 0.2 and 0.9 <= second <= 1.2
+
+
+def test_freed_buffers_go_back_to_the_system_and_any_allocator_works():
+    script = """
+import mmap, os, tempfile
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+with tempfile.TemporaryDirectory() as folder, open(os.fsencode(folder) + b"/caf\\xe9.bin", "w+b") as file:
+    file.truncate(4096)
+    mapped = mmap.mmap(file.fileno(), 0)
+    hlopass.enable(strict=True)
+    print(step(x)[-1, -1])
+    before = resident()
+    for _ in range(4):
+        step(x).block_until_ready()
+    step(x[:1]).block_until_ready()
+    print(resident() - before < x.nbytes / 2)
+"""
+    checked = {"MALLOC_CHECK_": "3", "LD_PRELOAD": "libc_malloc_debug.so.0", "JAX_PLATFORMS": "cpu"}
+    assert printed(script, **checked) == ["4096.0", "True"]
