@@ -103,16 +103,15 @@ def _slides(found: Windowed, native: _Native) -> Iterator[Form]:
 def _scatters(found: Windowed, native: _Native) -> Iterator[Form]:
     windows, reducer = found.windows, found.reducer
     taps, inputs = math.prod(w.taps for w in windows), math.prod(w.size for w in windows)
-    reads_padding = not any(w.low or w.high for w in windows) or bool(found.pad)
     if native and (lanes := scatter.lane_axis(windows)) is not None and taps < 2**24:
-        build = functools.partial(scatter.as_kernels, reducer=reducer, windows=windows, reads_padding=reads_padding)
+        build = functools.partial(scatter.as_kernels, reducer=reducer, windows=windows)
         transposed = (2 * inputs + _outputs(windows)) * (lanes != len(windows) - 1)
         seconds = prices.kernel_scatter(windows, windows[lanes].size, transposed)
         words = "generated kernels that choose a tap and route the gradient"
         yield Form(words, native(build), seconds, _outputs(windows) + transposed, kernels=2)
     # Other masks that overlap took up to four times as long as XLA's own scatter.
     is_line = max((w.taps for w in windows[:-1]), default=0) == taps <= _MOST_OVERLAPPING
-    if reads_padding and taps <= _MOST_MASKS and (is_line or all(w.taps <= w.stride for w in windows)):
+    if taps <= _MOST_MASKS and (is_line or all(w.taps <= w.stride for w in windows)):
         build = functools.partial(scatter.as_masks, reducer=reducer, windows=windows)
         yield Form("masks of the chosen tap", build, prices.masks_scatter(windows), _outputs(windows) + inputs)
 

@@ -55,6 +55,9 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
     if constants.uniform(op.operands[-1]) != identity("add" if is_scatter else reducer, number):
         return "its initial value is not known to be its reducer's identity"
     found = Windowed(reducer, _windows(op), op.operands[0], [op])
+    if is_scatter and any(w.low or w.high for w in found.windows):
+        # JAX pads the operand instead.
+        return "it has a padding attribute, with which XLA does not always choose the first of equal elements"
     pad = found.source.owner
     if not absorb or not isinstance(pad, stablehlo.PadOp) or is_opted_out(pad) or not all(pad.operand.type.shape):
         return found

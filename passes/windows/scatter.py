@@ -28,14 +28,14 @@ def lane_axis(windows: Windows) -> int | None:
     return last if last in free else max(free, key=lambda axis: windows[axis].size, default=None)
 
 
-def as_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windows, reads_padding: bool, bits: int) -> Tensor:
-    """If `reads_padding`, the padding holds the reducer's identity and can be chosen. Otherwise it is skipped."""
+def as_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windows, bits: int) -> Tensor:
+    """Its padding holds the reducer's identity, and can be chosen."""
     lanes = lane_axis(windows)
     order = sorted(range(x.rank), key=lambda axis: axis == lanes)
     x, gradient, windows = x.transpose(order), gradient.transpose(order), tuple(windows[axis] for axis in order)
     fields = computed_in(x.element_type).name, bits, reducer, collapsed(windows, may_flatten=False)
     holds_taps = math.prod(w.taps for w in windows) <= _NARROW_WHOLE_NUMBERS
-    chosen = Choose(*fields, reads_padding).call([x], gradient.shape, x.element_type if holds_taps else None)
+    chosen = Choose(*fields, reads_padding=True).call([x], gradient.shape, x.element_type if holds_taps else None)
     y = Route(*fields).call([chosen, gradient], x.shape, x.element_type)
     return y.transpose([order.index(axis) for axis in range(x.rank)])
 

@@ -84,6 +84,16 @@ def test_trip_count_against_running_the_loop(seed):
         (lambda i: i * i, False),
         (lambda i: jnp.minimum(i, 5), False),
         (lambda i: jnp.where(i == 4, 0, i), False),
+        (lambda i: lax.clamp(4, i, 20), False),
+        (lambda i: lax.clamp(0, i, 5), False),
+        (lambda i: lax.div(0 * i + 40, i), False),
+        (lambda i: lax.div(2 * i - 9, 2), False),
+        (lambda i: lax.div(4 * i + 1, -2), False),
+        (lambda i: (i - 5).astype(jnp.uint8).astype(jnp.int32), False),
+        (lambda i: i & 6, False),
+        (lambda i: i | 1, False),
+        (lambda i: jnp.sign(i - 5), False),
+        (lambda i: lax.select_n((i - 2).astype(bool), i, 2 * i), False),
     ],
 )
 def test_index_against_evaluating_it(index, is_affine):
@@ -102,3 +112,11 @@ def test_a_collective_reduce_of_an_invariant_is_not_invariant():
         reduced = ir.Operation.create("stablehlo.collective_reduce", [invariant.type], [invariant]).result
         negated = stablehlo.negate(invariant)
     assert Loop(loop.op).is_invariant(negated) and not Loop(loop.op).is_invariant(reduced)
+
+
+@pytest.mark.parametrize(
+    "advance", [lambda i: 2 * i + 1, lambda i: jnp.minimum(i, 3) + 2, lambda i: i.astype(jnp.int8).astype(int) + 1]
+)
+def test_a_carry_that_does_not_grow_by_a_constant_is_no_counter(advance):
+    loop, _module = analyse(lambda: lax.while_loop(lambda i: i < 300, advance, 0))
+    assert loop.counters == [] and loop.trips is None

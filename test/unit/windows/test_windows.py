@@ -97,13 +97,14 @@ def test_gradients_of_pools(kernels, request):
     assert count >= (6 if kernels else 4)
 
 
-def test_a_scatters_own_padding_is_never_chosen():
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_scatter_with_a_padding_attribute_stays(is_native):
     x, dy = (draw_values(np.random.default_rng(0), shape, specials=[-np.inf] * 9) for shape in [(9, 8, 20), (5, 4, 20)])
     dy = np.nan_to_num(dy, neginf=7)
     text = """func.func @main(%x: tensor<9x8x20xf32>, %dy: tensor<5x4x20xf32>) -> tensor<9x8x20xf32> {
       %zero = stablehlo.constant dense<0.0> : tensor<f32>
-      %y = "stablehlo.select_and_scatter"(%x, %dy, %zero) <{window_dimensions = array<i64: 3, 3, 1>,
-          window_strides = array<i64: 2, 2, 1>, padding = dense<[[1, 1], [1, 0], [0, 0]]> : tensor<3x2xi64>}> ({
+      %y = "stablehlo.select_and_scatter"(%x, %dy, %zero) <{window_dimensions = array<i64: 2, 2, 1>,
+          window_strides = array<i64: 2, 2, 1>, padding = dense<[[1, 0], [1, 0], [0, 0]]> : tensor<3x2xi64>}> ({
         ^bb0(%a: tensor<f32>, %b: tensor<f32>):
           %c = stablehlo.compare GE, %a, %b : (tensor<f32>, tensor<f32>) -> tensor<i1>
           stablehlo.return %c : tensor<i1>
@@ -115,8 +116,8 @@ def test_a_scatters_own_padding_is_never_chosen():
       return %y : tensor<9x8x20xf32>
     }"""
     module = hlopass.optimize(text, platform="cpu", passes="")
-    Pipeline.of(Options()).run(module, Run("cpu", _destiny=Destiny(is_native=True)))
-    assert "select_and_scatter" not in str(module)
+    Pipeline.of(Options()).run(module, Run("cpu", _destiny=Destiny(is_native)))
+    assert "select_and_scatter" in str(module)
     np.testing.assert_array_equal(execute(module, x, dy), execute(text, x, dy))
 
 

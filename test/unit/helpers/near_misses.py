@@ -1,0 +1,32 @@
+"""Programs that are almost what a rewrite takes, and that it would get wrong without one of its guards."""
+
+import jax
+import numpy as np
+from jax.extend import backend
+from jax.extend.mlir import ir
+from jax.interpreters.mlir import make_ir_context
+
+from hlopass.passes.manager.options import Options
+from hlopass.passes.manager.run import Destiny, Run
+from hlopass.passes.manager.runner import Pipeline
+
+
+def _results(module, args):
+    device = jax.devices()[0]
+    compiled = device.client.compile_and_load(str(module), [device], backend.get_compile_options(1, 1))
+    return jax.device_get(compiled.execute(jax.device_put(list(args), device)))
+
+
+def assert_values_kept(fn, *args, edit=None, signs=False, kernels=True, **options):
+    """Returns the messages of the rewrites. `edit` changes the text, to a module that JAX does not write."""
+    text = jax.jit(fn, keep_unused=True).lower(*args).as_text()
+    if edit:
+        assert edit(text) != text
+        text = edit(text)
+    module, run = ir.Module.parse(text, make_ir_context()), Run("cpu", Options(**options), _destiny=Destiny(kernels))
+    Pipeline.of(run.options).for_jax(1).run(module, run)
+    for ours, stock in zip(_results(module, args), _results(text, args), strict=True):
+        np.testing.assert_array_equal(ours, stock, strict=True)
+        if signs:
+            np.testing.assert_array_equal(np.signbit(ours) & (ours == 0), np.signbit(stock) & (stock == 0))
+    return [remark.message for remark in run.remarks if remark.rewritten]
