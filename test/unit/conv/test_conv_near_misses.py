@@ -28,6 +28,7 @@ PROGRAMS = {
     "a cut start that is padded again": lambda x, k: conv(pad(x, (-2, 0, 1)), k, [(2, 0), (0, 0)]),
     "a cut end that is padded again": lambda x, k: conv(pad(x, (0, -2, 1)), k, [(0, 2), (0, 0)]),
     "a stride over the features": lambda x, k: lax.slice(y := conv(x, k), (0,) * 4, y.shape, (1, 2, 1, 2)),
+    "a slice of the negative": lambda x, k: lax.slice(y := -conv(x, k), (0,) * 4, y.shape, (1, 2, 1, 1)),
     "a slice of nothing": lambda x, k: lax.slice(y := conv(x, k), (0, 0, 6, 0), y.shape, (1, 2, 1, 1)),
     "a slice and another use": lambda x, k: (lax.slice(y := conv(x, k), (0,) * 4, y.shape, (1, 2, 1, 1)), y),
     "a pad that adds, then a slice": lambda x, k: lax.slice(

@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 from conv_checks import lower, whole_numbers
 from jax import lax
+from jax.extend.mlir.dialects import stablehlo
 from near_misses import assert_values_kept
 
 import hlopass
 from benchmarks.layer import Layer
-from hlopass.dialect_utils import constant_of
+from hlopass.dialect_utils import constant_of, find_ops
 from hlopass.dialect_utils.indexing import read
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.passes import conv_fuse_elementwise
 from hlopass.passes.cpu.kernels.conv.emit import Convolve
 from hlopass.passes.cpu.kernels.conv.epilogue import Spread
@@ -78,6 +82,7 @@ ENDINGS = {
     "a broadcast that skips an axis": lambda y, other: y + spread(other[0, 0], 1, 3),
     "a broadcast of what a call computes": lambda y, other: jax.jit(lambda y, b: y + b * b)(y, other[0, 0, 0]),
     "a transposing broadcast of the whole": lambda y, other: spread(y, 0, 2, 1, 3) + 1,
+    "a transposing broadcast of another": lambda y, other: y + spread(other, 0, 2, 1, 3),
     "a product of one element and 0": lambda y, other: over_one_element(y, 0, lax.mul) + 1,
     "a maximum of one element and 0": lambda y, other: over_one_element(y, 0, lax.max) + 1,
     "a call with two results": lambda y, other: jax.jit(lambda y: (y + 1, y * 2))(y),
@@ -142,14 +147,14 @@ def test_a_kernel_that_gives_partial_sums_gets_no_ending(monkeypatch):
     assert kernel.nest.parts > 1 and not conv_fuse_elementwise.takes_epilogue(kernel.nest)
 
 
-@pytest.mark.parametrize(("repeats", "count"), [(4, 6), (1, 4), (1, 12), (48, 4), (24, 2)])
+@pytest.mark.parametrize(("repeats", "count"), [(4, 12), (1, 4), (1, 24), (96, 4), (48, 2)])
 def test_an_operand_must_have_whole_axes_and_whole_vectors(repeats, count):
-    layer = Layer(2, (6, 8), (3, 3), (6, 24), groups=6)
+    layer = Layer(2, (6, 8), (3, 3), (12, 48), groups=12)
     passes = 'conv-select-form{form="along the groups"}'
     ((_, kernel),) = calls_of(
         lower(layer.forward, *layer.shapes()[:2], kernels=True, passes=passes).compiler_ir(), Convolve
     )
-    assert Spread(1, 24).suits(kernel.nest) and not Spread(repeats, count).suits(kernel.nest)
+    assert Spread(1, 48).suits(kernel.nest) and not Spread(repeats, count).suits(kernel.nest)
 
 
 def test_a_value_for_each_position_of_a_kernel_with_positions_in_its_lanes():
@@ -259,3 +264,13 @@ def test_others_may_call_a_public_function_with_other_numbers(visibility, is_kno
       }}"""
     module = hlopass.optimize(text, platform="cpu", passes="")
     assert (constant_of(module.body.operations[0].arguments[0]) == 2) == is_known
+
+
+@pytest.mark.parametrize(
+    ("start", "reducer", "is_kept"), [(0, lax.add, True), (1, lax.add, False), (0, lax.max, False)]
+)
+def test_only_a_sum_of_one_element_from_zero_is_that_element(start, reducer, is_kept):
+    """XLA happens to drop the initial value there, so no comparison of values shows this."""
+    module = jax.jit(lambda y: over_one_element(y, start, reducer)).lower(X).compiler_ir()
+    (op,) = find_ops(module, stablehlo.ReduceOp)
+    assert keeps_elements(op, Constants(CallGraph(module))) == is_kept
