@@ -33,7 +33,9 @@ class Bounds(NamedTuple):
         pairs = [np.ones((2, (16 << 20) // 4 // cores), np.float32) for _ in range(cores)]
         with ThreadPoolExecutor(cores) as pool:
             work = {"flops": lambda _: multiply(), "bytes": lambda pair: np.copyto(*pair)}
-            times = shortest_times({name: lambda own=own: list(pool.map(own, pairs)) for name, own in work.items()}, 1)
+            times = shortest_times(
+                {name: lambda step=step: list(pool.map(step, pairs)) for name, step in work.items()}, 1
+            )
         return Bounds(cores * flops / times["flops"], sum(pair.nbytes for pair in pairs) / times["bytes"])
 
 
@@ -42,7 +44,9 @@ def _multiply_adds(trips: int = 5_000_000, sums: int = 12):
     vectors = Vectors(code := Code(), "f32", host().bits // 32)
     buffer = code.buffer(0)
     factor, *starts = (vectors.load(vectors.at(buffer, index)) for index in range(sums + 1))
-    totals = code.loop(0, trips, lambda _, own: [vectors.multiply_add(factor, factor, total) for total in own], starts)
+    totals = code.loop(
+        0, trips, lambda _, totals: [vectors.multiply_add(factor, factor, total) for total in totals], starts
+    )
     vectors.store(functools.reduce(functools.partial(vectors.apply, "fadd"), totals), buffer)
     compiled, data = Compiled(str(code), host().bits), np.zeros(64, np.float32)
     task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(compiled.address("task"))

@@ -54,17 +54,17 @@ def measure(layer: Layer, arguments: Any, options: dict[str, Any], rivals: Seque
     figures, exact = {STOCK: Figures(), HLOPASS: Figures()}, layer.exact_step(*arguments)
     forwards: dict[Any, Callable[[], Any]] = {rival: rival.forward for rival in rivals}
     steps: dict[Any, Callable[[], Any]] = {rival: rival.step for rival in rivals}
-    for system, own in ((STOCK, {}), (HLOPASS, options))[not stock_trains :]:
-        executable, figures[system].compiling = compiled(layer.step, arguments, **own)
+    for system, settings in ((STOCK, {}), (HLOPASS, options))[not stock_trains :]:
+        executable, figures[system].compiling = compiled(layer.step, arguments, **settings)
         steps[system] = functools.partial(executable, *arguments)
         figures[system].memory = peak_bytes(executable)
         figures[system].error = relative_error(steps[system](), exact)
     # After the step, whose time to compile would otherwise lack this kernel's.
-    for system, own in ((STOCK, {}), (HLOPASS, options)):
-        forwards[system] = functools.partial(compiled(layer.forward, arguments[:2], **own)[0], *arguments[:2])
+    for system, settings in ((STOCK, {}), (HLOPASS, options)):
+        forwards[system] = functools.partial(compiled(layer.forward, arguments[:2], **settings)[0], *arguments[:2])
     forward_times, step_times = shortest_times(forwards, 0.2), shortest_times(steps, 0.6)
-    for system, own in figures.items():
-        own.forward, own.step = forward_times[system], step_times.get(system)
+    for system, settings in figures.items():
+        settings.forward, settings.step = forward_times[system], step_times.get(system)
     if rivals:
         best = min(rivals, key=step_times.__getitem__)
         forward, error = min(forward_times[rival] for rival in rivals), relative_error(best.results(), exact)
@@ -85,7 +85,7 @@ def measure_layer(layer: Layer, options: dict[str, Any]) -> dict[str, Figures]:
 
 def print_row(name: str, figures: dict[str, Figures], layer: Layer, bounds: Bounds) -> None:
     def cell(field: str, scale: float, spec: str) -> str:
-        values = (getattr(own, field) for own in figures.values())
+        values = (getattr(figure, field) for figure in figures.values())
         return " / ".join("-" if value is None else format(value * scale, spec) for value in values)
 
     ours, rival = figures[HLOPASS].step, figures.get(PYTORCH, Figures()).step
@@ -95,7 +95,7 @@ def print_row(name: str, figures: dict[str, Figures], layer: Layer, bounds: Boun
     least = layer.flops / bounds.flops, 3 * sum(4 * like.size for like in layer.shapes()) / bounds.bytes
     print(
         f"| `{name}` |",
-        *(f"{text} |" for text in [*cells, " / ".join(f"{own / ours:.0%}" for own in least)]),
+        *(f"{text} |" for text in [*cells, " / ".join(f"{bound / ours:.0%}" for bound in least)]),
         flush=True,
     )
 
@@ -118,7 +118,11 @@ def plot(results: Results, path: str) -> None:
     figure = Figure((8, 1.2 + 0.42 * len(results)), layout="constrained")
     axes = figure.subplots()
     for place, (system, colour) in enumerate(zip(SYSTEMS, ("#9a9a9a", "#1f6fb4", "#e8913a"), strict=True)):
-        rows = {row: own[system].step for row, own in enumerate(results.values()) if system in own and own[system].step}
+        rows = {
+            row: figure[system].step
+            for row, figure in enumerate(results.values())
+            if system in figure and figure[system].step
+        }
         if rows:
             axes.barh(
                 [row + 0.27 * (place - 1) for row in rows],
@@ -144,7 +148,9 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would print between the rows.
     layers = GPU_LAYERS if jax.default_backend() == "gpu" else LAYERS | _MORE_LAYERS
-    layers = {name: own for name, own in layers.items() if not args.names or any(word in name for word in args.names)}
+    layers = {
+        name: layer for name, layer in layers.items() if not args.names or any(word in name for word in args.names)
+    }
 
     settle_allocator()
     bounds, options = Bounds.measured(), {"strict": True, "tune": args.tune}
@@ -166,11 +172,11 @@ def main() -> None:
         results[name] = measure_layer(layer, options)
         print_row(name, results[name], layer, bounds)
     print("\nGeometric means of the step:\n")
-    print_means("Layers", {name: own for name, own in results.items() if name not in _MORE_LAYERS})
+    print_means("Layers", {name: row for name, row in results.items() if name not in _MORE_LAYERS})
     print_means(
-        "Layers below 4-D", {n: own for n, own in results.items() if layers[n].rank < 4 and n not in _MORE_LAYERS}
+        "Layers below 4-D", {n: row for n, row in results.items() if layers[n].rank < 4 and n not in _MORE_LAYERS}
     )
-    print_means("4-D layers", {name: own for name, own in results.items() if layers[name].rank == 4})
+    print_means("4-D layers", {name: row for name, row in results.items() if layers[name].rank == 4})
     if args.plot:
         plot(results, args.plot)
 

@@ -57,7 +57,7 @@ def timed(kernel: Convolve, seconds: float = 0.02) -> tuple[float, float]:
     compiling = time.perf_counter() - start
     run = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(compiled.address("all"))
     buffers = [np.ones(count + 16, np.float32) for count in kernel.elements]
-    pointers = (ctypes.c_void_p * len(buffers))(*(own.ctypes.data + -own.ctypes.data % 64 for own in buffers))
+    pointers = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data + -buffer.ctypes.data % 64 for buffer in buffers))
     times: list[float] = []
     while len(times) < 2 or (sum(times) < seconds and len(times) < 20):
         start = time.perf_counter()
@@ -74,8 +74,8 @@ def rivals(rng: np.random.Generator, machine: Machine) -> list[Nest]:
     found = [
         nest
         for vector in schedules.vector_axes(problem)
-        for own in schedules.layouts(problem, vector, schedules.lanes_for(problem, vector, machine, 4))
-        for nest in schedules.nests(own, vector, machine, 4)
+        for layout in schedules.layouts(problem, vector, schedules.lanes_for(problem, vector, machine, 4))
+        for nest in schedules.nests(layout, vector, machine, 4)
     ]
     seconds = {nest: estimate.seconds(nest, machine, 4) for nest in found}
     ranked = sorted((nest for nest in seconds if seconds[nest] < 3 * min(seconds.values())), key=seconds.__getitem__)
@@ -97,7 +97,10 @@ def contests(paths: list[Path]) -> Iterator[Contest]:
     for path in paths or sorted(records.FOLDER.glob("kernels*.jsonl")):
         for number, line in enumerate(path.read_text("utf-8-sig").splitlines()):
             rows = [(from_fields(Convolve, fields), *times) for fields, *times in json.loads(line)]
-            entries = (Entry(f"{own.bits} bits, along {own.nest.vector[0]}", (own,), *times) for own, *times in rows)
+            entries = (
+                Entry(f"{kernel.bits} bits, along {kernel.nest.vector[0]}", (kernel,), *times)
+                for kernel, *times in rows
+            )
             yield Contest(str(number), path.name, (), tuple(entries))
 
 
@@ -115,7 +118,8 @@ def refit(found: list[Contest]) -> None:
     half = fitted([entry for contest in found[::2] for entry in contest.entries])
     unseen = [entry for contest in found[1::2] for entry in contest.entries]
     report([(entry.name, expected_seconds(counts[entry], half) / entry.seconds) for entry in unseen])
-    print(f"\nFitted to the other half: {Ranking.of(found[1::2], lambda _, own: expected_seconds(counts[own], half))}.")
+    ranking = Ranking.of(found[1::2], lambda _, kernel: expected_seconds(counts[kernel], half))
+    print(f"\nFitted to the other half: {ranking}.")
     compiling = [(total(estimate.compile_counts(entry.forms[0].nest)), entry.compile_seconds) for entry in counts]
     write_weights(estimate.WEIGHTS, FLOORS | fitted(list(counts)) | fit(*zip(*compiling, strict=True)))
 

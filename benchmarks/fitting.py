@@ -48,8 +48,10 @@ def report(ratios: Sequence[tuple[str, float]]) -> None:
     """For each kind of entry, the spread of the expected time over the true one."""
     print("| Kind | Entries | Expected over true: 5% | 25% | Median | 75% | 95% |\n|---" + "|--:" * 6 + "|")
     for kind in sorted({kind for kind, _ in ratios}):
-        own = [ratio for other, ratio in ratios if other == kind]
-        print(f"| {kind} | {len(own)} |", *(f"{ratio:.2f} |" for ratio in np.percentile(own, [5, 25, 50, 75, 95])))
+        of_kind = [ratio for other, ratio in ratios if other == kind]
+        print(
+            f"| {kind} | {len(of_kind)} |", *(f"{ratio:.2f} |" for ratio in np.percentile(of_kind, [5, 25, 50, 75, 95]))
+        )
 
 
 def write_weights(model: Weights, weights: Counts) -> None:

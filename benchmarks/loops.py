@@ -136,11 +136,11 @@ def _median_seconds(executables: Sequence[Any], arguments: Sequence[jax.Array], 
     orders = itertools.cycle(itertools.permutations(zip(executables, times, strict=True)))
     end = time.perf_counter() + seconds
     while len(times[0]) < 12 or time.perf_counter() < end:
-        for executable, own in next(orders):
+        for executable, samples in next(orders):
             start = time.perf_counter()
             jax.block_until_ready(executable(*arguments))
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
+            samples.append(time.perf_counter() - start)
+    return [statistics.median(samples) for samples in times]
 
 
 def _report(width: int, seconds: float) -> None:

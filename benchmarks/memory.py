@@ -1,6 +1,6 @@
 """What a process that trains a network holds in memory: taskset -c 0 python -m benchmarks.memory
 
-Each setting has a process of its own, as the allocator's wrappers serve all of a process's programs.
+Each setting has a process of its own, as the allocator's state depends on what ran before.
 """
 
 from __future__ import annotations
@@ -22,11 +22,10 @@ from benchmarks.timing import compiled, shortest_times
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "stock JAX": {},
-    "neither": {"huge_pages": False, "reuse_buffers": False},
-    "huge pages alone": {"reuse_buffers": False},
+    "huge_pages=False": {"huge_pages": False},
     "default": {"strict": True},
 }
-STEPS, REST_SECONDS = 4, 2.5
+STEPS, REST_SECONDS = 4, 0.5
 
 
 def resident(field: str) -> float:
@@ -59,7 +58,7 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in (name for name in NETWORKS if any(word in name for word in words)):
             rows = [pool.submit(measure, name, options).result() for options in SETTINGS.values()]
-            cells = (" / ".join(f"{own:.0f}" for own in column) for column in zip(*rows, strict=True))
+            cells = (" / ".join(f"{figure:.0f}" for figure in column) for column in zip(*rows, strict=True))
             print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
 
 

@@ -88,9 +88,11 @@ def main() -> None:
             settings = {}, {"strict": True, "skip": [name]}, {"strict": True}
             # Backwards, so that the time to compile the last one includes all its kernels.
             built = [compiled(function, arguments, **options) for options in settings[::-1]][::-1]
-            runs = {str(index): functools.partial(own, *arguments) for index, (own, _) in enumerate(built)}
+            runs = {
+                str(index): functools.partial(executable, *arguments) for index, (executable, _) in enumerate(built)
+            }
             times = list(shortest_times(runs, 2.0, rounds=12).values())
-            cells = " / ".join(f"{own * 1e3:.1f}" for own in times), f"{times[1] / times[2]:.2f}"
+            cells = " / ".join(f"{taken * 1e3:.1f}" for taken in times), f"{times[1] / times[2]:.2f}"
             print(f"| `{name}` | {title} | {' | '.join(cells)} | {built[0][1]:.1f} / {built[2][1]:.1f} |", flush=True)
 
 

@@ -58,12 +58,15 @@ def check(name: str, system: str, results: Any, rival: Any, exact: Any) -> None:
     from benchmarks.twins import in_torchs_order
 
     (loss, _), gradients = results
-    ours = float(loss), {(layer, own): in_torchs_order(layer, gradients[layer][own]) for layer, own in exact[1]}
+    ours = (
+        float(loss),
+        {(layer, weight): in_torchs_order(layer, gradients[layer][weight]) for layer, weight in exact[1]},
+    )
 
     def error(loss: float, gradients: dict[Any, Any]) -> float:
-        apart = sum(np.square(np.asarray(gradients[key]) - own.numpy()).sum() for key, own in exact[1].items())
+        apart = sum(np.square(np.asarray(gradients[key]) - wanted.numpy()).sum() for key, wanted in exact[1].items())
         return max(
-            abs(loss / exact[0] - 1), (apart / sum(own.square().sum().item() for own in exact[1].values())) ** 0.5
+            abs(loss / exact[0] - 1), (apart / sum(wanted.square().sum().item() for wanted in exact[1].values())) ** 0.5
         )
 
     if error(*ours) > max(4 * error(*rival), 2e-2 if system == FAST else 5e-3) or abs(ours[0] / exact[0] - 1) > 1e-4:
@@ -96,10 +99,10 @@ def measure(name: str, network: Network, systems: list[str]) -> list[dict[str, f
     for functions, seconds in ((steps, 2.0), (inferences, 0.7)):
         times = shortest_times(functions, seconds, rounds=4)
         rows.append({system: min(t for key, t in times.items() if system in (key, key[0])) for system in systems})
-    cells = [" / ".join(f"{own * 1e3:.0f}" for own in row.values()) for row in rows]
+    cells = [" / ".join(f"{taken * 1e3:.0f}" for taken in row.values()) for row in rows]
     # With fast_math some kernels are already at hand, so its time to compile would flatter it.
-    cells.append(" / ".join(f"{own[0]:.1f}" for system, own in notes.items() if system != FAST))
-    cells.append(" / ".join(f"{own[1]:.0f}" for own in notes.values()))
+    cells.append(" / ".join(f"{note[0]:.1f}" for system, note in notes.items() if system != FAST))
+    cells.append(" / ".join(f"{note[1]:.0f}" for note in notes.values()))
     print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     return rows
 
@@ -122,10 +125,10 @@ def main() -> None:
     print()
     for title, rows in zip(("Training", "Inference"), zip(*results, strict=True), strict=False):
         ours = [system for system in systems if system in (HLOPASS, FAST)]
-        for own, rival in itertools.product(ours, [system for system in systems if system not in ours]):
-            gains = [row[rival] / row[own] for row in rows]
+        for variant, rival in itertools.product(ours, [system for system in systems if system not in ours]):
+            gains = [row[rival] / row[variant] for row in rows]
             mean = statistics.geometric_mean(gains)
-            print(f"- {title}: {own} is {mean:.2f} times as fast as {rival}, and {min(gains):.2f} at least.")
+            print(f"- {title}: {variant} is {mean:.2f} times as fast as {rival}, and {min(gains):.2f} at least.")
 
 
 if __name__ == "__main__":

@@ -39,11 +39,14 @@ def main() -> None:
             layer = draw_layer(rng)
             arguments = layer.arguments()
             built = {name: compiled(layer.step, arguments, **VARIANTS[name]) for name in names}
-            steps = {name: functools.partial(own, *arguments) for name, (own, _) in built.items()}
+            steps = {name: functools.partial(executable, *arguments) for name, (executable, _) in built.items()}
             rows.append(shortest_times(steps, 0.06, slow_seconds=0.1))
             delays.append(built["default"][1] - built["stock"][1])
             times = " / ".join(f"{rows[-1][name] * 1e3:.2f}" for name in names)
-            print(f"| {layer} | {times} | {' / '.join(f'{own:.2f}' for _, own in built.values())} |", flush=True)
+            print(
+                f"| {layer} | {times} | {' / '.join(f'{compiling:.2f}' for _, compiling in built.values())} |",
+                flush=True,
+            )
     print()
     for name in (name for name in names if name != "default"):
         gains = [row[name] / row["default"] for row in rows]

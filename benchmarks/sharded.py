@@ -57,8 +57,8 @@ def _measure(workload: Workload, seconds: float, with_stock: bool) -> dict[str, 
             start = time.perf_counter()
             jax.block_until_ready(executable(*arguments))
             times[name].append(time.perf_counter() - start)
-    for name, own in times.items():
-        results[name]["ms"] = 1e3 * statistics.median(own)
+    for name, samples in times.items():
+        results[name]["ms"] = 1e3 * statistics.median(samples)
     return results
 
 

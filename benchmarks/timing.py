@@ -32,14 +32,14 @@ def shortest_times(
     times: dict[str, list[float]] = {name: [] for name in functions}
     for turn in range(1, rounds + 1):
         for name, function in functions.items():
-            own = times[name]
-            while len(own) < 40 * turn and (
-                sum(own) < seconds * turn / rounds or (len(own) < min(turn, 2) and sum(own) < slow_seconds)
+            samples = times[name]
+            while len(samples) < 40 * turn and (
+                sum(samples) < seconds * turn / rounds or (len(samples) < min(turn, 2) and sum(samples) < slow_seconds)
             ):
                 start = time.perf_counter()
                 jax.block_until_ready(function())
-                own.append(time.perf_counter() - start)
-    return {name: min(own) for name, own in times.items()}
+                samples.append(time.perf_counter() - start)
+    return {name: min(samples) for name, samples in times.items()}
 
 
 def compiled(function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> tuple[Any, float]:

@@ -21,28 +21,32 @@ class TorchLayers:
         self._counts: dict[str, int] = collections.defaultdict(int)
 
     def conv(self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False) -> Any:
-        own, convolve = self._next("Conv"), functional.conv2d if x.ndim == 4 else functional.conv3d
+        weights, convolve = self._next("Conv"), functional.conv2d if x.ndim == 4 else functional.conv3d
         if x.ndim == 6:
-            return conv4d(x, own["kernel"], [(taps // 2,) * 2] * 4) + own["bias"].reshape(-1, 1, 1, 1, 1)
-        return convolve(x, own["kernel"], own.get("bias"), stride, 0 if taps == stride else taps // 2, 1, groups)
-
-    def up(self, x: Any, features: int) -> Any:
-        own = self._next("ConvTranspose")
-        return functional.conv_transpose3d(x, own["kernel"], own["bias"], 2)
-
-    def batch_norm(self, x: Any) -> Any:
-        own = self._next("BatchNorm")
-        return functional.batch_norm(x, own["mean"], own["var"], own["scale"], own["bias"], self._is_training)
-
-    def layer_norm(self, x: Any) -> Any:
-        own = self._next("LayerNorm")
-        return functional.layer_norm(x.movedim(1, -1), own["scale"].shape, own["scale"], own["bias"], 1e-6).movedim(
-            -1, 1
+            return conv4d(x, weights["kernel"], [(taps // 2,) * 2] * 4) + weights["bias"].reshape(-1, 1, 1, 1, 1)
+        return convolve(
+            x, weights["kernel"], weights.get("bias"), stride, 0 if taps == stride else taps // 2, 1, groups
         )
 
+    def up(self, x: Any, features: int) -> Any:
+        weights = self._next("ConvTranspose")
+        return functional.conv_transpose3d(x, weights["kernel"], weights["bias"], 2)
+
+    def batch_norm(self, x: Any) -> Any:
+        weights = self._next("BatchNorm")
+        return functional.batch_norm(
+            x, weights["mean"], weights["var"], weights["scale"], weights["bias"], self._is_training
+        )
+
+    def layer_norm(self, x: Any) -> Any:
+        weights = self._next("LayerNorm")
+        return functional.layer_norm(
+            x.movedim(1, -1), weights["scale"].shape, weights["scale"], weights["bias"], 1e-6
+        ).movedim(-1, 1)
+
     def dense(self, x: Any, features: int) -> Any:
-        own = self._next("Dense")
-        return functional.linear(x.movedim(1, -1), own["kernel"], own["bias"]).movedim(-1, 1)
+        weights = self._next("Dense")
+        return functional.linear(x.movedim(1, -1), weights["kernel"], weights["bias"]).movedim(-1, 1)
 
     def max_pool(self, x: Any, taps: int) -> Any:
         return (functional.max_pool2d if x.ndim == 4 else functional.max_pool3d)(x, taps, 2, (taps - 1) // 2)
@@ -78,9 +82,11 @@ class Twin:
         device: str = "cpu",
     ) -> None:
         def tensor(array: np.ndarray) -> torch.Tensor:
-            own = torch.tensor(array, device=device)
+            converted = torch.tensor(array, device=device)
             return (
-                own.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last and own.ndim > 2 else own.contiguous()
+                converted.movedim(1, -1).contiguous().movedim(-1, 1)
+                if channels_last and converted.ndim > 2
+                else converted.contiguous()
             )
 
         self._x, weights = tensor(np.moveaxis(np.array(x), -1, 1)), collections.defaultdict(dict)
@@ -88,9 +94,9 @@ class Twin:
         for collection, layers in variables.items():
             for layer, arrays in layers.items():
                 for name, array in arrays.items():
-                    weights[layer][name] = own = tensor(in_torchs_order(layer, array))
+                    weights[layer][name] = weight = tensor(in_torchs_order(layer, array))
                     if collection == "params":
-                        self._parameters[layer, name] = own.requires_grad_()
+                        self._parameters[layer, name] = weight.requires_grad_()
         weights = dict(weights)
 
         def apply(x: torch.Tensor, is_training: bool) -> torch.Tensor:

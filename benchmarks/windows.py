@@ -70,13 +70,18 @@ def main() -> None:
     for name, (function, shape, dtype) in CASES.items():
         x = jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32), dtype)
         built = {variant: compiled(function, [x], **options) for variant, options in VARIANTS.items()}
-        rows.append(shortest_times({variant: functools.partial(own, x) for variant, (own, _) in built.items()}, 0.2))
+        rows.append(
+            shortest_times(
+                {variant: functools.partial(executable, x) for variant, (executable, _) in built.items()}, 0.2
+            )
+        )
         cells = (
-            " / ".join(f"{own * 1e3:.2f}" for own in rows[-1].values()),
+            " / ".join(f"{taken * 1e3:.2f}" for taken in rows[-1].values()),
             f"{rows[-1]['stock'] / rows[-1]['default']:.1f}",
         )
         print(
-            f"| `{name}` | {' | '.join(cells)} | {' / '.join(f'{own:.2f}' for _, own in built.values())} |", flush=True
+            f"| `{name}` | {' | '.join(cells)} | {' / '.join(f'{compiling:.2f}' for _, compiling in built.values())} |",
+            flush=True,
         )
     print()
     for variant in list(VARIANTS)[1:]:

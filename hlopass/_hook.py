@@ -119,9 +119,9 @@ def _apply_switches() -> None:
     state.set_global(_switches[-1]._pipeline if _switches else None)
     stack = vars(_thread).setdefault("stack", contextlib.ExitStack())
     stack.close()
-    own = [switch for switch in _switches if switch._thread == threading.get_ident()]
-    if any(switch._entered for switch in own):
-        stack.enter_context(state(own[-1]._pipeline))
+    of_thread = [switch for switch in _switches if switch._thread == threading.get_ident()]
+    if any(switch._entered for switch in of_thread):
+        stack.enter_context(state(of_thread[-1]._pipeline))
 
 
 class _Platforms(tuple[str, ...]):

@@ -19,10 +19,10 @@ _NOT_A_LAYER = re.compile(r"\b(jit|pjit)\([^()]*\)|\w+\(|\)|\b(while|body|cond|b
 def source_of(location: ir.Location) -> str:
     """The innermost line of the user's own code: the one that calls a library's layer, not one inside the layer."""
     places = list(frames(location))
-    own = [place for place in places if _LIBRARY_FOLDERS.isdisjoint(Path(place.file).parts)]
+    users_places = [place for place in places if _LIBRARY_FOLDERS.isdisjoint(Path(place.file).parts)]
     if not places:
         return "unknown"
-    file, line, _ = (own or places)[0]
+    file, line, _ = (users_places or places)[0]
     with contextlib.suppress(ValueError):
         file = str(Path(file).relative_to(os.getcwd()))
     return f"{file}:{line}"

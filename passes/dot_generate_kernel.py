@@ -80,11 +80,11 @@ def _as_convolution(op: ir.OpView) -> Problem | None:
         return None
     if not x.has_static_shape or not (other := op.operands[1].type).has_static_shape:
         return None
-    if {str(own.element_type) for own in (x, other, op.results[0].type)} != {"f32"} or is_opted_out(op):
+    if {str(kind.element_type) for kind in (x, other, op.results[0].type)} != {"f32"} or is_opted_out(op):
         return None
     numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
     # XLA folds a transpose into its own product, and would have to store it for a kernel.
-    is_transposed = any(is_op(own.owner, stablehlo.TransposeOp) for own in op.operands)
+    is_transposed = any(is_op(operand.owner, stablehlo.TransposeOp) for operand in op.operands)
     if numbers.lhs_batching_dimensions or is_transposed or not set(op.attributes) <= _KNOWN_ATTRIBUTES:
         return None
     left, right = list(numbers.lhs_contracting_dimensions), list(numbers.rhs_contracting_dimensions)

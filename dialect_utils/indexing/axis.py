@@ -38,33 +38,40 @@ class Axis:
     @staticmethod
     def of(size: int, stretches: Iterable[Stretch]) -> Axis:
         """Without what lies outside, and in one order, so that axes that were made alike are equal."""
-        inside = (own.within(0, size) for own in stretches)
-        kept = (replace(own, step=1) if own.stop == own.start + 1 else own for own in inside if own.start < own.stop)
+        inside = (stretch.within(0, size) for stretch in stretches)
+        kept = (
+            replace(stretch, step=1) if stretch.stop == stretch.start + 1 else stretch
+            for stretch in inside
+            if stretch.start < stretch.stop
+        )
         return Axis(size, tuple(sorted(kept, key=astuple)))
 
     def moved(self, by: int, size: int) -> Axis:
         """A pad or a slice."""
-        return Axis.of(size, (replace(own, start=own.start + by, stop=own.stop + by) for own in self.stretches))
+        return Axis.of(
+            size, (replace(stretch, start=stretch.start + by, stop=stretch.stop + by) for stretch in self.stretches)
+        )
 
     def reversed(self) -> Axis:
         size = self.size
         turned = (
-            Stretch(size - own.stop, size - own.start, own.source_of(own.stop - 1), -own.step) for own in self.stretches
+            Stretch(size - stretch.stop, size - stretch.start, stretch.source_of(stretch.stop - 1), -stretch.step)
+            for stretch in self.stretches
         )
         return Axis.of(size, turned)
 
     def repeated(self, count: int) -> Axis:
         """Of an axis of size 1."""
-        return Axis.of(count, (own for by in range(count) for own in self.moved(by, count).stretches))
+        return Axis.of(count, (stretch for by in range(count) for stretch in self.moved(by, count).stretches))
 
     def summed(self) -> Axis:
-        return Axis.of(1, (own for by in range(self.size) for own in self.moved(-by, 1).stretches))
+        return Axis.of(1, (stretch for by in range(self.size) for stretch in self.moved(-by, 1).stretches))
 
     def __add__(self, other: Axis) -> Axis:
         return Axis.of(self.size, self.stretches + other.stretches)
 
     def pieces(self) -> Iterator[list[Stretch]]:
         """For each range of the result in which no stretch starts or stops, the parts of the stretches in it."""
-        edges = sorted({0, self.size, *(edge for own in self.stretches for edge in (own.start, own.stop))})
+        edges = sorted({0, self.size, *(edge for stretch in self.stretches for edge in (stretch.start, stretch.stop))})
         for start, stop in itertools.pairwise(edges):
-            yield [own.within(start, stop) for own in self.stretches if own.start <= start < own.stop]
+            yield [stretch.within(start, stop) for stretch in self.stretches if stretch.start <= start < stretch.stop]

@@ -102,7 +102,7 @@ class Movements:
             return None
         # The two tensors differ only along one axis. `wide` is the longer one's shape, but for axes of size 1.
         shape = list(long.type.shape)
-        pairs = zip(*([axis for axis, size in enumerate(own) if size != 1] for own in (shape, wide)), strict=True)
+        pairs = zip(*([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, wide)), strict=True)
         match [axis for axis, other in pairs if other not in kept]:
             case [axis] if list(short.type.shape) == [*shape[:axis], 1, *shape[axis + 1 :]]:
                 return (source, axis) if source.type.element_type == value.type.element_type else None
@@ -116,22 +116,24 @@ class Movements:
         if isinstance(op, stablehlo.PadOp):
             return tuple(map(Axis.moved, first, op.edge_padding_low, shape))
         if isinstance(op, stablehlo.ReverseOp):
-            return tuple(own.reversed() if axis in list(op.dimensions) else own for axis, own in enumerate(first))
+            return tuple(
+                indices.reversed() if axis in list(op.dimensions) else indices for axis, indices in enumerate(first)
+            )
         if found := self._repeated_or_summed(value):
             axis = found[1]
             if max(shape[axis], first[axis].size) > _MOST_STRETCHES:
                 return None
-            own = first[axis].summed() if shape[axis] == 1 else first[axis].repeated(shape[axis])
-            return (*first[:axis], own, *first[axis + 1 :])
+            changed = first[axis].summed() if shape[axis] == 1 else first[axis].repeated(shape[axis])
+            return (*first[:axis], changed, *first[axis + 1 :])
         if not is_op(op, stablehlo.ConcatenateOp, stablehlo.AddOp):
             return first
         apart = [axis for axis, each in enumerate(zip(*operands, strict=True)) if len(set(each)) > 1]
         along = op.dimension.value if isinstance(op, stablehlo.ConcatenateOp) else min(apart, default=None)
         if along is None or not set(apart) <= {along}:
             return None
-        parts = [own[along] for own in operands]
+        parts = [axes[along] for axes in operands]
         if isinstance(op, stablehlo.ConcatenateOp):
-            starts = itertools.accumulate((own.size for own in parts), initial=0)  # type: ignore[assignment]
-            parts = [own.moved(start, shape[along]) for own, start in zip(parts, starts, strict=False)]
+            starts = itertools.accumulate((part.size for part in parts), initial=0)  # type: ignore[assignment]
+            parts = [part.moved(start, shape[along]) for part, start in zip(parts, starts, strict=False)]
         joined = functools.reduce(operator.add, parts)
         return (*first[:along], joined, *first[along + 1 :])

@@ -67,9 +67,9 @@ def inputs(op: ir.OpView) -> list[ir.Value]:
     if not len(op.regions):
         return list(op.operands)
     inside = nested_ops(op)
-    own = {result for inner in inside for result in inner.results}
-    own.update(arg for inner in inside for region in inner.regions for block in region for arg in block.arguments)
-    return list(dict.fromkeys(value for inner in inside for value in inner.operands if value not in own))
+    defined = {result for inner in inside for result in inner.results}
+    defined.update(arg for inner in inside for region in inner.regions for block in region for arg in block.arguments)
+    return list(dict.fromkeys(value for inner in inside for value in inner.operands if value not in defined))
 
 
 def remap(op: ir.OpView, mapping: dict[ir.Value, ir.Value]) -> None:
@@ -156,7 +156,7 @@ def erase_unused(ops: Iterable[ir.OpView]) -> None:
             op.operation.name == "stablehlo.reduce" or not len(op.regions)
         )
         if is_plain and is_unused(op) and not any(map(has_effect, reached_ops(op))):
-            pending.update(own.owner for own in op.operands if not isinstance(own.owner, ir.Block))
+            pending.update(operand.owner for operand in op.operands if not isinstance(operand.owner, ir.Block))
             op.erase()
 
 

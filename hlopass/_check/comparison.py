@@ -116,7 +116,7 @@ def compare(subject: Subject) -> Comparison:
         reference = _reference(subject, runner, module)
     with _progress("compiling and running both programs"):
         results = {job: runner.outputs(job) for job in (stock, rewritten)}
-    is_timed = subject.is_timed and any(own is not None for own in results.values())
+    is_timed = subject.is_timed and any(result is not None for result in results.values())
     with _progress("timing"):
         seconds = runner.times([job for job in results if results[job] is not None]) if is_timed else {}
         labelled = dict(zip((stock, rewritten), sides, strict=True))
@@ -184,11 +184,12 @@ def _precise(subject: Subject, runner: _Runner, reference: _Reference) -> Precis
     """None if the program does not run in float64."""
     if reference.module is None or reference.outputs is None:
         return None
-    rng, floats = np.random.default_rng(0), [jnp.issubdtype(own.dtype, jnp.inexact) for own in subject.inputs]
+    rng, floats = np.random.default_rng(0), [jnp.issubdtype(array.dtype, jnp.inexact) for array in subject.inputs]
 
     def changed(change: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
         return [
-            np.asarray(change(own)) if is_float else own for own, is_float in zip(subject.inputs, floats, strict=True)
+            np.asarray(change(array)) if is_float else array
+            for array, is_float in zip(subject.inputs, floats, strict=True)
         ]
 
     def nudged(array: np.ndarray) -> np.ndarray:
@@ -196,7 +197,7 @@ def _precise(subject: Subject, runner: _Runner, reference: _Reference) -> Precis
 
     with _progress("running the reference in float64"):
         wide = _Runner(
-            replace(subject, inputs=changed(lambda own: own.astype(complex if own.dtype.kind == "c" else float)))
+            replace(subject, inputs=changed(lambda array: array.astype(complex if array.dtype.kind == "c" else float)))
         )
         exact = wide.outputs(wide.tried(Job.of(widened(reference.module), reference.platform)))
         stock = runner.loaded[Job.of(reference.module, reference.platform)]

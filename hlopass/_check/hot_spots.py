@@ -68,7 +68,11 @@ class Labelled:
 
     def time_spent(self, loaded: Loaded) -> Mapping[Spot, float]:
         """Seconds, on all devices together. Empty if the profiler is in use, or has nothing to say."""
-        labels = {own.name: _labels(own) for own in loaded.instructions() if own.opcode.name not in _HOLDERS}
+        labels = {
+            instruction.name: _labels(instruction)
+            for instruction in loaded.instructions()
+            if instruction.opcode.name not in _HOLDERS
+        }
         spent: dict[Spot, float] = defaultdict(float)
         for name, seconds in _profile(loaded).items():
             if name in labels:
@@ -91,7 +95,7 @@ def _spot(locations: Sequence[ir.Location]) -> Spot:
         return Spot("", "", "added by XLA")
     name = "/".join(map(name_of, locations))
     # The ops inside one of JAX's own functions have no line.
-    place = next((own for own in reversed(locations) if any(frames(own))), locations[-1])
+    place = next((location for location in reversed(locations) if any(frames(location))), locations[-1])
     op, _, role = name.rpartition("/")[2].partition(_ROLE_MARK)
     direction = role if role.endswith("gradient") else "backward"
     return Spot(source_of(place), layer_of(name), op + f", {direction}" * ("transpose(" in name))
@@ -116,10 +120,10 @@ def _profile(loaded: Loaded) -> Mapping[str, float]:
                 elif event.name.startswith("end: "):
                     ends[event.name.removeprefix("end: ")].append(event.start_ns)
     seconds = {}
-    for name, own in runs.items():
-        starts, stops = zip(*own, strict=True)
+    for name, spans in runs.items():
+        starts, stops = zip(*spans, strict=True)
         # An op that hands its work to other threads returns at once, and its end is an event of its own.
-        seconds[name] = 1e-9 * (sum(ends[name] if len(ends[name]) == len(own) else stops) - sum(starts))
+        seconds[name] = 1e-9 * (sum(ends[name] if len(ends[name]) == len(spans) else stops) - sum(starts))
     return seconds
 
 
@@ -132,7 +136,9 @@ class HotSpots(Table):
     _HEADER = ("source", "layer", "op", "stock", "hlopass")
 
     def _cells(self) -> list[Sequence[str]]:
-        return [(*spot, *(f"{own * 1e3:.3f} ms" if own else "" for own in seconds)) for spot, *seconds in self.rows]
+        return [
+            (*spot, *(f"{taken * 1e3:.3f} ms" if taken else "" for taken in seconds)) for spot, *seconds in self.rows
+        ]
 
     def _summary(self) -> str:
         return (

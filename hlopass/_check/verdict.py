@@ -50,15 +50,15 @@ def judge(
 ) -> tuple[float, list[Difference]]:
     """The largest relative error of an output that is more than noise, and the outputs that differ."""
     errors, differences = [], []
-    for index, (name, own, wanted) in enumerate(zip(names, actual, expected, strict=True)):
-        error = relative_error(own, wanted)
+    for index, (name, array, wanted) in enumerate(zip(names, actual, expected, strict=True)):
+        error = relative_error(array, wanted)
         if error > _tolerance(wanted.dtype, platform):
             noise = None
             if jnp.issubdtype(wanted.dtype, jnp.inexact) and (found := precise()):
                 wanted = found.exact[index]
                 noise = max(_absolute_error(run[index], wanted) for run in found.runs)
             noise = noise if noise is not None and math.isfinite(noise) else None
-            differences.append(Difference(name, own.shape, _magnitude(wanted), _absolute_error(own, wanted), noise))
+            differences.append(Difference(name, array.shape, _magnitude(wanted), _absolute_error(array, wanted), noise))
             error *= differences[-1].is_wrong
         errors.append(error)
     return max(errors, default=0.0), differences

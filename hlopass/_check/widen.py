@@ -17,13 +17,15 @@ def widened(original: ir.Module) -> ir.Module:
     module = copy_module(original)
     with module.context, ir.Location.unknown():
         ops = nested_ops(module)
-        fixed = {op: [own.type for own in op.operands] for op in ops if op.operation.name.partition(".")[2] in _FIXED}
+        fixed = {
+            op: [operand.type for operand in op.operands] for op in ops if op.operation.name.partition(".")[2] in _FIXED
+        }
         for op in ops:
             for value in [*(arg for region in op.regions for block in region for arg in block.arguments), *op.results]:
                 if op not in fixed:
                     value.set_type(_wide(value.type))
             if isinstance(op, func.FuncOp):
-                kind = ir.FunctionType.get(*([*map(_wide, own)] for own in (op.type.inputs, op.type.results)))
+                kind = ir.FunctionType.get(*([*map(_wide, kinds)] for kinds in (op.type.inputs, op.type.results)))
                 op.attributes["function_type"] = ir.TypeAttr.get(kind)
             if "algorithm" in op.attributes and op.operation.name == "stablehlo.dot_general":
                 del op.attributes["algorithm"]

@@ -22,7 +22,7 @@ from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, Partial
 from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import MOVED, PARTIAL_SUM, noun
-from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, own_ops, place_of
+from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, ops_of, place_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
 
@@ -79,7 +79,7 @@ def collective_pipeline(
     foresees = partial_sums and (accumulate or sink) and shardings.is_partitioned
     survey = Survey(module)
     automatic = [loop for loop in survey.loops if foresees and not survey.is_manual(loop)]
-    summing = dict.fromkeys(op for loop in automatic for op in own_ops(loop) if is_op(op, *SUMMING_OPS))
+    summing = dict.fromkeys(op for loop in automatic for op in ops_of(loop) if is_op(op, *SUMMING_OPS))
     table = PartialSums(shardings, summing)
     changed = False
     try:
@@ -103,7 +103,7 @@ def _rewrite(
     shifts: Sequence[Callable[[Job], list[ir.OpView]]],
 ) -> bool:
     def sites_of(loop: ir.OpView) -> list[ir.OpView]:
-        return [inner for inner in own_ops(loop) if inner.operation.name in COLLECTIVES or inner in table]
+        return [inner for inner in ops_of(loop) if inner.operation.name in COLLECTIVES or inner in table]
 
     sites = sites_of(op)
     if not sites:

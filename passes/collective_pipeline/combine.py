@@ -56,8 +56,8 @@ def _apply(ops: list[ir.OpView]) -> None:
         rows = [dealt.reshape((dealt.shape[0], math.prod(dealt.shape[1:]))) for dealt in map(deal, ops)]
         received = exchange(ops[0], Tensor.concatenate(rows, 1))
         values, start = [], 0
-        for op, own in zip(ops, rows, strict=True):
-            values.append(collect(op, received.slice({1: range(start, start + own.shape[1])})))
-            start += own.shape[1]
+        for op, row in zip(ops, rows, strict=True):
+            values.append(collect(op, received.slice({1: range(start, start + row.shape[1])})))
+            start += row.shape[1]
     for op, value in zip(ops, values, strict=True):
         replace_op(op, value.value)

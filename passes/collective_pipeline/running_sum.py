@@ -58,10 +58,10 @@ def read_term(loop: Draft, site: Site, fast_math: bool) -> Term | None:
     ]
     if joined and end is None:
         raise Refusal("the running sum that it is added to is read inside the loop")
-    own = [(carry, operation) for carry, operation in joined if carry == end]
-    if not own:
+    sums = [(carry, operation) for carry, operation in joined if carry == end]
+    if not sums:
         return None
-    term = Term(site, *own[0], path)
+    term = Term(site, *sums[0], path)
     _check_carry(loop, term)
     _check_reduction(loop, term, fast_math)
     for value, op in zip(values, path, strict=False):

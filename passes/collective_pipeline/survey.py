@@ -62,7 +62,7 @@ class Survey:
         return None
 
 
-def own_ops(loop: ir.OpView) -> Iterator[ir.OpView]:
+def ops_of(loop: ir.OpView) -> Iterator[ir.OpView]:
     """The ops that the loop runs, also through calls and conditionals, but not those of a loop inside it."""
     pending, seen, tables = [loop], set(), dict[ir.OpView, ir.SymbolTable]()
     while pending:
@@ -79,7 +79,7 @@ def own_ops(loop: ir.OpView) -> Iterator[ir.OpView]:
 
 
 def place_of(op: ir.OpView, loop: Loop) -> str | None:
-    """Why a site among `own_ops(loop)` is out of reach, unless it is directly in the body."""
+    """Why a site among `ops_of(loop)` is out of reach, unless it is directly in the body."""
     if op.operation.block == loop.body:
         return None
     holders = list(ancestors(op))

@@ -120,8 +120,8 @@ class Target(ABC):
         if candidates.extracts_patches(task):
             # That is a copy, which any product would round at an accelerator's default precision.
             return constant[:1]
-        own = (self._likely_forms if only_likely else self._forms)(task, start)
-        return [*constant, *own, *candidates.transforms(start.without_trivial_dimensions(), task)]
+        offered = (self._likely_forms if only_likely else self._forms)(task, start)
+        return [*constant, *offered, *candidates.transforms(start.without_trivial_dimensions(), task)]
 
     def fallbacks(self, task: Task) -> list[Form]:
         """More forms that add no zeros, for a guard to fall back on."""
@@ -145,7 +145,7 @@ class Target(ABC):
         return Arithmetic(operand_type, task.sum_type, ("HIGHEST", "HIGHEST") if exact else task.precision)
 
     def build(self, task: Task, form: Form, x: Named, kernel: Named) -> Named:
-        return form.build(task, x, kernel, lambda own: self.arithmetic(task, own))
+        return form.build(task, x, kernel, lambda part: self.arithmetic(task, part))
 
     def finisher(self, module: ir.Module) -> Finish:
         """The last word on the ops of each form that is built in `module`."""

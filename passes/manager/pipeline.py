@@ -91,10 +91,10 @@ def resolve_pipeline(options: Options) -> tuple[Step, ...]:
         if entry.name != DEFAULT:
             steps.append(_resolve(entry))
         else:
-            own = _options_by_pass(entry.options)
+            by_pass = _options_by_pass(entry.options)
             steps += [
                 replace(
-                    _step(Entry(name, own[name].strip()), BUILT_IN[name]),
+                    _step(Entry(name, by_pass[name].strip()), BUILT_IN[name]),
                     needs_many_devices=name in MULTI_DEVICE_PASSES,
                 )
                 for name in DEFAULT_PIPELINE

@@ -42,9 +42,9 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
     if len(op.results) != 1:
         return "it reduces several tensors at once"
     values = (*op.operands, *op.results)
-    if not all(own.type.has_static_shape and all(own.type.shape) for own in values):
+    if not all(value.type.has_static_shape and all(value.type.shape) for value in values):
         return "a tensor is empty, or has a dynamic shape"
-    if {str(own.type.element_type) for own in values} not in ({name} for name in _TYPES):
+    if {str(value.type.element_type) for value in values} not in ({name} for name in _TYPES):
         return "its elements are not plain real numbers of one type"
     is_scatter, number = isinstance(op, stablehlo.SelectAndScatterOp), NumberType.of(values[0].type.element_type)
     reducer = _selected(op) if is_scatter else (reducer_of(op) or "").removeprefix("stablehlo.")

@@ -25,7 +25,9 @@ class Running(NamedTuple):
     def of(windows: Windows) -> Running | None:
         long = [axis for axis, window in enumerate(windows) if not is_trivial(window)]
         found = (Running(long[0], is_backwards) for is_backwards in (False, True) if len(long) == 1)
-        return next((own for own in found if own.window(windows[own.axis].size) == windows[own.axis]), None)
+        return next(
+            (running for running in found if running.window(windows[running.axis].size) == windows[running.axis]), None
+        )
 
     def window(self, size: int) -> Window:
         return Window(size, size, 1, *((0, size - 1) if self.is_backwards else (size - 1, 0)))
@@ -49,12 +51,12 @@ class Running(NamedTuple):
         total, others = y.slice({axis: range(end, end + 1)}), range(y.rank)
         shape = (*y.shape[:axis], count, *y.shape[axis + 1 :])
         places = Tensor.iota(shape, axis, ir.IntegerType.get_signless(32))
-        own = shard.reshape(()).broadcast(shape, ())
+        number = shard.reshape(()).broadcast(shape, ())
         # Each shard puts its total in its own place, among zeros.
         placed = select(
-            compare("EQ", places, own), total.broadcast(shape, others), Tensor.full(shape, 0, y.element_type)
+            compare("EQ", places, number), total.broadcast(shape, others), Tensor.full(shape, 0, y.element_type)
         )
-        is_before = compare("GT" if self.is_backwards else "LT", places, own)
+        is_before = compare("GT" if self.is_backwards else "LT", places, number)
         before = select(is_before, devices.all_reduce(placed, axes), identities(reducer, shape, y.element_type))
         start = as_op(before, reducer, on_axis(before, axis, Window(count, count)))
         return combine(reducer, start.broadcast(y.shape, others), y)

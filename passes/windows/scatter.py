@@ -79,7 +79,8 @@ def _interleave(sent: list[Tensor], axis: int, w: Window) -> Tensor:
     phases = []
     for phase in range(w.stride):
         terms = [
-            own.pad({axis: (shift, length - shift - w.output, 0)}) for shift, own in enumerate(sent[phase :: w.stride])
+            part.pad({axis: (shift, length - shift - w.output, 0)})
+            for shift, part in enumerate(sent[phase :: w.stride])
         ]
         phases.append(
             functools.reduce(operator.add, terms).reshape(shape)

@@ -139,11 +139,11 @@ def counts(windows: Windows, element_type: ir.Type) -> Tensor:
     shape, factors = [w.output for w in windows], []
     for axis, w in enumerate(windows):
         spans = (Reach(w).taps(output, 1, 0, w.taps) for output in range(w.output if not is_trivial(w) else 1))
-        own = np.array([max(0, taps.stop - taps.start) for taps in spans], np.int64)  # type: ignore[type-var]
-        if (own != own[0]).any():
+        met = np.array([max(0, taps.stop - taps.start) for taps in spans], np.int64)  # type: ignore[type-var]
+        if (met != met[0]).any():
             factors.append(
-                Tensor(stablehlo.constant(ir.DenseElementsAttr.get(own))).convert(element_type).broadcast(shape, [axis])
+                Tensor(stablehlo.constant(ir.DenseElementsAttr.get(met))).convert(element_type).broadcast(shape, [axis])
             )
-        elif own[0] != 1:
-            factors.append(Tensor.full(shape, int(own[0]), element_type))
+        elif met[0] != 1:
+            factors.append(Tensor.full(shape, int(met[0]), element_type))
     return functools.reduce(operator.mul, factors) if factors else Tensor.full(shape, 1, element_type)

@@ -7,6 +7,7 @@ import pytest
 ROOT = Path(__file__).parents[1] / "lit"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(str(path.relative_to(ROOT)) for path in ROOT.rglob("*.mlir")))
 def test_lit(name, command):
     result = command("lit", "--verbose", ROOT / name)

@@ -51,11 +51,11 @@ class Form:
             yield (problem := move.inner(problem))
 
     def last_problem(self, problem: Problem) -> Problem:
-        return functools.reduce(lambda own, move: move.inner(own), self.moves, problem)
+        return functools.reduce(lambda seen, move: move.inner(seen), self.moves, problem)
 
     def adds_zeros(self, problem: Problem) -> bool:
         parts = zip((*self.moves, self.ending), self.problems(problem), strict=True)
-        return any(part.adds_zeros(own) for part, own in parts)  # type: ignore[attr-defined]
+        return any(part.adds_zeros(seen) for part, seen in parts)  # type: ignore[attr-defined]
 
     @property
     def adds_results(self) -> bool:

@@ -92,7 +92,9 @@ def _stop_over(x: Tensor, plan: Plan, role: int, devices: Devices) -> Tensor:
     """XLA aborts on some reshardings of a dimension that axes such as 2 and 3 cut together. Those go in two steps."""
     pairs = [(axes, plan.wanted[role][name]) for name, axes in plan.placement(role).items()]
     sizes = [sorted(axis.size for axis in axes) for pair in pairs for axes in pair]
-    if role not in plan.resharded or not any(b % a for own in sizes for a, b in itertools.pairwise(own)):
+    if role not in plan.resharded or not any(
+        b % a for of_dimension in sizes for a, b in itertools.pairwise(of_dimension)
+    ):
         return x
     shared = (itertools.takewhile(lambda both: both[0] == both[1], zip(*pair, strict=False)) for pair in pairs)
     return devices.constrain(x, [tuple(axis for axis, _ in axes) for axes in shared])

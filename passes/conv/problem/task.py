@@ -63,7 +63,7 @@ class Problem:
     def strides(self) -> list[dict[str, int]]:
         """Of each tensor. An axis that it lacks has the stride 0."""
         inner = ({name: self.count(order[place + 1 :]) for place, name in enumerate(order)} for order in self.orders)
-        return [dict.fromkeys(self.sizes, 0) | own for own in inner]
+        return [dict.fromkeys(self.sizes, 0) | present for present in inner]
 
     @cached_property
     def is_kernel_gradient(self) -> bool:

@@ -93,6 +93,6 @@ def _kept_ranges(op: ir.OpView) -> list[range] | None:
 
 def _spatial_dimensions(shape: Sequence[int], op_shape: Sequence[int], axes: Sequence[int]) -> dict[int, int]:
     """Which axes of `shape` are spatial dimensions of the op's tensor. The two differ only by axes of size 1."""
-    own, others = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, op_shape))
+    long_axes, others = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, op_shape))
     spatial = list(axes[1:-1])
-    return {axis: spatial.index(other) for axis, other in zip(own, others, strict=True) if other in spatial}
+    return {axis: spatial.index(other) for axis, other in zip(long_axes, others, strict=True) if other in spatial}

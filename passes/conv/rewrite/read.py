@@ -65,8 +65,8 @@ def sites(
             conv, after = absorb_slice(op, conv, layout, reader.constants)
         sharded = frozenset(
             names[0] if names[0] != "g" or conv.groups > 1 else names[1]
-            for axes, own in zip(op_axes(layout), counts or [], strict=False)
-            for names, count in zip(axes, own, strict=True)
+            for axes, of_tensor in zip(op_axes(layout), counts or [], strict=False)
+            for names, count in zip(axes, of_tensor, strict=True)
             if count > 1
         )
         yield reader.site(op, conv, layout, before, after, sharded)
@@ -110,7 +110,7 @@ def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run
     operands = math.prod(conv.input_shape) + math.prod(conv.kernel_shape)
     budget = run.options.memory_budget(operands * operand.bytes + math.prod(conv.result_shape) * result.bytes)
     config = op.precision_config
-    precision = None if config is None else tuple(stablehlo.PrecisionAttr(own).value for own in config)
+    precision = None if config is None else tuple(stablehlo.PrecisionAttr(level).value for level in config)
     return Task(Problem.of(conv, layout), operand, result, budget, run.options.fast_math, precision=precision)
 
 
@@ -137,5 +137,7 @@ def _shard_counts(op: stablehlo.ConvolutionOp, shardings: ModuleShardings) -> li
         # Nothing is known, so assume the usual: the batch, which is the features of a kernel gradient.
         _, layout = read_convolution(op)
         roles = (layout.input[0], layout.input[-1]), layout.kernel[-2:], (layout.result[0], layout.result[-1])
-        return [tuple(1 + (a in own) for a in range(v.type.rank)) for v, own in zip(values, roles, strict=True)]
+        return [
+            tuple(1 + (a in cut_axes) for a in range(v.type.rank)) for v, cut_axes in zip(values, roles, strict=True)
+        ]
     return [tuple(np.max([site[index].shard_counts for site in known], 0)) for index in range(3)]  # type: ignore[union-attr]

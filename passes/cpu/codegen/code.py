@@ -90,7 +90,7 @@ def choose(condition: Condition, first: Index, second: Index) -> Index:
     """One of the two must belong to the function, unless the condition is known."""
     if isinstance(condition, bool):
         return first if condition else second
-    code = next(own.code for own in (first, second) if isinstance(own, Int))
+    code = next(index.code for index in (first, second) if isinstance(index, Int))
     return code.integer(f"select {condition}, i64 {first}, i64 {second}")
 
 
@@ -137,7 +137,9 @@ class Code:
         return Int(self, self.emit("i64", instruction).name)
 
     def call(self, kind: str, intrinsic: str, *arguments: Value, flags: str = "") -> Value:
-        self._declarations[f"declare {kind} @llvm.{intrinsic}({', '.join(own.type for own in arguments)})"] = None
+        self._declarations[
+            f"declare {kind} @llvm.{intrinsic}({', '.join(argument.type for argument in arguments)})"
+        ] = None
         call = f"call {flags} {kind} @llvm.{intrinsic}({', '.join(map(str, arguments))})"
         if kind != "void":
             return self.emit(kind, call)
@@ -171,7 +173,7 @@ class Code:
         """`for index in range(start, stop, step): values = body(index, values)`."""
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             return body(start, list(values)) if start < stop else list(values)
-        return self.advance(start, stop, lambda index, own: (index + step, body(index, own)), values)
+        return self.advance(start, stop, lambda index, carried: (index + step, body(index, carried)), values)
 
     def each(self, start: Index, stop: Index, body: Callable[[Index], Any], step: int = 1) -> None:
         self.loop(start, stop, lambda index, _: (body(index), [])[1], step=step)

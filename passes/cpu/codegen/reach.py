@@ -118,7 +118,7 @@ def patterns(window: Window, rows: int) -> Patterns:
             count = reach.count(output, rows)
             taps = reach.taps(output, count, 0, window.taps)
             ranges = {j: reach.rows(taps.input + j * reach.input_step, count) for j in _range(taps.start, taps.stop)}
-            pairs = tuple((step, row) for step, own in ranges.items() for row in _range(*own))
+            pairs = tuple((step, row) for step, bounds in ranges.items() for row in _range(*bounds))
             found.pairs[cast(int, found.kind(tile, phase))] = pairs
     return found
 
@@ -132,5 +132,5 @@ def meetings(window: Window) -> float:
     """How many pairs of an output and a tap read the input. For a long output it is estimated from a sample."""
     reach, output = Reach(window), window.output
     sample = range(output) if output <= 256 else [(index * output // 256 + index) % output for index in range(256)]
-    spans = (reach.taps(own, 1, 0, window.taps) for own in sample)
+    spans = (reach.taps(position, 1, 0, window.taps) for position in sample)
     return sum(len(_range(taps.start, taps.stop)) for taps in spans) * output / len(sample)

@@ -60,7 +60,7 @@ class Vectors:
 
     def prefetch(self, pointer: Value, count: int) -> None:
         """Asks for `count` elements to be brought into the second cache. That never faults."""
-        line, arguments = _LINE_BYTES // self.size, [Value("i32", own) for own in "021"]
+        line, arguments = _LINE_BYTES // self.size, [Value("i32", digit) for digit in "021"]
 
         def fetch(first: Index) -> None:
             for offset in range(0, min(count, 4 * line), line):
@@ -116,7 +116,7 @@ class Vectors:
     def strided_masks(self, step: int, count: int, start: Index, stop: Index) -> list[Value | None]:
         """For `strided` to read only the elements from `start` to `stop`."""
         first, end = start * step, (least(stop, count) - 1) * step + 1
-        return [self.mask(first - own, end - own) for own in range(0, (count - 1) * step + 1, self.lanes)]
+        return [self.mask(first - offset, end - offset) for offset in range(0, (count - 1) * step + 1, self.lanes)]
 
     def strided(self, pointer: Value, step: int, count: int, masks: Sequence[Value | None]) -> Value:
         """`count` elements that lie `step` apart. Those that are not read, and all other lanes, are zero."""
@@ -147,8 +147,10 @@ class Vectors:
         for width in (lanes >> shift for shift in range(lanes.bit_length() - 1)):
             low = [start + lane for start in range(0, 2 * lanes, width) for lane in range(width // 2)]
             pairs = [[first, *found[index + 1 : index + 2], self.zero][:2] for index, first in enumerate(found)][::2]
-            halves = ([self.shuffle(pair, [lane + own for lane in low]) for own in (0, width // 2)] for pair in pairs)
-            found = [self.apply("fadd", *own) for own in halves]
+            halves = (
+                [self.shuffle(pair, [lane + shift for lane in low]) for shift in (0, width // 2)] for pair in pairs
+            )
+            found = [self.apply("fadd", *pair) for pair in halves]
         return found[0]
 
     def _stored(self, pointer: Value) -> tuple[str, str, int]:
@@ -197,7 +199,7 @@ class Reader:
         aligned = start - (start - self._first) % vectors.lanes
         if (max(offsets) - aligned) // vectors.lanes == (max(offsets) - start) // vectors.lanes:
             start = aligned
-        parts = [self._whole(own) for own in range(start, max(offsets) + 1, vectors.lanes)]
+        parts = [self._whole(offset) for offset in range(start, max(offsets) + 1, vectors.lanes)]
         return vectors.shuffle(parts, [offset - start for offset in offsets])
 
     def _whole(self, start: int) -> Value:

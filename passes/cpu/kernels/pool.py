@@ -102,7 +102,7 @@ class _Walk:
                 taps = [*outer_taps, self._taps(len(outer), output)]
 
                 def block(first: Index, count: int) -> None:
-                    counts = [min(vectors.lanes, count - own) for own in range(0, count, vectors.lanes)]
+                    counts = [min(vectors.lanes, count - offset) for offset in range(0, count, vectors.lanes)]
                     place = (*outer, output, first)
                     start = vectors.at(y, _offset(place, [window.output for window in windows]))
                     for index, value in enumerate(self._compute(_Block(vectors, place, taps, counts), buffers)):
@@ -126,12 +126,12 @@ class _Walk:
         def loop(inputs: list[Index], taps: list[Index], values: Values) -> Values:
             if (axis := len(inputs)) == len(block.taps):
                 return body(inputs, taps, values)
-            own, reach = block.taps[axis], Reach(self.walked[axis])
+            met, reach = block.taps[axis], Reach(self.walked[axis])
 
             def step(j: Index, values: Values) -> Values:
-                return loop([*inputs, own.input + j * reach.input_step], [*taps, own.tap + j * reach.tap_step], values)
+                return loop([*inputs, met.input + j * reach.input_step], [*taps, met.tap + j * reach.tap_step], values)
 
-            return block.vectors.code.loop(own.start, own.stop, step, values)
+            return block.vectors.code.loop(met.start, met.stop, step, values)
 
         return loop([], [], values)
 
@@ -190,7 +190,9 @@ class Slide(_Pool, Kernel):
             def row(inputs: list[Index], _: list[Index], values: Values) -> Values:
                 def tap(index: Index, values: Values) -> Values:
                     at = first + index * w.kernel_dilation
-                    loaded = (load([*inputs, at + own * vectors.lanes * w.stride], own) for own in range(len(values)))
+                    loaded = (
+                        load([*inputs, at + vector * vectors.lanes * w.stride], vector) for vector in range(len(values))
+                    )
                     return [combine(vectors, reducer, *pair) for pair in zip(values, loaded, strict=True)]
 
                 return code.loop(0, w.taps, tap, values)
@@ -239,7 +241,9 @@ class Choose(_Pool, Kernel):
             number = vectors.number(_offset(taps, [w.taps for w in self.windows[:-1]]))
             how = "oge" if self.reducer == "maximum" else "ole"
             keeps = [compare(vectors, how, best, other) for best, other in zip(values, others, strict=False)]
-            return [vectors.select(*own) for own in zip(keeps * 2, values, [*others, *[number] * count], strict=True)]
+            return [
+                vectors.select(*choice) for choice in zip(keeps * 2, values, [*others, *[number] * count], strict=True)
+            ]
 
         # Nothing compares with a NaN, so the first tap is taken.
         nothing = vectors.splat(Value(vectors.scalar, "0x7FF8000000000000"))
@@ -259,7 +263,7 @@ class Route(_Walk, Kernel):
         turned = (
             replace(Window(w.output, w.taps), low=w.taps - 1 - w.low, input_dilation=w.stride) for w in self.windows
         )
-        return tuple(own.with_output(w.size) for own, w in zip(turned, self.windows, strict=True))
+        return tuple(window.with_output(w.size) for window, w in zip(turned, self.windows, strict=True))
 
     @property
     def elements(self) -> list[int]:
@@ -274,9 +278,13 @@ class Route(_Walk, Kernel):
 
         def tap(inputs: list[Index], taps: list[Index], values: Values) -> Values:
             number = vectors.number(math.prod(sizes) - 1 - _offset(taps, sizes))
-            chosen, gradients = (self._load(block, self._at(block, own, [*inputs, block.place[-1]])) for own in buffers)
-            masks = (compare(vectors, "oeq", own, number) for own in chosen)
-            sent = (vectors.select(mask, own, vectors.zero) for mask, own in zip(masks, gradients, strict=True))
+            chosen, gradients = (
+                self._load(block, self._at(block, buffer, [*inputs, block.place[-1]])) for buffer in buffers
+            )
+            masks = (compare(vectors, "oeq", picks, number) for picks in chosen)
+            sent = (
+                vectors.select(mask, gradient, vectors.zero) for mask, gradient in zip(masks, gradients, strict=True)
+            )
             return [vectors.apply("fadd", *pair) for pair in zip(values, sent, strict=True)]
 
         return self._over_taps(block, tap, [vectors.zero] * len(block.counts))

@@ -35,7 +35,7 @@ class Repad(Kernel):
 
     @property
     def _rows(self) -> int:
-        return math.prod(own.size for own in self.axes[:-1])
+        return math.prod(axis.size for axis in self.axes[:-1])
 
     @property
     def _inner(self) -> int:
@@ -47,7 +47,9 @@ class Repad(Kernel):
         x, y = map(code.buffer, range(2))
 
         def row(number: Index) -> None:
-            place = list(digits(number, {str(axis): own.size for axis, own in enumerate(self.axes[:-1])}).values())
+            place = list(
+                digits(number, {str(axis): indices.size for axis, indices in enumerate(self.axes[:-1])}).values()
+            )
 
             def sources(axis: int, offset: Index, is_first: Value) -> Value:
                 """Adds the source's rows to the result's. Gives whether that is still unwritten."""
@@ -64,22 +66,22 @@ class Repad(Kernel):
 
             sources(0, 0, _YES)
 
-        first, end = ((code.task + own) * self._rows // self.tasks for own in (0, 1))
+        first, end = ((code.task + edge) * self._rows // self.tasks for edge in (0, 1))
         code.each(first, end, row)
 
     def _write(self, vectors: Vectors, piece: Sequence[Stretch], x: Value, y: Value, is_first: Value) -> None:
         code, start, stop = vectors.code, piece[0].start, piece[0].stop
-        each = stop - start if all(own.step == 1 for own in piece) else 1
+        each = stop - start if all(stretch.step == 1 for stretch in piece) else 1
         count = each * self._inner
 
         def add(index: Index, first: Index, mask: Value | None = None) -> None:
-            places = ((own.source + (index - start) * own.step) * self._inner + first for own in piece)
-            terms = [vectors.load(vectors.at(x, own), mask) for own in places]
+            places = ((stretch.source + (index - start) * stretch.step) * self._inner + first for stretch in piece)
+            terms = [vectors.load(vectors.at(x, place), mask) for place in places]
             total, target = (
                 functools.reduce(functools.partial(vectors.apply, "fadd"), terms),
                 vectors.at(y, index * self._inner + first),
             )
-            if any(len(own) > 1 for axis in self.axes[:-1] for own in axis.pieces()):
+            if any(len(piece) > 1 for axis in self.axes[:-1] for piece in axis.pieces()):
                 total = vectors.select(is_first, total, vectors.apply("fadd", total, vectors.load(target, mask)))
             vectors.store(total, target, mask)
 
@@ -97,15 +99,15 @@ def _each_source(
 ) -> Value:
     """`carried = body(source, carried)` for each stretch that holds `index`. The body is written once."""
     index = Int(code, str(index))
-    sources = [own.source + (index - own.start) * own.step for own in stretches]
+    sources = [stretch.source + (index - stretch.start) * stretch.step for stretch in stretches]
     if len(stretches) == 1:
         return body(sources[0], carried)
     pairs = zip(stretches, sources, strict=True)
-    sources = [choose(index < own.stop, choose(index < own.start, -1, source), -1) for own, source in pairs]
+    sources = [choose(index < stretch.stop, choose(index < stretch.start, -1, source), -1) for stretch, source in pairs]
 
     def visit(number: Index, values: Values) -> Values:
         source = functools.reduce(
-            lambda last, own: choose(number < own[0], last, own[1]), enumerate(sources), sources[0]
+            lambda last, pair: choose(number < pair[0], last, pair[1]), enumerate(sources), sources[0]
         )
         return code.branch(source < 0, lambda: values, lambda: [body(source, values[0])])
 

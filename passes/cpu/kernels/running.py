@@ -38,13 +38,13 @@ class Scan(Kernel):
     def generate(self, code: Code) -> None:
         count = lanes.lanes_of(self.number, self.bits, self.inner if self.inner > 1 else self.length)
         stored, wide = (
-            Vectors(code, own, count) for own in (self.number, "f64" if self.reducer == "add" else self.number)
+            Vectors(code, kind, count) for kind in (self.number, "f64" if self.reducer == "add" else self.number)
         )
         buffers, grid = list(map(code.buffer, range(2))), {"outer": self.outer, "strip": ceil_div(self.inner, _WIDTH)}
 
         def strip(number: Index) -> None:
             outer, strip = digits(number, grid).values()
-            x, y = (stored.at(own, outer * self.length * self.inner + strip * _WIDTH) for own in buffers)
+            x, y = (stored.at(buffer, outer * self.length * self.inner + strip * _WIDTH) for buffer in buffers)
             if self.inner == 1:
                 return self._along_lanes(stored, wide, x, y)
 
@@ -91,7 +91,7 @@ class Scan(Kernel):
         def advance(first: Index, carry: Values, mask: Value | None = None) -> Values:
             value = ranked(stored.load(stored.at(x, first), mask))
             for level in range(count.bit_length() - 1):
-                picks = [own if 0 <= (own := lane + sign * 2**level) < count else count for lane in range(count)]
+                picks = [pick if 0 <= (pick := lane + sign * 2**level) < count else count for lane in range(count)]
                 value = join(stored, self.reducer, stored.shuffle([value, start], picks), value)
             value = wide.convert(value)
             totals = stored.convert(join(wide, self.reducer, carry[0], value))

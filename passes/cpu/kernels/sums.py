@@ -48,26 +48,26 @@ class ColumnSums(Kernel):
         vectors = Vectors(code, self.number, lanes.lanes_of(self.number, self.bits, self.columns))
         *operands, y = map(code.buffer, range(len(self.is_whole) + 1))
         y, width = vectors.at(y, code.task * self.columns), _VECTORS * vectors.lanes
-        first, end = ((code.task + own) * self.rows // self.tasks for own in (0, 1))
+        first, end = ((code.task + edge) * self.rows // self.tasks for edge in (0, 1))
 
         def strip(start: Index, column: Index, count: int) -> None:
-            masks = {own: vectors.mask(0, count - own) for own in range(0, count, vectors.lanes)}
+            masks = {offset: vectors.mask(0, count - offset) for offset in range(0, count, vectors.lanes)}
 
             def row(index: Index, sums: Values) -> Values:
                 starts = [
-                    vectors.at(own, index * self.columns * whole + column)
-                    for own, whole in zip(operands, self.is_whole, strict=True)
+                    vectors.at(operand, index * self.columns * whole + column)
+                    for operand, whole in zip(operands, self.is_whole, strict=True)
                 ]
-                loaded = ([vectors.load(vectors.at(own, at), masks[at]) for own in starts] for at in masks)
-                terms = (evaluate(vectors, self.program, own.__getitem__) for own in loaded)
+                loaded = ([vectors.load(vectors.at(pointer, at), masks[at]) for pointer in starts] for at in masks)
+                terms = (evaluate(vectors, self.program, values.__getitem__) for values in loaded)
                 return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
 
             sums = code.loop(start, least(start + self._block, end), row, [vectors.zero] * len(masks))
             is_later = start > first
-            for (at, mask), own in zip(masks.items(), sums, strict=True):
+            for (at, mask), partial in zip(masks.items(), sums, strict=True):
                 place = vectors.at(y, column + at)
-                total = vectors.apply("fadd", own, vectors.load(place, mask))
-                vectors.store(vectors.select(is_later, total, own), place, mask)  # type: ignore[arg-type]
+                total = vectors.apply("fadd", partial, vectors.load(place, mask))
+                vectors.store(vectors.select(is_later, total, partial), place, mask)  # type: ignore[arg-type]
 
         def block(start: Index) -> None:
             whole = self.columns - self.columns % width

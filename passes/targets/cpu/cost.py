@@ -45,11 +45,11 @@ def counts(stages: Sequence[Stage], number: NumberType, with_memory: bool = True
             if isinstance(item, Generated):
                 continue
             if isinstance(item, Sweep):
-                own, scale = _sweep(item), width
+                counted, scale = _sweep(item), width
             else:
-                own = _dot(item) if isinstance(item, Dot) else _convolution(item, number)
+                counted = _dot(item) if isinstance(item, Dot) else _convolution(item, number)
                 scale = width * (2 if number.kind == "complex" or number.name.endswith(("i32", "i64")) else 1)
-            for name, count in own:
+            for name, count in counted:
                 yield name, count * scale * stage.times
         yield "overhead: steps", stage.times * len(stage.work)
         if with_memory:
@@ -66,8 +66,8 @@ def stock_counts(task: Task) -> Counts:
     work: list[Work] = [_stock_op(task)]
     if not task.in_loop:
         library = Problem.of(problem.conv, Layout.channels_last(problem.conv.rank))
-        for own, wanted in zip(problem.orders, library.orders, strict=True):
-            work += rearrangement(problem.sizes, own, wanted)
+        for order, wanted in zip(problem.orders, library.orders, strict=True):
+            work += rearrangement(problem.sizes, order, wanted)
     return counts([Stage(1, work)], _stock_number(task), with_memory=False)
 
 

@@ -62,10 +62,10 @@ class GeneratedKernel(Ending):
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
         nest = self.nest(problem)
         nest, kernel = _absorb_reverse(problem, nest, kernel)
-        x_order, kernel_order, order = (_unmerged(own, problem) for own in nest.problem.orders)
+        x_order, kernel_order, order = (_unmerged(inner_order, problem) for inner_order in nest.problem.orders)
         operands = [
-            own.convert(self.number.to_ir()).flatten(_dimensions(axes))
-            for own, axes in ((x, x_order), (kernel, kernel_order))
+            tensor.convert(self.number.to_ir()).flatten(_dimensions(axes))
+            for tensor, axes in ((x, x_order), (kernel, kernel_order))
         ]
         shape = [nest.parts] * (nest.parts > 1) + list(map(problem.count, _dimensions(order)))
         y = Convolve(self.number.name, self.machine.bits, nest).call(operands, shape)
@@ -74,10 +74,10 @@ class GeneratedKernel(Ending):
 
 def kernel_endings(problem: Problem, machine: Machine, number: NumberType) -> Iterator[GeneratedKernel]:
     """One for each kind of vector. The best comes first, and the others are not searched for until they are needed."""
-    own = merged(problem)
-    yield (best := GeneratedKernel(machine, number, cast(Nest, _fastest(own, machine, number, "")).vector[0]))
-    for kind in (name[0] for name in vector_axes(own)):
-        if kind != best.vector and _fastest(own, machine, number, kind):
+    flat = merged(problem)
+    yield (best := GeneratedKernel(machine, number, cast(Nest, _fastest(flat, machine, number, "")).vector[0]))
+    for kind in (name[0] for name in vector_axes(flat)):
+        if kind != best.vector and _fastest(flat, machine, number, kind):
             yield replace(best, vector=kind)
 
 
@@ -90,16 +90,21 @@ def _fastest(problem: Problem, machine: Machine, number: NumberType, kind: str) 
         return cost.seconds(stages, number, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
 
     candidates = [
-        (seconds(_transposes(problem, own)), estimate.least_seconds(own, vector, lanes, number.bytes), own, vector)
+        (
+            seconds(_transposes(problem, arranged)),
+            estimate.least_seconds(arranged, vector, lanes, number.bytes),
+            arranged,
+            vector,
+        )
         for vector in vector_axes(problem)
         if vector.startswith(kind)
         for lanes in [lanes_for(problem, vector, machine, number.bytes)]
-        for own in layouts(problem, vector, lanes)
+        for arranged in layouts(problem, vector, lanes)
     ]
     best, least = None, math.inf
-    for moving, computing, own, vector in sorted(candidates, key=lambda each: each[0] + each[1]):
+    for moving, computing, arranged, vector in sorted(candidates, key=lambda each: each[0] + each[1]):
         if moving + _NEAR_PEAK * computing + _LEAST_COMPILE_SECONDS / USUAL_RUNS < least:
-            nest = best_nest(own, vector, machine, number.bytes)
+            nest = best_nest(arranged, vector, machine, number.bytes)
             if (found := seconds(_work(problem, nest, machine, number))) < least:
                 best, least = nest, found
     return best

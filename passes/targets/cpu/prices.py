@@ -1,4 +1,4 @@
-"""The seconds that windowed ops, sums and narrow products take on one core: in XLA's own code, and in a generated kernel.
+"""The seconds that windowed ops, sums and narrow products take on one core, in XLA's code and in a kernel.
 
 Each of XLA's is about the least that was measured, and each kernel's about the most, so that a doubt leaves the op
 alone. They were timed op by op, on about 2 MiB, on an AMD EPYC with AVX2.

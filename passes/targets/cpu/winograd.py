@@ -60,12 +60,12 @@ class Winograd(Ending):
     def work(self, problem: Problem) -> list[Work]:
         inner, parts = self._planned(problem)
         work = next(kernel_endings(inner, self.machine, self.number)).work(inner)
-        for order, (own, transform) in zip(problem.orders, parts, strict=True):
+        for order, (wanted, transform) in zip(problem.orders, parts, strict=True):
             elements, lanes = transform.elements, self.machine.bits // 8 // self.number.bytes
             vectors = elements[not transform.is_back] / lanes * len(self.points)
             seconds = sum(elements) * self.number.bytes * BYTE_SECONDS + vectors * _VECTOR_SECONDS
             work.append(Generated(seconds, _COMPILE_SECONDS * math.prod(self.points), elements[not transform.is_back]))
-            work += rearrangement(problem.sizes, order, own)
+            work += rearrangement(problem.sizes, order, wanted)
         return work
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
@@ -83,8 +83,8 @@ class Winograd(Ending):
     def _reading_backwards(self, problem: Problem, kernel: Named) -> tuple[Problem, Named]:
         """An input gradient's kernel is reversed first. Its transform can read it backwards instead."""
         flipped, rank = reversed_taps(problem, kernel), problem.conv.rank
-        own = {f"w{d}" for d in range(rank - len(self.points), rank)}
-        if self.is_gradient or not flipped or not flipped <= own:
+        tiled = {f"w{d}" for d in range(rank - len(self.points), rank)}
+        if self.is_gradient or not flipped or not flipped <= tiled:
             return problem, kernel
         return with_reversed(problem, flipped), Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
 
@@ -94,15 +94,20 @@ class Winograd(Ending):
         tilings = list(map(functools.partial(_tilings, is_gradient), conv.windows[kept:], self.points))
         # The batch, which a kernel gradient adds up, is outermost. Features are innermost.
         batch = "c" if is_gradient else "n"
-        tiles = math.prod(own[0].tiles for own in tilings) * (1 if kept else problem.sizes[batch])
+        tiles = math.prod(of_dimension[0].tiles for of_dimension in tilings) * (1 if kept else problem.sizes[batch])
         windows = *conv.windows[:kept], Window(tiles, tiles if is_gradient else 1)
         orders, parts = [], []
-        for order, letter, own in zip(problem.orders, "iwo", zip(*tilings, strict=True), strict=True):
+        for order, letter, of_tensor in zip(problem.orders, "iwo", zip(*tilings, strict=True), strict=True):
             outer = (*[batch] * (batch in order), *(f"{letter}{d}" for d in range(kept)))
             features = tuple(name for name in order if name in "ncf" and name != batch)
             orders.append(("g", *outer, f"{letter}{kept}", *features))
             transform = Transform(
-                self.number.name, self.machine.bits, problem.count(outer), own, problem.count(features), letter == "o"
+                self.number.name,
+                self.machine.bits,
+                problem.count(outer),
+                of_tensor,
+                problem.count(features),
+                letter == "o",
             )
             parts.append(_Part(("g", *outer, *(f"{letter}{d}" for d in range(kept, conv.rank)), *features), transform))
         inner = Problem(replace(conv, windows=windows, groups=math.prod(self.points)), *orders)

@@ -27,8 +27,8 @@ def form_counts(task: Task, form: Form, arithmetic: Arithmetic, matrix_types: Co
         for item in stage.work:
             if isinstance(item, Generated):
                 raise UnpricedWorkError("a GPU cannot run a kernel that is generated for the CPU")
-            own = _sweep(item) if isinstance(item, Sweep) else _dot(item) if isinstance(item, Dot) else _conv(item)
-            for name, count in _typed(own, arithmetic.operand_type, arithmetic.precision, matrix_types):
+            counted = _sweep(item) if isinstance(item, Sweep) else _dot(item) if isinstance(item, Dot) else _conv(item)
+            for name, count in _typed(counted, arithmetic.operand_type, arithmetic.precision, matrix_types):
                 yield name, count * stage.times
         # The host takes part in each trip of a loop.
         yield "kernels", stage.times * len(stage.work)
@@ -40,8 +40,8 @@ def stock_counts(task: Task, matrix_types: Collection[str]) -> Counts:
     problem = task.as_written or task.problem
     # XLA converts the operands to a wider result's type.
     number = max(task.operand_type, task.result_type, key=lambda number: (number.bits, number.kind == "float"))
-    own = _conv(Conv(problem.conv, problem.layout().batch_grouped), task.reversed_kernel)
-    yield from _typed(own, number, task.precision, matrix_types)
+    counted = _conv(Conv(problem.conv, problem.layout().batch_grouped), task.reversed_kernel)
+    yield from _typed(counted, number, task.precision, matrix_types)
     yield "kernels", 1
     if number != task.operand_type:
         yield "moved elements", 1.5 * (problem.count(problem.input_order) + problem.count(problem.kernel_order))

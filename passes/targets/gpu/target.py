@@ -144,7 +144,7 @@ class Cuda(Gpu):
     def in_this_process(self, kernels: bool, vector_bits: int | None = None) -> Target:
         try:
             # Of the whole job, so that all its hosts plan alike.
-            oldest = min(float(getattr(own, "compute_capability", "inf")) for own in jax.devices(self.platform))
+            oldest = min(float(getattr(device, "compute_capability", "inf")) for device in jax.devices(self.platform))
         except RuntimeError:
             return self
         return replace(self, matrix_types=tuple(name for name, since in _MATRIX_UNITS_SINCE.items() if oldest >= since))

@@ -88,6 +88,7 @@ def test_a_crash_in_mlir_becomes_an_error(command, tmp_path):
     assert (tmp_path / "in.mlir").read_text() == SINES
 
 
+@pytest.mark.slow
 def test_a_reader_that_hangs_becomes_an_error(command, tmp_path):
     (tmp_path / "in.bc").write_bytes(portable_artifact())
     (tmp_path / "hang.py").write_text(

@@ -4,6 +4,8 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 import hlopass
 from hlopass._opt.arguments import _SWITCHES, _VALUES
 from hlopass._settings import TEXT_TYPES
@@ -11,6 +13,7 @@ from hlopass._settings import TEXT_TYPES
 DOCS = Path(__file__).parents[3] / "docs"
 
 
+@pytest.mark.slow
 def test_the_tutorial(command, tmp_path):
     printed = ""
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / "writing-a-pass.md").read_text(), re.DOTALL):

@@ -34,6 +34,7 @@ def four_dimensional(text):
     return len(re.findall(r"stablehlo\.convolution.*dim_numbers = \[(?:\w, ){5}\w\]", text))
 
 
+@pytest.mark.slow
 def test_an_export_for_cpu_and_cuda_runs_without_hlopass(command, tmp_path):
     assert four_dimensional(step.lower(X, K).as_text()) == 3
     with hlopass.enable(strict=True):
@@ -96,11 +97,13 @@ def test_leave_alone_holds_for_a_layer_and_its_gradients(platform):
     assert four_dimensional(lowered.as_text()) == 3
 
 
+@pytest.mark.slow
 def test_check_agrees_on_a_training_step():
     comparison = hlopass.check(step, X, K)
     assert (comparison.ok, comparison.stock.error, comparison.rewritten.error) == (True, 0, 0)
 
 
+@pytest.mark.slow
 def test_check_survives_an_abort_of_the_partitioner():
     def grouped(x, k):
         return jax.lax.conv_general_dilated(x, k, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 4)

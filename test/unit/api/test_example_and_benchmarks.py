@@ -11,6 +11,7 @@ from benchmarks import convolutions
 from benchmarks.layer import Layer
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_prints_both_step_times(command, pytestconfig):
     script = pytestconfig.rootpath / "examples" / "neighbourhood_consensus.py"
     done = command(sys.executable, script, "--steps=30", HLOPASS_OPTIONS="strict=true")
@@ -20,6 +21,7 @@ def test_the_example_learns_and_prints_both_step_times(command, pytestconfig):
     assert re.search(r"with hlopass: [\d.]+ ms\n.*without hlopass: [\d.]+ ms", done.text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -33,4 +35,4 @@ def test_the_benchmarks_systems_agree_with_its_reference(layer, monkeypatch):
     monkeypatch.setattr(convolutions, "shortest_times", lambda functions, _: dict.fromkeys(functions, 1.0))
     figures = convolutions.measure_layer(layer, {"strict": True})
     assert set(figures) == {"stock JAX", "hlopass", *["PyTorch"] * bool(importlib.util.find_spec("torch"))}
-    np.testing.assert_array_less([own.error for own in figures.values()], 1e-6)
+    np.testing.assert_array_less([figure.error for figure in figures.values()], 1e-6)

@@ -87,6 +87,7 @@ def noise_and_signal(x):
     return jnp.sum(jnp.sin(x) - jnp.sin(x).mean()), jnp.cos(x) * 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_rounding_noise_is_not_wrong_but_a_small_wrong_output_is(seed, no_probe, capsys):
     def replacing(name, kind, build):
@@ -100,7 +101,7 @@ def test_rounding_noise_is_not_wrong_but_a_small_wrong_output_is(seed, no_probe,
     replacing("cosine-to-tanh", stablehlo.CosineOp, lambda op: stablehlo.tanh(op.operand))
     x = np.random.default_rng(seed).random(1000, np.float32)
     right = hlopass.check(noise_and_signal, x, passes="sine-by-tangent")
-    assert right and [own.name for own in right.rewritten.differences] == ["result[0]"]
+    assert right and [difference.name for difference in right.rewritten.differences] == ["result[0]"]
     assert "that is noise" in " ".join(capsys.readouterr().out.split())
     wrong = hlopass.check(noise_and_signal, x, passes="cosine-to-tanh")
     assert not wrong and wrong.rewritten.problem == "WRONG: result[1] differs from the reference"
@@ -108,7 +109,7 @@ def test_rounding_noise_is_not_wrong_but_a_small_wrong_output_is(seed, no_probe,
 
 def test_check_lists_every_wrong_output(no_probe):
     comparison = hlopass.check(lambda x: (jnp.sin(x), x, jnp.sin(x[:3])), X, passes="sine-to-negate")
-    assert [(own.name, own.shape) for own in comparison.rewritten.differences] == [
+    assert [(difference.name, difference.shape) for difference in comparison.rewritten.differences] == [
         ("result[0]", (8,)),
         ("result[2]", (3,)),
     ]
@@ -186,6 +187,7 @@ def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypat
     assert comparison.reference == "stock on cpu, unsharded"
 
 
+@pytest.mark.slow
 def test_the_probe_goes_on_after_a_crash():
     class Aborting(Job):
         def __reduce__(self):
@@ -207,7 +209,9 @@ def test_a_suspect_is_not_run_when_the_trial_cannot_open_the_device():
 def gpu_that_aborts(monkeypatch):
     """A CPU that stands in for a GPU whose trial compiles rule out the jobs in the returned list."""
     ruled_out, cpu = [], jax.extend.backend.get_backend("cpu")
-    monkeypatch.setattr(comparing, "crashes", lambda jobs, own=(): dict.fromkeys({*own, *ruled_out} & {*jobs}, "abort"))
+    monkeypatch.setattr(
+        comparing, "crashes", lambda jobs, suspects=(): dict.fromkeys({*suspects, *ruled_out} & {*jobs}, "abort")
+    )
     monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
     return ruled_out
 

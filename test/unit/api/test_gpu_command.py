@@ -31,6 +31,8 @@ from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Problem
 from hlopass.passes.targets import target_for
 
+pytestmark = pytest.mark.slow
+
 CUDA, LAYER = target_for("cuda"), Layer(2, (9, 8), (3, 4), (4, 6), stride=2, groups=2)
 
 
@@ -61,7 +63,7 @@ def test_each_failure_is_a_row_with_its_cause_and_the_run_goes_on(tmp_path):
     assert "| error | tuned | MemoryError: no room for 3 GiB |" in text
     assert "| wrong | tuned | WRONG: off by" in text and "| right | - | - | 2.000 |" in text
     assert not gpu.has_failed([crash, right]) and gpu.has_failed([crash])
-    assert all(gpu.has_failed([own, right]) for own in (hang, error, wrong))
+    assert all(gpu.has_failed([entry, right]) for entry in (hang, error, wrong))
 
 
 def test_jobs_that_the_end_of_the_run_cuts_short_are_left_for_resume(tmp_path):
@@ -98,9 +100,9 @@ def test_whole_steps_come_first_and_the_example_leads(platform, tmp_path):
     works = jobs.workloads(False, tmp_path)
     works = {name: works[name] for name in works if name in ("consensus_4d", "vgg11", "dcgan_up", *GPU_LAYERS_4D)}
     todo = jobs.jobs(Machine("a device", platform, target_for(platform)), works)
-    ours = [own.contest.name.removesuffix(" step") for own in todo if own.system == HLOPASS]
+    ours = [job.contest.name.removesuffix(" step") for job in todo if job.system == HLOPASS]
     assert ours == ["consensus_4d", *GPU_LAYERS_4D, "vgg11", "dcgan_up"]
-    ranks = [bool(own.forms) + (own.system == TUNED) for own in todo]
+    ranks = [bool(job.forms) + (job.system == TUNED) for job in todo]
     assert ranks == sorted(ranks) and set(ranks) == {0, 1, 2}
 
 

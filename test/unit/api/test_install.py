@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 SOURCES = {"hlopass": "hlopass", "passes": "hlopass.passes", "dialect_utils": "hlopass.dialect_utils"}
 JOB = """

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 NAMES = ["c_gradient", "per_example_gradient", "grouped_batch_gradient", "halo_4d_gradient"]
 
 HOST = """
@@ -45,6 +47,7 @@ print(json.dumps(digests))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_build_the_same_module_and_get_the_unsharded_result(monkeypatch, free_address):
     hosts = []
     try:

@@ -16,6 +16,8 @@ from hlopass._check.census import LOOP_NEST
 from hlopass._check.execute import Job
 from hlopass._check.reference import without_library
 
+pytestmark = pytest.mark.slow
+
 LAYER = Layer(2, (5, 6, 7, 8), (3, 3, 3, 3), (3, 4))
 X = np.arange(1, 9, dtype=np.float32)
 
@@ -88,7 +90,7 @@ def test_the_reference_without_the_library_compiles_where_stock_cannot():
         3: jax.jit(LAYER.step).lower(*LAYER.shapes()),
         1: jax.jit(integers.forward).lower(*integers.shapes()[:2]),
     }
-    jobs = {count: Job.of(without_library(own.compiler_ir(), "cuda"), "cuda") for count, own in lowered.items()}
+    jobs = {count: Job.of(without_library(program.compiler_ir(), "cuda"), "cuda") for count, program in lowered.items()}
     for count, census in compiled("h100", jobs).items():
         assert census.routines == {LOOP_NEST: count}
 

@@ -11,7 +11,7 @@ from hlopass._check.child import Failure
 from hlopass._check.execute import Job
 from hlopass.passes.targets import target_for
 
-pytestmark = needs("h100")
+pytestmark = [needs("h100"), pytest.mark.slow]
 PARTS = 4
 
 
@@ -19,13 +19,13 @@ PARTS = 4
 def test_only_stocks_4d_steps_fail_to_compile(part, tmp_path):
     works = dict(list(jobs.workloads(False, tmp_path).items())[part::PARTS])
     modules, aborting = {}, set()
-    for own in jobs.jobs(jobs.Machine("an H100", "cuda", target_for("cuda")), works):
-        name = own.contest.name, own.system, own.forms
-        if isinstance(own.measure, Op):
-            modules[name] = ir.Module.parse(own.measure.text(), make_ir_context())
-        elif isinstance(own.measure, JaxStep):
-            modules[name] = own.measure.lowered().compiler_ir()
-            aborting |= {name} if own.system == jobs.STOCK and own.measure.work.rank > 3 else set()
+    for job in jobs.jobs(jobs.Machine("an H100", "cuda", target_for("cuda")), works):
+        name = job.contest.name, job.system, job.forms
+        if isinstance(job.measure, Op):
+            modules[name] = ir.Module.parse(job.measure.text(), make_ir_context())
+        elif isinstance(job.measure, JaxStep):
+            modules[name] = job.measure.lowered().compiler_ir()
+            aborting |= {name} if job.system == jobs.STOCK and job.measure.work.rank > 3 else set()
     found = compiled("h100", {name: Job.of(module, "cuda") for name, module in modules.items()})
     failures = {name: result for name, result in found.items() if isinstance(result, Failure)}
     assert set(failures) <= aborting and len(found) > 40, failures

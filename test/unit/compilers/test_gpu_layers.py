@@ -24,7 +24,7 @@ from hlopass.passes.manager.options import Options
 from hlopass.passes.targets import target_for
 from hlopass.passes.targets.gpu.routes import route, stock_route
 
-pytestmark = needs("h100")
+pytestmark = [needs("h100"), pytest.mark.slow]
 TYPES = "float32", "bfloat16", "float16", "float64", "complex64", "float8_e4m3fn", "int8", "uint8", "int32"
 
 
@@ -90,7 +90,7 @@ def test_the_routes_are_those_that_the_target_expects():
         for op, task in enumerate(tasks_of(layer, "cuda") if layer.rank <= 3 else ()):
             jobs[name, op], expected[name, op] = job("h100", *op_of(layer, op)), stock_route(task)
     found = {name: list(census.routines) for name, census in compiled("h100", jobs).items()}
-    assert found == {name: [own.value] for name, own in expected.items()}
+    assert found == {name: [field.value] for name, field in expected.items()}
     assert len(set(expected.values())) == 5
 
 
@@ -141,7 +141,7 @@ def test_8_bit_layers_are_kept_wherever_stock_compiles_them_to_one_call():
         lambda x, k: convolve(x, k, "float32"),
     )
     kept |= programs(
-        "float8_e4m3fn", *(functools.partial(convolve, dtype=own) for own in (None, "bfloat16", "float32"))
+        "float8_e4m3fn", *(functools.partial(convolve, dtype=dtype) for dtype in (None, "bfloat16", "float32"))
     )
     for name, (stock, ours) in stock_and_ours("h100", kept).items():
         assert ours == stock and ours.routines.total() == 1 and not rewrites(*kept[name], platform="cuda"), name
@@ -190,4 +190,4 @@ def test_the_original_that_is_timed_takes_stocks_routine(layer):
     modules = [ir.Module.parse(timed_module.module_text(task, cuda, None), make_ir_context()) for task in tasks]
     timed = compiled("h100", {op: Job.of(module, "cuda") for op, module in enumerate(modules)})
     stock = compiled("h100", {op: job("h100", *op_of(layer, op)) for op in range(3)})
-    assert [own.routines for own in timed.values()] == [own.routines for own in stock.values()]
+    assert [outcome.routines for outcome in timed.values()] == [outcome.routines for outcome in stock.values()]

@@ -1,12 +1,13 @@
 """The sharded and the loop cases, compiled for 8 H100s."""
 
+import pytest
 from compilers import needs, stock_and_ours
 
 from benchmarks import loops
 from benchmarks.sharded_workloads import WORKLOADS
 from hlopass._check.census import LONG_WINDOW, LOOP_NEST
 
-pytestmark = needs("h100")
+pytestmark = [needs("h100"), pytest.mark.slow]
 
 
 def test_sharded_convolutions_compile_and_gather_no_more_than_stock():

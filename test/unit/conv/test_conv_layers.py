@@ -42,12 +42,14 @@ def arguments(layer):
 with_and_without_kernels = pytest.mark.parametrize("kernels", [False, True], ids=["portable", "native"])
 
 
+@pytest.mark.slow
 @with_and_without_kernels
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_step_equals_stock(name, kernels):
     assert_same(LAYERS[name].step, *arguments(LAYERS[name]), kernels=kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "axes", [(0, 0, 0), (None, 0, 0), (0, None, 0)], ids=["own kernels", "ensemble", "per example"]
 )
@@ -84,6 +86,7 @@ def test_a_dense_2d_layer_is_left_alone(dtype):
         assert lower(fn, *shapes).as_text() == jax.jit(fn).lower(*shapes).as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapped", [False, True])
 @with_and_without_kernels
 def test_an_interior_pad_and_its_gradient_are_planned_with_the_convolution(mapped, kernels):
@@ -187,11 +190,12 @@ def test_the_users_xla_metadata_is_kept():
     assert_same(fn, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [P("n", "s"), P(None, None, "s", None, "n")], ids=["batch and space", "space"])
 def test_a_4d_layer_that_stays_sharded_is_not_gathered(spec):
     layer, mesh = Layer(2, (8, 8, 4, 6), (3,) * 4, (3, 5)), Mesh(np.reshape(jax.devices(), (2, 4)), ("n", "s"))
     whole = arguments(layer)
-    shardings = tuple(NamedSharding(mesh, own) for own in (spec, P(), spec))
+    shardings = tuple(NamedSharding(mesh, cut) for cut in (spec, P(), spec))
     with hlopass.enable(strict=True, skip=["conv-partition-parallel-dims"]):
         step = jax.jit(layer.step, in_shardings=shardings, out_shardings=(shardings[0], *shardings[:2]))
         lowered = step.trace(*whole).lower(lowering_platforms=("cuda",))

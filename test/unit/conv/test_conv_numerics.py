@@ -36,6 +36,7 @@ def exact_step(layer, x, kernel, dy):
         return reference.convolve(conv, layout, x, kernel), *reference.gradients(conv, layout, x, kernel, dy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "platform", "kernels"),
     [*itertools.product(["depthwise", "filter", "4-D"], ["cpu"], [False, True]), ("4-D", "cuda", False)],
@@ -74,6 +75,7 @@ def test_precision_and_location_are_kept(platform):
     assert len(new) > 3 and all("my_own_layer" in str(op.location) for op in new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("kernels", [False, True])
@@ -106,6 +108,7 @@ def test_only_fast_math_drops_the_guard():
     assert "stablehlo.is_finite" not in lower(layer.step, *layer.shapes(), fast_math=True).as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [None, 8 << 20, 2 << 20])
 @pytest.mark.parametrize(
     "layer",
@@ -117,7 +120,7 @@ def test_only_fast_math_drops_the_guard():
     ids=["4-D", "transposed", "filter"],
 )
 def test_temporary_memory_stays_under_the_limit(layer, limit):
-    own = sum(like.size * 4 for like in layer.shapes())
+    op_bytes = sum(like.size * 4 for like in layer.shapes())
     for op in range(3):
         fn = lambda *args, op=op: layer.step(*args)[op]  # noqa: E731
         (message,) = rewrites(fn, *layer.shapes(), memory_limit=limit) or ["left alone"]
@@ -128,7 +131,7 @@ def test_temporary_memory_stays_under_the_limit(layer, limit):
                 str(hlopass.explain(fn, *layer.shapes(), memory_limit=limit, kernels=False)).split()
             )
         else:
-            assert message != "left alone" and used <= (limit or max(8 * own, 64 << 20))
+            assert message != "left alone" and used <= (limit or max(8 * op_bytes, 64 << 20))
 
 
 def test_a_fence_survives_in_the_compiled_program():
@@ -146,6 +149,7 @@ def test_chunks_change_no_value():
         np.testing.assert_array_equal(got, wanted)
 
 
+@pytest.mark.slow
 def test_every_process_makes_the_same_module(monkeypatch, pytestconfig):
     script = """
 import hashlib, jax, hlopass

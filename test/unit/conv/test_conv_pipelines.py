@@ -32,6 +32,7 @@ def every_op_is_rewritten(monkeypatch):
     choice.by_model.cache_clear(), choice.plans.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "rocm"])
 @pytest.mark.parametrize("rank", RANKS)
 def test_pipeline_equals_the_reference(platform, rank, every_op_is_rewritten):
@@ -50,6 +51,7 @@ def test_pipeline_equals_the_reference(platform, rank, every_op_is_rewritten):
         assert (str(again), messages) == (str(module), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("platform", "kernels"), [("cpu", False), ("cpu", True), ("cuda", False)])
 @pytest.mark.parametrize("rank", RANKS)
 def test_gradients_equal_the_reference(platform, kernels, rank, every_op_is_rewritten):
@@ -84,6 +86,7 @@ def test_reduce_rank_alone(rank):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", RANKS[1:])
 def test_remove_trivial_dims_alone(rank):
     rng = np.random.default_rng([rank, 3])
@@ -104,6 +107,7 @@ def test_remove_trivial_dims_alone(rank):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "result_dtype"),
     [(name, name) for name in ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "bool")]
@@ -122,6 +126,7 @@ def test_integers_are_exact_and_wrap(dtype, result_dtype, platform, passes, ever
         np.testing.assert_array_equal(execute(module, x, kernel), wide.astype(result_dtype), str(conv))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "result_dtype"),
     [(name, name) for name in ("float64", "complex64", "complex128", "bfloat16", "float16")]

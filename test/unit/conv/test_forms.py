@@ -50,6 +50,7 @@ def parts(form):
     return found | set(getattr(ending, "letters", "")) | ({"band"} if any(getattr(ending, "tiles", ())) else set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_forms_equal_the_reference_and_spread_no_nan(seed):
     rng, used = np.random.default_rng(seed), collections.Counter()
@@ -113,6 +114,7 @@ def test_work_counts_the_products_that_build_emits(platform):
     assert total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_grouped", [False, True])
 @pytest.mark.parametrize("moves", [(), (Swap(),)], ids=["plain", "swapped"])
 def test_a_library_convolution_with_either_kind_of_groups_and_either_operand_first(moves, batch_grouped):

@@ -45,6 +45,7 @@ def draw_near_the_limit(rng):
             return conv
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_forms_widen_their_indices_where_they_would_wrap(seed, short_indices):
     rng, layout, texts = np.random.default_rng(seed), Layout.channels_last(1), ""

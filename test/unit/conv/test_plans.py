@@ -17,6 +17,8 @@ from benchmarks.draws import draw_layer
 from benchmarks.layer import GPU_LAYERS_4D, LAYERS, OPS
 from hlopass.passes.manager.run import Destiny
 
+pytestmark = pytest.mark.slow
+
 
 @functools.cache
 def programs(on_accelerator):
@@ -24,7 +26,9 @@ def programs(on_accelerator):
     rng = np.random.default_rng(2000)
     layers = LAYERS | {f"draw {number}": draw_layer(rng) for number in range(200)}
     if on_accelerator:
-        layers = {name: dataclasses.replace(own, batch=32 * own.batch) for name, own in layers.items()} | GPU_LAYERS_4D
+        layers = {
+            name: dataclasses.replace(layer, batch=32 * layer.batch) for name, layer in layers.items()
+        } | GPU_LAYERS_4D
     return [
         (
             f"{name}: {layer}",

@@ -34,6 +34,7 @@ def tasks(count):
     return [Task(problem, fast_math=rng.random() < 0.3) for problem in drawn if not is_all_zeros(problem)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", PRICED)
 def test_every_form_has_a_price_and_one_needs_no_guard(platform):
     target = target_for(platform)
@@ -97,9 +98,11 @@ def test_a_reversed_kernel_is_seen_through_calls_and_transposes(flip, is_seen):
     ids=["Hopper", "Ampere and Turing", "Pascal"],
 )
 def test_an_older_gpu_is_priced_without_the_matrix_units_that_it_lacks(capabilities, types, monkeypatch):
-    monkeypatch.setattr(jax, "devices", lambda _: [SimpleNamespace(compute_capability=own) for own in capabilities])
-    newest, own = target_for("cuda"), target_for("cuda").in_this_process(kernels=True)
+    monkeypatch.setattr(
+        jax, "devices", lambda _: [SimpleNamespace(compute_capability=capability) for capability in capabilities]
+    )
+    newest, present = target_for("cuda"), target_for("cuda").in_this_process(kernels=True)
     for name, dtype in ("f16", "float16"), ("bf16", "bfloat16"), ("f32", "float32"):
         task = tasks_of(dataclasses.replace(GPU_LAYERS["lattice_4d"], dtype=dtype), "cuda")[0]
         form = by_model(task, newest).form
-        assert (own.price(task, form).seconds > newest.price(task, form).seconds) == (name not in types)
+        assert (present.price(task, form).seconds > newest.price(task, form).seconds) == (name not in types)

@@ -52,6 +52,7 @@ def check(rng, task, form, conv, layout, dtype="float32"):
         np.testing.assert_array_equal(np.float32(y), np.float32(expected), f"{form}\n{task}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_bands_equal_the_reference_on_ops_with_any_attributes(seed, monkeypatch):
     monkeypatch.setattr(tpu.Tpu, "least_gain", 1e-9)
@@ -66,6 +67,7 @@ def test_bands_equal_the_reference_on_ops_with_any_attributes(seed, monkeypatch)
     assert {"Banded", "BlockDiagonal", "Unreverse"} <= set(used)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
@@ -104,6 +106,7 @@ def test_an_infinite_tap_stays_infinite(op, move):
     np.testing.assert_array_equal(y, reference.convolve(conv, layout, x, kernel))
 
 
+@pytest.mark.slow
 def test_forms_keep_to_the_memory_limit():
     rng, task = np.random.default_rng(0), tasks_of(dataclasses.replace(FEW_FEATURES, batch=64), "tpu")[0]
 

@@ -134,6 +134,7 @@ with hlopass.enable(tune=True, strict=True):
 """
 
 
+@pytest.mark.slow
 def test_hosts_that_time_differently_make_the_same_module(tmp_path, pytestconfig, free_address):
     files = [tmp_path / f"{host}.json" for host in range(2)]
     hosts = [

@@ -22,6 +22,7 @@ def step(x, w, dy):
     return y, *gradients(dy)
 
 
+@pytest.mark.slow
 def test_a_dense_layer_and_its_gradients():
     rng = np.random.default_rng(0)
     for seed in range(8):

@@ -33,11 +33,16 @@ def every_kernel_may_gain(monkeypatch, every_rewrite_pays):
 def epilogues(fn, *args, form="generated"):
     """The programs of the kernels that have one, once the values are seen to be those without the pass."""
     first = f'conv-select-form{{form="{form}"}}'
-    before, lowered = (lower(fn, *args, kernels=True, passes=own) for own in (first, f"{first},conv-fuse-elementwise"))
+    before, lowered = (
+        lower(fn, *args, kernels=True, passes=pipeline) for pipeline in (first, f"{first},conv-fuse-elementwise")
+    )
     jax.tree.map(np.testing.assert_array_equal, lowered.compile()(*args), before.compile()(*args))
-    return [own.epilogue.program for _, own in calls_of(lowered.compiler_ir(), Convolve) if own.epilogue.program]
+    return [
+        kernel.epilogue.program for _, kernel in calls_of(lowered.compiler_ir(), Convolve) if kernel.epilogue.program
+    ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_endings_on_drawn_layers(dtype):
     rng, fused = np.random.default_rng(len(dtype) + (dtype == "float64")), 0
@@ -69,9 +74,12 @@ def test_a_training_step_stores_only_the_activations(activation):
     kernels, biases, x = whole_numbers((3, 3, 3, 16, 16), (3, 16), (2, 18, 20, 16))
     kernels *= np.random.default_rng(0).random(kernels.shape) < 0.05
     found = epilogues(jax.grad(loss, (0, 1)), list(kernels), list(biases), x, form="along the output features")
-    assert [("maximum" in own, "select" in own) for own in found] == [(True, False)] * 2 + [(False, True)] * 3
+    assert [("maximum" in program, "select" in program) for program in found] == [(True, False)] * 2 + [
+        (False, True)
+    ] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", [-1, 0, 3, 6, 7])
 @pytest.mark.parametrize("compare", [jnp.greater, jnp.less, jnp.greater_equal])
 def test_only_a_comparison_that_clipping_keeps_reads_the_activation(compare, bound):

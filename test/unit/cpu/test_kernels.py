@@ -56,12 +56,13 @@ def python(command, pytestconfig):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_a_step_is_three_kernels(dtype, channels_first):
     layer = Layer(2, (20, 18), (3, 3), (12, 20), groups=2, dtype=dtype, channels_first=channels_first)
     with jax.enable_x64():
-        arguments = [np.sign(own).astype(dtype) for own in whole_numbers(*(like.shape for like in layer.shapes()))]
+        arguments = [np.sign(array).astype(dtype) for array in whole_numbers(*(like.shape for like in layer.shapes()))]
         assert_same(layer.step, *arguments, calls=3)
 
 
@@ -98,6 +99,7 @@ def test_a_long_sum_is_accurate():
     np.testing.assert_allclose(lowered.compile()(x, kernel, dy)[1, 1], exact, rtol=2e-6)
 
 
+@pytest.mark.slow
 def test_the_result_is_the_same_for_any_number_of_threads(python):
     script = """
 import hashlib, numpy as np
@@ -132,7 +134,7 @@ def test_the_kernels_of_a_module_are_compiled_together_and_once(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
     layers = [Layer(1, (size, 29), (3, 3), (16, 24)) for size in range(50, 56)]
     arguments = [whole_numbers(*(like.shape for like in layer.shapes())) for layer in layers]
-    assert_same(lambda all: [layer.step(*own) for layer, own in zip(layers, all, strict=True)], arguments, calls=18)
+    assert_same(lambda all: [layer.step(*given) for layer, given in zip(layers, all, strict=True)], arguments, calls=18)
     assert len(threads) == 18 and len(set(threads)) == 3
 
 
@@ -146,6 +148,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print(len(lower
     assert python("arguments = layer.arguments()" + script).text == "3\n"
 
 
+@pytest.mark.slow
 def test_code_that_no_executable_holds_is_freed(monkeypatch):
     monkeypatch.setattr(loading, "_MOST_UNUSED", 2)
     held, loaded = native(LAYER.forward, *ARGS[:2]).compile(), loading._runtime().loaded
@@ -183,6 +186,7 @@ def test_the_installed_ffi_is_known():
     assert abi.installed_version() in abi.VERSIONS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -220,6 +224,7 @@ def test_exports_optimize_and_the_command_line_stay_portable(opt):
     assert TARGET not in lower(LAYER.step, *ARGS, kernels=False).as_text()
 
 
+@pytest.mark.slow
 def test_a_serialized_executable_loads_in_another_process(python):
     python("""
 import pickle
@@ -241,6 +246,7 @@ print(all(map(np.array_equal, deserialize_and_load(*data)(*layer.arguments()), e
     assert python(script).text == "True\n"
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_holds_no_code_and_tells_widths_apart(python, tmp_path):
     script = """
 hlopass.enable(strict=True)
@@ -287,7 +293,7 @@ def test_an_eager_op_is_rewritten_only_if_one_run_pays_for_it(monkeypatch):
     with hlopass.enable(strict=True):
         jnp.convolve(x, taps), convolve2d(x.reshape(200, -1), taps[:49].reshape(7, 7))
         jax.jit(jnp.convolve)(x, taps), heavy.forward(*heavy.arguments()[:2])
-    assert [bool(own.form) for own in choices] == [False, False, True, True]
+    assert [bool(chosen.form) for chosen in choices] == [False, False, True, True]
 
 
 def test_a_module_for_several_platforms_holds_no_kernel():

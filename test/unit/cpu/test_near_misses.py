@@ -94,6 +94,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENDINGS)
 def test_what_follows_a_convolution(name):
     assert_values_kept(lambda x, kernel, other: ENDINGS[name](conv(x, kernel), other), X, KERNEL, OTHER, passes=PASSES)
@@ -266,11 +267,14 @@ def test_others_may_call_a_public_function_with_other_numbers(visibility, is_kno
     assert (constant_of(module.body.operations[0].arguments[0]) == 2) == is_known
 
 
-@pytest.mark.parametrize(
-    ("start", "reducer", "is_kept"), [(0, lax.add, True), (1, lax.add, False), (0, lax.max, False)]
-)
+@pytest.mark.parametrize(("start", "reducer", "is_kept"), [(0, "add", True), (1, "add", False), (0, "maximum", False)])
 def test_only_a_sum_of_one_element_from_zero_is_that_element(start, reducer, is_kept):
     """XLA happens to drop the initial value there, so no comparison of values shows this."""
-    module = jax.jit(lambda y: over_one_element(y, start, reducer)).lower(X).compiler_ir()
-    (op,) = find_ops(module, stablehlo.ReduceOp)
+    text = f"""func.func @main(%x: tensor<3x1xf32>) -> tensor<3xf32> {{
+      %start = stablehlo.constant dense<{start}.0> : tensor<f32>
+      %y = stablehlo.reduce(%x init: %start) applies stablehlo.{reducer} across dimensions = [1]
+        : (tensor<3x1xf32>, tensor<f32>) -> tensor<3xf32>
+      return %y : tensor<3xf32>
+    }}"""
+    (op,) = find_ops(module := hlopass.optimize(text, platform="cpu", passes=""), stablehlo.ReduceOp)
     assert keeps_elements(op, Constants(CallGraph(module))) == is_kept

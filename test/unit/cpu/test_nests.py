@@ -73,6 +73,7 @@ def rearranged(problem, array, before, after):
     return array.reshape(list(problem.shape(before).values())).transpose([before.index(name) for name in after])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", ["f32", "f64"])
 @pytest.mark.parametrize("bits", [128, 256, 512])
 def test_nests_equal_the_reference_and_spread_no_nan(bits, number):
@@ -93,8 +94,10 @@ def test_nests_equal_the_reference_and_spread_no_nan(bits, number):
             nest
             for vector in schedules.vector_axes(problem)
             if vector[0] != "w" or not conv.windows[-1].reversed
-            for own in schedules.layouts(problem, vector, schedules.lanes_for(problem, vector, machine, dtype.itemsize))
-            for nest in schedules.nests(own, vector, machine, dtype.itemsize)
+            for layout in schedules.layouts(
+                problem, vector, schedules.lanes_for(problem, vector, machine, dtype.itemsize)
+            )
+            for nest in schedules.nests(layout, vector, machine, dtype.itemsize)
         ]
         # The least tried traits come first, so that every one is met.
         nest = min(rng.permutation(found), key=lambda nest: min(used[trait] for trait in traits(nest)))
@@ -105,7 +108,7 @@ def test_nests_equal_the_reference_and_spread_no_nan(bits, number):
             x.flat[rng.integers(x.size)] = poison
             arrays = x, kernel, reference.convolve(conv, layout, x, kernel)
             *operands, y = (
-                rearranged(problem, *own) for own in zip(arrays, problem.orders, nest.problem.orders, strict=True)
+                rearranged(problem, *triple) for triple in zip(arrays, problem.orders, nest.problem.orders, strict=True)
             )
             np.testing.assert_array_equal(run(*operands).reshape(nest.parts, *y.shape).sum(0), y, str(nest))
     assert {f"vector {kind}" for kind in "fngcow"} | {"rows n", "rows o", "rows f"} <= set(used) and len(used) >= 15
@@ -124,5 +127,5 @@ def test_offsets_past_32_bits():
     taps = np.stack([np.ones((16, 16), np.float32), np.eye(16, dtype=np.float32)])
     runner = Runner(kernel)
     for task in range(kernel.tasks):
-        runner.task(task, (ctypes.c_void_p * 3)(*(own.ctypes.data for own in (x, taps, y))))
+        runner.task(task, (ctypes.c_void_p * 3)(*(array.ctypes.data for array in (x, taps, y))))
     np.testing.assert_array_equal(y, expected)

@@ -35,6 +35,7 @@ def step_of(pad, x, channels_first=False):
     return step, x, *whole_numbers(*(like.shape for like in layer.shapes()[1:]), seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["wrap", "reflect", "symmetric", "edge"])
 def test_pads_and_their_gradients(mode):
     rng, fused = np.random.default_rng(list(mode.encode())), 0
@@ -59,6 +60,7 @@ def test_padding_by_hand_under_vmap():
     assert repads(*step_of(jax.vmap(pad), *whole_numbers((3, 30, 28, 16)))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pad",
     [
@@ -98,9 +100,9 @@ def test_the_kernel_equals_numpy_and_stays_in_its_buffers(number):
         x = expected = whole_numbers(shape, dtype=f"float{number[1:]}")[0]
         for place, axis in enumerate(axes):
             matrix = np.zeros((axis.size, shape[place]))
-            for own in axis.stretches:
-                for at in range(own.start, own.stop):
-                    matrix[at, own.source_of(at)] += 1
+            for stretch in axis.stretches:
+                for at in range(stretch.start, stretch.stop):
+                    matrix[at, stretch.source_of(at)] += 1
             expected = np.moveaxis(np.tensordot(matrix, expected, (1, place)), 0, place)
         kernel = Repad(number, min(host().bits, [128, 256, 512][index % 3]), shape, axes)
         np.testing.assert_array_equal(Runner(kernel)(x), expected.ravel())

@@ -35,6 +35,7 @@ def printed(script, **environment):
     return subprocess.check_output([sys.executable, "-c", START + script], text=True, env=environment or None).split()
 
 
+@pytest.mark.slow
 @takes_advice
 def test_only_a_kernels_program_is_advised_and_a_block_restores_the_options():
     script = """

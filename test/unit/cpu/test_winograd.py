@@ -25,6 +25,7 @@ def forced(points, fn, *args, **options):
     return lowered.compile()(*args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "most"), [("float32", 5e-6), ("float64", 1e-13)])
 def test_drawn_ops_in_any_layout(dtype, most):
     rng = np.random.default_rng(len(dtype) + (dtype == "float64"))
@@ -44,6 +45,7 @@ def test_drawn_ops_in_any_layout(dtype, most):
         assert error(found, reference.convolve(conv, layout, x, kernel)) < most, (conv, layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_limit", [None, 400_000])
 def test_a_step_also_in_loops(memory_limit):
     layer = Layer(5, (21, 18), (3, 3), (24, 40))
@@ -79,12 +81,14 @@ def test_a_transform_stays_in_its_buffers(bits):
                 0 if is_back else int(rng.integers(-1, 3)),
             )
             tilings.append(
-                own := Tiling(size, -(-size // step), step, low, tuple(map(tuple, matrix.astype(float).tolist())))
+                tiling := Tiling(size, -(-size // step), step, low, tuple(map(tuple, matrix.astype(float).tolist())))
             )
-            places = np.arange(own.tiles)[:, None] * step - low + np.arange(4)
+            places = np.arange(tiling.tiles)[:, None] * step - low + np.arange(4)
             maps.append(np.einsum("pj,tji->pti", matrix, places[..., None] == np.arange(size)))
         kernel = Transform("f32", min(bits, host().bits), 2, tuple(tilings), features, is_back)
-        shape = (3, 3, 2, *(own.tiles for own in tilings)) if is_back else (2, *(own.size for own in tilings))
+        shape = (
+            (3, 3, 2, *(tiling.tiles for tiling in tilings)) if is_back else (2, *(tiling.size for tiling in tilings))
+        )
         x = rng.integers(-2, 3, (*shape, features)).astype(np.float32)
         ends = "pqnstf->nijf" if is_back else "nijf->pqnstf"
         np.testing.assert_array_equal(Runner(kernel)(x), np.einsum(f"psi,qtj,{ends}", *maps, x, optimize=True).ravel())

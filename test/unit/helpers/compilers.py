@@ -27,7 +27,7 @@ def job(device, fn, *args, **options):
 def compiled(device, jobs):
     """For a dict of jobs, a dict of what the compiler made of them."""
     results = DEVICES[device].compile(jobs.values())
-    return {name: results[own] for name, own in jobs.items()}
+    return {name: results[job] for name, job in jobs.items()}
 
 
 def stock_and_ours(device, programs, **options):

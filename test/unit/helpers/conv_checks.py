@@ -39,8 +39,8 @@ def module_text(conv, layout, dtype="float32", result_dtype=None):
     )
     dtypes = dtype, dtype, result_dtype or dtype
     x, kernel, y = (
-        f"tensor<{''.join(f'{size}x' for size in shape)}{TYPES[own]}>"
-        for shape, own in zip(reference.shapes(conv, layout), dtypes, strict=True)
+        f"tensor<{''.join(f'{size}x' for size in shape)}{TYPES[dtype_name]}>"
+        for shape, dtype_name in zip(reference.shapes(conv, layout), dtypes, strict=True)
     )
     batch_groups = conv.groups if layout.batch_grouped else 1
     return f"""func.func @main(%x: {x}, %k: {kernel}) -> {y} {{

@@ -50,12 +50,12 @@ def gradients(conv, layout, x, kernel, dy):
     tables = [reads(window)[1] for window in conv.windows]
     axis = 0 if layout.batch_grouped else -1
     parts = (np.split(a, conv.groups, at) for a, at in ((x, axis), (dx, axis), (kernel, -1), (dk, -1), (dy, -1)))
-    for own_x, own_dx, own_kernel, own_dk, own_dy in zip(*parts, strict=True):
+    for group_x, group_dx, group_kernel, group_dk, group_dy in zip(*parts, strict=True):
         for taps in np.ndindex(kernel.shape[:-2]):
             pairs = [table[tap] for table, tap in zip(tables, taps, strict=True)]
             outputs, inputs = (np.ix_(range(conv.batch), *(pair[side] for pair in pairs)) for side in (0, 1))
-            own_dx[inputs] += own_dy[outputs] @ own_kernel[taps].T
-            own_dk[taps] += np.tensordot(own_x[inputs], own_dy[outputs], [range(conv.rank + 1)] * 2)
+            group_dx[inputs] += group_dy[outputs] @ group_kernel[taps].T
+            group_dk[taps] += np.tensordot(group_x[inputs], group_dy[outputs], [range(conv.rank + 1)] * 2)
     return dx.transpose(np.argsort(layout.input)), dk.transpose(np.argsort(layout.kernel))
 
 

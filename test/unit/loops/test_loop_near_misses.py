@@ -89,6 +89,7 @@ ON_EACH_DEVICE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passes", ["collective-pipeline", "collective-pipeline{forward=true backward=true}"])
 @pytest.mark.parametrize("name", ON_EACH_DEVICE)
 def test_under_shard_map(name, passes):

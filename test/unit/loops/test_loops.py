@@ -25,6 +25,7 @@ def load_benchmark():
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", [*load_benchmark().workloads(16)], ids=lambda workload: workload.name)
 def test_workload(workload):
     stock, arguments = workload.compile()
@@ -101,6 +102,7 @@ def test_a_float_maximum_moves_only_with_fast_math():
     check(fn, xs, moves=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.bool_])
 @pytest.mark.parametrize("operation", [lax.min, lax.max, lax.bitwise_and, lax.bitwise_or])
 def test_other_operations_start_from_their_neutral_element(operation, dtype):
@@ -174,6 +176,7 @@ def test_a_collective_of_a_collective_moves_whole():
     assert collectives(compiled(fn, xs))[0] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "collective",
     [

@@ -36,6 +36,7 @@ def partitioner(name):
         jax.config.update("jax_use_shardy_partitioner", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_sum_over_sharded_dimensions(seed):
     rng = random.Random(seed)
@@ -95,6 +96,7 @@ def accumulating(model):
     return jax.jit(fn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "kind", "name"),
     [
@@ -191,6 +193,7 @@ def test_complex_sums_in_nested_loops():
     assert_same(compiled(fn, xs)(xs), fn(xs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(("axes", "kept"), [(ALL, None), ("a", "b"), ("b", "a")])
 def test_sums_that_a_shard_map_inside_the_loop_returns(axes, kept, kind):

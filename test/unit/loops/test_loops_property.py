@@ -253,6 +253,7 @@ def check_loop(seed):
         assert_same(compiled(fn, *args, passes=passes)(*args), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_random_loop(seed):
     check_loop(seed)

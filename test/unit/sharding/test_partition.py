@@ -80,6 +80,7 @@ def unsharded_result(name):
     return WORKLOADS[name].unsharded()(*WORKLOADS[name].arguments())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(name, partitioner):
     workload = WORKLOADS[name]
@@ -104,6 +105,7 @@ def test_a_second_run_changes_nothing(name, partitioner):
     assert str(hlopass.optimize(once, platform="cpu")) == str(once)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("draw", [draw_agreeing, draw_any])
 def test_random_convolutions(draw, seed, partitioner):
@@ -258,6 +260,7 @@ def test_a_dense_data_parallel_layer_stays_as_it_is_without_kernels(partitioner)
     assert text == step.lower(*shapes).as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel_spec", [P(), P(None, None, None, "d")], ids=["data parallel", "sharded weights"])
 def test_a_model_communicates_only_weights(kernel_spec, partitioner):
     def loss(kernels, x):

@@ -21,6 +21,7 @@ TERMS = [
 ]
 
 
+@pytest.mark.slow
 def test_sums_of_products(kernels):  # noqa: F811
     rng = np.random.default_rng(0)
     for seed, term in enumerate(TERMS * 2):
@@ -53,7 +54,7 @@ def test_a_batch_norms_gradient_is_as_accurate_as_stocks():
     variables = norm.init(jax.random.key(0), x)
 
     def gradients(variables, x, dy):
-        return jax.vjp(lambda own, x: norm.apply(own, x, mutable="batch_stats")[0], variables, x)[1](dy)[1]
+        return jax.vjp(lambda weights, x: norm.apply(weights, x, mutable="batch_stats")[0], variables, x)[1](dy)[1]
 
     lowered = lower(gradients, variables, x, dy, kernels=True)
     with jax.enable_x64():

@@ -61,6 +61,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_near_miss(name):
     assert_values_kept(PROGRAMS[name], X)

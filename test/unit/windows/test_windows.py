@@ -72,6 +72,7 @@ def same_as_stock(fn, *args, kernels):
     return lowered.as_text() != jax.jit(fn).lower(*args).as_text()
 
 
+@pytest.mark.slow
 def test_pools_and_sliding_windows(kernels, request):
     rng, count = np.random.default_rng(list(request.node.name.encode())), 0
     for index in range(24):
@@ -82,6 +83,7 @@ def test_pools_and_sliding_windows(kernels, request):
     assert count >= (12 if kernels else 3)
 
 
+@pytest.mark.slow
 def test_gradients_of_pools(kernels, request):
     def gradient(reducer, windows, x, dy):
         return jax.vjp(functools.partial(pool, reducer, windows), x)[1](dy)[0]
@@ -121,6 +123,7 @@ def test_a_scatter_with_a_padding_attribute_stays(is_native):
     np.testing.assert_array_equal(execute(module, x, dy), execute(text, x, dy))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("running", [lax.cumsum, lax.cumprod, lax.cummax, lax.cummin])
 @pytest.mark.parametrize("kernels", [128, 512], indirect=True)
 def test_running_totals(running, kernels):

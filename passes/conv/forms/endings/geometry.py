@@ -25,7 +25,7 @@ from hlopass.passes.conv.problem.work import Sweep, Work, innermost, rearrangeme
 
 def describe(letters: str, tiles: Sequence[int]) -> str:
     """In words, such as `taps in on 0+1, band of 16 on 1`. The numbers after `on` are spatial dimensions."""
-    moves = {"taps in": [own == "i" for own in letters], "taps out": [own == "o" for own in letters]}
+    moves = {"taps in": [role == "i" for role in letters], "taps out": [role == "o" for role in letters]}
     moves[f"band of {'x'.join(str(tile) for tile in tiles if tile)}"] = [tile > 0 for tile in tiles]
     places = {move: "+".join(str(d) for d, is_used in enumerate(used) if is_used) for move, used in moves.items()}
     return ", ".join(f"{move} on {place}" for move, place in places.items() if place)
@@ -39,9 +39,9 @@ class Geometry:
         self.sizes = dict(problem.sizes)
         for d, b in self.bands.items():
             self.sizes[f"w{d}"], self.sizes[f"o{d}"], self.sizes[f"b{d}"] = b.new.taps, b.new.output, b.tile
-        self.kept, self.ins, self.outs = ([d for d, own in enumerate(letters) if own == letter] for letter in "kio")
+        self.kept, self.ins, self.outs = ([d for d, role in enumerate(letters) if role == letter] for letter in "kio")
         # The axes that join the batch, the input features and the output features.
-        self.rows = tuple(f"{'o' if own == 'i' else 'i'}{d}" for d, own in enumerate(letters) if own != "k")
+        self.rows = tuple(f"{'o' if role == 'i' else 'i'}{d}" for d, role in enumerate(letters) if role != "k")
         self.taps_in = tuple(f"w{d}" for d in self.ins)
         self.columns = (*(f"w{d}" for d in self.outs), *(f"b{d}" for d in self.bands))
 

@@ -96,9 +96,9 @@ class Drop(Move):
     def work(self, problem: Problem) -> list[Work]:
         window, work = problem.conv.windows[self.dimension], []
         inner = self.inner(problem)
-        own = [f"{letter}{self.dimension}" for letter in "iwo"]
+        names = [f"{letter}{self.dimension}" for letter in "iwo"]
         for name, order, inner_order, parts in zip(
-            own, problem.orders, inner.orders, self._parts(problem), strict=True
+            names, problem.orders, inner.orders, self._parts(problem), strict=True
         ):
             if parts:
                 merged = [p for axis in order if axis != name for p in (parts if axis == self.into else [axis])]
@@ -112,12 +112,12 @@ class Drop(Move):
 
         One tensor may lack the axis `into`. The dimension has size 1 there, and nothing merges.
         """
-        own = [f"{letter}{self.dimension}" for letter in "iwo"]
-        name, order = (own[2], problem.result_order) if self.into == "f" else (own[0], problem.input_order)
+        names = [f"{letter}{self.dimension}" for letter in "iwo"]
+        name, order = (names[2], problem.result_order) if self.into == "f" else (names[0], problem.input_order)
         outside = order.index(name) < order.index(self.into)
         x, kernel, y = (
             ((name, self.into) if outside else (self.into, name)) if self.into in order else ()
-            for name, order in zip(own, problem.orders, strict=True)
+            for name, order in zip(names, problem.orders, strict=True)
         )
         return x, kernel, y
 

@@ -68,13 +68,16 @@ def _shapes(problem: Problem) -> list[list[int]]:
 def _as_written(task: Task, x: Named, kernel: Named) -> Named:
     """The op itself, with a pad and a slice for those that the task has taken in."""
     problem, spans, kept = task.problem, {}, {}
-    for d, (own, written) in enumerate(
+    for d, (window, written) in enumerate(
         zip(problem.conv.windows, (task.as_written or problem).conv.windows, strict=True)
     ):
-        if own != written:
-            step = own.stride // written.stride
-            dense = replace(own, stride=written.stride).with_output((own.output - 1) * step + 1)
-            spans[f"i{d}"], kept[f"o{d}"] = (-own.low, dense.padded, own.input_dilation), range(0, dense.output, step)
+        if window != written:
+            step = window.stride // written.stride
+            dense = replace(window, stride=written.stride).with_output((window.output - 1) * step + 1)
+            spans[f"i{d}"], kept[f"o{d}"] = (
+                (-window.low, dense.padded, window.input_dilation),
+                range(0, dense.output, step),
+            )
             problem = problem.with_window(d, replace(dense, size=dense.padded, low=0, high=0, input_dilation=1))
     operands = (
         operand.flatten(axes) for operand, axes in zip((x.view(spans), kernel), op_axes(problem.layout()), strict=False)

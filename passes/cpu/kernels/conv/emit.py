@@ -27,7 +27,7 @@ class Convolve(Kernel):
     @property
     def elements(self) -> list[int]:
         x, kernel, y = map(self.nest.problem.count, self.nest.problem.orders)
-        return [x, kernel, *(own.count for own in self.epilogue.spreads), y * self.nest.parts]
+        return [x, kernel, *(spread.count for spread in self.epilogue.spreads), y * self.nest.parts]
 
     @property
     def flops(self) -> int:
@@ -73,10 +73,10 @@ class _Task:
             def of_width(width: int) -> Values:
                 kernel = self._panel.prepare(block, _origin(nest, place), width)
 
-                def tile(own: Index) -> None:
-                    visit = (index - columns[0]) * nest.tiles_each + own - tiles[0]
+                def tile(tile_number: Index) -> None:
+                    visit = (index - columns[0]) * nest.tiles_each + tile_number - tiles[0]
                     prefetch(nest, self._vectors, self._buffers, chunk, number, visit)
-                    origin = _origin(nest, place | digits(own, nest.tile_grid))
+                    origin = _origin(nest, place | digits(tile_number, nest.tile_grid))
                     tile = Tile(nest, self._vectors, self._panel.strides, origin, width)
                     finisher = Finisher(self._epilogue, nest, self._vectors, self._others, origin, width)
                     code.when(is_last, lambda: finisher.prefetch(tile.rows))

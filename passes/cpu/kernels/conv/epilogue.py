@@ -71,8 +71,8 @@ class Finisher:
         nest = self._nest
         wholes = [
             number
-            for number, own in enumerate(self._spreads)
-            if own.count == nest.problem.count(nest.problem.result_order)
+            for number, spread in enumerate(self._spreads)
+            if spread.count == nest.problem.count(nest.problem.result_order)
         ]
 
         def fetch(row: Index) -> None:

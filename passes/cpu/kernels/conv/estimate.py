@@ -84,7 +84,10 @@ def counts(nest: Nest, machine: Machine, size: int) -> Counts:
     if nest.packed:
         yield f"panel: {'copied' if nest.strides[KERNEL]['f'] == 1 else 'transposed'}", nest.chunks * kernel
     yield "bytes", x + kernel + y * nest.parts
-    yield "bytes: far", sum(own for own in (x, kernel, y * nest.parts) if own > _SECOND_CACHE_BYTES)
+    yield (
+        "bytes: far",
+        sum(tensor_bytes for tensor_bytes in (x, kernel, y * nest.parts) if tensor_bytes > _SECOND_CACHE_BYTES),
+    )
     yield "bytes: result again", y * math.prod(nest.block_grid.values()) * (y > _FIRST_CACHE_BYTES)
     yield "bytes: of several examples", (x + y) * (nest.rows == "n" and not problem.is_kernel_gradient)
     yield (
@@ -157,7 +160,7 @@ def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Ite
     broadcasts = loads = shuffles = 0.0
     for role in (INPUT, KERNEL):
         count = math.prod(
-            own for own, axis in ((tile.rows, nest.rows), (tile.columns, nest.columns)) if nest.step(role, axis)
+            extent for extent, axis in ((tile.rows, nest.rows), (tile.columns, nest.columns)) if nest.step(role, axis)
         )
         if role == INPUT and (nest.unrolled or nest.jam > 1):
             # The taps that are taken together read each input once.

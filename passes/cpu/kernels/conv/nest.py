@@ -106,7 +106,7 @@ class Nest:
     def jammed_ranges(self) -> list[tuple[int, int]]:
         """Those of `row_ranges` that have all of a tile's rows."""
         whole = [(0, count) for count in self._pieces(self.rows, self.row_count)] if self.jam > 1 else []
-        return [own for own in whole if own in self.row_ranges]
+        return [bounds for bounds in whole if bounds in self.row_ranges]
 
     @property
     def patterns(self) -> Patterns:
@@ -175,8 +175,8 @@ class Nest:
         if len(axis) == 1:
             return strides[axis]
         reach = self.reach(axis)
-        own, inputs = (reach.period, reach.row_step) if axis[0] == "o" else (reach.tap_step, reach.input_step)
-        return own * strides[axis] + inputs * strides[f"i{axis[1:]}"]
+        apart, inputs = (reach.period, reach.row_step) if axis[0] == "o" else (reach.tap_step, reach.input_step)
+        return apart * strides[axis] + inputs * strides[f"i{axis[1:]}"]
 
     def lane_offsets(self, role: int, count: int) -> tuple[int, ...]:
         """Of the lanes of a register that holds `count` indices of `vector`."""

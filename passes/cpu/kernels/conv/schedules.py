@@ -61,9 +61,9 @@ def layouts(problem: Problem, vector: str, lanes: int) -> Iterator[Problem]:
     if vector == "g" and 2 * problem.conv.outputs > lanes:
         return
     for orders in itertools.product(*choices):
-        own = Problem(problem.conv, *orders)
-        if _is_possible(Nest(own, lanes, vector, "n", 1, 1)):
-            yield own
+        arranged = Problem(problem.conv, *orders)
+        if _is_possible(Nest(arranged, lanes, vector, "n", 1, 1)):
+            yield arranged
 
 
 def _is_possible(nest: Nest) -> bool:
@@ -113,7 +113,7 @@ def best_nest(problem: Problem, vector: str, machine: Machine, size: int) -> Nes
         return seconds * max(1, compiling / _COMPILE_SECONDS) + compiling / USUAL_RUNS
 
     # Tasks add to the cost, so only a few nests need be cut into them.
-    ranked = sorted(((cost(own), own) for own in _whole_nests(problem, vector, machine, size)), key=itemgetter(0))
+    ranked = sorted(((cost(nest), nest) for nest in _whole_nests(problem, vector, machine, size)), key=itemgetter(0))
     best, least = ranked[0][1], math.inf
     for whole, nest in ranked:
         if whole >= least:
@@ -159,23 +159,25 @@ def _whole_nests(problem: Problem, vector: str, machine: Machine, size: int) -> 
         taps = ceil_div(plain.reach(rows).window.taps, plain.reach(rows).tap_step) if rows[0] == "o" else 0
         for unrolled, packed in itertools.product([False, True][: 1 + bool(taps)], packings):
             most = min(free // columns - (taps if unrolled else 1), 16)
-            for count in {_even(plain.length(rows), own) for own in (most, 3 * most // 4, most // 2) if own > 0}:
+            for count in {
+                _even(plain.length(rows), height) for height in (most, 3 * most // 4, most // 2) if height > 0
+            }:
                 nest = replace(
                     plain, rows=rows, row_count=count, column_count=columns, packed=packed, unrolled=unrolled
                 )
                 nest = _in_blocks(nest, size)
                 if not unrolled or _is_worth_unrolling(nest):
                     yield nest
-        for jam in (own for own in _JAMS if 3 * own <= taps):
+        for jam in (jam for jam in _JAMS if 3 * jam <= taps):
             most = min(free // columns - jam, 16)
-            for count in {_even(plain.length(rows), own) for own in (most, 2 * most // 3) if own > 0}:
+            for count in {_even(plain.length(rows), height) for height in (most, 2 * most // 3) if height > 0}:
                 nest = replace(plain, rows=rows, row_count=count, column_count=columns, packed=packings[0], jam=jam)
                 if not _is_worth_jamming(nest):
                     continue
                 # A small tile uses a load too seldom to take it from the second cache.
                 for room in (_TASK_BYTES, _FIRST_CACHE_BYTES)[: 1 + (nest.copies > 1 and problem.is_kernel_gradient)]:
-                    if (own := _in_blocks(nest, size, room)).block[nest.row_taps] >= 2 * jam and _is_small(own):
-                        yield own
+                    if (blocked := _in_blocks(nest, size, room)).block[nest.row_taps] >= 2 * jam and _is_small(blocked):
+                        yield blocked
 
 
 def _is_worth_unrolling(nest: Nest) -> bool:

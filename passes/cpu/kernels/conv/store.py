@@ -74,9 +74,9 @@ def store_tile(
         flat, each = [value for row in sums for value in row], totals if width == nest.width else width
         for row in range(0, len(sums), each // width):
             for first in range(0, each, nest.lanes):
-                own = flat[row * width + first : row * width + min(first + nest.lanes, each)]
-                there = least(len(own), (rows - row) * width - first)
-                put(vectors.totals(own), vectors.at(y, row * row_step + first), vectors.mask(0, there))
+                group = flat[row * width + first : row * width + min(first + nest.lanes, each)]
+                there = least(len(group), (rows - row) * width - first)
+                put(vectors.totals(group), vectors.at(y, row * row_step + first), vectors.mask(0, there))
         return
     if is_vector or nest.adds_lanes:
         surely = _fewest_rows(nest)

@@ -117,7 +117,7 @@ class Tile:
         steps = [self._step(role, axis) for role in (INPUT, KERNEL)]
 
         def moved(index: Index) -> Values:
-            return [self._vectors.at(own, index * step) for own, step in zip(pointers, steps, strict=True)]
+            return [self._vectors.at(pointer, index * step) for pointer, step in zip(pointers, steps, strict=True)]
 
         def plain(_: Index, at: Values, sums: Values, pairs: Pairs = pairs) -> Values:
             return self._loop(inner, at, pairs, sums, lanes)
@@ -126,7 +126,8 @@ class Tile:
             def trip(index: Index, values: Values) -> Values:
                 sums = body(index, values[:2], values[2:])
                 after = (
-                    self._vectors.at(own, code.hidden(step * each)) for own, step in zip(values[:2], steps, strict=True)
+                    self._vectors.at(pointer, code.hidden(step * each))
+                    for pointer, step in zip(values[:2], steps, strict=True)
                 )
                 return [*after, *sums]
 
@@ -138,7 +139,7 @@ class Tile:
             copies = [*sums, *[self._vectors.zero] * count * (nest.copies - 1)]
             copies = walk(start, end, functools.partial(plain, pairs=several), copies, nest.jam)
             add = functools.partial(self._vectors.apply, "fadd")
-            return walk(end, stop, plain, [functools.reduce(add, copies[own::count]) for own in range(count)])
+            return walk(end, stop, plain, [functools.reduce(add, copies[first::count]) for first in range(count)])
         if axis == nest.vector:
             rest = (stop - start) % nest.lanes
             sums = walk(start, stop - rest, plain, sums, nest.lanes)
@@ -194,7 +195,7 @@ class Tile:
 
             @functools.cache
             def masks(column: int) -> list[Value | None]:
-                first, end = (own - column * nest.lanes for own in lanes)
+                first, end = (lane - column * nest.lanes for lane in lanes)
                 return vectors.strided_masks(self._step(role, nest.vector), counts[column], first, end)
 
             @functools.cache
@@ -206,7 +207,7 @@ class Tile:
             return lambda term: masked(starts[term], 0 if nest.adds_lanes else term.column)
         is_panel = role == KERNEL and nest.packed
         patterns = [tuple(range(nest.lanes)) if is_panel else nest.lane_offsets(role, count) for count in counts]
-        offsets = {term: tuple(start + own for own in patterns[term.column]) for term, start in starts.items()}
+        offsets = {term: tuple(start + offset for offset in patterns[term.column]) for term, start in starts.items()}
         reader = Reader(vectors, pointer, min(starts.values()), max(map(max, offsets.values())))
         return lambda term: reader.get(offsets[term])
 

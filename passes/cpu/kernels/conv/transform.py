@@ -44,8 +44,8 @@ class Transform(Kernel):
 
     @property
     def elements(self) -> list[int]:
-        plain = self.batch * math.prod(own.size for own in self.tilings) * self.features
-        points = math.prod(len(own.matrix) for own in self.tilings) * self._point_elements
+        plain = self.batch * math.prod(tiling.size for tiling in self.tilings) * self.features
+        points = math.prod(len(tiling.matrix) for tiling in self.tilings) * self._point_elements
         return [points, plain] if self.is_back else [plain, points]
 
     @property
@@ -54,7 +54,7 @@ class Transform(Kernel):
 
     @property
     def _point_elements(self) -> int:
-        return self.batch * math.prod(own.tiles for own in self.tilings) * self.features
+        return self.batch * math.prod(tiling.tiles for tiling in self.tilings) * self.features
 
     @property
     def _lanes(self) -> int:
@@ -62,7 +62,7 @@ class Transform(Kernel):
 
     @property
     def _grid(self) -> dict[str, int]:
-        tiles = {str(d): own.tiles for d, own in enumerate(self.tilings)}
+        tiles = {str(d): tiling.tiles for d, tiling in enumerate(self.tilings)}
         return {"batch": self.batch, **tiles, "features": ceil_div(self.features, _MOST_VECTORS * self._lanes)}
 
     def generate(self, code: Code) -> None:
@@ -78,32 +78,32 @@ class Transform(Kernel):
             first = block * width
             elements = self._elements(vectors, vectors.at(plain, first), spare, batch, tiles)
             start = vectors.at(points, number // self._grid["features"] * self.features + first)
-            count = math.prod(len(own.matrix) for own in self.tilings)
+            count = math.prod(len(tiling.matrix) for tiling in self.tilings)
             ends = [elements, [vectors.at(start, point * self._point_elements) for point in range(count)]]
             sources, targets = ends[::-1] if self.is_back else ends
             length = least(width, self.features - first)
 
             def apply(at: Index) -> None:
                 mask = vectors.mask(0, length - at) if self.features % vectors.lanes else None
-                values = [vectors.load(vectors.at(own, at), mask) for own in sources]
+                values = [vectors.load(vectors.at(source, at), mask) for source in sources]
                 for value, target in zip(self._multiplied(vectors, values), targets, strict=True):
                     vectors.store(value, vectors.at(target, at), mask)
 
             code.each(0, length, apply, vectors.lanes)
 
-        start, stop = ((code.task + own) * math.prod(self._grid.values()) // self.tasks for own in (0, 1))
+        start, stop = ((code.task + edge) * math.prod(self._grid.values()) // self.tasks for edge in (0, 1))
         code.each(start, stop, step)
 
     def _elements(self, vectors: Vectors, plain: Value, spare: Value, batch: Index, tiles: Sequence[Index]) -> Values:
         """Where each element of a tile is."""
         code, pointers = vectors.code, []
-        starts = [tile * own.step - own.low for tile, own in zip(tiles, self.tilings, strict=True)]
-        for place in itertools.product(*(range(len(own.matrix[0])) for own in self.tilings)):
+        starts = [tile * tiling.step - tiling.low for tile, tiling in zip(tiles, self.tilings, strict=True)]
+        for place in itertools.product(*(range(len(tiling.matrix[0])) for tiling in self.tilings)):
             offset, tests = batch, []
-            for start, at, own in zip(starts, place, self.tilings, strict=True):
-                offset = offset * own.size + start + at
-                if at < own.low or (own.tiles - 1) * own.step - own.low + at >= own.size:
-                    tests.append(code.emit("i1", f"icmp ult i64 {start + at}, {own.size}"))
+            for start, at, tiling in zip(starts, place, self.tilings, strict=True):
+                offset = offset * tiling.size + start + at
+                if at < tiling.low or (tiling.tiles - 1) * tiling.step - tiling.low + at >= tiling.size:
+                    tests.append(code.emit("i1", f"icmp ult i64 {start + at}, {tiling.size}"))
             pointer = vectors.at(plain, offset * self.features)
             for is_inside in tests:
                 pointer = vectors.select(is_inside, pointer, spare)
@@ -121,7 +121,8 @@ class Transform(Kernel):
 
 def _combination(vectors: Vectors, factors: Sequence[float], values: Values) -> Value:
     terms = sorted(
-        ((own, value) for own, value in zip(factors, values, strict=True) if own), key=lambda term: term[0] != 1
+        ((factor, value) for factor, value in zip(factors, values, strict=True) if factor),
+        key=lambda term: term[0] != 1,
     )
     (factor, total), *others = terms
     if factor != 1:
