@@ -20,6 +20,10 @@ def _convolve(x: jax.Array, kernel: jax.Array, padding: str = "SAME") -> jax.Arr
     return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
+def _wrapped(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap")
+
+
 def _normed(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + 1e-5)
 
@@ -31,9 +35,7 @@ def _pooled(x: jax.Array) -> jax.Array:
 # Each is added to its input.
 LAYERS: dict[str, Layer] = {
     "convolution, bias and relu": lambda x, kernel: jax.nn.relu(_convolve(x, kernel) + kernel[0, 0, 0]),
-    "periodic convolution": lambda x, kernel: _convolve(
-        jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap"), kernel, "VALID"
-    ),
+    "periodic convolution": lambda x, kernel: _convolve(_wrapped(x), kernel, "VALID"),
     "convolution, batch norm and pool": lambda x, kernel: _pooled(_normed(_convolve(x, kernel), (0, 1, 2))),
     "dense layer and layer norm": lambda x, kernel: jax.nn.gelu(_normed(x, (3,)) @ kernel[0, 0] * kernel[1, 1, 0]),
     "running sum": lambda x, kernel: jnp.cumsum(x * kernel[0, 0, 0], 1),

@@ -71,19 +71,18 @@ def _before_reshapes(value: ir.Value, reader: Movements) -> ir.Value:
 
 def _made_of(root: ir.Value, reader: Movements) -> list[ir.Value]:
     """The values that may be the gradient of a pad of `root`, the last first."""
+
+    def is_of_root(value: ir.Value) -> bool:
+        return _before_reshapes(reader.of(value).source.value, reader) == root
+
     reached = [root]
     for value in reached:
         for op in (use.owner for use in value.uses):
             if len(reached) < _MOST_VALUES and (is_op(op, *MOVES) or keeps_elements(op, reader.constants)):
-                reached += [result for result in op.results if has_static_shape(result) and result not in reached]
+                results = (result for result in op.results if has_static_shape(result) and result not in reached)
+                reached += list(filter(is_of_root, results))
     block, size = root.owner.operation.block, math.prod(root.type.shape)
-    found = [
-        value
-        for value in reached
-        if value.owner.operation.block == block
-        and math.prod(value.type.shape) < size
-        and _before_reshapes(reader.of(value).source.value, reader) == root
-    ]
+    found = [value for value in reached if value.owner.operation.block == block and math.prod(value.type.shape) < size]
     return sorted(found, key=functools.cmp_to_key(_later_first))
 
 

@@ -29,7 +29,7 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
     never taken, and the kernel does not read its result. With `huge_pages`, a call with a large buffer is marked, as
     [kernels.md](kernels.md#page-faults) describes. The pass changes no op of the user's, and leaves no remark.
 
-    Left alone: a module without generated kernels; the flops of kernels that have fewer than 100,000 together.
+    Left alone: a module without generated kernels; the flops of kernels that have fewer than 100,000 in a run.
     """
     if not (calls := {op: Call.read(description_of(op)) for op in kernel_ops(module)}):
         return
@@ -42,7 +42,8 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
     # XLA counts a loop's body once, and a function once for each call.
     trips, copies = Trips(graph), Trips(graph, loops=False)
     flops = sum(call.kernel.flops * copies.of(op) for op, call in calls.items())
-    if flops >= _LEAST_FLOPS and all(len(op.operands) == len(call.operands) for op, call in calls.items()):
+    is_large = sum(call.kernel.flops * trips.of(op) for op, call in calls.items()) >= _LEAST_FLOPS
+    if is_large and all(len(op.operands) == len(call.operands) for op, call in calls.items()):
         # In a function that is called twice, XLA mostly merges the two branches, but not always.
         carrier = min(calls, key=lambda op: (copies.of(op), trips.of(op)))
         with ir.InsertionPoint(carrier), carrier.location:

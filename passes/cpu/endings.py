@@ -19,8 +19,12 @@ _MOST_VALUES = 32
 
 def endings_of(root: ir.Value, constants: Constants) -> Iterator[tuple[ir.Value, Expression]]:
     """The values that are kept anyway and are elementwise in `root`, each with its expression. Leaf 0 is `root`."""
-    reached, block = [root], root.owner.operation.block
+    reached, kept, block = [root], [], root.owner.operation.block
     for value in reached:
+        # A kernel has one result, so what lies beyond a kept value is out of its reach.
+        if value != root and is_kept(value, constants):
+            kept.append(value)
+            continue
         for op in (use.owner for use in value.uses):
             if len(reached) < _MOST_VALUES and op.operation.block == block and _may_join(op, constants):
                 reached += [op.results[0]] * (op.results[0] not in reached)
@@ -31,8 +35,8 @@ def endings_of(root: ir.Value, constants: Constants) -> Iterator[tuple[ir.Value,
 
     # Reading what XLA's own ops have stored, as after a batch norm, made a MobileNet's step 4% slower.
     extent = Extent(WORDS, may_enter, lambda value: value == root or _is_buffer(value))
-    for value in reached[1:]:
-        is_alike = value.type.element_type == root.type.element_type and is_kept(value, constants)
+    for value in kept:
+        is_alike = value.type.element_type == root.type.element_type
         if is_alike and (expression := read_expression(value, extent, constants, [root])):
             yield value, expression
 

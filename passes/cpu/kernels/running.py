@@ -32,6 +32,10 @@ class Scan(Kernel):
         return [self.outer * self.length * self.inner] * 2
 
     @property
+    def flops(self) -> int:
+        return self.elements[0] * min(self.length, 16)
+
+    @property
     def tasks(self) -> int:
         return lanes.task_count(2 * self.elements[0], self.outer * ceil_div(self.inner, _WIDTH))
 

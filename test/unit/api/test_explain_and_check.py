@@ -256,3 +256,29 @@ def test_a_long_reference_is_announced(capsys):
 )
 def test_relative_error(actual, expected, error):
     assert relative_error(np.array(actual), np.array(expected)) == error
+
+
+@pytest.mark.parametrize("spec", [jax.P("d"), jax.P(None, "d")], ids=["batch", "space"])
+@pytest.mark.parametrize("groups", [1, 16])
+def test_a_shard_has_the_role_of_its_layer(spec, groups):
+    layer = Layer(8, (32, 24), (3, 3), (16, 16), groups=groups)
+    x, kernel, dy = layer.arguments()
+    x, dy = jax.device_put((x, dy), jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), spec))
+    rows = hlopass.explain(
+        layer.step, x, kernel, dy, passes='conv-partition-parallel-dims,conv-select-form{form=" "}'
+    ).rows
+    whole, shards = (
+        [row.details for row in rows if row.pass_name == name and row.rewritten]
+        for name in ("conv-partition-parallel-dims", "conv-select-form")
+    )
+    assert shards == whole and any(role.startswith("input gradient") for role in shards)
+
+
+def test_the_profile_has_a_row_for_each_gradient():
+    def loss(x, kernel, weights):
+        return jnp.square(Layer(8, (32, 32), (3, 3), (32, 32)).forward(x, kernel) @ weights).sum()
+
+    shapes = (8, 32, 32, 32), (3, 3, 32, 32), (32, 200)
+    rows = hlopass.check(jax.grad(loss, (0, 1, 2)), *(jnp.ones(shape) for shape in shapes)).hot_spots.rows
+    timed = {spot.op for spot, stock, ours in rows if stock and ours}
+    assert {"conv_general_dilated, input gradient", "conv_general_dilated, kernel gradient"} <= timed
