@@ -99,6 +99,8 @@ def masks_scatter(windows: Windows) -> float:
 
 def stock_sums(rows: int, columns: int, whole: int, operands: int) -> float:
     """Of an expression of so many operands, of which `whole` have all rows."""
+    if rows * columns < _LEAST_LIBRARY_ELEMENTS:
+        return kernel_sums(rows, columns, whole)
     each = 0.07 + 5 / columns if operands > 1 else 0.15 * (columns % _LANES > 0) + 0.02
     return (0.1 * whole + each) * _NS * rows * columns
 

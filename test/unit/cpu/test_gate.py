@@ -79,6 +79,7 @@ def test_lost_fusion_counts_only_for_a_tensor_that_is_not_stored_anyway():
         (40, lambda x, m: jnp.cumprod(x)),
         (16, lambda x, m: lax.reduce_window(x, 0.0, lax.add, (3,), (1,), "SAME")),
         (8, lambda x, m: (m * x).sum(0)),
+        (8, lambda x, m: (jnp.tile(m, (7, 1)) * x).sum(0)),
     ],
 )
 def test_no_number_of_trips_pays_for_a_call_that_costs_more_than_the_op(size, body):
