@@ -93,7 +93,7 @@ def _offer(found: Windowed, form: Form, forms: Forms, gate: Gate) -> Offer:
     if isinstance(op, stablehlo.ReduceWindowOp) and prices.is_in_library(
         found.windows, found.reducer, found.number.name
     ):
-        stock = Way(forms.stock_seconds, [*gate.storage.read_by_library(op.operands[0]), op.result])
+        stock = Way(forms.stock_seconds, gate.storage.read_by_library(op.operands[0]))
     is_copied = _operand_type(element_type, form) != element_type
     copied = sum(math.prod(value.type.shape) for value in stored) // forms.shards * is_copied
     scratch = (form.scratch + copied) * computed_in(element_type).bytes

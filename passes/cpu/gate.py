@@ -30,6 +30,8 @@ from hlopass.passes.manager.run import Destiny, Run
 CALL_SECONDS = 1e-6
 # To write a byte and read it again.
 _STORE_SECONDS = 8e-11
+# The C library maps a block of this size anew in every run, and Linux then clears each byte.
+_FRESH_BYTES, _CLEAR_SECONDS = 32 << 20, 3e-10
 # A new buffer may be this many times as large as the program's largest, or have this size.
 _MOST_GROWTH, _SMALL_BYTES = 2, 1 << 20
 # To load LLVM, and to compile a kernel.
@@ -116,7 +118,7 @@ class Gate:
             return f"it would take {more} more bytes, which is past the memory limit"
         if not self.is_negligible(offer.op, self._saving(offer)):
             return None
-        if new and not self.is_negligible(offer.op, self._saving(offer) + sum(new) * _STORE_SECONDS):
+        if new and not self.is_negligible(offer.op, self._saving(offer) + _storing(new)):
             return "XLA fuses it with the ops around it, whose results would have to be stored"
         return TOO_SMALL if offer.ours.seconds < offer.stock.seconds else "XLA's own code is expected to be as fast"
 
@@ -140,7 +142,7 @@ class Gate:
 
     def _saving(self, offer: Offer) -> float:
         new, freed = self._difference(offer)
-        storing = (sum(new) - sum(freed)) * _STORE_SECONDS
+        storing = _storing(new) - sum(freed) * _STORE_SECONDS
         return offer.stock.seconds - offer.ours.seconds - offer.kernels * CALL_SECONDS - storing
 
     def _not_compiled(self, offers: list[Offer]) -> dict[Offer, str]:
@@ -168,6 +170,11 @@ class Gate:
         """Of one run of XLA's own ops, from the heaviest alone."""
         ops = find_named(self._module, [f"stablehlo.{name}" for name in ("dot_general", *_COSTLY)])
         return sum(_least_seconds(op) * self._trips.of(op) for op in ops if has_static_shape(op.operands[0]))
+
+
+def _storing(sizes: list[int]) -> float:
+    """The seconds for new buffers."""
+    return sum(sizes) * (_STORE_SECONDS + _CLEAR_SECONDS * (sum(sizes) >= _FRESH_BYTES))
 
 
 def _least_seconds(op: ir.OpView) -> float:

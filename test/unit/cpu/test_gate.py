@@ -100,6 +100,14 @@ def test_what_xla_does_as_fast_stays(fn, x):
     assert is_unchanged(fn, x)
 
 
+@pytest.mark.parametrize("batch", [16, 32, 256])
+def test_a_pool_keeps_the_arithmetic_on_both_sides_of_it(batch):
+    def fn(x):
+        return lax.reduce_window(2 * x + 1, -jnp.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID") * 0.5
+
+    assert is_unchanged(fn, like(batch, 2048, 128))
+
+
 def test_a_bfloat16_pool_is_not_converted_around_its_kernel():
     lowered = native(pool, x := like(32, 64, 64, 3, dtype="bfloat16"))
     assert "hlopass.kernel" in lowered.as_text() and temporaries(lowered) <= temporaries(jax.jit(pool).lower(x)) + 1024
@@ -148,3 +156,12 @@ jax.jit(lambda x, w: (jnp.cumsum(x, 1), (x * x).sum(0), w @ w)).lower(jnp.ones((
 print("llvmlite" in sys.modules)
 """
     assert command("python", "-c", script).text == "False\n"
+
+
+@pytest.mark.parametrize(("side", "features"), [(16, 256), (8, 512)])
+def test_large_weights_are_not_read_again_for_each_few_outputs(side, features, monkeypatch):
+    monkeypatch.setenv("HLOPASS_VECTOR_BITS", "256")
+    layer = Layer(8, (side, side), (3, 3), (features, features))
+    assert messages(layer.forward, *layer.shapes()[:2]) == [
+        (True, "generated kernel, vectors along the output features")
+    ]

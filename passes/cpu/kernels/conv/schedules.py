@@ -43,9 +43,11 @@ _COMPILE_SECONDS = 0.13
 def vector_axes(problem: Problem) -> list[str]:
     last = problem.conv.rank - 1
     spatial = [f"o{last}", f"w{last}"] if last >= 0 else []
-    # Along the input features, each few outputs walk the whole kernel. A large one then has to come from memory.
+    # Along the input features or the batch, each few outputs walk the whole kernel. A large one then has to come from
+    # memory, unless it is a cotangent that the sum takes in blocks.
     is_large = problem.count(problem.kernel_order) > _TASK_BYTES // 4 and problem.conv.outputs >= 32
-    return ["f", *(name for name in ("n", "g", *"c" * (not is_large), *spatial) if problem.sizes[name] > 1)]
+    walking = ("c" if problem.is_kernel_gradient else "nc") * is_large
+    return ["f", *(name for name in ("n", "g", "c", *spatial) if problem.sizes[name] > 1 and name not in walking)]
 
 
 def layouts(problem: Problem, vector: str, lanes: int) -> Iterator[Problem]:
