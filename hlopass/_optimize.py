@@ -23,8 +23,8 @@ _FILE = "<module>"
 def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpack[Keywords]) -> ir.Module:
     """Returns a rewritten copy of `module`: text, bytecode, a portable artifact or an `ir.Module`.
 
-    `platform` is `cpu`, `cuda`, `rocm` or `tpu`, and the options are those of `enable`. A module that cannot be read
-    or is invalid raises `ValueError` with its location. A pass that fails always raises.
+    `platform` is `cpu`, `cuda`, `rocm`, `oneapi` or `tpu`, and the options are those of `enable`. A module that cannot
+    be read or is invalid raises `ValueError` with its location. A pass that fails always raises.
     """
     run = Run(checked_platform(platform), effective_options(options))
     pipeline = Pipeline.of(run.options)

@@ -56,7 +56,7 @@ _SWITCHES = {
 }
 # Flags with a value: its name in the help, and the help.
 _VALUES = {
-    "platform": ("NAME", "cpu (the default), cuda, rocm or tpu"),
+    "platform": ("NAME", "cpu (the default), cuda, rocm, oneapi or tpu"),
     "compile-for": ("DEVICE", f"as --check, compiled for a device that need not be here: {', '.join(DEVICES)}"),
     "memory-limit": ("SIZE", "temporary bytes for one op on one device, such as 512MiB"),
     "runs": ("N", f"how often the module is expected to run: {USUAL_RUNS} as under jit, or 1 as an eager op"),

@@ -58,7 +58,7 @@ class Destiny:
 
 @dataclass
 class Run:
-    """One run of a pipeline: the platform (`cpu`, `cuda`, `rocm` or `tpu`), the options, and the remarks so far."""
+    """One run of a pipeline: the platform (such as `cpu`, `cuda` or `tpu`), the options, and the remarks so far."""
 
     platform: str
     options: Options = field(default_factory=Options)

@@ -206,7 +206,9 @@ def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Ite
         max(products, loads + broadcasts * (0.5 if width == "wide" else 1), shuffles, waits / 2),
     )
     held = nest.column_count * (nest.row_count + (tile.trips[nest.row_taps] if nest.unrolled else nest.jam))
-    yield "spills", products * max(0, held + 4 - (32 if machine.bits == 512 else 16))
+    # A plain tile needs a register for the input that it broadcasts, and no other.
+    spare = 2 if nest.vector == "f" and not nest.unrolled and nest.jam == 1 else 4
+    yield "spills", products * max(0, held + spare - (32 if machine.bits == 512 else 16))
     yield "latency", max(0, waits - products)
     yield "masks", tile.masked * tile.columns
     yield f"products, {width}", products
