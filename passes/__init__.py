@@ -18,6 +18,7 @@ from hlopass.passes import (  # noqa: F401
     retired,
     sharding_resolve_groups,
     sharding_verify,
+    space_partition,
     window_select_form,
 )
 

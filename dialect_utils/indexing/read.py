@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
@@ -62,7 +63,7 @@ class Movements:
         value, op = cursor.value, cursor.op
         if op is None:
             return list(filter(None, [cursor.back()]))
-        if source := self._repeated_or_summed(value):
+        if source := repeated_or_summed(value, self.constants):
             return [cursor.at(source[0])]
         if keeps_elements(op, self.constants):
             while keeps_elements(op := op.operands[0].owner, self.constants):
@@ -79,35 +80,6 @@ class Movements:
             return [cursor.at(op.operand)] * is_zero
         return cursor.operands
 
-    def _repeated_or_summed(self, value: ir.Value) -> tuple[ir.Value, int] | None:
-        """The source and the axis of a `repeat` of one element, or of its gradient, as in padding with the edge."""
-        if not keeps_elements(value.owner, self.constants):
-            return None
-        op = value.owner.operands[0].owner
-        if (
-            is_op(op, stablehlo.BroadcastInDimOp)
-            and is_plain(op)
-            and list(op.broadcast_dimensions) == sorted(op.broadcast_dimensions)
-        ):
-            source, wide = op.operand, op.result.type.shape
-            kept = [axis for axis, size in zip(op.broadcast_dimensions, source.type.shape, strict=True) if size != 1]
-            long, short = value, source
-        elif is_op(op, stablehlo.ReduceOp) and is_plain(op) and len(op.results) == 1 and reducer(op) == "stablehlo.add":
-            wide, inner = op.operands[0].type.shape, op.operands[0].owner
-            if self.constants.uniform(op.operands[1]) != 0 or not keeps_elements(inner, self.constants):
-                return None
-            source, kept = inner.operands[0], [axis for axis in range(len(wide)) if axis not in list(op.dimensions)]
-            long, short = source, value
-        else:
-            return None
-        # The two tensors differ only along one axis. `wide` is the longer one's shape, but for axes of size 1.
-        shape = list(long.type.shape)
-        pairs = zip(*([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, wide)), strict=True)
-        match [axis for axis, other in pairs if other not in kept]:
-            case [axis] if list(short.type.shape) == [*shape[:axis], 1, *shape[axis + 1 :]]:
-                return (source, axis) if source.type.element_type == value.type.element_type else None
-        return None
-
     def _axes(self, value: ir.Value, operands: list[tuple[Axis, ...]]) -> tuple[Axis, ...] | None:
         op, first, shape = value.owner, operands[0], value.type.shape
         if isinstance(op, stablehlo.SliceOp):
@@ -119,7 +91,7 @@ class Movements:
             return tuple(
                 indices.reversed() if axis in list(op.dimensions) else indices for axis, indices in enumerate(first)
             )
-        if found := self._repeated_or_summed(value):
+        if found := repeated_or_summed(value, self.constants):
             axis = found[1]
             if max(shape[axis], first[axis].size) > _MOST_STRETCHES:
                 return None
@@ -127,13 +99,47 @@ class Movements:
             return (*first[:axis], changed, *first[axis + 1 :])
         if not is_op(op, stablehlo.ConcatenateOp, stablehlo.AddOp):
             return first
-        apart = [axis for axis, each in enumerate(zip(*operands, strict=True)) if len(set(each)) > 1]
-        along = op.dimension.value if isinstance(op, stablehlo.ConcatenateOp) else min(apart, default=None)
-        if along is None or not set(apart) <= {along}:
+        return joined(operands, op.dimension.value if isinstance(op, stablehlo.ConcatenateOp) else None)
+
+
+def joined(operands: Sequence[tuple[Axis, ...]], concatenated: int | None) -> tuple[Axis, ...] | None:
+    """The concatenation along an axis, or with None the sum, of tensors of one source that differ along one axis."""
+    apart = [axis for axis, each in enumerate(zip(*operands, strict=True)) if len(set(each)) > 1]
+    along = min(apart, default=None) if concatenated is None else concatenated
+    if along is None or not set(apart) <= {along}:
+        return None
+    parts = [axes[along] for axes in operands]
+    if concatenated is not None:
+        starts = list(itertools.accumulate((part.size for part in parts), initial=0))
+        parts = [part.moved(start, starts[-1]) for part, start in zip(parts, starts, strict=False)]
+    return (*operands[0][:along], functools.reduce(operator.add, parts), *operands[0][along + 1 :])
+
+
+def repeated_or_summed(value: ir.Value, constants: Constants) -> tuple[ir.Value, int] | None:
+    """The source and the axis of a `repeat` of one element, or of its gradient, as in padding with the edge."""
+    if not keeps_elements(value.owner, constants):
+        return None
+    op = value.owner.operands[0].owner
+    if (
+        is_op(op, stablehlo.BroadcastInDimOp)
+        and is_plain(op)
+        and list(op.broadcast_dimensions) == sorted(op.broadcast_dimensions)
+    ):
+        source, wide = op.operand, op.result.type.shape
+        kept = [axis for axis, size in zip(op.broadcast_dimensions, source.type.shape, strict=True) if size != 1]
+        long, short = value, source
+    elif is_op(op, stablehlo.ReduceOp) and is_plain(op) and len(op.results) == 1 and reducer(op) == "stablehlo.add":
+        wide, inner = op.operands[0].type.shape, op.operands[0].owner
+        if constants.uniform(op.operands[1]) != 0 or not keeps_elements(inner, constants):
             return None
-        parts = [axes[along] for axes in operands]
-        if isinstance(op, stablehlo.ConcatenateOp):
-            starts = itertools.accumulate((part.size for part in parts), initial=0)  # type: ignore[assignment]
-            parts = [part.moved(start, shape[along]) for part, start in zip(parts, starts, strict=False)]
-        joined = functools.reduce(operator.add, parts)
-        return (*first[:along], joined, *first[along + 1 :])
+        source, kept = inner.operands[0], [axis for axis in range(len(wide)) if axis not in list(op.dimensions)]
+        long, short = source, value
+    else:
+        return None
+    # The two tensors differ only along one axis. `wide` is the longer one's shape, but for axes of size 1.
+    shape = list(long.type.shape)
+    pairs = zip(*([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, wide)), strict=True)
+    match [axis for axis, other in pairs if other not in kept]:
+        case [axis] if list(short.type.shape) == [*shape[:axis], 1, *shape[axis + 1 :]]:
+            return (source, axis) if source.type.element_type == value.type.element_type else None
+    return None

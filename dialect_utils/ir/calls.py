@@ -8,7 +8,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.ops import ancestors, is_unused, replace_op
+from hlopass.dialect_utils.ir.ops import ancestors, is_unused, name_of, replace_op
 
 _PURE_DIALECTS = {"stablehlo", "chlo", "mhlo", "sdy", "func"}
 _EFFECTS = {"after_all", "create_token", "infeed", "outfeed", "recv", "send", "rng", "xla.rng_get_and_update_state"}
@@ -98,19 +98,22 @@ def inline(calls: Iterable[ir.OpView]) -> None:
     _inline(list(calls), lambda body: nested_ops(body.owner)[:-1])
 
 
-def inline_all(module: ir.Module) -> int:
-    """`inline_calls` at any depth, and then removes the functions that are not called. Returns how many calls went."""
+def inline_all(module: ir.Module, keeps_places: bool = False) -> int:
+    """`inline_calls` at any depth, and then removes the functions that are not called. Returns how many calls went.
+
+    With `keeps_places`, an op's name follows that of its call, and an op with no line of source gets the call's.
+    """
     inlined = 0
     for function in CallGraph(module).functions.values():
         # All calls of a plain private function are inlined, and its own with them.
         is_private = function.sym_visibility is not None and function.sym_visibility.value == "private"
         if not is_private or not is_inlinable(None, function):
-            inlined += _inline(nested_ops(function), lambda body: nested_ops(body.owner)[:-1])
+            inlined += _inline(nested_ops(function), lambda body: nested_ops(body.owner)[:-1], keeps_places)
     passmanager.PassManager.parse("builtin.module(symbol-dce)", module.context).run(module.operation)
     return inlined
 
 
-def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]]) -> int:
+def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]], keeps_places: bool = False) -> int:
     pending = [(op, 0) for op in ops if isinstance(op, func.CallOp)]
     inlined, active, tables = 0, dict[ir.OpView, None](), dict[ir.OpView, ir.SymbolTable]()
     while pending:
@@ -123,6 +126,8 @@ def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]
         copy = function.operation.clone(ip=False)
         body = copy.regions[0].blocks[0]
         active[function] = None
+        for op in nested_ops(copy.opview)[:-1] if keeps_places else ():
+            op.operation.location = _called(op.location, call.location)
         pending += [(op, depth + 1) for op in calls_in(body) if isinstance(op, func.CallOp)]
         for argument, operand in zip(body.arguments, call.operands, strict=True):
             argument.replace_all_uses_with(operand)
@@ -133,6 +138,11 @@ def _inline(ops: list[ir.OpView], calls_in: Callable[[ir.Block], list[ir.OpView]
         replace_op(call, *terminator.operands)
         copy.erase()
     return inlined
+
+
+def _called(place: ir.Location, call: ir.Location) -> ir.Location:
+    name = "/".join(filter(None, map(name_of, (call, place))))
+    return ir.Location.name(name, ir.Location.callsite(place, [call])) if name else place
 
 
 def erase_dead(module: ir.Module) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,35 +59,46 @@ class Devices:
             y = body(*(_custom_call(TO_SHARD, self.constrain(*operand), shape, manual) for operand, shape in pairs))
             y = _custom_call(CONSTRAINT, y, y.shape, manual)
             return _custom_call(TO_FULL, y, result_type.shape, Sharding._from_mesh(result_sharding))
-        shardings = [MeshSharding(self.mesh, tuple(cut)).attribute(self.meshes) for _, cut in operands]
-        op = sdy.ManualComputationOp(
-            [result_type],
-            [x.value for x, _ in operands],
-            sdy.TensorShardingPerValueAttr.get(shardings),
-            sdy.TensorShardingPerValueAttr.get([result_sharding.attribute(self.meshes)]),
-            sdy.ManualAxesAttr.get([ir.StringAttr.get(name) for name, _ in self.mesh.shape if name not in self.manual]),
-        )
+        op = self.manual_op([(x.value, cut) for x, cut in operands], [(result_type, result_dimensions)])
         types = (ir.RankedTensorType.get(shape, x.element_type) for shape, (x, _) in zip(shapes, operands, strict=True))
         block = op.body.blocks.append(*types)
         with ir.InsertionPoint(block):
             sdy.ReturnOp([body(*map(Tensor, block.arguments)).value])
         return Tensor(op.results[0])
 
-    def shift(self, x: Tensor, axes: Axes, steps: int) -> Tensor:
-        """Shard `i + steps` receives `x` from shard `i`. A shard with no sender receives zeros."""
+    def manual_op(
+        self, operands: Sequence[tuple[ir.Value, Dimensions]], results: Sequence[tuple[ir.Type, Dimensions]]
+    ) -> ir.OpView:
+        """Shardy's region over all axes, as yet without a block."""
+        shardings = (
+            [MeshSharding(self.mesh, tuple(cut)).attribute(self.meshes) for _, cut in side]
+            for side in (operands, results)
+        )
+        return sdy.ManualComputationOp(
+            [kind for kind, _ in results],
+            [value for value, _ in operands],
+            *map(sdy.TensorShardingPerValueAttr.get, shardings),
+            sdy.ManualAxesAttr.get([ir.StringAttr.get(name) for name, _ in self.mesh.shape if name not in self.manual]),
+        )
+
+    def permute(self, x: Tensor, axes: Axes, senders: Mapping[int, int]) -> Tensor:
+        """Shard `i` along `axes` receives `x` from shard `senders[i]`. A shard with no sender receives zeros."""
         rows = self.mesh.groups(axes)
-        senders = np.arange(max(0, -steps), min(rows.shape[1], rows.shape[1] - steps))
-        pairs = np.stack([rows[:, senders].ravel(), rows[:, senders + steps].ravel()], axis=1)
+        pairs = np.stack([rows[:, list(senders.values())].ravel(), rows[:, list(senders)].ravel()], axis=1)
         return Tensor(stablehlo.collective_permute(x.value, _table(pairs), channel_handle=_channel()))
 
-    def all_reduce(self, x: Tensor, axes: Axes) -> Tensor:
+    def shift(self, x: Tensor, axes: Axes, steps: int) -> Tensor:
+        count = count_shards(axes)
+        return self.permute(x, axes, {i + steps: i for i in range(max(0, -steps), min(count, count - steps))})
+
+    def all_reduce(self, x: Tensor, axes: Axes, reducer: str = "add") -> Tensor:
         op = stablehlo.AllReduceOp([x.value.type], [x.value], **self._group_attributes(axes))
-        return _adding(op)
+        return _reducing(op, reducer)
 
     def reduce_scatter(self, x: Tensor, axes: Axes, dimension: int) -> Tensor:
         shape = [size // count_shards(axes) if index == dimension else size for index, size in enumerate(x.shape)]
         kind = ir.RankedTensorType.get(shape, x.element_type)
-        return _adding(stablehlo.ReduceScatterOp(kind, x.value, dimension, **self._group_attributes(axes)))
+        return _reducing(stablehlo.ReduceScatterOp(kind, x.value, dimension, **self._group_attributes(axes)), "add")
 
     def _group_attributes(self, axes: Axes) -> dict[str, object]:
         rows = self.mesh.groups(axes)
@@ -101,11 +112,11 @@ def _channel() -> ir.Attribute:
     return stablehlo.ChannelHandle.get(1, 1)
 
 
-def _adding(op: ir.OpView) -> Tensor:
+def _reducing(op: ir.OpView, reducer: str) -> Tensor:
     scalar = ir.RankedTensorType.get([], op.results[0].type.element_type)
     block = op.regions[0].blocks.append(scalar, scalar)
     with ir.InsertionPoint(block):
-        stablehlo.return_([stablehlo.add(*block.arguments)])
+        stablehlo.return_([getattr(stablehlo, reducer)(*block.arguments)])
     return Tensor(op.results[0])
 
 

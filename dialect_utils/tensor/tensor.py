@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -30,6 +31,10 @@ class Tensor:
         kind = ir.FloatAttr if isinstance(scalar_type, ir.FloatType) else ir.IntegerAttr
         splat = ir.DenseElementsAttr.get_splat(ir.RankedTensorType.get([], scalar_type), kind.get(scalar_type, number))
         return Tensor(stablehlo.constant(splat)).convert(element_type).broadcast(shape, ())
+
+    @staticmethod
+    def constant(elements: np.ndarray) -> Tensor:
+        return Tensor(stablehlo.constant(ir.DenseElementsAttr.get(np.ascontiguousarray(elements))))
 
     @staticmethod
     def iota(shape: Sequence[int], axis: int, element_type: ir.Type) -> Tensor:

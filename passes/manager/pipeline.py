@@ -17,6 +17,7 @@ from hlopass.passes.manager.syntax import Entry, parse_options, split_pipeline, 
 DEFAULT_PIPELINE = (
     "sharding-verify",
     "sharding-resolve-groups",
+    "space-partition",
     "collective-pipeline",
     "conv-partition-parallel-dims",
     "conv-remove-trivial-dims",

@@ -54,7 +54,7 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
         )
     if constants.uniform(op.operands[-1]) != identity("add" if is_scatter else reducer, number):
         return "its initial value is not known to be its reducer's identity"
-    found = Windowed(reducer, _windows(op), op.operands[0], [op])
+    found = Windowed(reducer, windows_of(op), op.operands[0], [op])
     if is_scatter and any(w.low or w.high for w in found.windows):
         # JAX pads the operand instead.
         return "it has a padding attribute, with which XLA does not always choose the first of equal elements"
@@ -74,7 +74,7 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
     return found if after is None else Windowed(reducer, windows, pad.operand, [op, *after], pad)
 
 
-def _windows(op: ir.OpView) -> Windows:
+def windows_of(op: ir.OpView) -> Windows:
     shape = op.operands[0].type.shape
 
     def column(name: str) -> list[int]:

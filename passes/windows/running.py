@@ -14,7 +14,7 @@ from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.kernels.running import Scan
 from hlopass.passes.windows.reducers import combine, compare, computed_in, identities, select
-from hlopass.passes.windows.slide import as_op, on_axis
+from hlopass.passes.windows.slide import PLANNED, as_op, on_axis
 
 
 class Running(NamedTuple):
@@ -35,6 +35,12 @@ class Running(NamedTuple):
     def as_op(self, x: Tensor, reducer: str) -> Tensor:
         """As `cumsum` spells it, which XLA turns into a tree of short windows."""
         return as_op(x, reducer, on_axis(x, self.axis, self.window(x.shape[self.axis])))
+
+    def as_cumsum(self, x: Tensor, reducer: str) -> Tensor:
+        """`as_op`, for a later pass to give a form."""
+        y = self.as_op(x, reducer)
+        del y.value.owner.attributes[PLANNED]
+        return y
 
     def sizes(self, shape: Sequence[int]) -> tuple[int, int, int]:
         """Before its axis, along it, and after it."""

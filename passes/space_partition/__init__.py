@@ -1,0 +1,92 @@
+"""The pass `space-partition`. docs/architecture.md says how its files work together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.calls import inline_all
+from hlopass.dialect_utils.ir.modules import copy_module, fill_module
+from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run, shared_shardings
+from hlopass.passes.space_partition import control
+from hlopass.passes.space_partition.choice import Choice, choose
+from hlopass.passes.space_partition.graph import Graph, Step
+from hlopass.passes.space_partition.program import Program
+from hlopass.passes.space_partition.reader import Reader
+from hlopass.passes.space_partition.regions import Rewriter
+from hlopass.passes.space_partition.survey import SPATIAL, may_reach
+
+
+@register_pass("space-partition", needs=SPATIAL)
+def space_partition(module: ir.Module, run: Run) -> None:
+    """Run whole chains of ops on each device's shard of a grid, and exchange only their halos.
+
+        conv(pad(x, wrap), k)  ->  manual region { conv(concatenate(halo, shard of x, halo), k) }
+
+    A region starts at a convolution, a window, a resize, a slice, a pad, a concatenation or an update along a sharded
+    dimension, and takes in all ops that sharded tensors join to it, with their loops and branches. All readers of a
+    tensor share one exchange. See [space.md](space.md).
+
+    Left alone: a program with no such op; an op with no rule along a sharded dimension, such as an FFT, a sort or a
+    gather at computed indices; one whose operands are sharded differently; the ops in a `shard_map`; a module for GSPMD.
+    """
+    shardings = shared_shardings(module, run)
+    if not shardings.is_partitioned or not any(may_reach(op, shardings) for op in find_named(module, SPATIAL)):
+        return
+    if shardings.uses_gspmd:
+        return
+    draft = copy_module(module)
+    inline_all(draft, keeps_places=True)
+    for loop in find_ops(draft, stablehlo.WhileOp):
+        for number in control.invariants_of(loop):
+            loop.results[number].replace_all_uses_with(loop.operands[number])
+    program = Program(draft, ModuleShardings(draft))
+    try:
+        graph = CallGraph(draft)
+        blocks = [f.entry_block for f in graph.functions.values() if len(f.body.blocks) == 1 and not graph.callers(f)]
+        replaced = [op for block in blocks for op in _partition(block, program, run)]
+    finally:
+        program.close()
+    for op in replaced:
+        op.erase()
+    if replaced:
+        fill_module(module, draft)
+
+
+def _partition(block: ir.Block, program: Program, run: Run) -> Iterator[ir.OpView]:
+    """Yields the ops that are no longer needed, each before those that it reads."""
+    reader = Reader(program)
+    reader.read(list(block.operations))
+    choice = choose(graph := reader.graph)
+    first = _remark(graph, choice, run)
+    for step in graph.steps:
+        if step.reason and step in choice.staying and is_op(step.op, *control.OPS):
+            for region in step.op.regions:
+                yield from _partition(region.blocks[0], program, run)
+    if first:
+        Rewriter(program, graph, choice, first.op.location).rewrite()
+        yield from (step.op for step in reversed(graph.steps) if step not in choice.staying)
+
+
+def _remark(graph: Graph, choice: Choice, run: Run) -> Step | None:
+    """Returns the op at which the first region starts, if there is one."""
+    if not choice.exits:
+        return None
+    inside = [step for step in graph.steps if step not in choice.staying]
+
+    def is_spatial(step: Step) -> bool:
+        views = (graph.views.get(result) for result in step.op.results)
+        return any(node.is_spatial for node in step.nodes) or any(view and view.is_moved for view in views)
+
+    first = next(filter(is_spatial, inside), inside[0])
+    run.rewrote(first.op, "with the ops around it, it runs on each device's shard, and only halos are exchanged")
+    for step in graph.steps[:-1]:
+        if step.reason and step in choice.staying and not choice.chosen.isdisjoint([*step.given, *(v.held for v in step.read)]):
+            run.left_alone(step.op, f"it ends a region of shards: {step.reason}")
+    return first

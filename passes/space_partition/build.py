@@ -1,0 +1,118 @@
+"""Building the nodes of a planned graph, as one shard runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.space_partition import exchange
+from hlopass.passes.space_partition.graph import Computed, Control, Graph, Held, Node, View, Wants
+from hlopass.passes.space_partition.plan import frame_of, is_wanted, wants_of
+from hlopass.passes.space_partition.ranges import Link, Want
+from hlopass.passes.space_partition.routes import route
+from hlopass.passes.space_partition.rules.rule import Kind, Site
+from hlopass.passes.space_partition.shards import Shards
+
+
+class Builder:
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self._served: dict[Held, dict[Hashable, Tensor]] = {}
+        self._lazy: dict[Hashable, Tensor] = {}
+
+    def forget_lazy(self) -> None:
+        self._lazy.clear()
+
+    def give(self, held: Held, x: Tensor) -> None:
+        """`x` is the shard's frame of it."""
+        axes = [
+            axis
+            for axis, (span, unmoved) in enumerate(zip(held.frame, held.view.indices, strict=True))
+            if axis in held.partial
+            or any(d.wants[axis].span != span or d.wants[axis].is_filled or d.indices[axis] != unmoved for d in held.demands)
+        ]
+        readers = [
+            exchange.Reader(d, place, {a: route(held.frame[a], a in held.partial, d.indices[a], d.wants[a]) for a in axes})
+            for d, place in held.demands.items()
+        ]
+        self._served[held] = exchange.serve(x, readers, self._shards)
+
+    def read(self, view: View, wants: Wants, fill: Tensor | None = None) -> Tensor:
+        """Without a `fill`, what is to be filled gets zeros."""
+        held, node = view.held, view.held.node
+        if isinstance(node, Computed) and node.is_lazy:
+            x, done = self._computed_for(node, wants)
+        else:
+            x = self._served[held][view.demand(wants, fill is None and any(want.is_filled for want in wants))]
+            done = {axis for axis, cut in enumerate(held.cuts) if cut}
+        for axis, want in enumerate(wants):
+            if want.span.axes and axis not in done:
+                x = self._shards.share(x, axis, want.span)
+        for axis, want in enumerate(wants):
+            if want.is_filled and (fill or not held.cuts[axis]):
+                x = self._shards.filled(x, axis, want, fill or Tensor.full((), 0, x.element_type))
+        return x
+
+    def build(self, node: Node) -> None:
+        if node.is_lazy or not is_wanted(node):
+            return
+        with node.op.location:
+            if isinstance(node, Control):
+                results = self._control(node)
+            else:
+                assert isinstance(node, Computed)
+                results = self._computed(node, node.loops, node.wants)
+            for held, x in zip(node.results, results, strict=True):
+                self.give(held, x)
+
+    def _computed_for(self, node: Computed, wants: Wants) -> tuple[Tensor, set[int]]:
+        """A lazy node, and the axes along which it could be cut as wanted."""
+        loops, done = {}, set()
+        for name, factor in node.rule.factors.items():
+            if factor.result and factor.result[1] == Link() and (span := wants[factor.result[0]].span).axes:
+                loops[name] = Want.all(span, factor.length)
+                done.add(factor.result[0])
+        if (key := (node, *loops.items())) not in self._lazy:
+            with node.op.location:
+                (self._lazy[key],) = self._computed(node, loops, wants_of(node, loops))
+        return self._lazy[key], done
+
+    def _computed(self, node: Computed, loops: Mapping[Hashable, Want], wants: Sequence[Wants]) -> list[Tensor]:
+        rule, operands = node.rule, dict[int, Tensor]()
+        # A fill comes after the operand that it is for.
+        for number in reversed(range(len(wants))):
+            fill = rule.fills.get(number)
+            operands[number] = self.read(node.views[number], wants[number], None if fill is None else operands[fill])
+        shape = [span.size for span in frame_of(node, loops, node.results[0].shape)]
+        spans = {name: loop.span for name, loop in loops.items()}
+        results = rule.build(Site(node.op, list(reversed(operands.values())), spans, shape, self._shards))
+        summed = tuple(axis for name, span in spans.items() if rule.factors[name].kind is Kind.SUMMED for axis in span.axes)
+        return [self._shards.total(x, tuple(sorted(summed)), rule.reducer) if summed else x for x in results]
+
+    def _control(self, node: Control) -> list[Tensor]:
+        entered = dict(enumerate(map(self.read, node.views, node.wants)))
+        operands = [entered[number].value for number in range(node.operand_count)]
+        captured = {held: entered[number] for number, held in enumerate(node.entering) if number >= node.operand_count}
+        op = ir.Operation.create(
+            node.op.operation.name, list(map(_local_type, node.results)), operands, regions=len(node.bodies)
+        )
+        for body, region in zip(node.bodies, op.regions, strict=True):
+            with ir.InsertionPoint(block := region.blocks.append(*map(_local_type, body.arguments))):
+                given = dict(zip(body.arguments, map(Tensor, block.arguments), strict=True))
+                self._body(body, given | {held: captured[held] for held in body.captures if held in captured})
+        return list(map(Tensor, op.results))
+
+    def _body(self, graph: Graph, given: Mapping[Held, Tensor]) -> None:
+        for held, x in given.items():
+            self.give(held, x)
+        for step in graph.steps:
+            for node in step.nodes:
+                self.build(node)
+        stablehlo.return_([self.read(view, held.cover()).value for view, held in graph.outputs])
+
+
+def _local_type(held: Held) -> ir.Type:
+    return ir.RankedTensorType.get([span.size for span in held.frame], held.value.type.element_type)

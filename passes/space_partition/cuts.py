@@ -1,0 +1,112 @@
+"""Forwards through a block: how each op's loops are cut, from where its operands lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from hlopass.dialect_utils.sharding.manual_region import Dimensions
+from hlopass.dialect_utils.sharding.mesh import Axis, count_shards
+from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.passes.space_partition.graph import Cuts, View, longest
+from hlopass.passes.space_partition.ranges import Cut
+from hlopass.passes.space_partition.rules.rule import Factor, Kind, NoRule, Rule
+
+# Shards may overlap by a quarter of their step, or by this many cells, before they are made longer.
+_FEW_CELLS = 8
+# Heavy work is dealt out anew if even shares would be shorter than this.
+_LEAST_BALANCE = 0.7
+# Each shard that one shard sends to or receives from takes a permute.
+_MOST_PARTNERS = 8
+DISAGREE = "its operands and its result are sharded differently"
+
+
+def cut_loops(rule: Rule, views: Sequence[View], hint: Dimensions | None) -> dict[Hashable, Cut]:
+    """`hint` is XLA's sharding of the result, which cuts the loops that no operand does."""
+    operands, found = [view.cuts for view in views], {}
+    for name, factor in rule.factors.items():
+        if cut := _from_operands(factor, views, operands):
+            found[name] = _regular(balanced(cut, factor.length, rule.is_heavy, factor.kind is Kind.RUNNING), factor)
+    check_apart(list(found.values()))
+    used = _names([axis for cut in found.values() for axis in cut.axes])
+    for name, factor in rule.factors.items():
+        axes = hint[factor.result[0]] if hint and factor.result and name not in found else ()
+        if factor.length > 1 and used.isdisjoint(_names(axes)) and (cut := Cut.even(axes, factor.length)):
+            found[name] = _regular(cut, factor)
+    return found
+
+
+def _from_operands(factor: Factor, views: Sequence[View], operands: list[Cuts]) -> Cut | None:
+    """The operand with the most cells in one stretch decides. Where several do, the loop lies between them."""
+    offers = []
+    for number, (axis, link) in factor.operands.items():
+        if cut := operands[number][axis]:
+            main = longest(views[number].indices[axis])
+            offers.append(((main.stop - main.start) * link.over / link.times, link.loop(cut)))
+    if not offers:
+        return None
+    if len({cut.axes for _, cut in offers}) > 1:
+        raise NoRule(DISAGREE)
+    most, first = max(reversed(offers), key=lambda offer: offer[0])
+    lows = [cut.low for cells, cut in offers if cut.step == first.step and 2 * cells >= most]
+    return replace(first, low=sum(lows) // len(lows))
+
+
+def _regular(cut: Cut, factor: Factor) -> Cut:
+    period = math.lcm(*(link.period for _, link in factor.operands.values()))
+    return replace(cut, step=rounded(cut.step, period)).fitted(factor.length)
+
+
+def balanced(cut: Cut, length: int, is_heavy: bool, is_apart: bool = False) -> Cut:
+    """`cut`, unless it would give some shards too much."""
+    even = ceil_div(length, count_shards(cut.axes))
+    is_long = length - cut.length > (0 if is_apart else max(_FEW_CELLS, cut.step // 4))
+    if not is_long and not (is_heavy and length > 1 and even < _LEAST_BALANCE * cut.step):
+        return cut
+    if is_scattered(cut, length):
+        raise NoRule("it would deal a few shards out to many devices, or the reverse")
+    return Cut(cut.axes, even)
+
+
+def is_scattered(cut: Cut, length: int) -> bool:
+    """Whether even shares would take many permutes."""
+    even, shards = ceil_div(length, count_shards(cut.axes)), count_shards(cut.axes)
+    return min(max(min(cut.step, length) / even, even / cut.step), shards) > _MOST_PARTNERS
+
+
+def result_cuts(rule: Rule, loops: dict[Hashable, Cut], rank: int) -> Cuts:
+    cuts: list[Cut | None] = [None] * rank
+    for name, cut in loops.items():
+        if result := rule.factors[name].result:
+            cuts[result[0]] = result[1].cut(cut)
+    return tuple(cuts)
+
+
+def entering(cuts: Cuts, shape: Sequence[int], hint: Dimensions | None) -> Cuts:
+    """Of a tensor that a loop or a branch keeps. What is whole is cut as XLA would cut it."""
+    used = _names([axis for cut in cuts if cut for axis in cut.axes])
+    return tuple(
+        balanced(cut, size, True).fitted(size)
+        if cut
+        else Cut.even(axes if size > 1 and used.isdisjoint(_names(axes)) else (), size)
+        for cut, size, axes in zip(cuts, shape, hint or [()] * len(shape), strict=True)
+    )
+
+
+def check_apart(cuts: Sequence[Cut | None]) -> None:
+    axes = [axis for cut in cuts if cut for axis in cut.axes]
+    if len(_names(axes)) < len(axes):
+        raise NoRule(DISAGREE)
+
+
+def check_hint(cuts: Cuts, hint: Dimensions) -> None:
+    """XLA may have lost track of an axis, but must not want it elsewhere."""
+    for place, cut in enumerate(cuts):
+        others = [axis for other, axes in enumerate(hint) if other != place for axis in axes]
+        if cut and (_names(hint[place]) - _names(cut.axes) or _names(others) & _names(cut.axes)):
+            raise NoRule(DISAGREE)
+
+
+def _names(axes: Sequence[Axis]) -> set[str]:
+    return {axis.name for axis in axes}

@@ -1,0 +1,98 @@
+"""Backwards through a block: which cells each node computes, from what its readers want."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from jax.extend.mlir import ir
+
+from hlopass.passes.space_partition.graph import Computed, Control, Graph, Held, Node, View, Wants, longest
+from hlopass.passes.space_partition.ranges import Cut, Link, Span, Want, hull, overlap
+from hlopass.passes.space_partition.rules.rule import Factor, Kind
+
+
+def ask(view: View, wants: Wants, location: ir.Location, fills_zeros: bool = False) -> None:
+    view.held.demands.setdefault(view.demand(wants, fills_zeros), location)
+
+
+def is_wanted(node: Node) -> bool:
+    return any(held.demands for held in node.results)
+
+
+def plan(node: Node) -> None:
+    """Its readers must have asked."""
+    if isinstance(node, Computed):
+        _plan_computed(node)
+    elif isinstance(node, Control):
+        for held in node.results:
+            held.cover()
+        for body in node.bodies:
+            _plan_body(body, node.op.location)
+        node.wants = [held.cover() for held in node.entering]
+        for view, wants in zip(node.views, node.wants, strict=True):
+            ask(view, wants, node.op.location)
+
+
+def _plan_body(graph: Graph, location: ir.Location) -> None:
+    for held in graph.arguments:
+        held.cover()
+    for view, held in graph.outputs:
+        ask(view, held.cover(), location)
+    for node in (node for step in reversed(graph.steps) for node in reversed(step.nodes)):
+        if is_wanted(node):
+            plan(node)
+
+
+def _plan_computed(node: Computed) -> None:
+    node.loops = {name: _loop(node.rule.factors[name], cut, node.results) for name, cut in node.cuts.items()}
+    for held in node.results:
+        held.frame = frame_of(node, node.loops, held.shape)
+    node.wants = wants_of(node, node.loops)
+    for number, (view, wants) in enumerate(zip(node.views, node.wants, strict=True)):
+        ask(view, wants, node.op.location, node.rule.fills.get(number, 0) is None)
+
+
+def _loop(factor: Factor, cut: Cut, results: list[Held]) -> Want:
+    everything = range(factor.length)
+    if factor.kind is not Kind.FREE or factor.result is None:
+        return Want(cut.cover(everything), everything, is_once=True)
+    (axis, link), read, reached = factor.result, [], []
+    for indices, wants in (demand for held in results for demand in held.demands):
+        span, live, *_ = wants[axis]
+        for part in (stretch.within(live.start, live.stop) for stretch in indices[axis].stretches):
+            ends = part.source, part.source_of(part.stop - 1)
+            read += [range(min(ends), max(ends) + 1)] * (part.start < part.stop)
+        main = longest(indices[axis])
+        near = link.indices(range(first := span.low + main.source - main.start, first + span.size))
+        if span.step == link.cut(cut).step and main.step > 0 and abs(_within(cut, near) - cut.low) <= cut.step // 2:
+            reached.append(near)
+    # It lies where its readers do, if that is near, so that it need not be exchanged itself.
+    low, live = _within(cut, hull(reached)) if reached else cut.low, link.indices(hull(read) or range(1))
+    return Want(replace(cut, low=low).cover(live), live)
+
+
+def _within(cut: Cut, cells: range) -> int:
+    """The nearest start for a shard that lies in `cells`, or around them."""
+    least, most = sorted((cells.start, cells.stop - cut.step))
+    return max(least, min(cut.low, most))
+
+
+def frame_of(node: Computed, loops: Mapping[Hashable, Want], shape: list[int]) -> tuple[Span, ...]:
+    frame = [Want.whole(size).span for size in shape]
+    for name, loop in loops.items():
+        if result := node.rule.factors[name].result:
+            frame[result[0]] = result[1].span(loop.span)
+    return tuple(frame)
+
+
+def wants_of(node: Computed, loops: Mapping[Hashable, Want]) -> list[Wants]:
+    wants = [list(map(Want.whole, view.shape)) for view in node.views]
+    for name, loop in loops.items():
+        factor = node.rule.factors[name]
+        for number, (axis, link) in factor.operands.items():
+            cells, is_same = wants[number][axis].live, link == Link()
+            is_idle = is_same and not loop.is_once and len(cells) == factor.length
+            live, is_filled = overlap(link.cells(loop.live), cells), number in node.rule.fills and not is_idle
+            wants[number][axis] = Want(link.span(loop.span), live, loop.is_once and is_same, is_filled)
+    return list(map(tuple, wants))
