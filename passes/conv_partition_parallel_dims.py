@@ -33,9 +33,10 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
 
     A spatial dimension is parallel when output `i` reads only input `i` and one tap of its own, forwards or
     backwards. Inside the region parallel dimensions become groups, except in a tiny shard on CPU. Groups, batch and
-    output features are cut as they are sharded; a sharded ordinary dimension exchanges halos; sharded input features
-    or taps end in an all-reduce or a reduce-scatter. Uneven shards are padded. Operands that disagree are resharded
-    the way that moves the least data, and the result keeps the sharding that it had. See [sharding.md](sharding.md).
+    output features are cut as they are sharded; an ordinary dimension that `space-partition` has left gets its halos;
+    sharded input features or taps end in an all-reduce or a reduce-scatter. Uneven shards are padded. Operands that
+    disagree are resharded the way that moves the least data, and the result keeps the sharding that it had. See
+    [sharding.md](sharding.md).
 
     A sharded convolution is rewritten if it has groups or parallel dimensions, if a spatial dimension is sharded, or
     if the later passes would rewrite one shard of it: they touch only convolutions that are local. With `tune=True`

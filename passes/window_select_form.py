@@ -28,7 +28,7 @@ def select_form(module: ir.Module, run: Run) -> None:
 
         reduce_window           ->  a generated kernel; a large window as short ones, one dimension at a time
         reduce_window of ones   ->  a product of one count for each dimension
-        a running sum           ->  a generated kernel; along a sharded axis, one total from each shard
+        a running sum           ->  a generated kernel
         select_and_scatter      ->  generated kernels, or masks of the chosen tap
 
     The reducer is +, *, max or min, and a pad of its identity before the op is planned as part of it. Ties and NaNs go
@@ -36,7 +36,7 @@ def select_form(module: ir.Module, run: Run) -> None:
     on each shard. [windows.md](windows.md) describes the forms.
 
     Left alone: every op on GPU and TPU; any other reducer or initial value; an op that is too small to gain, or that
-    XLA fuses with the ops before it; one that is sharded unevenly, or along a window other than a running sum's;
+    XLA fuses with the ops before it; one that is sharded unevenly, or along a window, which is for `space-partition`;
     dynamic shapes.
     """
     if not target_of(run).rewrites_windows:

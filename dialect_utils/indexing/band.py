@@ -53,9 +53,11 @@ class Band(NamedTuple):
         def outputs(phase: int) -> Tensor:
             terms = [term(phase, tap) for tap in np.unique(taps[phase_of == phase]).tolist()]
             total = functools.reduce(operator.add, terms) if terms else Tensor.full(shape, 0, number)
-            return total.convert(x.element_type).reshape([*shape[: axis + 1], *[1] * (phases > 1), *shape[axis + 1 :]])
+            return total.convert(x.element_type)
 
-        stacked = Tensor.concatenate(list(map(outputs, range(phases))), axis + 1)
+        if phases == 1:
+            return outputs(0)
+        stacked = Tensor.concatenate([outputs(phase).with_axis(axis + 1) for phase in range(phases)], axis + 1)
         return stacked.reshape([*shape[:axis], length, *shape[axis + 1 :]])
 
 

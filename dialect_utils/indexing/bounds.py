@@ -16,7 +16,7 @@ from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, reducer, short_name
 
-_FLOATS = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
+_FLOATS: dict[str, type] = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 _MOST_DEPTH, _MOST_ELEMENTS = 100, 1 << 22
 
 

@@ -12,8 +12,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.indexing.bounds import Bounds, Evaluator
-from hlopass.dialect_utils.indexing.origins import Unknown, origin_of
 from hlopass.dialect_utils.indexing.numbers import Indexing
+from hlopass.dialect_utils.indexing.origins import Unknown, origin_of
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -35,7 +35,9 @@ class _Runs:
         parts, start = [], 0
         for run in self.runs:
             part, cells = x.slice({axis: range(start, start := start + len(run))}), _rising(run)
-            parts.append(part.reverse([axis] * (run.step < 0)).pad({axis: (cells[0], size - 1 - cells[-1], cells.step - 1)}))
+            parts.append(
+                part.reverse([axis] * (run.step < 0)).pad({axis: (cells[0], size - 1 - cells[-1], cells.step - 1)})
+            )
         return functools.reduce(operator.add, parts)
 
 
@@ -48,10 +50,8 @@ class _Repeats:
     kept: range
 
     def take(self, x: Tensor, axis: int) -> Tensor:
-        x = x.slice({axis: self.cells})
         before, after = x.shape[:axis], x.shape[axis + 1 :]
-        axes = [other + (other > axis) for other in range(x.rank)]
-        x = x.broadcast([*before, len(self.cells), self.count, *after], axes)
+        x = x.slice({axis: self.cells}).with_axis(axis + 1, self.count)
         return x.reshape([*before, len(self.cells) * self.count, *after]).slice({axis: self.kept})
 
     def spread(self, x: Tensor, axis: int, size: int) -> Tensor:
@@ -141,7 +141,9 @@ class Taking:
         for axis, indices in self.indices.items():
             if self.doubt and self.doubt[0] == axis:
                 is_higher, zeros = self._is_higher(x.shape), Tensor.full(x.shape, 0, x.element_type).value
-                higher, lower = (Tensor(stablehlo.select(is_higher, *pair)) for pair in ((x.value, zeros), (zeros, x.value)))
+                higher, lower = (
+                    Tensor(stablehlo.select(is_higher, *pair)) for pair in ((x.value, zeros), (zeros, x.value))
+                )
                 x = _pattern(indices).spread(higher, axis, self.shape[axis])
                 x += _pattern(self.doubt[1]).spread(lower, axis, self.shape[axis])
             else:
@@ -184,4 +186,6 @@ def among(shape: Sequence[int], indices: Mapping[int, np.ndarray]) -> ir.Value:
         for axis, cells in indices.items()
         if len(cells) < shape[axis]
     )
-    return functools.reduce(stablehlo.and_, list(masks) or [Tensor.full(shape, 1, ir.IntegerType.get_signless(1)).value])
+    return functools.reduce(
+        stablehlo.and_, list(masks) or [Tensor.full(shape, 1, ir.IntegerType.get_signless(1)).value]
+    )

@@ -16,6 +16,8 @@ from hlopass.dialect_utils.sharding.value import Sharding
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 Dimensions = Sequence[Axes]
+# It marks the ops that pad a region's operands to even shares, and cut its results back. They move nothing.
+BORDER = "hlopass.border"
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,10 @@ class Devices:
         pairs = np.stack([rows[:, list(senders.values())].ravel(), rows[:, list(senders)].ravel()], axis=1)
         return Tensor(stablehlo.collective_permute(x.value, _table(pairs), channel_handle=_channel()))
 
-    def shift(self, x: Tensor, axes: Axes, steps: int) -> Tensor:
-        count = count_shards(axes)
-        return self.permute(x, axes, {i + steps: i for i in range(max(0, -steps), min(count, count - steps))})
+    def all_gather(self, x: Tensor, axes: Axes, dimension: int) -> Tensor:
+        shape = [size * count_shards(axes) if index == dimension else size for index, size in enumerate(x.shape)]
+        kind = ir.RankedTensorType.get(shape, x.element_type)
+        return Tensor(stablehlo.AllGatherOp([kind], [x.value], dimension, **self._group_attributes(axes)).results[0])
 
     def all_reduce(self, x: Tensor, axes: Axes, reducer: str = "add") -> Tensor:
         op = stablehlo.AllReduceOp([x.value.type], [x.value], **self._group_attributes(axes))
@@ -105,6 +108,18 @@ class Devices:
         rows = np.concatenate([rows + replica * self.mesh.size for replica in range(self.replicas)])
         groups = _table(rows)
         return {"replica_groups": groups, "channel_handle": _channel(), "use_global_device_ids": True}
+
+
+def at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Padded with zeros, or cut back, to this shape."""
+    if tuple(shape) == x.shape:
+        return x
+    if any(size < old for size, old in zip(shape, x.shape, strict=True)):
+        x = x.slice(dict(enumerate(map(range, shape))))
+    else:
+        x = x.pad({axis: (0, size - x.shape[axis], 0) for axis, size in enumerate(shape)})
+    x.value.owner.attributes[BORDER] = ir.UnitAttr.get()
+    return x
 
 
 def _channel() -> ir.Attribute:

@@ -1,4 +1,4 @@
-"""Building loops and branches."""
+"""Building loops, branches and selections."""
 
 from __future__ import annotations
 
@@ -33,3 +33,11 @@ def branch(
         with ir.InsertionPoint(region.blocks.append()):
             stablehlo.return_([build().value])
     return Tensor(op.results[0])
+
+
+def compare(direction: str, first: Tensor, second: Tensor) -> ir.Value:
+    return stablehlo.compare(first.value, second.value, stablehlo.ComparisonDirectionAttr.get(direction))
+
+
+def select(condition: ir.Value, first: Tensor, second: Tensor) -> Tensor:
+    return Tensor(stablehlo.select(condition, first.value, second.value))

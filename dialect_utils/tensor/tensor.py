@@ -62,6 +62,11 @@ class Tensor:
             return self
         return Tensor(stablehlo.broadcast_in_dim(self._type(shape), self.value, list(axes)))
 
+    def with_axis(self, axis: int, size: int = 1) -> Tensor:
+        """Repeated along a new axis."""
+        shape = [*self.shape[:axis], size, *self.shape[axis:]]
+        return self.broadcast(shape, [other for other in range(len(shape)) if other != axis])
+
     def slice(self, ranges: dict[int, range]) -> Tensor:
         """Keeps the indices `ranges[axis]` of each named axis, and the other axes whole."""
         kept = [ranges.get(axis, range(size)) for axis, size in enumerate(self.shape)]

@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import inline_all
 from hlopass.dialect_utils.ir.modules import copy_module, fill_module
-from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
+from hlopass.dialect_utils.ir.ops import find_ops, is_op
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
@@ -20,7 +20,7 @@ from hlopass.passes.space_partition.graph import Graph, Step
 from hlopass.passes.space_partition.program import Program
 from hlopass.passes.space_partition.reader import Reader
 from hlopass.passes.space_partition.regions import Rewriter
-from hlopass.passes.space_partition.survey import SPATIAL, may_reach
+from hlopass.passes.space_partition.survey import SPATIAL, first_reaching, has_parallel_dimension
 
 
 @register_pass("space-partition", needs=SPATIAL)
@@ -34,12 +34,16 @@ def space_partition(module: ir.Module, run: Run) -> None:
     tensor share one exchange. See [space.md](space.md).
 
     Left alone: a program with no such op; an op with no rule along a sharded dimension, such as an FFT, a sort or a
-    gather at computed indices; one whose operands are sharded differently; the ops in a `shard_map`; a module for GSPMD.
+    gather at computed indices; one whose operands are sharded differently; the ops in a `shard_map`; a module for
+    GSPMD, or with a convolution that is sharded along a parallel dimension.
     """
     shardings = shared_shardings(module, run)
-    if not shardings.is_partitioned or not any(may_reach(op, shardings) for op in find_named(module, SPATIAL)):
+    if not shardings.is_partitioned or (first := first_reaching(module, shardings)) is None:
+        return
+    if has_parallel_dimension(module, shardings):
         return
     if shardings.uses_gspmd:
+        run.left_alone(first, "regions of shards need Shardy, and the module is for GSPMD")
         return
     draft = copy_module(module)
     inline_all(draft, keeps_places=True)
@@ -87,6 +91,10 @@ def _remark(graph: Graph, choice: Choice, run: Run) -> Step | None:
     first = next(filter(is_spatial, inside), inside[0])
     run.rewrote(first.op, "with the ops around it, it runs on each device's shard, and only halos are exchanged")
     for step in graph.steps[:-1]:
-        if step.reason and step in choice.staying and not choice.chosen.isdisjoint([*step.given, *(v.held for v in step.read)]):
+        if (
+            step.reason
+            and step in choice.staying
+            and not choice.chosen.isdisjoint([*step.given, *(v.held for v in step.read)])
+        ):
             run.left_alone(step.op, f"it ends a region of shards: {step.reason}")
     return first

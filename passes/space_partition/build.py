@@ -7,14 +7,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.halo import exchange
+from hlopass.dialect_utils.halo.ranges import Link, Want
+from hlopass.dialect_utils.halo.routes import route_for
+from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition import exchange
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Held, Node, View, Wants
 from hlopass.passes.space_partition.plan import frame_of, is_wanted, wants_of
-from hlopass.passes.space_partition.ranges import Link, Want
-from hlopass.passes.space_partition.routes import route
 from hlopass.passes.space_partition.rules.rule import Kind, Site
-from hlopass.passes.space_partition.shards import Shards
 
 
 class Builder:
@@ -32,10 +32,15 @@ class Builder:
             axis
             for axis, (span, unmoved) in enumerate(zip(held.frame, held.view.indices, strict=True))
             if axis in held.partial
-            or any(d.wants[axis].span != span or d.wants[axis].is_filled or d.indices[axis] != unmoved for d in held.demands)
+            or any(
+                d.wants[axis].span != span or d.wants[axis].is_filled or d.indices[axis] != unmoved
+                for d in held.demands
+            )
         ]
         readers = [
-            exchange.Reader(d, place, {a: route(held.frame[a], a in held.partial, d.indices[a], d.wants[a]) for a in axes})
+            exchange.Reader(
+                d, place, {a: route_for(held.frame[a], a in held.partial, d.indices[a], d.wants[a]) for a in axes}
+            )
             for d, place in held.demands.items()
         ]
         self._served[held] = exchange.serve(x, readers, self._shards)
@@ -89,7 +94,9 @@ class Builder:
         shape = [span.size for span in frame_of(node, loops, node.results[0].shape)]
         spans = {name: loop.span for name, loop in loops.items()}
         results = rule.build(Site(node.op, list(reversed(operands.values())), spans, shape, self._shards))
-        summed = tuple(axis for name, span in spans.items() if rule.factors[name].kind is Kind.SUMMED for axis in span.axes)
+        summed = {axis for name, span in spans.items() if rule.factors[name].kind is Kind.SUMMED for axis in span.axes}
+        for axis, cut in node.scattered.items():
+            results, summed = [self._shards.devices.reduce_scatter(results[0], cut.axes, axis)], summed - set(cut.axes)
         return [self._shards.total(x, tuple(sorted(summed)), rule.reducer) if summed else x for x in results]
 
     def _control(self, node: Control) -> list[Tensor]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.halo.ranges import Span, Want
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.passes.space_partition.cuts import is_scattered
 from hlopass.passes.space_partition.graph import Graph, Held, Node, Step, View, Wants
 from hlopass.passes.space_partition.plan import ask, is_wanted, plan
-from hlopass.passes.space_partition.ranges import Span, Want
 
 
 @dataclass

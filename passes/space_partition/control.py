@@ -34,7 +34,11 @@ def read(op: ir.OpView, reader: Reader) -> None:
 def invariants_of(op: ir.OpView) -> list[int]:
     """The numbers of the carries that a loop hands on unchanged."""
     body = op.body.blocks[0]
-    return [n for n, (carry, following) in enumerate(zip(body.arguments, _returned(body), strict=True)) if carry == following]
+    return [
+        n
+        for n, (carry, following) in enumerate(zip(body.arguments, _returned(body), strict=True))
+        if carry == following
+    ]
 
 
 def _loop(op: ir.OpView, reader: Reader) -> None:

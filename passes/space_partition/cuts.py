@@ -6,11 +6,11 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from hlopass.dialect_utils.halo.ranges import Cut
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.dialect_utils.sharding.mesh import Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
 from hlopass.passes.space_partition.graph import Cuts, View, longest
-from hlopass.passes.space_partition.ranges import Cut
 from hlopass.passes.space_partition.rules.rule import Factor, Kind, NoRule, Rule
 
 # Shards may overlap by a quarter of their step, or by this many cells, before they are made longer.
@@ -75,6 +75,29 @@ def is_scattered(cut: Cut, length: int) -> bool:
     return min(max(min(cut.step, length) / even, even / cut.step), shards) > _MOST_PARTNERS
 
 
+def in_the_way(rule: Rule, views: Sequence[View]) -> tuple[int, list[int]]:
+    """The smaller operand of a product, such as sharded weights, and its axes whose cuts clash with the other's."""
+    small = min(range(2), key=lambda number: math.prod(views[number].shape))
+    ours, theirs = views[small].held.cuts, views[1 - small].held.cuts
+    taken, axes = _names([axis for cut in theirs if cut for axis in cut.axes]), []
+    for factor in rule.factors.values():
+        if small in factor.operands and (cut := ours[axis := factor.operands[small][0]]):
+            facing = theirs[factor.operands[1 - small][0]] if 1 - small in factor.operands else None
+            axes += [axis] * (facing.axes != cut.axes if facing else not taken.isdisjoint(_names(cut.axes)))
+    return small, axes
+
+
+def scattered(rule: Rule, loops: dict[Hashable, Cut], shape: Sequence[int], hint: Dimensions | None) -> dict[int, Cut]:
+    """The axes of the result along which XLA would have each device keep only a share of a sum."""
+    summed = [axis for name, cut in loops.items() if rule.factors[name].kind is Kind.SUMMED for axis in cut.axes]
+    found, cuts = {}, result_cuts(rule, loops, len(shape))
+    for place, axes in enumerate(hint or ()):
+        is_shared = axes and set(axes) <= set(summed) and not shape[place] % count_shards(axes)
+        if is_shared and not cuts[place] and rule.reducer == "add":
+            found[place] = Cut(axes, shape[place] // count_shards(axes))
+    return found
+
+
 def result_cuts(rule: Rule, loops: dict[Hashable, Cut], rank: int) -> Cuts:
     cuts: list[Cut | None] = [None] * rank
     for name, cut in loops.items():
@@ -100,11 +123,11 @@ def check_apart(cuts: Sequence[Cut | None]) -> None:
         raise NoRule(DISAGREE)
 
 
-def check_hint(cuts: Cuts, hint: Dimensions) -> None:
+def check_hint(view: View, hint: Dimensions) -> None:
     """XLA may have lost track of an axis, but must not want it elsewhere."""
-    for place, cut in enumerate(cuts):
-        others = [axis for other, axes in enumerate(hint) if other != place for axis in axes]
-        if cut and (_names(hint[place]) - _names(cut.axes) or _names(others) & _names(cut.axes)):
+    for place, (cut, size) in enumerate(zip(view.held.cuts, view.shape, strict=True)):
+        others = [axis for other, axes in enumerate(hint) if other != place and view.shape[other] > 1 for axis in axes]
+        if cut and size > 1 and (_names(hint[place]) - _names(cut.axes) or _names(others) & _names(cut.axes)):
             raise NoRule(DISAGREE)
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.halo.ranges import Cut, Span, Want
 from hlopass.dialect_utils.indexing.axis import Axis, Stretch
 from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
-from hlopass.passes.space_partition.ranges import Cut, Span, Want
 from hlopass.passes.space_partition.rules.rule import Rule
 
 Cuts = tuple[Cut | None, ...]
@@ -115,6 +115,8 @@ class Computed(Node):
     rule: Rule
     cuts: dict[Hashable, Cut]
     """Of the rule's factors."""
+    scattered: dict[int, Cut] = field(default_factory=dict)
+    """The axes of the result that its sum is cut along."""
     loops: dict[Hashable, Want] = field(default_factory=dict)
 
 

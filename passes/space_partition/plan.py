@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.halo.ranges import Cut, Link, Span, Want, hull, overlap
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Held, Node, View, Wants, longest
-from hlopass.passes.space_partition.ranges import Cut, Link, Span, Want, hull, overlap
 from hlopass.passes.space_partition.rules.rule import Factor, Kind
 
 
@@ -47,7 +47,8 @@ def _plan_body(graph: Graph, location: ir.Location) -> None:
 def _plan_computed(node: Computed) -> None:
     node.loops = {name: _loop(node.rule.factors[name], cut, node.results) for name, cut in node.cuts.items()}
     for held in node.results:
-        held.frame = frame_of(node, node.loops, held.shape)
+        frame = enumerate(frame_of(node, node.loops, held.shape))
+        held.frame = tuple(Span.even(node.scattered[a].axes, s.size) if a in node.scattered else s for a, s in frame)
     node.wants = wants_of(node, node.loops)
     for number, (view, wants) in enumerate(zip(node.views, node.wants, strict=True)):
         ask(view, wants, node.op.location, node.rule.fills.get(number, 0) is None)
@@ -55,6 +56,8 @@ def _plan_computed(node: Computed) -> None:
 
 def _loop(factor: Factor, cut: Cut, results: list[Held]) -> Want:
     everything = range(factor.length)
+    if factor.kind is Kind.GATHERED:
+        return Want(Span.even(cut.axes, factor.length), everything)
     if factor.kind is not Kind.FREE or factor.result is None:
         return Want(cut.cover(everything), everything, is_once=True)
     (axis, link), read, reached = factor.result, [], []

@@ -19,9 +19,6 @@ from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
 from hlopass.passes.space_partition.rules.rule import NoRule
 
-# It marks the ops that pad a region's operands to even shares, and cut its results back.
-BORDER = "hlopass.border"
-
 
 class Program:
     """No op may be erased while it is in use: a later one could take its address, and with that its sharding."""
@@ -79,4 +76,6 @@ class Program:
 
 
 def is_numeric(value: ir.Value) -> bool:
-    return has_static_shape(value) and isinstance(value.type.element_type, ir.FloatType | ir.IntegerType | ir.ComplexType)
+    return has_static_shape(value) and isinstance(
+        value.type.element_type, ir.FloatType | ir.IntegerType | ir.ComplexType
+    )

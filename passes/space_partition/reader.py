@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.halo.ranges import Cut
 from hlopass.dialect_utils.ir.calls import has_effect, inputs, nested_ops
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_op, is_opted_out, reducer, short_name
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
+from hlopass.dialect_utils.sharding.manual_region import BORDER
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition import control, cuts
-from hlopass.passes.space_partition.graph import Computed, Cuts, Graph, Held, Node, Step, View
-from hlopass.passes.space_partition.program import BORDER, Program, is_numeric
-from hlopass.passes.space_partition.ranges import Cut, Link
-from hlopass.passes.space_partition.rules import layout, rule_for, sums
-from hlopass.passes.space_partition.rules.rule import Kind, NoRule, Rule
+from hlopass.passes.space_partition.computing import compute
+from hlopass.passes.space_partition.graph import Cuts, Graph, Held, Node, Step, View
+from hlopass.passes.space_partition.program import Program, is_numeric
+from hlopass.passes.space_partition.rules import layout, rule_for
+from hlopass.passes.space_partition.rules.rule import NO_RULE, NoRule
 from hlopass.passes.space_partition.spelling import Speller
 from hlopass.passes.space_partition.views import as_view
 
-# A longer chain of cheap ops is computed once, where XLA would compute it.
-_MOST_LAZY = 48
 _OPAQUE = {"custom_call", "composite", "func.call", "partition_id", "replica_id"}
-NO_RULE = "there is no rule for it along a sharded dimension"
 
 
 class Reader:
@@ -45,7 +43,7 @@ class Reader:
                 self._visit(op)
                 for result in op.results:
                     if self.is_cut(result) and (hint := self.program.sharding(result)):
-                        cuts.check_hint(self.view(result).cuts, hint.dimensions)
+                        cuts.check_hint(self.view(result), hint.dimensions)
             except NoRule as error:
                 self._leave(step, str(error))
 
@@ -76,7 +74,9 @@ class Reader:
         while not isinstance(op := value.owner, ir.Block):
             if (name := short_name(op)) == "reduce" and 0 in op.operands[0].type.shape and reducer(op):
                 value = op.operands[1]
-            elif name in ("broadcast_in_dim", "reshape", "convert") or (name == "pad" and self.is_zero(op.padding_value)):
+            elif name in ("broadcast_in_dim", "reshape", "convert") or (
+                name == "pad" and self.is_zero(op.padding_value)
+            ):
                 value = op.operands[0]
             elif name != "constant":
                 return False
@@ -124,7 +124,7 @@ class Reader:
         elif short_name(op) == "sdy.sharding_constraint":
             self._constrain(op)
         elif not self._move(op) and not self._spell(op):
-            self.name(self._compute(op, rule_for(op, self), list(op.results)))
+            self.name(compute(self, op, rule_for(op, self), list(op.results)))
             self._keep_thin(op)
 
     def _check(self, op: ir.OpView) -> None:
@@ -155,7 +155,7 @@ class Reader:
         if all(cut or not axes for cut, axes in pairs) and any(view.cuts):
             self.graph.views[op.result] = view
         else:
-            self.name(self._compute(op, layout.identity(op.operands[0]), [op.result]))
+            self.name(compute(self, op, layout.identity(op.operands[0]), [op.result]))
 
     def _move(self, op: ir.OpView) -> bool:
         """Whether it is read as a view."""
@@ -211,7 +211,7 @@ class Reader:
         for each in made:
             self._visit(each)
         if not self.is_cut(spelt.value) and any(map(wanted, range(spelt.rank))):
-            self.name(self._compute(op, layout.identity(spelt.value), [op.results[0]]))
+            self.name(compute(self, op, layout.identity(spelt.value), [op.results[0]]))
         else:
             self.graph.views[op.results[0]] = self.view(spelt.value)
         if spelt.value in self._thin:
@@ -219,39 +219,3 @@ class Reader:
         for node in self.graph.steps[-1].nodes:
             node.is_spatial |= any(any(held.cuts) for held in node.results) and op.results[0] not in self._thin
         return True
-
-    def _compute(self, op: ir.OpView, rule: Rule, results: Sequence[ir.Value]) -> Node:
-        views = [self._fitted(op, rule, number) for number in range(len(rule.operands))]
-        is_cut = any(any(view.held.cuts) for view in views)
-        depth = 1 + max((view.held.node.depth for view in views if view.held.node), default=0)
-        if rule.is_cheap and not is_cut and depth <= _MOST_LAZY:
-            node = Computed(op=op, views=views, depth=depth, rule=rule, cuts={})
-        else:
-            hint = self.program.hint(results[0], is_needed=not is_cut)
-            node = Computed(op=op, views=views, rule=rule, cuts=cuts.cut_loops(rule, views, hint))
-            if not node.cuts and hint and any(axes and size > 1 for axes, size in zip(hint, results[0].type.shape, strict=True)):
-                raise NoRule(NO_RULE)
-        if node.cuts and not all(all(value.type.shape) for value in (*rule.operands, *results)):
-            raise NoRule("a tensor is empty")
-        factors = [rule.factors[name] for name in node.cuts]
-        node.is_spatial = rule.has_windows and any(
-            factor.kind in (Kind.RUNNING, Kind.SPREAD) or any(link != Link() for _, link in factor.operands.values())
-            for name, factor in zip(node.cuts, factors, strict=True)
-            if name != "groups"
-        )
-        partial = frozenset(factor.result[0] for factor in factors if factor.result and factor.kind is Kind.SPREAD)
-        self.add(node, ((value, cuts.result_cuts(rule, node.cuts, value.type.rank)) for value in results), partial)
-        return node
-
-    def _fitted(self, op: ir.OpView, rule: Rule, number: int) -> View:
-        """An operand, whole along each axis that the rule cannot cut."""
-        view = self.view(value := rule.operands[number])
-        free = {factor.operands[number][0] for factor in rule.factors.values() if number in factor.operands}
-        if not (axes := [axis for axis, cut in enumerate(view.held.cuts) if cut and axis not in free]):
-            return view
-        if any(view.shape[axis] != 1 for axis in axes) or not all(view.shape):
-            raise NoRule(NO_RULE)
-        rule = sums.collection(value, axes)
-        node = Computed(op=op, views=[view], rule=rule, cuts=cuts.cut_loops(rule, [view], None))
-        self.add(node, [(value, cuts.result_cuts(rule, node.cuts, value.type.rank))])
-        return node.results[0].view

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
+from hlopass.dialect_utils.halo.ranges import Span
+from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.ir.calls import inputs, remap
-from hlopass.dialect_utils.sharding.manual_region import Dimensions
+from hlopass.dialect_utils.sharding.manual_region import Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition.build import Builder
 from hlopass.passes.space_partition.choice import Choice
 from hlopass.passes.space_partition.graph import Graph, Held, Step
-from hlopass.passes.space_partition.program import BORDER, Program
-from hlopass.passes.space_partition.ranges import Span
-from hlopass.passes.space_partition.shards import Shards
+from hlopass.passes.space_partition.program import Program
 
 
 @dataclass(eq=False)
@@ -97,8 +97,7 @@ class Rewriter:
         held.frame = tuple(Span.even(cut.axes, size) if cut else Span((), size, 0, size) for cut, size in pairs)
 
         def padded() -> Tensor:
-            extra = (span.size * span.shards - size for span, size in zip(held.frame, held.shape, strict=True))
-            return _at_border(x := Tensor(held.value), x.pad({axis: (0, n, 0) for axis, n in enumerate(extra)}))
+            return at_border(Tensor(held.value), [span.size * span.shards for span in held.frame])
 
         dimensions, shape = [span.axes for span in held.frame], [span.size for span in held.frame]
         with ir.InsertionPoint(self._region.block):
@@ -139,7 +138,9 @@ class Rewriter:
                     return Tensor(source.results[number])
 
                 with ir.InsertionPoint.at_block_begin(region.block), self._location:
-                    copies[value] = region.enter(result, dimensions, [1, *x.shape], x.element_type).reshape(x.shape).value
+                    copies[value] = (
+                        region.enter(result, dimensions, [1, *x.shape], x.element_type).reshape(x.shape).value
+                    )
             remap(region.block.owner, copies)
             region.exits = [(Tensor(copies.get(x.value, x.value)), dimensions) for x, dimensions in region.exits]
 
@@ -147,7 +148,12 @@ class Rewriter:
         if not region.exits:
             return
         results = [
-            (ir.RankedTensorType.get([n * count_shards(a) for n, a in zip(x.shape, cut, strict=True)], x.element_type), cut)
+            (
+                ir.RankedTensorType.get(
+                    [n * count_shards(a) for n, a in zip(x.shape, cut, strict=True)], x.element_type
+                ),
+                cut,
+            )
             for x, cut in region.exits
         ]
         op = self._program.devices.manual_op([(operand().value, cut) for operand, cut in region.entries], results)
@@ -156,11 +162,4 @@ class Rewriter:
             sdy.ReturnOp([x.value for x, _ in region.exits])
         region.results = list(op.results)
         for number, value in region.replaced.items():
-            x = Tensor(region.results[number])
-            value.replace_all_uses_with(_at_border(x, x.slice(dict(enumerate(map(range, value.type.shape))))).value)
-
-
-def _at_border(before: Tensor, after: Tensor) -> Tensor:
-    if after is not before:
-        after.value.owner.attributes[BORDER] = ir.UnitAttr.get()
-    return after
+            value.replace_all_uses_with(at_border(Tensor(region.results[number]), value.type.shape).value)

@@ -11,15 +11,16 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.indexing.band import Bands
 from hlopass.dialect_utils.indexing.bounds import Evaluator
-from hlopass.dialect_utils.indexing.origins import Unknown
 from hlopass.dialect_utils.indexing.numbers import Indexing
+from hlopass.dialect_utils.indexing.origins import Unknown
 from hlopass.dialect_utils.indexing.taking import Taking, among
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.ir.ops import reducer, short_name
+from hlopass.dialect_utils.tensor.control import select
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition.rules.rule import Facts, NoRule
-from hlopass.passes.windows.reducers import REDUCERS, combine, identity, select
+from hlopass.passes.windows.reducers import REDUCERS, combine, identity
 from hlopass.passes.windows.running import Running
 
 _NOT_KNOWN = "its indices along a sharded dimension are not constants of a regular pattern"
@@ -60,7 +61,7 @@ class Speller:
         axes = [axis for axis, (*_, holes) in widths.items() if holes and self._facts.is_cut(op.operand, axis)]
         for axis in axes:
             (low, high, holes), (before, after) = widths[axis], (x.shape[: axis + 1], x.shape[axis + 1 :])
-            x = x.reshape([*before, 1, *after]).pad({axis + 1: (0, holes, 0)}, value)
+            x = x.with_axis(axis + 1).pad({axis + 1: (0, holes, 0)}, value)
             x, widths[axis] = x.reshape([*before[:-1], before[-1] * (holes + 1), *after]), (low, high - holes, 0)
         return x.pad(widths, value) if axes else None
 

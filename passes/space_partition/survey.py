@@ -3,18 +3,68 @@
 from __future__ import annotations
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import has_static_shape, short_name
+from hlopass.dialect_utils.conv.convolution import is_trivial
+from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
+from hlopass.dialect_utils.indexing.band import Bands
+from hlopass.dialect_utils.indexing.numbers import Indexing
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.ir.ops import find_named, find_ops, has_static_shape, short_name
+from hlopass.dialect_utils.sharding.manual_region import BORDER
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
+from hlopass.passes.windows.read import windows_of
 
-_NAMES = "concatenate convolution dynamic_slice dynamic_update_slice gather pad reduce_window reverse scatter"
-# A resize by weights is a product, but it also has an `iota`, and so has no need to name every product here.
-SPATIAL = [*(f"stablehlo.{name}" for name in f"{_NAMES} select_and_scatter slice dot_general".split()), "chlo.scan"]
+_NAMES = "concatenate convolution dot_general dynamic_slice dynamic_update_slice gather pad reduce_window reverse"
+SPATIAL = [*(f"stablehlo.{name}" for name in f"{_NAMES} scatter select_and_scatter slice".split()), "chlo.scan"]
 
 
-def may_reach(op: ir.OpView, shardings: ModuleShardings) -> bool:
-    """Whether `op` may reach along a dimension that is sharded."""
-    values = [*op.operands, *op.results]
-    if not all(map(has_static_shape, values)):
-        return False
-    return any(not site.is_local for site in shardings.at_call_sites(op))
+def first_reaching(module: ir.Module, shardings: ModuleShardings) -> ir.OpView | None:
+    """An op that reaches along a dimension that is sharded."""
+    bands = Bands(Constants(CallGraph(module)))
+    for op in find_named(module, SPATIAL):
+        if BORDER not in op.attributes and all(map(has_static_shape, (*op.operands, *op.results))):
+            number, axes = _reached(op, bands)
+            for site in shardings.at_call_sites(op) if axes else ():
+                is_alike = op.results[0].type.rank == op.operands[number].type.rank and short_name(op) != "convolution"
+                known = filter(None, (site.operands[number], site.results[0] if is_alike else None))
+                if not site.manual and any(sharding.dimensions[axis] for sharding in known for axis in axes):
+                    return op
+    return None
+
+
+def has_parallel_dimension(module: ir.Module, shardings: ModuleShardings) -> bool:
+    """Whether a convolution is sharded along one. Its reversals then cancel, which only its own pass knows."""
+    for op in find_ops(module, stablehlo.ConvolutionOp):
+        if not why_untouchable(op):
+            conv, layout = read_convolution(op)
+            parallel = [index for index, window in enumerate(conv.windows) if window.parallel()]
+            places = layout.input[1:], layout.kernel, layout.result[1:]
+            for site in shardings.at_call_sites(op) if parallel else ():
+                pairs = zip(site.operands + site.results, places, strict=True)
+                if any(found and found.dimensions[axes[index]] for found, axes in pairs for index in parallel):
+                    return True
+    return False
+
+
+def _reached(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:
+    """An operand by its number, and its axes along which cells move."""
+    match short_name(op):
+        case "convolution":
+            return 0, stablehlo.ConvDimensionNumbers(op.dimension_numbers).input_spatial_dimensions
+        case "dot_general":
+            found = bands.product(op)
+            return (list(op.operands).index(found.source), [found.axis]) if found else (0, [])
+        case "reverse":
+            return 0, list(op.dimensions)
+        case "concatenate" | "chlo.scan":
+            return 0, [op.attributes["dimension"].value]
+        case "reduce_window" | "select_and_scatter":
+            return 0, [axis for axis, window in enumerate(windows_of(op)) if not is_trivial(window)]
+        case "gather" | "scatter":
+            return 0, Indexing.of(op).indexed if len(op.results) == 1 else []
+    part = op.update if short_name(op) == "dynamic_update_slice" else op.results[0]
+    lows = list(op.edge_padding_low) if short_name(op) == "pad" else [0] * part.type.rank
+    sizes = zip(op.operands[0].type.shape, part.type.shape, lows, strict=True)
+    return 0, [axis for axis, (size, other, low) in enumerate(sizes) if size != other or low]

@@ -44,7 +44,9 @@ def as_view(op: ir.OpView, facts: Facts, view: Callable[[ir.Value], View]) -> Vi
     if found is None or any(len(axis.stretches) > _MOST_STRETCHES for axis in found):
         return None
     # The gradient of a pad reads each cell once. A stencil does not, and its sums keep their order.
-    is_stencil = name == "add" and any(new != old and _rereads(new) for new, old in zip(found, views[0].indices, strict=True))
+    is_stencil = name == "add" and any(
+        new != old and _rereads(new) for new, old in zip(found, views[0].indices, strict=True)
+    )
     return None if is_stencil else View(views[0].held, found)
 
 

@@ -13,7 +13,6 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
 from hlopass.dialect_utils.sharding.manual_region import Devices
-from hlopass.dialect_utils.sharding.mesh import count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.kernels.pool import MOST_STRIDE, collapsed
@@ -131,25 +130,13 @@ def sharded_forms(
     sharding = known[0]
     assert sharding is not None
     cut, counts = sharding.dimensions, sharding.shard_counts
-    running = Running.of(found.windows) if isinstance(op, stablehlo.ReduceWindowOp) else None
-    across = running if running and counts[running.axis] > 1 else None
     for axis, (window, count) in enumerate(zip(found.windows, counts, strict=True)):
         if window.size % count or sharding.unreduced:
             return "it is sharded unevenly, or is unreduced"
-        if count > 1 and not is_trivial(window) and not across:
+        if count > 1 and not is_trivial(window):
             return f"it is sharded along dimension {axis}, which has a window"
     windows = [replace(w, size=w.size // count) for w, count in zip(found.windows, counts, strict=True)]
-    if across:
-        windows[across.axis] = across.window(windows[across.axis].size)
     stock_seconds, forms, _ = local_forms(replace(found, windows=tuple(windows)), run)
-    if across:
-        faster = [form for form in forms if form.seconds < stock_seconds]
-        forms = [
-            *faster,
-            Form("a running total", functools.partial(across.as_op, reducer=found.reducer), stock_seconds),
-        ]
-        # XLA gathers the whole axis on every device.
-        stock_seconds = stock_seconds * counts[across.axis] + prices.GATHER_SECONDS
 
     def build(local: Form, *operands: Tensor) -> Tensor:
         devices = Devices.of(module, shardings, sharding.mesh, sites[0].manual)
@@ -158,19 +145,9 @@ def sharded_forms(
         def compute(*shards: Tensor) -> Tensor:
             return local.build(*shards).convert(result.element_type)
 
-        if not across:
-            return devices.run_locally(compute, [(operand, cut) for operand in operands], result, cut)
-        axes = cut[across.axis]
-        numbers = Tensor.iota([count_shards(axes)], 0, ir.IntegerType.get_signless(32))
-
-        def body(x: Tensor, shard: Tensor) -> Tensor:
-            wide = local.build(x.convert(computed_in(x.element_type).to_ir()))
-            return across.across(wide, found.reducer, devices, axes, shard).convert(x.element_type)
-
-        return devices.run_locally(body, [(operands[0], cut), (numbers, [axes])], result, cut)
+        return devices.run_locally(compute, [(operand, cut) for operand in operands], result, cut)
 
     def on_shards(local: Form) -> Form:
-        words = f"on each shard, {local.words}{', and one total from each shard' * bool(across)}"
-        return local._replace(words=words, build=functools.partial(build, local))
+        return local._replace(words=f"on each shard, {local.words}", build=functools.partial(build, local))
 
     return Forms(stock_seconds, list(map(on_shards, forms)), math.prod(counts))

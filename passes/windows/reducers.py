@@ -34,11 +34,3 @@ def identities(reducer: str, shape: tuple[int, ...], element_type: ir.Type) -> T
 
 def combine(reducer: str, first: Tensor, second: Tensor) -> Tensor:
     return Tensor(getattr(stablehlo, reducer)(first.value, second.value))
-
-
-def compare(direction: str, first: Tensor, second: Tensor) -> ir.Value:
-    return stablehlo.compare(first.value, second.value, stablehlo.ComparisonDirectionAttr.get(direction))
-
-
-def select(condition: ir.Value, first: Tensor, second: Tensor) -> Tensor:
-    return Tensor(stablehlo.select(condition, first.value, second.value))

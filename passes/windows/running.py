@@ -11,9 +11,10 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
+from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.kernels.running import Scan
-from hlopass.passes.windows.reducers import combine, compare, computed_in, identities, select
+from hlopass.passes.windows.reducers import combine, computed_in, identities
 from hlopass.passes.windows.slide import PLANNED, as_op, on_axis
 
 

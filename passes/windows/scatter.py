@@ -12,10 +12,11 @@ import math
 import operator
 
 from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
+from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.kernels.pool import Choose, Route, collapsed
-from hlopass.passes.windows.reducers import compare, computed_in, identities, select
+from hlopass.passes.windows.reducers import computed_in, identities
 
 # bfloat16 holds each whole number up to this one.
 _NARROW_WHOLE_NUMBERS = 256

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 # A layer imports only itself and those before it. What is in none of them, the doors, may import all.
 LAYERS = [
     "hlopass._jax_private",
-    *(f"hlopass.dialect_utils.{name}" for name in ("ir", "tensor", "conv", "loops", "indexing", "sharding")),
+    *(f"hlopass.dialect_utils.{name}" for name in ("ir", "tensor", "conv", "loops", "indexing", "sharding", "halo")),
     "hlopass.dialect_utils",
     "hlopass.passes.manager",
     *(

@@ -10,14 +10,17 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import build_convolution
 from hlopass.dialect_utils.conv.words import keep_role
+from hlopass.dialect_utils.halo.exchange import redealt
+from hlopass.dialect_utils.halo.ranges import Span
+from hlopass.dialect_utils.halo.shards import Shards
+from hlopass.dialect_utils.halo.windows import reach
 from hlopass.dialect_utils.ir.calls import copy_ops
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
-from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
+from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms.endings.products import PLANNED
-from hlopass.passes.conv.partition.halo import exchange
 from hlopass.passes.conv.partition.plan import INPUT, KERNEL, RESULT, Plan
 from hlopass.passes.conv.partition.reversal import erase_if_unused, plan_reversals
 from hlopass.passes.conv.problem.factors import Factor
@@ -51,38 +54,33 @@ def localize(op: stablehlo.ConvolutionOp, plan: Plan, devices: Devices, sharding
     def enter(role: int) -> tuple[Tensor, Dimensions]:
         source = reversals.sources[role]
         x = pin(role, Tensor(source), source != op.operands[role]).reverse(sorted(reversals.axes[role]))
-        widths = {axis: (0, size - exact[role][axis], 0) for axis, size in enumerate(padded[role])}
-        return _stop_over(x.reshape(exact[role]).pad(widths), plan, role, devices), list(plan.placement(role).values())
+        x = at_border(x.reshape(exact[role]), padded[role])
+        return _stop_over(x, plan, role, devices), list(plan.placement(role).values())
 
     with ir.InsertionPoint(op), op.location:
         # Later passes can use a constant kernel only if they see it.
         is_whole = not any(plan.placement(KERNEL).values())
         constant = _constant_ops(reversals.sources[KERNEL]) if is_whole else []
         operands = {"input": enter(INPUT)} | ({} if constant else {"kernel": enter(KERNEL)})
-        for index, halo in plan.halos.items():
-            if halo.drift:
-                kind = ir.RankedTensorType.get([count_shards(plan.axes[index])], ir.IntegerType.get_signless(32))
-                operands[f"shard {index}"] = Tensor(stablehlo.iota(kind, 0)), [plan.axes[index]]
+        for loop in plan.halos.values():
+            operands[str(loop.axes)] = Tensor.iota([loop.shards], 0, ir.IntegerType.get_signless(32)), [loop.axes]
 
         def body(*blocks: Tensor) -> Tensor:
             named = dict(zip(operands, blocks, strict=True))
-            x = named["input"]
-            for index, halo in plan.halos.items():
-                axis = plan.tensors[INPUT].factors.index(index)
-                x = exchange(x, axis, halo, devices, plan.axes[index], named.get(f"shard {index}"))
+            shards = Shards(devices, lambda axes: named[str(axes)].reshape(()))
             copies: dict[ir.Value, ir.Value] = {}
             copy_ops(constant, copies)
             if constant:
                 named["kernel"] = Tensor(copies[reversals.sources[KERNEL]]).reverse(sorted(reversals.axes[KERNEL]))
-            kernel = named["kernel"]
-            y = _add_up(_convolve(op, plan, x, kernel.reshape(plan.block(KERNEL, plan.cuts(KERNEL)))), plan, devices)
+            kernel = named["kernel"].reshape(plan.block(KERNEL, plan.cuts(KERNEL)))
+            y = _add_up(_with_halos(op, plan, named["input"], kernel, shards), plan, devices)
             copy_frontend_attributes(op, y.value, [block.value for block in blocks])
             return y
 
         kind = ir.RankedTensorType.get(padded[RESULT], op.result.type.element_type)
         y = devices.run_locally(body, list(operands.values()), kind, list(plan.placement(RESULT).values()))
         y = _stop_over(y, plan, RESULT, devices)
-        y = y.slice(dict(enumerate(map(range, exact[RESULT])))).reshape(op.result.type.shape)
+        y = at_border(y, exact[RESULT]).reshape(op.result.type.shape)
         y = pin(RESULT, y.reverse(sorted(reversals.axes[RESULT])), bool(reversals.axes[RESULT]))
     reversals.last.results[0].replace_all_uses_with(y.value)
     erase_if_unused(reversals.last, list(reversals.sources[: 1 if constant else 2]))
@@ -109,6 +107,23 @@ def _constant_ops(value: ir.Value) -> list[ir.OpView]:
             return ops
         value = op.operands[0]
     return []
+
+
+def _with_halos(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor, shards: Shards) -> Tensor:
+    """From even shares, to even shares."""
+
+    def place(role: int, index: int) -> tuple[int, Span]:
+        return plan.tensors[role].factors.index(index), Span.even(plan.axes[index], plan.tensors[role].sizes[index])
+
+    for index, loop in plan.halos.items():
+        x = redealt(x, *place(INPUT, index), reach(plan.conv.windows[index], index in plan.cut_taps).span(loop), shards)
+        if index in plan.cut_taps:
+            kernel = redealt(kernel, *place(KERNEL, index), loop, shards)
+    y = _convolve(op, plan, x, kernel)
+    for index in plan.halos.keys() - plan.cut_taps:
+        axis, even = place(RESULT, index)
+        y = redealt(y, axis, plan.halos[index], even, shards)
+    return y
 
 
 def _convolve(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor) -> Tensor:
@@ -138,6 +153,7 @@ def _convolve(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor
         y.value.owner.attributes[PLANNED] = ir.UnitAttr.get()
     order = [name for names in arrange(layout.result, [["batch"], *spatial, [*groups, "outputs"]]) for name in names]
     sizes = dict(zip(plan.tensors[RESULT].factors, plan.block(RESULT, plan.cuts(RESULT)), strict=True))
+    sizes |= {index: loop.size for index, loop in plan.halos.items() if index not in plan.cut_taps}
     return y.reshape([sizes[name] for name in order]).transpose(list(map(order.index, sizes)))
 
 

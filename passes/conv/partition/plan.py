@@ -10,9 +10,10 @@ from functools import cached_property, partial
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
+from hlopass.dialect_utils.halo.ranges import Span
+from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, count_shards
-from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.conv.partition.halo import Halo, plan_halo
+from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
 from hlopass.passes.conv.problem.factors import Factor, Factored, Placement, factor
 
 INPUT, KERNEL, RESULT = range(3)
@@ -45,12 +46,15 @@ class Plan:
         return [] if self.keeps_parallel else self.parallel
 
     @cached_property
-    def halos(self) -> dict[int, Halo]:
-        return {
-            index: plan_halo(window, count_shards(self.axes[index]), index in self.cut_taps)
-            for index, window in enumerate(self.conv.windows)
-            if index in self.axes and index not in self.parallel
-        }
+    def halos(self) -> dict[int, Span]:
+        """For each ordinary spatial dimension that is cut, the outputs or the taps of each shard."""
+        found = {}
+        for index, window in enumerate(self.conv.windows):
+            if index in self.axes and index not in self.parallel:
+                of_taps = index in self.cut_taps
+                even = Span.even(self.axes[index], window.taps if of_taps else window.output)
+                found[index] = Span(even.axes, step := rounded(even.step, reach(window, of_taps).period), 0, step)
+        return found
 
     @cached_property
     def summed(self) -> Axes:
@@ -93,8 +97,9 @@ class Plan:
             return ceil_div(size, count_shards(self.axes.get(name, ())))
 
         windows = list(conv.windows)
-        for index, halo in self.halos.items():
-            windows[index] = replace(halo.window, reversed=halo.window.reversed and index not in self.cut_taps)
+        for index, loop in self.halos.items():
+            window = local_window(windows[index], loop, of_taps := index in self.cut_taps)
+            windows[index] = replace(window, reversed=window.reversed and not of_taps)
         for index in self.parallel:
             size = share(index, windows[index].size)
             windows[index] = Window(size, size, stride=max(1, size - 1), input_dilation=size)
@@ -131,7 +136,11 @@ class Plan:
             is_scattered = sum(map(len, self.scattered.values())) == len(self.summed)
             total += math.prod(self.block(RESULT, self.cuts(RESULT))) * (1 if is_scattered else 2)
         block = dict(zip(self.tensors[INPUT].factors, self.block(INPUT, self.cuts(INPUT)), strict=True))
-        return total + sum(math.prod(block.values()) * (h.before + h.after) / block[i] for i, h in self.halos.items())
+        widths = {
+            index: reach(self.conv.windows[index], index in self.cut_taps).span(loop).size
+            for index, loop in self.halos.items()
+        }
+        return total + sum(math.prod(block.values()) * max(0, width / block[i] - 1) for i, width in widths.items())
 
 
 def choose_plan(conv: Convolution, layout: Layout, shardings: Sequence[Sequence[Axes]]) -> Plan:

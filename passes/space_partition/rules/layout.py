@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterable
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.halo.ranges import Link
 from hlopass.dialect_utils.ir.ops import ELEMENTWISE, short_name
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition.ranges import Link
 from hlopass.passes.space_partition.rules.rule import Factor, Facts, Rule, Site, plain
 
 _CHLO = "acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf lgamma next_after "

@@ -9,11 +9,13 @@ from typing import NamedTuple, Protocol
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.halo.ranges import Link, Span
+from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition.ranges import Link, Span
-from hlopass.passes.space_partition.shards import Shards
+
+NO_RULE = "there is no rule for it along a sharded dimension"
 
 
 class NoRule(Exception):
@@ -30,6 +32,8 @@ class Kind(enum.Enum):
     """The shards' results overlap, and add up to the tensor."""
     RUNNING = enum.auto()
     """No two shards may hold the same index."""
+    GATHERED = enum.auto()
+    """It has even shares, and the result is whole."""
 
 
 class Factor(NamedTuple):
@@ -86,6 +90,7 @@ class Rule:
     """Whether it may be computed again for each reader."""
     is_heavy: bool = False
     """Whether its work must be shared evenly."""
+    is_product: bool = False
     has_windows: bool = False
 
 

@@ -7,10 +7,10 @@ from collections.abc import Hashable
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.halo.ranges import Link
 from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.ops import reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition.ranges import Link
 from hlopass.passes.space_partition.rules.layout import alike
 from hlopass.passes.space_partition.rules.rule import Factor, Facts, Kind, Rule, Site, plain
 
@@ -20,7 +20,9 @@ def reduction(op: ir.OpView, facts: Facts) -> Rule:
     shape, name = operands[0].type.shape, (reducer(op) or "").removeprefix("stablehlo.")
     if 0 in shape and count == 1:
         made = {axis: plain(size, {}, axis) for axis, size in enumerate(op.results[0].type.shape)}
-        return Rule(operands[1:], dict(made.items()), lambda site: [site.operands[0].broadcast(site.shape, ())], is_cheap=True)
+        return Rule(
+            operands[1:], dict(made.items()), lambda site: [site.operands[0].broadcast(site.shape, ())], is_cheap=True
+        )
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
     factors: dict[Hashable, Factor] = {
         axis: plain(shape[axis], dict.fromkeys(range(count), axis), place) for place, axis in enumerate(kept)
@@ -41,6 +43,20 @@ def collection(value: ir.Value, axes: list[int]) -> Rule:
     return Rule([value], factors, lambda site: site.operands, {0: None})
 
 
+def gathering(value: ir.Value, axes: list[int]) -> Rule:
+    """Gives all shards the whole of a tensor along these axes."""
+    factors, shape = alike([value], range(value.type.rank)), value.type.shape
+    factors |= {axis: Factor(shape[axis], {0: (axis, Link())}, None, Kind.GATHERED) for axis in axes}
+
+    def build(site: Site) -> list[Tensor]:
+        (x,) = site.operands
+        for axis in axes:
+            x = site.shards.devices.all_gather(x, site.loops[axis].axes, axis).slice({axis: range(shape[axis])})
+        return [x]
+
+    return Rule([value], factors, build)
+
+
 def product(op: ir.OpView, facts: Facts) -> Rule:
     numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
     batch = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
@@ -50,15 +66,19 @@ def product(op: ir.OpView, facts: Facts) -> Rule:
     for side, operand in enumerate(operands):
         read += [{side: axis} for axis in range(operand.type.rank) if axis not in batch[side] + summed[side]]
     factors = [plain(shape[axis], axes, axis) for axis, axes in enumerate(read)]
-    factors += [plain(operands[0].type.shape[left], {0: left, 1: right}, None) for left, right in zip(*summed, strict=True)]
-    return Rule(operands, dict(enumerate(factors)), fills={0: None, 1: None}, is_heavy=True)
+    factors += [
+        plain(operands[0].type.shape[left], {0: left, 1: right}, None) for left, right in zip(*summed, strict=True)
+    ]
+    return Rule(operands, dict(enumerate(factors)), fills={0: None, 1: None}, is_heavy=True, is_product=True)
 
 
 def gather(op: ir.OpView, facts: Facts) -> Rule:
     found, shape = Indexing.of(op), op.result.type.shape
     factors = {axis: plain(shape[axis], {0: source}, axis) for axis, source in found.whole_windows.items()}
     for axis, place in found.batch.items():
-        factors[axis] = plain(shape[axis], {1: place} | ({0: found.paired[place]} if place in found.paired else {}), axis)
+        factors[axis] = plain(
+            shape[axis], {1: place} | ({0: found.paired[place]} if place in found.paired else {}), axis
+        )
 
     def build(site: Site) -> list[Tensor]:
         local, whole = site.operands[0].shape, found.whole_windows.values()

@@ -11,8 +11,9 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.conv.convolution import Window, is_trivial
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
 from hlopass.dialect_utils.conv.words import keep_role
+from hlopass.dialect_utils.halo.ranges import Link, Span
+from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition.ranges import Link, Span
 from hlopass.passes.space_partition.rules.layout import alike
 from hlopass.passes.space_partition.rules.rule import Factor, Facts, Kind, NoRule, Rule, Site, plain
 from hlopass.passes.windows.read import Windowed, read, windows_of
@@ -23,20 +24,10 @@ from hlopass.passes.windows.running import Running
 _FEW_OUTPUTS = 32
 
 
-def _reach(w: Window) -> Link:
-    """From an output to the inputs that it reads."""
-    return Link(w.stride, -w.low, w.span - 1 - w.low, w.input_dilation)
-
-
 def _local(window: Window, factor: Factor, loop: Span) -> Window:
-    """The window of one shard."""
     if factor.kind is Kind.SPREAD:
         return replace(window, size=loop.size, low=window.span - 1, high=window.span - 1)
-    cells = (link := factor.operands[0][1]).span(loop)
-    local = replace(window, size=cells.size, low=cells.low * link.over - loop.low * link.times - link.first)
-    if factor.kind is Kind.SUMMED:
-        return replace(local, taps=loop.size).with_output(window.output)
-    return local.with_output(loop.size)
+    return local_window(window, loop, factor.kind is Kind.SUMMED)
 
 
 def convolution(op: ir.OpView, facts: Facts) -> Rule:
@@ -61,14 +52,13 @@ def convolution(op: ir.OpView, facts: Facts) -> Rule:
             continue
         if facts.is_cut(op.rhs, tap) or (is_cut and w.taps > w.output):
             if not w.reversed and w.output <= max(w.taps, _FEW_OUTPUTS):
-                link = Link(w.kernel_dilation, -w.low, (w.output - 1) * w.stride - w.low, w.input_dilation)
-                factors[index] = Factor(w.taps, {0: (x, link), 1: (tap, Link())}, None, Kind.SUMMED)
+                factors[index] = Factor(w.taps, {0: (x, reach(w, of_taps=True)), 1: (tap, Link())}, None, Kind.SUMMED)
         elif is_cut and w.stride == 1 and w.output > w.size * w.input_dilation:
             # The gradient of a layer on a padded input. Its overlaps travel with the gradient of the padding.
             link = Link(w.input_dilation, w.low - w.span + 1, w.low)
             factors[index] = Factor(w.size, {0: (x, Link())}, (y, link), Kind.SPREAD)
         else:
-            factors[index] = Factor(w.output, {0: (x, _reach(w))}, (y, Link()))
+            factors[index] = Factor(w.output, {0: (x, reach(w))}, (y, Link()))
 
     def build(site: Site) -> list[Tensor]:
         if not site.loops:
@@ -81,7 +71,7 @@ def convolution(op: ir.OpView, facts: Facts) -> Rule:
         keep_role(op, y.value.owner)
         return [y]
 
-    return Rule(list(op.operands), factors, build, {0: None, 1: None}, is_heavy=True, has_windows=True)
+    return Rule(list(op.operands), factors, build, {0: None, 1: None}, is_heavy=True, is_product=True, has_windows=True)
 
 
 def sliding(op: ir.OpView, facts: Facts) -> Rule:
@@ -94,7 +84,7 @@ def sliding(op: ir.OpView, facts: Facts) -> Rule:
     else:
         windows = windows_of(op)
     factors: dict[Hashable, Factor] = {
-        axis: Factor(w.output, dict.fromkeys(range(count), (axis, _reach(w))), (axis, Link()))
+        axis: Factor(w.output, dict.fromkeys(range(count), (axis, reach(w))), (axis, Link()))
         for axis, w in enumerate(windows)
         # Only an identity can stand for padding.
         if isinstance(found, Windowed) or (max(w.low, w.high) <= 0 and w.input_dilation == 1)
@@ -134,7 +124,7 @@ def routed(op: ir.OpView, facts: Facts) -> Rule:
         if is_trivial(w):
             factors[axis] = plain(w.size, {0: axis, 1: axis}, axis)
         elif is_sum:
-            link = _reach(w)
+            link = reach(w)
             factors[axis] = Factor(w.output, {0: (axis, link), 1: (axis, Link())}, (axis, link), Kind.SPREAD)
     return Rule(list(op.operands), factors, fills={1: None}, is_heavy=True, has_windows=True)
 

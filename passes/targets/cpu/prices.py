@@ -16,8 +16,6 @@ from hlopass.dialect_utils.tensor.sizes import ceil_div
 _NS = 1e-9
 # To read or write an element of float32, in a pass over a tensor.
 ELEMENT_SECONDS = 0.08 * _NS
-# For one device to gather a tensor, however small.
-GATHER_SECONDS = 1e-4
 _LANES, _MARGIN = 8, 1.15
 _LEAST_LIBRARY_ELEMENTS = 4096
 # LLVM writes out a window of so few taps, and then vectorises the loop around it.

@@ -48,12 +48,12 @@ func.func @groups_and_batch(%x: tensor<4x9x24xf32> {sdy.sharding = #sdy.sharding
 }
 
 // CHECK-LABEL: @halo
-// CHECK: %[[BEFORE:.+]] = "stablehlo.collective_permute"{{.*}}dense<{{\[}}[0, 1], [2, 3], [4, 5], [6, 7]]>{{.*}} -> tensor<3x2x5xf32>
-// CHECK: %[[AFTER:.+]] = "stablehlo.collective_permute"{{.*}}dense<{{\[}}[1, 0], [3, 2], [5, 4], [7, 6]]>{{.*}} -> tensor<3x1x5xf32>
+// CHECK: %[[BEFORE:.+]] = "stablehlo.collective_permute"{{.*}}dense<{{\[}}[0, 2], [2, 4], [4, 6], [1, 3], [3, 5], [5, 7]]>{{.*}} -> tensor<3x2x5xf32>
+// CHECK: %[[AFTER:.+]] = "stablehlo.collective_permute"{{.*}}dense<{{\[}}[2, 0], [4, 2], [6, 4], [3, 1], [5, 3], [7, 5]]>{{.*}} -> tensor<3x1x5xf32>
 // CHECK: stablehlo.concatenate %[[BEFORE]], %{{.+}}, %[[AFTER]], dim = 1
-// CHECK: pad = {{\[}}[0, 0]]{{.*}} (tensor<3x11x5xf32>, tensor<4x5x7xf32>) -> tensor<3x8x7xf32>
-func.func @halo(%x: tensor<3x16x5xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"b"}, {}]>}, %k: tensor<4x5x7xf32>) -> tensor<3x16x7xf32> {
-  // expected-remark @+1 {{outputs of dimension 0 in 2}}
+// CHECK: pad = {{\[}}[0, 0]]{{.*}} (tensor<3x7x5xf32>, tensor<4x5x7xf32>) -> tensor<3x4x7xf32>
+func.func @halo(%x: tensor<3x16x5xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"a"}, {}]>}, %k: tensor<4x5x7xf32>) -> tensor<3x16x7xf32> {
+  // expected-remark @+1 {{outputs of dimension 0 in 4}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {pad = [[2, 1]]} {batch_group_count = 1, feature_group_count = 1} : (tensor<3x16x5xf32>, tensor<4x5x7xf32>) -> tensor<3x16x7xf32>
   return %y : tensor<3x16x7xf32>
 }
@@ -71,7 +71,7 @@ func.func @sums(%x: tensor<6x16x3xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"b
 
 // CHECK-LABEL: @constant_kernel_moves_in
 // CHECK-NOT: stablehlo.constant
-// CHECK: sdy.manual_computation(%{{[a-z0-9]+}})
+// CHECK: sdy.manual_computation{{.*}}: tensor<1x4x1xf32>, %{{.+}}: tensor<1xi32>)
 // CHECK: stablehlo.constant dense<{{.*}}> : tensor<3xf32>
 func.func @constant_kernel_moves_in(%x: tensor<1x16x1xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"a"}, {}]>}) -> tensor<1x16x1xf32> {
   %taps = stablehlo.constant dense<[1.0, 0.0, -1.0]> : tensor<3xf32>

@@ -49,7 +49,10 @@ class Draw:
         return lambda x: jnp.pad(x, widths, mode, **options)
 
     def holes(self):
-        widths, value = self.on_axis((self.between(-1, 2), self.between(0, 2), self.between(0, 2)), (0, 0, 0)), self.pick(0, 1)
+        widths, value = (
+            self.on_axis((self.between(-1, 2), self.between(0, 2), self.between(0, 2)), (0, 0, 0)),
+            self.pick(0, 1),
+        )
         return lambda x: lax.pad(x, np.float32(value), widths)
 
     def roll(self):
@@ -107,7 +110,9 @@ class Draw:
         return lambda x: x[self.at(indices())]
 
     def resize(self):
-        method, factor = self.pick(("nearest", 2), ("nearest", 3), ("linear", 2), ("nearest", 1 / 2), ("nearest", 1 / 3))
+        method, factor = self.pick(
+            ("nearest", 2), ("nearest", 3), ("linear", 2), ("nearest", 1 / 2), ("nearest", 1 / 3)
+        )
         size = self.size * factor
         shape = [round(size) if axis == self.axis and size % 1 == 0 else n for axis, n in enumerate(self.shape)]
         return lambda x: jax.image.resize(x, shape, method) * 4
@@ -124,7 +129,9 @@ class Draw:
 
         def convolve(x, weight):
             arguments = strides, padding, spread, dilation, (layout, "HWIO", layout), groups
-            return lax.conv_general_dilated(x.transpose(order), kernel * weight, *arguments).transpose(np.argsort(order))
+            return lax.conv_general_dilated(x.transpose(order), kernel * weight, *arguments).transpose(
+                np.argsort(order)
+            )
 
         return Weighted(convolve)
 
@@ -178,7 +185,9 @@ class Weighted(NamedTuple):
     function: object
 
 
-OPS = "padding padding holes roll stencil difference slices flip concatenation repeat shuffle update update taken resize"
+OPS = (
+    "padding padding holes roll stencil difference slices flip concatenation repeat shuffle update update taken resize"
+)
 OPS = [*OPS.split(), "convolution", "convolution", "convolution", "pool", "pool", "running", "statistic", "dense"]
 OPS += ["position", "control", "control"]
 

@@ -12,9 +12,21 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.halo.ranges import Span, Want
+from hlopass.dialect_utils.halo.routes import (
+    OWN,
+    Route,
+    Segment,
+    Strip,
+    Term,
+    route_for,
+    segments_of,
+    strips_for,
+    terms_of,
+)
+from hlopass.dialect_utils.halo.shards import Shards, dynamic_slice
+from hlopass.dialect_utils.indexing.axis import Axis
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition.routes import OWN, Route, Segment, Strip, Term, segments_of, strips_for, terms_of
-from hlopass.passes.space_partition.shards import Shards, dynamic_slice
 
 
 class _Pool(NamedTuple):
@@ -76,6 +88,13 @@ def serve(x: Tensor, readers: Sequence[Reader], shards: Shards) -> dict[Hashable
     return served | serve(x, [reader for reader in waiting if reader.key not in served], shards)
 
 
+def redealt(x: Tensor, axis: int, held: Span, wanted: Span, shards: Shards) -> Tensor:
+    """For one reader, along one axis. What lies outside the shards is zero."""
+    length = held.step * held.shards
+    found = route_for(held, False, Axis.identity(length), Want(wanted, range(length), is_filled=True))
+    return serve(x, [Reader(None, ir.Location.current, {axis: found})], shards)[None]
+
+
 def _finish(x: Tensor, reader: Reader, shards: Shards) -> Tensor:
     for axis, route in sorted(reader.routes.items(), key=lambda item: item[1].size / x.shape[item[0]]):
         strips, starts = reader.pools.get(axis, _Pool())
@@ -91,7 +110,7 @@ def _receive(x: Tensor, axis: int, routes: list[Route], shards: Shards) -> tuple
         if set(strip.starts.values()) == {strip.start}:
             sent = x.slice({axis: range(strip.start, strip.start + strip.width)})
         else:
-            starts = np.int32([strip.starts.get(shard, 0) for shard in range(held.shards)])
+            starts = np.array([strip.starts.get(shard, 0) for shard in range(held.shards)])
             sent = dynamic_slice(x, axis, shards.lookup(held.axes, starts), strip.width)
         received.append((number, shards.devices.permute(sent, held.axes, strip.senders)))
     received.insert(sum(strip.is_before for strip in strips), (OWN, x))

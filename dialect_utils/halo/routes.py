@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hlopass.dialect_utils.halo.ranges import Span, Want, overlap
 from hlopass.dialect_utils.indexing.axis import Axis
-from hlopass.passes.space_partition.ranges import Span, Want, overlap
 
 # Past these, a table of indices makes less code than slices and selections do.
 _MOST_KINDS, _MOST_SEGMENTS = 8, 40
@@ -53,7 +53,7 @@ _one_route = functools.lru_cache(maxsize=1024)(Route)
 
 
 @functools.lru_cache(maxsize=1024)
-def route(held: Span, is_partial: bool, indices: Axis, want: Want) -> Route:
+def route_for(held: Span, is_partial: bool, indices: Axis, want: Want) -> Route:
     """For a reader that sees a tensor through `indices`. A cell of a partial tensor is the sum of all its copies."""
 
     def sources(shard: int, cells: range) -> Iterator[tuple[int, range]]:
@@ -101,7 +101,7 @@ class Strip:
 @functools.lru_cache(maxsize=1024)
 def strips_for(routes: tuple[Route, ...]) -> list[Strip]:
     """All that the routes need of other shards, each cell once, in the order in which it usually lies."""
-    held, needed = routes[0].held, defaultdict(list)
+    held, needed = routes[0].held, defaultdict[tuple[int, int], list[range]](list)
     for each in routes:
         for receiver, run in ((shard, run) for shard, runs in enumerate(each.runs) for run in runs):
             needed[receiver, run.sender] += [run.sent] * (run.sender != receiver)
@@ -113,7 +113,9 @@ def strips_for(routes: tuple[Route, ...]) -> list[Strip]:
             alike[cells, distance][receiver] = sender
     strips: list[Strip] = []
     for (cells, distance), senders in sorted(alike.items(), key=lambda item: (-len(item[0][0]), -len(item[1]))):
-        free = [s for s in strips if s.senders.keys().isdisjoint(senders) and s.starts.keys().isdisjoint(senders.values())]
+        free = [
+            s for s in strips if s.senders.keys().isdisjoint(senders) and s.starts.keys().isdisjoint(senders.values())
+        ]
         fitting = [s for s in free if s.start <= cells.start and cells.stop <= s.start + s.width]
         if not free:
             off_centre = cells.start + cells.stop - held.size
@@ -170,7 +172,7 @@ def terms_of(found: Route, strips: tuple[Strip, ...], shard: int) -> tuple[tuple
 @functools.lru_cache(maxsize=1024)
 def segments_of(found: Route, strips: tuple[Strip, ...]) -> list[Segment] | None:
     """None if the shards are too unlike."""
-    kinds = defaultdict(list)
+    kinds = defaultdict[tuple[tuple[tuple[range, Term], ...], range, frozenset[int]], list[int]](list)
     for shard, matters in enumerate(found.matters):
         # A strip with no sender holds zeros.
         silent = frozenset(number for number, strip in enumerate(strips) if shard not in strip.senders)

@@ -9,12 +9,12 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.halo.ranges import Span, Want
 from hlopass.dialect_utils.ir.numbers import index_type
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
+from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition.ranges import Span, Want
-from hlopass.passes.windows.reducers import compare, select
 
 
 class Shards:
@@ -23,7 +23,8 @@ class Shards:
         self.devices, self.index = devices, index
 
     def lookup(self, axes: Axes, table: np.ndarray) -> Tensor:
-        """This shard's entry."""
+        """This shard's entry. Integers have 32 bits."""
+        table = table if table.dtype == bool else table.astype(np.int32)
         return dynamic_slice(Tensor.constant(table), 0, self.index(axes), 1).reshape(table.shape[1:])
 
     def choose(self, axes: Axes, shards: Collection[int], chosen: Tensor, other: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ class Shards:
         if want.live.stop < span.cells(span.shards - 1).stop:
             conditions.append(compare("LT", cells(), _number(want.live.stop, cells())))
         if want.is_once and span.size > span.step:
-            owned = self.lookup(span.axes, np.int32([len(span.owned(shard)) for shard in range(span.shards)]))
+            owned = self.lookup(span.axes, np.array([len(span.owned(shard)) for shard in range(span.shards)]))
             places = Tensor.iota([span.size], 0, owned.element_type)
             conditions.append(compare("LT", places, owned.broadcast(places.shape, ())))
         if not conditions:

@@ -1,0 +1,75 @@
+"""Making the node of an op from its rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from jax.extend.mlir import ir
+
+from hlopass.dialect_utils.halo.ranges import Link
+from hlopass.dialect_utils.sharding.manual_region import Dimensions
+from hlopass.passes.space_partition import cuts
+from hlopass.passes.space_partition.graph import Computed, View
+from hlopass.passes.space_partition.rules import sums
+from hlopass.passes.space_partition.rules.rule import NO_RULE, Factor, Kind, NoRule, Rule
+
+if TYPE_CHECKING:
+    from hlopass.passes.space_partition.reader import Reader
+
+# A longer chain of cheap ops is computed once, where XLA would compute it.
+_MOST_LAZY = 48
+
+
+def compute(reader: Reader, op: ir.OpView, rule: Rule, results: Sequence[ir.Value]) -> Computed:
+    views = [_fitted(reader, op, rule, number) for number in range(len(rule.operands))]
+    is_cut = any(any(view.held.cuts) for view in views)
+    depth = 1 + max((view.held.node.depth for view in views if view.held.node), default=0)
+    if rule.is_cheap and not is_cut and depth <= _MOST_LAZY:
+        return _added(reader, Computed(op=op, views=views, depth=depth, rule=rule, cuts={}), results)
+    if rule.is_product:
+        number, axes = cuts.in_the_way(rule, views)
+        if axes:
+            views[number] = _changed(reader, op, sums.gathering(rule.operands[number], axes), views[number])
+    hint, shape = reader.program.hint(results[0], is_needed=not is_cut), results[0].type.shape
+    loops = cuts.cut_loops(rule, views, hint)
+    if not loops and _is_sharded(hint, shape):
+        raise NoRule(NO_RULE)
+    if loops and not all(all(value.type.shape) for value in (*rule.operands, *results)):
+        raise NoRule("a tensor is empty")
+    node = Computed(op=op, views=views, rule=rule, cuts=loops, scattered=cuts.scattered(rule, loops, shape, hint))
+    node.is_spatial = rule.has_windows and any(_reaches(rule.factors[name]) for name in loops if name != "groups")
+    return _added(reader, node, results)
+
+
+def _is_sharded(hint: Dimensions | None, shape: Sequence[int]) -> bool:
+    return hint is not None and any(axes and size > 1 for axes, size in zip(hint, shape, strict=True))
+
+
+def _reaches(factor: Factor) -> bool:
+    return factor.kind in (Kind.RUNNING, Kind.SPREAD) or any(link != Link() for _, link in factor.operands.values())
+
+
+def _fitted(reader: Reader, op: ir.OpView, rule: Rule, number: int) -> View:
+    """An operand, whole along each axis that the rule cannot cut."""
+    view = reader.view(value := rule.operands[number])
+    free = {factor.operands[number][0] for factor in rule.factors.values() if number in factor.operands}
+    if not (axes := [axis for axis, cut in enumerate(view.held.cuts) if cut and axis not in free]):
+        return view
+    if any(view.shape[axis] != 1 for axis in axes) or not all(view.shape):
+        raise NoRule(NO_RULE)
+    return _changed(reader, op, sums.collection(value, axes), view)
+
+
+def _changed(reader: Reader, op: ir.OpView, rule: Rule, view: View) -> View:
+    """The same tensor, as `rule` shards it."""
+    node = Computed(op=op, views=[view], rule=rule, cuts=cuts.cut_loops(rule, [view], None))
+    return _added(reader, node, rule.operands).results[0].view
+
+
+def _added(reader: Reader, node: Computed, results: Sequence[ir.Value]) -> Computed:
+    factors = (node.rule.factors[name] for name in node.cuts)
+    partial = frozenset(factor.result[0] for factor in factors if factor.result and factor.kind is Kind.SPREAD)
+    made = ((value, enumerate(cuts.result_cuts(node.rule, node.cuts, value.type.rank))) for value in results)
+    reader.add(node, ((value, tuple(node.scattered.get(a, cut) for a, cut in each)) for value, each in made), partial)
+    return node
