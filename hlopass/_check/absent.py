@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +12,8 @@ from hlopass._check.child import Failure
 from hlopass._check.comparison import Comparison, Outcome
 from hlopass._check.devices import Device
 from hlopass._check.execute import Job
+from hlopass._check.hot_spots import Labelled
+from hlopass._check.traffic import Traffic, listed
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,9 +28,9 @@ class CompiledComparison(Comparison):
         rows: dict[str, Callable[[Census], str]] = {
             "temporary memory": lambda census: f"{census.memory / 2**20:.2f} MiB",
             "kernels launched": lambda census: str(census.kernels),
-            "routines": lambda census: _listed(census.routines),
-            "collectives in loops": lambda census: _listed(census.collectives_in_loops),
-            "other collectives": lambda census: _listed(census.collectives),
+            "routines": lambda census: listed(census.routines),
+            "collectives in loops": lambda census: listed(census.collectives_in_loops),
+            "other collectives": lambda census: listed(census.collectives),
         }
         sides = self.stock, self.rewritten
         return [
@@ -46,30 +47,29 @@ class CompiledComparison(Comparison):
                 *lines,
                 *self._differences(),
                 f"Compiled for {self.device}, and not run there. Reference: {self.reference}.",
+                *self._tables(),
             ]
         )
 
 
 def compare_compiled(device: Device, stock: ir.Module, rewritten: ir.Module, values: Comparison) -> CompiledComparison:
     """`values` is the comparison of the same two programs on CPU."""
-    jobs = Job.of(stock, device.platform), Job.of(rewritten, device.platform)
+    sides = Labelled(stock), Labelled(rewritten)
+    jobs = [Job.of(side.module, device.platform) for side in sides]
     results = device.compile(jobs)
 
-    def outcome(job: Job, on_cpu: Outcome) -> Outcome:
+    def outcome(job: Job, labelled: Labelled, on_cpu: Outcome) -> Outcome:
         if isinstance(result := results[job], Failure):
             return Outcome(
                 on_cpu.error, problem=result.message if result.is_fatal else f"cannot compile: {result.message}"
             )
         problem = on_cpu.problem and f"on CPU, {on_cpu.problem}"
-        return replace(on_cpu, seconds=None, memory=result.memory, problem=problem, compiled=result)
+        traffic = Traffic.of(result.transfers, labelled)
+        return replace(on_cpu, seconds=None, memory=result.memory, problem=problem, compiled=result, traffic=traffic)
 
-    outcomes = map(outcome, jobs, (values.stock, values.rewritten))
+    outcomes = map(outcome, jobs, sides, (values.stock, values.rewritten))
     return CompiledComparison(next(outcomes), next(outcomes), values.reference, device=device.name)
 
 
 def unchecked(reason: str) -> Comparison:
     return Comparison(Outcome(), Outcome(), f"none, so the values are not checked: {reason}")
-
-
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "none"

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 LONG_WINDOW, LOOP_NEST = "long window", "loop nest"
 _COLLECTIVES = {
@@ -19,6 +19,17 @@ _COLLECTIVES = {
     "kReduceScatter": "reduce-scatter",
 }
 _LAUNCHED = "kFusion", "kCustomCall", "kCopy", "kConvolution"
+
+
+class Transfer(NamedTuple):
+    """A collective of a compiled program."""
+
+    kind: str
+    labels: list[str]
+    bytes: int
+    """Of its results on one device, each time."""
+    times: int
+    """In one run. A loop of unknown length counts once."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Census:
     collectives_in_loops: Counter[str]
     kernels: int
     """The launches of one run: each trip of a loop counts, and of a conditional the shortest branch."""
+    transfers: tuple[Transfer, ...] = ()
 
 
 def census_of(executable: Any, platform: str) -> Census:
@@ -44,7 +56,19 @@ def census_of(executable: Any, platform: str) -> Census:
         elif routine := _routine(op, fusion):
             routines[routine] += 1
     memory = executable.get_compiled_memory_stats().temp_size_in_bytes
-    return Census(memory, routines, outside, inside, module.kernels(module.entry))
+    return Census(memory, routines, outside, inside, module.kernels(module.entry), transfers_of(executable))
+
+
+def transfers_of(executable: Any) -> tuple[Transfer, ...]:
+    """Of a conditional, those of the branch that moves the most."""
+    module = _Module(executable.hlo_modules()[0])
+    return tuple(module.transfers(module.entry, 1))
+
+
+def labels_of(op: Any) -> list[str]:
+    """The numbers that `Labelled` gave the calls that lead to an op, and then the op."""
+    name = op.to_string().partition("op_name=")[2].partition(" ")[0].partition(";")[0]
+    return re.findall(r"hlopass_(\d+)_", name)
 
 
 class _Module:
@@ -71,6 +95,16 @@ class _Module:
                 total += min(counts) if op.opcode.name == "kConditional" else sum(counts) * _trips(op)
         return total
 
+    def transfers(self, computation: Any, times: int) -> Iterator[Transfer]:
+        for op in self._instructions(computation):
+            # The start of a collective has its operands among its results, and its end does not.
+            if kind := _COLLECTIVES.get(op.opcode.name.removesuffix("Done")):
+                yield Transfer(kind, labels_of(op), _result_bytes(op), times)
+            inner = [list(self.transfers(callee, times * _trips(op))) for callee in self._callees(op)]
+            if op.opcode.name == "kConditional":
+                inner = [max(inner, key=lambda branch: sum(each.bytes * each.times for each in branch))]
+            yield from (transfer for transfers in inner for transfer in transfers)
+
     def _instructions(self, computation: Any) -> Iterator[Any]:
         for op in computation.instructions():
             if op.opcode.name == "kAsyncStart":
@@ -85,7 +119,15 @@ class _Module:
         return [self._computations[name] for names in found for name in re.findall(r"%([^\s,]+)", names)]
 
 
+def _result_bytes(op: Any) -> int:
+    result = re.split(r"[)}\]] [a-z-]+\(", op.to_string().partition(" = ")[2])[0] + "]"
+    arrays = re.findall(r"(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", result)
+    return sum(math.ceil(int(bits or 8) / 8) * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in arrays)
+
+
 def _trips(op: Any) -> int:
+    if op.opcode.name != "kWhile":
+        return 1
     known = re.search(r'"known_trip_count":\{"n":"(\d+)"', op.to_string())
     return int(known[1]) if known else 1
 

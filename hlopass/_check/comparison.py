@@ -21,6 +21,7 @@ from hlopass._check.execute import Job, Loaded
 from hlopass._check.hot_spots import HotSpots, Labelled, hot_spots
 from hlopass._check.probe import crashes
 from hlopass._check.reference import cpu_seconds, may_abort, without_library
+from hlopass._check.traffic import Traffic, TrafficTable
 from hlopass._check.unshard import unsharded
 from hlopass._check.verdict import Difference, Precise, judge
 from hlopass._check.widen import widened
@@ -56,6 +57,7 @@ class Outcome:
     problem: str | None = None
     compiled: Census | None = None
     differences: tuple[Difference, ...] = ()
+    traffic: Traffic | None = None
 
     @property
     def ok(self) -> bool:
@@ -96,7 +98,11 @@ class Comparison(Table):
         summary = f"Reference: {self.reference}."
         if self.stock.seconds and self.rewritten.seconds:
             summary += f" hlopass runs at {self.stock.seconds / self.rewritten.seconds:.2f}x the speed of stock."
-        return "\n".join([summary, *self._differences(), *([f"\n{self.hot_spots}"] if self.hot_spots else [])])
+        return "\n".join([summary, *self._differences(), *self._tables()])
+
+    def _tables(self) -> list[str]:
+        tables = TrafficTable((self.stock.traffic, self.rewritten.traffic)), self.hot_spots
+        return [f"\n{table}" for table in tables if table]
 
     def _differences(self) -> list[str]:
         sides = ("stock", self.stock), ("hlopass", self.rewritten)
@@ -127,6 +133,7 @@ def compare(subject: Subject) -> Comparison:
         if (actual := results[job]) is None:
             return Outcome(problem=runner.problems[job])
         measured = Outcome(None, seconds.get(job), runner.loaded[job].memory, "ran, with nothing to compare")
+        measured = replace(measured, traffic=Traffic.of(runner.loaded[job].transfers(), labelled[job]))
         if reference.outputs is None:
             return measured
         error, differences = judge(subject.output_names, actual, reference.outputs, platform, precise)

@@ -14,6 +14,7 @@ from jax.extend import backend
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
+from hlopass._check.census import Transfer, transfers_of
 from hlopass._jax_private import DeviceList, GSPMDSharding
 from hlopass._reader import device_count
 
@@ -67,6 +68,9 @@ class Loaded:
     def instructions(self) -> list[Any]:
         computations = self._executable.hlo_modules()[0].make_nonfusion_computations()
         return [instruction for computation in computations for instruction in computation.instructions()]
+
+    def transfers(self) -> tuple[Transfer, ...]:
+        return transfers_of(self._executable)
 
     def run(self) -> tuple[list[list[jax.Array]], float]:
         """The shards of each output, and the seconds that they took."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import tempfile
 import warnings
 from collections import Counter, defaultdict
@@ -15,6 +14,7 @@ import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
+from hlopass._check.census import labels_of
 from hlopass._check.execute import Loaded
 from hlopass._diagnostics import frames
 from hlopass._places import layer_of, source_of
@@ -66,6 +66,9 @@ class Labelled:
                     self._locations.append(op.location)
                     op.operation.location = label
 
+    def spot(self, labels: Sequence[str]) -> Spot:
+        return _spot([self._locations[int(label)] for label in labels])
+
     def time_spent(self, loaded: Loaded) -> Mapping[Spot, float]:
         """Seconds, on all devices together. Empty if the profiler is in use, or has nothing to say."""
         labels = {
@@ -76,13 +79,12 @@ class Labelled:
         spent: dict[Spot, float] = defaultdict(float)
         for name, seconds in _profile(loaded).items():
             if name in labels:
-                spent[_spot([self._locations[int(label)] for label in labels[name]])] += seconds
+                spent[self.spot(labels[name])] += seconds
         return spent
 
 
 def _labels(instruction: Any) -> list[str]:
-    name = instruction.to_string().partition("op_name=")[2].partition(" ")[0].partition(";")[0]
-    found = re.findall(r"hlopass_(\d+)_", name)
+    found = labels_of(instruction)
     # When XLA lays a convolution out anew, the transpose after it keeps the name.
     if not found and instruction.opcode.name in ("kConvolution", "kBitcast") and instruction.users():
         return _labels(instruction.users()[0])

@@ -41,7 +41,7 @@ class Builder:
             exchange.Reader(
                 d, place, {a: route_for(held.frame[a], a in held.partial, d.indices[a], d.wants[a]) for a in axes}
             )
-            for d, place in held.demands.items()
+            for d, place in reversed(held.demands.items())
         ]
         self._served[held] = exchange.serve(x, readers, self._shards)
 

@@ -13,7 +13,8 @@ from hlopass.passes.space_partition.rules.rule import Factor, Kind
 
 
 def ask(view: View, wants: Wants, location: ir.Location, fills_zeros: bool = False) -> None:
-    view.held.demands.setdefault(view.demand(wants, fills_zeros), location)
+    """Readers ask from the last to the first, whose line of source the exchange then has."""
+    view.held.demands[view.demand(wants, fills_zeros)] = location
 
 
 def is_wanted(node: Node) -> bool:

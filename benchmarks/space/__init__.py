@@ -1,0 +1,1 @@
+"""Programs whose grid is sharded, in plain `jnp` and by hand."""

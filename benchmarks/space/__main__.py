@@ -1,0 +1,122 @@
+"""Programs whose grid is sharded, on CPU devices: python -m benchmarks.space
+
+Stock JAX and hlopass get plain `jnp`. The hand form is a `shard_map`, which gets hlopass's kernels too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import math
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import hlopass
+from benchmarks.space.programs import PROGRAMS, USUAL_MESH, Program, mesh_of
+from benchmarks.timing import settle_allocator, shortest_times
+from hlopass._check.census import transfers_of
+from hlopass._check.child import Failure
+from hlopass._check.devices import device_named
+from hlopass._check.execute import Job
+from hlopass._check.traffic import totals
+
+MESHES = USUAL_MESH, (8, 8), (16, 16)
+
+
+def _lowered(program: Program, platform: str) -> list[Any]:
+    """Stock's, hlopass's and the hand form."""
+    mesh, found = mesh_of(), []
+    for function, switch in ((program.plain(), False), (program.plain(), True), (program.by_hand(mesh), True)):
+        with hlopass.enable(strict=True) if switch else hlopass.disable():
+            found.append(function.trace(*program.shapes(mesh)).lower(lowering_platforms=(platform,)))
+    return found
+
+
+def _traffic(executable: Any) -> tuple[int, Any]:
+    return totals(transfers_of(executable.runtime_executable()))
+
+
+def _row(name: str, columns: Iterable[tuple[Sequence[Any], str]]) -> None:
+    cells = (" / ".join("-" if x is None else format(x, style) for x in column) for column, style in columns)
+    print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+
+
+def _summary(figures: dict[str, list[Sequence[Any]]]) -> None:
+    print()
+    for title, rows in figures.items():
+        ours, stock = ([row[side] / row[2] for row in rows if row[side]] for side in (1, 0))
+        ratios = (f"{statistics.geometric_mean(each):.2f}, and {max(each):.2f} at worst" for each in (ours, stock))
+        print("- {} over the hand form's: hlopass {}; stock {}.".format(title, *ratios))
+
+
+def _timed(names: list[str]) -> None:
+    print("Each cell: stock JAX / hlopass / by hand.\n")
+    print("| Program | KiB received | Collectives | Time, ms | Temporary KiB |\n" + "|---" * 5 + "|")
+    figures: dict[str, list[Any]] = {"Bytes": [], "Time": [], "Memory": []}
+    for name in names:
+        executables = [lowered.compile() for lowered in _lowered(PROGRAMS[name], "cpu")]
+        runs = [functools.partial(executable, *PROGRAMS[name].arguments(mesh_of())) for executable in executables]
+        for ours, by_hand in zip(*(jax.tree.leaves(run()) for run in runs[1:]), strict=True):
+            np.testing.assert_allclose(ours, by_hand, atol=1e-4 * np.abs(by_hand).max())
+        sizes, counts = zip(*map(_traffic, executables), strict=True)
+        received, times = [size / 1024 for size in sizes], list(shortest_times(dict(enumerate(runs)), 0.7).values())
+        memory = [executable.memory_analysis().temp_size_in_bytes / 1024 for executable in executables]
+        launched, milliseconds = [count.total() for count in counts], [1e3 * taken for taken in times]
+        _row(name, [(received, ",.0f"), (launched, "d"), (milliseconds, ".0f"), (memory, ",.0f")])
+        for rows, row in zip(figures.values(), (received, times, memory), strict=True):
+            rows.append(row)
+    _summary(figures)
+
+
+def _compiled_for(names: list[str], device_name: str) -> None:
+    device, figures = device_named(device_name), dict[str, list[Any]](Bytes=[], Memory=[])
+    print("Each cell: stock JAX / hlopass / by hand.\n\n| Program | KiB received | Temporary KiB |\n|---|---|---|")
+    for name in names:
+        jobs = [Job.of(each.compiler_ir(), device.platform) for each in _lowered(PROGRAMS[name], device.platform)]
+        results = device.compile(jobs)
+        found = [None if isinstance(results[job], Failure) else results[job] for job in jobs]
+        figures["Bytes"].append([census and totals(census.transfers)[0] / 1024 for census in found])
+        figures["Memory"].append([census and census.memory / 1024 for census in found])
+        _row(name, [(rows[-1], ",.0f") for rows in figures.values()])
+    _summary(figures)
+
+
+def _scaled(names: list[str]) -> None:
+    print(f"Each cell: {' / '.join(str(math.prod(shape)) for shape in MESHES)} devices, with the same shard.\n")
+    print("| Program | KiB received | Temporary KiB | The pass, s |\n|---|---|---|---|")
+    for name in names:
+        rows = []
+        for shape in MESHES:
+            program, seconds = PROGRAMS[name], []
+            for passes in ("", "space-partition", "default"):
+                with hlopass.enable(passes=passes, strict=True):
+                    traced, start = program.plain().trace(*program.shapes(mesh_of(shape))), time.process_time()
+                    lowered = traced.lower()
+                    seconds.append(time.process_time() - start)
+            memory = (executable := lowered.compile()).memory_analysis().temp_size_in_bytes
+            rows.append((_traffic(executable)[0] / 1024, memory / 1024, seconds[1] - seconds[0]))
+        _row(name, zip(zip(*rows, strict=True), (",.0f", ",.0f", ".2f"), strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="run only the programs whose names hold one of these words")
+    parser.add_argument("--compile-for", metavar="DEVICE", help="compile for such devices, and run nothing")
+    parser.add_argument("--scale", action="store_true", help="compile for more and more devices, and run nothing")
+    args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", math.prod(MESHES[-1 if args.scale else 0]))
+    settle_allocator()
+    names = [name for name in PROGRAMS if any(word in name for word in args.names or [""])]
+    if args.compile_for:
+        _compiled_for(names, args.compile_for)
+    else:
+        (_scaled if args.scale else _timed)(names)
+
+
+if __name__ == "__main__":
+    main()
