@@ -20,7 +20,7 @@ from hlopass.passes.space_partition.graph import Graph, Step
 from hlopass.passes.space_partition.program import Program
 from hlopass.passes.space_partition.reader import Reader
 from hlopass.passes.space_partition.regions import Rewriter
-from hlopass.passes.space_partition.survey import SPATIAL, first_reaching, has_parallel_dimension
+from hlopass.passes.space_partition.survey import SPATIAL, has_parallel_dimension, spatial_axes
 
 
 @register_pass("space-partition", needs=SPATIAL)
@@ -38,19 +38,19 @@ def space_partition(module: ir.Module, run: Run) -> None:
     GSPMD, or with a convolution that is sharded along a parallel dimension.
     """
     shardings = shared_shardings(module, run)
-    if not shardings.is_partitioned or (first := first_reaching(module, shardings)) is None:
+    if not shardings.is_partitioned or not (axes := spatial_axes(module, shardings)):
         return
     if has_parallel_dimension(module, shardings):
         return
     if shardings.uses_gspmd:
-        run.left_alone(first, "regions of shards need Shardy, and the module is for GSPMD")
+        run.left_alone(next(iter(axes.values())), "regions of shards need Shardy, and the module is for GSPMD")
         return
     draft = copy_module(module)
     inline_all(draft, keeps_places=True)
     for loop in find_ops(draft, stablehlo.WhileOp):
         for number in control.invariants_of(loop):
             loop.results[number].replace_all_uses_with(loop.operands[number])
-    program = Program(draft, ModuleShardings(draft))
+    program = Program(draft, ModuleShardings(draft), set(axes))
     try:
         graph = CallGraph(draft)
         blocks = [f.entry_block for f in graph.functions.values() if len(f.body.blocks) == 1 and not graph.callers(f)]

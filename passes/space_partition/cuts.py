@@ -15,7 +15,7 @@ from hlopass.passes.space_partition.rules.rule import Factor, Kind, NoRule, Rule
 
 # Shards may overlap by a quarter of their step, or by this many cells, before they are made longer.
 _FEW_CELLS = 8
-# Heavy work is dealt out anew if even shares would be shorter than this.
+# Work is dealt out anew if even shares would be shorter than this, unless it is light and thin.
 _LEAST_BALANCE = 0.7
 # Each shard that one shard sends to or receives from takes a permute.
 _MOST_PARTNERS = 8
@@ -61,8 +61,10 @@ def _regular(cut: Cut, factor: Factor) -> Cut:
 def balanced(cut: Cut, length: int, is_heavy: bool, is_apart: bool = False) -> Cut:
     """`cut`, unless it would give some shards too much."""
     even = ceil_div(length, count_shards(cut.axes))
-    is_long = length - cut.length > (0 if is_apart else max(_FEW_CELLS, cut.step // 4))
-    if not is_long and not (is_heavy and length > 1 and even < _LEAST_BALANCE * cut.step):
+    few = max(_FEW_CELLS, cut.step // 4)
+    is_long = length - cut.length > (0 if is_apart else few)
+    is_short = length > (1 if is_heavy else few) and even < _LEAST_BALANCE * cut.step
+    if not is_long and not is_short:
         return cut
     if is_scattered(cut, length):
         raise NoRule("it would deal a few shards out to many devices, or the reverse")
@@ -123,12 +125,13 @@ def check_apart(cuts: Sequence[Cut | None]) -> None:
         raise NoRule(DISAGREE)
 
 
-def check_hint(view: View, hint: Dimensions) -> None:
+def agrees(view: View, hint: Dimensions) -> bool:
     """XLA may have lost track of an axis, but must not want it elsewhere."""
     for place, (cut, size) in enumerate(zip(view.held.cuts, view.shape, strict=True)):
         others = [axis for other, axes in enumerate(hint) if other != place and view.shape[other] > 1 for axis in axes]
         if cut and size > 1 and (_names(hint[place]) - _names(cut.axes) or _names(others) & _names(cut.axes)):
-            raise NoRule(DISAGREE)
+            return False
+    return True
 
 
 def _names(axes: Sequence[Axis]) -> set[str]:

@@ -6,21 +6,22 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import Cut
 from hlopass.dialect_utils.ir.calls import has_effect, inputs, nested_ops
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_op, is_opted_out, reducer, short_name
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.sharding.manual_region import BORDER
-from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition import control, cuts
+from hlopass.passes.space_partition.aliases import Aliases
 from hlopass.passes.space_partition.computing import compute
 from hlopass.passes.space_partition.graph import Cuts, Graph, Held, Node, Step, View
 from hlopass.passes.space_partition.program import Program, is_numeric
 from hlopass.passes.space_partition.rules import layout, rule_for
 from hlopass.passes.space_partition.rules.rule import NO_RULE, NoRule
 from hlopass.passes.space_partition.spelling import Speller
+from hlopass.passes.space_partition.survey import far_axes
 from hlopass.passes.space_partition.views import as_view
 
 _OPAQUE = {"custom_call", "composite", "func.call", "partition_id", "replica_id"}
@@ -33,17 +34,17 @@ class Reader:
         self.program, self.constants, self.graph, self._outer = program, program.constants, Graph(), outer
         self._speller = Speller(self, program.evaluator, program.bands)
         self._invariants: Mapping[ir.Value, ir.Value] = {}
-        # For a value that has lost an axis of one cell that is cut, one that still has it, and so stays on its shard.
-        self._thin: dict[ir.Value, ir.Value] = {}
+        self._aliases = Aliases(self)
+        # The values that are cut otherwise than XLA would cut them. Its choice for what follows them means little.
+        self._astray: set[ir.Value] = set()
 
     def read(self, ops: Iterable[ir.OpView]) -> None:
         for op in ops:
             self.graph.steps.append(step := Step(op))
             try:
                 self._visit(op)
-                for result in op.results:
-                    if self.is_cut(result) and (hint := self.program.sharding(result)):
-                        cuts.check_hint(self.view(result), hint.dimensions)
+                self._check_far(op)
+                self._compare_with_xla(step)
             except NoRule as error:
                 self._leave(step, str(error))
 
@@ -108,7 +109,6 @@ class Reader:
                 continue
         for result in step.op.results:
             self.graph.views.pop(result, None)
-            self._thin.pop(result, None)
             try:
                 held = self._given(result)
             except NoRule:
@@ -117,15 +117,34 @@ class Reader:
             step.given.append(held)
             self.graph.views[result] = held.view
 
+    def _check_far(self, op: ir.OpView) -> None:
+        for axis in far_axes(op):
+            cut = self.view(op.result).held.cuts[axis]
+            is_thin = min(value.type.shape[axis] for value in (op.operands[0], op.result)) == 1
+            if cut and not is_thin and self.program.spatial_axes.isdisjoint(part.name for part in cut.axes):
+                raise NoRule("it moves whole shards, along a mesh axis that no halo crosses")
+
+    def _compare_with_xla(self, step: Step) -> None:
+        """A convolution keeps its grid sharded, where XLA may give way to sharded weights."""
+        for result in filter(self.is_cut, step.op.results):
+            if (hint := self.program.sharding(result)) and not cuts.agrees(self.view(result), hint.dimensions):
+                is_layer = is_op(step.op, stablehlo.ConvolutionOp) and any(node.is_spatial for node in step.nodes)
+                if not is_layer and self._astray.isdisjoint(step.op.operands):
+                    raise NoRule(cuts.DISAGREE)
+                self._astray.add(result)
+
     def _visit(self, op: ir.OpView) -> None:
         self._check(op)
+        if self._by_alias(op):
+            return
+        if not self.program.unknown.isdisjoint(op.operands):
+            raise NoRule("an operand's shape or sharding is not known")
         if is_op(op, *control.OPS):
             control.read(op, self)
         elif short_name(op) == "sdy.sharding_constraint":
             self._constrain(op)
         elif not self._move(op) and not self._spell(op):
             self.name(compute(self, op, rule_for(op, self), list(op.results)))
-            self._keep_thin(op)
 
     def _check(self, op: ir.OpView) -> None:
         if BORDER in op.attributes:
@@ -136,8 +155,6 @@ class Reader:
             raise NoRule("it has XLA metadata")
         if not len(op.results) or not all(map(is_numeric, (*op.operands, *op.results))):
             raise NoRule("it has no result, or a value that is no tensor of numbers with a static shape")
-        if not self.program.unknown.isdisjoint(op.operands):
-            raise NoRule("an operand's shape or sharding is not known")
         is_plain = len(op.regions) and not is_op(op, *control.OPS)
         for inner in nested_ops(op) if is_plain else [op]:
             name = inner.operation.name
@@ -161,41 +178,41 @@ class Reader:
         """Whether it is read as a view."""
         if len(op.results) != 1 or not len(op.operands):
             return False
-        result, first = op.results[0], op.operands[0]
-        if (first in self._thin or self._is_thin(first)) and keeps_elements(op, self.constants):
-            if (source := self._thin.get(first, first)).type == result.type:
-                self.graph.views[result] = self.view(source)
-                return True
-            self._thin[result] = source
         # The copies of an edge are made from a value that is cut, through some that need not be.
         is_copy = short_name(op) in ("reshape", "broadcast_in_dim", "reduce")
         if (is_copy or any(map(self.is_cut, op.operands))) and (view := as_view(op, self, self.view)):
-            self.graph.views[result] = view
+            self.graph.views[op.results[0]] = view
             return True
         return False
 
-    def _is_thin(self, value: ir.Value) -> bool:
-        view = self.view(value)
-        return any(cut and axis.size == 1 for cut, axis in zip(view.held.cuts, view.indices, strict=True))
-
-    def _keep_thin(self, op: ir.OpView) -> None:
-        """A boundary condition computes a row from rows, and writes it back. None of them need leave its shard."""
-        shapes = [self._thin[operand].type.shape for operand in op.operands if operand in self._thin]
-        if not shapes or not layout.is_pointwise(op) or any(shape != shapes[0] for shape in shapes):
-            return
-        with self.program.scratch(op) as made:
-            copy = op.operation.clone().opview
-            copy.results[0].set_type(ir.RankedTensorType.get(shapes[0], op.results[0].type.element_type))
-            with ir.InsertionPoint(copy):
-                for number, operand in enumerate(op.operands):
-                    if operand.type.rank or not op.results[0].type.rank:
-                        copy.operands[number] = Tensor(self._thin.get(operand, operand)).reshape(shapes[0]).value
+    def _by_alias(self, op: ir.OpView) -> bool:
+        """Whether it is computed from aliases. If not, its result may get one."""
+        if not self._aliases.has_work(op):
+            return False
         try:
-            for each in made:
-                self._visit(each)
+            with self.program.scratch(op) as made:
+                spelt = self._aliases.spell(op)
+            if spelt is None:
+                return False
+            self._visit_all(made, spelt.value, op.results[0])
         except NoRule:
-            return
-        self._thin[op.results[0]] = copy.results[0]
+            return False
+        if spelt.value.type == op.results[0].type and spelt.value in self.graph.views:
+            self.graph.views[op.results[0]] = self.view(spelt.value)
+            return True
+        return False
+
+    def _visit_all(self, made: list[ir.OpView], spelt: ir.Value, result: ir.Value) -> None:
+        """`spelt` has the elements of `result`. It may end with no view, but only an alias."""
+        sources = self._aliases.sources
+        for op in made:
+            try:
+                self._visit(op)
+            except NoRule:
+                if op.results[0] != spelt or spelt not in sources:
+                    raise
+        if spelt in sources or spelt.type != result.type:
+            sources[result] = sources.get(spelt, spelt)
 
     def _spell(self, op: ir.OpView) -> bool:
         def wanted(axis: int) -> bool:
@@ -208,14 +225,12 @@ class Reader:
             spelt = self._speller.spell(op, wanted)
         if spelt is None:
             return False
-        for each in made:
-            self._visit(each)
+        self._visit_all(made, spelt.value, op.results[0])
         if not self.is_cut(spelt.value) and any(map(wanted, range(spelt.rank))):
             self.name(compute(self, op, layout.identity(spelt.value), [op.results[0]]))
         else:
             self.graph.views[op.results[0]] = self.view(spelt.value)
-        if spelt.value in self._thin:
-            self._thin[op.results[0]] = self._thin[spelt.value]
+        is_thin = op.results[0] in self._aliases.sources
         for node in self.graph.steps[-1].nodes:
-            node.is_spatial |= any(any(held.cuts) for held in node.results) and op.results[0] not in self._thin
+            node.is_spatial |= not is_thin and any(any(held.cuts) for held in node.results)
         return True

@@ -18,20 +18,38 @@ from hlopass.passes.windows.read import windows_of
 
 _NAMES = "concatenate convolution dot_general dynamic_slice dynamic_update_slice gather pad reduce_window reverse"
 SPATIAL = [*(f"stablehlo.{name}" for name in f"{_NAMES} scatter select_and_scatter slice".split()), "chlo.scan"]
+_FEW_CELLS = 8
 
 
-def first_reaching(module: ir.Module, shardings: ModuleShardings) -> ir.OpView | None:
-    """An op that reaches along a dimension that is sharded."""
-    bands = Bands(Constants(CallGraph(module)))
+def spatial_axes(module: ir.Module, shardings: ModuleShardings) -> dict[str, ir.OpView]:
+    """The mesh axes that halos cross, each with the first op that asks for one."""
+    bands, found = Bands(Constants(CallGraph(module))), dict[str, ir.OpView]()
     for op in find_named(module, SPATIAL):
         if BORDER not in op.attributes and all(map(has_static_shape, (*op.operands, *op.results))):
             number, axes = _reached(op, bands)
+            axes = [axis for axis in axes if axis not in far_axes(op)]
             for site in shardings.at_call_sites(op) if axes else ():
                 is_alike = op.results[0].type.rank == op.operands[number].type.rank and short_name(op) != "convolution"
-                known = filter(None, (site.operands[number], site.results[0] if is_alike else None))
-                if not site.manual and any(sharding.dimensions[axis] for sharding in known for axis in axes):
-                    return op
-    return None
+                known = (site.operands[number], site.results[0] if is_alike else None)
+                for sharding in filter(None, () if site.manual else known):
+                    found = {part.name: op for axis in axes for part in sharding.dimensions[axis]} | found
+    return found
+
+
+def far_axes(op: ir.OpView) -> list[int]:
+    """Along these it changes a length by much, as a split of features does. XLA deals those out as well as may be."""
+    name = short_name(op)
+    if name not in ("concatenate", "pad", "slice"):
+        return []
+    after = op.result.type.shape
+    before = map(max, zip(*(value.type.shape for value in op.operands if value.type.rank), strict=True))
+    is_plain = [True] * len(after) if name == "concatenate" else _is_dense(op)
+    sizes = enumerate(zip(before, after, is_plain, strict=True))
+    return [axis for axis, (old, new, plain) in sizes if plain and abs(new - old) > max(old, new) // 4 + _FEW_CELLS]
+
+
+def _is_dense(op: ir.OpView) -> list[bool]:
+    return [step == 1 for step in op.strides] if short_name(op) == "slice" else [not n for n in op.interior_padding]
 
 
 def has_parallel_dimension(module: ir.Module, shardings: ModuleShardings) -> bool:

@@ -98,8 +98,12 @@ def transpose(op: ir.OpView, facts: Facts) -> Rule:
 
 
 def reshape(op: ir.OpView, facts: Facts) -> Rule:
+    factors = reshaping(op.operand.type.shape, op.result.type.shape)
+    return Rule([op.operand], factors, lambda site: [site.operands[0].reshape(site.shape)], is_cheap=True)
+
+
+def reshaping(before: list[int], after: list[int]) -> dict[Hashable, Factor]:
     """Two dimensions with equally many elements before them can be cut into the same blocks."""
-    before, after = op.operand.type.shape, op.result.type.shape
 
     def places(shape: list[int]) -> dict[tuple[int, bool], list[int]]:
         found = defaultdict(list)
@@ -113,7 +117,7 @@ def reshape(op: ir.OpView, facts: Facts) -> Rule:
             if (blocks := math.gcd(before[source], after[axis])) > 1 or place[1]:
                 read, made = (Link.blocks(size // blocks) for size in (before[source], after[axis]))
                 factors[axis] = Factor(blocks, {0: (source, read)}, (axis, made))
-    return Rule([op.operand], factors, lambda site: [site.operands[0].reshape(site.shape)], is_cheap=True)
+    return factors
 
 
 def strided(op: ir.OpView, facts: Facts) -> Rule:
