@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Axis:
     stretches: tuple[Stretch, ...]
 
     @staticmethod
+    @functools.lru_cache(maxsize=1024)
     def identity(size: int) -> Axis:
         return Axis.of(size, [Stretch(0, size, 0)])
 
@@ -44,7 +47,7 @@ class Axis:
             for stretch in inside
             if stretch.start < stretch.stop
         )
-        return Axis(size, tuple(sorted(kept, key=astuple)))
+        return Axis(size, tuple(sorted(kept, key=operator.attrgetter("start", "stop", "source", "step"))))
 
     def moved(self, by: int, size: int) -> Axis:
         """A pad or a slice."""

@@ -17,11 +17,9 @@ from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import ELEMENTWISE, has_static_shape, short_name
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
-# To each side of the diagonal, in cells of the coarser grid. A cubic resize reaches 2, and Lanczos's up to 5.
-_REACH = 6
+# To each side of the diagonal, in cells of the coarser grid. A cubic resize reaches 2.
+_REACH = 4
 _MOST_FACTOR = 32
-# A weight that rounding could move further than this may lie on a step.
-_MOST_DOUBT = 0.02
 
 
 class Band(NamedTuple):
@@ -124,8 +122,7 @@ class _Matrix(Evaluator):
         self._exists = (self._rows >= 0) & (self._rows < rows)
 
     def band(self, cursor: Cursor) -> Band:
-        low, weights, high = self._near(cursor)
-        if not (high - low <= _MOST_DOUBT * abs(weights).max()).all():
+        if not np.isfinite(weights := self._near(cursor).value).all():
             raise Unknown
         near, columns = np.nonzero(weights)
         return Band((self._shape[0], self._shape[1]), self._rows[near, columns], columns, weights[near, columns])

@@ -17,6 +17,8 @@ from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, reducer, short_name
 
 _FLOATS: dict[str, type] = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
+# Of a selection between two values, as a share of the largest. The pieces of a cubic meet more closely.
+_LEAST_STEP = 0.01
 _MOST_DEPTH, _MOST_ELEMENTS = 100, 1 << 22
 
 
@@ -25,7 +27,7 @@ class Bounds(NamedTuple):
 
     low: np.ndarray
     value: np.ndarray
-    """With each op rounded on its own."""
+    """With each op rounded on its own. It is NaN where rounding decides between values that lie far apart."""
     high: np.ndarray
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Bounds:
@@ -109,7 +111,7 @@ class Evaluator:
 
 _RISING = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
 _ELEMENTWISE = {*_RISING, "abs", "and", "compare", "convert", "divide", "floor", "multiply", "negate", "or"}
-_ELEMENTWISE |= {"remainder", "select", "sine", "subtract", "clamp"}
+_ELEMENTWISE |= {"remainder", "select", "subtract", "clamp"}
 
 
 def _elementwise(op: ir.OpView, operands: list[Bounds]) -> Bounds:
@@ -121,9 +123,9 @@ def _elementwise(op: ir.OpView, operands: list[Bounds]) -> Bounds:
         name, last = "add", last.negated()
     match name:
         case "convert":
-            return _typed(first if is_float or str(kind) == "i1" else first.map(np.trunc), kind)
+            return _typed(first if is_float or str(kind) == "i1" else _stepped(first.map(np.trunc)), kind)
         case "floor":
-            return first.map(np.floor)
+            return _stepped(first.map(np.floor))
         case "negate":
             return _typed(first.negated(), kind)
         case "abs":
@@ -135,9 +137,6 @@ def _elementwise(op: ir.OpView, operands: list[Bounds]) -> Bounds:
             return _selected(*operands)
         case "compare":
             return _compared(stablehlo.ComparisonDirectionAttr(op.comparison_direction).value, first, last)
-        case "sine":
-            value, error = np.sin(first.value), first.high - first.low + 1e-6
-            return Bounds(np.maximum(value - error, -1), value, np.minimum(value + error, 1))
         case "add" | "maximum" | "minimum":
             found = Bounds(*map(_RISING[name], first, last))
             return _rounded(found, kind, is_exact) if name == "add" else found
@@ -165,7 +164,8 @@ def _selected(condition: Bounds, first: Bounds, second: Bounds) -> Bounds:
     def either(extreme: np.ufunc, one: np.ndarray, other: np.ndarray) -> np.ndarray:
         return np.where(condition.low, one, np.where(condition.high, extreme(one, other), other))
 
-    value = np.where(condition.value, first.value, second.value)
+    is_smooth = abs(first.value - second.value) <= _LEAST_STEP * np.nanmax(abs(np.append(first.value, 0)).clip(max=1))
+    value = np.where(condition.low, first.value, np.where((condition.high == 0) | is_smooth, second.value, np.nan))
     return Bounds(either(np.minimum, first.low, second.low), value, either(np.maximum, first.high, second.high))
 
 
@@ -180,7 +180,11 @@ def _compared(direction: str, first: Bounds, second: Bounds) -> Bounds:
         found = Bounds(first.high < second.low, first.value < second.value, ~(first.low >= second.high))
     if direction in ("NE", "GE", "LE"):
         found = Bounds(~found.high, ~found.value, ~found.low)
-    return found.map(np.asarray)
+    return _stepped(found.map(np.asarray))
+
+
+def _stepped(found: Bounds) -> Bounds:
+    return found._replace(value=np.where(found.low == found.high, found.value, np.nan))
 
 
 def _typed(found: Bounds, kind: ir.Type) -> Bounds:

@@ -103,11 +103,11 @@ class Taking:
         indices = {axis: np.arange(size) for axis, size in enumerate(found.sizes)}
         order, places = dict(found.windows), {place: axis for axis, place in found.batch.items()}
         for axis, bounds in zip(found.indexed, _components(cursor, found.component_axis, evaluator), strict=True):
-            along = [p for p in places if any(np.ptp(x, p).any() for x in bounds)]
+            along = [p for p in places if any(np.ptp(x, p).any() for x in bounds[::2])]
             if len(along) > 1 or (along and (found.sizes[axis] > 1 or places[along[0]] in order)):
                 raise Unknown
             line = tuple(slice(None) if p in along else 0 for p in range(bounds.low.ndim))
-            low, _, high = (np.atleast_1d(x[line]).astype(np.int64) for x in bounds)
+            low, high = (np.atleast_1d(x[line]).astype(np.int64) for x in bounds[::2])
             # A gather clamps its indices, and a scatter drops them.
             last = found.shape[axis] - found.sizes[axis]
             if is_op(op, stablehlo.GatherOp) and bounds.is_exact:

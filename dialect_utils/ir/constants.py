@@ -89,7 +89,7 @@ def _apply(op: ir.OpView, operands: Callable[[], list[np.ndarray]]) -> np.ndarra
         raise _Unknown
     shape, element_type = op.result.type.shape, op.result.type.element_type
     match op.operation.name.removeprefix("stablehlo."):
-        case "constant":
+        case "constant" if not isinstance(element_type, ir.ComplexType):
             return _elements(op.value, shape, element_type)
         case "iota":
             return _convert(np.indices(shape)[op.iota_dimension.value], element_type)

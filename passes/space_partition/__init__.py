@@ -20,7 +20,7 @@ from hlopass.passes.space_partition.graph import Graph, Step
 from hlopass.passes.space_partition.program import Program
 from hlopass.passes.space_partition.reader import Reader
 from hlopass.passes.space_partition.regions import Rewriter
-from hlopass.passes.space_partition.survey import SPATIAL, has_parallel_dimension, spatial_axes
+from hlopass.passes.space_partition.survey import SPATIAL, has_parallel_dimension, near_axes, spatial_axes
 
 
 @register_pass("space-partition", needs=SPATIAL)
@@ -68,7 +68,7 @@ def _partition(block: ir.Block, program: Program, run: Run) -> Iterator[ir.OpVie
     reader = Reader(program)
     reader.read(list(block.operations))
     choice = choose(graph := reader.graph)
-    first = _remark(graph, choice, run)
+    first = _remark(graph, choice, program, run)
     for step in graph.steps:
         if step.reason and step in choice.staying and is_op(step.op, *control.OPS):
             for region in step.op.regions:
@@ -78,23 +78,28 @@ def _partition(block: ir.Block, program: Program, run: Run) -> Iterator[ir.OpVie
         yield from (step.op for step in reversed(graph.steps) if step not in choice.staying)
 
 
-def _remark(graph: Graph, choice: Choice, run: Run) -> Step | None:
+def _remark(graph: Graph, choice: Choice, program: Program, run: Run) -> Step | None:
     """Returns the op at which the first region starts, if there is one."""
-    if not choice.exits:
-        return None
-    inside = [step for step in graph.steps if step not in choice.staying]
-
-    def is_spatial(step: Step) -> bool:
-        views = (graph.views.get(result) for result in step.op.results)
-        return any(node.is_spatial for node in step.nodes) or any(view and view.is_moved for view in views)
-
-    first = next(filter(is_spatial, inside), inside[0])
-    run.rewrote(first.op, "with the ops around it, it runs on each device's shard, and only halos are exchanged")
-    for step in graph.steps[:-1]:
-        if (
-            step.reason
-            and step in choice.staying
-            and not choice.chosen.isdisjoint([*step.given, *(v.held for v in step.read)])
-        ):
+    first = None
+    if choice.exits:
+        inside = [step for step in graph.steps if step not in choice.staying]
+        first = next((step for step in inside if _is_spatial(step, graph)), inside[0])
+        run.rewrote(first.op, "with the ops around it, it runs on each device's shard, and only halos are exchanged")
+    for step in (step for step in graph.steps[:-1] if step.reason and step in choice.staying):
+        tensors = [*step.given, *(view.held for view in step.read)]
+        if first and not choice.chosen.isdisjoint(tensors):
             run.left_alone(step.op, f"it ends a region of shards: {step.reason}")
+        elif _reaches(step, graph, program):
+            run.left_alone(step.op, f"it stays with XLA's partitioner: {step.reason}")
     return first
+
+
+def _is_spatial(step: Step, graph: Graph) -> bool:
+    views = (graph.views.get(result) for result in step.op.results)
+    return any(node.is_spatial for node in step.nodes) or any(view and view.is_moved for view in views)
+
+
+def _reaches(step: Step, graph: Graph, program: Program) -> bool:
+    number, axes = near_axes(step.op, program.bands)
+    view = graph.views.get(step.op.operands[number]) if axes else None
+    return view is not None and any(view.held.cuts[axis] for axis in axes)

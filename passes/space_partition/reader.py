@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -24,6 +23,7 @@ from hlopass.passes.space_partition.spelling import Speller
 from hlopass.passes.space_partition.survey import far_axes
 from hlopass.passes.space_partition.views import as_view
 
+_COMPLEX_ZERO = "dense<(0.000000e+00,0.000000e+00)>"
 _OPAQUE = {"custom_call", "composite", "func.call", "partition_id", "replica_id"}
 
 
@@ -82,7 +82,8 @@ class Reader:
             elif name != "constant":
                 return False
             elif isinstance(value.type.element_type, ir.ComplexType):
-                return not np.array(op.value).any()
+                # The bindings cannot read its attribute.
+                return _COMPLEX_ZERO in op.get_asm(large_elements_limit=1, use_local_scope=True)
             else:
                 break
         return self.constants.uniform(value) == 0

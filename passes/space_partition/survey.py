@@ -25,15 +25,22 @@ def spatial_axes(module: ir.Module, shardings: ModuleShardings) -> dict[str, ir.
     """The mesh axes that halos cross, each with the first op that asks for one."""
     bands, found = Bands(Constants(CallGraph(module))), dict[str, ir.OpView]()
     for op in find_named(module, SPATIAL):
-        if BORDER not in op.attributes and all(map(has_static_shape, (*op.operands, *op.results))):
-            number, axes = _reached(op, bands)
-            axes = [axis for axis in axes if axis not in far_axes(op)]
-            for site in shardings.at_call_sites(op) if axes else ():
-                is_alike = op.results[0].type.rank == op.operands[number].type.rank and short_name(op) != "convolution"
-                known = (site.operands[number], site.results[0] if is_alike else None)
-                for sharding in filter(None, () if site.manual else known):
-                    found = {part.name: op for axis in axes for part in sharding.dimensions[axis]} | found
+        number, axes = near_axes(op, bands)
+        for site in shardings.at_call_sites(op) if axes else ():
+            is_alike = op.results[0].type.rank == op.operands[number].type.rank and short_name(op) != "convolution"
+            known = (site.operands[number], site.results[0] if is_alike else None)
+            for sharding in filter(None, () if site.manual else known):
+                found = {part.name: op for axis in axes for part in sharding.dimensions[axis]} | found
     return found
+
+
+def near_axes(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:
+    """An operand by its number, and its axes along which an op reads nearby cells."""
+    is_static = all(map(has_static_shape, (*op.operands, *op.results)))
+    if op.operation.name not in SPATIAL or BORDER in op.attributes or not is_static:
+        return 0, []
+    (number, axes), far = _reached(op, bands), far_axes(op)
+    return number, [axis for axis in axes if axis not in far]
 
 
 def far_axes(op: ir.OpView) -> list[int]:

@@ -43,6 +43,20 @@ for name in names:
         for shard in result.addressable_shards:
             np.testing.assert_array_equal(shard.data, np.asarray(expected)[shard.index])
     digests[name] = hashlib.sha256(lowered.as_text().encode()).hexdigest()
+
+from benchmarks.space.programs import PROGRAMS, mesh_of
+
+program = PROGRAMS["lattice_4d"]
+rng = np.random.default_rng(0)
+whole = jax.tree.map(lambda like: rng.standard_normal(like.shape, "f") / 8, shapes := program.shapes(mesh_of()))
+place = lambda x, like: jax.make_array_from_callback(x.shape, like.sharding, x.__getitem__)
+arguments = jax.tree.map(place, whole, shapes)
+with hlopass.enable(strict=True):
+    lowered = program.plain().lower(*arguments)
+    expected = jax.tree.leaves(program.plain()(*whole))
+for result, wanted in zip(jax.tree.leaves(lowered.compile()(*arguments)), expected, strict=True):
+    np.testing.assert_allclose(result.addressable_data(0), wanted, atol=1e-5 * np.abs(wanted).max())
+digests["lattice_4d"] = hashlib.sha256(lowered.as_text().encode()).hexdigest()
 print(json.dumps(digests))
 """
 
@@ -62,5 +76,5 @@ def test_two_processes_build_the_same_module_and_get_the_unsharded_result(monkey
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0], "\n".join(errors for _, errors in outputs)
     first, second = (json.loads(output.splitlines()[-1]) for output, _ in outputs)
-    assert list(first) == NAMES
+    assert list(first) == [*NAMES, "lattice_4d"]
     assert first == second

@@ -1,11 +1,13 @@
 """The sharded and the loop cases, compiled for 8 H100s."""
 
 import pytest
-from compilers import needs, stock_and_ours
+from compilers import compiled, job, needs, stock_and_ours
 
 from benchmarks import loops
 from benchmarks.sharded_workloads import WORKLOADS
+from benchmarks.space.programs import PROGRAMS, mesh_of
 from hlopass._check.census import LONG_WINDOW, LOOP_NEST
+from hlopass._check.traffic import totals
 
 pytestmark = [needs("h100"), pytest.mark.slow]
 
@@ -18,6 +20,24 @@ def test_sharded_convolutions_compile_and_gather_no_more_than_stock():
         assert WORKLOADS[name].may_gather or not ours.collectives["all-gather"], name
         assert not stock or ours.collectives["all-gather"] <= stock.collectives["all-gather"], name
         assert ours.memory <= 64 << 20, name
+
+
+@pytest.mark.parametrize("half", range(2))
+def test_programs_with_sharded_space_move_no_more_than_their_hand_forms(half):
+    mesh, names = mesh_of(), list(PROGRAMS)[half::2]
+    jobs = {
+        (name, is_ours): job(
+            "h100", program.plain() if is_ours else program.by_hand(mesh), *program.shapes(mesh), strict=True
+        )
+        for name in names
+        for program in [PROGRAMS[name]]
+        for is_ours in (False, True)
+    }
+    results = compiled("h100", jobs)
+    for name in names:
+        (size, kinds), (by_hand, _) = (totals(results[name, is_ours].transfers) for is_ours in (True, False))
+        assert 0 < size <= 1.02 * by_hand and set(kinds) <= {"collective-permute", "all-reduce"}, name
+        assert not results[name, True].routines[LOOP_NEST], name
 
 
 def test_collectives_leave_their_loops():

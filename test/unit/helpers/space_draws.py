@@ -223,14 +223,15 @@ class Case(NamedTuple):
     words: str
 
 
-def draw_case(seed, names=OPS):
+def draw_case(seed, names=OPS, has_gradient=None):
     rng = np.random.default_rng(seed)
     sizes, spec = MESHES[rng.integers(len(MESHES))], SPECS[rng.integers(len(SPECS))]
     devices = np.array(jax.devices())[rng.permutation(8) if rng.random() < 0.4 else np.arange(8)]
     mesh = Mesh(devices[: math.prod(sizes)].reshape(sizes), ("a", "b"))
     sides = [int(rng.choice([8, 12, 16, 24, 24, 32, 48, rng.integers(3, 40)])) for _ in "hw"]
     shape = int(rng.choice([1, 2, 4])), *sides, int(rng.integers(1, 4))
-    model, has_gradient = chain(rng, shape, int(rng.integers(1, 5)), names), rng.random() < 0.6
+    model = chain(rng, shape, int(rng.integers(1, 5)), names)
+    has_gradient = rng.random() < 0.6 if has_gradient is None else has_gradient
 
     def whole(x, weight):
         if not has_gradient:

@@ -195,15 +195,15 @@ def sharded(fn, spec, x, **options):
     ("running", "reverse", "dtype"),
     [(lax.cumsum, False, "float32"), (lax.cummax, True, "float32"), (lax.cummin, False, "int32")],
 )
-def test_a_running_total_along_a_sharded_axis_gathers_nothing(running, reverse, dtype, kernels, partitioner):  # noqa: F811
+def test_a_running_total_along_a_sharded_axis_gathers_nothing(running, reverse, dtype, kernels):
     x = draw_values(np.random.default_rng(1), (6, 64, 5), dtype, specials=[np.nan] * (dtype == "float32"))
     _, text = sharded(functools.partial(running, axis=1, reverse=reverse), jax.P("a", "b"), x, kernels=kernels)
     assert "all-gather" not in text and "all-reduce" in text
 
 
-@pytest.mark.parametrize(("spec", "is_rewritten"), [(jax.P(("a", "b")), True), (jax.P("a", "b"), False)])
-def test_a_sharded_pool_gathers_nothing(spec, is_rewritten, partitioner):  # noqa: F811
+@pytest.mark.parametrize(("spec", "is_batch"), [(jax.P(("a", "b")), True), (jax.P("a", "b"), False)])
+def test_a_sharded_pool_gathers_nothing(spec, is_batch, partitioner):  # noqa: F811
     windows = [Window(8, 1), Window(16, 2, 2), Window(10, 3, 2, 0, 1), Window(6, 1)]
     x = draw_values(np.random.default_rng(2), (8, 16, 10, 6), specials=())
     module, text = sharded(jax.grad(lambda x: jnp.square(pool(lax.max, windows, x)).sum()), spec, x)
-    assert "all-gather" not in text and ("select_and_scatter" not in module) == is_rewritten
+    assert "all-gather" not in text and ("select_and_scatter" not in module) == (is_batch or partitioner == "shardy")
