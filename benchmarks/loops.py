@@ -20,7 +20,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
+from benchmarks import training_loops
 from benchmarks.timing import peak_bytes
+from hlopass._check.census import transfers_of
+from hlopass._check.traffic import totals
 
 DEVICES, TRIPS, BATCH = 8, 24, 64
 AXIS = "d"
@@ -173,9 +176,35 @@ def _report(width: int, seconds: float) -> None:
     print(f"\nThe {len(gains)} cases that lose a collective: geometric mean {mean:.2f}, least {min(gains):.2f}.")
 
 
+def _report_training(scale: int, seconds: float) -> None:
+    print(f"\nAt {scale} times the width. Each cell: stock JAX / hlopass / by hand.\n")
+    print("| Case | Sums across devices | Time, ms | Over stock | Over the hand form | Temporary KiB |")
+    print("|---|---|---|--:|--:|---|")
+    for case in training_loops.cases(scale):
+        arguments = case.arguments()
+        executables = [jax.jit(case.plain).lower(*arguments).compile()]
+        with hlopass.enable(strict=True):
+            executables.append(jax.jit(case.plain).lower(*arguments).compile())
+        # The hand form gets hlopass's kernels, and keeps its own collectives.
+        with hlopass.enable(strict=True, skip="collective-pipeline"):
+            executables.append(case.by_hand().lower(*arguments).compile())
+        for stock, *others in zip(*(jax.tree.leaves(run(*arguments)) for run in executables), strict=True):
+            np.testing.assert_allclose(others, [stock] * 2, atol=1e-4 * np.abs(stock).max())
+        counts = (totals(transfers_of(executable.runtime_executable()))[1] for executable in executables)
+        stock, ours, by_hand = times = _median_seconds(executables, arguments, seconds)
+        cells = (
+            " / ".join(str(count["all-reduce"] + count["reduce-scatter"]) for count in counts),
+            " / ".join(f"{1e3 * taken:.1f}" for taken in times),
+            f"{stock / ours:.2f} | {by_hand / ours:.2f}",
+            " / ".join(f"{executable.memory_analysis().temp_size_in_bytes >> 10:,}" for executable in executables),
+        )
+        print(f"| `{case.name}` | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--widths", type=int, nargs="+", default=[32, 320], help=f"multiples of {DEVICES}")
+    parser.add_argument("--widths", type=int, nargs="*", default=[32, 320], help=f"multiples of {DEVICES}")
+    parser.add_argument("--scales", type=int, nargs="*", default=[1, 10], help="of the training loops' widths")
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each case")
     options = parser.parse_args()
     if any(width <= 0 or width % DEVICES for width in options.widths):
@@ -183,6 +212,8 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", DEVICES)
     for width in options.widths:
         _report(width, options.seconds)
+    for scale in options.scales:
+        _report_training(scale, options.seconds)
 
 
 if __name__ == "__main__":

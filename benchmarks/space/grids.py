@@ -75,7 +75,7 @@ class ByHand(Plain):
         return x
 
     def layer(self, x: Array, kernel: Array, mode: str) -> Array:
-        return convolve(self.pad(x, range(1, x.ndim - 1), 1, 1, mode), kernel)
+        return convolve(self.pad(x, range(1, x.ndim - 1), *[len(kernel) // 2] * 2, mode), kernel)
 
     def halved(self, x: Array, taps: int) -> Array:
         x = self.pad(x, range(1, x.ndim - 1), 0, 1, "edge") if taps > 2 else x

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import Span, Want
 from hlopass.dialect_utils.halo.routes import (
@@ -24,7 +23,7 @@ from hlopass.dialect_utils.halo.routes import (
     strips_for,
     terms_of,
 )
-from hlopass.dialect_utils.halo.shards import Shards, dynamic_slice
+from hlopass.dialect_utils.halo.shards import Shards, dynamic_slice, take
 from hlopass.dialect_utils.indexing.axis import Axis
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
@@ -180,13 +179,8 @@ def _gathered(pieces: _Pieces, axis: int, route: Route, strips: tuple[Strip, ...
             source, start = pieces[piece]
             table[shard, at.start : at.stop] = origins[source] + start + offset + step * np.arange(len(at))
     x = Tensor.concatenate(sources, axis).pad({axis: (1, 0, 0)})
-    numbers = stablehlo.GatherDimensionNumbers.get(
-        [other for other in range(x.rank) if other != axis], [axis], [], [], [axis], 1
-    )
 
     def taken(table: np.ndarray) -> Tensor:
-        indices = shards.lookup(route.held.axes, table) if route.held.axes else Tensor.constant(table[0])
-        sizes = [*x.shape[:axis], 1, *x.shape[axis + 1 :]]
-        return Tensor(stablehlo.gather(x.value, indices.reshape([route.size, 1]).value, numbers, sizes))
+        return take(x, axis, shards.lookup(route.held.axes, table) if route.held.axes else Tensor.constant(table[0]))
 
     return functools.reduce(operator.add, map(taken, tables or [np.zeros((route.held.shards, route.size), np.int32)]))

@@ -18,6 +18,8 @@ class Span:
     step: int
     low: int
     size: int
+    period: int = 0
+    """If it is not 0, it is the tensor's length, and a cell outside holds the one that lies so far away."""
 
     @staticmethod
     def even(axes: Axes, length: int) -> Span:
@@ -102,7 +104,7 @@ class Link(NamedTuple):
 
     def span(self, loop: Span) -> Span:
         cells = self.cells(loop.cells(0))
-        return Span(loop.axes, loop.step * self.times // self.over, cells.start, max(len(cells), 1))
+        return Span(loop.axes, loop.step * self.times // self.over, cells.start, max(len(cells), 1), loop.period)
 
     def cut(self, loop: Cut) -> Cut:
         return Cut(loop.axes, loop.step * self.times // self.over, (loop.low * self.times + self._middle) // self.over)
@@ -136,6 +138,8 @@ class Want(NamedTuple):
         return Want(Span((), length, 0, length), range(length))
 
     def counted(self, shard: int) -> range:
+        if self.span.period:
+            return self.span.cells(shard)
         return overlap(self.live, self.span.owned(shard) if self.is_once else self.span.cells(shard))
 
 

@@ -6,11 +6,11 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hlopass.dialect_utils.halo.ranges import Span, Want, overlap
-from hlopass.dialect_utils.indexing.axis import Axis
+from hlopass.dialect_utils.indexing.axis import Axis, Stretch
 
 # Past these, a table of indices makes less code than slices and selections do.
 _MOST_KINDS, _MOST_SEGMENTS = 8, 40
@@ -66,14 +66,14 @@ def route_for(held: Span, is_partial: bool, indices: Axis, want: Want) -> Route:
 
     def runs(shard: int) -> Iterator[Run]:
         counted, origin = want.counted(shard), want.span.cells(shard).start
-        for stretch in indices.stretches:
-            if (part := stretch.within(counted.start, counted.stop)).start < part.stop:
-                ends = part.source, part.source_of(part.stop - 1)
-                for sender, cells in sources(shard, range(min(ends), max(ends) + 1)):
-                    if cells:
-                        first = cells[:: part.step][0]
-                        at = part.start + abs(first - part.source) - origin
-                        yield Run(range(at, at + len(cells)), sender, first - held.cells(sender).start, part.step)
+        for part in _parts(indices, counted, want.span.period):
+            part = _nearest_copy(part, held, shard)
+            ends = part.source, part.source_of(part.stop - 1)
+            for sender, cells in sources(shard, range(min(ends), max(ends) + 1)):
+                if cells:
+                    first = cells[:: part.step][0]
+                    at = part.start + abs(first - part.source) - origin
+                    yield Run(range(at, at + len(cells)), sender, first - held.cells(sender).start, part.step)
 
     def matters(shard: int) -> range:
         counted, origin = want.counted(shard), want.span.cells(shard).start
@@ -81,6 +81,23 @@ def route_for(held: Span, is_partial: bool, indices: Axis, want: Want) -> Route:
 
     shards = range(held.shards)
     return _one_route(held, want.span.size, tuple(tuple(runs(shard)) for shard in shards), tuple(map(matters, shards)))
+
+
+def _parts(indices: Axis, cells: range, period: int) -> Iterator[Stretch]:
+    shifts = range(cells.start // period * period, cells.stop, period) if period else [0]
+    for shift, stretch in itertools.product(shifts, indices.stretches):
+        part = replace(stretch, start=stretch.start + shift, stop=stretch.stop + shift).within(cells.start, cells.stop)
+        if part.start < part.stop:
+            yield part
+
+
+def _nearest_copy(part: Stretch, held: Span, shard: int) -> Stretch:
+    """On a ring, a shard may hold the same cells a whole turn away."""
+    if held.period:
+        turned = replace(part, source=part.source + round((part.start - part.source) / held.period) * held.period)
+        if all(cell in held.cells(shard) for cell in (turned.source, turned.source_of(part.stop - 1))):
+            return turned
+    return part
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from hlopass.dialect_utils.ir.numbers import index_type
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.control import compare, select
+from hlopass.dialect_utils.tensor.sizes import rounded
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 
@@ -43,10 +44,16 @@ class Shards:
     def cells(self, span: Span, shape: Sequence[int], axis: int) -> Tensor:
         """Which cell lies at each place along `axis`."""
         start = self.start(span)
-        return Tensor.iota(shape, axis, start.element_type) + start.broadcast(shape, ())
+        cells = Tensor.iota(shape, axis, start.element_type) + start.broadcast(shape, ())
+        if not span.period:
+            return cells
+        turns = _number(rounded(abs(span.low), span.period), cells)
+        return Tensor(stablehlo.remainder((cells + turns).value, _number(span.period, cells).value))
 
     def share(self, x: Tensor, axis: int, span: Span) -> Tensor:
         """Of a tensor that each shard has whole along `axis`."""
+        if span.period:
+            return take(x, axis, self.cells(span, [span.size], 0))
         length = x.shape[axis]
         meeting = span.holders(range(length)) or range(1)
         before, after = max(0, -span.cells(meeting[0]).start), max(0, span.cells(meeting[-1]).stop - length)
@@ -83,6 +90,12 @@ class Shards:
         both = self.devices.all_reduce(Tensor.concatenate([row, flags], 0), axes, reducer)
         row, flags = both.slice({0: range(1)}), both.slice({0: range(1, 2)})
         return select(compare("EQ", flags, flag), nan, row).reshape(x.shape)
+
+
+def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    others, sizes = [other for other in range(x.rank) if other != axis], [*x.shape[:axis], 1, *x.shape[axis + 1 :]]
+    numbers = stablehlo.GatherDimensionNumbers.get(others, [axis], [], [], [axis], 1)
+    return Tensor(stablehlo.gather(x.value, indices.with_axis(1).value, numbers, sizes))
 
 
 def dynamic_slice(x: Tensor, axis: int, start: Tensor, size: int) -> Tensor:

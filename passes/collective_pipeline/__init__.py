@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from jax.extend.mlir import ir, passmanager
@@ -15,13 +15,14 @@ from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
 from hlopass.passes.collective_pipeline.backward import issue_early
 from hlopass.passes.collective_pipeline.combine import combine_collectives
 from hlopass.passes.collective_pipeline.draft import Draft
+from hlopass.passes.collective_pipeline.foreseen import Foresight
 from hlopass.passes.collective_pipeline.forward import delay
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
 from hlopass.passes.collective_pipeline.job import Job
-from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums
+from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums, start_scatters_from_zero
 from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
 from hlopass.passes.collective_pipeline.sink import sink_collectives
-from hlopass.passes.collective_pipeline.sites import MOVED, PARTIAL_SUM, noun
+from hlopass.passes.collective_pipeline.sites import GATHERS, MOVED, PARTIAL_SUM, noun
 from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, ops_of, place_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
@@ -73,20 +74,21 @@ def collective_pipeline(
     moves += [partial(sink_collectives, most_bytes=sink_bytes)] if sink else []
     shifts = [shift for shift, is_on in ((delay, forward), (issue_early, backward)) if is_on]
 
-    if not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
-        return
     shardings = shared_shardings(module, run)
-    foresees = partial_sums and (accumulate or sink) and shardings.is_partitioned
-    survey = Survey(module)
-    automatic = [loop for loop in survey.loops if foresees and not survey.is_manual(loop)]
-    summing = dict.fromkeys(op for loop in automatic for op in ops_of(loop) if is_op(op, *SUMMING_OPS))
-    table = PartialSums(shardings, summing)
+    if not shardings.is_partitioned and not find_named(module, COLLECTIVES):
+        return
+    survey, foresight = Survey(module), Foresight(module, shardings)
+    automatic = [loop for loop in survey.loops if shardings.is_partitioned and not survey.is_manual(loop)]
+    ops = dict.fromkeys(op for loop in automatic for op in ops_of(loop))
+    foresees = partial_sums and (accumulate or sink)
+    table = PartialSums(shardings, (op for op in ops if foresees and is_op(op, *SUMMING_OPS)))
+    is_marked = _foresee(ops, foresight, table, run) or bool(table)
     changed = False
     try:
         for loop in survey.loops:
-            changed |= _rewrite(loop, survey, table, run, moves, shifts)
+            changed |= _rewrite(loop, survey, table, foresight, run, moves, shifts)
     finally:
-        moved = _remove_marks(module) if changed or table else []
+        moved = _remove_marks(module) if changed or is_marked else []
     if changed and combine:
         combine_collectives(module, moved, run)
     if changed:
@@ -94,10 +96,23 @@ def collective_pipeline(
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
 
 
+def _foresee(ops: Iterable[ir.OpView], foresight: Foresight, table: PartialSums, run: Run) -> bool:
+    """Says why the partitioner's other collectives stay. Returns whether it has marked an op."""
+    is_marked = False
+    for op in ops:
+        for need in dict.fromkeys(need for need in foresight.needs(op) if not (need.is_sum and op in table)):
+            run.left_alone(op, f"a collective that partitioning adds here stays in the loop: {need.cause}")
+            if need.gathered:
+                foresight.note_gather(op, need.gathered)
+                is_marked = True
+    return is_marked
+
+
 def _rewrite(
     op: stablehlo.WhileOp,
     survey: Survey,
     table: PartialSums,
+    foresight: Foresight,
     run: Run,
     moves: Sequence[Callable[[Job], None]],
     shifts: Sequence[Callable[[Job], list[ir.OpView]]],
@@ -115,15 +130,19 @@ def _rewrite(
 
     job = Job(Draft(op), run, table)
     add_stand_ins(job, table)
+    start_scatters_from_zero(job.loop, table)
     # One move can clear the way for another, as with a collective of a collective.
     done = -1
     while done != job.moves:
         done = job.moves
-        job.reasons.clear()
+        job.begin_round()
         for move in moves:
             job.loop.refresh()
             move(job)
     remove_stand_ins(job, table)
+    if job.keeps_a_sum:
+        job.loop.refresh()
+        foresight.gather_weights(job.loop)
     shifted = []
     for shift in shifts:
         job.loop.refresh()
@@ -132,7 +151,7 @@ def _rewrite(
         job.loop.op.attributes[PIPELINED] = ir.UnitAttr.get()
     for site in sites_of(job.loop.op):
         if site not in shifted:
-            reason = "; ".join(job.reasons[site]) or place_of(site, job.loop) or job.obstacle(site)
+            reason = job.reason(site) or place_of(site, job.loop) or job.obstacle(site)
             run.left_alone(site, f"{noun(site)} stays in the loop: {reason or 'no rewrite that is on applies to it'}")
     job.close()
     return job.moves > 0
@@ -145,6 +164,6 @@ def _remove_marks(module: ir.Module) -> list[ir.OpView]:
         if MOVED in op.attributes:
             del op.attributes[MOVED]
             moved.append(op)
-        if PARTIAL_SUM in op.attributes:
-            del op.attributes[PARTIAL_SUM]
+        for mark in (mark for mark in (PARTIAL_SUM, GATHERS) if mark in op.attributes):
+            del op.attributes[mark]
     return moved

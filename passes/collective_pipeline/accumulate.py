@@ -17,10 +17,10 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.ops import short_name
-from hlopass.passes.collective_pipeline.draft import Draft, owners
+from hlopass.passes.collective_pipeline.draft import Draft, only_path, owners
 from hlopass.passes.collective_pipeline.formatting import constant_number, rebuild
 from hlopass.passes.collective_pipeline.job import Job
-from hlopass.passes.collective_pipeline.running_sum import OPERATIONS, Term, only_path, read_term
+from hlopass.passes.collective_pipeline.running_sum import OPERATIONS, Term, read_term
 from hlopass.passes.collective_pipeline.sites import element_bytes, summing_type
 
 _BUILDERS = {
@@ -104,7 +104,9 @@ def _apply(loop: Draft, plan: _Plan, partials: list[ir.Value]) -> None:
     for group, partial in zip(groups, partials, strict=True):
         for term in group:
             with ir.InsertionPoint(loop.terminator), term.site.op.location:
-                loop.set_following(partial, combine(loop.following(partial), _scaled_local(term, wide)))
+                before = loop.following(partial)
+                direct = None if term.scalings else term.site.added_to(Tensor(before))
+                loop.set_following(partial, direct.value if direct else combine(before, _scaled_local(term, wide)))
 
     uses = [(use.owner, use.operand_number) for use in loop.final(carry).uses]
     with ir.InsertionPoint.after(loop.op), groups[0][0].site.op.location:

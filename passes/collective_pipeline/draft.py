@@ -133,3 +133,16 @@ def owners(values: Iterable[ir.Value]) -> list[ir.OpView]:
 def users(value: ir.Value) -> list[ir.OpView]:
     """One entry for each use."""
     return [use.owner.opview for use in value.uses]
+
+
+def only_path(loop: Draft, value: ir.Value) -> tuple[list[ir.OpView], ir.Value | None]:
+    """The ops that `value` flows through while it has one use, and the carry in which that ends, if it does."""
+    path: list[ir.OpView] = []
+    while len(found := users(value)) == 1 and found[0].operation.parent == loop.op.operation:
+        if found[0] == loop.terminator:
+            return path, loop.body.arguments[next(iter(value.uses)).operand_number]
+        if len(found[0].results) != 1:
+            break
+        path.append(found[0])
+        value = found[0].results[0]
+    return path, None

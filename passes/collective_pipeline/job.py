@@ -11,8 +11,9 @@ from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_opted_out
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
+from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft
-from hlopass.passes.collective_pipeline.partial_sums import PartialSums
+from hlopass.passes.collective_pipeline.partial_sums import SUMS_SHARDS, PartialSums
 from hlopass.passes.collective_pipeline.sites import Collective, Site, noun
 from hlopass.passes.manager.run import Run
 
@@ -30,10 +31,11 @@ class Job:
         self.run = run
         self.reasons: dict[ir.OpView, list[str]] = defaultdict(list)
         self.moves = 0
+        self.keeps_a_sum = False
         self._partial_sums = partial_sums
         attributes = loop.op.attributes
         self._spent = ir.IntegerAttr(attributes[_SPENT]).value if _SPENT in attributes else 0
-        self._ran_out = False
+        self._refused = 0
 
     @cached_property
     def _budget(self) -> int:
@@ -41,11 +43,11 @@ class Job:
 
     def sites(self) -> list[Site]:
         """The sites directly in the body that a rewrite may look at."""
-        found: list[Site] = []
+        found, spares_memory = list[Site](), self.run.options.memory_limit is None
         for op in self.loop.ops:
             is_collective = op.operation.name in COLLECTIVES
             if (is_collective or op in self._partial_sums) and not self.obstacle(op):
-                found.append(Collective(op) if is_collective else self._partial_sums.site(op))
+                found.append(Collective(op) if is_collective else self._partial_sums.site(op, spares_memory))
         return found
 
     def collectives(self) -> list[Collective]:
@@ -80,19 +82,32 @@ class Job:
         """Takes memory from the budget. The sites of a loop share it, as all that they add is live at once."""
         left = max(self._budget - self._spent, 0)
         if extra_bytes > left:
-            self._ran_out = True
+            self._refused += extra_bytes
             raise Refusal(f"{purpose} would take {extra_bytes} bytes, and the memory limit leaves {left}")
         self._spent += max(extra_bytes, 0)
+
+    def begin_round(self) -> None:
+        self.reasons.clear()
+        self._refused = 0
+
+    def reason(self, op: ir.OpView) -> str:
+        """Why a site stays, as the last round found."""
+        reason = "; ".join(self.reasons[op])
+        enough = ceil_div(self._spent + self._refused, 1 << 10)
+        return f"{reason}; memory_limit='{enough}KiB' would allow it" if "the memory limit" in reason else reason
 
     def decided(self, sites: Iterable[Site], outcome: str) -> None:
         """Every check has passed, and the edits begin."""
         self.loop.commit()
         for site in sites:
             self.run.rewrote(site.op, f"{noun(site.op)} {outcome}")
+            if site.keeps_a_sum:
+                self.keeps_a_sum = True
+                self.run.left_alone(site.op, f"{noun(site.op)} stays in the loop, in part: {SUMS_SHARDS}")
             self.reasons.pop(site.op, None)
             self.moves += 1
 
     def close(self) -> None:
-        if self._ran_out and self._spent:
+        if self._refused and self._spent:
             self.loop.op.attributes[_SPENT] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), self._spent)
         self.loop.close()

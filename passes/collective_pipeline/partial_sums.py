@@ -7,22 +7,30 @@ dimension. The rewrites move that sum as they would an all-reduce, and the parti
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
+from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.ops import is_op, reducer
+from hlopass.dialect_utils.loops.loop import unannotated
 from hlopass.dialect_utils.sharding.manual_region import Devices
-from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards
+from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
+from hlopass.dialect_utils.tensor.sizes import ceil_div
+from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import constant_number
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, Site, summing_type
 
-SUMMING_OPS = (stablehlo.DotGeneralOp, stablehlo.ReduceOp, stablehlo.ConvolutionOp)
+SUMMING_OPS = (stablehlo.DotGeneralOp, stablehlo.ReduceOp, stablehlo.ConvolutionOp, stablehlo.ScatterOp)
+# Stays on an op whose sum over some axes has left its loop, so that a second run of the pass leaves the rest.
+_REST = "hlopass.sums_shards"
+SUMS_SHARDS = "over the axes that shard its result, it can wait only in more memory, which a memory_limit may grant"
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,29 @@ class Split:
     """`axes` lists the mesh axes of each dimension that an op sums over, by its position in `_summed(op)`."""
 
     axes: tuple[Axes, ...]
-    result_shards: int
+    result: MeshSharding
     operands: tuple[MeshSharding, ...] = ()
     obstacle: str | None = None
     local: Callable[[ir.OpView], Tensor] | None = None
     """Builds the partial sums of an op that only stands in for their sum."""
+    staying: frozenset[Axis] = frozenset()
+    """Of `axes`, those that the op still sums over in each trip."""
+
+    @property
+    def scattering(self) -> frozenset[Axis]:
+        """Of `axes`, those that the result is sharded over. To sum over them later takes memory."""
+        kept = [axis for axes in self.result.dimensions for axis in axes]
+        return frozenset(axis for axes in self.axes for axis in axes if not all(map(axis.is_independent_of, kept)))
+
+    @property
+    def leaving(self) -> tuple[Axes, ...]:
+        return tuple(tuple(axis for axis in axes if axis not in self.staying) for axes in self.axes)
+
+    @property
+    def term(self) -> tuple[Axes, ...]:
+        """How one device's partial sum is sharded."""
+        gone = [axis for axes in self.leaving for axis in axes]
+        return tuple(tuple(a for a in axes if all(map(a.is_independent_of, gone))) for axes in self.result.dimensions)
 
 
 class PartialSums:
@@ -58,11 +84,19 @@ class PartialSums:
         op.attributes[PARTIAL_SUM] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(self._splits))
         self._splits.append(split)
 
+    def refuse(self, op: ir.OpView, obstacle: str) -> None:
+        self.tag(op, replace(self._split(op), obstacle=obstacle))
+
     def obstacle(self, op: ir.OpView) -> str | None:
         return self._split(op).obstacle
 
-    def site(self, op: ir.OpView) -> Site:
-        return _PartialSum(op, self._split(op), self)
+    def site(self, op: ir.OpView, spares_memory: bool) -> Site:
+        """With `spares_memory`, a sum leaves only over the axes for which that is free, if there are any."""
+        split = self._split(op)
+        is_divisible = spares_memory and not isinstance(op, stablehlo.ConvolutionOp)
+        if is_divisible and any(set(axes) - split.scattering for axes in split.axes):
+            split = replace(split, staying=split.scattering)
+        return _PartialSum(op, split, self)
 
     def devices(self, mesh: Mesh) -> Devices:
         return Devices(mesh, self.meshes, self._shardings.uses_gspmd)
@@ -82,32 +116,30 @@ class PartialSums:
         if any(sharding.unreduced for sharding in (*operands, result)):
             return None
         # Where the operands disagree, the partitioner may gather one and need no all-reduce.
-        choices = [{operands[number].dimensions[axis] for number, axis in enumerate(pair)} for pair in summed]
+        choices = [{operands[number].dimensions[axis] for number, axis in pair.items()} for pair in summed]
         axes = tuple(choice.pop() if len(choice) == 1 else () for choice in choices)
         if not any(axes):
             return None
-        return Split(axes, math.prod(result.shard_counts), operands, self._find_obstacle(op, axes, operands, result))
-
-    @staticmethod
-    def _find_obstacle(
-        op: ir.OpView, axes: tuple[Axes, ...], operands: tuple[MeshSharding, ...], result: MeshSharding
-    ) -> str | None:
-        used = [axis for dimension in axes for axis in dimension]
-        if not all(axis.is_independent_of(other) for axis in used for kept in result.dimensions for other in kept):
-            return "its result is sharded over the axes that it sums over, and partial sums would undo that saving"
-        for pair, dimension in zip(_summed(op), axes, strict=True):
-            size, count = op.operands[0].type.shape[pair[0]], count_shards(dimension)
-            if size % count or size <= 0:
-                return f"it sums over a dimension of size {size}, which {count} shards do not divide evenly"
-        if isinstance(op, stablehlo.ConvolutionOp) and any(
-            math.prod(sharding.shard_counts) != count_shards(used) for sharding in operands
-        ):
-            return "the convolution is sharded along other dimensions too"
-        return None
+        split = Split(axes, result, operands)
+        return replace(split, obstacle=_find_obstacle(op, split))
 
 
-def _summed(op: ir.OpView) -> list[tuple[int, ...]]:
-    """Each dimension that `op` sums over, as its axis in each operand. Empty unless the sum can be split."""
+def _find_obstacle(op: ir.OpView, split: Split) -> str | None:
+    if _REST in op.attributes:
+        return SUMS_SHARDS
+    for pair, dimension in zip(_summed(op), split.axes, strict=True):
+        number, axis = next(iter(pair.items()))
+        size, count = op.operands[number].type.shape[axis], count_shards(dimension)
+        if size % count or size <= 0:
+            return f"it sums over a dimension of size {size}, which {count} shards do not divide evenly"
+    shards = math.prod(map(count_shards, split.axes))
+    if isinstance(op, stablehlo.ConvolutionOp) and any(math.prod(s.shard_counts) != shards for s in split.operands):
+        return "the convolution is sharded along other dimensions too"
+    return None
+
+
+def _summed(op: ir.OpView) -> list[dict[int, int]]:
+    """Each dimension that `op` sums over, as its axis by the number of an operand. Empty unless it can be split."""
     if len(op.results) != 1 or not all(isinstance(value.type, ir.RankedTensorType) for value in op.operands):
         return []
     if not isinstance(op.results[0].type, ir.RankedTensorType) or 0 in op.results[0].type.shape:
@@ -116,17 +148,36 @@ def _summed(op: ir.OpView) -> list[tuple[int, ...]]:
     integers = [isinstance(kind, ir.IntegerType) for kind in kinds]
     if any(integers) and (not all(integers) or kinds[1].width == 1):
         return []
-    if isinstance(op, stablehlo.ReduceOp):
-        is_sum = reducer(op) == "stablehlo.add" and kinds[0] == kinds[1] and constant_number(op.operands[1]) == 0
-        return [(axis,) for axis in sorted(op.dimensions)] if is_sum else []
+    if isinstance(op, stablehlo.ReduceOp | stablehlo.ScatterOp):
+        if reducer(op) != "stablehlo.add" or kinds[0] != kinds[1]:
+            return []
+        if isinstance(op, stablehlo.ReduceOp):
+            return [{0: axis} for axis in sorted(op.dimensions)] if constant_number(op.operands[1]) == 0 else []
+        found = Indexing.of(op)
+        return [{1: place, 2: axis} for axis, place in found.batch.items() if place not in found.paired]
     if len(op.operands) != 2:
         return []  # Further operands hold scales or sparsity, which would have to be split too.
     if is_op(op, stablehlo.DotGeneralOp):
         numbers = stablehlo.DotDimensionNumbers(op.dot_dimension_numbers)
-        return list(zip(numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions, strict=True))
+        pairs = zip(numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions, strict=True)
+        return [dict(enumerate(pair)) for pair in pairs]
     numbers = stablehlo.ConvDimensionNumbers(op.dimension_numbers)
-    features = (numbers.input_feature_dimension, numbers.kernel_input_feature_dimension)
+    features = {0: numbers.input_feature_dimension, 1: numbers.kernel_input_feature_dimension}
     return [features] if op.feature_group_count.value == 1 else []
+
+
+def start_scatters_from_zero(loop: Draft, table: PartialSums) -> None:
+    """`x.at[i].add(y)` is `x + zeros.at[i].add(y)`, in which the scatter is a term like any other."""
+    for op in loop.ops:
+        if isinstance(op, stablehlo.ScatterOp) and op in table and constant_number(op.operands[0], loop) != 0:
+            if not loop.is_carry(unannotated(start := op.operands[0])) or only_path(loop, start)[1] is None:
+                table.refuse(op, "it adds to a tensor that is not only a running sum")
+                continue
+            with ir.InsertionPoint(op), op.location:
+                op.operands[0] = Tensor.full(start.type.shape, 0, start.type.element_type).value
+            with ir.InsertionPoint.after(op), op.location:
+                total = stablehlo.add(start, op.results[0])
+            op.results[0].replace_all_uses_except(total, total.owner.operation)
 
 
 class _PartialSum(Site):
@@ -137,75 +188,116 @@ class _PartialSum(Site):
         self.op = op
         self._split = split
         self._table = table
-        # The dimensions to split, in the order of the first operand.
-        summed = [(0,)] if split.local else _summed(op)
-        self._cuts = sorted((pair, axes) for pair, axes in zip(summed, split.axes, strict=True) if axes)
-        self._counts = [count_shards(axes) for _, axes in self._cuts]
-        self.local_shape = (*self._counts, *self.result.type.shape)
-        self.local_elements = self.result_elements = -(-math.prod(self.result.type.shape) // split.result_shards)
+        # The dimensions to split, in the order of the first operand that has them.
+        summed = zip([{0: 0}] if split.local else _summed(op), split.axes, split.leaving, strict=True)
+        self._cuts = sorted((cut for cut in summed if cut[2]), key=lambda cut: list(cut[0].values()))
+        self._leaving = tuple(leaving for *_, leaving in self._cuts)
+        self.local_shape = (*map(count_shards, self._leaving), *self.result.type.shape)
+        elements = math.prod(self.result.type.shape)
+        self.local_elements = ceil_div(elements, math.prod(map(count_shards, split.term)))
+        self.result_elements = ceil_div(elements, math.prod(split.result.shard_counts))
+        self.keeps_a_sum = bool(split.staying)
+        self.undoes_sharding = split.term != split.result.dimensions
 
     def signature(self) -> Hashable:
-        return tuple(axes for _, axes in self._cuts), self.local_shape
+        return self._leaving, self.local_shape, self._split.term
 
     def local(self) -> Tensor:
         if self._split.local:
             return self._split.local(self.op)
         if isinstance(self.op, stablehlo.ConvolutionOp):
             return self._local_convolution()
-        summed = _summed(self.op)
-        copy = self._copy([self._shards_first(number) for number in range(len(summed[0]))])
-        copy.results[0].set_type(ir.RankedTensorType.get(list(self.local_shape), self.element_type))
-        added = len(self._cuts)
+        if isinstance(self.op, stablehlo.ScatterOp):
+            return self._scattered(Tensor.full(self.local_shape, 0, self.element_type))
+        summed, added = _summed(self.op), len(self._cuts)
+        copy = self._copy([self._shards_first(number) for number in summed[0]])
         if isinstance(copy, stablehlo.ReduceOp):
-            copy.attributes["dimensions"] = ir.DenseI64ArrayAttr.get([axis + added for (axis,) in summed])
+            copy.attributes["dimensions"] = ir.DenseI64ArrayAttr.get([pair[0] + added for pair in summed])
         else:
             old = stablehlo.DotDimensionNumbers(copy.dot_dimension_numbers)
             copy.attributes["dot_dimension_numbers"] = stablehlo.DotDimensionNumbers.get(
-                [*range(added), *(axis + added for axis in old.lhs_batching_dimensions)],
-                [*range(added), *(axis + added for axis in old.rhs_batching_dimensions)],
-                [axis + added for axis in old.lhs_contracting_dimensions],
-                [axis + added for axis in old.rhs_contracting_dimensions],
+                self._after_shards(old.lhs_batching_dimensions, and_those=True),
+                self._after_shards(old.rhs_batching_dimensions, and_those=True),
+                self._after_shards(old.lhs_contracting_dimensions),
+                self._after_shards(old.rhs_contracting_dimensions),
             )
-        return Tensor(copy.results[0])
+        return self._as_term(copy)
+
+    def added_to(self, partial: Tensor) -> Tensor | None:
+        is_scatter = isinstance(self.op, stablehlo.ScatterOp) and partial.element_type == self.element_type
+        return self._scattered(partial) if is_scatter and not self._split.staying else None
 
     def finish(self, local: Tensor) -> Tensor:
-        leading = local.rank - len(self.local_shape)
+        leading, split = local.rank - len(self.local_shape), self._split
         total = local.convert(summing_type([local.element_type])).sum(range(leading, leading + len(self._cuts)))
+        result = replace(split.result, dimensions=((),) * leading + split.result.dimensions)
         # An enclosing loop may move this sum further.
         if _summed(total.value.owner):
-            self._table.tag(total.value.owner, Split(tuple(axes for _, axes in self._cuts), self._split.result_shards))
+            self._table.tag(total.value.owner, Split(self._leaving, result))
+        total = self._devices.constrain(total, result.dimensions) if split.scattering else total
         return total.convert(local.element_type)
 
     def finish_stack(self, stack: Tensor, trips: int) -> Tensor:
         return self.finish(stack)
 
+    @property
+    def _devices(self) -> Devices:
+        meshes = (sharding.mesh for sharding in (self._split.result, *self._split.operands))
+        return self._table.devices(next(mesh for mesh in meshes if mesh.shape))
+
+    def _after_shards(self, axes: Sequence[int], and_those: bool = False) -> list[int]:
+        added = len(self._cuts)
+        return [*range(added * and_those), *(axis + added for axis in axes)]
+
+    def _as_term(self, op: ir.OpView) -> Tensor:
+        op.results[0].set_type(ir.RankedTensorType.get(list(self.local_shape), self.element_type))
+        if self._split.staying:
+            op.attributes[_REST] = ir.UnitAttr.get()
+        term = Tensor(op.results[0])
+        # The running sum's own sharding must not reach the term.
+        return self._devices.constrain(term, self._leaving + self._split.term) if self._split.scattering else term
+
+    def _scattered(self, start: Tensor) -> Tensor:
+        copy = self._copy([start, self._shards_first(1), self._shards_first(2)])
+        old = stablehlo.ScatterDimensionNumbers(copy.scatter_dimension_numbers)
+        copy.attributes["scatter_dimension_numbers"] = stablehlo.ScatterDimensionNumbers.get(
+            self._after_shards(old.update_window_dims),
+            self._after_shards(old.inserted_window_dims),
+            self._after_shards(old.input_batching_dims, and_those=True),
+            self._after_shards(old.scatter_indices_batching_dims, and_those=True),
+            self._after_shards(old.scattered_dims_to_operand_dims),
+            old.index_vector_dim + len(self._cuts),
+        )
+        copy.attributes["indices_are_sorted"] = ir.BoolAttr.get(False)
+        return self._as_term(copy)
+
     def _shards_first(self, number: int) -> Tensor:
-        """An operand with one leading dimension for each cut, followed by the dimensions of one shard."""
-        operand = Tensor(self.op.operands[number])
-        counts = {pair[number]: count for (pair, _), count in zip(self._cuts, self._counts, strict=True)}
-        shape: list[int] = []
-        majors = {}
+        """An operand with one leading dimension for each cut, followed by the dimensions of one part of it."""
+        operand, staying = Tensor(self.op.operands[number]), self._split.staying
+        cuts = {pair[number]: axes for pair, axes, _ in self._cuts}
+        shape, parts, leaving = list[int](), list[int](), dict[int, list[int]]()
         for axis, size in enumerate(operand.shape):
-            if axis in counts:
-                majors[axis] = len(shape)
-                shape.append(counts[axis])
-            shape.append(size // counts.get(axis, 1))
-        first = [majors[axis] for axis in counts]
+            for stays, run in itertools.groupby(cuts.get(axis, ()), staying.__contains__):
+                leaving.setdefault(axis, []).extend([len(shape)] * (not stays))
+                shape.append(count_shards(run))
+            shape.append(size // count_shards(cuts.get(axis, ())))
+            parts.append(size // math.prod(shape[place] for place in leaving.get(axis, ())))
+        first = [place for axis in cuts for place in leaving[axis]]
         order = [*first, *(axis for axis in range(len(shape)) if axis not in first)]
         cut = operand.reshape(shape)
         # Not `Tensor.transpose`: were that to become a reshape, the sharding would have to be guessed again.
-        return cut if order == sorted(order) else Tensor(stablehlo.transpose(cut.value, order))
+        cut = cut if order == sorted(order) else Tensor(stablehlo.transpose(cut.value, order))
+        return cut.reshape([*self.local_shape[: len(cuts)], *parts])
 
     def _local_convolution(self) -> Tensor:
         """A manual region, because XLA partitions the grouped convolution that would serve badly, or wrongly."""
-        ((_, axes),) = self._cuts
-        shape = self.result.type.shape
+        (axes,), shape = self._leaving, self.result.type.shape
 
         def convolve(*shards: Tensor) -> Tensor:
             return Tensor(self._copy(shards).results[0]).reshape((1, *shape))
 
         operands = zip(self.op.operands, self._split.operands, strict=True)
-        return self._table.devices(self._split.operands[0].mesh).run_locally(
+        return self._devices.run_locally(
             convolve,
             [(Tensor(operand), sharding.dimensions) for operand, sharding in operands],
             ir.RankedTensorType.get(list(self.local_shape), self.element_type),

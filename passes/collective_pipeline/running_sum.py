@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.ops import reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
-from hlopass.passes.collective_pipeline.draft import Draft, users
+from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
 from hlopass.passes.collective_pipeline.job import Refusal
 from hlopass.passes.collective_pipeline.sites import Site
@@ -67,19 +67,6 @@ def read_term(loop: Draft, site: Site, fast_math: bool) -> Term | None:
     for value, op in zip(values, path, strict=False):
         _add_step(loop, term, op, list(op.operands).index(value), fast_math)
     return term
-
-
-def only_path(loop: Draft, value: ir.Value) -> tuple[list[ir.OpView], ir.Value | None]:
-    """The ops that `value` flows through while it has one use, and the carry in which that ends, if it does."""
-    path: list[ir.OpView] = []
-    while len(found := users(value)) == 1 and found[0].operation.parent == loop.op.operation:
-        if found[0] == loop.terminator:
-            return path, loop.body.arguments[next(iter(value.uses)).operand_number]
-        if len(found[0].results) != 1:
-            break
-        path.append(found[0])
-        value = found[0].results[0]
-    return path, None
 
 
 def _carries_behind(loop: Draft, value: ir.Value) -> list[ir.Value]:

@@ -91,7 +91,7 @@ def _read_split(
     terms = MeshSharding(sharding.mesh, (axes, *sharding.dimensions)).attribute(meshes)
     return Split(
         (axes,),
-        math.prod(sharding.shard_counts),
+        sharding,
         local=lambda op: _return_terms(op.operand, count_shards(axes), terms, stated),
     )
 

@@ -41,6 +41,8 @@ def sink_collectives(job: Job, most_bytes: int) -> None:
             continue
         with job.considering(site):
             plan = _grow(loop, site, sites)
+            if any(member.undoes_sharding for member in plan.sites):
+                raise Refusal("its result is sharded over the axes that it sums over, which a stack would undo")
             if (size := max(s.local_bytes for s in plan.sites)) > most_bytes:
                 raise Refusal(f"stacking {size} bytes a trip would cost more than it saves (sink-bytes={most_bytes})")
             job.spend(_stacked_bytes(plan) * trips, "stacking its operand")

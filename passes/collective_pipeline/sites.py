@@ -26,6 +26,8 @@ from hlopass.dialect_utils.loops.collective import (
 MOVED = "hlopass.moved"
 # Marks, while the pass runs, the ops that the partitioner will follow with an all-reduce.
 PARTIAL_SUM = "hlopass.partial_sum"
+# Marks, while the pass runs, the products of which an operand does not fit as it is sharded.
+GATHERS = "hlopass.gathers"
 
 
 class Site(ABC):
@@ -38,6 +40,10 @@ class Site(ABC):
     result_elements: int
     is_reduction: bool
     reducer: str | None
+    keeps_a_sum = False
+    """Whether the local value is still a sum over some devices."""
+    undoes_sharding = False
+    """Whether the local value is whole along an axis along which the result is sharded."""
 
     @property
     def result(self) -> ir.Value:
@@ -66,6 +72,10 @@ class Site(ABC):
     @abstractmethod
     def finish(self, local: Tensor) -> Tensor:
         """Builds the collective, after the loop. `local` may have a wider element type."""
+
+    def added_to(self, partial: Tensor) -> Tensor | None:
+        """Builds the sum of `partial` and the local value, if it can do so without that value."""
+        return None
 
     def stack_layout(self, trips: int) -> tuple[tuple[int, ...], int]:
         """The shape of a stack of all the trips' local values, and the dimension that counts the trips."""

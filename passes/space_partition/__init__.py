@@ -16,15 +16,22 @@ from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
 from hlopass.passes.space_partition import control
 from hlopass.passes.space_partition.choice import Choice, choose
-from hlopass.passes.space_partition.graph import Graph, Step
+from hlopass.passes.space_partition.deep import unroll_stencils
+from hlopass.passes.space_partition.graph import Control, Graph, Step
 from hlopass.passes.space_partition.program import Program
 from hlopass.passes.space_partition.reader import Reader
 from hlopass.passes.space_partition.regions import Rewriter
-from hlopass.passes.space_partition.survey import SPATIAL, has_parallel_dimension, near_axes, spatial_axes
+from hlopass.passes.space_partition.survey import (
+    SPATIAL,
+    has_parallel_dimension,
+    near_axes,
+    spatial_axes,
+    waiting_in_loops,
+)
 
 
-@register_pass("space-partition", needs=SPATIAL)
-def space_partition(module: ir.Module, run: Run) -> None:
+@register_pass("space-partition", needs=[*SPATIAL, "stablehlo.while"])
+def space_partition(module: ir.Module, run: Run, *, lanes: bool = True, halo_trips: int = 1) -> None:
     """Run whole chains of ops on each device's shard of a grid, and exchange only their halos.
 
         conv(pad(x, wrap), k)  ->  manual region { conv(concatenate(halo, shard of x, halo), k) }
@@ -36,21 +43,29 @@ def space_partition(module: ir.Module, run: Run) -> None:
     Left alone: a program with no such op; an op with no rule along a sharded dimension, such as an FFT, a sort or a
     gather at computed indices; one whose operands are sharded differently; the ops in a `shard_map`; a module for
     GSPMD, or with a convolution that is sharded along a parallel dimension.
+
+    Options:
+        lanes: let each device end a `vmap` of a `while_loop` on its own.
+        halo-trips: a counted loop exchanges a halo so many times as deep, once in so many trips.
     """
     shardings = shared_shardings(module, run)
-    if not shardings.is_partitioned or not (axes := spatial_axes(module, shardings)):
+    if not shardings.is_partitioned:
         return
-    if has_parallel_dimension(module, shardings):
+    axes = spatial_axes(module, shardings)
+    if not (axes or waiting_in_loops(module, shardings, lanes)) or has_parallel_dimension(module, shardings):
         return
     if shardings.uses_gspmd:
-        run.left_alone(next(iter(axes.values())), "regions of shards need Shardy, and the module is for GSPMD")
+        for op in list(axes.values())[:1]:
+            run.left_alone(op, "regions of shards need Shardy, and the module is for GSPMD")
         return
     draft = copy_module(module)
     inline_all(draft, keeps_places=True)
+    if halo_trips > 1:
+        unroll_stencils(draft, halo_trips)
     for loop in find_ops(draft, stablehlo.WhileOp):
         for number in control.invariants_of(loop):
             loop.results[number].replace_all_uses_with(loop.operands[number])
-    program = Program(draft, ModuleShardings(draft), set(axes))
+    program = Program(draft, ModuleShardings(draft), set(axes), lanes)
     try:
         graph = CallGraph(draft)
         blocks = [f.entry_block for f in graph.functions.values() if len(f.body.blocks) == 1 and not graph.callers(f)]
@@ -75,6 +90,7 @@ def _partition(block: ir.Block, program: Program, run: Run) -> Iterator[ir.OpVie
                 yield from _partition(region.blocks[0], program, run)
     if first:
         Rewriter(program, graph, choice, first.op.location).rewrite()
+        _remark_loops(graph, run)
         yield from (step.op for step in reversed(graph.steps) if step not in choice.staying)
 
 
@@ -92,6 +108,18 @@ def _remark(graph: Graph, choice: Choice, program: Program, run: Run) -> Step | 
         elif _reaches(step, graph, program):
             run.left_alone(step.op, f"it stays with XLA's partitioner: {step.reason}")
     return first
+
+
+def _remark_loops(graph: Graph, run: Run) -> None:
+    for node in (node for step in graph.steps for node in step.nodes if isinstance(node, Control) and node.wants):
+        if node.runs_alone:
+            run.rewrote(node.op, "each device goes on until its own lanes have finished, and waits for no other")
+        elif node.has_lanes:
+            run.left_alone(node.op, "all devices must make the same trips, as each trip has other collectives")
+        if node.is_deep:
+            run.rewrote(node.op, "it makes several trips on one deep halo")
+        for body in node.bodies:
+            _remark_loops(body, run)
 
 
 def _is_spatial(step: Step, graph: Graph) -> bool:

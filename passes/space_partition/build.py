@@ -11,9 +11,12 @@ from hlopass.dialect_utils.halo import exchange
 from hlopass.dialect_utils.halo.ranges import Link, Want
 from hlopass.dialect_utils.halo.routes import route_for
 from hlopass.dialect_utils.halo.shards import Shards
+from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.dialect_utils.ir.ops import is_op, replace_op
+from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Held, Node, View, Wants
-from hlopass.passes.space_partition.plan import frame_of, is_wanted, wants_of
+from hlopass.passes.space_partition.plan import frame_of, is_pointwise, is_wanted, wants_of
 from hlopass.passes.space_partition.rules.rule import Kind, Site
 
 
@@ -77,7 +80,8 @@ class Builder:
         """A lazy node, and the axes along which it could be cut as wanted."""
         loops, done = {}, set()
         for name, factor in node.rule.factors.items():
-            if factor.result and factor.result[1] == Link() and (span := wants[factor.result[0]].span).axes:
+            span = wants[factor.result[0]].span if factor.result and factor.result[1] == Link() else None
+            if factor.result and span and span.axes and (not span.period or is_pointwise(node, factor)):
                 loops[name] = Want.all(span, factor.length)
                 done.add(factor.result[0])
         if (key := (node, *loops.items())) not in self._lazy:
@@ -110,6 +114,7 @@ class Builder:
             with ir.InsertionPoint(block := region.blocks.append(*map(_local_type, body.arguments))):
                 given = dict(zip(body.arguments, map(Tensor, block.arguments), strict=True))
                 self._body(body, given | {held: captured[held] for held in body.captures if held in captured})
+        node.runs_alone = node.has_lanes and _let_run_alone(op.opview)
         return list(map(Tensor, op.results))
 
     def _body(self, graph: Graph, given: Mapping[Held, Tensor]) -> None:
@@ -123,3 +128,14 @@ class Builder:
 
 def _local_type(held: Held) -> ir.Type:
     return ir.RankedTensorType.get([span.size for span in held.frame], held.value.type.element_type)
+
+
+def _let_run_alone(loop: ir.OpView) -> bool:
+    """Drops the all-reduce that ends the condition. Any other collective would wait for devices that have left."""
+    collectives = [op for op in nested_ops(loop) if op.operation.name in COLLECTIVES]
+    *_, end = loop.cond.blocks[0].operations
+    answer = end.operands[0].owner
+    if not is_op(answer, stablehlo.ConvertOp) or collectives != [answer.operand.owner]:
+        return False
+    replace_op(collectives[0], collectives[0].operands[0])
+    return True

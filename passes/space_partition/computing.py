@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import Link
+from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.passes.space_partition import cuts
 from hlopass.passes.space_partition.graph import Computed, View
@@ -33,7 +35,8 @@ def compute(reader: Reader, op: ir.OpView, rule: Rule, results: Sequence[ir.Valu
             views[number] = _changed(reader, op, sums.gathering(rule.operands[number], axes), views[number])
     hint, shape = reader.program.hint(results[0], is_needed=not is_cut), results[0].type.shape
     loops = cuts.cut_loops(rule, views, hint)
-    if not loops and _is_sharded(hint, shape):
+    # XLA shards a stack of probes only because each probe lies on one shard.
+    if not loops and _is_sharded(hint, shape) and not is_op(op, stablehlo.DynamicUpdateSliceOp):
         raise NoRule(NO_RULE)
     if loops and not all(all(value.type.shape) for value in (*rule.operands, *results)):
         raise NoRule("a tensor is empty")
@@ -58,7 +61,10 @@ def _fitted(reader: Reader, op: ir.OpView, rule: Rule, number: int) -> View:
         return view
     if any(view.shape[axis] != 1 for axis in axes) or not all(view.shape):
         raise NoRule(NO_RULE)
-    return _changed(reader, op, sums.collection(value, axes), view)
+    collected = _changed(reader, op, sums.collection(value, axes), view)
+    # In a loop, `collective-pipeline` can then collect it once for all trips.
+    reader.graph.steps[-1].nodes[-1].is_spatial = reader.is_body
+    return collected
 
 
 def _changed(reader: Reader, op: ir.OpView, rule: Rule, view: View) -> View:

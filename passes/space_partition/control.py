@@ -9,7 +9,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import is_op, short_name
+from hlopass.dialect_utils.loops.lanes import masked_lanes
 from hlopass.passes.space_partition import cuts
+from hlopass.passes.space_partition.deep import DEEP
 from hlopass.passes.space_partition.graph import Control, Cuts, Graph, Held, Step, View
 from hlopass.passes.space_partition.rules.rule import NoRule
 
@@ -46,7 +48,7 @@ def _loop(op: ir.OpView, reader: Reader) -> None:
     operands, results, following = list(op.operands), list(op.results), _returned(body)
     invariants = {number: operands[number] for number in invariants_of(op)}
     numbers = [number for number in range(len(operands)) if number not in invariants]
-    given = {number: _kept(reader, operands[number], results[number]).cuts for number in numbers}
+    given = {number: _kept(reader, operands[number], results[number], following[number]).cuts for number in numbers}
     for reading in range(_MOST_READINGS):
         inner = reader.body(body, given, invariants)
         better = {n: _carried(reader.view(operands[n]), given[n], inner.view(following[n])) for n in numbers}
@@ -59,7 +61,14 @@ def _loop(op: ir.OpView, reader: Reader) -> None:
         _closed(test, [answer], [Held(answer, ())]),
         _closed(inner, [following[number] for number in numbers], carries),
     ]
-    _add(op, reader, [operands[number] for number in numbers], carries, bodies, carries)
+    node = _add(op, reader, [operands[number] for number in numbers], carries, bodies, carries)
+    node.is_deep = DEEP in op.attributes
+    if reader.program.frees_lanes and (lanes := masked_lanes(op)) is not None and test.is_cut(lanes):
+        # A lane that two shards held would count for only one of them.
+        node.has_lanes = all(
+            not cut or size <= cut.length for held in carries for cut, size in zip(held.cuts, held.shape, strict=True)
+        )
+        node.is_spatial |= node.has_lanes
 
 
 def _carried(initial: View, given: Cuts, following: View) -> Cuts:
@@ -78,9 +87,12 @@ def _conditional(op: ir.OpView, reader: Reader) -> None:
     _add(op, reader, list(op.operands), [Held(op.operands[0], ())], bodies, results)
 
 
-def _kept(reader: Reader, operand: ir.Value, result: ir.Value) -> Held:
+def _kept(reader: Reader, operand: ir.Value, result: ir.Value, following: ir.Value | None = None) -> Held:
     view = reader.view(operand)
     hint = reader.program.hint(result, is_needed=not any(view.cuts)) if all(view.shape) else None
+    if hint and following is not None and is_op(following.owner, stablehlo.DynamicUpdateSliceOp):
+        # A stack is whole along its trips.
+        hint = [axes * (size > 1) for axes, size in zip(hint, following.owner.update.type.shape, strict=True)]
     return Held(result, cuts.entering(view.cuts, view.shape, hint))
 
 
@@ -101,7 +113,7 @@ def _add(
     entering: list[Held],
     bodies: list[Graph],
     results: list[Held],
-) -> None:
+) -> Control:
     views = list(map(reader.view, operands))
     node = Control(op=op, views=views, entering=list(entering), operand_count=len(views), bodies=bodies)
     for body in bodies:
@@ -120,6 +132,7 @@ def _add(
         raise NoRule("a tensor is empty")
     reader.add(node, ((held.value, held.cuts) for held in results))
     reader.name(node)
+    return node
 
 
 def _returned(block: ir.Block) -> list[ir.Value]:

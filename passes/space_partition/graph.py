@@ -128,6 +128,12 @@ class Control(Node):
     """For each view: the op's operands, and then what its bodies capture."""
     operand_count: int
     bodies: list[Graph]
+    has_lanes: bool = False
+    """Whether a trip changes nothing on a shard whose own lanes have all finished."""
+    is_deep: bool = False
+    """Whether its body computes on halos, in place of exchanging them."""
+    runs_alone: bool = False
+    """Once it is built: whether each device ends it on its own."""
 
 
 @dataclass(eq=False)

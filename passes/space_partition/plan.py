@@ -8,7 +8,7 @@ from dataclasses import replace
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.halo.ranges import Cut, Link, Span, Want, hull, overlap
-from hlopass.passes.space_partition.graph import Computed, Control, Graph, Held, Node, View, Wants, longest
+from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node, View, Wants, longest
 from hlopass.passes.space_partition.rules.rule import Factor, Kind
 
 
@@ -21,32 +21,32 @@ def is_wanted(node: Node) -> bool:
     return any(held.demands for held in node.results)
 
 
-def plan(node: Node) -> None:
+def plan(node: Node, is_deep: bool = False) -> None:
     """Its readers must have asked."""
     if isinstance(node, Computed):
-        _plan_computed(node)
+        _plan_computed(node, is_deep)
     elif isinstance(node, Control):
         for held in node.results:
             held.cover()
         for body in node.bodies:
-            _plan_body(body, node.op.location)
+            _plan_body(body, node.op.location, node.is_deep)
         node.wants = [held.cover() for held in node.entering]
         for view, wants in zip(node.views, node.wants, strict=True):
             ask(view, wants, node.op.location)
 
 
-def _plan_body(graph: Graph, location: ir.Location) -> None:
+def _plan_body(graph: Graph, location: ir.Location, is_deep: bool) -> None:
     for held in graph.arguments:
         held.cover()
     for view, held in graph.outputs:
         ask(view, held.cover(), location)
     for node in (node for step in reversed(graph.steps) for node in reversed(step.nodes)):
         if is_wanted(node):
-            plan(node)
+            plan(node, is_deep)
 
 
-def _plan_computed(node: Computed) -> None:
-    node.loops = {name: _loop(node.rule.factors[name], cut, node.results) for name, cut in node.cuts.items()}
+def _plan_computed(node: Computed, is_deep: bool) -> None:
+    node.loops = {name: _loop(node, node.rule.factors[name], cut, is_deep) for name, cut in node.cuts.items()}
     for held in node.results:
         frame = enumerate(frame_of(node, node.loops, held.shape))
         held.frame = tuple(Span.even(node.scattered[a].axes, s.size) if a in node.scattered else s for a, s in frame)
@@ -55,14 +55,14 @@ def _plan_computed(node: Computed) -> None:
         ask(view, wants, node.op.location, node.rule.fills.get(number, 0) is None)
 
 
-def _loop(factor: Factor, cut: Cut, results: list[Held]) -> Want:
+def _loop(node: Computed, factor: Factor, cut: Cut, is_deep: bool) -> Want:
     everything = range(factor.length)
     if factor.kind is Kind.GATHERED:
         return Want(Span.even(cut.axes, factor.length), everything)
     if factor.kind is not Kind.FREE or factor.result is None:
         return Want(cut.cover(everything), everything, is_once=True)
-    (axis, link), read, reached = factor.result, [], []
-    for indices, wants in (demand for held in results for demand in held.demands):
+    (axis, link), read, reached, wraps = factor.result, [], [], False
+    for indices, wants in (demand for held in node.results for demand in held.demands):
         span, live, *_ = wants[axis]
         for part in (stretch.within(live.start, live.stop) for stretch in indices[axis].stretches):
             ends = part.source, part.source_of(part.stop - 1)
@@ -71,9 +71,26 @@ def _loop(factor: Factor, cut: Cut, results: list[Held]) -> Want:
         near = link.indices(range(first := span.low + main.source - main.start, first + span.size))
         if span.step == link.cut(cut).step and main.step > 0 and abs(_within(cut, near) - cut.low) <= cut.step // 2:
             reached.append(near)
+            turns = (abs(each.source - each.start - main.source + main.start) for each in indices[axis].stretches)
+            wraps |= span.period > 0 or factor.length in turns
     # It lies where its readers do, if that is near, so that it need not be exchanged itself.
     low, live = _within(cut, hull(reached)) if reached else cut.low, link.indices(hull(read) or range(1))
-    return Want(replace(cut, low=low).cover(live), live)
+    span = replace(cut, low=low).cover(live)
+    if not is_deep or span.size < span.step:
+        return Want(span, live)
+    cells, is_ring = (
+        hull([span.cells(0), *reached]),
+        wraps and factor.length == cut.length and is_pointwise(node, factor),
+    )
+    return Want(
+        Span(cut.axes, cut.step, cells.start, len(cells), factor.length * is_ring), everything if is_ring else live
+    )
+
+
+def is_pointwise(node: Computed, factor: Factor) -> bool:
+    """Whether an index touches only that cell of each tensor, so that it may as well go round a ring."""
+    reads = ((node.views[number].shape[axis], link) for number, (axis, link) in factor.operands.items())
+    return factor.result is not None and factor.result[1] == Link() and set(reads) <= {(factor.length, Link())}
 
 
 def _within(cut: Cut, cells: range) -> int:

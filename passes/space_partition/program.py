@@ -23,8 +23,10 @@ from hlopass.passes.space_partition.rules.rule import NoRule
 class Program:
     """No op may be erased while it is in use: a later one could take its address, and with that its sharding."""
 
-    def __init__(self, module: ir.Module, shardings: ModuleShardings, spatial_axes: set[str]) -> None:
-        self.spatial_axes = spatial_axes
+    def __init__(
+        self, module: ir.Module, shardings: ModuleShardings, spatial_axes: set[str], frees_lanes: bool
+    ) -> None:
+        self.spatial_axes, self.frees_lanes = spatial_axes, frees_lanes
         self.constants = Constants(CallGraph(module))
         self.evaluator, self.bands = Evaluator(self.constants), Bands(self.constants)
         self.unknown: set[ir.Value] = set()

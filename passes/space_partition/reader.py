@@ -57,6 +57,10 @@ class Reader:
         inner.read(list(block.operations)[:-1])
         return inner
 
+    @property
+    def is_body(self) -> bool:
+        return self._outer is not None
+
     def view(self, value: ir.Value) -> View:
         if value not in self.graph.views:
             if self._outer is None:

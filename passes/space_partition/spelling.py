@@ -69,7 +69,11 @@ class Speller:
         x, is_update = Tensor(op.operand), short_name(op) == "dynamic_update_slice"
         part, starts = Tensor(op.update if is_update else op.result), list(op.start_indices)
         axes = [axis for axis in range(x.rank) if part.shape[axis] < x.shape[axis]]
-        cut = [a for a in axes if self._is_cut(a, x, part if is_update else x) or (is_update and wanted(a))]
+        cut = [
+            a
+            for a in axes
+            if self._is_cut(a, x) or (is_update and part.shape[a] > 1 and (self._is_cut(a, part) or wanted(a)))
+        ]
         if not cut:
             return None
         ranges = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -11,7 +13,8 @@ from hlopass.dialect_utils.indexing.band import Bands
 from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import find_named, find_ops, has_static_shape, short_name
+from hlopass.dialect_utils.ir.ops import find_named, find_ops, has_static_shape, is_op, short_name
+from hlopass.dialect_utils.loops.lanes import tested_lanes
 from hlopass.dialect_utils.sharding.manual_region import BORDER
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.windows.read import windows_of
@@ -21,10 +24,12 @@ SPATIAL = [*(f"stablehlo.{name}" for name in f"{_NAMES} scatter select_and_scatt
 _FEW_CELLS = 8
 
 
-def spatial_axes(module: ir.Module, shardings: ModuleShardings) -> dict[str, ir.OpView]:
+def spatial_axes(
+    module: ir.Module, shardings: ModuleShardings, within: ir.OpView | None = None
+) -> dict[str, ir.OpView]:
     """The mesh axes that halos cross, each with the first op that asks for one."""
     bands, found = Bands(Constants(CallGraph(module))), dict[str, ir.OpView]()
-    for op in find_named(module, SPATIAL):
+    for op in find_named(module if within is None else within, SPATIAL):
         number, axes = near_axes(op, bands)
         for site in shardings.at_call_sites(op) if axes else ():
             is_alike = op.results[0].type.rank == op.operands[number].type.rank and short_name(op) != "convolution"
@@ -32,6 +37,22 @@ def spatial_axes(module: ir.Module, shardings: ModuleShardings) -> dict[str, ir.
             for sharding in filter(None, () if site.manual else known):
                 found = {part.name: op for axis in axes for part in sharding.dimensions[axis]} | found
     return found
+
+
+def waiting_in_loops(module: ir.Module, shardings: ModuleShardings, with_lanes: bool) -> bool:
+    """Whether some loop reads a single cell of a sharded dimension, or tests lanes that are sharded."""
+    graph, read = CallGraph(module), list[tuple[ir.OpView, Iterable[int]]]()
+    for op in find_ops(module, stablehlo.WhileOp, stablehlo.SliceOp, stablehlo.DynamicSliceOp):
+        if not all(map(has_static_shape, op.results)):
+            continue
+        if not is_op(op, stablehlo.WhileOp):
+            sizes = enumerate(zip(op.operand.type.shape, op.result.type.shape, strict=True))
+            axes = [axis for axis, (size, kept) in sizes if kept == 1 < size]
+            read += [(op, axes)] * (bool(axes) and BORDER not in op.attributes and graph.is_in_loop_or_branch(op))
+        elif with_lanes and (lanes := tested_lanes(op)) is not None:
+            read += [(use.owner, range(lanes.type.rank)) for use in lanes.uses if use.operand_number == 0]
+    sites = ((site, axes) for op, axes in read for site in shardings.at_call_sites(op) if not site.manual)
+    return any((found := site.operands[0]) and found.dimensions[axis] for site, axes in sites for axis in axes)
 
 
 def near_axes(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:
