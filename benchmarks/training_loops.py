@@ -1,4 +1,4 @@
-"""The loops of training and of solvers, under plain `jit` and as an expert's `shard_map`. `benchmarks.loops` runs them."""
+"""The loops of training and of solvers, under plain `jit` and as an expert's `shard_map`, for `benchmarks.loops`."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import find_named, is_op
+from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
 from hlopass.passes.collective_pipeline.backward import issue_early
@@ -19,10 +19,11 @@ from hlopass.passes.collective_pipeline.foreseen import Foresight
 from hlopass.passes.collective_pipeline.forward import delay
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
 from hlopass.passes.collective_pipeline.job import Job
-from hlopass.passes.collective_pipeline.partial_sums import SUMMING_OPS, PartialSums, start_scatters_from_zero
+from hlopass.passes.collective_pipeline.partial_sums import PartialSums, start_scatters_from_zero
 from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import GATHERS, MOVED, PARTIAL_SUM, noun
+from hlopass.passes.collective_pipeline.split import SUMMING_OPS
 from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, ops_of, place_of
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
@@ -56,7 +57,8 @@ def collective_pipeline(
         backward    loop { use(c(w[i])) }: `c(w[i])` is issued in the trip before
 
     `c` is an all-reduce, all-gather, reduce-scatter, all-to-all or collective-permute. What the rewrites of one loop
-    keep in memory stays, together, under `memory_limit`.
+    keep in memory stays, together, under `memory_limit`. Under plain `jit`, `c` is the sum that partitioning will add
+    to a product, a reduction or a scatter; if the result is sharded over some of its axes, the others leave.
 
     Left alone: a collective whose result the loop's own compute needs, one under a conditional, a loop with side
     effects or fewer than two trips, a non-linear op on the way to a sum, and a write that does not fill its buffer
@@ -87,6 +89,7 @@ def collective_pipeline(
     try:
         for loop in survey.loops:
             changed |= _rewrite(loop, survey, table, foresight, run, moves, shifts)
+        table.scatter_sums(find_ops(module, stablehlo.ReduceOp) if changed else ())
     finally:
         moved = _remove_marks(module) if changed or is_marked else []
     if changed and combine:
@@ -139,6 +142,9 @@ def _rewrite(
         for move in moves:
             job.loop.refresh()
             move(job)
+        # What the limit does not grant in full may still leave in part.
+        if done == job.moves and not job.spares_memory:
+            job.spares_memory, done = True, -1
     remove_stand_ins(job, table)
     if job.keeps_a_sum:
         job.loop.refresh()

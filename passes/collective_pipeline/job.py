@@ -13,8 +13,9 @@ from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_opted_out
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft
-from hlopass.passes.collective_pipeline.partial_sums import SUMS_SHARDS, PartialSums
+from hlopass.passes.collective_pipeline.partial_sums import PartialSums
 from hlopass.passes.collective_pipeline.sites import Collective, Site, noun
+from hlopass.passes.collective_pipeline.split import SHARES
 from hlopass.passes.manager.run import Run
 
 # Stays on a loop whose budget ran out, so that a second run of the pass does not spend it again.
@@ -32,6 +33,7 @@ class Job:
         self.reasons: dict[ir.OpView, list[str]] = defaultdict(list)
         self.moves = 0
         self.keeps_a_sum = False
+        self.spares_memory = run.options.memory_limit is None
         self._partial_sums = partial_sums
         attributes = loop.op.attributes
         self._spent = ir.IntegerAttr(attributes[_SPENT]).value if _SPENT in attributes else 0
@@ -43,7 +45,7 @@ class Job:
 
     def sites(self) -> list[Site]:
         """The sites directly in the body that a rewrite may look at."""
-        found, spares_memory = list[Site](), self.run.options.memory_limit is None
+        found, spares_memory = list[Site](), self.spares_memory
         for op in self.loop.ops:
             is_collective = op.operation.name in COLLECTIVES
             if (is_collective or op in self._partial_sums) and not self.obstacle(op):
@@ -92,6 +94,8 @@ class Job:
 
     def reason(self, op: ir.OpView) -> str:
         """Why a site stays, as the last round found."""
+        if SHARES in op.attributes:
+            return "its result is sharded, so it can wait only in more memory, which a memory_limit may grant"
         reason = "; ".join(self.reasons[op])
         enough = ceil_div(self._spent + self._refused, 1 << 10)
         return f"{reason}; memory_limit='{enough}KiB' would allow it" if "the memory limit" in reason else reason
@@ -101,9 +105,7 @@ class Job:
         self.loop.commit()
         for site in sites:
             self.run.rewrote(site.op, f"{noun(site.op)} {outcome}")
-            if site.keeps_a_sum:
-                self.keeps_a_sum = True
-                self.run.left_alone(site.op, f"{noun(site.op)} stays in the loop, in part: {SUMS_SHARDS}")
+            self.keeps_a_sum |= site.keeps_a_sum
             self.reasons.pop(site.op, None)
             self.moves += 1
 

@@ -7,60 +7,24 @@ dimension. The rewrites move that sum as they would an all-reduce, and the parti
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.indexing.numbers import Indexing
-from hlopass.dialect_utils.ir.ops import is_op, reducer
+from hlopass.dialect_utils.ir.ops import replace_op
 from hlopass.dialect_utils.loops.loop import unannotated
 from hlopass.dialect_utils.sharding.manual_region import Devices
-from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards
+from hlopass.dialect_utils.sharding.mesh import Mesh, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import constant_number
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, Site, summing_type
-
-SUMMING_OPS = (stablehlo.DotGeneralOp, stablehlo.ReduceOp, stablehlo.ConvolutionOp, stablehlo.ScatterOp)
-# Stays on an op whose sum over some axes has left its loop, so that a second run of the pass leaves the rest.
-_REST = "hlopass.sums_shards"
-SUMS_SHARDS = "over the axes that shard its result, it can wait only in more memory, which a memory_limit may grant"
-
-
-@dataclass(frozen=True)
-class Split:
-    """`axes` lists the mesh axes of each dimension that an op sums over, by its position in `_summed(op)`."""
-
-    axes: tuple[Axes, ...]
-    result: MeshSharding
-    operands: tuple[MeshSharding, ...] = ()
-    obstacle: str | None = None
-    local: Callable[[ir.OpView], Tensor] | None = None
-    """Builds the partial sums of an op that only stands in for their sum."""
-    staying: frozenset[Axis] = frozenset()
-    """Of `axes`, those that the op still sums over in each trip."""
-
-    @property
-    def scattering(self) -> frozenset[Axis]:
-        """Of `axes`, those that the result is sharded over. To sum over them later takes memory."""
-        kept = [axis for axes in self.result.dimensions for axis in axes]
-        return frozenset(axis for axes in self.axes for axis in axes if not all(map(axis.is_independent_of, kept)))
-
-    @property
-    def leaving(self) -> tuple[Axes, ...]:
-        return tuple(tuple(axis for axis in axes if axis not in self.staying) for axes in self.axes)
-
-    @property
-    def term(self) -> tuple[Axes, ...]:
-        """How one device's partial sum is sharded."""
-        gone = [axis for axes in self.leaving for axis in axes]
-        return tuple(tuple(a for a in axes if all(map(a.is_independent_of, gone))) for axes in self.result.dimensions)
+from hlopass.passes.collective_pipeline.split import Split, summed_dimensions
 
 
 class PartialSums:
@@ -93,10 +57,17 @@ class PartialSums:
     def site(self, op: ir.OpView, spares_memory: bool) -> Site:
         """With `spares_memory`, a sum leaves only over the axes for which that is free, if there are any."""
         split = self._split(op)
-        is_divisible = spares_memory and not isinstance(op, stablehlo.ConvolutionOp)
-        if is_divisible and any(set(axes) - split.scattering for axes in split.axes):
-            split = replace(split, staying=split.scattering)
-        return _PartialSum(op, split, self)
+        is_mixed = 0 < len(split.scattering) < len(split.summed) and split.can_scatter(op.results[0].type.shape)
+        return _PartialSum(op, split, self, spares_memory and is_mixed)
+
+    def scatter_sums(self, ops: Iterable[ir.OpView]) -> None:
+        """Of the sums that have left their last loop. XLA would all-reduce the whole, and then keep a share."""
+        for op in (op for op in ops if op in self):
+            split, shape = self._split(op), op.results[0].type.shape
+            if split.has_left and split.scattering and split.can_scatter(shape):
+                with ir.InsertionPoint(op), op.location:
+                    total = split.scattered(Tensor(op.operands[0]), split.axes, (), self.devices(split.mesh))
+                replace_op(op, total.value)
 
     def devices(self, mesh: Mesh) -> Devices:
         return Devices(mesh, self.meshes, self._shardings.uses_gspmd)
@@ -105,7 +76,7 @@ class PartialSums:
         return self._splits[op.attributes[PARTIAL_SUM].value]
 
     def _read(self, op: ir.OpView) -> Split | None:
-        summed = _summed(op)
+        summed = summed_dimensions(op)
         sites = self._shardings.at_call_sites(op) if summed else []
         if len(sites) != 1 or sites[0].manual:
             return None
@@ -125,9 +96,7 @@ class PartialSums:
 
 
 def _find_obstacle(op: ir.OpView, split: Split) -> str | None:
-    if _REST in op.attributes:
-        return SUMS_SHARDS
-    for pair, dimension in zip(_summed(op), split.axes, strict=True):
+    for pair, dimension in zip(summed_dimensions(op), split.axes, strict=True):
         number, axis = next(iter(pair.items()))
         size, count = op.operands[number].type.shape[axis], count_shards(dimension)
         if size % count or size <= 0:
@@ -136,34 +105,6 @@ def _find_obstacle(op: ir.OpView, split: Split) -> str | None:
     if isinstance(op, stablehlo.ConvolutionOp) and any(math.prod(s.shard_counts) != shards for s in split.operands):
         return "the convolution is sharded along other dimensions too"
     return None
-
-
-def _summed(op: ir.OpView) -> list[dict[int, int]]:
-    """Each dimension that `op` sums over, as its axis by the number of an operand. Empty unless it can be split."""
-    if len(op.results) != 1 or not all(isinstance(value.type, ir.RankedTensorType) for value in op.operands):
-        return []
-    if not isinstance(op.results[0].type, ir.RankedTensorType) or 0 in op.results[0].type.shape:
-        return []
-    kinds = [value.type.element_type for value in (op.operands[0], op.results[0])]
-    integers = [isinstance(kind, ir.IntegerType) for kind in kinds]
-    if any(integers) and (not all(integers) or kinds[1].width == 1):
-        return []
-    if isinstance(op, stablehlo.ReduceOp | stablehlo.ScatterOp):
-        if reducer(op) != "stablehlo.add" or kinds[0] != kinds[1]:
-            return []
-        if isinstance(op, stablehlo.ReduceOp):
-            return [{0: axis} for axis in sorted(op.dimensions)] if constant_number(op.operands[1]) == 0 else []
-        found = Indexing.of(op)
-        return [{1: place, 2: axis} for axis, place in found.batch.items() if place not in found.paired]
-    if len(op.operands) != 2:
-        return []  # Further operands hold scales or sparsity, which would have to be split too.
-    if is_op(op, stablehlo.DotGeneralOp):
-        numbers = stablehlo.DotDimensionNumbers(op.dot_dimension_numbers)
-        pairs = zip(numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions, strict=True)
-        return [dict(enumerate(pair)) for pair in pairs]
-    numbers = stablehlo.ConvDimensionNumbers(op.dimension_numbers)
-    features = {0: numbers.input_feature_dimension, 1: numbers.kernel_input_feature_dimension}
-    return [features] if op.feature_group_count.value == 1 else []
 
 
 def start_scatters_from_zero(loop: Draft, table: PartialSums) -> None:
@@ -184,32 +125,38 @@ class _PartialSum(Site):
     is_reduction = True
     reducer = "stablehlo.add"
 
-    def __init__(self, op: ir.OpView, split: Split, table: PartialSums) -> None:
+    def __init__(self, op: ir.OpView, split: Split, table: PartialSums, keeps_a_sum: bool) -> None:
         self.op = op
         self._split = split
         self._table = table
+        self.keeps_a_sum, self.undoes_sharding = keeps_a_sum, bool(split.scattering) and not keeps_a_sum
         # The dimensions to split, in the order of the first operand that has them.
-        summed = zip([{0: 0}] if split.local else _summed(op), split.axes, split.leaving, strict=True)
-        self._cuts = sorted((cut for cut in summed if cut[2]), key=lambda cut: list(cut[0].values()))
-        self._leaving = tuple(leaving for *_, leaving in self._cuts)
+        summed = zip([{0: 0}] if split.local else summed_dimensions(op), split.axes, strict=True)
+        self._cuts = sorted((cut for cut in summed if cut[1]), key=lambda cut: list(cut[0].values()))
+        self._axes = tuple(axes for _, axes in self._cuts)
+        self._waiting = [axis for axis in split.summed if not (keeps_a_sum and axis in split.scattering)]
+        self._leaving = tuple(filter(None, (tuple(filter(self._waiting.__contains__, axes)) for axes in self._axes)))
+        self._terms_shape = (*map(count_shards, self._axes), *self.result.type.shape)
         self.local_shape = (*map(count_shards, self._leaving), *self.result.type.shape)
-        elements = math.prod(self.result.type.shape)
-        self.local_elements = ceil_div(elements, math.prod(map(count_shards, split.term)))
+        elements, kept = math.prod(self.result.type.shape), split.result.dimensions if keeps_a_sum else split.term
+        self.local_elements = ceil_div(elements, math.prod(map(count_shards, kept)))
         self.result_elements = ceil_div(elements, math.prod(split.result.shard_counts))
-        self.keeps_a_sum = bool(split.staying)
-        self.undoes_sharding = split.term != split.result.dimensions
 
     def signature(self) -> Hashable:
-        return self._leaving, self.local_shape, self._split.term
+        return self._leaving, self.local_shape, self._split.term, self.keeps_a_sum and self._split.result.dimensions
 
     def local(self) -> Tensor:
+        terms = self._terms()
+        return self._split.scattered(terms, self._axes, self._waiting, self._devices) if self.keeps_a_sum else terms
+
+    def _terms(self) -> Tensor:
         if self._split.local:
             return self._split.local(self.op)
         if isinstance(self.op, stablehlo.ConvolutionOp):
             return self._local_convolution()
         if isinstance(self.op, stablehlo.ScatterOp):
-            return self._scattered(Tensor.full(self.local_shape, 0, self.element_type))
-        summed, added = _summed(self.op), len(self._cuts)
+            return self._scattered(Tensor.full(self._terms_shape, 0, self.element_type))
+        summed, added = summed_dimensions(self.op), len(self._cuts)
         copy = self._copy([self._shards_first(number) for number in summed[0]])
         if isinstance(copy, stablehlo.ReduceOp):
             copy.attributes["dimensions"] = ir.DenseI64ArrayAttr.get([pair[0] + added for pair in summed])
@@ -225,15 +172,17 @@ class _PartialSum(Site):
 
     def added_to(self, partial: Tensor) -> Tensor | None:
         is_scatter = isinstance(self.op, stablehlo.ScatterOp) and partial.element_type == self.element_type
-        return self._scattered(partial) if is_scatter and not self._split.staying else None
+        return self._scattered(partial) if is_scatter and not self.keeps_a_sum else None
 
     def finish(self, local: Tensor) -> Tensor:
         leading, split = local.rank - len(self.local_shape), self._split
-        total = local.convert(summing_type([local.element_type])).sum(range(leading, leading + len(self._cuts)))
+        total = local.convert(summing_type([local.element_type])).sum(range(leading, leading + len(self._leaving)))
         result = replace(split.result, dimensions=((),) * leading + split.result.dimensions)
         # An enclosing loop may move this sum further.
-        if _summed(total.value.owner):
-            self._table.tag(total.value.owner, Split(self._leaving, result))
+        if summed_dimensions(total.value.owner):
+            self._table.tag(
+                total.value.owner, Split(self._leaving, replace(result, mesh=split.mesh), has_left=not leading)
+            )
         total = self._devices.constrain(total, result.dimensions) if split.scattering else total
         return total.convert(local.element_type)
 
@@ -242,20 +191,17 @@ class _PartialSum(Site):
 
     @property
     def _devices(self) -> Devices:
-        meshes = (sharding.mesh for sharding in (self._split.result, *self._split.operands))
-        return self._table.devices(next(mesh for mesh in meshes if mesh.shape))
+        return self._table.devices(self._split.mesh)
 
     def _after_shards(self, axes: Sequence[int], and_those: bool = False) -> list[int]:
         added = len(self._cuts)
         return [*range(added * and_those), *(axis + added for axis in axes)]
 
     def _as_term(self, op: ir.OpView) -> Tensor:
-        op.results[0].set_type(ir.RankedTensorType.get(list(self.local_shape), self.element_type))
-        if self._split.staying:
-            op.attributes[_REST] = ir.UnitAttr.get()
+        op.results[0].set_type(ir.RankedTensorType.get(list(self._terms_shape), self.element_type))
         term = Tensor(op.results[0])
         # The running sum's own sharding must not reach the term.
-        return self._devices.constrain(term, self._leaving + self._split.term) if self._split.scattering else term
+        return self._devices.constrain(term, self._axes + self._split.term) if self._split.scattering else term
 
     def _scattered(self, start: Tensor) -> Tensor:
         copy = self._copy([start, self._shards_first(1), self._shards_first(2)])
@@ -272,26 +218,25 @@ class _PartialSum(Site):
         return self._as_term(copy)
 
     def _shards_first(self, number: int) -> Tensor:
-        """An operand with one leading dimension for each cut, followed by the dimensions of one part of it."""
-        operand, staying = Tensor(self.op.operands[number]), self._split.staying
-        cuts = {pair[number]: axes for pair, axes, _ in self._cuts}
-        shape, parts, leaving = list[int](), list[int](), dict[int, list[int]]()
+        """An operand with one leading dimension for each cut, followed by the dimensions of one shard."""
+        operand = Tensor(self.op.operands[number])
+        counts = {pair[number]: count_shards(axes) for pair, axes in self._cuts}
+        shape: list[int] = []
+        majors = {}
         for axis, size in enumerate(operand.shape):
-            for stays, run in itertools.groupby(cuts.get(axis, ()), staying.__contains__):
-                leaving.setdefault(axis, []).extend([len(shape)] * (not stays))
-                shape.append(count_shards(run))
-            shape.append(size // count_shards(cuts.get(axis, ())))
-            parts.append(size // math.prod(shape[place] for place in leaving.get(axis, ())))
-        first = [place for axis in cuts for place in leaving[axis]]
+            if axis in counts:
+                majors[axis] = len(shape)
+                shape.append(counts[axis])
+            shape.append(size // counts.get(axis, 1))
+        first = [majors[axis] for axis in counts]
         order = [*first, *(axis for axis in range(len(shape)) if axis not in first)]
         cut = operand.reshape(shape)
         # Not `Tensor.transpose`: were that to become a reshape, the sharding would have to be guessed again.
-        cut = cut if order == sorted(order) else Tensor(stablehlo.transpose(cut.value, order))
-        return cut.reshape([*self.local_shape[: len(cuts)], *parts])
+        return cut if order == sorted(order) else Tensor(stablehlo.transpose(cut.value, order))
 
     def _local_convolution(self) -> Tensor:
         """A manual region, because XLA partitions the grouped convolution that would serve badly, or wrongly."""
-        (axes,), shape = self._leaving, self.result.type.shape
+        (axes,), shape = self._axes, self.result.type.shape
 
         def convolve(*shards: Tensor) -> Tensor:
             return Tensor(self._copy(shards).results[0]).reshape((1, *shape))
@@ -300,7 +245,7 @@ class _PartialSum(Site):
         return self._devices.run_locally(
             convolve,
             [(Tensor(operand), sharding.dimensions) for operand, sharding in operands],
-            ir.RankedTensorType.get(list(self.local_shape), self.element_type),
+            ir.RankedTensorType.get(list(self._terms_shape), self.element_type),
             (axes, *[()] * len(shape)),
         )
 

@@ -20,7 +20,8 @@ from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_
 from hlopass.passes.collective_pipeline.draft import users
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
 from hlopass.passes.collective_pipeline.job import Job
-from hlopass.passes.collective_pipeline.partial_sums import PartialSums, Split
+from hlopass.passes.collective_pipeline.partial_sums import PartialSums
+from hlopass.passes.collective_pipeline.split import Split
 
 
 def add_stand_ins(job: Job, table: PartialSums) -> None:

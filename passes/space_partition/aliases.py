@@ -61,10 +61,18 @@ class Aliases:
         return [[b // a for a, b in itertools.pairwise(each)] or [1] for each in found]
 
     def _reduction(self, op: ir.OpView) -> Tensor | None:
-        splits = self._splits(op.operands[0])
-        if all(len(sizes) == 1 for sizes in splits):
+        operand, splits = op.operands[0], self._splits(op.operands[0])
+        x = Tensor(self.sources.get(operand, operand))
+        long, others = (
+            [axis for axis, size in enumerate(shape) if size > 1] for shape in (operand.type.shape, x.shape)
+        )
+        if any(len(sizes) > 1 for sizes in splits):
+            x, summed = _split(operand, splits), _places(splits, op.dimensions)
+        elif operand in self.sources and [operand.type.shape[a] for a in long] == [x.shape[a] for a in others]:
+            kept = [other for axis, other in zip(long, others, strict=True) if axis not in list(op.dimensions)]
+            summed = [axis for axis in range(x.rank) if axis not in kept]
+        else:
             return None
-        x, summed = _split(op.operands[0], splits), _places(splits, op.dimensions)
         y = _copy(op, [x, Tensor(op.operands[1])], [size for axis, size in enumerate(x.shape) if axis not in summed])
         y.value.owner.attributes["dimensions"] = ir.DenseI64ArrayAttr.get(summed)
         return y.reshape(op.results[0].type.shape)

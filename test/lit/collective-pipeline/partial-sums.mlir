@@ -151,7 +151,11 @@ func.func @uneven_shards(%first: tensor<3x6xf32> {sdy.sharding = #sdy.sharding<@
 }
 
 // CHECK-LABEL: @sharded_accumulator(
-// CHECK-NOT: batching_dims
+// CHECK: stablehlo.while
+// CHECK: batching_dims = [0] x [0]{{.*}} -> tensor<2x6x6xf32>
+// CHECK: sdy.manual_computation
+// CHECK: "stablehlo.reduce_scatter"
+// CHECK: -> tensor<3x6xf32>
 func.func @sharded_accumulator(%first: tensor<4x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>}, %start: tensor<6x6xf32>) -> (tensor<6x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>}) {
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>
@@ -161,7 +165,7 @@ func.func @sharded_accumulator(%first: tensor<4x6xf32> {sdy.sharding = #sdy.shar
     %go = stablehlo.compare LT, %i, %n : (tensor<i32>, tensor<i32>) -> tensor<i1>
     stablehlo.return %go : tensor<i1>
   } do {
-    // expected-remark @+1 {{partial sums would undo that saving}}
+    // expected-remark @+1 {{runs once, after the loop}}
     %r = stablehlo.dot_general %x, %x, contracting_dims = [0] x [0] : (tensor<4x6xf32>, tensor<4x6xf32>) -> tensor<6x6xf32>
     %next = stablehlo.add %c, %r : tensor<6x6xf32>
     %y = stablehlo.multiply %x, %x : tensor<4x6xf32>

@@ -3,7 +3,7 @@
 import pytest
 from compilers import compiled, job, needs, stock_and_ours
 
-from benchmarks import loops
+from benchmarks import loops, training_loops
 from benchmarks.sharded_workloads import WORKLOADS
 from benchmarks.space.programs import PROGRAMS, mesh_of
 from hlopass._check.census import LONG_WINDOW, LOOP_NEST
@@ -50,3 +50,11 @@ def test_collectives_leave_their_loops():
     }
     assert sum(bool(stock.collectives_in_loops) for stock, _ in results.values()) > 2
     assert all(ours.memory <= 64 << 20 for _, ours in results.values())
+
+
+def test_training_loops_have_no_more_sums_than_they_need():
+    cases = list(training_loops.cases())
+    results = compiled("h100", {case.name: job("h100", case.plain, *case.arguments(), strict=True) for case in cases})
+    for case in cases:
+        counts = totals(results[case.name].transfers)[1]
+        assert counts["all-reduce"] + counts["reduce-scatter"] <= case.sums, case.name
