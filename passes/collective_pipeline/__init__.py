@@ -19,7 +19,7 @@ from hlopass.passes.collective_pipeline.foreseen import Foresight
 from hlopass.passes.collective_pipeline.forward import delay
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
 from hlopass.passes.collective_pipeline.job import Job
-from hlopass.passes.collective_pipeline.partial_sums import PartialSums, start_scatters_from_zero
+from hlopass.passes.collective_pipeline.partial_sums import PartialSums, apart_from_sums, start_scatters_from_zero
 from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import GATHERS, MOVED, PARTIAL_SUM, noun
@@ -79,11 +79,16 @@ def collective_pipeline(
     shardings = shared_shardings(module, run)
     if not shardings.is_partitioned and not find_named(module, COLLECTIVES):
         return
-    survey, foresight = Survey(module), Foresight(module, shardings)
+    survey = Survey(module)
     automatic = [loop for loop in survey.loops if shardings.is_partitioned and not survey.is_manual(loop)]
     ops = dict.fromkeys(op for loop in automatic for op in ops_of(loop))
     foresees = partial_sums and (accumulate or sink)
-    table = PartialSums(shardings, (op for op in ops if foresees and is_op(op, *SUMMING_OPS)))
+    table = PartialSums(
+        shardings,
+        shared_shardings(module, run, apart_from_sums),
+        (op for op in ops if foresees and is_op(op, *SUMMING_OPS)),
+    )
+    foresight = Foresight(module, table.shardings)
     is_marked = _foresee(ops, foresight, table, run) or bool(table)
     changed = False
     try:

@@ -12,10 +12,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import replace_op
+from hlopass.dialect_utils.ir.ops import has_static_shape, replace_op
 from hlopass.dialect_utils.loops.loop import unannotated
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Mesh, count_shards
@@ -30,11 +30,18 @@ from hlopass.passes.collective_pipeline.split import Split, summed_dimensions
 class PartialSums:
     """The ops that the partitioner will follow with an all-reduce. A tag on each survives copying and inlining."""
 
-    def __init__(self, shardings: ModuleShardings, ops: Iterable[ir.OpView]) -> None:
-        self._shardings = shardings
-        self.meshes = shardings.meshes
+    def __init__(self, shardings: ModuleShardings, apart: ModuleShardings, ops: Iterable[ir.OpView]) -> None:
+        """`apart` propagates by `apart_from_sums`."""
+        self.meshes, ops = shardings.meshes, list(ops)
+        splits = {op: _read(op, shardings, shardings) for op in ops}
+        sharded = (op for op in ops if max(shardings.shard_counts(op.results[0]) or [1]) > 1)
+        freed = {op: split for op in sharded if (split := _read(op, apart, shardings)) and split.scattering}
+        if any(not (old := splits[op]) or len(new.summed) > len(old.summed) for op, new in freed.items()):
+            shardings, splits = apart, {op: _read(op, apart, apart) for op in ops} | freed
+        self.shardings = shardings
+        """The analysis that holds once the sums have left."""
         self._splits: list[Split] = []
-        for op, split in [(op, self._read(op)) for op in ops]:
+        for op, split in splits.items():
             if split is not None:
                 self.tag(op, split)
 
@@ -70,29 +77,40 @@ class PartialSums:
                 replace_op(op, total.value)
 
     def devices(self, mesh: Mesh) -> Devices:
-        return Devices(mesh, self.meshes, self._shardings.uses_gspmd)
+        return Devices(mesh, self.meshes, self.shardings.uses_gspmd)
 
     def _split(self, op: ir.OpView) -> Split:
         return self._splits[op.attributes[PARTIAL_SUM].value]
 
-    def _read(self, op: ir.OpView) -> Split | None:
-        summed = summed_dimensions(op)
-        sites = self._shardings.at_call_sites(op) if summed else []
-        if len(sites) != 1 or sites[0].manual:
-            return None
-        operands = tuple(sharding for sharding in sites[0].operands if sharding is not None)
-        (result,) = sites[0].results
-        if result is None or len(operands) != len(op.operands):
-            return None
-        if any(sharding.unreduced for sharding in (*operands, result)):
-            return None
-        # Where the operands disagree, the partitioner may gather one and need no all-reduce.
-        choices = [{operands[number].dimensions[axis] for number, axis in pair.items()} for pair in summed]
-        axes = tuple(choice.pop() if len(choice) == 1 else () for choice in choices)
-        if not any(axes):
-            return None
-        split = Split(axes, result, operands)
-        return replace(split, obstacle=_find_obstacle(op, split))
+
+def apart_from_sums(op: ir.OpView) -> ir.Attribute | None:
+    """A propagation rule by which a running sum's sharding does not reach its terms, as it will not once they wait."""
+    if not isinstance(op, stablehlo.AddOp) or not has_static_shape(op.result):
+        return None
+    is_carried = [isinstance(unannotated(operand).owner, ir.Block) for operand in op.operands]
+    if sum(is_carried) != 1:
+        return None
+    shape = op.result.type.shape
+
+    def mapping(first: int) -> ir.Attribute:
+        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([first + axis]) for axis in range(len(shape))])
+
+    return sdy.OpShardingRuleAttr.get(
+        shape * 2, [mapping(len(shape) * (not each)) for each in is_carried], [mapping(0)]
+    )
+
+
+def _read(op: ir.OpView, for_operands: ModuleShardings, for_result: ModuleShardings) -> Split | None:
+    sites = [found.at_call_sites(op) if summed_dimensions(op) else [] for found in (for_operands, for_result)]
+    if any(len(each) != 1 or each[0].manual for each in sites):
+        return None
+    operands, (result,) = tuple(filter(None, sites[0][0].operands)), sites[1][0].results
+    if result is None or len(operands) != len(op.operands) or any(each.unreduced for each in (*operands, result)):
+        return None
+    # Where the operands disagree, the partitioner may gather one and need no all-reduce.
+    choices = [{operands[number].dimensions[axis] for number, axis in pair.items()} for pair in summed_dimensions(op)]
+    split = Split(tuple(choice.pop() if len(choice) == 1 else () for choice in choices), result, operands)
+    return replace(split, obstacle=_find_obstacle(op, split)) if split.summed else None
 
 
 def _find_obstacle(op: ir.OpView, split: Split) -> str | None:

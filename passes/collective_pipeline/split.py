@@ -73,9 +73,12 @@ class Split:
             x = x.reshape(x.shape[len(leading) :])
             for place, (axes, kept) in enumerate(zip(self.result.dimensions, self.term, strict=True)):
                 if axes != kept:
-                    x = devices.reduce_scatter(x, axes[len(kept) :], place)
+                    # XLA scatters along the outermost dimension only. Told so now, it has the product write it there.
+                    order = [place, *(axis for axis in range(x.rank) if axis != place)]
+                    x = devices.reduce_scatter(x.transpose(order), axes[len(kept) :], 0)
                     if waiting:
                         x.value.owner.attributes[SHARES] = ir.UnitAttr.get()
+                    x = x.transpose([order.index(axis) for axis in range(x.rank)])
             rest = tuple(axis for axis in self.summed if axis not in (*waiting, *self.scattering))
             return (devices.all_reduce(x, rest) if rest else x).reshape([*[1] * len(left), *x.shape])
 
