@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, reducer, short_name
 
-_FLOATS: dict[str, type] = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
+_FLOATS: dict[str, Any] = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 # Of a selection between two values, as a share of the largest. The pieces of a cubic meet more closely.
 _LEAST_STEP = 0.01
 _MOST_DEPTH, _MOST_ELEMENTS = 100, 1 << 22

@@ -8,6 +8,7 @@ from functools import partial
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
@@ -83,11 +84,8 @@ def collective_pipeline(
     automatic = [loop for loop in survey.loops if shardings.is_partitioned and not survey.is_manual(loop)]
     ops = dict.fromkeys(op for loop in automatic for op in ops_of(loop))
     foresees = partial_sums and (accumulate or sink)
-    table = PartialSums(
-        shardings,
-        shared_shardings(module, run, apart_from_sums),
-        (op for op in ops if foresees and is_op(op, *SUMMING_OPS)),
-    )
+    summing = (op for op in ops if foresees and is_op(op, *SUMMING_OPS))
+    table = PartialSums(shardings, shared_shardings(module, run, apart_from_sums), CallGraph(module), summing)
     foresight = Foresight(module, table.shardings)
     is_marked = _foresee(ops, foresight, table, run) or bool(table)
     changed = False

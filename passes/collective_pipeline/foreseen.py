@@ -12,9 +12,8 @@ from hlopass.dialect_utils.halo.ranges import Link
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import is_op, short_name
-from hlopass.dialect_utils.loops.loop import unannotated
 from hlopass.dialect_utils.sharding.manual_region import BORDER, Devices
-from hlopass.dialect_utils.sharding.mesh import MeshSharding
+from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.collective_pipeline.draft import Draft
@@ -63,15 +62,21 @@ class Foresight:
 
     def gather_weights(self, loop: Draft) -> None:
         """XLA weighs each product alone, and may move activations where the weights have been gathered anyway."""
-        for op in (op for op in loop.ops if GATHERS in op.attributes):
+        products = [op for op in loop.ops if is_op(op, stablehlo.DotGeneralOp)]
+        gathered: dict[ir.Value, MeshSharding] = {}
+        for op in (op for op in products if GATHERS in op.attributes):
             number, sharding = self._gathers[op.attributes[GATHERS].value]
-            if loop.is_carry(weights := unannotated(op.operands[number])) and loop.is_unchanged(weights):
-                devices = Devices(sharding.mesh, self._shardings.meshes, self._shardings.uses_gspmd)
-                with ir.InsertionPoint(op), op.location:
-                    op.operands[number] = devices.constrain(Tensor(op.operands[number]), sharding.dimensions).value
+            if loop.is_invariant(op.operands[number]):
+                gathered.setdefault(op.operands[number], sharding)
+        for op in products:
+            for number, operand in enumerate(list(op.operands)):
+                if whole := gathered.get(operand):
+                    devices = Devices(whole.mesh, self._shardings.meshes, self._shardings.uses_gspmd)
+                    with ir.InsertionPoint(op), op.location:
+                        op.operands[number] = devices.constrain(Tensor(operand), whole.dimensions).value
 
     def _needs(self, op: ir.OpView, operands: list[MeshSharding], result: MeshSharding) -> Iterator[Need]:
-        if not all(map(is_numeric, (*op.operands, *op.results))):
+        if result.unreduced or not all(map(is_numeric, (*op.operands, *op.results))):
             return
         try:
             rule = (
@@ -81,7 +86,7 @@ class Foresight:
             return
         if len(rule.operands) != len(operands):
             return
-        wanted = [[()] * len(sharding.dimensions) for sharding in operands]
+        wanted: list[list[Axes]] = [[()] * len(sharding.dimensions) for sharding in operands]
         for factor in rule.factors.values():
             read = [operands[number].dimensions[axis] for number, (axis, _) in factor.operands.items()]
             axes = result.dimensions[factor.result[0]] if factor.result else min(read, key=len)

@@ -15,14 +15,16 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import has_static_shape, replace_op
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.cursor import Cursor
+from hlopass.dialect_utils.ir.ops import has_static_shape, replace_op, short_name
 from hlopass.dialect_utils.loops.loop import unannotated
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Mesh, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft, only_path
-from hlopass.passes.collective_pipeline.formatting import constant_number
+from hlopass.passes.collective_pipeline.formatting import LAYOUT, constant_number
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, Site, summing_type
 from hlopass.passes.collective_pipeline.split import Split, summed_dimensions
 
@@ -30,11 +32,13 @@ from hlopass.passes.collective_pipeline.split import Split, summed_dimensions
 class PartialSums:
     """The ops that the partitioner will follow with an all-reduce. A tag on each survives copying and inlining."""
 
-    def __init__(self, shardings: ModuleShardings, apart: ModuleShardings, ops: Iterable[ir.OpView]) -> None:
+    def __init__(
+        self, shardings: ModuleShardings, apart: ModuleShardings, graph: CallGraph, ops: Iterable[ir.OpView]
+    ) -> None:
         """`apart` propagates by `apart_from_sums`."""
         self.meshes, ops = shardings.meshes, list(ops)
         splits = {op: _read(op, shardings, shardings) for op in ops}
-        sharded = (op for op in ops if max(shardings.shard_counts(op.results[0]) or [1]) > 1)
+        sharded = (op for op in ops if max(shardings.shard_counts(op.results[0]) or [1]) > 1 and _is_added(op, graph))
         freed = {op: split for op in sharded if (split := _read(op, apart, shardings)) and split.scattering}
         if any(not (old := splits[op]) or len(new.summed) > len(old.summed) for op, new in freed.items()):
             shardings, splits = apart, {op: _read(op, apart, apart) for op in ops} | freed
@@ -81,6 +85,14 @@ class PartialSums:
 
     def _split(self, op: ir.OpView) -> Split:
         return self._splits[op.attributes[PARTIAL_SUM].value]
+
+
+def _is_added(op: ir.OpView, graph: CallGraph) -> bool:
+    """Whether its result goes, in some layout, only into a sum."""
+    uses = list(Cursor(graph, op.results[0]).uses())
+    while len(uses) == 1 and short_name(uses[0].op) in (*LAYOUT, "convert", "multiply", "divide"):
+        uses = list(uses[0].result.uses())
+    return len(uses) == 1 and isinstance(uses[0].op, stablehlo.AddOp)
 
 
 def apart_from_sums(op: ir.OpView) -> ir.Attribute | None:

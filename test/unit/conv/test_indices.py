@@ -62,17 +62,19 @@ def test_forms_widen_their_indices_where_they_would_wrap(seed, short_indices):
 
 
 @pytest.mark.parametrize(("size", "index"), [(64, "i8"), (1600, "i64")])
-def test_a_halo_that_drifts_widens_its_start(size, index, short_indices):
-    def convolve(x, kernel):
-        return lax.conv_general_dilated(x, kernel, (3,), [(0, size // 8)])
+def test_the_start_of_a_shard_widens(size, index, short_indices):
+    def weighted(x, weights):
+        return jax.numpy.roll(x, 1) * weights
 
-    rng, rows = np.random.default_rng(0), NamedSharding(Mesh(jax.devices(), "d"), P(None, None, "d"))
-    x, kernel = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(2, 3, size), (4, 3, 3)])
-    with hlopass.enable(passes="conv-partition-parallel-dims", strict=True):
-        lowered = jax.jit(convolve, in_shardings=(rows, None)).lower(x, kernel)
+    rows, (x, weights) = (
+        NamedSharding(Mesh(jax.devices(), "d"), P("d")),
+        np.random.default_rng(0).random((2, size), "f"),
+    )
+    with hlopass.enable(passes="space-partition", strict=True):
+        lowered = jax.jit(weighted, in_shardings=(rows, NamedSharding(rows.mesh, P()))).lower(x, weights)
     (op,) = find_ops(lowered.compiler_ir(), stablehlo.DynamicSliceOp)
-    assert str(op.start_indices[2].type.element_type) == index
-    np.testing.assert_array_equal(lowered.compile()(x, kernel), convolve(x, kernel))
+    assert str(op.start_indices[0].type.element_type) == index
+    np.testing.assert_array_equal(lowered.compile()(x, weights), weighted(x, weights))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])

@@ -39,7 +39,7 @@ def assert_same_as_stock(fn, *args, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", list(cases()), ids=lambda case: case.name)
 def test_a_case_has_no_more_sums_than_it_needs(case):
     executable, arguments = compiled(case.plain, *case.arguments(), passes="default"), case.arguments()
     for ours, by_hand in zip(*(jax.tree.leaves(run(*arguments)) for run in (executable, case.by_hand())), strict=True):
