@@ -87,7 +87,7 @@ def constant_of(value: ir.Value) -> np.ndarray | None:
 def _apply(op: ir.OpView, operands: Callable[[], list[np.ndarray]]) -> np.ndarray:
     if len(op.results) != 1:
         raise _Unknown
-    shape, element_type = op.result.type.shape, op.result.type.element_type
+    shape, element_type = op.results[0].type.shape, op.results[0].type.element_type
     match op.operation.name.removeprefix("stablehlo."):
         case "constant" if not isinstance(element_type, ir.ComplexType):
             return _elements(op.value, shape, element_type)

@@ -80,6 +80,9 @@ CASES = {
         lambda v: abs(v).max() < 50, lambda v: v - jnp.roll(v, 1, 0), u
     ),
     "two axes on one mesh axis": lambda u: shifted(u)[:, None, 0] * u[None, :, 1],
+    "a term from a branch": lambda u: jnp.pad(
+        shifted(u), 1, constant_values=lax.cond(u[0, 0] > 0, lambda: 0.0, lambda: 2.0)
+    ),
     "an iota": lambda u: shifted(u) * jnp.arange(29)[:, None] + jnp.pad(jnp.arange(14.0), 1),
 }
 
