@@ -111,7 +111,7 @@ class Evaluator:
 
 _RISING = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
 _ELEMENTWISE = {*_RISING, "abs", "and", "compare", "convert", "divide", "floor", "multiply", "negate", "or"}
-_ELEMENTWISE |= {"remainder", "select", "subtract", "clamp"}
+_ELEMENTWISE |= {"remainder", "select", "sign", "subtract", "clamp"}
 
 
 def _elementwise(op: ir.OpView, operands: list[Bounds]) -> Bounds:
@@ -124,8 +124,8 @@ def _elementwise(op: ir.OpView, operands: list[Bounds]) -> Bounds:
     match name:
         case "convert":
             return _typed(first if is_float or str(kind) == "i1" else _stepped(first.map(np.trunc)), kind)
-        case "floor":
-            return _stepped(first.map(np.floor))
+        case "floor" | "sign":
+            return _stepped(first.map(getattr(np, name)))
         case "negate":
             return _typed(first.negated(), kind)
         case "abs":

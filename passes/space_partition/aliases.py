@@ -37,7 +37,8 @@ class Aliases:
         if self._is_reshape(op):
             source = Tensor(self.sources.get(first, first))
             kept = {factor.operands[0][0] for factor in layout.reshaping(list(source.shape), shape).values()}
-            if any(self._facts.is_cut(source.value, axis) for axis in range(source.rank) if axis not in kept):
+            beyond = (axis for axis, size in enumerate(source.shape) if axis not in kept or size == 1)
+            if any(self._facts.is_cut(source.value, axis) for axis in beyond):
                 return source
             return source.reshape(shape) if first in self.sources else None
         if layout.is_pointwise(op):

@@ -21,7 +21,7 @@ from hlopass.passes.space_partition.rules import layout, rule_for
 from hlopass.passes.space_partition.rules.rule import NO_RULE, NoRule
 from hlopass.passes.space_partition.spelling import Speller
 from hlopass.passes.space_partition.survey import far_axes
-from hlopass.passes.space_partition.views import as_view
+from hlopass.passes.space_partition.views import as_edge, as_view
 
 _COMPLEX_ZERO = "dense<(0.000000e+00,0.000000e+00)>"
 _OPAQUE = {"custom_call", "composite", "func.call", "partition_id", "replica_id"}
@@ -140,7 +140,7 @@ class Reader:
 
     def _visit(self, op: ir.OpView) -> None:
         self._check(op)
-        if self._by_alias(op):
+        if self._as_edge(op) or self._by_alias(op):
             return
         if not self.program.unknown.isdisjoint(op.operands):
             raise NoRule("an operand's shape or sharding is not known")
@@ -179,13 +179,15 @@ class Reader:
         else:
             self.name(compute(self, op, layout.identity(op.operands[0]), [op.result]))
 
+    def _as_edge(self, op: ir.OpView) -> bool:
+        """The copies of an edge are made from a value that is cut, through some that need not be."""
+        if view := as_edge(op.results[0], self, self.view):
+            self.graph.views[op.results[0]] = view
+        return view is not None
+
     def _move(self, op: ir.OpView) -> bool:
         """Whether it is read as a view."""
-        if len(op.results) != 1 or not len(op.operands):
-            return False
-        # The copies of an edge are made from a value that is cut, through some that need not be.
-        is_copy = short_name(op) in ("reshape", "broadcast_in_dim", "reduce")
-        if (is_copy or any(map(self.is_cut, op.operands))) and (view := as_view(op, self, self.view)):
+        if len(op.results) == 1 and any(map(self.is_cut, op.operands)) and (view := as_view(op, self, self.view)):
             self.graph.views[op.results[0]] = view
             return True
         return False

@@ -19,8 +19,6 @@ _MOST_STRETCHES = 32
 def as_view(op: ir.OpView, facts: Facts, view: Callable[[ir.Value], View]) -> View | None:
     """Of an op with an operand that is cut."""
     name, shape = short_name(op), op.results[0].type.shape
-    if name in ("reshape", "broadcast_in_dim", "reduce"):
-        return _edge(op.results[0], facts, view)
     if name == "slice" and set(op.strides) <= {1}:
         held, indices = view(op.operand)
         return View(held, tuple(map(Axis.moved, indices, (-start for start in op.start_indices), shape)))
@@ -55,7 +53,7 @@ def _rereads(indices: Axis) -> bool:
     return any(first[1] >= second[0] for first, second in itertools.pairwise(ends))
 
 
-def _edge(value: ir.Value, facts: Facts, view: Callable[[ir.Value], View]) -> View | None:
+def as_edge(value: ir.Value, facts: Facts, view: Callable[[ir.Value], View]) -> View | None:
     """The copies of an edge in a pad, or their sum in its gradient."""
     if not (found := repeated_or_summed(value, facts.constants)) or not facts.is_cut(found[0]):
         return None

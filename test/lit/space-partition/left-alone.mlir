@@ -48,6 +48,36 @@ func.func @opted_out(%x: tensor<32x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [
 
 // -----
 
+module attributes {mhlo.num_partitions = 4 : i32} {
+sdy.mesh @mesh = <["a"=4]>
+// A cell that stands for padding could be chosen.
+// CHECK-LABEL: @padded_pool
+func.func @padded_pool(%x: tensor<32xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}]>}, %dy: tensor<32xf32>) -> tensor<32xf32> {
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  // expected-remark @+1 {{there is no rule for it}}
+  %dx = "stablehlo.select_and_scatter"(%x, %dy, %zero) <{padding = dense<1> : tensor<1x2xi64>, window_dimensions = array<i64: 3>}> ({
+  ^bb0(%p: tensor<f32>, %q: tensor<f32>):
+    %keeps = stablehlo.compare GE, %p, %q : (tensor<f32>, tensor<f32>) -> tensor<i1>
+    stablehlo.return %keeps : tensor<i1>
+  }, {
+  ^bb0(%p: tensor<f32>, %q: tensor<f32>):
+    %s = stablehlo.add %p, %q : tensor<f32>
+    stablehlo.return %s : tensor<f32>
+  }) : (tensor<32xf32>, tensor<32xf32>, tensor<f32>) -> tensor<32xf32>
+  return %dx : tensor<32xf32>
+}
+
+// A shard's taps would meet another shard's inputs.
+// CHECK-LABEL: @reversed_taps
+func.func @reversed_taps(%x: tensor<1x32x1xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"a"}, {}]>}, %k: tensor<32x1x1xf32>) -> (tensor<1x3x1xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {}, {}]>}) {
+  // expected-remark @+1 {{there is no rule for it}}
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {pad = [[1, 1]], reverse = [true]} {batch_group_count = 1, feature_group_count = 1} : (tensor<1x32x1xf32>, tensor<32x1x1xf32>) -> tensor<1x3x1xf32>
+  return %y : tensor<1x3x1xf32>
+}
+}
+
+// -----
+
 // CHECK-LABEL: @gspmd
 module attributes {mhlo.num_partitions = 4 : i32} {
 func.func @gspmd(%x: tensor<32x6xf32> {mhlo.sharding = "{devices=[4,1]<=[4]}"}) -> tensor<32x6xf32> {

@@ -83,6 +83,10 @@ CASES = {
     "a term from a branch": lambda u: jnp.pad(
         shifted(u), 1, constant_values=lax.cond(u[0, 0] > 0, lambda: 0.0, lambda: 2.0)
     ),
+    "a triangle": lambda u: band(lambda i, j: i > j) @ u,
+    "a scatter drops a whole window": lambda u: lax.scatter_add(
+        u, jnp.int32([3]), u[2:], lax.ScatterDimensionNumbers((0, 1), (), (0,)), mode="promise_in_bounds"
+    ),
     "an iota": lambda u: shifted(u) * jnp.arange(29)[:, None] + jnp.pad(jnp.arange(14.0), 1),
 }
 
@@ -113,7 +117,7 @@ def test_an_extreme_keeps_a_nan_of_any_shard(reduce, row):
 
 def test_a_kernel_gradient_reads_no_cell_that_is_not_there():
     def loss(kernel, x):
-        return convolve(x[:, 1:] / x[:, 1:], kernel).sum()
+        return convolve(x[:, 1:] / x[:, 1:], kernel, "SAME").sum()
 
     assert_right(jax.grad(loss), field((3, 3, 2, 2), ()), abs(field((1, 32, 16, 2), (None, "x", "y"))) + 1)
 

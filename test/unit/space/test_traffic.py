@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType
 from space_checks import assert_right, compiled, field, placed, reasons, traffic
 
 import hlopass
-from benchmarks.space.grids import Plain
+from benchmarks.space.grids import Plain, convolve
 from benchmarks.space.programs import MESH_AXES, PROGRAMS, mesh_of
 
 PERMUTES = {"collective-permute"}
@@ -62,6 +62,15 @@ def test_boundary_conditions_move_nothing():
         return u.at[:, 0].set(0).at[:, -1].add(-u[:, -2])
 
     assert assert_right(walls, field()) == (0, {})
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_padding_with_the_edge_and_its_gradient_exchange_once_each(width):
+    def loss(u):
+        wide = jnp.pad(u, [(0, 0), (width, width), (0, 0)], "edge")
+        return jnp.square(convolve(wide, jnp.ones((2 * width + 1, 2, 2)))).sum()
+
+    assert assert_right(jax.grad(loss), field((1, 32, 2), (None, "x"))) == (32 * width, {"collective-permute": 4})
 
 
 def test_a_flip_and_a_long_shift_move_each_shard_once():
