@@ -158,7 +158,7 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
     result, device_count = lower(), lower.keywords.get("num_partitions", 1)
     try:
         is_export = lower.keywords["lowering_parameters"].for_export
-        destiny = Destiny(not is_export, 1 if is_eager(lower.args[1]) else USUAL_RUNS)
+        destiny = Destiny(not is_export, 1 if is_eager(lower.args[1]) else USUAL_RUNS, is_explained=False)
         if result.shape_poly_state.uses_dim_vars and not is_export:
             result = result._replace(module=_with_static_shapes(result.module, pipeline.for_jax(device_count).needs))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.

@@ -78,7 +78,8 @@ def collective_pipeline(
     shifts = [shift for shift, is_on in ((delay, forward), (issue_early, backward)) if is_on]
 
     shardings = shared_shardings(module, run)
-    if not shardings.is_partitioned and not find_named(module, COLLECTIVES):
+    is_explained = run._destiny.is_explained and shardings.is_partitioned
+    if not is_explained and not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
         return
     survey = Survey(module)
     automatic = [loop for loop in survey.loops if shardings.is_partitioned and not survey.is_manual(loop)]
@@ -87,7 +88,8 @@ def collective_pipeline(
     summing = (op for op in ops if foresees and is_op(op, *SUMMING_OPS))
     table = PartialSums(shardings, shared_shardings(module, run, apart_from_sums), CallGraph(module), summing)
     foresight = Foresight(module, table.shardings)
-    is_marked = _foresee(ops, foresight, table, run) or bool(table)
+    foreseen = (op for op in ops if is_explained or (table and is_op(op, stablehlo.DotGeneralOp)))
+    is_marked = _foresee(foreseen, foresight, table, run) or bool(table)
     changed = False
     try:
         for loop in survey.loops:

@@ -49,6 +49,8 @@ class Destiny:
     """How often it is expected to run. The time to compile is spread over these runs."""
     vector_bits: int | None = None
     """The width of the kernels' vectors, if it is not to be this CPU's."""
+    is_explained: bool = True
+    """Whether anyone reads the remarks on what is left alone."""
 
     @staticmethod
     def is_worth(seconds: float, runs: int) -> bool:

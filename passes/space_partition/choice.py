@@ -39,6 +39,8 @@ def choose(graph: Graph) -> Choice:
             else:
                 stays = True
         for node in filter(is_wanted, reversed(step.nodes)):
+            # What an op is spelt in exists nowhere else.
+            choice.chosen.update([node] * (node.op != step.op and not node.is_lazy))
             if node.is_lazy or node in choice.chosen:
                 plan(node)
             else:

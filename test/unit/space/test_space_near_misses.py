@@ -115,6 +115,17 @@ def test_an_extreme_keeps_a_nan_of_any_shard(reduce, row):
     assert_right(lambda u: reduce(shifted(u), 0), placed(jnp.ones((32, 16)).at[row, 3].set(np.nan), "x", "y"))
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda whole, _: jnp.zeros((32, 16)).at[jnp.arange(64) // 2].add(whole.repeat(2, 0)),
+        lambda _, other: other[5].sum() + other.ravel().max(),
+    ],
+)
+def test_a_part_of_an_op_that_no_halo_touches(term):
+    assert_right(lambda u, *rest: jnp.roll(u, 1, 0) + term(*rest), field(), field(spec=(), seed=1), field(seed=2))
+
+
 def test_a_kernel_gradient_reads_no_cell_that_is_not_there():
     def loss(kernel, x):
         return convolve(x[:, 1:] / x[:, 1:], kernel, "SAME").sum()
