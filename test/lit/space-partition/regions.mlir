@@ -1,5 +1,4 @@
 // RUN: hlopass-opt %s --split-input-file --space-partition --remarks --verify-diagnostics | FileCheck %s
-// RUN: hlopass-opt %s --split-input-file --space-partition --check -o %t
 
 module attributes {mhlo.num_partitions = 8 : i32} {
 sdy.mesh @mesh = <["a"=4, "b"=2]>

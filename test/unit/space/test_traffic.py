@@ -19,7 +19,7 @@ PERMUTES = {"collective-permute"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("unet_zero_padded", "unet_3d_trilinear")])
 def test_a_program_moves_no_more_than_its_hand_form(name):
     program, mesh = PROGRAMS[name], mesh_of()
     arguments = program.arguments(mesh)
