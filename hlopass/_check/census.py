@@ -56,7 +56,8 @@ def census_of(executable: Any, platform: str) -> Census:
         elif routine := _routine(op, fusion):
             routines[routine] += 1
     memory = executable.get_compiled_memory_stats().temp_size_in_bytes
-    return Census(memory, routines, outside, inside, module.kernels(module.entry), transfers_of(executable))
+    transfers = tuple(module.transfers(module.entry, 1))
+    return Census(memory, routines, outside, inside, module.kernels(module.entry), transfers)
 
 
 def transfers_of(executable: Any) -> tuple[Transfer, ...]:

@@ -46,7 +46,7 @@ class Program:
         return self._known[value]
 
     def hint(self, value: ir.Value, is_needed: bool = True) -> Dimensions | None:
-        """How XLA would cut it, if that is known. If no region can do so, it raises, or unless `is_needed` is None."""
+        """How XLA would cut it, if that is known. A cut that no region can make raises if `is_needed`."""
         if (sharding := self.sharding(value)) is None:
             return None
         axes, mesh = [axis for axes in sharding.dimensions for axis in axes], sharding.mesh
