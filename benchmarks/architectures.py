@@ -16,26 +16,35 @@ class FlaxLayers:
     """Channels last. Flax names each layer by its kind and its number, which is how the twins find their weights."""
 
     relu, relu6, gelu = map(staticmethod, (nn.relu, nn.relu6, lambda x: nn.gelu(x, approximate=False)))
+    silu, sigmoid = map(staticmethod, (nn.silu, nn.sigmoid))
 
-    def __init__(self, is_training: bool, convolve: Callable[..., Any] | None = None) -> None:
-        self._is_training, self._convolve = is_training, convolve
+    def __init__(self, is_training: bool, convolve: Callable[..., Any] | None = None, dtype: Any = None) -> None:
+        self._is_training, self._convolve, self._dtype = is_training, convolve, dtype
 
-    def conv(self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False) -> Any:
-        padding = 0 if taps == stride else taps // 2
+    def conv(
+        self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False, pads: bool = True
+    ) -> Any:
+        padding = taps // 2 if pads and taps != stride else 0
         options = {"feature_group_count": groups, "use_bias": bias, "conv_general_dilated": self._convolve}
-        return nn.Conv(features, (taps,) * (x.ndim - 2), stride, padding, **options)(x)
+        return nn.Conv(features, (taps,) * (x.ndim - 2), stride, padding, dtype=self._dtype, **options)(x)
 
     def up(self, x: Any, features: int) -> Any:
-        return nn.ConvTranspose(features, (2,) * (x.ndim - 2), (2,) * (x.ndim - 2))(x)
+        return nn.ConvTranspose(features, (2,) * (x.ndim - 2), (2,) * (x.ndim - 2), dtype=self._dtype)(x)
+
+    def doubled(self, x: Any) -> Any:
+        return jax.image.resize(x, (len(x), *(2 * size for size in x.shape[1:-1]), x.shape[-1]), "bilinear")
 
     def batch_norm(self, x: Any) -> Any:
-        return nn.BatchNorm(use_running_average=not self._is_training, momentum=0.9)(x)
+        return nn.BatchNorm(use_running_average=not self._is_training, momentum=0.9, dtype=self._dtype)(x)
+
+    def group_norm(self, x: Any, groups: int) -> Any:
+        return nn.GroupNorm(groups, dtype=self._dtype)(x)
 
     def layer_norm(self, x: Any) -> Any:
-        return nn.LayerNorm()(x)
+        return nn.LayerNorm(dtype=self._dtype)(x)
 
     def dense(self, x: Any, features: int) -> Any:
-        return nn.Dense(features)(x)
+        return nn.Dense(features, dtype=self._dtype)(x)
 
     def max_pool(self, x: Any, taps: int) -> Any:
         rank = x.ndim - 2
@@ -44,8 +53,8 @@ class FlaxLayers:
     def join(self, first: Any, second: Any) -> Any:
         return jnp.concatenate([first, second], -1)
 
-    def mean(self, x: Any) -> Any:
-        return x.mean(tuple(range(1, x.ndim - 1)))
+    def mean(self, x: Any, keepdims: bool = False) -> Any:
+        return x.mean(tuple(range(1, x.ndim - 1)), keepdims=keepdims)
 
 
 def resnet18(net: Any, x: Any) -> Any:
@@ -108,6 +117,51 @@ def unet_3d(net: Any, x: Any) -> Any:
     return net.conv(x, 2, 1, bias=True)
 
 
+def resnet50(net: Any, x: Any) -> Any:
+    x = net.max_pool(net.relu(net.batch_norm(net.conv(x, 64, 7, 2))), 3)
+    for features, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            stride = 2 if block == 0 and features > 64 else 1
+            h = net.relu(net.batch_norm(net.conv(x, features, 1)))
+            h = net.relu(net.batch_norm(net.conv(h, features, 3, stride)))
+            h = net.batch_norm(net.conv(h, 4 * features, 1))
+            x = net.relu(h + (x if block else net.batch_norm(net.conv(x, 4 * features, 1, stride))))
+    return net.dense(net.mean(x), 1000)
+
+
+def efficientnet_b0(net: Any, x: Any) -> Any:
+    x, width = net.silu(net.batch_norm(net.conv(x, 32, 3, 2))), 32
+    stages = (16, 1, 3, 1), (24, 2, 3, 2), (40, 2, 5, 2), (80, 3, 3, 2), (112, 3, 5, 1), (192, 4, 5, 2), (320, 1, 3, 1)
+    for features, blocks, taps, first_stride in stages:
+        for stride in (first_stride, *[1] * (blocks - 1)):
+            wide = width if features == 16 else 6 * width
+            h = net.silu(net.batch_norm(net.conv(x, wide, 1))) if wide > width else x
+            h = net.silu(net.batch_norm(net.conv(h, wide, taps, stride, wide)))
+            squeezed = net.silu(net.conv(net.mean(h, keepdims=True), width // 4, 1, bias=True))
+            h = net.batch_norm(net.conv(h * net.sigmoid(net.conv(squeezed, wide, 1, bias=True)), features, 1))
+            x, width = x + h if stride == 1 and width == features else h, features
+    return net.dense(net.mean(net.silu(net.batch_norm(net.conv(x, 1280, 1)))), 1000)
+
+
+def diffusion_decoder(net: Any, x: Any) -> Any:
+    """From the latents of a diffusion model to an image: residual blocks with group norms, between doublings."""
+    x, width = net.conv(x, 256, 3, bias=True), 256
+    for features in (256, 128, 64, 32):
+        h = x = net.doubled(x) if features < width else x
+        for _ in range(2):
+            h = net.conv(net.silu(net.group_norm(h, 32 if features > 32 else 8)), features, 3, bias=True)
+        x, width = h + (net.conv(x, features, 1, bias=True) if features < width else x), features
+    return net.conv(net.silu(net.group_norm(x, 8)), 3, 3, bias=True)
+
+
+def wav2vec2(net: Any, x: Any) -> Any:
+    """The front end of the base model, up to the projection that its transformer reads."""
+    x = net.gelu(net.group_norm(net.conv(x, 512, 10, 5, pads=False), 512))
+    for taps in (3, 3, 3, 3, 2, 2):
+        x = net.gelu(net.conv(x, 512, taps, 2, pads=False))
+    return net.dense(net.layer_norm(x), 768)
+
+
 def consensus(net: Any, x: Any) -> Any:
     """That of `examples/neighbourhood_consensus.py`."""
     for _ in range(2):
@@ -127,6 +181,13 @@ NETWORKS = {
     "convnext": Network(convnext, (8, 128, 128, 3)),
     "unet_3d": Network(unet_3d, (2, 32, 32, 32, 1)),
 }
+# At the sizes that people deploy. Their inference has a batch of 1.
+FULL_SIZE = {
+    "resnet50": Network(resnet50, (4, 224, 224, 3)),
+    "efficientnet_b0": Network(efficientnet_b0, (4, 224, 224, 3)),
+    "diffusion_decoder": Network(diffusion_decoder, (4, 16, 16, 4)),
+    "wav2vec2": Network(wav2vec2, (4, 16000, 1)),
+}
 EXAMPLE = Network(consensus, (4, 8, 8, 8, 8, 1))
 
 
@@ -135,7 +196,9 @@ class FlaxNetwork(nn.Module):
     is_training: bool
     convolve: Callable[..., Any] | None = None
     """In place of `lax.conv_general_dilated`."""
+    dtype: Any = None
+    """What the layers compute in. The weights stay in float32."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.architecture(FlaxLayers(self.is_training, self.convolve), x)
+        return self.architecture(FlaxLayers(self.is_training, self.convolve, self.dtype), x)

@@ -106,7 +106,7 @@ def contests(paths: list[Path]) -> Iterator[Contest]:
 
 def counts_of(entry: Entry) -> dict[str, float]:
     (kernel,) = entry.forms
-    return total(estimate.counts(kernel.nest, Machine(kernel.bits, 0), 4))
+    return total(estimate.counts(kernel.nest, Machine(kernel.bits, 32 if kernel.bits == 512 else 16), 4))
 
 
 def refit(found: list[Contest]) -> None:

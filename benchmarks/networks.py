@@ -26,9 +26,11 @@ from benchmarks.timing import compiled, peak_bytes, settle_allocator, shortest_t
 STOCK, HLOPASS, FAST, PYTORCH, COMPILED = SYSTEMS = "stock JAX", "hlopass", "fast_math", "PyTorch", "torch.compile"
 
 
-def programs(network: Network, convolve: Any = None) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, Any]]:
+def programs(
+    network: Network, convolve: Any = None, dtype: Any = None
+) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, Any]]:
     """The training step, inference, and their arguments."""
-    training, inference = (FlaxNetwork(network.architecture, mode, convolve) for mode in (True, False))
+    training, inference = (FlaxNetwork(network.architecture, mode, convolve, dtype) for mode in (True, False))
     rng = np.random.default_rng(0)
 
     def draw(path: Any, like: Any) -> jax.Array:
@@ -42,7 +44,7 @@ def programs(network: Network, convolve: Any = None) -> tuple[Callable[..., Any]
     def step(variables: Any, x: jax.Array) -> Any:
         def loss(parameters: Any) -> Any:
             y, statistics = training.apply({**variables, "params": parameters}, x, mutable="batch_stats")
-            return jnp.square(y - 1).mean(), statistics
+            return jnp.square(y.astype(x.dtype) - 1).mean(), statistics
 
         return jax.value_and_grad(loss, has_aux=True)(variables["params"])
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import collections
+import io
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,18 +18,27 @@ from benchmarks.pytorch import conv4d
 
 class TorchLayers:
     relu, relu6, gelu = map(staticmethod, (functional.relu, functional.relu6, functional.gelu))
+    silu, sigmoid = map(staticmethod, (functional.silu, torch.sigmoid))
 
     def __init__(self, weights: dict[str, dict[str, torch.Tensor]], is_training: bool) -> None:
         self._weights, self._is_training = weights, is_training
         self._counts: dict[str, int] = collections.defaultdict(int)
 
-    def conv(self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False) -> Any:
-        weights, convolve = self._next("Conv"), functional.conv2d if x.ndim == 4 else functional.conv3d
+    def conv(
+        self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False, pads: bool = True
+    ) -> Any:
+        weights, padding = self._next("Conv"), taps // 2 if pads and taps != stride else 0
         if x.ndim == 6:
             return conv4d(x, weights["kernel"], [(taps // 2,) * 2] * 4) + weights["bias"].reshape(-1, 1, 1, 1, 1)
-        return convolve(
-            x, weights["kernel"], weights.get("bias"), stride, 0 if taps == stride else taps // 2, 1, groups
-        )
+        convolve = getattr(functional, f"conv{x.ndim - 2}d")
+        return convolve(x, weights["kernel"], weights.get("bias"), stride, padding, 1, groups)
+
+    def doubled(self, x: Any) -> Any:
+        return functional.interpolate(x, scale_factor=2, mode="bilinear")
+
+    def group_norm(self, x: Any, groups: int) -> Any:
+        weights = self._next("GroupNorm")
+        return functional.group_norm(x, groups, weights["scale"], weights["bias"], 1e-6)
 
     def up(self, x: Any, features: int) -> Any:
         weights = self._next("ConvTranspose")
@@ -41,12 +53,12 @@ class TorchLayers:
     def layer_norm(self, x: Any) -> Any:
         weights = self._next("LayerNorm")
         return functional.layer_norm(
-            x.movedim(1, -1), weights["scale"].shape, weights["scale"], weights["bias"], 1e-6
-        ).movedim(-1, 1)
+            x.movedim(1, x.ndim - 1), weights["scale"].shape, weights["scale"], weights["bias"], 1e-6
+        ).movedim(x.ndim - 1, 1)
 
     def dense(self, x: Any, features: int) -> Any:
         weights = self._next("Dense")
-        return functional.linear(x.movedim(1, -1), weights["kernel"], weights["bias"]).movedim(-1, 1)
+        return functional.linear(x.movedim(1, x.ndim - 1), weights["kernel"], weights["bias"]).movedim(x.ndim - 1, 1)
 
     def max_pool(self, x: Any, taps: int) -> Any:
         return (functional.max_pool2d if x.ndim == 4 else functional.max_pool3d)(x, taps, 2, (taps - 1) // 2)
@@ -54,8 +66,8 @@ class TorchLayers:
     def join(self, first: Any, second: Any) -> Any:
         return torch.cat([first, second], 1)
 
-    def mean(self, x: Any) -> Any:
-        return x.mean(tuple(range(2, x.ndim)))
+    def mean(self, x: Any, keepdims: bool = False) -> Any:
+        return x.mean(tuple(range(2, x.ndim)), keepdims)
 
     def _next(self, kind: str) -> dict[str, torch.Tensor]:
         self._counts[kind] += 1
@@ -107,11 +119,33 @@ class Twin:
             torch.compiler.reset()
         self._apply = torch.compile(apply, dynamic=False) if compiles else apply
 
-    def infer(self) -> None:
+    def infer(self) -> torch.Tensor:
         with torch.no_grad():
-            self._apply(self._x, False)
+            return self._apply(self._x, False).movedim(1, -1)
 
-    def step(self) -> tuple[float, dict[tuple[str, str], torch.Tensor]]:
-        loss = (self._apply(self._x, True) - 1).square().mean()
+    def step(self, autocast: bool = False) -> tuple[float, dict[tuple[str, str], torch.Tensor]]:
+        with torch.autocast(self._x.device.type, torch.bfloat16, autocast):
+            y = self._apply(self._x, True)
+        loss = (y.to(self._x.dtype) - 1).square().mean()
         gradients = torch.autograd.grad(loss, list(self._parameters.values()))
         return loss.item(), dict(zip(self._parameters, gradients, strict=True))
+
+    def in_onnx_runtime(self) -> Callable[[], np.ndarray]:
+        """Inference, as PyTorch exports it. The weights are constants there, and it has a thread for each core."""
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        module, file, options = torch.nn.Module(), io.BytesIO(), onnxruntime.SessionOptions()
+        module.forward = lambda x: self._apply(x, False)
+        weights = [weight.requires_grad_(False) for weight in self._parameters.values()]
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(module, (self._x,), file, input_names=["x"], opset_version=20, dynamo=False)
+        for weight in weights:
+            weight.requires_grad_()
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+        # Its threads would otherwise keep a core busy while the next system has its turn.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+        inputs = {"x": self._x.contiguous().numpy()}
+        return lambda: np.moveaxis(session.run(None, inputs)[0], 1, -1)

@@ -32,6 +32,8 @@ class NumberType:
 F32 = NumberType("f32", "float", 32)
 I32 = NumberType("i32", "integer", 32)
 
+# The floats that a CPU computes in float32.
+NARROW = "bf16", "f16"
 _SHORT_INDEX_BITS = 32
 
 

@@ -7,7 +7,7 @@ import functools
 import os
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 VARIABLE = "HLOPASS_VECTOR_BITS"
@@ -16,6 +16,7 @@ _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _TESTED = ("Linux", "x86_64"), ("Linux", "aarch64")
 # The oldest x86 that LLVM knows with each width of vector.
 _X86_LEVELS = {128: "x86-64-v2", 256: "x86-64-v3"}
+_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Machine:
     bits: int
     """The width of a vector."""
     registers: int
+    has_pairs: bool = False
+    """Whether one instruction multiplies pairs of bfloat16, and adds them to sums in float32."""
+
+    @staticmethod
+    def widest() -> Machine:
+        return Machine.of(_widest())
 
     @staticmethod
     def of(bits: int | None) -> Machine:
@@ -34,12 +41,24 @@ class Machine:
         """Whether one instruction loads some lanes of a vector."""
         return self.bits >= 256
 
+    def loads(self, number: str) -> bool:
+        """Whether a kernel may read and write this narrow type. LLVM calls a library for float16 on an old x86."""
+        return number == "bf16" or (number == "f16" and (self.bits >= 256 or not _X86))
+
 
 def host() -> Machine:
     limit = os.environ.get(VARIABLE) or "512"
     if limit not in map(str, WIDTHS):
         raise ValueError(f"{VARIABLE} must be 128, 256 or 512, not '{limit}'")
-    return Machine.of(min(int(limit), _widest()))
+    bits = min(int(limit), _widest())
+    return replace(Machine.of(bits), has_pairs=pair_intrinsic(bits) is not None)
+
+
+def pair_intrinsic(bits: int) -> str | None:
+    """LLVM's name for this CPU's product of pairs of bfloat16, on vectors of that width."""
+    if _X86:
+        return "x86.avx512bf16.dpbf16ps.512" if bits == _widest() == 512 and _features().get("avx512bf16") else None
+    return "aarch64.neon.bfdot.v4f32.v8bf16" if bits == 128 and _features().get("bf16") else None
 
 
 def why_untested() -> str | None:
@@ -58,7 +77,7 @@ class Compiled:
     def __init__(self, text: str, bits: int = 512) -> None:
         """It uses no vector of more than `bits`, and no instruction that this CPU lacks."""
         llvm = _llvm()
-        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        cpu, features = llvm.get_host_cpu_name(), _features().flatten()
         if _X86 and bits < _widest():
             cpu, features = _X86_LEVELS[bits], ""
         machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=2, jit=True)
@@ -91,8 +110,17 @@ def _finalize() -> Callable[[Any], None]:
 
 
 @functools.cache
-def _widest() -> int:
+def _features() -> Any:
     features = _llvm().get_host_cpu_features()
+    if (platform.system(), platform.machine()) == ("Linux", "aarch64"):
+        # LLVM does not look for this one.
+        features["bf16"] = bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_BF16)
+    return features
+
+
+@functools.cache
+def _widest() -> int:
+    features = _features()
     if features.get("avx512f") and features.get("avx512vl"):
         return 512
     return 256 if features.get("avx2") and features.get("fma") else 128

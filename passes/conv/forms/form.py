@@ -70,12 +70,13 @@ class Form:
             stages.append(Stage(times, move.work(problem)))
             times *= move.trips(problem)
         work = self.ending.work(last)
-        if task.operand_type != task.sum_type:
+        if task.operand_type != task.sum_type and not self.ending.counts_conversions:
             operands = last.count(last.input_order) + last.count(last.kernel_order)
             work.append(Sweep("copy", operands, operands, operands))
         stages.append(Stage(times, work))
         around: list[Work] = []
-        if task.result_type != task.sum_type:
+        is_stored_narrow = self.ending.counts_conversions and times == 1 and task.result_type == task.operand_type
+        if task.result_type != task.sum_type and not is_stored_narrow:
             result = task.problem.count(task.problem.result_order)
             around.append(Sweep("copy", result, result, result))
         if needs_guard(self, task):

@@ -7,16 +7,20 @@ serves both to plan and to generate code.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from hlopass.dialect_utils.ir.numbers import NARROW
 
 
 class Value(NamedTuple):
     type: str
     name: str
-    is_narrow: bool = False
-    """Whether it points to bfloat16, which is widened as it is loaded and rounded as it is stored."""
+    narrow: str = ""
+    """`bf16` or `f16` if it points to such numbers, which are widened as they are loaded and rounded as stored."""
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -44,7 +48,7 @@ class Int:
     def __neg__(self) -> Index:
         return 0 - self
 
-    def __mul__(self, other: int) -> Index:
+    def __mul__(self, other: Index) -> Index:
         return 0 if other == 0 else self if other == 1 else self._apply("mul", other)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -59,6 +63,9 @@ class Int:
     def __mod__(self, divisor: int) -> Index:
         return 0 if divisor == 1 else self - self // divisor * divisor
 
+    def __and__(self, other: Index) -> Index:
+        return self._apply("and", other)
+
     def __lt__(self, other: Index) -> Value:
         return self.code.emit("i1", f"icmp slt i64 {self}, {other}")
 
@@ -72,6 +79,23 @@ class Int:
 Index = int | Int
 Condition = bool | Value
 Values = list[Value]
+
+
+@dataclass(frozen=True)
+class Integers:
+    """An array of 64-bit integers in memory."""
+
+    code: Code
+    start: Value
+
+    def __getitem__(self, index: Index) -> Int:
+        return self.code.integer(f"load i64, {self._at(index)}")
+
+    def __setitem__(self, index: Index, number: Index) -> None:
+        self.code.do(f"store i64 {number}, {self._at(index)}")
+
+    def _at(self, index: Index) -> Value:
+        return self.code.emit("ptr", f"getelementptr i64, {self.start}, i64 {index}")
 
 
 def ceiling(number: Index, divisor: int) -> Index:
@@ -90,6 +114,8 @@ def choose(condition: Condition, first: Index, second: Index) -> Index:
     """One of the two must belong to the function, unless the condition is known."""
     if isinstance(condition, bool):
         return first if condition else second
+    if isinstance(first, int) and first == second:
+        return first
     code = next(index.code for index in (first, second) if isinstance(index, Int))
     return code.integer(f"select {condition}, i64 {first}, i64 {second}")
 
@@ -107,15 +133,17 @@ def digits(number: Index, sizes: Mapping[str, int]) -> dict[str, Index]:
 class Code:
     """The function `void @task(i64 task, ptr buffers)`. Loops and branches take and give the values they change."""
 
-    def __init__(self, narrow: Collection[int] = ()) -> None:
-        """The buffers with the numbers in `narrow` hold bfloat16."""
-        self._narrow = narrow
+    def __init__(self, numbers: Sequence[str] = ()) -> None:
+        """`numbers` are the types of the buffers, if any is narrow."""
+        self._narrow = {index: number for index, number in enumerate(numbers) if number in NARROW}
         self._lines: list[str] = []
         self._stack: list[str] = []
         self._declarations: dict[str, None] = {}
         self._numbers = itertools.count()
         self._block, self._is_innermost = "%start", False
         self.task = Int(self, "%task")
+        self.tables: list[np.ndarray] = []
+        """They must live as long as the code runs."""
         self.hides_counters = False
         """Whether innermost loops count in `hidden` steps too. They should then move their own pointers."""
 
@@ -156,7 +184,11 @@ class Code:
 
     def buffer(self, number: int) -> Value:
         slot = self.emit("ptr", f"getelementptr ptr, ptr %buffers, i64 {number}")
-        return self.emit("ptr", f"load ptr, {slot}")._replace(is_narrow=number in self._narrow)
+        return self.emit("ptr", f"load ptr, {slot}")._replace(narrow=self._narrow.get(number, ""))
+
+    def table(self, numbers: np.ndarray) -> Integers:
+        self.tables.append(table := np.ascontiguousarray(numbers, np.int64))
+        return Integers(self, self.emit("ptr", f"inttoptr i64 {table.ctypes.data} to ptr"))
 
     def scratch(self, kind: str, count: int) -> Value:
         self._stack.append(f"{(name := self._name())} = alloca {kind}, i64 {count}, align 64")

@@ -3,53 +3,84 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable, Sequence
 
+from hlopass.dialect_utils.ir.numbers import NARROW
+from hlopass.passes.cpu.codegen import functions
 from hlopass.passes.cpu.codegen.code import Value
 from hlopass.passes.cpu.codegen.vectors import Vectors
+from hlopass.passes.cpu.machine import Machine
 
 ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
 _INSTRUCTIONS = ARITHMETIC | {"divide": "fdiv", "and": "and", "or": "or"}
 _COMPARISONS = {"EQ": "oeq", "NE": "une", "GT": "ogt", "GE": "oge", "LT": "olt", "LE": "ole"}
 _EXTREMES = {"maximum": "ogt", "minimum": "olt"}
-# Each is named as its op, or as the direction of a `compare`.
-WORDS = {*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES, "negate", "select"}
+# Only for float32 and narrower types.
+FUNCTIONS = {
+    "exponential": functions.exponential,
+    "tanh": functions.tanh,
+    "chlo.erf": functions.erf,
+    "chlo.erfc": functions.erfc,
+}
+# These give one of their operands, or its negative.
+_CHOICES = {*_EXTREMES, "negate", "abs", "select"}
+_OPERANDS = dict.fromkeys([*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES], 2) | {"select": 3, "fma": 3}
+_OPERANDS |= dict.fromkeys([*FUNCTIONS, *NARROW, "negate", "abs"], 1)
+WORDS = frozenset(_OPERANDS)
+
+
+def words_for(number: str, machine: Machine) -> frozenset[str]:
+    """Those that a kernel has, if it computes in this type."""
+    if number == "f64":
+        return WORDS - {*FUNCTIONS, *NARROW}
+    return WORDS - {narrow for narrow in NARROW if not machine.loads(narrow)}
 
 
 def evaluate(vectors: Vectors, program: Sequence[str], leaf: Callable[[int], Value]) -> Value:
-    stack, given = list[Value](), list[Value]()
+    return evaluate_all(vectors, program, leaf)[-1]
+
+
+def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int], Value]) -> list[Value]:
+    """What the program leaves on the stack. No two ops are merged, so a value is the same in every kernel."""
+    stack, given, of_narrow = list[Value](), list[Value](), set[Value]()
     numbers: dict[Value, float] = {}
     for word in program:
-        if word == "negate":
-            stack.append(vectors.code.emit(vectors.type, f"fneg {stack.pop()}"))
-        elif word == "select":
-            stack[-3:] = [vectors.select(*stack[-3:])]
-        elif word in _COMPARISONS:
-            stack[-2:] = [compare(vectors, _COMPARISONS[word], *stack[-2:])]
-        elif word in _EXTREMES and numbers.keys() & stack[-2:]:
-            bound, other = sorted(stack[-2:], key=lambda value: value not in numbers)
-            stack[-2:] = [_bounded(vectors, word, bound, numbers[bound], other)]
+        operands = [stack.pop() for _ in range(_OPERANDS.get(word, 0))][::-1]
+        if word in NARROW:
+            value = vectors.rounded(operands[0], word, operands[0] in of_narrow)
+        elif word in _EXTREMES and numbers.keys() & operands:
+            bound, other = sorted(operands, key=lambda value: value not in numbers)
+            value = _bounded(vectors, word, bound, numbers[bound], other)
         elif word in WORDS:
-            stack[-2:] = [combine(vectors, word, *stack[-2:])]
+            value = _apply(vectors, word, operands)
         elif word[0] == "=":
-            stack.append(constant(vectors, number := float(word[1:])))
-            numbers.update({} if math.isnan(number) else {stack[-1]: number})
+            value = vectors.constant(number := float(word[1:]))
+            numbers.update({} if math.isnan(number) else {value: number})
         else:
-            stack.append(given[int(word[1:])] if word[0] == "@" else leaf(int(word)))
-        given.append(stack[-1])
-    return stack.pop()
+            value = given[int(word[1:])] if word[0] == "@" else leaf(int(word))
+        for narrow in NARROW if word in _CHOICES else ("bf16",) if word in _INSTRUCTIONS else ():
+            if all(vectors.holds(operand, narrow) for operand in operands[word == "select" :]):
+                vectors.holding(value, narrow) if word in _CHOICES else of_narrow.add(value)
+        stack.append(value)
+        given.append(value)
+    return stack
 
 
-def constant(vectors: Vectors, number: float) -> Value:
-    """`number` is rounded to the vectors' type."""
-    form = "f" if vectors.size == 4 else "d"
-    (rounded,) = struct.unpack(form, struct.pack(form, number))
-    return vectors.splat(Value(vectors.scalar, f"0x{struct.pack('>d', rounded).hex()}"))
-
-
-def compare(vectors: Vectors, how: str, first: Value, second: Value) -> Value:
-    return vectors.code.emit(vectors.mask_type, f"fcmp {how} {first}, {second.name}")
+def _apply(vectors: Vectors, word: str, operands: list[Value]) -> Value:
+    if word in FUNCTIONS:
+        return FUNCTIONS[word](vectors, *operands)
+    if word in _COMPARISONS:
+        return vectors.compare(_COMPARISONS[word], *operands)
+    match word:
+        case "negate":
+            return vectors.code.emit(vectors.type, f"fneg {operands[0]}")
+        case "abs":
+            return functions.absolute(vectors, *operands)
+        case "select":
+            return vectors.select(*operands)
+        case "fma":
+            return vectors.multiply_add(*operands)
+    return combine(vectors, word, *operands)
 
 
 def combine(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
@@ -58,12 +89,12 @@ def combine(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
         return vectors.apply(_INSTRUCTIONS[word], first, second)
     # Each is one instruction, which gives its second operand for a tie or a NaN. A NaN's bits survive an `or`.
     one, other = (
-        vectors.bits_of(vectors.select(compare(vectors, _EXTREMES[word], *pair), *pair))
+        vectors.bits_of(vectors.select(vectors.compare(_EXTREMES[word], *pair), *pair))
         for pair in ((first, second), (second, first))
     )
     either = vectors.apply("or", one, other)
     if word == "maximum":
-        signs = vectors.apply("and", vectors.apply("xor", one, other), vectors.bits_of(constant(vectors, -0.0)))
+        signs = vectors.apply("and", vectors.apply("xor", one, other), vectors.bits_of(vectors.constant(-0.0)))
         either = vectors.apply("xor", either, signs)
     return vectors.from_bits(either)
 
@@ -72,14 +103,14 @@ def _bounded(vectors: Vectors, word: str, bound: Value, number: float, other: Va
     """A quicker `combine`, for a `bound` that holds `number`, which is no NaN."""
     wins_ties = number == 0 and (math.copysign(1, number) > 0) == (word == "maximum")
     how = _EXTREMES[word].replace("t", "e") if wins_ties else _EXTREMES[word]
-    return vectors.select(compare(vectors, how, bound, other), bound, other)
+    return vectors.select(vectors.compare(how, bound, other), bound, other)
 
 
 def ranks_of(vectors: Vectors, word: str, value: Value) -> Value:
     """Bits that, as integers, are ordered as the floats are. A NaN is the one that wins this `word`."""
     bits = vectors.bits_of(flip_negatives(vectors, value))
     winner = vectors.integers(2 ** (8 * vectors.size - 1) - (word == "maximum"))
-    return vectors.from_bits(vectors.select(compare(vectors, "uno", value, value), winner, bits))
+    return vectors.from_bits(vectors.select(vectors.compare("uno", value, value), winner, bits))
 
 
 def flip_negatives(vectors: Vectors, value: Value) -> Value:

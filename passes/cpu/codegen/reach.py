@@ -6,7 +6,7 @@ import functools
 import math
 from typing import NamedTuple, cast
 
-from hlopass.dialect_utils.conv.convolution import Window
+from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.cpu.codegen.code import Index, ceiling, choose, least, most
 
@@ -134,3 +134,8 @@ def meetings(window: Window) -> float:
     sample = range(output) if output <= 256 else [(index * output // 256 + index) % output for index in range(256)]
     spans = (reach.taps(position, 1, 0, window.taps) for position in sample)
     return sum(len(_range(taps.start, taps.stop)) for taps in spans) * output / len(sample)
+
+
+def flops_of(conv: Convolution) -> int:
+    """Of the taps that meet the input."""
+    return round(2 * conv.batch * conv.groups * conv.inputs * conv.outputs * math.prod(map(meetings, conv.windows)))

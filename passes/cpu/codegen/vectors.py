@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterable, Sequence
 
 from hlopass.passes.cpu.codegen.code import Code, Index, Value, least, most
+from hlopass.passes.cpu.machine import pair_intrinsic
 
 _LINE_BYTES = 64
 _TYPES = {"f32": ("float", 4), "f64": ("double", 8)}
@@ -17,11 +19,12 @@ class Vectors:
         self.type, self.mask_type = f"<{lanes} x {self.scalar}>", f"<{lanes} x i1>"
         self._suffix, self._bits_type = f"v{lanes}{number}", f"<{lanes} x i{8 * self.size}>"
         self.zero = Value(self.type, "zeroinitializer")
+        self._exact: set[tuple[Value, str]] = set()
 
     def at(self, pointer: Value, offset: Index) -> Value:
         if offset == 0:
             return pointer
-        address = f"getelementptr {'i16' if pointer.is_narrow else self.scalar}, {pointer}, i64 {offset}"
+        address = f"getelementptr {'i16' if pointer.narrow else self.scalar}, {pointer}, i64 {offset}"
         return pointer._replace(name=self.code.emit("ptr", address).name)
 
     def load(self, pointer: Value, mask: Value | None = None) -> Value:
@@ -32,14 +35,11 @@ class Vectors:
         else:
             arguments = pointer, Value("i32", str(size)), mask, Value(kind, "zeroinitializer")
             value = self.code.call(kind, f"masked.load.{suffix}.p0", *arguments)
-        if not pointer.is_narrow:
-            return value
-        bits = self.code.emit(self._bits_type, f"zext {value} to {self._bits_type}")
-        return self.from_bits(self.apply("shl", bits, self.integers(16)))
+        return self._widened(value, pointer.narrow) if pointer.narrow else value
 
     def store(self, value: Value, pointer: Value, mask: Value | None = None) -> None:
         _, suffix, size = self._stored(pointer)
-        value = self._rounded(value) if pointer.is_narrow else value
+        value = self._narrowed(value, pointer.narrow) if pointer.narrow else value
         if mask is None:
             self.code.do(f"store {value}, {pointer}, align {size}")
         else:
@@ -47,6 +47,11 @@ class Vectors:
 
     def load_scalar(self, pointer: Value) -> Value:
         return self.code.emit(self.scalar, f"load {self.scalar}, {pointer}")
+
+    def broadcast(self, pointer: Value) -> Value:
+        if pointer.narrow:
+            return self._widened(self.splat(self.code.emit("i16", f"load i16, {pointer}")), pointer.narrow)
+        return self.splat(self.load_scalar(pointer))
 
     def bits_of(self, vector: Value) -> Value:
         return self.code.emit(self._bits_type, f"bitcast {vector} to {self._bits_type}")
@@ -60,7 +65,7 @@ class Vectors:
 
     def prefetch(self, pointer: Value, count: int) -> None:
         """Asks for `count` elements to be brought into the second cache. That never faults."""
-        line, arguments = _LINE_BYTES // self.size, [Value("i32", digit) for digit in "021"]
+        line, arguments = _LINE_BYTES // self._stored(pointer)[2], [Value("i32", digit) for digit in "021"]
 
         def fetch(first: Index) -> None:
             for offset in range(0, min(count, 4 * line), line):
@@ -130,11 +135,62 @@ class Vectors:
     def apply(self, operation: str, first: Value, second: Value) -> Value:
         return self.code.emit(first.type, f"{operation} {first}, {second.name}")
 
+    def intrinsic(self, name: str, *operands: Value) -> Value:
+        return self.code.call(self.type, f"{name}.{self._suffix}", *operands)
+
+    def compare(self, how: str, first: Value, second: Value) -> Value:
+        return self.code.emit(self.mask_type, f"fcmp {how} {first}, {second.name}")
+
+    def constant(self, number: float) -> Value:
+        """`number` is rounded to the vectors' type."""
+        form = "f" if self.size == 4 else "d"
+        (rounded,) = struct.unpack(form, bits := struct.pack(form, number))
+        vector = self.splat(Value(self.scalar, f"0x{struct.pack('>d', rounded).hex()}"))
+        return vector if any(bits[:2]) else self.holding(vector, "bf16")
+
     def select(self, condition: Value, first: Value, second: Value) -> Value:
         return self.code.emit(first.type, f"select {condition}, {first}, {second}")
 
     def multiply_add(self, first: Value, second: Value, total: Value) -> Value:
-        return self.code.call(self.type, f"fmuladd.{self._suffix}", first, second, total)
+        return self.intrinsic("fmuladd", first, second, total)
+
+    def rounded(self, vector: Value, narrow: str, is_of_narrow: bool = False) -> Value:
+        """To the nearest number of that type, or the even one. A NaN that `is_of_narrow` operands has no low bits."""
+        if not narrow or self.holds(vector, narrow):
+            return vector
+        if narrow == "f16":
+            return self._widened(self._narrowed(vector, narrow), narrow)
+        bits = self.bits_of(vector)
+        is_odd = self.apply("and", self.apply("lshr", bits, self.integers(16)), self.integers(1))
+        nearest = self.apply("add", self.apply("add", bits, is_odd), self.integers(0x7FFF))
+        if not is_of_narrow:
+            # The carry could turn a NaN into an infinity or a zero.
+            nearest = self.select(self.compare("uno", vector, vector), self.integers(0x7FC00000), nearest)
+        return self.holding(self.from_bits(self.apply("and", nearest, self.integers(-(1 << 16)))), narrow)
+
+    def holding(self, vector: Value, narrow: str) -> Value:
+        """Notes that it need not be rounded to that type."""
+        self._exact.add((vector, narrow))
+        return vector
+
+    def holds(self, vector: Value, narrow: str) -> bool:
+        return vector == self.zero or (vector, narrow) in self._exact
+
+    def paired(self, first: Value, second: Value) -> Value:
+        """Each lane has the bits of two bfloat16, to which the operands are rounded."""
+        low, high = (self.bits_of(self.rounded(vector, "bf16")) for vector in (first, second))
+        return self.from_bits(self.apply("or", self.apply("lshr", low, self.integers(16)), high))
+
+    def multiply_add_pairs(self, first: Value, second: Value, total: Value) -> Value:
+        """Of `paired` vectors. A stored kernel may be loaded on a CPU that lacks the instruction."""
+        if intrinsic := pair_intrinsic(32 * self.lanes):
+            kind = f"<{2 * self.lanes} x bfloat>"
+            pairs = (self.code.emit(kind, f"bitcast {vector} to {kind}") for vector in (first, second))
+            return self.code.call(self.type, intrinsic, total, *pairs)
+        for how, number in (("and", -(1 << 16)), ("shl", 16)):
+            one, other = (self.apply(how, self.bits_of(vector), self.integers(number)) for vector in (first, second))
+            total = self.multiply_add(self.from_bits(one), self.from_bits(other), total)
+        return total
 
     def total(self, vector: Value) -> Value:
         start = Value(self.scalar, "-0.0")
@@ -155,19 +211,24 @@ class Vectors:
 
     def _stored(self, pointer: Value) -> tuple[str, str, int]:
         """The type of a vector in memory, its name in an intrinsic's, and the size of an element."""
-        if pointer.is_narrow:
+        if pointer.narrow:
             return f"<{self.lanes} x i16>", f"v{self.lanes}i16", 2
         return self.type, self._suffix, self.size
 
-    def _rounded(self, vector: Value) -> Value:
-        """The bits of the nearest bfloat16, and of the even one for a tie."""
-        bits, narrow = self.bits_of(vector), f"<{self.lanes} x i16>"
-        is_odd = self.apply("and", self.apply("lshr", bits, self.integers(16)), self.integers(1))
-        nearest = self.apply("add", self.apply("add", bits, is_odd), self.integers(0x7FFF))
-        # The carry could turn a NaN into an infinity or a zero.
-        is_nan = self.code.emit(self.mask_type, f"fcmp uno {vector}, {vector.name}")
-        high = self.apply("lshr", self.select(is_nan, self.integers(0x7FC00000), nearest), self.integers(16))
-        return self.code.emit(narrow, f"trunc {high} to {narrow}")
+    def _widened(self, words: Value, narrow: str) -> Value:
+        if narrow == "f16":
+            halves = self.code.emit(f"<{self.lanes} x half>", f"bitcast {words} to <{self.lanes} x half>")
+            return self.holding(self.code.emit(self.type, f"fpext {halves} to {self.type}"), narrow)
+        bits = self.code.emit(self._bits_type, f"zext {words} to {self._bits_type}")
+        return self.holding(self.from_bits(self.apply("shl", bits, self.integers(16))), narrow)
+
+    def _narrowed(self, vector: Value, narrow: str) -> Value:
+        words = f"<{self.lanes} x i16>"
+        if narrow == "f16":
+            halves = self.code.emit(f"<{self.lanes} x half>", f"fptrunc {vector} to <{self.lanes} x half>")
+            return self.code.emit(words, f"bitcast {halves} to {words}")
+        high = self.apply("lshr", self.bits_of(self.rounded(vector, narrow)), self.integers(16))
+        return self.code.emit(words, f"trunc {high} to {words}")
 
     def _constant(self, kind: str, elements: Iterable[int]) -> Value:
         return Value(f"<{self.lanes} x {kind}>", f"<{', '.join(f'{kind} {element}' for element in elements)}>")
@@ -192,7 +253,7 @@ class Reader:
     def _gather(self, offsets: tuple[int, ...]) -> Value:
         vectors, start = self._vectors, offsets[0]
         if len(set(offsets)) == 1:
-            return vectors.splat(vectors.load_scalar(vectors.at(self._pointer, start)))
+            return vectors.broadcast(vectors.at(self._pointer, start))
         if offsets == tuple(range(start, start + len(offsets))):
             return self._whole(start)
         # Neighbouring patterns then share their loads, unless that takes one more.

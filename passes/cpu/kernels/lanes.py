@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from hlopass.passes.cpu.codegen.code import Value
-from hlopass.passes.cpu.codegen.expression import constant
 from hlopass.passes.cpu.codegen.vectors import Vectors
 
 _IDENTITIES = {"add": 0.0, "multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}
@@ -26,4 +25,4 @@ def task_count(loads: int, pieces: int) -> int:
 
 
 def identity(vectors: Vectors, reducer: str) -> Value:
-    return constant(vectors, _IDENTITIES[reducer])
+    return vectors.constant(_IDENTITIES[reducer])

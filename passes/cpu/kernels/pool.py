@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.cpu.codegen.code import Code, Index, Value, Values, digits, least, most
-from hlopass.passes.cpu.codegen.expression import combine, compare
+from hlopass.passes.cpu.codegen.expression import combine
 from hlopass.passes.cpu.codegen.reach import Reach, Taps
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.kernels import lanes
@@ -240,7 +240,7 @@ class Choose(_Pool, Kernel):
             )
             number = vectors.number(_offset(taps, [w.taps for w in self.windows[:-1]]))
             how = "oge" if self.reducer == "maximum" else "ole"
-            keeps = [compare(vectors, how, best, other) for best, other in zip(values, others, strict=False)]
+            keeps = [vectors.compare(how, best, other) for best, other in zip(values, others, strict=False)]
             return [
                 vectors.select(*choice) for choice in zip(keeps * 2, values, [*others, *[number] * count], strict=True)
             ]
@@ -281,7 +281,7 @@ class Route(_Walk, Kernel):
             chosen, gradients = (
                 self._load(block, self._at(block, buffer, [*inputs, block.place[-1]])) for buffer in buffers
             )
-            masks = (compare(vectors, "oeq", picks, number) for picks in chosen)
+            masks = (vectors.compare("oeq", picks, number) for picks in chosen)
             sent = (
                 vectors.select(mask, gradient, vectors.zero) for mask, gradient in zip(masks, gradients, strict=True)
             )

@@ -13,7 +13,7 @@ import jax
 # The versions whose headers were compared with this file.
 VERSIONS = [(0, minor) for minor in range(3, 7)]
 METADATA, STRING, INSTANTIATE, INVALID_ARGUMENT = 1, 4, 0, 3
-DATA_TYPES = {"f32": 11, "f64": 12, "bf16": 16}
+DATA_TYPES = {"f16": 10, "f32": 11, "f64": 12, "bf16": 16}
 
 
 def installed_version() -> tuple[int, ...]:
@@ -69,7 +69,7 @@ TypeInfo = _sized(deleter=c_void_p)
 TypeRegister = _sized(name=Bytes, type=c_void_p, info=c_void_p)
 State = _sized(context=c_void_p, stage=c_int32, type=c_void_p, state=c_void_p)
 
-MOST_BUFFERS = 8
+MOST_BUFFERS = 24
 # A compiled kernel. `users` counts the ops of executables that hold it. For each buffer, `shapes` has its data type,
 # its rank and its dimensions, and `sizes` its bytes.
 Loaded = _struct(

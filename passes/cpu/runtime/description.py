@@ -18,6 +18,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.ir.numbers import NARROW
 from hlopass.dialect_utils.ir.ops import find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.codegen.code import Code
@@ -41,7 +42,7 @@ class Kernel(ABC):
     """The widest vectors that it may use."""
 
     takes_narrow: ClassVar[bool] = False
-    """Whether any of its buffers may hold `bf16` in place of `f32`."""
+    """Whether any of its buffers may hold `bf16` or `f16` in place of `f32`."""
 
     @property
     @abstractmethod
@@ -103,7 +104,7 @@ class Call:
         kernel, sizes = self.kernel, [math.prod(buffer.shape) for buffer in self.buffers]
         if sizes != kernel.elements or len(self.results) != kernel.result_count or len(sizes) > MOST_BUFFERS:
             raise ValueError("its description does not fit its shapes")
-        numbers = {kernel.number, *["bf16"] * (kernel.takes_narrow and kernel.number == "f32")}
+        numbers = {kernel.number, *NARROW * (kernel.takes_narrow and kernel.number == "f32")}
         if any(buffer.number not in numbers for buffer in self.buffers):
             raise ValueError("its description does not fit its types")
 
@@ -112,7 +113,7 @@ class Call:
         return self.operands + self.results
 
     def code(self) -> Code:
-        code = Code([index for index, buffer in enumerate(self.buffers) if buffer.number == "bf16"])
+        code = Code([buffer.number for buffer in self.buffers])
         self.kernel.generate(code)
         return code
 
@@ -166,6 +167,6 @@ def kernel_ops(module: ir.Module) -> list[ir.OpView]:
     return list(filter(is_kernel, find_ops(module, stablehlo.CustomCallOp)))
 
 
-def calls_of(module: ir.Module, kind: type[_Kind]) -> list[tuple[ir.OpView, _Kind]]:
+def calls_of(module: ir.Module, *kinds: type[_Kind]) -> list[tuple[ir.OpView, _Kind]]:
     found = ((op, Call.read(description_of(op)).kernel) for op in kernel_ops(module))
-    return [(op, kernel) for op, kernel in found if isinstance(kernel, kind)]
+    return [(op, kernel) for op, kernel in found if isinstance(kernel, kinds)]

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
-from hlopass.passes.cpu.machine import Compiled, keep_for_ever, why_untested
+from hlopass.passes.cpu.machine import Compiled, Machine, keep_for_ever, why_untested
 from hlopass.passes.cpu.runtime import abi, pages
 from hlopass.passes.cpu.runtime.description import TARGET, Call, description_of, kernel_ops
 from hlopass.passes.cpu.runtime.dispatch import dispatcher_text
@@ -70,7 +70,10 @@ def _runtime() -> _Runtime:
 class _Loaded:
     def __init__(self, description: bytes) -> None:
         call = Call.read(description)
-        self.compiled = Compiled(str(call.code()), call.kernel.bits)
+        if any(buffer.number == "f16" for buffer in call.buffers) and not Machine.widest().loads("f16"):
+            raise ValueError("it was made for a CPU that converts float16, so lower the function again")
+        code = call.code()
+        self.compiled, self._tables = Compiled(str(code), call.kernel.bits), code.tables
         rows = ((abi.DATA_TYPES[buffer.number], len(buffer.shape), *buffer.shape) for buffer in call.buffers)
         table = list(itertools.chain(*rows))
         self._table = (ctypes.c_int64 * len(table))(*table)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -22,7 +22,9 @@ from hlopass.passes.cpu.kernels.conv import estimate
 from hlopass.passes.cpu.kernels.conv.emit import Convolve
 from hlopass.passes.cpu.kernels.conv.nest import Nest
 from hlopass.passes.cpu.kernels.conv.schedules import best_nest, lanes_for, layouts, merged, vector_axes
+from hlopass.passes.cpu.kernels.conv.store import stores_narrow
 from hlopass.passes.cpu.machine import Machine
+from hlopass.passes.cpu.runtime.description import Kernel
 from hlopass.passes.manager.run import USUAL_RUNS
 from hlopass.passes.targets.cpu import cost
 
@@ -40,6 +42,10 @@ class GeneratedKernel(Ending):
     machine: Machine
     number: NumberType
     vector: str
+    narrow: str = ""
+    """The type of the operands, if it is narrower than `number`."""
+
+    counts_conversions = True
 
     def __str__(self) -> str:
         return f"generated kernel, vectors along the {AXIS_WORDS[self.vector]}"
@@ -57,25 +63,45 @@ class GeneratedKernel(Ending):
         return seconds - copying < 2 * estimate.least_seconds(nest.problem, "", self.machine.bits // 8 // size, size)
 
     def work(self, problem: Problem) -> list[Work]:
-        return _work(merged(problem), self.nest(problem), self.machine, self.number)
+        nest = self.nest(problem)
+        is_direct = *self._read_directly(nest), self.machine.loads(self.narrow) and stores_narrow(nest)
+        sizes = (problem.count(order) for order, direct in zip(problem.orders, is_direct, strict=True) if not direct)
+        copies = [Sweep("copy", size, size, size) for size in sizes] if self.narrow else []
+        return [*_work(merged(problem), nest, self.machine, self.number), *copies]
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
         nest = self.nest(problem)
-        nest, kernel = _absorb_reverse(problem, nest, kernel)
-        x_order, kernel_order, order = (_unmerged(inner_order, problem) for inner_order in nest.problem.orders)
-        operands = [
-            tensor.convert(self.number.to_ir()).flatten(_dimensions(axes))
-            for tensor, axes in ((x, x_order), (kernel, kernel_order))
-        ]
-        shape = [nest.parts] * (nest.parts > 1) + list(map(problem.count, _dimensions(order)))
-        y = Convolve(self.number.name, self.machine.bits, nest).call(operands, shape)
-        return Named(y.sum([0]) if nest.parts > 1 else y, problem.shape(order))
+        inner, kernel = (
+            absorb_reverse(problem, nest.problem, kernel) if nest.vector[0] != "w" else (nest.problem, kernel)
+        )
+        pairs = zip((x, kernel), self._read_directly(nest), strict=True)
+        operands = [tensor if is_direct else tensor.convert(self.number.to_ir()) for tensor, is_direct in pairs]
+        call = Convolve(self.number.name, self.machine.bits, replace(nest, problem=inner))
+        return build_kernel(call, problem, inner, operands, nest.parts)
+
+    def _read_directly(self, nest: Nest) -> list[bool]:
+        """For each operand, whether the nest widens it at the load. A layer's few weights are not worth that."""
+        may_load = self.machine.loads(self.narrow), self.machine.loads(self.narrow) and nest.problem.is_kernel_gradient
+        return [may and nest.has_whole_vectors(role) for role, may in enumerate(may_load)]
 
 
-def kernel_endings(problem: Problem, machine: Machine, number: NumberType) -> Iterator[GeneratedKernel]:
+def build_kernel(
+    kernel: Kernel, problem: Problem, inner: Problem, operands: Sequence[Named | Tensor], parts: int
+) -> Named:
+    """`inner` is `problem` as the kernel sees it. The result is the sum of its `parts`."""
+    *orders, order = (unmerged(inner_order, problem) for inner_order in inner.orders)
+    pairs = zip(operands, orders, strict=True)
+    tensors = [tensor.flatten(_dimensions(axes)) if isinstance(tensor, Named) else tensor for tensor, axes in pairs]
+    y = kernel.call(tensors, [parts] * (parts > 1) + list(map(problem.count, _dimensions(order))))
+    return Named(y.sum([0]) if parts > 1 else y, problem.shape(order))
+
+
+def kernel_endings(
+    problem: Problem, machine: Machine, number: NumberType, narrow: str = ""
+) -> Iterator[GeneratedKernel]:
     """One for each kind of vector. The best comes first, and the others are not searched for until they are needed."""
     flat = merged(problem)
-    yield (best := GeneratedKernel(machine, number, cast(Nest, _fastest(flat, machine, number, "")).vector[0]))
+    yield (best := GeneratedKernel(machine, number, cast(Nest, _fastest(flat, machine, number, "")).vector[0], narrow))
     for kind in (name[0] for name in vector_axes(flat)):
         if kind != best.vector and _fastest(flat, machine, number, kind):
             yield replace(best, vector=kind)
@@ -91,7 +117,7 @@ def _fastest(problem: Problem, machine: Machine, number: NumberType, kind: str) 
 
     candidates = [
         (
-            seconds(_transposes(problem, arranged)),
+            seconds(transposes(problem, arranged)),
             estimate.least_seconds(arranged, vector, lanes, number.bytes),
             arranged,
             vector,
@@ -110,7 +136,7 @@ def _fastest(problem: Problem, machine: Machine, number: NumberType, kind: str) 
     return best
 
 
-def _transposes(problem: Problem, inner: Problem) -> list[Work]:
+def transposes(problem: Problem, inner: Problem) -> list[Work]:
     (*operands, result), (*wanted, made) = problem.orders, inner.orders
     pairs = *zip(operands, wanted, strict=True), (made, result)
     return [item for pair in pairs for item in rearrangement(problem.sizes, *pair)]
@@ -120,11 +146,11 @@ def _work(problem: Problem, nest: Nest, machine: Machine, number: NumberType) ->
     count = problem.count(problem.result_order)
     parts = count * nest.parts * (nest.parts > 1)
     seconds = CALL_SECONDS + estimate.seconds(nest, machine, number.bytes)
-    work = [*_transposes(problem, nest.problem), Generated(seconds, estimate.compile_seconds(nest), parts)]
+    work = [*transposes(problem, nest.problem), Generated(seconds, estimate.compile_seconds(nest), parts)]
     return [*work, Sweep("copy", parts, count)] if parts else work
 
 
-def _unmerged(order: Order, problem: Problem) -> Order:
+def unmerged(order: Order, problem: Problem) -> Order:
     """The order for `problem` that is `order` for the problem with its last dimensions merged."""
     last = len(order) - 4
     return tuple(
@@ -140,14 +166,13 @@ def _dimensions(order: Order) -> list[Order]:
     return [*zip(order[:place]), order[place : place + 2], *zip(order[place + 2 :])]
 
 
-def _absorb_reverse(problem: Problem, nest: Nest, kernel: Named) -> tuple[Nest, Named]:
-    """An input gradient's kernel is reversed first. The nest can read it backwards instead."""
-    flipped, windows = reversed_taps(problem, kernel), nest.problem.conv.windows
-    unmerged = {f"w{d}" for d, window in enumerate(windows) if window == problem.conv.windows[d]}
-    if not flipped or nest.vector[0] == "w" or not flipped <= unmerged:
-        return nest, kernel
-    source = Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
-    return replace(nest, problem=with_reversed(nest.problem, flipped)), source
+def absorb_reverse(problem: Problem, inner: Problem, kernel: Named) -> tuple[Problem, Named]:
+    """An input gradient's kernel is reversed first. A generated kernel can read it backwards instead."""
+    flipped = reversed_taps(problem, kernel)
+    whole = {f"w{d}" for d, window in enumerate(inner.conv.windows) if window == problem.conv.windows[d]}
+    if not flipped or not flipped <= whole:
+        return inner, kernel
+    return with_reversed(inner, flipped), Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
 
 
 def reversed_taps(problem: Problem, kernel: Named) -> set[str]:

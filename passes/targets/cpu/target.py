@@ -12,15 +12,18 @@ from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.ir.numbers import F32, NumberType
 from hlopass.passes.conv.forms import candidates
 from hlopass.passes.conv.forms.candidates import Start
+from hlopass.passes.conv.forms.endings.base import Ending
 from hlopass.passes.conv.forms.endings.products import LibraryConvolution
 from hlopass.passes.conv.forms.form import Form
-from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.problem.task import Problem, Task
 from hlopass.passes.conv.target import LIBRARY_RANK, Finish, Price, Target, Veto
 from hlopass.passes.cpu.gate import Gate, Offer, Way
+from hlopass.passes.cpu.kernels.conv import estimate
 from hlopass.passes.cpu.machine import Machine
 from hlopass.passes.cpu.runtime import loading
-from hlopass.passes.manager.run import Run
+from hlopass.passes.manager.run import Destiny, Run
 from hlopass.passes.targets.cpu import cost
+from hlopass.passes.targets.cpu.dense_ending import PackedPanels
 from hlopass.passes.targets.cpu.fences import Fences
 from hlopass.passes.targets.cpu.kernel_ending import GeneratedKernel, kernel_endings
 from hlopass.passes.targets.cpu.winograd import Winograd, winograd_endings
@@ -37,6 +40,9 @@ _MOST_FAST_PATCHES = 4 << 20
 _FEW_PRODUCTS = 150_000
 # A kernel gets no margin. `benchmarks/random_layers.py` counts the layers for which that costs time.
 _LEAST_KERNEL_GAIN = 1.0
+# XLA's libraries take this many times as long as their multiply-adds, and at 128 bits at most so many times their price.
+_LIBRARY_OVERHEAD, _MOST_NARROWER = 1.2, 3
+_KERNELS = GeneratedKernel, PackedPanels, Winograd
 
 
 @dataclass(frozen=True)
@@ -127,25 +133,54 @@ class NativeCpu(Cpu):
         return None if _suits_kernel(task) else super().why_left_alone(task)
 
     def is_clear_gain(self, form: Form, gain: float) -> bool:
-        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, GeneratedKernel | Winograd) else self.least_gain)
+        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, _KERNELS) else self.least_gain)
+
+    def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+        price = super().price(task, form, with_memory)
+        return price._replace(seconds=price.seconds + self._narrower(task) * form.ending.multiplies_matrices)
+
+    def stock_seconds(self, task: Task) -> float:
+        return super().stock_seconds(task) + self._narrower(task)
+
+    def _narrower(self, task: Task) -> float:
+        """What XLA's libraries take longer than with the vectors of 512 bits that their prices were fitted to."""
+        if not _suits_kernel(task) or not Destiny.is_worth(_MOST_NARROWER * super().stock_seconds(task), task.runs):
+            return 0
+        if not loading.start():
+            return 0
+        size, widths = task.sum_type.bytes, (Machine.of(self.vector_bits).bits, 512)
+        here, there = (estimate.least_seconds(task.problem, "", bits // 8 // size, size) for bits in widths)
+        return _LIBRARY_OVERHEAD * (here - there)
 
     def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
         if _suits_kernel(task) and loading.start():
             plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
-            endings = kernel_endings(plain.problem, machine := Machine.of(self.vector_bits), task.sum_type)
-            yield plain.ending_in(best := next(endings))
+            problem, machine = plain.problem, Machine.of(self.vector_bits)
+            narrow = task.operand_type.name if task.operand_type != task.sum_type else ""
             if task.fast_math:
-                yield from map(plain.ending_in, winograd_endings(plain.problem, machine, task.sum_type))
-            kept = sum(item.kept for item in best.work(plain.problem)) * task.sum_type.bytes
-            if not only_likely or kept > task.memory_limit:
+                yield from map(plain.ending_in, winograd_endings(problem, machine, task.sum_type))
+            panels = PackedPanels(machine, narrow)
+            if task.sum_type == F32 and (not narrow or machine.loads(narrow)) and panels.kernel(problem):
+                if not only_likely or panels.is_best(problem):
+                    yield plain.ending_in(panels)
+                is_lean = _kept(panels, problem, task) <= task.memory_limit
+                if only_likely and panels.is_best(problem) and not panels.rearranges(problem) and is_lean:
+                    return
+            endings = kernel_endings(problem, machine, task.sum_type, narrow)
+            yield plain.ending_in(best := next(endings))
+            if not only_likely or _kept(best, problem, task) > task.memory_limit:
                 yield from map(plain.ending_in, endings)
-            elif best.is_near_peak(plain.problem):
+            elif best.is_near_peak(problem):
                 return
         if not _is_dense_2d(task):
             yield from super()._forms(task, start)
 
     def _likely_forms(self, task: Task, start: Start) -> Iterator[Form]:
         return self._forms(task, start, only_likely=True)
+
+
+def _kept(ending: Ending, problem: Problem, task: Task) -> int:
+    return sum(item.kept for item in ending.work(problem)) * task.sum_type.bytes
 
 
 def _suits_kernel(task: Task) -> bool:

@@ -12,7 +12,7 @@ from hlopass.passes.cpu.machine import Compiled
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-DTYPES = {"bf16": jnp.bfloat16, "f32": np.float32, "f64": np.float64}
+DTYPES = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 GUARD = 16 * mmap.PAGESIZE
 
 
@@ -31,15 +31,15 @@ def fenced(array, at_end):
 class Runner:
     """A read or a write outside a buffer ends the process."""
 
-    def __init__(self, kernel, result_dtype=None, narrow=()):
-        kernel.generate(code := Code(narrow))
+    def __init__(self, kernel, result_dtype=None, numbers=()):
+        kernel.generate(code := Code(numbers))
         self._kernel, self._result_dtype, self._compiled = kernel, result_dtype, Compiled(str(code), kernel.bits)
+        self._tables = code.tables
         self.task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(self._compiled.address("task"))
 
     @staticmethod
     def of(call):
-        narrow = [index for index, buffer in enumerate(call.buffers) if buffer.number == "bf16"]
-        return Runner(call.kernel, DTYPES[call.results[0].number], narrow)
+        return Runner(call.kernel, DTYPES[call.results[0].number], [buffer.number for buffer in call.buffers])
 
     def __call__(self, *operands):
         """The flat result. It must be the same whichever end of the buffers is guarded, and in any order of tasks."""

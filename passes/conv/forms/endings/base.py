@@ -42,6 +42,9 @@ class Ending(ABC):
     rounds_sums: ClassVar[bool] = False
     """Whether it gives its sums in the operands' type, though it takes them in a wider one."""
 
+    counts_conversions: ClassVar[bool] = False
+    """Whether its `work` has the conversions of narrow operands and results, as it may not need them."""
+
     @property
     def adds_results(self) -> bool:
         """Whether the results of its products are partial sums."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hlopass.passes.cpu.codegen.code import Code, Index, Values, digits, least
-from hlopass.passes.cpu.codegen.reach import meetings
+from hlopass.passes.cpu.codegen.reach import flops_of
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.kernels.conv.epilogue import Epilogue, Finisher
 from hlopass.passes.cpu.kernels.conv.nest import INPUT, KERNEL, RESULT, Nest
@@ -24,6 +24,8 @@ class Convolve(Kernel):
     nest: Nest
     epilogue: Epilogue = field(default_factory=Epilogue)
 
+    takes_narrow = True
+
     @property
     def elements(self) -> list[int]:
         x, kernel, y = map(self.nest.problem.count, self.nest.problem.orders)
@@ -31,8 +33,7 @@ class Convolve(Kernel):
 
     @property
     def flops(self) -> int:
-        conv = self.nest.problem.conv
-        return round(2 * conv.batch * conv.groups * conv.inputs * conv.outputs * math.prod(map(meetings, conv.windows)))
+        return flops_of(self.nest.problem.conv)
 
     @property
     def tasks(self) -> int:

@@ -88,7 +88,7 @@ class Finisher:
         def operand(number: int) -> Value:
             pointer, spread = self._pointer(number, row, column), self._spreads[number]
             is_vector = spread.repeats == 1 < spread.count
-            return vectors.load(pointer, mask) if is_vector else vectors.splat(vectors.load_scalar(pointer))
+            return vectors.load(pointer, mask) if is_vector else vectors.broadcast(pointer)
 
         return evaluate(vectors, self._program, lambda number: operand(number - 1) if number else sums)
 

@@ -183,6 +183,11 @@ class Nest:
         step, features = self.step(role, self.vector), self.problem.conv.outputs if self.vector == "g" else 1
         return tuple(i * step + f * self.strides[role]["f"] for i in range(count) for f in range(features))
 
+    def has_whole_vectors(self, role: int) -> bool:
+        """Whether a tensor is read or written with no mask, shuffle or broadcast, which are slow for narrow types."""
+        is_even = self.vector in "fg" and self.problem.sizes[self.vector] % self.per_column == 0
+        return is_even and self.lane_offsets(role, self.per_column) == tuple(range(self.lanes))
+
     def _steps(self, axis: str, size: int) -> dict[str, int]:
         phases = {f"{axis} phase": self.reach(axis).phases} if axis[0] == "o" else {}
         return {axis: ceil_div(self.length(axis), size)} | phases

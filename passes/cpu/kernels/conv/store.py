@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 from hlopass.passes.cpu.codegen.code import Condition, Index, Value, Values, least
@@ -17,6 +18,11 @@ def stores_vectors(nest: Nest) -> bool:
         and offsets == tuple(range(len(offsets)))
         and (nest.columns[0] != "o" or nest.reach(nest.columns).period == 1)
     )
+
+
+def stores_narrow(nest: Nest) -> bool:
+    """Whether its result may have a narrow type. It must not hold a sum between two blocks."""
+    return math.prod(nest.block_grid.values()) == 1 and nest.has_whole_vectors(RESULT)
 
 
 def totals_in_a_row(nest: Nest) -> int:

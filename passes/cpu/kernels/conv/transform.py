@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.cpu.codegen.code import Code, Index, Value, Values, digits, least
-from hlopass.passes.cpu.codegen.expression import constant
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.runtime.description import Kernel
 
@@ -126,7 +125,7 @@ def _combination(vectors: Vectors, factors: Sequence[float], values: Values) -> 
     )
     (factor, total), *others = terms
     if factor != 1:
-        total = vectors.apply("fmul", constant(vectors, factor), total)
+        total = vectors.apply("fmul", vectors.constant(factor), total)
     for factor, value in others:
-        total = vectors.multiply_add(constant(vectors, factor), value, total)
+        total = vectors.multiply_add(vectors.constant(factor), value, total)
     return total

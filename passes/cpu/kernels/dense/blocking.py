@@ -1,0 +1,138 @@
+"""Which layers the dense kernels take, how they are cut up, and how long they take. Measured on a core with AVX2."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.passes.conv.problem.task import Order, Problem
+from hlopass.passes.conv.problem.work import innermost
+from hlopass.passes.cpu.codegen.reach import flops_of
+from hlopass.passes.cpu.kernels.conv import estimate
+from hlopass.passes.cpu.kernels.dense.gradient import PACKED_ROWS, DenseGradient
+from hlopass.passes.cpu.kernels.dense.layer import DenseLayer
+from hlopass.passes.cpu.kernels.dense.positions import MOST_TAPS
+from hlopass.passes.cpu.kernels.dense.product import ROWS, Blocks
+from hlopass.passes.cpu.machine import Machine
+
+Dense = DenseLayer | DenseGradient
+COMPILE_SECONDS = 0.04
+# A panel stays in the first cache, or streams from the second. With a task's sums and its packed rows, which stay in
+# the second, it takes about 400 KiB of the stack at most.
+_DEPTH, _PANEL_BYTES = 256, 32 << 10
+_LAYER_TILES, _GRADIENT_TILES = 34, 22
+# Of a task. Rows that are packed should serve more columns.
+_COLUMNS, _PACKED_COLUMNS, _LEAST_COLUMNS = 128, 256, 64
+_TASKS, _LEAST_TASK_FLOPS = 16, 4e6
+# A table of positions covers at least so many, if the batch has them.
+_LEAST_POSITIONS = 1536
+# Smaller weights stay in the second cache, where a nest is as fast and packs nothing.
+_LEAST_WEIGHTS, _LEAST_GRADIENT_FEATURES, _LEAST_ROWS = 1 << 15, (64, 128), 16
+# The most that the overlap of ragged panels and tiles may add. A nest would have XLA convert narrow operands.
+_MOST_WASTE, _MOST_NARROW_WASTE = 1.1, 1.4
+# A tile's time over that of its multiply-adds; the same for pairs; to pack an element; to move one.
+_OVERHEAD, _PAIRS, _PACK_SECONDS, _MOVE_SECONDS = 1.1, 0.55, 1e-10, 2e-11
+
+
+def dense_kernel(problem: Problem, machine: Machine, narrow: str) -> Dense | None:
+    """For `problem` with its features moved innermost. `narrow` is the operands' type, unless that is float32."""
+    conv, lanes = problem.conv, machine.bits // 32
+    last = innermost(problem.sizes, problem.input_order)
+    is_gradient = last == "n" if last in ("n", "c") else problem.is_kernel_gradient
+    choices = [count for count in ((4, 3, 2) if machine.registers == 32 else (2,)) if count * lanes <= conv.outputs]
+    if conv.groups > 1 or not choices or not flops_of(conv):
+        return None
+    vectors = min(choices, key=lambda count: rounded(conv.outputs, count * lanes) * (1 + 0.2 / count))
+    has_pairs = (
+        narrow == "bf16" and machine.has_pairs and (is_gradient or (conv.inputs % 2 == 0 and conv.inputs >= 2 * lanes))
+    )
+    depth = min(_DEPTH, _PANEL_BYTES // (4 * vectors * lanes)) * (1 + has_pairs)
+    x, kernel, y = problem.orders
+    is_transposed = not is_gradient and innermost(problem.sizes, kernel) == "c"
+    orders = _ending(x, "n" if is_gradient else "c"), kernel if is_transposed else _ending(kernel, "f"), _ending(y, "f")
+    blocks = Blocks(Problem(conv, *orders), lanes, vectors, 1, 1, depth, narrow, has_pairs)
+    if is_gradient:
+        return _gradient(blocks, machine) if conv.batch >= PACKED_ROWS else None
+    taps = math.prod(window.taps for window in conv.windows)
+    return _layer(blocks, machine) if conv.inputs >= lanes and taps <= MOST_TAPS else None
+
+
+def is_best(kernel: Dense) -> bool:
+    """Whether it beats every nest, if no tensor has to be rearranged for it."""
+    blocks, problem = kernel.blocks, kernel.blocks.problem
+    if _waste(kernel) > (_MOST_NARROW_WASTE if blocks.narrow else _MOST_WASTE):
+        return False
+    if isinstance(kernel, DenseGradient):
+        sizes = sorted((problem.conv.batch, problem.conv.outputs))
+        return bool(blocks.narrow) or all(
+            size >= least for size, least in zip(sizes, _LEAST_GRADIENT_FEATURES, strict=True)
+        )
+    is_large = problem.count(problem.kernel_order) >= _LEAST_WEIGHTS
+    return _positions(problem) >= _LEAST_ROWS and (is_large or bool(blocks.narrow))
+
+
+def seconds(kernel: Dense) -> float:
+    """On one core, in the measure of a nest's estimate."""
+    blocks, problem = kernel.blocks, kernel.blocks.problem
+    products = estimate.least_seconds(problem, "", blocks.lanes, 4) * _waste(kernel) * _OVERHEAD
+    weights, packed = kernel.elements[1], kernel.task_grid["chunk"]
+    if isinstance(kernel, DenseGradient):
+        terms = flops_of(problem.conv) / 2 / problem.conv.batch / problem.conv.outputs
+        packing = terms * (packed * problem.conv.outputs + blocks.groups * problem.conv.batch)
+    else:
+        packing = weights * packed * kernel.task_grid["examples"]
+    return (
+        products * (_PAIRS if blocks.has_pairs else 1) + packing * _PACK_SECONDS + sum(kernel.elements) * _MOVE_SECONDS
+    )
+
+
+def _waste(kernel: Dense) -> float:
+    blocks, conv = kernel.blocks, kernel.blocks.problem.conv
+    rows = conv.batch if isinstance(kernel, DenseGradient) else _positions(blocks.problem)
+    covered = (
+        rounded(rows, ROWS) if isinstance(kernel, DenseGradient) else min(rounded(rows, ROWS), rounded(rows, ROWS - 1))
+    )
+    return blocks.all_panels * blocks.width / conv.outputs * covered / rows
+
+
+def _positions(problem: Problem) -> int:
+    return problem.conv.batch * math.prod(window.output for window in problem.conv.windows)
+
+
+def _ending(order: Order, name: str) -> Order:
+    """An op's groups stand just before the axis that they divide."""
+    moved = ("g", name) if order[order.index(name) - 1] == "g" else (name,)
+    return (*(other for other in order if other not in moved), *moved)
+
+
+def _wanted_tasks(blocks: Blocks) -> int:
+    return max(1, min(_TASKS, int(flops_of(blocks.problem.conv) / _LEAST_TASK_FLOPS)))
+
+
+def _layer(blocks: Blocks, machine: Machine) -> DenseLayer:
+    batch, each = blocks.problem.conv.batch, _positions(blocks.problem) // blocks.problem.conv.batch
+    examples = next((n for n in range(ceil_div(_LEAST_POSITIONS, each), batch) if batch % n == 0), batch)
+    columns = _PACKED_COLUMNS if blocks.narrow and not blocks.has_pairs else _COLUMNS
+    tiles = min(_LAYER_TILES, ceil_div(examples * each, ROWS) + 1)
+
+    def cut(columns: int, tiles: int) -> DenseLayer:
+        panels = min(max(1, columns // blocks.width), blocks.all_panels)
+        return DenseLayer("f32", machine.bits, replace(blocks, tiles=tiles, panels=panels), examples)
+
+    while cut(columns, tiles).tasks < _wanted_tasks(blocks) // 2 and columns > _LEAST_COLUMNS:
+        columns //= 2
+    while cut(columns, tiles).tasks < _wanted_tasks(blocks) // 4 and tiles > _LAYER_TILES // 3:
+        tiles = tiles // 2 + 1
+    return cut(columns, tiles)
+
+
+def _gradient(blocks: Blocks, machine: Machine) -> DenseGradient:
+    problem, tiles = blocks.problem, ceil_div(blocks.problem.conv.batch, ROWS)
+    panels = min(_PACKED_COLUMNS // blocks.width, blocks.all_panels)
+    blocks = replace(blocks, tiles=ceil_div(tiles, ceil_div(tiles, _GRADIENT_TILES)), panels=panels)
+    kernel = DenseGradient("f32", machine.bits, blocks)
+    x, cotangent, y = map(problem.count, problem.orders)
+    # Each part of the sum writes a whole result.
+    parts = min(ceil_div(_wanted_tasks(blocks), kernel.tasks), (x + cotangent) // (8 * y))
+    return replace(kernel, parts=max(1, parts))
