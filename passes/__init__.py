@@ -13,6 +13,7 @@ from hlopass.passes import (  # noqa: F401
     dot_generate_kernel,
     inline,
     kernel_prepare_calls,
+    norm_generate_kernel,
     reduce_fuse_sums,
     reduce_widen_sums,
     retired,

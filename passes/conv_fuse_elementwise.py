@@ -8,89 +8,139 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.calls import erase_unused
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.expression import Expression
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_opted_out
+from hlopass.dialect_utils.ir.expression import Expression, Extent, Leaf, read_expression
+from hlopass.dialect_utils.ir.numbers import NARROW
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op, is_opted_out, is_plain
+from hlopass.dialect_utils.ir.spelling import computed_in, number_of
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.cpu.codegen.expression import WORDS
-from hlopass.passes.cpu.endings import endings_of, is_kept
+from hlopass.passes.cpu.codegen.expression import FUNCTIONS, WORDS, words_for
+from hlopass.passes.cpu.endings import endings_of, is_buffer, is_kept
 from hlopass.passes.cpu.gate import Gate, Offer, Way
 from hlopass.passes.cpu.kernels.conv.emit import Convolve
 from hlopass.passes.cpu.kernels.conv.epilogue import Epilogue, Spread, takes_epilogue
-from hlopass.passes.cpu.runtime.abi import MOST_BUFFERS
-from hlopass.passes.cpu.runtime.description import calls_of
+from hlopass.passes.cpu.kernels.conv.store import stores_narrow
+from hlopass.passes.cpu.kernels.dense.gradient import DenseGradient
+from hlopass.passes.cpu.kernels.dense.layer import DenseLayer
+from hlopass.passes.cpu.kernels.layers import Layer, layer_calls
+from hlopass.passes.cpu.machine import Machine
+from hlopass.passes.cpu.runtime.description import is_kernel
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 from hlopass.passes.targets.cpu import prices
 
-# Beside longer sums, XLA's pass takes under 2% of the time, and a VGG's step lost as much by the fusion.
+# Beside a nest's longer sums, XLA's pass takes under 2% of the time, and a VGG's step lost as much by the fusion.
 _MOST_TERMS = 1024
+# A tile asks for each whole operand's lines.
+_MOST_OPERANDS, _MOST_WHOLE = 12, 5
 
 
 @register_pass("conv-fuse-elementwise", needs=["stablehlo.custom_call"])
 def fuse_elementwise(module: ir.Module, run: Run) -> None:
-    """Have a generated convolution kernel apply a bias and an activation as it stores.
+    """Have a generated convolution kernel apply a bias, a norm and an activation as it stores.
 
-        relu(kernel(x, k) + b)            ->  kernel(x, k, b)
-        select(z > 0, kernel(dy, k), 0)   ->  kernel(dy, k, relu(z)), if a kernel made relu(z)
+        silu((kernel(x, k) - mean) * scale + b)  ->  kernel(x, k, mean, scale, b)
+        select(z > 0, kernel(dy, k), 0)          ->  kernel(dy, k, relu(z)), if a kernel made relu(z)
+        convert(kernel(x, k), bf16)              ->  kernel(x, k), which stores bfloat16
 
-    It takes in arithmetic, minima, maxima, comparisons and selections: with constants, with one value for each
-    feature, and with arguments and other kernels' results, such as a residual. The gradient of a `relu` or `relu6` is
-    masked by its result in place of its argument, which then need not be stored.
+    It takes in arithmetic, minima, maxima, comparisons, selections, `exp`, `tanh`, `erf` and `erfc`, and so SiLU, both
+    GELUs and the sigmoid: with constants, with one value for each feature, and with arguments and other kernels'
+    results, such as a residual. The gradient of a `relu` or `relu6` is masked by its result in place of its argument,
+    which then need not be stored.
 
     Left alone: every op without generated kernels; a convolution whose own result has another use, as under a batch
-    norm in training; ops whose result XLA would fuse into others; a small result, or one whose sums have more than
-    1,024 terms.
+    norm in training; cheap ops whose result XLA would fuse into others; the four functions in float64; a small result.
     """
-    gate, replaced = Gate(module, run), list[ir.OpView]()
-    convolutions = [(op, kernel) for op, kernel in calls_of(module, Convolve) if _may_gain(op, kernel, gate)]
-    if not convolutions:
-        return
-    for op in find_ops(module, stablehlo.CompareOp):
+    gate, replaced, calls = Gate(module, run), list[ir.OpView](), layer_calls(module)
+    may_gain = [_may_gain(op, kernel, gate) for op, kernel in calls]
+    for op in find_ops(module, stablehlo.CompareOp) if any(may_gain) else ():
         _compare_after_clipping(op, gate.constants, run)
     # One at a time, as a kernel may add what an earlier one has stored.
-    for op, kernel in convolutions:
-        for value, expression in endings_of(op.result, gate.constants):
-            if expression.program != ["0"] and _is_closed(op, expression):
-                spreads = tuple(Spread(leaf.repeats, leaf.size) for leaf in expression.leaves[1:])
-                fused = replace(kernel, epilogue=Epilogue(tuple(expression.program), spreads))
-                if reason := _why_not(fused):
-                    run.left_alone(op, reason)
-                else:
-                    gate.decide([[_offer(op, fused, value, expression)]])
-                    replaced += [op, value.owner]
-                break
+    for (op, kernel), is_open in zip(calls, may_gain, strict=True):
+        last = _fuse_ending(op, kernel, gate, run) if is_open else None
+        if last := last or _fuse_rounding(op, kernel, run):
+            replaced += [op, last]
     # Not sooner, as the gate knows each function's callers.
     erase_unused(replaced)
 
 
-def _pass_seconds(kernel: Convolve) -> float:
-    return 5 * prices.ELEMENT_SECONDS * kernel.elements[-1]
+def _fuse_ending(op: ir.OpView, kernel: Layer, gate: Gate, run: Run) -> ir.OpView | None:
+    """The last op that the kernel stands for, if any."""
+    assert not isinstance(kernel, DenseGradient)
+    for value, expression in endings_of(op.result, words_for(kernel.number, Machine.of(kernel.bits)), gate.constants):
+        is_storable = number_of(value) == kernel.number or _may_store_narrow(kernel)
+        if set(expression.program) - {"0", number_of(value)} and is_storable and _is_closed(op, expression):
+            spreads = tuple(Spread(leaf.repeats, leaf.size) for leaf in expression.leaves[1:])
+            fused = replace(kernel, epilogue=Epilogue(tuple(expression.program), spreads))
+            if reason := _why_not(fused):
+                run.left_alone(op, reason)
+                return None
+            gate.decide([[_offer(op, fused, value, expression)]])
+            return None if any(True for _ in value.uses) else value.owner
+    return None
 
 
-def _may_gain(op: ir.OpView, kernel: Convolve, gate: Gate) -> bool:
-    terms = kernel.nest.problem.count(kernel.nest.summed)
-    return terms <= _MOST_TERMS and not kernel.epilogue.program and not gate.is_negligible(op, _pass_seconds(kernel))
+def _fuse_rounding(op: ir.OpView, kernel: Layer, run: Run) -> ir.OpView | None:
+    """This always pays. A kernel gradient is widened again at once, if the weights are float32."""
+    narrow = _converted(op.result)
+    if narrow is None or number_of(op.result) != "f32" or not Machine.of(kernel.bits).loads(number_of(narrow)):
+        return None
+    if not _may_store_narrow(kernel):
+        return None
+    value = wide = _converted(narrow)
+    if isinstance(kernel, DenseGradient) and wide is not None and number_of(wide) == "f32" and not kernel.rounding:
+        kernel = replace(kernel, rounding=number_of(narrow))
+    else:
+        value = narrow
+    assert value is not None
+    run.rewrote(op, f"the kernel rounds its result to {number_of(narrow)}")
+    _fuse(op, kernel, value, list(op.operands)[: len(kernel.elements) - 1])
+    return value.owner
+
+
+def _converted(value: ir.Value) -> ir.Value | None:
+    """The result of its only use, if that is a conversion."""
+    ops = [use.owner for use in value.uses]
+    return ops[0].result if len(ops) == 1 and is_op(ops[0], stablehlo.ConvertOp) and is_plain(ops[0]) else None
+
+
+def _may_store_narrow(kernel: Layer) -> bool:
+    return stores_narrow(kernel.nest) if isinstance(kernel, Convolve) else True
+
+
+def _pass_seconds(kernel: Convolve | DenseLayer) -> float:
+    functions = sum(word in FUNCTIONS for word in kernel.epilogue.program)
+    return (5 * prices.ELEMENT_SECONDS + functions * prices.FUNCTION_SAVING) * kernel.elements[-1]
+
+
+def _may_gain(op: ir.OpView, kernel: Layer, gate: Gate) -> bool:
+    if isinstance(kernel, DenseGradient) or kernel.epilogue.program or number_of(op.result) in NARROW:
+        return False
+    is_long = isinstance(kernel, Convolve) and kernel.nest.problem.count(kernel.nest.summed) > _MOST_TERMS
+    return not is_long and not gate.is_negligible(op, _pass_seconds(kernel))
 
 
 def _is_closed(call: ir.OpView, expression: Expression) -> bool:
     """Whether nothing else reads the convolution, or what is made of it on the way."""
-    inside = {call.result}
+    inside = set(call.results)
     for op in expression.ops[:-1]:
         inside.update(op.results if inside.intersection(op.operands) else ())
     return all(use.owner in expression.ops for value in inside for use in value.uses)
 
 
-def _why_not(kernel: Convolve) -> str | None:
-    if not takes_epilogue(kernel.nest):
+def _why_not(kernel: Convolve | DenseLayer) -> str | None:
+    spreads = kernel.epilogue.spreads
+    if isinstance(kernel, Convolve) and not takes_epilogue(kernel.nest):
         return "its kernel stores partial sums or single elements, and so applies no other op"
-    if len(kernel.elements) > MOST_BUFFERS:
+    if len(spreads) > _MOST_OPERANDS or sum(spread.count == kernel.elements[-1] for spread in spreads) > _MOST_WHOLE:
         return "the ops after it have too many operands for its kernel to apply them"
-    if not all(spread.suits(kernel.nest) for spread in kernel.epilogue.spreads):
+    if not all(
+        spread.suits(kernel.nest) if isinstance(kernel, Convolve) else kernel.suits(spread) for spread in spreads
+    ):
         return "an operand of the ops after it cuts across the axes of its kernel"
     return None
 
 
-def _offer(call: ir.OpView, kernel: Convolve, value: ir.Value, expression: Expression) -> Offer:
+def _offer(call: ir.OpView, kernel: Convolve | DenseLayer, value: ir.Value, expression: Expression) -> Offer:
     others = [leaf.value for leaf in expression.leaves[1:]]
     names = dict.fromkeys(word for word in expression.program if word in WORDS and word.islower())
     build = functools.partial(_fuse, call, kernel, value, [*list(call.operands)[:2], *others])
@@ -98,9 +148,9 @@ def _offer(call: ir.OpView, kernel: Convolve, value: ir.Value, expression: Expre
     return Offer(call, f"the kernel also applies {', '.join(names)}", stock, ours, build, kernels=0)
 
 
-def _fuse(call: ir.OpView, kernel: Convolve, value: ir.Value, operands: list[ir.Value]) -> None:
+def _fuse(call: ir.OpView, kernel: Layer, value: ir.Value, operands: list[ir.Value]) -> None:
     with ir.InsertionPoint(value.owner), call.location:
-        y = kernel.call(list(map(Tensor, operands)), call.result.type.shape)
+        y = kernel.call(list(map(Tensor, operands)), call.result.type.shape, value.type.element_type)
         copy_frontend_attributes(call, y.value, operands)
         value.replace_all_uses_with(y.reshape(value.type.shape).value)
 
@@ -110,11 +160,11 @@ def _compare_after_clipping(op: stablehlo.CompareOp, constants: Constants, run: 
     z, direction = op.lhs, stablehlo.ComparisonDirectionAttr(op.comparison_direction).value
     if direction not in ("GT", "LT") or isinstance(z.owner, ir.Block) or "TOTALORDER" in str(op.compare_type):
         return
-    if str(z.type.element_type) not in ("f32", "f64") or is_opted_out(op) or is_kept(z, constants):
+    if computed_in(number_of(z)) not in ("f32", "f64") or is_opted_out(op) or is_kept(z, constants):
         return
-    if (c := constants.uniform(op.rhs)) is None:
+    if (c := constants.uniform(op.rhs)) is None or _is_at_hand(z, constants):
         return
-    for y, expression in endings_of(z, constants):
+    for y, expression in endings_of(z, {"maximum", "minimum", *NARROW}, constants):
         match expression.program:
             case ["0", low, "maximum"] | [low, "0", "maximum"]:
                 high = "=inf"
@@ -122,10 +172,21 @@ def _compare_after_clipping(op: stablehlo.CompareOp, constants: Constants, run: 
                 pass
             case _:
                 continue
-        is_at_hand = y.type == z.type and y.owner.operation.block == op.operation.block
-        if low[0] == high[0] == "=" and is_at_hand and y.owner.operation.is_before_in_block(op.operation):
+        is_near = y.type == z.type and y.owner.operation.block == op.operation.block
+        if low[0] == high[0] == "=" and is_near and y.owner.operation.is_before_in_block(op.operation):
             least, most = float(low[1:]), float(high[1:])
             if least <= c < most if direction == "GT" else least < c <= most:
                 run.rewrote(op, "it reads the activation, which is stored anyway, in place of its argument")
                 op.operands[0] = y
                 return
+
+
+def _is_at_hand(z: ir.Value, constants: Constants) -> bool:
+    """Whether it follows from one kernel's result alone, which a norm's gradient reads anyway."""
+    expression = read_expression(z, Extent(WORDS, lambda value, _: not is_buffer(value), is_buffer), constants)
+    wholes = (
+        [leaf.value.owner for leaf in expression.leaves if leaf == Leaf.whole(z)._replace(value=leaf.value)]
+        if expression
+        else []
+    )
+    return bool(expression and len(wholes) == 1 and is_kernel(wholes[0]) and not _is_closed(wholes[0], expression))

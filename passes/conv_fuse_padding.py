@@ -11,11 +11,12 @@ from hlopass.dialect_utils.indexing.read import MOVES, Movements
 from hlopass.dialect_utils.ir.calls import erase_unused
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_shape, is_op
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.spelling import number_of
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.gate import Gate, Offer, Way
-from hlopass.passes.cpu.kernels.conv.emit import Convolve
+from hlopass.passes.cpu.kernels.layers import Layer, layer_calls
 from hlopass.passes.cpu.kernels.repad import Repad
-from hlopass.passes.cpu.runtime.description import calls_of
+from hlopass.passes.cpu.machine import Machine
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 
@@ -38,7 +39,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
     one pass; a small tensor.
     """
     reader, gate, found = Movements(module), Gate(module, run), dict[ir.Value, tuple[ir.Value, Repad, int]]()
-    for call, kernel in calls_of(module, Convolve):
+    for call, kernel in layer_calls(module):
         before = [[_before_reshapes(operand, reader)] for operand in list(call.operands)[:2]]
         for candidates in (*before, _made_of(call.result, reader)):
             repads = ((value, _repad(value, kernel, reader)) for value in candidates)
@@ -54,7 +55,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
 def _offer(value: ir.Value, source: ir.Value, repad: Repad, passes: int, copies: dict[ir.Value, ir.Value]) -> Offer:
     def build() -> None:
         with ir.InsertionPoint(op), op.location:
-            copies[value] = repad.call([Tensor(source)], value.type.shape).value
+            copies[value] = repad.call([Tensor(source)], value.type.shape, value.type.element_type).value
             copy_frontend_attributes(op, copies[value], [source])
 
     op, seconds = value.owner, _PASS_SECONDS * math.prod(value.type.shape)
@@ -90,12 +91,16 @@ def _later_first(one: ir.Value, other: ir.Value) -> int:
     return 1 if one.owner.is_before_in_block(other.owner) else -1
 
 
-def _repad(value: ir.Value, kernel: Convolve, reader: Movements) -> tuple[ir.Value, Repad, int] | None:
+def _repad(value: ir.Value, kernel: Layer, reader: Movements) -> tuple[ir.Value, Repad, int] | None:
     """Its source, its kernel, and how many passes XLA makes for it."""
     source, axes = reader.of(value)
     pieces = [list(map(len, axis.pieces())) for axis in axes]
     passes = sum(len(axis.stretches) > 1 for axis in axes) + (max(map(max, pieces)) > 1)
     if source.calls or passes < 2 or min(map(min, pieces)) == 0 or not any(True for _ in value.uses):
+        return None
+    # A sum of narrow floats would be rounded between its rows.
+    is_sum, number = max(map(max, pieces)) > 1, number_of(value)
+    if number != kernel.number and (is_sum or kernel.number != "f32" or not Machine.of(kernel.bits).loads(number)):
         return None
     shape = tuple(source.value.type.shape)
     last = max(index for index, axis in enumerate(axes) if axis != Axis.identity(shape[index]))

@@ -170,6 +170,24 @@ def erase_unused(ops: Iterable[ir.OpView]) -> None:
             op.erase()
 
 
+def put_in_order(block: ir.Block) -> None:
+    """Moves each op that comes after a use of its result, with what it needs, to just before that use."""
+    ops, placed = [op.opview for op in block.operations], set[ir.OpView]()
+    own = set(ops)
+    for op in ops:
+        pending = [op] * (op not in placed)
+        while pending:
+            needed = (value.owner for value in inputs(pending[-1]))
+            if (late := next((other for other in needed if other in own and other not in placed), None)) is not None:
+                if late in pending:
+                    raise ValueError(f"{late.operation.name} needs its own result")
+                pending.append(late)
+                continue
+            placed.add(last := pending.pop())
+            if pending:
+                last.move_before(op)
+
+
 def is_inlinable(call: ir.OpView | None, function: ir.OpView) -> bool:
     if (call is not None and len(call.attributes) > 1) or len(function.regions[0].blocks) != 1:
         return False

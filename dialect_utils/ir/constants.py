@@ -127,8 +127,10 @@ def _elements(attribute: ir.Attribute, shape: list[int], element_type: ir.Type) 
 
 def _convert(x: np.ndarray, element_type: ir.Type) -> np.ndarray:
     """Only a conversion that changes no element is followed, so that no rule of rounding has to be copied."""
-    if str(element_type) == "bf16" and np.isin(x, (0, 1)).all():
-        return x.astype(np.float32)
+    if str(element_type) == "bf16":
+        wide = _convert(x, ir.F32Type.get(element_type.context))
+        if not (wide.view(np.uint32) & 0xFFFF).any():
+            return wide
     if str(element_type) not in _DTYPES:
         raise _Unknown
     with np.errstate(all="ignore"):

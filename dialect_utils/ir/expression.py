@@ -1,12 +1,4 @@
-"""Reading elementwise ops as one expression, through calls such as `relu`.
-
-A program is in postfix. Each word is one of:
-
-    3           the leaf of that number
-    =0.5        a constant
-    @7          once more, the value that word 7 gave
-    add, GT     an op by its name, or a `compare` by its direction
-"""
+"""Reading elementwise ops as one expression, through calls such as `relu`. `spelling.py` has a program's words."""
 
 from __future__ import annotations
 
@@ -20,11 +12,12 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
-from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_plain, short_name
+from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_plain
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.spelling import MASK, computed_in, number_of, spelling
 
-# A batch norm, a residual and `relu6` take 14.
-_MOST_WORDS = 40
+# A batch norm, a residual and the exact GELU take about 80 in bfloat16.
+_MOST_WORDS = 120
 _MOST_STEPS = 4 * _MOST_WORDS
 
 
@@ -60,7 +53,7 @@ class Extent(NamedTuple):
 def read_expression(
     root: ir.Value, extent: Extent, constants: Constants, leaves: Sequence[ir.Value] = ()
 ) -> Expression | None:
-    """All its numbers have the type of `root`. The given `leaves` come first."""
+    """All its numbers are computed in the same type as `root`. The given `leaves` come first."""
     expression = Expression([], list(map(Leaf.whole, leaves)), [])
     try:
         _Reader(root, extent, constants, expression).read(Cursor(constants.graph, root), 0)
@@ -76,6 +69,7 @@ class _Refused(Exception):
 class _Reader:
     def __init__(self, root: ir.Value, extent: Extent, constants: Constants, into: Expression) -> None:
         self._type, self._extent, self._constants, self._into = root.type, extent, constants, into
+        self._number = computed_in(number_of(root))
         self._steps, self._places = 0, dict[Cursor, int]()
 
     def read(self, cursor: Cursor, depth: int) -> None:
@@ -83,8 +77,8 @@ class _Reader:
         value, self._steps = cursor.value, self._steps + 1
         if len(self._into.program) > _MOST_WORDS or self._steps > _MOST_STEPS or not has_static_shape(value):
             raise _Refused
-        is_number = value.type.element_type == self._type.element_type
-        if not is_number and not _is_mask(value):
+        is_number = number_of(value) != MASK
+        if is_number and computed_in(number_of(value)) != self._number:
             raise _Refused
         is_whole = math.prod(value.type.shape) == math.prod(self._type.shape)
         if cursor in self._places:
@@ -126,25 +120,13 @@ class _Reader:
         elif keeps_elements(op, self._constants):
             self.read(cursor.operands[0], depth)
         else:
-            for step in self._spelling(cursor):
-                self._into.program.append(step) if isinstance(step, str) else self.read(step, depth + 1)
+            if (steps := spelling(op, self._number, self._extent.words)) is None:
+                raise _Refused
+            for step in steps:
+                self._into.program.append(step) if isinstance(step, str) else self.read(
+                    cursor.operands[step], depth + 1
+                )
         self._places[cursor] = len(self._into.program) - 1
-
-    def _spelling(self, cursor: Cursor) -> list[Cursor | str]:
-        op, operands = cursor.value.owner, cursor.operands
-        name = short_name(op)
-        if name == "compare" and "TOTALORDER" not in str(op.compare_type):
-            name = stablehlo.ComparisonDirectionAttr(op.comparison_direction).value
-        steps: list[Cursor | str] = [*operands, name]
-        if name == "clamp":
-            steps = [*operands[:2], "maximum", operands[2], "minimum"]
-        elif name == "chlo.square":
-            steps = [*operands, *operands, "multiply"]
-        if not all(step in self._extent.words for step in steps if isinstance(step, str)):
-            raise _Refused
-        if _is_mask(operands[-1].value) != (name in ("and", "or")):
-            raise _Refused
-        return steps
 
     def _is_broadcast(self, value: ir.Value) -> bool:
         op = value.owner
@@ -181,7 +163,3 @@ def _passed(cursor: Cursor) -> Cursor:
         else:
             break
     return cursor
-
-
-def _is_mask(value: ir.Value) -> bool:
-    return str(value.type.element_type) == "i1"

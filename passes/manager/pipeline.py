@@ -27,9 +27,10 @@ DEFAULT_PIPELINE = (
     "dot-generate-kernel",
     "window-select-form",
     "reduce-widen-sums",
-    "reduce-fuse-sums",
     "conv-fuse-padding",
     "conv-fuse-elementwise",
+    "norm-generate-kernel",
+    "reduce-fuse-sums",
     "kernel-prepare-calls",
 )
 _DEFAULT_OPTIONS = {"conv-remove-trivial-dims": "only-gains=true"}

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic on vectors, as XLA does it. `dialect_utils/ir/expression.py` describes the programs."""
+"""Elementwise arithmetic on vectors, as XLA does it. `dialect_utils/ir/spelling.py` describes the programs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from hlopass.dialect_utils.ir.numbers import NARROW
+from hlopass.dialect_utils.ir.spelling import CHOICES
 from hlopass.passes.cpu.codegen import functions
 from hlopass.passes.cpu.codegen.code import Value
 from hlopass.passes.cpu.codegen.vectors import Vectors
@@ -22,11 +23,10 @@ FUNCTIONS = {
     "chlo.erf": functions.erf,
     "chlo.erfc": functions.erfc,
 }
-# These give one of their operands, or its negative.
-_CHOICES = {*_EXTREMES, "negate", "abs", "select"}
-_OPERANDS = dict.fromkeys([*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES], 2) | {"select": 3, "fma": 3}
-_OPERANDS |= dict.fromkeys([*FUNCTIONS, *NARROW, "negate", "abs"], 1)
-WORDS = frozenset(_OPERANDS)
+# How many each word takes.
+OPERANDS = dict.fromkeys([*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES], 2) | {"select": 3, "fma": 3}
+OPERANDS |= dict.fromkeys([*FUNCTIONS, *NARROW, "negate", "abs"], 1)
+WORDS = frozenset(OPERANDS)
 
 
 def words_for(number: str, machine: Machine) -> frozenset[str]:
@@ -45,7 +45,7 @@ def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int],
     stack, given, of_narrow = list[Value](), list[Value](), set[Value]()
     numbers: dict[Value, float] = {}
     for word in program:
-        operands = [stack.pop() for _ in range(_OPERANDS.get(word, 0))][::-1]
+        operands = [stack.pop() for _ in range(OPERANDS.get(word, 0))][::-1]
         if word in NARROW:
             value = vectors.rounded(operands[0], word, operands[0] in of_narrow)
         elif word in _EXTREMES and numbers.keys() & operands:
@@ -58,9 +58,9 @@ def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int],
             numbers.update({} if math.isnan(number) else {value: number})
         else:
             value = given[int(word[1:])] if word[0] == "@" else leaf(int(word))
-        for narrow in NARROW if word in _CHOICES else ("bf16",) if word in _INSTRUCTIONS else ():
+        for narrow in NARROW if word in CHOICES else ("bf16",) if word in _INSTRUCTIONS else ():
             if all(vectors.holds(operand, narrow) for operand in operands[word == "select" :]):
-                vectors.holding(value, narrow) if word in _CHOICES else of_narrow.add(value)
+                vectors.holding(value, narrow) if word in CHOICES else of_narrow.add(value)
         stack.append(value)
         given.append(value)
     return stack

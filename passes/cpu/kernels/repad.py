@@ -25,6 +25,8 @@ class Repad(Kernel):
     axes: tuple[Axis, ...]
     """For its first axes. The others stay as they are."""
 
+    takes_narrow = True
+
     @property
     def elements(self) -> list[int]:
         return [math.prod(self.shape), self._rows * self.axes[-1].size * self._inner]

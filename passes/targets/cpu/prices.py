@@ -9,13 +9,18 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
+from hlopass.dialect_utils.ir.numbers import NARROW
 from hlopass.dialect_utils.tensor.sizes import ceil_div
+from hlopass.passes.cpu.codegen.expression import FUNCTIONS
 
 _NS = 1e-9
 # To read or write an element of float32, in a pass over a tensor.
 ELEMENT_SECONDS = 0.08 * _NS
+# For `exp` or `tanh` of an element, a kernel takes this long, and XLA so much longer.
+FUNCTION_SECONDS, FUNCTION_SAVING = 0.25 * _NS, 0.3 * _NS
 _LANES, _MARGIN = 8, 1.15
 _LEAST_LIBRARY_ELEMENTS = 4096
 # LLVM writes out a window of so few taps, and then vectorises the loop around it.
@@ -105,6 +110,18 @@ def stock_sums(rows: int, columns: int, whole: int, operands: int) -> float:
 
 def kernel_sums(rows: int, columns: int, whole: int) -> float:
     return 0.1 * whole * _NS * rows * columns
+
+
+def stock_sum(count: int, run: int) -> float:
+    """Beyond reading its operands. XLA's library starts anew for each `run` of elements that it treats alike."""
+    return (0.05 + 4 / run) * _NS * count
+
+
+def arithmetic(count: int, words: Sequence[str], is_kernel: bool) -> float:
+    """Of elementwise ops, beyond reading and writing."""
+    functions, roundings = (sum(word in kind for word in words) for kind in (FUNCTIONS, NARROW))
+    each = 0.012 * _NS * len(words) + FUNCTION_SECONDS * functions + 0.04 * _NS * roundings
+    return count * (each if is_kernel else each + FUNCTION_SAVING * functions + 0.05 * _NS * roundings)
 
 
 def stock_product(rows: int, inputs: int, outputs: int, sums_rows: bool) -> float:

@@ -40,7 +40,7 @@ _MOST_FAST_PATCHES = 4 << 20
 _FEW_PRODUCTS = 150_000
 # A kernel gets no margin. `benchmarks/random_layers.py` counts the layers for which that costs time.
 _LEAST_KERNEL_GAIN = 1.0
-# XLA's libraries take this many times as long as their multiply-adds, and at 128 bits at most so many times their price.
+# XLA's libraries take this many times as long as their multiply-adds, and at 128 bits so many times their price.
 _LIBRARY_OVERHEAD, _MOST_NARROWER = 1.2, 3
 _KERNELS = GeneratedKernel, PackedPanels, Winograd
 

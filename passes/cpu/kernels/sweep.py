@@ -1,0 +1,168 @@
+"""The kernel that makes one pass over some tensors, stores elementwise functions of them, and adds up others."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.passes.cpu.codegen.code import Code, Index, Value, Values, digits, least
+from hlopass.passes.cpu.codegen.expression import FUNCTIONS, evaluate_all
+from hlopass.passes.cpu.codegen.vectors import Vectors
+from hlopass.passes.cpu.kernels import lanes
+from hlopass.passes.cpu.runtime.description import Kernel
+
+WHOLE, OF_COLUMNS, OF_ROWS = "orc", "osc", "or"
+# Each sum of columns has a row on the stack.
+MOST_COLUMNS = 8192
+# So many terms are added in a chain, and so many chains' sums. That keeps a long sum accurate.
+_CHAIN = 16
+# From a column and its mask, to terms.
+_Body = Callable[[Index, Value | None], Values]
+
+
+@dataclass(frozen=True)
+class Sweep(Kernel):
+    """The axes of a whole tensor are `o`, `r` and `c`. The rows come in stretches, `s`."""
+
+    outer: int
+    rows: int
+    columns: int
+    operands: tuple[str, ...]
+    """The axes that each has."""
+    program: tuple[str, ...]
+    """It leaves a value for each result."""
+    results: tuple[str, ...]
+    """Each is `WHOLE`, sums `OF_COLUMNS` over each stretch, or sums `OF_ROWS`."""
+
+    takes_narrow = True
+
+    @property
+    def elements(self) -> list[int]:
+        return [math.prod(self.sizes[axis] for axis in axes) for axes in (*self.operands, *self.results)]
+
+    @property
+    def result_count(self) -> int:
+        return len(self.results)
+
+    @property
+    def tasks(self) -> int:
+        return min(self._wanted_tasks, self.outer * self.sizes["s"])
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"o": self.outer, "r": self.rows, "s": ceil_div(self.rows, self.stretch), "c": self.columns}
+
+    @property
+    def stretch(self) -> int:
+        """Its rows. The size of a result depends on this, so it must never change."""
+        rows = ceil_div(self.outer * self.rows, self._wanted_tasks)
+        return min(rounded(rows, _CHAIN if OF_COLUMNS in self.results else 1), _CHAIN**2)
+
+    @property
+    def _wanted_tasks(self) -> int:
+        return max(1, min(32, self.outer * self.rows * self.columns * len(self.program) >> 20))
+
+    def generate(self, code: Code) -> None:
+        _Task(self, code).emit()
+
+
+class _Task:
+    def __init__(self, kernel: Sweep, code: Code) -> None:
+        self._kernel, self._code = kernel, code
+        # LLVM splits a wide vector in two, and their long chains of ops then overlap.
+        bits = kernel.bits * (2 if FUNCTIONS.keys() & kernel.program else 1)
+        self._vectors = vectors = Vectors(code, kernel.number, lanes.lanes_of(kernel.number, bits, kernel.columns))
+        self._buffers = list(map(code.buffer, range(len(kernel.elements))))
+        self._axes, self._first_result = (*kernel.operands, *kernel.results), len(kernel.operands)
+        padded = rounded(kernel.columns, vectors.lanes)
+        self._chains = {number: code.scratch(vectors.scalar, padded) for number in self._results(OF_COLUMNS)}
+
+    def emit(self) -> None:
+        kernel, code, vectors = self._kernel, self._code, self._vectors
+        for chain in self._chains.values():
+            code.each(
+                0, kernel.columns, lambda at, to=chain: vectors.store(vectors.zero, vectors.at(to, at)), vectors.lanes
+            )
+        grid = {axis: kernel.sizes[axis] for axis in "os"}
+
+        def stretch(number: Index) -> None:
+            place = digits(number, grid)
+            first = place["s"] * kernel.stretch
+            end = least(first + kernel.stretch, kernel.rows)
+
+            def chain(start: Index) -> None:
+                code.each(start, least(start + _CHAIN, end), lambda row: self._row(place | {"r": row}))
+                if self._chains:
+                    self._each_vector(functools.partial(self._flush, place, code.hidden(start) > first), [])
+
+            code.each(first, end, chain, _CHAIN)
+
+        code.each(*((code.task + edge) * math.prod(grid.values()) // kernel.tasks for edge in (0, 1)), stretch)
+
+    def _results(self, axes: str) -> list[int]:
+        return [number for number in range(self._first_result, len(self._axes)) if self._axes[number] == axes]
+
+    def _start(self, number: int, place: dict[str, Index]) -> Value:
+        offset: Index = 0
+        for axis in self._axes[number]:
+            offset = offset * self._kernel.sizes[axis] + place.get(axis, 0)
+        return self._vectors.at(self._buffers[number], offset)
+
+    def _each_vector(self, body: _Body, sums: Values) -> Values:
+        """Of a row. `body` gives a term for each of `sums`."""
+        code, vectors, columns = self._code, self._vectors, self._kernel.columns
+        whole, step = columns - columns % vectors.lanes, vectors.lanes * _CHAIN
+
+        def added(sums: Values, terms: Values) -> Values:
+            return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
+
+        def piece(start: Index, stop: Index, sums: Values) -> Values:
+            return code.loop(start, stop, lambda at, sums: added(sums, body(at, None)), sums, vectors.lanes)
+
+        if sums and whole > step:
+            zeros = sums
+            sums = code.loop(
+                0, whole, lambda at, sums: added(sums, piece(at, least(at + step, whole), zeros)), sums, step
+            )
+        else:
+            sums = piece(0, whole, sums)
+        if mask := vectors.mask(0, columns - whole) if columns > whole else None:
+            sums = added(sums, [vectors.select(mask, term, vectors.zero) for term in body(whole, mask)])
+        return sums
+
+    def _row(self, place: dict[str, Index]) -> None:
+        kernel, vectors = self._kernel, self._vectors
+        starts = [self._start(number, place) for number in range(len(self._axes))]
+        same = {
+            number: vectors.broadcast(starts[number]) for number, axes in enumerate(kernel.operands) if "c" not in axes
+        }
+
+        def vector(column: Index, mask: Value | None) -> Values:
+            @functools.cache
+            def leaf(number: int) -> Value:
+                return same.get(number) or vectors.load(vectors.at(starts[number], column), mask)
+
+            values = dict(enumerate(evaluate_all(vectors, kernel.program, leaf), self._first_result))
+            for number in self._results(WHOLE):
+                vectors.store(values[number], vectors.at(starts[number], column), mask)
+            for number, chain in self._chains.items():
+                at = vectors.at(chain, column)
+                vectors.store(vectors.apply("fadd", vectors.load(at), values[number]), at)
+            return [values[number] for number in self._results(OF_ROWS)]
+
+        sums = self._each_vector(vector, [vectors.zero] * len(self._results(OF_ROWS)))
+        for number, total in zip(self._results(OF_ROWS), sums, strict=True):
+            self._code.do(f"store {vectors.total(total)}, {starts[number]}")
+
+    def _flush(self, place: dict[str, Index], is_later: Value, column: Index, mask: Value | None) -> Values:
+        """Moves the chains' sums to the results."""
+        vectors = self._vectors
+        for number, chain in self._chains.items():
+            source, target = vectors.at(chain, column), vectors.at(self._start(number, place), column)
+            before = vectors.select(is_later, vectors.load(target, mask), vectors.zero)
+            vectors.store(vectors.apply("fadd", before, vectors.load(source)), target, mask)
+            vectors.store(vectors.zero, source)
+        return []

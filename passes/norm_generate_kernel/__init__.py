@@ -1,0 +1,128 @@
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.calls import erase_unused, inline, put_in_order, reached_ops
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE, has_static_shape, short_name
+from hlopass.passes.cpu.codegen.expression import WORDS, words_for
+from hlopass.passes.cpu.gate import Gate, Offer, Way
+from hlopass.passes.cpu.kernels.layers import layer_calls, problem_of
+from hlopass.passes.cpu.kernels.sweep import Sweep
+from hlopass.passes.cpu.machine import Machine
+from hlopass.passes.cpu.storage import size_of
+from hlopass.passes.manager.registry import register_pass
+from hlopass.passes.manager.run import Run, shared_shardings
+from hlopass.passes.norm_generate_kernel.build import anchor_of, build, kernel_of
+from hlopass.passes.norm_generate_kernel.graph import Graph, Result
+from hlopass.passes.norm_generate_kernel.plan import Pass, units_of
+from hlopass.passes.targets.cpu import prices
+
+# The most that the sweeps around a layer save, for each element of its result.
+_MOST_SECONDS = 4e-9
+# What activations and `jnp.var` consist of.
+_INLINED = {*ELEMENTWISE, *WORDS, "broadcast_in_dim", "constant", "reduce", "reshape", "return"}
+_INLINED |= {"func.call", "func.func", "func.return"}
+
+
+@register_pass("norm-generate-kernel", needs=["stablehlo.custom_call"])
+def generate_kernel(module: ir.Module, run: Run) -> None:
+    """Compute the norms and activations between generated convolutions in as few passes over memory as they need.
+
+        y = silu((x - mean(x)) * rsqrt(mean(x * x) - mean(x) ** 2))  ->  a kernel for both sums, and one for y
+        its gradient                                                 ->  a kernel for all sums, and one for dx
+
+    It knows no norm by name. It takes the elementwise ops and the sums that are joined to a convolution's input or
+    result, and so batch, group, layer and instance norms, with any order of axes, and squeeze-and-excite. All that can
+    be computed at the same moment from the same tensors shares a kernel. A gradient computes an activation again,
+    which then need not be stored. Small functions, such as `relu`, are inlined first.
+
+    Left alone: every op without generated kernels; ops that XLA makes in as few passes; a mask that another kind of op
+    makes or reads; sums and broadcasts along axes that no one pass can follow; a small or sharded tensor.
+    """
+    seeds, gate = defaultdict[tuple[ir.Block, str, int], list[ir.OpView]](list), Gate(module, run)
+    for op, kernel in layer_calls(module):
+        is_large = not gate.is_negligible(op, _MOST_SECONDS * max(kernel.elements[0], kernel.elements[-1]))
+        if is_large and not problem_of(kernel).is_kernel_gradient:
+            seeds[op.operation.block, kernel.number, kernel.bits].append(op)
+    for (block, number, bits), layers in seeds.items():
+        _inline_activations(block, CallGraph(module), run)
+        gate, words, replaced = Gate(module, run), words_for(number, Machine.of(bits)), dict[ir.Value, ir.Value]()
+        values = (value for op in layers for value in (op.operands[0], op.result))
+        graph = Graph(block, values, number, words, gate.constants, shared_shardings(module, run).is_local)
+        offers = (_offer(unit, number, bits, replaced, gate, run) for unit in units_of(graph))
+        gate.decide([[offer] for offer in offers if offer])
+        # Only now, as one sweep may read what another replaces.
+        for value, new in replaced.items():
+            value.replace_all_uses_with(new)
+        if replaced:
+            erase_unused(value.owner for value in replaced)
+            put_in_order(block)
+
+
+def _inline_activations(block: ir.Block, graph: CallGraph, run: Run) -> None:
+    @functools.cache
+    def is_small(name: str) -> bool:
+        return all(short_name(op) in _INLINED for op in reached_ops(graph.functions[name]))
+
+    calls = [op.opview for op in block.operations if isinstance(op.opview, func.CallOp)]
+    if calls := [call for call in calls if all(map(has_static_shape, call.operands)) and is_small(call.callee.value)]:
+        inline(calls)
+        run._shardings.clear()
+
+
+def _offer(
+    unit: list[Pass], number: str, bits: int, replaced: dict[ir.Value, ir.Value], gate: Gate, run: Run
+) -> Offer | None:
+    op, count = anchor_of(unit[0]), unit[0].count
+    # What the sweeps compute twice, XLA computes twice too, or stores.
+    words = [node.word for sweep in unit for node in sweep.computed]
+    passes = sum(_stock_seconds(result, sweep) for sweep in unit for result in sweep.results)
+    stock, ours = (
+        passes + prices.arithmetic(count, words, False),
+        sum(map(_traffic, unit)) + prices.arithmetic(count, words, True),
+    )
+    if not words or gate.is_negligible(op, stock - ours):
+        return None
+    kernels: dict[Pass, Sweep] = {}
+    for sweep in unit:
+        if (cut := sweep.cut) is None:
+            run.left_alone(op, "no one pass over memory can follow the axes of its sums and broadcasts")
+            return None
+        kernels[sweep] = kernel_of(sweep, cut, number, bits)
+
+    def build_all() -> None:
+        for sweep, kernel in kernels.items():
+            replaced.update(build(sweep, kernel))
+
+    stored = [leaf.value for sweep in unit for leaf in sweep.leaves if leaf.is_whole_leaf]
+    stored += [
+        result.values[0] for sweep in unit for result in sweep.results if result.values and result.pattern is None
+    ]
+    sums = sum(result.pattern is not None for sweep in unit for result in sweep.results)
+    message = f"{_counted(len(unit), 'generated kernel')} for the elementwise ops here and {_counted(sums, 'sum')}"
+    return Offer(op, message, Way(stock), Way(ours, stored), build_all, len(unit), tuple(kernels.values()))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count or 'no'} {noun}{'s' * (count > 1)}"
+
+
+def _stock_seconds(result: Result, sweep: Pass) -> float:
+    """XLA makes a pass for each result."""
+    seconds = _traffic(Pass([result], sweep.stored))
+    if result.pattern is None:
+        return seconds
+    low, high = result.pattern[0] if result.pattern else (result.count, 0)
+    return seconds + prices.stock_sum(result.count, low if low > 1 else high)
+
+
+def _traffic(sweep: Pass) -> float:
+    wholes = [leaf.value for leaf in sweep.leaves if leaf.pattern is None]
+    wholes += [result.node.value for result in sweep.results if result.pattern is None]
+    return math.fsum(map(size_of, wholes)) / 4 * prices.ELEMENT_SECONDS

@@ -1,0 +1,177 @@
+"""The elementwise ops and the sums around a block's convolutions, as a graph in which equal values are one node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.ir.calls import inputs
+from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.ir.ops import is_op, is_plain, reducer
+from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.spelling import MASK, number_of, spelling
+from hlopass.passes.cpu.codegen.expression import OPERANDS
+from hlopass.passes.norm_generate_kernel.shapes import Pattern, pattern_of
+
+# A broadcast that repeats its operand fewer times is read as a whole tensor.
+_LEAST_REPEATS = 4
+
+
+@dataclass(eq=False)
+class Node:
+    """An op on whole tensors, a constant, or a leaf, which has no word."""
+
+    word: str
+    operands: tuple[Node, ...]
+    level: int
+    """How many other ops, at most, lie on a path to it. So a sweep may compute any nodes of one level."""
+    value: ir.Value | None = None
+    """The first that it stands for. An op of several words has one only for its last."""
+    pattern: Pattern | None = None
+    """Of a leaf that is broadcast."""
+
+    @property
+    def is_whole_leaf(self) -> bool:
+        return not self.word and self.pattern is None
+
+
+@dataclass(eq=False)
+class Result:
+    """What a sweep has to give: a node's elements, or with a `pattern` their sums."""
+
+    node: Node
+    count: int
+    """Of the node's elements."""
+    number: str
+    pattern: Pattern | None = None
+    values: list[ir.Value] = field(default_factory=list)
+    """Those that it replaces."""
+
+
+class Graph:
+    """`nodes` and `results` are in the order of the program."""
+
+    def __init__(
+        self,
+        block: ir.Block,
+        seeds: Iterable[ir.Value],
+        number: str,
+        words: Collection[str],
+        constants: Constants,
+        is_local: Callable[[ir.OpView], bool],
+    ) -> None:
+        self._block, self._number, self._words = block, number, words
+        self._constants, self._is_local = constants, is_local
+        self._steps: dict[ir.OpView, list[int | str]] = {}
+        self._sums: set[ir.OpView] = set()
+        self._flood(list(seeds))
+        self._drop_masks()
+        self._levels: dict[ir.Value, int] = {}
+        self._known: dict[object, Node] = {}
+        self._of: dict[ir.Value, Node] = {}
+        self._results: dict[object, Result] = {}
+        for op in block.operations if self._steps else ():
+            self._read(op.opview)
+        self.nodes, self.results = list(self._known.values()), list(self._results.values())
+
+    def _flood(self, pending: list[ir.Value]) -> None:
+        seen: set[ir.OpView] = set()
+        while pending:
+            value = pending.pop()
+            for op in (value.owner, *(use.owner for use in value.uses)):
+                if isinstance(op, ir.Block) or op in seen:
+                    continue
+                seen.add(op)
+                if op.operation.block != self._block or len(op.results) != 1 or not len(op.operands):
+                    continue
+                if steps := self._spelling(op):
+                    self._steps[op] = steps
+                    pending += [*op.results, *(operand for operand in op.operands if not _is_broadcast(operand))]
+                elif self._is_sum(op):
+                    self._sums.add(op)
+
+    def _spelling(self, op: ir.OpView) -> list[int | str] | None:
+        is_reshape = is_op(op, stablehlo.ReshapeOp) or keeps_elements(op, self._constants)
+        steps = [0] if is_reshape else spelling(op, self._number, self._words)
+        return steps if steps and is_plain(op) and self._is_local(op) else None
+
+    def _is_sum(self, op: ir.OpView) -> bool:
+        if not is_op(op, stablehlo.ReduceOp) or not is_plain(op) or reducer(op) != "stablehlo.add":
+            return False
+        is_alike = number_of(op.operands[0]) == number_of(op.results[0]) == self._number
+        return is_alike and self._constants.uniform(op.operands[1]) == 0 and self._is_local(op)
+
+    def _drop_masks(self) -> None:
+        """A kernel neither reads nor writes booleans, so a mask that XLA makes or reads is XLA's with all its uses."""
+        pending = list(self._steps)
+        while pending:
+            if (op := pending.pop()) not in self._steps:
+                continue
+            masks = [value for value in (*op.operands, *op.results) if number_of(value) == MASK]
+            others = [other for mask in masks for other in (mask.owner, *(use.owner for use in mask.uses))]
+            if not all(other in self._steps for other in others):
+                del self._steps[op]
+                pending += others
+
+    def _read(self, op: ir.OpView) -> None:
+        if op in self._steps:
+            operands, stack = list(op.operands), list[Node]()
+            for step in self._steps[op]:
+                if isinstance(step, int):
+                    stack.append(self._operand(operands[step]))
+                else:
+                    stack.append(self._node(step, tuple([stack.pop() for _ in range(OPERANDS.get(step, 0))][::-1])))
+            self._of[value := op.results[0]] = node = stack.pop()
+            self._levels[value], node.value = max(node.level, *map(self._level, operands)), node.value or value
+            return
+        read = inputs(op)
+        if op in self._sums:
+            terms = read[0]
+            kept = set(range(terms.type.rank)).difference(op.dimensions)
+            self._result(self._operand(terms), terms, pattern_of(terms.type.shape, kept), op.results[0])
+        else:
+            for value in read:
+                if value in self._of and self._of[value].operands:
+                    self._result(self._of[value], value, None, value)
+        self._levels.update(dict.fromkeys(op.results, 1 + max(map(self._level, read), default=0)))
+
+    def _level(self, value: ir.Value) -> int:
+        return self._levels.get(value, 0)
+
+    def _result(self, node: Node, whole: ir.Value, pattern: Pattern | None, value: ir.Value) -> None:
+        key = node, math.prod(whole.type.shape), number_of(value), pattern
+        values = self._results.setdefault(key, Result(*key)).values
+        values += [value] * (value not in values)
+
+    def _node(self, word: str, operands: tuple[Node, ...]) -> Node:
+        level = max((operand.level for operand in operands), default=0)
+        return self._known.setdefault((word, operands), Node(word, operands, level))
+
+    def _operand(self, value: ir.Value) -> Node:
+        if value not in self._of:
+            self._of[value] = self._leaf(value)
+        return self._of[value]
+
+    def _leaf(self, value: ir.Value) -> Node:
+        source, pattern = value, None if value.type.rank else ()
+        if _is_broadcast(value):
+            op = value.owner
+            if (number := self._constants.uniform(value)) is not None:
+                return self._node(f"={number!r}", ())
+            source = op.operand
+            axes = (axis for axis, size in zip(op.broadcast_dimensions, source.type.shape, strict=True) if size > 1)
+            pattern = pattern_of(value.type.shape, list(axes))
+            while keeps_elements(source.owner, self._constants):
+                source = source.owner.operands[0]
+        return self._known.setdefault((source, pattern), Node("", (), self._level(source), source, pattern))
+
+
+def _is_broadcast(value: ir.Value) -> bool:
+    if not is_op(op := value.owner, stablehlo.BroadcastInDimOp) or not is_plain(op):
+        return False
+    axes = list(op.broadcast_dimensions)
+    return axes == sorted(axes) and math.prod(op.operand.type.shape) * _LEAST_REPEATS <= math.prod(value.type.shape)

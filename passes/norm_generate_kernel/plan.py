@@ -1,0 +1,142 @@
+"""Which nodes are stored and which are computed again, and which results share a sweep."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from hlopass.dialect_utils.ir.spelling import MASK, number_of
+from hlopass.passes.cpu.codegen.expression import FUNCTIONS
+from hlopass.passes.cpu.runtime.abi import MOST_BUFFERS
+from hlopass.passes.norm_generate_kernel.graph import Graph, Node, Result
+from hlopass.passes.norm_generate_kernel.shapes import Cut, best_cut
+
+# To store a node for a second sweep costs a write, and saves reading its leaves again.
+_LEAST_LEAVES, _LEAST_COSTLY_LEAVES = 3, 2
+# Of a node that is not stored. More would spill registers, and a long chain would be computed again and again.
+_MOST_LEAVES, _MOST_NODES = 12, 128
+_MOST_SUMS = 6
+
+
+@dataclass(eq=False)
+class Pass:
+    """Over memory: one sweep. `nodes` are those that it computes or reads, each after its operands."""
+
+    results: list[Result]
+    stored: Collection[Node]
+    """The nodes that any sweep stores. One that is not a result of this one is read."""
+    nodes: list[Node] = field(init=False)
+
+    def __post_init__(self) -> None:
+        found: dict[Node, None] = {}
+
+        def visit(node: Node) -> None:
+            if node not in found:
+                for operand in () if self.reads(node) else node.operands:
+                    visit(operand)
+                found[node] = None
+
+        self._own = {result.node for result in self.results if result.pattern is None}
+        for result in self.results:
+            visit(result.node)
+        self.nodes = list(found)
+
+    def reads(self, node: Node) -> bool:
+        return not node.word or (node in self.stored and node not in self._own)
+
+    @property
+    def leaves(self) -> list[Node]:
+        return list(filter(self.reads, self.nodes))
+
+    @property
+    def computed(self) -> list[Node]:
+        return [node for node in self.nodes if node.operands and not self.reads(node)]
+
+    @property
+    def count(self) -> int:
+        return self.results[0].count
+
+    @property
+    def cut(self) -> Cut | None:
+        """None if no kernel can make it."""
+        sums = [result.pattern for result in self.results if result.pattern is not None]
+        if len(leaves := self.leaves) + len(self.results) >= MOST_BUFFERS or len(sums) > _MOST_SUMS:
+            return None
+        return best_cut(
+            self.count, frozenset(leaf.pattern for leaf in leaves if leaf.pattern is not None), frozenset(sums)
+        )
+
+
+def units_of(graph: Graph) -> list[list[Pass]]:
+    """A unit is built whole or not at all, so that XLA never computes a node again: it might round another way."""
+    return _connected(_passes(_with_stores(graph)))
+
+
+def _with_stores(graph: Graph) -> list[Result]:
+    """The graph's results and the nodes that are worth storing, each after those that it needs."""
+    results, users, levels = defaultdict[Node, list[Result]](list), Counter[Node](), defaultdict[Node, set[int]](set)
+    counts = {}
+    for result in graph.results:
+        results[result.node].append(result)
+    for node in reversed(graph.nodes):
+        users[node] += len(results[node])
+        if results[node]:
+            counts[node] = results[node][0].count
+            levels[node].add(node.level)
+        for operand in set(node.operands) if users[node] else ():
+            users[operand] += 1
+            counts[operand] = counts[node]
+            # Two are enough to know that there are several.
+            is_stored = any(result.pattern is None for result in results[node])
+            levels[operand] |= {node.level} if is_stored else {min(levels[node]), max(levels[node])}
+
+    below: dict[Node, set[Node]] = {}
+    for node in filter(users.get, graph.nodes):
+        below[node] = reach = {node}.union(*(below[operand] for operand in node.operands))
+        leaves = [other for other in reach if below[other] == {other} and not other.word.startswith("=")]
+        is_costly = any(other.word in FUNCTIONS for other in reach.difference(leaves))
+        is_shared = users[node] > 1 and len(levels[node]) > 1
+        is_worth = is_shared and sum(leaf.pattern is None for leaf in leaves) >= (
+            _LEAST_COSTLY_LEAVES if is_costly else _LEAST_LEAVES
+        )
+        is_large = len(leaves) > _MOST_LEAVES or len(reach) > _MOST_NODES
+        if not any(result.pattern is None for result in results[node]):
+            if not (node.operands and (is_worth or is_large) and node.value and number_of(node.value) != MASK):
+                continue
+            results[node].insert(0, Result(node, counts[node], number_of(node.value)))
+        below[node] = {node}
+    found = [sorted(results[node], key=lambda result: result.pattern is not None) for node in graph.nodes]
+    return [result for of_node in found for result in of_node]
+
+
+def _passes(results: list[Result]) -> list[Pass]:
+    """Each comes after those whose results it needs."""
+    stored = {result.node for result in results if result.pattern is None}
+    by_level = defaultdict[int, list[Pass]](list)
+    for result in results:
+        passes, alone = by_level[result.node.level], Pass([result], stored)
+        touched = {node for node in alone.nodes if node.pattern is None and not node.word.startswith("=")}
+        # It may join no pass before the last one that stores something that it reads.
+        for place, other in reversed(list(enumerate(passes))):
+            if other.count == result.count and not touched.isdisjoint(other.nodes):
+                if (joined := Pass([*other.results, result], stored)).cut:
+                    passes[place] = joined
+                    break
+                if any(earlier.node in touched for earlier in other.results):
+                    passes.append(alone)
+                    break
+        else:
+            passes.append(alone)
+    return [sweep for level in sorted(by_level) for sweep in by_level[level]]
+
+
+def _connected(passes: Iterable[Pass]) -> list[list[Pass]]:
+    units: dict[Pass, list[Pass]] = {}
+    first: dict[Node, Pass] = {}
+    for sweep in passes:
+        units[sweep] = [sweep]
+        for node in sweep.computed:
+            if (other := units[first.setdefault(node, sweep)]) is not units[sweep]:
+                units.update(dict.fromkeys(joined := other + units[sweep], joined))
+    return list({id(unit): unit for unit in units.values()}.values())
