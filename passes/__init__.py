@@ -16,6 +16,7 @@ from hlopass.passes import (  # noqa: F401
     norm_generate_kernel,
     reduce_fuse_sums,
     reduce_widen_sums,
+    resize_select_form,
     retired,
     sharding_resolve_groups,
     sharding_verify,

@@ -42,10 +42,13 @@ class Band(NamedTuple):
         shape = [count if other == axis else extent for other, extent in enumerate(x.shape)]
         number = x.element_type if is_wide else ir.F32Type.get()
 
+        low, high = max(-int(taps.min(initial=0)), 0), max(int(taps.max(initial=0)) - stride + 1, 0)
+        padded = x.pad({axis: (low, high, 0)})
+
         def term(phase: int, tap: int) -> Tensor:
             chosen, weights = (phase_of == phase) & (taps == tap), np.zeros(count, "d" if is_wide else "f")
             weights[places[chosen]] = self.weights[chosen]
-            moved = x.pad({axis: (-tap, tap, 0)}).slice({axis: range(0, size, stride)})
+            moved = padded.slice({axis: range(low + tap, low + tap + size, stride)})
             return moved.convert(number) * Tensor.constant(weights).broadcast(shape, [axis])
 
         def outputs(phase: int) -> Tensor:

@@ -24,6 +24,7 @@ DEFAULT_PIPELINE = (
     "conv-select-form",
     "conv-reduce-rank",
     "conv-legalize-types",
+    "resize-select-form",
     "dot-generate-kernel",
     "window-select-form",
     "reduce-widen-sums",

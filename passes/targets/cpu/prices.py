@@ -1,4 +1,4 @@
-"""The seconds that windowed ops, sums and narrow products take on one core, in XLA's code and in a kernel.
+"""The seconds that windowed ops, sums, resizes and narrow products take on one core, in XLA's code and in a kernel.
 
 Each of XLA's is about the least that was measured, and each kernel's about the most, so that a doubt leaves the op
 alone. They were timed op by op, on about 2 MiB, on an AMD EPYC with AVX2.
@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
 from hlopass.dialect_utils.ir.numbers import NARROW
@@ -122,6 +123,56 @@ def arithmetic(count: int, words: Sequence[str], is_kernel: bool) -> float:
     functions, roundings = (sum(word in kind for word in words) for kind in (FUNCTIONS, NARROW))
     each = 0.012 * _NS * len(words) + FUNCTION_SECONDS * functions + 0.04 * _NS * roundings
     return count * (each if is_kernel else each + FUNCTION_SAVING * functions + 0.05 * _NS * roundings)
+
+
+class Resizing(NamedTuple):
+    """Of one axis, from `size` to `length`."""
+
+    outer: int
+    size: int
+    length: int
+    inner: int
+    taps: int
+
+    @property
+    def inputs(self) -> int:
+        return self.outer * self.size * self.inner
+
+    @property
+    def outputs(self) -> int:
+        return self.outer * self.length * self.inner
+
+
+def transposing(count: int) -> float:
+    return 0.3 * _NS * count
+
+
+def stock_resize(step: Resizing) -> float:
+    return ((0.02 * step.size + 0.35) * step.outputs + 0.15 * step.inputs) * _NS
+
+
+def stock_repeat(step: Resizing) -> float:
+    return (0.07 if step.inner >= _LANES else 0.5) * _NS * step.outputs
+
+
+def broadcast_repeat(step: Resizing) -> float:
+    return 0.35 * _NS * step.outputs
+
+
+def stock_unrepeat(step: Resizing) -> float:
+    return (0.33 if step.inner >= _LANES else 2) * _NS * step.inputs
+
+
+def shifts_resize(steps: Sequence[Resizing]) -> float:
+    """With three axes, XLA's loops that interleave the outputs took over twice as long."""
+    seconds = sum((0.2 + 0.03 * step.taps) * step.outputs + 0.3 * step.inputs for step in steps) * _NS
+    return seconds * (2.5 if sum(step.length > step.size for step in steps) > 2 else 1)
+
+
+def kernel_resize(step: Resizing) -> float:
+    vectors = ceil_div(step.inner, min(_LANES, 1 << step.inner.bit_length() - 1))
+    rows = step.outer * step.length * (0.6 + 0.25 * step.taps * vectors) * _NS
+    return rows + ELEMENT_SECONDS * (step.inputs + step.outputs)
 
 
 def stock_product(rows: int, inputs: int, outputs: int, sums_rows: bool) -> float:
