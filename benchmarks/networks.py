@@ -1,8 +1,8 @@
-"""Whole networks in Flax, with and without hlopass, beside their PyTorch twins.
+"""Whole networks in Flax, with and without hlopass, beside their twins in PyTorch and ONNX Runtime, if installed.
 
     taskset -c 0 python -m benchmarks.networks    # Without taskset, on all cores.
 
-A training step gives the loss, the gradients and the new statistics of the batch norms.
+A training step gives the loss, the gradients and the new statistics of the batch norms. The weights are arguments.
 """
 
 from __future__ import annotations
@@ -10,20 +10,30 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
-import itertools
 import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.architectures import NETWORKS, FlaxNetwork, Network
+from benchmarks.architectures import FULL_SIZE, NETWORKS, FlaxNetwork, Network
 from benchmarks.timing import compiled, peak_bytes, settle_allocator, shortest_times
+from hlopass.passes.cpu.machine import host
 
-STOCK, HLOPASS, FAST, PYTORCH, COMPILED = SYSTEMS = "stock JAX", "hlopass", "fast_math", "PyTorch", "torch.compile"
+STOCK, HLOPASS, FAST, PYTORCH, COMPILED = "stock JAX", "hlopass", "fast_math", "PyTorch", "torch.compile"
+ONNX, CONSTANT, NARROW, AUTOCAST = "ONNX Runtime", "constant weights", "bfloat16", "autocast"
+# Each of ours, with those that it is compared with.
+RIVALS = {
+    HLOPASS: (STOCK, PYTORCH, COMPILED, ONNX),
+    FAST: (STOCK, PYTORCH, COMPILED, ONNX),
+    CONSTANT: (HLOPASS, ONNX),
+    NARROW: (HLOPASS, AUTOCAST),
+}
+_OPTIONS = {STOCK: {}, FAST: {"strict": True, "fast_math": True}}
+Functions = dict[Any, Callable[[], Any]]
 
 
 def programs(
@@ -75,62 +85,118 @@ def check(name: str, system: str, results: Any, rival: Any, exact: Any) -> None:
         raise SystemExit(f"{name}: {system} is off by {error(*ours):.1e}, and PyTorch by {error(*rival):.1e}")
 
 
-def measure(name: str, network: Network, systems: list[str]) -> list[dict[str, float]]:
-    step, infer, arguments = programs(network)
-    steps, inferences, notes = {}, {}, {}
-    for system, options in ((STOCK, {}), (HLOPASS, {"strict": True}), (FAST, {"strict": True, "fast_math": True})):
-        if system in systems:
-            executable, seconds = compiled(step, arguments, **options)
-            steps[system], notes[system] = (
-                functools.partial(executable, *arguments),
-                (seconds, peak_bytes(executable) / 2**20),
-            )
-            inferences[system] = functools.partial(compiled(infer, arguments, **options)[0], *arguments)
-    if PYTORCH in systems:
-        from benchmarks.twins import Twin
+def check_outputs(name: str, inferences: Functions, exact: np.ndarray) -> None:
+    for system, infer in inferences.items():
+        if (error := np.linalg.norm(np.asarray(infer()) - exact) / np.linalg.norm(exact)) > 1e-4:
+            raise SystemExit(f"{name}: the output of {system} is off by {error:.1e}")
 
-        twins = {(PYTORCH, last): Twin(network.architecture, *arguments, last) for last in (False, True)}
-        twins |= {(COMPILED, True): Twin(network.architecture, *arguments, True, True)} if COMPILED in systems else {}
-        exact = Twin(network.architecture, *jax.tree.map(np.float64, arguments), False).step()
-        for key, twin in twins.items():
-            for system in {HLOPASS, FAST}.intersection(systems):
-                check(name, system, steps[system](), twin.step(), exact)
-            twin.infer()
-            steps[key], inferences[key] = twin.step, twin.infer
+
+def check_narrow(name: str, steps: Functions) -> None:
+    """Rounding to bfloat16 flips too many ReLUs for the gradients to be compared."""
+    narrow, wide = (float(steps[system]()[0][0]) for system in (NARROW, HLOPASS))
+    if not abs(narrow / wide - 1) < 0.03:
+        raise SystemExit(f"{name}: the loss is {narrow} in bfloat16, and {wide} in float32")
+
+
+def add_twins(name: str, network: Network, systems: list[str], arguments: Any, example: Any, *timed: Functions) -> None:
+    """To the steps and the inferences, which it then checks. Inference is of `example`."""
+    from benchmarks.twins import Twin
+
+    def twin(x: Any, *options: bool, dtype: Any = np.float32) -> Twin:
+        return Twin(network.architecture, *jax.tree.map(dtype, (arguments[0], x)), *options)
+
+    (steps, inferences), exact = timed, twin(arguments[1], False, dtype=np.float64).step()
+    kinds = {(PYTORCH, False): (False,), (PYTORCH, True): (True,)}
+    for key, options in (kinds | ({(COMPILED, True): (True, True)} if COMPILED in systems else {})).items():
+        # A step changes its twin's statistics.
+        trained, inferences[key] = twin(arguments[1], *options), twin(example, *options).infer
+        for system in {HLOPASS, FAST}.intersection(systems):
+            check(name, system, steps[system](), trained.step(), exact)
+        steps[key] = trained.step
+        if AUTOCAST in systems and key in kinds:
+            steps[AUTOCAST, key[1]] = functools.partial(trained.step, autocast=True)
+    if ONNX in systems:
+        inferences[ONNX] = twin(example, False).in_onnx_runtime()
+    check_outputs(name, inferences, twin(example, False, dtype=np.float64).infer().numpy())
+
+
+def measure(name: str, network: Network, systems: list[str]) -> list[dict[str, float]]:
+    """For a step and for inference, each system's seconds. It prints a row."""
+    step, infer, (variables, x) = programs(network)
+    example, steps, inferences, compiling, peaks = x[:1] if name in FULL_SIZE else x, {}, {}, {}, {}
+    for system in (system for system in (STOCK, HLOPASS, FAST, NARROW) if system in systems):
+        options = _OPTIONS.get(system, {"strict": True})
+        function = programs(network, dtype=jnp.bfloat16)[0] if system == NARROW else step
+        executable, seconds = compiled(function, (variables, x), **options)
+        steps[system], peaks[system] = functools.partial(executable, variables, x), peak_bytes(executable) / 2**20
+        if system != NARROW:
+            executable, more = compiled(infer, (variables, example), **options)
+            inferences[system] = functools.partial(executable, variables, example)
+        # For the others some kernels are already at hand, which would flatter them.
+        compiling |= {system: (seconds, more)} if system in (STOCK, HLOPASS) else {}
+    if CONSTANT in systems:
+        executable, _ = compiled(functools.partial(infer, variables), [example], strict=True)
+        inferences[CONSTANT] = functools.partial(executable, example)
+    if NARROW in systems:
+        check_narrow(name, steps)
+    if PYTORCH in systems:
+        add_twins(name, network, systems, (variables, x), example, steps, inferences)
     rows = []
-    for functions, seconds in ((steps, 2.0), (inferences, 0.7)):
-        times = shortest_times(functions, seconds, rounds=4)
-        rows.append({system: min(t for key, t in times.items() if system in (key, key[0])) for system in systems})
-    cells = [" / ".join(f"{taken * 1e3:.0f}" for taken in row.values()) for row in rows]
-    # With fast_math some kernels are already at hand, so its time to compile would flatter it.
-    cells.append(" / ".join(f"{note[0]:.1f}" for system, note in notes.items() if system != FAST))
-    cells.append(" / ".join(f"{note[1]:.0f}" for note in notes.values()))
+    for functions, seconds in ((steps, 3.0), (inferences, 1.0)):
+        times = shortest_times(functions, seconds, rounds=4, slow_seconds=5)
+        found = {system: [t for key, t in times.items() if system in (key, key[0])] for system in systems}
+        rows.append({system: min(taken) for system, taken in found.items() if taken})
+    cells = [" / ".join(f"{taken * 1e3:.{int(taken < 0.1)}f}" for taken in row.values()) for row in rows]
+    cells += [" / ".join(f"{seconds:.1f}" for seconds in pair) for pair in zip(*compiling.values(), strict=True)]
+    cells.append(" / ".join(f"{peak:.0f}" for peak in peaks.values()))
     print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     return rows
+
+
+def summarize(title: str, rows: Sequence[dict[str, float]]) -> None:
+    for ours, rivals in RIVALS.items():
+        for rival in (rival for rival in rivals if {ours, rival} <= rows[0].keys()):
+            gains = [row[rival] / row[ours] for row in rows]
+            mean = statistics.geometric_mean(gains)
+            print(f"- {title}: {ours} is {mean:.2f} times as fast as {rival}, and {min(gains):.2f} at least.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run only the networks whose names hold one of these words")
+    parser.add_argument("--full-size", action="store_true", help="run only the networks at full size")
     parser.add_argument("--torch-compile", action="store_true", help="it needs a C++ compiler, and a minute a network")
-    parser.add_argument("--fast-math", action="store_true", help="add a column for hlopass with fast_math=True")
+    parser.add_argument("--fast-math", action="store_true", help="add hlopass with fast_math=True")
+    parser.add_argument("--constants", action="store_true", help="add inference with the weights as constants")
+    parser.add_argument("--bfloat16", action="store_true", help="add a step in it, and autocast if the CPU has it")
     parser.add_argument("--no-stock", action="store_true")
     args = parser.parse_args()
-    has_torch = importlib.util.find_spec("torch") is not None
-    wanted = not args.no_stock, True, args.fast_math, has_torch, has_torch and args.torch_compile
-    systems = [system for system, is_wanted in zip(SYSTEMS, wanted, strict=True) if is_wanted]
+    has_torch, *has_onnx = (importlib.util.find_spec(name) is not None for name in ("torch", "onnx", "onnxruntime"))
+    wanted = {
+        STOCK: not args.no_stock,
+        HLOPASS: True,
+        FAST: args.fast_math,
+        CONSTANT: args.constants,
+        NARROW: args.bfloat16,
+        PYTORCH: has_torch,
+        COMPILED: has_torch and args.torch_compile,
+        AUTOCAST: has_torch and args.bfloat16 and host().has_pairs,
+        ONNX: has_torch and all(has_onnx),
+    }
+    systems = [system for system, is_wanted in wanted.items() if is_wanted]
     settle_allocator()
-    print(f"JAX {jax.__version__}, {len(os.sched_getaffinity(0))} cores. Each cell: {' / '.join(systems)}.\n")
-    print("| Network | Training step, ms | Inference, ms | Compile, s | Peak MiB |\n" + "|---" * 5 + "|")
-    names = [name for name in NETWORKS if not args.names or any(word in name for word in args.names)]
-    results = [measure(name, NETWORKS[name], systems) for name in names]
+    print(f"JAX {jax.__version__}, {len(os.sched_getaffinity(0))} cores. Each cell has those that apply of:")
+    print(f"{' / '.join(systems)}.\n")
+    print("| Network | Training step, ms | Inference, ms | Compiling a step, s | and inference | Peak MiB |")
+    print("|---" * 6 + "|")
+    summaries = []
+    for size, networks in (("Small", {} if args.full_size else NETWORKS), ("Full size", FULL_SIZE)):
+        names = [name for name in networks if not args.names or any(word in name for word in args.names)]
+        results = zip(*(measure(name, networks[name], systems) for name in names), strict=True)
+        summaries += zip((f"{size}, training", f"{size}, inference"), results, strict=False)
     print()
-    for title, rows in zip(("Training", "Inference"), zip(*results, strict=True), strict=False):
-        ours = [system for system in systems if system in (HLOPASS, FAST)]
-        for variant, rival in itertools.product(ours, [system for system in systems if system not in ours]):
-            gains = [row[rival] / row[variant] for row in rows]
-            mean = statistics.geometric_mean(gains)
-            print(f"- {title}: {variant} is {mean:.2f} times as fast as {rival}, and {min(gains):.2f} at least.")
+    for title, rows in summaries:
+        summarize(title, rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from hlopass.passes.cpu.kernels.sweep import MOST_COLUMNS
 # The axes of a whole tensor that a broadcast's operand has, or a sum's result: each as its stride, and its stride times
 # its size. So a reshape of the whole tensor changes nothing.
 Pattern = tuple[tuple[int, int], ...]
-_LEAST_COLUMNS, _USUAL_COLUMNS, _LANES = 8, 1024, 16
+_LEAST_COLUMNS, _USUAL_COLUMNS, _LANES = 8, 1024, 32
 
 
 def pattern_of(shape: Sequence[int], axes: Collection[int]) -> Pattern:

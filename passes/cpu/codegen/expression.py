@@ -23,6 +23,8 @@ FUNCTIONS = {
     "chlo.erf": functions.erf,
     "chlo.erfc": functions.erfc,
 }
+# A NaN that these give has the bits of an operand, or no low bits.
+_KEEP_NANS = {*ARITHMETIC, "divide", "exponential"}
 # How many each word takes.
 OPERANDS = dict.fromkeys([*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES], 2) | {"select": 3, "fma": 3}
 OPERANDS |= dict.fromkeys([*FUNCTIONS, *NARROW, "negate", "abs"], 1)
@@ -58,7 +60,7 @@ def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int],
             numbers.update({} if math.isnan(number) else {value: number})
         else:
             value = given[int(word[1:])] if word[0] == "@" else leaf(int(word))
-        for narrow in NARROW if word in CHOICES else ("bf16",) if word in _INSTRUCTIONS else ():
+        for narrow in NARROW if word in CHOICES else ("bf16",) if word in _KEEP_NANS else ():
             if all(vectors.holds(operand, narrow) for operand in operands[word == "select" :]):
                 vectors.holding(value, narrow) if word in CHOICES else of_narrow.add(value)
         stack.append(value)

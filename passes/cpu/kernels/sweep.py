@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hlopass.dialect_utils.ir.numbers import NARROW
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
 from hlopass.passes.cpu.codegen.code import Code, Index, Value, Values, digits, least
 from hlopass.passes.cpu.codegen.expression import FUNCTIONS, evaluate_all
@@ -19,6 +20,8 @@ WHOLE, OF_COLUMNS, OF_ROWS = "orc", "osc", "or"
 MOST_COLUMNS = 8192
 # So many terms are added in a chain, and so many chains' sums. That keeps a long sum accurate.
 _CHAIN = 16
+# LLVM splits a wider vector into so many, whose long chains of ops then overlap. That was up to 1.5 times as fast.
+_INTERLEAVED = 4
 # From a column and its mask, to terms.
 _Body = Callable[[Index, Value | None], Values]
 
@@ -72,13 +75,14 @@ class Sweep(Kernel):
 class _Task:
     def __init__(self, kernel: Sweep, code: Code) -> None:
         self._kernel, self._code = kernel, code
-        # LLVM splits a wide vector in two, and their long chains of ops then overlap.
-        bits = kernel.bits * (2 if FUNCTIONS.keys() & kernel.program else 1)
-        self._vectors = vectors = Vectors(code, kernel.number, lanes.lanes_of(kernel.number, bits, kernel.columns))
+        width = lanes.lanes_of(kernel.number, kernel.bits, kernel.columns)
+        is_long = any(word in FUNCTIONS or word in NARROW for word in kernel.program)
+        width *= math.gcd(kernel.columns // width, _INTERLEAVED) if is_long and kernel.columns % width == 0 else 1
+        self._vectors = Vectors(code, kernel.number, width)
         self._buffers = list(map(code.buffer, range(len(kernel.elements))))
         self._axes, self._first_result = (*kernel.operands, *kernel.results), len(kernel.operands)
-        padded = rounded(kernel.columns, vectors.lanes)
-        self._chains = {number: code.scratch(vectors.scalar, padded) for number in self._results(OF_COLUMNS)}
+        padded = rounded(kernel.columns, width)
+        self._chains = {number: code.scratch(self._vectors.scalar, padded) for number in self._results(OF_COLUMNS)}
 
     def emit(self) -> None:
         kernel, code, vectors = self._kernel, self._code, self._vectors

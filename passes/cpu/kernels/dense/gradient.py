@@ -185,10 +185,8 @@ class _Task:
         sums = self._product.multiply(rows, ROWS, self._right, words, _UNROLL, [vectors.zero] * (ROWS * blocks.vectors))
         self._product.keep(sums, slot := self._product.slot(panel - self._panels[0], place), number < 1)
 
-        def finish(sums: Value, _: int) -> Value:
-            return vectors.rounded(sums, self._kernel.rounding)
-
         def store(row: Index) -> None:
-            self._product.store_row(slot, row, vectors.at(y, row * step), finish)
+            rows = self._product.rows
+            rows.store(rows.rounded(self._product.sums_of(slot, row), self._kernel.rounding), rows.at(y, row * step))
 
         code.when(is_last, functools.partial(code.each, 0, ROWS, store))

@@ -305,17 +305,13 @@ class _Task:
             self._vectors.prefetch(pointer, self._blocks.width)
 
     def _store(self, slot: Value, place: Index, row: Index, column: Index) -> None:
-        (y, others), epilogue, vectors = self._operands(row, column), self._kernel.epilogue, self._vectors
+        (y, others), epilogue, vectors = self._operands(row, column), self._kernel.epilogue, self._product.rows
 
-        def finish(sums: Value, first: int) -> Value:
-            @functools.cache
-            def leaf(number: int) -> Value:
-                if not number:
-                    return sums
-                pointer, spread = others[number - 1], epilogue.spreads[number - 1]
-                is_vector = spread.repeats == 1 < spread.count
-                return vectors.load(vectors.at(pointer, first)) if is_vector else vectors.broadcast(pointer)
+        @functools.cache
+        def leaf(number: int) -> Value:
+            if not number:
+                return self._product.sums_of(slot, place)
+            spread = epilogue.spreads[number - 1]
+            return (vectors.load if spread.repeats == 1 < spread.count else vectors.broadcast)(others[number - 1])
 
-            return evaluate(vectors, epilogue.program or ["0"], leaf)
-
-        self._product.store_row(slot, place, y, finish)
+        vectors.store(evaluate(vectors, epilogue.program or ["0"], leaf), y)

@@ -63,6 +63,8 @@ class Product:
 
     def __init__(self, code: Code, blocks: Blocks, has_several_blocks: bool) -> None:
         self.vectors, self._blocks, self._waits = Vectors(code, "f32", blocks.lanes), blocks, has_several_blocks
+        self.rows = Vectors(code, "f32", blocks.width)
+        """Each holds a row of a tile. LLVM splits it, and the ops of the parts then overlap."""
         slots = blocks.tiles * blocks.panels if has_several_blocks else 1
         self._sums = code.scratch("float", slots * ROWS * blocks.width)
 
@@ -119,11 +121,9 @@ class Product:
         for total, place in zip(vectors.code.branch(is_first, lambda: sums, added), places, strict=True):
             vectors.store(total, place)
 
-    def store_row(self, slot: Value, row: Index, y: Value, finish: Callable[[Value, int], Value]) -> None:
-        """`finish` gives what to store for a vector of sums, from its first column."""
-        vectors, start = self.vectors, self.vectors.at(slot, row * self._blocks.width)
-        for column in range(0, self._blocks.width, vectors.lanes):
-            vectors.store(finish(vectors.load(vectors.at(start, column)), column), vectors.at(y, column))
+    def sums_of(self, slot: Value, row: Index) -> Value:
+        """As one of `rows`."""
+        return self.rows.load(self.rows.at(slot, row * self._blocks.width))
 
     def each_vector(self, count: Index, length: int, body: Callable[[Index], object]) -> None:
         """For pieces of `length` that cover `count`, which is no less. The last may overlap the one before."""
