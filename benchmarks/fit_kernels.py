@@ -39,7 +39,7 @@ start:
   br label %next
 next:
   %task = phi i64 [0, %start], [%after, %next]
-  call void @task(i64 %task, ptr %buffers)
+  call void @task(i64 %task, ptr %buffers, ptr null)
   %after = add i64 %task, 1
   %more = icmp slt i64 %after, %tasks
   br i1 %more, label %next, label %done

@@ -9,6 +9,7 @@ from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, replace_op
 from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.dialect_utils.tensor.control import branch
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.cpu.reuse import reuse_operands
 from hlopass.passes.cpu.runtime.description import Call, build_call, description_of, kernel_ops
 from hlopass.passes.cpu.runtime.pages import LEAST_NOTED
 from hlopass.passes.manager.registry import register_pass
@@ -27,7 +28,8 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
 
     XLA counts a custom call as no work, and runs a program with no work inside the caller, which blocks. The branch is
     never taken, and the kernel does not read its result. With `huge_pages`, a call with a large buffer is marked, as
-    [kernels.md](kernels.md#page-faults) describes. The pass changes no op of the user's, and leaves no remark.
+    [kernels.md](kernels.md#page-faults) describes. A norm's kernel may write over an operand that is dead. The pass
+    changes no op of the user's, and leaves no remark.
 
     Left alone: a module without generated kernels; the flops of kernels that have fewer than 100,000 in a run.
     """
@@ -39,6 +41,7 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
                 {"kernel": op.backend_config["kernel"], "pages": ir.StringAttr.get("huge")}
             )
     graph = CallGraph(module)
+    blocks = {op.operation.block: None for op, call in calls.items() if call.kernel.in_place[1]}
     # XLA counts a loop's body once, and a function once for each call.
     trips, copies = Trips(graph), Trips(graph, loops=False)
     flops = sum(call.kernel.flops * copies.of(op) for op, call in calls.items())
@@ -53,6 +56,7 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
         if FRONTEND_ATTRIBUTES in carrier.attributes:
             call.attributes[FRONTEND_ATTRIBUTES] = carrier.attributes[FRONTEND_ATTRIBUTES]
         replace_op(carrier, *call.results)
+    reuse_operands(blocks)
 
 
 def _never_computed(flops: int) -> Tensor:

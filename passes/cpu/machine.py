@@ -61,6 +61,11 @@ def pair_intrinsic(bits: int) -> str | None:
     return "aarch64.neon.bfdot.v4f32.v8bf16" if bits == 128 and _features().get("bf16") else None
 
 
+def register_kind(bits: int) -> str | None:
+    """The letter by which inline assembly asks for a register of that width, if this CPU has one."""
+    return None if bits > _widest() else "v" if _X86 else "w"
+
+
 def why_untested() -> str | None:
     """Windows probes its stack in another way, and the code around the kernels needs Linux's threads and `madvise`."""
     system = platform.system(), platform.machine()

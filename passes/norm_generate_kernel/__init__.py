@@ -26,7 +26,7 @@ from hlopass.passes.targets.cpu import prices
 # The most that the sweeps around a layer save, for each element of its result.
 _MOST_SECONDS = 4e-9
 # What activations and `jnp.var` consist of.
-_INLINED = {*ELEMENTWISE, *WORDS, "broadcast_in_dim", "constant", "reduce", "reshape", "return"}
+_INLINED = {*ELEMENTWISE, *WORDS, "bitcast_convert", "broadcast_in_dim", "constant", "reduce", "reshape", "return"}
 _INLINED |= {"func.call", "func.func", "func.return"}
 
 

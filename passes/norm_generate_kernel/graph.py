@@ -11,9 +11,10 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.ir.numbers import NARROW
 from hlopass.dialect_utils.ir.ops import is_op, is_plain, reducer
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
-from hlopass.dialect_utils.ir.spelling import MASK, number_of, spelling
+from hlopass.dialect_utils.ir.spelling import BITS, number_of, spelling
 from hlopass.passes.cpu.codegen.expression import OPERANDS
 from hlopass.passes.norm_generate_kernel.shapes import Pattern, pattern_of
 
@@ -30,9 +31,13 @@ class Node:
     level: int
     """How many other ops, at most, lie on a path to it. So a sweep may compute any nodes of one level."""
     value: ir.Value | None = None
-    """The first that it stands for. An op of several words has one only for its last."""
+    """The first float that it stands for. An op of several words has one only for its last."""
     pattern: Pattern | None = None
     """Of a leaf that is broadcast."""
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(self.word) and not self.operands
 
     @property
     def is_whole_leaf(self) -> bool:
@@ -106,12 +111,13 @@ class Graph:
         return is_alike and self._constants.uniform(op.operands[1]) == 0 and self._is_local(op)
 
     def _drop_masks(self) -> None:
-        """A kernel neither reads nor writes booleans, so a mask that XLA makes or reads is XLA's with all its uses."""
+        """A kernel reads and writes only floats. So any other value that XLA makes or reads is XLA's, with its uses."""
         pending = list(self._steps)
         while pending:
             if (op := pending.pop()) not in self._steps:
                 continue
-            masks = [value for value in (*op.operands, *op.results) if number_of(value) == MASK]
+            masks = [value for value in (*op.operands, *op.results) if not self._is_float(value)]
+            masks = [mask for mask in masks if number_of(mask) != BITS or self._uniform(mask) is None]
             others = [other for mask in masks for other in (mask.owner, *(use.owner for use in mask.uses))]
             if not all(other in self._steps for other in others):
                 del self._steps[op]
@@ -126,7 +132,8 @@ class Graph:
                 else:
                     stack.append(self._node(step, tuple([stack.pop() for _ in range(OPERANDS.get(step, 0))][::-1])))
             self._of[value := op.results[0]] = node = stack.pop()
-            self._levels[value], node.value = max(node.level, *map(self._level, operands)), node.value or value
+            self._levels[value] = max(node.level, *map(self._level, operands))
+            node.value = node.value or (value if self._is_float(value) else None)
             return
         read = inputs(op)
         if op in self._sums:
@@ -138,6 +145,12 @@ class Graph:
                 if value in self._of and self._of[value].operands:
                     self._result(self._of[value], value, None, value)
         self._levels.update(dict.fromkeys(op.results, 1 + max(map(self._level, read), default=0)))
+
+    def _is_float(self, value: ir.Value) -> bool:
+        return number_of(value) == self._number or (number_of(value) in NARROW and number_of(value) in self._words)
+
+    def _uniform(self, value: ir.Value) -> float | None:
+        return self._constants.uniform(value) if _is_broadcast(value) else None
 
     def _level(self, value: ir.Value) -> int:
         return self._levels.get(value, 0)
@@ -157,11 +170,11 @@ class Graph:
         return self._of[value]
 
     def _leaf(self, value: ir.Value) -> Node:
+        if (number := self._uniform(value)) is not None:
+            return self._node(f"{'#' if number_of(value) == BITS else '='}{number!r}", ())
         source, pattern = value, None if value.type.rank else ()
         if _is_broadcast(value):
             op = value.owner
-            if (number := self._constants.uniform(value)) is not None:
-                return self._node(f"={number!r}", ())
             source = op.operand
             axes = (axis for axis, size in zip(op.broadcast_dimensions, source.type.shape, strict=True) if size > 1)
             pattern = pattern_of(value.type.shape, list(axes))

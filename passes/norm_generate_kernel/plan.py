@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from hlopass.dialect_utils.ir.spelling import MASK, number_of
+from hlopass.dialect_utils.ir.spelling import number_of
 from hlopass.passes.cpu.codegen.expression import FUNCTIONS
 from hlopass.passes.cpu.runtime.abi import MOST_BUFFERS
 from hlopass.passes.norm_generate_kernel.graph import Graph, Node, Result
@@ -94,7 +94,7 @@ def _with_stores(graph: Graph) -> list[Result]:
     below: dict[Node, set[Node]] = {}
     for node in filter(users.get, graph.nodes):
         below[node] = reach = {node}.union(*(below[operand] for operand in node.operands))
-        leaves = [other for other in reach if below[other] == {other} and not other.word.startswith("=")]
+        leaves = [other for other in reach if below[other] == {other} and not other.is_constant]
         is_costly = any(other.word in FUNCTIONS for other in reach.difference(leaves))
         is_shared = users[node] > 1 and len(levels[node]) > 1
         is_worth = is_shared and sum(leaf.pattern is None for leaf in leaves) >= (
@@ -102,7 +102,7 @@ def _with_stores(graph: Graph) -> list[Result]:
         )
         is_large = len(leaves) > _MOST_LEAVES or len(reach) > _MOST_NODES
         if not any(result.pattern is None for result in results[node]):
-            if not (node.operands and (is_worth or is_large) and node.value and number_of(node.value) != MASK):
+            if not (node.operands and (is_worth or is_large) and node.value):
                 continue
             results[node].insert(0, Result(node, counts[node], number_of(node.value)))
         below[node] = {node}
@@ -116,7 +116,7 @@ def _passes(results: list[Result]) -> list[Pass]:
     by_level = defaultdict[int, list[Pass]](list)
     for result in results:
         passes, alone = by_level[result.node.level], Pass([result], stored)
-        touched = {node for node in alone.nodes if node.pattern is None and not node.word.startswith("=")}
+        touched = {node for node in alone.nodes if node.pattern is None and not node.is_constant}
         # It may join no pass before the last one that stores something that it reads.
         for place, other in reversed(list(enumerate(passes))):
             if other.count == result.count and not touched.isdisjoint(other.nodes):

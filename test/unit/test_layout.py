@@ -21,7 +21,7 @@ LAYERS = [
     ),
     *(
         f"hlopass.passes.cpu.{name}"
-        for name in ("machine", "codegen", "runtime", "kernels", "endings", "storage", "gate")
+        for name in ("machine", "codegen", "runtime", "kernels", "endings", "reuse", "storage", "gate")
     ),
     "hlopass.passes.cpu",
     "hlopass.passes.targets",

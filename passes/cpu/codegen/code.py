@@ -28,7 +28,10 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Int:
-    """A 64-bit integer of the generated function. It is divided only by positive constants, and rounds as Python."""
+    """A 64-bit integer of the generated function. Divided by a positive constant, it rounds as Python.
+
+    If the divisor is not a constant, neither may be negative.
+    """
 
     code: Code
     name: str
@@ -53,14 +56,19 @@ class Int:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: Index) -> Index:
+        if isinstance(divisor, Int):
+            return self._apply("udiv", divisor)
         if divisor & (divisor - 1) == 0:
             return self if divisor == 1 else self._apply("ashr", divisor.bit_length() - 1)
         # For a negative number, the quotient is the complement of its complement's.
         sign = self._apply("ashr", 63)
         return self._apply("xor", sign)._apply("udiv", divisor)._apply("xor", sign)
 
-    def __mod__(self, divisor: int) -> Index:
+    def __rfloordiv__(self, number: int) -> Index:
+        return self.code.integer(f"udiv i64 {number}, {self}")
+
+    def __mod__(self, divisor: Index) -> Index:
         return 0 if divisor == 1 else self - self // divisor * divisor
 
     def __and__(self, other: Index) -> Index:
@@ -98,7 +106,18 @@ class Integers:
         return self.code.emit("ptr", f"getelementptr i64, {self.start}, i64 {index}")
 
 
-def ceiling(number: Index, divisor: int) -> Index:
+class Arguments(NamedTuple):
+    """What a task's `parameters` point to. It must live as long as the code runs."""
+
+    numbers: np.ndarray
+    tables: list[np.ndarray]
+
+    @property
+    def address(self) -> int:
+        return self.numbers.ctypes.data
+
+
+def ceiling(number: Index, divisor: Index) -> Index:
     return (number + (divisor - 1)) // divisor
 
 
@@ -120,10 +139,10 @@ def choose(condition: Condition, first: Index, second: Index) -> Index:
     return code.integer(f"select {condition}, i64 {first}, i64 {second}")
 
 
-def digits(number: Index, sizes: Mapping[str, int]) -> dict[str, Index]:
+def digits(number: Index, sizes: Mapping[str, Index]) -> dict[str, Index]:
     """The indices, outermost first, of element `number` of an array of these sizes."""
     found: dict[str, Index] = dict.fromkeys(sizes, 0)
-    names = [name for name, size in sizes.items() if size > 1]
+    names = [name for name, size in sizes.items() if isinstance(size, Int) or size > 1]
     for name in reversed(names[1:]):
         rest = number // sizes[name] if isinstance(number, int) else number._apply("udiv", sizes[name])
         found[name], number = number - rest * sizes[name], rest
@@ -131,7 +150,7 @@ def digits(number: Index, sizes: Mapping[str, int]) -> dict[str, Index]:
 
 
 class Code:
-    """The function `void @task(i64 task, ptr buffers)`. Loops and branches take and give the values they change."""
+    """The function `void @task(i64 task, ptr buffers, ptr parameters)`. Loops and branches give what they change."""
 
     def __init__(self, numbers: Sequence[str] = ()) -> None:
         """`numbers` are the types of the buffers, if any is narrow."""
@@ -142,13 +161,13 @@ class Code:
         self._numbers = itertools.count()
         self._block, self._is_innermost = "%start", False
         self.task = Int(self, "%task")
-        self.tables: list[np.ndarray] = []
-        """They must live as long as the code runs."""
+        self._parameters: list[int] = []
+        self._tables: list[np.ndarray] = []
         self.hides_counters = False
         """Whether innermost loops count in `hidden` steps too. They should then move their own pointers."""
 
     def __str__(self) -> str:
-        return self.function("task(i64 %task, ptr %buffers)")
+        return self.function("task(i64 %task, ptr %buffers, ptr %parameters)")
 
     def function(self, signature: str) -> str:
         header = f'define void @{signature} nounwind "probe-stack"="inline-asm" {{\nstart:'
@@ -186,11 +205,23 @@ class Code:
         slot = self.emit("ptr", f"getelementptr ptr, ptr %buffers, i64 {number}")
         return self.emit("ptr", f"load ptr, {slot}")._replace(narrow=self._narrow.get(number, ""))
 
-    def table(self, numbers: np.ndarray) -> Integers:
-        self.tables.append(table := np.ascontiguousarray(numbers, np.int64))
-        return Integers(self, self.emit("ptr", f"inttoptr i64 {table.ctypes.data} to ptr"))
+    def parameter(self, number: int) -> Int:
+        """A number that the code reads when it runs. Kernels that differ only in these are compiled once."""
+        slot, name = self._name(), self._name()
+        self._stack.append(f"{slot} = getelementptr i64, ptr %parameters, i64 {len(self._parameters)}")
+        self._stack.append(f"{name} = load i64, ptr {slot}")
+        self._parameters.append(number)
+        return Int(self, name)
 
-    def scratch(self, kind: str, count: int) -> Value:
+    def table(self, numbers: np.ndarray) -> Integers:
+        self._tables.append(table := np.ascontiguousarray(numbers, np.int64))
+        return Integers(self, self.emit("ptr", f"inttoptr i64 {self.parameter(table.ctypes.data)} to ptr"))
+
+    def arguments(self) -> Arguments:
+        return Arguments(np.array(self._parameters, np.int64), self._tables)
+
+    def scratch(self, kind: str, count: Index) -> Value:
+        """`count` is a constant or a `parameter`."""
         self._stack.append(f"{(name := self._name())} = alloca {kind}, i64 {count}, align 64")
         return Value("ptr", name)
 

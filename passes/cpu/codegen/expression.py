@@ -26,7 +26,7 @@ FUNCTIONS = {
 # A NaN that these give has the bits of an operand, or no low bits.
 _KEEP_NANS = {*ARITHMETIC, "divide", "exponential"}
 # How many each word takes.
-OPERANDS = dict.fromkeys([*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES], 2) | {"select": 3, "fma": 3}
+OPERANDS = dict.fromkeys([*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES, "bitand"], 2) | {"select": 3, "fma": 3}
 OPERANDS |= dict.fromkeys([*FUNCTIONS, *NARROW, "negate", "abs"], 1)
 WORDS = frozenset(OPERANDS)
 
@@ -34,7 +34,7 @@ WORDS = frozenset(OPERANDS)
 def words_for(number: str, machine: Machine) -> frozenset[str]:
     """Those that a kernel has, if it computes in this type."""
     if number == "f64":
-        return WORDS - {*FUNCTIONS, *NARROW}
+        return WORDS - {*FUNCTIONS, *NARROW, "bitand"}
     return WORDS - {narrow for narrow in NARROW if not machine.loads(narrow)}
 
 
@@ -58,6 +58,8 @@ def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int],
         elif word[0] == "=":
             value = vectors.constant(number := float(word[1:]))
             numbers.update({} if math.isnan(number) else {value: number})
+        elif word[0] == "#":
+            value = vectors.from_bits(vectors.integers(int(word[1:])))
         else:
             value = given[int(word[1:])] if word[0] == "@" else leaf(int(word))
         for narrow in NARROW if word in CHOICES else ("bf16",) if word in _KEEP_NANS else ():
@@ -80,6 +82,8 @@ def _apply(vectors: Vectors, word: str, operands: list[Value]) -> Value:
             return functions.absolute(vectors, *operands)
         case "select":
             return vectors.select(*operands)
+        case "bitand":
+            return vectors.from_bits(vectors.apply("and", *map(vectors.bits_of, operands)))
         case "fma":
             return vectors.multiply_add(*operands)
     return combine(vectors, word, *operands)

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Sequence
 
 from hlopass.passes.cpu.codegen.code import Code, Index, Value, least, most
-from hlopass.passes.cpu.machine import pair_intrinsic
+from hlopass.passes.cpu.machine import pair_intrinsic, register_kind
 
 _LINE_BYTES = 64
 _TYPES = {"f32": ("float", 4), "f64": ("double", 8)}
@@ -63,15 +63,16 @@ class Vectors:
     def from_bits(self, bits: Value) -> Value:
         return self.code.emit(self.type, f"bitcast {bits} to {self.type}")
 
-    def prefetch(self, pointer: Value, count: int) -> None:
+    def prefetch(self, pointer: Value, count: Index) -> None:
         """Asks for `count` elements to be brought into the second cache. That never faults."""
         line, arguments = _LINE_BYTES // self._stored(pointer)[2], [Value("i32", digit) for digit in "021"]
+        each = min(count, 4 * line) if isinstance(count, int) else line
 
         def fetch(first: Index) -> None:
-            for offset in range(0, min(count, 4 * line), line):
+            for offset in range(0, each, line):
                 self.code.call("void", "prefetch.p0", self.at(pointer, first + offset), *arguments)
 
-        self.code.each(0, count, fetch, 4 * line)
+        self.code.each(0, count, fetch, each)
 
     def mask(self, start: Index, stop: Index) -> Value | None:
         """The lanes in this range. None if that is known to be all."""
@@ -153,6 +154,12 @@ class Vectors:
 
     def multiply_add(self, first: Value, second: Value, total: Value) -> Value:
         return self.intrinsic("fmuladd", first, second, total)
+
+    def pinned(self, vector: Value) -> Value:
+        """The same, in a register before anything after this is loaded."""
+        if (kind := register_kind(8 * self.size * self.lanes)) is None:
+            return vector
+        return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "={kind},0,~{{memory}}"({vector})')
 
     def rounded(self, vector: Value, narrow: str, is_of_narrow: bool = False) -> Value:
         """To the nearest number of that type, or the even one. A NaN that `is_of_narrow` operands has no low bits."""

@@ -51,6 +51,13 @@ class Sweep(Kernel):
         return len(self.results)
 
     @property
+    def in_place(self) -> tuple[list[int], list[int]]:
+        operands, results = (
+            [at for at, axes in enumerate(part) if axes == WHOLE] for part in (self.operands, self.results)
+        )
+        return operands, results
+
+    @property
     def tasks(self) -> int:
         return min(self._wanted_tasks, self.outer * self.sizes["s"])
 
@@ -81,21 +88,26 @@ class _Task:
         self._vectors = Vectors(code, kernel.number, width)
         self._buffers = list(map(code.buffer, range(len(kernel.elements))))
         self._axes, self._first_result = (*kernel.operands, *kernel.results), len(kernel.operands)
-        padded = rounded(kernel.columns, width)
+        # Kernels of other sizes then share the code.
+        self._sizes = {axis: code.parameter(size) for axis, size in kernel.sizes.items()}
+        self._whole, padded = (
+            code.parameter(kernel.columns // width * width),
+            code.parameter(rounded(kernel.columns, width)),
+        )
         self._chains = {number: code.scratch(self._vectors.scalar, padded) for number in self._results(OF_COLUMNS)}
 
     def emit(self) -> None:
-        kernel, code, vectors = self._kernel, self._code, self._vectors
-        for chain in self._chains.values():
-            code.each(
-                0, kernel.columns, lambda at, to=chain: vectors.store(vectors.zero, vectors.at(to, at)), vectors.lanes
-            )
-        grid = {axis: kernel.sizes[axis] for axis in "os"}
+        code, vectors, sizes = self._code, self._vectors, self._sizes
+        length, tasks = code.parameter(self._kernel.stretch), code.parameter(self._kernel.tasks)
+
+        def clear(column: Index) -> None:
+            for chain in self._chains.values():
+                vectors.store(vectors.zero, vectors.at(chain, column))
 
         def stretch(number: Index) -> None:
-            place = digits(number, grid)
-            first = place["s"] * kernel.stretch
-            end = least(first + kernel.stretch, kernel.rows)
+            place = digits(number, {axis: sizes[axis] for axis in "os"})
+            first = place["s"] * length
+            end = least(first + length, sizes["r"])
 
             def chain(start: Index) -> None:
                 code.each(start, least(start + _CHAIN, end), lambda row: self._row(place | {"r": row}))
@@ -104,7 +116,9 @@ class _Task:
 
             code.each(first, end, chain, _CHAIN)
 
-        code.each(*((code.task + edge) * math.prod(grid.values()) // kernel.tasks for edge in (0, 1)), stretch)
+        code.each(0, sizes["c"] if self._chains else 0, clear, vectors.lanes)
+        first, end = ((code.task + edge) * sizes["o"] * sizes["s"] // tasks for edge in (0, 1))
+        code.each(first, end, stretch)
 
     def _results(self, axes: str) -> list[int]:
         return [number for number in range(self._first_result, len(self._axes)) if self._axes[number] == axes]
@@ -112,13 +126,13 @@ class _Task:
     def _start(self, number: int, place: dict[str, Index]) -> Value:
         offset: Index = 0
         for axis in self._axes[number]:
-            offset = offset * self._kernel.sizes[axis] + place.get(axis, 0)
+            offset = offset * self._sizes[axis] + place.get(axis, 0)
         return self._vectors.at(self._buffers[number], offset)
 
     def _each_vector(self, body: _Body, sums: Values) -> Values:
         """Of a row. `body` gives a term for each of `sums`."""
-        code, vectors, columns = self._code, self._vectors, self._kernel.columns
-        whole, step = columns - columns % vectors.lanes, vectors.lanes * _CHAIN
+        code, vectors, whole = self._code, self._vectors, self._whole
+        rest, step = self._kernel.columns % vectors.lanes, vectors.lanes * _CHAIN
 
         def added(sums: Values, terms: Values) -> Values:
             return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
@@ -126,14 +140,14 @@ class _Task:
         def piece(start: Index, stop: Index, sums: Values) -> Values:
             return code.loop(start, stop, lambda at, sums: added(sums, body(at, None)), sums, vectors.lanes)
 
-        if sums and whole > step:
+        if sums and self._kernel.columns > step:
             zeros = sums
             sums = code.loop(
                 0, whole, lambda at, sums: added(sums, piece(at, least(at + step, whole), zeros)), sums, step
             )
         else:
             sums = piece(0, whole, sums)
-        if mask := vectors.mask(0, columns - whole) if columns > whole else None:
+        if mask := vectors.mask(0, rest) if rest else None:
             sums = added(sums, [vectors.select(mask, term, vectors.zero) for term in body(whole, mask)])
         return sums
 

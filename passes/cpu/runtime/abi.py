@@ -80,6 +80,7 @@ Loaded = _struct(
     results=c_int64,
     shapes=c_void_p,
     sizes=c_void_p,
+    parameters=c_void_p,
 )
 # The state of one op of an executable. No other op has had its `serial`. `pages` is 1 if it asks for huge ones.
 Op = _struct(kernel=c_void_p, serial=c_int64, pages=c_int64)

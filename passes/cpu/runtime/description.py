@@ -59,6 +59,11 @@ class Kernel(ABC):
         return max(self.elements)
 
     @property
+    def in_place(self) -> tuple[list[int], list[int]]:
+        """The numbers of some operands, and of the results that it may write over any one of them."""
+        return [], []
+
+    @property
     @abstractmethod
     def tasks(self) -> int:
         """Into how many pieces the work is cut. That must not depend on the number of threads."""

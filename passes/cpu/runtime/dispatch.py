@@ -22,8 +22,8 @@ declare void @free(ptr)
 declare i32 @memcmp(ptr, ptr, i64)
 @message = constant [{len(message) + 1} x i8] c"{message}\\00"
 
-; next task, tasks not yet finished, threads that still use this, tasks, function, API, future, buffers
-%Job = type {{ i64, i64, i64, i64, ptr, ptr, ptr, [{abi.MOST_BUFFERS} x ptr] }}
+; next task, tasks not yet finished, threads that still use this, tasks, function, API, future, buffers, parameters
+%Job = type {{ i64, i64, i64, i64, ptr, ptr, ptr, [{abi.MOST_BUFFERS} x ptr], ptr }}
 
 define internal ptr @pointer(ptr %base, i64 %offset) {{
   %at = getelementptr i8, ptr %base, i64 %offset
@@ -130,6 +130,7 @@ start:
   %api = call ptr @pointer(ptr %job, i64 40)
   %future = call ptr @pointer(ptr %job, i64 48)
   %buffers = getelementptr %Job, ptr %job, i64 0, i32 7
+  %parameters = call ptr @pointer(ptr %buffers, i64 {8 * abi.MOST_BUFFERS})
   br label %next
 next:
   %finished = phi i64 [0, %start], [%finished1, %run]
@@ -137,7 +138,7 @@ next:
   %more = icmp slt i64 %number, %tasks
   br i1 %more, label %run, label %report
 run:
-  call void %task(i64 %number, ptr %buffers)
+  call void %task(i64 %number, ptr %buffers, ptr %parameters)
   %finished1 = add i64 %finished, 1
   br label %next
 report:
@@ -199,6 +200,7 @@ check:
   %kernel = call ptr @pointer(ptr %op, i64 {Op.kernel.offset})
   %task = call ptr @pointer(ptr %kernel, i64 {Loaded.task.offset})
   %tasks = call i64 @number(ptr %kernel, i64 {Loaded.tasks.offset})
+  %parameters = call ptr @pointer(ptr %kernel, i64 {Loaded.parameters.offset})
   %operands = call i64 @number(ptr %kernel, i64 {Loaded.operands.offset})
   %results = call i64 @number(ptr %kernel, i64 {Loaded.results.offset})
   %shapes = call ptr @pointer(ptr %kernel, i64 {Loaded.shapes.offset})
@@ -241,7 +243,7 @@ counted:
   %has_helpers = icmp sgt i64 %threads, 1
   br i1 %has_helpers, label %allocate, label %alone
 allocate:
-  %job = call ptr @malloc(i64 {56 + 8 * abi.MOST_BUFFERS})
+  %job = call ptr @malloc(i64 {64 + 8 * abi.MOST_BUFFERS})
   %has_job = icmp ne ptr %job, null
   br i1 %has_job, label %promise, label %alone
 promise:
@@ -266,7 +268,8 @@ share:
   %job5 = insertvalue %Job %job4, ptr %api, 5
   %job6 = insertvalue %Job %job5, ptr %future, 6
   %job7 = insertvalue %Job %job6, [{abi.MOST_BUFFERS} x ptr] %data, 7
-  store %Job %job7, ptr %job
+  %job8 = insertvalue %Job %job7, ptr %parameters, 8
+  store %Job %job8, ptr %job
   br label %call_helper
 call_helper:
   %helper = phi i64 [1, %share], [%helper1, %called]
@@ -288,7 +291,7 @@ alone:
   br label %next
 next:
   %number = phi i64 [0, %alone], [%number1, %next]
-  call void %task(i64 %number, ptr %buffers)
+  call void %task(i64 %number, ptr %buffers, ptr %parameters)
   %number1 = add i64 %number, 1
   %more = icmp slt i64 %number1, %tasks
   br i1 %more, label %next, label %done

@@ -9,13 +9,15 @@ import itertools
 import os
 import threading
 import warnings
+import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax.extend.mlir import ir
 
+from hlopass.passes.cpu.codegen.code import Arguments
 from hlopass.passes.cpu.machine import Compiled, Machine, keep_for_ever, why_untested
 from hlopass.passes.cpu.runtime import abi, pages
 from hlopass.passes.cpu.runtime.description import TARGET, Call, description_of, kernel_ops
@@ -25,7 +27,7 @@ from hlopass.passes.cpu.runtime.handover import handover_text
 # Kernels that no executable holds are kept for the next one that needs them, up to this many.
 _MOST_UNUSED = 64
 
-# More threads than this wait for Python, which writes the IR.
+# More threads than this wait for Python, which writes the IR on one.
 _MOST_THREADS = 8
 
 _lock = threading.RLock()
@@ -67,24 +69,58 @@ def _runtime() -> _Runtime:
     return runtime
 
 
-class _Loaded:
-    def __init__(self, description: bytes) -> None:
+class _Code:
+    """Machine code, which all kernels with the same text share. The first to need it compiles it."""
+
+    _known: ClassVar[weakref.WeakValueDictionary[tuple[str, int], _Code]] = weakref.WeakValueDictionary()
+    _knowing: ClassVar = threading.Lock()
+
+    def __init__(self, text: str, bits: int) -> None:
+        self._source, self._lock, self._task = (text, bits), threading.Lock(), 0
+
+    @classmethod
+    def of(cls, text: str, bits: int) -> _Code:
+        with cls._knowing:
+            return cls._known.setdefault((text, bits), cls(text, bits))
+
+    def task(self) -> int:
+        with self._lock:
+            if not self._task:
+                compiled = Compiled(*self._source)
+                self._task = compiled.address("task")
+                weakref.finalize(self, compiled.close).atexit = False
+        return self._task
+
+
+class _Written(NamedTuple):
+    call: Call
+    code: _Code
+    arguments: Arguments
+
+    @staticmethod
+    def of(description: bytes) -> _Written:
         call = Call.read(description)
         if any(buffer.number == "f16" for buffer in call.buffers) and not Machine.widest().loads("f16"):
             raise ValueError("it was made for a CPU that converts float16, so lower the function again")
         code = call.code()
-        self.compiled, self._tables = Compiled(str(code), call.kernel.bits), code.tables
+        return _Written(call, _Code.of(str(code), call.kernel.bits), code.arguments())
+
+
+class _Loaded:
+    def __init__(self, written: _Written) -> None:
+        call, self._code, self._arguments = written
         rows = ((abi.DATA_TYPES[buffer.number], len(buffer.shape), *buffer.shape) for buffer in call.buffers)
         table = list(itertools.chain(*rows))
         self._table = (ctypes.c_int64 * len(table))(*table)
         self._sizes = (ctypes.c_int64 * len(call.buffers))(*(buffer.bytes for buffer in call.buffers))
         self.state = abi.Loaded(
-            task=self.compiled.address("task"),
+            task=self._code.task(),
             tasks=call.kernel.tasks,
             operands=len(call.operands),
             results=len(call.results),
             shapes=ctypes.addressof(self._table),
             sizes=ctypes.addressof(self._sizes),
+            parameters=self._arguments.address,
         )
 
 
@@ -141,9 +177,9 @@ class _Runtime:
                 _expected.remove(together)
             for unused in [key for key, loaded in self.loaded.items() if not loaded.state.users][:-_MOST_UNUSED]:
                 if unused not in together:
-                    self.loaded.pop(unused).compiled.close()
+                    del self.loaded[unused]
             self._compile_together([key for key in together if key not in self.loaded])
-        loaded = self.loaded.pop(description) if description in self.loaded else _Loaded(description)
+        loaded = self.loaded.pop(description) if description in self.loaded else _Loaded(_Written.of(description))
         self.loaded[description] = loaded
         return loaded
 
@@ -151,7 +187,11 @@ class _Runtime:
         if (threads := min(len(wanted), len(os.sched_getaffinity(0)), _MOST_THREADS)) > 1:
             # No thread starts once Python shuts down. Whatever fails here is tried again for the op that needs it.
             with contextlib.suppress(Exception), ThreadPoolExecutor(threads, "hlopass") as pool:
-                self.loaded.update(zip(wanted, pool.map(_Loaded, wanted), strict=True))
+                written, compiling = list[_Written](), dict[_Code, object]()
+                for description in wanted:
+                    written.append(each := _Written.of(description))
+                    compiling[each.code] = compiling.get(each.code) or pool.submit(each.code.task)
+                self.loaded.update(zip(wanted, map(_Loaded, written), strict=True))
 
 
 def _strings(attributes: Any) -> dict[bytes, bytes]:

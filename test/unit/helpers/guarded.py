@@ -34,8 +34,11 @@ class Runner:
     def __init__(self, kernel, result_dtype=None, numbers=()):
         kernel.generate(code := Code(numbers))
         self._kernel, self._result_dtype, self._compiled = kernel, result_dtype, Compiled(str(code), kernel.bits)
-        self._tables = code.tables
-        self.task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(self._compiled.address("task"))
+        self._arguments = code.arguments()
+        self._task = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 2)(self._compiled.address("task"))
+
+    def task(self, number, pointers):
+        self._task(number, pointers, self._arguments.address)
 
     @staticmethod
     def of(call):

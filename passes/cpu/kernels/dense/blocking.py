@@ -39,7 +39,8 @@ def dense_kernel(problem: Problem, machine: Machine, narrow: str) -> Dense | Non
     """For `problem` with its features moved innermost. `narrow` is the operands' type, unless that is float32."""
     conv, lanes = problem.conv, machine.bits // 32
     last = innermost(problem.sizes, problem.input_order)
-    is_gradient = last == "n" if last in ("n", "c") else problem.is_kernel_gradient
+    is_few = math.prod(window.output for window in conv.windows) <= MOST_TAPS
+    is_gradient = last != "c" and (problem.is_kernel_gradient or (last == "n" and is_few))
     choices = [count for count in ((4, 3, 2) if machine.registers == 32 else (2,)) if count * lanes <= conv.outputs]
     if conv.groups > 1 or not choices or not flops_of(conv):
         return None

@@ -6,12 +6,18 @@ As a convolution, its batch is the layer's input features, which lie innermost, 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.cpu.codegen.code import Code, Index, Integers, Value, Values, ceiling, digits, least, most
+from hlopass.passes.conv.problem.task import Problem
+from hlopass.passes.cpu.codegen.code import Code, Index, Integers, Value, Values, ceiling, choose, digits, least, most
 from hlopass.passes.cpu.codegen.reach import Reach, flops_of
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.kernels.dense.product import ROWS, Blocks, Product
@@ -50,49 +56,76 @@ class DenseGradient(Kernel):
     @property
     def task_grid(self) -> dict[str, int]:
         blocks, conv = self.blocks, self.blocks.problem.conv
-        taps = {f"o{d}": window.output for d, window in enumerate(conv.windows)}
-        return {"part": self.parts, "chunk": ceil_div(conv.batch, blocks.tiles * ROWS), "group": blocks.groups, **taps}
+        chunks, taps = ceil_div(conv.batch, blocks.tiles * ROWS), math.prod(window.output for window in conv.windows)
+        return {"part": self.parts, "chunk": chunks, "group": blocks.groups, "tap": taps}
 
     def generate(self, code: Code) -> None:
         _Task(self, code).emit()
 
 
+def _boxes(problem: Problem) -> np.ndarray:
+    """The terms of each tap: where the first lies in each tensor, and how many there are along each dimension."""
+    (x, kernel, y), of_dimension = problem.strides, []
+    for d, w in enumerate(problem.conv.windows):
+        reach, rows = Reach(w), []
+        for output in range(w.output):
+            tap, at, start, stop = cast(tuple[int, ...], reach.taps(output, 1, 0, w.taps))
+            tap, at = tap + start * reach.tap_step, at + start * reach.input_step
+            tap = w.taps - 1 - tap if w.reversed else tap
+            rows.append((at * x[f"i{d}"], tap * kernel[f"w{d}"], output * y[f"o{d}"], max(stop - start, 0)))
+        of_dimension.append(rows)
+    boxes = (np.reshape(rows, (-1, 4)) for rows in itertools.product(*of_dimension))
+    return np.array([[*box[:, :3].sum(0), *box[:, 3]] for box in boxes])
+
+
+def _steps(problem: Problem) -> list[tuple[int, int]]:
+    """How far apart two terms lie in the operands: along the batch of the layer, and along each dimension."""
+    x, kernel, _ = problem.strides
+    reaches = enumerate(map(Reach, problem.conv.windows))
+    steps = ((r.input_step * x[f"i{d}"], r.tap_step * kernel[f"w{d}"] * (-1) ** r.window.reversed) for d, r in reaches)
+    return [(x["c"], kernel["c"]), *steps]
+
+
 class _Task:
     def __init__(self, kernel: DenseGradient, code: Code) -> None:
         self._kernel, self._code, self._blocks = kernel, code, (blocks := kernel.blocks)
-        self._problem, conv = blocks.problem, blocks.problem.conv
+        problem, conv, given = blocks.problem, blocks.problem.conv, code.parameter
         self._product = Product(code, blocks, True)
         self._vectors, self._eights = self._product.vectors, Vectors(code, "f32", PACKED_ROWS)
-        self._place = place = digits(code.task, kernel.task_grid)
-        *self._operands, y = map(code.buffer, range(3))
-        taps = sum(place[f"o{d}"] * self._problem.strides[2][f"o{d}"] for d in range(conv.rank))
-        self._y = self._vectors.at(y, place["part"] * self._problem.count(self._problem.result_order) + taps)
-        tiles, chunks = ceil_div(conv.batch, ROWS), kernel.task_grid["chunk"]
-        self._tiles = place["chunk"] * tiles // chunks, (place["chunk"] + 1) * tiles // chunks
-        self._panels = blocks.panels_of(place["group"])
+        grid = {name: given(size) for name, size in kernel.task_grid.items()}
+        place, boxes = digits(code.task, grid), code.table(_boxes(problem))
+        box = [boxes[place["tap"] * (3 + conv.rank) + field] for field in range(3 + conv.rank)]
+        *self._operands, y = (self._vectors.at(code.buffer(role), box[role]) for role in range(3))
+        self._y = self._vectors.at(y, place["part"] * given(problem.count(problem.result_order)))
+        self._counts, self._steps = box[3:], [list(map(given, steps)) for steps in _steps(problem)]
+        terms = functools.reduce(operator.mul, self._counts, given(conv.inputs))
+        self._terms = [(place["part"] + edge) * terms // grid["part"] for edge in (0, 1)]
 
-        self._taps = [Reach(w).taps(place[f"o{d}"], 1, 0, w.taps) for d, w in enumerate(conv.windows)]
-        self._counts = [most(taps.stop - taps.start, 0) for taps in self._taps]
+        self._batch, self._row_step = given(conv.batch), given(problem.strides[2]["n"])
+        self._all_tiles = given(ceil_div(conv.batch, ROWS))
+        first, end = ((place["chunk"] + edge) * self._all_tiles // grid["chunk"] for edge in (0, 1))
+        self._tiles, self._panels = (first, end), self._product.panels_of(place["group"])
+        self._share = given(ceil_div(blocks.depth, max(blocks.tiles - 1, 1)))
+
         # Where each term of a block lies in the two operands.
-        self._offsets = [Integers(code, code.scratch("i64", blocks.depth + _AHEAD)) for _ in self._operands]
+        self._offsets = [Integers(code, code.scratch("i64", blocks.depth + _AHEAD + 1)) for _ in self._operands]
         words = ceil_div(blocks.depth, blocks.terms_each) + _UNROLL
         # An odd number of lines, so that the tiles do not compete for the same sets of a cache.
         self._pitch = (ceil_div(words * ROWS + PACKED_ROWS, 16) | 1) * 16
-        self._left = code.scratch("float", blocks.tiles * self._pitch)
+        self._left = code.scratch("float", given(blocks.tiles * self._pitch))
         self._right = code.scratch("float", words * blocks.width)
 
     def emit(self) -> None:
-        code, blocks = self._code, self._blocks
-        terms = code.hidden(math.prod(self._counts, start=self._problem.conv.inputs))  # type: ignore[type-var]
-        first, end = ((self._place["part"] + edge) * terms // self._kernel.parts for edge in (0, 1))
+        code, blocks, (first, end) = self._code, self._blocks, self._terms
         # With no term at all, an empty block stores the zeros.
         count = most(ceiling(end - first, blocks.depth), 1)
-        depth = code.integer(f"udiv i64 {end - first + count - 1}, {count}")
+        depth = ceiling(end - first, count)
 
         def of_block(number: Index) -> None:
             start = first + number * depth
             length = most(least(depth, end - start), 0)
-            code.each(0, least(length + _AHEAD, end - start), lambda index: self._locate(index, start + index))
+            located = choose(length > 0, length + _AHEAD, 0)
+            code.each(0, located, lambda index: self._locate(index, least(start + index, end - 1)))
             words = ceiling(length, blocks.terms_each * _UNROLL) * _UNROLL
             self._pack_left(length, words)
 
@@ -105,15 +138,10 @@ class _Task:
         code.each(0, count, of_block)
 
     def _locate(self, index: Index, term: Index) -> None:
-        code, (x, kernel, _), offsets = self._code, self._problem.strides, list[Index]((0, 0))
-        for d, window in reversed(list(enumerate(self._problem.conv.windows))):
-            taps, reach, rest = self._taps[d], Reach(window), code.integer(f"udiv i64 {term}, {self._counts[d]}")
-            step, term = term - rest * self._counts[d] + taps.start, rest
-            tap = taps.tap + step * reach.tap_step
-            offsets[0] += (taps.input + step * reach.input_step) * x[f"i{d}"]
-            offsets[1] += (window.taps - 1 - tap if window.reversed else tap) * kernel[f"w{d}"]
-        for table, offset, strides in zip(self._offsets, offsets, (x, kernel), strict=True):
-            table[index] = offset + term * strides["c"]
+        sizes = {str(axis): count for axis, count in enumerate((self._batch, *self._counts))}
+        place = list(digits(term, sizes).values())
+        for role, table in enumerate(self._offsets):
+            table[index] = sum(at * steps[role] for at, steps in zip(place, self._steps, strict=True))
 
     def _each_word(self, role: int, length: Index, words: Index, body: Callable[[Index, Values], None]) -> None:
         """`body` gets the starts of the terms that share a lane. Past the block's end there are fewer, or none."""
@@ -133,33 +161,30 @@ class _Task:
 
     def _pack_left(self, length: Index, words: Index) -> None:
         """Each store writes past a tile's rows, and the next term's store writes over that."""
-        code, eights, batch = self._code, self._eights, self._problem.conv.batch
-        (first, end), inside = self._tiles, (batch - PACKED_ROWS) // ROWS + 1
+        code, eights, (first, end) = self._code, self._eights, self._tiles
+        # The last tile reads the row's last vector, and shifts it. So does the one before, if the last adds one row.
+        shifts = [PACKED_ROWS - ROWS, *[PACKED_ROWS - ROWS - 1] * (self._blocks.problem.conv.batch % ROWS == 1)]
 
         def word(index: Index, starts: Values) -> None:
             for term in range(len(starts)):
                 ahead = self._offsets[0][index * self._blocks.terms_each + term + _AHEAD] + first * ROWS
-                eights.prefetch(eights.at(self._operands[0], ahead), self._blocks.tiles * ROWS)
+                eights.prefetch(eights.at(self._operands[0], ahead), (end - first) * ROWS)
             target = eights.at(self._left, index * ROWS - first * self._pitch)
 
-            def put(tile: Index, vector: Value) -> None:
+            def put(tile: Index, shift: int = 0) -> None:
+                vector = self._word(eights, starts, self._batch - PACKED_ROWS if shift else tile * ROWS)
+                vector = eights.shuffle([vector], range(shift, PACKED_ROWS)) if shift else vector
                 eights.store(vector, eights.at(target, tile * self._pitch))
 
-            code.each(first, least(end, inside), lambda tile: put(tile, self._word(eights, starts, tile * ROWS)))
-            # The last tiles read the row's last vector, and shift it.
-            for tile in range(inside, ceil_div(batch, ROWS)):
-                shift = self._first_row(tile) - (batch - PACKED_ROWS)
-
-                def last(tile: int = tile, shift: Index = shift) -> None:
-                    picks = [lane for lane in range(PACKED_ROWS) if not lane < shift]
-                    put(tile, eights.shuffle([self._word(eights, starts, batch - PACKED_ROWS)], picks))
-
-                code.when(least(end - 1 - tile, tile - first) > -1, last)
+            code.each(first, least(end, self._all_tiles - len(shifts)), put)
+            for back, shift in enumerate(shifts, 1):
+                tile = self._all_tiles - back
+                code.when(least(end - 1 - tile, tile - first) > -1, functools.partial(put, tile, shift))
 
         self._each_word(0, length, words, word)
 
     def _pack_right(self, length: Index, words: Index, panel: Index) -> None:
-        vectors, width, column = self._vectors, self._blocks.width, self._blocks.column(panel)
+        vectors, width, column = self._vectors, self._blocks.width, self._product.column(panel)
 
         def word(index: Index, starts: Values) -> None:
             for at in range(0, width, vectors.lanes):
@@ -168,18 +193,18 @@ class _Task:
         self._each_word(1, length, words, word)
 
     def _first_row(self, tile: Index) -> Index:
-        return least(tile * ROWS, self._problem.conv.batch - ROWS)
+        return least(tile * ROWS, self._batch - ROWS)
 
     def _of_tile(self, panel: Index, tile: Index, length: Index, words: Index, number: Index, count: Index) -> None:
         code, vectors, blocks, place = self._code, self._vectors, self._blocks, tile - self._tiles[0]
-        share, coming = ceil_div(blocks.depth, max(blocks.tiles - 1, 1)), blocks.column(panel + 1)
+        share, coming = self._share, self._product.column(panel + 1)
 
         def fetch(term: Index) -> None:
             vectors.prefetch(vectors.at(self._operands[1], self._offsets[1][term] + coming), blocks.width)
 
         code.each(place * share, least((place + 1) * share, length), fetch)
-        step = self._problem.strides[2]["n"]
-        y, is_last = vectors.at(self._y, self._first_row(tile) * step + blocks.column(panel)), number > count - 2
+        step = self._row_step
+        y, is_last = vectors.at(self._y, self._first_row(tile) * step + self._product.column(panel)), number > count - 2
         code.when(is_last, lambda: [vectors.prefetch(vectors.at(y, row * step), blocks.width) for row in range(ROWS)])
         rows = [vectors.at(self._left, place * self._pitch + row) for row in range(ROWS)]
         sums = self._product.multiply(rows, ROWS, self._right, words, _UNROLL, [vectors.zero] * (ROWS * blocks.vectors))

@@ -6,12 +6,12 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.cpu.codegen.code import Code, Condition, Index, Int, Value, Values, choose, digits, least
+from hlopass.passes.cpu.codegen.code import Code, Condition, Index, Value, Values, choose, digits, least
 from hlopass.passes.cpu.codegen.expression import evaluate
 from hlopass.passes.cpu.codegen.reach import flops_of
 from hlopass.passes.cpu.kernels.conv.epilogue import Epilogue, Spread
@@ -61,7 +61,8 @@ class DenseLayer(Kernel):
         """The panels of a kernel, each with all of its taps and input features."""
         blocks, strides = self.blocks, self.blocks.problem.strides[1]
         rows = np.add.outer(tap_offsets(blocks.problem)[:, 1], np.arange(blocks.problem.conv.inputs) * strides["c"])
-        columns = np.add.outer([blocks.column(panel) for panel in range(blocks.all_panels)], np.arange(blocks.width))
+        firsts = np.minimum(np.arange(blocks.all_panels) * blocks.width, blocks.problem.conv.outputs - blocks.width)
+        columns = np.add.outer(firsts, np.arange(blocks.width))
         return kernel.ravel()[rows.reshape(-1, 1) + columns[:, None] * strides["f"]]
 
     def generate(self, code: Code) -> None:
@@ -77,41 +78,61 @@ class _Block(NamedTuple):
     features: Index
 
 
+class _Sum(NamedTuple):
+    """Its blocks each have some whole taps, or one of the `cuts` of one tap's features."""
+
+    taps: Index
+    tap_blocks: Index
+    features: Index
+    cuts: Index
+
+    def block(self, number: Index, unit: int) -> _Block:
+        """All but a tap's last have a multiple of `unit` features."""
+        taps, cut = digits(number, {"taps": self.tap_blocks, "cut": self.cuts}).values()
+        first_tap, end_tap = ((taps + edge) * self.taps // self.tap_blocks for edge in (0, 1))
+        first, end = ((cut + edge) * (self.features // unit) // self.cuts * unit for edge in (0, 1))
+        return _Block(first_tap, end_tap, first, choose(cut < self.cuts - 1, end, self.features) - first)
+
+
 class _Task:
     def __init__(self, kernel: DenseLayer, code: Code) -> None:
         self._kernel, self._code, self._blocks = kernel, code, (blocks := kernel.blocks)
-        self._problem, self._inputs = blocks.problem, blocks.problem.conv.inputs
+        problem, inputs, given = blocks.problem, blocks.problem.conv.inputs, code.parameter
         x, self._weights, *self._others, self._y = map(code.buffer, range(len(kernel.elements)))
-        tiles, taps = tiles_of(blocks.problem, kernel.examples, blocks.tiles), tap_offsets(blocks.problem)
+        tiles, taps = tiles_of(problem, kernel.examples, blocks.tiles), tap_offsets(problem)
         self._rows, self._firsts, self._met, chunks = map(code.table, tiles)
         self._taps, self._bits = code.table(taps), code.table(1 << np.arange(len(taps)))
-        self._tap_count, self._heights = len(taps), tiles.heights
+        self._heights, self._is_padded = tiles.heights, bool((tiles.rows[:, 2] != 2 ** len(taps) - 1).any())
         self._fetching = 8 if np.diff(tiles.chunks).min() >= 8 else 4
-        self._is_padded = bool((tiles.rows[:, 2] != 2 ** len(taps) - 1).any())
+        self._is_transposed = not kernel.is_packed and problem.strides[1]["f"] > 1
+        self._apart = (
+            blocks.width if kernel.is_packed else given(problem.strides[1]["f" if self._is_transposed else "c"])
+        )
+        """Of the rows of a panel's source."""
 
-        # A block has some whole taps, or some of one tap's features.
-        self._unit = blocks.lanes * blocks.terms_each
-        self._cuts = min(ceil_div(self._inputs, blocks.depth), self._inputs // self._unit)
-        self._tap_blocks = ceil_div(len(taps), max(1, blocks.depth // self._inputs))
-        self._count = self._cuts * self._tap_blocks
-        sizes = [self._block(number) for number in range(self._count)]
-        self._most_taps = max(block.end_tap - block.first_tap for block in sizes)
-        self._longest = max(block.features for block in sizes)
-        self._pitch = self._longest // blocks.terms_each * blocks.width
+        self._unit, self._unroll = blocks.lanes * blocks.terms_each, math.gcd(inputs // blocks.terms_each, 4)
+        cuts, tap_blocks = (
+            min(ceil_div(inputs, blocks.depth), inputs // self._unit),
+            ceil_div(len(taps), max(1, blocks.depth // inputs)),
+        )
+        whole = _Sum(len(taps), tap_blocks, inputs, cuts)
+        self._sum, self._count = _Sum(*map(given, whole)), given(cuts * tap_blocks)  # type: ignore[arg-type]
+        longest = max(cast(int, whole.block(cut, self._unit).features) for cut in range(cuts)) // blocks.terms_each
+        self._longest, words = given(longest), ceil_div(len(taps), tap_blocks) * longest
 
-        self._product = Product(code, blocks, self._count > 1)
-        self._vectors = vectors = self._product.vectors
-        self._panel = code.scratch("float", self._most_taps * self._pitch)
-        place = digits(code.task, kernel.task_grid)
-        self._x = vectors.at(x, place["examples"] * (kernel.examples * self._problem.strides[0]["n"]))
-        self._y_offset = place["examples"] * (kernel.examples * self._problem.strides[2]["n"])
+        self._product = Product(code, blocks, cuts * tap_blocks > 1)
+        self._vectors = self._product.vectors
+        self._panel = code.scratch("float", given(words * blocks.width))
+        place = digits(code.task, {name: given(size) for name, size in kernel.task_grid.items()})
+        self._x = self._vectors.at(x, place["examples"] * given(kernel.examples * problem.strides[0]["n"]))
+        self._y_offset = place["examples"] * given(kernel.examples * problem.strides[2]["n"])
         self._tiles = chunks[place["chunk"]], chunks[place["chunk"] + 1]
-        self._panels = blocks.panels_of(place["group"])
+        self._panels = self._product.panels_of(place["group"])
         self._is_staged = bool(blocks.narrow) and not (blocks.has_pairs and x.narrow)
         # With a line more, the rows of a tile do not compete for the same sets of a cache.
-        self._stage_pitch = self._most_taps * self._longest // blocks.terms_each + 16
-        self._stage = code.scratch("float", blocks.tiles * ROWS * self._stage_pitch if self._is_staged else 1)
-        self._zeros = code.scratch("float", self._longest + vectors.lanes)
+        self._stage_pitch = given(words + 16)
+        self._stage = code.scratch("float", given(blocks.tiles * ROWS * (words + 16) * self._is_staged))
+        self._zeros = code.scratch("float", given(longest + blocks.lanes))
 
     def emit(self) -> None:
         code, vectors = self._code, self._vectors
@@ -121,49 +142,46 @@ class _Task:
             )
 
         def of_block(number: Index) -> None:
-            block = self._block(number)
+            block = self._sum.block(number, self._unit)
             if self._is_staged:
-                code.each(*(self._firsts[tile] for tile in self._tiles), functools.partial(self._stage_row, block))
+                first, end = (self._firsts[tile] for tile in self._tiles)
+                code.each(first, end, functools.partial(self._stage_row, block))
             code.each(*self._panels, functools.partial(self._of_panel, number, block))
 
         code.each(0, self._count, of_block)
 
-    def _block(self, number: Index) -> _Block:
-        taps, cut = digits(number, {"taps": self._tap_blocks, "cut": self._cuts}).values()
-        first_tap, end_tap = ((taps + edge) * self._tap_count // self._tap_blocks for edge in (0, 1))
-        first, end = ((cut + edge) * (self._inputs // self._unit) // self._cuts * self._unit for edge in (0, 1))
-        return _Block(first_tap, end_tap, first, choose(cut < self._cuts - 1, end, self._inputs) - first)
-
     def _of_panel(self, number: Index, block: _Block, panel: Index) -> None:
-        code, first_panel = self._code, self._panels[0]
+        code, column = self._code, self._product.column(panel)
         if not self._kernel.is_packed:
-            self._each_tap(block, lambda tap: self._pack(block, tap, panel))
-        coming = self._after(code.hidden(number), code.hidden(panel))
-        is_first, is_last = self._count == 1 or number < 1, self._count == 1 or number > self._count - 2
+            code.each(block.first_tap, block.end_tap, lambda tap: self._pack(block, tap, panel))
+        coming, is_last = self._after(number, panel), number > self._count - 2
 
         def of_tile(tile: Index) -> None:
             first, end = self._firsts[tile], self._firsts[tile + 1]
-            slot, column = self._product.slot(panel - first_panel, tile - self._tiles[0]), self._blocks.column(panel)
-            code.when(is_last, lambda: code.each(first, end, lambda row: self._prefetch_result(row, column)))
+            slot, stored = (
+                self._product.slot(panel - self._panels[0], tile - self._tiles[0]),
+                choose(is_last, end, first),
+            )
+            code.each(first, stored, lambda row: self._prefetch_result(row, column))
 
             def of_height(height: int) -> Values:
                 rows = [least(first + row, end - 1) for row in range(height)]
-                self._product.keep(self._sums(block, panel, tile, rows, coming), slot, is_first)
+                self._product.keep(self._sums(block, panel, tile, rows, coming), slot, number < 1)
                 return []
 
             is_low: Condition = len(self._heights) > 1 and end - first < ROWS
             code.branch(is_low, lambda: of_height(self._heights[0]), lambda: of_height(self._heights[-1]))
-            code.when(is_last, lambda: code.each(first, end, lambda row: self._store(slot, row - first, row, column)))
+            code.each(first, stored, lambda row: self._store(slot, row - first, row, column))
 
         code.each(*self._tiles, of_tile)
 
-    def _after(self, number: Int, panel: Int) -> tuple[_Block, Index]:
+    def _after(self, number: Index, panel: Index) -> tuple[_Block, Index]:
         """The next block and panel. After a task's last come the first of the next task."""
-        (first, end), code = self._panels, self._code
+        first, end = self._panels
         after = choose(panel + 1 < end, number, number + 1)
         is_over = after > self._count - 1
-        coming = choose(number < after, choose(is_over, code.hidden(end), first), panel + 1)
-        return self._block(choose(is_over, 0, after)), coming % self._blocks.all_panels
+        coming = choose(number < after, choose(is_over, end, first), panel + 1)
+        return self._sum.block(choose(is_over, 0, after), self._unit), coming % self._product.all_panels
 
     def _sums(
         self, block: _Block, panel: Index, tile: Index, rows: list[Index], coming: tuple[_Block, Index]
@@ -172,53 +190,51 @@ class _Task:
 
         def of_tap(tap: Index, sums: Values) -> Values:
             def multiply() -> Values:
-                starts = [
-                    self._staged(block, row, tap) if self._is_staged else self._input(block, row, tap) for row in rows
-                ]
-                starts = [start._replace(narrow="") for start in starts]
+                start_of = self._staged if self._is_staged else self._input
+                starts = [start_of(block, row, tap)._replace(narrow="") for row in rows]
                 if self._is_padded:
-                    meets = [self._meets(self._rows[3 * row + 2], tap) for row in rows]
-                    starts = [vectors.select(*pair, self._zeros) for pair in zip(meets, starts, strict=True)]
+                    meets = (self._bits[tap] & self._rows[3 * row + 2] > 0 for row in rows)
+                    starts = [
+                        vectors.select(is_met, start, self._zeros) for is_met, start in zip(meets, starts, strict=True)
+                    ]  # type: ignore[arg-type]
                 right = self._source(block, tap, panel) if self._kernel.is_packed else self._packed(block, tap)
-                unroll = math.gcd(self._inputs // blocks.terms_each, 4)
                 fetch = self._fetcher(*coming, tap - block.first_tap, tile - self._tiles[0])
                 return self._product.multiply(
-                    starts, 1, right, block.features // blocks.terms_each, unroll, sums, fetch
+                    starts, 1, right, block.features // blocks.terms_each, self._unroll, sums, fetch
                 )
 
             return code.branch(self._meets(self._met[tile], tap), multiply, lambda: sums)
 
-        zeros = [vectors.zero] * (len(rows) * blocks.vectors)
-        return of_tap(block.first_tap, zeros) if self._most_taps == 1 else code.loop(*block[:2], of_tap, zeros)
+        return code.loop(block.first_tap, block.end_tap, of_tap, [vectors.zero] * (len(rows) * blocks.vectors))
 
     def _meets(self, taps: Index, tap: Index) -> Condition:
         return not self._is_padded or self._bits[tap] & taps > 0
-
-    def _each_tap(self, block: _Block, body: Callable[[Index], object]) -> None:
-        body(block.first_tap) if self._most_taps == 1 else self._code.each(block.first_tap, block.end_tap, body)
 
     def _input(self, block: _Block, row: Index, tap: Index) -> Value:
         return self._vectors.at(self._x, self._rows[3 * row] + self._taps[2 * tap] + block.first_feature)
 
     def _staged(self, block: _Block, row: Index, tap: Index) -> Value:
-        offset = (tap - block.first_tap) * (self._longest // self._blocks.terms_each)
-        return self._vectors.at(self._stage, (row - self._firsts[self._tiles[0]]) * self._stage_pitch + offset)
+        offset = (row - self._firsts[self._tiles[0]]) * self._stage_pitch + (tap - block.first_tap) * self._longest
+        return self._vectors.at(self._stage, offset)
 
     def _stage_row(self, block: _Block, row: Index) -> None:
         """Widens a row's inputs, or rounds them, once for all panels."""
-        vectors = self._vectors
+        code, vectors, each = self._code, self._vectors, self._blocks.terms_each
 
         def copy(tap: Index) -> None:
             source, target = self._input(block, row, tap), self._staged(block, row, tap)
 
             def piece(at: Index) -> None:
-                vectors.store(
-                    self._along_features(vectors.at(source, at)), vectors.at(target, at // self._blocks.terms_each)
-                )
+                vectors.store(self._along_features(vectors.at(source, at)), vectors.at(target, at // each))
 
-            self._product.each_vector(block.features, self._unit, piece)
+            self._each_unit(block, piece)
 
-        self._each_tap(block, lambda tap: self._code.when(self._meets(self._rows[3 * row + 2], tap), lambda: copy(tap)))
+        taps = self._rows[3 * row + 2]
+        code.each(block.first_tap, block.end_tap, lambda tap: code.when(self._meets(taps, tap), lambda: copy(tap)))
+
+    def _each_unit(self, block: _Block, body: Callable[[Index], object]) -> None:
+        """For each vector of a block's features. The last may overlap the one before."""
+        self._code.each(0, block.features, lambda first: body(least(first, block.features - self._unit)), self._unit)
 
     def _along_features(self, start: Value) -> Value:
         """The terms that lie side by side from `start` on, as many as a vector holds."""
@@ -231,54 +247,52 @@ class _Task:
         return self._product.word([vectors.shuffle(halves, range(first, 2 * lanes, 2)) for first in (0, 1)])
 
     def _source(self, block: _Block, tap: Index, panel: Index) -> Value:
-        blocks, strides = self._blocks, self._problem.strides[1]
+        first, column = block.first_feature, self._product.column(panel)
         if self._kernel.is_packed:
-            offset = ((panel * self._tap_count + tap) * self._inputs + block.first_feature) * blocks.width
-        else:
-            offset = self._taps[2 * tap + 1] + block.first_feature * strides["c"] + blocks.column(panel) * strides["f"]
-        return self._vectors.at(self._weights, offset)
+            return self._vectors.at(
+                self._weights, ((panel * self._sum.taps + tap) * self._sum.features + first) * self._apart
+            )
+        offset = first + column * self._apart if self._is_transposed else first * self._apart + column
+        return self._vectors.at(self._weights, self._taps[2 * tap + 1] + offset)
 
     def _packed(self, block: _Block, tap: Index) -> Value:
-        return self._vectors.at(self._panel, (tap - block.first_tap) * self._pitch)
+        return self._vectors.at(self._panel, (tap - block.first_tap) * self._longest * self._blocks.width)
 
     def _pack(self, block: _Block, tap: Index, panel: Index) -> None:
-        blocks, vectors, strides = self._blocks, self._vectors, self._problem.strides[1]
+        blocks, vectors = self._blocks, self._vectors
         source, target = self._source(block, tap, panel), self._packed(block, tap)
 
         def row(index: Index) -> None:
-            starts = [vectors.at(source, (index + term) * strides["c"]) for term in range(blocks.terms_each)]
+            starts = [vectors.at(source, (index + term) * self._apart) for term in range(blocks.terms_each)]
             start = vectors.at(target, index * (blocks.width // blocks.terms_each))
             for column in range(0, blocks.width, vectors.lanes):
                 terms = [vectors.load(vectors.at(term, column)) for term in starts]
                 vectors.store(self._product.word(terms), vectors.at(start, column))
 
         def square(column: Index, first: Index) -> None:
-            start = vectors.at(source, column * strides["f"] + first)
-            rows = [self._along_features(vectors.at(start, lane * strides["f"])) for lane in range(vectors.lanes)]
+            start = vectors.at(source, column * self._apart + first)
+            rows = [self._along_features(vectors.at(start, lane * self._apart)) for lane in range(vectors.lanes)]
             corner = vectors.at(target, first // blocks.terms_each * blocks.width + column)
             for lane, vector in enumerate(vectors.transpose(rows)):
                 vectors.store(vector, vectors.at(corner, lane * blocks.width))
 
-        def squares(column: Index) -> None:
-            self._product.each_vector(block.features, self._unit, functools.partial(square, column))
-
-        if strides["f"] == 1:
-            self._code.each(0, block.features, row, blocks.terms_each)
+        if self._is_transposed:
+            self._code.each(
+                0, blocks.width, lambda at: self._each_unit(block, functools.partial(square, at)), vectors.lanes
+            )
         else:
-            self._code.each(0, blocks.width, squares, vectors.lanes)
+            self._code.each(0, block.features, row, blocks.terms_each)
 
     def _fetcher(self, block: _Block, panel: Index, tap: Index, tile: Index) -> Callable[[Index], None]:
         """The first tiles each ask for a share of the next panel's source, a little in every trip of their loop."""
-        vectors, strides, width = self._vectors, self._problem.strides[1], self._blocks.width
+        vectors, width, each = self._vectors, self._blocks.width, self._blocks.terms_each
         source = self._source(block, least(block.first_tap + tap, block.end_tap - 1), panel)
-        first = least(tile, self._fetching - 1) * (block.features // self._blocks.terms_each)
+        first = least(tile, self._fetching - 1) * (block.features // each)
 
         def fetch(index: Index) -> None:
-            row = (first + index) // (self._fetching // self._blocks.terms_each)
-            if self._kernel.is_packed or strides["f"] == 1:
-                offset = row * (width if self._kernel.is_packed else strides["c"])
-            else:
-                offset = row % width * (strides["f"] - 1) + row  # `width` terms of one column.
+            # As many elements as one row of the panel has.
+            row = (first + index) // (self._fetching // each)
+            offset = row % width * (self._apart - 1) + row if self._is_transposed else row * self._apart
             vectors.prefetch(vectors.at(source, offset), width)
 
         return fetch
@@ -286,7 +300,7 @@ class _Task:
     def _operands(self, row: Index, column: Index) -> tuple[Value, Values]:
         """Where a row's result starts, and each operand of the epilogue."""
         start, vectors = self._rows[3 * row + 1] + self._y_offset, self._vectors
-        features, whole = self._problem.conv.outputs, self._kernel.elements[-1]
+        features, whole = self._blocks.problem.conv.outputs, self._kernel.elements[-1]
 
         def offset(spread: Spread) -> Index:
             if spread.repeats > 1 or spread.count == 1:

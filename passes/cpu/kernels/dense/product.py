@@ -49,24 +49,27 @@ class Blocks:
         """In a lane."""
         return 1 + self.has_pairs
 
+
+class Product:
+    """Writes the code that all tiles of a task share. Sizes are parameters, so that most layers share one code."""
+
+    def __init__(self, code: Code, blocks: Blocks, has_several_blocks: bool) -> None:
+        self.vectors, self._blocks = Vectors(code, "f32", blocks.lanes), blocks
+        self.rows = Vectors(code, "f32", blocks.width)
+        """Each holds a row of a tile. LLVM splits it, and the ops of the parts then overlap."""
+        self.all_panels, self.groups = code.parameter(blocks.all_panels), code.parameter(blocks.groups)
+        self._last_column = code.parameter(blocks.problem.conv.outputs - blocks.width)
+        # With one block, no sums wait, and all tiles take the same slot.
+        slot = ROWS * blocks.width
+        self._steps = [code.parameter(step * has_several_blocks) for step in (blocks.tiles * slot, slot)]
+        self._sums = code.scratch("float", code.parameter(slot * (blocks.tiles * blocks.panels) ** has_several_blocks))
+
     def panels_of(self, group: Index) -> tuple[Index, Index]:
         return group * self.all_panels // self.groups, (group + 1) * self.all_panels // self.groups
 
     def column(self, panel: Index) -> Index:
         """A panel's first output feature."""
-        outputs = self.problem.conv.outputs
-        return least(panel * self.width, outputs - self.width) if outputs % self.width else panel * self.width
-
-
-class Product:
-    """Writes the code that all tiles of a task share."""
-
-    def __init__(self, code: Code, blocks: Blocks, has_several_blocks: bool) -> None:
-        self.vectors, self._blocks, self._waits = Vectors(code, "f32", blocks.lanes), blocks, has_several_blocks
-        self.rows = Vectors(code, "f32", blocks.width)
-        """Each holds a row of a tile. LLVM splits it, and the ops of the parts then overlap."""
-        slots = blocks.tiles * blocks.panels if has_several_blocks else 1
-        self._sums = code.scratch("float", slots * ROWS * blocks.width)
+        return least(panel * self._blocks.width, self._last_column)
 
     def word(self, terms: Values, vectors: Vectors | None = None) -> Value:
         """A vector of a panel, from as many vectors as a lane holds terms. Those that are missing are zero."""
@@ -101,15 +104,15 @@ class Product:
                 right = [vectors.load(vectors.at(start, offset)) for offset in offsets]
                 left = (vectors.broadcast(vectors.at(row, term * step)) for row in starts)
                 factors = ((one, other) for one in left for other in right)
-                sums = [multiply_add(*pair, total) for pair, total in zip(factors, sums, strict=True)]
+                # LLVM would load the later terms early, and spill them.
+                sums = [vectors.pinned(multiply_add(*pair, total)) for pair, total in zip(factors, sums, strict=True)]
             return sums
 
         return vectors.code.loop(0, count, trip, sums, unroll)
 
     def slot(self, panel: Index, tile: Index) -> Value:
         """Where a tile's sums wait. Both count from the task's first."""
-        number = panel * self._blocks.tiles + tile if self._waits else 0
-        return self.vectors.at(self._sums, number * (ROWS * self._blocks.width))
+        return self.vectors.at(self._sums, panel * self._steps[0] + tile * self._steps[1])
 
     def keep(self, sums: Values, slot: Value, is_first: Condition) -> None:
         vectors = self.vectors
@@ -124,7 +127,3 @@ class Product:
     def sums_of(self, slot: Value, row: Index) -> Value:
         """As one of `rows`."""
         return self.rows.load(self.rows.at(slot, row * self._blocks.width))
-
-    def each_vector(self, count: Index, length: int, body: Callable[[Index], object]) -> None:
-        """For pieces of `length` that cover `count`, which is no less. The last may overlap the one before."""
-        self.vectors.code.each(0, count, lambda first: body(least(first, count - length)), length)
