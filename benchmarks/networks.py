@@ -184,6 +184,9 @@ def main() -> None:
         ONNX: has_torch and all(has_onnx),
     }
     systems = [system for system, is_wanted in wanted.items() if is_wanted]
+    if args.constants:
+        # JAX would pass them as arguments all the same.
+        jax.config.update("jax_embedded_constants_max_bytes", 1 << 30)
     settle_allocator()
     print(f"JAX {jax.__version__}, {len(os.sched_getaffinity(0))} cores. Each cell has those that apply of:")
     print(f"{' / '.join(systems)}.\n")

@@ -163,7 +163,7 @@ def erase_unused(ops: Iterable[ir.OpView]) -> None:
     while pending:
         op = pending.pop()
         is_plain = not op.operation.name.startswith("sdy.") and (
-            op.operation.name == "stablehlo.reduce" or not len(op.regions)
+            op.operation.name in ("stablehlo.reduce", "stablehlo.scatter") or not len(op.regions)
         )
         if is_plain and is_unused(op) and not any(map(has_effect, reached_ops(op))):
             pending.update(operand.owner for operand in op.operands if not isinstance(operand.owner, ir.Block))

@@ -83,10 +83,8 @@ def _offer(
     # What the sweeps compute twice, XLA computes twice too, or stores.
     words = [node.word for sweep in unit for node in sweep.computed]
     passes = sum(_stock_seconds(result, sweep) for sweep in unit for result in sweep.results)
-    stock, ours = (
-        passes + prices.arithmetic(count, words, False),
-        sum(map(_traffic, unit)) + prices.arithmetic(count, words, True),
-    )
+    stock = passes + prices.arithmetic(count, words, is_kernel=False)
+    ours = sum(map(_traffic, unit)) + prices.arithmetic(count, words, is_kernel=True)
     if not words or gate.is_negligible(op, stock - ours):
         return None
     kernels: dict[Pass, Sweep] = {}
@@ -94,7 +92,9 @@ def _offer(
         if (cut := sweep.cut) is None:
             run.left_alone(op, "no one pass over memory can follow the axes of its sums and broadcasts")
             return None
-        kernels[sweep] = kernel_of(sweep, cut, number, bits)
+        kernels[sweep] = kernel = kernel_of(sweep, cut, number, bits)
+        # XLA writes each small operand, and reads each partial sum.
+        ours += 3 * prices.ELEMENT_SECONDS * sum(size for size in kernel.elements if size < count)
 
     def build_all() -> None:
         for sweep, kernel in kernels.items():

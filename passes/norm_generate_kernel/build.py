@@ -6,7 +6,7 @@ from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.cpu.kernels.sweep import OF_COLUMNS, OF_ROWS, WHOLE, Sweep
+from hlopass.passes.cpu.kernels.sweep import OF_COLUMNS, OF_ROWS, WHOLE, Sweep, stretch_for
 from hlopass.passes.norm_generate_kernel.graph import Node, Result
 from hlopass.passes.norm_generate_kernel.plan import Pass
 from hlopass.passes.norm_generate_kernel.shapes import Cut
@@ -32,7 +32,8 @@ def kernel_of(sweep: Pass, cut: Cut, number: str, bits: int) -> Sweep:
     kinds = (
         WHOLE if r.pattern is None else OF_ROWS if "r" in cut.axes(r.pattern) else OF_COLUMNS for r in sweep.results
     )
-    return Sweep(number, bits, *cut, operands, tuple(program), tuple(kinds))
+    stretch = stretch_for(cut.outer * cut.rows, cut.columns, program)
+    return Sweep(number, bits, *cut, stretch, operands, tuple(program), tuple(kinds))
 
 
 def anchor_of(sweep: Pass) -> ir.OpView:

@@ -95,7 +95,8 @@ class Graph:
                     continue
                 if steps := self._spelling(op):
                     self._steps[op] = steps
-                    pending += [*op.results, *(operand for operand in op.operands if not _is_broadcast(operand))]
+                    wholes = (operand for operand in op.operands if _count(operand) == _count(op.results[0]))
+                    pending += [*op.results, *(operand for operand in wholes if not _is_broadcast(operand))]
                 elif self._is_sum(op):
                     self._sums.add(op)
 
@@ -156,7 +157,7 @@ class Graph:
         return self._levels.get(value, 0)
 
     def _result(self, node: Node, whole: ir.Value, pattern: Pattern | None, value: ir.Value) -> None:
-        key = node, math.prod(whole.type.shape), number_of(value), pattern
+        key = node, _count(whole), number_of(value), pattern
         values = self._results.setdefault(key, Result(*key)).values
         values += [value] * (value not in values)
 
@@ -171,20 +172,27 @@ class Graph:
 
     def _leaf(self, value: ir.Value) -> Node:
         if (number := self._uniform(value)) is not None:
-            return self._node(f"{'#' if number_of(value) == BITS else '='}{number!r}", ())
+            word = f"{'#' if number_of(value) == BITS else '='}{number!r}"
+            return self._known.setdefault((word, _count(value)), Node(word, (), 0))
         source, pattern = value, None if value.type.rank else ()
         if _is_broadcast(value):
             op = value.owner
             source = op.operand
             axes = (axis for axis, size in zip(op.broadcast_dimensions, source.type.shape, strict=True) if size > 1)
             pattern = pattern_of(value.type.shape, list(axes))
-            while keeps_elements(source.owner, self._constants):
+            while source not in self._of and keeps_elements(source.owner, self._constants):
                 source = source.owner.operands[0]
-        return self._known.setdefault((source, pattern), Node("", (), self._level(source), source, pattern))
+        return self._known.setdefault(
+            (source, pattern, _count(value)), Node("", (), self._level(source), source, pattern)
+        )
+
+
+def _count(value: ir.Value) -> int:
+    return math.prod(value.type.shape)
 
 
 def _is_broadcast(value: ir.Value) -> bool:
     if not is_op(op := value.owner, stablehlo.BroadcastInDimOp) or not is_plain(op):
         return False
     axes = list(op.broadcast_dimensions)
-    return axes == sorted(axes) and math.prod(op.operand.type.shape) * _LEAST_REPEATS <= math.prod(value.type.shape)
+    return axes == sorted(axes) and _count(op.operand) * _LEAST_REPEATS <= _count(value)

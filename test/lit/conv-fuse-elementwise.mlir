@@ -51,8 +51,30 @@ func.func @result_with_another_use_stays(%x: !x, %k: !k) -> (!y, !y) {
 func.func @op_that_xla_fuses_stays(%x: !x, %k: !k) -> !y {
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
   %n = stablehlo.negate %y : !y
-  %t = stablehlo.tanh %n : !y
+  %t = stablehlo.sine %n : !y
   return %t : !y
+}
+
+// CHECK-LABEL: @silu_before_a_sum
+// CHECK: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}negate{{.*}}exponential{{.*}}multiply
+// CHECK-NOT: stablehlo.logistic
+// CHECK: stablehlo.reduce(%[[Y]]
+func.func @silu_before_a_sum(%x: !x, %k: !k) -> tensor<2x32xf32> {
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
+  %s = stablehlo.logistic %y : !y
+  %a = stablehlo.multiply %y, %s : !y
+  %m = stablehlo.reduce(%a init: %zero) applies stablehlo.add across dimensions = [1, 2] : (!y, tensor<f32>) -> tensor<2x32xf32>
+  return %m : tensor<2x32xf32>
+}
+
+// CHECK-LABEL: @rounded_as_it_is_stored
+// CHECK-NEXT: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}} -> tensor<2x40x34x32xbf16>
+// CHECK-NEXT: return %[[Y]]
+func.func @rounded_as_it_is_stored(%x: !x, %k: !k) -> tensor<2x40x34x32xbf16> {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
+  %n = stablehlo.convert %y : (!y) -> tensor<2x40x34x32xbf16>
+  return %n : tensor<2x40x34x32xbf16>
 }
 
 // CHECK-LABEL: @six_operands_stay

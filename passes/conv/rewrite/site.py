@@ -53,8 +53,12 @@ class Site:
                 if name in last.attributes:
                     y = Tensor(stablehlo.reshape(y.value.type, y.value))
                     y.value.owner.attributes[name] = last.attributes[name]
+        weights = op.rhs.owner
         replace_op(last, y.value)
         for dead in [*reversed(self.ops[:-1]), *self.before]:
             if not is_unused(dead):
                 break
             dead.erase()
+        # A form may hold them in another order.
+        if isinstance(weights, stablehlo.ConstantOp) and is_unused(weights):
+            weights.erase()

@@ -52,10 +52,18 @@ def absolute(vectors: Vectors, x: Value) -> Value:
 
 
 def _erfc(vectors: Vectors, size: Value) -> Value:
+    size = _capped(vectors, "ogt", size, 10)
     inverse = vectors.apply("fdiv", vectors.constant(1), vectors.apply("fadd", size, vectors.constant(2)))
     scaled = _polynomial(vectors, _scaled_erfc(), vectors.apply("fsub", inverse, vectors.constant(0.25)))
-    bell = exponential(vectors, vectors.apply("fmul", vectors.code.emit(vectors.type, f"fneg {size}"), size))
-    return vectors.apply("fmul", vectors.apply("fmul", scaled, inverse), bell)
+    exponent = vectors.apply("fmul", vectors.code.emit(vectors.type, f"fneg {size}"), size)
+    # The exponential magnifies what rounding took from the square. The first half of the digits has an exact one.
+    high = vectors.from_bits(vectors.apply("and", vectors.bits_of(size), vectors.integers(-(1 << 12))))
+    rest = vectors.apply("fsub", size, high), vectors.apply("fadd", size, high)
+    lost = vectors.multiply_add(*rest, vectors.multiply_add(high, high, exponent))
+    factor = vectors.apply(
+        "fmul", vectors.apply("fmul", scaled, inverse), vectors.apply("fsub", vectors.constant(1), lost)
+    )
+    return vectors.apply("fmul", factor, exponential(vectors, exponent))
 
 
 def _reduced(vectors: Vectors, x: Value, shift: int) -> tuple[Value, Value]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.ir.numbers import NARROW
@@ -22,6 +22,7 @@ MOST_COLUMNS = 8192
 _CHAIN = 16
 # LLVM splits a wider vector into so many, whose long chains of ops then overlap. That was up to 1.5 times as fast.
 _INTERLEAVED = 4
+_TASKS, _LEAST_TASK_WORDS = 32, 1 << 20
 # From a column and its mask, to terms.
 _Body = Callable[[Index, Value | None], Values]
 
@@ -33,6 +34,8 @@ class Sweep(Kernel):
     outer: int
     rows: int
     columns: int
+    stretch: int
+    """How many rows one has."""
     operands: tuple[str, ...]
     """The axes that each has."""
     program: tuple[str, ...]
@@ -59,24 +62,23 @@ class Sweep(Kernel):
 
     @property
     def tasks(self) -> int:
-        return min(self._wanted_tasks, self.outer * self.sizes["s"])
+        return min(_wanted_tasks(self.outer * self.rows * self.columns, self.program), self.outer * self.sizes["s"])
 
     @property
     def sizes(self) -> dict[str, int]:
         return {"o": self.outer, "r": self.rows, "s": ceil_div(self.rows, self.stretch), "c": self.columns}
 
-    @property
-    def stretch(self) -> int:
-        """Its rows. The size of a result depends on this, so it must never change."""
-        rows = ceil_div(self.outer * self.rows, self._wanted_tasks)
-        return min(rounded(rows, _CHAIN if OF_COLUMNS in self.results else 1), _CHAIN**2)
-
-    @property
-    def _wanted_tasks(self) -> int:
-        return max(1, min(32, self.outer * self.rows * self.columns * len(self.program) >> 20))
-
     def generate(self, code: Code) -> None:
         _Task(self, code).emit()
+
+
+def stretch_for(rows: int, columns: int, program: Sequence[str]) -> int:
+    """For so many `rows` in all."""
+    return min(rounded(ceil_div(rows, _wanted_tasks(rows * columns, program)), _CHAIN), _CHAIN**2)
+
+
+def _wanted_tasks(count: int, program: Sequence[str]) -> int:
+    return max(1, min(_TASKS, count * len(program) // _LEAST_TASK_WORDS))
 
 
 class _Task:

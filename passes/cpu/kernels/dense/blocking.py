@@ -19,14 +19,14 @@ from hlopass.passes.cpu.machine import Machine
 Dense = DenseLayer | DenseGradient
 COMPILE_SECONDS = 0.04
 # A panel stays in the first cache, or streams from the second. With a task's sums and its packed rows, which stay in
-# the second, it takes about 400 KiB of the stack at most.
+# the second, it takes about 500 KiB of the stack at most.
 _DEPTH, _PANEL_BYTES = 256, 32 << 10
 _LAYER_TILES, _GRADIENT_TILES = 34, 22
 # Of a task. Rows that are packed should serve more columns.
 _COLUMNS, _PACKED_COLUMNS, _LEAST_COLUMNS = 128, 256, 64
 _TASKS, _LEAST_TASK_FLOPS = 16, 4e6
-# A table of positions covers at least so many, if the batch has them.
-_LEAST_POSITIONS = 1536
+# A table of positions covers at least so many, if the batch has them. At most, it takes 16 MiB.
+_LEAST_POSITIONS, _MOST_POSITIONS = 1536, 1 << 19
 # Smaller weights stay in the second cache, where a nest is as fast and packs nothing.
 _LEAST_WEIGHTS, _LEAST_GRADIENT_FEATURES, _LEAST_ROWS = 1 << 15, (64, 128), 16
 # The most that the overlap of ragged panels and tiles may add. A nest would have XLA convert narrow operands.
@@ -56,7 +56,8 @@ def dense_kernel(problem: Problem, machine: Machine, narrow: str) -> Dense | Non
     if is_gradient:
         return _gradient(blocks, machine) if conv.batch >= PACKED_ROWS else None
     taps = math.prod(window.taps for window in conv.windows)
-    return _layer(blocks, machine) if conv.inputs >= lanes and taps <= MOST_TAPS else None
+    is_small = _examples(problem) * _positions(problem) // conv.batch <= _MOST_POSITIONS
+    return _layer(blocks, machine) if conv.inputs >= lanes and taps <= MOST_TAPS and is_small else None
 
 
 def is_best(kernel: Dense) -> bool:
@@ -101,6 +102,13 @@ def _positions(problem: Problem) -> int:
     return problem.conv.batch * math.prod(window.output for window in problem.conv.windows)
 
 
+def _examples(problem: Problem) -> int:
+    """Of a table of positions."""
+    batch = problem.conv.batch
+    least = ceil_div(_LEAST_POSITIONS * batch, _positions(problem))
+    return next((count for count in range(least, min(batch, 8 * least)) if batch % count == 0), batch)
+
+
 def _ending(order: Order, name: str) -> Order:
     """An op's groups stand just before the axis that they divide."""
     moved = ("g", name) if order[order.index(name) - 1] == "g" else (name,)
@@ -112,8 +120,7 @@ def _wanted_tasks(blocks: Blocks) -> int:
 
 
 def _layer(blocks: Blocks, machine: Machine) -> DenseLayer:
-    batch, each = blocks.problem.conv.batch, _positions(blocks.problem) // blocks.problem.conv.batch
-    examples = next((n for n in range(ceil_div(_LEAST_POSITIONS, each), batch) if batch % n == 0), batch)
+    examples, each = _examples(blocks.problem), _positions(blocks.problem) // blocks.problem.conv.batch
     columns = _PACKED_COLUMNS if blocks.narrow and not blocks.has_pairs else _COLUMNS
     tiles = min(_LAYER_TILES, ceil_div(examples * each, ROWS) + 1)
 

@@ -1,0 +1,28 @@
+// RUN: hlopass-opt %s --kernels --vector-bits=256 --conv-select-form --conv-fuse-elementwise | FileCheck %s
+
+!x = tensor<1x16x12x96xf32>
+!k = tensor<3x5x96x128xf32>
+!y = tensor<1x14x8x128xf32>
+
+// CHECK-LABEL: @wide_layer
+// CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}DenseLayer
+func.func @wide_layer(%x: !x, %k: !k) -> !y {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
+  return %y : !y
+}
+
+// CHECK-LABEL: @weights_are_rounded_as_they_are_packed
+// CHECK: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}} -> tensor<1x14x8x128xbf16>
+// CHECK-NEXT: return %[[Y]]
+func.func @weights_are_rounded_as_they_are_packed(%x: tensor<1x16x12x96xbf16>, %k: !k) -> tensor<1x14x8x128xbf16> {
+  %n = stablehlo.convert %k : (!k) -> tensor<3x5x96x128xbf16>
+  %y = stablehlo.convolution(%x, %n) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (tensor<1x16x12x96xbf16>, tensor<3x5x96x128xbf16>) -> tensor<1x14x8x128xbf16>
+  return %y : tensor<1x14x8x128xbf16>
+}
+
+// CHECK-LABEL: @few_weights_keep_a_nest
+// CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}Convolve
+func.func @few_weights_keep_a_nest(%x: tensor<2x42x38x16xf32>, %k: tensor<3x5x16x32xf32>) -> tensor<2x40x34x32xf32> {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (tensor<2x42x38x16xf32>, tensor<3x5x16x32xf32>) -> tensor<2x40x34x32xf32>
+  return %y : tensor<2x40x34x32xf32>
+}

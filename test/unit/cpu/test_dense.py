@@ -1,0 +1,162 @@
+"""The kernels of packed panels against NumPy, with unreadable pages around each buffer, and as JAX calls them."""
+
+import collections
+import dataclasses
+import functools
+import os
+
+import jax
+import numpy as np
+import pytest
+import reference
+from conv_checks import lower, whole_numbers
+from guarded import DTYPES, Runner
+
+from benchmarks.layer import Layer
+from hlopass.dialect_utils.conv.op import Layout
+from hlopass.passes.conv.problem.task import Problem
+from hlopass.passes.cpu.kernels.conv.epilogue import Spread
+from hlopass.passes.cpu.kernels.dense.blocking import dense_kernel
+from hlopass.passes.cpu.kernels.dense.gradient import DenseGradient
+from hlopass.passes.cpu.kernels.dense.layer import DenseLayer
+from hlopass.passes.cpu.kernels.layers import layer_calls
+from hlopass.passes.cpu.machine import Machine, host, pair_intrinsic
+
+DRAWS = int(os.environ.get("HLOPASS_DRAWS", 20))
+PANELS = 'conv-select-form{form="packed panels"}'
+
+
+def draw(rng, machine, narrow, is_gradient):
+    """Any attributes and layout, cut into blocks far smaller than usual."""
+    lanes, rank = machine.bits // 32, int(rng.choice([0, 1, 1, 2, 2, 2, 3]))
+    conv, layout = reference.draw(rng, rank)
+    outputs, inner = int(rng.integers(2 * lanes, 6 * lanes)), int(rng.choice([2 * lanes, 4 * lanes + 2, 37]))
+    counts = {"batch": int(rng.integers(8, 27))} if is_gradient else {"inputs": inner}
+    conv = dataclasses.replace(conv, groups=1, outputs=outputs, **counts)
+    axes = [axis for axis in layout.input if axis != rank + 1]
+    layout = Layout((rank + 1, *axes) if is_gradient else (*axes, rank + 1), layout.kernel, layout.result)
+    kernel = dense_kernel(Problem.of(conv, layout), machine, narrow)
+    if kernel is None:
+        return draw(rng, machine, narrow, is_gradient)
+    sizes = {"tiles": rng.integers(2, 6), "panels": rng.integers(1, 4), "depth": rng.choice([2, 5, 16]) * lanes}
+    kernel = dataclasses.replace(
+        kernel, blocks=dataclasses.replace(kernel.blocks, **{k: int(n) for k, n in sizes.items()})
+    )
+    if isinstance(kernel, DenseGradient):
+        return conv, layout, dataclasses.replace(kernel, parts=int(rng.integers(1, 4)))
+    is_packed = not narrow and bool(rng.random() < 0.3)
+    return conv, layout, dataclasses.replace(kernel, examples=int(rng.choice([1, conv.batch])), is_packed=is_packed)
+
+
+@pytest.mark.parametrize("narrow", ["", "bf16", "f16", "pairs"])
+@pytest.mark.parametrize("bits", [128, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (256, 512))])
+def test_panels_equal_the_reference_and_spread_no_nan(bits, narrow):
+    """LLVM splits vectors that this CPU lacks, and pairs are emulated where it has no instruction for them."""
+    rng, used = np.random.default_rng([bits, len(narrow), DRAWS]), collections.Counter()
+    machine, number = (
+        dataclasses.replace(Machine.of(bits), has_pairs=narrow == "pairs"),
+        narrow.replace("pairs", "bf16"),
+    )
+    if number == "f16" and not (machine.loads(number) and Machine.widest().loads(number)):
+        pytest.skip("this CPU does not convert float16 with these vectors")
+    for index in range(DRAWS // (2 if narrow else 1)):
+        conv, layout, kernel = draw(rng, machine, number, index % 2)
+        problem, parts = Problem.of(conv, layout), getattr(kernel, "parts", 1)
+        # A layer's weights may be float32, and a result may be narrow unless it is a partial one.
+        numbers = [number or "f32", *(str(rng.choice([number or "f32", "f32"])) for _ in range(2))]
+        numbers[2] = "f32" if parts > 1 else numbers[2]
+        x, weights = reference.operands(rng, conv, layout)
+        x.flat[rng.integers(x.size)] = np.nan
+        arrays = (
+            x,
+            weights * (1 + 2**-13 * bool(number and numbers[1] == "f32")),
+            reference.convolve(conv, layout, x, weights),
+        )
+        x, weights, y = (
+            array.reshape(list(problem.shape(before).values()))
+            .transpose(list(map(before.index, after)))
+            .astype(DTYPES[kind])
+            for array, before, after, kind in zip(
+                arrays, problem.orders, kernel.blocks.problem.orders, numbers, strict=True
+            )
+        )
+        weights = kernel.packed(weights) if getattr(kernel, "is_packed", False) else weights
+        found = Runner(kernel, y.dtype, numbers)(x, weights).reshape(parts, *y.shape)
+        np.testing.assert_array_equal(np.float32(found).sum(0), np.float32(y), str(kernel))
+        used.update([type(kernel), kernel.blocks.has_pairs])
+    assert used[DenseLayer] and used[DenseGradient] and bool(used[True]) == (narrow == "pairs")
+
+
+@pytest.mark.skipif("HLOPASS_EXPECT_PAIRS" not in os.environ, reason="only an emulator's CPU is known")
+def test_the_instruction_for_pairs_is_found_where_it_exists():
+    assert host().has_pairs == bool(pair_intrinsic(host().bits)) == (os.environ["HLOPASS_EXPECT_PAIRS"] == "1")
+
+
+def kernels_of(fn, *args, **options):
+    """Once its values are seen to be stock's."""
+    lowered = lower(fn, *args, kernels=True, **options)
+    for ours, stock in zip(*(jax.tree.leaves(run(*args)) for run in (lowered.compile(), jax.jit(fn))), strict=True):
+        assert ours.dtype == stock.dtype
+        np.testing.assert_array_equal(np.float32(ours), np.float32(stock))
+    return layer_calls(lowered.compiler_ir())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("groups", [1, 64])
+def test_a_step_with_float32_weights_converts_no_activation(dtype, groups):
+    if not host().loads({"bfloat16": "bf16", "float16": "f16"}[dtype]):
+        pytest.skip("this CPU does not convert float16 with these vectors")
+    layer = Layer(2, (12, 14), (3, 3), (64, 64), groups=groups)
+    x, weights, dy = whole_numbers(*(like.shape for like in layer.shapes()))
+
+    def step(x, weights, dy):
+        y, back = jax.vjp(lambda x, weights: layer.forward(x, weights.astype(dtype)), x, weights)
+        return y, *back(dy)
+
+    calls = kernels_of(step, x.astype(dtype), weights * np.float32(1 + 2**-13), dy.astype(dtype))
+    values = [value for op, _ in calls for value in (*op.operands, op.result) if value.type.shape[1:3] == [12, 14]]
+    assert len(values) == 6 and all(value.type.element_type.width == 16 for value in values)
+
+
+@pytest.fixture
+def embedded_constants():
+    before = jax.config.jax_embedded_constants_max_bytes
+    jax.config.update("jax_embedded_constants_max_bytes", 1 << 30)
+    yield
+    jax.config.update("jax_embedded_constants_max_bytes", before)
+
+
+@pytest.mark.usefixtures("embedded_constants")
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_constant_weights_are_packed_while_compiling_and_held_once(channels_first):
+    layer = Layer(1, (9, 8), (3, 3), (20, 72), channels_first=channels_first)
+    x, weights = whole_numbers(*(like.shape for like in layer.shapes()[:2]))
+    forward = functools.partial(layer.forward, kernel=weights)
+    ((_, kernel),) = kernels_of(forward, x, passes=PANELS)
+    assert (
+        kernel.is_packed and lower(forward, x, kernels=True, passes=PANELS).as_text().count("stablehlo.constant") == 1
+    )
+    assert not any(
+        kernel.is_packed for _, kernel in kernels_of(lambda x: (forward(x), forward(-x)), x, passes=PANELS)[:1]
+    )
+
+
+@pytest.mark.usefixtures("every_rewrite_pays")
+def test_an_epilogue_reads_operands_of_any_spread():
+    layer = Layer(3, (9, 7), (3, 3), (24, 70))
+    shapes = [like.shape for like in layer.shapes()]
+
+    def fn(x, weights, residual, bias, of_rows, of_examples, image):
+        return jax.nn.relu((layer.forward(x, weights) + bias) * of_rows - of_examples + residual * image)
+
+    arguments = whole_numbers(*shapes, (70,), (9, 1, 1), (3, 1, 1, 1), shapes[2][1:])
+    ((_, kernel),) = kernels_of(fn, *arguments, passes=f"{PANELS},conv-fuse-elementwise")
+    assert len(kernel.epilogue.spreads) == 5
+
+
+@pytest.mark.usefixtures("every_rewrite_pays")
+def test_an_operand_that_cuts_across_the_features_stays_out_of_the_epilogue():
+    layer = Layer(3, (9, 7), (3, 3), (24, 72))
+    arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]))
+    ((_, kernel),) = kernels_of(layer.forward, *arguments, passes=PANELS)
+    assert kernel.suits(Spread(1, 72)) and not kernel.suits(Spread(1, 8)) and not kernel.suits(Spread(8, 9))

@@ -1,0 +1,50 @@
+"""A kernel's exp, tanh, erf and erfc against float64, and beside XLA's own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from guarded import Runner
+from scipy import special
+
+from hlopass.passes.cpu.kernels.sweep import WHOLE, Sweep
+from hlopass.passes.cpu.machine import host
+
+# The word, the function in float64 and in JAX, and where its results are normal numbers.
+FUNCTIONS = [
+    ("exponential", np.exp, jnp.exp, -86.9, 88.72),
+    ("tanh", np.tanh, jnp.tanh, -12, 12),
+    ("chlo.erf", special.erf, jax.lax.erf, -5, 5),
+    ("chlo.erfc", special.erfc, jax.lax.erfc, -5, 9),
+]
+
+
+def computed(words, x):
+    return Runner(Sweep("f32", host().bits, 1, 1, x.size, 1, (WHOLE,), ("0", *words), (WHOLE,)))(x)
+
+
+@pytest.mark.parametrize(("word", "exact", "stock", "low", "high"), FUNCTIONS)
+def test_it_is_as_accurate_as_xlas(word, exact, stock, low, high):
+    small = np.geomspace(1e-30, 1, 20_000)
+    x = np.float32(np.concatenate([np.linspace(low, high, 200_001), small, -small]))
+    wanted = exact(np.float64(x))
+    ours, theirs = (
+        (abs(y - wanted) / np.spacing(np.float32(abs(wanted)))).max()
+        for y in (computed([word], x), np.asarray(stock(x)))
+    )
+    assert ours <= max(theirs, 1) + 0.5
+
+
+@pytest.mark.parametrize(("word", "exact"), [row[:2] for row in FUNCTIONS])
+def test_infinities_nans_zeros_and_overflow(word, exact):
+    x = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 88.73, -110, 1e4, -1e4, 3e38, -3e38])
+    with np.errstate(over="ignore"):
+        wanted, found = np.float32(exact(np.float64(x))), computed([word], x)
+    np.testing.assert_allclose(found, wanted, 2e-7)
+    np.testing.assert_array_equal(np.signbit(found[1:]), np.signbit(wanted[1:]))
+
+
+def test_a_nan_of_any_bits_stays_one_through_ops_in_bfloat16():
+    x = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7FC0FFFF] * 4, np.uint32).view(np.float32)
+    for words in (["bf16"], ["=1.0", "add", "bf16"], ["bf16", "exponential", "bf16", "=1.0", "add", "bf16"]):
+        assert np.isnan(computed(words, x)).all()

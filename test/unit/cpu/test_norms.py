@@ -1,0 +1,197 @@
+"""`norm-generate-kernel`: drawn graphs against the same module without it, and real norms against float64."""
+
+import os
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conv_checks import lower, whole_numbers
+from guarded import Runner
+
+import hlopass
+from benchmarks.layer import Layer
+from hlopass.passes.cpu.kernels.sweep import OF_COLUMNS, OF_ROWS, WHOLE, Sweep
+from hlopass.passes.cpu.machine import host
+from hlopass.passes.cpu.runtime.description import calls_of
+from hlopass.passes.norm_generate_kernel.shapes import best_cut, pattern_of
+
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
+DRAWS = int(os.environ.get("HLOPASS_DRAWS", 16))
+FIRST = 'conv-select-form{form="generated"}'
+PASSES = f"{FIRST},norm-generate-kernel,kernel-prepare-calls"
+LAYER = Layer(2, (6, 10), (1, 1), (4, 24))
+
+
+def sweeps(fn, *args):
+    """Once the values are seen to be those without the pass."""
+    before, lowered = (lower(fn, *args, kernels=True, passes=passes) for passes in (FIRST, PASSES))
+    for ours, stock in zip(*(jax.tree.leaves(each.compile()(*args)) for each in (lowered, before)), strict=True):
+        assert ours.dtype == stock.dtype
+        np.testing.assert_array_equal(np.float64(ours), np.float64(stock))
+    return [kernel for _, kernel in calls_of(lowered.compiler_ir(), Sweep)]
+
+
+def drawn_graph(rng, y, other):
+    """Its values stay small whole numbers, or are made so before they are added up."""
+    values, results = [y, other], []
+
+    def pick():
+        return values[-1 - min(int(rng.geometric(0.45)) - 1, len(values) - 1)]
+
+    def summed(value):
+        """Along any axes, also of features that are split into groups."""
+        parts = jnp.clip(value, -2, 2).astype(jnp.promote_types(y.dtype, "f")).reshape(*y.shape[:-1], 2, -1)
+        axes = [(0, 1, 2), (1, 2), (1, 2, 4), (3, 4), (0, 2, 3, 4), (2, 3, 4), (0, 1, 2, 3, 4), (1,), (0, 3)][
+            rng.integers(9)
+        ]
+        results.append(total := parts.sum(axes, keepdims=True))
+        return jnp.broadcast_to(total % 5 - 2, parts.shape).reshape(y.shape).astype(y.dtype)
+
+    steps = [
+        lambda a, b: a + b,
+        lambda a, b: jnp.clip(a, -3, 3) * jnp.clip(b, -2, 2),
+        lambda a, b: jax.nn.relu(a) - jnp.abs(b),
+        lambda a, b: jnp.where((a > b) | (a == 1), a, -b),
+        lambda a, b: jnp.minimum(a, b[0, 0, 0, 0]),
+        lambda a, b: a - summed(b),
+        lambda a, b: summed(a) * summed(a * b) + b,
+        lambda a, b: (a.astype("bfloat16") * 3 + b.astype("bfloat16")).astype(a.dtype),
+        lambda a, b: jnp.flip(a, 1) + b,
+        lambda a, b: jnp.where(jnp.roll(a > 0, 1, 2), a, b),
+        lambda a, b: a + (b < a),
+    ]
+    for _ in range(rng.integers(5, 16)):
+        values.append(steps[rng.integers(len(steps))](pick(), pick()))
+    return results, values[-1], pick()
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bfloat16", "float64"))]
+)
+def test_drawn_graphs(dtype):
+    found = []
+    for seed in range(DRAWS // (1 if dtype == "float32" else 2)):
+        rng = np.random.default_rng([seed, len(dtype)])
+        size, features = (int(rng.choice([3, 20])), int(rng.choice([5, 16]))), int(rng.choice([10, 32, 44]))
+        layer = Layer(2, size, (1, 1), (3, features), dtype=dtype)
+        with jax.enable_x64(dtype == "float64"):
+            x, kernel, other = whole_numbers(*(like.shape for like in layer.shapes()), dtype=dtype, seed=seed)
+            other.flat[-1] = np.nan if seed % 4 == 0 else 1
+
+            def fn(x, kernel, other, seed=seed, layer=layer):
+                return drawn_graph(np.random.default_rng(seed), layer.forward(x, kernel), other)
+
+            found += sweeps(fn, x, kernel, other)
+    assert {kind for kernel in found for kind in kernel.results} == {WHOLE, OF_COLUMNS, OF_ROWS}
+    assert max(len(kernel.results) for kernel in found) >= 3
+
+
+class Block(nn.Module):
+    norm: nn.Module
+    activation: object
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Conv(8, (1, 1))(self.activation(self.norm(nn.Conv(32, (3, 3))(x))))
+
+
+@pytest.mark.parametrize(
+    ("norm", "activation", "passes"),
+    [
+        (nn.GroupNorm(8), nn.silu, 4),
+        (nn.BatchNorm(use_running_average=False), nn.relu, 4),
+        (nn.InstanceNorm(), nn.tanh, 4),
+        pytest.param(nn.LayerNorm(), lambda x: nn.gelu(x, approximate=False), 4, marks=pytest.mark.slow),
+        pytest.param(nn.GroupNorm(4, use_fast_variance=False), nn.gelu, 6, marks=pytest.mark.slow),
+        pytest.param(nn.RMSNorm(), nn.sigmoid, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_a_norm_and_its_gradient_take_few_passes_and_are_as_accurate_as_stock(norm, activation, passes):
+    rng, model = np.random.default_rng(0), Block(norm, activation)
+    x, dy = (rng.standard_normal((3, 24, 20, features), np.float32) for features in (4, 8))
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    variables = jax.tree.map(lambda like: rng.standard_normal(like.shape, np.float32), shapes)
+
+    def step(variables, x, dy):
+        y, back = jax.vjp(lambda variables, x: model.apply(variables, x, mutable="batch_stats")[0], variables, x)
+        return y, back(dy)
+
+    def flat(results):
+        return np.concatenate([np.ravel(leaf) / leaf.size**0.5 for leaf in jax.tree.leaves(results)])
+
+    with jax.enable_x64():
+        exact = flat(jax.jit(step)(*jax.tree.map(np.float64, (variables, x, dy))))
+    lowered = lower(step, variables, x, dy, kernels=True, passes=PASSES)
+    ours, stock = (np.linalg.norm(flat(run(variables, x, dy)) - exact) for run in (lowered.compile(), jax.jit(step)))
+    assert ours < 4 * stock
+    assert (
+        0 < sum(3 * 24 * 20 * 32 in kernel.elements for _, kernel in calls_of(lowered.compiler_ir(), Sweep)) <= passes
+    )
+    assert "output_operand_aliases" in lowered.as_text()
+
+
+def test_long_sums_are_accurate():
+    x = np.random.default_rng(0).random((256, 8192), np.float32)
+    for kind, axis in ((OF_COLUMNS, 0), (OF_ROWS, 1)):
+        found = Runner(Sweep("f32", host().bits, 1, 256, 8192, 256, (WHOLE,), ("0",), (kind,)))(x)
+        np.testing.assert_allclose(found, x.sum(axis, np.float64), rtol=4e-7)
+
+
+def exempt(y):
+    with hlopass.leave_alone():
+        return jnp.tanh(y) * y
+
+
+def twice_broadcast(y, b):
+    """The same product of one bias, at two sizes, each of which is stored."""
+    wide = jnp.concatenate([y, y])
+    first, second = (jnp.broadcast_to(b, z.shape) * 2 for z in (y, wide))
+    second_layer = Layer(4, (6, 10), (1, 1), (24, 24)).forward(wide, jnp.ones((1, 1, 24, 24)))
+    return jnp.flip(first), jnp.flip(second), (y * first).sum(0), (second_layer * second).sum(0)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        twice_broadcast,
+        lambda y, b: (
+            jax.lax.reduce(y * y, 1.0, jax.lax.add, (0, 1, 2)) - jax.lax.reduce(y * y, 1.0, jax.lax.add, (0, 1, 2))[0]
+        ),
+        lambda y, b: (y * y).max((0, 1, 2)),
+        lambda y, b: (y * y > 1, jnp.where(y * y > 1, y, b)),
+        lambda y, b: jax.lax.bitcast_convert_type(y * y, "int32") & -4096,
+        lambda y, b: (y * 2).astype("int32") + 1,
+        lambda y, b: jax.lax.clamp(b[:1].reshape(()) - 3, y * y, b[1:2].reshape(()) + 4).sum((1, 2)),
+        lambda y, b: y * y * jax.lax.broadcast_in_dim(y[0, :, :, 0].T + 1, y.shape, (2, 1)),
+        lambda y, b: (y * y).reshape(2, 6, 15, 16).sum((0, 1, 2)) + (y * b).reshape(2, 6, 15, 16).sum((0, 1, 2)),
+        lambda y, b: jax.lax.fori_loop(0, 2, lambda _, total, z=y * y - b: total + z, y),
+    ],
+)
+def test_near_misses_keep_their_values(after):
+    arguments = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]), (24,))
+    sweeps(lambda x, kernel, b: after(LAYER.forward(x, kernel), b), *arguments)
+
+
+def test_ops_that_are_to_be_left_alone_are():
+    arguments = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))
+    assert not sweeps(lambda x, kernel: exempt(LAYER.forward(x, kernel)), *arguments)
+
+
+def test_an_operand_that_is_read_later_is_not_written_over():
+    def fn(x, kernel):
+        y = LAYER.forward(x, kernel)
+        return jnp.tanh(y), LAYER.forward(y[..., :4], kernel)
+
+    arguments = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))
+    text = lower(fn, *arguments, kernels=True, passes=PASSES).as_text()
+    assert "Sweep" in text and "output_operand_aliases" not in text
+
+
+def test_cuts():
+    shape = 4, 30, 20, 8, 4
+    features, groups, rows = (frozenset([pattern_of(shape, axes)]) for axes in ((3, 4), (0, 3), (0, 1, 2)))
+    cut = best_cut(76800, features, groups)
+    assert cut.outer == 4 and cut.columns % 32 == 0 and best_cut(76800, features, rows)[1:] == (2400, 32)
+    assert best_cut(76800, frozenset(), frozenset([pattern_of(shape, (0, 1, 2, 3))])) is None

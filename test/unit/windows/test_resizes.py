@@ -1,0 +1,75 @@
+"""`resize-select-form` against stock JAX."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conv_checks import lower, whole_numbers
+from near_misses import assert_values_kept
+
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
+DRAWS = int(os.environ.get("HLOPASS_DRAWS", 9))
+
+
+@pytest.mark.parametrize("kernels", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_drawn_resizes_and_their_gradients(kernels):
+    rng, rewritten = np.random.default_rng(kernels), 0
+    for index in range(DRAWS):
+        method, dtype = (
+            ("linear", "cubic", "nearest")[index % 3],
+            str(rng.choice(["float32", "float32", "bfloat16", "float64"])),
+        )
+        small = [*rng.integers(2, 9, rng.integers(1, 4)).tolist(), int(rng.choice([1, 3, 8, 19]))]
+        large = [size * int(rng.choice([1, 2, 2, 3, 4])) for size in small[:-1]] + small[-1:]
+        before, after = (small, large) if method == "nearest" or rng.random() < 0.6 else (large, small)
+
+        def fn(x, dy, after=after, method=method):
+            y, back = jax.vjp(lambda x: jax.image.resize(x, after, method), x)
+            return y, *back(dy)
+
+        with jax.enable_x64(dtype == "float64"):
+            arguments = whole_numbers(before, after, dtype=dtype, seed=index)
+            lowered = lower(fn, *arguments, kernels=kernels, passes="resize-select-form")
+            rewritten += not any(name in lowered.as_text() for name in ("dot_general", "gather", "scatter"))
+            for ours, stock in zip(lowered.compile()(*arguments), jax.jit(fn)(*arguments), strict=True):
+                tolerance = {"float32": 2e-6, "bfloat16": 2e-2, "float64": 1e-14}[dtype] * max(
+                    1, abs(np.float64(stock)).max()
+                )
+                assert ours.dtype == stock.dtype
+                np.testing.assert_allclose(np.float64(ours), np.float64(stock), 0, tolerance)
+    assert rewritten >= DRAWS - DRAWS // 8
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_nan_reaches_only_the_cells_near_it(kernels):
+    x = np.ones((12, 12, 8), np.float32)
+    x[5, 5, 0] = np.nan
+    y = lower(lambda x: jax.image.resize(x, (24, 24, 8), "linear"), x, kernels=kernels).compile()(x)
+    assert np.isnan(y[9:13, 9:13, 0]).all() and np.isnan(y).sum() == 16
+
+
+def shared_product(x):
+    """The product along one axis has a second use."""
+    rows = jnp.einsum("hwc,hH->wcH", x, hat := jnp.maximum(0, 1 - abs(jnp.arange(16.0) / 2 - jnp.arange(8.0)[:, None])))
+    return rows, jnp.einsum("wcH,wW->HWc", rows, hat)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        shared_product,
+        lambda x: x[:, np.arange(16) % 8],
+        lambda x: x[:, np.arange(16)[::-1] // 2],
+        lambda x: jnp.zeros((8, 4, 8)).at[:, np.arange(8) // 2].max(x),
+        lambda x: jnp.ones((8, 4, 8)).at[:, np.arange(8) // 2].add(x),
+        lambda x: jnp.zeros((8, 4, 8)).at[:, np.arange(8) % 4].add(x),
+        lambda x: jnp.zeros((8, 4, 8), int).at[:, np.arange(8) // 2].add(x.astype(int) * 2**25 + 1),
+        lambda x: jax.lax.gather(
+            x, np.arange(16)[:, None] // 2, jax.lax.GatherDimensionNumbers((0, 2), (1,), (1,)), (8, 1, 8)
+        ),
+    ],
+)
+def test_near_misses_keep_their_values(fn):
+    assert_values_kept(fn, *whole_numbers((8, 8, 8)), passes="resize-select-form")
