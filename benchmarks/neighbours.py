@@ -10,12 +10,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.architectures import NETWORKS
+from benchmarks.architectures import FULL_SIZE, NETWORKS
 from benchmarks.networks import programs
 from benchmarks.timing import compiled, settle_allocator, shortest_times
 
@@ -31,7 +32,7 @@ def training(apply: Callable[..., jax.Array], weights: Any, x: jax.Array) -> Pro
 
 
 def network(name: str, is_training: bool = True) -> Program:
-    step, infer, arguments = programs(NETWORKS[name])
+    step, infer, arguments = programs((NETWORKS | FULL_SIZE)[name])
     return step if is_training else infer, arguments
 
 
@@ -58,17 +59,49 @@ def convolutions(padding: str) -> Program:
     return stack(lambda: nn.Conv(16, (3, 3), padding=padding), nn.relu, 8, 64, 64, 3)
 
 
+def bottlenecks() -> Program:
+    """Of a ResNet's third stage, with group norms, in Equinox."""
+    keys, layers = iter(jax.random.split(jax.random.key(0), 9)), []
+    for inputs, outputs, taps in ((1024, 256, 1), (256, 256, 3), (256, 1024, 1)) * 3:
+        conv = eqx.nn.Conv2d(inputs, outputs, taps, padding=taps // 2, key=next(keys))
+        layers += [conv, eqx.nn.GroupNorm(32, outputs), eqx.nn.Lambda(nn.relu)]
+    weights, rest = eqx.partition(eqx.nn.Sequential(layers), eqx.is_array)
+    return training(lambda weights, x: jax.vmap(eqx.combine(weights, rest))(x), weights, normal(4, 1024, 14, 14))
+
+
+def doubling(method: str) -> Program:
+    return training(lambda x, _: jax.image.resize(x, (4, 128, 128, 64), method), normal(4, 64, 64, 64), normal())
+
+
+def normed_mlp() -> Program:
+    def layer() -> nn.Module:
+        return nn.Sequential([nn.Dense(16), nn.BatchNorm(use_running_average=False)])
+
+    model = nn.Sequential([part for _ in range(6) for part in (layer(), nn.relu)])
+    weights = model.init(jax.random.key(0), x := normal(2000, 16))
+    return training(lambda weights, x: model.apply(weights, x, mutable="batch_stats")[0], weights, x)
+
+
 PROGRAMS: dict[str, dict[str, Callable[[], Program]]] = {
     "conv-fuse-elementwise": {
         "six layers of 16 features": lambda: convolutions("SAME"),
-        "mobilenet_v2, inference": lambda: network("mobilenet_v2", False),
+        "efficientnet_b0, inference": lambda: network("efficientnet_b0", False),
         "vgg11": lambda: network("vgg11"),
     },
     "conv-fuse-padding": {
         "depthwise automaton on a torus": automaton,
         "six reflected layers": lambda: convolutions("REFLECT"),
     },
-    "reduce-fuse-sums": {"mobilenet_v2": lambda: network("mobilenet_v2")},
+    "norm-generate-kernel": {
+        "efficientnet_b0": lambda: network("efficientnet_b0"),
+        "diffusion_decoder": lambda: network("diffusion_decoder"),
+    },
+    "conv-sink-transposes": {"bottlenecks in Equinox": bottlenecks},
+    "resize-select-form": {
+        "bilinear doubling": lambda: doubling("bilinear"),
+        "nearest doubling": lambda: doubling("nearest"),
+    },
+    "reduce-fuse-sums": {"MLP with batch norms": normed_mlp},
     "dot-generate-kernel": {
         "convnext": lambda: network("convnext"),
         "MLP of 32 features": lambda: stack(lambda: nn.Dense(32), nn.relu, 32768, 3),

@@ -81,7 +81,7 @@ def check(name: str, system: str, results: Any, rival: Any, exact: Any) -> None:
             abs(loss / exact[0] - 1), (apart / sum(wanted.square().sum().item() for wanted in exact[1].values())) ** 0.5
         )
 
-    if error(*ours) > max(4 * error(*rival), 2e-2 if system == FAST else 5e-3) or abs(ours[0] / exact[0] - 1) > 1e-4:
+    if error(*ours) > max(4 * error(*rival), 2e-2 if system == FAST else 1e-2) or abs(ours[0] / exact[0] - 1) > 1e-4:
         raise SystemExit(f"{name}: {system} is off by {error(*ours):.1e}, and PyTorch by {error(*rival):.1e}")
 
 

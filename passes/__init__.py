@@ -10,6 +10,7 @@ from hlopass.passes import (  # noqa: F401
     conv_reduce_rank,
     conv_remove_trivial_dims,
     conv_select_form,
+    conv_sink_transposes,
     dot_generate_kernel,
     inline,
     kernel_prepare_calls,

@@ -9,6 +9,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_unused, replace_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.gate import TOO_SMALL, Gate, Offer, Way
+from hlopass.passes.cpu.machine import Machine
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run, shared_shardings
 from hlopass.passes.targets import target_of
@@ -61,7 +62,7 @@ def select_form(module: ir.Module, run: Run) -> None:
                         form.words,
                         Way(prices.stock_slide(found.windows, found.reducer, found.number.name)),
                         Way(0),
-                        functools.partial(_replace, found, form),
+                        functools.partial(_replace, found, form, run),
                         0,
                     )
                 ]
@@ -73,7 +74,7 @@ def select_form(module: ir.Module, run: Run) -> None:
         elif not forms.forms:
             run.left_alone(op, "no form is expected to be clearly faster")
         else:
-            choices.append([_offer(found, form, forms, gate) for form in forms.forms])
+            choices.append([_offer(found, form, forms, gate, run) for form in forms.forms])
     gate.decide(choices)
 
 
@@ -86,7 +87,7 @@ def _counts(found: Windowed, ones: Tensor) -> Tensor:
     return slide.counts(found.windows, ones.element_type)
 
 
-def _offer(found: Windowed, form: Form, forms: Forms, gate: Gate) -> Offer:
+def _offer(found: Windowed, form: Form, forms: Forms, gate: Gate, run: Run) -> Offer:
     op, element_type = found.ops[0], found.source.type.element_type
     stored = [found.source, *list(op.operands)[1:-1], found.ops[-1].result]
     stock = Way(forms.stock_seconds, stored)
@@ -94,25 +95,26 @@ def _offer(found: Windowed, form: Form, forms: Forms, gate: Gate) -> Offer:
         found.windows, found.reducer, found.number.name
     ):
         stock = Way(forms.stock_seconds, gate.storage.read_by_library(op.operands[0]))
-    is_copied = _operand_type(element_type, form) != element_type
+    is_copied = _operand_type(element_type, form, run) != element_type
     copied = sum(math.prod(value.type.shape) for value in stored) // forms.shards * is_copied
     scratch = (form.scratch + copied) * computed_in(element_type).bytes
     ours = Way(form.seconds + 2 * copied * prices.ELEMENT_SECONDS, stored, scratch)
     code = op.operation.name, found.reducer, found.windows, element_type
-    build = functools.partial(_replace, found, form)
+    build = functools.partial(_replace, found, form, run)
     return Offer(op, form.words, stock, ours, build, form.kernels, code, forms.shards)
 
 
-def _operand_type(element_type: ir.Type, form: Form) -> ir.Type:
-    """Kernels read and write bfloat16 as it is."""
-    return element_type if form.kernels and isinstance(element_type, ir.BF16Type) else computed_in(element_type).to_ir()
+def _operand_type(element_type: ir.Type, form: Form, run: Run) -> ir.Type:
+    """Kernels read and write narrow floats as they are."""
+    is_direct = form.kernels and Machine.of(run._destiny.vector_bits).loads(str(element_type))
+    return element_type if is_direct else computed_in(element_type).to_ir()
 
 
-def _replace(found: Windowed, form: Form) -> None:
+def _replace(found: Windowed, form: Form, run: Run) -> None:
     op, *after = found.ops
     operands, element_type = [found.source, *list(op.operands)[1:-1]], op.result.type.element_type
     with ir.InsertionPoint(op), op.location:
-        given = (Tensor(operand).convert(_operand_type(element_type, form)) for operand in operands)
+        given = (Tensor(operand).convert(_operand_type(element_type, form, run)) for operand in operands)
         y = form.build(*given).convert(element_type)
         copy_frontend_attributes(op, y.value, operands)
     replace_op(found.ops[-1], y.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from jax.extend.mlir import ir
@@ -72,6 +73,15 @@ def ancestors(op: ir.OpView) -> Iterator[ir.OpView]:
     while parent is not None:
         yield parent.opview
         parent = parent.parent
+
+
+def in_order(ops: Iterable[ir.OpView]) -> list[ir.OpView]:
+    """Of ops in one block."""
+
+    def compare(one: ir.OpView, other: ir.OpView) -> int:
+        return -1 if one.operation.is_before_in_block(other.operation) else 1
+
+    return sorted(ops, key=functools.cmp_to_key(compare))
 
 
 def ops_between(

@@ -29,6 +29,7 @@ DEFAULT_PIPELINE = (
     "window-select-form",
     "reduce-widen-sums",
     "conv-fuse-padding",
+    "conv-sink-transposes",
     "conv-fuse-elementwise",
     "norm-generate-kernel",
     "reduce-fuse-sums",

@@ -1,16 +1,20 @@
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
 
-from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import erase_unused, inline, put_in_order, reached_ops
-from hlopass.dialect_utils.ir.ops import ELEMENTWISE, has_static_shape, short_name
-from hlopass.passes.cpu.codegen.expression import WORDS, words_for
+from hlopass.dialect_utils.ir.call_graph import CallGraph as CallGraph
+from hlopass.dialect_utils.ir.calls import erase_unused, put_in_order
+from hlopass.dialect_utils.ir.calls import inline as inline
+from hlopass.dialect_utils.ir.calls import reached_ops as reached_ops
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE as ELEMENTWISE
+from hlopass.dialect_utils.ir.ops import has_static_shape as has_static_shape
+from hlopass.dialect_utils.ir.ops import short_name as short_name
+from hlopass.passes.activations import inline_activations
+from hlopass.passes.cpu.codegen.expression import WORDS as WORDS
+from hlopass.passes.cpu.codegen.expression import words_for
 from hlopass.passes.cpu.gate import Gate, Offer, Way
 from hlopass.passes.cpu.kernels.layers import layer_calls, problem_of
 from hlopass.passes.cpu.kernels.sweep import Sweep
@@ -25,9 +29,6 @@ from hlopass.passes.targets.cpu import prices
 
 # The most that the sweeps around a layer save, for each element of its result.
 _MOST_SECONDS = 4e-9
-# What activations and `jnp.var` consist of.
-_INLINED = {*ELEMENTWISE, *WORDS, "bitcast_convert", "broadcast_in_dim", "constant", "reduce", "reshape", "return"}
-_INLINED |= {"func.call", "func.func", "func.return"}
 
 
 @register_pass("norm-generate-kernel", needs=["stablehlo.custom_call"])
@@ -51,7 +52,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         if is_large and not problem_of(kernel).is_kernel_gradient:
             seeds[op.operation.block, kernel.number, kernel.bits].append(op)
     for (block, number, bits), layers in seeds.items():
-        _inline_activations(block, CallGraph(module), run)
+        inline_activations(module, block, run)
         gate, words, replaced = Gate(module, run), words_for(number, Machine.of(bits)), dict[ir.Value, ir.Value]()
         values = (value for op in layers for value in (op.operands[0], op.result))
         graph = Graph(block, values, number, words, gate.constants, shared_shardings(module, run).is_local)
@@ -63,17 +64,6 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         if replaced:
             erase_unused(value.owner for value in replaced)
             put_in_order(block)
-
-
-def _inline_activations(block: ir.Block, graph: CallGraph, run: Run) -> None:
-    @functools.cache
-    def is_small(name: str) -> bool:
-        return all(short_name(op) in _INLINED for op in reached_ops(graph.functions[name]))
-
-    calls = [op.opview for op in block.operations if isinstance(op.opview, func.CallOp)]
-    if calls := [call for call in calls if all(map(has_static_shape, call.operands)) and is_small(call.callee.value)]:
-        inline(calls)
-        run._shardings.clear()
 
 
 def _offer(

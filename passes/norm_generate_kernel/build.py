@@ -57,7 +57,7 @@ def build(sweep: Pass, kernel: Sweep) -> dict[ir.Value, ir.Value]:
         for result, axes, y in zip(sweep.results, kernel.results, kernel.call_for(operands, kinds), strict=True):
             y = y if axes == WHOLE else _finished(y, axes, result, cut)
             # Other sweeps read a stored node by its first value.
-            for value in dict.fromkeys([*result.values, *[result.node.value] * (axes == WHOLE)]):
+            for value in dict.fromkeys([*result.values, *filter(None, [result.node.value] * (axes == WHOLE))]):
                 if value.type.element_type == y.element_type or value not in found:
                     found[value] = y.reshape(value.type.shape).convert(value.type.element_type).value
         copy_frontend_attributes(op, y.value, [leaf.value for leaf in sweep.leaves])

@@ -7,16 +7,14 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.numbers import NARROW
-from hlopass.dialect_utils.ir.ops import is_op, is_plain, reducer
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.ops import is_plain
 from hlopass.dialect_utils.ir.spelling import BITS, number_of, spelling
+from hlopass.dialect_utils.ir.spreads import Pattern, Small, is_reshape, source_of, total_of
 from hlopass.passes.cpu.codegen.expression import OPERANDS
-from hlopass.passes.norm_generate_kernel.shapes import Pattern, pattern_of
 
 # A broadcast that repeats its operand fewer times is read as a whole tensor.
 _LEAST_REPEATS = 4
@@ -72,7 +70,7 @@ class Graph:
         self._block, self._number, self._words = block, number, words
         self._constants, self._is_local = constants, is_local
         self._steps: dict[ir.OpView, list[int | str]] = {}
-        self._sums: set[ir.OpView] = set()
+        self._sums: dict[ir.OpView, Small] = {}
         self._flood(list(seeds))
         self._drop_masks()
         self._levels: dict[ir.Value, int] = {}
@@ -96,20 +94,18 @@ class Graph:
                 if steps := self._spelling(op):
                     self._steps[op] = steps
                     wholes = (operand for operand in op.operands if _count(operand) == _count(op.results[0]))
-                    pending += [*op.results, *(operand for operand in wholes if not _is_broadcast(operand))]
-                elif self._is_sum(op):
-                    self._sums.add(op)
+                    pending += [*op.results, *(operand for operand in wholes if not self._source(operand))]
+                elif (total := total_of(op, self._constants)) and number_of(total.value) == self._number:
+                    self._sums.update({op: total} if self._is_local(op) else {})
 
     def _spelling(self, op: ir.OpView) -> list[int | str] | None:
-        is_reshape = is_op(op, stablehlo.ReshapeOp) or keeps_elements(op, self._constants)
-        steps = [0] if is_reshape else spelling(op, self._number, self._words)
+        steps = list[int | str]([0]) if is_reshape(op, self._constants) else spelling(op, self._number, self._words)
         return steps if steps and is_plain(op) and self._is_local(op) else None
 
-    def _is_sum(self, op: ir.OpView) -> bool:
-        if not is_op(op, stablehlo.ReduceOp) or not is_plain(op) or reducer(op) != "stablehlo.add":
-            return False
-        is_alike = number_of(op.operands[0]) == number_of(op.results[0]) == self._number
-        return is_alike and self._constants.uniform(op.operands[1]) == 0 and self._is_local(op)
+    def _source(self, value: ir.Value, may_pass: Callable[[ir.Value], bool] = lambda _: True) -> Small | None:
+        """Of a broadcast that repeats it often enough."""
+        small = source_of(value, self._constants, may_pass)
+        return small if small and _count(small.value) * _LEAST_REPEATS <= _count(value) else None
 
     def _drop_masks(self) -> None:
         """A kernel reads and writes only floats. So any other value that XLA makes or reads is XLA's, with its uses."""
@@ -138,9 +134,7 @@ class Graph:
             return
         read = inputs(op)
         if op in self._sums:
-            terms = read[0]
-            kept = set(range(terms.type.rank)).difference(op.dimensions)
-            self._result(self._operand(terms), terms, pattern_of(terms.type.shape, kept), op.results[0])
+            self._result(self._operand(read[0]), read[0], self._sums[op].pattern, self._sums[op].value)
         else:
             for value in read:
                 if value in self._of and self._of[value].operands:
@@ -151,7 +145,7 @@ class Graph:
         return number_of(value) == self._number or (number_of(value) in NARROW and number_of(value) in self._words)
 
     def _uniform(self, value: ir.Value) -> float | None:
-        return self._constants.uniform(value) if _is_broadcast(value) else None
+        return self._constants.uniform(value) if self._source(value) else None
 
     def _level(self, value: ir.Value) -> int:
         return self._levels.get(value, 0)
@@ -174,14 +168,9 @@ class Graph:
         if (number := self._uniform(value)) is not None:
             word = f"{'#' if number_of(value) == BITS else '='}{number!r}"
             return self._known.setdefault((word, _count(value)), Node(word, (), 0))
-        source, pattern = value, None if value.type.rank else ()
-        if _is_broadcast(value):
-            op = value.owner
-            source = op.operand
-            axes = (axis for axis, size in zip(op.broadcast_dimensions, source.type.shape, strict=True) if size > 1)
-            pattern = pattern_of(value.type.shape, list(axes))
-            while source not in self._of and keeps_elements(source.owner, self._constants):
-                source = source.owner.operands[0]
+        # A value that a sweep computes is stored only where another op reads it.
+        small = self._source(value, lambda source: source not in self._of or not self._of[source].operands)
+        source, pattern = small or (value, None if value.type.rank else ())
         return self._known.setdefault(
             (source, pattern, _count(value)), Node("", (), self._level(source), source, pattern)
         )
@@ -189,10 +178,3 @@ class Graph:
 
 def _count(value: ir.Value) -> int:
     return math.prod(value.type.shape)
-
-
-def _is_broadcast(value: ir.Value) -> bool:
-    if not is_op(op := value.owner, stablehlo.BroadcastInDimOp) or not is_plain(op):
-        return False
-    axes = list(op.broadcast_dimensions)
-    return axes == sorted(axes) and _count(op.operand) * _LEAST_REPEATS <= _count(value)

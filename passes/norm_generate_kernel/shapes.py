@@ -5,24 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from hlopass.dialect_utils.ir.spreads import Pattern
 from hlopass.dialect_utils.tensor.sizes import rounded
 from hlopass.passes.cpu.kernels.sweep import MOST_COLUMNS
 
-# The axes of a whole tensor that a broadcast's operand has, or a sum's result: each as its stride, and its stride times
-# its size. So a reshape of the whole tensor changes nothing.
-Pattern = tuple[tuple[int, int], ...]
 _LEAST_COLUMNS, _USUAL_COLUMNS, _LANES = 8, 1024, 32
-
-
-def pattern_of(shape: Sequence[int], axes: Collection[int]) -> Pattern:
-    ranges: list[tuple[int, int]] = []
-    for axis in sorted((axis for axis in axes if shape[axis] > 1), reverse=True):
-        low = math.prod(shape[axis + 1 :])
-        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == low else low, low * shape[axis]))
-    return tuple(ranges)
 
 
 class Piece(NamedTuple):

@@ -71,6 +71,9 @@ class Int:
     def __mod__(self, divisor: Index) -> Index:
         return 0 if divisor == 1 else self - self // divisor * divisor
 
+    def __rmod__(self, number: int) -> Index:
+        return number - number // self * self
+
     def __and__(self, other: Index) -> Index:
         return self._apply("and", other)
 

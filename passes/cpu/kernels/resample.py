@@ -60,7 +60,8 @@ class Resample(Kernel):
 
             code.each(0, self.inner, vector, width)
 
-        code.each(*((code.task + edge) * (self.outer * self.length) // self.tasks for edge in (0, 1)), row)
+        first, end = ((code.task + edge) * (self.outer * self.length) // self.tasks for edge in (0, 1))
+        code.each(first, end, row)
 
 
 def reach_of(band: Band) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 
 # A smaller tensor is not worth a kernel of its own.
 _LEAST_ELEMENTS = 1 << 13
+_PREFIX = "hlopass.flatten."
 _NEVER_FUSED = (
     func.CallOp,
     stablehlo.DotGeneralOp,
@@ -64,7 +65,7 @@ class Fences:
     def _fenced(self, value: ir.Value) -> ir.Value:
         shape, element_type = value.type.shape, value.type.element_type
         flat = ir.RankedTensorType.get([math.prod(shape)], element_type)
-        name = f"hlopass.flatten.{'x'.join(map(str, shape))}x{str(element_type).replace('<', '_').rstrip('>')}"
+        name = f"{_PREFIX}{'x'.join(map(str, shape))}x{str(element_type).replace('<', '_').rstrip('>')}"
         if name not in self._symbols:
             with ir.InsertionPoint(self._module.body), ir.Location.unknown():
                 function = func.FuncOp(name, ([value.type], [flat]), visibility="private")
@@ -78,6 +79,11 @@ class Fences:
     @cached_property
     def _symbols(self) -> set[str]:
         return {op.sym_name.value for op in self._module.body.operations if isinstance(op, func.FuncOp)}
+
+
+def is_fence(op: ir.OpView | ir.Block) -> bool:
+    """Its result is its operand, reshaped."""
+    return isinstance(op, func.CallOp) and op.callee.value.startswith(_PREFIX)
 
 
 def _usual_regions(op: ir.OpView) -> list[ir.Region]:

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import functools
 import os
+import platform
+import re
 
 import jax
 import numpy as np
@@ -15,6 +17,8 @@ from guarded import DTYPES, Runner
 from benchmarks.layer import Layer
 from hlopass.dialect_utils.conv.op import Layout
 from hlopass.passes.conv.problem.task import Problem
+from hlopass.passes.cpu import machine as this_machine
+from hlopass.passes.cpu.codegen.code import Code
 from hlopass.passes.cpu.kernels.conv.epilogue import Spread
 from hlopass.passes.cpu.kernels.dense.blocking import dense_kernel
 from hlopass.passes.cpu.kernels.dense.gradient import DenseGradient
@@ -90,6 +94,26 @@ def test_panels_equal_the_reference_and_spread_no_nan(bits, narrow):
 @pytest.mark.skipif("HLOPASS_EXPECT_PAIRS" not in os.environ, reason="only an emulator's CPU is known")
 def test_the_instruction_for_pairs_is_found_where_it_exists():
     assert host().has_pairs == bool(pair_intrinsic(host().bits)) == (os.environ["HLOPASS_EXPECT_PAIRS"] == "1")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs LLVM's back end for x86")
+@pytest.mark.parametrize("is_gradient", [False, True])
+def test_pairs_compile_to_the_instruction_of_avx_512_and_spill_no_sum(is_gradient, monkeypatch):
+    """The code is only read, as this CPU may lack the instruction."""
+    from llvmlite import binding
+
+    assert host()
+    monkeypatch.setattr(this_machine, "_widest", lambda: 512)
+    monkeypatch.setattr(this_machine, "_features", lambda: {"avx512bf16": True})
+    conv = Convolution((Window(196, 196 if is_gradient else 3),), 128, 1, 128, 128)
+    layout = Layout((2, 1, 0), (1, 0, 2), (1, 0, 2)) if is_gradient else Layout.channels_last(1)
+    dense_kernel(Problem.of(conv, layout), Machine(512, 32, True), "bf16").generate(code := Code(["bf16"] * 3))
+    target = binding.Target.from_default_triple().create_target_machine("znver4", opt=2)
+    loops = re.findall(
+        r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", target.emit_assembly(binding.parse_assembly(str(code))), re.M
+    )
+    (body,) = (body for _, body in loops if "vdpbf16ps" in body)
+    assert body.count("vdpbf16ps") == 4 * 24 and not re.search(r"%zmm\d+, -?\d*\(", body)
 
 
 def kernels_of(fn, *args, **options):

@@ -25,7 +25,7 @@ from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.ir.numbers import F32
 from hlopass.passes.conv.problem.task import Problem
 from hlopass.passes.conv.search import choice
-from hlopass.passes.cpu.machine import host
+from hlopass.passes.cpu.machine import Machine, host
 from hlopass.passes.cpu.runtime import abi, loading
 from hlopass.passes.cpu.runtime.description import TARGET
 from hlopass.passes.targets.cpu.kernel_ending import kernel_endings
@@ -269,7 +269,9 @@ print([float(y.sum()) for y in jax.jit(layer.step)(*arguments)])
 """
     cache = {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     outputs = {python(script, HLOPASS_VECTOR_BITS=bits, **cache).text for bits in ("512", "512", "128")}
-    assert len(outputs) == 1 and len(list((tmp_path / "cache").glob("jit_step*cache"))) == 1 + (host().bits > 128)
+    assert len(outputs) == 1 and len(list((tmp_path / "cache").glob("jit_step*cache"))) == 1 + (
+        Machine.widest().bits > 128
+    )
 
 
 def test_a_wrong_width_is_an_error(monkeypatch):

@@ -150,7 +150,7 @@ def test_a_kernel_that_gives_partial_sums_gets_no_ending(monkeypatch):
 
 @pytest.mark.parametrize(("repeats", "count"), [(4, 12), (1, 4), (1, 24), (96, 4), (48, 2)])
 def test_an_operand_must_have_whole_axes_and_whole_vectors(repeats, count):
-    layer = Layer(2, (6, 8), (3, 3), (12, 48), groups=12)
+    layer = Layer(2, (6, 8), (3, 3), (24, 48), groups=24)
     passes = 'conv-select-form{form="along the groups"}'
     ((_, kernel),) = calls_of(
         lower(layer.forward, *layer.shapes()[:2], kernels=True, passes=passes).compiler_ir(), Convolve

@@ -1,7 +1,8 @@
-"""`norm-generate-kernel`: drawn graphs against the same module without it, and real norms against float64."""
+"""`norm-generate-kernel` and `conv-sink-transposes`: drawn graphs, and real norms against float64."""
 
 import os
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,28 +10,40 @@ import numpy as np
 import pytest
 from conv_checks import lower, whole_numbers
 from guarded import Runner
+from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
 from benchmarks.layer import Layer
+from hlopass.dialect_utils import find_ops
+from hlopass.dialect_utils.ir.spreads import pattern_of
 from hlopass.passes.cpu.kernels.sweep import OF_COLUMNS, OF_ROWS, WHOLE, Sweep
 from hlopass.passes.cpu.machine import host
 from hlopass.passes.cpu.runtime.description import calls_of
-from hlopass.passes.norm_generate_kernel.shapes import best_cut, pattern_of
+from hlopass.passes.norm_generate_kernel.shapes import best_cut
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 16))
 FIRST = 'conv-select-form{form="generated"}'
-PASSES = f"{FIRST},norm-generate-kernel,kernel-prepare-calls"
+LATER = "norm-generate-kernel,kernel-prepare-calls"
+PASSES = f"{FIRST},{LATER}"
+# XLA may otherwise skip a rounding to bfloat16.
+AS_WRITTEN = {"xla_allow_excess_precision": False}
 LAYER = Layer(2, (6, 10), (1, 1), (4, 24))
 
 
-def sweeps(fn, *args):
-    """Once the values are seen to be those without the pass."""
-    before, lowered = (lower(fn, *args, kernels=True, passes=passes) for passes in (FIRST, PASSES))
-    for ours, stock in zip(*(jax.tree.leaves(each.compile()(*args)) for each in (lowered, before)), strict=True):
+def checked(fn, *args, first=FIRST, later=LATER):
+    """The lowering, once its values are seen to be those without the `later` passes."""
+    before, lowered = (lower(fn, *args, kernels=True, passes=passes) for passes in (first, f"{first},{later}"))
+    for ours, stock in zip(
+        *(jax.tree.leaves(each.compile(AS_WRITTEN)(*args)) for each in (lowered, before)), strict=True
+    ):
         assert ours.dtype == stock.dtype
         np.testing.assert_array_equal(np.float64(ours), np.float64(stock))
-    return [kernel for _, kernel in calls_of(lowered.compiler_ir(), Sweep)]
+    return lowered
+
+
+def sweeps(fn, *args):
+    return [kernel for _, kernel in calls_of(checked(fn, *args).compiler_ir(), Sweep)]
 
 
 def drawn_graph(rng, y, other):
@@ -61,6 +74,9 @@ def drawn_graph(rng, y, other):
         lambda a, b: jnp.flip(a, 1) + b,
         lambda a, b: jnp.where(jnp.roll(a > 0, 1, 2), a, b),
         lambda a, b: a + (b < a),
+        # As under `vmap`, a broadcast and a sum each take two steps.
+        lambda a, b: a + jnp.broadcast_to(jnp.broadcast_to(b[0, :, :1, :1], a.shape[1:])[None], a.shape),
+        lambda a, b: results.append(jnp.clip(b, -1, 1).astype("f").sum(0).reshape(len(b[0]), 2, -1).sum(2)) or a,
     ]
     for _ in range(rng.integers(5, 16)):
         values.append(steps[rng.integers(len(steps))](pick(), pick()))
@@ -86,6 +102,45 @@ def test_drawn_graphs(dtype):
             found += sweeps(fn, x, kernel, other)
     assert {kind for kernel in found for kind in kernel.results} == {WHOLE, OF_COLUMNS, OF_ROWS}
     assert max(len(kernel.results) for kernel in found) >= 3
+
+
+@pytest.mark.parametrize("later", ["", pytest.param(f",conv-fuse-elementwise,{LATER}", marks=pytest.mark.slow)])
+def test_drawn_graphs_between_layers_with_their_features_first(later):
+    first, sunk = 'conv-select-form{form="packed panels"}', 0
+    for seed in range(DRAWS // 2):
+        layer = Layer(2, (6, 14), (1, 1), (32, 32), channels_first=True)
+
+        def fn(x, kernel, seed=seed, layer=layer):
+            y, other = (jnp.clip(layer.forward(z, kernel), -3, 3) for z in (x, -x))
+            sums, *values = drawn_graph(np.random.default_rng(seed), y, other)
+            return sums, [layer.forward(jnp.clip(value, -3, 3), kernel) for value in values]
+
+        arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]), seed=seed)
+        sunk += (
+            "2x6x14x32xf32>\n" in checked(fn, *arguments, first=first, later=f"conv-sink-transposes{later}").as_text()
+        )
+    assert sunk >= DRAWS // 4
+
+
+@pytest.mark.slow
+def test_a_step_of_equinox_layers_transposes_only_at_its_ends():
+    keys, layers = iter(jax.random.split(jax.random.key(0), 3)), []
+    for _ in range(3):
+        layers += [
+            eqx.nn.Conv2d(128, 128, 3, padding=1, key=next(keys)),
+            eqx.nn.GroupNorm(8, 128),
+            eqx.nn.Lambda(nn.silu),
+        ]
+    weights, rest = eqx.partition(eqx.nn.Sequential(layers), eqx.is_array)
+    step = jax.grad(lambda weights, x: jnp.square(jax.vmap(eqx.combine(weights, rest))(x)).mean())
+    x = np.random.default_rng(0).standard_normal((4, 128, 14, 12), np.float32)
+    lowered = lower(step, weights, x, kernels=True)
+    for ours, stock in zip(
+        *(jax.tree.leaves(run(weights, x)) for run in (lowered.compile(), jax.jit(step))), strict=True
+    ):
+        np.testing.assert_allclose(ours, stock, 0, 1e-4 * abs(stock).max())
+    transposes = find_ops(lowered.compiler_ir(), stablehlo.TransposeOp)
+    assert sum(np.prod(op.result.type.shape) == x.size for op in transposes) <= 2
 
 
 class Block(nn.Module):
@@ -160,6 +215,10 @@ def twice_broadcast(y, b):
             jax.lax.reduce(y * y, 1.0, jax.lax.add, (0, 1, 2)) - jax.lax.reduce(y * y, 1.0, jax.lax.add, (0, 1, 2))[0]
         ),
         lambda y, b: (y * y).max((0, 1, 2)),
+        lambda y, b: (y * y).sum(0).reshape(6, 15, 16).sum((0, 1)),
+        lambda y, b: (y * y).sum((0, 2)).reshape(9, 16).sum(0),
+        lambda y, b: ((part := (y * y).sum(0)), part.sum((0, 1))),
+        lambda y, b: y * y + jnp.broadcast_to(jnp.broadcast_to(b[:16], (9, 16)).reshape(6, 1, 24), y.shape),
         lambda y, b: (y * y > 1, jnp.where(y * y > 1, y, b)),
         lambda y, b: jax.lax.bitcast_convert_type(y * y, "int32") & -4096,
         lambda y, b: (y * 2).astype("int32") + 1,

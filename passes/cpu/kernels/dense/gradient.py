@@ -205,7 +205,9 @@ class _Task:
         code.each(place * share, least((place + 1) * share, length), fetch)
         step = self._row_step
         y, is_last = vectors.at(self._y, self._first_row(tile) * step + self._product.column(panel)), number > count - 2
-        code.when(is_last, lambda: [vectors.prefetch(vectors.at(y, row * step), blocks.width) for row in range(ROWS)])
+        code.when(
+            is_last, lambda: code.each(0, ROWS, lambda row: vectors.prefetch(vectors.at(y, row * step), blocks.width))
+        )
         rows = [vectors.at(self._left, place * self._pitch + row) for row in range(ROWS)]
         sums = self._product.multiply(rows, ROWS, self._right, words, _UNROLL, [vectors.zero] * (ROWS * blocks.vectors))
         self._product.keep(sums, slot := self._product.slot(panel - self._panels[0], place), number < 1)

@@ -116,7 +116,7 @@ class _Task:
             ceil_div(len(taps), max(1, blocks.depth // inputs)),
         )
         whole = _Sum(len(taps), tap_blocks, inputs, cuts)
-        self._sum, self._count = _Sum(*map(given, whole)), given(cuts * tap_blocks)  # type: ignore[arg-type]
+        self._sum, self._count = _Sum(*(given(cast(int, size)) for size in whole)), given(cuts * tap_blocks)
         longest = max(cast(int, whole.block(cut, self._unit).features) for cut in range(cuts)) // blocks.terms_each
         self._longest, words = given(longest), ceil_div(len(taps), tap_blocks) * longest
 
@@ -193,10 +193,10 @@ class _Task:
                 start_of = self._staged if self._is_staged else self._input
                 starts = [start_of(block, row, tap)._replace(narrow="") for row in rows]
                 if self._is_padded:
-                    meets = (self._bits[tap] & self._rows[3 * row + 2] > 0 for row in rows)
+                    meets = (cast(Value, self._meets(self._rows[3 * row + 2], tap)) for row in rows)
                     starts = [
                         vectors.select(is_met, start, self._zeros) for is_met, start in zip(meets, starts, strict=True)
-                    ]  # type: ignore[arg-type]
+                    ]
                 right = self._source(block, tap, panel) if self._kernel.is_packed else self._packed(block, tap)
                 fetch = self._fetcher(*coming, tap - block.first_tap, tile - self._tiles[0])
                 return self._product.multiply(
