@@ -15,6 +15,7 @@ from conv_checks import lower, whole_numbers
 from guarded import DTYPES, Runner
 
 from benchmarks.layer import Layer
+from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
 from hlopass.passes.conv.problem.task import Problem
 from hlopass.passes.cpu import machine as this_machine
