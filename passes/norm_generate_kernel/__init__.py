@@ -62,7 +62,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         for value, new in replaced.items():
             value.replace_all_uses_with(new)
         if replaced:
-            erase_unused(value.owner for value in replaced)
+            erase_unused([*graph.ops, *(value.owner for value in replaced)])
             put_in_order(block)
 
 

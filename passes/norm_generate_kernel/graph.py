@@ -79,6 +79,7 @@ class Graph:
         self._results: dict[object, Result] = {}
         for op in block.operations if self._steps else ():
             self._read(op.opview)
+        self.ops = list(self._steps)
         self.nodes, self.results = list(self._known.values()), list(self._results.values())
 
     def _flood(self, pending: list[ir.Value]) -> None:

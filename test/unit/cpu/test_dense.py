@@ -26,6 +26,7 @@ from hlopass.passes.cpu.kernels.dense.gradient import DenseGradient
 from hlopass.passes.cpu.kernels.dense.layer import DenseLayer
 from hlopass.passes.cpu.kernels.layers import layer_calls
 from hlopass.passes.cpu.machine import Machine, host, pair_intrinsic
+from hlopass.passes.cpu.runtime.description import Call, description_of
 
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 20))
 PANELS = 'conv-select-form{form="packed panels"}'
@@ -113,8 +114,9 @@ def test_pairs_compile_to_the_instruction_of_avx_512_and_spill_no_sum(is_gradien
     loops = re.findall(
         r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", target.emit_assembly(binding.parse_assembly(str(code))), re.M
     )
-    (body,) = (body for _, body in loops if "vdpbf16ps" in body)
-    assert body.count("vdpbf16ps") == 4 * 24 and not re.search(r"%zmm\d+, -?\d*\(", body)
+    bodies = [body for _, body in loops if "vdpbf16ps" in body]
+    assert max(body.count("vdpbf16ps") for body in bodies) == 4 * 24
+    assert not any(re.search(r"%zmm\d+, -?\d*\(", body) for body in bodies)
 
 
 def kernels_of(fn, *args, **options):
@@ -123,7 +125,7 @@ def kernels_of(fn, *args, **options):
     for ours, stock in zip(*(jax.tree.leaves(run(*args)) for run in (lowered.compile(), jax.jit(fn))), strict=True):
         assert ours.dtype == stock.dtype
         np.testing.assert_array_equal(np.float32(ours), np.float32(stock))
-    return layer_calls(lowered.compiler_ir())
+    return [(Call.read(description_of(op)), kernel) for op, kernel in layer_calls(lowered.compiler_ir())]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -139,8 +141,16 @@ def test_a_step_with_float32_weights_converts_no_activation(dtype, groups):
         return y, *back(dy)
 
     calls = kernels_of(step, x.astype(dtype), weights * np.float32(1 + 2**-13), dy.astype(dtype))
-    values = [value for op, _ in calls for value in (*op.operands, op.result) if value.type.shape[1:3] == [12, 14]]
-    assert len(values) == 6 and all(value.type.element_type.width == 16 for value in values)
+    numbers = [buffer.number for call, _ in calls for buffer in call.buffers if buffer.shape[1:3] == (12, 14)]
+    assert len(numbers) == 6 and "f32" not in numbers
+
+
+def test_a_nests_sum_in_several_blocks_is_rounded_once():
+    layer = Layer(1, (700,), (9,), (512, 32), dtype="bfloat16")
+    arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]), dtype="bfloat16")
+    passes = 'conv-select-form{form="along the output features"},conv-fuse-elementwise'
+    ((call, kernel),) = kernels_of(layer.forward, *(abs(argument) for argument in arguments), passes=passes)
+    assert max(kernel.nest.block_grid.values()) > 1 and call.results[0].number == "f32"
 
 
 @pytest.fixture

@@ -200,24 +200,22 @@ def exempt(y):
 
 
 def twice_broadcast(y, b):
-    """The same product of one bias, at two sizes, each of which is stored."""
-    wide = jnp.concatenate([y, y])
-    first, second = (jnp.broadcast_to(b, z.shape) * 2 for z in (y, wide))
-    second_layer = Layer(4, (6, 10), (1, 1), (24, 24)).forward(wide, jnp.ones((1, 1, 24, 24)))
-    return jnp.flip(first), jnp.flip(second), (y * first).sum(0), (second_layer * second).sum(0)
+    """The same functions of one bias, and of constants alone, at two sizes."""
+    wide = Layer(4, (6, 10), (1, 1), (24, 24)).forward(jnp.concatenate([y, y]), jnp.ones((1, 1, 24, 24)))
+    parts = [(z, jnp.square(jnp.broadcast_to(b, z.shape)), jnp.square(jnp.full(z.shape, 3.0))) for z in (y, wide)]
+    return [(jnp.flip(first), jnp.flip(second), (z * first * second).sum(0)) for z, first, second in parts]
 
 
 @pytest.mark.parametrize(
     "after",
     [
         twice_broadcast,
-        lambda y, b: (
-            jax.lax.reduce(y * y, 1.0, jax.lax.add, (0, 1, 2)) - jax.lax.reduce(y * y, 1.0, jax.lax.add, (0, 1, 2))[0]
-        ),
-        lambda y, b: (y * y).max((0, 1, 2)),
+        lambda y, b: jax.lax.reduce(y * y, 1.0, jax.lax.add, (0, 1, 2)),
+        lambda y, b: jax.lax.reduce(-(y * y), 0.0, jax.lax.min, (0, 1, 2)),
+        lambda y, b: jax.lax.clamp(-(bound := b.reshape(1, 24)[:, :1].reshape(()) * 2) - 5, y * y, bound + 9).sum(0),
         lambda y, b: (y * y).sum(0).reshape(6, 15, 16).sum((0, 1)),
         lambda y, b: (y * y).sum((0, 2)).reshape(9, 16).sum(0),
-        lambda y, b: ((part := (y * y).sum(0)), part.sum((0, 1))),
+        lambda y, b: ((part := (y * y).sum((0, 1))), part.sum(0), jnp.sin(part).max(0).round()),
         lambda y, b: y * y + jnp.broadcast_to(jnp.broadcast_to(b[:16], (9, 16)).reshape(6, 1, 24), y.shape),
         lambda y, b: (y * y > 1, jnp.where(y * y > 1, y, b)),
         lambda y, b: jax.lax.bitcast_convert_type(y * y, "int32") & -4096,
@@ -233,18 +231,39 @@ def test_near_misses_keep_their_values(after):
     sweeps(lambda x, kernel, b: after(LAYER.forward(x, kernel), b), *arguments)
 
 
-def test_ops_that_are_to_be_left_alone_are():
-    arguments = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))
-    assert not sweeps(lambda x, kernel: exempt(LAYER.forward(x, kernel)), *arguments)
+def within_a_tolerance(y):
+    return y * jax.lax.exp(y, accuracy=jax.lax.Tolerance(ulps=0, atol=1e-12))
 
 
-def test_an_operand_that_is_read_later_is_not_written_over():
+@pytest.mark.parametrize(("after", "name"), [(exempt, "stablehlo.tanh"), (within_a_tolerance, "TOLERANCE")])
+def test_ops_that_are_to_be_left_alone_are(after, name):
+    lowered = lower(lambda x, k: after(LAYER.forward(x, k)), *LAYER.shapes()[:2], kernels=True, passes=PASSES)
+    assert name in lowered.as_text()
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_sharded_ops_after_a_replicated_layer_stay(channels_first):
+    layer, mesh = (
+        Layer(8, (6, 10), (1, 1), (32, 32), channels_first=channels_first),
+        jax.sharding.Mesh(jax.devices(), "d"),
+    )
+    whole, cut = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("d")))
+
+    def fn(x, kernel, other):
+        y = layer.forward(x, kernel)
+        return jax.lax.with_sharding_constraint(y, whole), jnp.tanh(y * other)
+
+    arguments = map(jax.device_put, whole_numbers(*(like.shape for like in layer.shapes())), (whole, whole, cut))
+    text = lower(fn, *arguments, kernels=True, passes=f"{FIRST},conv-sink-transposes,{LATER}").as_text()
+    assert "hlopass.kernel" in text and "stablehlo.tanh" in text
+
+
+def test_an_operand_that_may_be_read_later_is_not_written_over():
     def fn(x, kernel):
         y = LAYER.forward(x, kernel)
-        return jnp.tanh(y), LAYER.forward(y[..., :4], kernel)
+        return jnp.tanh(y), Layer(2, (6, 10), (1, 1), (24, 24)).forward(y, jnp.ones((1, 1, 24, 24)))
 
-    arguments = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))
-    text = lower(fn, *arguments, kernels=True, passes=PASSES).as_text()
+    text = lower(fn, *LAYER.shapes()[:2], kernels=True, passes=PASSES).as_text()
     assert "Sweep" in text and "output_operand_aliases" not in text
 
 

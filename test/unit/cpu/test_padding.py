@@ -106,3 +106,17 @@ def test_the_kernel_equals_numpy_and_stays_in_its_buffers(number):
             expected = np.moveaxis(np.tensordot(matrix, expected, (1, place)), 0, place)
         kernel = Repad(number, min(host().bits, [128, 256, 512][index % 3]), shape, axes)
         np.testing.assert_array_equal(Runner(kernel)(x), expected.ravel())
+
+
+def test_a_narrow_pad_is_copied_as_it_is_and_its_gradient_is_xlas():
+    layer = Layer(2, (18, 22), (3, 3), (32, 32), dtype="bfloat16", padded=False)
+    arguments = whole_numbers((2, 16, 20, 32), *(like.shape for like in layer.shapes()[1:]), dtype="bfloat16")
+
+    def step(x, kernel, dy):
+        y, back = jax.vjp(lambda x: layer.forward(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap"), kernel), x)
+        return y, *back(dy)
+
+    lowered = lower(step, *arguments, kernels=True, passes='conv-select-form{form="panels"},conv-fuse-padding')
+    for ours, stock in zip(lowered.compile()(*arguments), jax.jit(step)(*arguments), strict=True):
+        np.testing.assert_array_equal(np.float32(ours), np.float32(stock))
+    assert lowered.as_text().count("Repad") == 1

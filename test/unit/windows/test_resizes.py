@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conv_checks import lower, whole_numbers
+from jax import lax
 from near_misses import assert_values_kept
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
@@ -50,26 +51,36 @@ def test_a_nan_reaches_only_the_cells_near_it(kernels):
     assert np.isnan(y[9:13, 9:13, 0]).all() and np.isnan(y).sum() == 16
 
 
-def shared_product(x):
-    """The product along one axis has a second use."""
-    rows = jnp.einsum("hwc,hH->wcH", x, hat := jnp.maximum(0, 1 - abs(jnp.arange(16.0) / 2 - jnp.arange(8.0)[:, None])))
-    return rows, jnp.einsum("wcH,wW->HWc", rows, hat)
+def test_a_product_with_a_second_use_ends_a_resize():
+    def fn(x):
+        hat = jnp.maximum(0, 1 - abs(jnp.arange(16.0) / 2 - jnp.arange(8.0)[:, None]))
+        return (rows := jnp.einsum("hwc,hH->wcH", x, hat)), jnp.einsum("wcH,wW->HWc", rows, hat)
+
+    assert len(assert_values_kept(fn, *whole_numbers((8, 8, 8)), passes="resize-select-form")) == 2
+
+
+def gather(x, cells):
+    return lax.gather(x, np.int32(cells)[:, None], lax.GatherDimensionNumbers((0, 2), (1,), (1,)), (8, 1, 8))
+
+
+def scatter(x, cells, start=0, combine=lax.scatter_add, windows=(0, 2)):
+    numbers = lax.ScatterDimensionNumbers(windows, (1,), (1,))
+    return combine(jnp.full((8, 4, 8), start, x.dtype), np.int32(cells)[:, None], x, numbers)
 
 
 @pytest.mark.parametrize(
-    "fn",
+    ("fn", "rewrites"),
     [
-        shared_product,
-        lambda x: x[:, np.arange(16) % 8],
-        lambda x: x[:, np.arange(16)[::-1] // 2],
-        lambda x: jnp.zeros((8, 4, 8)).at[:, np.arange(8) // 2].max(x),
-        lambda x: jnp.ones((8, 4, 8)).at[:, np.arange(8) // 2].add(x),
-        lambda x: jnp.zeros((8, 4, 8)).at[:, np.arange(8) % 4].add(x),
-        lambda x: jnp.zeros((8, 4, 8), int).at[:, np.arange(8) // 2].add(x.astype(int) * 2**25 + 1),
-        lambda x: jax.lax.gather(
-            x, np.arange(16)[:, None] // 2, jax.lax.GatherDimensionNumbers((0, 2), (1,), (1,)), (8, 1, 8)
-        ),
+        (lambda x: gather(x, np.arange(16) // 2), 1),
+        (lambda x: gather(x, np.arange(16) % 8), 0),
+        (lambda x: gather(x, np.arange(16)[::-1] // 2), 0),
+        (lambda x: scatter(x, np.arange(8) // 2), 1),
+        (lambda x: scatter(x, np.arange(8) % 4), 0),
+        (lambda x: scatter(x, np.arange(8) // 2, start=1), 0),
+        (lambda x: scatter(x, np.arange(8) // 2, combine=lax.scatter_max), 0),
+        (lambda x: scatter(x, np.arange(8) // 2, windows=(1, 2)), 0),
+        (lambda x: scatter(x.astype(int) * 2**25 + 1, np.arange(8) // 2), 0),
     ],
 )
-def test_near_misses_keep_their_values(fn):
-    assert_values_kept(fn, *whole_numbers((8, 8, 8)), passes="resize-select-form")
+def test_near_misses_keep_their_values(fn, rewrites):
+    assert len(assert_values_kept(fn, *whole_numbers((8, 8, 8)), passes="resize-select-form")) == rewrites
