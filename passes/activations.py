@@ -34,5 +34,5 @@ def inline_activations(module: ir.Module, block: ir.Block, run: Run) -> None:
 
     calls = [op.opview for op in block.operations if isinstance(op.opview, func.CallOp)]
     if calls := [call for call in calls if all(map(has_static_shape, call.operands)) and is_small(call.callee.value)]:
-        inline(calls)
+        inline(calls, keeps_places=True)
         run._shardings.clear()

@@ -106,7 +106,9 @@ def _offer(found: Windowed, form: Form, forms: Forms, gate: Gate, run: Run) -> O
 
 def _operand_type(element_type: ir.Type, form: Form, run: Run) -> ir.Type:
     """Kernels read and write narrow floats as they are."""
-    is_direct = form.kernels and Machine.of(run._destiny.vector_bits).loads(str(element_type))
+    # Only float16 is worth loading LLVM for, to ask about the CPU.
+    name = str(element_type) if form.kernels else ""
+    is_direct = name == "bf16" or (name == "f16" and Machine.of(run._destiny.vector_bits).loads(name))
     return element_type if is_direct else computed_in(element_type).to_ir()
 
 

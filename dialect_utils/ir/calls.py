@@ -93,9 +93,9 @@ def inline_calls(block: ir.Block) -> None:
     _inline([op.opview for op in block.operations], lambda body: [op.opview for op in body.operations])
 
 
-def inline(calls: Iterable[ir.OpView]) -> None:
+def inline(calls: Iterable[ir.OpView], keeps_places: bool = False) -> None:
     """`inline_calls`, for just these, and for the calls in their functions."""
-    _inline(list(calls), lambda body: nested_ops(body.owner)[:-1])
+    _inline(list(calls), lambda body: nested_ops(body.owner)[:-1], keeps_places)
 
 
 def inline_all(module: ir.Module, keeps_places: bool = False) -> int:

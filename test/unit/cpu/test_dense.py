@@ -146,7 +146,7 @@ def test_a_step_with_float32_weights_converts_no_activation(dtype, groups):
 
 
 def test_a_nests_sum_in_several_blocks_is_rounded_once():
-    layer = Layer(1, (700,), (9,), (512, 32), dtype="bfloat16")
+    layer = Layer(1, (300,), (9,), (256, 128), dtype="bfloat16")
     arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]), dtype="bfloat16")
     passes = 'conv-select-form{form="along the output features"},conv-fuse-elementwise'
     ((call, kernel),) = kernels_of(layer.forward, *(abs(argument) for argument in arguments), passes=passes)

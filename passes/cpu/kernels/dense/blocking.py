@@ -27,8 +27,8 @@ _COLUMNS, _PACKED_COLUMNS, _LEAST_COLUMNS = 128, 256, 64
 _TASKS, _LEAST_TASK_FLOPS = 16, 4e6
 # A table of positions covers at least so many, if the batch has them. At most, it takes 16 MiB.
 _LEAST_POSITIONS, _MOST_POSITIONS = 1536, 1 << 19
-# Smaller weights stay in the second cache, where a nest is as fast and packs nothing.
-_LEAST_WEIGHTS, _LEAST_GRADIENT_FEATURES, _LEAST_ROWS = 1 << 15, (64, 128), 16
+# Smaller weights stay in the first cache, where a nest is as fast and packs nothing.
+_LEAST_WEIGHTS, _LEAST_GRADIENT_FEATURES, _LEAST_ROWS = 1 << 13, (64, 128), 16
 # The most that the overlap of ragged panels and tiles may add. A nest would have XLA convert narrow operands.
 _MOST_WASTE, _MOST_NARROW_WASTE = 1.1, 1.4
 # A tile's time over that of its multiply-adds; the same for pairs; to pack an element; to move one.
