@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import replace
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
@@ -27,8 +28,10 @@ _COLUMNS, _PACKED_COLUMNS, _LEAST_COLUMNS = 128, 256, 64
 _TASKS, _LEAST_TASK_FLOPS = 16, 4e6
 # A table of positions covers at least so many, if the batch has them. At most, it takes 16 MiB.
 _LEAST_POSITIONS, _MOST_POSITIONS = 1536, 1 << 19
-# Smaller weights stay in the first cache, where a nest is as fast and packs nothing.
-_LEAST_WEIGHTS, _LEAST_GRADIENT_FEATURES, _LEAST_ROWS = 1 << 13, (64, 128), 16
+# Smaller weights stay in the first cache, where a nest is as fast and packs nothing. Its tiles also start and end
+# sooner, so for sums of fewer terms it is as fast with four times the weights.
+_LEAST_WEIGHTS, _LEAST_TERMS = 1 << 13, 128
+_LEAST_GRADIENT_FEATURES, _LEAST_ROWS = (64, 128), 16
 # The most that the overlap of ragged panels and tiles may add. A nest would have XLA convert narrow operands.
 _MOST_WASTE, _MOST_NARROW_WASTE = 1.1, 1.4
 # A tile's time over that of its multiply-adds; the same for pairs; to pack an element; to move one.
@@ -65,13 +68,18 @@ def is_best(kernel: Dense) -> bool:
     blocks, problem = kernel.blocks, kernel.blocks.problem
     if _waste(kernel) > (_MOST_NARROW_WASTE if blocks.narrow else _MOST_WASTE):
         return False
-    if isinstance(kernel, DenseGradient):
-        sizes = sorted((problem.conv.batch, problem.conv.outputs))
-        return bool(blocks.narrow) or all(
-            size >= least for size, least in zip(sizes, _LEAST_GRADIENT_FEATURES, strict=True)
-        )
-    is_large = problem.count(problem.kernel_order) >= _LEAST_WEIGHTS
-    return _positions(problem) >= _LEAST_ROWS and (is_large or bool(blocks.narrow))
+    conv, is_gradient = problem.conv, isinstance(kernel, DenseGradient)
+    if not is_gradient and _positions(problem) < _LEAST_ROWS:
+        return False
+    features = sorted((conv.batch, conv.outputs)) if is_gradient else [conv.outputs]
+    if blocks.narrow:
+        # An input is widened again for each tap, and only many features make up for that.
+        taps = math.prod(window.output if is_gradient else window.taps for window in conv.windows)
+        return blocks.has_pairs or taps == 1 or features[0] >= _LEAST_COLUMNS
+    if is_gradient:
+        return all(map(operator.ge, features, _LEAST_GRADIENT_FEATURES))
+    weights = problem.count(problem.kernel_order)
+    return weights >= _LEAST_WEIGHTS * (1 if weights >= _LEAST_TERMS * conv.outputs else 4)
 
 
 def seconds(kernel: Dense) -> float:
