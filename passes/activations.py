@@ -1,8 +1,10 @@
-"""Inlining the small functions between a block's layers, such as `relu` and `jnp.var`, as XLA will anyway."""
+"""Inlining the small functions between a block's layers, such as `relu` and `jnp.var`."""
 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterable
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
@@ -13,6 +15,7 @@ from hlopass.dialect_utils.ir.ops import ELEMENTWISE, has_static_shape, short_na
 from hlopass.passes.manager.run import Run
 
 POINTWISE = frozenset({*ELEMENTWISE, "bitcast_convert", "chlo.erf", "chlo.erfc", "fma"})
+_PASSED = POINTWISE | {"broadcast_in_dim", "reduce", "reshape"}
 _INLINED = POINTWISE | {
     "broadcast_in_dim",
     "constant",
@@ -25,14 +28,27 @@ _INLINED = POINTWISE | {
 }
 
 
-def inline_activations(module: ir.Module, block: ir.Block, run: Run) -> None:
-    functions = CallGraph(module).functions
+def inline_activations(module: ir.Module, starts: Iterable[ir.Value], run: Run) -> None:
+    """Those that elementwise ops join to `starts`. Other calls stay, as inlining can change what XLA fuses."""
+    functions, pending = CallGraph(module).functions, list(starts)
+    seen, calls = set[ir.OpView | ir.Block](), list[ir.OpView]()
 
     @functools.cache
     def is_small(name: str) -> bool:
         return all(short_name(op) in _INLINED for op in reached_ops(functions[name]))
 
-    calls = [op.opview for op in block.operations if isinstance(op.opview, func.CallOp)]
-    if calls := [call for call in calls if all(map(has_static_shape, call.operands)) and is_small(call.callee.value)]:
+    while pending:
+        value = pending.pop()
+        for op in (value.owner, *(use.owner for use in value.uses)):
+            if op in seen or isinstance(op, ir.Block):
+                continue
+            seen.add(op)
+            values, is_call = [*op.operands, *op.results], isinstance(op, func.CallOp)
+            if (is_small(op.callee.value) if is_call else short_name(op) in _PASSED) and all(
+                map(has_static_shape, values)
+            ):
+                calls += [op] * is_call
+                pending += [other for other in values if math.prod(other.type.shape) == math.prod(value.type.shape)]
+    if calls:
         inline(calls, keeps_places=True)
         run._shardings.clear()

@@ -35,8 +35,7 @@ def sink_transposes(module: ir.Module, run: Run) -> None:
     layers = [op for op, kernel in layer_calls(module) if not problem_of(kernel).is_kernel_gradient]
     constants, fences, seen = Constants(CallGraph(module)), Fences(module), set[ir.Value]()
     layers = [op for op in layers if _transposed(op.result, constants)]
-    for block in dict.fromkeys(op.operation.block for op in layers):
-        inline_activations(module, block, run)
+    inline_activations(module, (_transposed(op.result, constants) for op in layers), run)
     constants, is_local = Constants(CallGraph(module)), shared_shardings(module, run).is_local
     regions = []
     for op in layers:

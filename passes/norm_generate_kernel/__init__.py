@@ -52,7 +52,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         if is_large and not problem_of(kernel).is_kernel_gradient:
             seeds[op.operation.block, kernel.number, kernel.bits].append(op)
     for (block, number, bits), layers in seeds.items():
-        inline_activations(module, block, run)
+        inline_activations(module, (value for op in layers for value in (op.operands[0], op.result)), run)
         gate, words, replaced = Gate(module, run), words_for(number, Machine.of(bits)), dict[ir.Value, ir.Value]()
         values = (value for op in layers for value in (op.operands[0], op.result))
         graph = Graph(block, values, number, words, gate.constants, shared_shardings(module, run).is_local)

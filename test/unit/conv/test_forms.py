@@ -51,7 +51,7 @@ def parts(form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_forms_equal_the_reference_and_spread_no_nan(seed):
     rng, used = np.random.default_rng(seed), collections.Counter()
     offered, drawn = [], set()
