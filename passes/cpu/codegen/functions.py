@@ -95,7 +95,7 @@ def _polynomial(vectors: Vectors, terms: list[float], x: Value) -> Value:
 
 def _interpolated(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
     series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return series.convert(kind=Polynomial).coef.tolist()
+    return np.asarray(series.convert(kind=Polynomial).coef, float).tolist()
 
 
 @functools.cache
