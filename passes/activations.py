@@ -16,16 +16,7 @@ from hlopass.passes.manager.run import Run
 
 POINTWISE = frozenset({*ELEMENTWISE, "bitcast_convert", "chlo.erf", "chlo.erfc", "fma"})
 _PASSED = POINTWISE | {"broadcast_in_dim", "reduce", "reshape"}
-_INLINED = POINTWISE | {
-    "broadcast_in_dim",
-    "constant",
-    "reduce",
-    "reshape",
-    "return",
-    "func.call",
-    "func.func",
-    "func.return",
-}
+_INLINED = _PASSED | {"constant", "return", "func.call", "func.func", "func.return"}
 
 
 def inline_activations(module: ir.Module, starts: Iterable[ir.Value], run: Run) -> None:

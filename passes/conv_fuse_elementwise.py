@@ -10,7 +10,7 @@ from hlopass.dialect_utils.ir.calls import erase_unused
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.expression import Expression, Extent, Leaf, read_expression
 from hlopass.dialect_utils.ir.numbers import NARROW
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op, is_opted_out, is_plain
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op, is_opted_out, is_plain, only_user
 from hlopass.dialect_utils.ir.spelling import computed_in, number_of
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.codegen.expression import FUNCTIONS, WORDS, words_for
@@ -86,12 +86,9 @@ def _fuse_rounding(op: ir.OpView, kernel: Layer, run: Run) -> ir.OpView | None:
         return None
     if not _may_store_narrow(kernel):
         return None
-    value = wide = _converted(narrow)
+    value, wide = narrow, _converted(narrow)
     if isinstance(kernel, DenseGradient) and wide is not None and number_of(wide) == "f32" and not kernel.rounding:
-        kernel = replace(kernel, rounding=number_of(narrow))
-    else:
-        value = narrow
-    assert value is not None
+        value, kernel = wide, replace(kernel, rounding=number_of(narrow))
     run.rewrote(op, f"the kernel rounds its result to {number_of(narrow)}")
     _fuse(op, kernel, value, list(op.operands)[: len(kernel.elements) - 1])
     return value.owner
@@ -99,8 +96,8 @@ def _fuse_rounding(op: ir.OpView, kernel: Layer, run: Run) -> ir.OpView | None:
 
 def _converted(value: ir.Value) -> ir.Value | None:
     """The result of its only use, if that is a conversion."""
-    ops = [use.owner for use in value.uses]
-    return ops[0].result if len(ops) == 1 and is_op(ops[0], stablehlo.ConvertOp) and is_plain(ops[0]) else None
+    op = only_user(value)
+    return op.result if op and is_op(op, stablehlo.ConvertOp) and is_plain(op) else None
 
 
 def _may_store_narrow(kernel: Layer) -> bool:
@@ -184,9 +181,7 @@ def _compare_after_clipping(op: stablehlo.CompareOp, constants: Constants, run: 
 def _is_at_hand(z: ir.Value, constants: Constants) -> bool:
     """Whether it follows from one kernel's result alone, which a norm's gradient reads anyway."""
     expression = read_expression(z, Extent(WORDS, lambda value, _: not is_buffer(value), is_buffer), constants)
-    wholes = (
-        [leaf.value.owner for leaf in expression.leaves if leaf == Leaf.whole(z)._replace(value=leaf.value)]
-        if expression
-        else []
-    )
-    return bool(expression and len(wholes) == 1 and is_kernel(wholes[0]) and not _is_closed(wholes[0], expression))
+    if expression is None:
+        return False
+    wholes = [leaf.value.owner for leaf in expression.leaves if leaf.size == Leaf.whole(z).size]
+    return len(wholes) == 1 and is_kernel(wholes[0]) and not _is_closed(wholes[0], expression)

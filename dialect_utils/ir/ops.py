@@ -118,6 +118,12 @@ def is_unused(op: ir.OpView) -> bool:
     return not any(True for result in op.results for _ in result.uses)
 
 
+def only_user(value: ir.Value) -> ir.OpView | None:
+    """The op that reads it, if it has just one use."""
+    uses = list(value.uses)
+    return uses[0].owner if len(uses) == 1 else None
+
+
 def is_opted_out(op: ir.OpView) -> bool:
     """Whether `op` was traced inside `hlopass.leave_alone()`."""
     attributes = op.attributes

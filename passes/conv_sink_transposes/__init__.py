@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import erase_unused
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, in_order
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, in_order, only_user
 from hlopass.dialect_utils.ir.spreads import pattern_of
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.activations import inline_activations
@@ -59,10 +59,10 @@ def sink_transposes(module: ir.Module, run: Run) -> None:
 
 def _transposed(value: ir.Value, constants: Constants) -> ir.Value | None:
     """The result of the transpose that alone reads it."""
-    while len(ops := [use.owner for use in value.uses]) == 1:
-        if not keeps_order(ops[0], constants):
-            return ops[0].results[0] if swap_of(ops[0]) else None
-        value = ops[0].results[0]
+    while op := only_user(value):
+        if not keeps_order(op, constants):
+            return op.results[0] if swap_of(op) else None
+        value = op.results[0]
     return None
 
 

@@ -5,15 +5,8 @@ from collections import defaultdict
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.call_graph import CallGraph as CallGraph
 from hlopass.dialect_utils.ir.calls import erase_unused, put_in_order
-from hlopass.dialect_utils.ir.calls import inline as inline
-from hlopass.dialect_utils.ir.calls import reached_ops as reached_ops
-from hlopass.dialect_utils.ir.ops import ELEMENTWISE as ELEMENTWISE
-from hlopass.dialect_utils.ir.ops import has_static_shape as has_static_shape
-from hlopass.dialect_utils.ir.ops import short_name as short_name
 from hlopass.passes.activations import inline_activations
-from hlopass.passes.cpu.codegen.expression import WORDS as WORDS
 from hlopass.passes.cpu.codegen.expression import words_for
 from hlopass.passes.cpu.gate import Gate, Offer, Way
 from hlopass.passes.cpu.kernels.layers import layer_calls, problem_of
@@ -52,10 +45,11 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         if is_large and not problem_of(kernel).is_kernel_gradient:
             seeds[op.operation.block, kernel.number, kernel.bits].append(op)
     for (block, number, bits), layers in seeds.items():
-        inline_activations(module, (value for op in layers for value in (op.operands[0], op.result)), run)
+        inline_activations(module, _activations(layers), run)
         gate, words, replaced = Gate(module, run), words_for(number, Machine.of(bits)), dict[ir.Value, ir.Value]()
-        values = (value for op in layers for value in (op.operands[0], op.result))
-        graph = Graph(block, values, number, words, gate.constants, shared_shardings(module, run).is_local)
+        graph = Graph(
+            block, _activations(layers), number, words, gate.constants, shared_shardings(module, run).is_local
+        )
         offers = (_offer(unit, number, bits, replaced, gate, run) for unit in units_of(graph))
         gate.decide([[offer] for offer in offers if offer])
         # Only now, as one sweep may read what another replaces.
@@ -64,6 +58,11 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         if replaced:
             erase_unused([*graph.ops, *(value.owner for value in replaced)])
             put_in_order(block)
+
+
+def _activations(layers: list[ir.OpView]) -> list[ir.Value]:
+    """Inlining may replace them."""
+    return [value for op in layers for value in (op.operands[0], op.result)]
 
 
 def _offer(

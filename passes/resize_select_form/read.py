@@ -16,7 +16,7 @@ from hlopass.dialect_utils.indexing.origins import Unknown
 from hlopass.dialect_utils.indexing.taking import Taking
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
-from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_plain, reducer
+from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_plain, only_user, reducer
 from hlopass.dialect_utils.ir.spelling import number_of
 
 _MOST_FACTOR = 32
@@ -66,9 +66,9 @@ def products(module: ir.Module, constants: Constants, is_large: IsLarge) -> list
         return read if read and _is_factor(*read.band.sizes) else None
 
     def before(value: ir.Value) -> Resize:
-        if _only_use(value) and value in found:
+        if only_user(value) and value in found:
             return found.pop(value)
-        if _only_use(value) and _is_transpose(op := value.owner):
+        if only_user(value) and _is_transpose(op := value.owner):
             return before(op.operand).transposed(op)
         return Resize.of(value)
 
@@ -78,7 +78,7 @@ def products(module: ir.Module, constants: Constants, is_large: IsLarge) -> list
             resize = Resize(
                 [*ops, op], source, [*earlier, (order[read.axis], read.band)], [order[a] for a in read.order]
             )
-            while (after := _only_use(resize.result)) and _is_transpose(after):
+            while (after := only_user(resize.result)) and _is_transpose(after):
                 resize = resize.transposed(after)
             found[resize.result] = resize
     return list(found.values())
@@ -119,11 +119,6 @@ def nearest(op: ir.OpView, constants: Constants, is_large: IsLarge) -> Resize | 
 def _is_factor(one: int, other: int) -> bool:
     small, large = sorted((one, other))
     return 0 < small < large <= _MOST_FACTOR * small and large % small == 0
-
-
-def _only_use(value: ir.Value) -> ir.OpView | None:
-    uses = list(value.uses)
-    return uses[0].owner if len(uses) == 1 else None
 
 
 def _is_transpose(op: ir.OpView | ir.Block) -> bool:
