@@ -26,3 +26,31 @@ func.func @few_weights_keep_a_nest(%x: tensor<2x42x38x16xf32>, %k: tensor<3x5x16
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (tensor<2x42x38x16xf32>, tensor<3x5x16x32xf32>) -> tensor<2x40x34x32xf32>
   return %y : tensor<2x40x34x32xf32>
 }
+
+// CHECK-LABEL: @zeros_of_a_relu_are_skipped
+// CHECK: stablehlo.custom_call @hlopass.kernel{{.*}}skips_zeros\22:true
+func.func @zeros_of_a_relu_are_skipped(%x: !x, %k: !k) -> !y {
+  %floor = stablehlo.constant dense<0.0> : !x
+  %a = stablehlo.maximum %x, %floor : !x
+  %y = stablehlo.convolution(%a, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
+  return %y : !y
+}
+
+// CHECK-LABEL: @another_floor_leaves_no_zeros
+// CHECK: stablehlo.custom_call @hlopass.kernel{{.*}}skips_zeros\22:false
+func.func @another_floor_leaves_no_zeros(%x: !x, %k: !k) -> !y {
+  %floor = stablehlo.constant dense<-1.0> : !x
+  %a = stablehlo.maximum %x, %floor : !x
+  %y = stablehlo.convolution(%a, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
+  return %y : !y
+}
+
+// To find the zeros would cost what it saves.
+// CHECK-LABEL: @few_output_features_skip_nothing
+// CHECK: stablehlo.custom_call @hlopass.kernel{{.*}}skips_zeros\22:false
+func.func @few_output_features_skip_nothing(%x: !x, %k: tensor<3x5x96x64xf32>) -> tensor<1x14x8x64xf32> {
+  %floor = stablehlo.constant dense<0.0> : !x
+  %a = stablehlo.maximum %x, %floor : !x
+  %y = stablehlo.convolution(%a, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, tensor<3x5x96x64xf32>) -> tensor<1x14x8x64xf32>
+  return %y : tensor<1x14x8x64xf32>
+}

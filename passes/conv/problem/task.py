@@ -133,6 +133,8 @@ class Task:
     """Whether the platform's compiler sees that the kernel is reversed, and so takes the op for an input gradient."""
     fused: bool = False
     """Whether it gives its library the op together with a conversion of the result."""
+    is_rectified: bool = False
+    """Whether its input comes from a ReLU or from the gradient of one, and so is likely to have many zeros."""
     runs: int = USUAL_RUNS
     """How often the op is expected to run, the trips of its loops included."""
 

@@ -77,6 +77,9 @@ class Int:
     def __and__(self, other: Index) -> Index:
         return self._apply("and", other)
 
+    def bit_count(self) -> Int:
+        return Int(self.code, self.code.call("i64", "ctpop.i64", Value("i64", self.name)).name)
+
     def __lt__(self, other: Index) -> Value:
         return self.code.emit("i1", f"icmp slt i64 {self}, {other}")
 
@@ -90,6 +93,7 @@ class Int:
 Index = int | Int
 Condition = bool | Value
 Values = list[Value]
+_Trip = Callable[[Index, Values], tuple[Index, Values]]
 
 
 @dataclass(frozen=True)
@@ -100,12 +104,12 @@ class Integers:
     start: Value
 
     def __getitem__(self, index: Index) -> Int:
-        return self.code.integer(f"load i64, {self._at(index)}")
+        return self.code.integer(f"load i64, {self.at(index)}")
 
     def __setitem__(self, index: Index, number: Index) -> None:
-        self.code.do(f"store i64 {number}, {self._at(index)}")
+        self.code.do(f"store i64 {number}, {self.at(index)}")
 
-    def _at(self, index: Index) -> Value:
+    def at(self, index: Index) -> Value:
         return self.code.emit("ptr", f"getelementptr i64, {self.start}, i64 {index}")
 
 
@@ -244,29 +248,37 @@ class Code:
     def each(self, start: Index, stop: Index, body: Callable[[Index], Any], step: int = 1) -> None:
         self.loop(start, stop, lambda index, _: (body(index), [])[1], step=step)
 
-    def advance(
-        self, start: Index, stop: Index, body: Callable[[Index, Values], tuple[Index, Values]], values: Sequence[Value]
-    ) -> Values:
+    def advance(self, start: Index, stop: Index, body: _Trip, values: Sequence[Value]) -> Values:
         """A loop whose body gives the next index."""
+        return self.branch(start < stop, lambda: self._repeat(start, "slt", stop, body, values), lambda: list(values))
 
-        def repeat() -> Values:
-            before, head, done = self._block, self._name(), self._name()
-            self._enter(head, f"br label {head}")
-            place, firsts = len(self._lines), [Value("i64", str(start)), *values]
-            carried = [value._replace(name=self._name()) for value in firsts]
-            self._is_innermost = True
-            index, results = body(Int(self, carried[0].name), carried[1:])
-            index = index if self._is_innermost and not self.hides_counters else self.hidden(index)
-            self._is_innermost = False
-            again = self.emit("i1", f"icmp slt i64 {index}, {stop}")
-            self._lines[place:place] = [
-                f"{phi.name} = phi {phi.type} [{first.name}, {before}], [{last.name}, {self._block}]"
-                for phi, first, last in zip(carried, firsts, [Value("i64", str(index)), *results], strict=True)
-            ]
-            self._enter(done, f"br {again}, label {head}, label {done}")
-            return results
+    def each_bit(self, bits: Int, body: Callable[[Index, Values], Values], values: Sequence[Value]) -> Values:
+        """A loop over the places of the bits that are set, lowest first."""
 
-        return self.branch(start < stop, repeat, lambda: list(values))
+        def trip(rest: Index, carried: Values) -> tuple[Index, Values]:
+            place = self.call("i64", "cttz.i64", Value("i64", str(rest)), Value("i1", "true"))
+            return self.integer(f"and i64 {rest}, {rest - 1}"), body(Int(self, place.name), carried)
+
+        has_any = self.emit("i1", f"icmp ne i64 {bits}, 0")
+        return self.branch(has_any, lambda: self._repeat(bits, "ne", 0, trip, values), lambda: list(values))
+
+    def _repeat(self, start: Index, test: str, stop: Index, body: _Trip, values: Sequence[Value]) -> Values:
+        """At least once."""
+        before, head, done = self._block, self._name(), self._name()
+        self._enter(head, f"br label {head}")
+        place, firsts = len(self._lines), [Value("i64", str(start)), *values]
+        carried = [value._replace(name=self._name()) for value in firsts]
+        self._is_innermost = True
+        index, results = body(Int(self, carried[0].name), carried[1:])
+        index = index if self._is_innermost and not self.hides_counters else self.hidden(index)
+        self._is_innermost = False
+        again = self.emit("i1", f"icmp {test} i64 {index}, {stop}")
+        self._lines[place:place] = [
+            f"{phi.name} = phi {phi.type} [{first.name}, {before}], [{last.name}, {self._block}]"
+            for phi, first, last in zip(carried, firsts, [Value("i64", str(index)), *results], strict=True)
+        ]
+        self._enter(done, f"br {again}, label {head}, label {done}")
+        return results
 
     def branch(self, condition: Condition, then: Callable[[], Values], otherwise: Callable[[], Values]) -> Values:
         if isinstance(condition, bool):

@@ -32,15 +32,16 @@ class PackedPanels(Ending):
     machine: Machine
     narrow: str
     """The type of the operands, unless that is float32."""
+    skips_zeros: bool = False
 
     counts_conversions = True
     is_cut_for_caches = False
 
     def __str__(self) -> str:
-        return "generated kernel, packed panels"
+        return "generated kernel, packed panels" + ", skipping the input's zeros" * self.skips_zeros
 
     def kernel(self, problem: Problem) -> Dense | None:
-        return _kernel(problem, self.machine, self.narrow)
+        return _kernel(problem, self.machine, self.narrow, self.skips_zeros)
 
     def is_best(self, problem: Problem) -> bool:
         return (kernel := self.kernel(problem)) is not None and blocking.is_best(kernel)
@@ -80,8 +81,8 @@ class PackedPanels(Ending):
 
 
 @functools.lru_cache(maxsize=4096)
-def _kernel(problem: Problem, machine: Machine, narrow: str) -> Dense | None:
-    return blocking.dense_kernel(merged(problem), machine, narrow)
+def _kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool) -> Dense | None:
+    return blocking.dense_kernel(merged(problem), machine, narrow, skips_zeros)
 
 
 def _before_rounding(weights: ir.Value) -> ir.Value:

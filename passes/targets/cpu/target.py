@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.numbers import F32, NumberType
 from hlopass.passes.conv.forms import candidates
 from hlopass.passes.conv.forms.candidates import Start
@@ -26,6 +28,7 @@ from hlopass.passes.targets.cpu import cost
 from hlopass.passes.targets.cpu.dense_ending import PackedPanels
 from hlopass.passes.targets.cpu.fences import Fences
 from hlopass.passes.targets.cpu.kernel_ending import GeneratedKernel, kernel_endings
+from hlopass.passes.targets.cpu.rectified import is_rectified
 from hlopass.passes.targets.cpu.winograd import Winograd, winograd_endings
 
 # How many features a band or a merge of groups aims at: one, two and four vectors of AVX2.
@@ -132,6 +135,9 @@ class NativeCpu(Cpu):
     def why_left_alone(self, task: Task) -> str | None:
         return None if _suits_kernel(task) else super().why_left_alone(task)
 
+    def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
+        return replace(task, is_rectified=_suits_kernel(task) and is_rectified(Cursor(graph, op.lhs)))
+
     def is_clear_gain(self, form: Form, gain: float) -> bool:
         return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, _KERNELS) else self.least_gain)
 
@@ -160,6 +166,8 @@ class NativeCpu(Cpu):
             if task.fast_math:
                 yield from map(plain.ending_in, winograd_endings(problem, machine, task.sum_type))
             panels = PackedPanels(machine, narrow)
+            if task.is_rectified and (skipping := replace(panels, skips_zeros=True)).is_best(problem):
+                panels = skipping
             if task.sum_type == F32 and (not narrow or machine.loads(narrow)) and panels.kernel(problem):
                 if not only_likely or panels.is_best(problem):
                     yield plain.ending_in(panels)

@@ -32,19 +32,22 @@ DRAWS = int(os.environ.get("HLOPASS_DRAWS", 20))
 PANELS = 'conv-select-form{form="packed panels"}'
 
 
-def draw(rng, machine, narrow, is_gradient):
+def draw(rng, machine, narrow, is_gradient, skips_zeros=False):
     """Any attributes and layout, cut into blocks far smaller than usual."""
     lanes, rank = machine.bits // 32, int(rng.choice([0, 1, 1, 2, 2, 2, 3]))
     conv, layout = reference.draw(rng, rank)
     outputs, inner = int(rng.integers(2 * lanes, 6 * lanes)), int(rng.choice([2 * lanes, 4 * lanes + 2, 37]))
+    if skips_zeros:
+        outputs, inner = outputs + 6 * lanes, lanes * int(rng.choice([1, 3, 8, 19]))
     counts = {"batch": int(rng.integers(8, 27))} if is_gradient else {"inputs": inner}
     conv = dataclasses.replace(conv, groups=1, outputs=outputs, **counts)
     axes = [axis for axis in layout.input if axis != rank + 1]
     layout = Layout((rank + 1, *axes) if is_gradient else (*axes, rank + 1), layout.kernel, layout.result)
-    kernel = dense_kernel(Problem.of(conv, layout), machine, narrow)
+    kernel = dense_kernel(Problem.of(conv, layout), machine, narrow, skips_zeros)
     if kernel is None:
-        return draw(rng, machine, narrow, is_gradient)
+        return draw(rng, machine, narrow, is_gradient, skips_zeros)
     sizes = {"tiles": rng.integers(2, 6), "panels": rng.integers(1, 4), "depth": rng.choice([2, 5, 16]) * lanes}
+    sizes["depth"] = kernel.blocks.depth if skips_zeros else sizes["depth"]
     kernel = dataclasses.replace(
         kernel, blocks=dataclasses.replace(kernel.blocks, **{k: int(n) for k, n in sizes.items()})
     )
@@ -66,12 +69,13 @@ def test_panels_equal_the_reference_and_spread_no_nan(bits, narrow):
     if number == "f16" and not (machine.loads(number) and Machine.widest().loads(number)):
         pytest.skip("this CPU does not convert float16 with these vectors")
     for index in range(DRAWS // (2 if narrow else 1)):
-        conv, layout, kernel = draw(rng, machine, number, index % 2)
+        conv, layout, kernel = draw(rng, machine, number, index % 2, narrow != "pairs" and index % 4 > 1)
         problem, parts = Problem.of(conv, layout), getattr(kernel, "parts", 1)
         # A layer's weights may be float32, and a result may be narrow unless it is a partial one.
         numbers = [number or "f32", *(str(rng.choice([number or "f32", "f32"])) for _ in range(2))]
         numbers[2] = "f32" if parts > 1 else numbers[2]
         x, weights = reference.operands(rng, conv, layout)
+        x *= rng.random(x.shape) < rng.choice([0.1, 0.8, 1])
         x.flat[rng.integers(x.size)] = np.nan
         arrays = (
             x,
@@ -89,8 +93,9 @@ def test_panels_equal_the_reference_and_spread_no_nan(bits, narrow):
         weights = kernel.packed(weights) if getattr(kernel, "is_packed", False) else weights
         found = Runner(kernel, y.dtype, numbers)(x, weights).reshape(parts, *y.shape)
         np.testing.assert_array_equal(np.float32(found).sum(0), np.float32(y), str(kernel))
-        used.update([type(kernel), kernel.blocks.has_pairs])
-    assert used[DenseLayer] and used[DenseGradient] and bool(used[True]) == (narrow == "pairs")
+        used.update([(type(kernel), kernel.blocks.skips_zeros), kernel.blocks.has_pairs])
+    assert all(used[kind, skips] for kind in (DenseLayer, DenseGradient) for skips in (False, narrow != "pairs"))
+    assert bool(used[True]) == (narrow == "pairs")
 
 
 @pytest.mark.skipif("HLOPASS_EXPECT_PAIRS" not in os.environ, reason="only an emulator's CPU is known")

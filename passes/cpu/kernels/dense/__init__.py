@@ -8,6 +8,6 @@
 
 The sums wait on the stack in float32, so a result in bfloat16 is rounded once. The last panel of ragged features
 overlaps the one before, so no load or store needs a mask.
-`layer.py` has a layer's output and its input's gradient, `gradient.py` its kernel's gradient, and `product.py` what
-they share. `blocking.py` chooses the sizes.
+`layer.py` and `layer_task.py` have a layer's output and its input's gradient, `gradient.py` its kernel's gradient, and
+`product.py` what they share. `skipping.py` has the tile for an input with many zeros. `blocking.py` chooses the sizes.
 """

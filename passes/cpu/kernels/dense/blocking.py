@@ -11,6 +11,7 @@ from hlopass.passes.conv.problem.task import Order, Problem
 from hlopass.passes.conv.problem.work import innermost
 from hlopass.passes.cpu.codegen.reach import flops_of
 from hlopass.passes.cpu.kernels.conv import estimate
+from hlopass.passes.cpu.kernels.dense import skipping
 from hlopass.passes.cpu.kernels.dense.gradient import PACKED_ROWS, DenseGradient
 from hlopass.passes.cpu.kernels.dense.layer import DenseLayer
 from hlopass.passes.cpu.kernels.dense.positions import MOST_TAPS
@@ -36,9 +37,11 @@ _LEAST_GRADIENT_FEATURES, _LEAST_ROWS = (64, 128), 16
 _MOST_WASTE, _MOST_NARROW_WASTE = 1.1, 1.4
 # A tile's time over that of its multiply-adds; the same for pairs; to pack an element; to move one.
 _OVERHEAD, _PAIRS, _PACK_SECONDS, _MOVE_SECONDS = 1.1, 0.55, 1e-10, 2e-11
+# To skip zeros pays with so many columns, rows and terms of a block. With half of them zero, it takes this share.
+_LEAST_SKIPPING, _SKIPPING = (128, 32, 48), 0.8
 
 
-def dense_kernel(problem: Problem, machine: Machine, narrow: str) -> Dense | None:
+def dense_kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool = False) -> Dense | None:
     """For `problem` with its features moved innermost. `narrow` is the operands' type, unless that is float32."""
     conv, lanes = problem.conv, machine.bits // 32
     last = innermost(problem.sizes, problem.input_order)
@@ -56,6 +59,10 @@ def dense_kernel(problem: Problem, machine: Machine, narrow: str) -> Dense | Non
     is_transposed = not is_gradient and innermost(problem.sizes, kernel) == "c"
     orders = _ending(x, "n" if is_gradient else "c"), kernel if is_transposed else _ending(kernel, "f"), _ending(y, "f")
     blocks = Blocks(Problem(conv, *orders), lanes, vectors, 1, 1, depth, narrow, has_pairs)
+    if skips_zeros:
+        if conv.outputs < skipping.VECTORS * lanes or has_pairs or (conv.inputs % lanes and not is_gradient):
+            return None
+        blocks = replace(blocks, vectors=skipping.VECTORS, depth=skipping.TERMS, skips_zeros=True)
     if is_gradient:
         return _gradient(blocks, machine) if conv.batch >= PACKED_ROWS else None
     taps = math.prod(window.taps for window in conv.windows)
@@ -71,6 +78,14 @@ def is_best(kernel: Dense) -> bool:
     conv, is_gradient = problem.conv, isinstance(kernel, DenseGradient)
     if not is_gradient and _positions(problem) < _LEAST_ROWS:
         return False
+    if blocks.skips_zeros:
+        rows, terms = (
+            (conv.batch, _terms(problem))
+            if isinstance(kernel, DenseGradient)
+            else (_positions(problem), kernel.mean_depth)
+        )
+        # With other vectors it has not been timed.
+        return kernel.bits == 256 and all(map(operator.ge, (conv.outputs, rows, terms), _LEAST_SKIPPING))
     features = sorted((conv.batch, conv.outputs)) if is_gradient else [conv.outputs]
     if blocks.narrow:
         # An input is widened again for each tap, and only many features make up for that.
@@ -92,9 +107,8 @@ def seconds(kernel: Dense) -> float:
         packing = terms * (packed * problem.conv.outputs + blocks.groups * problem.conv.batch)
     else:
         packing = weights * packed * kernel.task_grid["examples"]
-    return (
-        products * (_PAIRS if blocks.has_pairs else 1) + packing * _PACK_SECONDS + sum(kernel.elements) * _MOVE_SECONDS
-    )
+    products *= _PAIRS if blocks.has_pairs else _SKIPPING if blocks.skips_zeros else 1
+    return products + packing * _PACK_SECONDS + sum(kernel.elements) * _MOVE_SECONDS
 
 
 def _waste(kernel: Dense) -> float:
@@ -108,6 +122,10 @@ def _waste(kernel: Dense) -> float:
 
 def _positions(problem: Problem) -> int:
     return problem.conv.batch * math.prod(window.output for window in problem.conv.windows)
+
+
+def _terms(problem: Problem) -> int:
+    return problem.conv.inputs * math.prod(window.taps for window in problem.conv.windows)
 
 
 def _examples(problem: Problem) -> int:
@@ -129,14 +147,14 @@ def _wanted_tasks(blocks: Blocks) -> int:
 
 def _layer(blocks: Blocks, machine: Machine) -> DenseLayer:
     examples, each = _examples(blocks.problem), _positions(blocks.problem) // blocks.problem.conv.batch
-    columns = _PACKED_COLUMNS if blocks.narrow and not blocks.has_pairs else _COLUMNS
+    columns = _PACKED_COLUMNS if blocks.skips_zeros or (blocks.narrow and not blocks.has_pairs) else _COLUMNS
     tiles = min(_LAYER_TILES, ceil_div(examples * each, ROWS) + 1)
 
     def cut(columns: int, tiles: int) -> DenseLayer:
         panels = min(max(1, columns // blocks.width), blocks.all_panels)
         return DenseLayer("f32", machine.bits, replace(blocks, tiles=tiles, panels=panels), examples)
 
-    while cut(columns, tiles).tasks < _wanted_tasks(blocks) // 2 and columns > _LEAST_COLUMNS:
+    while cut(columns, tiles).tasks < _wanted_tasks(blocks) // 2 and columns > _LEAST_COLUMNS << blocks.skips_zeros:
         columns //= 2
     while cut(columns, tiles).tasks < _wanted_tasks(blocks) // 4 and tiles > _LAYER_TILES // 3:
         tiles = tiles // 2 + 1
@@ -146,7 +164,8 @@ def _layer(blocks: Blocks, machine: Machine) -> DenseLayer:
 def _gradient(blocks: Blocks, machine: Machine) -> DenseGradient:
     problem, tiles = blocks.problem, ceil_div(blocks.problem.conv.batch, ROWS)
     panels = min(_PACKED_COLUMNS // blocks.width, blocks.all_panels)
-    blocks = replace(blocks, tiles=ceil_div(tiles, ceil_div(tiles, _GRADIENT_TILES)), panels=panels)
+    most = _GRADIENT_TILES << blocks.skips_zeros
+    blocks = replace(blocks, tiles=ceil_div(tiles, ceil_div(tiles, most)), panels=panels)
     kernel = DenseGradient("f32", machine.bits, blocks)
     x, cotangent, y = map(problem.count, problem.orders)
     # Each part of the sum writes a whole result.

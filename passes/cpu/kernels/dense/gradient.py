@@ -17,15 +17,27 @@ import numpy as np
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.cpu.codegen.code import Code, Index, Integers, Value, Values, ceiling, choose, digits, least, most
+from hlopass.passes.cpu.codegen.code import (
+    Code,
+    Condition,
+    Index,
+    Integers,
+    Value,
+    Values,
+    ceiling,
+    choose,
+    digits,
+    least,
+    most,
+)
 from hlopass.passes.cpu.codegen.reach import Reach, flops_of
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.kernels.dense.product import ROWS, Blocks, Product
+from hlopass.passes.cpu.kernels.dense.skipping import UNROLL, Skipper, Tile
 from hlopass.passes.cpu.runtime.description import Kernel
 
 # A tile's rows are packed as one vector of this many.
 PACKED_ROWS = 8
-_UNROLL = 4
 # So many terms ahead, a row of the input is asked for.
 _AHEAD = 8
 
@@ -109,11 +121,12 @@ class _Task:
 
         # Where each term of a block lies in the two operands.
         self._offsets = [Integers(code, code.scratch("i64", blocks.depth + _AHEAD + 1)) for _ in self._operands]
-        words = ceil_div(blocks.depth, blocks.terms_each) + _UNROLL
+        words = ceil_div(blocks.depth, blocks.terms_each) + UNROLL
         # An odd number of lines, so that the tiles do not compete for the same sets of a cache.
         self._pitch = (ceil_div(words * ROWS + PACKED_ROWS, 16) | 1) * 16
         self._left = code.scratch("float", given(blocks.tiles * self._pitch))
         self._right = code.scratch("float", words * blocks.width)
+        self._skipper = Skipper(code, self._product, blocks, 1, ROWS) if blocks.skips_zeros else None
 
     def emit(self) -> None:
         code, blocks, (first, end) = self._code, self._blocks, self._terms
@@ -126,12 +139,15 @@ class _Task:
             length = most(least(depth, end - start), 0)
             located = choose(length > 0, length + _AHEAD, 0)
             code.each(0, located, lambda index: self._locate(index, least(start + index, end - 1)))
-            words = ceiling(length, blocks.terms_each * _UNROLL) * _UNROLL
+            words = ceiling(length, blocks.terms_each * UNROLL) * UNROLL
             self._pack_left(length, words)
+            if skipper := self._skipper:
+                code.each(*self._tiles, lambda tile: skipper.mark(self._tile(tile, words)))
 
             def of_panel(panel: Index) -> None:
                 self._pack_right(length, words, panel)
-                code.each(*self._tiles, lambda tile: self._of_tile(panel, tile, length, words, number, count))
+                multiply = self._multiplier(words, number < 1)
+                code.each(*self._tiles, lambda tile: self._of_tile(panel, tile, length, multiply, number > count - 2))
 
             code.each(*self._panels, of_panel)
 
@@ -195,7 +211,27 @@ class _Task:
     def _first_row(self, tile: Index) -> Index:
         return least(tile * ROWS, self._batch - ROWS)
 
-    def _of_tile(self, panel: Index, tile: Index, length: Index, words: Index, number: Index, count: Index) -> None:
+    def _tile(self, tile: Index, words: Index) -> Tile:
+        place = tile - self._tiles[0]
+        return Tile(place, ROWS, self._vectors.at(self._left, place * self._pitch), words)
+
+    def _multiplier(self, words: Index, is_first: Condition) -> Callable[[Index, Value], None]:
+        """It adds a tile's products to the sums in a slot."""
+        vectors, product = self._vectors, self._product
+        if skipper := self._skipper:
+            limit = skipper.limit(self._right, words)
+            return lambda tile, slot: skipper.multiply(self._tile(tile, words), self._right, limit, slot, is_first)
+
+        def multiply(tile: Index, slot: Value) -> None:
+            start, zeros = self._tile(tile, words).start, [vectors.zero] * (ROWS * self._blocks.vectors)
+            rows = [vectors.at(start, row) for row in range(ROWS)]
+            product.keep(product.multiply(rows, ROWS, self._right, words, UNROLL, zeros), ROWS, slot, is_first)
+
+        return multiply
+
+    def _of_tile(
+        self, panel: Index, tile: Index, length: Index, multiply: Callable[[Index, Value], None], is_last: Condition
+    ) -> None:
         code, vectors, blocks, place = self._code, self._vectors, self._blocks, tile - self._tiles[0]
         share, coming = self._share, self._product.column(panel + 1)
 
@@ -204,13 +240,11 @@ class _Task:
 
         code.each(place * share, least((place + 1) * share, length), fetch)
         step = self._row_step
-        y, is_last = vectors.at(self._y, self._first_row(tile) * step + self._product.column(panel)), number > count - 2
+        y = vectors.at(self._y, self._first_row(tile) * step + self._product.column(panel))
         code.when(
             is_last, lambda: code.each(0, ROWS, lambda row: vectors.prefetch(vectors.at(y, row * step), blocks.width))
         )
-        rows = [vectors.at(self._left, place * self._pitch + row) for row in range(ROWS)]
-        sums = self._product.multiply(rows, ROWS, self._right, words, _UNROLL, [vectors.zero] * (ROWS * blocks.vectors))
-        self._product.keep(sums, slot := self._product.slot(panel - self._panels[0], place), number < 1)
+        multiply(tile, slot := self._product.slot(panel - self._panels[0], place))
 
         def store(row: Index) -> None:
             rows = self._product.rows

@@ -31,6 +31,8 @@ class Blocks:
     """`bf16` or `f16` if it multiplies such numbers. An operand that holds float32 is then rounded as it is packed."""
     has_pairs: bool = False
     """Whether each lane of a panel holds two terms."""
+    skips_zeros: bool = False
+    """Whether a tile leaves out the terms whose input is zero, if they are many. See `skipping.py`."""
 
     @property
     def width(self) -> int:
@@ -91,16 +93,16 @@ class Product:
     ) -> Values:
         """Adds `count` products, a multiple of `unroll`, to the sums of the `rows`, whose lanes lie `step` apart.
 
-        Each trip hands its first index to `fetch`.
+        The sums may span only a panel's first columns. Each trip hands its first index to `fetch`.
         """
-        vectors, blocks = self.vectors, self._blocks
+        vectors, blocks, across = self.vectors, self._blocks, len(sums) // len(rows)
         multiply_add = vectors.multiply_add_pairs if blocks.has_pairs else vectors.multiply_add
 
         def trip(index: Index, sums: Values) -> Values:
             starts, start = [vectors.at(row, index * step) for row in rows], vectors.at(panel, index * blocks.width)
             fetch(index)
             for term in range(unroll):
-                offsets = range(term * blocks.width, (term + 1) * blocks.width, blocks.lanes)
+                offsets = (term * blocks.width + number * blocks.lanes for number in range(across))
                 right = [vectors.load(vectors.at(start, offset)) for offset in offsets]
                 left = (vectors.broadcast(vectors.at(row, term * step)) for row in starts)
                 factors = ((one, other) for one in left for other in right)
@@ -114,9 +116,9 @@ class Product:
         """Where a tile's sums wait. Both count from the task's first."""
         return self.vectors.at(self._sums, panel * self._steps[0] + tile * self._steps[1])
 
-    def keep(self, sums: Values, slot: Value, is_first: Condition) -> None:
-        vectors = self.vectors
-        places = [vectors.at(slot, index * vectors.lanes) for index in range(len(sums))]
+    def keep(self, sums: Values, rows: int, slot: Value, is_first: Condition) -> None:
+        vectors, columns = self.vectors, range(0, len(sums) // rows * self._blocks.lanes, self._blocks.lanes)
+        places = [vectors.at(slot, row * self._blocks.width + column) for row in range(rows) for column in columns]
 
         def added() -> Values:
             return [vectors.apply("fadd", total, vectors.load(at)) for total, at in zip(sums, places, strict=True)]

@@ -1,0 +1,45 @@
+"""Guessing whether a value has many zeros. A wrong guess costs some time, and changes no result."""
+
+from __future__ import annotations
+
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.ir.cursor import Cursor
+from hlopass.dialect_utils.ir.ops import is_op, short_name
+from hlopass.dialect_utils.ir.reshapes import keeps_elements
+
+_MOST_OPS = 6
+
+
+def is_rectified(cursor: Cursor, ops: int = _MOST_OPS) -> bool:
+    """Whether it is the result of a ReLU or ReLU6, or a gradient that one has masked, at most so many `ops` back."""
+    origins = list(cursor.origins()) if ops else []
+    return bool(origins) and all(_rectifies(origin, ops - 1) for origin in origins)
+
+
+def _rectifies(cursor: Cursor, ops: int) -> bool:
+    if (op := cursor.op) is None:
+        return False
+    constants, operands = Constants(cursor.graph), cursor.operands
+
+    def is_zero(operand: Cursor) -> bool:
+        return constants.uniform(operand) == 0
+
+    match short_name(op):
+        case "maximum":
+            return any(map(is_zero, operands))
+        case "clamp":
+            return is_zero(operands[0])
+        case "minimum":
+            return any(is_rectified(operand, ops) for operand in operands)
+        case "concatenate":
+            return all(is_rectified(operand, ops) for operand in operands)
+        case "select":
+            masks = operands[0].origins()
+            return is_zero(operands[2]) and all(
+                is_op(mask.value.owner, stablehlo.CompareOp) and is_zero(mask.operands[1]) for mask in masks
+            )
+        case name:
+            keeps_zeros = name in ("convert", "pad", "reshape", "transpose") or keeps_elements(op, constants)
+            return keeps_zeros and is_rectified(operands[0], ops)

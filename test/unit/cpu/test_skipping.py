@@ -1,0 +1,81 @@
+"""The kernels that skip the zeros of a ReLU, as JAX calls them. `test_dense.py` draws their shapes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conv_checks import lower, whole_numbers
+
+from benchmarks.layer import Layer
+from hlopass.passes.cpu.kernels.layers import layer_calls
+from hlopass.passes.cpu.machine import VARIABLE, Machine
+
+pytestmark = pytest.mark.skipif(Machine.widest().bits < 256, reason="zeros are skipped only with 256-bit vectors")
+LAYER = Layer(2, (12, 14), (1, 1), (128, 128))
+SHAPES = [like.shape for like in LAYER.shapes()]
+
+
+@pytest.fixture(autouse=True)
+def vectors_of_256_bits(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "256")
+
+
+def skipping(fn, *args):
+    """It compiled, and whether each of its kernels skips."""
+    lowered = lower(fn, *args, kernels=True)
+    return lowered.compile(), [kernel.blocks.skips_zeros for _, kernel in layer_calls(lowered.compiler_ir())]
+
+
+def step(x, weights, dy):
+    y, back = jax.vjp(lambda x, weights: jax.nn.relu(LAYER.forward(jax.nn.relu(x), weights)), x, weights)
+    return y, *back(dy)
+
+
+@pytest.mark.parametrize("odd", [0, np.nan, np.inf])
+def test_a_zero_times_an_infinity_is_nan_in_the_output_and_in_both_gradients(odd):
+    x, weights, dy = whole_numbers(*SHAPES)
+    weights[0, 0, 5, 70], dy[1, 3, :, 9] = odd, odd
+    ours, skips = skipping(step, x, weights, dy)
+    assert skips == [True] * 3
+
+    with np.errstate(invalid="ignore"):
+        y = np.einsum("nhwc,cf->nhwf", np.maximum(x, 0), weights[0, 0])
+        masked = np.where(y > 0, dy, 0)
+        dx = np.where(x > 0, np.einsum("nhwf,cf->nhwc", masked, weights[0, 0]), 0)
+        expected = np.maximum(y, 0), dx, np.einsum("nhwc,nhwf->cf", np.maximum(x, 0), masked)[None, None]
+    for found, wanted in zip(ours(x, weights, dy), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)
+        assert np.isnan(wanted).any() == bool(odd)
+
+
+def test_a_row_has_the_same_bits_whether_its_neighbours_have_zeros_or_not():
+    rng = np.random.default_rng(0)
+    x, weights = (rng.standard_normal(shape, np.float32) for shape in SHAPES[:2])
+    ours, skips = skipping(lambda x, weights: LAYER.forward(jax.nn.relu(x), weights), x, weights)
+    is_kept = (np.arange(14) % 7 == 0)[:, None]
+    sparse, dense = (np.asarray(ours(np.where(is_kept, x, other), weights))[:, :, ::7] for other in (-abs(x), abs(x)))
+    assert skips == [True] and sparse.tobytes() == dense.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("activation", "skips"),
+    [
+        (jax.nn.relu6, True),
+        (lambda x: jnp.clip(x, 0, 2), True),
+        (lambda x: jax.lax.clamp(0.0, x, 2.0), True),
+        (lambda x: jnp.concatenate([jax.nn.relu(x[..., :64]), jax.nn.relu(-x[..., 64:])], -1), True),
+        (lambda x: jnp.concatenate([jax.nn.relu(x[..., :8]), x[..., 8:]], -1), False),
+        (jax.nn.leaky_relu, False),
+        (lambda x: jnp.maximum(x, -1), False),
+        (lambda x: jnp.where(x[::-1] < 2.5, x, 0), False),
+        (lambda x: jax.nn.relu(x) + 1, False),
+    ],
+)
+def test_only_an_input_with_many_zeros_is_looked_at(activation, skips):
+    def fn(x, weights):
+        return LAYER.forward(activation(x), weights)
+
+    arguments = whole_numbers(*SHAPES[:2])
+    ours, found = skipping(fn, *arguments)
+    assert found == [skips]
+    np.testing.assert_allclose(ours(*arguments), jax.jit(fn)(*arguments), atol=1e-4)
