@@ -14,7 +14,7 @@ from hlopass.passes.cpu.kernels.conv import estimate
 from hlopass.passes.cpu.kernels.dense import skipping
 from hlopass.passes.cpu.kernels.dense.gradient import PACKED_ROWS, DenseGradient
 from hlopass.passes.cpu.kernels.dense.layer import DenseLayer
-from hlopass.passes.cpu.kernels.dense.positions import MOST_TAPS
+from hlopass.passes.cpu.kernels.dense.positions import MOST_TAPS, phase_sizes
 from hlopass.passes.cpu.kernels.dense.product import ROWS, Blocks
 from hlopass.passes.cpu.machine import Machine
 
@@ -106,7 +106,7 @@ def seconds(kernel: Dense) -> float:
         terms = flops_of(problem.conv) / 2 / problem.conv.batch / problem.conv.outputs
         packing = terms * (packed * problem.conv.outputs + blocks.groups * problem.conv.batch)
     else:
-        packing = weights * packed * kernel.task_grid["examples"]
+        packing = weights * packed * kernel.task_grid["examples"] / len(phase_sizes(problem, 1))
     products *= _PAIRS if blocks.has_pairs else _SKIPPING if blocks.skips_zeros else 1
     return products + packing * _PACK_SECONDS + sum(kernel.elements) * _MOVE_SECONDS
 

@@ -12,7 +12,7 @@ from hlopass.passes.cpu.codegen.code import Code
 from hlopass.passes.cpu.codegen.reach import flops_of
 from hlopass.passes.cpu.kernels.conv.epilogue import Epilogue, Spread
 from hlopass.passes.cpu.kernels.dense.layer_task import LayerTask, SkippingTask, Sum
-from hlopass.passes.cpu.kernels.dense.positions import chunk_count, tap_offsets
+from hlopass.passes.cpu.kernels.dense.positions import chunk_count, phase_sizes, tap_offsets
 from hlopass.passes.cpu.kernels.dense.product import Blocks
 from hlopass.passes.cpu.runtime.description import Kernel
 
@@ -45,9 +45,9 @@ class DenseLayer(Kernel):
 
     @property
     def task_grid(self) -> dict[str, int]:
-        conv = self.blocks.problem.conv
-        chunks = chunk_count(self.examples * math.prod(window.output for window in conv.windows), self.blocks.tiles)
-        return {"examples": conv.batch // self.examples, "chunk": chunks, "group": self.blocks.groups}
+        blocks = self.blocks
+        chunks = sum(chunk_count(rows, blocks.tiles) for rows in phase_sizes(blocks.problem, self.examples))
+        return {"examples": blocks.problem.conv.batch // self.examples, "chunk": chunks, "group": blocks.groups}
 
     @property
     def mean_depth(self) -> float:

@@ -44,6 +44,12 @@ class Sum(NamedTuple):
         cuts = min(ceil_div(inputs, blocks.depth), inputs // (blocks.lanes * blocks.terms_each))
         return Sum(taps, ceil_div(taps, max(1, blocks.depth // inputs)), inputs, cuts)
 
+    def blocks_with(self, taps: int) -> list[int]:
+        """The numbers of those that have any tap of these bits. With none, a block still has to store the zeros."""
+        blocks = (self.block(number, 1) for number in range(cast(int, self.tap_blocks * self.cuts)))
+        spans = (range(cast(int, block.first_tap), cast(int, block.end_tap)) for block in blocks)
+        return [number for number, span in enumerate(spans) if any(taps >> tap & 1 for tap in span)] or [0]
+
     def block(self, number: Index, unit: int) -> _Block:
         """All but a tap's last have a multiple of `unit` features."""
         taps, cut = digits(number, {"taps": self.tap_blocks, "cut": self.cuts}).values()
@@ -71,7 +77,7 @@ class LayerTask:
         self._unit, self._unroll = blocks.lanes * blocks.terms_each, math.gcd(inputs // blocks.terms_each, 4)
         whole = Sum.of(blocks)
         cuts, tap_blocks = cast(int, whole.cuts), cast(int, whole.tap_blocks)
-        self._sum, self._count = Sum(*(given(cast(int, size)) for size in whole)), given(cuts * tap_blocks)
+        self._sum = Sum(*(given(cast(int, size)) for size in whole))
         longest = max(cast(int, whole.block(cut, self._unit).features) for cut in range(cuts)) // blocks.terms_each
         self._longest, words = given(longest), ceil_div(len(taps), tap_blocks) * longest
 
@@ -82,6 +88,11 @@ class LayerTask:
         self._x = self._vectors.at(x, place["examples"] * given(kernel.examples * problem.strides[0]["n"]))
         self._y_offset = place["examples"] * given(kernel.examples * problem.strides[2]["n"])
         self._tiles = chunks[place["chunk"]], chunks[place["chunk"] + 1]
+        of_chunks = np.bitwise_or.reduceat(tiles.taps, tiles.chunks[:-1])
+        kinds, kind_of = np.unique(of_chunks, return_inverse=True)
+        needed, kind = [whole.blocks_with(int(taps)) for taps in kinds], code.table(kind_of)[place["chunk"]]
+        self._chunk_taps, self._count = code.table(kinds)[kind], code.table(np.array(list(map(len, needed))))[kind]
+        self._needed = code.table(np.concatenate(needed)), code.table(np.cumsum([0, *map(len, needed)]))[kind]
         self._panels = self._product.panels_of(place["group"])
         self._is_staged = blocks.skips_zeros or (bool(blocks.narrow) and not (blocks.has_pairs and x.narrow))
         # With a line more, the rows of a tile do not compete for the same sets of a cache.
@@ -98,17 +109,29 @@ class LayerTask:
             )
 
         def of_block(number: Index) -> None:
-            block = self._sum.block(number, self._unit)
+            block = self._block(number)
             if self._is_staged:
                 self._stage_block(block)
             code.each(*self._panels, functools.partial(self._of_panel, number, block))
 
         code.each(0, self._count, of_block)
 
+    def _block(self, number: Index) -> _Block:
+        """Of those that the chunk needs."""
+        numbers, first = self._needed
+        return self._sum.block(numbers[first + number], self._unit)
+
     def _of_panel(self, number: Index, block: _Block, panel: Index) -> None:
         code, column = self._code, self._product.column(panel)
+
+        def pack(tap: Index) -> None:
+            # A tile that skips zeros may multiply by all taps.
+            code.when(
+                self._blocks.skips_zeros or self._meets(self._chunk_taps, tap), lambda: self._pack(block, tap, panel)
+            )
+
         if not self._kernel.is_packed:
-            code.each(block.first_tap, block.end_tap, lambda tap: self._pack(block, tap, panel))
+            code.each(block.first_tap, block.end_tap, pack)
         multiply, is_last = self._multiplier(number, block, panel), number > self._count - 2
 
         def of_tile(tile: Index) -> None:
@@ -146,7 +169,7 @@ class LayerTask:
         after = choose(panel + 1 < end, number, number + 1)
         is_over = after > self._count - 1
         coming = choose(number < after, choose(is_over, end, first), panel + 1)
-        return self._sum.block(choose(is_over, 0, after), self._unit), coming % self._product.all_panels
+        return self._block(choose(is_over, 0, after)), coming % self._product.all_panels
 
     def _sums(
         self, block: _Block, panel: Index, tile: Index, rows: list[Index], coming: tuple[_Block, Index]

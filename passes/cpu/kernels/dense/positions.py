@@ -1,6 +1,7 @@
 """The output positions of a layer as a table, in tiles whose rows mostly meet the same taps.
 
 So padding and the holes of a dilation cost almost nothing, and a tile may span the rows and examples of small images.
+The rows of a chunk are of one *phase*: they meet the same holes. So a chunk needs only some of the weights.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.conv.problem.task import Problem
 from hlopass.passes.cpu.kernels.dense.product import ROWS
@@ -48,8 +50,14 @@ def tap_offsets(problem: Problem) -> np.ndarray:
     return np.array(found)
 
 
+def phase_sizes(problem: Problem, examples: int) -> list[int]:
+    """How many rows each has."""
+    sizes = ([len(range(first, w.output, _period(w))) for first in range(_period(w))] for w in problem.conv.windows)
+    return [examples * math.prod(of_dimensions) for of_dimensions in itertools.product(*sizes)]
+
+
 def chunk_count(rows: int, tiles: int) -> int:
-    """One of a chunk's `tiles` is spare, for uneven heights."""
+    """Of one phase. One of a chunk's `tiles` is spare, for uneven heights."""
     return ceil_div(rows, (tiles - 1) * ROWS)
 
 
@@ -57,7 +65,7 @@ def tiles_of(problem: Problem, examples: int, tiles: int) -> Tiles:
     """For the first `examples`, in chunks of at most so many `tiles`."""
     x, _, y = problem.strides
     reads, writes = np.arange(examples) * x["n"], np.arange(examples) * y["n"]
-    taps = np.ones(examples, np.int64)
+    taps, phases = np.ones(examples, np.int64), np.zeros(examples, np.int64)
     for d, w in enumerate(problem.conv.windows):
         starts = np.arange(w.output) * w.stride - w.low
         places, holes = np.divmod(starts[:, None] + np.arange(w.taps) * w.kernel_dilation, w.input_dilation)
@@ -67,17 +75,33 @@ def tiles_of(problem: Problem, examples: int, tiles: int) -> Tiles:
         reads = np.add.outer(reads, starts // w.input_dilation * x[f"i{d}"]).ravel()
         writes = np.add.outer(writes, np.arange(w.output) * y[f"o{d}"]).ravel()
         taps = np.multiply.outer(spread, met).ravel()
-    count = chunk_count(len(taps), tiles)
-    edges = np.minimum(np.arange(count + 1) * ceil_div(len(taps), ROWS) // count * ROWS, len(taps))
-    order = np.lexsort((_ranks(taps), np.repeat(np.arange(count), np.diff(edges))))
-    taps = taps[order]
-    if len(taps) <= _FEW_ROWS:
-        cuts = [[a + at for at in _cheapest(taps[a:b].tolist(), tiles)] for a, b in itertools.pairwise(edges.tolist())]
-        firsts = np.concatenate(cuts)
-    else:
-        firsts = np.arange(0, len(taps), ROWS)
+        phases = np.add.outer(phases * _period(w), np.arange(w.output) % _period(w)).ravel()
+    ranks, by_phase = _ranks(taps), np.argsort(phases, kind="stable")
+    of_phases = np.split(by_phase, np.cumsum(phase_sizes(problem, examples))[:-1])
+    # Chunks that lie near each other read the same input.
+    chunks = sorted((chunk for rows in of_phases for chunk in _chunks(rows, tiles)), key=lambda chunk: chunk[0])
+    order = np.concatenate([chunk[np.argsort(ranks[chunk], kind="stable")] for chunk in chunks])
+    taps, edges = taps[order], np.cumsum([0, *map(len, chunks)])
+
+    def firsts_of(start: int, end: int) -> np.ndarray:
+        return (
+            np.add(start, _cheapest(taps[start:end].tolist(), tiles))
+            if len(taps) <= _FEW_ROWS
+            else np.arange(start, end, ROWS)
+        )
+
+    firsts = np.concatenate(list(itertools.starmap(firsts_of, itertools.pairwise(edges.tolist()))))
     rows, met = np.stack([reads[order], writes[order], taps], 1), np.bitwise_or.reduceat(taps, firsts)
     return Tiles(rows, np.append(firsts, len(taps)), met, np.searchsorted(firsts, edges))
+
+
+def _period(window: Window) -> int:
+    return min(window.input_dilation // math.gcd(window.stride, window.input_dilation), window.output)
+
+
+def _chunks(rows: np.ndarray, tiles: int) -> list[np.ndarray]:
+    count = chunk_count(len(rows), tiles)
+    return np.split(rows, np.arange(1, count) * ceil_div(len(rows), ROWS) // count * ROWS)
 
 
 def _ranks(taps: np.ndarray) -> np.ndarray:
