@@ -180,6 +180,11 @@ def stock_product(rows: int, inputs: int, outputs: int, sums_rows: bool) -> floa
     return rows * (0.02 * inputs * outputs + (0.2 if sums_rows else 0.08) * (inputs + outputs)) * _NS
 
 
+def stock_wide_product(rows: int, inputs: int, outputs: int, number: str) -> float:
+    """It packs all weights before it starts, and widens bfloat16 in its innermost loop."""
+    return (1.9 if number == "bf16" else 1.03) * kernel_product(rows, inputs, outputs) + 0.3 * _NS * inputs * outputs
+
+
 def kernel_product(rows: int, inputs: int, outputs: int) -> float:
     return 0.0212 * rows * inputs * outputs * _NS
 

@@ -32,7 +32,7 @@ _LEAST_POSITIONS, _MOST_POSITIONS = 1536, 1 << 19
 # Smaller weights stay in the first cache, where a nest is as fast and packs nothing. Its tiles also start and end
 # sooner, so for sums of fewer terms it is as fast with four times the weights.
 _LEAST_WEIGHTS, _LEAST_TERMS = 1 << 13, 128
-_LEAST_GRADIENT_FEATURES, _LEAST_ROWS = (64, 128), 16
+_LEAST_GRADIENT_FEATURES, _LEAST_GRADIENT_VECTORS, _LEAST_ROWS = (64, 128), 4, 16
 # The most that the overlap of ragged panels and tiles may add. A nest would have XLA convert narrow operands.
 _MOST_WASTE, _MOST_NARROW_WASTE = 1.1, 1.4
 # A tile's time over that of its multiply-adds; the same for pairs; to pack an element; to move one.
@@ -92,7 +92,9 @@ def is_best(kernel: Dense) -> bool:
         taps = math.prod(window.output if is_gradient else window.taps for window in conv.windows)
         return blocks.has_pairs or taps == 1 or features[0] >= _LEAST_COLUMNS
     if is_gradient:
-        return all(map(operator.ge, features, _LEAST_GRADIENT_FEATURES))
+        # Along several dimensions, a nest's panel serves many taps.
+        least = _LEAST_GRADIENT_FEATURES if conv.rank > 1 else [_LEAST_GRADIENT_VECTORS * blocks.lanes] * 2
+        return all(map(operator.ge, features, least))
     weights = problem.count(problem.kernel_order)
     return weights >= _LEAST_WEIGHTS * (1 if weights >= _LEAST_TERMS * conv.outputs else 4)
 
