@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -93,6 +93,7 @@ class Int:
 Index = int | Int
 Condition = bool | Value
 Values = list[Value]
+_Result = TypeVar("_Result")
 _Trip = Callable[[Index, Values], tuple[Index, Values]]
 
 
@@ -278,6 +279,17 @@ class Code:
             for phi, first, last in zip(carried, firsts, [Value("i64", str(index)), *results], strict=True)
         ]
         self._enter(done, f"br {again}, label {head}, label {done}")
+        return results
+
+    def interleaved(self, bodies: Sequence[Callable[[], _Result]]) -> list[_Result]:
+        """They take turns, op by op, so that their long chains overlap. None may branch, store or read another's."""
+        lines, parts, results = self._lines, [], []
+        for body in bodies:
+            self._lines = []
+            results.append(body())
+            parts.append(self._lines)
+        self._lines = lines
+        lines += filter(None, itertools.chain(*itertools.zip_longest(*parts)))
         return results
 
     def branch(self, condition: Condition, then: Callable[[], Values], otherwise: Callable[[], Values]) -> Values:

@@ -85,7 +85,7 @@ class _Task:
                     store = functools.partial(
                         store_tile, nest, self._vectors, sums, self._y, origin, tile.rows, width, is_first
                     )
-                    code.branch(is_last, lambda: store(finisher.finish) or [], lambda: store() or [])
+                    code.branch(is_last, lambda: store(finisher.finish, finisher.is_long) or [], lambda: store() or [])
 
                 code.each(*tiles, tile)
                 return []

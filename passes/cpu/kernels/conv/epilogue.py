@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hlopass.passes.cpu.codegen.code import Index, Value
-from hlopass.passes.cpu.codegen.expression import evaluate
+from hlopass.passes.cpu.codegen.expression import FUNCTIONS, evaluate
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.kernels.conv.nest import RESULT, Nest
 from hlopass.passes.cpu.kernels.conv.store import stores_vectors
@@ -60,7 +60,7 @@ class Finisher:
         width: int,
     ) -> None:
         self._program, self._nest, self._vectors, self._width = epilogue.program, nest, vectors, width
-        self._spreads = epilogue.spreads
+        self._spreads, self.is_long = epilogue.spreads, not FUNCTIONS.keys().isdisjoint(epilogue.program)
         self._starts = [
             vectors.at(buffer, sum(index * spread.stride(nest, name) for name, index in origin.items()))
             for buffer, spread in zip(buffers, epilogue.spreads, strict=True)
@@ -81,7 +81,7 @@ class Finisher:
 
         self._vectors.code.each(0, rows if wholes else 0, fetch)
 
-    def finish(self, sums: Value, row: int, column: int, mask: Value | None) -> Value:
+    def finish(self, sums: Value, row: Index, column: int, mask: Value | None) -> Value:
         vectors = self._vectors
 
         @functools.cache

@@ -6,9 +6,13 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 
+from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.cpu.codegen.code import Condition, Index, Value, Values, least
 from hlopass.passes.cpu.codegen.vectors import Vectors
 from hlopass.passes.cpu.kernels.conv.nest import RESULT, Nest
+
+# So many vectors go through a long epilogue together.
+_INTERLEAVED = 4
 
 
 def stores_vectors(nest: Nest) -> bool:
@@ -42,11 +46,13 @@ def store_tile(
     rows: Index,
     width: int,
     is_first: Condition,
-    finish: Callable[[Value, int, int, Value | None], Value] | None = None,
+    finish: Callable[[Value, Index, int, Value | None], Value] | None = None,
+    is_long: bool = False,
 ) -> None:
     """Unless they are of the first block, the sums are added to what the result holds.
 
-    `finish` gives what to store for a vector of sums, from its row, its first column and its mask.
+    `finish` gives what to store for a vector of sums, from its row, its first column and its mask. If it `is_long`,
+    it is written once for a few rows, in a loop.
     """
     code, is_vector = vectors.code, stores_vectors(nest)
     y = vectors.at(y, sum(index * nest.strides[RESULT][name] for name, index in origin.items()))
@@ -62,16 +68,28 @@ def store_tile(
     def put(value: Value, pointer: Value, mask: Value | None = None) -> None:
         vectors.store(added(value, pointer, mask), pointer, mask)
 
+    def place(row: Index, column: int) -> Value:
+        return vectors.at(y, row * row_step + column * nest.per_column * column_step)
+
+    def finished(value: Value, row: Index, column: int) -> tuple[Value, Value, Value | None]:
+        first, pointer = column * nest.per_column, place(row, column)
+        mask = vectors.mask(0, len(nest.lane_offsets(RESULT, min(nest.per_column, width - first))))
+        total = added(value, pointer, mask)
+        return finish(total, row, first, mask) if finish else total, pointer, mask
+
+    def spill() -> Callable[[Index, Index], Value]:
+        """Where a row's lane then is."""
+        start, pitch = code.scratch(vectors.scalar, len(sums) * len(sums[0]) * nest.lanes), len(sums[0]) * nest.lanes
+        for index, value in enumerate(value for values in sums for value in values):
+            vectors.store(value, vectors.at(start, index * nest.lanes))
+        return lambda row, lane: vectors.at(start, row * pitch + lane)
+
     def from_row(row: int) -> None:
         for column, value in enumerate(sums[row]):
-            first = column * nest.per_column
-            pointer = vectors.at(y, row * row_step + first * column_step)
             if is_vector:
-                mask = vectors.mask(0, len(nest.lane_offsets(RESULT, min(nest.per_column, width - first))))
-                total = added(value, pointer, mask)
-                vectors.store(finish(total, row, first, mask) if finish else total, pointer, mask)
+                vectors.store(*finished(value, row, column))
             else:
-                put(vectors.total(value), pointer)
+                put(vectors.total(value), place(row, column))
         if row + 1 < len(sums):
             code.when(row + 1 < surely or rows > row + 1, functools.partial(from_row, row + 1))
 
@@ -84,19 +102,32 @@ def store_tile(
                 there = least(len(group), (rows - row) * width - first)
                 put(vectors.totals(group), vectors.at(y, row * row_step + first), vectors.mask(0, there))
         return
+    if is_long:
+        spilled, columns = spill(), range(len(sums[0]))
+        each = ceil_div(len(sums), ceil_div(len(sums), max(1, _INTERLEAVED // len(columns))))
+
+        def reloaded(row: Index, column: int) -> tuple[Value, Value, Value | None]:
+            return finished(vectors.load(spilled(row, column * nest.lanes)), row, column)
+
+        def some(first: Index) -> None:
+            places = [least(first + row, rows - 1) for row in range(each)]
+            for stored in code.interleaved(
+                [functools.partial(reloaded, row, column) for row in places for column in columns]
+            ):
+                vectors.store(*stored)
+
+        code.each(0, rows, some, each)
+        return
     if is_vector or nest.adds_lanes:
         surely = _fewest_rows(nest)
         code.when(surely > 0 or rows > 0, lambda: from_row(0))
         return
     # The lanes lie apart in the result, so they go one by one, by way of the stack.
-    spilled = code.scratch(vectors.scalar, nest.row_count * nest.width)
-    for row, values in enumerate(sums):
-        for column, value in enumerate(values):
-            vectors.store(value, vectors.at(spilled, row * nest.width + column * nest.lanes))
+    spilled = spill()
     lanes = nest.reach(nest.columns).count(origin[nest.columns], nest.width) if nest.columns[0] == "o" else width
 
     def element(row: Index, lane: Index) -> None:
-        value = vectors.load_scalar(vectors.at(spilled, row * nest.width + lane))
+        value = vectors.load_scalar(spilled(row, lane))
         put(value, vectors.at(y, row * row_step + lane * column_step))
 
     def of_lane(lane: Index) -> None:
