@@ -329,6 +329,8 @@ class SkippingTask(LayerTask):
     def __init__(self, kernel: DenseLayer, code: Code) -> None:
         super().__init__(kernel, code)
         self._skipper = Skipper(code, self._product, kernel.blocks, TERMS, 1)
+        # Most layers then share one code.
+        self._is_padded, self._share = True, code.parameter(TERMS // self._fetching)
 
     def _tile(self, block: _Block, tile: Index) -> Tile:
         first, terms = self._firsts[tile], (block.end_tap - block.first_tap) * block.features
@@ -347,10 +349,8 @@ class SkippingTask(LayerTask):
         def copy(tap: Index) -> None:
             source, target = self._input(block, row, tap), self._staged(block, row, tap)
             vectors.prefetch(vectors.at(source, TERMS), TERMS)
-            if self._is_padded:
-                source = vectors.select(
-                    cast(Value, self._meets(self._rows[3 * row + 2], tap)), source, self._zeros
-                )._replace(narrow=source.narrow)
+            is_met = cast(Value, self._meets(self._rows[3 * row + 2], tap))
+            source = source._replace(name=vectors.select(is_met, source, self._zeros).name)
 
             def piece(at: Index) -> None:
                 vectors.store(self._along_features(vectors.at(source, at)), vectors.at(target, at))
@@ -367,15 +367,13 @@ class SkippingTask(LayerTask):
         )
         source, width = self._source(coming, coming.first_tap, its_panel), self._blocks.width
 
+        def fetch(row: Index) -> None:
+            self._vectors.prefetch(self._vectors.at(source, row * self._apart), width)
+
         def multiply(tile: Index, slot: Value) -> None:
             # The first tiles each ask for a share of the next panel's source.
-            share = TERMS // self._fetching
-            first = (tile - self._tiles[0]) * share
-            self._code.each(
-                first,
-                least(first + share, TERMS),
-                lambda row: self._vectors.prefetch(self._vectors.at(source, row * self._apart), width),
-            )
+            first = (tile - self._tiles[0]) * self._share
+            self._code.each(first, least(first + self._share, TERMS), fetch)
             self._skipper.multiply(self._tile(block, tile), right, limit, slot, number < 1)
 
         return multiply
