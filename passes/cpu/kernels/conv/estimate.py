@@ -207,7 +207,7 @@ def _step_counts(nest: Nest, machine: Machine, size: int, tile: _Average) -> Ite
     )
     held = nest.column_count * (nest.row_count + (tile.trips[nest.row_taps] if nest.unrolled else nest.jam))
     # A plain tile needs a register for the input that it broadcasts, and no other.
-    spare = 1 if nest.vector == "f" and not nest.unrolled and nest.jam == 1 else 4
+    spare = 2 if nest.vector == "f" and not nest.unrolled and nest.jam == 1 else 4
     yield "spills", products * max(0, held + spare - machine.registers)
     yield "latency", max(0, waits - products)
     yield "masks", tile.masked * tile.columns
