@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 
@@ -8,8 +7,8 @@ from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.indexing.axis import Axis
 from hlopass.dialect_utils.indexing.read import MOVES, Movements
-from hlopass.dialect_utils.ir.calls import erase_unused
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_shape, is_op
+from hlopass.dialect_utils.ir.calls import replace_values
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_shape, in_order, is_op
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.ir.spelling import number_of
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -46,10 +45,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
             found.update(itertools.islice(((value, repad) for value, repad in repads if repad), 1))
     copies: dict[ir.Value, ir.Value] = {}
     gate.decide([[_offer(value, *repad, copies)] for value, repad in found.items()])
-    # Only now, as one copy may be the source of another.
-    for value, copy in copies.items():
-        value.replace_all_uses_with(copy)
-    erase_unused(value.owner for value in copies)
+    replace_values(copies)
 
 
 def _offer(value: ir.Value, source: ir.Value, repad: Repad, passes: int, copies: dict[ir.Value, ir.Value]) -> Offer:
@@ -84,11 +80,7 @@ def _made_of(root: ir.Value, reader: Movements) -> list[ir.Value]:
                 reached += list(filter(is_of_root, results))
     block, size = root.owner.operation.block, math.prod(root.type.shape)
     found = [value for value in reached if value.owner.operation.block == block and math.prod(value.type.shape) < size]
-    return sorted(found, key=functools.cmp_to_key(_later_first))
-
-
-def _later_first(one: ir.Value, other: ir.Value) -> int:
-    return 1 if one.owner.is_before_in_block(other.owner) else -1
+    return [op.results[0] for op in reversed(in_order(value.owner for value in found))]
 
 
 def _repad(value: ir.Value, kernel: Layer, reader: Movements) -> tuple[ir.Value, Repad, int] | None:

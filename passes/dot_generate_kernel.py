@@ -8,7 +8,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.ir.calls import erase_unused
+from hlopass.dialect_utils.ir.calls import replace_values
 from hlopass.dialect_utils.ir.numbers import F32
 from hlopass.dialect_utils.ir.ops import (
     FRONTEND_ATTRIBUTES,
@@ -94,8 +94,7 @@ def _offer(op: ir.OpView, layer: _Layer, takes_wide: bool, gate: Gate, run: Run)
             y = ending.build(problem, x, kernel, Arithmetic(F32, F32, None)).arrange(problem.result_order)
             value = y.source.reshape(layer.result.type.shape).convert(layer.result.type.element_type).value
             copy_frontend_attributes(op, value, layer.operands)
-        layer.result.replace_all_uses_with(value)
-        erase_unused([op, layer.result.owner])
+        replace_values({layer.result: value})
 
     stored = [*layer.operands, layer.result]
     stock = Way(max(prices_of_stock), stored[:2] if gate.storage.is_reduced_at_once(op.results[0]) else stored)

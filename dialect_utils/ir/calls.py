@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func
@@ -168,6 +168,13 @@ def erase_unused(ops: Iterable[ir.OpView]) -> None:
         if is_plain and is_unused(op) and not any(map(has_effect, reached_ops(op))):
             pending.update(operand.owner for operand in op.operands if not isinstance(operand.owner, ir.Block))
             op.erase()
+
+
+def replace_values(replacements: Mapping[ir.Value, ir.Value], others: Iterable[ir.OpView] = ()) -> None:
+    """All at once, so a new value may follow from another that is replaced. Their ops and `others` go, if unused."""
+    for value, new in replacements.items():
+        value.replace_all_uses_with(new)
+    erase_unused([*others, *(value.owner for value in replacements)])
 
 
 def put_in_order(block: ir.Block) -> None:

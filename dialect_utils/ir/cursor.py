@@ -9,6 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.ops import returned
 
 # How many calls deep a value is followed. This also ends a recursion.
 _MOST_CALLS = 16
@@ -44,7 +45,7 @@ class Cursor(NamedTuple):
             return Cursor(self.graph, self.calls[-1].operands[ir.BlockArgument(self.value).arg_number], self.calls[:-1])
         if (body := self._body(owner)) is None:
             return None
-        return Cursor(self.graph, _returned(body)[ir.OpResult(self.value).result_number], (*self.calls, owner))
+        return Cursor(self.graph, returned(body)[ir.OpResult(self.value).result_number], (*self.calls, owner))
 
     def origins(self, *, loops: bool = False, regions: bool = False) -> Iterator[Cursor]:
         """Where the value comes from, for each caller of its function.
@@ -78,7 +79,7 @@ class Cursor(NamedTuple):
         holder, number = block.owner, ir.BlockArgument(self.value).arg_number
         if loops and isinstance(holder, stablehlo.WhileOp):
             body = holder.body.blocks[0]
-            return [self.at(holder.operands[number])] * (_returned(body)[number] == body.arguments[number])
+            return [self.at(holder.operands[number])] * (returned(body)[number] == body.arguments[number])
         if regions and isinstance(holder, sdy.ManualComputationOp):
             return [self.at(holder.operands[number])]
         return [Cursor(self.graph, call.operands[number]) for call in self._all_callers(holder)]
@@ -113,7 +114,3 @@ class Use(NamedTuple):
     def result(self) -> Cursor:
         """The op's first."""
         return self.operand.at(self.op.results[0])
-
-
-def _returned(block: ir.Block) -> ir.OpOperandList:
-    return block.operations[len(block.operations) - 1].operands

@@ -15,6 +15,7 @@ from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_plain
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.ir.spelling import MASK, computed_in, number_of, spelling
+from hlopass.dialect_utils.ir.spreads import Small, source_of
 
 # A batch norm, a residual and the exact GELU take about 80 in bfloat16.
 _MOST_WORDS = 120
@@ -123,9 +124,10 @@ class _Reader:
             if (steps := spelling(op, self._number, self._extent.words)) is None:
                 raise _Refused
             for step in steps:
-                self._into.program.append(step) if isinstance(step, str) else self.read(
-                    cursor.operands[step], depth + 1
-                )
+                if isinstance(step, str):
+                    self._into.program.append(step)
+                else:
+                    self.read(cursor.operands[step], depth + 1)
         self._places[cursor] = len(self._into.program) - 1
 
     def _is_broadcast(self, value: ir.Value) -> bool:
@@ -134,18 +136,17 @@ class _Reader:
 
     def _spread(self, cursor: Cursor) -> bool:
         """Reads a scalar, or a broadcast along all but some neighbouring dimensions."""
-        shape, axes = cursor.value.type.shape, list[int]()
-        if shape:
-            op = cursor.value.owner
-            axes = [axis for axis, size in zip(op.broadcast_dimensions, op.operand.type.shape, strict=True) if size > 1]
-            cursor = _passed(cursor.at(op.operand))
         if (number := self._constants.uniform(cursor)) is not None:
             self._into.program.append(f"={number!r}")
             return True
-        size = math.prod(cursor.value.type.shape)
-        if cursor.calls or axes != sorted(axes) or (axes and size != math.prod(shape[axes[0] : axes[-1] + 1])):
+        # Under `vmap` the last step has the batch too.
+        steps = (source_of(cursor.value, self._constants, may_pass) for may_pass in (lambda _: False, lambda _: True))
+        smalls = steps if cursor.value.type.rank else [Small(cursor.value, ())]
+        small = next((small for small in smalls if small and len(small.pattern) <= 1), None)
+        if small is None or (source := _passed(cursor.at(small.value))).calls:
             return False
-        self._leaf(Leaf(cursor.value, math.prod(shape[axes[-1] + 1 :]) if axes else 1, size))
+        ((low, high),) = small.pattern or [(1, 1)]
+        self._leaf(Leaf(source.value, low, high // low))
         return True
 
     def _leaf(self, leaf: Leaf) -> None:

@@ -97,10 +97,23 @@ def ops_between(
         if value not in operands and not isinstance(value.owner, ir.Block) and value.owner not in found:
             found[op := value.owner] = None
             pending += op.operands
-            for region in regions(op):
-                *_, terminator = region.blocks[0].operations
-                pending += terminator.operands
+            pending += (value for region in regions(op) for value in returned(region.blocks[0]))
     return list(found)
+
+
+def flood(starts: Iterable[ir.Value], enter: Callable[[ir.OpView], Iterable[ir.Value]]) -> None:
+    """Enters each op that makes or reads a value, once. `enter` gives the values from which to go on."""
+    pending, seen = list(starts), set[ir.OpView]()
+    while pending:
+        value = pending.pop()
+        for op in (value.owner, *(use.owner for use in value.uses)):
+            if not isinstance(op, ir.Block) and op not in seen:
+                seen.add(op)
+                pending += enter(op)
+
+
+def returned(block: ir.Block) -> list[ir.Value]:
+    return list(block.operations[len(block.operations) - 1].operands)
 
 
 def copy_frontend_attributes(op: ir.OpView, result: ir.Value, operands: Collection[ir.Value]) -> None:
@@ -112,6 +125,12 @@ def copy_frontend_attributes(op: ir.OpView, result: ir.Value, operands: Collecti
 
 def has_static_shape(value: ir.Value) -> bool:
     return isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape
+
+
+def is_numeric(value: ir.Value) -> bool:
+    """Whether it is a tensor of numbers, with a static shape."""
+    numbers = ir.FloatType | ir.IntegerType | ir.ComplexType
+    return has_static_shape(value) and isinstance(value.type.element_type, numbers)
 
 
 def is_unused(op: ir.OpView) -> bool:

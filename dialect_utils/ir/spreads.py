@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import is_op, is_plain, reducer
+from hlopass.dialect_utils.ir.ops import is_op, is_plain, only_user, reducer
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 
 # The axes of the whole tensor that the small one has, innermost first: each as its stride, and its stride times its
@@ -51,9 +51,7 @@ def total_of(op: ir.OpView, constants: Constants) -> Small | None:
     if (pattern := _of_sum(op, constants)) is None:
         return None
     found = Small(value := op.results[0], pattern)
-    while len(uses := list(value.uses)) == 1 and uses[0].operand_number == 0:
-        if (op := uses[0].owner).operation.block != value.owner.operation.block:
-            break
+    while (op := only_user(value)) and op.operation.block == value.owner.operation.block and op.operands[0] == value:
         if not is_reshape(op, constants):
             if (inner := _within(found.pattern, _of_sum(op, constants))) is None:
                 break

@@ -11,14 +11,13 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.halo.ranges import Link
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import is_op, short_name
+from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
 from hlopass.dialect_utils.sharding.manual_region import BORDER, Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.sites import GATHERS
-from hlopass.passes.space_partition.program import is_numeric
 from hlopass.passes.space_partition.rules import layout, rule_for
 from hlopass.passes.space_partition.rules.rule import NoRule
 

@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import func, sdy, stablehlo
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import callee, has_effect, reached_ops
-from hlopass.dialect_utils.ir.ops import ancestors, is_opted_out, short_name
+from hlopass.dialect_utils.ir.ops import ancestors, is_numeric, is_opted_out, short_name
 from hlopass.dialect_utils.loops.loop import Loop
 
 # Stays on a loop that has a peeled trip, which a second run of the pass would peel again.
@@ -51,7 +51,7 @@ class Survey:
             for value in (*inner.results, *inner.operands) if inner == op else inner.results:
                 if stablehlo.TokenType.isinstance(value.type):
                     return "the loop carries a token, which orders side effects"
-                if not _is_plain(value.type):
+                if not is_numeric(value):
                     return f"the loop holds a {value.type}, which is not a statically shaped tensor of numbers"
         trips = Loop(op).trips
         if trips is not None and trips < 2:
@@ -96,8 +96,3 @@ def place_of(op: ir.OpView, loop: Loop) -> str | None:
 
 def _may_diverge(op: ir.OpView) -> bool:
     return isinstance(op, _BRANCHES) or (isinstance(op, stablehlo.WhileOp) and Loop(op).trips is None)
-
-
-def _is_plain(kind: ir.Type) -> bool:
-    numbers = ir.FloatType | ir.IntegerType | ir.ComplexType
-    return isinstance(kind, ir.RankedTensorType) and kind.has_static_shape and isinstance(kind.element_type, numbers)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import erase_unused
+from hlopass.dialect_utils.ir.calls import replace_values
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, in_order, only_user
 from hlopass.dialect_utils.ir.spreads import pattern_of
@@ -35,7 +35,7 @@ def sink_transposes(module: ir.Module, run: Run) -> None:
     layers = [op for op, kernel in layer_calls(module) if not problem_of(kernel).is_kernel_gradient]
     constants, fences, seen = Constants(CallGraph(module)), Fences(module), set[ir.Value]()
     layers = [op for op in layers if _transposed(op.result, constants)]
-    inline_activations(module, (_transposed(op.result, constants) for op in layers), run)
+    inline_activations(module, [_transposed(op.result, constants) for op in layers], run)
     constants, is_local = Constants(CallGraph(module)), shared_shardings(module, run).is_local
     regions = []
     for op in layers:
@@ -45,16 +45,13 @@ def sink_transposes(module: ir.Module, run: Run) -> None:
             and (swap := swap_of(start.owner))
         ):
             region = Region(Cut(swap.outer, swap.columns, swap.rows), constants)
-            region.flood(start, is_local)
+            region.grow(start, is_local)
             seen.update(region.inputs)
             if region.saved > 0:
                 run.rewrote(op, f"the ops after it run in its layout, which saves {region.saved} of their transposes")
                 regions.append(_Swap(region, op.result.type.shape, fences))
     replaced = {value: new for swap in regions for value, new in swap.build().items()}
-    # Only now, as one region may read another.
-    for value, new in replaced.items():
-        value.replace_all_uses_with(new)
-    erase_unused(value.owner for value in replaced)
+    replace_values(replaced)
 
 
 def _transposed(value: ir.Value, constants: Constants) -> ir.Value | None:

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import is_op, is_plain, short_name
+from hlopass.dialect_utils.ir.ops import flood, is_op, is_plain, short_name
 from hlopass.dialect_utils.ir.spreads import Small, is_reshape, source_of, total_of
 from hlopass.passes.activations import POINTWISE
 from hlopass.passes.norm_generate_kernel.shapes import Cut, Piece
@@ -47,24 +47,18 @@ class Region:
     readers: dict[ir.OpView, None] = field(default_factory=dict)
     """The other ops that read its results."""
 
-    def flood(self, start: ir.Value, is_local: Callable[[ir.OpView], bool]) -> None:
-        pending, block = [start], start.owner.operation.block
-
-        def joins(op: ir.OpView | ir.Block) -> bool:
-            if isinstance(op, ir.Block) or op.operation.block != block or not is_plain(op):
-                return False
+    def grow(self, start: ir.Value, is_local: Callable[[ir.OpView], bool]) -> None:
+        def enter(op: ir.OpView) -> list[ir.Value]:
+            if op.operation.block != start.owner.operation.block or not is_plain(op):
+                return []
             is_pointwise = short_name(op) in POINTWISE and op.operands[-1].type.rank in (0, op.results[0].type.rank)
-            return ((is_pointwise and self._is_whole(op.results[0])) or keeps_order(op, self.constants)) and is_local(
-                op
-            )
+            joins = (is_pointwise and self._is_whole(op.results[0])) or keeps_order(op, self.constants)
+            if not joins or not is_local(op):
+                return []
+            self.ops[op] = None
+            return [*op.results, *(value for value in op.operands if self._is_whole(value) and not self.spreads(value))]
 
-        while pending:
-            value = pending.pop()
-            for op in (value.owner, *(use.owner for use in value.uses)):
-                if op not in self.ops and joins(op):
-                    self.ops[op] = None
-                    operands = (operand for operand in op.operands if self._is_whole(operand))
-                    pending += [op.results[0], *(operand for operand in operands if not self.spreads(operand))]
+        flood([start], enter)
         for op in self.ops:
             outside = (value for value in op.operands if self._is_whole(value) and value.owner not in self.ops)
             self.inputs.update(dict.fromkeys(outside))

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.calls import erase_unused, put_in_order
+from hlopass.dialect_utils.ir.calls import put_in_order, replace_values
 from hlopass.passes.activations import inline_activations
 from hlopass.passes.cpu.codegen.expression import words_for
 from hlopass.passes.cpu.gate import Gate, Offer, Way
@@ -52,11 +52,8 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         )
         offers = (_offer(unit, number, bits, replaced, gate, run) for unit in units_of(graph))
         gate.decide([[offer] for offer in offers if offer])
-        # Only now, as one sweep may read what another replaces.
-        for value, new in replaced.items():
-            value.replace_all_uses_with(new)
         if replaced:
-            erase_unused([*graph.ops, *(value.owner for value in replaced)])
+            replace_values(replaced, graph.ops)
             put_in_order(block)
 
 

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.numbers import NARROW
-from hlopass.dialect_utils.ir.ops import is_plain
+from hlopass.dialect_utils.ir.ops import flood, is_plain
 from hlopass.dialect_utils.ir.spelling import BITS, number_of, spelling
 from hlopass.dialect_utils.ir.spreads import Pattern, Small, is_reshape, source_of, total_of
 from hlopass.passes.cpu.codegen.expression import OPERANDS
@@ -71,7 +71,7 @@ class Graph:
         self._constants, self._is_local = constants, is_local
         self._steps: dict[ir.OpView, list[int | str]] = {}
         self._sums: dict[ir.OpView, Small] = {}
-        self._flood(list(seeds))
+        flood(seeds, self._enter)
         self._drop_masks()
         self._levels: dict[ir.Value, int] = {}
         self._known: dict[object, Node] = {}
@@ -82,22 +82,16 @@ class Graph:
         self.ops = list(self._steps)
         self.nodes, self.results = list(self._known.values()), list(self._results.values())
 
-    def _flood(self, pending: list[ir.Value]) -> None:
-        seen: set[ir.OpView] = set()
-        while pending:
-            value = pending.pop()
-            for op in (value.owner, *(use.owner for use in value.uses)):
-                if isinstance(op, ir.Block) or op in seen:
-                    continue
-                seen.add(op)
-                if op.operation.block != self._block or len(op.results) != 1 or not len(op.operands):
-                    continue
-                if steps := self._spelling(op):
-                    self._steps[op] = steps
-                    wholes = (operand for operand in op.operands if _count(operand) == _count(op.results[0]))
-                    pending += [*op.results, *(operand for operand in wholes if not self._source(operand))]
-                elif (total := total_of(op, self._constants)) and number_of(total.value) == self._number:
-                    self._sums.update({op: total} if self._is_local(op) else {})
+    def _enter(self, op: ir.OpView) -> list[ir.Value]:
+        if op.operation.block != self._block or len(op.results) != 1 or not len(op.operands):
+            return []
+        if steps := self._spelling(op):
+            self._steps[op] = steps
+            wholes = (operand for operand in op.operands if _count(operand) == _count(op.results[0]))
+            return [*op.results, *(operand for operand in wholes if not self._source(operand))]
+        if (total := total_of(op, self._constants)) and number_of(total.value) == self._number and self._is_local(op):
+            self._sums[op] = total
+        return []
 
     def _spelling(self, op: ir.OpView) -> list[int | str] | None:
         steps = list[int | str]([0]) if is_reshape(op, self._constants) else spelling(op, self._number, self._words)

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.indexing.band import Band
-from hlopass.dialect_utils.ir.calls import erase_unused
+from hlopass.dialect_utils.ir.calls import replace_values
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op
 from hlopass.dialect_utils.ir.spelling import computed_in, number_of
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -72,10 +72,7 @@ def select_form(module: ir.Module, run: Run) -> None:
     resizes = [*products(module, gate.constants, is_large), *filter(None, indexed)]
     local = [resize for resize in resizes if all(map(shared_shardings(module, run).is_local, resize.ops))]
     gate.decide([[offer(resize, form) for form in _forms(resize, run)] for resize in local])
-    # Only now, as one resize may read another.
-    for value, new in replaced.items():
-        value.replace_all_uses_with(new)
-    erase_unused(value.owner for value in replaced)
+    replace_values(replaced)
 
 
 def _sizes(resize: Resize) -> list[prices.Resizing]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import is_op, short_name
+from hlopass.dialect_utils.ir.ops import is_op, returned, short_name
 from hlopass.dialect_utils.loops.lanes import masked_lanes
 from hlopass.passes.space_partition import cuts
 from hlopass.passes.space_partition.deep import DEEP
@@ -37,15 +37,13 @@ def invariants_of(op: ir.OpView) -> list[int]:
     """The numbers of the carries that a loop hands on unchanged."""
     body = op.body.blocks[0]
     return [
-        n
-        for n, (carry, following) in enumerate(zip(body.arguments, _returned(body), strict=True))
-        if carry == following
+        n for n, (carry, following) in enumerate(zip(body.arguments, returned(body), strict=True)) if carry == following
     ]
 
 
 def _loop(op: ir.OpView, reader: Reader) -> None:
     condition, body = (region.blocks[0] for region in op.regions)
-    operands, results, following = list(op.operands), list(op.results), _returned(body)
+    operands, results, following = list(op.operands), list(op.results), returned(body)
     invariants = {number: operands[number] for number in invariants_of(op)}
     numbers = [number for number in range(len(operands)) if number not in invariants]
     given = {number: _kept(reader, operands[number], results[number], following[number]).cuts for number in numbers}
@@ -56,7 +54,7 @@ def _loop(op: ir.OpView, reader: Reader) -> None:
             break
         given = better
     carries = [Held(results[number], given[number]) for number in numbers]
-    test, (answer,) = reader.body(condition, given, invariants), _returned(condition)
+    test, (answer,) = reader.body(condition, given, invariants), returned(condition)
     bodies = [
         _closed(test, [answer], [Held(answer, ())]),
         _closed(inner, [following[number] for number in numbers], carries),
@@ -78,12 +76,12 @@ def _carried(initial: View, given: Cuts, following: View) -> Cuts:
 
 def _conditional(op: ir.OpView, reader: Reader) -> None:
     blocks = [region.blocks[0] for region in op.regions]
-    branches, returned, results = [reader.body(block, {}, {}) for block in blocks], list(map(_returned, blocks)), []
-    for result, values in zip(op.results, zip(*returned, strict=True), strict=True):
+    branches, given_back, results = [reader.body(block, {}, {}) for block in blocks], list(map(returned, blocks)), []
+    for result, values in zip(op.results, zip(*given_back, strict=True), strict=True):
         offered = zip(*(branch.view(value).cuts for branch, value in zip(branches, values, strict=True)), strict=True)
         found = tuple(next(filter(None, each), None) for each in offered)
         results.append(Held(result, cuts.entering(found, result.type.shape, reader.program.hint(result))))
-    bodies = [_closed(branch, values, results) for branch, values in zip(branches, returned, strict=True)]
+    bodies = [_closed(branch, values, results) for branch, values in zip(branches, given_back, strict=True)]
     _add(op, reader, list(op.operands), [Held(op.operands[0], ())], bodies, results)
 
 
@@ -133,7 +131,3 @@ def _add(
     reader.add(node, ((held.value, held.cuts) for held in results))
     reader.name(node)
     return node
-
-
-def _returned(block: ir.Block) -> list[ir.Value]:
-    return list(block.operations[len(block.operations) - 1].operands)

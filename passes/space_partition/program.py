@@ -12,7 +12,6 @@ from hlopass.dialect_utils.indexing.band import Bands
 from hlopass.dialect_utils.indexing.bounds import Evaluator
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import has_static_shape
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
 from hlopass.dialect_utils.sharding.mesh import Mesh, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
@@ -76,9 +75,3 @@ class Program:
     def close(self) -> None:
         for holder in reversed(list(self._scratch.body.operations)):
             holder.erase()
-
-
-def is_numeric(value: ir.Value) -> bool:
-    return has_static_shape(value) and isinstance(
-        value.type.element_type, ir.FloatType | ir.IntegerType | ir.ComplexType
-    )

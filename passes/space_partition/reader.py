@@ -9,14 +9,14 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import Cut
 from hlopass.dialect_utils.ir.calls import has_effect, inputs, nested_ops
-from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_op, is_opted_out, reducer, short_name
+from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_numeric, is_op, is_opted_out, reducer, short_name
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.sharding.manual_region import BORDER
 from hlopass.passes.space_partition import control, cuts
 from hlopass.passes.space_partition.aliases import Aliases
 from hlopass.passes.space_partition.computing import compute
 from hlopass.passes.space_partition.graph import Cuts, Graph, Held, Node, Step, View
-from hlopass.passes.space_partition.program import Program, is_numeric
+from hlopass.passes.space_partition.program import Program
 from hlopass.passes.space_partition.rules import layout, rule_for
 from hlopass.passes.space_partition.rules.rule import NO_RULE, NoRule
 from hlopass.passes.space_partition.spelling import Speller

@@ -61,6 +61,14 @@ def command(tmp_path):
 
 
 @pytest.fixture
+def quick_compiles():
+    """LLVM does not optimise XLA's loops, which saves a quarter of the time of a test that compiles many programs."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def free_address(monkeypatch):
     """For the coordinator of `jax.distributed`, on loopback."""
     for name in ("http_proxy", "https_proxy", "grpc_proxy"):  # gRPC would go through one even to loopback.

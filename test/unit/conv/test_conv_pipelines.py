@@ -15,6 +15,8 @@ from hlopass.passes.conv.target import Target
 from hlopass.passes.targets.cpu.target import NativeCpu
 from hlopass.passes.targets.gpu.target import Cuda
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RANKS = range(7)
 
 

@@ -26,6 +26,8 @@ from hlopass.passes.conv.problem.work import Conv, Dot
 from hlopass.passes.conv.search.tuning.module import Executable, module_text
 from hlopass.passes.targets import target_for
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 CPU = target_for("cpu")
 
 

@@ -23,6 +23,8 @@ from hlopass.passes.conv.forms.moves.drop import is_all_zeros
 from hlopass.passes.conv.problem.task import Problem, Task
 from hlopass.passes.conv.search.tuning.module import module_text
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.fixture
 def short_indices(monkeypatch):

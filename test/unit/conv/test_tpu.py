@@ -32,6 +32,8 @@ from hlopass.passes.conv.search.tuning.module import Executable, module_text
 from hlopass.passes.targets import target_for
 from hlopass.passes.targets.tpu import target as tpu
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 TPU = target_for("tpu")
 FEW_FEATURES = Layer(8, (6, 5, 7, 6), (3,) * 4, (2, 3))
 

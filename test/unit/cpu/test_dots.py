@@ -7,13 +7,16 @@ import pytest
 from conv_checks import lower, whole_numbers
 
 import hlopass
+from benchmarks.layer import Layer
+from hlopass.passes.cpu.machine import VARIABLE, Machine
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 
 
 def kernels(fn, *args):
     lowered = lower(fn, *args, kernels=True)
-    jax.tree.map(np.testing.assert_array_equal, lowered.compile()(*args), jax.jit(fn)(*args))
+    results = (jax.tree.map(np.float64, run(*args)) for run in (lowered.compile(), jax.jit(fn)))
+    jax.tree.map(np.testing.assert_array_equal, *results)
     return lowered.as_text().count("@hlopass.kernel")
 
 
@@ -31,6 +34,27 @@ def test_a_dense_layer_and_its_gradients():
         x, w, dy = whole_numbers((*rows, inputs), (inputs, outputs), (*rows, outputs), seed=seed)
         x.flat[rng.integers(x.size)] = np.nan
         assert kernels(step, x, w, dy) == 3
+
+
+def after_a_convolution(x, filters, w, dy):
+    layer = Layer(len(x), x.shape[1:-1], (3,), (x.shape[-1],) * 2, groups=x.shape[-1])
+    return step(jnp.clip(layer.forward(x, filters), -3, 3), w, dy)
+
+
+@pytest.mark.skipif(Machine.widest().bits < 256, reason="wide layers get kernels only with 256-bit vectors")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_wide_layer_and_its_gradients_in_a_convolutional_network(dtype, monkeypatch):
+    monkeypatch.setenv(VARIABLE, "256")
+    rng = np.random.default_rng(len(dtype))
+    for seed in range(2):
+        rows, (inputs, outputs) = (seed + 1, int(rng.integers(200, 400))), rng.integers(160, 600, 2).tolist()
+        shapes = (*rows, inputs), (3, 1, inputs), (inputs, outputs), (*rows, outputs)
+        x, filters, w, dy = whole_numbers(*shapes, seed=seed, dtype=dtype)
+        dy.flat[rng.integers(dy.size)] = np.nan
+        assert kernels(after_a_convolution, x, filters, w, dy) >= 4
+        text = lower(after_a_convolution, x, filters, w, dy, kernels=True).as_text()
+        assert "dot_general" not in text and "transpose" not in text
+        assert kernels(step, x, w, dy) == 0
 
 
 def test_only_a_product_that_is_not_sharded():

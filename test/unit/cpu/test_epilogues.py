@@ -22,6 +22,8 @@ ENDINGS = [
     lambda y, b, r, s: jax.lax.clamp(-s, b - y, s * s),
     lambda y, b, r, s: jnp.where((r >= 1) | (r != y), s, y * y),
     lambda y, b, r, s: jnp.minimum(r, y)[None] * r[:, :1, :1].max(-1, keepdims=True).max(2, keepdims=True),
+    # With a function, a nest applies it in a loop.
+    lambda y, b, r, s: y * jnp.exp(y - y) + r * b,
 ]
 
 
@@ -62,6 +64,29 @@ def test_endings_on_drawn_layers(dtype):
             form = "along the " + ("outputs" if is_first else "groups" if groups > 1 else "output features")
             fused += len(epilogues(fn, x, kernel, b, r, np.array(2, dtype), form=form))
     assert fused >= 12
+
+
+@pytest.mark.parametrize(
+    ("form", "layer"),
+    [
+        ("along the output features", Layer(1, (7, 13), (3, 3), (160, 21))),
+        ("along the output features", Layer(2, (5, 7), (3, 3), (8, 12), stride=2, transposed=True)),
+        ("along the groups", Layer(2, (9, 11), (3, 3), (21, 21), groups=21)),
+    ],
+)
+def test_a_long_ending_meets_ragged_tiles_and_sums_in_several_blocks(form, layer):
+    def fn(x, kernel, r, b):
+        return ENDINGS[-1](layer.forward(x, kernel), b, r, None)
+
+    assert epilogues(fn, *whole_numbers(*(like.shape for like in layer.shapes()), layer.features[1:]), form=form)
+
+
+def test_a_bias_that_vmap_broadcasts_in_two_steps():
+    def fn(x, kernel, b):
+        y = LAYER.forward(x, kernel)
+        return jax.nn.relu(y + jnp.broadcast_to(jnp.broadcast_to(b, (2, 1, 1, 32)), y.shape))
+
+    assert epilogues(fn, *whole_numbers(*(like.shape for like in LAYER.shapes()[:2]), (32,)))
 
 
 @pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.relu6])

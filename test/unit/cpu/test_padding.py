@@ -12,7 +12,7 @@ from hlopass.dialect_utils.indexing.axis import Axis, Stretch
 from hlopass.passes.cpu.kernels.repad import Repad
 from hlopass.passes.cpu.machine import host
 
-pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays", "quick_compiles")
 FORCED = "conv-select-form{form=generated},conv-fuse-padding"
 
 
@@ -120,3 +120,16 @@ def test_a_narrow_pad_is_copied_as_it_is_and_its_gradient_is_xlas():
     for ours, stock in zip(lowered.compile()(*arguments), jax.jit(step)(*arguments), strict=True):
         np.testing.assert_array_equal(np.float32(ours), np.float32(stock))
     assert lowered.as_text().count("Repad") == 1
+
+
+def test_a_narrow_sum_before_a_layer_is_rounded_as_written():
+    layer = Layer(2, (16, 20), (1, 1), (32, 32), dtype="bfloat16")
+    x, kernel = whole_numbers((2, 18, 22, 32), layer.shapes()[1].shape, dtype="bfloat16")
+
+    def fn(x, kernel):
+        def pad(x):
+            return jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap")
+
+        return layer.forward(*jax.linear_transpose(pad, layer.shapes()[0])(x), kernel)
+
+    assert "Repad" not in lower(fn, x, kernel, kernels=True, passes=FORCED.replace("generated", "panels")).as_text()

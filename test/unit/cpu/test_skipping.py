@@ -79,3 +79,11 @@ def test_only_an_input_with_many_zeros_is_looked_at(activation, skips):
     ours, found = skipping(fn, *arguments)
     assert found == [skips]
     np.testing.assert_allclose(ours(*arguments), jax.jit(fn)(*arguments), atol=1e-4)
+
+
+def test_ragged_features_whose_last_block_would_pass_64_terms_are_not_skipped():
+    layer = Layer(2, (12, 14), (1, 1), (127, 128))
+    x, weights = whole_numbers(*(like.shape for like in layer.shapes()[:2]))
+    ours, skips = skipping(lambda x, weights: layer.forward(jax.nn.relu(x), weights), x, weights)
+    np.testing.assert_array_equal(ours(x, weights), np.maximum(x, 0) @ weights[0, 0])
+    assert skips == [False]

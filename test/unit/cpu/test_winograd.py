@@ -13,6 +13,8 @@ from hlopass.dialect_utils.conv.op import Layout
 from hlopass.passes.cpu.kernels.conv.transform import Tiling, Transform
 from hlopass.passes.cpu.machine import host
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def error(found, exact):
     return np.linalg.norm(np.asarray(found) - exact) / np.linalg.norm(exact)

@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec as P
 from loop_checks import assert_same, compiled, mesh
 from test_loops import ALL, on_each_device
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 XS = np.random.default_rng(0).integers(-3, 4, (8, 6, 4)).astype(np.float32)
 
 

@@ -15,6 +15,8 @@ from loop_checks import PASS, assert_same, assert_stable, collectives, compiled,
 
 import hlopass
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ALL = ("a", "b")
 
 

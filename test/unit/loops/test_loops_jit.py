@@ -13,6 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from loop_checks import PASS, assert_same, assert_stable, collectives, compiled, mesh, remarks
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ALL = ("a", "b")
 HAS_GSPMD = jax.__version_info__ < (0, 12)
 

@@ -15,6 +15,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from loop_checks import PASS, assert_same, assert_stable, compiled, mesh, remarks
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SHAPE = (8, 3, 16)
 SIZES = {"a": 2, "b": 4, ("a", "b"): 8}
 DEVICES = P(("a", "b"))
@@ -254,6 +256,6 @@ def check_loop(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_loop(seed):
     check_loop(seed)

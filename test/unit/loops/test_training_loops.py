@@ -16,6 +16,8 @@ import hlopass
 from benchmarks.space.programs import mesh_of
 from benchmarks.training_loops import ALL, cases
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 assert_kept = functools.partial(assert_right, passes="default")
 
 

@@ -21,6 +21,8 @@ from sharded_draws import count_collectives, draw_agreeing, draw_any, draw_mesh,
 import hlopass
 from hlopass.dialect_utils import ModuleShardings, find_ops
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 _workloads = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "sharded_workloads.py"))
 WORKLOADS, layer, rows = _workloads["WORKLOADS"], _workloads["layer"], _workloads["rows"]
 ALONE = "conv-partition-parallel-dims"

@@ -7,6 +7,8 @@ from space_draws import OPS, draw_case
 
 import hlopass
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def rewritten(case, *arguments, **options):
     with hlopass.enable(strict=True, **options):

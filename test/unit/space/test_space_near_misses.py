@@ -9,6 +9,8 @@ from space_checks import assert_right, field, placed, reasons
 
 from benchmarks.space.grids import convolve
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def shifted(u):
     """It starts a region, and leaves cells past the end on the last shard."""

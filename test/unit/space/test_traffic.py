@@ -15,6 +15,8 @@ import hlopass
 from benchmarks.space.grids import Plain, convolve
 from benchmarks.space.programs import MESH_AXES, PROGRAMS, mesh_of
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PERMUTES = {"collective-permute"}
 
 

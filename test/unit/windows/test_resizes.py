@@ -10,7 +10,7 @@ from conv_checks import lower, whole_numbers
 from jax import lax
 from near_misses import assert_values_kept
 
-pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays", "quick_compiles")
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 9))
 
 

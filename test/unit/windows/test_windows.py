@@ -24,7 +24,7 @@ from hlopass.passes.manager.run import Destiny, Run
 from hlopass.passes.manager.runner import Pipeline
 
 REDUCERS = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
-pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
+pytestmark = pytest.mark.usefixtures("every_rewrite_pays", "quick_compiles")
 
 
 @pytest.fixture(params=[None, 128, 256, 512], ids=lambda bits: f"{bits} bits" if bits else "portable")
