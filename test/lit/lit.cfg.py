@@ -1,4 +1,4 @@
-# ruff: noqa: F821  (lit defines `config`)
+# ruff: noqa: F821  (lit defines `config` and `lit_config`)
 import atexit
 import os
 import shutil
@@ -15,3 +15,4 @@ config.test_exec_root = tempfile.mkdtemp(prefix="hlopass-lit-")
 atexit.register(shutil.rmtree, config.test_exec_root)
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), config.environment["PATH"]])
 config.environment["JAX_PLATFORMS"] = "cpu"
+config.substitutions.append((r"(?<!\S)hlopass-opt(?!\S)", lit_config.params.get("opt", "hlopass-opt")))

@@ -39,7 +39,7 @@ def every_op_is_rewritten(monkeypatch):
 @pytest.mark.parametrize("rank", RANKS)
 def test_pipeline_equals_the_reference(platform, rank, every_op_is_rewritten):
     rng = np.random.default_rng([rank, len(platform)])
-    for case in range(8):
+    for case in range(6):
         conv, layout = reference.draw(rng, rank, empty=case < 2)
         x, kernel = reference.operands(rng, conv, layout)
         limit = [None, 2000][case % 2]

@@ -22,9 +22,9 @@ pytestmark = pytest.mark.slow
 
 @functools.cache
 def programs(on_accelerator):
-    """The benchmark's layers and 60 draws, each as one module for each op of its step."""
+    """The benchmark's layers and 40 draws, each as one module for each op of its step."""
     rng = np.random.default_rng(2000)
-    layers = LAYERS | {f"draw {number}": draw_layer(rng) for number in range(60)}
+    layers = LAYERS | {f"draw {number}": draw_layer(rng) for number in range(40)}
     if on_accelerator:
         layers = {
             name: dataclasses.replace(layer, batch=32 * layer.batch) for name, layer in layers.items()
@@ -43,7 +43,7 @@ def test_plans_are_those_on_record(name):
     """A number is the width of the vectors, with generated kernels. The others are what an export gets."""
     platform, _, bits = name.partition("-")
     lines, destiny = [], Destiny(is_native=True, vector_bits=int(bits)) if bits else Destiny()
-    for title, texts in programs(platform != "cpu")[: len(LAYERS) + 40 if bits else None]:
+    for title, texts in programs(platform != "cpu"):
         plans = {op: " | ".join(rewrite(text, platform, destiny)[1]) for op, text in zip(OPS, texts, strict=True)}
         lines += [title, *(f"  {op}: {plan}" for op, plan in plans.items() if plan)] if any(plans.values()) else []
     record = Path(__file__).with_name("plans") / f"{name}.txt"

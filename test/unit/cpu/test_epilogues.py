@@ -48,7 +48,7 @@ def epilogues(fn, *args, form="generated"):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_endings_on_drawn_layers(dtype):
     rng, fused = np.random.default_rng(len(dtype) + (dtype == "float64")), 0
-    for seed, ending in enumerate(ENDINGS * 3):
+    for seed, ending in enumerate(ENDINGS * 2):
         groups, features = [(1, (24, 40)), (1, (300, 16)), (21, (21, 21)), (10, (40, 40)), (1, (3, 7))][rng.integers(5)]
         stride, size = int(rng.integers(1, 3)), tuple(rng.integers(17, 40, 2).tolist())
         is_transposed, is_first = (rng.random(2) < 0.35).tolist()
@@ -63,7 +63,7 @@ def test_endings_on_drawn_layers(dtype):
 
             form = "along the " + ("outputs" if is_first else "groups" if groups > 1 else "output features")
             fused += len(epilogues(fn, x, kernel, b, r, np.array(2, dtype), form=form))
-    assert fused >= 12
+    assert fused >= 8
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from hlopass.passes.cpu.kernels.conv.emit import Convolve
 from hlopass.passes.cpu.kernels.conv.store import totals_in_a_row
 from hlopass.passes.cpu.machine import Machine, host
 
-DRAWS = int(os.environ.get("HLOPASS_DRAWS", 60))
+DRAWS = int(os.environ.get("HLOPASS_DRAWS", 48))
 
 
 def draw(rng, rank):

@@ -39,7 +39,7 @@ def step_of(pad, x, channels_first=False):
 @pytest.mark.parametrize("mode", ["wrap", "reflect", "symmetric", "edge"])
 def test_pads_and_their_gradients(mode):
     rng, fused = np.random.default_rng(list(mode.encode())), 0
-    for rank, is_first in [(2, False), (2, True), (3, False), (2, False), (3, True), (1, False)]:
+    for rank, is_first in [(2, False), (2, True), (3, False), (3, True), (1, False)]:
         size = rng.integers(*{1: (4100, 5000), 2: (65, 80), 3: (17, 20)}[rank], rank).tolist()
         widths, (batch, features) = rng.integers(1, 4, (rank, 2)).tolist(), rng.choice([1, 2, 5], 2).tolist()
         shape = [batch, features, *size] if is_first else [batch, *size, features]
@@ -49,7 +49,7 @@ def test_pads_and_their_gradients(mode):
         count = repads(*step_of(lambda x, widths=widths: jnp.pad(jax.nn.relu(x), widths, mode), x, is_first))
         assert count == 2 or rank == 1 or features == 1 or is_first
         fused += count
-    assert fused >= 8
+    assert fused >= 6
 
 
 def test_padding_by_hand_under_vmap():

@@ -7,6 +7,7 @@ import pytest
 from conv_checks import lower, whole_numbers
 
 from benchmarks.layer import Layer
+from hlopass.passes.cpu.kernels.conv.emit import Convolve
 from hlopass.passes.cpu.kernels.layers import layer_calls
 from hlopass.passes.cpu.machine import VARIABLE, Machine
 
@@ -23,7 +24,8 @@ def vectors_of_256_bits(monkeypatch):
 def skipping(fn, *args):
     """It compiled, and whether each of its kernels skips."""
     lowered = lower(fn, *args, kernels=True)
-    return lowered.compile(), [kernel.blocks.skips_zeros for _, kernel in layer_calls(lowered.compiler_ir())]
+    kernels = (kernel for _, kernel in layer_calls(lowered.compiler_ir()))
+    return lowered.compile(), [not isinstance(kernel, Convolve) and kernel.blocks.skips_zeros for kernel in kernels]
 
 
 def step(x, weights, dy):

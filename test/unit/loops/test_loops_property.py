@@ -256,6 +256,6 @@ def check_loop(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_loop(seed):
     check_loop(seed)

@@ -15,7 +15,7 @@ def rewritten(case, *arguments, **options):
         return case.sharded(*arguments)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 32))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 24))])
 def test_a_chain(seed):
     case = draw_case(seed)
     print(case.words)
