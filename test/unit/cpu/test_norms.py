@@ -22,7 +22,7 @@ from hlopass.passes.cpu.runtime.description import calls_of
 from hlopass.passes.norm_generate_kernel.shapes import best_cut
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
-DRAWS = int(os.environ.get("HLOPASS_DRAWS", 12))
+DRAWS = int(os.environ.get("HLOPASS_DRAWS", 16))
 FIRST = 'conv-select-form{form="generated"}'
 LATER = "norm-generate-kernel,kernel-prepare-calls"
 PASSES = f"{FIRST},{LATER}"
