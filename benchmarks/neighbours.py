@@ -31,8 +31,8 @@ def training(apply: Callable[..., jax.Array], weights: Any, x: jax.Array) -> Pro
     return jax.value_and_grad(lambda weights, x: jnp.square(apply(weights, x)).mean()), (weights, x)
 
 
-def network(name: str, is_training: bool = True) -> Program:
-    step, infer, arguments = programs((NETWORKS | FULL_SIZE)[name])
+def network(name: str, is_training: bool = True, dtype: Any = None) -> Program:
+    step, infer, arguments = programs((NETWORKS | FULL_SIZE)[name], dtype=dtype)
     return step if is_training else infer, arguments
 
 
@@ -104,6 +104,7 @@ PROGRAMS: dict[str, dict[str, Callable[[], Program]]] = {
     "reduce-fuse-sums": {"MLP with batch norms": normed_mlp},
     "dot-generate-kernel": {
         "convnext": lambda: network("convnext"),
+        "convnext in bfloat16": lambda: network("convnext", dtype=jnp.bfloat16),
         "MLP of 32 features": lambda: stack(lambda: nn.Dense(32), nn.relu, 32768, 3),
     },
 }
