@@ -38,6 +38,7 @@ from hlopass.passes.targets.cpu.kernel_ending import kernel_endings
 # Within these bounds a nest was up to 2.5 times as fast as XLA's library. Beyond them the two were level.
 _LEAST_ROWS, _LEAST_FEATURES, _MOST_NARROW, _MOST_WIDE = 2048, 16, 128, 512
 _LEAST_PANEL_ROWS = 32
+_TYPES = ("f32", "f32", "f32"), ("bf16", "bf16", "bf16"), ("bf16", "bf16", "f32")
 _KNOWN_ATTRIBUTES = {"dot_dimension_numbers", "precision_config", FRONTEND_ATTRIBUTES}
 
 
@@ -75,15 +76,11 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
 
 def _offer(op: ir.OpView, layer: _Layer, takes_wide: bool, gate: Gate, run: Run) -> Offer | None:
     problem, conv, number = layer.problem, layer.problem.conv, number_of(layer.operands[0])
-    sizes = rows, *features = conv.windows[0].size, conv.batch * conv.inputs, conv.outputs
-    is_narrow = rows >= _LEAST_ROWS and _LEAST_FEATURES <= min(features) <= _MOST_NARROW and max(features) <= _MOST_WIDE
-    prices_of_stock = [prices.stock_product(*sizes, conv.is_kernel_gradient)] * (is_narrow and number == "f32")
-    panels = PackedPanels(Machine.of(run._destiny.vector_bits), number * (number != "f32")) if takes_wide else None
-    if panels and panels.is_best(problem) and not panels.rearranges(problem):
-        prices_of_stock.append(prices.stock_wide_product(*sizes, number))
-    else:
-        panels = None
-    if not prices_of_stock:
+    sizes = conv.windows[0].size, conv.batch * conv.inputs, conv.outputs
+    panels = _panels(problem, number, run) if takes_wide else None
+    stock_seconds = [prices.stock_product(*sizes, conv.is_kernel_gradient)] * (number == "f32" and _is_narrow(*sizes))
+    stock_seconds += [prices.stock_wide_product(*sizes, number)] * (panels is not None)
+    if not stock_seconds:
         return None
 
     def build() -> None:
@@ -97,26 +94,32 @@ def _offer(op: ir.OpView, layer: _Layer, takes_wide: bool, gate: Gate, run: Run)
         replace_values({layer.result: value})
 
     stored = [*layer.operands, layer.result]
-    stock = Way(max(prices_of_stock), stored[:2] if gate.storage.is_reduced_at_once(op.results[0]) else stored)
+    stock = Way(max(stock_seconds), stored[:2] if gate.storage.is_reduced_at_once(op.results[0]) else stored)
     ours = Way(prices.kernel_product(*sizes), stored)
     # Panels of all sizes share their code.
     code = (panels, conv.is_kernel_gradient, problem.kernel_order) if panels else problem
     return Offer(op, "generated kernel of a pointwise convolution", stock, ours, build, code=code)
 
 
+def _is_narrow(rows: int, *features: int) -> bool:
+    return rows >= _LEAST_ROWS and _LEAST_FEATURES <= min(features) <= _MOST_NARROW and max(features) <= _MOST_WIDE
+
+
+def _panels(problem: Problem, number: str, run: Run) -> PackedPanels | None:
+    panels = PackedPanels(Machine.of(run._destiny.vector_bits), "" if number == "f32" else number)
+    return panels if panels.is_best(problem) and not panels.rearranges(problem) else None
+
+
 def _read(op: ir.OpView, takes_wide: bool) -> _Layer | None:
     # Most products end here, so this is all that they add to lowering.
     shape = (x := op.operands[0].type).shape
     rows = math.prod(shape[:-1])
-    if rows < _LEAST_PANEL_ROWS if takes_wide else rows < _LEAST_ROWS or shape[-1] > _MOST_WIDE:
+    if rows < _LEAST_PANEL_ROWS or (not takes_wide and (rows < _LEAST_ROWS or shape[-1] > _MOST_WIDE)):
         return None
     operands, result = list(op.operands), op.results[0]
     if not all(map(has_static_shape, operands)) or is_opted_out(op):
         return None
-    if set(map(number_of, operands)) not in ({"f32"}, {"bf16"}) or number_of(result) not in (
-        "f32",
-        number_of(operands[0]),
-    ):
+    if tuple(map(number_of, (*operands, result))) not in _TYPES:
         return None
     numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
     # XLA folds a transpose into its own product, and would have to store it for a kernel.
@@ -130,12 +133,8 @@ def _read(op: ir.OpView, takes_wide: bool) -> _Layer | None:
     if not left == right == list(range(x.rank - 1)) or operands[1].type.rank != x.rank:
         return None
     # JAX writes the gradient of the weights the other way round, and then transposes it.
-    if (
-        (user := only_user(result))
-        and is_op(user, stablehlo.TransposeOp)
-        and is_plain(user)
-        and list(user.permutation) == [1, 0]
-    ):
+    user = only_user(result)
+    if user and is_op(user, stablehlo.TransposeOp) and is_plain(user) and list(user.permutation) == [1, 0]:
         operands, result = operands[::-1], user.result
     conv = Convolution((Window(rows, rows),), result.type.shape[0], 1, 1, result.type.shape[1])
     return _Layer(Problem.of(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)

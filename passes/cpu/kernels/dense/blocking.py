@@ -60,6 +60,7 @@ def dense_kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: b
     orders = _ending(x, "n" if is_gradient else "c"), kernel if is_transposed else _ending(kernel, "f"), _ending(y, "f")
     blocks = Blocks(Problem(conv, *orders), lanes, vectors, 1, 1, depth, narrow, has_pairs)
     if skips_zeros:
+        # With ragged features, a block could have more terms than a row has bits.
         if conv.outputs < skipping.VECTORS * lanes or has_pairs or (conv.inputs % lanes and not is_gradient):
             return None
         blocks = replace(blocks, vectors=skipping.VECTORS, depth=skipping.TERMS, skips_zeros=True)
@@ -79,13 +80,7 @@ def is_best(kernel: Dense) -> bool:
     if not is_gradient and _positions(problem) < _LEAST_ROWS:
         return False
     if blocks.skips_zeros:
-        rows, terms = (
-            (conv.batch, _terms(problem))
-            if isinstance(kernel, DenseGradient)
-            else (_positions(problem), kernel.mean_depth)
-        )
-        # With other vectors it has not been timed.
-        return kernel.bits == 256 and all(map(operator.ge, (conv.outputs, rows, terms), _LEAST_SKIPPING))
+        return _is_worth_skipping(kernel)
     features = sorted((conv.batch, conv.outputs)) if is_gradient else [conv.outputs]
     if blocks.narrow:
         # An input is widened again for each tap, and only many features make up for that.
@@ -113,6 +108,16 @@ def seconds(kernel: Dense) -> float:
     return products + packing * _PACK_SECONDS + sum(kernel.elements) * _MOVE_SECONDS
 
 
+def _is_worth_skipping(kernel: Dense) -> bool:
+    """With vectors of another width than 256 bits, it has not been timed."""
+    problem = kernel.blocks.problem
+    if isinstance(kernel, DenseGradient):
+        rows, terms = problem.conv.batch, problem.count(problem.kernel_order) / problem.conv.outputs
+    else:
+        rows, terms = _positions(problem), kernel.mean_depth
+    return kernel.bits == 256 and all(map(operator.ge, (problem.conv.outputs, rows, terms), _LEAST_SKIPPING))
+
+
 def _waste(kernel: Dense) -> float:
     blocks, conv = kernel.blocks, kernel.blocks.problem.conv
     rows = conv.batch if isinstance(kernel, DenseGradient) else _positions(blocks.problem)
@@ -124,10 +129,6 @@ def _waste(kernel: Dense) -> float:
 
 def _positions(problem: Problem) -> int:
     return problem.conv.batch * math.prod(window.output for window in problem.conv.windows)
-
-
-def _terms(problem: Problem) -> int:
-    return problem.conv.inputs * math.prod(window.taps for window in problem.conv.windows)
 
 
 def _examples(problem: Problem) -> int:
