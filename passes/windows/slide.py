@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -139,7 +139,7 @@ def counts(windows: Windows, element_type: ir.Type) -> Tensor:
     shape, factors = [w.output for w in windows], []
     for axis, w in enumerate(windows):
         spans = (Reach(w).taps(output, 1, 0, w.taps) for output in range(w.output if not is_trivial(w) else 1))
-        met = np.array([max(0, taps.stop - taps.start) for taps in spans], np.int64)  # type: ignore[type-var]
+        met = np.fromiter((max(0, cast(int, taps.stop - taps.start)) for taps in spans), np.int64)
         if (met != met[0]).any():
             factors.append(
                 Tensor(stablehlo.constant(ir.DenseElementsAttr.get(met))).convert(element_type).broadcast(shape, [axis])

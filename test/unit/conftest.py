@@ -12,6 +12,8 @@ import pytest
 
 os.environ.pop("HLOPASS_OPTIONS", None)
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Each child process would compile hlopass's sources again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # The environment's commands are found even if it was not activated.
 os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 jax.config.update("jax_platforms", "cpu")

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -140,4 +139,8 @@ def _shard_counts(op: stablehlo.ConvolutionOp, shardings: ModuleShardings) -> li
         return [
             tuple(1 + (a in cut_axes) for a in range(v.type.rank)) for v, cut_axes in zip(values, roles, strict=True)
         ]
-    return [tuple(np.max([site[index].shard_counts for site in known], 0)) for index in range(3)]  # type: ignore[union-attr]
+    counts = (
+        [sharding.shard_counts for sharding in of_tensor if sharding is not None]
+        for of_tensor in zip(*known, strict=True)
+    )
+    return [tuple(map(max, zip(*of_sites, strict=True))) for of_sites in counts]

@@ -24,7 +24,9 @@ def test_the_example_learns_and_prints_both_step_times(command, pytestconfig):
 @pytest.mark.slow
 def test_the_emulator_learns_and_moves_a_fraction_of_stocks_bytes(command, pytestconfig):
     script = pytestconfig.rootpath / "examples" / "fluid_emulator.py"
-    done = command(sys.executable, script, "--steps=10", HLOPASS_OPTIONS="strict=true")
+    done = command(
+        sys.executable, script, "--steps=10", HLOPASS_OPTIONS="strict=true", JAX_DISABLE_MOST_OPTIMIZATIONS="1"
+    )
     assert done.status == 0, done.errors
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", done.text)]
     stock, ours = (int(size.replace(",", "")) for size in re.findall(r"([\d,]+) KiB with", done.text))

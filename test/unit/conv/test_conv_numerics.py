@@ -119,6 +119,7 @@ def test_only_fast_math_drops_the_guard():
     ],
     ids=["4-D", "transposed", "filter"],
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_temporary_memory_stays_under_the_limit(layer, limit):
     op_bytes = sum(like.size * 4 for like in layer.shapes())
     for op in range(3):

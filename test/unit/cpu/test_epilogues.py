@@ -46,6 +46,7 @@ def epilogues(fn, *args, form="generated"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_endings_on_drawn_layers(dtype):
     rng, fused = np.random.default_rng(len(dtype) + (dtype == "float64")), 0
     for seed, ending in enumerate(ENDINGS * 2):

@@ -86,6 +86,7 @@ def drawn_graph(rng, y, other):
 @pytest.mark.parametrize(
     "dtype", ["float32", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bfloat16", "float64"))]
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_drawn_graphs(dtype):
     found = []
     for seed in range(DRAWS // (1 if dtype == "float32" else 2)):
@@ -105,6 +106,7 @@ def test_drawn_graphs(dtype):
 
 
 @pytest.mark.parametrize("later", ["", pytest.param(f",conv-fuse-elementwise,{LATER}", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_drawn_graphs_between_layers_with_their_features_first(later):
     first, sunk = 'conv-select-form{form="packed panels"}', 0
     for seed in range(DRAWS // 2):
