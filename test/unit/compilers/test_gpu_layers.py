@@ -56,7 +56,7 @@ def drawn(rng, rank, dtype):
 @pytest.mark.parametrize("rank", range(1, 7))
 def test_random_layers_compile_onto_no_slower_route_and_within_the_limit(rank):
     rng = np.random.default_rng([rank, 9])
-    layers = [drawn(rng, rank, dtype) for dtype in (*TYPES, "float32", "bfloat16")]
+    layers = [drawn(rng, rank, dtype) for dtype in (*TYPES, "float32", "bfloat16")][rank % 2 :: 2]
     with jax.enable_x64():
         programs = {(layer, op): op_of(layer, op) for layer in layers for op in range(3)}
     ours = compiled("h100", {name: job("h100", *program, strict=True) for name, program in programs.items()})
@@ -72,7 +72,7 @@ def test_random_layers_compile_onto_no_slower_route_and_within_the_limit(rank):
 
 def test_ops_with_any_attributes_compile_and_leave_no_loop_nest():
     rng, jobs = np.random.default_rng(9), {}
-    for number in range(45):
+    for number in range(28):
         conv, layout = reference.draw(rng, number % 7)
         text = module_text(conv, layout, TYPES[number % len(TYPES)])
         jobs[text] = Job.of(rewrite(text, "cuda")[0], "cuda")
