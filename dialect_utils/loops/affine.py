@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.calls import callee
+from hlopass.dialect_utils.ir.ops import returned
 
 # Index arithmetic is shallow. The limit keeps a long integer computation from exhausting Python's stack.
 _DEPTH = 100
@@ -69,10 +70,9 @@ def evaluate(
         if (function := callee(op)) is not None:
             if len(function.regions[0].blocks) != 1:
                 return None
-            body = function.regions[0].blocks[0]
-            returned = body.operations[len(body.operations) - 1].operands[ir.OpResult(value).result_number]
+            result = returned(function.regions[0].blocks[0])[ir.OpResult(value).result_number]
             return evaluate(
-                returned, trips, lambda arg: visit(op.operands[ir.BlockArgument(arg).arg_number], depth + 1), depth
+                result, trips, lambda arg: visit(op.operands[ir.BlockArgument(arg).arg_number], depth + 1), depth
             )
         if len(op.regions) or len(op.operands) > 3:
             return None

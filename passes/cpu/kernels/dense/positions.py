@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.conv.problem.task import Problem
+from hlopass.passes.cpu.codegen.reach import Reach
 from hlopass.passes.cpu.kernels.dense.product import ROWS
 
 # A row has a bit for each.
@@ -52,7 +52,8 @@ def tap_offsets(problem: Problem) -> np.ndarray:
 
 def phase_sizes(problem: Problem, examples: int) -> list[int]:
     """How many rows each has."""
-    sizes = ([len(range(first, w.output, _period(w))) for first in range(_period(w))] for w in problem.conv.windows)
+    reaches = map(Reach, problem.conv.windows)
+    sizes = ([len(range(first, r.window.output, r.period)) for first in range(r.phases)] for r in reaches)
     return [examples * math.prod(of_dimensions) for of_dimensions in itertools.product(*sizes)]
 
 
@@ -75,7 +76,8 @@ def tiles_of(problem: Problem, examples: int, tiles: int) -> Tiles:
         reads = np.add.outer(reads, starts // w.input_dilation * x[f"i{d}"]).ravel()
         writes = np.add.outer(writes, np.arange(w.output) * y[f"o{d}"]).ravel()
         taps = np.multiply.outer(spread, met).ravel()
-        phases = np.add.outer(phases * _period(w), np.arange(w.output) % _period(w)).ravel()
+        reach = Reach(w)
+        phases = np.add.outer(phases * reach.phases, np.arange(w.output) % reach.period).ravel()
     ranks, by_phase = _ranks(taps), np.argsort(phases, kind="stable")
     of_phases = np.split(by_phase, np.cumsum(phase_sizes(problem, examples))[:-1])
     # Chunks that lie near each other read the same input.
@@ -93,10 +95,6 @@ def tiles_of(problem: Problem, examples: int, tiles: int) -> Tiles:
     firsts = np.concatenate(list(itertools.starmap(firsts_of, itertools.pairwise(edges.tolist()))))
     rows, met = np.stack([reads[order], writes[order], taps], 1), np.bitwise_or.reduceat(taps, firsts)
     return Tiles(rows, np.append(firsts, len(taps)), met, np.searchsorted(firsts, edges))
-
-
-def _period(window: Window) -> int:
-    return min(window.input_dilation // math.gcd(window.stride, window.input_dilation), window.output)
 
 
 def _chunks(rows: np.ndarray, tiles: int) -> list[np.ndarray]:
