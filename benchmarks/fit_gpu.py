@@ -16,6 +16,9 @@ from benchmarks import records
 from benchmarks.fitting import Counts, Ranking, expected_seconds, fit, total, write_weights
 from benchmarks.gpu.reference import is_wrong
 from benchmarks.records import Contest, Entry
+from hlopass.passes.conv.forms.endings.base import Arithmetic
+from hlopass.passes.conv.forms.form import Form
+from hlopass.passes.conv.problem.task import Task
 from hlopass.passes.targets.gpu import cost
 from hlopass.passes.targets.gpu.target import Cuda
 
@@ -53,8 +56,13 @@ def contests(more: Iterable[Path] = ()) -> list[Contest]:
 @functools.cache
 def counts_of(contest: Contest, entry: Entry) -> Counts:
     cuda = Cuda()
+
+    def arithmetic(task: Task, form: Form) -> Arithmetic:
+        found = cuda.arithmetic(task, form)
+        return found if contest.has_default_precision else dataclasses.replace(found, precision=task.precision)
+
     parts = (
-        cost.form_counts(task, form, cuda.arithmetic(task, form), cuda.matrix_types)
+        cost.form_counts(task, form, arithmetic(task, form), cuda.matrix_types)
         if form
         else cost.stock_counts(task, cuda.matrix_types)
         for task, form in zip(contest.tasks, entry.forms, strict=True)

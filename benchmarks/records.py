@@ -45,6 +45,8 @@ class Contest:
     tasks: tuple[Task, ...]
     entries: tuple[Entry, ...]
     platform: str | None = None
+    has_default_precision: bool = False
+    """Whether its forms multiplied as hlopass has them by default. Otherwise they had the op's own precision."""
 
 
 def write(file: TextIO, contest: Contest) -> None:

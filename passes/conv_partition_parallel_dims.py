@@ -18,7 +18,7 @@ from hlopass.dialect_utils.sharding.value import Sharding
 from hlopass.passes.conv.partition.build import localize
 from hlopass.passes.conv.partition.call_sites import unshare
 from hlopass.passes.conv.partition.plan import Plan, choose_plan
-from hlopass.passes.conv.rewrite.read import SiteReader, convolution_shardings, why_types_differ
+from hlopass.passes.conv.rewrite.read import SiteReader, convolution_shardings, task_for, why_types_differ
 from hlopass.passes.conv.search.choice import Choice, by_model, choose
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
@@ -120,6 +120,9 @@ def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run, reader: Si
         if is_refused:
             return "its operands and its result are sharded differently, and choosing for XLA could add a gather"
     plan = replace(plan, keeps_parallel=_is_too_small_for_groups(plan, op, run))
+    # With its parallel dimensions as groups, the op may reach a matrix unit that it did not reach before.
+    task = task_for(*read_convolution(op), op, run)
+    plan = replace(plan, precision=target_of(run).precision(task) if plan.as_groups else task.precision)
     return _Job(plan, known[0].mesh, site.manual, dimensions)
 
 

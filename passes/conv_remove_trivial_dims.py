@@ -9,7 +9,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
 from hlopass.dialect_utils.conv.words import keep_role
 from hlopass.dialect_utils.tensor.named import Named
-from hlopass.passes.conv.forms.endings.base import Zeros
+from hlopass.passes.conv.forms.endings.base import Zeros, precision_config
 from hlopass.passes.conv.forms.endings.products import crop
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.forms.moves.base import after_moves
@@ -75,7 +75,7 @@ def _convolve(site: Site, problem: Problem, x: Named, kernel: Named) -> Named:
         crop(x, dict(enumerate(windows))).flatten(x_axes),
         kernel.flatten(kernel_axes),
         site.op.result.type.element_type,
-        site.op.precision_config,
+        precision_config(site.target.precision(site.task)),
     )
     keep_role(site.op, y.value.owner)
     return Named(y, problem.shape(problem.result_order))

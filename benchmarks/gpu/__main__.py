@@ -30,8 +30,8 @@ import jax
 from benchmarks import records
 from benchmarks.gpu.jobs import PYTORCH, Job, Machine, jobs, workloads
 from benchmarks.gpu.report import Results, describe, report
-from benchmarks.gpu.workers import JobFailed, OutOfTime, Worker
 from benchmarks.records import Contest, Entry
+from benchmarks.workers import JobFailed, OutOfTime, Worker
 from hlopass.passes.manager.options import PLATFORMS
 
 

@@ -21,7 +21,7 @@ from hlopass.passes.conv.target import Target
 from hlopass.passes.targets import target_for
 
 STOCK, BY_HAND, HLOPASS, PYTORCH = "stock", "stock, in 3-D pieces", "hlopass", "PyTorch"
-DEFAULT, TUNED = "default", "tuned"
+FAST_MATH, DEFAULT, TUNED = "hlopass, fast_math", "default", "tuned"
 # A network's batch on an accelerator, over that on CPU.
 _LARGER_BATCH = 16
 
@@ -52,7 +52,7 @@ class Job(NamedTuple):
 
     @property
     def is_hlopass(self) -> bool:
-        return self.system in (HLOPASS, DEFAULT, TUNED)
+        return self.system in (HLOPASS, FAST_MATH, DEFAULT, TUNED)
 
 
 def workloads(is_small: bool, folder: Path) -> dict[str, Workload]:
@@ -89,7 +89,9 @@ def _steps(machine: Machine, name: str, work: Workload) -> Iterator[Job]:
     if not isinstance(work, LayerWork) and work.rank > 3:
         yield Job(contest, BY_HAND, JaxStep(dataclasses.replace(work, in_pieces=True), target, is_reference=True))
     yield Job(contest, STOCK, JaxStep(work, target, is_reference=not isinstance(work, LayerWork) and work.rank <= 3))
-    yield Job(contest, HLOPASS, JaxStep(work, target, is_enabled=True), patience=5 if target.needs_tuning else 1)
+    for system in (HLOPASS, FAST_MATH):
+        step = JaxStep(work, target, is_enabled=True, fast_math=system == FAST_MATH)
+        yield Job(contest, system, step, patience=5 if target.needs_tuning else 1)
     if importlib.util.find_spec("torch") and machine.platform in ("cpu", "cuda", "rocm"):
         yield Job(contest, PYTORCH, TorchStep(work, "cpu" if machine.platform == "cpu" else "cuda"))
 
@@ -98,7 +100,7 @@ def _ops(machine: Machine, name: str, work: LayerWork) -> Iterator[Job]:
     target = machine.target
     for op, task in zip(OPS, tasks_of(work.layer, target.platform), strict=True):
         contest, default = (
-            Contest(f"{name} {op}", machine.source, (task,), (), target.platform),
+            Contest(f"{name} {op}", machine.source, (task,), (), target.platform, has_default_precision=True),
             by_model(task, target).form,
         )
         forms = [(STOCK, None)] * (not target.must_change(task) or target.platform == "cpu")

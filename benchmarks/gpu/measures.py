@@ -22,7 +22,8 @@ from benchmarks.gpu import reference
 from benchmarks.layer import Layer
 from benchmarks.timing import shortest_times
 from hlopass.passes.conv.forms.form import Form
-from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.problem.task import FULL_PRECISION, Task
+from hlopass.passes.conv.search.choice import by_model
 from hlopass.passes.conv.search.tuning import timed
 from hlopass.passes.conv.search.tuning.module import Executable, module_text, operand_shapes
 from hlopass.passes.conv.target import Target
@@ -53,7 +54,8 @@ class Workload(Protocol):
 
     def arguments(self) -> Sequence[Any]: ...
 
-    def judge(self, arguments: Sequence[Any], results: Any) -> Verdict: ...
+    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Verdict:
+        """`default_for` is the target, if the results come from hlopass with its default options."""
 
     def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]: ...
 
@@ -70,17 +72,26 @@ class LayerWork:
         return self.layer.step, self.layer.shapes()
 
     def arguments(self) -> Sequence[Any]:
-        return reference.whole_numbers([like.shape for like in self.layer.shapes()], self.layer.dtype)
+        return reference.operands([like.shape for like in self.layer.shapes()], self.layer.dtype)
 
-    def judge(self, arguments: Sequence[Any], results: Any) -> Verdict:
+    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Verdict:
         error = reference.step_error(tasks_of(self.layer)[0].problem, arguments, results)
-        return Verdict(error, reference.is_wrong(error, jnp.finfo(self.layer.dtype).bits))
+        # An op that stays with XLA has XLA's precision.
+        is_full = default_for is not None and all(
+            _is_full_precision(task, default_for, by_model(task, default_for).form)
+            for task in tasks_of(self.layer, default_for.platform)
+        )
+        return Verdict(error, reference.is_wrong(error, jnp.finfo(self.layer.dtype).bits, is_full))
 
     def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]:
         from benchmarks.pytorch import TorchLayer
 
         twin = TorchLayer(self.layer, arguments := self.arguments(), device, channels_last)
         return twin.step, self.judge(arguments, twin.results())
+
+
+def _is_full_precision(task: Task, target: Target, form: Form | None) -> bool:
+    return form is not None and target.precision(task) == FULL_PRECISION
 
 
 @dataclass(frozen=True)
@@ -90,10 +101,11 @@ class JaxStep:
     is_enabled: bool = False
     is_reference: bool = False
     """Whether the other systems are judged by its results."""
+    fast_math: bool = False
 
     def lowered(self) -> jax.stages.Lowered:
         step, shapes = self.work.program()
-        with _enabled(self.target) if self.is_enabled else hlopass.disable():
+        with _enabled(self.target, self.fast_math) if self.is_enabled else hlopass.disable():
             return jax.jit(step).trace(*shapes).lower(lowering_platforms=(self.target.platform,))
 
     def __call__(self) -> Measured:
@@ -103,18 +115,18 @@ class JaxStep:
         run = functools.partial(step, *jax.device_put(arguments))
         if self.is_reference:
             self.work.keep_reference(step, arguments, self.target.default_precision)
-        verdict = self.work.judge(arguments, run())
+        verdict = self.work.judge(arguments, run(), self.target if self.is_enabled and not self.fast_math else None)
         return Measured(shortest_times({"step": run}, _STEP_SECONDS)["step"], compile_seconds, verdict)
 
 
 @contextlib.contextmanager
-def _enabled(target: Target) -> Iterator[None]:
+def _enabled(target: Target, fast_math: bool) -> Iterator[None]:
     """Where only tuning picks a form, it tunes anew, and on this machine's device, whichever platform that has."""
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, HLOPASS_TUNING_FILE=os.path.join(folder, "tuning.json")),
         mock.patch.object(timed, "device_of", lambda platform: jax.local_devices()[0]),
-        hlopass.enable(strict=True, tune=target.needs_tuning),
+        hlopass.enable(strict=True, tune=target.needs_tuning, fast_math=fast_math),
     ):
         yield
 
@@ -155,9 +167,10 @@ class Op:
         task, device, start = self.task, jax.local_devices()[0], time.perf_counter()
         executable = Executable(self.text(), device)
         compile_seconds = time.perf_counter() - start
-        x, kernel = reference.whole_numbers(operand_shapes(task), self.dtype)
+        x, kernel = reference.operands(operand_shapes(task), self.dtype)
         operands = jax.device_put((x, kernel), device)
         kernel = np.flip(kernel, task.problem.layout().kernel[:-2] * task.reversed_kernel)
         error = reference.sampled_error(task.problem, reference.RESULT, [x, kernel, np.asarray(executable(*operands))])
-        verdict = Verdict(error, reference.is_wrong(error, task.result_type.bits))
+        is_full = _is_full_precision(task, self.target, self.form)
+        verdict = Verdict(error, reference.is_wrong(error, task.result_type.bits, is_full))
         return Measured(executable.seconds(*operands, _OP_SECONDS), compile_seconds, verdict)

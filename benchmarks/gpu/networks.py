@@ -15,6 +15,7 @@ from jax import lax
 from benchmarks.architectures import Network
 from benchmarks.gpu.measures import Verdict
 from benchmarks.networks import programs
+from hlopass.passes.conv.target import Target
 
 _NUDGED_RUNS = 3
 # A result may be off by this many times what rounding does to stock's, and by shares of its size and of the largest.
@@ -54,7 +55,7 @@ class NetworkWork:
         np.savez(draft, np.max(noise, 0), *expected)
         draft.replace(self.file)
 
-    def judge(self, arguments: Sequence[Any], results: Any) -> Verdict:
+    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Verdict:
         """`results` may be just the first of them, the loss."""
         if not self.file.exists():
             return Verdict(None)

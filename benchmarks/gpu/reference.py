@@ -1,4 +1,4 @@
-"""Checking a convolution of any size, in time that grows only with its tensors. The operands are -1, 0 and 1."""
+"""Checking a convolution of any size, in time that grows only with its tensors."""
 
 from __future__ import annotations
 
@@ -13,16 +13,19 @@ from hlopass.passes.conv.problem.task import Problem
 
 INPUT, KERNEL, RESULT = range(3)
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_PRODUCTS = 8, 256, 20_000_000
+# TF32 and bfloat16 both round this to 1, so narrow products make every result too small by 7e-4 of itself.
+_UNIT = 1 + 3 * 2.0**-13
 
 
-def whole_numbers(shapes: Sequence[Sequence[int]], dtype: str) -> list[np.ndarray]:
+def operands(shapes: Sequence[Sequence[int]], dtype: str) -> list[np.ndarray]:
+    """Draws each element from -1, 0 and 1, times a unit that float32 holds and a matrix unit does not."""
     rng = np.random.default_rng(0)
-    return [rng.integers(-1, 2, shape, np.int8).astype(jnp.dtype(dtype)) for shape in shapes]
+    return [(rng.integers(-1, 2, shape, np.int8) * np.float32(_UNIT)).astype(jnp.dtype(dtype)) for shape in shapes]
 
 
-def is_wrong(error: float, bits: int) -> bool:
-    """On whole numbers, only a library's transforms, or a narrow result, round at all."""
-    return not error <= (2e-2 if bits < 32 else 1e-3)
+def is_wrong(error: float, bits: int, is_full_precision: bool = False) -> bool:
+    """Whether the error of a result of so many bits is too large. At full precision, that of TF32 is."""
+    return not error <= (2e-2 if bits < 32 else 2e-4 if is_full_precision else 5e-3)
 
 
 def sampled_error(problem: Problem, role: int, tensors: Sequence[np.ndarray]) -> float:

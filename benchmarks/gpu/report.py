@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from benchmarks.gpu.jobs import DEFAULT, HLOPASS, PYTORCH, STOCK, TUNED, Job
+from benchmarks.gpu.jobs import DEFAULT, FAST_MATH, HLOPASS, PYTORCH, STOCK, TUNED, Job
 from benchmarks.gpu.measures import LayerWork
 from benchmarks.records import Entry
 
@@ -19,7 +19,7 @@ def report(results: Results) -> str:
     ops = _times([(job, entry) for job, entry in results if job.forms])
     lines = [f"{results[0][0].contest.source}. Times are in ms."]
     if steps:
-        lines += _table("Training step", steps, [STOCK, HLOPASS, PYTORCH])
+        lines += _table("Training step", steps, [STOCK, HLOPASS, FAST_MATH, PYTORCH])
         lines += ["", *_means(results, steps)]
     if ops:
         lines += _table("Op", {name: _with_choices(times) for name, times in ops.items()}, [STOCK, DEFAULT, TUNED])

@@ -17,11 +17,13 @@ from hlopass.passes.conv.forms import candidates
 from hlopass.passes.conv.forms.candidates import Start
 from hlopass.passes.conv.forms.endings.base import Arithmetic
 from hlopass.passes.conv.forms.form import Form
-from hlopass.passes.conv.problem.task import Task
+from hlopass.passes.conv.problem.task import FULL_PRECISION, Precision, Task
 from hlopass.passes.manager.run import Run
 
 # The most spatial dimensions that the libraries of CPUs and GPUs take.
 LIBRARY_RANK = 3
+# With fewer features on either side, a library may well keep a layer off the matrix unit, and so in full float32.
+_LEAST_DENSE_FEATURES = 16
 
 # Given a task, the result of its form and the form's operands, the value to use in place of that result.
 Finish = Callable[[Task, ir.Value, Collection[ir.Value]], ir.Value]
@@ -142,7 +144,18 @@ class Target(ABC):
     def arithmetic(self, task: Task, form: Form) -> Arithmetic:
         exact = task.operand_type.kind == "integer" and task.sum_type.kind == "float"
         operand_type = task.operand_type if self._multiplies_narrow(task, form) else task.sum_type
-        return Arithmetic(operand_type, task.sum_type, ("HIGHEST", "HIGHEST") if exact else task.precision)
+        return Arithmetic(operand_type, task.sum_type, FULL_PRECISION if exact else self.precision(task))
+
+    def precision(self, task: Task) -> Precision:
+        """Returns the `precision_config` with which a new product is no less accurate than the op that it replaces.
+
+        An accelerator's matrix unit rounds float32 operands, to TF32 or bfloat16, unless it is asked not to. A form
+        moves work onto that unit, so the op's own precision is enough only if the op already ran there.
+        """
+        may_round = self.default_precision != "float32" and task.operand_type.name in ("f32", "complex<f32>")
+        if may_round and not task.fast_math and not self._is_on_matrix_unit(task):
+            return FULL_PRECISION
+        return task.precision
 
     def build(self, task: Task, form: Form, x: Named, kernel: Named) -> Named:
         return form.build(task, x, kernel, lambda part: self.arithmetic(task, part))
@@ -164,6 +177,16 @@ class Target(ABC):
 
     @abstractmethod
     def _library_has(self, number: NumberType) -> bool: ...
+
+    def _is_on_matrix_unit(self, task: Task) -> bool:
+        """Whether XLA is known to run the op, as it is, as a dense layer on the matrix unit."""
+        conv = task.problem.conv
+        # XLA removes the unpadded dimensions of size 1 from an op that has one dimension too many.
+        has_unit_dimension = any(w.size == 1 and not w.low and not w.high for w in conv.windows)
+        rank = conv.rank - (conv.rank == LIBRARY_RANK + 1 and has_unit_dimension)
+        features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
+        is_dense = conv.groups == 1 and features >= _LEAST_DENSE_FEATURES
+        return is_dense and rank <= LIBRARY_RANK and self.why_refused(task) is None
 
     def _multiplies_narrow(self, task: Task, form: Form) -> bool:
         """Whether the form's products take their operands as they are, and not in the type of the sums."""

@@ -1,5 +1,9 @@
 // RUN: hlopass-opt %s --platform=cuda --conv-reduce-rank --remarks --verify-diagnostics | FileCheck %s
 // RUN: hlopass-opt %s --platform=tpu --conv-reduce-rank | FileCheck %s --check-prefix=TPU
+// RUN: hlopass-opt %s --platform=cuda --fast-math --conv-reduce-rank | FileCheck %s --check-prefix=FAST
+
+// FAST-LABEL: @four_dimensions
+// FAST: hlopass.planned, precision_config = [#stablehlo<precision HIGH>, #stablehlo<precision HIGH>]
 
 // TPU-LABEL: @four_dimensions
 // TPU-NEXT: stablehlo.convolution{{.*}} [b, 0, 1, 2, 3, f]
@@ -7,7 +11,8 @@
 // CHECK-LABEL: @four_dimensions
 // CHECK: stablehlo.gather
 // CHECK: stablehlo.convolution{{.*}} [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]
-// CHECK-SAME: hlopass.planned, precision_config = [#stablehlo<precision HIGH>, #stablehlo<precision HIGH>]
+// Stock's loop nest multiplies in full float32, whatever precision the op asks for.
+// CHECK-SAME: hlopass.planned, precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]
 // CHECK-NOT: [b, 0, 1, 2, 3, f]
 func.func @four_dimensions(%x: tensor<8x19x18x17x16x16xf32>, %k: tensor<5x5x5x5x16x16xf32>) -> tensor<8x15x14x13x12x16xf32> {
   // expected-remark @+1 {{2-D convolution}}

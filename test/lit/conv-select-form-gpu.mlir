@@ -1,5 +1,6 @@
 // RUN: hlopass-opt %s --platform=cuda --conv-select-form --remarks --verify-diagnostics | FileCheck %s
 // RUN: hlopass-opt %s --platform=rocm --conv-select-form | FileCheck %s --check-prefix=ROCM
+// RUN: hlopass-opt %s --platform=cuda --fast-math --conv-select-form | FileCheck %s --check-prefix=FAST
 
 // Nothing was measured on ROCm, and it runs all of these.
 // ROCM-NOT: {{hlopass.planned|dot_general|multiply}}
@@ -43,11 +44,15 @@ func.func @depthwise_output_stays(%x: tensor<256x28x30x96xf32>, %k: tensor<7x7x1
   return %y : tensor<256x22x24x96xf32>
 }
 
-// With feature groups, XLA would not match the new op as a backward filter.
+// Crossed groups pay only in TF32. With feature groups, XLA would not match their op as a backward filter.
 // CHECK-LABEL: @depthwise_kernel_gradient
-// CHECK: stablehlo.convolution{{.*}}batch_group_count = 3 : i64, feature_group_count = 1
+// CHECK-NOT: stablehlo.convolution
+// CHECK: stablehlo.reduce
+// FAST-LABEL: @depthwise_kernel_gradient
+// FAST: stablehlo.convolution{{.*}}batch_group_count = 3 : i64, feature_group_count = 1
+// FAST-NOT: HIGHEST
 func.func @depthwise_kernel_gradient(%x: tensor<256x28x30x96xf32>, %k: tensor<256x28x30x96xf32>) -> tensor<7x7x1x96xf32> {
-  // expected-remark @+1 {{groups crossed in 32s; 2-D convolution}}
+  // expected-remark @+1 {{multiply and reduce}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [f, 0, 1, b]x[i, 0, 1, o]->[0, 1, b, f], window = {pad = [[3, 3], [3, 3]]}
     {batch_group_count = 96, feature_group_count = 1} : (tensor<256x28x30x96xf32>, tensor<256x28x30x96xf32>) -> tensor<7x7x1x96xf32>
   return %y : tensor<7x7x1x96xf32>

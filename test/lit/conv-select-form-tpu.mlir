@@ -27,7 +27,8 @@ func.func @few_features(%x: tensor<8x8x8x8x8x1xbf16>, %k: tensor<3x3x3x3x1x4xbf1
 // The tiles cover the cotangent exactly, so no zeros are added, and there is no guard.
 // BAND-LABEL: @kernel_gradient
 // BAND-NOT: stablehlo.{{if|gather}}
-// BAND: stablehlo.convolution{{.*}} -> tensor<64x2x64xf32>
+// Stock may keep so few features off the matrix unit, so the band multiplies in full float32.
+// BAND: stablehlo.convolution{{.*}}HIGHEST{{.*}} -> tensor<128x2x128xf32>
 func.func @kernel_gradient(%x: tensor<8x4100x2xf32>, %dy: tensor<8x4096x2xf32>) -> tensor<5x2x2xf32> {
   %dk = stablehlo.convolution(%x, %dy) dim_numbers = [f, 0, b]x[i, 0, o]->[0, b, f], window = {}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<8x4100x2xf32>, tensor<8x4096x2xf32>) -> tensor<5x2x2xf32>

@@ -20,6 +20,7 @@ from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.conv.forms.endings.base import precision_config
 from hlopass.passes.conv.forms.endings.products import PLANNED
 from hlopass.passes.conv.partition.plan import INPUT, KERNEL, RESULT, Plan
 from hlopass.passes.conv.partition.reversal import erase_if_unused, plan_reversals
@@ -144,7 +145,7 @@ def _convolve(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor
     on_batch, on_features = (groups, []) if is_batch_grouped else ([], groups)
     x = merge(INPUT, x, arrange(layout.input, [[*on_batch, "batch"], *spatial, [*on_features, "inputs"]]))
     kernel = merge(KERNEL, kernel, arrange(layout.kernel, [*spatial, ["inputs"], [*groups, "outputs"]]))
-    y = build_convolution(conv, layout, x, kernel, op.result.type.element_type, op.precision_config)
+    y = build_convolution(conv, layout, x, kernel, op.result.type.element_type, precision_config(plan.precision))
     for name in op.attributes:
         if name.startswith("hlopass."):
             y.value.owner.attributes[name] = op.attributes[name]

@@ -15,6 +15,7 @@ from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
 from hlopass.passes.conv.problem.factors import Factor, Factored, Placement, factor
+from hlopass.passes.conv.problem.task import Precision
 
 INPUT, KERNEL, RESULT = range(3)
 
@@ -23,7 +24,7 @@ INPUT, KERNEL, RESULT = range(3)
 class Plan:
     """Each device convolves one block. Along an ordinary spatial dimension the block is a share of the outputs or,
     for those in `cut_taps`, of the taps. `wanted` is how the input, the kernel and the result are sharded around it.
-    Parallel dimensions become the outer part of the groups, unless `keeps_parallel`.
+    Parallel dimensions become the outer part of the groups, unless `keeps_parallel`. The local op has `precision`.
     """
 
     conv: Convolution
@@ -32,6 +33,7 @@ class Plan:
     cut_taps: frozenset[int]
     wanted: tuple[Placement, ...]
     keeps_parallel: bool = False
+    precision: Precision = None
 
     @cached_property
     def tensors(self) -> tuple[Factored, ...]:

@@ -24,6 +24,7 @@ from hlopass.passes.manager.run import USUAL_RUNS
 Order = tuple[str, ...]
 # An op's `precision_config`: DEFAULT, HIGH or HIGHEST for each operand.
 Precision = tuple[str, ...] | None
+FULL_PRECISION = "HIGHEST", "HIGHEST"
 AXIS_WORDS = {"n": "batch", "g": "groups", "c": "input features", "f": "output features", "o": "outputs", "w": "taps"}
 
 

@@ -63,10 +63,10 @@ class Tpu(Target):
         return [_ended(Start.unreversed(task.problem), task)]
 
     def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
-        return Price(cost.seconds(form.stages(task), task.problem.is_kernel_gradient))
+        return Price(cost.seconds(form.stages(task), task, self.precision(task)))
 
     def stock_seconds(self, task: Task) -> float:
-        return cost.seconds([Stage(1, [Conv((task.as_written or task.problem).conv)])], task.problem.is_kernel_gradient)
+        return cost.seconds([Stage(1, [Conv((task.as_written or task.problem).conv)])], task, task.precision)
 
     def _forms(self, task: Task, start: Start) -> Iterator[Form]:
         """One form of each kind, since the price is too rough to choose between the kinds."""

@@ -149,8 +149,17 @@ def test_the_sampled_reference_agrees_with_the_whole_one():
 def test_a_wrong_part_of_any_result_of_a_step_is_found(output):
     problem, arguments = tasks_of(LAYER)[0].problem, LayerWork(LAYER).arguments()
     found = [np.array(result) for result in LAYER.step(*arguments)]
-    assert step_error(problem, arguments, found) == 0
+    assert not is_wrong(step_error(problem, arguments, found), 32, is_full_precision=True)
     found[output][:, -1] += 1
     assert is_wrong(step_error(problem, arguments, found), 32)
     found[output].flat[7] = np.nan
     assert step_error(problem, arguments, found) == np.inf
+
+
+def test_products_in_tf32_are_wrong_only_where_full_precision_is_due():
+    layer = Layer(2, (5, 6, 5, 6), (3, 3, 3, 3), (2, 3))
+    work = LayerWork(layer)
+    arguments = work.arguments()
+    in_tf32 = layer.step(*(jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) for x in arguments))
+    assert work.judge(arguments, in_tf32, default_for=CUDA).is_wrong and not work.judge(arguments, in_tf32).is_wrong
+    assert not work.judge(arguments, layer.step(*arguments), default_for=CUDA).is_wrong

@@ -1,5 +1,6 @@
 """Each promise of docs/numerics.md."""
 
+import dataclasses
 import itertools
 import subprocess
 import sys
@@ -11,13 +12,18 @@ import pytest
 import reference
 from conv_checks import convolutions, lower, rewrites, rewritten, whole_numbers
 from jax import lax
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters.mlir import make_ir_context
 
 import hlopass
 from benchmarks.draws import tasks_of
 from benchmarks.layer import Layer
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.passes.conv.search.choice import forms_to_time
+from hlopass.passes.conv.search.tuning.module import module_text
+from hlopass.passes.targets import target_for
 
 LAYERS = {
     "depthwise": Layer(4, (24, 20), (7, 7), (16, 16), groups=16),
@@ -73,6 +79,52 @@ def test_precision_and_location_are_kept(platform):
     assert products and all(str(op.precision_config).count("HIGHEST") == 2 for op in products)
     *new, _, _ = nested_ops(module.body.operations[0])
     assert len(new) > 3 and all("my_own_layer" in str(op.location) for op in new)
+
+
+def precisions(module):
+    products = find_ops(module, stablehlo.ConvolutionOp, stablehlo.DotGeneralOp)
+    return {str(op.precision_config).count("HIGHEST") == 2 for op in products}
+
+
+# Stock runs none of these as a dense layer on the matrix unit.
+OFF_THE_MATRIX_UNIT = {
+    "rank 4": Layer(2, (8, 9, 10, 11), (3, 3, 3, 3), (32, 32)),
+    "one feature": Layer(32, (256, 256), (15, 15), (1, 1)),
+    "few features on one side": Layer(32, (48, 48), (5, 5), (3, 64)),
+    "depthwise": Layer(64, (512,), (31,), (128, 128), groups=128),
+}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
+@pytest.mark.parametrize("name", OFF_THE_MATRIX_UNIT)
+def test_any_form_on_an_accelerator_multiplies_in_full_float32(name, platform):
+    """These are the forms that the cost model or tuning may pick, for the output and both gradients."""
+    target = target_for(platform)
+    for task in tasks_of(OFF_THE_MATRIX_UNIT[name], platform):
+        fast = dataclasses.replace(task, fast_math=True)
+        for form in forms_to_time(task, target):
+            assert precisions(ir.Module.parse(module_text(task, target, form), make_ir_context())) <= {True}
+            assert target.price(task, form).seconds >= target.price(fast, form).seconds - 1e-12
+        found = [
+            ir.Module.parse(module_text(fast, target, form), make_ir_context()) for form in forms_to_time(fast, target)
+        ]
+        assert set().union(*map(precisions, found)) == {False}
+
+
+def test_a_dense_layer_keeps_its_precision_and_so_do_narrow_floats():
+    for layer in (
+        Layer(256, (16, 16), (4, 4), (128, 64), stride=2, transposed=True),
+        dataclasses.replace(OFF_THE_MATRIX_UNIT["rank 4"], dtype="bfloat16"),
+    ):
+        lowered = lower(layer.step, *layer.shapes(), platform="cuda")
+        assert "hlopass.planned" in lowered.as_text() and precisions(lowered.compiler_ir()) == {False}
+
+
+@pytest.mark.parametrize(("size", "taps", "is_raised"), [(1, 1, False), (6, 1, True), (3, 3, True)])
+def test_removing_a_dimension_raises_the_precision_unless_xla_would_remove_it_too(size, taps, is_raised):
+    x, kernel = whole_numbers((2, 16, size, 6, 7, 8), (16, 16, taps, 3, 3, 3))
+    lowered = lower(lambda x, k: lax.conv(x, k, (1,) * 4, "VALID"), x, kernel, platform="cuda")
+    assert precisions(lowered.compiler_ir()) == {is_raised}
 
 
 @pytest.mark.slow

@@ -104,5 +104,6 @@ def test_an_older_gpu_is_priced_without_the_matrix_units_that_it_lacks(capabilit
     newest, present = target_for("cuda"), target_for("cuda").in_this_process(kernels=True)
     for name, dtype in ("f16", "float16"), ("bf16", "bfloat16"), ("f32", "float32"):
         task = tasks_of(dataclasses.replace(GPU_LAYERS["lattice_4d"], dtype=dtype), "cuda")[0]
+        task = dataclasses.replace(task, fast_math=True)
         form = by_model(task, newest).form
         assert (present.price(task, form).seconds > newest.price(task, form).seconds) == (name not in types)

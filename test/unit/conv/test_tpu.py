@@ -179,7 +179,9 @@ class TestTuningOnTheCpu:
     @pytest.mark.parametrize("platform", ["tpu", "cuda"])
     @pytest.mark.parametrize("form_wins", [True, False])
     def test_a_data_parallel_layer_is_tuned_on_its_shard(self, platform, form_wins, times, file):
-        layer, mesh = Layer(32, (24, 20), (3, 3), (8, 8)), Mesh(np.array(jax.devices()), ("data",))
+        # At full precision, a TPU's bands pay only with very few features.
+        features = (2, 2) if platform == "tpu" else (8, 8)
+        layer, mesh = Layer(32, (24, 20), (3, 3), features), Mesh(np.array(jax.devices()), ("data",))
         x, kernel = whole_numbers(*(like.shape for like in layer.shapes()[:2]))
         sharded = jax.device_put(x, NamedSharding(mesh, P("data"))), jax.device_put(kernel, NamedSharding(mesh, P()))
         assert "manual_computation" not in lower(layer.forward, *sharded, platform=platform).as_text()

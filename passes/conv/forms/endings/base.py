@@ -25,9 +25,12 @@ class Arithmetic:
 
     @property
     def precision_config(self) -> ir.Attribute | None:
-        return (
-            None if self.precision is None else ir.ArrayAttr.get(list(map(stablehlo.PrecisionAttr.get, self.precision)))
-        )
+        return precision_config(self.precision)
+
+
+def precision_config(precision: Precision) -> ir.Attribute | None:
+    """Builds the attribute of that name."""
+    return None if precision is None else ir.ArrayAttr.get(list(map(stablehlo.PrecisionAttr.get, precision)))
 
 
 class Ending(ABC):

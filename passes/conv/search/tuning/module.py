@@ -17,7 +17,7 @@ from hlopass.dialect_utils.conv.op import build_convolution
 from hlopass.dialect_utils.tensor.control import branch
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.conv.forms.endings.base import Arithmetic
+from hlopass.passes.conv.forms.endings.base import precision_config
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Problem, Task, op_axes
 from hlopass.passes.conv.target import Target
@@ -82,7 +82,7 @@ def _as_written(task: Task, x: Named, kernel: Named) -> Named:
     operands = (
         operand.flatten(axes) for operand, axes in zip((x.view(spans), kernel), op_axes(problem.layout()), strict=False)
     )
-    precision = Arithmetic(task.operand_type, task.result_type, task.precision).precision_config
+    precision = precision_config(task.precision)
     y = build_convolution(
         problem.conv, problem.layout(), next(operands), next(operands), task.result_type.to_ir(), precision
     )

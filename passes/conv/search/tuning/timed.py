@@ -22,6 +22,7 @@ from hlopass.passes.conv.problem.task import Task
 from hlopass.passes.conv.rewrite.site import Site
 from hlopass.passes.conv.search.tuning import store
 from hlopass.passes.conv.search.tuning.module import Executable, module_text, operand_shapes
+from hlopass.passes.conv.target import Target
 
 _SECONDS_EACH = 0.1
 # A run this long is not repeated: warming up is a small part of it.
@@ -44,7 +45,7 @@ def tune(site: Site, forms: Sequence[Form | None]) -> Timed | None:
     """
     precision = site.op.precision_config and str(site.op.precision_config)
     by_name = {_ORIGINAL if form is None else str(form): form for form in forms}
-    op_key = _key(site.task, precision, site.target.is_native)
+    op_key = _key(site.task, precision, site.target)
     entry = _entry(site, by_name, op_key)
     # A host that could not time the op must still build what the others do.
     name = _agreed(f"{site.target.platform}/{op_key}", entry["form"] if entry else _UNTIMED)
@@ -95,7 +96,7 @@ def _entry(site: Site, forms: dict[str, Form | None], op_key: str) -> store.Entr
     return store.put(key, {"form": winner, "seconds": times}, replacing=entry)
 
 
-def _key(task: Task, precision: str | None, is_native: bool) -> str:
+def _key(task: Task, precision: str | None, target: Target) -> str:
     problem = task.problem
     op: dict[str, object] = {
         "windows": [astuple(window) for window in problem.conv.windows],
@@ -108,7 +109,13 @@ def _key(task: Task, precision: str | None, is_native: bool) -> str:
         "constant": task.sparsity and astuple(task.sparsity),
     }
     # Only where they hold, so that the keys of all other ops stay as files have them.
-    op |= {name: True for name, holds in (("reversed kernel", task.reversed_kernel), ("kernels", is_native)) if holds}
+    traits = {
+        "reversed kernel": task.reversed_kernel,
+        "kernels": target.is_native,
+        # A form that won with narrow products says nothing of its time with full ones.
+        "full products": target.precision(task) != task.precision,
+    }
+    op |= {name: True for name, holds in traits.items() if holds}
     return hashlib.sha256(repr(op).encode()).hexdigest()[:32]
 
 
