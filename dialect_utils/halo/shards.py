@@ -105,4 +105,4 @@ def dynamic_slice(x: Tensor, axis: int, start: Tensor, size: int) -> Tensor:
 
 
 def _number(number: float, like: Tensor) -> Tensor:
-    return Tensor.full(like.shape, number, like.element_type)  # type: ignore[arg-type]
+    return Tensor.full(like.shape, number, like.element_type)

@@ -55,6 +55,16 @@ def repeat_on(op: ir.OpView, operand: Tensor, split: int | None, join: int | Non
     return Tensor(copy.results[0])
 
 
+def maximum_among(op: ir.OpView, operand: Tensor) -> Tensor:
+    """Builds the maximum of a scalar over the devices of `op`, which is an all-reduce or a reduce-scatter."""
+    kind, names = operand.value.type, ("replica_groups", "channel_handle", "use_global_device_ids")
+    attributes = {name: op.attributes[name] for name in names if name in op.attributes}
+    maximum = ir.Operation.create("stablehlo.all_reduce", [kind], [operand.value], attributes, regions=1)
+    with ir.InsertionPoint(block := maximum.regions[0].blocks.append(kind, kind)):
+        stablehlo.return_([stablehlo.maximum(*block.arguments)])
+    return Tensor(maximum.results[0])
+
+
 def part_shape(op: ir.OpView) -> tuple[int, ...]:
     """The shape of what one device sends to another."""
     split, _ = split_and_join(op)

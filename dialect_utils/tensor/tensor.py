@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -24,8 +24,8 @@ class Tensor:
         return len(self.shape)
 
     @staticmethod
-    def full(shape: Sequence[int], number: int, element_type: ir.Type) -> Tensor:
-        """A tensor that holds one whole number everywhere."""
+    def full(shape: Sequence[int], number: float, element_type: ir.Type) -> Tensor:
+        """A tensor that holds one number everywhere. For a type of integers, that is an `int`."""
         direct = isinstance(element_type, ir.FloatType | ir.IntegerType)
         scalar_type = element_type if direct else ir.F32Type.get()
         kind = ir.FloatAttr if isinstance(scalar_type, ir.FloatType) else ir.IntegerAttr
@@ -110,14 +110,21 @@ class Tensor:
         return Tensor(stablehlo.convert(ir.RankedTensorType.get(list(self.shape), element_type), self.value))
 
     def sum(self, axes: Sequence[int]) -> Tensor:
+        return self._reduce(axes, stablehlo.add, 0)
+
+    def max(self) -> Tensor:
+        """The greatest element, of floats."""
+        return self._reduce(range(self.rank), stablehlo.maximum, -math.inf)
+
+    def _reduce(self, axes: Sequence[int], combine: Callable[..., ir.Value], identity: float) -> Tensor:
         shape = [size for axis, size in enumerate(self.shape) if axis not in axes]
         if math.prod(self.shape[axis] for axis in axes) == 1:
             return self.reshape(shape)
-        zero = Tensor.full((), 0, self.element_type).value
-        reduce = stablehlo.ReduceOp([self._type(shape)], [self.value], [zero], sorted(axes))
-        body = reduce.body.blocks.append(zero.type, zero.type)
+        start = Tensor.full((), identity, self.element_type).value
+        reduce = stablehlo.ReduceOp([self._type(shape)], [self.value], [start], sorted(axes))
+        body = reduce.body.blocks.append(start.type, start.type)
         with ir.InsertionPoint(body):
-            stablehlo.return_([stablehlo.add(*body.arguments)])
+            stablehlo.return_([combine(*body.arguments)])
         return Tensor(reduce.results[0])
 
     def rsqrt(self) -> Tensor:

@@ -12,6 +12,7 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
+from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
 from hlopass.passes.collective_pipeline.backward import issue_early
 from hlopass.passes.collective_pipeline.combine import combine_collectives
@@ -61,9 +62,11 @@ def collective_pipeline(
     keep in memory stays, together, under `memory_limit`. Under plain `jit`, `c` is the sum that partitioning will add
     to a product, a reduction or a scatter; if the result is sharded over some of its axes, the others leave.
 
+    The devices' terms may cancel, so a partial sum has a wider type than its terms, or is compensated.
+
     Left alone: a collective whose result the loop's own compute needs, one under a conditional, a loop with side
-    effects or fewer than two trips, a non-linear op on the way to a sum, and a write that does not fill its buffer
-    with one slice in each trip.
+    effects or fewer than two trips, a non-linear op on the way to a sum, a write that does not fill its buffer with
+    one slice in each trip, and a long stack of which the loop would keep only a small part.
 
     Options:
         hoist, accumulate, sink, forward, backward: turn each rewrite on or off.
@@ -90,10 +93,12 @@ def collective_pipeline(
     foresight = Foresight(module, table.shardings)
     foreseen = (op for op in ops if is_explained or (table and is_op(op, stablehlo.DotGeneralOp)))
     is_marked = _foresee(foreseen, foresight, table, run) or bool(table)
-    changed = False
+    changed, trips = False, Trips(CallGraph(module))
+    # They are counted now, while no loop has been replaced.
+    starts = [trips.of(loop) for loop in survey.loops]
     try:
-        for loop in survey.loops:
-            changed |= _rewrite(loop, survey, table, foresight, run, moves, shifts)
+        for loop, count in zip(survey.loops, starts, strict=True):
+            changed |= _rewrite(loop, count, survey, table, foresight, run, moves, shifts)
         table.scatter_sums(find_ops(module, stablehlo.ReduceOp) if changed else ())
     finally:
         moved = _remove_marks(module) if changed or is_marked else []
@@ -118,6 +123,7 @@ def _foresee(ops: Iterable[ir.OpView], foresight: Foresight, table: PartialSums,
 
 def _rewrite(
     op: stablehlo.WhileOp,
+    starts: int,
     survey: Survey,
     table: PartialSums,
     foresight: Foresight,
@@ -136,7 +142,7 @@ def _rewrite(
             run.left_alone(site, f"{noun(site)} stays in the loop: {obstacle}")
         return False
 
-    job = Job(Draft(op), run, table)
+    job = Job(Draft(op), run, table, starts)
     add_stand_ins(job, table)
     start_scatters_from_zero(job.loop, table)
     # One move can clear the way for another, as with a collective of a collective.

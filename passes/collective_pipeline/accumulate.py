@@ -3,13 +3,15 @@
     loop { total += collective(x) }  ->  loop { partial += x }; total += collective(partial)
 
 The start stays in `total` and never meets the collective, so it counts once and may differ between the devices.
+`accumulators.py` says how a partial sum keeps the total accurate.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jax.extend.mlir import ir
@@ -17,14 +19,17 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.ops import short_name
+from hlopass.passes.collective_pipeline.accumulators import Accumulator, accurate_accumulator
 from hlopass.passes.collective_pipeline.draft import Draft, only_path, owners
 from hlopass.passes.collective_pipeline.formatting import constant_number, rebuild
-from hlopass.passes.collective_pipeline.job import Job
+from hlopass.passes.collective_pipeline.job import Job, Refusal
 from hlopass.passes.collective_pipeline.running_sum import OPERATIONS, Term, read_term
 from hlopass.passes.collective_pipeline.sites import element_bytes, summing_type
+from hlopass.passes.targets import target_for
 
+# Up to this size a collective costs its latency, whatever its bytes.
+_SMALL_BYTES = 64 << 10
 _BUILDERS = {
-    "add": stablehlo.add,
     "maximum": stablehlo.maximum,
     "minimum": stablehlo.minimum,
     "and": stablehlo.and_,
@@ -36,12 +41,30 @@ _BUILDERS = {
 
 @dataclass(frozen=True)
 class _Plan:
-    """The terms of one carry. Each group shares a partial sum, of element type `wide`."""
+    """The terms of one carry. Each group shares a partial sum."""
 
     carry: ir.Value
     groups: list[list[Term]]
-    wide: ir.Type
+    accumulator: Accumulator
     is_whole: bool
+    """Whether nothing else is added to the carry."""
+    moves_rest: bool
+    """Whether all else that is added to it gets a partial sum too, because the carry has too few digits."""
+
+    @property
+    def operation(self) -> str:
+        return self.groups[0][0].operation
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the partial sums: one for each group, and then the one for the rest."""
+        shapes = [group[0].site.local_shape for group in self.groups]
+        return [*shapes, tuple(self.carry.type.shape)] if self.moves_rest else shapes
+
+    def combine(self, state: Sequence[Tensor], term: Tensor) -> list[Tensor]:
+        if self.operation == "add":
+            return self.accumulator.add(state, term)
+        return [Tensor(_BUILDERS[self.operation](state[0].value, term.value))]
 
 
 def accumulate_collectives(job: Job) -> None:
@@ -63,12 +86,13 @@ def accumulate_collectives(job: Job) -> None:
             job.decided((term.site for term in terms), "runs once, after the loop, on each device's accumulated terms")
     starts = []
     for plan in plans:
-        for first, *_ in plan.groups:
-            with ir.InsertionPoint(loop.op), first.site.op.location:
-                starts.append(_neutral(first.operation, first.site.local_shape, plan.wide))
-    partials = iter(loop.add_carries(starts))
+        with ir.InsertionPoint(loop.op), plan.groups[0][0].site.op.location:
+            for shape in plan.shapes:
+                wide = plan.accumulator.element_type
+                starts += [_neutral(plan.operation, shape, wide) for _ in range(plan.accumulator.tensors)]
+    carries = iter(loop.add_carries(starts))
     for plan in plans:
-        _apply(loop, plan, [next(partials) for _ in plan.groups])
+        _apply(loop, plan, [[next(carries) for _ in range(plan.accumulator.tensors)] for _ in plan.shapes])
 
 
 def _plan(job: Job, carry: ir.Value, terms: list[Term]) -> _Plan:
@@ -76,19 +100,49 @@ def _plan(job: Job, carry: ir.Value, terms: list[Term]) -> _Plan:
     for term in terms:
         groups[term.signature()].append(term)
     values = [value for term in terms for op in (term.site.op, *term.path) for value in op.results]
-    wide = summing_type([value.type.element_type for value in values])
-    is_whole = _is_whole_sum(job.loop, carry, terms)
-    extra = sum(group[0].site.local_elements for group in groups.values()) * element_bytes(wide)
-    if is_whole and constant_number(job.loop.initial(carry)) is not None:
-        extra -= _carry_bytes(carry, terms[0])
+    accumulator = Accumulator(summing_type([value.type.element_type for value in values]))
+    is_whole, moves_rest = _is_whole_sum(job.loop, carry, terms), False
+    if terms[0].operation == "add" and not job.run.options.fast_math and _may_cancel(terms, is_whole):
+        accumulator = _accurate(job, accumulator.element_type, terms)
+        moves_rest = not is_whole and accumulator != Accumulator(carry.type.element_type)
+
+    carry_elements = _carry_elements(carry, terms[0])
+    elements = sum(group[0].site.local_elements for group in groups.values()) + (carry_elements if moves_rest else 0)
+    extra = elements * accumulator.tensors * element_bytes(accumulator.element_type)
+    if (is_whole or moves_rest) and constant_number(job.loop.initial(carry)) is not None:
+        extra -= carry_elements * element_bytes(carry.type.element_type)
     job.spend(extra, "the partial sums")
-    return _Plan(carry, list(groups.values()), wide, is_whole)
+    return _Plan(carry, list(groups.values()), accumulator, is_whole, moves_rest)
 
 
-def _carry_bytes(carry: ir.Value, term: Term) -> int:
+def _may_cancel(terms: list[Term], is_whole: bool) -> bool:
+    """Whether the loop adds numbers to each other before it adds them to the carry, which the rewrite puts off."""
+    site, after = terms[0].site, terms[0].after
+    return len(terms) > 1 or not is_whole or site.is_reduction or any(short_name(op) == "reduce" for op, _ in after)
+
+
+def _accurate(job: Job, plain: ir.Type, terms: list[Term]) -> Accumulator:
+    def original_type(term: Term) -> ir.Type:
+        # A sum that has left an inner loop may have been widened there, and then it is narrowed on its way.
+        types = [term.site.element_type]
+        if term.site.has_left_a_loop:
+            types += [op.results[0].type.element_type for op in term.path]
+        return min(types, key=element_bytes)
+
+    widest = max(map(original_type, terms), key=element_bytes)
+    found = accurate_accumulator(plain, widest, job.total_trips, target_for(job.run.platform).has_float64)
+    if found is None:
+        raise Refusal("each device's own sum could lose digits, and no type is wider; fast_math=True allows the move")
+    sent = found.tensors * element_bytes(found.element_type)
+    if job.total_trips * element_bytes(widest) <= sent and max(term.site.local_bytes for term in terms) > _SMALL_BYTES:
+        raise Refusal("with the digits that keep it accurate, its sum would take as many bytes as all its trips send")
+    return found
+
+
+def _carry_elements(carry: ir.Value, term: Term) -> int:
     """On one device, supposing that the carry is sharded as the term is."""
     shards = math.prod(term.site.result.type.shape) // term.site.result_elements
-    return math.prod(carry.type.shape) // shards * element_bytes(carry.type.element_type)
+    return math.prod(carry.type.shape) // shards
 
 
 def _is_whole_sum(loop: Draft, carry: ir.Value, terms: list[Term]) -> bool:
@@ -98,51 +152,69 @@ def _is_whole_sum(loop: Draft, carry: ir.Value, terms: list[Term]) -> bool:
     return all(inside.issuperset(op.operands) for op in ops if short_name(op) in OPERATIONS)
 
 
-def _apply(loop: Draft, plan: _Plan, partials: list[ir.Value]) -> None:
-    carry, groups, wide = plan.carry, plan.groups, plan.wide
-    combine = _BUILDERS[groups[0][0].operation]
-    for group, partial in zip(groups, partials, strict=True):
+def _apply(loop: Draft, plan: _Plan, partials: list[list[ir.Value]]) -> None:
+    """`partials` has the new carries of each partial sum."""
+    carry, wide, location = plan.carry, plan.accumulator.element_type, plan.groups[0][0].site.op.location
+    for group, partial in zip(plan.groups, partials, strict=False):
         for term in group:
             with ir.InsertionPoint(loop.terminator), term.site.op.location:
-                before = loop.following(partial)
-                direct = None if term.scalings else term.site.added_to(Tensor(before))
-                loop.set_following(partial, direct.value if direct else combine(before, _scaled_local(term, wide)))
+                before = [Tensor(loop.following(part)) for part in partial]
+                is_direct = not term.scalings and not plan.accumulator.is_compensated
+                direct = term.site.added_to(before[0]) if is_direct else None
+                after = [direct] if direct else plan.combine(before, Tensor(_scaled_local(term, wide)))
+                _set_following(loop, partial, after)
 
     uses = [(use.owner, use.operand_number) for use in loop.final(carry).uses]
-    with ir.InsertionPoint.after(loop.op), groups[0][0].site.op.location:
-        sums = [
-            group[0].site.finish(Tensor(loop.final(partial))) for group, partial in zip(groups, partials, strict=True)
-        ]
-        total = Tensor(loop.initial(carry) if plan.is_whole else loop.final(carry)).convert(wide).value
-        for group, value in zip(groups, sums, strict=True):
-            total = combine(total, _formatted(loop, group[0], value).value)
-        total = Tensor(total).convert(carry.type.element_type).value
+    with ir.InsertionPoint.after(loop.op), location:
+        total = _total(loop, plan, partials).convert(carry.type.element_type).value
     for user, number in uses:
         user.operands[number] = total
 
-    if plan.is_whole:
+    for term in () if plan.is_whole else (term for group in plan.groups for term in group):
+        _remove(loop, term)
+    if plan.moves_rest:
+        # With zeros in the carry's place, its next value is just what this trip adds.
+        with ir.InsertionPoint.at_block_begin(loop.body), location:
+            carry.replace_all_uses_with(Tensor.full(carry.type.shape, 0, carry.type.element_type).value)
+        with ir.InsertionPoint(loop.terminator), location:
+            rest = Tensor(loop.following(carry)).convert(wide)
+            _set_following(loop, partials[-1], plan.combine(list(map(Tensor, partials[-1])), rest))
+    if plan.is_whole or plan.moves_rest:
         loop.retire(carry)
-        return
-    for group in groups:
-        for term in group:
-            _remove(loop, term)
+
+
+def _set_following(loop: Draft, carries: Iterable[ir.Value], values: Iterable[Tensor]) -> None:
+    for carry, value in zip(carries, values, strict=True):
+        loop.set_following(carry, value.value)
+
+
+def _total(loop: Draft, plan: _Plan, partials: list[list[ir.Value]]) -> Tensor:
+    """Builds, after the loop, the collectives of the partial sums and the value that the carry would have had."""
+    accumulator, finals = plan.accumulator, [[Tensor(loop.final(part)) for part in partial] for partial in partials]
+    collected = [
+        (first, first.site.finish(summand))
+        for (first, *_), final in zip(plan.groups, finals, strict=False)
+        for summand in accumulator.summands(final, first.site.largest)
+    ]
+    start = loop.initial(plan.carry) if plan.is_whole or plan.moves_rest else loop.final(plan.carry)
+    state = [Tensor(start).convert(accumulator.element_type)]
+    if accumulator.is_compensated:
+        state.append(Tensor.full(state[0].shape, 0, accumulator.element_type))
+    for term, value in collected:
+        state = plan.combine(state, _formatted(loop, term, value))
+    for rest in finals[-1] if plan.moves_rest else ():
+        state = plan.combine(state, rest)
+    return functools.reduce(Tensor.__add__, state)
 
 
 def _neutral(operation: str, shape: tuple[int, ...], element_type: ir.Type) -> ir.Value:
     if operation in ("add", "or"):
         return Tensor.full(shape, 0, element_type).value
     if isinstance(element_type, ir.FloatType):
-        return _full(shape, -math.inf if operation == "maximum" else math.inf, element_type)
+        return Tensor.full(shape, -math.inf if operation == "maximum" else math.inf, element_type).value
     is_unsigned = operation == "and" or element_type.is_unsigned or element_type.width == 1
     least = Tensor.full(shape, 0 if is_unsigned else -(1 << element_type.width - 1), element_type).value
     return least if operation == "maximum" else stablehlo.not_(least)
-
-
-def _full(shape: tuple[int, ...], number: float, element_type: ir.Type) -> ir.Value:
-    splat = ir.DenseElementsAttr.get_splat(
-        ir.RankedTensorType.get([], element_type), ir.FloatAttr.get(element_type, number)
-    )
-    return Tensor(stablehlo.constant(splat)).broadcast(shape, ()).value
 
 
 def _scaled_local(term: Term, wide: ir.Type) -> ir.Value:
@@ -151,7 +223,7 @@ def _scaled_local(term: Term, wide: ir.Type) -> ir.Value:
         if number is None:
             value = stablehlo.negate(value)
         else:
-            value = _BUILDERS[name](value, _full(term.site.local_shape, number, wide))
+            value = _BUILDERS[name](value, Tensor.full(term.site.local_shape, number, wide).value)
     return value
 
 

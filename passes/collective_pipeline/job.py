@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -27,8 +28,10 @@ class Refusal(Exception):
 
 
 class Job:
-    def __init__(self, loop: Draft, run: Run, partial_sums: PartialSums) -> None:
+    def __init__(self, loop: Draft, run: Run, partial_sums: PartialSums, starts: int) -> None:
+        """`starts` is how often the loops and calls around this loop start it."""
         self.loop = loop
+        self._starts = starts
         self.run = run
         self.reasons: dict[ir.OpView, list[str]] = defaultdict(list)
         self.moves = 0
@@ -42,6 +45,11 @@ class Job:
     @cached_property
     def _budget(self) -> int:
         return self.run.options.memory_budget(max(site.local_bytes + site.result_bytes for site in self.sites()))
+
+    @property
+    def total_trips(self) -> float:
+        """How many terms a partial sum may get, if it goes on to leave all loops. It is infinite if unknown."""
+        return math.inf if self.loop.trips is None else self.loop.trips * self._starts
 
     def sites(self) -> list[Site]:
         """The sites directly in the body that a rewrite may look at."""

@@ -17,7 +17,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor
-from hlopass.dialect_utils.ir.ops import has_static_shape, replace_op, short_name
+from hlopass.dialect_utils.ir.ops import has_static_shape, replace_op, retype_reducer, short_name
 from hlopass.dialect_utils.loops.loop import unannotated
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Mesh, count_shards
@@ -160,6 +160,7 @@ class _PartialSum(Site):
         self._split = split
         self._table = table
         self.keeps_a_sum, self.undoes_sharding = keeps_a_sum, bool(split.scattering) and not keeps_a_sum
+        self.has_left_a_loop = split.has_left
         # The dimensions to split, in the order of the first operand that has them.
         summed = zip([{0: 0}] if split.local else summed_dimensions(op), split.axes, strict=True)
         self._cuts = sorted((cut for cut in summed if cut[1]), key=lambda cut: list(cut[0].values()))
@@ -201,8 +202,7 @@ class _PartialSum(Site):
         return self._as_term(copy)
 
     def added_to(self, partial: Tensor) -> Tensor | None:
-        is_scatter = isinstance(self.op, stablehlo.ScatterOp) and partial.element_type == self.element_type
-        return self._scattered(partial) if is_scatter and not self.keeps_a_sum else None
+        return self._scattered(partial) if isinstance(self.op, stablehlo.ScatterOp) and not self.keeps_a_sum else None
 
     def finish(self, local: Tensor) -> Tensor:
         leading, split = local.rank - len(self.local_shape), self._split
@@ -228,13 +228,15 @@ class _PartialSum(Site):
         return [*range(added * and_those), *(axis + added for axis in axes)]
 
     def _as_term(self, op: ir.OpView) -> Tensor:
-        op.results[0].set_type(ir.RankedTensorType.get(list(self._terms_shape), self.element_type))
+        op.results[0].set_type(ir.RankedTensorType.get(list(self._terms_shape), op.results[0].type.element_type))
         term = Tensor(op.results[0])
         # The running sum's own sharding must not reach the term.
         return self._devices.constrain(term, self._axes + self._split.term) if self._split.scattering else term
 
     def _scattered(self, start: Tensor) -> Tensor:
-        copy = self._copy([start, self._shards_first(1), self._shards_first(2)])
+        copy = self._copy([start, self._shards_first(1), self._shards_first(2).convert(start.element_type)])
+        copy.results[0].set_type(start.value.type)
+        retype_reducer(copy, start.element_type)
         old = stablehlo.ScatterDimensionNumbers(copy.scatter_dimension_numbers)
         copy.attributes["scatter_dimension_numbers"] = stablehlo.ScatterDimensionNumbers.get(
             self._after_shards(old.update_window_dims),

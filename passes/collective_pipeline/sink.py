@@ -18,6 +18,9 @@ from hlopass.passes.collective_pipeline.job import Job, Refusal
 from hlopass.passes.collective_pipeline.sites import Site, size_in_bytes
 from hlopass.passes.collective_pipeline.stack_write import WRITES, StackWrite, read_write
 
+# A stack this small is no burden, however little of it the loop's results keep.
+_SMALL_STACK_BYTES = 16 << 10
+
 
 @dataclass
 class _Sinkable:
@@ -45,6 +48,8 @@ def sink_collectives(job: Job, most_bytes: int) -> None:
                 raise Refusal("its result is sharded over the axes that it sums over, which a stack would undo")
             if (size := max(s.local_bytes for s in plan.sites)) > most_bytes:
                 raise Refusal(f"stacking {size} bytes a trip would cost more than it saves (sink-bytes={most_bytes})")
+            if job.run.options.memory_limit is None:
+                _check_shrinking(plan, trips)
             job.spend(_stacked_bytes(plan) * trips, "stacking its operand")
             planned.update(member.op for member in plan.sites)
             plan.sites.sort(key=lambda member: order[member.op])
@@ -117,6 +122,14 @@ def _stacked_bytes(plan: _Sinkable) -> int:
     total = sum(site.local_bytes + site.result_bytes for site in plan.sites)
     # XLA fuses formatting ops, but not always into a reduction.
     return total + sum(size_in_bytes(op.operands[0]) for op in plan.formatting if isinstance(op, stablehlo.ReduceOp))
+
+
+def _check_shrinking(plan: _Sinkable, trips: int) -> None:
+    """Refuses to stack whole profiles where the loop records only a number of each, such as its peak."""
+    stacked = sum(site.result_bytes for site in plan.sites)
+    written = sum(size_in_bytes(write.update) for write in plan.writes)
+    if stacked > 2 * written and stacked * trips > _SMALL_STACK_BYTES:
+        raise Refusal(f"it would stack {stacked} bytes a trip to record {written}, which a memory_limit may grant")
 
 
 def _fill(loop: Draft, stack: ir.Value, site: Site, trips: int, write: StackWrite) -> None:

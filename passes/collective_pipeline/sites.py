@@ -15,6 +15,7 @@ from hlopass.dialect_utils.loops.collective import (
     collect,
     deal,
     exchange,
+    maximum_among,
     part_shape,
     parts,
     repeat_on,
@@ -44,6 +45,8 @@ class Site(ABC):
     """Whether the local value is still a sum over some devices."""
     undoes_sharding = False
     """Whether the local value is whole along an axis along which the result is sharded."""
+    has_left_a_loop = False
+    """Whether this pass has put it here, after an inner loop."""
 
     @property
     def result(self) -> ir.Value:
@@ -73,6 +76,10 @@ class Site(ABC):
     def finish(self, local: Tensor) -> Tensor:
         """Builds the collective, after the loop. `local` may have a wider element type."""
 
+    def largest(self, local: Tensor) -> Tensor:
+        """Builds the greatest element of a local value on any of the devices that the collective adds up."""
+        return local.max()
+
     def added_to(self, partial: Tensor) -> Tensor | None:
         """Builds the sum of `partial` and the local value, if it can do so without that value."""
         return None
@@ -101,6 +108,7 @@ class Collective(Site):
         self._splits = split_and_join(op)[0] is not None
         self.is_reduction = len(op.regions) > 0
         self.reducer = reducer(op) if self.is_reduction else None
+        self.has_left_a_loop = MOVED in op.attributes
 
     def signature(self) -> Hashable:
         return signature(self.op)[:-1], split_and_join(self.op), self.local_shape
@@ -110,6 +118,9 @@ class Collective(Site):
 
     def finish(self, local: Tensor) -> Tensor:
         return _marked(repeat_on(self.op, local, *split_and_join(self.op)))
+
+    def largest(self, local: Tensor) -> Tensor:
+        return _marked(maximum_among(self.op, local.max())) if self.is_reduction else local.max()
 
     def stack_layout(self, trips: int) -> tuple[tuple[int, ...], int]:
         # XLA splits and joins along the outermost dimension only, and would copy the whole stack to bring it there.

@@ -46,6 +46,8 @@ class Target(ABC):
     """JAX's name for it."""
     default_precision: str = "float16"
     """A type with as many digits as its products of float32 keep by default."""
+    has_float64: bool = False
+    """Whether all of its devices compute in float64, and can sum that across devices."""
 
     least_gain: ClassVar[float] = 1.5
     """The least expected gain that is acted on, which covers the cost model's errors. See docs/benchmarks.md."""

@@ -7,7 +7,7 @@ from hlopass.passes.targets.gpu.target import Cuda, Gpu
 from hlopass.passes.targets.tpu.target import Tpu
 from hlopass.passes.targets.unpriced import Unpriced
 
-_TARGETS = {target.platform: target for target in (Cpu(), Cuda(), Gpu("rocm"), Gpu("oneapi"), Tpu())}
+_TARGETS = {target.platform: target for target in (Cpu(), Cuda(), Gpu("rocm", has_float64=True), Gpu("oneapi"), Tpu())}
 
 
 def target_for(platform: str) -> Target:

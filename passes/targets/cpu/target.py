@@ -52,6 +52,7 @@ _KERNELS = GeneratedKernel, PackedPanels, Winograd
 class Cpu(Target):
     platform: str = "cpu"
     default_precision: str = "float32"
+    has_float64: bool = True
     most_timed = 6
     rewrites_windows = True
 

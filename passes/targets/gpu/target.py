@@ -140,6 +140,7 @@ class Gpu(Target):
 @dataclass(frozen=True)
 class Cuda(Gpu):
     platform: str = "cuda"
+    has_float64: bool = True
 
     def in_this_process(self, kernels: bool, vector_bits: int | None = None) -> Target:
         try:

@@ -6,7 +6,9 @@
 // CHECK-NOT: stablehlo.all_reduce
 // CHECK: stablehlo.return %{{.+}}, %{{.+}}, %{{.+}} :
 // CHECK: %[[R:.+]] = "stablehlo.all_reduce"(%[[LOOP]]#2)
-// CHECK: %[[TOTAL:.+]] = stablehlo.add %arg1, %[[R]]
+// CHECK: %[[START:.+]] = stablehlo.convert %arg1
+// CHECK: %[[WIDE:.+]] = stablehlo.add %[[START]], %[[R]]
+// CHECK: %[[TOTAL:.+]] = stablehlo.convert %[[WIDE]]
 // CHECK: return %[[TOTAL]]
 func.func @all_reduce(%first: tensor<4x6xf32>, %start: tensor<4x6xf32>) -> tensor<4x6xf32> {
   %zero = stablehlo.constant dense<0> : tensor<i32>
@@ -62,7 +64,9 @@ func.func @all_gather(%first: tensor<4x6xf32>, %start: tensor<4x12xf32>) -> tens
 // CHECK-NOT: stablehlo.reduce_scatter
 // CHECK: stablehlo.return %{{.+}}, %{{.+}}, %{{.+}} :
 // CHECK: %[[R:.+]] = "stablehlo.reduce_scatter"(%[[LOOP]]#2)
-// CHECK: %[[TOTAL:.+]] = stablehlo.add %arg1, %[[R]]
+// CHECK: %[[START:.+]] = stablehlo.convert %arg1
+// CHECK: %[[WIDE:.+]] = stablehlo.add %[[START]], %[[R]]
+// CHECK: %[[TOTAL:.+]] = stablehlo.convert %[[WIDE]]
 // CHECK: return %[[TOTAL]]
 func.func @reduce_scatter(%first: tensor<4x6xf32>, %start: tensor<4x3xf32>) -> tensor<4x3xf32> {
   %zero = stablehlo.constant dense<0> : tensor<i32>
@@ -172,7 +176,7 @@ func.func @unknown_trip_count(%first: tensor<4x6xf32>, %start: tensor<4x6xf32>, 
 // CHECK: stablehlo.negate %[[MEAN]]
 // CHECK: %[[R:.+]] = "stablehlo.all_reduce"(%[[LOOP]]#2)
 // CHECK: %[[TURNED:.+]] = stablehlo.transpose %[[R]]
-// CHECK: stablehlo.add %arg1, %[[TURNED]]
+// CHECK: stablehlo.add %{{.+}}, %[[TURNED]]
 func.func @a_constant_factor_stays_and_a_transpose_follows(%first: tensor<4x6xf32>, %start: tensor<6x4xf32>) -> tensor<6x4xf32> {
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>
@@ -228,34 +232,35 @@ func.func @narrow_floats_are_added_in_f32(%first: tensor<4x6xbf16>, %start: tens
   return %loop#2 : tensor<4x6xbf16>
 }
 
+// Integers are exact. accuracy.mlir has the same for floats.
 // CHECK-LABEL: @a_local_term_stays_in_the_sum(
 // CHECK: %[[LOOP:.+]]:4 = stablehlo.while(%{{[^,]+}}, %[[X:[^ ]+]] = %arg0, %[[SUM:[^ ]+]] = %arg1, %[[PART:[^ ]+]] =
 // CHECK: stablehlo.add %[[SUM]], %[[X]]
 // CHECK: stablehlo.add %[[PART]], %[[X]]
 // CHECK: %[[R:.+]] = "stablehlo.all_reduce"(%[[LOOP]]#3)
 // CHECK: stablehlo.add %[[LOOP]]#2, %[[R]]
-func.func @a_local_term_stays_in_the_sum(%first: tensor<4x6xf32>, %start: tensor<4x6xf32>) -> tensor<4x6xf32> {
+func.func @a_local_term_stays_in_the_sum(%first: tensor<4x6xi32>, %start: tensor<4x6xi32>) -> tensor<4x6xi32> {
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>
   %n = stablehlo.constant dense<5> : tensor<i32>
-  %loop:3 = stablehlo.while(%i = %zero, %x = %first, %c = %start) : tensor<i32>, tensor<4x6xf32>, tensor<4x6xf32>
+  %loop:3 = stablehlo.while(%i = %zero, %x = %first, %c = %start) : tensor<i32>, tensor<4x6xi32>, tensor<4x6xi32>
   cond {
     %go = stablehlo.compare LT, %i, %n : (tensor<i32>, tensor<i32>) -> tensor<i1>
     stablehlo.return %go : tensor<i1>
   } do {
     // expected-remark @+1 {{runs once, after the loop}}
     %r = "stablehlo.all_reduce"(%x) <{replica_groups = dense<[[0, 1]]> : tensor<1x2xi64>}> ({
-    ^bb0(%a: tensor<f32>, %b: tensor<f32>):
-      %s = stablehlo.add %a, %b : tensor<f32>
-      stablehlo.return %s : tensor<f32>
-    }) : (tensor<4x6xf32>) -> tensor<4x6xf32>
-    %both = stablehlo.add %r, %x : tensor<4x6xf32>
-    %next = stablehlo.add %c, %both : tensor<4x6xf32>
-    %y = stablehlo.multiply %x, %x : tensor<4x6xf32>
+    ^bb0(%a: tensor<i32>, %b: tensor<i32>):
+      %s = stablehlo.add %a, %b : tensor<i32>
+      stablehlo.return %s : tensor<i32>
+    }) : (tensor<4x6xi32>) -> tensor<4x6xi32>
+    %both = stablehlo.add %r, %x : tensor<4x6xi32>
+    %next = stablehlo.add %c, %both : tensor<4x6xi32>
+    %y = stablehlo.multiply %x, %x : tensor<4x6xi32>
     %j = stablehlo.add %i, %one : tensor<i32>
-    stablehlo.return %j, %y, %next : tensor<i32>, tensor<4x6xf32>, tensor<4x6xf32>
+    stablehlo.return %j, %y, %next : tensor<i32>, tensor<4x6xi32>, tensor<4x6xi32>
   }
-  return %loop#2 : tensor<4x6xf32>
+  return %loop#2 : tensor<4x6xi32>
 }
 
 // CHECK-LABEL: @integer_maximum(

@@ -33,7 +33,7 @@ func.func @accumulate(%first: tensor<4x6xf32>, %start: tensor<4x3xf32>) -> tenso
     %go = stablehlo.compare LT, %i, %n : (tensor<i32>, tensor<i32>) -> tensor<i1>
     stablehlo.return %go : tensor<i1>
   } do {
-    // expected-remark @+1 {{the partial sums would take 96 bytes}}
+    // expected-remark @+1 {{the partial sums would take 192 bytes}}
     %r = "stablehlo.reduce_scatter"(%x) <{scatter_dimension = 1 : i64, replica_groups = dense<[[0, 1]]> : tensor<1x2xi64>}> ({
     ^bb0(%a: tensor<f32>, %b: tensor<f32>):
       %s = stablehlo.add %a, %b : tensor<f32>

@@ -3,10 +3,10 @@
 sdy.mesh @mesh = <["d"=2]>
 
 // CHECK-LABEL: @accumulated_product(
-// CHECK: %[[LOOP:.+]]:3 = stablehlo.while({{.*}}, tensor<2x6x6xf32>
+// CHECK: %[[LOOP:.+]]:3 = stablehlo.while({{.*}}, tensor<2x6x6xf64>
 // CHECK: stablehlo.dot_general {{.*}} batching_dims = [0] x [0], contracting_dims = [1] x [1] : (tensor<2x2x6xf32>, tensor<2x2x6xf32>) -> tensor<2x6x6xf32>
 // CHECK: %[[SUM:.+]] = stablehlo.reduce(%[[LOOP]]#2 {{.*}} dimensions = [0]
-// CHECK: stablehlo.add %arg1, %[[SUM]]
+// CHECK: stablehlo.add %{{.+}}, %[[SUM]]
 func.func @accumulated_product(%first: tensor<4x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>}, %start: tensor<6x6xf32>) -> tensor<6x6xf32> {
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>
@@ -155,7 +155,7 @@ func.func @uneven_shards(%first: tensor<3x6xf32> {sdy.sharding = #sdy.sharding<@
 // CHECK: batching_dims = [0] x [0]{{.*}} -> tensor<2x6x6xf32>
 // CHECK: sdy.manual_computation
 // CHECK: "stablehlo.reduce_scatter"
-// CHECK: -> tensor<3x6xf32>
+// CHECK: -> tensor<3x6xf64>
 func.func @sharded_accumulator(%first: tensor<4x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>}, %start: tensor<6x6xf32>) -> (tensor<6x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>}) {
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>

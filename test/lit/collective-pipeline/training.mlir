@@ -4,9 +4,9 @@ sdy.mesh @mesh = <["a"=2, "b"=2]>
 
 // The sum over "a" shards the result, and stays. That over the replicas waits.
 // CHECK-LABEL: @replicas(
-// CHECK: stablehlo.while{{.*}} tensor<2x6x6xf32>
+// CHECK: stablehlo.while{{.*}} tensor<2x6x6xf64>
 // CHECK: "stablehlo.reduce_scatter"{{.*}}dense<{{\[}}[0, 2], [1, 3]]>
-// CHECK: stablehlo.return {{.*}} tensor<2x6x6xf32>
+// CHECK: stablehlo.return {{.*}} tensor<2x6x6xf64>
 // CHECK: stablehlo.reduce({{.*}}dimensions = [0]
 func.func @replicas(%x: tensor<8x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a", "b"}, {}]>}, %start: tensor<6x6xf32>) -> (tensor<6x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}, {}]>}) {
   %zero = stablehlo.constant dense<0> : tensor<i32>
@@ -30,7 +30,7 @@ func.func @replicas(%x: tensor<8x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"
 // Each device scatters into a table of its own.
 // CHECK-LABEL: @embedding(
 // CHECK: input_batching_dims = [0]
-// CHECK: (tensor<4x9x6xf32>, tensor<4x2x1xi32>, tensor<4x2x6xf32>) -> tensor<4x9x6xf32>
+// CHECK: (tensor<4x9x6xf64>, tensor<4x2x1xi32>, tensor<4x2x6xf64>) -> tensor<4x9x6xf64>
 // CHECK: stablehlo.reduce({{.*}}dimensions = [0]
 func.func @embedding(%x: tensor<8x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a", "b"}, {}]>}, %ids: tensor<8x1xi32> {sdy.sharding = #sdy.sharding<@mesh, [{"a", "b"}, {}]>}, %start: tensor<9x6xf32>) -> (tensor<9x6xf32>) {
   %zero = stablehlo.constant dense<0> : tensor<i32>

@@ -10,9 +10,9 @@ import optax
 import pytest
 from jax import lax
 from space_checks import assert_right, compiled, field, placed, traffic
-from space_draws import OPS, chain
 
 import hlopass
+from benchmarks.drawn.ops import COVERED, chain
 from benchmarks.space.programs import mesh_of
 from benchmarks.training_loops import ALL, cases
 
@@ -94,7 +94,7 @@ def test_only_the_sum_over_the_replicas_waits_unless_a_memory_limit_grants_more(
     fn, batches = accumulated(TERMS["product"], ("x",)), field((6, 16, 8), (None, ALL))
     assert assert_same_as_stock(fn, batches) == {"reduce-scatter": 6, "all-reduce": 1}
     assert assert_same_as_stock(fn, batches, memory_limit="1MiB") == {"reduce-scatter": 1, "all-reduce": 1}
-    assert assert_same_as_stock(fn, batches, memory_limit=40) == {"reduce-scatter": 6, "all-reduce": 1}
+    assert assert_same_as_stock(fn, batches, memory_limit=200) == {"reduce-scatter": 6, "all-reduce": 1}
 
 
 def test_the_remark_names_the_memory_limit_that_would_do():
@@ -225,7 +225,7 @@ def test_a_deep_halo_is_exchanged_once_in_several_trips(name):
 @pytest.mark.parametrize("seed", range(10))
 def test_any_loop_with_deep_halos(seed):
     rng, shape = np.random.default_rng(seed), (1, 32, 24, 2)
-    body = chain(rng, shape, 2, [*OPS[:-2], *["roll", "stencil", "position"] * 4])
+    body = chain(rng, shape, 2, [name for name in COVERED if name != "control"] + ["roll", "stencil", "position"] * 4)
 
     def step(_, x):
         y = body(x, 1)

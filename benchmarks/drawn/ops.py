@@ -1,25 +1,24 @@
-"""Chains of ops on a sharded grid, drawn at random. All their values are whole numbers, or quarters of them."""
+"""Ops on a tensor of (batch, height, width, features), drawn at random, and chains of them.
 
+All their values are whole numbers, or quarters of them, so that any order of summation gives the same result.
+"""
+
+import functools
 import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import P, lax
-from jax.sharding import Mesh, NamedSharding
-
-MESHES = [(4, 2), (2, 4), (2, 2), (8, 1), (3, 2), (2, 3), (5, 1)]
-# A tensor is (batch, height, width, features).
-SPECS = [(None, "a", "b"), (None, "b", "a"), ("b", "a"), (None, ("a", "b")), (None, None, ("b", "a")), ("a", None, "b")]
-SPECS += [(None, "a"), (None, "a", "b"), (None, "a", "b")]
+from jax import lax
 
 
 class Draw:
     """Each method gives a function of a tensor of this shape."""
 
-    def __init__(self, rng, shape):
-        self.rng, self.shape = rng, shape
+    def __init__(self, rng, shape, names):
+        """The body of a loop or a branch is drawn from the ops with these `names`."""
+        self.rng, self.shape, self.names, self.words = rng, shape, names, ""
         self.axis = self.pick(1, 2)
         self.size = shape[self.axis]
 
@@ -47,6 +46,13 @@ class Draw:
         mode = self.pick("constant", "edge", "wrap", "wrap", "reflect", "symmetric")
         options = {"constant_values": self.pick(0, 2)} if mode == "constant" else {}
         return lambda x: jnp.pad(x, widths, mode, **options)
+
+    def wide_padding(self):
+        """A stencil on a grid that is padded by a good part of a shard, and cropped again."""
+        width, mode = max(1, self.size // self.pick(4, 8, 16)), self.pick("constant", "constant", "wrap")
+        widths, inside = self.on_axis((width, width), (0, 0)), self.at(slice(width, -width))
+        stencil = self.stencil()
+        return lambda x: stencil(jnp.pad(x, widths, mode))[inside]
 
     def holes(self):
         widths, value = (
@@ -104,6 +110,23 @@ class Draw:
             lambda x: lax.dynamic_update_slice(x, -x[self.at(slice(1, None))], start),
         )
 
+    def point(self):
+        """A point source, or a small patch."""
+        row, column = (self.between(0, size - 1) for size in self.shape[1:3])
+        side, kind = self.pick(1, 1, 3), self.pick("set", "add")
+        index = slice(None), slice(row, row + side), slice(column, column + side)
+        return lambda x: getattr(x.at[index], kind)(2.0)
+
+    def moving_update(self):
+        """Its start is known only at run time, and may lie past the end, where it is clamped."""
+        start, rows = self.between(0, self.size + 3), self.at(slice(self.pick(1, 1, 2)))
+
+        def update(x, weight):
+            at = start * lax.stop_gradient(weight).astype(np.int32)
+            return lax.dynamic_update_slice_in_dim(x, jnp.ones_like(x[rows]), at, self.axis)
+
+        return Weighted(update)
+
     def taken(self):
         size = self.size
         indices = self.pick(lambda: (jnp.arange(size) + 1) % size, lambda: jnp.arange(-2, size + 1).clip(0, size - 1))
@@ -148,7 +171,8 @@ class Draw:
     def statistic(self):
         axes = self.pick((1, 2), self.axis, (0, 1, 2))
         reduce = self.pick(jnp.sum, lambda x, *a, **k: lax.stop_gradient(jnp.max(x, *a, **k)))
-        return lambda x: x - reduce(x, axes, keepdims=True)
+        # A sum over the whole grid takes several steps to become small.
+        return lambda x: x - functools.reduce(lambda y, _: shrunk(y), range(5), reduce(x, axes, keepdims=True))
 
     def dense(self):
         matrix = self.numbers(self.shape[3], self.between(1, 4))
@@ -157,22 +181,51 @@ class Draw:
     def position(self):
         return lambda x: jnp.where(lax.broadcasted_iota(np.int32, x.shape, self.axis) % 3 == 1, x, -x)
 
+    def made_field(self):
+        """A coefficient that is computed from coordinates, and read at several shifts."""
+        stencils = [self.stencil() for _ in range(self.between(0, 3))]
+
+        def scaled(x):
+            rows, columns = (lax.broadcasted_iota(np.int32, x.shape, axis) for axis in (1, 2))
+            field = (rows * columns % 3).astype(x.dtype)
+            for stencil in stencils:
+                field = stencil(field) % 3
+            return x * (field - 1)
+
+        return scaled
+
+    def noise(self):
+        kind = self.pick("threefry2x32", "rbg")
+        return lambda x: x + jax.random.bernoulli(jax.random.key(0, impl=kind), 0.5, x.shape)
+
+    def transposition(self):
+        return lambda x: x.transpose(0, 2, 1, 3)
+
+    def sort(self):
+        """Along a sharded axis it has no rule, so it ends a region."""
+        axis = self.pick(self.axis, 3)
+        return lambda x: x + jnp.sort(lax.stop_gradient(x), axis)
+
     def control(self):
         """Its body is cut or padded to its input's shape."""
-        body = chain(self.rng, self.shape, self.between(1, 2), [name for name in OPS if name != "control"])
-        trips = self.between(1, 3)
+        body = chain(self.rng, self.shape, self.between(1, 2), [name for name in self.names if name != "control"])
+        self.words, trips = f" of {body.words}", self.between(1, 3)
 
         def step(x, weight):
-            y = body(x, weight)
-            return lax.pad(y, np.float32(0), [(0, old - new, 0) for old, new in zip(x.shape, y.shape, strict=True)])
+            return fitted(body(x, weight), x.shape)
 
         def scanned(x, weight):
             last, all_ = lax.scan(lambda x, _: (step(x, weight), x), x, length=trips)
             return last + all_[0]
 
+        def probed(x, weight):
+            last, rows = lax.scan(lambda x, _: (step(x, weight), x[:, x.shape[1] // 2]), x, length=trips)
+            return last + rows.sum(0)[:, None]
+
         return Weighted(
             self.pick(
                 scanned,
+                probed,
                 lambda x, weight: lax.fori_loop(0, trips, lambda _, y: step(y, weight) - x, jnp.ones_like(x)),
                 lambda x, weight: lax.cond(x.sum() > 0, step, lambda x, _: -x, x, weight),
                 jax.checkpoint(step),
@@ -182,66 +235,72 @@ class Draw:
 
 
 class Weighted(NamedTuple):
+    """An op that takes a scalar weight too, so that a gradient has a sum over space."""
+
     function: object
 
 
-OPS = (
-    "padding padding holes roll stencil difference slices flip concatenation repeat shuffle update update taken resize"
-)
-OPS = [*OPS.split(), "convolution", "convolution", "convolution", "pool", "pool", "running", "statistic", "dense"]
-OPS += ["position", "control", "control"]
-
-
-def chain(rng, shape, length, names=OPS):
-    """A function of a tensor and a scalar weight. It lists its ops in `words`."""
-    steps, words = [], []
-    while len(steps) < length:
-        drawn = getattr(Draw(rng, shape), name := names[rng.integers(len(names))])()
-        step = drawn.function if isinstance(drawn, Weighted) else lambda x, _, drawn=drawn: drawn(x)
-        try:
-            made = jax.eval_shape(step, jax.ShapeDtypeStruct(shape, "f"), np.float32(1)).shape
-        except (TypeError, ValueError):
-            continue
-        if min(made[1:3]) > 1 and 0 < math.prod(made) < 40_000:
-            shape, steps, words = made, [*steps, step], [*words, f"{name} {made}"]
-
-    def run(x, weight):
-        for step in steps:
-            x = step(x, weight)
-            # This keeps the numbers small, and hides no wrong one.
-            x = x - lax.stop_gradient(7 * jnp.floor((x + 3) / 8))
-        return x
-
-    run.words = words
-    return run
-
-
-class Case(NamedTuple):
-    whole: object
-    sharded: object
-    arguments: tuple
+class Op(NamedTuple):
+    name: str
+    function: object
+    """It takes a tensor and the weight."""
+    shape: tuple[int, ...]
+    """The shape of its result."""
     words: str
 
 
-def draw_case(seed, names=OPS, has_gradient=None):
-    rng = np.random.default_rng(seed)
-    sizes, spec = MESHES[rng.integers(len(MESHES))], SPECS[rng.integers(len(SPECS))]
-    devices = np.array(jax.devices())[rng.permutation(8) if rng.random() < 0.4 else np.arange(8)]
-    mesh = Mesh(devices[: math.prod(sizes)].reshape(sizes), ("a", "b"))
-    sides = [int(rng.choice([8, 12, 16, 24, 24, 32, 48, rng.integers(3, 40)])) for _ in "hw"]
-    shape = int(rng.choice([1, 2, 4])), *sides, int(rng.integers(1, 4))
-    model = chain(rng, shape, int(rng.integers(1, 5)), names)
-    has_gradient = rng.random() < 0.6 if has_gradient is None else has_gradient
+# An op that stands here several times is drawn more often. All of these have a rule along a sharded dimension.
+COVERED = [
+    *("padding", "padding", "wide_padding", "holes", "roll", "stencil", "difference", "slices", "flip"),
+    *("concatenation", "repeat", "shuffle", "update", "update", "point", "taken", "resize"),
+    *("convolution", "convolution", "convolution", "pool", "pool", "running", "statistic", "dense"),
+    *("position", "made_field", "transposition", "control", "control"),
+]
+OPS = [*COVERED, "moving_update", "noise", "sort"]
+# These only move or select elements, so their results need no `shrunk` to stay small.
+_MOVING = {"padding", "holes", "slices", "flip", "repeat", "shuffle", "point", "moving_update", "taken"}
+_MOVING |= {"position", "transposition"}
+_MOST_GROWTH, _SMALL_ELEMENTS = 4, 40_000
 
-    def whole(x, weight):
-        if not has_gradient:
-            return model(x, weight)
-        y, pull = jax.vjp(model, x, weight)
-        return y, pull(jnp.sign(y))
 
-    def sharded(x, weight):
-        return whole(lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec))), weight)
+def fitted(x, shape):
+    """Cuts `x`, or pads it with zeros, at the high end of each axis."""
+    return lax.pad(x, np.float32(0), [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)])
 
-    arguments = rng.integers(-3, 4, shape).astype("f"), np.float32(1)
-    words = f"seed {seed}: {shape} as {spec} on {sizes}, {'gradient of ' * has_gradient}{model.words}"
-    return Case(jax.jit(whole), jax.jit(sharded, in_shardings=NamedSharding(mesh, P())), arguments, words)
+
+def shrunk(x):
+    """Keeps the numbers small, hides no wrong one, and passes a gradient on unchanged."""
+    return x - lax.stop_gradient(7 * jnp.floor((x + 3) / 8))
+
+
+def draw_op(rng, shape, names, first_shape):
+    """Draws until an op fits `shape`, and leaves a grid that is not much larger than the program's first."""
+    while True:
+        draw, name = Draw(rng, shape, names), names[rng.integers(len(names))]
+        drawn = getattr(draw, name)()
+
+        def function(x, weight, drawn=drawn, name=name):
+            y = drawn.function(x, weight) if isinstance(drawn, Weighted) else drawn(x)
+            return y if name in _MOVING else shrunk(y)
+
+        try:
+            made = jax.eval_shape(function, jax.ShapeDtypeStruct(shape, "f"), np.float32(1)).shape
+        except (TypeError, ValueError):
+            continue
+        if min(made[1:3]) > 1 and 0 < math.prod(made) < max(_SMALL_ELEMENTS, _MOST_GROWTH * math.prod(first_shape)):
+            return Op(name, function, made, f"{name}{draw.words} {made}")
+
+
+def chain(rng, shape, length, names=COVERED):
+    """Returns a function of a tensor and a scalar weight, which lists its ops in `words`."""
+    ops = []
+    for _ in range(length):
+        ops.append(draw_op(rng, ops[-1].shape if ops else shape, names, shape))
+
+    def run(x, weight):
+        for op in ops:
+            x = op.function(x, weight)
+        return x
+
+    run.words = [op.words for op in ops]
+    return run

@@ -1,0 +1,123 @@
+"""A sum that leaves its loop is as accurate as stock's, also where its terms cancel, and stacks stay small."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import Mesh, NamedSharding
+from loop_checks import collectives, compiled
+
+from hlopass.passes import targets
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+DEVICES, WIDTH = 3, 48
+# The third device's terms are too small to show in a sum of the first's.
+OFFSETS = np.array([100, -100, 0])[:, None]
+
+
+def on_shards(fn, result=P()):  # noqa: B008
+    mesh = Mesh(jax.devices()[:DEVICES], ("d",))
+    return jax.shard_map(fn, mesh=mesh, in_specs=P(None, "d"), out_specs=result, check_vma=False)
+
+
+def summed(term, xs):
+    return lax.scan(lambda total, x: (total + term(x), None), jnp.zeros_like(jax.eval_shape(term, xs[0])), xs)[0]
+
+
+def of_unknown_length(xs):
+    def step(state):
+        return state[0] + 1, state[1] + xs[state[0]].sum(0)
+
+    trips = len(xs) + jnp.isnan(xs[0, 0, 0])
+    return lax.while_loop(lambda state: state[0] < trips, step, (0, jnp.zeros(WIDTH, xs.dtype)))[1]
+
+
+def nested(xs):
+    def outer(total, part):
+        return lax.scan(lambda total, x: (total + x.sum(0), None), total, part)[0], None
+
+    return lax.scan(outer, jnp.zeros(WIDTH, xs.dtype), xs.reshape(-1, 4, DEVICES, WIDTH))[0]
+
+
+# Each adds up `xs`, of (trips, devices, width), over its first two axes.
+SUMS = {
+    "reduce": functools.partial(summed, lambda x: x.sum(0)),
+    "unknown length": of_unknown_length,
+    "nested": nested,
+    "psum": on_shards(functools.partial(summed, lambda x: lax.psum(x[0], "d"))),
+    "psum_scatter": on_shards(functools.partial(summed, lambda x: lax.psum_scatter(x[0], "d", tiled=True)), P("d")),
+    "gather and sum": on_shards(functools.partial(summed, lambda x: lax.all_gather(x[0], "d").sum(0))),
+}
+
+
+def assert_as_accurate(fn, trips, dtype="float32", offsets=OFFSETS, exact=lambda xs: xs.sum((0, 1))):
+    xs = (offsets + np.random.default_rng(0).uniform(0, 0.02, (trips, DEVICES, WIDTH))).astype(dtype)
+    fn, expected = jax.jit(fn), exact(xs.astype(np.longdouble))
+    xs = jax.device_put(xs, NamedSharding(Mesh(jax.devices()[:DEVICES], ("d",)), P(None, "d")))
+    ours, stock = compiled(fn, xs), fn.lower(xs).compile()
+    assert len(collectives(ours)[0]) < len(collectives(stock)[0])
+    error, stock_error = (np.linalg.norm(np.asarray(run(xs)) - expected) for run in (ours, stock))
+    assert error <= 4 * stock_error
+
+
+@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize("trips", [16, pytest.param(1000, marks=pytest.mark.slow)])
+def test_shards_that_cancel(name, trips):
+    assert_as_accurate(SUMS[name], trips)
+
+
+@pytest.mark.parametrize("trips", [2, 4])
+def test_a_few_trips(trips):
+    assert_as_accurate(SUMS["reduce"], trips)
+
+
+def test_a_large_sum_of_two_trips_stays_unless_it_may_lose_digits():
+    fn, rows = jax.jit(SUMS["reduce"]), NamedSharding(Mesh(jax.devices()[:DEVICES], ("d",)), P(None, "d"))
+    xs = jax.ShapeDtypeStruct((2, DEVICES, 1 << 15), "f", sharding=rows)
+    assert collectives(compiled(fn, xs))[0] and not collectives(compiled(fn, xs, fast_math=True))[0]
+
+
+@pytest.mark.parametrize("name", ["reduce", "psum", "psum_scatter"])
+def test_float64_is_compensated(name):
+    with jax.enable_x64():
+        assert_as_accurate(SUMS[name], 500, "float64")
+
+
+@pytest.fixture
+def without_float64(monkeypatch):
+    """As on a TPU."""
+    monkeypatch.setitem(targets._TARGETS, "cpu", dataclasses.replace(targets.target_for("cpu"), has_float64=False))
+
+
+@pytest.mark.usefixtures("without_float64")
+@pytest.mark.parametrize("name", ["reduce", "psum"])
+def test_float32_is_compensated_where_nothing_is_wider(name):
+    assert_as_accurate(lambda xs: SUMS[name](xs), 500)
+
+
+@pytest.mark.usefixtures("without_float64")
+def test_a_compensated_sum_keeps_infinities_and_nans_to_their_elements():
+    xs = np.ones((6, DEVICES, WIDTH), "f")
+    xs[2, 1, :3] = np.inf, np.nan, 3e38
+    fn = jax.jit(lambda xs: SUMS["psum"](xs))
+    np.testing.assert_array_equal(compiled(fn, xs)(xs), xs.sum((0, 1)))
+
+
+def test_a_collective_that_cancels_against_another_term():
+    fn = on_shards(functools.partial(summed, lambda x: lax.psum(x[0], "d") - 299.7))
+    reference = np.longdouble(np.float32(299.7))
+    assert_as_accurate(fn, 500, offsets=99.9, exact=lambda xs: xs.sum((0, 1)) - len(xs) * reference)
+
+
+@pytest.mark.parametrize(("record", "is_sunk"), [(jnp.max, False), (lambda profile: 2 * profile, True)])
+def test_a_profile_is_stacked_only_if_the_loop_records_it(record, is_sunk):
+    rows = NamedSharding(Mesh(jax.devices()[:4], ("d",)), P("d"))
+    fn = jax.jit(lambda u: lax.scan(lambda u, _: (u + 1, record(u.sum(0))), u, length=100))
+    u = jax.ShapeDtypeStruct((16, 1024), "f", sharding=rows)
+    assert bool(collectives(compiled(fn, u))[0]) != is_sunk
+    assert not collectives(compiled(fn, u, memory_limit="4MiB"))[0]
