@@ -22,6 +22,7 @@ from hlopass.passes import (  # noqa: F401
     sharding_resolve_groups,
     sharding_verify,
     space_partition,
+    update_clamp_starts,
     window_select_form,
 )
 

@@ -38,6 +38,17 @@ class Span:
         """Its cells, without those that the next shard has too."""
         return self.cells(shard)[: None if shard == self.shards - 1 else self.step]
 
+    def around(self, cells: range) -> Span:
+        """Returns the narrowest part of this span that still has `cells` on each shard that has them now.
+
+        With shards of 8, the cells 10 and 11 lie on shard 1, at its places 2 and 3. So each shard keeps those places.
+        """
+        if self.period:
+            return self
+        starts = (self.cells(shard).start for shard in self.holders(cells))
+        places = hull([overlap(range(cells.start - start, cells.stop - start), range(self.size)) for start in starts])
+        return replace(self, low=self.low + places.start, size=max(len(places), 1))
+
     def holders(self, cells: range) -> range:
         first = ceil_div(cells.start - self.low - self.size + 1, self.step)
         return range(max(first, 0), min(ceil_div(cells.stop - self.low, self.step), self.shards))

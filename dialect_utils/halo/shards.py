@@ -54,11 +54,18 @@ class Shards:
         """Of a tensor that each shard has whole along `axis`."""
         if span.period:
             return take(x, axis, self.cells(span, [span.size], 0))
-        length = x.shape[axis]
+        x = x.pad({axis: (0, max(span.size - x.shape[axis], 0), 0)})
+        length, start = x.shape[axis], self.start(span)
         meeting = span.holders(range(length)) or range(1)
         before, after = max(0, -span.cells(meeting[0]).start), max(0, span.cells(meeting[-1]).stop - length)
-        start = self.start(span)
-        return dynamic_slice(x.pad({axis: (before, after, 0)}), axis, start + _number(before, start), span.size)
+        part = dynamic_slice(x, axis, start, span.size)
+        if not before and not after:
+            return part
+        # A share that sticks out has been moved inside, and is moved back. To pad `x` instead may copy all of it.
+        inside = Tensor(stablehlo.clamp(_number(0, start).value, start.value, _number(length - span.size, start).value))
+        return dynamic_slice(
+            part.pad({axis: (before, after, 0)}), axis, start - inside + _number(before, start), span.size
+        )
 
     def filled(self, x: Tensor, axis: int, want: Want, fill: Tensor) -> Tensor:
         """It selects, as a cell that does not count may hold a NaN."""

@@ -66,6 +66,14 @@ class Evaluator:
             raise Unknown
         return found
 
+    def integer(self, cursor: Cursor) -> int | None:
+        """Returns the value of a scalar integer, or None if it is not known while compiling."""
+        try:
+            found = self.of(cursor)
+        except Unknown:
+            return None
+        return int(found.value) if found.is_exact else None
+
     def _compute(self, cursor: Cursor) -> Bounds:
         op, shape = cursor.value.owner, cursor.value.type.shape
         if not all(shape) or len(op.results) != 1:
@@ -102,7 +110,8 @@ class Evaluator:
 
     def _elements(self, op: ir.OpView, shape: list[int]) -> np.ndarray:
         if short_name(op) == "iota":
-            along = op.iota_dimension.value
+            if shape[along := op.iota_dimension.value] > _MOST_ELEMENTS:
+                raise Unknown
             return np.arange(shape[along]).reshape([-1 if axis == along else 1 for axis in range(len(shape))])
         if (elements := self._constants.of(op.result)) is None:
             raise Unknown

@@ -15,7 +15,9 @@ from hlopass.dialect_utils.indexing.bounds import Bounds, Evaluator
 from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.indexing.origins import Unknown, origin_of
 from hlopass.dialect_utils.ir.cursor import Cursor
+from hlopass.dialect_utils.ir.numbers import index_type
 from hlopass.dialect_utils.ir.ops import is_op
+from hlopass.dialect_utils.tensor.control import compare
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 _MOST_RUNS = 16
@@ -60,11 +62,17 @@ class _Repeats:
         return x.pad({axis: (self.cells.start, size - self.cells.stop, 0)})
 
 
+# The indices along one axis. Most are a range, which takes no memory however long the axis is.
+Indices = np.ndarray | range
+
+
 def _rising(run: range) -> range:
     return run if run.step > 0 else run[::-1]
 
 
-def _pattern(indices: np.ndarray) -> _Runs | _Repeats:
+def _pattern(indices: Indices) -> _Runs | _Repeats:
+    if isinstance(indices, range):
+        return _Runs([indices])
     first, last, steps = int(indices[0]), int(indices[-1]), np.diff(indices)
     if len(steps) and steps[0] and (steps == steps[0]).all():
         return _Runs([range(first, last + int(steps[0]), int(steps[0]))])
@@ -89,7 +97,7 @@ class Taking:
 
     shape: list[int]
     """Of the operand."""
-    indices: dict[int, np.ndarray]
+    indices: dict[int, Indices]
     """By axis of the operand."""
     axes: list[int]
     """Those of the operand, as the part has them."""
@@ -100,7 +108,7 @@ class Taking:
     def of(op: ir.OpView, evaluator: Evaluator, cursor: Cursor) -> Taking:
         """`cursor` is at the op's indices."""
         found, doubt = Indexing.of(op), None
-        indices = {axis: np.arange(size) for axis, size in enumerate(found.sizes)}
+        indices: dict[int, Indices] = dict(enumerate(map(range, found.sizes)))
         order, places = dict(found.windows), {place: axis for axis, place in found.batch.items()}
         for axis, bounds in zip(found.indexed, _components(cursor, found.component_axis, evaluator), strict=True):
             along = [p for p in places if any(np.ptp(x, p).any() for x in bounds[::2])]
@@ -114,7 +122,7 @@ class Taking:
                 low = high = high.clip(0, last)
             if low.min() < 0 or high.max() > last:
                 raise Unknown
-            indices[axis] = high + indices[axis]
+            indices[axis] = high if along else range(int(high[0]), int(high[0]) + found.sizes[axis])
             order |= {places[place]: axis for place in along}
             if not bounds.is_exact:
                 if len(found.indexed) > 1 or not along or (high - low).max() > 1:
@@ -152,14 +160,25 @@ class Taking:
 
     def written(self) -> ir.Value:
         """Whether each cell has an update. None may have two."""
-        if self.doubt or any(len(np.unique(indices)) < len(indices) for indices in self.indices.values()):
-            raise Unknown
-        return among(self.shape, self.indices)
+        runs = {}
+        for axis, indices in self.indices.items():
+            if self.doubt or (not isinstance(indices, range) and len(np.unique(indices)) < len(indices)):
+                raise Unknown
+            pattern = _pattern(indices)
+            assert isinstance(pattern, _Runs), "no index is repeated"
+            runs[axis] = list(map(_rising, pattern.runs))
+        return among(self.shape, runs)
+
+    @property
+    def box(self) -> dict[int, range]:
+        """For each axis, the range from its least index to its greatest."""
+        ends = {axis: (x[0], x[-1]) if isinstance(x, range) else (x.min(), x.max()) for axis, x in self.indices.items()}
+        return {axis: range(max(int(low) - bool(self.doubt), 0), int(high) + 1) for axis, (low, high) in ends.items()}
 
     def _is_higher(self, shape: Sequence[int]) -> ir.Value:
         assert self.doubt
         axis, _, computed = self.doubt
-        higher = Tensor.constant(self.indices[axis]).convert(computed.element_type)
+        higher = _pattern(self.indices[axis]).take(Tensor.iota([self.shape[axis]], 0, computed.element_type), 0)
         is_equal = stablehlo.compare(computed.value, higher.value, stablehlo.ComparisonDirectionAttr.get("EQ"))
         return Tensor(is_equal).broadcast(shape, [axis]).value
 
@@ -179,13 +198,28 @@ def _components(cursor: Cursor, axis: int, evaluator: Evaluator) -> list[Bounds]
     return [whole.map(functools.partial(np.take, indices=[n], axis=axis, mode="clip")) for n in range(shape[axis])]
 
 
-def among(shape: Sequence[int], indices: Mapping[int, np.ndarray]) -> ir.Value:
-    """Whether each cell has one of `indices` along each of those axes."""
-    masks = (
-        Tensor.constant(np.isin(np.arange(shape[axis]), cells)).broadcast(shape, [axis]).value
-        for axis, cells in indices.items()
-        if len(cells) < shape[axis]
-    )
-    return functools.reduce(
-        stablehlo.and_, list(masks) or [Tensor.full(shape, 1, ir.IntegerType.get_signless(1)).value]
-    )
+def among(shape: Sequence[int], runs: Mapping[int, Sequence[range]]) -> ir.Value:
+    """Builds whether each cell lies, along each of those axes, in one of its rising runs.
+
+    It compares `iota`s, of which each shard computes its own part. A constant would be whole on every device.
+    """
+    masks = [
+        Tensor(functools.reduce(stablehlo.or_, [_is_in(run, shape[axis]) for run in of_axis])).broadcast(shape, [axis])
+        for axis, of_axis in runs.items()
+        if sum(map(len, of_axis)) < shape[axis]
+    ]
+    everywhere = Tensor.full(shape, 1, ir.IntegerType.get_signless(1))
+    return functools.reduce(stablehlo.and_, [mask.value for mask in masks or [everywhere]])
+
+
+def _is_in(run: range, size: int) -> ir.Value:
+    cells = Tensor.iota([size], 0, index_type(size))
+
+    def number(value: int) -> Tensor:
+        return Tensor.full([size], value, cells.element_type)
+
+    tests = [compare("GE", cells, number(run[0])), compare("LE", cells, number(run[-1]))]
+    if run.step > 1 and len(run) > 1:
+        phases = Tensor(stablehlo.remainder(cells.value, number(run.step).value))
+        tests.append(compare("EQ", phases, number(run[0] % run.step)))
+    return functools.reduce(stablehlo.and_, tests)

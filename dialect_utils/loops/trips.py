@@ -10,7 +10,7 @@ from hlopass.dialect_utils.ir.ops import ancestors
 from hlopass.dialect_utils.loops.loop import Loop
 
 # A loop whose trips are not known is seldom written for fewer.
-_UNKNOWN_TRIPS = 10
+UNKNOWN_TRIPS = 10
 _MOST = 10**9
 
 
@@ -30,6 +30,6 @@ class Trips:
         for holder in ancestors(op):
             if self._loops and isinstance(holder, stablehlo.WhileOp) and holder not in self._counts:
                 trips = Loop(holder).trips
-                self._counts[holder] = _UNKNOWN_TRIPS if trips is None else max(trips, 1)
+                self._counts[holder] = UNKNOWN_TRIPS if trips is None else max(trips, 1)
             count *= self._counts.get(holder, 1)
         return min(count, _MOST)

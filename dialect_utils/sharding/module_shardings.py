@@ -17,7 +17,7 @@ from hlopass.dialect_utils.sharding.annotations import (
     sdy_sharding_of,
 )
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, read_meshes
-from hlopass.dialect_utils.sharding.propagation import Propagated, Rule, replicated
+from hlopass.dialect_utils.sharding.propagation import EntryPlace, Propagated, Rule, replicated
 from hlopass.dialect_utils.sharding.tiles import ShardingError
 from hlopass.dialect_utils.sharding.value import Sharding
 
@@ -41,12 +41,14 @@ class ModuleShardings:
     Values made after that have no answer, so ask before rewriting; the questions about an *op* stay good while
     its neighbours are replaced. Manual axes do not count: inside a manual region, shapes are already a shard's.
     A GSPMD module is read as if it had one mesh axis, `devices`, whose parts cut the dimensions.
-    `rule` may give an op an `#sdy.op_sharding_rule` to propagate by, in place of Shardy's own.
+    `rule` may give an op an `#sdy.op_sharding_rule` to propagate by, in place of Shardy's own. An accelerator's
+    compiler simplifies more before it propagates, so `on_accelerator` puts more answers in doubt.
     """
 
-    def __init__(self, module: ir.Module, rule: Rule | None = None) -> None:
+    def __init__(self, module: ir.Module, rule: Rule | None = None, *, on_accelerator: bool = False) -> None:
         self._module = module
         self._rule = rule
+        self._on_accelerator = on_accelerator
 
     @cached_property
     def meshes(self) -> dict[str, Mesh]:
@@ -115,6 +117,25 @@ class ModuleShardings:
         found = {self._propagated.read_in_full(*copy) for copy in self._propagated.copies_of_value(value)}
         return found.pop() if len(found) == 1 else None
 
+    def is_in_doubt(self, value: ir.Value) -> bool:
+        """Whether XLA may shard `value` along more axes, as it simplifies some op before it that loses them here."""
+        return any(copy in self._propagated.in_doubt for copy, _ in self._propagated.copies_of_value(value))
+
+    def is_contested(self, value: ir.Value) -> bool:
+        """Whether the sharding of `value` depends on a conflict, which XLA may settle otherwise than it is here."""
+        return any(copy in self._propagated.contested for copy, _ in self._propagated.copies_of_value(value))
+
+    def entry_shardings(self, *, with_doubtful: bool = False) -> dict[EntryPlace, MeshSharding]:
+        """The sharding that the caller will find on each argument and result of `main`, if it is known."""
+        if "main" not in ir.SymbolTable(self._module.operation) or not self.is_partitioned:
+            return {}
+        with self._module.context:
+            return (
+                self._propagated.entry_shardings(with_doubtful=with_doubtful)
+                if self.is_known and not self.uses_gspmd
+                else {}
+            )
+
     def at_call_sites(self, op: ir.OpView) -> list[OpShardings]:
         """The distinct ways in which `op` is sharded. There is none if it is dead or nothing is known."""
         if not self.is_partitioned:
@@ -137,4 +158,4 @@ class ModuleShardings:
     def _propagated(self) -> Propagated:
         # What Shardy has to say about the clone is nothing that the module's author could act on.
         with self._module.context as context, ir.Location.unknown(), context.attach_diagnostic_handler(lambda _: True):
-            return Propagated(self._module, self.partitions, self._rule)
+            return Propagated(self._module, self.partitions, self._rule, on_accelerator=self._on_accelerator)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
 
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func, sdy
 
 from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.dialect_utils.ir.ops import returned
 from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
     defined_values,
@@ -17,13 +20,17 @@ from hlopass.dialect_utils.sharding.annotations import (
     sdy_sharding_of,
     shape_of,
 )
+from hlopass.dialect_utils.sharding.doubts import conflicts, doubtful_losses, with_followers
 from hlopass.dialect_utils.sharding.flatten_calls import STANDS_FOR, TAG, flatten_calls
 from hlopass.dialect_utils.sharding.gspmd import manual_values, translate_to_shardy
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding, merge_axes, read_meshes
+from hlopass.dialect_utils.sharding.simplified import simplify
 from hlopass.dialect_utils.sharding.tiles import ShardingError
 from hlopass.dialect_utils.sharding.value import Sharding
 
 Rule = Callable[[ir.OpView], "ir.Attribute | None"]
+# An argument or a result of the entry point, with its number.
+EntryPlace = tuple[Literal["argument", "result"], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +44,8 @@ class _Region:
 class Propagated:
     """A clone after propagation. Ops are matched by a tag, because a function is copied for each way it is called."""
 
-    def __init__(self, module: ir.Module, partitions: int, rule: Rule | None) -> None:
+    def __init__(self, module: ir.Module, partitions: int, rule: Rule | None, *, on_accelerator: bool) -> None:
+        self._on_accelerator = on_accelerator
         self._clone = module.operation.clone(ip=False)
         self._tags: dict[ir.Operation, int] = {}
         self._copies: dict[int, list[tuple[ir.OpView, _Region]]] = defaultdict(list)
@@ -58,6 +66,8 @@ class Propagated:
                 translate_to_shardy(self._clone, places, partitions)
             if not flatten_calls(self._clone):
                 return
+            if not places:
+                simplify(self._clone)
             self._clone.verify()
             passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(self._clone.operation)
         except (ir.MLIRError, ShardingError):
@@ -127,6 +137,34 @@ class Propagated:
             return replace(replicated(value), mesh=sharding.mesh)
         return sharding if any(sharding.dimensions) or sharding.unreduced else replicated(value)
 
+    @cached_property
+    def in_doubt(self) -> set[ir.Value]:
+        """The values of the clone that XLA may shard along more axes than propagation has found."""
+        ops = nested_ops(self._clone) if self.succeeded else []
+        return with_followers(doubtful_losses(ops, self.read, on_accelerator=self._on_accelerator))
+
+    @cached_property
+    def contested(self) -> set[ir.Value]:
+        """The values of the clone whose sharding depends on how a conflict is settled."""
+        return with_followers(conflicts(nested_ops(self._clone) if self.succeeded else [], self.read))
+
+    def entry_shardings(self, *, with_doubtful: bool) -> dict[EntryPlace, MeshSharding]:
+        """Shardy has already dropped the axes that do not divide an argument or a result."""
+        main = ir.SymbolTable(self._clone.operation)["main"]
+        found: dict[EntryPlace, MeshSharding] = {}
+        for number, value in enumerate(main.arguments):
+            found["argument", number] = self.read(value) or replicated(value)
+        results = returned(main.entry_block)
+        listed = main.attributes["res_attrs"] if "res_attrs" in main.attributes else [{}] * len(results)
+        for number, (value, attributes) in enumerate(zip(results, listed, strict=True)):
+            if with_doubtful or (value not in self.in_doubt and value not in self.contested):
+                attribute = attributes[SDY_SHARDING] if SDY_SHARDING in attributes else None  # noqa: SIM401
+                sharding = replicated(value) if attribute is None else MeshSharding.read(attribute, self._meshes)
+                found["result", number] = (
+                    sharding if any(sharding.dimensions) or sharding.unreduced else replicated(value)
+                )
+        return found
+
     def read_in_full(self, value: ir.Value, region: _Region) -> Sharding | None:
         if (sharding := self.read(value)) is None:
             return None
@@ -140,13 +178,15 @@ class Propagated:
 
 def _chlo_rule(op: ir.OpView) -> ir.Attribute | None:
     """Carries shardings through `jnp.square`, `erf` and their like, which XLA expands before Shardy sees them."""
-    if not op.operation.name.startswith("chlo.") or len(op.operands) != 1 or len(op.results) != 1:
+    if not op.operation.name.startswith("chlo.") or len(op.results) != 1 or not len(op.operands):
         return None
     kind = op.results[0].type
-    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape or kind != op.operands[0].type:
+    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
+        return None
+    if any(kind != operand.type for operand in op.operands) or "dot" in op.operation.name:
         return None
     same = sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([axis]) for axis in range(kind.rank)])
-    return sdy.OpShardingRuleAttr.get(kind.shape, [same], [same])
+    return sdy.OpShardingRuleAttr.get(kind.shape, [same] * len(op.operands), [same])
 
 
 def _children(op: ir.OpView) -> Iterator[ir.OpView]:

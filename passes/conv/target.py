@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.numbers import NumberType
 from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms import candidates
 from hlopass.passes.conv.forms.candidates import Start
 from hlopass.passes.conv.forms.endings.base import Arithmetic
@@ -27,6 +29,8 @@ _LEAST_DENSE_FEATURES = 16
 
 # Given a task, the result of its form and the form's operands, the value to use in place of that result.
 Finish = Callable[[Task, ir.Value, Collection[ir.Value]], ir.Value]
+# Builds a tensor with the same elements, which XLA stores and does not fuse with its neighbours.
+Fence = Callable[[Tensor], Tensor]
 # Given an op, its task and the expected gain of a form: why the form must not be built, or None, and then it is.
 Veto = Callable[[ir.OpView, Task, float], str | None]
 
@@ -165,6 +169,10 @@ class Target(ABC):
     def finisher(self, module: ir.Module) -> Finish:
         """The last word on the ops of each form that is built in `module`."""
         return lambda task, result, operands: result
+
+    def fencer(self, module: ir.Module) -> Fence:
+        """Returns how to end a fusion in `module`."""
+        return lambda x: Tensor(stablehlo.optimization_barrier([x.value]))
 
     def gatekeeper(self, module: ir.Module, run: Run) -> Veto:
         """The last word on whether a form pays, where the ops around it count."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hlopass.passes.manager.syntax import suggestion
 
 PLATFORMS = ("cpu", "cuda", "rocm", "oneapi", "tpu")
+ACCELERATORS = PLATFORMS[1:]
 
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):

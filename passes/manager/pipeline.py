@@ -19,6 +19,7 @@ DEFAULT_PIPELINE = (
     "sharding-resolve-groups",
     "space-partition",
     "collective-pipeline",
+    "update-clamp-starts",
     "conv-partition-parallel-dims",
     "conv-remove-trivial-dims",
     "conv-select-form",
@@ -35,10 +36,14 @@ DEFAULT_PIPELINE = (
     "reduce-fuse-sums",
     "kernel-prepare-calls",
 )
-_DEFAULT_OPTIONS = {"conv-remove-trivial-dims": "only-gains=true"}
+_DEFAULT_OPTIONS = dict.fromkeys(("space-partition", "conv-remove-trivial-dims"), "only-gains=true")
 
 # The default pipeline leaves these out when JAX lowers for one device.
 MULTI_DEVICE_PASSES = frozenset(DEFAULT_PIPELINE[: DEFAULT_PIPELINE.index("conv-remove-trivial-dims")])
+
+# These rewrite ops that are sharded, so propagation may then find other shardings. The rest touch only local ops.
+RESHARDING_PASSES = {"space-partition", "collective-pipeline", "conv-partition-parallel-dims", "conv-reduce-rank"}
+RESHARDING_PASSES |= {"conv-legalize-types", "resize-select-form", "window-select-form"}
 
 # jaxlib cannot list its passes. Any of them may be named; these are the ones offered for a misspelt name.
 COMMON_NATIVE_PASSES = (

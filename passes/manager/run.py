@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
@@ -10,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.words import describe
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.propagation import Rule
-from hlopass.passes.manager.options import Options
+from hlopass.passes.manager.options import ACCELERATORS, Options
 
 # Of a function that the user compiles with `jit`.
 USUAL_RUNS = 250
@@ -69,9 +70,11 @@ class Run:
     _destiny: Destiny = field(default_factory=Destiny)
     _saved_seconds: float = field(default=0.0, init=False, repr=False, compare=False)
     _shardings: dict[Rule | None, ModuleShardings] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _before_rewrite: Callable[[], object] = field(default=lambda: None, init=False, repr=False, compare=False)
 
     def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:
         """Records what `op` becomes, and how many times faster that is expected to be. Call it before erasing `op`."""
+        self._before_rewrite()
         self._shardings.clear()
         self._remark(op, message, True, gain)
 
@@ -93,5 +96,5 @@ class Run:
 def shared_shardings(module: ir.Module, run: Run, rule: Rule | None = None) -> ModuleShardings:
     """The analysis that the passes of a run share until one rewrites an op. It propagates on a clone of the module."""
     if rule not in run._shardings:
-        run._shardings[rule] = ModuleShardings(module, rule)
+        run._shardings[rule] = ModuleShardings(module, rule, on_accelerator=run.platform in ACCELERATORS)
     return run._shardings[rule]

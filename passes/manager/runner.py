@@ -11,9 +11,13 @@ from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.calls import erase_dead
 from hlopass.dialect_utils.ir.ops import ops_present
+from hlopass.dialect_utils.sharding.entry import restore_entry_shardings
+from hlopass.dialect_utils.sharding.mesh import MeshSharding
+from hlopass.dialect_utils.sharding.propagation import EntryPlace
 from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.pipeline import Step, native_manager, resolve_pipeline
-from hlopass.passes.manager.run import PassError, Run
+from hlopass.passes.manager.pipeline import RESHARDING_PASSES, Step, native_manager, resolve_pipeline
+from hlopass.passes.manager.registry import BUILT_IN
+from hlopass.passes.manager.run import PassError, Run, shared_shardings
 
 Observer = Callable[[Step, ir.Module], AbstractContextManager[None]]
 
@@ -56,14 +60,38 @@ class Pipeline:
 
         Raises `PassError` if the module is at fault and `PassFailure` if a pass is. The module is then of no use.
         """
-        present = ops_present(module, self.needs)
+        present, entry = ops_present(module, self.needs), _EntryShardings(module, run)
         for step in self.steps:
             with module.context, ir.Location.unknown(), contextlib.ExitStack() as stack:
                 for observer in observers:
                     stack.enter_context(observer(step, module))
+                keeps_entry = step.name in RESHARDING_PASSES and step.registered is BUILT_IN[step.name]
+                run._before_rewrite = entry.record if keeps_entry else lambda: None
                 if step.has_work(present) and _run_step(step, module, run):
                     run._shardings.clear()
+                    entry.restore()
                     present = ops_present(module, self.needs)
+
+
+class _EntryShardings:
+    """Keeps a pass from changing how the program's arguments and results are sharded."""
+
+    def __init__(self, module: ir.Module, run: Run) -> None:
+        self._module, self._run = module, run
+        self._original: dict[EntryPlace, MeshSharding] | None = None
+
+    def record(self) -> None:
+        """It is called as late as may be, just before the first edit, so a pass with no work propagates nothing."""
+        if self._original is None:
+            self._original = shared_shardings(self._module, self._run).entry_shardings()
+
+    def restore(self) -> None:
+        original, self._original = self._original, None
+        # A sharding that is stated propagates too, and so may change another.
+        for _ in range(len(original or ())):
+            if not restore_entry_shardings(self._module, original or {}, shared_shardings(self._module, self._run)):
+                break
+            self._run._shardings.clear()
 
 
 def _run_step(step: Step, module: ir.Module, run: Run) -> bool:

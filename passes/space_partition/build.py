@@ -15,14 +15,15 @@ from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op, replace_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.conv.target import Fence
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Held, Node, View, Wants
 from hlopass.passes.space_partition.plan import frame_of, is_pointwise, is_wanted, wants_of
 from hlopass.passes.space_partition.rules.rule import Kind, Site
 
 
 class Builder:
-    def __init__(self, shards: Shards) -> None:
-        self._shards = shards
+    def __init__(self, shards: Shards, fence: Fence) -> None:
+        self._shards, self._fence = shards, fence
         self._served: dict[Held, dict[Hashable, Tensor]] = {}
         self._lazy: dict[Hashable, Tensor] = {}
 
@@ -31,6 +32,9 @@ class Builder:
 
     def give(self, held: Held, x: Tensor) -> None:
         """`x` is the shard's frame of it."""
+        if held.is_updated_in_place and held.node and len(held.demands) > 1:
+            # XLA would otherwise compute it anew for each row that an update reads, and store its inputs for that.
+            x = Tensor(stablehlo.optimization_barrier([x.value]))
         axes = [
             axis
             for axis, (span, unmoved) in enumerate(zip(held.frame, held.view.indices, strict=True))
@@ -95,6 +99,9 @@ class Builder:
         for number in reversed(range(len(wants))):
             fill = rule.fills.get(number)
             operands[number] = self.read(node.views[number], wants[number], None if fill is None else operands[fill])
+            if number in rule.boxes and node.views[0].held.node:
+                # JAX 0.10 ignores the barrier in `give`. A patch that it cannot fuse has the same effect.
+                operands[number] = self._fence(operands[number])
         shape = [span.size for span in frame_of(node, loops, node.results[0].shape)]
         spans = {name: loop.span for name, loop in loops.items()}
         results = rule.build(Site(node.op, list(reversed(operands.values())), spans, shape, self._shards))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import Span, Want
 from hlopass.dialect_utils.ir.calls import inputs
+from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.passes.space_partition.cuts import is_scattered
 from hlopass.passes.space_partition.graph import Graph, Held, Node, Step, View, Wants
 from hlopass.passes.space_partition.plan import ask, is_wanted, plan
@@ -25,13 +28,18 @@ class Choice:
         return bool(held.demands) and not (held.node and (held.node.is_lazy or held.node in self.chosen))
 
 
-def choose(graph: Graph) -> Choice:
-    """Also plans the nodes. The graph's last step is the block's terminator."""
-    choice, needed = Choice(_chosen(graph)), set[ir.Value]()
+def choose(graph: Graph, after_gathers: Collection[Step]) -> Choice:
+    """Also plans the nodes. The graph's last step is the block's terminator.
+
+    No result of the steps `after_gathers` leaves a region: if an op that stays reads one, its step stays too.
+    """
+    choice, needed, concatenated = Choice(_chosen(graph)), set[ir.Value](), set[ir.Value]()
     for step in reversed(graph.steps):
         stays = step.must_run
         for value in filter(needed.__contains__, step.op.results):
-            if (view := graph.views.get(value)) and _may_exit(view, choice):
+            # XLA knows a roll only by a concatenation together with its slices.
+            is_kept = step in after_gathers or (is_op(step.op, stablehlo.SliceOp) and value in concatenated)
+            if (view := graph.views.get(value)) and not is_kept and _may_exit(view, choice):
                 pairs = zip(view.held.cuts, view.shape, strict=True)
                 wants = tuple(Want.all(Span.even(cut.axes, n), n) if cut else Want.whole(n) for cut, n in pairs)
                 choice.exits[value] = view, wants
@@ -48,6 +56,8 @@ def choose(graph: Graph) -> Choice:
         if stays or any(held.demands for held in step.given):
             choice.staying.add(step)
             needed.update(inputs(step.op))
+            if is_op(step.op, stablehlo.ConcatenateOp):
+                concatenated.update(step.op.operands)
     return choice
 
 

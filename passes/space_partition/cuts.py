@@ -22,12 +22,19 @@ _MOST_PARTNERS = 8
 DISAGREE = "its operands and its result are sharded differently"
 
 
-def cut_loops(rule: Rule, views: Sequence[View], hint: Dimensions | None) -> dict[Hashable, Cut]:
-    """`hint` is XLA's sharding of the result, which cuts the loops that no operand does."""
+def cut_loops(
+    rule: Rule, views: Sequence[View], hint: Dimensions | None, *, expects_crop: bool = False
+) -> dict[Hashable, Cut]:
+    """`hint` is XLA's sharding of the result, which cuts the loops that no operand does.
+
+    With `expects_crop`, a loop that has outgrown its shards keeps them, in the hope that its readers want less of it.
+    """
     operands, found = [view.cuts for view in views], {}
     for name, factor in rule.factors.items():
         if cut := _from_operands(factor, views, operands):
-            found[name] = _regular(balanced(cut, factor.length, rule.is_heavy, factor.kind is Kind.RUNNING), factor)
+            if not (expects_crop and factor.kind is Kind.FREE and is_outgrown(cut, factor.length)):
+                cut = balanced(cut, factor.length, rule.is_heavy, factor.kind is Kind.RUNNING)
+            found[name] = _regular(cut, factor)
     check_apart(list(found.values()))
     used = _names([axis for cut in found.values() for axis in cut.axes])
     for name, factor in rule.factors.items():
@@ -61,14 +68,22 @@ def _regular(cut: Cut, factor: Factor) -> Cut:
 def balanced(cut: Cut, length: int, is_heavy: bool, is_apart: bool = False) -> Cut:
     """`cut`, unless it would give some shards too much."""
     even = ceil_div(length, count_shards(cut.axes))
-    few = max(_FEW_CELLS, cut.step // 4)
-    is_long = length - cut.length > (0 if is_apart else few)
-    is_short = length > (1 if is_heavy else few) and even < _LEAST_BALANCE * cut.step
+    is_long = length > cut.length if is_apart else is_outgrown(cut, length)
+    is_short = length > (1 if is_heavy else _few_cells(cut)) and even < _LEAST_BALANCE * cut.step
     if not is_long and not is_short:
         return cut
     if is_scattered(cut, length):
         raise NoRule("it would deal a few shards out to many devices, or the reverse")
     return Cut(cut.axes, even)
+
+
+def is_outgrown(cut: Cut, length: int) -> bool:
+    """Whether shards with this step would have to overlap by much, to cover so many cells."""
+    return length - cut.length > _few_cells(cut)
+
+
+def _few_cells(cut: Cut) -> int:
+    return max(_FEW_CELLS, cut.step // 4)
 
 
 def is_scattered(cut: Cut, length: int) -> bool:

@@ -37,6 +37,7 @@ class Held:
     frame: tuple[Span, ...] = ()
     """What each shard has, once that is planned."""
     demands: dict[Demand, ir.Location] = field(default_factory=dict)
+    is_updated_in_place: bool = False
 
     @cached_property
     def shape(self) -> list[int]:
@@ -101,6 +102,8 @@ class Node:
     """Whether it reaches along an axis that is cut. Only such a node is a reason for a region."""
     depth: int = 0
     """Of a lazy node: how many lie on the longest way to it, with itself."""
+    work: int = 0
+    """Of a lazy node: how many ops each of its cells takes."""
     wants: list[Wants] = field(default_factory=list)
     """Of each view, once the node is planned."""
 
@@ -164,6 +167,13 @@ class Graph:
     """All else that comes from outside the block, and for a body its view in the graph around it."""
     outputs: list[tuple[View, Held]] = field(default_factory=list)
     """What a body returns, and a tensor whose frame it must have."""
+
+    def nodes(self) -> Iterator[Node]:
+        """Yields each node, and then those in its bodies."""
+        for node in (node for step in self.steps for node in step.nodes):
+            yield node
+            for body in node.bodies if isinstance(node, Control) else ():
+                yield from body.nodes()
 
     def live(self, read: Sequence[View]) -> Iterator[Node | Step]:
         """Backwards, the nodes and the ops with no rule that `read` or an effect depends on."""

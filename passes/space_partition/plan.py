@@ -115,5 +115,9 @@ def wants_of(node: Computed, loops: Mapping[Hashable, Want]) -> list[Wants]:
             cells, is_same = wants[number][axis].live, link == Link()
             is_idle = is_same and not loop.is_once and len(cells) == factor.length
             live, is_filled = overlap(link.cells(loop.live), cells), number in node.rule.fills and not is_idle
-            wants[number][axis] = Want(link.span(loop.span), live, loop.is_once and is_same, is_filled)
+            span = link.span(loop.span)
+            if number in node.rule.boxes:
+                box = node.rule.boxes[number][axis]
+                span, live = span.around(box), overlap(live, box)
+            wants[number][axis] = Want(span, live, loop.is_once and is_same, is_filled)
     return list(map(tuple, wants))

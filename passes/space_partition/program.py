@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from jax.extend.mlir import ir
@@ -12,10 +13,13 @@ from hlopass.dialect_utils.indexing.band import Bands
 from hlopass.dialect_utils.indexing.bounds import Evaluator
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.sharding.annotations import Place
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
-from hlopass.dialect_utils.sharding.mesh import Mesh, MeshSharding
+from hlopass.dialect_utils.sharding.memory_kinds import host_values
+from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
+from hlopass.passes.conv.target import Fence
 from hlopass.passes.space_partition.rules.rule import NoRule
 
 
@@ -23,13 +27,14 @@ class Program:
     """No op may be erased while it is in use: a later one could take its address, and with that its sharding."""
 
     def __init__(
-        self, module: ir.Module, shardings: ModuleShardings, spatial_axes: set[str], frees_lanes: bool
+        self, module: ir.Module, shardings: ModuleShardings, spatial_axes: set[str], fence: Fence, *, frees_lanes: bool
     ) -> None:
-        self.spatial_axes, self.frees_lanes = spatial_axes, frees_lanes
+        self.spatial_axes, self.fence, self.frees_lanes = spatial_axes, fence, frees_lanes
         self.constants = Constants(CallGraph(module))
         self.evaluator, self.bands = Evaluator(self.constants), Bands(self.constants)
         self.unknown: set[ir.Value] = set()
         """The results that cannot enter a region."""
+        self.on_host = host_values(module)
         self._module, self._shardings, self._mesh = module, shardings, Mesh()
         self._known: dict[ir.Value, MeshSharding | None] = {}
         self._scratch = ir.Module.create()
@@ -39,10 +44,28 @@ class Program:
         """The mesh of the first value that was found to be cut."""
         return Devices.of(self._module, self._shardings, self._mesh, frozenset())
 
+    @functools.cached_property
+    def unstated_results(self) -> dict[int, MeshSharding]:
+        """By number, the sharding that stock JAX gives each result of `main` that has no `out_shardings`."""
+        main = ir.SymbolTable(self._module.operation)["main"]
+        found = self._shardings.entry_shardings().items()
+        results = {number: sharding for (part, number), sharding in found if part == "result"}
+        return {n: sharding for n, sharding in results.items() if Place(main, "result", n).get(SDY_SHARDING) is None}
+
     def sharding(self, value: ir.Value) -> MeshSharding | None:
         if value not in self._known:
             self._known[value] = self._shardings.on_mesh(value)
         return self._known[value]
+
+    def stock_dimensions(self, value: ir.Value) -> Dimensions | None:
+        """The mesh axes on each dimension in stock JAX, if they are known and lie on the regions' mesh."""
+        sharding = self.sharding(value)
+        is_usable = sharding is not None and sharding.mesh in (Mesh(), self._mesh) and not sharding.unreduced
+        return sharding.dimensions if sharding and is_usable else None
+
+    def exit_dimensions(self, value: ir.Value) -> Dimensions | None:
+        """How a value must be sharded when it leaves a region: as in stock JAX, if that is beyond doubt."""
+        return None if self._shardings.is_in_doubt(value) else self.stock_dimensions(value)
 
     def hint(self, value: ir.Value, is_needed: bool = True) -> Dimensions | None:
         """How XLA would cut it, if that is known. A cut that no region can make raises if `is_needed`."""

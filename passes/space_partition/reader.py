@@ -17,7 +17,7 @@ from hlopass.passes.space_partition.aliases import Aliases
 from hlopass.passes.space_partition.computing import compute
 from hlopass.passes.space_partition.graph import Cuts, Graph, Held, Node, Step, View
 from hlopass.passes.space_partition.program import Program
-from hlopass.passes.space_partition.rules import layout, rule_for
+from hlopass.passes.space_partition.rules import layout, rule_for, updates
 from hlopass.passes.space_partition.rules.rule import NO_RULE, NoRule
 from hlopass.passes.space_partition.spelling import Speller
 from hlopass.passes.space_partition.survey import far_axes
@@ -28,9 +28,13 @@ _OPAQUE = {"custom_call", "composite", "func.call", "partition_id", "replica_id"
 
 
 class Reader:
-    """With an `outer` reader, the block is the body of a loop or a branch that is to run inside a region."""
+    """With an `outer` reader, the block is the body of a loop or a branch that is to run inside a region.
 
-    def __init__(self, program: Program, outer: Reader | None = None) -> None:
+    With `expects_crops`, a tensor that is padded widely is not sharded anew, as a later crop may make that needless.
+    """
+
+    def __init__(self, program: Program, outer: Reader | None = None, *, expects_crops: bool) -> None:
+        self.expects_crops = expects_crops
         self.program, self.constants, self.graph, self._outer = program, program.constants, Graph(), outer
         self._speller = Speller(self, program.evaluator, program.bands)
         self._invariants: Mapping[ir.Value, ir.Value] = {}
@@ -50,7 +54,7 @@ class Reader:
 
     def body(self, block: ir.Block, given: Mapping[int, Cuts], invariants: Mapping[int, ir.Value]) -> Reader:
         """Each argument has its cuts, or is always some value of this block."""
-        inner, arguments = Reader(self.program, self), list(block.arguments)
+        inner, arguments = Reader(self.program, self, expects_crops=self.expects_crops), list(block.arguments)
         inner._invariants = {arguments[number]: value for number, value in invariants.items()}
         inner.graph.arguments = [Held(arguments[number], found) for number, found in given.items()]
         inner.graph.views = {held.value: held.view for held in inner.graph.arguments}
@@ -126,7 +130,15 @@ class Reader:
         for axis in far_axes(op):
             cut = self.view(op.result).held.cuts[axis]
             is_thin = min(value.type.shape[axis] for value in (op.operands[0], op.result)) == 1
-            if cut and not is_thin and self.program.spatial_axes.isdisjoint(part.name for part in cut.axes):
+            # Where XLA has lost the axis it would not deal the shards out, but gather them.
+            stock = self.program.stock_dimensions(op.operands[0])
+            is_lost = stock is not None and not stock[axis]
+            if (
+                cut
+                and not is_thin
+                and not is_lost
+                and self.program.spatial_axes.isdisjoint(part.name for part in cut.axes)
+            ):
                 raise NoRule("it moves whole shards, along a mesh axis that no halo crosses")
 
     def _compare_with_xla(self, step: Step) -> None:
@@ -158,6 +170,8 @@ class Reader:
             raise NoRule("it was traced inside hlopass.leave_alone()")
         if FRONTEND_ATTRIBUTES in op.attributes:
             raise NoRule("it has XLA metadata")
+        if not self.program.on_host.isdisjoint((*op.operands, *op.results)):
+            raise NoRule("a value lies in the host's memory")
         if not len(op.results) or not all(map(is_numeric, (*op.operands, *op.results))):
             raise NoRule("it has no result, or a value that is no tensor of numbers with a static shape")
         is_plain = len(op.regions) and not is_op(op, *control.OPS)
@@ -189,6 +203,11 @@ class Reader:
         """Whether it is read as a view."""
         if len(op.results) == 1 and any(map(self.is_cut, op.operands)) and (view := as_view(op, self, self.view)):
             self.graph.views[op.results[0]] = view
+            pairs = zip(view.cuts, view.shape, strict=True)
+            is_outgrown = not self.expects_crops and any(cut and cuts.is_outgrown(cut, size) for cut, size in pairs)
+            if is_outgrown and len({use.owner for use in op.results[0].uses}) > 1:
+                # It is sharded anew just once, where each reader would otherwise put a copy together.
+                self.name(compute(self, op, layout.identity(op.results[0]), [op.results[0]]))
             return True
         return False
 
@@ -237,7 +256,18 @@ class Reader:
             self.name(compute(self, op, layout.identity(spelt.value), [op.results[0]]))
         else:
             self.graph.views[op.results[0]] = self.view(spelt.value)
+            self._update_in_place(op, spelt.value)
         is_thin = op.results[0] in self._aliases.sources
         for node in self.graph.steps[-1].nodes:
             node.is_spatial |= not is_thin and any(any(held.cuts) for held in node.results)
         return True
+
+    def _update_in_place(self, op: ir.OpView, updated: ir.Value) -> None:
+        """Has a small update write just its own cells of `updated`, which is then computed for no others."""
+        old, result = op.operands[0], op.results[0]
+        if op not in self._speller.boxes or not self.is_cut(old):
+            return
+        for box in updates.small_boxes(self._speller.boxes[op], old.type.shape, self.view(old).cuts):
+            self.view(old).held.is_updated_in_place = True
+            self.name(compute(self, op, updates.in_place(old, updated, box), [result]))
+            old = result

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils.halo.ranges import Span
 from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.ir.calls import inputs, remap
+from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.sharding.manual_region import Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -42,14 +43,14 @@ class Rewriter:
 
     def __init__(self, program: Program, graph: Graph, choice: Choice, location: ir.Location) -> None:
         self._program, self._graph, self._choice, self._location = program, graph, choice, location
-        self._builder = Builder(Shards(program.devices, self._index))
+        self._builder = Builder(Shards(program.devices, self._index), program.fence)
         self._region = _Region(program.new_block(), location)
         self._order: list[ir.OpView | _Region] = []
         self._waiting: list[ir.OpView] = []
         self._late: set[ir.Value] = set()
 
-    def rewrite(self) -> None:
-        """The ops that do not stay are left in the block, with no use but by each other."""
+    def rewrite(self) -> list[ir.OpView]:
+        """Returns the regions. The ops that do not stay are left in the block, with no use but by each other."""
         *steps, end = self._graph.steps
         for held in self._graph.captures:
             self._enter(held)
@@ -64,6 +65,7 @@ class Rewriter:
                     self._finish(item)
             else:
                 item.move_before(end.op)
+        return [region.results[0].owner for region in regions if region.results]
 
     def _step(self, step: Step) -> None:
         if step in self._choice.staying:
@@ -101,7 +103,13 @@ class Rewriter:
 
         dimensions, shape = [span.axes for span in held.frame], [span.size for span in held.frame]
         with ir.InsertionPoint(self._region.block):
-            self._builder.give(held, self._region.enter(padded, dimensions, shape, held.value.type.element_type))
+            x = self._region.enter(padded, dimensions, shape, held.value.type.element_type)
+            is_padded = any(span.size * span.shards != size for span, size in zip(held.frame, held.shape, strict=True))
+            if is_padded and is_op(held.value.owner, stablehlo.RngBitGeneratorOp):
+                # XLA pads all the noise and then slices it. Unless that slice has one reader, it stores all of it.
+                with self._location:
+                    x = self._program.fence(x)
+            self._builder.give(held, x)
 
     def _index(self, axes: Axes) -> Tensor:
         region, number = self._region, ir.IntegerType.get_signless(32)
@@ -162,4 +170,11 @@ class Rewriter:
             sdy.ReturnOp([x.value for x, _ in region.exits])
         region.results = list(op.results)
         for number, value in region.replaced.items():
-            value.replace_all_uses_with(at_border(Tensor(region.results[number]), value.type.shape).value)
+            x, wanted = (
+                at_border(Tensor(region.results[number]), value.type.shape),
+                self._program.exit_dimensions(value),
+            )
+            # The ops that stay are then partitioned as in stock JAX, which is what the prices took for granted.
+            if wanted is not None and list(wanted) != list(region.exits[number][1]):
+                x = self._program.devices.constrain(x, wanted)
+            value.replace_all_uses_with(x.value)

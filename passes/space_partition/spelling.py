@@ -33,6 +33,8 @@ class Speller:
 
     def __init__(self, facts: Facts, evaluator: Evaluator, bands: Bands) -> None:
         self._facts, self._evaluator, self._bands = facts, evaluator, bands
+        self.boxes: dict[ir.OpView, dict[int, range]] = {}
+        """For each update that has been spelt, the cells outside which its result equals its first operand."""
 
     def spell(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
         """Builds its first result, if `op` needs that. `wanted` says whether XLA would cut that along an axis."""
@@ -42,7 +44,7 @@ class Speller:
                 is_cut = wanted(axis) or any(self._facts.is_cut(operand, axis) for operand in op.operands)
                 return _concatenated(op) if is_cut else None
             case "pad":
-                return self._dilated(op)
+                return self._dilated(op, wanted)
             case "dynamic_slice" | "dynamic_update_slice":
                 return self._at_constants(op, wanted)
             case "gather" | "scatter" if len(op.results) == 1:
@@ -55,10 +57,10 @@ class Speller:
                 return self._running(op)
         return None
 
-    def _dilated(self, op: ir.OpView) -> Tensor | None:
+    def _dilated(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
         x, value = map(Tensor, op.operands)
         widths = dict(enumerate(zip(op.edge_padding_low, op.edge_padding_high, op.interior_padding, strict=True)))
-        axes = [axis for axis, (*_, holes) in widths.items() if holes and self._facts.is_cut(op.operand, axis)]
+        axes = [axis for axis, (*_, holes) in widths.items() if holes and (self._is_cut(axis, x) or wanted(axis))]
         for axis in axes:
             (low, high, holes), (before, after) = widths[axis], (x.shape[: axis + 1], x.shape[axis + 1 :])
             x = x.with_axis(axis + 1).pad({axis + 1: (0, holes, 0)}, value)
@@ -81,6 +83,7 @@ class Speller:
             start = min(max(self._number(starts[axis]), 0), x.shape[axis] - part.shape[axis])
             ranges[axis] = range(start, start + part.shape[axis])
         if is_update:
+            self.boxes[op] = ranges
             return _overlaid(x, part, ranges)
         x = x.slice(ranges)
         return x if x.shape == part.shape else Tensor(stablehlo.dynamic_slice(x.value, starts, list(part.shape)))
@@ -89,12 +92,9 @@ class Speller:
         return any(self._facts.is_cut(tensor.value, axis) for tensor in tensors)
 
     def _number(self, value: ir.Value) -> int:
-        try:
-            if (found := self._evaluator.of(Cursor(self._facts.constants.graph, value))).is_exact:
-                return int(found.value)
-        except Unknown:
-            pass
-        raise NoRule(_NOT_KNOWN)
+        if (found := self._evaluator.integer(Cursor(self._facts.constants.graph, value))) is None:
+            raise NoRule(_NOT_KNOWN)
+        return found
 
     def _indexed(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
         found, x, is_gather = Indexing.of(op), Tensor(op.operands[0]), short_name(op) == "gather"
@@ -110,6 +110,7 @@ class Speller:
             if is_gather:
                 return taking.gather(x, op.result.type.shape)
             updates, name = Tensor(op.operands[2]), _combiner(op)
+            self.boxes[op] = taking.box
             if name == "add":
                 spread = taking.scatter(updates)
                 return spread if self._facts.is_zero(x.value) else x + spread
@@ -148,7 +149,7 @@ def _combiner(op: ir.OpView) -> str:
 
 def _overlaid(x: Tensor, part: Tensor, ranges: dict[int, range]) -> Tensor:
     widths = {axis: (cells.start, x.shape[axis] - cells.stop, 0) for axis, cells in ranges.items()}
-    return select(among(x.shape, {axis: np.array(cells) for axis, cells in ranges.items()}), part.pad(widths), x)
+    return select(among(x.shape, {axis: [cells] for axis, cells in ranges.items()}), part.pad(widths), x)
 
 
 def _concatenated(op: ir.OpView) -> Tensor:

@@ -13,9 +13,11 @@ from hlopass.dialect_utils.indexing.band import Bands
 from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import find_named, find_ops, has_static_shape, is_op, short_name
+from hlopass.dialect_utils.ir.ops import find_named, find_ops, has_static_shape, is_op, returned, short_name
 from hlopass.dialect_utils.loops.lanes import tested_lanes
+from hlopass.dialect_utils.sharding.annotations import Place
 from hlopass.dialect_utils.sharding.manual_region import BORDER
+from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.windows.read import windows_of
 
@@ -55,13 +57,13 @@ def waiting_in_loops(module: ir.Module, shardings: ModuleShardings, with_lanes: 
     return any((found := site.operands[0]) and found.dimensions[axis] for site, axes in sites for axis in axes)
 
 
-def near_axes(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:
-    """An operand by its number, and its axes along which an op reads nearby cells."""
+def near_axes(op: ir.OpView, bands: Bands, *, with_far: bool = False) -> tuple[int, list[int]]:
+    """An operand by its number, and its axes along which an op reads nearby cells, or also those of `far_axes`."""
     is_static = all(map(has_static_shape, (*op.operands, *op.results)))
     if op.operation.name not in SPATIAL or BORDER in op.attributes or not is_static:
         return 0, []
     (number, axes), far = _reached(op, bands), far_axes(op)
-    return number, [axis for axis in axes if axis not in far]
+    return number, [axis for axis in axes if with_far or axis not in far]
 
 
 def far_axes(op: ir.OpView) -> list[int]:
@@ -92,6 +94,17 @@ def has_parallel_dimension(module: ir.Module, shardings: ModuleShardings) -> boo
                 if any(found and found.dimensions[axes[index]] for found, axes in pairs for index in parallel):
                     return True
     return False
+
+
+def contested_result(module: ir.Module, shardings: ModuleShardings) -> int | None:
+    """Returns the number of a result whose sharding in stock JAX cannot be foreseen, and so not be kept."""
+    symbols = ir.SymbolTable(module.operation)
+    if "main" not in symbols or len((main := symbols["main"]).body.blocks) != 1:
+        return None
+    for number, value in enumerate(returned(main.entry_block)):
+        if Place(main, "result", number).get(SDY_SHARDING) is None and shardings.is_contested(value):
+            return number
+    return None
 
 
 def _reached(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:

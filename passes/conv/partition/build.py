@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from dataclasses import replace
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.conv.op import build_convolution
 from hlopass.dialect_utils.conv.words import keep_role
 from hlopass.dialect_utils.halo.exchange import redealt
-from hlopass.dialect_utils.halo.ranges import Span
+from hlopass.dialect_utils.halo.ranges import Span, Want
 from hlopass.dialect_utils.halo.shards import Shards
-from hlopass.dialect_utils.halo.windows import reach
+from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, reach
 from hlopass.dialect_utils.ir.calls import copy_ops
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
@@ -120,16 +123,24 @@ def _with_halos(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tens
         x = redealt(x, *place(INPUT, index), reach(plan.conv.windows[index], index in plan.cut_taps).span(loop), shards)
         if index in plan.cut_taps:
             kernel = redealt(kernel, *place(KERNEL, index), loop, shards)
-    y = _convolve(op, plan, x, kernel)
+    cut = {}
+    for index in sorted(plan.halos.keys() & plan.cut_taps):
+        # The kernel has been reversed already.
+        window = replace(plan.conv.windows[index], reversed=False)
+        taps = Want(plan.halos[index], range(window.taps), is_once=True)
+        cut[index] = CutTaps(window, taps, place(INPUT, index)[0], place(KERNEL, index)[0])
+    y = convolve_cut_taps(x, kernel, cut, functools.partial(_convolve, op, plan), shards)
     for index in plan.halos.keys() - plan.cut_taps:
         axis, even = place(RESULT, index)
         y = redealt(y, axis, plan.halos[index], even, shards)
     return y
 
 
-def _convolve(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor) -> Tensor:
-    """The local convolution, from and to tensors with one dimension for each factor."""
+def _convolve(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor, windows: dict[int, Window]) -> Tensor:
+    """The local convolution, from and to tensors with one dimension for each factor. `windows` replace the plan's."""
     conv, layout = plan.local
+    kept = [index for index in range(plan.conv.rank) if index not in plan.as_groups]
+    conv = replace(conv, windows=tuple(windows.get(index, w) for index, w in zip(kept, conv.windows, strict=True)))
     groups: list[Factor] = [*plan.as_groups, *(["groups"] if plan.conv.groups > 1 else [])]
 
     def arrange(axes: tuple[int, ...], dimensions: list[list[Factor]]) -> list[list[Factor]]:
@@ -140,7 +151,7 @@ def _convolve(op: stablehlo.ConvolutionOp, plan: Plan, x: Tensor, kernel: Tensor
         shape = [math.prod(tensor.shape[place(name)] for name in names) for names in dimensions]
         return tensor.transpose([place(name) for names in dimensions for name in names]).reshape(shape)
 
-    spatial: list[list[Factor]] = [[index] for index in range(plan.conv.rank) if index not in plan.as_groups]
+    spatial: list[list[Factor]] = [[index] for index in kept]
     is_batch_grouped = layout.batch_grouped if conv.groups > 1 else plan.layout.batch_grouped
     on_batch, on_features = (groups, []) if is_batch_grouped else ([], groups)
     x = merge(INPUT, x, arrange(layout.input, [[*on_batch, "batch"], *spatial, [*on_features, "inputs"]]))

@@ -85,6 +85,8 @@ class Rule:
     build: Callable[[Site], list[Tensor]] = Site.copy
     fills: Mapping[int, int | None] = field(default_factory=dict)
     """For an operand whose cells must be harmless where they do not count: the scalar operand, or None for zero."""
+    boxes: Mapping[int, Mapping[int, range]] = field(default_factory=dict)
+    """For an operand of which only a small part is read: the cells of that part, along each axis."""
     reducer: str = "add"
     is_cheap: bool = False
     """Whether it may be computed again for each reader."""

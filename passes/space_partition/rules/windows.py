@@ -11,8 +11,8 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.conv.convolution import Window, is_trivial
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
 from hlopass.dialect_utils.conv.words import keep_role
-from hlopass.dialect_utils.halo.ranges import Link, Span
-from hlopass.dialect_utils.halo.windows import local_window, reach
+from hlopass.dialect_utils.halo.ranges import Link, Span, Want
+from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, local_window, reach
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition.rules.layout import alike
 from hlopass.passes.space_partition.rules.rule import Factor, Facts, Kind, NoRule, Rule, Site, plain
@@ -63,13 +63,21 @@ def convolution(op: ir.OpView, facts: Facts) -> Rule:
     def build(site: Site) -> list[Tensor]:
         if not site.loops:
             return site.copy()
-        windows = (_local(w, factors[i], site.loops[i]) if i in site.loops else w for i, w in enumerate(conv.windows))
+        windows = [_local(w, factors[i], site.loops[i]) if i in site.loops else w for i, w in enumerate(conv.windows)]
         counts = {name: loop.size for name, loop in site.loops.items() if isinstance(name, str)}
-        local = replace(conv, windows=tuple(windows), **counts)
-        x, kernel = site.operands
-        y = build_convolution(local, layout, x, kernel, op.result.type.element_type, op.precision_config)
-        keep_role(op, y.value.owner)
-        return [y]
+
+        def convolve(x: Tensor, kernel: Tensor, changed: dict[int, Window]) -> Tensor:
+            local = replace(conv, windows=tuple(changed.get(i, w) for i, w in enumerate(windows)), **counts)
+            y = build_convolution(local, layout, x, kernel, op.result.type.element_type, op.precision_config)
+            keep_role(op, y.value.owner)
+            return y
+
+        cut = {
+            index: CutTaps(w, Want(site.loops[index], range(w.taps), is_once=True), x_space[index], taps[index])
+            for index, w in enumerate(conv.windows)
+            if index in site.loops and factors[index].kind is Kind.SUMMED
+        }
+        return [convolve_cut_taps(site.operands[0], site.operands[1], cut, convolve, site.shards)]
 
     return Rule(list(op.operands), factors, build, {0: None, 1: None}, is_heavy=True, is_product=True, has_windows=True)
 

@@ -47,7 +47,7 @@ class Fences:
                 source = _before_reshapes(op.operands[0])
                 if _is_worth_fencing(source) and (isinstance(op, stablehlo.GatherOp) or source not in operands):
                     with ir.InsertionPoint(op), op.location:
-                        op.operands[0] = self._fenced(op.operands[0])
+                        op.operands[0] = self.fenced(op.operands[0])
         for op in ops:
             value = op.results[0]
             uses = [use for use in value.uses if not isinstance(use.owner, func.CallOp)]
@@ -56,13 +56,13 @@ class Fences:
             is_transposed = isinstance(op, stablehlo.TransposeOp) and (uses or value == result)
             if (is_shifted or is_transposed) and _is_worth_fencing(_before_reshapes(value)):
                 with ir.InsertionPoint.after(op), op.location:
-                    fenced = self._fenced(value)
+                    fenced = self.fenced(value)
                 for use in uses:
                     use.owner.operands[use.operand_number] = fenced
                 result = fenced if value == result else result
         return result
 
-    def _fenced(self, value: ir.Value) -> ir.Value:
+    def fenced(self, value: ir.Value) -> ir.Value:
         shape, element_type = value.type.shape, value.type.element_type
         flat = ir.RankedTensorType.get([math.prod(shape)], element_type)
         name = f"{_PREFIX}{'x'.join(map(str, shape))}x{str(element_type).replace('<', '_').rstrip('>')}"

@@ -12,13 +12,14 @@ from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.numbers import F32, NumberType
+from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv.forms import candidates
 from hlopass.passes.conv.forms.candidates import Start
 from hlopass.passes.conv.forms.endings.base import Ending
 from hlopass.passes.conv.forms.endings.products import LibraryConvolution
 from hlopass.passes.conv.forms.form import Form
 from hlopass.passes.conv.problem.task import Problem, Task
-from hlopass.passes.conv.target import LIBRARY_RANK, Finish, Price, Target, Veto
+from hlopass.passes.conv.target import LIBRARY_RANK, Fence, Finish, Price, Target, Veto
 from hlopass.passes.cpu.gate import Gate, Offer, Way
 from hlopass.passes.cpu.kernels.conv import estimate
 from hlopass.passes.cpu.machine import Machine
@@ -94,6 +95,10 @@ class Cpu(Target):
     def finisher(self, module: ir.Module) -> Finish:
         fences = Fences(module)
         return lambda task, result, operands: result if task.sharded else fences.add(result, operands)
+
+    def fencer(self, module: ir.Module) -> Fence:
+        fences = Fences(module)
+        return lambda x: Tensor(fences.fenced(x.value))
 
     def gatekeeper(self, module: ir.Module, run: Run) -> Veto:
         gate = Gate(module, run)

@@ -198,7 +198,8 @@ def test_collectives_of_one_kind_are_combined(collective):
 
     fn, xs = on_each_device(fn), integers(3, 5, 8)
     check(fn, xs, moves=True)
-    inside, outside = collectives(compiled(fn, xs))
+    # By default a sum across devices has a wider type than the stacks, and so is of another kind.
+    inside, outside = collectives(compiled(fn, xs, fast_math=True))
     assert (len(inside), len(outside)) == (0, 1)
 
 

@@ -1,0 +1,85 @@
+"""Where to gather a tensor that a region has sharded, and that stock JAX has whole.
+
+Propagation loses a sharding at some ops, such as a resize, and stock JAX computes all that follows on every device. A
+region keeps the shards, and has to gather them for whatever reads its results. After a layer that widens the tensor,
+that moves more than stock does. So the gathers go where they move the fewest bytes, and the ops after them stay with
+XLA. That is a minimum cut of this network:
+
+    source --(what XLA moves for the op)--> op --(what it takes to gather it)--> value --> each op that reads it
+
+The sink stands for the ops that stay with XLA in any case. An op on its side of the cut stays too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.ir.calls import inputs
+from hlopass.dialect_utils.ir.ops import is_op
+from hlopass.passes.space_partition.graph import Graph, Step
+from hlopass.passes.space_partition.prices import exit_bytes, gathered_bytes, stock_bytes
+from hlopass.passes.space_partition.program import Program
+
+_SOURCE, _SINK = 0, 1
+# SciPy takes capacities of 32 bits. Bytes are scaled so that all of them together stay under this.
+_UNLIMITED = 1 << 29
+# These only break near ties in bytes. A gather costs this share more, as it often needs a copy in another layout. An op
+# with much arithmetic, which after a gather every device would do in full, costs that share of its result more.
+_GATHER_SHARE, _HEAVY_SHARE = 16, 8
+_HEAVY = stablehlo.ConvolutionOp, stablehlo.DotGeneralOp, stablehlo.ReduceWindowOp, stablehlo.WhileOp
+
+
+@dataclass(frozen=True)
+class Gathers:
+    staying: set[Step] = field(default_factory=set)
+    """The steps that come after a gather."""
+    before: list[ir.OpView] = field(default_factory=list)
+    """Those of their ops whose first operand is to be gathered, where XLA would sum their larger result."""
+
+
+def place_gathers(graph: Graph, program: Program) -> Gathers:
+    # Only what XLA has sharded less than the region has a price, and so a choice.
+    prices: dict[ir.Value, int] = {}
+    for step in graph.steps:
+        for value in step.op.results if step.reason is None else ():
+            if (view := graph.views.get(value)) and (price := exit_bytes(value, view, program)):
+                prices[value] = price
+    steps = [step for step in graph.steps if not prices.keys().isdisjoint(step.op.results)]
+    fixed = {value for step in graph.steps if step.reason is not None for value in inputs(step.op)}
+    if fixed.isdisjoint(prices):
+        return Gathers()
+
+    numbers = {item: number for number, item in enumerate([*steps, *prices], _SINK + 1)}
+    edges: list[tuple[int, int, int | None]] = [(numbers[value], _SINK, None) for value in prices if value in fixed]
+    before = set()
+    for step in steps:
+        price = stock_bytes(step.op, program)
+        if is_op(step.op, stablehlo.GatherOp) and 0 < (early := gathered_bytes(step.op, program)[0]) < price:
+            price = early
+            before.add(step)
+        results = [value for value in step.op.results if value in prices]
+        if is_op(step.op, *_HEAVY):
+            price += sum(map(prices.__getitem__, results)) // _HEAVY_SHARE
+        edges.append((_SOURCE, numbers[step], price))
+        edges += [(numbers[step], numbers[value], prices[value] + prices[value] // _GATHER_SHARE) for value in results]
+        edges += [(numbers[value], numbers[step], None) for value in set(inputs(step.op)) if value in prices]
+    side = _sink_side(edges, len(numbers) + _SINK + 1)
+    staying = [step for step in steps if numbers[step] in side]
+    return Gathers(set(staying), [step.op for step in staying if step in before])
+
+
+def _sink_side(edges: list[tuple[int, int, int | None]], count: int) -> set[int]:
+    """Returns the fewest nodes that a minimum cut leaves with the sink. An edge with no capacity cannot be cut."""
+    # Importing SciPy takes a tenth of a second, which few programs need to pay.
+    from scipy.sparse import csgraph, csr_array
+
+    tails, heads, sizes = zip(*edges, strict=True)
+    unit = sum(filter(None, sizes)) // (_UNLIMITED // 2) + 1
+    capacities = np.array([_UNLIMITED if size is None else -(-size // unit) for size in sizes], np.int32)
+    network = csr_array((capacities, np.array([tails, heads], np.int32)), shape=(count, count))
+    unused = (network - csgraph.maximum_flow(network, _SOURCE, _SINK).flow) > 0
+    return set(csgraph.breadth_first_order(unused.T, _SINK, return_predecessors=False).tolist())
