@@ -11,7 +11,7 @@ from hlopass.dialect_utils.tensor.control import branch
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu.reuse import reuse_operands
 from hlopass.passes.cpu.runtime.description import Call, build_call, description_of, kernel_ops
-from hlopass.passes.cpu.runtime.pages import LEAST_NOTED
+from hlopass.passes.cpu.runtime.pages import LARGE_BYTES
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
 from hlopass.passes.windows.slide import PLANNED
@@ -36,7 +36,7 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
     if not (calls := {op: Call.read(description_of(op)) for op in kernel_ops(module)}):
         return
     for op, call in calls.items():
-        if run.options.huge_pages and max(buffer.bytes for buffer in call.buffers) >= LEAST_NOTED:
+        if run.options.huge_pages and max(buffer.bytes for buffer in call.buffers) >= LARGE_BYTES:
             op.backend_config = ir.DictAttr.get(
                 {"kernel": op.backend_config["kernel"], "pages": ir.StringAttr.get("huge")}
             )

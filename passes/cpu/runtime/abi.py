@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-# The versions whose headers were compared with this file.
-VERSIONS = [(0, minor) for minor in range(3, 7)]
+# The oldest version of the FFI that has all that is used here.
+OLDEST_VERSION = 0, 3
 METADATA, STRING, INSTANTIATE, INVALID_ARGUMENT = 1, 4, 0, 3
 DATA_TYPES = {"f16": 10, "f32": 11, "f64": 12, "bf16": 16}
 
@@ -21,6 +21,17 @@ def installed_version() -> tuple[int, ...]:
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
     text = header.read_text("utf-8") if header.is_file() else ""
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
+
+
+def is_compatible(version: tuple[int, ...]) -> bool:
+    """Tell whether this file describes that version. A later minor version only adds fields at the ends of structs."""
+    return version[:1] == OLDEST_VERSION[:1] and version >= OLDEST_VERSION
+
+
+def is_whole(struct: Any) -> bool:
+    """Tell whether a struct of XLA's has all the fields that this file gives it, by the size that it states."""
+    last = getattr(type(struct), field_names(struct)[-1])
+    return struct.struct_size >= last.offset + last.size
 
 
 def _struct(**fields: Any) -> Any:

@@ -14,7 +14,8 @@ from hlopass.passes.cpu.runtime.abi import Api, Buffer, Buffers, Frame, Loaded, 
 
 def dispatcher_text(state_type: int) -> str:
     """`state_type` is the address of the number that XLA gave the type of our state."""
-    major, minor = abi.VERSIONS[0]
+    # XLA refuses a target that names a version which is too old for it.
+    major, minor = abi.installed_version()
     message = "hlopass: a kernel was called with other shapes or types than it was generated for"
     return f"""
 declare ptr @malloc(i64)

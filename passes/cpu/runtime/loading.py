@@ -54,7 +54,7 @@ def _register() -> bool:
     try:
         if reason := why_untested():
             raise RuntimeError(reason)
-        if (version := abi.installed_version()) not in abi.VERSIONS:
+        if not abi.is_compatible(version := abi.installed_version()):
             raise RuntimeError(f"it does not know version {'.'.join(map(str, version)) or '?'} of XLA's FFI")
         jax.ffi.register_ffi_target(TARGET, _runtime().stages, "cpu")
     except (ImportError, OSError, RuntimeError) as error:
@@ -153,7 +153,8 @@ class _Runtime:
             return api.error_create(abi.arguments(abi.ErrorCreate, message, abi.INVALID_ARGUMENT))
 
     def _attach(self, frame: Any, api: Any) -> int | None:
-        if (api.version.major, api.version.minor) not in abi.VERSIONS or api.struct_size < ctypes.sizeof(abi.Api):
+        structs = api, frame.operands, frame.results, frame.attributes
+        if not abi.is_compatible((api.version.major, api.version.minor)) or not all(map(abi.is_whole, structs)):
             raise RuntimeError("XLA's FFI is not the one that jaxlib's header describes; use kernels=False")
         config = _strings(frame.attributes)
         if b"kernel" not in config:

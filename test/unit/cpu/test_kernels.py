@@ -1,5 +1,6 @@
 """Generated kernels as XLA calls them: threads, caches, errors, and what stays portable."""
 
+import ctypes
 import functools
 import gc
 import hashlib
@@ -197,7 +198,14 @@ def test_a_call_that_does_not_fit_its_kernel_is_an_error(old, new, cause):
 
 
 def test_the_installed_ffi_is_known():
-    assert abi.installed_version() in abi.VERSIONS
+    assert abi.is_compatible(abi.installed_version())
+
+
+def test_later_minor_versions_of_the_ffi_are_accepted_by_the_sizes_of_their_structs():
+    versions = [(), (0, 2), (0, 3), (0, 7), (0, 40), (1, 0), (1, 5)]
+    assert [version for version in versions if abi.is_compatible(version)] == [(0, 3), (0, 7), (0, 40)]
+    size = ctypes.sizeof(abi.Api)
+    assert [abi.is_whole(abi.Api(stated)) for stated in (size - 8, size, size + 64)] == [False, True, True]
 
 
 @pytest.mark.slow

@@ -80,6 +80,24 @@ print(block >> 20, *(round((size - before) / block, 1) for size in sizes))
     assert block > 32 and first < 0.2 and 0.9 <= second <= 1.2
 
 
+@takes_advice
+def test_no_advice_reaches_a_mapping_between_a_programs_buffers():
+    script = """
+import ctypes, mmap
+hlopass.enable(strict=True)
+mappings, arrays = [], []
+for _ in range(6):
+    # Linux places each new mapping under the last, so ours lies between the operand and the result.
+    x = jnp.ones((2560, 4096)).block_until_ready()
+    mappings.append(mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+    arrays += [x, step(x).block_until_ready()]
+starts = [ctypes.addressof(ctypes.c_char.from_buffer(mapping)) for mapping in mappings]
+print(any(span.start < start + (8 << 20) and start < span.stop for start in starts for span in advised()))
+print(any(map(is_advised, arrays[::2])), all(map(is_advised, arrays[1::2])))
+"""
+    assert printed(script) == ["False", "False", "True"]
+
+
 def test_freed_buffers_go_back_to_the_system_and_any_allocator_works():
     script = """
 import mmap, os, tempfile
