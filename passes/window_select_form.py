@@ -67,6 +67,9 @@ def select_form(module: ir.Module, run: Run) -> None:
                     )
                 ]
             )
+        elif _is_in_library(found) and gate.storage.is_convolved_at_once(op.operands[0]):
+            # The convolution was left to XLA for the sake of this fusion, which makes it faster.
+            run.left_alone(op, "XLA fuses it with the convolution before it")
         elif isinstance(
             forms := local_forms(found, run) if is_local else sharded_forms(found, sites, shardings, module, run), str
         ):
@@ -83,6 +86,11 @@ def _counts_ones(found: Windowed, gate: Gate) -> bool:
     return found.reducer == "add" and is_short and gate.constants.uniform(found.source) == 1
 
 
+def _is_in_library(found: Windowed) -> bool:
+    is_pool = isinstance(found.ops[0], stablehlo.ReduceWindowOp)
+    return is_pool and prices.is_in_library(found.windows, found.reducer, found.number.name)
+
+
 def _counts(found: Windowed, ones: Tensor) -> Tensor:
     return slide.counts(found.windows, ones.element_type)
 
@@ -91,9 +99,7 @@ def _offer(found: Windowed, form: Form, forms: Forms, gate: Gate, run: Run) -> O
     op, element_type = found.ops[0], found.source.type.element_type
     stored = [found.source, *list(op.operands)[1:-1], found.ops[-1].result]
     stock = Way(forms.stock_seconds, stored)
-    if isinstance(op, stablehlo.ReduceWindowOp) and prices.is_in_library(
-        found.windows, found.reducer, found.number.name
-    ):
+    if _is_in_library(found):
         stock = Way(forms.stock_seconds, gate.storage.read_by_library(op.operands[0]))
     is_copied = _operand_type(element_type, form, run) != element_type
     copied = sum(math.prod(value.type.shape) for value in stored) // forms.shards * is_copied

@@ -1,1 +1,1 @@
-"""Programs with no convolution, which hlopass must not harm: `python -m benchmarks.ordinary`."""
+"""Ordinary programs and small classifiers, which hlopass must not harm: `python -m benchmarks.ordinary`."""

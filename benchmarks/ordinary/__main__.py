@@ -1,4 +1,4 @@
-"""What hlopass does to programs with no convolution: taskset -c 0 python -m benchmarks.ordinary
+"""What hlopass does to ordinary programs: taskset -c 0 python -m benchmarks.ordinary
 
 A program whose module is unchanged is the same program, and is not timed. Each other one is compiled in a process of
 its own, so that its time to compile includes loading LLVM.

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import hlopass
-from benchmarks.ordinary import inference, learning, physics  # noqa: F401
+from benchmarks.ordinary import classifiers, inference, learning, physics  # noqa: F401
 from benchmarks.ordinary.catalogue import PROGRAMS
 from benchmarks.timing import compiled, settle_allocator, shortest_times
 

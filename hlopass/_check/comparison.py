@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import statistics
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -23,7 +25,7 @@ from hlopass._check.probe import crashes
 from hlopass._check.reference import cpu_seconds, may_abort, without_library
 from hlopass._check.traffic import Traffic, TrafficTable
 from hlopass._check.unshard import unsharded
-from hlopass._check.verdict import Difference, Precise, judge
+from hlopass._check.verdict import Difference, Precise, absolute_error, judge
 from hlopass._check.widen import widened
 from hlopass._diagnostics import briefly
 from hlopass._table import Table
@@ -31,8 +33,9 @@ from hlopass._table import Table
 _TIMING_SECONDS = 0.5
 _MOST_TIMED_RUNS = 20
 _QUIET_SECONDS = 10
-# One run's rounding noise may happen to be small.
-_NUDGED_RUNS = 3
+# One run's rounding noise may happen to be small, and among many scalar outputs even a few runs' may. So before an
+# output is called wrong, stock runs again, up to this often or for this long. The first few runs have no time limit.
+_LEAST_NUDGED_RUNS, _MOST_NUDGED_RUNS, _NUDGING_SECONDS = 3, 31, 30
 
 
 @dataclass(frozen=True)
@@ -207,9 +210,24 @@ def _precise(subject: Subject, runner: _Runner, reference: _Reference) -> Precis
             replace(subject, inputs=changed(lambda array: array.astype(complex if array.dtype.kind == "c" else float)))
         )
         exact = wide.outputs(wide.tried(Job.of(widened(reference.module), reference.platform)))
-        stock = runner.loaded[Job.of(reference.module, reference.platform)]
-        runs = [stock.on(changed(nudged)).outputs(runner.shapes) for _ in range(_NUDGED_RUNS if exact else 0)]
-    return Precise(exact, [reference.outputs, *runs]) if exact else None
+    if not exact:
+        return None
+    stock = runner.loaded[Job.of(reference.module, reference.platform)]
+    errors = list(map(absolute_error, reference.outputs, exact))
+    times: list[float] = []
+
+    def noise(index: int, enough: float) -> float:
+        # No noise explains an error that is not finite.
+        while len(times) < _LEAST_NUDGED_RUNS or (
+            errors[index] < enough < math.inf and len(times) < _MOST_NUDGED_RUNS and sum(times) < _NUDGING_SECONDS
+        ):
+            start = time.perf_counter()
+            outputs = stock.on(changed(nudged)).outputs(runner.shapes)
+            errors[:] = map(max, errors, map(absolute_error, outputs, exact))
+            times.append(time.perf_counter() - start)
+        return errors[index]
+
+    return Precise(exact, noise)
 
 
 def _announce(module: ir.Module) -> None:

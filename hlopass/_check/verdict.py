@@ -17,10 +17,12 @@ _NOISE_FACTOR = 8
 
 
 class Precise(NamedTuple):
-    """What the program gives in float64, and what stock gave in a few runs on inputs that differ in their last bit."""
+    """What the program gives in float64, and how far from that stock's rounding takes it."""
 
     exact: Arrays
-    runs: Sequence[Arrays]
+    noise: Callable[[int, float], float]
+    """For the number of an output, stock's largest error over runs on inputs that differ in their last bit. It takes
+    further runs, up to a limit, while that is under the second argument."""
 
 
 class Difference(NamedTuple):
@@ -56,9 +58,9 @@ def judge(
             noise = None
             if jnp.issubdtype(wanted.dtype, jnp.inexact) and (found := precise()):
                 wanted = found.exact[index]
-                noise = max(_absolute_error(run[index], wanted) for run in found.runs)
+                noise = found.noise(index, absolute_error(array, wanted) / _NOISE_FACTOR)
             noise = noise if noise is not None and math.isfinite(noise) else None
-            differences.append(Difference(name, array.shape, _magnitude(wanted), _absolute_error(array, wanted), noise))
+            differences.append(Difference(name, array.shape, _magnitude(wanted), absolute_error(array, wanted), noise))
             error *= differences[-1].is_wrong
         errors.append(error)
     return max(errors, default=0.0), differences
@@ -69,7 +71,7 @@ def _magnitude(array: np.ndarray) -> float:
     return float(array[np.isfinite(array)].max(initial=0.0))
 
 
-def _absolute_error(actual: np.ndarray, expected: np.ndarray) -> float:
+def absolute_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return relative_error(actual, expected) * (_magnitude(expected) or 1.0)
 
 

@@ -15,17 +15,23 @@ _ALIASES = "output_operand_aliases"
 def reuse_operands(blocks: Iterable[ir.Block]) -> None:
     """XLA would copy an operand that may still be read, so all its other readers must come before in every schedule."""
     for block in blocks:
-        # For each value, a bit for each op that it follows from.
+        # For each value, a bit for each kernel that it follows from. A mask is as long as the network is deep, so
+        # only the values that are still to be read keep theirs.
         sources: dict[ir.Value, int] = {}
         bits: dict[ir.OpView, int] = {}
+        ops = [op.opview for op in block.operations]
+        last_readers = {operand: op for op in ops for operand in op.operands}
         found = []
-        for number, op in enumerate(op.opview for op in block.operations):
-            before, bits[op] = 0, 1 << number
-            for operand in op.operands:
-                before |= sources.get(operand, 0)
-            sources.update(dict.fromkeys(op.results, before | bits[op]))
-            if is_kernel(op) and _ALIASES not in op.attributes:
-                found.append((op, _aliases(op, bits, before | bits[op])))
+        for op in ops:
+            before = 0
+            for operand in set(op.operands):
+                before |= sources.pop(operand, 0) if last_readers[operand] == op else sources.get(operand, 0)
+            if is_kernel(op):
+                bits[op] = len(bits)
+                before |= 1 << bits[op]
+                if _ALIASES not in op.attributes:
+                    found.append((op, _aliases(op, bits, before)))
+            sources.update(dict.fromkeys(op.results, before))
         for op, aliases in found:
             if aliases:
                 op.attributes[_ALIASES] = ir.ArrayAttr.get(aliases)
@@ -36,7 +42,8 @@ def _aliases(op: ir.OpView, bits: dict[ir.OpView, int], before: int) -> list[ir.
         readers = [use.owner for use in value.uses]
         # Any other op might be fused into a later one, or be a view of the same buffer.
         is_stored = is_kernel(value.owner) and value.owner in bits and all(map(is_kernel, readers))
-        return is_stored and readers.count(op) == 1 and all(bits.get(reader, 0) & before for reader in readers)
+        are_before = all(reader in bits and before >> bits[reader] & 1 for reader in readers)
+        return is_stored and readers.count(op) == 1 and are_before
 
     operands, results = Call.read(description_of(op)).kernel.in_place
     dead, aliases = [number for number in operands if is_dead(op.operands[number])], []

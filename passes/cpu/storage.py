@@ -1,8 +1,9 @@
 """Which tensors XLA:CPU keeps in a buffer, and which it computes where they are read.
 
 It fuses elementwise ops and data movement into loops, and copies them into each loop that reads them. A reduction, and
-a pool whose windows do not overlap, go to a library. That takes in the arithmetic and the product before them, but
-only an op that nothing else reads. This was read from what JAX 0.10.2 and 0.12.2 compile.
+a pool whose windows do not overlap, go to a library. That takes in the arithmetic, the product and the dense 2-D
+convolutions before them, but only an op that nothing else reads. A small classifier so stores no activation at all.
+This was read from what JAX 0.10.2 and 0.12.2 compile.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from collections.abc import Iterator
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor, Use
 from hlopass.dialect_utils.ir.numbers import NumberType
@@ -36,6 +39,23 @@ def size_of(value: ir.Value | ir.Type) -> int:
     return math.prod(kind.shape) * NumberType.of(kind.element_type).bytes if is_number else 0
 
 
+def suits_library(conv: Convolution) -> bool:
+    """Tell whether YNNPACK takes a convolution of this shape. Its type and its layout must suit as well."""
+    fits = all(max(w.output, w.taps) <= w.size and w.input_dilation == 1 and not w.reversed for w in conv.windows)
+    return conv.rank == 2 and fits and conv.groups * max(conv.inputs, conv.outputs) > 16
+
+
+def fuses_in_library(op: ir.OpView | None) -> bool:
+    """Tell whether an op is a dense convolution that the library fuses with a reduction after it."""
+    if op is None or not is_op(op, stablehlo.ConvolutionOp) or why_untouchable(op):
+        return False
+    conv, layout = read_convolution(op)
+    # In another layout, a transpose of the result ends the fusion.
+    is_channels_last = layout.result == (0, 1, 2, 3)
+    is_float = isinstance(op.result.type.element_type, ir.FloatType)
+    return is_float and is_channels_last and conv.groups == 1 and suits_library(conv)
+
+
 class Storage:
     def __init__(self, module: ir.Module, graph: CallGraph) -> None:
         self._module, self._graph = module, graph
@@ -44,14 +64,23 @@ class Storage:
         """Whether it has a buffer, whatever becomes of the op `apart_from`, which reads or makes it."""
         cursor = Cursor(self._graph, value)
         if value.owner != apart_from and all(map(_makes_buffer, _origins(cursor))):
-            return True
+            return not self._stays_in_library(cursor)
         uses = list(_uses(cursor))
         return any(use.op != apart_from and not _computes_operand(use, len(uses) == 1) for use in uses)
 
     def read_by_library(self, operand: ir.Value) -> list[ir.Value]:
         """The values that must be stored for a reduction of `operand`, as its function knows them."""
+        return self._library_fusion(operand)[0]
+
+    def is_convolved_at_once(self, operand: ir.Value) -> bool:
+        """Tell whether the library computes a convolution as part of its reduction of `operand`."""
+        return any(map(fuses_in_library, self._library_fusion(operand)[1]))
+
+    def _library_fusion(self, operand: ir.Value) -> tuple[list[ir.Value], list[ir.OpView]]:
+        """Return the values that a reduction of `operand` reads, and the products and convolutions that it takes in."""
+        found, products = list[ir.Value](), list[ir.OpView]()
         # Each is a value, and the latest on the way to it that is in no called function.
-        found, pending = list[ir.Value](), [(Cursor(self._graph, operand), operand)]
+        pending = [(Cursor(self._graph, operand), operand)]
         for _ in range(_MOST_OPS):
             if not pending:
                 break
@@ -63,16 +92,17 @@ class Storage:
                 pending.append((source, outer))
             elif cursor.op is None or not _is_taken_in(cursor.op):
                 found.append(outer)
-            elif is_op(cursor.op, stablehlo.DotGeneralOp):
+            elif is_op(cursor.op, stablehlo.DotGeneralOp, stablehlo.ConvolutionOp):
+                products.append(cursor.op)
                 found += [] if cursor.calls else list(cursor.op.operands)
             else:
                 # A scalar is too small to count.
                 operands = (source for source in dict.fromkeys(cursor.operands) if source.value.type.rank)
                 pending += [(source, outer) for source in operands]
-        return found
+        return found, products
 
     def is_reduced_at_once(self, result: ir.Value) -> bool:
-        """Whether the library reduces the result of a product as it computes it."""
+        """Whether the library reduces the result of a product or a convolution as it computes it."""
         cursor = Cursor(self._graph, result)
         for _ in range(_MOST_OPS):
             uses = list(cursor.uses())
@@ -80,10 +110,19 @@ class Storage:
                 return False
             if _is_library_reduction(uses[0].op):
                 return True
-            if short_name(uses[0].op) not in _IN_LIBRARY:
+            if short_name(uses[0].op) not in _IN_LIBRARY and not fuses_in_library(uses[0].op):
                 return False
             cursor = uses[0].result
         return False
+
+    def _stays_in_library(self, cursor: Cursor) -> bool:
+        """Tell whether a value passes between a convolution and a pool, or back, inside one fusion."""
+        if fuses_in_library(cursor.op):
+            return self.is_reduced_at_once(cursor.value)
+        if cursor.op is None or not _is_library_reduction(cursor.op):
+            return False
+        readers = [use.op for use in cursor.uses()]
+        return len(readers) == 1 and fuses_in_library(readers[0]) and self.is_reduced_at_once(readers[0].result)
 
     @functools.cached_property
     def largest(self) -> int:
@@ -119,7 +158,7 @@ def _is_fused(op: ir.OpView) -> bool:
 
 
 def _is_taken_in(op: ir.OpView) -> bool:
-    return short_name(op) in _IN_LIBRARY or is_op(op, stablehlo.DotGeneralOp)
+    return short_name(op) in _IN_LIBRARY or is_op(op, stablehlo.DotGeneralOp) or fuses_in_library(op)
 
 
 def _is_library_reduction(op: ir.OpView) -> bool:

@@ -15,6 +15,7 @@ from hlopass.passes.conv.forms.form import Stage
 from hlopass.passes.conv.problem.task import Problem, Task
 from hlopass.passes.conv.problem.work import Conv, Counts, Dot, Generated, Sweep, Work, rearrangement
 from hlopass.passes.conv.weights import Weights
+from hlopass.passes.cpu.storage import suits_library
 
 WEIGHTS = Weights(__package__)
 # The C library maps fresh pages for a larger buffer on every call, and each one faults.
@@ -187,15 +188,7 @@ def _route(conv: Convolution, in_library_layout: bool, number: NumberType) -> st
     loop_nest = _LOOP_NEST + " with holes" * holes
     if not in_library_layout or not 1 <= conv.rank <= 3 or any(window.reversed for window in windows):
         return loop_nest
-    fits = all(max(window.output, window.taps) <= window.size for window in windows)
-    wide = conv.groups * max(conv.inputs, conv.outputs) > 16
-    if (
-        conv.rank == 2
-        and fits
-        and wide
-        and not holes
-        and number.name in ("f32", "f64", "i8", "complex<f32>", "complex<f64>")
-    ):
+    if suits_library(conv) and number.name in ("f32", "f64", "i8", "complex<f32>", "complex<f64>"):
         return f"ynn{grouped}{long}"
     if number.name not in ("f32", "complex<f32>"):
         return loop_nest

@@ -24,6 +24,7 @@ from hlopass.passes.cpu.gate import Gate, Offer, Way
 from hlopass.passes.cpu.kernels.conv import estimate
 from hlopass.passes.cpu.machine import Machine
 from hlopass.passes.cpu.runtime import loading
+from hlopass.passes.cpu.storage import fuses_in_library, size_of
 from hlopass.passes.manager.run import Destiny, Run
 from hlopass.passes.targets.cpu import cost
 from hlopass.passes.targets.cpu.dense_ending import PackedPanels
@@ -46,6 +47,11 @@ _FEW_PRODUCTS = 150_000
 _LEAST_KERNEL_GAIN = 1.0
 # XLA's libraries take this many times as long as their multiply-adds, and at 128 bits so many times their price.
 _LIBRARY_OVERHEAD, _MOST_NARROWER = 1.2, 3
+# Fused with the activation and the pool after it, a convolution took as little as this share of its price alone, those
+# two included. After a kernel they read the result again, at these seconds for a byte. Timed on 20 small classifiers.
+_FUSED_SHARE, _READ_SECONDS = 0.65, 1e-10
+# To break that fusion takes memory where stock takes none, so it must gain at least this much.
+_LEAST_UNFUSING_GAIN = 1.15
 _KERNELS = GeneratedKernel, PackedPanels, Winograd
 
 
@@ -104,11 +110,9 @@ class Cpu(Target):
         gate = Gate(module, run)
 
         def veto(op: ir.OpView, task: Task, gain: float) -> str | None:
-            stored, kind = [*op.operands, op.result], cost.simplified(task.problem.conv)
-            is_fused = kind == "fill" or (kind == "dot" and gate.storage.is_reduced_at_once(op.result))
-            stock = Way(self.stock_seconds(task), [] if kind == "fill" else stored[: 3 - is_fused])
             # The form's price has its calls, and its temporaries are within the limit.
-            offer = Offer(op, "", stock, Way(stock.seconds / gain, stored), kernels=0)
+            seconds = self.stock_seconds(task)
+            offer = Offer(op, "", _stock_way(op, task, seconds, gate), Way(seconds / gain, _buffers(op)), kernels=0)
             if (reason := gate.refusal(offer)) is None:
                 gate.credit(offer)
             return reason
@@ -191,6 +195,23 @@ class NativeCpu(Cpu):
 
     def _likely_forms(self, task: Task, start: Start) -> Iterator[Form]:
         return self._forms(task, start, only_likely=True)
+
+
+def _buffers(op: ir.OpView) -> list[ir.Value]:
+    return [*op.operands, op.result]
+
+
+def _stock_way(op: ir.OpView, task: Task, seconds: float, gate: Gate) -> Way:
+    """Return what a convolution costs and stores where it stands. `seconds` is its time alone."""
+    kind = cost.simplified(task.problem.conv)
+    if kind == "fill":
+        return Way(seconds)
+    if kind == "dot" and gate.storage.is_reduced_at_once(op.result):
+        return Way(seconds, list(op.operands))
+    if fuses_in_library(op) and gate.storage.is_reduced_at_once(op.result):
+        # The input may come out of the same fusion, so it is no measure of what the program holds.
+        return Way(seconds * _FUSED_SHARE / _LEAST_UNFUSING_GAIN - size_of(op.result) * _READ_SECONDS, [op.rhs])
+    return Way(seconds, _buffers(op))
 
 
 def _kept(ending: Ending, problem: Problem, task: Task) -> int:

@@ -1,6 +1,7 @@
 """What the gate refuses, and why. Nothing here is timed: `benchmarks.ordinary` does that."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +107,25 @@ def test_a_pool_keeps_the_arithmetic_on_both_sides_of_it(batch):
         return lax.reduce_window(2 * x + 1, -jnp.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID") * 0.5
 
     assert is_unchanged(fn, like(batch, 2048, 128))
+
+
+def classifier(x, kernels, keeps=False):
+    activations = []
+    for kernel in kernels:
+        x = lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        activations.append(x)
+        x = pool(jax.nn.relu(x + 1))
+    return x, activations if keeps else None
+
+
+@pytest.mark.parametrize(
+    ("batch", "side", "features"), [(2048, 28, (1, 32, 64)), (300, 40, (3, 24)), (4, 512, (3, 32, 64))]
+)
+def test_convolutions_and_pools_that_xla_runs_as_one_fusion_stay_so(batch, side, features):
+    args = like(batch, side, side, features[0]), [like(3, 3, *pair) for pair in itertools.pairwise(features)]
+    assert is_unchanged(classifier, *args) and temporaries(jax.jit(classifier).lower(*args)) < 1 << 20
+    # Results that are stored anyway break no fusion.
+    assert messages(functools.partial(classifier, keeps=True), *args)[0][0]
 
 
 def test_a_bfloat16_pool_is_not_converted_around_its_kernel():

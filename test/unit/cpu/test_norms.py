@@ -1,6 +1,8 @@
 """`norm-generate-kernel` and `conv-sink-transposes`: drawn graphs, and real norms against float64."""
 
+import functools
 import os
+import tracemalloc
 
 import equinox as eqx
 import flax.linen as nn
@@ -18,6 +20,7 @@ from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.ir.spreads import pattern_of
 from hlopass.passes.cpu.kernels.sweep import OF_COLUMNS, OF_ROWS, WHOLE, Sweep
 from hlopass.passes.cpu.machine import host
+from hlopass.passes.cpu.reuse import reuse_operands
 from hlopass.passes.cpu.runtime.description import calls_of
 from hlopass.passes.norm_generate_kernel.shapes import best_cut
 
@@ -275,3 +278,16 @@ def test_cuts():
     cut = best_cut(76800, features, groups)
     assert cut.outer == 4 and cut.columns % 32 == 0 and best_cut(76800, features, rows)[1:] == (2400, 32)
     assert best_cut(76800, frozenset(), frozenset([pattern_of(shape, (0, 1, 2, 3))])) is None
+
+
+def test_finding_dead_operands_takes_memory_in_proportion_to_a_blocks_length():
+    def peak_bytes(length):
+        chain = jax.jit(lambda x: functools.reduce(lambda y, _: jax.lax.sin(y), range(length), x))
+        module = chain.lower(1.0).compiler_ir()
+        tracemalloc.start()
+        reuse_operands([module.body.operations[0].body.blocks[0]])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    assert peak_bytes(4000) < 5 * peak_bytes(1000)
