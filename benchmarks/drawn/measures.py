@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
+import zlib
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import hlopass
-from benchmarks.drawn.graphs import Program
+from benchmarks.drawn.graphs import DEVICES, Program, draw_program
 from hlopass._check.census import transfers_of
 from hlopass._check.traffic import totals
 
@@ -23,6 +24,8 @@ class Measures(NamedTuple):
 
     is_right: bool
     """Whether its results equal those of the unsharded program, NaNs included."""
+    digest: int
+    """A checksum of its results, which tells whether two wrong programs are wrong alike."""
     layouts: list[Any]
     """For each result, which device holds which part."""
     moved: int
@@ -45,6 +48,7 @@ def measure(program: Program, options: dict[str, Any] | None, expected: list[np.
     moved, counts = totals(transfers_of(executable.runtime_executable()))
     return Measures(
         all(map(_agrees, results, expected)),
+        zlib.crc32(b"".join(np.nan_to_num(np.asarray(y) + 0.0, nan=0.5).tobytes() for y in results)),
         list(map(_layout, results)),
         moved,
         executable.memory_analysis().temp_size_in_bytes,
@@ -72,3 +76,10 @@ def _agrees(actual: jax.Array, expected: np.ndarray) -> bool:
 def ratios(stock: Measures, ours: Measures) -> dict[str, float]:
     """What hlopass moves, holds and computes, as multiples of stock's."""
     return {name: max(getattr(ours, name), least) / max(getattr(stock, name), least) for name, least in _LEAST.items()}
+
+
+def measure_seed(seed: int, is_large: bool, options: dict[str, Any] | None) -> Measures:
+    """Draws a program and measures it, in a process that has not used JAX for anything else."""
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+    program = draw_program(seed, is_large)
+    return measure(program, options, unsharded_results(program))

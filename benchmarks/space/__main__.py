@@ -1,6 +1,7 @@
 """Programs whose grid is sharded, on CPU devices: python -m benchmarks.space
 
 Stock JAX and hlopass get plain `jnp`. The hand form is a `shard_map`, which gets hlopass's kernels too.
+A second table has the programs that XLA already handles well. None of them may take a tenth longer with hlopass.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import numpy as np
 
 import hlopass
 from benchmarks.space.programs import PROGRAMS, USUAL_MESH, Program, mesh_of
+from benchmarks.space.routine import ROUTINES
 from benchmarks.timing import settle_allocator, shortest_times
 from hlopass._check.census import transfers_of
 from hlopass._check.child import Failure
@@ -31,7 +33,7 @@ MESHES = USUAL_MESH, (8, 8), (16, 16)
 def _lowered(program: Program, platform: str) -> list[Any]:
     """Stock's, hlopass's and the hand form."""
     mesh, found = mesh_of(), []
-    for function, switch in ((program.plain(), False), (program.plain(), True), (program.by_hand(mesh), True)):
+    for function, switch in ((program.plain(mesh), False), (program.plain(mesh), True), (program.by_hand(mesh), True)):
         with hlopass.enable(strict=True) if switch else hlopass.disable():
             found.append(function.trace(*program.shapes(mesh)).lower(lowering_platforms=(platform,)))
     return found
@@ -73,6 +75,35 @@ def _timed(names: list[str]) -> None:
     _summary(figures)
 
 
+def _timed_routines(names: list[str]) -> None:
+    print("\nEach cell: stock JAX / hlopass. A program that hlopass leaves as it is shows the noise.\n")
+    print("| Program | Rewritten | KiB received | Temporary KiB | Time, ms | Over stock's |\n" + "|---" * 6 + "|")
+    ratios = []
+    for name in names:
+        routine, lowered = ROUTINES[name], []
+        for switch in (hlopass.disable, functools.partial(hlopass.enable, strict=True)):
+            with switch():
+                lowered.append(routine.jitted().lower(routine.field(mesh_of())))
+        executables = [each.compile() for each in lowered]
+        for stock, ours in zip(*(jax.tree.leaves(run(routine.field(mesh_of()))) for run in executables), strict=True):
+            np.testing.assert_allclose(ours, stock, atol=1e-5 * np.abs(stock).max())
+        fields = [routine.field(mesh_of())]
+
+        def advance(executable: Any, fields: list[jax.Array] = fields) -> jax.Array:
+            # Each run is given the field of the last, which it overwrites.
+            fields[0] = jax.tree.leaves(executable(fields[0]))[0]
+            return fields[0]
+
+        runs = {str(side): functools.partial(advance, executable) for side, executable in enumerate(executables)}
+        times = [1e3 * taken for taken in shortest_times(runs, 2, rounds=10).values()]
+        ratios.append(times[1] / times[0])
+        is_rewritten = "yes" if lowered[0].as_text() != lowered[1].as_text() else "no"
+        received = [_traffic(executable)[0] / 1024 for executable in executables]
+        memory = [executable.memory_analysis().temp_size_in_bytes / 1024 for executable in executables]
+        _row(name, [([is_rewritten], "s"), (received, ",.0f"), (memory, ",.0f"), (times, ".2f"), (ratios[-1:], ".2f")])
+    print(f"\n- Time over stock's: {statistics.geometric_mean(ratios):.2f}, and {max(ratios):.2f} at worst.")
+
+
 def _compiled_for(names: list[str], device_name: str) -> None:
     device, figures = device_named(device_name), dict[str, list[Any]](Bytes=[], Memory=[])
     print("Each cell: stock JAX / hlopass / by hand.\n\n| Program | KiB received | Temporary KiB |\n|---|---|---|")
@@ -95,7 +126,8 @@ def _scaled(names: list[str]) -> None:
             program, seconds = PROGRAMS[name], []
             for passes in ("", "space-partition", "default"):
                 with hlopass.enable(passes=passes, strict=True):
-                    traced, start = program.plain().trace(*program.shapes(mesh_of(shape))), time.process_time()
+                    traced = program.plain(mesh_of(shape)).trace(*program.shapes(mesh_of(shape)))
+                    start = time.process_time()
                     lowered = traced.lower()
                     seconds.append(time.process_time() - start)
             memory = (executable := lowered.compile()).memory_analysis().temp_size_in_bytes
@@ -111,11 +143,19 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", math.prod(MESHES[-1 if args.scale else 0]))
     settle_allocator()
-    names = [name for name in PROGRAMS if any(word in name for word in args.names or [""])]
+    words = args.names or [""]
+    names, routines = (
+        [name for name in known if any(word in name for word in words)] for known in (PROGRAMS, ROUTINES)
+    )
     if args.compile_for:
         _compiled_for(names, args.compile_for)
+    elif args.scale:
+        _scaled(names)
     else:
-        (_scaled if args.scale else _timed)(names)
+        if names:
+            _timed(names)
+        if routines:
+            _timed_routines(routines)
 
 
 if __name__ == "__main__":

@@ -33,12 +33,18 @@ class Program:
             return self.model(grid, weights, x)
         return jax.value_and_grad(lambda weights: grid.mean(jnp.square(self.model(grid, weights, x))))(weights)
 
-    def plain(self) -> Any:
-        return jax.jit(functools.partial(self.run, Plain()))
+    def plain(self, mesh: Mesh | None = None) -> Any:
+        """On a mesh, it states its results' shardings, as the hand form does."""
+        results = None if mesh is None else NamedSharding(mesh, self._result_spec)
+        return jax.jit(functools.partial(self.run, Plain()), out_shardings=results)
 
     def by_hand(self, mesh: Mesh) -> Any:
-        local, result = functools.partial(self.run, ByHand(self.spec)), P() if self.is_trained else self.spec
-        return jax.jit(jax.shard_map(local, mesh=mesh, in_specs=(P(), self.spec), out_specs=result))
+        local = functools.partial(self.run, ByHand(self.spec))
+        return jax.jit(jax.shard_map(local, mesh=mesh, in_specs=(P(), self.spec), out_specs=self._result_spec))
+
+    @property
+    def _result_spec(self) -> P:
+        return P() if self.is_trained else self.spec
 
     def shapes(self, mesh: Mesh) -> tuple[Any, Any]:
         """On a larger mesh the field is larger, and each shard the same."""

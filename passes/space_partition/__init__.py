@@ -8,7 +8,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import inline_all
 from hlopass.dialect_utils.ir.modules import copy_module, fill_module
-from hlopass.dialect_utils.ir.ops import find_ops
+from hlopass.dialect_utils.ir.ops import find_ops, is_unused
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.manager.options import ACCELERATORS
 from hlopass.passes.manager.registry import register_pass
@@ -90,5 +90,7 @@ def space_partition(
         program.close()
     if outcome.is_rewritten and not refusal:
         for op in outcome.replaced:
+            # To erase an op that is still read would crash the process, where an error leaves the program to XLA.
+            assert is_unused(op), f"{op.operation.name} was replaced, and is still read"
             op.erase()
         fill_module(module, draft)

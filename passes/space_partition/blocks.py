@@ -5,6 +5,7 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition import control, prices, remarks
@@ -33,10 +34,14 @@ def partition_block(block: ir.Block, program: Program, outcome: Outcome, runs: i
 
     # The rewrite gives the ops new operands, of which stock's shardings are not known. So all prices come first.
     replaced = [step.op for step in reversed(graph.steps) if step not in choice.staying] if choice.exits else []
-    early = {op: prices.gathered_bytes(op, program) for op in gathers.before}
-    exits = sum(prices.exit_bytes(value, view, program) for value, (view, _) in choice.exits.items())
-    outcome.stock_bytes += runs * sum(prices.stock_bytes(op, program) for op in (*replaced, *early))
-    outcome.region_bytes += runs * (exits + sum(size for size, _ in early.values()))
+    early = {step.op: prices.gathered_bytes(step.op, program) for step in gathers.before if step in choice.staying}
+    gathered = [prices.exit_bytes(value, view, program) for value, (view, _) in choice.exits.items()]
+    gathered += [size for size, _ in early.values()]
+    outcome.stock = outcome.stock.plus(prices.stock_traffic((*replaced, *early), program), runs)
+    inside = [inner for op in replaced for inner in nested_ops(op)]
+    outcome.is_needed |= any(prices.may_abort(op, program) for op in inside)
+    outcome.has_layers |= any(is_op(op, stablehlo.ConvolutionOp, stablehlo.ReduceWindowOp) for op in inside)
+    outcome.regions = outcome.regions.plus(prices.Traffic(sum(gathered), sum(map(bool, gathered))), runs)
 
     for step in graph.steps:
         if step.reason and step in choice.staying and is_op(step.op, *control.OPS):
@@ -44,7 +49,7 @@ def partition_block(block: ir.Block, program: Program, outcome: Outcome, runs: i
                 partition_block(region.blocks[0], program, outcome, runs * prices.runs_of_regions(step.op))
     if first is not None:
         regions = Rewriter(program, graph, choice, first.location).rewrite()
-        outcome.region_bytes += runs * prices.region_bytes(regions)
+        outcome.regions = outcome.regions.plus(prices.region_traffic(regions), runs)
         outcome.gains_otherwise |= _gains_otherwise(graph)
         outcome.notes += remarks.on_loops(graph)
         outcome.replaced += replaced

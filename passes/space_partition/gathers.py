@@ -21,7 +21,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.passes.space_partition.graph import Graph, Step
-from hlopass.passes.space_partition.prices import exit_bytes, gathered_bytes, stock_bytes
+from hlopass.passes.space_partition.prices import exit_bytes, gathered_bytes, may_abort, stock_traffic
 from hlopass.passes.space_partition.program import Program
 
 _SOURCE, _SINK = 0, 1
@@ -37,8 +37,8 @@ _HEAVY = stablehlo.ConvolutionOp, stablehlo.DotGeneralOp, stablehlo.ReduceWindow
 class Gathers:
     staying: set[Step] = field(default_factory=set)
     """The steps that come after a gather."""
-    before: list[ir.OpView] = field(default_factory=list)
-    """Those of their ops whose first operand is to be gathered, where XLA would sum their larger result."""
+    before: list[Step] = field(default_factory=list)
+    """Those of them whose first operand is to be gathered, where XLA would sum their larger result."""
 
 
 def place_gathers(graph: Graph, program: Program) -> Gathers:
@@ -49,7 +49,8 @@ def place_gathers(graph: Graph, program: Program) -> Gathers:
             if (view := graph.views.get(value)) and (price := exit_bytes(value, view, program)):
                 prices[value] = price
     steps = [step for step in graph.steps if not prices.keys().isdisjoint(step.op.results)]
-    fixed = {value for step in graph.steps if step.reason is not None for value in inputs(step.op)}
+    # `jnp.pad` leaves dead ops behind that have no rule. They need nothing gathered.
+    fixed = {value for item in graph.live([]) if isinstance(item, Step) for value in inputs(item.op)}
     if fixed.isdisjoint(prices):
         return Gathers()
 
@@ -57,19 +58,19 @@ def place_gathers(graph: Graph, program: Program) -> Gathers:
     edges: list[tuple[int, int, int | None]] = [(numbers[value], _SINK, None) for value in prices if value in fixed]
     before = set()
     for step in steps:
-        price = stock_bytes(step.op, program)
+        price = stock_traffic([step.op], program).bytes
         if is_op(step.op, stablehlo.GatherOp) and 0 < (early := gathered_bytes(step.op, program)[0]) < price:
             price = early
             before.add(step)
         results = [value for value in step.op.results if value in prices]
         if is_op(step.op, *_HEAVY):
             price += sum(map(prices.__getitem__, results)) // _HEAVY_SHARE
-        edges.append((_SOURCE, numbers[step], price))
+        edges.append((_SOURCE, numbers[step], None if may_abort(step.op, program) else price))
         edges += [(numbers[step], numbers[value], prices[value] + prices[value] // _GATHER_SHARE) for value in results]
         edges += [(numbers[value], numbers[step], None) for value in set(inputs(step.op)) if value in prices]
     side = _sink_side(edges, len(numbers) + _SINK + 1)
     staying = [step for step in steps if numbers[step] in side]
-    return Gathers(set(staying), [step.op for step in staying if step in before])
+    return Gathers(set(staying), [step for step in staying if step in before])
 
 
 def _sink_side(edges: list[tuple[int, int, int | None]], count: int) -> set[int]:

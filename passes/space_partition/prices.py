@@ -5,8 +5,10 @@ The estimate follows what JAX 0.10.2 and 0.12.2 compile for one op at a time. `p
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -46,26 +48,54 @@ def exit_bytes(value: ir.Value, view: View, program: Program) -> int:
     return 0 if is_there else shard_bytes(value, wanted)
 
 
-def region_bytes(ops: Iterable[ir.OpView]) -> int:
-    """Counts the results of the collectives among `ops` and inside them."""
-    total = 0
-    for op in ops:
+class Traffic(NamedTuple):
+    """What one device receives."""
+
+    bytes: int = 0
+    collectives: int = 0
+
+    def plus(self, other: Traffic, times: int = 1) -> Traffic:
+        return Traffic(self.bytes + times * other.bytes, self.collectives + times * other.collectives)
+
+
+def region_traffic(ops: Iterable[ir.OpView]) -> Traffic:
+    """Counts the collectives among `ops` and inside them, and their results."""
+
+    def of_op(op: ir.OpView) -> Traffic:
         if op.operation.name in COLLECTIVES:
-            total += shard_bytes(op.results[0], [()] * op.results[0].type.rank)
-        elif len(op.regions):
-            total += _over_regions(op, [region_bytes(region.blocks[0].operations) for region in op.regions])
-    return total
+            return Traffic(shard_bytes(op.results[0], [()] * op.results[0].type.rank), 1)
+        return _over_regions(op, [region_traffic(region.blocks[0].operations) for region in op.regions])
+
+    return _total(map(of_op, ops))
 
 
-def stock_bytes(op: ir.OpView, program: Program) -> int:
-    """Estimates what XLA's partitioner moves for an op, with all that is inside it."""
-    if is_op(op, stablehlo.WhileOp, stablehlo.CaseOp, stablehlo.IfOp):
-        blocks = (region.blocks[0].operations for region in op.regions)
-        return _over_regions(op, [sum(stock_bytes(inner, program) for inner in block) for block in blocks])
-    values = [*op.operands, *op.results]
-    if not len(op.results) or is_op(op, stablehlo.OptimizationBarrierOp) or not all(map(is_numeric, values)):
-        return 0
-    return _losing_axes(op, program) + _reaching(op, program)
+def stock_traffic(ops: Iterable[ir.OpView], program: Program) -> Traffic:
+    """Estimates what XLA's partitioner moves for these ops, with all that is inside them."""
+
+    def of_op(op: ir.OpView) -> Traffic:
+        if is_op(op, stablehlo.WhileOp, stablehlo.CaseOp, stablehlo.IfOp):
+            return _over_regions(op, [stock_traffic(region.blocks[0].operations, program) for region in op.regions])
+        values = [*op.operands, *op.results]
+        if not len(op.results) or is_op(op, stablehlo.OptimizationBarrierOp) or not all(map(is_numeric, values)):
+            return Traffic()
+        gathered, reached = _losing_axes(op, program), _reaching(op, program)
+        # A gather or a sum is one collective, and a halo is a permute to each side.
+        return Traffic(gathered + reached, bool(gathered) + 2 * bool(reached))
+
+    return _total(map(of_op, ops))
+
+
+def _total(parts: Iterable[Traffic]) -> Traffic:
+    return functools.reduce(Traffic.plus, parts, Traffic())
+
+
+def may_abort(op: ir.OpView, program: Program) -> bool:
+    """Tells whether an op is a pad that crops and makes holes along a sharded dimension, which XLA cannot partition."""
+    if not is_op(op, stablehlo.PadOp):
+        return False
+    widths = zip(op.edge_padding_low, op.interior_padding, strict=True)
+    layouts = zip(_layout(op.operand, program), _layout(op.result, program), strict=True)
+    return any(low < 0 < holes and any(axes) for (low, holes), axes in zip(widths, layouts, strict=True))
 
 
 def runs_of_regions(op: ir.OpView) -> int:
@@ -74,9 +104,11 @@ def runs_of_regions(op: ir.OpView) -> int:
     return UNKNOWN_TRIPS if trips is None else trips
 
 
-def _over_regions(op: ir.OpView, amounts: list[int]) -> int:
+def _over_regions(op: ir.OpView, parts: list[Traffic]) -> Traffic:
     """A loop runs both of its regions in each trip, and a conditional just one of them."""
-    return sum(amounts) * runs_of_regions(op) if is_op(op, stablehlo.WhileOp) else max(amounts)
+    if is_op(op, stablehlo.WhileOp):
+        return Traffic().plus(_total(parts), runs_of_regions(op))
+    return max(parts, default=Traffic())
 
 
 def gathered_bytes(op: ir.OpView, program: Program, number: int = 0) -> tuple[int, Dimensions]:

@@ -17,7 +17,7 @@ from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition.build import Builder
 from hlopass.passes.space_partition.choice import Choice
-from hlopass.passes.space_partition.graph import Graph, Held, Step
+from hlopass.passes.space_partition.graph import Computed, Graph, Held, Step
 from hlopass.passes.space_partition.program import Program
 
 
@@ -105,11 +105,21 @@ class Rewriter:
         with ir.InsertionPoint(self._region.block):
             x = self._region.enter(padded, dimensions, shape, held.value.type.element_type)
             is_padded = any(span.size * span.shards != size for span, size in zip(held.frame, held.shape, strict=True))
-            if is_padded and is_op(held.value.owner, stablehlo.RngBitGeneratorOp):
-                # XLA pads all the noise and then slices it. Unless that slice has one reader, it stores all of it.
+            if is_op(held.value.owner, stablehlo.RngBitGeneratorOp) and (is_padded or self._reaches_halo(held)):
+                # XLA makes all the noise and then slices it. Unless that slice has one reader, it stores all of it.
                 with self._location:
                     x = self._program.fence(x)
             self._builder.give(held, x)
+
+    def _reaches_halo(self, source: Held) -> bool:
+        """Tells whether some op of this block reads nearby cells of a tensor that is computed from `source`."""
+        reached = {source}
+        for node in (node for step in self._graph.steps for node in step.nodes if isinstance(node, Computed)):
+            if views := [view for view in node.views if view.held in reached]:
+                if node.is_spatial or any(view.is_moved for view in views):
+                    return True
+                reached.update(node.results)
+        return any(view.is_moved and view.held in reached for view, _ in self._choice.exits.values())
 
     def _index(self, axes: Axes) -> Tensor:
         region, number = self._region, ir.IntegerType.get_signless(32)

@@ -57,13 +57,13 @@ func.func @mask_from_outside_stays(%x: !x, %k: !k, %mask: tensor<6x60x50x32xi1>)
 // CHECK-LABEL: @short_rows_stay
 // CHECK: stablehlo.tanh
 // CHECK: stablehlo.reduce
-func.func @short_rows_stay(%x: !x, %k: !k) -> tensor<6x60x50x8xf32> {
+func.func @short_rows_stay(%x: !x, %k: !k) -> (!y, tensor<6x60x50x8xf32>) {
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
   %g = stablehlo.reshape %y : (!y) -> !groups
   %t = stablehlo.tanh %g : !groups
   %s = stablehlo.reduce(%t init: %zero) applies stablehlo.add across dimensions = [4] : (!groups, tensor<f32>) -> tensor<6x60x50x8xf32>
-  return %s : tensor<6x60x50x8xf32>
+  return %y, %s : !y, tensor<6x60x50x8xf32>
 }
 
 // CHECK-LABEL: @no_convolution_stays

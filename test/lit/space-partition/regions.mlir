@@ -83,7 +83,7 @@ sdy.mesh @mesh = <["a"=4, "b"=2]>
 // CHECK: "stablehlo.collective_permute"{{.*}} -> tensor<1x5xf32>
 // CHECK-NOT: dot_general
 // CHECK-NOT: all_reduce
-func.func @main(%x: tensor<32x5xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}, {}]>}, %v: tensor<f32>, %w: tensor<f32>) -> tensor<32x5xf32> {
+func.func @main(%x: tensor<32x5xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}, {}]>}, %v: tensor<f32>, %w: tensor<f32>) -> (tensor<32x5xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}, {}]>}) {
   %rows = stablehlo.iota dim = 0 : tensor<32x32xf32>
   %columns = stablehlo.iota dim = 1 : tensor<32x32xf32>
   %apart = stablehlo.subtract %rows, %columns : tensor<32x32xf32>

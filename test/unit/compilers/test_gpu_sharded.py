@@ -27,7 +27,7 @@ def test_programs_with_sharded_space_move_no_more_than_their_hand_forms(half):
     mesh, names = mesh_of(), list(PROGRAMS)[half::2]
     jobs = {
         (name, is_ours): job(
-            "h100", program.plain() if is_ours else program.by_hand(mesh), *program.shapes(mesh), strict=True
+            "h100", program.plain(mesh) if is_ours else program.by_hand(mesh), *program.shapes(mesh), strict=True
         )
         for name in names
         for program in [PROGRAMS[name]]

@@ -19,9 +19,22 @@ def field(shape=(32, 16), spec=("x", "y"), dtype="float32", seed=0):
     return placed(np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype), *spec)
 
 
-def compiled(fn, *args, passes="space-partition", **options):
+def lowered(fn, *args, passes="space-partition", results=None, donates=False, **options):
+    """`results` are the `out_shardings`. With no passes, it is stock's program."""
     with hlopass.enable(passes=passes, strict=True, **options):
-        return jax.jit(fn).lower(*args).compile()
+        return jax.jit(fn, out_shardings=results, donate_argnums=(0,) if donates else ()).lower(*args)
+
+
+def compiled(fn, *args, **options):
+    return lowered(fn, *args, **options).compile()
+
+
+def has_region(fn, *args, **options):
+    return "sdy.manual_computation" in lowered(fn, *args, **options).as_text()
+
+
+def temporaries(executable):
+    return executable.memory_analysis().temp_size_in_bytes
 
 
 def traffic(executable):

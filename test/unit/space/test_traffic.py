@@ -21,11 +21,11 @@ PERMUTES = {"collective-permute"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("unet_zero_padded", "unet_3d_trilinear")])
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_moves_no_more_than_its_hand_form(name):
     program, mesh = PROGRAMS[name], mesh_of()
     arguments = program.arguments(mesh)
-    ours, by_hand = (compiled(fn, *arguments, passes="default") for fn in (program.plain(), program.by_hand(mesh)))
+    ours, by_hand = (compiled(fn, *arguments, passes="default") for fn in (program.plain(mesh), program.by_hand(mesh)))
     for got, wanted in zip(*(jax.tree.leaves(run(*arguments)) for run in (ours, by_hand)), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
     size, kinds = traffic(ours)
@@ -87,7 +87,8 @@ def test_a_resize_and_its_gradient_are_stencils(method, shape):
         y, pull = jax.vjp(lambda u: jax.image.resize(u, shape, method), u)
         return y, pull(y)
 
-    assert set(assert_right(both, field((48, 24)), tolerance=2e-6)[1]) <= PERMUTES
+    u = field((48, 24))
+    assert set(assert_right(both, u, tolerance=2e-6, results=u.sharding)[1]) <= PERMUTES
 
 
 def test_the_weights_of_a_resize_are_found_in_the_loop_of_a_gradient():
@@ -107,7 +108,9 @@ def test_the_weights_of_a_resize_are_found_in_the_loop_of_a_gradient():
     ],
 )
 def test_space_may_be_flattened_for_a_sum_or_a_product(fn):
-    assert set(assert_right(fn, field((2, 32, 16, 4), (None, "x", "y")))[1]) <= {*PERMUTES, "all-reduce"}
+    u = field((2, 32, 16, 4), (None, "x", "y"))
+    results = u.sharding if jax.eval_shape(fn, u).shape == u.shape else None
+    assert set(assert_right(fn, u, results=results)[1]) <= {*PERMUTES, "all-reduce"}
 
 
 def test_sharded_weights_are_gathered_and_their_gradients_scattered():
