@@ -135,9 +135,14 @@ def _losing_axes(op: ir.OpView, program: Program) -> int:
 def _reaching(op: ir.OpView, program: Program) -> int:
     """Prices the sharded dimensions along which an op reads other cells than the one that it writes."""
     name, result = short_name(op), op.results[0]
+    number, axes = near_axes(op, program.bands, with_far=True)
     if name in ("dot_general", "gather"):
-        return 0  # Propagation does not carry a sharding along the dimension that they index.
-    _, axes = near_axes(op, program.bands, with_far=True)
+        # Propagation carries no sharding along the dimension that they index. If the result has the same mesh axes
+        # from elsewhere, such as `out_shardings`, the operand is gathered along them.
+        kept = {axis for cut in _layout(result, program) for axis in cut}
+        before = _layout(source := op.operands[number], program)
+        after = tuple(() if axis in axes and kept.issuperset(cut) else cut for axis, cut in enumerate(before))
+        return 0 if after == before else shard_bytes(source, after)
     if not axes or not all((source := result if name == "concatenate" else op.operands[0]).type.shape):
         return 0
     layout = _layout(source if name == "convolution" else result, program)

@@ -57,6 +57,14 @@ with hlopass.enable(strict=True):
 for result, wanted in zip(jax.tree.leaves(lowered.compile()(*arguments)), expected, strict=True):
     np.testing.assert_allclose(result.addressable_data(0), wanted, atol=1e-5 * np.abs(wanted).max())
 digests["lattice_4d"] = hashlib.sha256(lowered.as_text().encode()).hexdigest()
+
+# Stock's thumbnail is replicated, so each process can fetch it. One that stayed sharded would raise here.
+tiles = jax.NamedSharding(mesh_of(), jax.P("x", "y"))
+ones = jax.make_array_from_callback((64, 64), tiles, np.ones((64, 64), "f").__getitem__)
+with hlopass.enable(strict=True):
+    thumbnail = jax.jit(lambda u: jax.image.resize(u, (16, 16), "linear"))
+    assert "sdy.manual_computation" in thumbnail.lower(ones).as_text()
+    np.testing.assert_allclose(np.asarray(thumbnail(ones)), 1, rtol=1e-6)
 print(json.dumps(digests))
 """
 

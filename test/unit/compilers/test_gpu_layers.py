@@ -56,7 +56,7 @@ def drawn(rng, rank, dtype):
 @pytest.mark.parametrize("rank", range(1, 7))
 def test_random_layers_compile_onto_no_slower_route_and_within_the_limit(rank):
     rng = np.random.default_rng([rank, 9])
-    layers = [drawn(rng, rank, dtype) for dtype in (*TYPES, "float32", "bfloat16")][rank % 2 :: 2]
+    layers = [drawn(rng, rank, dtype) for dtype in (*TYPES, "float32", "bfloat16")]
     with jax.enable_x64():
         programs = {(layer, op): op_of(layer, op) for layer in layers for op in range(3)}
     ours = compiled("h100", {name: job("h100", *program, strict=True) for name, program in programs.items()})

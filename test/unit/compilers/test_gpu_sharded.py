@@ -6,6 +6,7 @@ from compilers import compiled, job, needs, stock_and_ours
 from benchmarks import loops, training_loops
 from benchmarks.sharded_workloads import WORKLOADS
 from benchmarks.space.programs import PROGRAMS, mesh_of
+from benchmarks.space.routine import ROUTINES
 from hlopass._check.census import LONG_WINDOW, LOOP_NEST
 from hlopass._check.traffic import totals
 
@@ -38,6 +39,13 @@ def test_programs_with_sharded_space_move_no_more_than_their_hand_forms(half):
         (size, kinds), (by_hand, _) = (totals(results[name, is_ours].transfers) for is_ours in (True, False))
         assert 0 < size <= 1.02 * by_hand and set(kinds) <= {"collective-permute", "all-reduce"}, name
         assert not results[name, True].routines[LOOP_NEST], name
+
+
+def test_routine_programs_hold_no_more_than_stock():
+    mesh, names = mesh_of(), ["insulated_edges", "four_edges", "row_in_a_loop", "point_source", "rbg_noise"]
+    programs = {name: (ROUTINES[name].jitted(), ROUTINES[name].field(mesh)) for name in names}
+    for name, (stock, ours) in stock_and_ours("h100", programs).items():
+        assert ours.memory <= 1.1 * stock.memory + (16 << 10), name
 
 
 def test_collectives_leave_their_loops():

@@ -22,9 +22,9 @@ pytestmark = pytest.mark.slow
 
 @functools.cache
 def programs(on_accelerator):
-    """The benchmark's layers and 40 draws, each as one module for each op of its step."""
+    """The benchmark's layers and 200 draws, each as one module for each op of its step."""
     rng = np.random.default_rng(2000)
-    layers = LAYERS | {f"draw {number}": draw_layer(rng) for number in range(40)}
+    layers = LAYERS | {f"draw {number}": draw_layer(rng) for number in range(200)}
     if on_accelerator:
         layers = {
             name: dataclasses.replace(layer, batch=32 * layer.batch) for name, layer in layers.items()

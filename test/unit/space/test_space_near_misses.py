@@ -5,11 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from space_checks import assert_right, field, placed, reasons
+from space_checks import assert_right, field, has_region, placed, reasons
 
 from benchmarks.space.grids import convolve
+from hlopass.passes.space_partition import blocks, gathers
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "no_early_gathers")
+
+
+@pytest.fixture
+def no_early_gathers(monkeypatch):
+    """A region takes in all that it can, so that no price keeps an op from its guard."""
+    monkeypatch.setattr(blocks, "place_gathers", lambda *_: gathers.Gathers())
 
 
 def shifted(u):
@@ -93,8 +100,18 @@ CASES = {
 }
 
 
+# The guard of each of these refuses its only op along a sharded dimension. All the others must get a region.
+REFUSED = {
+    *("a scatter drops", "a scatter multiplies twice", "a scatter applies a function"),
+    *("indices that vary along two axes", "indices that are repeated along an axis", "an index that wraps in its type"),
+    *("a stack that a loop does not fill", "a stack of which a loop writes one row"),
+    *("a band with a corner", "a band that is too wide", "a band that rounding shapes", "a triangle"),
+}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_near_miss(name):
+    assert has_region(CASES[name], field()) == (name not in REFUSED)
     assert_right(CASES[name], field())
 
 
@@ -141,7 +158,8 @@ def test_halving_takes_the_cell_that_xlas_rounding_takes(size):
         y, pull = jax.vjp(lambda u: jax.image.resize(u, (2, size), "nearest"), u)
         return pull(y)[0]
 
-    assert "all-gather" not in assert_right(both, field((2, 2 * size), (None, "y")))[1]
+    u = field((2, 2 * size), (None, "y"))
+    assert "all-gather" not in assert_right(both, u, results=u.sharding)[1]
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "bfloat16", "complex64"])
