@@ -3,6 +3,7 @@
 # Importing a pass registers it.
 from hlopass.passes import (  # noqa: F401
     collective_pipeline,
+    conv_crop_input,
     conv_fuse_elementwise,
     conv_fuse_padding,
     conv_legalize_types,

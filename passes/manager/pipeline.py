@@ -25,6 +25,7 @@ DEFAULT_PIPELINE = (
     "conv-select-form",
     "conv-reduce-rank",
     "conv-legalize-types",
+    "conv-crop-input",
     "resize-select-form",
     "dot-generate-kernel",
     "window-select-form",
@@ -36,14 +37,14 @@ DEFAULT_PIPELINE = (
     "reduce-fuse-sums",
     "kernel-prepare-calls",
 )
-_DEFAULT_OPTIONS = dict.fromkeys(("space-partition", "conv-remove-trivial-dims"), "only-gains=true")
+_DEFAULT_OPTIONS = dict.fromkeys(("space-partition", "conv-remove-trivial-dims", "conv-crop-input"), "only-gains=true")
 
 # The default pipeline leaves these out when JAX lowers for one device.
 MULTI_DEVICE_PASSES = frozenset(DEFAULT_PIPELINE[: DEFAULT_PIPELINE.index("conv-remove-trivial-dims")])
 
 # These rewrite ops that are sharded, so propagation may then find other shardings. The rest touch only local ops.
 RESHARDING_PASSES = {"space-partition", "collective-pipeline", "conv-partition-parallel-dims", "conv-reduce-rank"}
-RESHARDING_PASSES |= {"conv-legalize-types", "resize-select-form", "window-select-form"}
+RESHARDING_PASSES |= {"conv-legalize-types", "conv-crop-input", "resize-select-form", "window-select-form"}
 
 # jaxlib cannot list its passes. Any of them may be named; these are the ones offered for a misspelt name.
 COMMON_NATIVE_PASSES = (

@@ -161,6 +161,21 @@ def test_negative_padding_reads_nothing_outside_the_input():
     np.testing.assert_array_equal(execute(module, x, kernel), reference.convolve(conv, layout, x, kernel))
 
 
+@pytest.mark.parametrize("passes", ["default", "conv-crop-input"])
+def test_a_small_op_with_negative_padding_is_right_on_every_version_of_jax(passes):
+    """These are too small to get a form, and XLA:CPU of JAX 0.10 returns garbage for most of them."""
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        size, taps, stride, crop, high = (
+            int(rng.integers(*ends)) for ends in ((7, 20), (1, 4), (1, 3), (1, 6), (1, 4))
+        )
+        conv, layout = Convolution((Window(size, taps, stride, -crop, high),), 2, 1, 8, 3), Layout.channels_last(1)
+        x, kernel = reference.operands(rng, conv, layout)
+        module, remarks = rewrite(module_text(conv, layout), "cpu", passes=passes)
+        assert passes == "default" or "would read past its end" in remarks[0]
+        np.testing.assert_array_equal(execute(module, x, kernel), reference.convolve(conv, layout, x, kernel))
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_an_empty_input_with_padding_gives_zeros(platform):
     conv, layout = (
