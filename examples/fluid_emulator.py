@@ -49,7 +49,6 @@ def eddies(rng):
 model, optimizer = Emulator(), optax.adam(3e-3)
 
 
-@jax.jit
 def train(parameters, state, start):
     def loss_of(parameters):
         def step(fields, _):
@@ -76,14 +75,16 @@ def main():
     rng = np.random.default_rng(0)
     parameters = jax.jit(model.init)(jax.random.key(0), eddies(rng))
     parameters, state = jax.device_put((parameters, optimizer.init(parameters)), whole)
+    # A result is sharded as `out_shardings` says. A field that you return would get `tiles` here.
+    train_step = jax.jit(train, out_shardings=whole)
     for step in range(steps + 1):
-        parameters, state, loss = train(parameters, state, jax.device_put(eddies(rng), tiles))
+        parameters, state, loss = train_step(parameters, state, jax.device_put(eddies(rng), tiles))
         loss = float(loss)
         if step % 10 == 0 or step == steps:
             print(f"step {step:3}: loss {loss:.5f}")
 
     print()
-    result = hlopass.check(train, parameters, state, jax.device_put(eddies(rng), tiles))
+    result = hlopass.check(train_step, parameters, state, jax.device_put(eddies(rng), tiles))
     stock, ours = result.stock.traffic.bytes, result.rewritten.traffic.bytes
     print(
         f"\nIn a step, a device receives {stock / 1024:,.0f} KiB without hlopass, and {ours / 1024:,.0f} KiB with it."
