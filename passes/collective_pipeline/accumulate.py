@@ -18,17 +18,19 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import short_name
+from hlopass.dialect_utils.ir.ops import is_op, short_name
 from hlopass.passes.collective_pipeline.accumulators import Accumulator, accurate_accumulator
 from hlopass.passes.collective_pipeline.draft import Draft, only_path, owners
 from hlopass.passes.collective_pipeline.formatting import constant_number, rebuild
 from hlopass.passes.collective_pipeline.job import Job, Refusal
 from hlopass.passes.collective_pipeline.running_sum import OPERATIONS, Term, read_term
-from hlopass.passes.collective_pipeline.sites import element_bytes, summing_type
+from hlopass.passes.collective_pipeline.sites import Collective, Site, element_bytes, summing_type
+from hlopass.passes.collective_pipeline.split import SUMMING_OPS, summands_of
 from hlopass.passes.targets import target_for
 
-# Up to this size a collective costs its latency, whatever its bytes.
-_SMALL_BYTES = 64 << 10
+# A collective's latency is worth so many bytes, and to keep and send a wide sum so many times its size. On 8 CPU
+# devices, a float64 sum of megabytes broke even with the original loop at 16 trips.
+_LATENCY_BYTES, _WIDE_SUM_PRICE = 256 << 10, 8
 _BUILDERS = {
     "maximum": stablehlo.maximum,
     "minimum": stablehlo.minimum,
@@ -103,7 +105,7 @@ def _plan(job: Job, carry: ir.Value, terms: list[Term]) -> _Plan:
     accumulator = Accumulator(summing_type([value.type.element_type for value in values]))
     is_whole, moves_rest = _is_whole_sum(job.loop, carry, terms), False
     if terms[0].operation == "add" and not job.run.options.fast_math and _may_cancel(terms, is_whole):
-        accumulator = _accurate(job, accumulator.element_type, terms)
+        accumulator = _accurate(job, accumulator.element_type, terms, is_whole=is_whole)
         moves_rest = not is_whole and accumulator != Accumulator(carry.type.element_type)
 
     carry_elements = _carry_elements(carry, terms[0])
@@ -121,7 +123,7 @@ def _may_cancel(terms: list[Term], is_whole: bool) -> bool:
     return len(terms) > 1 or not is_whole or site.is_reduction or any(short_name(op) == "reduce" for op, _ in after)
 
 
-def _accurate(job: Job, plain: ir.Type, terms: list[Term]) -> Accumulator:
+def _accurate(job: Job, plain: ir.Type, terms: list[Term], *, is_whole: bool) -> Accumulator:
     def original_type(term: Term) -> ir.Type:
         # A sum that has left an inner loop may have been widened there, and then it is narrowed on its way.
         types = [term.site.element_type]
@@ -130,13 +132,31 @@ def _accurate(job: Job, plain: ir.Type, terms: list[Term]) -> Accumulator:
         return min(types, key=element_bytes)
 
     widest = max(map(original_type, terms), key=element_bytes)
-    found = accurate_accumulator(plain, widest, job.total_trips, target_for(job.run.platform).has_float64)
+    # Terms that cancel against other terms of the carry get no such excuse.
+    summands = _summands(terms[0].site) if is_whole and len(terms) == 1 else 1
+    has_float64 = target_for(job.run.platform).has_float64
+    found = accurate_accumulator(plain, widest, job.total_trips, summands=summands, has_float64=has_float64)
     if found is None:
         raise Refusal("each device's own sum could lose digits, and no type is wider; fast_math=True allows the move")
-    sent = found.tensors * element_bytes(found.element_type)
-    if job.total_trips * element_bytes(widest) <= sent and max(term.site.local_bytes for term in terms) > _SMALL_BYTES:
-        raise Refusal("with the digits that keep it accurate, its sum would take as many bytes as all its trips send")
+    if found != Accumulator(plain):
+        elements = max(term.site.local_elements for term in terms)
+        in_loop = job.total_trips * (elements * element_bytes(widest) + _LATENCY_BYTES)
+        after_loop = _WIDE_SUM_PRICE * elements * found.tensors * element_bytes(found.element_type) + _LATENCY_BYTES
+        if in_loop <= after_loop:
+            raise Refusal(
+                "so few trips do not pay for a sum that is wide enough to be accurate; fast_math=True moves it"
+            )
     return found
+
+
+def _summands(site: Site) -> int:
+    """Returns how many numbers a device is sure to add up for each element of a site's local value."""
+    if not isinstance(site, Collective):
+        return site.summands
+    source = site.op.operands[0].owner
+    while is_op(source, stablehlo.TransposeOp, stablehlo.ReshapeOp):
+        source = source.operand.owner
+    return summands_of(source) if is_op(source, *SUMMING_OPS) else 1
 
 
 def _carry_elements(carry: ir.Value, term: Term) -> int:

@@ -18,6 +18,9 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 
 # The significant bits of each type of float. All others have fewer than bfloat16.
 _BITS = {"f64": 53, "f32": 24, "f16": 11, "bf16": 8}
+# A term that is itself a sum, such as a microbatch's gradient, brings rounding errors into the original loop too. Over
+# so few trips of such terms, a plain sum of shards that cancel had at most 3.5 times stock's error. At 12 it had 5.6.
+_FEW_TRIPS, _MANY_SUMMANDS = 8, 8
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,17 @@ class Accumulator:
         return [leading, _if_finite(total - leading, otherwise=_zeros_like(total)) + error]
 
 
-def accurate_accumulator(plain: ir.Type, term: ir.Type, trips: float, has_float64: bool) -> Accumulator | None:
+def accurate_accumulator(
+    plain: ir.Type, term: ir.Type, trips: float, *, summands: int, has_float64: bool
+) -> Accumulator | None:
     """Returns the cheapest accumulator for so many terms that may cancel, or None if there is none.
 
     `plain` is the narrowest type that the sum may have, and `term` the type in which the original loop adds across
-    devices. `trips` is infinite if it is not known.
+    devices. `trips` is infinite if it is not known. A device adds up `summands` numbers for each element of a term.
     """
     is_complex = isinstance(plain, ir.ComplexType)
-    if isinstance(plain, ir.IntegerType) or _is_enough(plain, term, trips):
+    is_rounded_anyway = trips <= _FEW_TRIPS and summands >= _MANY_SUMMANDS
+    if isinstance(plain, ir.IntegerType) or is_rounded_anyway or _is_enough(plain, term, trips):
         return Accumulator(plain)
     if has_float64 and _bits(term) < _BITS["f64"]:
         return Accumulator(ir.ComplexType.get(ir.F64Type.get()) if is_complex else ir.F64Type.get())

@@ -26,7 +26,7 @@ from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import LAYOUT, constant_number
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, Site, summing_type
-from hlopass.passes.collective_pipeline.split import Split, summed_dimensions
+from hlopass.passes.collective_pipeline.split import Split, summands_of, summed_dimensions
 
 
 class PartialSums:
@@ -161,6 +161,8 @@ class _PartialSum(Site):
         self._table = table
         self.keeps_a_sum, self.undoes_sharding = keeps_a_sum, bool(split.scattering) and not keeps_a_sum
         self.has_left_a_loop = split.has_left
+        if not split.local and not split.has_left:
+            self.summands = summands_of(op) // math.prod(map(count_shards, split.axes))
         # The dimensions to split, in the order of the first operand that has them.
         summed = zip([{0: 0}] if split.local else summed_dimensions(op), split.axes, strict=True)
         self._cuts = sorted((cut for cut in summed if cut[1]), key=lambda cut: list(cut[0].values()))

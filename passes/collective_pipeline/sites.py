@@ -47,6 +47,8 @@ class Site(ABC):
     """Whether the local value is whole along an axis along which the result is sharded."""
     has_left_a_loop = False
     """Whether this pass has put it here, after an inner loop."""
+    summands = 1
+    """For each element of the local value, the op itself adds up at least so many numbers on one device."""
 
     @property
     def result(self) -> ir.Value:

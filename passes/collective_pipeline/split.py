@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -84,6 +85,13 @@ class Split:
 
         kind = ir.RankedTensorType.get([*map(count_shards, left), *terms.shape[len(leading) :]], terms.element_type)
         return devices.run_locally(body, [(terms, leading + self.term)], kind, left + self.result.dimensions)
+
+
+def summands_of(op: ir.OpView) -> int:
+    """Returns how many numbers one of `SUMMING_OPS` is sure to add up for each element of its result."""
+    if is_op(op, stablehlo.ScatterOp):
+        return 1  # An element may get a single update.
+    return math.prod(op.operands[0].type.shape[pair[0]] for pair in summed_dimensions(op))
 
 
 def summed_dimensions(op: ir.OpView) -> list[dict[int, int]]:

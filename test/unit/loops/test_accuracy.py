@@ -55,14 +55,15 @@ SUMS = {
 }
 
 
-def assert_as_accurate(fn, trips, dtype="float32", offsets=OFFSETS, exact=lambda xs: xs.sum((0, 1))):
-    xs = (offsets + np.random.default_rng(0).uniform(0, 0.02, (trips, DEVICES, WIDTH))).astype(dtype)
+def assert_as_accurate(fn, trips, dtype="float32", offsets=OFFSETS, exact=lambda xs: xs.sum((0, 1)), rows=1):
+    xs = (offsets + np.random.default_rng(0).uniform(0, 0.02, (trips, rows * DEVICES, WIDTH))).astype(dtype)
     fn, expected = jax.jit(fn), exact(xs.astype(np.longdouble))
     xs = jax.device_put(xs, NamedSharding(Mesh(jax.devices()[:DEVICES], ("d",)), P(None, "d")))
     ours, stock = compiled(fn, xs), fn.lower(xs).compile()
     assert len(collectives(ours)[0]) < len(collectives(stock)[0])
     error, stock_error = (np.linalg.norm(np.asarray(run(xs)) - expected) for run in (ours, stock))
     assert error <= 4 * stock_error
+    return ours
 
 
 @pytest.mark.parametrize("name", SUMS)
@@ -76,9 +77,17 @@ def test_a_few_trips(trips):
     assert_as_accurate(SUMS["reduce"], trips)
 
 
-def test_a_large_sum_of_two_trips_stays_unless_it_may_lose_digits():
+@pytest.mark.parametrize(("trips", "rows", "is_wide"), [(8, 8, False), (12, 8, True), (8, 2, True)])
+@pytest.mark.parametrize("name", ["reduce", "psum"])
+def test_a_few_terms_that_are_sums_themselves_need_no_wider_type(name, trips, rows, is_wide):
+    fn = SUMS["reduce"] if name == "reduce" else on_shards(functools.partial(summed, lambda x: lax.psum(x.sum(0), "d")))
+    executable = assert_as_accurate(lambda xs: fn(xs), trips, offsets=OFFSETS.repeat(rows, 0), rows=rows)
+    assert ("f64[" in executable.as_text()) == is_wide
+
+
+def test_a_large_sum_of_a_few_trips_stays_unless_it_may_lose_digits():
     fn, rows = jax.jit(SUMS["reduce"]), NamedSharding(Mesh(jax.devices()[:DEVICES], ("d",)), P(None, "d"))
-    xs = jax.ShapeDtypeStruct((2, DEVICES, 1 << 15), "f", sharding=rows)
+    xs = jax.ShapeDtypeStruct((12, DEVICES, 1 << 20), "f", sharding=rows)
     assert collectives(compiled(fn, xs))[0] and not collectives(compiled(fn, xs, fast_math=True))[0]
 
 
