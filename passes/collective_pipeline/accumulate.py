@@ -138,7 +138,8 @@ def _accurate(job: Job, plain: ir.Type, terms: list[Term], *, is_whole: bool) ->
     found = accurate_accumulator(plain, widest, job.total_trips, summands=summands, has_float64=has_float64)
     if found is None:
         raise Refusal("each device's own sum could lose digits, and no type is wider; fast_math=True allows the move")
-    if found != Accumulator(plain):
+    # A sum that is scattered in each trip is only a share, and spares the loop most of its bytes at any width.
+    if found != Accumulator(plain) and not any(term.site.keeps_a_sum for term in terms):
         elements = max(term.site.local_elements for term in terms)
         in_loop = job.total_trips * (elements * element_bytes(widest) + _LATENCY_BYTES)
         after_loop = _WIDE_SUM_PRICE * elements * found.tensors * element_bytes(found.element_type) + _LATENCY_BYTES
