@@ -204,7 +204,13 @@ class _PartialSum(Site):
         return self._as_term(copy)
 
     def added_to(self, partial: Tensor) -> Tensor | None:
-        return self._scattered(partial) if isinstance(self.op, stablehlo.ScatterOp) and not self.keeps_a_sum else None
+        if not isinstance(self.op, stablehlo.ScatterOp) or self.keeps_a_sum:
+            return None
+        # To scatter straight into a wider sum, all updates are converted. If they outnumber its elements, it is
+        # cheaper to scatter them as they are, and to convert the result.
+        is_widened = partial.element_type != summing_type([self.element_type])
+        has_many_updates = math.prod(self.op.operands[2].type.shape) > math.prod(partial.shape)
+        return None if is_widened and has_many_updates else self._scattered(partial)
 
     def finish(self, local: Tensor) -> Tensor:
         leading, split = local.rank - len(self.local_shape), self._split
