@@ -28,7 +28,7 @@ _SOURCE, _SINK = 0, 1
 # SciPy takes capacities of 32 bits. Bytes are scaled so that all of them together stay under this.
 _UNLIMITED = 1 << 29
 # These only break near ties in bytes. A gather costs this share more, as it often needs a copy in another layout. An op
-# with much arithmetic, which after a gather every device would do in full, costs that share of its result more.
+# with much arithmetic, which after a gather every device would do in full, costs that share of its tensors more.
 _GATHER_SHARE, _HEAVY_SHARE = 16, 8
 _HEAVY = stablehlo.ConvolutionOp, stablehlo.DotGeneralOp, stablehlo.ReduceWindowOp, stablehlo.WhileOp
 
@@ -64,13 +64,19 @@ def place_gathers(graph: Graph, program: Program) -> Gathers:
             before.add(step)
         results = [value for value in step.op.results if value in prices]
         if is_op(step.op, *_HEAVY):
-            price += sum(map(prices.__getitem__, results)) // _HEAVY_SHARE
+            price += sum(prices.get(value, 0) for value in (*step.op.operands, *results)) // _HEAVY_SHARE
         edges.append((_SOURCE, numbers[step], None if may_abort(step.op, program) else price))
         edges += [(numbers[step], numbers[value], prices[value] + prices[value] // _GATHER_SHARE) for value in results]
         edges += [(numbers[value], numbers[step], None) for value in set(inputs(step.op)) if value in prices]
     side = _sink_side(edges, len(numbers) + _SINK + 1)
-    staying = [step for step in steps if numbers[step] in side]
-    return Gathers(set(staying), [step for step in staying if step in before])
+    staying, whole = set[Step](), set[ir.Value]()
+    for step in steps:
+        # An op that reads only what is whole already must not be computed on shards and gathered a second time.
+        sources = [value for value in inputs(step.op) if value in prices]
+        if numbers[step] in side or (sources and whole.issuperset(sources)):
+            staying.add(step)
+            whole.update(step.op.results)
+    return Gathers(staying, [step for step in steps if step in before and numbers[step] in side])
 
 
 def _sink_side(edges: list[tuple[int, int, int | None]], count: int) -> set[int]:

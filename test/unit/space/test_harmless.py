@@ -82,6 +82,15 @@ def test_a_replicated_result_is_gathered_where_it_is_narrowest(features, most):
     np.testing.assert_array_equal(ours(*args), stock(*args))
 
 
+def test_nothing_is_gathered_twice_for_the_empty_parts_of_a_pad():
+    def fn(x, kernel):
+        return convolve(jnp.pad(doubled(x + jnp.roll(x, 1, 1)), [(0, 0), (1, 1), (1, 1), (0, 0)], "edge"), kernel)
+
+    x, kernel = field((1, 64, 64, 4), (None, "x", "y")), field((3, 3, 4, 32), ())
+    # The doubled field alone has four times the bytes of `x`.
+    assert assert_right(fn, x, kernel)[0] < 3 * x.nbytes
+
+
 def test_dead_ops_without_a_rule_get_nothing_gathered():
     """`jnp.pad` leaves such ops behind, and stock has their operand whole after the resize."""
 
