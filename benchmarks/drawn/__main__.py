@@ -22,6 +22,8 @@ from benchmarks.workers import JobFailed, Worker
 _JOB_SECONDS = 120
 # A process keeps some memory for each program that it has compiled.
 _JOBS_OF_A_WORKER = 60
+# The grids are small, so one more buffer of a shard can pass the ratio. What passes it by this much is counted apart.
+_SLACK_BYTES = 64 << 10
 _FAULTS = "fails", "wrong", "sharded otherwise"
 
 
@@ -35,6 +37,8 @@ def _findings(stock: Measures | None, ours: Measures | None) -> list[str]:
     if stock is not None:
         found += ["sharded otherwise"] if ours.layouts != stock.layouts else []
         found += [f"more {name}" for name, ratio in ratios(stock, ours).items() if ratio > MOST_RATIO]
+        if ours.moved > MOST_RATIO * stock.moved + _SLACK_BYTES or ours.held > MOST_RATIO * stock.held + _SLACK_BYTES:
+            found.append(f"more moved or held, by a further {_SLACK_BYTES >> 10} KiB")
     return found
 
 

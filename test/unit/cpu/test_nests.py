@@ -111,6 +111,10 @@ def test_nests_equal_the_reference_and_spread_no_nan(bits, number):
                 rearranged(problem, *triple) for triple in zip(arrays, problem.orders, nest.problem.orders, strict=True)
             )
             np.testing.assert_array_equal(run(*operands).reshape(nest.parts, *y.shape).sum(0), y, str(nest))
+    # Fewer draws, as on the emulated ARM, cannot meet every trait.
+    assert len(used) >= 6
+    if DRAWS < 48:
+        return
     assert {f"vector {kind}" for kind in "fngcow"} | {"rows n", "rows o", "rows f"} <= set(used) and len(used) >= 15
     assert any(trait.startswith("jammed") for trait in used) and used["totals together"]
 
