@@ -10,6 +10,7 @@ from hlopass.dialect_utils.ir.ops import find_ops
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.manager.registry import register_pass
 from hlopass.passes.manager.run import Run
+from hlopass.passes.targets import target_of
 
 # The first version of JAX that is known not to have the fault.
 _MENDED_JAX = 0, 12
@@ -27,7 +28,7 @@ def crop_input(module: ir.Module, run: Run, *, only_gains: bool = False) -> None
     Left alone: every op on GPU and TPU; other paddings; a dimension with an input dilation; dynamic shapes, quantized
     types and unknown attributes.
     """
-    if run.platform != "cpu" or (only_gains and jax.__version_info__ >= _MENDED_JAX):
+    if not target_of(run).may_misread_crops or (only_gains and jax.__version_info__ >= _MENDED_JAX):
         return
     for op in find_ops(module, stablehlo.ConvolutionOp):
         if why_untouchable(op):

@@ -65,6 +65,8 @@ class Target(ABC):
     """Whether it offers generated kernels."""
     rewrites_windows: ClassVar[bool] = False
     """Whether its compiler is slow on pooling, sliding windows and narrow sums."""
+    may_misread_crops: ClassVar[bool] = False
+    """Whether some version of its compiler gets a convolution with negative padding wrong."""
     fallback_share: ClassVar[int] = 1
     """A guard's fallback is cut up to fit into the memory limit divided by this, if it has no `step_bytes`."""
 

@@ -62,6 +62,7 @@ class Cpu(Target):
     has_float64: bool = True
     most_timed = 6
     rewrites_windows = True
+    may_misread_crops = True
 
     def in_this_process(self, kernels: bool, vector_bits: int | None = None) -> Target:
         return NativeCpu(vector_bits=vector_bits) if kernels else self

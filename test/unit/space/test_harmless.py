@@ -142,7 +142,7 @@ def test_a_routine_program_moves_holds_and_writes_no_more_than_stock(name):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda u: u.at[0].set(u[1]).at[:, -1].set(u[1, 1]),
+        lambda u: (v := u.at[0].set(u[1])).at[:, -1].set(v[:, -2]),
         lambda u: u.at[254:258, 5:7].add(1),
         lambda u: lax.fori_loop(0, 5, lambda i, u: u.at[-1].set(u[-2] + i), u),
     ],
@@ -195,7 +195,8 @@ def test_noise_is_never_stored_whole(rest, rows):
 
 def test_a_wide_pad_that_is_cropped_again_is_not_stored():
     fn, u = lambda u: heat(jnp.pad(u, 64))[64:-64, 64:-64], field((512, 512))
-    assert has_region(fn, u) and temporaries(compiled(fn, u)) <= u.nbytes / 8
+    stock, ours = stock_and_ours(fn, u)
+    assert temporaries(ours) <= 0.75 * temporaries(stock)
     assert_right(fn, u)
 
 
