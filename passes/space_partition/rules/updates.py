@@ -61,6 +61,8 @@ def in_place(old: ir.Value, new: ir.Value, box: Box) -> Rule:
                     tests += [compare("GE", found, first), compare("LE", found, last)]
         if tests:
             patch = select(functools.reduce(stablehlo.and_, tests), patch, x.slice(strip))
+        # XLA:GPU copies the whole shard for an update that is fused with a slice of its own operand.
+        patch = Tensor(stablehlo.optimization_barrier([patch.value]))
         starts = [Tensor.full((), cells.start, index_type(*x.shape)).value for cells in strip.values()]
         return [Tensor(stablehlo.dynamic_update_slice(x.value, patch.value, starts))]
 

@@ -101,7 +101,10 @@ def test_the_benchmarks_layers_end_on_the_routes_that_were_measured():
         fast = {"convBackwardFilter"} if op == "kernel gradient" else {"convForward", "convBackwardInput"}
         assert set(census.routines) <= {"matmul", *fast}, (name, op)
         assert census.memory <= limit_of(GPU_LAYERS[name], Options()), (name, op)
-    assert ours["convnext_depthwise", "kernel gradient"].routines == {"convBackwardFilter": 1}
+    # Crossed groups beat a plain reduction only with TF32.
+    gradient = op_of(GPU_LAYERS["convnext_depthwise"], 2)
+    (crossed,) = compiled("h100", {0: job("h100", *gradient, strict=True, fast_math=True)}).values()
+    assert crossed.routines == {"convBackwardFilter": 1} and not ours["convnext_depthwise", "kernel gradient"].routines
 
 
 @pytest.mark.parametrize("taps", [2, 4])
