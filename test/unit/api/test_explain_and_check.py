@@ -21,7 +21,6 @@ from hlopass._check.probe import crashes
 from hlopass._check.unshard import unsharded
 from hlopass._check.verdict import relative_error
 from hlopass.dialect_utils import apply_patterns
-from hlopass.dialect_utils.tensor.tensor import Tensor
 
 X = np.arange(1, 9, dtype=np.float32)
 MESH = Mesh(jax.devices()[:4], ("d",))
@@ -111,16 +110,18 @@ def test_rounding_noise_is_not_wrong_but_a_small_wrong_output_is(seed, no_probe,
 def test_noise_that_was_small_by_chance_in_the_first_runs_is_not_wrong(no_probe):
     """Each output is one number that is zero but for rounding. Among so many, some are almost exact in a few runs."""
 
-    def centred_sums(x):
-        return list(jnp.sum(jnp.sin(x) - jnp.sin(x).mean(0), 0))
+    def residues(x, factor):
+        y = jnp.sin(x)
+        return list(jnp.sum((y + 1) * (y - 1) - (y * y - 1), 0) * abs(factor))
 
-    def noisier(op):
-        # Two and a half times the sine has other rounding errors, which are that many times as large.
-        scale = Tensor.full(op.result.type.shape, 2.5, op.result.type.element_type).value
-        return stablehlo.multiply(stablehlo.multiply(stablehlo.tan(op.operand), stablehlo.cosine(op.operand)), scale)
-
-    hlopass.register_pass("noisier")(lambda module, run: apply_patterns(module, {stablehlo.SineOp: noisier}))
-    comparison = hlopass.check(centred_sums, np.random.default_rng(0).random((200, 200), np.float32), passes="noisier")
+    # The sines get other rounding errors, and the factor makes those three times as large.
+    patterns = {
+        stablehlo.SineOp: lambda op: stablehlo.multiply(stablehlo.tan(op.operand), stablehlo.cosine(op.operand)),
+        stablehlo.AbsOp: lambda op: stablehlo.add(stablehlo.add(op.operand, op.operand), op.operand),
+    }
+    hlopass.register_pass("noisier")(lambda module, run: apply_patterns(module, patterns))
+    x = np.random.default_rng(0).random((50, 200), np.float32)
+    comparison = hlopass.check(residues, x, np.float32(1), passes="noisier")
     assert comparison and len(comparison.rewritten.differences) > 150
 
 
