@@ -14,7 +14,7 @@ import functools, hashlib, json, sys
 import jax
 import numpy as np
 
-address, index, *names = sys.argv[1:]
+address, index, report, *names = sys.argv[1:]
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 # Left to itself, Gloo listens on whatever address the host's name resolves to.
@@ -65,17 +65,19 @@ with hlopass.enable(strict=True):
     thumbnail = jax.jit(lambda u: jax.image.resize(u, (16, 16), "linear"))
     assert "sdy.manual_computation" in thumbnail.lower(ones).as_text()
     np.testing.assert_allclose(np.asarray(thumbnail(ones)), 1, rtol=1e-6)
-print(json.dumps(digests))
+# Gloo writes to the standard output at times of its own, so the answer goes to a file.
+with open(report, "w") as file:
+    json.dump(digests, file)
 """
 
 
 @pytest.mark.slow
-def test_two_processes_build_the_same_module_and_get_the_unsharded_result(monkeypatch, free_address):
+def test_two_processes_build_the_same_module_and_get_the_unsharded_result(monkeypatch, free_address, tmp_path):
     hosts = []
     try:
         for index in "01":
             monkeypatch.setenv("PYTHONHASHSEED", index)
-            words = [sys.executable, "-c", HOST, free_address, index, *NAMES]
+            words = [sys.executable, "-c", HOST, free_address, index, tmp_path / index, *NAMES]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             hosts.append(subprocess.Popen(words, cwd=Path(__file__).parents[3], text=True, **pipes))
         outputs = [host.communicate(timeout=240) for host in hosts]
@@ -83,6 +85,6 @@ def test_two_processes_build_the_same_module_and_get_the_unsharded_result(monkey
         for host in hosts:
             host.kill()
     assert [host.returncode for host in hosts] == [0, 0], "\n".join(errors for _, errors in outputs)
-    first, second = (json.loads(output.splitlines()[-1]) for output, _ in outputs)
+    first, second = (json.loads((tmp_path / index).read_text()) for index in "01")
     assert list(first) == [*NAMES, "lattice_4d"]
     assert first == second
