@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from hlopass.passes.manager.pipeline import DEFAULT_PIPELINE
-from hlopass.passes.manager.registry import PASSES, Pass
-from hlopass.passes.manager.syntax import format_value
+from hlopass.passes.lib.manager.pipeline import DEFAULT_PIPELINE
+from hlopass.passes.lib.manager.registry import PASSES, Pass
+from hlopass.passes.lib.manager.syntax import format_value
 
 PAGE = Path(__file__).with_name("passes.md")
 INTRODUCTION = """\

@@ -34,5 +34,5 @@ else:
     from hlopass._explain import explain
     from hlopass._hook import disable, enable, leave_alone
     from hlopass._optimize import optimize
-    from hlopass.passes.manager.registry import register_pass
-    from hlopass.passes.manager.run import PassError, Run
+    from hlopass.passes.lib.manager.registry import register_pass
+    from hlopass.passes.lib.manager.run import PassError, Run

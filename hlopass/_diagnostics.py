@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.manager.run import PassError, Remark
-from hlopass.passes.manager.runner import PassFailure
+from hlopass.passes.lib.manager.run import PassError, Remark
+from hlopass.passes.lib.manager.runner import PassFailure
 
 # The file name that MLIR gives to text that it parses from memory.
 IN_MEMORY = "-"

@@ -12,12 +12,12 @@ from pathlib import Path
 from jax.extend.mlir import ir
 
 from hlopass._diagnostics import InputError, Position
-from hlopass.passes.cpu.machine import Machine
-from hlopass.passes.cpu.runtime import loading
-from hlopass.passes.manager.pipeline import Step
-from hlopass.passes.manager.run import USUAL_RUNS, Run
-from hlopass.passes.manager.runner import Observer, Pipeline
-from hlopass.passes.targets import target_for, target_of
+from hlopass.passes.lib.cpu.machine import Machine
+from hlopass.passes.lib.cpu.runtime import loading
+from hlopass.passes.lib.manager.pipeline import Step
+from hlopass.passes.lib.manager.run import USUAL_RUNS, Run
+from hlopass.passes.lib.manager.runner import Observer, Pipeline
+from hlopass.passes.lib.targets import target_for, target_of
 
 
 def dump_observers(pipeline: Pipeline, run: Run) -> list[Observer]:
@@ -80,7 +80,7 @@ class _Dump:
         ]
 
     def _destiny_flags(self) -> Iterator[str]:
-        destiny, target = self.run._destiny, target_of(self.run)
+        destiny, target = self.run._context, target_of(self.run)
         if target.is_native and loading.start():
             yield from ("--kernels", f"--vector-bits={Machine.of(destiny.vector_bits).bits}")
             yield from ["--no-huge-pages"] * (not self.run.options.huge_pages)

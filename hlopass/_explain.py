@@ -13,9 +13,9 @@ from hlopass._program import Program
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import Table, show
 from hlopass.dialect_utils.ir.ops import name_of
-from hlopass.passes.manager.options import checked_platform
-from hlopass.passes.manager.run import Remark
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.manager.options import checked_platform
+from hlopass.passes.lib.manager.run import Remark
+from hlopass.passes.lib.manager.runner import Pipeline
 
 _SOURCES_SHOWN = 3
 

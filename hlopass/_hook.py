@@ -22,10 +22,10 @@ from hlopass._rewrite import rewrite
 from hlopass._settings import Keywords, effective_options
 from hlopass._support import check_jax
 from hlopass.dialect_utils.ir.ops import LEAVE_ALONE, ops_present
-from hlopass.passes.cpu.runtime import loading
-from hlopass.passes.cpu.runtime.description import TARGET
-from hlopass.passes.manager.run import USUAL_RUNS, Destiny, PassError
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.cpu.runtime import loading
+from hlopass.passes.lib.cpu.runtime.description import TARGET
+from hlopass.passes.lib.manager.run import USUAL_RUNS, CompileContext, PassError
+from hlopass.passes.lib.manager.runner import Pipeline
 
 # The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
 # It is made here because making one is not safe once other threads use JAX.
@@ -55,7 +55,6 @@ def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
         dump_to: A directory for the module around each pass, and a reproducer for `hlopass-opt`.
         kernels: Generate machine code for ops that run on this process's CPU.
         huge_pages: Have a program's kernels ask Linux for huge pages under its large buffers.
-        reuse_buffers: Accepted, with no effect.
     """
     check_jax()
     refuse_under_trace("enable")
@@ -158,7 +157,7 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
     result, device_count = lower(), lower.keywords.get("num_partitions", 1)
     try:
         is_export = lower.keywords["lowering_parameters"].for_export
-        destiny = Destiny(not is_export, 1 if is_eager(lower.args[1]) else USUAL_RUNS, is_explained=False)
+        destiny = CompileContext(not is_export, 1 if is_eager(lower.args[1]) else USUAL_RUNS, is_explained=False)
         if result.shape_poly_state.uses_dim_vars and not is_export:
             result = result._replace(module=_with_static_shapes(result.module, pipeline.for_jax(device_count).needs))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.

@@ -13,9 +13,9 @@ from hlopass._dump import dump_observers
 from hlopass._hook import state
 from hlopass._settings import Keywords, effective_options
 from hlopass.dialect_utils.ir.modules import copy_module
-from hlopass.passes.manager.options import checked_platform
-from hlopass.passes.manager.run import PassError, Run
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.manager.options import checked_platform
+from hlopass.passes.lib.manager.run import PassError, Run
+from hlopass.passes.lib.manager.runner import Pipeline
 
 _FILE = "<module>"
 

@@ -13,8 +13,8 @@ from hlopass._hook import refuse_under_trace, state
 from hlopass._jax_private import LoweredParts, lowering
 from hlopass._rewrite import rewrite
 from hlopass.dialect_utils.ir.modules import copy_module
-from hlopass.passes.manager.run import Destiny, Remark
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.manager.run import CompileContext, Remark
+from hlopass.passes.lib.manager.runner import Pipeline
 
 
 class Program:
@@ -53,7 +53,7 @@ class Lowering(LoweredParts):
         # JAX caches the module that it lowered, so the passes get a copy.
         module = copy_module(self.module)
         with state(None):
-            return module, rewrite(pipeline, module, self.platforms, self.device_count, Destiny(is_native))
+            return module, rewrite(pipeline, module, self.platforms, self.device_count, CompileContext(is_native))
 
 
 def _is_array(leaf: Any) -> bool:

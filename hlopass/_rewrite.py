@@ -12,12 +12,12 @@ from jax.interpreters.mlir import merge_mlir_modules
 from hlopass._dump import dump_observers
 from hlopass._jax_private import canonical_platform
 from hlopass.dialect_utils.ir.modules import copy_module, fill_module
-from hlopass.passes.manager.run import Destiny, Remark, Run
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.manager.run import CompileContext, Remark, Run
+from hlopass.passes.lib.manager.runner import Pipeline
 
 
 def rewrite(
-    pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], device_count: int, destiny: Destiny
+    pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], device_count: int, destiny: CompileContext
 ) -> list[Remark]:
     """Rewrites `module` in place. For several platforms, its `main` takes the platform's index first."""
     pipeline = pipeline.for_jax(device_count)
@@ -27,7 +27,7 @@ def rewrite(
     # A module for several platforms is meant to run elsewhere too.
     destiny, remarks = replace(destiny, is_native=destiny.is_native and len(platforms) == 1), []
     for platform, variant in zip(map(canonical_platform, platforms), variants, strict=True):
-        run = Run(platform, pipeline.options, _destiny=destiny)
+        run = Run(platform, pipeline.options, _context=destiny)
         pipeline.run(variant, run, dump_observers(pipeline, run))
         remarks += run.remarks
     if len(platforms) > 1:

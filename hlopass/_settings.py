@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from hlopass.passes.manager.options import Options, parse_size
-from hlopass.passes.manager.pipeline import resolve_pipeline
-from hlopass.passes.manager.syntax import parse_options, suggestion
+from hlopass.passes.lib.manager.options import Options, parse_size
+from hlopass.passes.lib.manager.pipeline import resolve_pipeline
+from hlopass.passes.lib.manager.syntax import parse_options, suggestion
 
 ENVIRONMENT_VARIABLE = "HLOPASS_OPTIONS"
 
@@ -23,7 +23,6 @@ TEXT_TYPES: dict[str, Any] = {
     "dump_to": str | None,
     "kernels": bool,
     "huge_pages": bool,
-    "reuse_buffers": bool,
 }
 
 
@@ -37,7 +36,6 @@ class Keywords(TypedDict, total=False):
     dump_to: str | os.PathLike[str] | None
     kernels: bool
     huge_pages: bool
-    reuse_buffers: bool
 
 
 def effective_options(keywords: Mapping[str, Any]) -> Options:

@@ -4,11 +4,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
-from hlopass.passes.conv.rewrite.read import sites, task_for
-from hlopass.passes.conv.search.choice import choose
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run
-from hlopass.passes.targets import target_of
+from hlopass.passes.lib.conv.rewrite.read import sites, task_for
+from hlopass.passes.lib.conv.search.choice import choose
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import Run
+from hlopass.passes.lib.targets import target_of
 
 
 @register_pass("conv-legalize-types", needs=["stablehlo.convolution"])

@@ -3,11 +3,11 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.passes.conv.rewrite.read import sites, spatial_rank
-from hlopass.passes.conv.search.choice import choose
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run
-from hlopass.passes.targets import target_of
+from hlopass.passes.lib.conv.rewrite.read import sites, spatial_rank
+from hlopass.passes.lib.conv.search.choice import choose
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import Run
+from hlopass.passes.lib.targets import target_of
 
 
 @register_pass("conv-reduce-rank", needs=["stablehlo.convolution"])

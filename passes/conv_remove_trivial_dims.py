@@ -9,18 +9,18 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
 from hlopass.dialect_utils.conv.words import keep_role
 from hlopass.dialect_utils.tensor.named import Named
-from hlopass.passes.conv.forms.endings.base import Zeros, precision_config
-from hlopass.passes.conv.forms.endings.products import crop
-from hlopass.passes.conv.forms.form import Form
-from hlopass.passes.conv.forms.moves.base import after_moves
-from hlopass.passes.conv.forms.moves.drop import is_all_zeros, trivial_dimensions
-from hlopass.passes.conv.problem.task import Problem, op_axes
-from hlopass.passes.conv.rewrite.read import sites
-from hlopass.passes.conv.rewrite.site import Site
-from hlopass.passes.conv.search.choice import is_unplanned
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run
-from hlopass.passes.targets import target_of
+from hlopass.passes.lib.conv.forms.form import Form
+from hlopass.passes.lib.conv.forms.lowerings.base import Zeros, precision_config
+from hlopass.passes.lib.conv.forms.lowerings.products import crop
+from hlopass.passes.lib.conv.forms.transforms.base import after_moves
+from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros, trivial_dimensions
+from hlopass.passes.lib.conv.problem.task import Problem, op_axes
+from hlopass.passes.lib.conv.rewrite.read import sites
+from hlopass.passes.lib.conv.rewrite.site import ConvSite
+from hlopass.passes.lib.conv.search.choice import is_unplanned
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import Run
+from hlopass.passes.lib.targets import target_of
 
 
 @register_pass("conv-remove-trivial-dims", needs=["stablehlo.convolution"])
@@ -61,7 +61,7 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
             site.replace(after_moves(drops, problem, functools.partial(_convolve, site), site.task.result_type))
 
 
-def _convolve(site: Site, problem: Problem, x: Named, kernel: Named) -> Named:
+def _convolve(site: ConvSite, problem: Problem, x: Named, kernel: Named) -> Named:
     if site.target.wants_batch_groups(problem.conv):
         order = [
             part for name in problem.input_order if name != "g" for part in (("g", "n") if name == "n" else (name,))

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.conv.rewrite.read import sites
-from hlopass.passes.conv.search.choice import choose, forced, is_unplanned
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run
-from hlopass.passes.targets import target_of
+from hlopass.passes.lib.conv.rewrite.read import sites
+from hlopass.passes.lib.conv.search.choice import choose, forced, is_unplanned
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import Run
+from hlopass.passes.lib.targets import target_of
 
 
 @register_pass("conv-select-form", needs=["stablehlo.convolution"])

@@ -3,8 +3,8 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.calls import inline_all
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import Run
 
 
 @register_pass("inline", needs=["func.call"])

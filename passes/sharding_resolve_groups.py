@@ -22,8 +22,8 @@ from hlopass.dialect_utils.sharding.mesh import MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import ShardingError
 from hlopass.dialect_utils.sharding.value import Sharding
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import PassError, Run, shared_shardings
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import PassError, Run, shared_shardings
 
 
 @register_pass("sharding-resolve-groups", needs=["stablehlo.custom_call", "sdy.sharding_group"])

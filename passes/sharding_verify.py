@@ -9,8 +9,8 @@ from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING, Place, leaf_types, places_with, shape_of
 from hlopass.dialect_utils.sharding.mesh import Mesh
 from hlopass.dialect_utils.sharding.tiles import ShardingError
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import PassError, Run
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import PassError, Run
 
 
 # What JAX itself annotates is valid. Text from elsewhere reaches its modules on custom calls.

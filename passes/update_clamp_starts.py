@@ -11,8 +11,8 @@ from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_o
 from hlopass.dialect_utils.loops.loop import Loop
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run, shared_shardings
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import Run, shared_shardings
 
 
 @register_pass("update-clamp-starts", needs=["stablehlo.dynamic_update_slice"])

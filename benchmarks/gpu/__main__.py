@@ -3,7 +3,7 @@
     python -m benchmarks.gpu
 
 Whole training steps come first: the example's 4-D network, the 4-D layers, the networks and the other layers. Single
-ops and the forms that tuning would try follow, for as long as time remains. `benchmarks.fit_gpu` reads the file that
+ops and the forms that tuning would try follow, for as long as time remains. `benchmarks.fit.gpu` reads the file that
 it writes. With no accelerator it runs on CPU, at smaller sizes. The networks need Flax.
 
 The exit status is 1 if a value of hlopass's is wrong, if one of its jobs fails, or if none of them was run.
@@ -27,12 +27,12 @@ from typing import TextIO
 
 import jax
 
-from benchmarks import records
+from benchmarks.fit import records
+from benchmarks.fit.records import Contest, Entry
 from benchmarks.gpu.jobs import PYTORCH, Job, Machine, jobs, workloads
 from benchmarks.gpu.report import Results, describe, report
-from benchmarks.records import Contest, Entry
-from benchmarks.workers import JobFailed, OutOfTime, Worker
-from hlopass.passes.manager.options import PLATFORMS
+from benchmarks.harness.workers import JobFailed, OutOfTime, Worker
+from hlopass.passes.lib.manager.options import PLATFORMS
 
 
 def run(todo: Sequence[Job], file: TextIO, job_seconds: float | None, deadline: float | None) -> None:

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import jax
 from jax.extend import backend
 
-from benchmarks.draws import tasks_of
+from benchmarks.fit.records import Contest
 from benchmarks.gpu.measures import JaxStep, LayerWork, Measured, Op, TorchStep, Workload
-from benchmarks.layer import GPU_LAYERS, LAYERS, OPS
-from benchmarks.records import Contest
-from hlopass.passes.conv.forms.form import Form
-from hlopass.passes.conv.search.choice import by_model, forms_to_time
-from hlopass.passes.conv.target import Target
-from hlopass.passes.targets import target_for
+from benchmarks.programs.draws import tasks_of
+from benchmarks.programs.layer import GPU_LAYERS, LAYERS, OPS
+from hlopass.passes.lib.conv.forms.form import Form
+from hlopass.passes.lib.conv.search.choice import by_model, forms_to_time
+from hlopass.passes.lib.conv.target import Target
+from hlopass.passes.lib.targets import target_for
 
 STOCK, BY_HAND, HLOPASS, PYTORCH = "stock", "stock, in 3-D pieces", "hlopass", "PyTorch"
 FAST_MATH, DEFAULT, TUNED = "hlopass, fast_math", "default", "tuned"
@@ -62,8 +62,8 @@ def workloads(is_small: bool, folder: Path) -> dict[str, Workload]:
     }
     example, networks = {}, {}
     if importlib.util.find_spec("flax"):
-        from benchmarks.architectures import EXAMPLE, NETWORKS
         from benchmarks.gpu.networks import NetworkWork
+        from benchmarks.programs.architectures import EXAMPLE, NETWORKS
 
         shape = EXAMPLE.shape if is_small else (16, 20, 20, 20, 20, 1)
         example["consensus_4d"] = NetworkWork(EXAMPLE._replace(shape=shape), folder / "consensus_4d.npz")

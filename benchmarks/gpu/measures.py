@@ -17,16 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import hlopass
-from benchmarks.draws import tasks_of
 from benchmarks.gpu import reference
-from benchmarks.layer import Layer
-from benchmarks.timing import shortest_times
-from hlopass.passes.conv.forms.form import Form
-from hlopass.passes.conv.problem.task import FULL_PRECISION, Task
-from hlopass.passes.conv.search.choice import by_model
-from hlopass.passes.conv.search.tuning import timed
-from hlopass.passes.conv.search.tuning.module import Executable, module_text, operand_shapes
-from hlopass.passes.conv.target import Target
+from benchmarks.harness.timing import shortest_times
+from benchmarks.programs.draws import tasks_of
+from benchmarks.programs.layer import Layer
+from hlopass.passes.lib.conv.forms.form import Form
+from hlopass.passes.lib.conv.problem.task import FULL_PRECISION, Task
+from hlopass.passes.lib.conv.search.choice import by_model
+from hlopass.passes.lib.conv.search.tuning import timed
+from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text, operand_shapes
+from hlopass.passes.lib.conv.target import Target
 
 _STEP_SECONDS, _OP_SECONDS = 0.3, 0.05
 
@@ -84,7 +84,7 @@ class LayerWork:
         return Verdict(error, reference.is_wrong(error, jnp.finfo(self.layer.dtype).bits, is_full))
 
     def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]:
-        from benchmarks.pytorch import TorchLayer
+        from benchmarks.programs.torch_layer import TorchLayer
 
         twin = TorchLayer(self.layer, arguments := self.arguments(), device, channels_last)
         return twin.step, self.judge(arguments, twin.results())

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.architectures import Network
+from benchmarks.cpu.networks import programs
 from benchmarks.gpu.measures import Verdict
-from benchmarks.networks import programs
-from hlopass.passes.conv.target import Target
+from benchmarks.programs.architectures import Network
+from hlopass.passes.lib.conv.target import Target
 
 _NUDGED_RUNS = 3
 # A result may be off by this many times what rounding does to stock's, and by shares of its size and of the largest.
@@ -68,7 +68,7 @@ class NetworkWork:
         return Verdict(float(np.linalg.norm(distances) / np.linalg.norm(sizes)), not (distances <= allowed).all())
 
     def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]:
-        from benchmarks.twins import Twin
+        from benchmarks.programs.torch_architectures import Twin
 
         twin = Twin(self.network.architecture, *(arguments := self.arguments()), channels_last, device=device)
         return twin.step, self.judge(arguments, twin.step()[0])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.passes.conv.problem.task import Problem
+from hlopass.passes.lib.conv.problem.task import Problem
 
 INPUT, KERNEL, RESULT = range(3)
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_PRODUCTS = 8, 256, 20_000_000

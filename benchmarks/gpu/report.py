@@ -5,9 +5,9 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
+from benchmarks.fit.records import Entry
 from benchmarks.gpu.jobs import DEFAULT, FAST_MATH, HLOPASS, PYTORCH, STOCK, TUNED, Job
 from benchmarks.gpu.measures import LayerWork
-from benchmarks.records import Entry
 
 # Every job, with its entry if the run came to it.
 Results = Sequence[tuple[Job, Entry | None]]

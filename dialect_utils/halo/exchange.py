@@ -11,24 +11,24 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.halo.ranges import Span, Want
+from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
 from hlopass.dialect_utils.halo.routes import (
     OWN,
-    Route,
+    HaloRoute,
     Segment,
+    SourceSlice,
     Strip,
-    Term,
     route_for,
     segments_of,
     strips_for,
     terms_of,
 )
 from hlopass.dialect_utils.halo.shards import Shards, dynamic_slice, take
-from hlopass.dialect_utils.indexing.axis import Axis
+from hlopass.dialect_utils.indexing.axis import AxisMap
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 
-class _Pool(NamedTuple):
+class _ExchangeBuffer(NamedTuple):
     """A shard's own cells and the strips that it has received, side by side along one axis."""
 
     strips: tuple[Strip, ...] = ()
@@ -36,19 +36,19 @@ class _Pool(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
+class HaloConsumer:
     key: Hashable
     location: ir.Location
-    routes: Mapping[int, Route]
+    routes: Mapping[int, HaloRoute]
     """For each axis that it is yet to be given."""
-    pools: Mapping[int, _Pool] = field(default_factory=dict)
+    pools: Mapping[int, _ExchangeBuffer] = field(default_factory=dict)
 
     def needs(self, axis: int) -> bool:
         """Whether it waits for cells of other shards along `axis`."""
         return axis in self.routes and axis not in self.pools and self.routes[axis].is_remote
 
 
-def serve(x: Tensor, readers: Sequence[Reader], shards: Shards) -> dict[Hashable, Tensor]:
+def serve(x: Tensor, readers: Sequence[HaloConsumer], shards: Shards) -> dict[Hashable, Tensor]:
     """One axis is exchanged after the other, so corners come along, but only if some reader needs two axes."""
     served, waiting = {}, []
     for reader in readers:
@@ -79,7 +79,7 @@ def serve(x: Tensor, readers: Sequence[Reader], shards: Shards) -> dict[Hashable
     with first.location:
         strips, received = _receive(x, axis, [reader.routes[axis] for reader in users], shards)
         starts = np.cumsum([0, *(piece.shape[axis] for piece in received.values())]).tolist()
-        pool, pooled = _Pool(strips, dict(zip(received, starts, strict=False))), list(received.values())
+        pool, pooled = _ExchangeBuffer(strips, dict(zip(received, starts, strict=False))), list(received.values())
         wide = Tensor.concatenate(pooled, axis)
     if any(reader.needs(other) for reader in users for other in reader.routes if other != axis):
         users = waiting
@@ -87,21 +87,23 @@ def serve(x: Tensor, readers: Sequence[Reader], shards: Shards) -> dict[Hashable
     return served | serve(x, [reader for reader in waiting if reader.key not in served], shards)
 
 
-def redealt(x: Tensor, axis: int, held: Span, wanted: Span, shards: Shards) -> Tensor:
+def redealt(x: Tensor, axis: int, held: TileRange, wanted: TileRange, shards: Shards) -> Tensor:
     """For one reader, along one axis. What lies outside the shards is zero."""
     length = held.step * held.shards
-    found = route_for(held, False, Axis.identity(length), Want(wanted, range(length), is_filled=True))
-    return serve(x, [Reader(None, ir.Location.current, {axis: found})], shards)[None]
+    found = route_for(held, False, AxisMap.identity(length), RequiredRange(wanted, range(length), is_filled=True))
+    return serve(x, [HaloConsumer(None, ir.Location.current, {axis: found})], shards)[None]
 
 
-def _finish(x: Tensor, reader: Reader, shards: Shards) -> Tensor:
+def _finish(x: Tensor, reader: HaloConsumer, shards: Shards) -> Tensor:
     for axis, route in sorted(reader.routes.items(), key=lambda item: item[1].size / x.shape[item[0]]):
-        strips, starts = reader.pools.get(axis, _Pool())
+        strips, starts = reader.pools.get(axis, _ExchangeBuffer())
         x = _assemble({number: (x, start) for number, start in starts.items()}, axis, route, strips, shards)
     return x
 
 
-def _receive(x: Tensor, axis: int, routes: list[Route], shards: Shards) -> tuple[tuple[Strip, ...], dict[int, Tensor]]:
+def _receive(
+    x: Tensor, axis: int, routes: list[HaloRoute], shards: Shards
+) -> tuple[tuple[Strip, ...], dict[int, Tensor]]:
     """The strips, and by their numbers what they bring, with `x` in its place among them."""
     strips, held = tuple(strips_for(tuple(dict.fromkeys(routes)))), routes[0].held
     received = []
@@ -120,12 +122,12 @@ def _receive(x: Tensor, axis: int, routes: list[Route], shards: Shards) -> tuple
 _Pieces = Mapping[int, tuple[Tensor, int]]
 
 
-def _assemble(pieces: _Pieces, axis: int, route: Route, strips: tuple[Strip, ...], shards: Shards) -> Tensor:
+def _assemble(pieces: _Pieces, axis: int, route: HaloRoute, strips: tuple[Strip, ...], shards: Shards) -> Tensor:
     if (segments := segments_of(route, strips)) is None:
         return _gathered(pieces, axis, route, strips, shards)
     like, segments = pieces[OWN][0], _joined(segments, pieces)
 
-    def added(terms: tuple[Term, ...], size: int) -> Tensor:
+    def added(terms: tuple[SourceSlice, ...], size: int) -> Tensor:
         parts = []
         for piece, offset, step in terms:
             source, start = pieces[piece]
@@ -167,7 +169,7 @@ def _joined(segments: list[Segment], pieces: _Pieces) -> list[Segment]:
     return found
 
 
-def _gathered(pieces: _Pieces, axis: int, route: Route, strips: tuple[Strip, ...], shards: Shards) -> Tensor:
+def _gathered(pieces: _Pieces, axis: int, route: HaloRoute, strips: tuple[Strip, ...], shards: Shards) -> Tensor:
     """By a table of indices for each term of a cell's sum. Index 0 is a zero."""
     sources = list(dict.fromkeys(source for source, _ in pieces.values()))
     origins = dict(zip(sources, np.cumsum([1, *(source.shape[axis] for source in sources)]), strict=False))

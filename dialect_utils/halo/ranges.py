@@ -11,7 +11,7 @@ from hlopass.dialect_utils.tensor.sizes import ceil_div
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class TileRange:
     """Shard `i` along `axes` has `size` cells from `step * i + low` on. Those outside the tensor hold anything."""
 
     axes: Axes
@@ -22,10 +22,10 @@ class Span:
     """If it is not 0, it is the tensor's length, and a cell outside holds the one that lies so far away."""
 
     @staticmethod
-    def even(axes: Axes, length: int) -> Span:
+    def even(axes: Axes, length: int) -> TileRange:
         """XLA's own shares. With no axes, that is the whole dimension."""
         step = ceil_div(length, count_shards(axes))
-        return Span(axes, step, 0, step)
+        return TileRange(axes, step, 0, step)
 
     @property
     def shards(self) -> int:
@@ -38,7 +38,7 @@ class Span:
         """Its cells, without those that the next shard has too."""
         return self.cells(shard)[: None if shard == self.shards - 1 else self.step]
 
-    def around(self, cells: range) -> Span:
+    def around(self, cells: range) -> TileRange:
         """Returns the narrowest part of this span that still has `cells` on each shard that has them now.
 
         With shards of 8, the cells 10 and 11 lie on shard 1, at its places 2 and 3. So each shard keeps those places.
@@ -55,7 +55,7 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class Cut:
+class DimSharding:
     """Where a dimension's cells lie without moving: shard `i` has those from about `step * i + low` on."""
 
     axes: Axes
@@ -63,19 +63,19 @@ class Cut:
     low: int = 0
 
     @staticmethod
-    def even(axes: Axes, length: int) -> Cut | None:
-        return Cut(axes, ceil_div(length, count_shards(axes))) if axes else None
+    def even(axes: Axes, length: int) -> DimSharding | None:
+        return DimSharding(axes, ceil_div(length, count_shards(axes))) if axes else None
 
     @property
     def length(self) -> int:
         return self.step * count_shards(self.axes)
 
-    def fitted(self, length: int) -> Cut:
+    def fitted(self, length: int) -> DimSharding:
         """Moved as little as it takes for its shards to lie over a dimension of this length."""
         slack = length - self.length
         return replace(self, low=_clamp(self.low, min(slack, 0), max(slack, 0)))
 
-    def cover(self, cells: range) -> Span:
+    def cover(self, cells: range) -> TileRange:
         """The narrowest span with this step that has all of `cells`, as near to this cut as may be."""
         last = self.length - self.step
         size = max(self.step, len(cells) - last)
@@ -83,11 +83,11 @@ class Cut:
         shard = _clamp((cells[len(cells) // 2] - low) // self.step, 0, count_shards(self.axes) - 1)
         start = self.step * shard + low
         if 2 * len(cells) <= self.step or (start <= cells.start and cells.stop <= start + self.step):
-            return Span(self.axes, self.step, cells.start - self.step * shard, len(cells))
-        return Span(self.axes, self.step, low, size)
+            return TileRange(self.axes, self.step, cells.start - self.step * shard, len(cells))
+        return TileRange(self.axes, self.step, low, size)
 
 
-class Link(NamedTuple):
+class IndexMap(NamedTuple):
     """Index `i` of an op's loop touches a tensor from `(times * i + first) / over` to `(times * i + last) / over`."""
 
     times: int = 1
@@ -96,8 +96,8 @@ class Link(NamedTuple):
     over: int = 1
 
     @staticmethod
-    def blocks(size: int) -> Link:
-        return Link(size, 0, size - 1)
+    def blocks(size: int) -> IndexMap:
+        return IndexMap(size, 0, size - 1)
 
     @property
     def period(self) -> int:
@@ -113,27 +113,29 @@ class Link(NamedTuple):
         start = ceil_div(cells.start * self.over - self.last, self.times)
         return range(start, ((cells.stop - 1) * self.over - self.first) // self.times + 1)
 
-    def span(self, loop: Span) -> Span:
+    def span(self, loop: TileRange) -> TileRange:
         cells = self.cells(loop.cells(0))
-        return Span(loop.axes, loop.step * self.times // self.over, cells.start, max(len(cells), 1), loop.period)
+        return TileRange(loop.axes, loop.step * self.times // self.over, cells.start, max(len(cells), 1), loop.period)
 
-    def cut(self, loop: Cut) -> Cut:
-        return Cut(loop.axes, loop.step * self.times // self.over, (loop.low * self.times + self._middle) // self.over)
+    def cut(self, loop: DimSharding) -> DimSharding:
+        return DimSharding(
+            loop.axes, loop.step * self.times // self.over, (loop.low * self.times + self._middle) // self.over
+        )
 
-    def loop(self, cut: Cut) -> Cut:
+    def loop(self, cut: DimSharding) -> DimSharding:
         """The cut of the loop that reads a tensor where it lies."""
         low = (cut.low * self.over - self._middle + (self.times - 1) // 2) // self.times
-        return Cut(cut.axes, ceil_div(cut.step * self.over, self.times), low)
+        return DimSharding(cut.axes, ceil_div(cut.step * self.over, self.times), low)
 
     @property
     def _middle(self) -> int:
         return (self.first + self.last - self.times + 1) // 2
 
 
-class Want(NamedTuple):
+class RequiredRange(NamedTuple):
     """What a reader asks of one dimension: a span, of which only the `live` cells must be right."""
 
-    span: Span
+    span: TileRange
     live: range
     is_once: bool = False
     """Whether a cell counts only on the shard that owns it."""
@@ -141,12 +143,12 @@ class Want(NamedTuple):
     """Whether each cell that does not count must hold the reader's fill."""
 
     @staticmethod
-    def all(span: Span, length: int) -> Want:
-        return Want(span, range(length))
+    def all(span: TileRange, length: int) -> RequiredRange:
+        return RequiredRange(span, range(length))
 
     @staticmethod
-    def whole(length: int) -> Want:
-        return Want(Span((), length, 0, length), range(length))
+    def whole(length: int) -> RequiredRange:
+        return RequiredRange(TileRange((), length, 0, length), range(length))
 
     def counted(self, shard: int) -> range:
         if self.span.period:

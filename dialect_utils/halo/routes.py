@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from hlopass.dialect_utils.halo.ranges import Span, Want, overlap
-from hlopass.dialect_utils.indexing.axis import Axis, Stretch
+from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange, overlap
+from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
 
 # Past these, a table of indices makes less code than slices and selections do.
 _MOST_KINDS, _MOST_SEGMENTS = 8, 40
 OWN = -1
 
 
-class Run(NamedTuple):
+class RoutePiece(NamedTuple):
     """The reader's cells `at` add those that a shard holds from `offset` on, forwards or backwards."""
 
     at: range
@@ -31,12 +31,12 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
+class HaloRoute:
     """Equal routes are one object. A cell that matters and that no run has is zero."""
 
-    held: Span
+    held: TileRange
     size: int
-    runs: tuple[tuple[Run, ...], ...]
+    runs: tuple[tuple[RoutePiece, ...], ...]
     """For each shard."""
     matters: tuple[range, ...]
 
@@ -49,11 +49,11 @@ class Route:
         return self.size <= self.held.size
 
 
-_one_route = functools.lru_cache(maxsize=1024)(Route)
+_one_route = functools.lru_cache(maxsize=1024)(HaloRoute)
 
 
 @functools.lru_cache(maxsize=1024)
-def route_for(held: Span, is_partial: bool, indices: Axis, want: Want) -> Route:
+def route_for(held: TileRange, is_partial: bool, indices: AxisMap, want: RequiredRange) -> HaloRoute:
     """For a reader that sees a tensor through `indices`. A cell of a partial tensor is the sum of all its copies."""
 
     def sources(shard: int, cells: range) -> Iterator[tuple[int, range]]:
@@ -64,7 +64,7 @@ def route_for(held: Span, is_partial: bool, indices: Axis, want: Want) -> Route:
         for rest in (range(cells.start, kept.start), range(kept.stop, cells.stop)) if kept else (cells,):
             yield from ((sender, overlap(rest, held.owned(sender))) for sender in held.holders(rest))
 
-    def runs(shard: int) -> Iterator[Run]:
+    def runs(shard: int) -> Iterator[RoutePiece]:
         counted, origin = want.counted(shard), want.span.cells(shard).start
         for part in _parts(indices, counted, want.span.period):
             part = _nearest_copy(part, held, shard)
@@ -73,7 +73,7 @@ def route_for(held: Span, is_partial: bool, indices: Axis, want: Want) -> Route:
                 if cells:
                     first = cells[:: part.step][0]
                     at = part.start + abs(first - part.source) - origin
-                    yield Run(range(at, at + len(cells)), sender, first - held.cells(sender).start, part.step)
+                    yield RoutePiece(range(at, at + len(cells)), sender, first - held.cells(sender).start, part.step)
 
     def matters(shard: int) -> range:
         counted, origin = want.counted(shard), want.span.cells(shard).start
@@ -83,7 +83,7 @@ def route_for(held: Span, is_partial: bool, indices: Axis, want: Want) -> Route:
     return _one_route(held, want.span.size, tuple(tuple(runs(shard)) for shard in shards), tuple(map(matters, shards)))
 
 
-def _parts(indices: Axis, cells: range, period: int) -> Iterator[Stretch]:
+def _parts(indices: AxisMap, cells: range, period: int) -> Iterator[AffinePiece]:
     shifts = range(cells.start // period * period, cells.stop, period) if period else [0]
     for shift, stretch in itertools.product(shifts, indices.stretches):
         part = replace(stretch, start=stretch.start + shift, stop=stretch.stop + shift).within(cells.start, cells.stop)
@@ -91,7 +91,7 @@ def _parts(indices: Axis, cells: range, period: int) -> Iterator[Stretch]:
             yield part
 
 
-def _nearest_copy(part: Stretch, held: Span, shard: int) -> Stretch:
+def _nearest_copy(part: AffinePiece, held: TileRange, shard: int) -> AffinePiece:
     """On a ring, a shard may hold the same cells a whole turn away."""
     if held.period:
         turned = replace(part, source=part.source + round((part.start - part.source) / held.period) * held.period)
@@ -116,7 +116,7 @@ class Strip:
 
 
 @functools.lru_cache(maxsize=1024)
-def strips_for(routes: tuple[Route, ...]) -> list[Strip]:
+def strips_for(routes: tuple[HaloRoute, ...]) -> list[Strip]:
     """All that the routes need of other shards, each cell once, in the order in which it usually lies."""
     held, needed = routes[0].held, defaultdict[tuple[int, int], list[range]](list)
     for each in routes:
@@ -154,30 +154,30 @@ def _united(ranges: list[range]) -> list[range]:
     return found
 
 
-class Term(NamedTuple):
+class SourceSlice(NamedTuple):
     """The cells of a strip, by its number, or of the shard's `OWN`, from `offset` on."""
 
     piece: int
     offset: int
     step: int
 
-    def later(self, cells: int) -> Term:
-        return Term(self.piece, self.offset + cells * self.step, self.step)
+    def later(self, cells: int) -> SourceSlice:
+        return SourceSlice(self.piece, self.offset + cells * self.step, self.step)
 
 
 class Segment(NamedTuple):
     """Some neighbouring cells of a reader. Each choice is a sum, for some shards. The first is for all others too."""
 
     size: int
-    choices: dict[tuple[Term, ...], list[int]]
+    choices: dict[tuple[SourceSlice, ...], list[int]]
 
 
-def terms_of(found: Route, strips: tuple[Strip, ...], shard: int) -> tuple[tuple[range, Term], ...]:
-    def term(run: Run) -> Term:
+def terms_of(found: HaloRoute, strips: tuple[Strip, ...], shard: int) -> tuple[tuple[range, SourceSlice], ...]:
+    def term(run: RoutePiece) -> SourceSlice:
         if run.sender == shard:
-            return Term(OWN, run.offset, run.step)
+            return SourceSlice(OWN, run.offset, run.step)
         return next(
-            Term(number, run.offset - strip.starts[run.sender], run.step)
+            SourceSlice(number, run.offset - strip.starts[run.sender], run.step)
             for number, strip in enumerate(strips)
             if strip.senders.get(shard) == run.sender
             and 0 <= run.sent.start - strip.starts[run.sender] <= strip.width - len(run.at)
@@ -187,9 +187,9 @@ def terms_of(found: Route, strips: tuple[Strip, ...], shard: int) -> tuple[tuple
 
 
 @functools.lru_cache(maxsize=1024)
-def segments_of(found: Route, strips: tuple[Strip, ...]) -> list[Segment] | None:
+def segments_of(found: HaloRoute, strips: tuple[Strip, ...]) -> list[Segment] | None:
     """None if the shards are too unlike."""
-    kinds = defaultdict[tuple[tuple[tuple[range, Term], ...], range, frozenset[int]], list[int]](list)
+    kinds = defaultdict[tuple[tuple[tuple[range, SourceSlice], ...], range, frozenset[int]], list[int]](list)
     for shard, matters in enumerate(found.matters):
         # A strip with no sender holds zeros.
         silent = frozenset(number for number, strip in enumerate(strips) if shard not in strip.senders)
@@ -206,7 +206,7 @@ def segments_of(found: Route, strips: tuple[Strip, ...]) -> list[Segment] | None
             if start in matters
             for rest in [(silent, shards)]
         ]
-        choices: dict[tuple[Term, ...], list[int]] = {}
+        choices: dict[tuple[SourceSlice, ...], list[int]] = {}
         for terms, silent, shards in sorted(sums, key=lambda each: (-len(each[0]), -len(each[2]))):
             serving = (choice for choice in choices if tuple(t for t in choice if t.piece not in silent) == terms)
             choices.setdefault(next(serving, terms), []).extend(shards)
@@ -214,6 +214,6 @@ def segments_of(found: Route, strips: tuple[Strip, ...]) -> list[Segment] | None
     return segments
 
 
-def _at(term: Term, skipped: int, size: int) -> Term:
+def _at(term: SourceSlice, skipped: int, size: int) -> SourceSlice:
     """One cell has no direction."""
     return term.later(skipped)._replace(step=term.step if size > 1 else 1)

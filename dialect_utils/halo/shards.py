@@ -9,8 +9,8 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import Span, Want
-from hlopass.dialect_utils.ir.numbers import index_type
+from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
+from hlopass.dialect_utils.ir.dtypes import index_type
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.control import compare, select
@@ -36,12 +36,12 @@ class Shards:
             condition = self.lookup(axes, np.isin(np.arange(count), list(shards))).value
         return select(condition, chosen, other)
 
-    def start(self, span: Span) -> Tensor:
+    def start(self, span: TileRange) -> Tensor:
         """This shard's first cell."""
         index = self.index(span.axes).convert(index_type(abs(span.low) + span.step * span.shards + span.size))
         return index * _number(span.step, index) + _number(span.low, index)
 
-    def cells(self, span: Span, shape: Sequence[int], axis: int) -> Tensor:
+    def cells(self, span: TileRange, shape: Sequence[int], axis: int) -> Tensor:
         """Which cell lies at each place along `axis`."""
         start = self.start(span)
         cells = Tensor.iota(shape, axis, start.element_type) + start.broadcast(shape, ())
@@ -50,7 +50,7 @@ class Shards:
         turns = _number(rounded(abs(span.low), span.period), cells)
         return Tensor(stablehlo.remainder((cells + turns).value, _number(span.period, cells).value))
 
-    def share(self, x: Tensor, axis: int, span: Span) -> Tensor:
+    def share(self, x: Tensor, axis: int, span: TileRange) -> Tensor:
         """Of a tensor that each shard has whole along `axis`."""
         if span.period:
             return take(x, axis, self.cells(span, [span.size], 0))
@@ -67,7 +67,7 @@ class Shards:
             part.pad({axis: (before, after, 0)}), axis, start - inside + _number(before, start), span.size
         )
 
-    def filled(self, x: Tensor, axis: int, want: Want, fill: Tensor) -> Tensor:
+    def filled(self, x: Tensor, axis: int, want: RequiredRange, fill: Tensor) -> Tensor:
         """It selects, as a cell that does not count may hold a NaN."""
         span, conditions = want.span, []
         cells = functools.cache(lambda: self.cells(span, [span.size], 0))

@@ -10,20 +10,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.halo.ranges import Link, Span, Want
+from hlopass.dialect_utils.halo.ranges import IndexMap, RequiredRange, TileRange
 from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 
-def reach(window: Window, of_taps: bool = False) -> Link:
+def reach(window: Window, of_taps: bool = False) -> IndexMap:
     """From an output, or from a tap, to the inputs that it reads."""
     step, extent = (window.stride, window.span - 1)
     if of_taps:
         step, extent = window.kernel_dilation, (window.output - 1) * window.stride
-    return Link(step, -window.low, extent - window.low, window.input_dilation)
+    return IndexMap(step, -window.low, extent - window.low, window.input_dilation)
 
 
-def local_window(window: Window, loop: Span, of_taps: bool = False) -> Window:
+def local_window(window: Window, loop: TileRange, of_taps: bool = False) -> Window:
     """For the outputs or the taps of `loop`, on the inputs that they reach."""
     cells = (link := reach(window, of_taps)).span(loop)
     local = replace(window, size=cells.size, low=cells.low * link.over - loop.low * link.times - link.first)
@@ -34,12 +34,12 @@ class CutTaps(NamedTuple):
     """A dimension of a convolution along which each shard has some of the taps, and the inputs that they reach."""
 
     window: Window
-    taps: Want
+    taps: RequiredRange
     input_axis: int
     kernel_axis: int
 
 
-def tap_segments(taps: Want) -> dict[Span, list[int]]:
+def tap_segments(taps: RequiredRange) -> dict[TileRange, list[int]]:
     """Splits a shard's taps into runs that each count whole or not at all, and gives the shards on which each counts.
 
     With 30 taps in 4 shards of 8, the places 0 to 5 count on all shards, and the places 6 and 7 on the first three.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AffinePiece:
     """Elements `start` to `stop` of the result read the source from `source` on, forwards or backwards."""
 
     start: int
@@ -21,25 +21,25 @@ class Stretch:
     def source_of(self, index: int) -> int:
         return self.source + (index - self.start) * self.step
 
-    def within(self, start: int, stop: int) -> Stretch:
+    def within(self, start: int, stop: int) -> AffinePiece:
         start = max(start, self.start)
-        return Stretch(start, min(stop, self.stop), self.source_of(start), self.step)
+        return AffinePiece(start, min(stop, self.stop), self.source_of(start), self.step)
 
 
 @dataclass(frozen=True)
-class Axis:
+class AxisMap:
     """An element that no stretch holds is zero."""
 
     size: int
-    stretches: tuple[Stretch, ...]
+    stretches: tuple[AffinePiece, ...]
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
-    def identity(size: int) -> Axis:
-        return Axis.of(size, [Stretch(0, size, 0)])
+    def identity(size: int) -> AxisMap:
+        return AxisMap.of(size, [AffinePiece(0, size, 0)])
 
     @staticmethod
-    def of(size: int, stretches: Iterable[Stretch]) -> Axis:
+    def of(size: int, stretches: Iterable[AffinePiece]) -> AxisMap:
         """Without what lies outside, and in one order, so that axes that were made alike are equal."""
         inside = (stretch.within(0, size) for stretch in stretches)
         kept = (
@@ -47,33 +47,33 @@ class Axis:
             for stretch in inside
             if stretch.start < stretch.stop
         )
-        return Axis(size, tuple(sorted(kept, key=operator.attrgetter("start", "stop", "source", "step"))))
+        return AxisMap(size, tuple(sorted(kept, key=operator.attrgetter("start", "stop", "source", "step"))))
 
-    def moved(self, by: int, size: int) -> Axis:
+    def moved(self, by: int, size: int) -> AxisMap:
         """A pad or a slice."""
-        return Axis.of(
+        return AxisMap.of(
             size, (replace(stretch, start=stretch.start + by, stop=stretch.stop + by) for stretch in self.stretches)
         )
 
-    def reversed(self) -> Axis:
+    def reversed(self) -> AxisMap:
         size = self.size
         turned = (
-            Stretch(size - stretch.stop, size - stretch.start, stretch.source_of(stretch.stop - 1), -stretch.step)
+            AffinePiece(size - stretch.stop, size - stretch.start, stretch.source_of(stretch.stop - 1), -stretch.step)
             for stretch in self.stretches
         )
-        return Axis.of(size, turned)
+        return AxisMap.of(size, turned)
 
-    def repeated(self, count: int) -> Axis:
+    def repeated(self, count: int) -> AxisMap:
         """Of an axis of size 1."""
-        return Axis.of(count, (stretch for by in range(count) for stretch in self.moved(by, count).stretches))
+        return AxisMap.of(count, (stretch for by in range(count) for stretch in self.moved(by, count).stretches))
 
-    def summed(self) -> Axis:
-        return Axis.of(1, (stretch for by in range(self.size) for stretch in self.moved(-by, 1).stretches))
+    def summed(self) -> AxisMap:
+        return AxisMap.of(1, (stretch for by in range(self.size) for stretch in self.moved(-by, 1).stretches))
 
-    def __add__(self, other: Axis) -> Axis:
-        return Axis.of(self.size, self.stretches + other.stretches)
+    def __add__(self, other: AxisMap) -> AxisMap:
+        return AxisMap.of(self.size, self.stretches + other.stretches)
 
-    def pieces(self) -> Iterator[list[Stretch]]:
+    def pieces(self) -> Iterator[list[AffinePiece]]:
         """For each range of the result in which no stretch starts or stops, the parts of the stretches in it."""
         edges = sorted({0, self.size, *(edge for stretch in self.stretches for edge in (stretch.start, stretch.stop))})
         for start, stop in itertools.pairwise(edges):

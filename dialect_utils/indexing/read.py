@@ -1,4 +1,4 @@
-"""Reading slices, reversals, concatenations, pads and their sums, also through calls, as one `Axis` for each axis."""
+"""Reading slices, reversals, concatenations, pads and their sums, through calls, as one `AxisMap` for each axis."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from hlopass.dialect_utils.indexing.axis import Axis
+from hlopass.dialect_utils.indexing.axis import AxisMap
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
@@ -27,7 +27,7 @@ class Moved(NamedTuple):
     """A value, as a function of `source`."""
 
     source: Cursor
-    axes: tuple[Axis, ...]
+    axes: tuple[AxisMap, ...]
 
 
 class Movements:
@@ -57,7 +57,7 @@ class Movements:
             is_reached = not is_op(cursor.value.owner, func.CallOp) or len(source.calls) <= len(cursor.calls)
             if axes is not None and is_reached and all(len(axis.stretches) <= _MOST_STRETCHES for axis in axes):
                 return Moved(source, axes)
-        return Moved(cursor, tuple(map(Axis.identity, cursor.value.type.shape)))
+        return Moved(cursor, tuple(map(AxisMap.identity, cursor.value.type.shape)))
 
     def _operands(self, cursor: Cursor) -> list[Cursor]:
         value, op = cursor.value, cursor.op
@@ -80,13 +80,13 @@ class Movements:
             return [cursor.at(op.operand)] * is_zero
         return cursor.operands
 
-    def _axes(self, value: ir.Value, operands: list[tuple[Axis, ...]]) -> tuple[Axis, ...] | None:
+    def _axes(self, value: ir.Value, operands: list[tuple[AxisMap, ...]]) -> tuple[AxisMap, ...] | None:
         op, first, shape = value.owner, operands[0], value.type.shape
         if isinstance(op, stablehlo.SliceOp):
             starts = (-start for start in op.start_indices)
-            return tuple(map(Axis.moved, first, starts, shape)) if set(op.strides) == {1} else None
+            return tuple(map(AxisMap.moved, first, starts, shape)) if set(op.strides) == {1} else None
         if isinstance(op, stablehlo.PadOp):
-            return tuple(map(Axis.moved, first, op.edge_padding_low, shape))
+            return tuple(map(AxisMap.moved, first, op.edge_padding_low, shape))
         if isinstance(op, stablehlo.ReverseOp):
             return tuple(
                 indices.reversed() if axis in list(op.dimensions) else indices for axis, indices in enumerate(first)
@@ -102,7 +102,7 @@ class Movements:
         return joined(operands, op.dimension.value if isinstance(op, stablehlo.ConcatenateOp) else None)
 
 
-def joined(operands: Sequence[tuple[Axis, ...]], concatenated: int | None) -> tuple[Axis, ...] | None:
+def joined(operands: Sequence[tuple[AxisMap, ...]], concatenated: int | None) -> tuple[AxisMap, ...] | None:
     """The concatenation along an axis, or with None the sum, of tensors of one source that differ along one axis."""
     apart = [axis for axis, each in enumerate(zip(*operands, strict=True)) if len(set(each)) > 1]
     along = min(apart, default=None) if concatenated is None else concatenated

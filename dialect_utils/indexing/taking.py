@@ -15,7 +15,7 @@ from hlopass.dialect_utils.indexing.bounds import Bounds, Evaluator
 from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.indexing.origins import Unknown, origin_of
 from hlopass.dialect_utils.ir.cursor import Cursor
-from hlopass.dialect_utils.ir.numbers import index_type
+from hlopass.dialect_utils.ir.dtypes import index_type
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.tensor.control import compare
 from hlopass.dialect_utils.tensor.tensor import Tensor

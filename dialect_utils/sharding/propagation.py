@@ -34,7 +34,7 @@ EntryPlace = tuple[Literal["argument", "result"], int]
 
 
 @dataclass(frozen=True, slots=True)
-class _Region:
+class _ManualScope:
     """The axes that are manual at some point of a program."""
 
     mesh: Mesh | None = None
@@ -48,8 +48,8 @@ class Propagated:
         self._on_accelerator = on_accelerator
         self._clone = module.operation.clone(ip=False)
         self._tags: dict[ir.Operation, int] = {}
-        self._copies: dict[int, list[tuple[ir.OpView, _Region]]] = defaultdict(list)
-        self._stand_ins: dict[tuple[int, int], list[tuple[ir.Value, _Region]]] = defaultdict(list)
+        self._copies: dict[int, list[tuple[ir.OpView, _ManualScope]]] = defaultdict(list)
+        self._stand_ins: dict[tuple[int, int], list[tuple[ir.Value, _ManualScope]]] = defaultdict(list)
         ops = nested_ops(self._clone)
         index = ir.IntegerType.get_signless(64)
         for tag, (op, copy) in enumerate(zip(nested_ops(module), ops, strict=True)):
@@ -81,7 +81,7 @@ class Propagated:
     def _collect(self, ops: list[ir.OpView]) -> None:
         functions = {op.sym_name.value: op for op in _children(self._clone) if isinstance(op, func.FuncOp)}
         called = {op.callee.value for op in ops if isinstance(op, func.CallOp)}
-        pending = [(op, _Region()) for name, op in functions.items() if name not in called]
+        pending = [(op, _ManualScope()) for name, op in functions.items() if name not in called]
         seen = set()
         while pending:
             op, region = pending.pop()
@@ -96,18 +96,18 @@ class Propagated:
             inner = self._inside(op, region)
             pending += [(child, inner) for child in _children(op)]
 
-    def _inside(self, op: ir.OpView, outer: _Region) -> _Region:
+    def _inside(self, op: ir.OpView, outer: _ManualScope) -> _ManualScope:
         if op.operation.name != "sdy.manual_computation":
             return outer
         stated = map(sdy_sharding_of, defined_values(op))
         mesh = next((MeshSharding.read(attribute, self._meshes).mesh for attribute in stated), outer.mesh)
         axes = sdy.ManualAxesAttr(op.attributes["manual_axes"])
-        return _Region(mesh, outer.manual | {axes[index] for index in range(len(axes))})
+        return _ManualScope(mesh, outer.manual | {axes[index] for index in range(len(axes))})
 
-    def copies_of(self, op: ir.OpView) -> list[tuple[ir.OpView, _Region]]:
+    def copies_of(self, op: ir.OpView) -> list[tuple[ir.OpView, _ManualScope]]:
         return self._copies.get(self._tags.get(op.operation, -1), [])
 
-    def copies_of_value(self, value: ir.Value) -> list[tuple[ir.Value, _Region]]:
+    def copies_of_value(self, value: ir.Value) -> list[tuple[ir.Value, _ManualScope]]:
         if isinstance(block := value.owner, ir.Block):
             owner, number = block.owner, ir.BlockArgument(value).arg_number
             index = list(owner.regions).index(block.region)
@@ -130,7 +130,7 @@ class Propagated:
         if (attribute := sdy_sharding_of(value)) is None:
             return replicated(value)
         sharding = MeshSharding.read(attribute, self._meshes)
-        if isinstance(value.owner, ir.Block) and (manual := self._inside(value.owner.owner, _Region()).manual):
+        if isinstance(value.owner, ir.Block) and (manual := self._inside(value.owner.owner, _ManualScope()).manual):
             free = (tuple(axis for axis in axes if axis.name not in manual) for axes in sharding.dimensions)
             sharding = replace(sharding, dimensions=tuple(free))
         if sharding.mesh.device_ids and not sharding.mesh.shape:
@@ -165,7 +165,7 @@ class Propagated:
                 )
         return found
 
-    def read_in_full(self, value: ir.Value, region: _Region) -> Sharding | None:
+    def read_in_full(self, value: ir.Value, region: _ManualScope) -> Sharding | None:
         if (sharding := self.read(value)) is None:
             return None
         if value in self._gspmd_manual:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.numbers import index_type
+from hlopass.dialect_utils.ir.dtypes import index_type
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.sizes import rounded
 from hlopass.dialect_utils.tensor.tensor import Tensor

@@ -17,7 +17,7 @@ from hlopass._diagnostics import briefly
 from hlopass._program import Lowering, Program
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import show
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.manager.runner import Pipeline
 
 
 def check(

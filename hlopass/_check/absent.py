@@ -11,7 +11,7 @@ from hlopass._check.census import Census
 from hlopass._check.child import Failure
 from hlopass._check.comparison import Comparison, Outcome
 from hlopass._check.devices import Device
-from hlopass._check.execute import Job
+from hlopass._check.execute import CompileJob
 from hlopass._check.hot_spots import Labelled
 from hlopass._check.traffic import Traffic, listed
 
@@ -55,10 +55,10 @@ class CompiledComparison(Comparison):
 def compare_compiled(device: Device, stock: ir.Module, rewritten: ir.Module, values: Comparison) -> CompiledComparison:
     """`values` is the comparison of the same two programs on CPU."""
     sides = Labelled(stock), Labelled(rewritten)
-    jobs = [Job.of(side.module, device.platform) for side in sides]
+    jobs = [CompileJob.of(side.module, device.platform) for side in sides]
     results = device.compile(jobs)
 
-    def outcome(job: Job, labelled: Labelled, on_cpu: Outcome) -> Outcome:
+    def outcome(job: CompileJob, labelled: Labelled, on_cpu: Outcome) -> Outcome:
         if isinstance(result := results[job], Failure):
             return Outcome(
                 on_cpu.error, problem=result.message if result.is_fatal else f"cannot compile: {result.message}"

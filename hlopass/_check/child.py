@@ -14,10 +14,10 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from hlopass._check.execute import Job
+from hlopass._check.execute import CompileJob
 from hlopass._diagnostics import briefly, describe_crash
-from hlopass.passes.cpu.runtime import loading
-from hlopass.passes.cpu.runtime.description import TARGET
+from hlopass.passes.lib.cpu.runtime import loading
+from hlopass.passes.lib.cpu.runtime.description import TARGET
 
 _COMMAND = "import sys; sys.path[:] = sys.argv[2:]; from hlopass._check.child import serve; serve(sys.argv[1])"
 _STARTING = "hlopass: compiling"
@@ -32,10 +32,13 @@ class Failure(NamedTuple):
 
 
 def in_child(
-    work: Callable[[Job], _Result], jobs: Iterable[Job], environment: Mapping[str, str], most_seconds: int = 0
-) -> dict[Job, _Result | Failure]:
+    work: Callable[[CompileJob], _Result],
+    jobs: Iterable[CompileJob],
+    environment: Mapping[str, str],
+    most_seconds: int = 0,
+) -> dict[CompileJob, _Result | Failure]:
     """What `work`, which must pickle, gives for each job. With `most_seconds`, one that takes longer is ended."""
-    found: dict[Job, _Result | Failure] = {}
+    found: dict[CompileJob, _Result | Failure] = {}
     pending = list(dict.fromkeys(jobs))
     while pending:
         with tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from hlopass._check.census import Census
-from hlopass._check.execute import Job, Loaded
+from hlopass._check.execute import CompileJob, Loaded
 from hlopass._check.hot_spots import HotSpots, Labelled, hot_spots
 from hlopass._check.probe import crashes
 from hlopass._check.reference import cpu_seconds, may_abort, without_library
@@ -115,9 +115,9 @@ class Comparison(Table):
 def compare(subject: Subject) -> Comparison:
     platform, runner = subject.platform, _Runner(subject)
     sides = [Labelled(module) for module in (subject.stock, subject.rewritten)]
-    stock, rewritten = (Job.of(side.module, platform) for side in sides)
+    stock, rewritten = (CompileJob.of(side.module, platform) for side in sides)
     module = unsharded(subject.stock) if stock.device_count > 1 else sides[0].module
-    whole = Job.of(module, platform)
+    whole = CompileJob.of(module, platform)
     suspects = [job for job in (stock, whole) if job != rewritten and may_abort(module, platform, job.device_count)]
     with _progress("trying whether XLA aborts"):
         runner.problems |= crashes([stock, rewritten, whole], suspects)
@@ -132,7 +132,7 @@ def compare(subject: Subject) -> Comparison:
         spent = {job: labelled[job].time_spent(runner.loaded[job]) for job in seconds}
     precise = functools.cache(lambda: _precise(subject, runner, reference))
 
-    def outcome(job: Job) -> Outcome:
+    def outcome(job: CompileJob) -> Outcome:
         if (actual := results[job]) is None:
             return Outcome(problem=runner.problems[job])
         measured = Outcome(None, seconds.get(job), runner.loaded[job].memory, "ran, with nothing to compare")
@@ -172,7 +172,7 @@ def _reference(subject: Subject, runner: _Runner, whole: ir.Module) -> _Referenc
     def run(words: str, module: ir.Module, platform: str) -> _Reference | None:
         if platform == "cpu":
             _announce(module)
-        job = Job.of(module, platform)
+        job = CompileJob.of(module, platform)
         outputs = runner.outputs(job if module is whole else runner.tried(job))
         return None if outputs is None else _Reference(f"stock on {platform}, {words}", outputs, module, platform)
 
@@ -209,10 +209,10 @@ def _precise(subject: Subject, runner: _Runner, reference: _Reference) -> Precis
         wide = _Runner(
             replace(subject, inputs=changed(lambda array: array.astype(complex if array.dtype.kind == "c" else float)))
         )
-        exact = wide.outputs(wide.tried(Job.of(widened(reference.module), reference.platform)))
+        exact = wide.outputs(wide.tried(CompileJob.of(widened(reference.module), reference.platform)))
     if not exact:
         return None
-    stock = runner.loaded[Job.of(reference.module, reference.platform)]
+    stock = runner.loaded[CompileJob.of(reference.module, reference.platform)]
     errors = list(map(absolute_error, reference.outputs, exact))
     times: list[float] = []
 
@@ -240,18 +240,18 @@ class _Runner:
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self.problems: dict[Job, str] = {}
-        self.loaded: dict[Job, Loaded] = {}
-        self._outputs: dict[Job, list[np.ndarray]] = {}
+        self.problems: dict[CompileJob, str] = {}
+        self.loaded: dict[CompileJob, Loaded] = {}
+        self._outputs: dict[CompileJob, list[np.ndarray]] = {}
         results = ir.SymbolTable(subject.stock.operation)["main"].type.results
         self.shapes = [kind.shape if isinstance(kind, ir.RankedTensorType) else None for kind in results]
 
-    def tried(self, job: Job) -> Job:
+    def tried(self, job: CompileJob) -> CompileJob:
         if job not in self.problems:
             self.problems |= crashes([job])
         return job
 
-    def outputs(self, job: Job) -> list[np.ndarray] | None:
+    def outputs(self, job: CompileJob) -> list[np.ndarray] | None:
         if job not in self.problems and job not in self._outputs:
             try:
                 self.loaded[job] = Loaded(job.compile(self.subject.host_callbacks), self.subject.inputs)
@@ -260,9 +260,9 @@ class _Runner:
                 self.problems[job] = f"cannot run: {briefly(error)}"
         return self._outputs.get(job)
 
-    def times(self, jobs: Sequence[Job]) -> dict[Job, float]:
+    def times(self, jobs: Sequence[CompileJob]) -> dict[CompileJob, float]:
         """Median seconds. The jobs take turns, so that a busy machine slows them alike."""
-        samples: dict[Job, list[float]] = {job: [] for job in jobs}
+        samples: dict[CompileJob, list[float]] = {job: [] for job in jobs}
         for _ in range(_MOST_TIMED_RUNS):
             for job in jobs:
                 samples[job].append(self.loaded[job].run()[1])

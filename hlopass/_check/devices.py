@@ -11,8 +11,8 @@ from jax.experimental import topologies
 
 from hlopass._check.census import Census, census_of
 from hlopass._check.child import Failure, in_child
-from hlopass._check.execute import Job
-from hlopass.passes.manager.syntax import suggestion
+from hlopass._check.execute import CompileJob
+from hlopass.passes.lib.manager.syntax import suggestion
 
 _MOST_SECONDS = 300
 
@@ -33,10 +33,12 @@ class Device:
             return None
         return f'XLA\'s compiler for {self.name} is not installed: pip install "{self._REQUIREMENT}"'
 
-    def compile(self, jobs: Iterable[Job], most_seconds: int = _MOST_SECONDS) -> dict[Job, Census | Failure]:
+    def compile(
+        self, jobs: Iterable[CompileJob], most_seconds: int = _MOST_SECONDS
+    ) -> dict[CompileJob, Census | Failure]:
         return in_child(self._census, jobs, self._ENVIRONMENT, most_seconds)
 
-    def _census(self, job: Job) -> Census:
+    def _census(self, job: CompileJob) -> Census:
         devices = self._describe(job.device_count)[: job.device_count]
         return census_of(devices[0].client.compile(*job.arguments_for(devices)), self.platform)
 

@@ -20,7 +20,7 @@ from hlopass._reader import device_count
 
 
 @dataclass(frozen=True)
-class Job:
+class CompileJob:
     """All that compiling needs, in a form that another process can be given."""
 
     bytecode: bytes
@@ -31,7 +31,7 @@ class Job:
     free_outputs: tuple[bool, ...]
 
     @classmethod
-    def of(cls, module: ir.Module, platform: str) -> Job:
+    def of(cls, module: ir.Module, platform: str) -> CompileJob:
         main = ir.SymbolTable(module.operation)["main"]
         stream = io.BytesIO()
         module.operation.write_bytecode(stream)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from hlopass._check.child import Failure, in_child
-from hlopass._check.execute import Job
+from hlopass._check.execute import CompileJob
 
 # This process already holds most of a GPU's memory.
 _ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 
 
-def crashes(jobs: Sequence[Job], suspects: Collection[Job] = ()) -> dict[Job, str]:
+def crashes(jobs: Sequence[CompileJob], suspects: Collection[CompileJob] = ()) -> dict[CompileJob, str]:
     """The jobs that kill the process that compiles them, each with the cause.
 
     A trial that raises proves nothing, as the child may lack the device or its memory. That is enough to rule out
@@ -26,5 +26,5 @@ def crashes(jobs: Sequence[Job], suspects: Collection[Job] = ()) -> dict[Job, st
     return found
 
 
-def _compile(job: Job) -> None:
+def _compile(job: CompileJob) -> None:
     job.compile()

@@ -8,10 +8,10 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.conv.op import read_convolution
 from hlopass.dialect_utils.ir.modules import copy_module
-from hlopass.passes.conv.problem.task import Task
-from hlopass.passes.conv.rewrite.read import spatial_rank, task_for
-from hlopass.passes.manager.run import Run
-from hlopass.passes.targets import target_for
+from hlopass.passes.lib.conv.problem.task import Task
+from hlopass.passes.lib.conv.rewrite.read import spatial_rank, task_for
+from hlopass.passes.lib.manager.run import Run
+from hlopass.passes.lib.targets import target_for
 
 
 def may_abort(module: ir.Module, platform: str, device_count: int) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from hlopass.passes.targets import target_for
+from hlopass.passes.lib.targets import target_for
 
 Arrays = Sequence[np.ndarray]
 # An output may be this many times as far from the exact one as the farthest of stock's runs.

@@ -17,16 +17,23 @@ import jax
 from hlopass._check.devices import DEVICES, device_named
 from hlopass._diagnostics import InputError, Position
 from hlopass._settings import TEXT_TYPES, make_options
-from hlopass.passes.cpu.machine import WIDTHS
-from hlopass.passes.manager.options import Options, checked_platform
-from hlopass.passes.manager.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
-from hlopass.passes.manager.registry import DEFAULT, PASSES, load_installed_plugins
-from hlopass.passes.manager.run import USUAL_RUNS, Destiny
-from hlopass.passes.manager.syntax import Entry, format_value, parse_options, parse_value, split_pipeline, suggestion
+from hlopass.passes.lib.cpu.machine import WIDTHS
+from hlopass.passes.lib.manager.options import Options, checked_platform
+from hlopass.passes.lib.manager.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
+from hlopass.passes.lib.manager.registry import DEFAULT, PASSES, load_installed_plugins
+from hlopass.passes.lib.manager.run import USUAL_RUNS, CompileContext
+from hlopass.passes.lib.manager.syntax import (
+    Entry,
+    format_value,
+    parse_options,
+    parse_value,
+    split_pipeline,
+    suggestion,
+)
 
 _PIPELINE_FLAG = "hlopass-pipeline"
 _PIPELINE_OPTIONS = {"platform": str} | {
-    name: TEXT_TYPES[name] for name in TEXT_TYPES if name not in ("passes", "kernels", "huge_pages", "reuse_buffers")
+    name: TEXT_TYPES[name] for name in TEXT_TYPES if name not in ("passes", "kernels", "huge_pages")
 }
 
 # Flags that are on or off.
@@ -71,7 +78,7 @@ _VALUES = {
 _REPEATABLE = {"skip", "load-pass-plugin", "mlir-print-ir-before", "mlir-print-ir-after"}
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -104,14 +111,14 @@ def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
         raise ValueError(f"unknown pass or flag '{error.name}'{suggestion(error.name, known)}") from None
 
 
-def destiny_of(arguments: argparse.Namespace) -> Destiny:
+def destiny_of(arguments: argparse.Namespace) -> CompileContext:
     if arguments.vector_bits not in (None, *WIDTHS):
         raise ValueError(f"--vector-bits must be 128, 256 or 512, not {arguments.vector_bits}")
     if arguments.vector_bits and not arguments.kernels:
         raise ValueError("--vector-bits needs --kernels")
     if arguments.runs is not None and arguments.runs < 1:
         raise ValueError(f"--runs must be at least 1, not {arguments.runs}")
-    return Destiny(arguments.kernels, arguments.runs or USUAL_RUNS, arguments.vector_bits)
+    return CompileContext(arguments.kernels, arguments.runs or USUAL_RUNS, arguments.vector_bits)
 
 
 def _platform(named: str | None, device: str | None) -> str:
@@ -156,7 +163,7 @@ def _next_word(words: Iterator[str], flag: str) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _ArgumentParser(
         prog="hlopass-opt",
         usage="hlopass-opt [FILE] [-o FILE] [passes] [flags]",
         description="Run passes on a StableHLO module. A flag takes one dash or two.",

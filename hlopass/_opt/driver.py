@@ -25,8 +25,8 @@ from hlopass._opt.isolation import reading_deadline, run_isolated
 from hlopass._opt.printing import Printer, Timer
 from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.dialect_utils.sharding.picture import draw_shardings
-from hlopass.passes.manager.run import PassError, Run
-from hlopass.passes.manager.runner import PassFailure, Pipeline
+from hlopass.passes.lib.manager.run import PassError, Run
+from hlopass.passes.lib.manager.runner import PassFailure, Pipeline
 
 _SPLIT_MARKER = "// -----"
 
@@ -39,7 +39,7 @@ def run_command(words: Sequence[str], isolate: bool = False) -> int:
         file = "<stdin>" if arguments.input == "-" else arguments.input
 
         def work() -> int:
-            return _reporting(lambda: _Job(arguments, file).run())
+            return _reporting(lambda: _Invocation(arguments, file).run())
 
         return run_isolated(work, file) if isolate else work()
 
@@ -54,7 +54,7 @@ def _reporting(action: Callable[[], int]) -> int:
         return 1
 
 
-class _Job:
+class _Invocation:
     def __init__(self, arguments: argparse.Namespace, file: str) -> None:
         self.device = None if arguments.compile_for is None else device_named(arguments.compile_for)
         self.checks = arguments.check or self.device
@@ -104,7 +104,7 @@ class _Job:
     def _transform(self, source: str | bytes, diagnostics: list[Diagnostic]) -> bytes:
         """The output for one input, empty if it fails."""
         arguments = self.arguments
-        run = Run(self.platform, self.pipeline.options, _destiny=self.destiny)
+        run = Run(self.platform, self.pipeline.options, _context=self.destiny)
         context = make_ir_context()
         context.allow_unregistered_dialects = arguments.allow_unregistered_dialect
 

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.manager.pipeline import Step
+from hlopass.passes.lib.manager.pipeline import Step
 
 
 class Printer:

@@ -20,18 +20,19 @@ from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.foreseen import Foresight
 from hlopass.passes.collective_pipeline.forward import delay
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
-from hlopass.passes.collective_pipeline.job import Job
+from hlopass.passes.collective_pipeline.job import LoopRewrite
 from hlopass.passes.collective_pipeline.partial_sums import PartialSums, apart_from_sums, start_scatters_from_zero
 from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import GATHERS, MOVED, PARTIAL_SUM, noun
 from hlopass.passes.collective_pipeline.split import SUMMING_OPS
 from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, ops_of, place_of
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run, shared_shardings
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import Run, shared_shardings
 
 # Sinking saves a latency in each trip, and costs a trip through memory for the stack. On 8 CPU devices the two were
-# level between 64 and 144 KiB a trip (benchmarks/loops.py, widths 128 and 192). An accelerator can also hide a large
+# level between 64 and 144 KiB a trip (benchmarks/sharding/loops.py, widths 128 and 192).
+# An accelerator can also hide a large
 # collective behind the next trip's compute, so there too only small ones should go.
 _SINK_BYTES = 64 << 10
 
@@ -74,14 +75,14 @@ def collective_pipeline(
         partial-sums: also accumulate and sink the all-reduces that partitioning will add to plain `jit`.
         sink-bytes: sink only a collective whose operand takes at most this much on one device.
     """
-    moves: list[Callable[[Job], None]] = []
+    moves: list[Callable[[LoopRewrite], None]] = []
     moves += [hoist_collectives] if hoist else []
     moves += [accumulate_collectives] if accumulate else []
     moves += [partial(sink_collectives, most_bytes=sink_bytes)] if sink else []
     shifts = [shift for shift, is_on in ((delay, forward), (issue_early, backward)) if is_on]
 
     shardings = shared_shardings(module, run)
-    is_explained = run._destiny.is_explained and shardings.is_partitioned
+    is_explained = run._context.is_explained and shardings.is_partitioned
     if not is_explained and not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
         return
     survey = Survey(module)
@@ -128,8 +129,8 @@ def _rewrite(
     table: PartialSums,
     foresight: Foresight,
     run: Run,
-    moves: Sequence[Callable[[Job], None]],
-    shifts: Sequence[Callable[[Job], list[ir.OpView]]],
+    moves: Sequence[Callable[[LoopRewrite], None]],
+    shifts: Sequence[Callable[[LoopRewrite], list[ir.OpView]]],
 ) -> bool:
     def sites_of(loop: ir.OpView) -> list[ir.OpView]:
         return [inner for inner in ops_of(loop) if inner.operation.name in COLLECTIVES or inner in table]
@@ -142,7 +143,7 @@ def _rewrite(
             run.left_alone(site, f"{noun(site)} stays in the loop: {obstacle}")
         return False
 
-    job = Job(Draft(op), run, table, starts)
+    job = LoopRewrite(Draft(op), run, table, starts)
     add_stand_ins(job, table)
     start_scatters_from_zero(job.loop, table)
     # One move can clear the way for another, as with a collective of a collective.

@@ -22,11 +22,11 @@ from hlopass.dialect_utils.ir.ops import is_op, short_name
 from hlopass.passes.collective_pipeline.accumulators import Accumulator, accurate_accumulator
 from hlopass.passes.collective_pipeline.draft import Draft, only_path, owners
 from hlopass.passes.collective_pipeline.formatting import constant_number, rebuild
-from hlopass.passes.collective_pipeline.job import Job, Refusal
+from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
 from hlopass.passes.collective_pipeline.running_sum import OPERATIONS, Term, read_term
-from hlopass.passes.collective_pipeline.sites import Collective, Site, element_bytes, summing_type
+from hlopass.passes.collective_pipeline.sites import Collective, CommunicationSite, element_bytes, summing_type
 from hlopass.passes.collective_pipeline.split import SUMMING_OPS, summands_of
-from hlopass.passes.targets import target_for
+from hlopass.passes.lib.targets import target_for
 
 # A collective's latency is worth so many bytes, and to keep and send a wide sum so many times its size. On 8 CPU
 # devices, a float64 sum of megabytes broke even with the original loop at 16 trips.
@@ -69,7 +69,7 @@ class _Plan:
         return [Tensor(_BUILDERS[self.operation](state[0].value, term.value))]
 
 
-def accumulate_collectives(job: Job) -> None:
+def accumulate_collectives(job: LoopRewrite) -> None:
     loop = job.loop
     sites = job.sites()
     site_ops = {site.op for site in sites}
@@ -97,7 +97,7 @@ def accumulate_collectives(job: Job) -> None:
         _apply(loop, plan, [[next(carries) for _ in range(plan.accumulator.tensors)] for _ in plan.shapes])
 
 
-def _plan(job: Job, carry: ir.Value, terms: list[Term]) -> _Plan:
+def _plan(job: LoopRewrite, carry: ir.Value, terms: list[Term]) -> _Plan:
     groups: dict[Hashable, list[Term]] = defaultdict(list)
     for term in terms:
         groups[term.signature()].append(term)
@@ -123,7 +123,7 @@ def _may_cancel(terms: list[Term], is_whole: bool) -> bool:
     return len(terms) > 1 or not is_whole or site.is_reduction or any(short_name(op) == "reduce" for op, _ in after)
 
 
-def _accurate(job: Job, plain: ir.Type, terms: list[Term], *, is_whole: bool) -> Accumulator:
+def _accurate(job: LoopRewrite, plain: ir.Type, terms: list[Term], *, is_whole: bool) -> Accumulator:
     def original_type(term: Term) -> ir.Type:
         # A sum that has left an inner loop may have been widened there, and then it is narrowed on its way.
         types = [term.site.element_type]
@@ -150,7 +150,7 @@ def _accurate(job: Job, plain: ir.Type, terms: list[Term], *, is_whole: bool) ->
     return found
 
 
-def _summands(site: Site) -> int:
+def _summands(site: CommunicationSite) -> int:
     """Returns how many numbers a device is sure to add up for each element of a site's local value."""
     if not isinstance(site, Collective):
         return site.summands

@@ -13,11 +13,11 @@ from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.calls import copy_ops, inputs
 from hlopass.dialect_utils.loops.loop import Counter, is_repeatable, position
 from hlopass.passes.collective_pipeline.draft import Draft, owners
-from hlopass.passes.collective_pipeline.job import Job, Refusal
-from hlopass.passes.collective_pipeline.sites import Site
+from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
+from hlopass.passes.collective_pipeline.sites import CommunicationSite
 
 
-def is_known_ahead(loop: Draft, site: Site) -> bool:
+def is_known_ahead(loop: Draft, site: CommunicationSite) -> bool:
     """Whether the operand of the site follows from invariants and induction variables alone."""
     operand = site.op.operands[0]
     ops = loop.computation([operand])
@@ -27,10 +27,10 @@ def is_known_ahead(loop: Draft, site: Site) -> bool:
     return all(carry in counters or loop.is_unchanged(carry) for carry in carries) and all(map(is_repeatable, ops))
 
 
-def issue_early(job: Job) -> list[ir.OpView]:
+def issue_early(job: LoopRewrite) -> list[ir.OpView]:
     loop = job.loop
     clock = next((c for c in loop.counters if c.start is not None and loop.index(c.carry) is not None), None)
-    chosen: list[Site] = []
+    chosen: list[CommunicationSite] = []
     for site in job.collectives():
         with job.considering(site):
             if not is_known_ahead(loop, site):
@@ -45,7 +45,7 @@ def issue_early(job: Job) -> list[ir.OpView]:
     return [site.op for site in chosen]
 
 
-def _apply(loop: Draft, sites: list[Site], clock: Counter) -> None:
+def _apply(loop: Draft, sites: list[CommunicationSite], clock: Counter) -> None:
     assert loop.trips is not None and clock.start is not None
     last_tick = clock.start + clock.step * (loop.trips - 1)
     counters = loop.counters

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils import Tensor, replace_op
 from hlopass.dialect_utils.loops.collective import collect, deal, exchange, signature
 from hlopass.passes.collective_pipeline.sites import size_in_bytes
-from hlopass.passes.manager.run import Run, shared_shardings
+from hlopass.passes.lib.manager.run import Run, shared_shardings
 
 # Combining saves a latency and costs two copies, so it is for small collectives.
 _MOST_BYTES = 4 << 20

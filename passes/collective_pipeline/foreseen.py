@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import Link
+from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
@@ -18,8 +18,8 @@ from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.sites import GATHERS
-from hlopass.passes.space_partition.rules import layout, rule_for
-from hlopass.passes.space_partition.rules.rule import NoRule
+from hlopass.passes.lib.sharding_rules import layout, rule_for
+from hlopass.passes.lib.sharding_rules.rule import NoRule
 
 # Their operands reach the ops inside them as they are.
 _HOLDERS = {"while", "case", "if", "optimization_barrier", "func.call", "composite", "sdy.manual_computation"}
@@ -91,7 +91,7 @@ class Foresight:
             axes = result.dimensions[factor.result[0]] if factor.result else min(read, key=len)
             for number, (axis, link) in factor.operands.items():
                 wanted[number][axis] = axes
-                if axes and link != Link() and rule.has_windows:
+                if axes and link != IndexMap() and rule.has_windows:
                     yield Need("it reads cells of other shards, which change from trip to trip")
             if axes and not factor.result:
                 yield Need("it reduces over a sharded dimension, and only a plain sum of alike operands can wait", True)

@@ -13,8 +13,8 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.ir.calls import copy_ops, inputs, remap
 from hlopass.passes.collective_pipeline.backward import is_known_ahead
 from hlopass.passes.collective_pipeline.draft import Draft
-from hlopass.passes.collective_pipeline.job import Job, Refusal
-from hlopass.passes.collective_pipeline.sites import Site, size_in_bytes
+from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
+from hlopass.passes.collective_pipeline.sites import CommunicationSite, size_in_bytes
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class _Tail:
     """The values that the tail reads from the rest of its trip."""
 
 
-def delay(job: Job) -> list[ir.OpView]:
+def delay(job: LoopRewrite) -> list[ir.OpView]:
     loop = job.loop
-    chosen: list[Site] = []
+    chosen: list[CommunicationSite] = []
     tail = _Tail([], [], [])
     for site in job.collectives():
         if is_known_ahead(loop, site):
@@ -46,7 +46,7 @@ def delay(job: Job) -> list[ir.OpView]:
     return [site.op for site in chosen]
 
 
-def _find_tail(loop: Draft, sites: list[Site]) -> _Tail:
+def _find_tail(loop: Draft, sites: list[CommunicationSite]) -> _Tail:
     reads = {op: inputs(op) for op in loop.ops}
     late = {site.result for site in sites}
     size = 0

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.collective_pipeline.job import Job
+from hlopass.passes.collective_pipeline.job import LoopRewrite
 
 
-def hoist_collectives(job: Job) -> None:
+def hoist_collectives(job: LoopRewrite) -> None:
     loop = job.loop
     for site in job.collectives():
         if not loop.is_invariant(site.op.operands[0]):

@@ -15,9 +15,9 @@ from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.partial_sums import PartialSums
-from hlopass.passes.collective_pipeline.sites import Collective, Site, noun
+from hlopass.passes.collective_pipeline.sites import Collective, CommunicationSite, noun
 from hlopass.passes.collective_pipeline.split import SHARES
-from hlopass.passes.manager.run import Run
+from hlopass.passes.lib.manager.run import Run
 
 # Stays on a loop whose budget ran out, so that a second run of the pass does not spend it again.
 _SPENT = "hlopass.spent_bytes"
@@ -27,7 +27,7 @@ class Refusal(Exception):
     """Why a site cannot be moved, as the end of a remark."""
 
 
-class Job:
+class LoopRewrite:
     def __init__(self, loop: Draft, run: Run, partial_sums: PartialSums, starts: int) -> None:
         """`starts` is how often the loops and calls around this loop start it."""
         self.loop = loop
@@ -51,9 +51,9 @@ class Job:
         """How many terms a partial sum may get, if it goes on to leave all loops. It is infinite if unknown."""
         return math.inf if self.loop.trips is None else self.loop.trips * self._starts
 
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[CommunicationSite]:
         """The sites directly in the body that a rewrite may look at."""
-        found, spares_memory = list[Site](), self.spares_memory
+        found, spares_memory = list[CommunicationSite](), self.spares_memory
         for op in self.loop.ops:
             is_collective = op.operation.name in COLLECTIVES
             if (is_collective or op in self._partial_sums) and not self.obstacle(op):
@@ -80,7 +80,7 @@ class Job:
         return "its operand is empty" if 0 in op.operands[0].type.shape else None
 
     @contextmanager
-    def considering(self, *sites: Site) -> Iterator[None]:
+    def considering(self, *sites: CommunicationSite) -> Iterator[None]:
         """Ends the block at a `Refusal`, and notes its reason for `sites`."""
         try:
             yield
@@ -108,7 +108,7 @@ class Job:
         enough = ceil_div(self._spent + self._refused, 1 << 10)
         return f"{reason}; memory_limit='{enough}KiB' would allow it" if "the memory limit" in reason else reason
 
-    def decided(self, sites: Iterable[Site], outcome: str) -> None:
+    def decided(self, sites: Iterable[CommunicationSite], outcome: str) -> None:
         """Every check has passed, and the edits begin."""
         self.loop.commit()
         for site in sites:

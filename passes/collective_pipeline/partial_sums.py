@@ -25,7 +25,7 @@ from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import LAYOUT, constant_number
-from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, Site, summing_type
+from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, CommunicationSite, summing_type
 from hlopass.passes.collective_pipeline.split import Split, summands_of, summed_dimensions
 
 
@@ -65,7 +65,7 @@ class PartialSums:
     def obstacle(self, op: ir.OpView) -> str | None:
         return self._split(op).obstacle
 
-    def site(self, op: ir.OpView, spares_memory: bool) -> Site:
+    def site(self, op: ir.OpView, spares_memory: bool) -> CommunicationSite:
         """With `spares_memory`, a sum leaves only over the axes for which that is free, if there are any."""
         split = self._split(op)
         is_mixed = 0 < len(split.scattering) < len(split.summed) and split.can_scatter(op.results[0].type.shape)
@@ -151,7 +151,7 @@ def start_scatters_from_zero(loop: Draft, table: PartialSums) -> None:
             op.results[0].replace_all_uses_except(total, total.owner.operation)
 
 
-class _PartialSum(Site):
+class _PartialSum(CommunicationSite):
     is_reduction = True
     reducer = "stablehlo.add"
 

@@ -13,7 +13,7 @@ from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
 from hlopass.passes.collective_pipeline.job import Refusal
-from hlopass.passes.collective_pipeline.sites import Site
+from hlopass.passes.collective_pipeline.sites import CommunicationSite
 
 # The ops that add a term to a sum, each with the associative and commutative operation that it stands for.
 OPERATIONS = {"add": "add", "subtract": "add", "maximum": "maximum", "minimum": "minimum", "and": "and", "or": "or"}
@@ -23,7 +23,7 @@ OPERATIONS = {"add": "add", "subtract": "add", "maximum": "maximum", "minimum": 
 class Term:
     """`carry` is combined, by `operation`, with the site's result after the ops `after` and the `scalings`."""
 
-    site: Site
+    site: CommunicationSite
     carry: ir.Value
     operation: str
     path: list[ir.OpView]
@@ -44,7 +44,7 @@ class Term:
         return self.site.signature(), *steps
 
 
-def read_term(loop: Draft, site: Site, fast_math: bool) -> Term | None:
+def read_term(loop: Draft, site: CommunicationSite, fast_math: bool) -> Term | None:
     """None if the site's result does not lead to a running sum at all."""
     path, end = only_path(loop, site.result)
     values = [site.result, *(op.results[0] for op in path)]

@@ -19,12 +19,12 @@ from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards, merge_axes
 from hlopass.passes.collective_pipeline.draft import users
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
-from hlopass.passes.collective_pipeline.job import Job
+from hlopass.passes.collective_pipeline.job import LoopRewrite
 from hlopass.passes.collective_pipeline.partial_sums import PartialSums
 from hlopass.passes.collective_pipeline.split import Split
 
 
-def add_stand_ins(job: Job, table: PartialSums) -> None:
+def add_stand_ins(job: LoopRewrite, table: PartialSums) -> None:
     for region in job.loop.ops:
         if not isinstance(region, sdy.ManualComputationOp) or FRONTEND_ATTRIBUTES in region.attributes:
             continue
@@ -43,7 +43,7 @@ def add_stand_ins(job: Job, table: PartialSums) -> None:
                 table.tag(stand_in, split)
 
 
-def remove_stand_ins(job: Job, table: PartialSums) -> None:
+def remove_stand_ins(job: LoopRewrite, table: PartialSums) -> None:
     """Those that are left belong to all-reduces that stay, which inherit the reasons."""
     for op in job.loop.ops:
         if op in table and isinstance(op, stablehlo.ReshapeOp):

@@ -14,8 +14,8 @@ from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.ops import is_opted_out, short_name
 from hlopass.passes.collective_pipeline.draft import Draft, users
 from hlopass.passes.collective_pipeline.formatting import WITH_SCALAR, is_formatting, rebuild
-from hlopass.passes.collective_pipeline.job import Job, Refusal
-from hlopass.passes.collective_pipeline.sites import Site, size_in_bytes
+from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
+from hlopass.passes.collective_pipeline.sites import CommunicationSite, size_in_bytes
 from hlopass.passes.collective_pipeline.stack_write import WRITES, StackWrite, read_write
 
 # A stack this small is no burden, however little of it the loop's results keep.
@@ -26,12 +26,12 @@ _SMALL_STACK_BYTES = 16 << 10
 class _Sinkable:
     """Ops that leave the loop together: nothing else reads them, and beside each other they read only invariants."""
 
-    sites: list[Site] = field(default_factory=list)
+    sites: list[CommunicationSite] = field(default_factory=list)
     formatting: set[ir.OpView] = field(default_factory=set)
     writes: list[StackWrite] = field(default_factory=list)
 
 
-def sink_collectives(job: Job, most_bytes: int) -> None:
+def sink_collectives(job: LoopRewrite, most_bytes: int) -> None:
     loop = job.loop
     sites = {site.op: site for site in job.sites()}
     order = {op: number for number, op in enumerate(loop.ops)}
@@ -64,7 +64,7 @@ def sink_collectives(job: Job, most_bytes: int) -> None:
         _apply(loop, plan, formatting, [next(stacks) for _ in plan.sites], trips)
 
 
-def _grow(loop: Draft, first: Site, sites: dict[ir.OpView, Site]) -> _Sinkable:
+def _grow(loop: Draft, first: CommunicationSite, sites: dict[ir.OpView, CommunicationSite]) -> _Sinkable:
     plan = _Sinkable()
     pending, seen = [first.op], {first.op}
 
@@ -103,7 +103,9 @@ def _grow(loop: Draft, first: Site, sites: dict[ir.OpView, Site]) -> _Sinkable:
     return plan
 
 
-def _is_formatted(loop: Draft, value: ir.Value, sites: dict[ir.OpView, Site], known: set[ir.OpView]) -> bool:
+def _is_formatted(
+    loop: Draft, value: ir.Value, sites: dict[ir.OpView, CommunicationSite], known: set[ir.OpView]
+) -> bool:
     """Whether `value` comes from sites and invariants alone, through formatting ops."""
     pending, seen = [value], {value}
     while pending:
@@ -132,7 +134,7 @@ def _check_shrinking(plan: _Sinkable, trips: int) -> None:
         raise Refusal(f"it would stack {stacked} bytes a trip to record {written}, which a memory_limit may grant")
 
 
-def _fill(loop: Draft, stack: ir.Value, site: Site, trips: int, write: StackWrite) -> None:
+def _fill(loop: Draft, stack: ir.Value, site: CommunicationSite, trips: int, write: StackWrite) -> None:
     """Makes `stack` collect the site's local values, in the order of the slices of `write`."""
     shape, trip_axis = site.stack_layout(trips)
     with ir.InsertionPoint(loop.terminator), site.op.location:

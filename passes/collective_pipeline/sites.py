@@ -31,7 +31,7 @@ PARTIAL_SUM = "hlopass.partial_sum"
 GATHERS = "hlopass.gathers"
 
 
-class Site(ABC):
+class CommunicationSite(ABC):
     """An op whose result is a collective of a *local* value, which each device computes alone."""
 
     op: ir.OpView
@@ -99,7 +99,7 @@ class Site(ABC):
         """Builds the results of all the trips, stacked along a first dimension, after the loop."""
 
 
-class Collective(Site):
+class Collective(CommunicationSite):
     """A collective that is in the program."""
 
     def __init__(self, op: ir.OpView) -> None:

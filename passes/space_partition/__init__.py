@@ -10,14 +10,15 @@ from hlopass.dialect_utils.ir.calls import inline_all
 from hlopass.dialect_utils.ir.modules import copy_module, fill_module
 from hlopass.dialect_utils.ir.ops import find_ops, is_unused
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
-from hlopass.passes.manager.options import ACCELERATORS
-from hlopass.passes.manager.registry import register_pass
-from hlopass.passes.manager.run import Run, shared_shardings
+from hlopass.passes.lib.manager.options import ACCELERATORS
+from hlopass.passes.lib.manager.registry import register_pass
+from hlopass.passes.lib.manager.run import Run, shared_shardings
+from hlopass.passes.lib.targets import target_for
 from hlopass.passes.space_partition import control
 from hlopass.passes.space_partition.blocks import partition_block
 from hlopass.passes.space_partition.deep import unroll_stencils
-from hlopass.passes.space_partition.outcome import Outcome
-from hlopass.passes.space_partition.program import Program
+from hlopass.passes.space_partition.outcome import PartitionOutcome
+from hlopass.passes.space_partition.program import ModuleContext
 from hlopass.passes.space_partition.survey import (
     SPATIAL,
     contested_result,
@@ -25,7 +26,6 @@ from hlopass.passes.space_partition.survey import (
     spatial_axes,
     waiting_in_loops,
 )
-from hlopass.passes.targets import target_for
 
 
 @register_pass("space-partition", needs=[*SPATIAL, "stablehlo.while"])
@@ -76,8 +76,8 @@ def space_partition(
             loop.results[number].replace_all_uses_with(loop.operands[number])
     fence = target_for(run.platform).fencer(draft)
     stock = ModuleShardings(draft, on_accelerator=run.platform in ACCELERATORS)
-    program = Program(draft, stock, set(axes), fence, frees_lanes=lanes)
-    outcome = Outcome()
+    program = ModuleContext(draft, stock, set(axes), fence, frees_lanes=lanes)
+    outcome = PartitionOutcome()
     try:
         graph = CallGraph(draft)
         for function in graph.functions.values():

@@ -16,8 +16,8 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition.rules import layout
-from hlopass.passes.space_partition.rules.rule import Facts
+from hlopass.passes.lib.sharding_rules import layout
+from hlopass.passes.lib.sharding_rules.rule import Facts
 
 # For each axis, the sizes of the axes that it is split into.
 _Splits = list[list[int]]

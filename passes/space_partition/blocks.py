@@ -8,19 +8,19 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition import control, prices, remarks
-from hlopass.passes.space_partition.choice import Choice, choose
+from hlopass.passes.lib.sharding_rules.rule import Kind
+from hlopass.passes.space_partition import communication_cost, control, remarks
+from hlopass.passes.space_partition.choice import RegionSelection, choose
 from hlopass.passes.space_partition.cuts import is_outgrown
 from hlopass.passes.space_partition.gathers import Gathers, place_gathers
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node
-from hlopass.passes.space_partition.outcome import Note, Outcome
-from hlopass.passes.space_partition.program import Program
-from hlopass.passes.space_partition.reader import Reader
+from hlopass.passes.space_partition.outcome import Note, PartitionOutcome
+from hlopass.passes.space_partition.program import ModuleContext
+from hlopass.passes.space_partition.reader import GraphReader
 from hlopass.passes.space_partition.regions import Rewriter
-from hlopass.passes.space_partition.rules.rule import Kind
 
 
-def partition_block(block: ir.Block, program: Program, outcome: Outcome, runs: int = 1) -> None:
+def partition_block(block: ir.Block, program: ModuleContext, outcome: PartitionOutcome, runs: int = 1) -> None:
     """Rewrites a block that runs so often, and the bodies of those of its loops and branches that stay with XLA."""
     graph, gathers, choice = _planned(block, program, expects_crops=True)
     if any(map(_is_overloaded, graph.nodes())):
@@ -34,22 +34,28 @@ def partition_block(block: ir.Block, program: Program, outcome: Outcome, runs: i
 
     # The rewrite gives the ops new operands, of which stock's shardings are not known. So all prices come first.
     replaced = [step.op for step in reversed(graph.steps) if step not in choice.staying] if choice.exits else []
-    early = {step.op: prices.gathered_bytes(step.op, program) for step in gathers.before if step in choice.staying}
-    gathered = [prices.exit_bytes(value, view, program) for value, (view, _) in choice.exits.items()]
+    early = {
+        step.op: communication_cost.gathered_bytes(step.op, program)
+        for step in gathers.before
+        if step in choice.staying
+    }
+    gathered = [communication_cost.exit_bytes(value, view, program) for value, (view, _) in choice.exits.items()]
     gathered += [size for size, _ in early.values()]
-    outcome.stock = outcome.stock.plus(prices.stock_traffic((*replaced, *early), program), runs)
+    outcome.stock = outcome.stock.plus(communication_cost.stock_traffic((*replaced, *early), program), runs)
     inside = [inner for op in replaced for inner in nested_ops(op)]
-    outcome.is_needed |= any(prices.may_abort(op, program) for op in inside)
+    outcome.is_needed |= any(communication_cost.may_abort(op, program) for op in inside)
     outcome.has_layers |= any(is_op(op, stablehlo.ConvolutionOp, stablehlo.ReduceWindowOp) for op in inside)
-    outcome.regions = outcome.regions.plus(prices.Traffic(sum(gathered), sum(map(bool, gathered))), runs)
+    outcome.regions = outcome.regions.plus(
+        communication_cost.Communication(sum(gathered), sum(map(bool, gathered))), runs
+    )
 
     for step in graph.steps:
         if step.reason and step in choice.staying and is_op(step.op, *control.OPS):
             for region in step.op.regions:
-                partition_block(region.blocks[0], program, outcome, runs * prices.runs_of_regions(step.op))
+                partition_block(region.blocks[0], program, outcome, runs * communication_cost.runs_of_regions(step.op))
     if first is not None:
         regions = Rewriter(program, graph, choice, first.location).rewrite()
-        outcome.regions = outcome.regions.plus(prices.region_traffic(regions), runs)
+        outcome.regions = outcome.regions.plus(communication_cost.region_traffic(regions), runs)
         outcome.gains_otherwise |= _gains_otherwise(graph)
         outcome.notes += remarks.on_loops(graph)
         outcome.replaced += replaced
@@ -59,8 +65,8 @@ def partition_block(block: ir.Block, program: Program, outcome: Outcome, runs: i
         outcome.notes.append(Note(op, "its operand is gathered, which moves less than its result", is_rewrite=True))
 
 
-def _planned(block: ir.Block, program: Program, *, expects_crops: bool) -> tuple[Graph, Gathers, Choice]:
-    reader = Reader(program, expects_crops=expects_crops)
+def _planned(block: ir.Block, program: ModuleContext, *, expects_crops: bool) -> tuple[Graph, Gathers, RegionSelection]:
+    reader = GraphReader(program, expects_crops=expects_crops)
     reader.read(list(block.operations))
     gathers = place_gathers(reader.graph, program)
     return reader.graph, gathers, choose(reader.graph, gathers.staying)

@@ -8,29 +8,29 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo import exchange
-from hlopass.dialect_utils.halo.ranges import Link, Want
+from hlopass.dialect_utils.halo.ranges import IndexMap, RequiredRange
 from hlopass.dialect_utils.halo.routes import route_for
 from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op, replace_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.conv.target import Fence
-from hlopass.passes.space_partition.graph import Computed, Control, Graph, Held, Node, View, Wants
+from hlopass.passes.lib.conv.target import Fence
+from hlopass.passes.lib.sharding_rules.rule import Kind, LocalOp
+from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node, ShardedValue, View, Wants
 from hlopass.passes.space_partition.plan import frame_of, is_pointwise, is_wanted, wants_of
-from hlopass.passes.space_partition.rules.rule import Kind, Site
 
 
 class Builder:
     def __init__(self, shards: Shards, fence: Fence) -> None:
         self._shards, self._fence = shards, fence
-        self._served: dict[Held, dict[Hashable, Tensor]] = {}
+        self._served: dict[ShardedValue, dict[Hashable, Tensor]] = {}
         self._lazy: dict[Hashable, Tensor] = {}
 
     def forget_lazy(self) -> None:
         self._lazy.clear()
 
-    def give(self, held: Held, x: Tensor) -> None:
+    def give(self, held: ShardedValue, x: Tensor) -> None:
         """`x` is the shard's frame of it."""
         if held.is_updated_in_place and held.node and len(held.demands) > 1:
             # XLA would otherwise compute it anew for each row that an update reads, and store its inputs for that.
@@ -45,7 +45,7 @@ class Builder:
             )
         ]
         readers = [
-            exchange.Reader(
+            exchange.HaloConsumer(
                 d, place, {a: route_for(held.frame[a], a in held.partial, d.indices[a], d.wants[a]) for a in axes}
             )
             for d, place in reversed(held.demands.items())
@@ -84,16 +84,18 @@ class Builder:
         """A lazy node, and the axes along which it could be cut as wanted."""
         loops, done = {}, set()
         for name, factor in node.rule.factors.items():
-            span = wants[factor.result[0]].span if factor.result and factor.result[1] == Link() else None
+            span = wants[factor.result[0]].span if factor.result and factor.result[1] == IndexMap() else None
             if factor.result and span and span.axes and (not span.period or is_pointwise(node, factor)):
-                loops[name] = Want.all(span, factor.length)
+                loops[name] = RequiredRange.all(span, factor.length)
                 done.add(factor.result[0])
         if (key := (node, *loops.items())) not in self._lazy:
             with node.op.location:
                 (self._lazy[key],) = self._computed(node, loops, wants_of(node, loops))
         return self._lazy[key], done
 
-    def _computed(self, node: Computed, loops: Mapping[Hashable, Want], wants: Sequence[Wants]) -> list[Tensor]:
+    def _computed(
+        self, node: Computed, loops: Mapping[Hashable, RequiredRange], wants: Sequence[Wants]
+    ) -> list[Tensor]:
         rule, operands = node.rule, dict[int, Tensor]()
         # A fill comes after the operand that it is for.
         for number in reversed(range(len(wants))):
@@ -104,7 +106,7 @@ class Builder:
                 operands[number] = self._fence(operands[number])
         shape = [span.size for span in frame_of(node, loops, node.results[0].shape)]
         spans = {name: loop.span for name, loop in loops.items()}
-        results = rule.build(Site(node.op, list(reversed(operands.values())), spans, shape, self._shards))
+        results = rule.build(LocalOp(node.op, list(reversed(operands.values())), spans, shape, self._shards))
         summed = {axis for name, span in spans.items() if rule.factors[name].kind is Kind.SUMMED for axis in span.axes}
         for axis, cut in node.scattered.items():
             results, summed = [self._shards.devices.reduce_scatter(results[0], cut.axes, axis)], summed - set(cut.axes)
@@ -124,7 +126,7 @@ class Builder:
         node.runs_alone = node.has_lanes and _let_run_alone(op.opview)
         return list(map(Tensor, op.results))
 
-    def _body(self, graph: Graph, given: Mapping[Held, Tensor]) -> None:
+    def _body(self, graph: Graph, given: Mapping[ShardedValue, Tensor]) -> None:
         for held, x in given.items():
             self.give(held, x)
         for step in graph.steps:
@@ -133,7 +135,7 @@ class Builder:
         stablehlo.return_([self.read(view, held.cover()).value for view, held in graph.outputs])
 
 
-def _local_type(held: Held) -> ir.Type:
+def _local_type(held: ShardedValue) -> ir.Type:
     return ir.RankedTensorType.get([span.size for span in held.frame], held.value.type.element_type)
 
 

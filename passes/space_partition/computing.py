@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import Link
+from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.ir.ops import is_op, short_name
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
+from hlopass.passes.lib.sharding_rules import sums
+from hlopass.passes.lib.sharding_rules.rule import NO_RULE, Factor, Kind, NoRule, Rule
 from hlopass.passes.space_partition import cuts
 from hlopass.passes.space_partition.graph import Computed, View
-from hlopass.passes.space_partition.rules import sums
-from hlopass.passes.space_partition.rules.rule import NO_RULE, Factor, Kind, NoRule, Rule
 
 if TYPE_CHECKING:
-    from hlopass.passes.space_partition.reader import Reader
+    from hlopass.passes.space_partition.reader import GraphReader
 
 # A longer chain of cheap ops is computed once, where XLA would compute it.
 _MOST_LAZY = 48
@@ -30,7 +30,7 @@ _SIMPLE = {"abs", "add", "and", "clamp", "compare", "concatenate", "convert", "m
 _SIMPLE |= {"negate", "not", "or", "pad", "select", "subtract", "xor"}
 
 
-def compute(reader: Reader, op: ir.OpView, rule: Rule, results: Sequence[ir.Value]) -> Computed:
+def compute(reader: GraphReader, op: ir.OpView, rule: Rule, results: Sequence[ir.Value]) -> Computed:
     views = [_fitted(reader, op, rule, number, results[0]) for number in range(len(rule.operands))]
     is_cut = any(any(view.held.cuts) for view in views)
     depth = 1 + max((view.held.node.depth for view in views if view.held.node), default=0)
@@ -66,7 +66,7 @@ def _ops_per_cell(op: ir.OpView, views: Sequence[View]) -> int:
     return own + sum(view.held.node.work for view in views if view.held.node)
 
 
-def _is_shared(value: ir.Value, reader: Reader) -> bool:
+def _is_shared(value: ir.Value, reader: GraphReader) -> bool:
     """Whether it is a tensor of the module's own with several readers. What an op is spelt in has few."""
     return len({use.owner for use in value.uses}) > 1 and reader.program.sharding(value) is not None
 
@@ -76,10 +76,10 @@ def _is_sharded(hint: Dimensions | None, shape: Sequence[int]) -> bool:
 
 
 def _reaches(factor: Factor) -> bool:
-    return factor.kind in (Kind.RUNNING, Kind.SPREAD) or any(link != Link() for _, link in factor.operands.values())
+    return factor.kind in (Kind.RUNNING, Kind.SPREAD) or any(link != IndexMap() for _, link in factor.operands.values())
 
 
-def _fitted(reader: Reader, op: ir.OpView, rule: Rule, number: int, result: ir.Value) -> View:
+def _fitted(reader: GraphReader, op: ir.OpView, rule: Rule, number: int, result: ir.Value) -> View:
     """An operand, whole along each axis that the rule cannot cut."""
     view = reader.view(value := rule.operands[number])
     free = {factor.operands[number][0] for factor in rule.factors.values() if number in factor.operands}
@@ -99,13 +99,13 @@ def _fitted(reader: Reader, op: ir.OpView, rule: Rule, number: int, result: ir.V
     return collected
 
 
-def _changed(reader: Reader, op: ir.OpView, rule: Rule, view: View) -> View:
+def _changed(reader: GraphReader, op: ir.OpView, rule: Rule, view: View) -> View:
     """The same tensor, as `rule` shards it."""
     node = Computed(op=op, views=[view], rule=rule, cuts=cuts.cut_loops(rule, [view], None))
     return _added(reader, node, rule.operands).results[0].view
 
 
-def _added(reader: Reader, node: Computed, results: Sequence[ir.Value]) -> Computed:
+def _added(reader: GraphReader, node: Computed, results: Sequence[ir.Value]) -> Computed:
     factors = (node.rule.factors[name] for name in node.cuts)
     partial = frozenset(factor.result[0] for factor in factors if factor.result and factor.kind is Kind.SPREAD)
     made = ((value, enumerate(cuts.result_cuts(node.rule, node.cuts, value.type.rank))) for value in results)

@@ -10,20 +10,20 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import is_op, returned, short_name
 from hlopass.dialect_utils.loops.lanes import masked_lanes
+from hlopass.passes.lib.sharding_rules.rule import NoRule
 from hlopass.passes.space_partition import cuts
 from hlopass.passes.space_partition.deep import DEEP
-from hlopass.passes.space_partition.graph import Control, Cuts, Graph, Held, Step, View
-from hlopass.passes.space_partition.rules.rule import NoRule
+from hlopass.passes.space_partition.graph import BlockOp, Control, Cuts, Graph, ShardedValue, View
 
 if TYPE_CHECKING:
-    from hlopass.passes.space_partition.reader import Reader
+    from hlopass.passes.space_partition.reader import GraphReader
 
 OPS = stablehlo.WhileOp, stablehlo.CaseOp, stablehlo.IfOp, stablehlo.OptimizationBarrierOp
 # A carry that starts whole is cut as the body leaves it, which may cut another.
 _MOST_READINGS = 3
 
 
-def read(op: ir.OpView, reader: Reader) -> None:
+def read(op: ir.OpView, reader: GraphReader) -> None:
     if is_op(op, stablehlo.WhileOp):
         _loop(op, reader)
     elif is_op(op, stablehlo.OptimizationBarrierOp):
@@ -41,7 +41,7 @@ def invariants_of(op: ir.OpView) -> list[int]:
     ]
 
 
-def _loop(op: ir.OpView, reader: Reader) -> None:
+def _loop(op: ir.OpView, reader: GraphReader) -> None:
     condition, body = (region.blocks[0] for region in op.regions)
     operands, results, following = list(op.operands), list(op.results), returned(body)
     invariants = {number: operands[number] for number in invariants_of(op)}
@@ -53,10 +53,10 @@ def _loop(op: ir.OpView, reader: Reader) -> None:
         if better == given or reading == _MOST_READINGS - 1:
             break
         given = better
-    carries = [Held(results[number], given[number]) for number in numbers]
+    carries = [ShardedValue(results[number], given[number]) for number in numbers]
     test, (answer,) = reader.body(condition, given, invariants), returned(condition)
     bodies = [
-        _closed(test, [answer], [Held(answer, ())]),
+        _closed(test, [answer], [ShardedValue(answer, ())]),
         _closed(inner, [following[number] for number in numbers], carries),
     ]
     node = _add(op, reader, [operands[number] for number in numbers], carries, bodies, carries)
@@ -74,27 +74,27 @@ def _carried(initial: View, given: Cuts, following: View) -> Cuts:
     return tuple(old if start else new or old for start, old, new in zip(initial.cuts, given, found, strict=True))
 
 
-def _conditional(op: ir.OpView, reader: Reader) -> None:
+def _conditional(op: ir.OpView, reader: GraphReader) -> None:
     blocks = [region.blocks[0] for region in op.regions]
     branches, given_back, results = [reader.body(block, {}, {}) for block in blocks], list(map(returned, blocks)), []
     for result, values in zip(op.results, zip(*given_back, strict=True), strict=True):
         offered = zip(*(branch.view(value).cuts for branch, value in zip(branches, values, strict=True)), strict=True)
         found = tuple(next(filter(None, each), None) for each in offered)
-        results.append(Held(result, cuts.entering(found, result.type.shape, reader.program.hint(result))))
+        results.append(ShardedValue(result, cuts.entering(found, result.type.shape, reader.program.hint(result))))
     bodies = [_closed(branch, values, results) for branch, values in zip(branches, given_back, strict=True)]
-    _add(op, reader, list(op.operands), [Held(op.operands[0], ())], bodies, results)
+    _add(op, reader, list(op.operands), [ShardedValue(op.operands[0], ())], bodies, results)
 
 
-def _kept(reader: Reader, operand: ir.Value, result: ir.Value, following: ir.Value | None = None) -> Held:
+def _kept(reader: GraphReader, operand: ir.Value, result: ir.Value, following: ir.Value | None = None) -> ShardedValue:
     view = reader.view(operand)
     hint = reader.program.hint(result, is_needed=not any(view.cuts)) if all(view.shape) else None
     if hint and following is not None and is_op(following.owner, stablehlo.DynamicUpdateSliceOp):
         # A stack is whole along its trips.
         hint = [axes * (size > 1) for axes, size in zip(hint, following.owner.update.type.shape, strict=True)]
-    return Held(result, cuts.entering(view.cuts, view.shape, hint))
+    return ShardedValue(result, cuts.entering(view.cuts, view.shape, hint))
 
 
-def _closed(inner: Reader, values: Sequence[ir.Value], frames: Sequence[Held]) -> Graph:
+def _closed(inner: GraphReader, values: Sequence[ir.Value], frames: Sequence[ShardedValue]) -> Graph:
     graph = inner.graph
     graph.outputs = [(inner.view(value), held) for value, held in zip(values, frames, strict=True)]
     for view, held in graph.outputs:
@@ -106,18 +106,18 @@ def _closed(inner: Reader, values: Sequence[ir.Value], frames: Sequence[Held]) -
 
 def _add(
     op: ir.OpView,
-    reader: Reader,
+    reader: GraphReader,
     operands: list[ir.Value],
-    entering: list[Held],
+    entering: list[ShardedValue],
     bodies: list[Graph],
-    results: list[Held],
+    results: list[ShardedValue],
 ) -> Control:
     views = list(map(reader.view, operands))
     node = Control(op=op, views=views, entering=list(entering), operand_count=len(views), bodies=bodies)
     for body in bodies:
         read = [view for view, _ in body.outputs]
         for item in body.live(list(read)):
-            if isinstance(item, Step):
+            if isinstance(item, BlockOp):
                 raise NoRule(f"it holds a {short_name(item.op)} that is left to XLA")
             node.is_spatial |= item.is_spatial
             read += item.views

@@ -6,12 +6,12 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from hlopass.dialect_utils.halo.ranges import Cut
+from hlopass.dialect_utils.halo.ranges import DimSharding
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.dialect_utils.sharding.mesh import Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, NoRule, Rule
 from hlopass.passes.space_partition.graph import Cuts, View, longest
-from hlopass.passes.space_partition.rules.rule import Factor, Kind, NoRule, Rule
 
 # Shards may overlap by a quarter of their step, or by this many cells, before they are made longer.
 _FEW_CELLS = 8
@@ -24,7 +24,7 @@ DISAGREE = "its operands and its result are sharded differently"
 
 def cut_loops(
     rule: Rule, views: Sequence[View], hint: Dimensions | None, *, expects_crop: bool = False
-) -> dict[Hashable, Cut]:
+) -> dict[Hashable, DimSharding]:
     """`hint` is XLA's sharding of the result, which cuts the loops that no operand does.
 
     With `expects_crop`, a loop that has outgrown its shards keeps them, in the hope that its readers want less of it.
@@ -39,12 +39,12 @@ def cut_loops(
     used = _names([axis for cut in found.values() for axis in cut.axes])
     for name, factor in rule.factors.items():
         axes = hint[factor.result[0]] if hint and factor.result and name not in found else ()
-        if factor.length > 1 and used.isdisjoint(_names(axes)) and (cut := Cut.even(axes, factor.length)):
+        if factor.length > 1 and used.isdisjoint(_names(axes)) and (cut := DimSharding.even(axes, factor.length)):
             found[name] = _regular(cut, factor)
     return found
 
 
-def _from_operands(factor: Factor, views: Sequence[View], operands: list[Cuts]) -> Cut | None:
+def _from_operands(factor: Factor, views: Sequence[View], operands: list[Cuts]) -> DimSharding | None:
     """The operand with the most cells in one stretch decides. Where several do, the loop lies between them."""
     offers = []
     for number, (axis, link) in factor.operands.items():
@@ -60,12 +60,12 @@ def _from_operands(factor: Factor, views: Sequence[View], operands: list[Cuts]) 
     return replace(first, low=sum(lows) // len(lows))
 
 
-def _regular(cut: Cut, factor: Factor) -> Cut:
+def _regular(cut: DimSharding, factor: Factor) -> DimSharding:
     period = math.lcm(*(link.period for _, link in factor.operands.values()))
     return replace(cut, step=rounded(cut.step, period)).fitted(factor.length)
 
 
-def balanced(cut: Cut, length: int, is_heavy: bool, is_apart: bool = False) -> Cut:
+def balanced(cut: DimSharding, length: int, is_heavy: bool, is_apart: bool = False) -> DimSharding:
     """`cut`, unless it would give some shards too much."""
     even = ceil_div(length, count_shards(cut.axes))
     is_long = length > cut.length if is_apart else is_outgrown(cut, length)
@@ -74,19 +74,19 @@ def balanced(cut: Cut, length: int, is_heavy: bool, is_apart: bool = False) -> C
         return cut
     if is_scattered(cut, length):
         raise NoRule("it would deal a few shards out to many devices, or the reverse")
-    return Cut(cut.axes, even)
+    return DimSharding(cut.axes, even)
 
 
-def is_outgrown(cut: Cut, length: int) -> bool:
+def is_outgrown(cut: DimSharding, length: int) -> bool:
     """Whether shards with this step would have to overlap by much, to cover so many cells."""
     return length - cut.length > _few_cells(cut)
 
 
-def _few_cells(cut: Cut) -> int:
+def _few_cells(cut: DimSharding) -> int:
     return max(_FEW_CELLS, cut.step // 4)
 
 
-def is_scattered(cut: Cut, length: int) -> bool:
+def is_scattered(cut: DimSharding, length: int) -> bool:
     """Whether even shares would take many permutes."""
     even, shards = ceil_div(length, count_shards(cut.axes)), count_shards(cut.axes)
     return min(max(min(cut.step, length) / even, even / cut.step), shards) > _MOST_PARTNERS
@@ -104,19 +104,21 @@ def in_the_way(rule: Rule, views: Sequence[View]) -> tuple[int, list[int]]:
     return small, axes
 
 
-def scattered(rule: Rule, loops: dict[Hashable, Cut], shape: Sequence[int], hint: Dimensions | None) -> dict[int, Cut]:
+def scattered(
+    rule: Rule, loops: dict[Hashable, DimSharding], shape: Sequence[int], hint: Dimensions | None
+) -> dict[int, DimSharding]:
     """The axes of the result along which XLA would have each device keep only a share of a sum."""
     summed = [axis for name, cut in loops.items() if rule.factors[name].kind is Kind.SUMMED for axis in cut.axes]
     found, cuts = {}, result_cuts(rule, loops, len(shape))
     for place, axes in enumerate(hint or ()):
         is_shared = axes and set(axes) <= set(summed) and not shape[place] % count_shards(axes)
         if is_shared and not cuts[place] and rule.reducer == "add":
-            found[place] = Cut(axes, shape[place] // count_shards(axes))
+            found[place] = DimSharding(axes, shape[place] // count_shards(axes))
     return found
 
 
-def result_cuts(rule: Rule, loops: dict[Hashable, Cut], rank: int) -> Cuts:
-    cuts: list[Cut | None] = [None] * rank
+def result_cuts(rule: Rule, loops: dict[Hashable, DimSharding], rank: int) -> Cuts:
+    cuts: list[DimSharding | None] = [None] * rank
     for name, cut in loops.items():
         if result := rule.factors[name].result:
             cuts[result[0]] = result[1].cut(cut)
@@ -129,12 +131,12 @@ def entering(cuts: Cuts, shape: Sequence[int], hint: Dimensions | None) -> Cuts:
     return tuple(
         balanced(cut, size, True).fitted(size)
         if cut
-        else Cut.even(axes if size > 1 and used.isdisjoint(_names(axes)) else (), size)
+        else DimSharding.even(axes if size > 1 and used.isdisjoint(_names(axes)) else (), size)
         for cut, size, axes in zip(cuts, shape, hint or [()] * len(shape), strict=True)
     )
 
 
-def check_apart(cuts: Sequence[Cut | None]) -> None:
+def check_apart(cuts: Sequence[DimSharding | None]) -> None:
     axes = [axis for cut in cuts if cut for axis in cut.axes]
     if len(_names(axes)) < len(axes):
         raise NoRule(DISAGREE)

@@ -20,9 +20,9 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.ops import is_op
-from hlopass.passes.space_partition.graph import Graph, Step
-from hlopass.passes.space_partition.prices import exit_bytes, gathered_bytes, may_abort, stock_traffic
-from hlopass.passes.space_partition.program import Program
+from hlopass.passes.space_partition.communication_cost import exit_bytes, gathered_bytes, may_abort, stock_traffic
+from hlopass.passes.space_partition.graph import BlockOp, Graph
+from hlopass.passes.space_partition.program import ModuleContext
 
 _SOURCE, _SINK = 0, 1
 # SciPy takes capacities of 32 bits. Bytes are scaled so that all of them together stay under this.
@@ -35,13 +35,13 @@ _HEAVY = stablehlo.ConvolutionOp, stablehlo.DotGeneralOp, stablehlo.ReduceWindow
 
 @dataclass(frozen=True)
 class Gathers:
-    staying: set[Step] = field(default_factory=set)
+    staying: set[BlockOp] = field(default_factory=set)
     """The steps that come after a gather."""
-    before: list[Step] = field(default_factory=list)
+    before: list[BlockOp] = field(default_factory=list)
     """Those of them whose first operand is to be gathered, where XLA would sum their larger result."""
 
 
-def place_gathers(graph: Graph, program: Program) -> Gathers:
+def place_gathers(graph: Graph, program: ModuleContext) -> Gathers:
     # Only what XLA has sharded less than the region has a price, and so a choice.
     prices: dict[ir.Value, int] = {}
     for step in graph.steps:
@@ -50,7 +50,7 @@ def place_gathers(graph: Graph, program: Program) -> Gathers:
                 prices[value] = price
     steps = [step for step in graph.steps if not prices.keys().isdisjoint(step.op.results)]
     # `jnp.pad` leaves dead ops behind that have no rule. They need nothing gathered.
-    fixed = {value for item in graph.live([]) if isinstance(item, Step) for value in inputs(item.op)}
+    fixed = {value for item in graph.live([]) if isinstance(item, BlockOp) for value in inputs(item.op)}
     if fixed.isdisjoint(prices):
         return Gathers()
 
@@ -69,7 +69,7 @@ def place_gathers(graph: Graph, program: Program) -> Gathers:
         edges += [(numbers[step], numbers[value], prices[value] + prices[value] // _GATHER_SHARE) for value in results]
         edges += [(numbers[value], numbers[step], None) for value in set(inputs(step.op)) if value in prices]
     side = _sink_side(edges, len(numbers) + _SINK + 1)
-    staying, whole = set[Step](), set[ir.Value]()
+    staying, whole = set[BlockOp](), set[ir.Value]()
     for step in steps:
         # An op that reads only what is whole already must not be computed on shards and gathered a second time.
         sources = [value for value in inputs(step.op) if value in prices]

@@ -9,24 +9,24 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.halo.ranges import Cut, Span, Want
-from hlopass.dialect_utils.indexing.axis import Axis, Stretch
+from hlopass.dialect_utils.halo.ranges import DimSharding, RequiredRange, TileRange
+from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
 from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
-from hlopass.passes.space_partition.rules.rule import Rule
+from hlopass.passes.lib.sharding_rules.rule import Rule
 
-Cuts = tuple[Cut | None, ...]
-Wants = tuple[Want, ...]
+Cuts = tuple[DimSharding | None, ...]
+Wants = tuple[RequiredRange, ...]
 
 
 class Demand(NamedTuple):
     """A reader of a tensor that is held. Along an axis that is not cut, it takes all."""
 
-    indices: tuple[Axis, ...]
+    indices: tuple[AxisMap, ...]
     wants: Wants
 
 
 @dataclass(eq=False)
-class Held:
+class ShardedValue:
     """A tensor that a node computes or, with none, that a block is given."""
 
     value: ir.Value
@@ -34,7 +34,7 @@ class Held:
     node: Node | None = None
     partial: frozenset[int] = frozenset()
     """The axes along which a cell is the sum of what all shards have of it."""
-    frame: tuple[Span, ...] = ()
+    frame: tuple[TileRange, ...] = ()
     """What each shard has, once that is planned."""
     demands: dict[Demand, ir.Location] = field(default_factory=dict)
     is_updated_in_place: bool = False
@@ -45,12 +45,14 @@ class Held:
 
     @cached_property
     def view(self) -> View:
-        return View(self, tuple(map(Axis.identity, self.shape)))
+        return View(self, tuple(map(AxisMap.identity, self.shape)))
 
     def cover(self) -> Wants:
         """Settles on a frame that has every cell."""
         pairs = list(zip(self.cuts, self.shape, strict=True))
-        wants = tuple(Want.all(cut.cover(range(size)), size) if cut else Want.whole(size) for cut, size in pairs)
+        wants = tuple(
+            RequiredRange.all(cut.cover(range(size)), size) if cut else RequiredRange.whole(size) for cut, size in pairs
+        )
         self.frame = tuple(want.span for want in wants)
         return wants
 
@@ -58,8 +60,8 @@ class Held:
 class View(NamedTuple):
     """Slices, pads of zeros, reversals and concatenations of one tensor. They move nothing until they are read."""
 
-    held: Held
-    indices: tuple[Axis, ...]
+    held: ShardedValue
+    indices: tuple[AxisMap, ...]
 
     @property
     def shape(self) -> list[int]:
@@ -77,27 +79,27 @@ class View(NamedTuple):
 
     def demand(self, wants: Wants, fills_zeros: bool) -> Demand:
         asked = (
-            want._replace(is_filled=want.is_filled and fills_zeros) if cut else Want.whole(axis.size)
+            want._replace(is_filled=want.is_filled and fills_zeros) if cut else RequiredRange.whole(axis.size)
             for want, cut, axis in zip(wants, self.held.cuts, self.indices, strict=True)
         )
         return Demand(self.indices, tuple(asked))
 
 
-def longest(indices: Axis) -> Stretch:
-    return max(indices.stretches, key=lambda stretch: stretch.stop - stretch.start, default=Stretch(0, 0, 0))
+def longest(indices: AxisMap) -> AffinePiece:
+    return max(indices.stretches, key=lambda stretch: stretch.stop - stretch.start, default=AffinePiece(0, 0, 0))
 
 
-def _seen(cut: Cut, indices: Axis) -> Cut:
+def _seen(cut: DimSharding, indices: AxisMap) -> DimSharding:
     main = longest(indices)
     low = cut.low - main.source if main.step > 0 else main.source + 1 - cut.low - cut.length
-    return Cut(cut.axes, cut.step, main.start + low).fitted(indices.size)
+    return DimSharding(cut.axes, cut.step, main.start + low).fitted(indices.size)
 
 
 @dataclass(eq=False, kw_only=True)
 class Node:
     op: ir.OpView
     views: list[View]
-    results: list[Held] = field(default_factory=list)
+    results: list[ShardedValue] = field(default_factory=list)
     is_spatial: bool = False
     """Whether it reaches along an axis that is cut. Only such a node is a reason for a region."""
     depth: int = 0
@@ -116,18 +118,18 @@ class Node:
 @dataclass(eq=False, kw_only=True)
 class Computed(Node):
     rule: Rule
-    cuts: dict[Hashable, Cut]
+    cuts: dict[Hashable, DimSharding]
     """Of the rule's factors."""
-    scattered: dict[int, Cut] = field(default_factory=dict)
+    scattered: dict[int, DimSharding] = field(default_factory=dict)
     """The axes of the result that its sum is cut along."""
-    loops: dict[Hashable, Want] = field(default_factory=dict)
+    loops: dict[Hashable, RequiredRange] = field(default_factory=dict)
 
 
 @dataclass(eq=False, kw_only=True)
 class Control(Node):
     """A loop, a conditional or a barrier. What crosses its border has a frame that no reader changes."""
 
-    entering: list[Held]
+    entering: list[ShardedValue]
     """For each view: the op's operands, and then what its bodies capture."""
     operand_count: int
     bodies: list[Graph]
@@ -140,14 +142,14 @@ class Control(Node):
 
 
 @dataclass(eq=False)
-class Step:
+class BlockOp:
     """An op of the block. It has no node if it is a view, and several if it is spelt in simpler ops."""
 
     op: ir.OpView
     nodes: list[Node] = field(default_factory=list)
     reason: str | None = None
     """Why it has no rule."""
-    given: list[Held] = field(default_factory=list)
+    given: list[ShardedValue] = field(default_factory=list)
     """Its results, if it has no rule."""
     read: list[View] = field(default_factory=list)
     """Its operands, if it has no rule."""
@@ -159,13 +161,13 @@ class Step:
 
 @dataclass(eq=False)
 class Graph:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[BlockOp] = field(default_factory=list)
     views: dict[ir.Value, View] = field(default_factory=dict)
-    arguments: list[Held] = field(default_factory=list)
+    arguments: list[ShardedValue] = field(default_factory=list)
     """What a body is passed."""
-    captures: dict[Held, View | None] = field(default_factory=dict)
+    captures: dict[ShardedValue, View | None] = field(default_factory=dict)
     """All else that comes from outside the block, and for a body its view in the graph around it."""
-    outputs: list[tuple[View, Held]] = field(default_factory=list)
+    outputs: list[tuple[View, ShardedValue]] = field(default_factory=list)
     """What a body returns, and a tensor whose frame it must have."""
 
     def nodes(self) -> Iterator[Node]:
@@ -175,7 +177,7 @@ class Graph:
             for body in node.bodies if isinstance(node, Control) else ():
                 yield from body.nodes()
 
-    def live(self, read: Sequence[View]) -> Iterator[Node | Step]:
+    def live(self, read: Sequence[View]) -> Iterator[Node | BlockOp]:
         """Backwards, the nodes and the ops with no rule that `read` or an effect depends on."""
         needed = {view.held for view in read}
         for step in reversed(self.steps):

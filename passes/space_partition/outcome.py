@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.manager.run import Run
-from hlopass.passes.space_partition.prices import Traffic
+from hlopass.passes.lib.manager.run import Run
+from hlopass.passes.space_partition.communication_cost import Communication
 
 # A region fuses otherwise than XLA's own code, and may store another shard. So it must save this share of the bytes.
 _LEAST_SAVING = 0.1
@@ -28,11 +28,11 @@ class Note(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class PartitionOutcome:
     """The traffic is that of one run, for the ops that the regions replace."""
 
-    stock: Traffic = field(default_factory=Traffic)
-    regions: Traffic = field(default_factory=Traffic)
+    stock: Communication = field(default_factory=Communication)
+    regions: Communication = field(default_factory=Communication)
     has_layers: bool = False
     """Whether a region holds a convolution or a pool. Their arithmetic outweighs the latency of their halos."""
     gains_otherwise: bool = False

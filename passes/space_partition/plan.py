@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.halo.ranges import Cut, Link, Span, Want, hull, overlap
+from hlopass.dialect_utils.halo.ranges import DimSharding, IndexMap, RequiredRange, TileRange, hull, overlap
+from hlopass.passes.lib.sharding_rules.rule import Factor, Kind
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node, View, Wants, longest
-from hlopass.passes.space_partition.rules.rule import Factor, Kind
 
 
 def ask(view: View, wants: Wants, location: ir.Location, fills_zeros: bool = False) -> None:
@@ -49,18 +49,20 @@ def _plan_computed(node: Computed, is_deep: bool) -> None:
     node.loops = {name: _loop(node, node.rule.factors[name], cut, is_deep) for name, cut in node.cuts.items()}
     for held in node.results:
         frame = enumerate(frame_of(node, node.loops, held.shape))
-        held.frame = tuple(Span.even(node.scattered[a].axes, s.size) if a in node.scattered else s for a, s in frame)
+        held.frame = tuple(
+            TileRange.even(node.scattered[a].axes, s.size) if a in node.scattered else s for a, s in frame
+        )
     node.wants = wants_of(node, node.loops)
     for number, (view, wants) in enumerate(zip(node.views, node.wants, strict=True)):
         ask(view, wants, node.op.location, node.rule.fills.get(number, 0) is None)
 
 
-def _loop(node: Computed, factor: Factor, cut: Cut, is_deep: bool) -> Want:
+def _loop(node: Computed, factor: Factor, cut: DimSharding, is_deep: bool) -> RequiredRange:
     everything = range(factor.length)
     if factor.kind is Kind.GATHERED:
-        return Want(Span.even(cut.axes, factor.length), everything)
+        return RequiredRange(TileRange.even(cut.axes, factor.length), everything)
     if factor.kind is not Kind.FREE or factor.result is None:
-        return Want(cut.cover(everything), everything, is_once=True)
+        return RequiredRange(cut.cover(everything), everything, is_once=True)
     (axis, link), read, reached, wraps = factor.result, [], [], False
     for indices, wants in (demand for held in node.results for demand in held.demands):
         span, live, *_ = wants[axis]
@@ -77,47 +79,47 @@ def _loop(node: Computed, factor: Factor, cut: Cut, is_deep: bool) -> Want:
     low, live = _within(cut, hull(reached)) if reached else cut.low, link.indices(hull(read) or range(1))
     span = replace(cut, low=low).cover(live)
     if not is_deep or span.size < span.step:
-        return Want(span, live)
+        return RequiredRange(span, live)
     cells, is_ring = (
         hull([span.cells(0), *reached]),
         wraps and factor.length == cut.length and is_pointwise(node, factor),
     )
-    return Want(
-        Span(cut.axes, cut.step, cells.start, len(cells), factor.length * is_ring), everything if is_ring else live
+    return RequiredRange(
+        TileRange(cut.axes, cut.step, cells.start, len(cells), factor.length * is_ring), everything if is_ring else live
     )
 
 
 def is_pointwise(node: Computed, factor: Factor) -> bool:
     """Whether an index touches only that cell of each tensor, so that it may as well go round a ring."""
     reads = ((node.views[number].shape[axis], link) for number, (axis, link) in factor.operands.items())
-    return factor.result is not None and factor.result[1] == Link() and set(reads) <= {(factor.length, Link())}
+    return factor.result is not None and factor.result[1] == IndexMap() and set(reads) <= {(factor.length, IndexMap())}
 
 
-def _within(cut: Cut, cells: range) -> int:
+def _within(cut: DimSharding, cells: range) -> int:
     """The nearest start for a shard that lies in `cells`, or around them."""
     least, most = sorted((cells.start, cells.stop - cut.step))
     return max(least, min(cut.low, most))
 
 
-def frame_of(node: Computed, loops: Mapping[Hashable, Want], shape: list[int]) -> tuple[Span, ...]:
-    frame = [Want.whole(size).span for size in shape]
+def frame_of(node: Computed, loops: Mapping[Hashable, RequiredRange], shape: list[int]) -> tuple[TileRange, ...]:
+    frame = [RequiredRange.whole(size).span for size in shape]
     for name, loop in loops.items():
         if result := node.rule.factors[name].result:
             frame[result[0]] = result[1].span(loop.span)
     return tuple(frame)
 
 
-def wants_of(node: Computed, loops: Mapping[Hashable, Want]) -> list[Wants]:
-    wants = [list(map(Want.whole, view.shape)) for view in node.views]
+def wants_of(node: Computed, loops: Mapping[Hashable, RequiredRange]) -> list[Wants]:
+    wants = [list(map(RequiredRange.whole, view.shape)) for view in node.views]
     for name, loop in loops.items():
         factor = node.rule.factors[name]
         for number, (axis, link) in factor.operands.items():
-            cells, is_same = wants[number][axis].live, link == Link()
+            cells, is_same = wants[number][axis].live, link == IndexMap()
             is_idle = is_same and not loop.is_once and len(cells) == factor.length
             live, is_filled = overlap(link.cells(loop.live), cells), number in node.rule.fills and not is_idle
             span = link.span(loop.span)
             if number in node.rule.boxes:
                 box = node.rule.boxes[number][axis]
                 span, live = span.around(box), overlap(live, box)
-            wants[number][axis] = Want(span, live, loop.is_once and is_same, is_filled)
+            wants[number][axis] = RequiredRange(span, live, loop.is_once and is_same, is_filled)
     return list(map(tuple, wants))

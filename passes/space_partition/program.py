@@ -19,11 +19,11 @@ from hlopass.dialect_utils.sharding.memory_kinds import host_values
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
-from hlopass.passes.conv.target import Fence
-from hlopass.passes.space_partition.rules.rule import NoRule
+from hlopass.passes.lib.conv.target import Fence
+from hlopass.passes.lib.sharding_rules.rule import NoRule
 
 
-class Program:
+class ModuleContext:
     """No op may be erased while it is in use: a later one could take its address, and with that its sharding."""
 
     def __init__(

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Mapping
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import Cut
+from hlopass.dialect_utils.halo.ranges import DimSharding
 from hlopass.dialect_utils.ir.calls import has_effect, inputs, nested_ops
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_numeric, is_op, is_opted_out, reducer, short_name
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.sharding.manual_region import BORDER
+from hlopass.passes.lib.sharding_rules import layout, rule_for, updates
+from hlopass.passes.lib.sharding_rules.rule import NO_RULE, NoRule
 from hlopass.passes.space_partition import control, cuts
 from hlopass.passes.space_partition.aliases import Aliases
 from hlopass.passes.space_partition.computing import compute
-from hlopass.passes.space_partition.graph import Cuts, Graph, Held, Node, Step, View
-from hlopass.passes.space_partition.program import Program
-from hlopass.passes.space_partition.rules import layout, rule_for, updates
-from hlopass.passes.space_partition.rules.rule import NO_RULE, NoRule
-from hlopass.passes.space_partition.spelling import Speller
+from hlopass.passes.space_partition.decompose import Speller
+from hlopass.passes.space_partition.graph import BlockOp, Cuts, Graph, Node, ShardedValue, View
+from hlopass.passes.space_partition.program import ModuleContext
 from hlopass.passes.space_partition.survey import far_axes
 from hlopass.passes.space_partition.views import as_edge, as_view
 
@@ -27,13 +27,13 @@ _COMPLEX_ZERO = "dense<(0.000000e+00,0.000000e+00)>"
 _OPAQUE = {"custom_call", "composite", "func.call", "partition_id", "replica_id"}
 
 
-class Reader:
+class GraphReader:
     """With an `outer` reader, the block is the body of a loop or a branch that is to run inside a region.
 
     With `expects_crops`, a tensor that is padded widely is not sharded anew, as a later crop may make that needless.
     """
 
-    def __init__(self, program: Program, outer: Reader | None = None, *, expects_crops: bool) -> None:
+    def __init__(self, program: ModuleContext, outer: GraphReader | None = None, *, expects_crops: bool) -> None:
         self.expects_crops = expects_crops
         self.program, self.constants, self.graph, self._outer = program, program.constants, Graph(), outer
         self._speller = Speller(self, program.evaluator, program.bands)
@@ -44,7 +44,7 @@ class Reader:
 
     def read(self, ops: Iterable[ir.OpView]) -> None:
         for op in ops:
-            self.graph.steps.append(step := Step(op))
+            self.graph.steps.append(step := BlockOp(op))
             try:
                 self._visit(op)
                 self._check_far(op)
@@ -52,11 +52,11 @@ class Reader:
             except NoRule as error:
                 self._leave(step, str(error))
 
-    def body(self, block: ir.Block, given: Mapping[int, Cuts], invariants: Mapping[int, ir.Value]) -> Reader:
+    def body(self, block: ir.Block, given: Mapping[int, Cuts], invariants: Mapping[int, ir.Value]) -> GraphReader:
         """Each argument has its cuts, or is always some value of this block."""
-        inner, arguments = Reader(self.program, self, expects_crops=self.expects_crops), list(block.arguments)
+        inner, arguments = GraphReader(self.program, self, expects_crops=self.expects_crops), list(block.arguments)
         inner._invariants = {arguments[number]: value for number, value in invariants.items()}
-        inner.graph.arguments = [Held(arguments[number], found) for number, found in given.items()]
+        inner.graph.arguments = [ShardedValue(arguments[number], found) for number, found in given.items()]
         inner.graph.views = {held.value: held.view for held in inner.graph.arguments}
         inner.read(list(block.operations)[:-1])
         return inner
@@ -71,7 +71,7 @@ class Reader:
                 held, source = self._given(value), None
             else:
                 source = self._outer.view(outer := self._invariants.get(value, value))
-                held = Held(value, cuts.entering(source.cuts, source.shape, self.program.hint(outer)))
+                held = ShardedValue(value, cuts.entering(source.cuts, source.shape, self.program.hint(outer)))
             self.graph.captures[held], self.graph.views[value] = source, held.view
         return self.graph.views[value]
 
@@ -97,19 +97,21 @@ class Reader:
         return self.constants.uniform(value) == 0
 
     def add(self, node: Node, results: Iterable[tuple[ir.Value, Cuts]], partial: frozenset[int] = frozenset()) -> None:
-        node.results = [Held(value, found, node, partial) for value, found in results]
+        node.results = [ShardedValue(value, found, node, partial) for value, found in results]
         self.graph.steps[-1].nodes.append(node)
 
     def name(self, node: Node) -> None:
         self.graph.views |= {held.value: held.view for held in node.results}
 
-    def _given(self, value: ir.Value) -> Held:
+    def _given(self, value: ir.Value) -> ShardedValue:
         if not is_numeric(value) or (hint := self.program.hint(value)) is None:
             raise NoRule("an operand's shape or sharding is not known")
         shape = value.type.shape
-        return Held(value, tuple(Cut.even(axes * all(shape), size) for axes, size in zip(hint, shape, strict=True)))
+        return ShardedValue(
+            value, tuple(DimSharding.even(axes * all(shape), size) for axes, size in zip(hint, shape, strict=True))
+        )
 
-    def _leave(self, step: Step, reason: str) -> None:
+    def _leave(self, step: BlockOp, reason: str) -> None:
         step.reason, step.nodes = reason, []
         for value in inputs(step.op):
             try:
@@ -141,7 +143,7 @@ class Reader:
             ):
                 raise NoRule("it moves whole shards, along a mesh axis that no halo crosses")
 
-    def _compare_with_xla(self, step: Step) -> None:
+    def _compare_with_xla(self, step: BlockOp) -> None:
         """A convolution keeps its grid sharded, where XLA may give way to sharded weights."""
         for result in filter(self.is_cut, step.op.results):
             if (hint := self.program.sharding(result)) and not cuts.agrees(self.view(result), hint.dimensions):

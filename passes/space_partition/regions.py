@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass.dialect_utils.halo.ranges import Span
+from hlopass.dialect_utils.halo.ranges import TileRange
 from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.ir.calls import inputs, remap
 from hlopass.dialect_utils.ir.ops import is_op
@@ -16,9 +16,9 @@ from hlopass.dialect_utils.sharding.manual_region import Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition.build import Builder
-from hlopass.passes.space_partition.choice import Choice
-from hlopass.passes.space_partition.graph import Computed, Graph, Held, Step
-from hlopass.passes.space_partition.program import Program
+from hlopass.passes.space_partition.choice import RegionSelection
+from hlopass.passes.space_partition.graph import BlockOp, Computed, Graph, ShardedValue
+from hlopass.passes.space_partition.program import ModuleContext
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class _Region:
 class Rewriter:
     """An op that stays waits for the end of the region whose result it reads. A region ends only when it needs one."""
 
-    def __init__(self, program: Program, graph: Graph, choice: Choice, location: ir.Location) -> None:
+    def __init__(self, program: ModuleContext, graph: Graph, choice: RegionSelection, location: ir.Location) -> None:
         self._program, self._graph, self._choice, self._location = program, graph, choice, location
         self._builder = Builder(Shards(program.devices, self._index), program.fence)
         self._region = _Region(program.new_block(), location)
@@ -67,7 +67,7 @@ class Rewriter:
                 item.move_before(end.op)
         return [region.results[0].owner for region in regions if region.results]
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: BlockOp) -> None:
         if step in self._choice.staying:
             if self._late.isdisjoint(inputs(step.op)):
                 self._order.append(step.op)
@@ -90,13 +90,15 @@ class Rewriter:
                 self._region.exits.append((self._builder.read(view, wants), [want.span.axes for want in wants]))
             self._late.add(value)
 
-    def _enter(self, held: Held) -> None:
+    def _enter(self, held: ShardedValue) -> None:
         if not self._choice.is_entered(held):
             return
         if held.value in self._late:
             self._close()
         pairs = zip(held.cuts, held.shape, strict=True)
-        held.frame = tuple(Span.even(cut.axes, size) if cut else Span((), size, 0, size) for cut, size in pairs)
+        held.frame = tuple(
+            TileRange.even(cut.axes, size) if cut else TileRange((), size, 0, size) for cut, size in pairs
+        )
 
         def padded() -> Tensor:
             return at_border(Tensor(held.value), [span.size * span.shards for span in held.frame])
@@ -111,7 +113,7 @@ class Rewriter:
                     x = self._program.fence(x)
             self._builder.give(held, x)
 
-    def _reaches_halo(self, source: Held) -> bool:
+    def _reaches_halo(self, source: ShardedValue) -> bool:
         """Tells whether some op of this block reads nearby cells of a tensor that is computed from `source`."""
         reached = {source}
         for node in (node for step in self._graph.steps for node in step.nodes if isinstance(node, Computed)):

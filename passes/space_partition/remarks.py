@@ -9,15 +9,15 @@ from jax.extend.mlir.dialects import func
 
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.sharding.mesh import count_shards
-from hlopass.passes.space_partition.choice import Choice
-from hlopass.passes.space_partition.graph import Control, Graph, Step
+from hlopass.passes.space_partition.choice import RegionSelection
+from hlopass.passes.space_partition.communication_cost import shard_bytes
+from hlopass.passes.space_partition.graph import BlockOp, Control, Graph
 from hlopass.passes.space_partition.outcome import Note
-from hlopass.passes.space_partition.prices import shard_bytes
-from hlopass.passes.space_partition.program import Program
+from hlopass.passes.space_partition.program import ModuleContext
 from hlopass.passes.space_partition.survey import near_axes
 
 
-def first_in_region(graph: Graph, choice: Choice) -> ir.OpView:
+def first_in_region(graph: Graph, choice: RegionSelection) -> ir.OpView:
     """Returns the op that is the reason for the block's first region."""
     inside = [step for step in graph.steps if step not in choice.staying]
     # Where an op's result is both gathered early and read from shards, the op is in a region and stays as well.
@@ -25,7 +25,7 @@ def first_in_region(graph: Graph, choice: Choice) -> ir.OpView:
     return next((step for step in candidates if _is_spatial(step, graph)), candidates[0]).op
 
 
-def on_borders(graph: Graph, choice: Choice, program: Program) -> Iterator[Note]:
+def on_borders(graph: Graph, choice: RegionSelection, program: ModuleContext) -> Iterator[Note]:
     """Yields a note for each op with no rule that ends a region, or that would have started one."""
     for step in (step for step in graph.steps[:-1] if step.reason and step in choice.staying):
         tensors = [*step.given, *(view.held for view in step.read)]
@@ -45,7 +45,7 @@ def on_loops(graph: Graph) -> Iterator[Note]:
             yield Note(node.op, "it makes several trips on one deep halo", is_rewrite=True)
 
 
-def on_results(graph: Graph, program: Program) -> Iterator[Note]:
+def on_results(graph: Graph, program: ModuleContext) -> Iterator[Note]:
     """Yields a note for each result of the program that is gathered only because stock JAX gathers it."""
     end = graph.steps[-1].op
     if not is_op(end, func.ReturnOp) or end.operation.parent.opview.sym_name.value != "main":
@@ -66,12 +66,12 @@ def on_results(graph: Graph, program: Program) -> Iterator[Note]:
             yield Note(value.owner, message, needs_regions=False)
 
 
-def _is_spatial(step: Step, graph: Graph) -> bool:
+def _is_spatial(step: BlockOp, graph: Graph) -> bool:
     views = (graph.views.get(result) for result in step.op.results)
     return any(node.is_spatial for node in step.nodes) or any(view and view.is_moved for view in views)
 
 
-def _reaches(step: Step, graph: Graph, program: Program) -> bool:
+def _reaches(step: BlockOp, graph: Graph, program: ModuleContext) -> bool:
     number, axes = near_axes(step.op, program.bands)
     view = graph.views.get(step.op.operands[number]) if axes else None
     return view is not None and any(view.held.cuts[axis] for axis in axes)

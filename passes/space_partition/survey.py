@@ -19,7 +19,7 @@ from hlopass.dialect_utils.sharding.annotations import Place
 from hlopass.dialect_utils.sharding.manual_region import BORDER
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
-from hlopass.passes.windows.read import windows_of
+from hlopass.dialect_utils.windows.read import windows_of
 
 _NAMES = "concatenate convolution dot_general dynamic_slice dynamic_update_slice gather pad reduce_window reverse"
 SPATIAL = [*(f"stablehlo.{name}" for name in f"{_NAMES} scatter select_and_scatter slice".split()), "chlo.scan"]

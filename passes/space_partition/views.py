@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.indexing.axis import Axis
+from hlopass.dialect_utils.indexing.axis import AxisMap
 from hlopass.dialect_utils.indexing.read import joined, repeated_or_summed
 from hlopass.dialect_utils.ir.ops import short_name
+from hlopass.passes.lib.sharding_rules.rule import Facts
 from hlopass.passes.space_partition.graph import View
-from hlopass.passes.space_partition.rules.rule import Facts
 
 _MOST_STRETCHES = 32
 
@@ -21,10 +21,10 @@ def as_view(op: ir.OpView, facts: Facts, view: Callable[[ir.Value], View]) -> Vi
     name, shape = short_name(op), op.results[0].type.shape
     if name == "slice" and set(op.strides) <= {1}:
         held, indices = view(op.operand)
-        return View(held, tuple(map(Axis.moved, indices, (-start for start in op.start_indices), shape)))
+        return View(held, tuple(map(AxisMap.moved, indices, (-start for start in op.start_indices), shape)))
     if name == "pad" and not any(op.interior_padding) and facts.is_zero(op.padding_value):
         held, indices = view(op.operand)
-        return View(held, tuple(map(Axis.moved, indices, op.edge_padding_low, shape)))
+        return View(held, tuple(map(AxisMap.moved, indices, op.edge_padding_low, shape)))
     if name == "reverse":
         (held, indices), axes = view(op.operand), list(op.dimensions)
         return View(held, tuple(each.reversed() if axis in axes else each for axis, each in enumerate(indices)))
@@ -48,7 +48,7 @@ def as_view(op: ir.OpView, facts: Facts, view: Callable[[ir.Value], View]) -> Vi
     return None if is_stencil else View(views[0].held, found)
 
 
-def _rereads(indices: Axis) -> bool:
+def _rereads(indices: AxisMap) -> bool:
     ends = sorted(sorted((each.source, each.source_of(each.stop - 1))) for each in indices.stretches)
     return any(first[1] >= second[0] for first, second in itertools.pairwise(ends))
 

@@ -83,8 +83,8 @@ def free_address(monkeypatch):
 @pytest.fixture
 def every_rewrite_pays(monkeypatch):
     """The gate takes each op's first offer, so that a test of values depends on no price."""
-    from hlopass.passes.cpu import gate
+    from hlopass.passes.lib.cpu import profitability
 
-    monkeypatch.setattr(gate.Gate, "is_negligible", lambda *_: False)
-    monkeypatch.setattr(gate.Gate, "refusal", lambda *_: None)
-    monkeypatch.setattr(gate, "_CLEAR_SHARE", -math.inf)
+    monkeypatch.setattr(profitability.Profitability, "is_negligible", lambda *_: False)
+    monkeypatch.setattr(profitability.Profitability, "refusal", lambda *_: None)
+    monkeypatch.setattr(profitability, "_CLEAR_SHARE", -math.inf)

@@ -6,26 +6,23 @@ from pathlib import Path
 
 import pytest
 
-from hlopass.passes.manager.options import PLATFORMS
+from hlopass.passes.lib.manager.options import PLATFORMS
 
 ROOT = Path(__file__).parents[2]
 # A layer imports only itself and those before it. What is in none of them, the doors, may import all.
 LAYERS = [
     "hlopass._jax_private",
-    *(f"hlopass.dialect_utils.{name}" for name in ("ir", "tensor", "conv", "loops", "indexing", "sharding", "halo")),
+    *(
+        f"hlopass.dialect_utils.{name}"
+        for name in ("ir", "tensor", "conv", "loops", "indexing", "sharding", "windows", "halo")
+    ),
     "hlopass.dialect_utils",
-    "hlopass.passes.manager",
-    *(
-        f"hlopass.passes.conv.{name}"
-        for name in ("problem", "forms", "weights", "target", "rewrite", "search", "partition")
-    ),
-    *(
-        f"hlopass.passes.cpu.{name}"
-        for name in ("machine", "codegen", "runtime", "kernels", "endings", "reuse", "storage", "gate")
-    ),
-    "hlopass.passes.cpu",
-    "hlopass.passes.targets",
-    "hlopass.passes.windows",
+    "hlopass.passes.lib.manager",
+    "hlopass.passes.lib.sharding_rules",
+    *(f"hlopass.passes.lib.conv.{name}" for name in ("problem", "forms", "weights", "target", "rewrite", "search")),
+    "hlopass.passes.lib.cpu",
+    "hlopass.passes.lib.targets",
+    "hlopass.passes.lib",
     "hlopass.passes",
 ]
 SOURCES = {
@@ -67,5 +64,5 @@ def test_only_the_targets_and_the_options_name_a_platform(platform):
     naming = {module for module, node in nodes(ast.Constant) if node.value == platform}
     # Generated code is for the CPU alone.
     assert {module for module in naming if ".targets." not in module and ".cpu.runtime." not in module} == {
-        "hlopass.passes.manager.options"
+        "hlopass.passes.lib.manager.options"
     }

@@ -12,8 +12,8 @@ from test_opt import SINES, portable_artifact
 from hlopass import _reader
 from hlopass._diagnostics import InputError
 from hlopass._opt.expectations import mismatches
-from hlopass.passes.manager.options import parse_size
-from hlopass.passes.manager.syntax import parse_options, split_pipeline
+from hlopass.passes.lib.manager.options import parse_size
+from hlopass.passes.lib.manager.syntax import parse_options, split_pipeline
 
 HLO = "HloModule jit_f\n\nENTRY main {\n  ROOT x = f32[] parameter(0)\n}\n"
 CASES = {

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import convolutions
-from benchmarks.layer import Layer
+from benchmarks.cpu import convolutions
+from benchmarks.programs.layer import Layer
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from benchmarks.layer import GPU_LAYERS, Layer
+from benchmarks.programs.layer import GPU_LAYERS, Layer
 from hlopass._check import comparison as comparing
-from hlopass._check.execute import Job
+from hlopass._check.execute import CompileJob
 from hlopass._check.hot_spots import Labelled
 from hlopass._check.probe import crashes
 from hlopass._check.unshard import unsharded
@@ -185,7 +185,7 @@ def with_constraint(x):
 @pytest.mark.parametrize(("function", "devices"), [(with_constraint, 1), (with_manual_region, 4)])
 def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_probe):
     x = jax.device_put(X, NamedSharding(MESH, P("d")))
-    job = Job.of(unsharded(jax.jit(function).lower(x).compiler_ir()), "cpu")
+    job = CompileJob.of(unsharded(jax.jit(function).lower(x).compiler_ir()), "cpu")
     assert job.device_count == devices
     assert "f32[8]" in job.compile().hlo_modules()[0].to_string().partition("\n")[0].partition("->")[0]
     comparison = hlopass.check(function, x)
@@ -196,7 +196,7 @@ def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_p
 def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypatch):
     stock = jax.jit(lambda x: x * 2).lower(X).compiler_ir()
     rewritten = jax.jit(lambda x: x + x).lower(X).compiler_ir()
-    aborting = Job.of(Labelled(stock).module, "cuda")
+    aborting = CompileJob.of(Labelled(stock).module, "cuda")
     monkeypatch.setattr(comparing, "crashes", lambda jobs, *_: {job: "XLA crashed" for job in jobs if job == aborting})
     cpu = jax.extend.backend.get_backend("cpu")
     monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
@@ -207,18 +207,18 @@ def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypat
 
 @pytest.mark.slow
 def test_the_probe_goes_on_after_a_crash():
-    class Aborting(Job):
+    class Aborting(CompileJob):
         def __reduce__(self):
             return eval, ("__import__('types').SimpleNamespace(compile=__import__('os').abort, **%r)" % vars(self),)  # noqa: UP031
 
-    good = Job.of(jax.jit(jnp.cos).lower(X).compiler_ir(), "cpu")
+    good = CompileJob.of(jax.jit(jnp.cos).lower(X).compiler_ir(), "cpu")
     bad = Aborting(b"", "cpu", 1, (), ())
-    unreadable = Job(b"no module", "cpu", 1, (), ())
+    unreadable = CompileJob(b"no module", "cpu", 1, (), ())
     assert crashes([good, bad, unreadable]) == {bad: "XLA crashed (Aborted)"}
 
 
 def test_a_suspect_is_not_run_when_the_trial_cannot_open_the_device():
-    suspect, other = (Job.of(jax.jit(fn).lower(X).compiler_ir(), "cuda") for fn in (jnp.cos, jnp.sin))
+    suspect, other = (CompileJob.of(jax.jit(fn).lower(X).compiler_ir(), "cuda") for fn in (jnp.cos, jnp.sin))
     (problem,) = (found := crashes([suspect, other], [suspect])).values()
     assert suspect in found and problem.startswith("not run, as XLA may abort on it") and "cuda" in problem
 
@@ -248,7 +248,7 @@ def test_a_gpus_reference_for_a_4d_gradient_stays_on_the_device(gpu_that_aborts)
 
 def test_a_program_that_cpu_cannot_lower_has_no_reference(gpu_that_aborts):
     stock, ours = (jax.jit(fn).lower(X).compiler_ir() for fn in (lambda x: x * 2, lambda x: x + x))
-    gpu_that_aborts.append(Job.of(Labelled(stock).module, "cuda"))
+    gpu_that_aborts.append(CompileJob.of(Labelled(stock).module, "cuda"))
     comparison = comparing.compare(comparing.Subject(stock, ours, unlowerable, "cuda", [X], ["result"]))
     assert not comparison and comparison.reference.endswith("Only interpret mode is supported on CPU backend.")
 

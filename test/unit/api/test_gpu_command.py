@@ -13,9 +13,9 @@ import pytest
 import reference
 from conv_checks import convolutions
 
-from benchmarks import fit_gpu, records
-from benchmarks.architectures import EXAMPLE
-from benchmarks.draws import tasks_of
+from benchmarks.fit import gpu as fit_gpu
+from benchmarks.fit import records
+from benchmarks.fit.records import Contest, Entry
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu import jobs, measures
 from benchmarks.gpu.jobs import HLOPASS, STOCK, TUNED, Job, Machine
@@ -23,13 +23,14 @@ from benchmarks.gpu.measures import JaxStep, LayerWork, Op
 from benchmarks.gpu.networks import NetworkWork
 from benchmarks.gpu.reference import is_wrong, sampled_error, step_error
 from benchmarks.gpu.report import report
-from benchmarks.layer import GPU_LAYERS_4D, Layer
-from benchmarks.records import Contest, Entry
+from benchmarks.programs.architectures import EXAMPLE
+from benchmarks.programs.draws import tasks_of
+from benchmarks.programs.layer import GPU_LAYERS_4D, Layer
 from hlopass.dialect_utils import read_convolution
-from hlopass.passes.conv.forms.endings.base import Zeros
-from hlopass.passes.conv.forms.form import Form
-from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.targets import target_for
+from hlopass.passes.lib.conv.forms.form import Form
+from hlopass.passes.lib.conv.forms.lowerings.base import Zeros
+from hlopass.passes.lib.conv.problem.task import Problem
+from hlopass.passes.lib.targets import target_for
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ import pytest
 
 import hlopass
 from hlopass._settings import effective_options
-from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.pipeline import DEFAULT_PIPELINE, resolve_pipeline
+from hlopass.passes.lib.manager.options import Options
+from hlopass.passes.lib.manager.pipeline import DEFAULT_PIPELINE, resolve_pipeline
 
 X = np.arange(1, 5, dtype=np.float32)
 
@@ -128,10 +128,3 @@ def test_an_unchanged_script_runs_with_an_installed_plugin(command, tmp_path):
         PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), os.path.dirname(door_passes.__file__)]),
     )
     assert result == (3, b"__main__ work/script.py -m --help -2.0\n", "")
-
-
-def test_the_names_of_a_retired_pass_and_option_are_accepted(opt):
-    text = jax.jit(lambda x: x + 1).lower(1.0).as_text()
-    for options in ({"passes": "conv-move-features,default"}, {"skip": "conv-move-features"}, {"reuse_buffers": False}):
-        assert str(hlopass.optimize(text, platform="cpu", **options)) == str(hlopass.optimize(text, platform="cpu"))
-    assert opt("--conv-move-features", stdin=text) == opt(stdin=text)

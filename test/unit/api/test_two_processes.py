@@ -26,7 +26,7 @@ jax.distributed.initialize(
 assert (jax.process_count(), jax.device_count()) == (2, 8)
 
 import hlopass
-from benchmarks.sharded_workloads import WORKLOADS
+from benchmarks.programs.sharded_convolutions import WORKLOADS
 
 digests = {}
 for name in names:
@@ -44,7 +44,7 @@ for name in names:
             np.testing.assert_array_equal(shard.data, np.asarray(expected)[shard.index])
     digests[name] = hashlib.sha256(lowered.as_text().encode()).hexdigest()
 
-from benchmarks.space.programs import PROGRAMS, mesh_of
+from benchmarks.sharding.space.programs import PROGRAMS, mesh_of
 
 program = PROGRAMS["lattice_4d"]
 rng = np.random.default_rng(0)

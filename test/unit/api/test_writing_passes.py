@@ -9,7 +9,6 @@ from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
 from hlopass.dialect_utils import Tensor, apply_patterns, constant_of, find_ops
-from hlopass.passes.manager.registry import PASSES
 
 X = np.arange(1, 10, dtype=np.float32).reshape(3, 3)
 
@@ -74,10 +73,9 @@ def test_inlining_changes_no_value(seed):
 
 
 @pytest.mark.parametrize("name", ["inline", "window-select-form", "conv-fuse-padding"])
-def test_a_pass_of_ones_own_may_take_the_name_of_a_newer_one(monkeypatch, name):
-    monkeypatch.setitem(PASSES, name, PASSES[name])
-    hlopass.register_pass(name)(lambda module, run: run.left_alone(module.body.operations[0], "mine"))
-    assert [row.message for row in hlopass.explain(lax.sin, X, passes=f"{name},default").rows] == ["mine"]
+def test_the_name_of_a_built_in_pass_is_refused(name):
+    with pytest.raises(ValueError, match=f"'{name}' is taken by hlopass"):
+        hlopass.register_pass(name)
 
 
 def test_dead_ops_go_after_a_pass_but_effects_stay():

@@ -9,11 +9,11 @@ from compilers import compiled, needs
 from conv_checks import execute, whole_numbers
 
 import hlopass
-from benchmarks import loops
-from benchmarks.layer import GPU_LAYERS, Layer
+from benchmarks.programs.layer import GPU_LAYERS, Layer
+from benchmarks.sharding import loops
 from hlopass._check import devices
 from hlopass._check.census import LOOP_NEST
-from hlopass._check.execute import Job
+from hlopass._check.execute import CompileJob
 from hlopass._check.reference import without_library
 
 pytestmark = pytest.mark.slow
@@ -90,7 +90,10 @@ def test_the_reference_without_the_library_compiles_where_stock_cannot():
         3: jax.jit(LAYER.step).lower(*LAYER.shapes()),
         1: jax.jit(integers.forward).lower(*integers.shapes()[:2]),
     }
-    jobs = {count: Job.of(without_library(program.compiler_ir(), "cuda"), "cuda") for count, program in lowered.items()}
+    jobs = {
+        count: CompileJob.of(without_library(program.compiler_ir(), "cuda"), "cuda")
+        for count, program in lowered.items()
+    }
     for count, census in compiled("h100", jobs).items():
         assert census.routines == {LOOP_NEST: count}
 

@@ -3,10 +3,11 @@
 import pytest
 from compilers import compiled, job, needs, stock_and_ours
 
-from benchmarks import loops, training_loops
-from benchmarks.sharded_workloads import WORKLOADS
-from benchmarks.space.programs import PROGRAMS, mesh_of
-from benchmarks.space.routine import ROUTINES
+from benchmarks.programs import training_loops
+from benchmarks.programs.sharded_convolutions import WORKLOADS
+from benchmarks.sharding import loops
+from benchmarks.sharding.space.programs import PROGRAMS, mesh_of
+from benchmarks.sharding.space.routine import ROUTINES
 from hlopass._check.census import LONG_WINDOW, LOOP_NEST
 from hlopass._check.traffic import totals
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from benchmarks.layer import GPU_LAYERS_4D, Layer
+from benchmarks.programs.layer import GPU_LAYERS_4D, Layer
 from hlopass.dialect_utils import find_ops
 
 LAYERS = {

@@ -17,13 +17,13 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context
 
 import hlopass
-from benchmarks.draws import tasks_of
-from benchmarks.layer import Layer
+from benchmarks.programs.draws import tasks_of
+from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.passes.conv.search.choice import forms_to_time
-from hlopass.passes.conv.search.tuning.module import module_text
-from hlopass.passes.targets import target_for
+from hlopass.passes.lib.conv.search.choice import forms_to_time
+from hlopass.passes.lib.conv.search.tuning.module import module_text
+from hlopass.passes.lib.targets import target_for
 
 LAYERS = {
     "depthwise": Layer(4, (24, 20), (7, 7), (16, 16), groups=16),
@@ -206,7 +206,7 @@ def test_chunks_change_no_value():
 def test_every_process_makes_the_same_module(monkeypatch, pytestconfig):
     script = """
 import hashlib, jax, hlopass
-from benchmarks.layer import LAYERS
+from benchmarks.programs.layer import LAYERS
 with hlopass.enable(strict=True):
     texts = [jax.jit(layer.step).lower(*layer.shapes()).as_text() for layer in list(LAYERS.values())[3::2]]
 print(hashlib.sha256("".join(texts).encode()).hexdigest(), sum("hlopass.kernel" in text for text in texts))

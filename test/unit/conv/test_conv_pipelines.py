@@ -10,10 +10,10 @@ from conv_checks import as_function, convolutions, execute, highest_rank, lower,
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout, read_convolution
-from hlopass.passes.conv.search import choice
-from hlopass.passes.conv.target import Target
-from hlopass.passes.targets.cpu.target import NativeCpu
-from hlopass.passes.targets.gpu.target import Cuda
+from hlopass.passes.lib.conv.search import choice
+from hlopass.passes.lib.conv.target import Target
+from hlopass.passes.lib.targets.cpu.target import NativeCpu
+from hlopass.passes.lib.targets.gpu.target import Cuda
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -28,7 +28,7 @@ def every_op_is_rewritten(monkeypatch):
     monkeypatch.setattr(NativeCpu, "is_clear_gain", Target.is_clear_gain)
     monkeypatch.setattr(Cuda, "why_kept", Target.why_kept)
     monkeypatch.setattr(Cuda, "trusts", Target.trusts)
-    monkeypatch.setattr(choice.Destiny, "is_worth", staticmethod(lambda seconds, runs: True))
+    monkeypatch.setattr(choice.CompileContext, "is_worth", staticmethod(lambda seconds, runs: True))
     choice.by_model.cache_clear(), choice.plans.cache_clear()
     yield
     choice.by_model.cache_clear(), choice.plans.cache_clear()

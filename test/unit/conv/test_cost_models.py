@@ -1,4 +1,4 @@
-"""The cost models, against the times in benchmarks/measurements."""
+"""The cost models, against the times in benchmarks/fit/measurements."""
 
 import dataclasses
 import io
@@ -7,15 +7,15 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import fit_cpu, fit_gpu, records
-from benchmarks.draws import tasks_of
-from benchmarks.fitting import Ranking
-from benchmarks.layer import GPU_LAYERS
-from hlopass.dialect_utils.ir.numbers import F32
-from hlopass.passes.conv.forms.form import needs_guard
-from hlopass.passes.conv.search.choice import by_model
-from hlopass.passes.targets import target_for
-from hlopass.passes.targets.gpu import cost
+from benchmarks.fit import cpu, gpu, records
+from benchmarks.fit.least_squares import Ranking
+from benchmarks.programs.draws import tasks_of
+from benchmarks.programs.layer import GPU_LAYERS
+from hlopass.dialect_utils.ir.dtypes import F32
+from hlopass.passes.lib.conv.forms.form import needs_guard
+from hlopass.passes.lib.conv.search.choice import by_model
+from hlopass.passes.lib.targets import target_for
+from hlopass.passes.lib.targets.gpu import cost
 
 CUDA = target_for("cuda")
 
@@ -36,20 +36,20 @@ def test_a_damaged_record_is_an_error_with_its_line(tmp_path):
 
 
 def test_the_gpu_weights_are_the_fit_to_the_measurements():
-    fitted = fit_gpu.fitted(fit_gpu.contests())
+    fitted = gpu.fitted(gpu.contests())
     del fitted["call"]
     assert json.loads(cost.WEIGHTS.file.read_text("utf-8")) == pytest.approx(fitted, rel=1e-2, abs=1e-9)
 
 
 def test_the_gpu_model_chooses_well_among_times_that_it_was_not_fitted_to():
     # A choice that loses less than `least_gain` on average cannot turn an expected gain into a loss on average.
-    ranking = fit_gpu.held_out(fit_gpu.contests())
+    ranking = gpu.held_out(gpu.contests())
     assert ranking.mean_loss < CUDA.least_gain**0.5
     assert {loss for name, loss in ranking.losses.items() if " step," in name} == {1}
 
 
 def test_an_op_is_rewritten_where_a_form_was_clearly_faster_and_nowhere_that_it_was_slower():
-    for contest in fit_gpu.contests():
+    for contest in gpu.contests():
         times = {entry.forms == (None,): entry.seconds for entry in sorted(contest.entries, key=lambda e: -e.seconds)}
         # Clearly: by the least gain, twice over, as the model may err on both times.
         if len(contest.tasks) == 1 and len(times) == 2 and not 1 <= times[True] / times[False] <= CUDA.least_gain**2:
@@ -60,7 +60,7 @@ def test_the_gpu_prices_a_guard_full_precision_and_widened_operands():
     task = tasks_of(GPU_LAYERS["blur_2d"], "cuda")[0]
     form = by_model(task, CUDA).form
     unguarded = CUDA.price(dataclasses.replace(task, fast_math=True), form).seconds
-    assert needs_guard(form, task) and CUDA.price(task, form).seconds > unguarded + 1e-9 * fit_gpu.FLOORS["host waits"]
+    assert needs_guard(form, task) and CUDA.price(task, form).seconds > unguarded + 1e-9 * gpu.FLOORS["host waits"]
     task = tasks_of(GPU_LAYERS["unet3d_body"], "cuda")[0]
     assert CUDA.stock_seconds(dataclasses.replace(task, precision=("HIGHEST",) * 2)) > 2 * CUDA.stock_seconds(task)
     narrow = tasks_of(dataclasses.replace(GPU_LAYERS["unet3d_body"], dtype="bfloat16"), "cuda")[0]
@@ -69,6 +69,6 @@ def test_the_gpu_prices_a_guard_full_precision_and_widened_operands():
 
 
 def test_the_cpu_model_chooses_well_among_times_that_it_was_not_fitted_to():
-    ranking = Ranking.of(fit_cpu.contests(), fit_cpu.expected)
+    ranking = Ranking.of(cpu.contests(), cpu.expected)
     assert len(ranking.losses) > 1000 and ranking.mean_loss < target_for("cpu").least_gain ** 0.5
     assert np.percentile(list(ranking.losses.values()), 75) < target_for("cpu").least_gain

@@ -15,16 +15,16 @@ from jax.interpreters.mlir import make_ir_context
 from hlopass.dialect_utils import find_ops, read_convolution
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.passes.conv.forms.candidates import Start
-from hlopass.passes.conv.forms.endings.products import LibraryConvolution, MatrixProduct
-from hlopass.passes.conv.forms.form import needs_guard
-from hlopass.passes.conv.forms.moves.chunks import Chunks, chunk_size
-from hlopass.passes.conv.forms.moves.drop import is_all_zeros
-from hlopass.passes.conv.forms.moves.swap import Swap
-from hlopass.passes.conv.problem.task import Problem, Task
-from hlopass.passes.conv.problem.work import Conv, Dot
-from hlopass.passes.conv.search.tuning.module import Executable, module_text
-from hlopass.passes.targets import target_for
+from hlopass.passes.lib.conv.forms.candidates import Start
+from hlopass.passes.lib.conv.forms.form import needs_guard
+from hlopass.passes.lib.conv.forms.lowerings.products import LibraryConvolution, MatrixProduct
+from hlopass.passes.lib.conv.forms.transforms.chunks import Chunks, chunk_size
+from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros
+from hlopass.passes.lib.conv.forms.transforms.swap import Swap
+from hlopass.passes.lib.conv.problem.task import Problem, Task
+from hlopass.passes.lib.conv.problem.work import Conv, Dot
+from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text
+from hlopass.passes.lib.targets import target_for
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

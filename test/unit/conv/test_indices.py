@@ -18,17 +18,17 @@ import hlopass
 from hlopass.dialect_utils import Loop, find_ops
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.ir import numbers
-from hlopass.passes.conv.forms.moves.drop import is_all_zeros
-from hlopass.passes.conv.problem.task import Problem, Task
-from hlopass.passes.conv.search.tuning.module import module_text
+from hlopass.dialect_utils.ir import dtypes
+from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros
+from hlopass.passes.lib.conv.problem.task import Problem, Task
+from hlopass.passes.lib.conv.search.tuning.module import module_text
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @pytest.fixture
 def short_indices(monkeypatch):
-    monkeypatch.setattr(numbers, "_SHORT_INDEX_BITS", 8)
+    monkeypatch.setattr(dtypes, "_SHORT_INDEX_BITS", 8)
 
 
 def draw_near_the_limit(rng):

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from conv_checks import rewrite
 
-from benchmarks.draws import draw_layer
-from benchmarks.layer import GPU_LAYERS_4D, LAYERS, OPS
-from hlopass.passes.manager.run import Destiny
+from benchmarks.programs.draws import draw_layer
+from benchmarks.programs.layer import GPU_LAYERS_4D, LAYERS, OPS
+from hlopass.passes.lib.manager.run import CompileContext
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,7 @@ def programs(on_accelerator):
 def test_plans_are_those_on_record(name):
     """A number is the width of the vectors, with generated kernels. The others are what an export gets."""
     platform, _, bits = name.partition("-")
-    lines, destiny = [], Destiny(is_native=True, vector_bits=int(bits)) if bits else Destiny()
+    lines, destiny = [], CompileContext(is_native=True, vector_bits=int(bits)) if bits else CompileContext()
     for title, texts in programs(platform != "cpu"):
         plans = {op: " | ".join(rewrite(text, platform, destiny)[1]) for op, text in zip(OPS, texts, strict=True)}
         lines += [title, *(f"  {op}: {plan}" for op, plan in plans.items() if plan)] if any(plans.values()) else []

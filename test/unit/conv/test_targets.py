@@ -14,16 +14,16 @@ from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
 import hlopass
-from benchmarks.draws import tasks_of
-from benchmarks.layer import GPU_LAYERS, Layer
-from hlopass.passes.conv.forms.endings.base import Zeros
-from hlopass.passes.conv.forms.form import Form, needs_guard
-from hlopass.passes.conv.forms.moves.drop import is_all_zeros
-from hlopass.passes.conv.problem.task import Problem, Task
-from hlopass.passes.conv.problem.work import Sweep
-from hlopass.passes.conv.search.choice import by_model
-from hlopass.passes.conv.weights import UnpricedWorkError
-from hlopass.passes.targets import target_for
+from benchmarks.programs.draws import tasks_of
+from benchmarks.programs.layer import GPU_LAYERS, Layer
+from hlopass.passes.lib.conv.forms.form import Form, needs_guard
+from hlopass.passes.lib.conv.forms.lowerings.base import Zeros
+from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros
+from hlopass.passes.lib.conv.problem.task import Problem, Task
+from hlopass.passes.lib.conv.problem.work import Sweep
+from hlopass.passes.lib.conv.search.choice import by_model
+from hlopass.passes.lib.conv.weights import UnpricedWorkError
+from hlopass.passes.lib.targets import target_for
 
 PRICED = ["cpu", "cuda", "rocm"]
 

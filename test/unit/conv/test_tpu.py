@@ -17,20 +17,20 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlopass
-from benchmarks.draws import tasks_of
-from benchmarks.layer import GPU_LAYERS, Layer
+from benchmarks.programs.draws import tasks_of
+from benchmarks.programs.layer import GPU_LAYERS, Layer
 from hlopass.dialect_utils import find_ops, read_convolution
-from hlopass.passes.conv.forms.candidates import Start
-from hlopass.passes.conv.forms.form import needs_guard
-from hlopass.passes.conv.forms.moves.bands import Banded, CrossedBand
-from hlopass.passes.conv.forms.moves.drop import is_all_zeros
-from hlopass.passes.conv.problem.task import Problem, Task
-from hlopass.passes.conv.search.choice import forms_to_time
-from hlopass.passes.conv.search.planner import plans
-from hlopass.passes.conv.search.tuning import timed
-from hlopass.passes.conv.search.tuning.module import Executable, module_text
-from hlopass.passes.targets import target_for
-from hlopass.passes.targets.tpu import target as tpu
+from hlopass.passes.lib.conv.forms.candidates import Start
+from hlopass.passes.lib.conv.forms.form import needs_guard
+from hlopass.passes.lib.conv.forms.transforms.bands import Banded, CrossedBand
+from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros
+from hlopass.passes.lib.conv.problem.task import Problem, Task
+from hlopass.passes.lib.conv.search.choice import forms_to_time
+from hlopass.passes.lib.conv.search.planner import plans
+from hlopass.passes.lib.conv.search.tuning import timed
+from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text
+from hlopass.passes.lib.targets import target_for
+from hlopass.passes.lib.targets.tpu import target as tpu
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from conv_checks import rewrites, rewritten, whole_numbers
 
-from benchmarks.draws import tasks_of
-from benchmarks.layer import Layer
-from hlopass.passes.conv.search.tuning import store, timed
-from hlopass.passes.conv.search.tuning.module import Executable, module_text
-from hlopass.passes.targets import target_for
-from hlopass.passes.targets.cpu.target import Cpu
+from benchmarks.programs.draws import tasks_of
+from benchmarks.programs.layer import Layer
+from hlopass.passes.lib.conv.search.tuning import store, timed
+from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text
+from hlopass.passes.lib.targets import target_for
+from hlopass.passes.lib.targets.cpu.target import Cpu
 
 LAYER = Layer(2, (16, 14), (3, 3), (16, 16), groups=16)
 ARGS = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))
@@ -119,8 +119,8 @@ def test_another_platform_falls_back_to_the_model(file):
 
 HOST = """
 import itertools, sys, jax, hlopass
-from benchmarks.layer import Layer
-from hlopass.passes.conv.search.tuning.module import Executable
+from benchmarks.programs.layer import Layer
+from hlopass.passes.lib.conv.search.tuning.module import Executable
 
 host = int(sys.argv[2])
 jax.config.update("jax_cpu_collectives_implementation", None)

@@ -14,19 +14,19 @@ import reference
 from conv_checks import lower, whole_numbers
 from guarded import DTYPES, Runner
 
-from benchmarks.layer import Layer
+from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.cpu import machine as this_machine
-from hlopass.passes.cpu.codegen.code import Code
-from hlopass.passes.cpu.kernels.conv.epilogue import Spread
-from hlopass.passes.cpu.kernels.dense.blocking import dense_kernel
-from hlopass.passes.cpu.kernels.dense.gradient import DenseGradient
-from hlopass.passes.cpu.kernels.dense.layer import DenseLayer
-from hlopass.passes.cpu.kernels.layers import layer_calls
-from hlopass.passes.cpu.machine import Machine, host, pair_intrinsic
-from hlopass.passes.cpu.runtime.description import Call, description_of
+from hlopass.passes.lib.conv.problem.task import Problem
+from hlopass.passes.lib.cpu import machine as this_machine
+from hlopass.passes.lib.cpu.codegen.code import Code
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Spread
+from hlopass.passes.lib.cpu.kernels.gemm.blocking import dense_kernel
+from hlopass.passes.lib.cpu.kernels.gemm.gradient import GemmGradientKernel
+from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
+from hlopass.passes.lib.cpu.kernels.layers import layer_calls
+from hlopass.passes.lib.cpu.machine import Machine, host, pair_intrinsic
+from hlopass.passes.lib.cpu.runtime.description import Call, description_of
 
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 20))
 PANELS = 'conv-select-form{form="packed panels"}'
@@ -51,7 +51,7 @@ def draw(rng, machine, narrow, is_gradient, skips_zeros=False):
     kernel = dataclasses.replace(
         kernel, blocks=dataclasses.replace(kernel.blocks, **{k: int(n) for k, n in sizes.items()})
     )
-    if isinstance(kernel, DenseGradient):
+    if isinstance(kernel, GemmGradientKernel):
         return conv, layout, dataclasses.replace(kernel, parts=int(rng.integers(1, 4)))
     is_packed = not narrow and bool(rng.random() < 0.3)
     return conv, layout, dataclasses.replace(kernel, examples=int(rng.choice([1, conv.batch])), is_packed=is_packed)
@@ -94,7 +94,9 @@ def test_panels_equal_the_reference_and_spread_no_nan(bits, narrow):
         found = Runner(kernel, y.dtype, numbers)(x, weights).reshape(parts, *y.shape)
         np.testing.assert_array_equal(np.float32(found).sum(0), np.float32(y), str(kernel))
         used.update([(type(kernel), kernel.blocks.skips_zeros), kernel.blocks.has_pairs])
-    assert all(used[kind, skips] for kind in (DenseLayer, DenseGradient) for skips in (False, narrow != "pairs"))
+    assert all(
+        used[kind, skips] for kind in (GemmConvKernel, GemmGradientKernel) for skips in (False, narrow != "pairs")
+    )
     assert bool(used[True]) == (narrow == "pairs")
 
 
@@ -146,7 +148,7 @@ def test_a_step_with_float32_weights_converts_no_activation(dtype, groups):
         return y, *back(dy)
 
     calls = kernels_of(step, x.astype(dtype), weights * np.float32(1 + 2**-13), dy.astype(dtype))
-    numbers = [buffer.number for call, _ in calls for buffer in call.buffers if buffer.shape[1:3] == (12, 14)]
+    numbers = [buffer.dtype for call, _ in calls for buffer in call.buffers if buffer.shape[1:3] == (12, 14)]
     assert len(numbers) == 6 and "f32" not in numbers
 
 
@@ -155,7 +157,7 @@ def test_a_nests_sum_in_several_blocks_is_rounded_once():
     arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]), dtype="bfloat16")
     passes = 'conv-select-form{form="along the output features"},conv-fuse-elementwise'
     ((call, kernel),) = kernels_of(layer.forward, *(abs(argument) for argument in arguments), passes=passes)
-    assert max(kernel.nest.block_grid.values()) > 1 and call.results[0].number == "f32"
+    assert max(kernel.schedule.block_grid.values()) > 1 and call.results[0].dtype == "f32"
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ Each line of `descriptions/` has a weighted sum of the result that its release g
 
 import dataclasses
 import json
+import typing
 from pathlib import Path
 
 import jax
@@ -18,10 +19,12 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters.mlir import make_ir_context
 
 from hlopass.dialect_utils import Tensor
-from hlopass.passes.cpu.codegen.vectors import Vectors
-from hlopass.passes.cpu.runtime import loading
-from hlopass.passes.cpu.runtime.description import Buffer, Call, Kernel, build_call
+from hlopass.passes.lib.cpu.codegen.vectors import Vectors
+from hlopass.passes.lib.cpu.runtime import loading
+from hlopass.passes.lib.cpu.runtime.description import Buffer, Call, Kernel, build_call
+from hlopass.passes.lib.cpu.runtime.stored_names import STORED, Stored
 
+KERNELS = [kernel for kernel in Kernel.__subclasses__() if kernel.__module__.startswith("hlopass.")]
 RECORDS = [
     pytest.param(*line.split(" ", 1), id=f"{path.stem}, line {number}")
     for path in sorted(Path(__file__).with_name("descriptions").glob("*.txt"))
@@ -34,7 +37,7 @@ def run(call, build, *operands):
     assert loading.start()
     with make_ir_context(), ir.Location.unknown():
         inputs, outputs = (
-            [ir.RankedTensorType.get(list(buffer.shape), ir.Type.parse(buffer.number)) for buffer in buffers]
+            [ir.RankedTensorType.get(list(buffer.shape), ir.Type.parse(buffer.dtype)) for buffer in buffers]
             for buffers in (call.operands, call.results)
         )
         module = ir.Module.create()
@@ -49,9 +52,7 @@ def run(call, build, *operands):
 def weighted_sum(description):
     call = Call.read(description.encode())
     operands = [
-        ((np.arange(np.prod(buffer.shape)) * 7 + index) % 11 % 5 - 2)
-        .astype(DTYPES[buffer.number])
-        .reshape(buffer.shape)
+        ((np.arange(np.prod(buffer.shape)) * 7 + index) % 11 % 5 - 2).astype(DTYPES[buffer.dtype]).reshape(buffer.shape)
         for index, buffer in enumerate(call.operands)
     ]
     (y,) = run(call, lambda given, types: build_call(given, types, {"kernel": description}).results, *operands)
@@ -71,7 +72,20 @@ def test_every_kind_of_kernel_is_on_record_in_the_format_that_is_written():
         for plain in map(json.loads, descriptions)
         if isinstance(plain, dict) and plain["format"] == written
     }
-    assert kinds == {kind.__name__ for kind in Kernel.__subclasses__() if kind.__module__.startswith("hlopass.")}
+    assert kinds == {STORED[kernel.__name__].name for kernel in KERNELS}
+
+
+def test_the_table_of_stored_names_has_every_field_of_every_kernel():
+    found, pending = {}, [*KERNELS, Buffer]
+    while pending:
+        annotation = pending.pop()
+        pending += typing.get_args(annotation)
+        if dataclasses.is_dataclass(annotation) and annotation.__name__ in STORED.keys() - found.keys():
+            found[annotation.__name__] = {field.name for field in dataclasses.fields(annotation)}
+            pending += [typing.get_type_hints(annotation)[name] for name in found[annotation.__name__]]
+    assert found == {
+        name: {stored.renamed.get(field, field) for field in stored.fields.split()} for name, stored in STORED.items()
+    }
 
 
 def test_a_field_that_a_description_lacks_gets_its_default():
@@ -92,7 +106,7 @@ class SumAndProduct(Kernel):
         return [self.count] * 4
 
     def generate(self, code):
-        vectors, (x, y, *results) = Vectors(code, self.number, 4), map(code.buffer, range(4))
+        vectors, (x, y, *results) = Vectors(code, self.dtype, 4), map(code.buffer, range(4))
 
         def step(first):
             mask = vectors.mask(0, self.count - first)
@@ -103,7 +117,8 @@ class SumAndProduct(Kernel):
         code.each(0, self.count, step, 4)
 
 
-def test_a_kernel_has_several_results_and_a_type_for_each_buffer():
+def test_a_kernel_has_several_results_and_a_type_for_each_buffer(monkeypatch):
+    monkeypatch.setitem(STORED, "SumAndProduct", Stored("SumAndProduct", "dtype bits count"))
     # Every bfloat16, so that the sums meet ties, overflow and NaNs of any bits. XLA flushes subnormals.
     x = np.arange(3, 1 << 16, dtype=np.uint16).view(jnp.bfloat16)
     y = np.random.default_rng(0).choice([0.5, 1 + 2**-8, 3, 1e38, np.inf], x.size).astype(np.float32)

@@ -7,8 +7,8 @@ import pytest
 from conv_checks import lower, whole_numbers
 
 import hlopass
-from benchmarks.layer import Layer
-from hlopass.passes.cpu.machine import VARIABLE, Machine
+from benchmarks.programs.layer import Layer
+from hlopass.passes.lib.cpu.machine import VARIABLE, Machine
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 

@@ -7,10 +7,10 @@ import pytest
 from conv_checks import lower, whole_numbers
 
 import hlopass
-from benchmarks.layer import Layer
-from hlopass.passes import conv_fuse_elementwise
-from hlopass.passes.cpu.kernels.conv.emit import Convolve
-from hlopass.passes.cpu.runtime.description import calls_of
+from benchmarks.programs.layer import Layer
+from hlopass.passes.cpu_passes import conv_fuse_elementwise
+from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 LAYER = Layer(2, (18, 20), (3, 3), (16, 32))
 # Of the convolution, a value for each feature, a whole tensor and a scalar.
@@ -40,7 +40,9 @@ def epilogues(fn, *args, form="generated"):
     )
     jax.tree.map(np.testing.assert_array_equal, lowered.compile()(*args), before.compile()(*args))
     return [
-        kernel.epilogue.program for _, kernel in calls_of(lowered.compiler_ir(), Convolve) if kernel.epilogue.program
+        kernel.epilogue.program
+        for _, kernel in calls_of(lowered.compiler_ir(), DirectConvKernel)
+        if kernel.epilogue.program
     ]
 
 

@@ -7,8 +7,8 @@ import pytest
 from guarded import Runner
 from scipy import special
 
-from hlopass.passes.cpu.kernels.sweep import WHOLE, Sweep
-from hlopass.passes.cpu.machine import host
+from hlopass.passes.lib.cpu.kernels.loop_fusion import WHOLE, LoopFusionKernel
+from hlopass.passes.lib.cpu.machine import host
 
 # The word, the function in float64 and in JAX, and where its results are normal numbers.
 FUNCTIONS = [
@@ -20,7 +20,7 @@ FUNCTIONS = [
 
 
 def computed(words, x):
-    return Runner(Sweep("f32", host().bits, 1, 1, x.size, 1, (WHOLE,), ("0", *words), (WHOLE,)))(x)
+    return Runner(LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (WHOLE,), ("0", *words), (WHOLE,)))(x)
 
 
 @pytest.mark.parametrize(("word", "exact", "stock", "low", "high"), FUNCTIONS)

@@ -1,4 +1,4 @@
-"""What the gate refuses, and why. Nothing here is timed: `benchmarks.ordinary` does that."""
+"""What the gate refuses, and why. Nothing here is timed: `benchmarks.cpu.ordinary` does that."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from conv_checks import lower
 from jax import lax
 
 import hlopass
-from benchmarks.layer import Layer
+from benchmarks.programs.layer import Layer
 
 native = functools.partial(lower, kernels=True)
 

@@ -20,16 +20,16 @@ from jax import lax
 from jax.scipy.signal import convolve2d
 
 import hlopass
-from benchmarks.layer import Layer
+from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.ir.numbers import F32
-from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.conv.search import choice
-from hlopass.passes.cpu.machine import Machine, host
-from hlopass.passes.cpu.runtime import abi, loading
-from hlopass.passes.cpu.runtime.description import TARGET
-from hlopass.passes.targets.cpu.kernel_ending import kernel_endings
+from hlopass.dialect_utils.ir.dtypes import F32
+from hlopass.passes.lib.conv.problem.task import Problem
+from hlopass.passes.lib.conv.search import choice
+from hlopass.passes.lib.cpu.machine import Machine, host
+from hlopass.passes.lib.cpu.runtime import abi, loading
+from hlopass.passes.lib.cpu.runtime.description import TARGET
+from hlopass.passes.lib.targets.cpu.direct_lowering import kernel_endings
 
 LAYER = Layer(1, (40, 36), (3, 3), (24, 40))
 ARGS = whole_numbers(*(like.shape for like in LAYER.shapes()))
@@ -47,7 +47,7 @@ def python(command, pytestconfig):
     """Runs a script that has `layer` and its `arguments`, and gives what it prints."""
 
     def run(script, *before, **environment):
-        start = f"import sys, jax, hlopass\nfrom benchmarks.layer import Layer\nlayer = {LAYER}\n"
+        start = f"import sys, jax, hlopass\nfrom benchmarks.programs.layer import Layer\nlayer = {LAYER}\n"
         done = command(
             *before, sys.executable, "-c", start + script, PYTHONPATH=str(pytestconfig.rootpath), **environment
         )
@@ -115,7 +115,7 @@ with hlopass.enable(strict=True):
 
 def test_one_example_is_cut_into_tasks():
     problem = Problem.of(Convolution((Window(56, 3, low=1, high=1),) * 2, 1, 1, 64, 64), Layout.channels_last(2))
-    grid = next(kernel_endings(problem, host(), F32)).nest(problem).task_grid
+    grid = next(kernel_endings(problem, host(), F32)).schedule(problem).task_grid
     assert np.prod(list(grid.values())) >= 8
 
 
@@ -213,7 +213,7 @@ def test_later_minor_versions_of_the_ffi_are_accepted_by_the_sizes_of_their_stru
     ("spoil", "cause"),
     [
         (
-            "hlopass.passes.cpu.runtime.abi.installed_version = lambda: (1, 0)",
+            "hlopass.passes.lib.cpu.runtime.abi.installed_version = lambda: (1, 0)",
             "it does not know version 1.0 of XLA's FFI",
         ),
         ("sys.modules['llvmlite'] = None", "llvmlite"),
@@ -344,7 +344,7 @@ def test_xla_counts_the_flops_of_kernels(program):
 def test_an_interrupt_while_a_kernel_loads_comes_after_the_compile(python):
     script = """
 import os, signal, threading
-from hlopass.passes.cpu.runtime import loading
+from hlopass.passes.lib.cpu.runtime import loading
 signal.signal(signal.SIGINT, signal.default_int_handler)
 load, threads = loading._Loaded, []
 

@@ -10,16 +10,16 @@ from jax.extend.mlir.dialects import stablehlo
 from near_misses import assert_values_kept
 
 import hlopass
-from benchmarks.layer import Layer
+from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils import constant_of, find_ops
 from hlopass.dialect_utils.indexing import read
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
-from hlopass.passes import conv_fuse_elementwise
-from hlopass.passes.cpu.kernels.conv.emit import Convolve
-from hlopass.passes.cpu.kernels.conv.epilogue import Spread
-from hlopass.passes.cpu.runtime.description import calls_of
+from hlopass.passes.cpu_passes import conv_fuse_elementwise
+from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Spread
+from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 PASSES = 'conv-select-form{form="along the output features"},conv-fuse-padding,conv-fuse-elementwise'
@@ -135,8 +135,8 @@ def test_a_sum_in_several_blocks_gets_its_ending_after_the_last(monkeypatch):
 
     args = whole_numbers((8, 32, 32, 256), (3, 3, 256, 64), (64,))
     assert_values_kept(fn, *args, passes=PASSES)
-    ((_, kernel),) = calls_of(lower(fn, *args, kernels=True, passes=PASSES).compiler_ir(), Convolve)
-    assert kernel.epilogue.program and np.prod(list(kernel.nest.block_grid.values())) > 1
+    ((_, kernel),) = calls_of(lower(fn, *args, kernels=True, passes=PASSES).compiler_ir(), DirectConvKernel)
+    assert kernel.epilogue.program and np.prod(list(kernel.schedule.block_grid.values())) > 1
 
 
 def test_a_kernel_that_gives_partial_sums_gets_no_ending(monkeypatch):
@@ -144,8 +144,8 @@ def test_a_kernel_that_gives_partial_sums_gets_no_ending(monkeypatch):
     layer = Layer(16, (64, 64), (3, 3), (16, 16))
     args = whole_numbers(*(like.shape for like in layer.shapes()))
     module = lower(lambda *args: layer.step(*args)[2], *args, kernels=True, passes=PASSES).compiler_ir()
-    ((_, kernel),) = calls_of(module, Convolve)
-    assert kernel.nest.parts > 1 and not conv_fuse_elementwise.takes_epilogue(kernel.nest)
+    ((_, kernel),) = calls_of(module, DirectConvKernel)
+    assert kernel.schedule.parts > 1 and not conv_fuse_elementwise.takes_epilogue(kernel.schedule)
 
 
 @pytest.mark.parametrize(("repeats", "count"), [(4, 12), (1, 4), (1, 24), (96, 4), (48, 2)])
@@ -153,9 +153,9 @@ def test_an_operand_must_have_whole_axes_and_whole_vectors(repeats, count):
     layer = Layer(2, (6, 8), (3, 3), (24, 48), groups=24)
     passes = 'conv-select-form{form="along the groups"}'
     ((_, kernel),) = calls_of(
-        lower(layer.forward, *layer.shapes()[:2], kernels=True, passes=passes).compiler_ir(), Convolve
+        lower(layer.forward, *layer.shapes()[:2], kernels=True, passes=passes).compiler_ir(), DirectConvKernel
     )
-    assert Spread(1, 48).suits(kernel.nest) and not Spread(repeats, count).suits(kernel.nest)
+    assert Spread(1, 48).suits(kernel.schedule) and not Spread(repeats, count).suits(kernel.schedule)
 
 
 def test_a_value_for_each_position_of_a_kernel_with_positions_in_its_lanes():

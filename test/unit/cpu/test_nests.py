@@ -14,12 +14,12 @@ from guarded import Runner
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.passes.conv.forms.moves.drop import is_all_zeros
-from hlopass.passes.conv.problem.task import Problem
-from hlopass.passes.cpu.kernels.conv import schedules
-from hlopass.passes.cpu.kernels.conv.emit import Convolve
-from hlopass.passes.cpu.kernels.conv.store import totals_in_a_row
-from hlopass.passes.cpu.machine import Machine, host
+from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros
+from hlopass.passes.lib.conv.problem.task import Problem
+from hlopass.passes.lib.cpu.kernels.direct import search
+from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.direct.store import totals_in_a_row
+from hlopass.passes.lib.cpu.machine import Machine, host
 
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 48))
 
@@ -92,18 +92,16 @@ def test_nests_equal_the_reference_and_spread_no_nan(bits, number):
             continue
         found = [
             nest
-            for vector in schedules.vector_axes(problem)
+            for vector in search.vector_axes(problem)
             if vector[0] != "w" or not conv.windows[-1].reversed
-            for layout in schedules.layouts(
-                problem, vector, schedules.lanes_for(problem, vector, machine, dtype.itemsize)
-            )
-            for nest in schedules.nests(layout, vector, machine, dtype.itemsize)
+            for layout in search.layouts(problem, vector, search.lanes_for(problem, vector, machine, dtype.itemsize))
+            for nest in search.nests(layout, vector, machine, dtype.itemsize)
         ]
         # The least tried traits come first, so that every one is met.
         nest = min(rng.permutation(found), key=lambda nest: min(used[trait] for trait in traits(nest)))
         nest = cut_at_random(rng, nest) if index % 2 else nest
         used.update(traits(nest))
-        run, (x, kernel) = Runner(Convolve(number, bits, nest)), reference.operands(rng, conv, layout, dtype)
+        run, (x, kernel) = Runner(DirectConvKernel(number, bits, nest)), reference.operands(rng, conv, layout, dtype)
         for poison in (1, rng.choice([np.nan, np.inf])):
             x.flat[rng.integers(x.size)] = poison
             arrays = x, kernel, reference.convolve(conv, layout, x, kernel)
@@ -123,8 +121,8 @@ def test_offsets_past_32_bits():
     """The input has 2**33 elements. Only the pages that are read ever exist."""
     conv = Convolution((Window(2**29, 2, stride=2**26, kernel_dilation=3),), 1, 1, 16, 16)
     problem = Problem.of(conv, Layout.channels_last(1))
-    nest = schedules.best_nest(problem, "f", host(), 4)
-    kernel = Convolve("f32", host().bits, nest)
+    nest = search.best_nest(problem, "f", host(), 4)
+    kernel = DirectConvKernel("f32", host().bits, nest)
     memory = mmap.mmap(-1, 4 * 2**33, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))
     x, y = np.frombuffer(memory, np.float32).reshape(-1, 16), np.zeros((8, 16), np.float32)
     x[3 :: 2**26] = expected = np.arange(128).reshape(8, 16)

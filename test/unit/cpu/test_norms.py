@@ -15,14 +15,14 @@ from guarded import Runner
 from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
-from benchmarks.layer import Layer
+from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils import find_ops
-from hlopass.dialect_utils.ir.spreads import pattern_of
-from hlopass.passes.cpu.kernels.sweep import OF_COLUMNS, OF_ROWS, WHOLE, Sweep
-from hlopass.passes.cpu.machine import host
-from hlopass.passes.cpu.reuse import reuse_operands
-from hlopass.passes.cpu.runtime.description import calls_of
-from hlopass.passes.norm_generate_kernel.shapes import best_cut
+from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import best_cut
+from hlopass.passes.lib.cpu.fusion.broadcasts import pattern_of
+from hlopass.passes.lib.cpu.kernels.loop_fusion import OF_COLUMNS, OF_ROWS, WHOLE, LoopFusionKernel
+from hlopass.passes.lib.cpu.machine import host
+from hlopass.passes.lib.cpu.reuse import reuse_operands
+from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 16))
@@ -46,7 +46,7 @@ def checked(fn, *args, first=FIRST, later=LATER):
 
 
 def sweeps(fn, *args):
-    return [kernel for _, kernel in calls_of(checked(fn, *args).compiler_ir(), Sweep)]
+    return [kernel for _, kernel in calls_of(checked(fn, *args).compiler_ir(), LoopFusionKernel)]
 
 
 def drawn_graph(rng, y, other):
@@ -187,7 +187,9 @@ def test_a_norm_and_its_gradient_take_few_passes_and_are_as_accurate_as_stock(no
     ours, stock = (np.linalg.norm(flat(run(variables, x, dy)) - exact) for run in (lowered.compile(), jax.jit(step)))
     assert ours < 4 * stock
     assert (
-        0 < sum(3 * 24 * 20 * 32 in kernel.elements for _, kernel in calls_of(lowered.compiler_ir(), Sweep)) <= passes
+        0
+        < sum(3 * 24 * 20 * 32 in kernel.elements for _, kernel in calls_of(lowered.compiler_ir(), LoopFusionKernel))
+        <= passes
     )
     assert "output_operand_aliases" in lowered.as_text()
 
@@ -195,7 +197,7 @@ def test_a_norm_and_its_gradient_take_few_passes_and_are_as_accurate_as_stock(no
 def test_long_sums_are_accurate():
     x = np.random.default_rng(0).random((256, 8192), np.float32)
     for kind, axis in ((OF_COLUMNS, 0), (OF_ROWS, 1)):
-        found = Runner(Sweep("f32", host().bits, 1, 256, 8192, 256, (WHOLE,), ("0",), (kind,)))(x)
+        found = Runner(LoopFusionKernel("f32", host().bits, 1, 256, 8192, 256, (WHOLE,), ("0",), (kind,)))(x)
         np.testing.assert_allclose(found, x.sum(axis, np.float64), rtol=4e-7)
 
 

@@ -7,10 +7,10 @@ import pytest
 from conv_checks import lower, whole_numbers
 from guarded import Runner
 
-from benchmarks.layer import Layer
-from hlopass.dialect_utils.indexing.axis import Axis, Stretch
-from hlopass.passes.cpu.kernels.repad import Repad
-from hlopass.passes.cpu.machine import host
+from benchmarks.programs.layer import Layer
+from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
+from hlopass.passes.lib.cpu.kernels.pad import PadKernel
+from hlopass.passes.lib.cpu.machine import host
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays", "quick_compiles")
 FORCED = "conv-select-form{form=generated},conv-fuse-padding"
@@ -86,9 +86,9 @@ def draw_axis(rng, source):
             int(rng.choice([1, 1, -1])),
         )
         at = int(rng.integers(source - length + 1)) + (length - 1) * (step < 0)
-        stretches.append(Stretch(first, first + length, at, step))
+        stretches.append(AffinePiece(first, first + length, at, step))
         start += length
-    return Axis.of(size, stretches)
+    return AxisMap.of(size, stretches)
 
 
 @pytest.mark.parametrize("number", ["f32", "f64"])
@@ -104,7 +104,7 @@ def test_the_kernel_equals_numpy_and_stays_in_its_buffers(number):
                 for at in range(stretch.start, stretch.stop):
                     matrix[at, stretch.source_of(at)] += 1
             expected = np.moveaxis(np.tensordot(matrix, expected, (1, place)), 0, place)
-        kernel = Repad(number, min(host().bits, [128, 256, 512][index % 3]), shape, axes)
+        kernel = PadKernel(number, min(host().bits, [128, 256, 512][index % 3]), shape, axes)
         np.testing.assert_array_equal(Runner(kernel)(x), expected.ravel())
 
 

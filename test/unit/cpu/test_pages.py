@@ -42,8 +42,8 @@ def test_only_a_kernels_program_is_advised_and_a_block_restores_the_options():
 def report():
     print(is_advised(step(x).block_until_ready()), is_advised((x + 1).block_until_ready()))
 
-hlopass.enable(strict=True, huge_pages=False, reuse_buffers=False)
-with hlopass.enable(strict=True, huge_pages=True, reuse_buffers=True):
+hlopass.enable(strict=True, huge_pages=False)
+with hlopass.enable(strict=True, huge_pages=True):
     report()
 report()
 hlopass.enable(strict=True)

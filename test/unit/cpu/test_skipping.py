@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from conv_checks import lower, whole_numbers
 
-from benchmarks.layer import Layer
-from hlopass.passes.cpu.kernels.conv.emit import Convolve
-from hlopass.passes.cpu.kernels.layers import layer_calls
-from hlopass.passes.cpu.machine import VARIABLE, Machine
+from benchmarks.programs.layer import Layer
+from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.layers import layer_calls
+from hlopass.passes.lib.cpu.machine import VARIABLE, Machine
 
 pytestmark = pytest.mark.skipif(Machine.widest().bits < 256, reason="zeros are skipped only with 256-bit vectors")
 LAYER = Layer(2, (12, 14), (1, 1), (128, 128))
@@ -25,7 +25,9 @@ def skipping(fn, *args):
     """It compiled, and whether each of its kernels skips."""
     lowered = lower(fn, *args, kernels=True)
     kernels = (kernel for _, kernel in layer_calls(lowered.compiler_ir()))
-    return lowered.compile(), [not isinstance(kernel, Convolve) and kernel.blocks.skips_zeros for kernel in kernels]
+    return lowered.compile(), [
+        not isinstance(kernel, DirectConvKernel) and kernel.blocks.skips_zeros for kernel in kernels
+    ]
 
 
 def step(x, weights, dy):

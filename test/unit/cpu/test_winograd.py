@@ -7,11 +7,11 @@ import reference
 from conv_checks import as_function, lower
 from guarded import Runner
 
-from benchmarks.layer import Layer
+from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.passes.cpu.kernels.conv.transform import Tiling, Transform
-from hlopass.passes.cpu.machine import host
+from hlopass.passes.lib.cpu.kernels.winograd import WinogradTiling, WinogradTransformKernel
+from hlopass.passes.lib.cpu.machine import host
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -83,11 +83,13 @@ def test_a_transform_stays_in_its_buffers(bits):
                 0 if is_back else int(rng.integers(-1, 3)),
             )
             tilings.append(
-                tiling := Tiling(size, -(-size // step), step, low, tuple(map(tuple, matrix.astype(float).tolist())))
+                tiling := WinogradTiling(
+                    size, -(-size // step), step, low, tuple(map(tuple, matrix.astype(float).tolist()))
+                )
             )
             places = np.arange(tiling.tiles)[:, None] * step - low + np.arange(4)
             maps.append(np.einsum("pj,tji->pti", matrix, places[..., None] == np.arange(size)))
-        kernel = Transform("f32", min(bits, host().bits), 2, tuple(tilings), features, is_back)
+        kernel = WinogradTransformKernel("f32", min(bits, host().bits), 2, tuple(tilings), features, is_back)
         shape = (
             (3, 3, 2, *(tiling.tiles for tiling in tilings)) if is_back else (2, *(tiling.size for tiling in tilings))
         )

@@ -8,7 +8,7 @@ import pytest
 import hlopass
 from hlopass._check.child import Failure
 from hlopass._check.devices import DEVICES
-from hlopass._check.execute import Job
+from hlopass._check.execute import CompileJob
 
 
 def needs(device):
@@ -21,7 +21,7 @@ def job(device, fn, *args, **options):
     platform = DEVICES[device].platform
     with hlopass.enable(**options) if options else contextlib.nullcontext(), jax.enable_x64(_is_wide(args)):
         traced = (fn if hasattr(fn, "trace") else jax.jit(fn)).trace(*args)
-        return Job.of(traced.lower(lowering_platforms=(platform,)).compiler_ir(), platform)
+        return CompileJob.of(traced.lower(lowering_platforms=(platform,)).compiler_ir(), platform)
 
 
 def compiled(device, jobs):

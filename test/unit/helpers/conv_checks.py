@@ -11,10 +11,10 @@ from jax.interpreters.mlir import make_ir_context
 
 import hlopass
 from hlopass.dialect_utils import find_ops
-from hlopass.passes.conv.rewrite.read import spatial_rank
-from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.run import Destiny, Run
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.conv.rewrite.read import spatial_rank
+from hlopass.passes.lib.manager.options import Options
+from hlopass.passes.lib.manager.run import CompileContext, Run
+from hlopass.passes.lib.manager.runner import Pipeline
 
 TYPES = {"float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "bool": "i1"}
 TYPES |= {"complex64": "complex<f32>", "complex128": "complex<f64>", "float8_e4m3fn": "f8E4M3FN"}
@@ -55,7 +55,7 @@ def rewrite(text, platform, destiny=None, **options):
     """The module after the passes, and what they rewrote."""
     module, run = (
         ir.Module.parse(text, make_ir_context()),
-        Run(platform, Options(**options), _destiny=destiny or Destiny()),
+        Run(platform, Options(**options), _context=destiny or CompileContext()),
     )
     Pipeline.of(run.options).run(module, run)
     return module, [remark.message for remark in run.remarks if remark.rewritten]

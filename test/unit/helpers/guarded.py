@@ -7,8 +7,8 @@ import mmap
 import jax.numpy as jnp
 import numpy as np
 
-from hlopass.passes.cpu.codegen.code import Code
-from hlopass.passes.cpu.machine import Compiled
+from hlopass.passes.lib.cpu.codegen.code import Code
+from hlopass.passes.lib.cpu.machine import Compiled
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -42,7 +42,7 @@ class Runner:
 
     @staticmethod
     def of(call):
-        return Runner(call.kernel, DTYPES[call.results[0].number], [buffer.number for buffer in call.buffers])
+        return Runner(call.kernel, DTYPES[call.results[0].dtype], [buffer.dtype for buffer in call.buffers])
 
     def __call__(self, *operands):
         """The flat result. It must be the same whichever end of the buffers is guarded, and in any order of tasks."""

@@ -6,9 +6,9 @@ from jax.extend import backend
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
-from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.run import Destiny, Run
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.manager.options import Options
+from hlopass.passes.lib.manager.run import CompileContext, Run
+from hlopass.passes.lib.manager.runner import Pipeline
 
 
 def _results(module, args):
@@ -23,7 +23,10 @@ def assert_values_kept(fn, *args, edit=None, signs=False, kernels=True, **option
     if edit:
         assert edit(text) != text
         text = edit(text)
-    module, run = ir.Module.parse(text, make_ir_context()), Run("cpu", Options(**options), _destiny=Destiny(kernels))
+    module, run = (
+        ir.Module.parse(text, make_ir_context()),
+        Run("cpu", Options(**options), _context=CompileContext(kernels)),
+    )
     Pipeline.of(run.options).for_jax(1).run(module, run)
     for ours, stock in zip(_results(module, args), _results(text, args), strict=True):
         np.testing.assert_array_equal(ours, stock, strict=True)

@@ -11,7 +11,7 @@ from jax import P, lax
 from jax.sharding import Mesh, NamedSharding
 from loop_checks import collectives, compiled
 
-from hlopass.passes import targets
+from hlopass.passes.lib import targets
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -21,7 +21,9 @@ ALL = ("a", "b")
 
 
 def load_benchmark():
-    spec = importlib.util.spec_from_file_location("loops_benchmark", Path(__file__).parents[3] / "benchmarks/loops.py")
+    spec = importlib.util.spec_from_file_location(
+        "loops_benchmark", Path(__file__).parents[3] / "benchmarks/sharding/loops.py"
+    )
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

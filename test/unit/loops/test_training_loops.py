@@ -12,9 +12,9 @@ from jax import lax
 from space_checks import assert_right, compiled, field, placed, traffic
 
 import hlopass
-from benchmarks.drawn.ops import COVERED, chain
-from benchmarks.space.programs import mesh_of
-from benchmarks.training_loops import ALL, cases
+from benchmarks.programs.training_loops import ALL, cases
+from benchmarks.sharding.drawn.ops import COVERED, chain
+from benchmarks.sharding.space.programs import mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -23,7 +23,7 @@ from hlopass.dialect_utils import ModuleShardings, find_ops
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-_workloads = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "sharded_workloads.py"))
+_workloads = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/programs/sharded_convolutions.py"))
 WORKLOADS, layer, rows = _workloads["WORKLOADS"], _workloads["layer"], _workloads["rows"]
 ALONE = "conv-partition-parallel-dims"
 GATHERS = {"all-gather", "all-to-all"}

@@ -1,6 +1,6 @@
 """Drawn programs on a sharded grid give exactly what the unsharded program gives, and cost no more than stock's.
 
-`python -m benchmarks.drawn` tries a thousand.
+`python -m benchmarks.sharding.drawn` tries a thousand.
 """
 
 import os
@@ -9,9 +9,9 @@ import warnings
 import pytest
 
 import hlopass
-from benchmarks.drawn.graphs import draw_program
-from benchmarks.drawn.measures import MOST_RATIO, measure, ratios, unsharded_results
-from benchmarks.drawn.ops import OPS
+from benchmarks.sharding.drawn.graphs import draw_program
+from benchmarks.sharding.drawn.measures import MOST_RATIO, measure, ratios, unsharded_results
+from benchmarks.sharding.drawn.ops import OPS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

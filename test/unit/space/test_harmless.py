@@ -12,9 +12,9 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from space_checks import assert_right, compiled, field, has_region, lowered, placed, temporaries, traffic
 
 import hlopass
-from benchmarks.space.grids import convolve
-from benchmarks.space.programs import mesh_of
-from benchmarks.space.routine import ROUTINES
+from benchmarks.sharding.space.grids import convolve
+from benchmarks.sharding.space.programs import mesh_of
+from benchmarks.sharding.space.routine import ROUTINES
 from hlopass.dialect_utils import find_ops
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

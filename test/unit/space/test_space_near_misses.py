@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from space_checks import assert_right, field, has_region, placed, reasons
 
-from benchmarks.space.grids import convolve
+from benchmarks.sharding.space.grids import convolve
 from hlopass.passes.space_partition import blocks, gathers
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "no_early_gathers")

@@ -12,8 +12,8 @@ from jax.sharding import AbstractMesh, AxisType
 from space_checks import assert_right, compiled, field, placed, reasons, traffic
 
 import hlopass
-from benchmarks.space.grids import Plain, convolve
-from benchmarks.space.programs import MESH_AXES, PROGRAMS, mesh_of
+from benchmarks.sharding.space.grids import Plain, convolve
+from benchmarks.sharding.space.programs import MESH_AXES, PROGRAMS, mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -17,11 +17,11 @@ from sharded_draws import partitioner  # noqa: F401
 import hlopass
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.passes.cpu.machine import VARIABLE
-from hlopass.passes.cpu.runtime.description import Call
-from hlopass.passes.manager.options import Options
-from hlopass.passes.manager.run import Destiny, Run
-from hlopass.passes.manager.runner import Pipeline
+from hlopass.passes.lib.cpu.machine import VARIABLE
+from hlopass.passes.lib.cpu.runtime.description import Call
+from hlopass.passes.lib.manager.options import Options
+from hlopass.passes.lib.manager.run import CompileContext, Run
+from hlopass.passes.lib.manager.runner import Pipeline
 
 REDUCERS = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays", "quick_compiles")
@@ -68,7 +68,7 @@ def same_as_stock(fn, *args, kernels):
     np.testing.assert_array_equal(lowered.compile()(*args), jax.jit(fn)(*args), str(fn))
     for op in find_ops(lowered.compiler_ir(), stablehlo.CustomCallOp):
         call = Call.read(op.backend_config["kernel"].value_bytes)
-        Runner.of(call)(*(np.ones(buffer.shape, DTYPES[buffer.number]) for buffer in call.operands))
+        Runner.of(call)(*(np.ones(buffer.shape, DTYPES[buffer.dtype]) for buffer in call.operands))
     return lowered.as_text() != jax.jit(fn).lower(*args).as_text()
 
 
@@ -118,7 +118,7 @@ def test_a_scatter_with_a_padding_attribute_stays(is_native):
       return %y : tensor<9x8x20xf32>
     }"""
     module = hlopass.optimize(text, platform="cpu", passes="")
-    Pipeline.of(Options()).run(module, Run("cpu", _destiny=Destiny(is_native)))
+    Pipeline.of(Options()).run(module, Run("cpu", _context=CompileContext(is_native)))
     assert "select_and_scatter" in str(module)
     np.testing.assert_array_equal(execute(module, x, dy), execute(text, x, dy))
 

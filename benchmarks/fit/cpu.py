@@ -1,0 +1,133 @@
+"""Fits the CPU cost model to layers drawn at random. None of them is a layer of the benchmarks.
+
+    python -m benchmarks.fit.cpu measure times.jsonl --seed 1 --minutes 10    # on one core, for each JAX version
+    python -m benchmarks.fit.cpu check [times.jsonl ...]  # the present weights against those times
+    python -m benchmarks.fit.cpu fit [times.jsonl ...]    # writes passes/lib/targets/cpu/weights.json
+
+With no file, they read those in `measurements/`. The forms that are measured are drawn from those that the present
+model likes, so a second round sharpens it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from benchmarks.fit import records
+from benchmarks.fit.least_squares import Counts, Ranking, fit, report, total, write_weights
+from benchmarks.harness.timing import settle_allocator
+from benchmarks.programs.draws import draw_layer, tasks_of
+from hlopass.passes.lib.conv.forms.cutting import in_chunks
+from hlopass.passes.lib.conv.forms.form import Form
+from hlopass.passes.lib.conv.problem.task import Task
+from hlopass.passes.lib.conv.search.planner import plans, price
+from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text, operand_shapes
+from hlopass.passes.lib.targets import target_for
+from hlopass.passes.lib.targets.cpu import cost
+
+CPU = target_for("cpu")
+MIX = 0.7, 0.15, 0.15
+LONGEST_SECONDS = 0.4
+# For each element of the sum that a guard takes, which is measured apart: `jnp.sum` of 3.6 million floats.
+SCAN_NANOSECONDS = 0.14
+# Few draws are large enough to show this count: it is 4 bytes of fresh pages, which fault at 0.7 ns a byte.
+FLOORS = {"ynn: fresh patches": 2.8}
+
+
+def draw_task(rng: np.random.Generator) -> Task:
+    """One op of a layer's step. Some are of an ensemble, or are the gradients of single examples."""
+    layer, kind = draw_layer(rng), rng.choice(["plain", "ensemble", "examples"], p=MIX)
+    if kind == "plain" or layer.batch == 1:
+        return tasks_of(layer)[rng.choice(3, p=(0.3, 0.3, 0.4))]
+    if kind == "examples":
+        return tasks_of(dataclasses.replace(layer, batch=1), mapped=(layer.batch, 0, layer.batch))[2]
+    members = int(rng.integers(2, layer.batch + 1))
+    return tasks_of(dataclasses.replace(layer, batch=layer.batch // members), mapped=(members,) * 3)[rng.integers(3)]
+
+
+def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
+    """The op itself, the favourite, one of its rivals, and one of the others that is not hopeless."""
+    best = plans(task, CPU)
+    others = [price(task, CPU, in_chunks(form, task, 8 << 20, 0.7)) for form in CPU.forms(task)]
+    others = [plan for plan in others if plan.seconds < 4 * best[0].seconds and plan.temporary_bytes < 3e8]
+    # Each kind of ending gets its turn, though matrix products are by far the most.
+    kind = rng.choice(sorted({type(plan.form.ending).__name__ for plan in others}) or [""])
+    others = [plan for plan in others if type(plan.form.ending).__name__ == kind]
+    drawn = [best[0], *(group[rng.integers(len(group))] for group in (best, others) if group)]
+    forms = [dataclasses.replace(plan.form, fallback=None) for plan in drawn if plan.seconds < LONGEST_SECONDS]
+    return [None] * (CPU.stock_seconds(task) < LONGEST_SECONDS) + list(dict.fromkeys(forms))
+
+
+def measure(path: Path, seed: int, minutes: float) -> None:
+    rng, device, deadline = np.random.default_rng(seed), jax.devices("cpu")[0], time.time() + 60 * minutes
+    settle_allocator()
+    with path.open("a", encoding="utf-8") as file:
+        for number in itertools.takewhile(lambda _: time.time() < deadline, itertools.count()):
+            task = draw_task(rng)
+            # With fast_math there is no guard to compile, and the FFT is among the forms.
+            task = dataclasses.replace(task, in_loop=rng.random() < 0.1, fast_math=True, precision=None)
+            x, kernel = (jax.device_put(rng.random(shape, np.float32)) for shape in operand_shapes(task))
+            entries = []
+            for form in forms_to_measure(rng, task):
+                text, start = module_text(task, CPU, form), time.perf_counter()
+                executable = Executable(text, device)
+                compiling = time.perf_counter() - start
+                name = type(form.ending).__name__ if form else "stock"
+                entries.append(records.Entry(name, (form,), executable.seconds(x, kernel, 0.04), compiling))
+            records.write(file, records.Contest(f"{seed}.{number}", f"JAX {jax.__version__}", (task,), tuple(entries)))
+
+
+def counts_of(task: Task, form: Form | None) -> Counts:
+    return total([*(cost.counts(form.stages(task), task.sum_type) if form else cost.stock_counts(task)), ("call", 1)])
+
+
+def contests(paths: Sequence[Path] = ()) -> list[records.Contest]:
+    return list(records.read(paths or sorted(records.FOLDER.glob("cpu*.jsonl"))))
+
+
+def expected(contest: records.Contest, entry: records.Entry) -> float:
+    return cost.WEIGHTS.seconds(
+        item for item in counts_of(contest.tasks[0], entry.forms[0]).items() if item[0] != "call"
+    )
+
+
+def check(found: list[records.Contest]) -> None:
+    report([(entry.name, expected(contest, entry) / entry.seconds) for contest in found for entry in contest.entries])
+    print(f"\n{Ranking.of(found, expected)}.")
+
+
+def refit(found: list[records.Contest]) -> None:
+    rows = [(c.tasks[0], e.forms[0], e.seconds, e.compile_seconds) for c in found for e in c.entries]
+    weights = fit([counts_of(task, form) for task, form, _, _ in rows], [row[2] for row in rows], FLOORS)
+    weights["scan"] = SCAN_NANOSECONDS
+    built = [(total(cost.compile_counts(form.stages(task))), seconds) for task, form, _, seconds in rows if form]
+    weights |= fit(*zip(*built, strict=True))
+    weights["compile scan"] = 2 * weights["compile copy"]
+    del weights["call"]
+    write_weights(cost.WEIGHTS, weights)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=["measure", "check", "fit"])
+    parser.add_argument("files", type=Path, nargs="*")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--minutes", type=float, default=10)
+    args = parser.parse_args()
+    if args.action == "measure":
+        if len(args.files) != 1:
+            parser.error("measure adds to one file")
+        measure(args.files[0], args.seed, args.minutes)
+    else:
+        (check if args.action == "check" else refit)(contests(args.files))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""Ordinary programs and small classifiers, which hlopass must not harm: `python -m benchmarks.ordinary`."""

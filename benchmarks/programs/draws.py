@@ -1,0 +1,89 @@
+"""Layers drawn at random, and the planner's tasks for them."""
+
+from __future__ import annotations
+
+import math
+
+import jax
+import numpy as np
+
+from benchmarks.programs.layer import Layer
+from hlopass.passes.lib.conv.problem.task import Task
+from hlopass.passes.lib.conv.rewrite.read import sites
+from hlopass.passes.lib.manager.run import Run
+from hlopass.passes.lib.targets import target_for
+
+
+def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 0, 0)) -> list[Task]:
+    """The output, the input gradient and the kernel gradient, as JAX writes them.
+
+    `mapped` gives, for each argument of the step, the size of an axis to `vmap` over, or 0 for none.
+    """
+    step = jax.vmap(layer.step, tuple(0 if size else None for size in mapped)) if any(mapped) else layer.step
+    pairs = zip(mapped, layer.shapes(), strict=True)
+    shapes = [jax.ShapeDtypeStruct((size,) * bool(size) + like.shape, like.dtype) for size, like in pairs]
+    tasks = []
+    for index in range(3):
+        with jax.enable_x64(layer.dtype == "float64"):
+            module = jax.jit(lambda *args, index=index: step(*args)[index]).lower(*shapes).compiler_ir()
+        with module.context:
+            (site,) = sites(module, Run(platform), target_for(platform), lambda op: True)
+        tasks.append(site.task)
+    return tasks
+
+
+def draw_layer(
+    rng: np.random.Generator, most_flops: float = 1.5e9, most_elements: float = 4e6, rank: int | None = None
+) -> Layer:
+    """A dense, grouped, depthwise or one-channel layer, by default of rank 1 to 4.
+
+    Sizes are about uniform in their logarithm.
+    """
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    def between(low: int, high: int) -> int:
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    def features() -> int:
+        return pick(between(1, 12), 8 * between(1, 32), 8 * between(1, 16), between(1, 100))
+
+    rank, kind = (
+        rank or pick(1, 1, 2, 2, 2, 2, 2, 3, 3, 4),
+        pick("dense", "dense", "dense", "grouped", "depthwise", "filter"),
+    )
+    while True:
+        groups, inputs, outputs = {
+            "dense": (1, features(), features()),
+            "grouped": (between(2, 48), *pick((between(2, 32),) * 2, (between(1, 16), between(2, 16)))),
+            "depthwise": (max(2, features()), 1, pick(1, 1, 1, 2)),
+            "filter": (1, pick(1, 1, 1, 2, 3), pick(1, 1, 1, 2, 4)),
+        }[kind]
+        side = between(*{1: (32, 60_000), 2: (6, 600), 3: (5, 80), 4: (4, 20), 5: (3, 10), 6: (3, 7)}[rank])
+        size = tuple(max(3, round(side * pick(1, 1, 1, rng.uniform(0.6, 1.5)))) for _ in range(rank))
+        wide = {1: between(3, 600), 2: between(3, 31), 3: between(2, 9), 4: 5, 5: 3, 6: 3}[rank]
+        taps = wide if kind == "filter" else pick(1, 2, 3, 3, 3, 3, 4, 5, 7 if rank < 3 else 3, wide)
+        window = tuple(min(length, pick(taps, taps, taps, taps, 3)) for length in size)
+        stride = pick(1, 1, 1, 1, 2, 2, pick(3, 4, 8) if rank < 3 else 1)
+        transposed = stride > 1 and rng.random() < 0.4
+        dilation = 1 if stride > 1 else pick(1, 1, 1, 1, between(2, 16 if rank == 1 else 6))
+        fits = all((taps - 1) * dilation < length for taps, length in zip(window, size, strict=True))
+        layer = Layer(
+            between(1, 32),
+            size,
+            window,
+            (groups * inputs, groups * outputs),
+            stride,
+            groups,
+            dilation,
+            transposed,
+            channels_first=rng.random() < 0.3,
+            padded=rng.random() < 0.75 or not fits,
+        )
+        positions = layer.batch * math.prod(size)
+        made = positions * stride ** (rank if transposed else -rank)
+        flops = 2 * (positions if transposed else made) * math.prod(window) * groups * inputs * outputs
+        elements = groups * max(positions * inputs, made * outputs)
+        if fits and flops < most_flops and 2e4 < elements < most_elements and (stride < 3 or min(window) >= stride):
+            return layer

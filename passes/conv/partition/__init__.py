@@ -1,1 +1,0 @@
-"""Giving each device its own shard to convolve."""

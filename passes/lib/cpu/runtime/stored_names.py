@@ -1,0 +1,96 @@
+"""The names under which kernels are stored, and the conversion between kernels and JSON values.
+
+A serialized executable holds a JSON description of each kernel that it calls, and must load in every later release. The
+names in that JSON are therefore frozen. They are all in the table below, so a class or a field can be renamed freely:
+only the table has to follow.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Stored(NamedTuple):
+    """How one dataclass is stored."""
+
+    name: str
+    """The stored name of the class. It is written only for a kernel, as the "kind" of its description."""
+    fields: str
+    """The stored names of its fields, with spaces between them. Format 1 lists the values in this order, unnamed."""
+    renamed: Mapping[str, str] = {}
+    """The name in the code of each stored field that has another name there."""
+
+
+_DTYPE = {"number": "dtype"}
+
+# Each key is the name of a class in the code. Never change or reorder a stored name. A new field goes last, and needs a
+# default, which older descriptions then get.
+STORED = {
+    "DirectConvKernel": Stored("Convolve", "number bits nest epilogue", _DTYPE | {"nest": "schedule"}),
+    "GemmConvKernel": Stored("DenseLayer", "number bits blocks examples is_packed epilogue", _DTYPE),
+    "GemmGradientKernel": Stored("DenseGradient", "number bits blocks parts rounding", _DTYPE),
+    "WinogradTransformKernel": Stored("Transform", "number bits batch tilings features is_back", _DTYPE),
+    "ReduceWindowKernel": Stored("Slide", "number bits reducer windows", _DTYPE),
+    "WindowSelectKernel": Stored("Choose", "number bits reducer windows reads_padding", _DTYPE),
+    "WindowScatterKernel": Stored("Route", "number bits reducer windows", _DTYPE),
+    "CumulativeKernel": Stored("Scan", "number bits reducer outer length inner is_backwards", _DTYPE),
+    "PadKernel": Stored("Repad", "number bits shape axes", _DTYPE),
+    "ResizeKernel": Stored("Resample", "number bits outer size length inner taps shift", _DTYPE),
+    "ColumnSumsKernel": Stored("ColumnSums", "number bits rows columns is_whole program", _DTYPE),
+    "LoopFusionKernel": Stored("Sweep", "number bits outer rows columns stretch operands program results", _DTYPE),
+    # The values that those kernels hold.
+    "Buffer": Stored("Buffer", "number shape", _DTYPE),
+    "Schedule": Stored(
+        "Nest",
+        "problem lanes vector rows row_count column_count packed unrolled blocks parts tiles_each chunks_each"
+        " columns_each jam",
+    ),
+    "GemmBlocking": Stored("Blocks", "problem lanes vectors tiles panels depth narrow has_pairs skips_zeros"),
+    "WinogradTiling": Stored("Tiling", "size tiles step low matrix"),
+    "Epilogue": Stored("Epilogue", "program spreads"),
+    "Spread": Stored("Spread", "repeats count"),
+    "Problem": Stored("Problem", "conv input_order kernel_order result_order"),
+    "Convolution": Stored("Convolution", "windows batch groups inputs outputs"),
+    "Window": Stored("Window", "size taps stride low high input_dilation kernel_dilation reversed"),
+    "AxisMap": Stored("Axis", "size stretches"),
+    "AffinePiece": Stored("Stretch", "start stop source step"),
+}
+_field_types = functools.cache(typing.get_type_hints)
+
+
+class UnknownFieldError(ValueError):
+    """A description has a field that this release does not know, so a later release must have written it."""
+
+
+def to_json(value: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass under their stored names. `json.dumps` takes this function as its `default`."""
+    return {stored: getattr(value, name) for stored, name in _field_names(type(value)).items()}
+
+
+def from_json(annotation: Any, value: Any) -> Any:
+    """Rebuild a value of the annotated type from what `json.loads` gave for it."""
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        names = _field_names(annotation)
+        if isinstance(value, list):
+            # This is format 1, which may have had fewer fields than the class has now.
+            value = dict(zip(list(names)[: len(value)], value, strict=True))
+        if unknown := value.keys() - names.keys():
+            raise UnknownFieldError(min(unknown))
+        field_types = _field_types(annotation)
+        return annotation(**{names[key]: from_json(field_types[names[key]], item) for key, item in value.items()})
+    if isinstance(annotation, types.GenericAlias):
+        # The only containers in a kernel are of the type `tuple[T, ...]`.
+        item_type = typing.get_args(annotation)[0]
+        return tuple(from_json(item_type, item) for item in value)
+    return annotation(value)
+
+
+def _field_names(cls: type) -> dict[str, str]:
+    """Map each stored field name of a class to its name in the code, in the stored order."""
+    stored = STORED[cls.__name__]
+    return {name: stored.renamed.get(name, name) for name in stored.fields.split()}
