@@ -1,3 +1,8 @@
+"""The pass `dot-generate-kernel`, which gives dense layers the generated kernels of convolutions.
+
+It runs after the convolutions have their forms, and before the passes that fuse activations and norms into kernels.
+"""
+
 from __future__ import annotations
 
 import math
@@ -32,21 +37,28 @@ from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run, shared_shardings
 from hlopass.passes.lib.targets import target_of
 from hlopass.passes.lib.targets.cpu import op_costs
-from hlopass.passes.lib.targets.cpu.direct_lowering import kernel_endings
+from hlopass.passes.lib.targets.cpu.direct_lowering import direct_lowerings
 from hlopass.passes.lib.targets.cpu.gemm_lowering import PackedPanels
 
-# Within these bounds a nest was up to 2.5 times as fast as XLA's library. Beyond them the two were level.
-_LEAST_ROWS, _LEAST_FEATURES, _MOST_NARROW, _MOST_WIDE = 2048, 16, 128, 512
-_LEAST_PANEL_ROWS = 32
+# Within these bounds a direct convolution was up to 2.5 times as fast as XLA's library. Beyond them the two were level.
+_MIN_ROWS = 2048
+_MIN_FEATURES = 16
+_MAX_NARROW_SIDE = 128
+_MAX_WIDE_SIDE = 512
+# The implicit GEMM packs the weights first, which pays only from this many rows on.
+_MIN_GEMM_ROWS = 32
+# The element types of the two operands and the result.
 _TYPES = ("f32", "f32", "f32"), ("bf16", "bf16", "bf16"), ("bf16", "bf16", "f32")
 _KNOWN_ATTRIBUTES = {"dot_dimension_numbers", "precision_config", FRONTEND_ATTRIBUTES}
 
 
-class _Layer(NamedTuple):
+class _DenseLayer(NamedTuple):
+    """A `dot_general`, read as a 1-D pointwise convolution whose positions are the product's rows."""
+
     problem: Problem
     operands: list[ir.Value]
     result: ir.Value
-    """Of the product, or of the transpose after it."""
+    """The result of the product, or of the transpose after it."""
 
 
 @register_pass("dot-generate-kernel", needs=["stablehlo.dot_general"])
@@ -65,58 +77,88 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
     """
     if not target_of(run).is_native:
         return
-    # With wider vectors, XLA's library has not been timed against packed panels.
+    # With wider vectors, XLA's library has not been timed against the implicit GEMM.
     takes_wide = bool(layer_calls(module)) and Machine.of(run._context.vector_bits).bits == 256
-    found = [(op, layer) for op in find_ops(module, stablehlo.DotGeneralOp) if (layer := _read(op, takes_wide))]
-    gate = Profitability(module, run)
-    offers = [offer for op, layer in found if (offer := _offer(op, layer, takes_wide, gate, run))]
-    offers = [offer for offer in offers if not gate.is_negligible(offer.op, offer.stock.seconds - offer.ours.seconds)]
-    gate.decide([[offer] for offer in offers if shared_shardings(module, run).is_local(offer.op)])
+    found = [
+        (op, layer)
+        for op in find_ops(module, stablehlo.DotGeneralOp)
+        if (layer := _read_dense_layer(op, takes_wide=takes_wide))
+    ]
+    profitability = Profitability(module, run)
+    proposals = [
+        proposal for op, layer in found if (proposal := _propose(op, layer, profitability, run, takes_wide=takes_wide))
+    ]
+    proposals = [
+        proposal
+        for proposal in proposals
+        if not profitability.is_negligible(proposal.op, proposal.stock.seconds - proposal.ours.seconds)
+    ]
+    profitability.decide([[proposal] for proposal in proposals if shared_shardings(module, run).is_local(proposal.op)])
 
 
-def _offer(op: ir.OpView, layer: _Layer, takes_wide: bool, gate: Profitability, run: Run) -> Proposal | None:
-    problem, conv, number = layer.problem, layer.problem.conv, number_of(layer.operands[0])
+def _propose(
+    op: ir.OpView, layer: _DenseLayer, profitability: Profitability, run: Run, *, takes_wide: bool
+) -> Proposal | None:
+    """Return the proposal to replace a product by a kernel, or None if no kernel is known to beat XLA on it."""
+    problem = layer.problem
+    conv = problem.conv
+    dtype = number_of(layer.operands[0])
+    # The rows, the input features and the output features. A weight gradient has the input features as its batch.
     sizes = conv.windows[0].size, conv.batch * conv.inputs, conv.outputs
-    panels = _panels(problem, number, run) if takes_wide else None
-    stock_seconds = [op_costs.stock_product(*sizes, conv.is_kernel_gradient)] * (number == "f32" and _is_narrow(*sizes))
-    stock_seconds += [op_costs.stock_wide_product(*sizes, number)] * (panels is not None)
+    gemm = _gemm_lowering(problem, dtype, run) if takes_wide else None
+    # XLA's time is known only for the two kinds of product that a kernel was seen to beat.
+    stock_seconds = []
+    if dtype == "f32" and _is_narrow(*sizes):
+        stock_seconds.append(op_costs.stock_matmul(*sizes, is_weight_gradient=conv.is_kernel_gradient))
+    if gemm is not None:
+        stock_seconds.append(op_costs.stock_wide_matmul(*sizes, dtype))
     if not stock_seconds:
         return None
 
     def build() -> None:
-        ending = panels or next(kernel_endings(problem, Machine.of(run._context.vector_bits), F32))
+        lowering = gemm or next(direct_lowerings(problem, Machine.of(run._context.vector_bits), F32))
         with ir.InsertionPoint(op), op.location:
             pairs = zip(layer.operands, problem.orders, strict=False)
             x, kernel = (Named(Tensor(value), problem.shape(order)) for value, order in pairs)
-            y = ending.build(problem, x, kernel, Arithmetic(F32, F32, None)).arrange(problem.result_order)
+            y = lowering.build(problem, x, kernel, Arithmetic(F32, F32, None)).arrange(problem.result_order)
             value = y.source.reshape(layer.result.type.shape).convert(layer.result.type.element_type).value
             copy_frontend_attributes(op, value, layer.operands)
         replace_values({layer.result: value})
 
     stored = [*layer.operands, layer.result]
-    stock = Cost(max(stock_seconds), stored[:2] if gate.storage.is_reduced_at_once(op.results[0]) else stored)
-    ours = Cost(op_costs.kernel_product(*sizes), stored)
-    # Panels of all sizes share their code.
-    code = (panels, conv.is_kernel_gradient, problem.kernel_order) if panels else problem
+    stock = Cost(
+        max(stock_seconds), stored[:2] if profitability.storage.is_fused_into_reduction(op.results[0]) else stored
+    )
+    ours = Cost(op_costs.kernel_matmul(*sizes), stored)
+    # GEMM kernels take their sizes as parameters, so those of all sizes share their code.
+    code = (gemm, conv.is_kernel_gradient, problem.kernel_order) if gemm else problem
     return Proposal(op, "generated kernel of a pointwise convolution", stock, ours, build, code=code)
 
 
 def _is_narrow(rows: int, *features: int) -> bool:
-    return rows >= _LEAST_ROWS and _LEAST_FEATURES <= min(features) <= _MOST_NARROW and max(features) <= _MOST_WIDE
+    """Tell whether a layer has many rows and few features, on which XLA's library stays far from the core's peak."""
+    return rows >= _MIN_ROWS and _MIN_FEATURES <= min(features) <= _MAX_NARROW_SIDE and max(features) <= _MAX_WIDE_SIDE
 
 
-def _panels(problem: Problem, number: str, run: Run) -> PackedPanels | None:
-    panels = PackedPanels(Machine.of(run._context.vector_bits), "" if number == "f32" else number)
-    return panels if panels.is_best(problem) and not panels.rearranges(problem) else None
+def _gemm_lowering(problem: Problem, dtype: str, run: Run) -> PackedPanels | None:
+    """Return the implicit GEMM for a problem if it is the best kernel and needs no transposes, or else None."""
+    gemm = PackedPanels(Machine.of(run._context.vector_bits), "" if dtype == "f32" else dtype)
+    return gemm if gemm.is_best(problem) and not gemm.rearranges(problem) else None
 
 
-def _read(op: ir.OpView, takes_wide: bool) -> _Layer | None:
+def _read_dense_layer(op: ir.OpView, *, takes_wide: bool) -> _DenseLayer | None:
+    """Read a product as a dense layer or as one of its two gradients, or return None if it is neither or is too small.
+
+    `takes_wide` admits the sizes that only the implicit GEMM gains on.
+    """
     # Most products end here, so this is all that they add to lowering.
-    shape = (x := op.operands[0].type).shape
+    x = op.operands[0].type
+    shape = x.shape
     rows = math.prod(shape[:-1])
-    if rows < _LEAST_PANEL_ROWS or (not takes_wide and (rows < _LEAST_ROWS or shape[-1] > _MOST_WIDE)):
+    if rows < _MIN_GEMM_ROWS or (not takes_wide and (rows < _MIN_ROWS or shape[-1] > _MAX_WIDE_SIDE)):
         return None
-    operands, result = list(op.operands), op.results[0]
+    operands = list(op.operands)
+    result = op.results[0]
     if not all(map(has_static_shape, operands)) or is_opted_out(op):
         return None
     if tuple(map(number_of, (*operands, result))) not in _TYPES:
@@ -126,15 +168,21 @@ def _read(op: ir.OpView, takes_wide: bool) -> _Layer | None:
     is_transposed = any(is_op(operand.owner, stablehlo.TransposeOp) for operand in operands)
     if numbers.lhs_batching_dimensions or is_transposed or not set(op.attributes) <= _KNOWN_ATTRIBUTES:
         return None
-    left, right = list(numbers.lhs_contracting_dimensions), list(numbers.rhs_contracting_dimensions)
+    left = list(numbers.lhs_contracting_dimensions)
+    right = list(numbers.rhs_contracting_dimensions)
+    # A layer's output, or the gradient of its input, contracts the last dimension with a matrix.
     if left == [x.rank - 1] and (other := operands[1].type).rank == 2:
         conv = Convolution((Window(rows, 1),), 1, 1, shape[-1], other.shape[1 - right[0]])
-        return _Layer(Problem.of(conv, Layout((0, 1, 2), (0, 1 + right[0], 2 - right[0]), (0, 1, 2))), operands, result)
+        return _DenseLayer(
+            Problem.of(conv, Layout((0, 1, 2), (0, 1 + right[0], 2 - right[0]), (0, 1, 2))), operands, result
+        )
+    # The gradient of the weights contracts all dimensions but the last, on both sides.
     if not left == right == list(range(x.rank - 1)) or operands[1].type.rank != x.rank:
         return None
     # JAX writes the gradient of the weights the other way round, and then transposes it.
     user = only_user(result)
     if user and is_op(user, stablehlo.TransposeOp) and is_plain(user) and list(user.permutation) == [1, 0]:
-        operands, result = operands[::-1], user.result
+        operands.reverse()
+        result = user.result
     conv = Convolution((Window(rows, rows),), result.type.shape[0], 1, 1, result.type.shape[1])
-    return _Layer(Problem.of(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)
+    return _DenseLayer(Problem.of(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)

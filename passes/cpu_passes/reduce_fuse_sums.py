@@ -108,7 +108,8 @@ def _offer(
         replace_op(op, y.value)
 
     stock = Cost(
-        op_costs.stock_sums(rows, columns, sum(is_whole), len(is_whole)), gate.storage.read_by_library(op.operands[0])
+        op_costs.stock_column_sums(rows, columns, sum(is_whole), len(is_whole)),
+        gate.storage.reduction_inputs(op.operands[0]),
     )
-    ours = Cost(op_costs.kernel_sums(rows, columns, sum(is_whole)), [leaf.value for leaf in expression.leaves])
+    ours = Cost(op_costs.kernel_column_sums(rows, columns, sum(is_whole)), [leaf.value for leaf in expression.leaves])
     return Proposal(op, "generated kernel that computes the terms as it adds them", stock, ours, build, code=fields)

@@ -42,7 +42,7 @@ def widen_sums(module: ir.Module, run: Run) -> None:
             continue
         summed, count = [terms.type.shape[axis] for axis in op.dimensions], math.prod(terms.type.shape)
         if math.prod(summed) > _MOST_UNROLLED and not gate.is_negligible(op, _STOCK_SECONDS * count):
-            stored = gate.storage.read_by_library(terms)
+            stored = gate.storage.reduction_inputs(terms)
             stock = Cost(_STOCK_SECONDS * count, stored if max(summed) > _MOST_UNROLLED else [])
             ours = Cost(_WIDE_SECONDS * count, stored)
             offers.append([Proposal(op, "added up in float32", stock, ours, functools.partial(_widen, op), kernels=0)])

@@ -15,7 +15,7 @@ from hlopass.passes.lib.cpu.kernels.layers import layer_calls, problem_of
 from hlopass.passes.lib.cpu.kernels.loop_fusion import LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
-from hlopass.passes.lib.cpu.storage import size_of
+from hlopass.passes.lib.cpu.storage import size_in_bytes
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run, shared_shardings
 from hlopass.passes.lib.targets.cpu import op_costs
@@ -115,4 +115,4 @@ def _stock_seconds(result: Result, sweep: FusedLoop) -> float:
 def _traffic(sweep: FusedLoop) -> float:
     wholes = [leaf.value for leaf in sweep.leaves if leaf.pattern is None]
     wholes += [result.node.value for result in sweep.results if result.pattern is None]
-    return math.fsum(map(size_of, wholes)) / 4 * op_costs.ELEMENT_SECONDS
+    return math.fsum(map(size_in_bytes, wholes)) / 4 * op_costs.ELEMENT_SECONDS

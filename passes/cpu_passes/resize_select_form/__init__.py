@@ -75,8 +75,8 @@ def select_form(module: ir.Module, run: Run) -> None:
     replace_values(replaced)
 
 
-def _sizes(resize: Resize) -> list[op_costs.Resizing]:
-    return [op_costs.Resizing(outer, *band.sizes, inner, reach_of(band)[0]) for outer, band, inner in resize.steps()]
+def _sizes(resize: Resize) -> list[op_costs.AxisResize]:
+    return [op_costs.AxisResize(outer, *band.sizes, inner, reach_of(band)[0]) for outer, band, inner in resize.steps()]
 
 
 def _stock_seconds(resize: Resize) -> float:
@@ -84,7 +84,7 @@ def _stock_seconds(resize: Resize) -> float:
         return op_costs.stock_repeat(*_sizes(resize))
     return sum(
         map(
-            op_costs.stock_unrepeat if is_op(resize.ops[0], stablehlo.ScatterOp) else op_costs.stock_resize,
+            op_costs.stock_repeat_gradient if is_op(resize.ops[0], stablehlo.ScatterOp) else op_costs.stock_resize,
             _sizes(resize),
         )
     )
@@ -95,7 +95,9 @@ def _forms(resize: Resize, run: Run) -> list[_Form]:
     sizes, number = _sizes(resize), number_of(resize.source)
     if is_op(resize.ops[0], stablehlo.GatherOp):
         return [_Form("a broadcast", op_costs.broadcast_repeat(*sizes), _repeated)]
-    forms = [_Form("shifted multiply-adds", op_costs.shifts_resize(sizes), lambda x, axis, band: band.apply(x, axis))]
+    forms = [
+        _Form("shifted multiply-adds", op_costs.shifted_sum_resize(sizes), lambda x, axis, band: band.apply(x, axis))
+    ]
     machine = Machine.of(run._context.vector_bits) if target_of(run).is_native else None
     if machine and (number == computed_in(number) or machine.loads(number)):
         step = functools.partial(_by_kernel, computed_in(number), machine.bits)

@@ -61,14 +61,14 @@ def select_form(module: ir.Module, run: Run) -> None:
                     Proposal(
                         op,
                         form.words,
-                        Cost(op_costs.stock_slide(found.windows, found.reducer, found.dtype.name)),
+                        Cost(op_costs.stock_reduce_window(found.windows, found.reducer, found.dtype.name)),
                         Cost(0),
                         functools.partial(_replace, found, form, run),
                         0,
                     )
                 ]
             )
-        elif _is_in_library(found) and gate.storage.is_convolved_at_once(op.operands[0]):
+        elif _is_in_library(found) and gate.storage.has_fused_convolution(op.operands[0]):
             # The convolution was left to XLA for the sake of this fusion, which makes it faster.
             run.left_alone(op, "XLA fuses it with the convolution before it")
         elif isinstance(
@@ -101,7 +101,7 @@ def _offer(found: Windowed, form: WindowForm, forms: Forms, gate: Profitability,
     stored = [found.source, *list(op.operands)[1:-1], found.ops[-1].result]
     stock = Cost(forms.stock_seconds, stored)
     if _is_in_library(found):
-        stock = Cost(forms.stock_seconds, gate.storage.read_by_library(op.operands[0]))
+        stock = Cost(forms.stock_seconds, gate.storage.reduction_inputs(op.operands[0]))
     is_copied = _operand_type(element_type, form, run) != element_type
     copied = sum(math.prod(value.type.shape) for value in stored) // forms.shards * is_copied
     scratch = (form.scratch + copied) * computed_in(element_type).bytes

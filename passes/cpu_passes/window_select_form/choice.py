@@ -57,27 +57,30 @@ def local_forms(found: Windowed, run: Run) -> Forms:
 
     native = with_bits if number.kind == "float" and target_of(run).is_native else None
     if isinstance(found.ops[0], stablehlo.SelectAndScatterOp):
-        return Forms(op_costs.stock_scatter(windows), list(_scatters(found, native)))
+        return Forms(op_costs.stock_select_and_scatter(windows), list(_scatters(found, native)))
     if not (running := Cumulative.of(windows)):
-        return Forms(op_costs.stock_slide(windows, reducer, number.name), list(_slides(found, native)))
+        return Forms(op_costs.stock_reduce_window(windows, reducer, number.name), list(_slides(found, native)))
     sizes, forms = running.sizes([w.size for w in windows]), []
     if native:
         build = native(functools.partial(_cumulative_kernel, running=running, reducer=reducer))
         forms.append(
             WindowForm(
-                "generated kernel for a running total", build, op_costs.kernel_running(*sizes, number.name), kernels=1
+                "generated kernel for a running total",
+                build,
+                op_costs.kernel_cumulative(*sizes, number.name),
+                kernels=1,
             )
         )
     if not found.pad:
-        return Forms(op_costs.stock_running(*sizes, number.name), forms)
+        return Forms(op_costs.stock_cumulative(*sizes, number.name), forms)
     forms.append(
         WindowForm(
             "a running total",
             functools.partial(running.as_op, reducer=reducer),
-            op_costs.stock_running(*sizes, number.name),
+            op_costs.stock_cumulative(*sizes, number.name),
         )
     )
-    return Forms(op_costs.stock_slide(windows, reducer, number.name), forms)
+    return Forms(op_costs.stock_reduce_window(windows, reducer, number.name), forms)
 
 
 def _cumulative_kernel(x: Tensor, running: Cumulative, reducer: str, bits: int) -> Tensor:
@@ -97,14 +100,16 @@ def _slides(found: Windowed, native: _Native) -> Iterator[WindowForm]:
     if native and windows[-1].stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
         build = native(functools.partial(slide.as_kernels, reducer=reducer, windows=windows))
         seconds = sum(
-            op_costs.kernel_slide(collapsed(step, may_flatten=True), reducer, found.dtype.name) for step in steps
+            op_costs.kernel_reduce_window(collapsed(step, may_flatten=True), reducer, found.dtype.name)
+            for step in steps
         )
         dilated = math.prod(w.size for w in windows) * windows[-1].input_dilation * (windows[-1].input_dilation > 1)
         words_of_kernels = f"generated kernels for {words}" if words else "generated kernel"
         yield WindowForm(words_of_kernels, build, seconds, scratch + dilated, len(steps))
     if words:
         seconds = sum(
-            op_costs.most_slide(step, reducer, computed_in(found.source.type.element_type).name) for step in steps
+            op_costs.reduce_window_upper_bound(step, reducer, computed_in(found.source.type.element_type).name)
+            for step in steps
         )
         yield WindowForm(words, functools.partial(slide.as_ops, reducer=reducer, windows=windows), seconds, scratch)
 
@@ -115,14 +120,16 @@ def _scatters(found: Windowed, native: _Native) -> Iterator[WindowForm]:
     if native and (lanes := scatter.lane_axis(windows)) is not None and taps < 2**24:
         build = functools.partial(scatter.as_kernels, reducer=reducer, windows=windows)
         transposed = (2 * inputs + _outputs(windows)) * (lanes != len(windows) - 1)
-        seconds = op_costs.kernel_scatter(windows, windows[lanes].size, transposed)
+        seconds = op_costs.kernel_select_and_scatter(windows, windows[lanes].size, transposed)
         words = "generated kernels that choose a tap and route the gradient"
         yield WindowForm(words, native(build), seconds, _outputs(windows) + transposed, kernels=2)
     # Other masks that overlap took up to four times as long as XLA's own scatter.
     is_line = max((w.taps for w in windows[:-1]), default=0) == taps <= _MOST_OVERLAPPING
     if taps <= _MOST_MASKS and (is_line or all(w.taps <= w.stride for w in windows)):
         build = functools.partial(scatter.as_masks, reducer=reducer, windows=windows)
-        yield WindowForm("masks of the chosen tap", build, op_costs.masks_scatter(windows), _outputs(windows) + inputs)
+        yield WindowForm(
+            "masks of the chosen tap", build, op_costs.masked_select_and_scatter(windows), _outputs(windows) + inputs
+        )
 
 
 def _outputs(windows: Windows) -> int:

@@ -1,11 +1,14 @@
-"""All that hlopass generates for this process's CPU. Each part imports only those listed before it.
+"""The library behind the CPU passes: generating machine code for this process's CPU, and deciding whether that pays.
 
-machine   the CPU, and compiling for it
-codegen   writing LLVM IR
-runtime   how a module calls a kernel, and how XLA loads and runs it
-kernels   the code of each kind of kernel
-endings   the elementwise ops that a kernel could take in
-reuse     which operands a kernel may write over
-storage   which tensors XLA stores, and which it fuses away
-gate      whether a kernel pays
+A *generated kernel* is a `stablehlo.custom_call` whose attribute describes what to compute. LLVM compiles it when XLA
+loads the module. In reading order:
+
+    machine.py        the CPU's vectors, and compiling LLVM IR for it
+    codegen/          helpers that write LLVM IR
+    runtime/          how a module calls a kernel, and how XLA loads and runs it through its FFI
+    kernels/          the code of each kind of kernel
+    fusion/           reading elementwise ops, so that a kernel can apply them
+    reuse.py          which operands a kernel may overwrite
+    storage.py        which tensors XLA stores, and which it fuses away
+    profitability.py  whether a kernel pays
 """

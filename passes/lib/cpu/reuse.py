@@ -1,4 +1,8 @@
-"""Letting a kernel write over an operand that is dead, as XLA's own elementwise loops do."""
+"""Letting a generated kernel overwrite a dead operand, as XLA's own elementwise loops do.
+
+The passes that emit elementwise kernels call this last. It sets `output_operand_aliases` on their custom calls. Without
+that, each kernel's result would need a buffer of its own, and a training step would take more memory than in stock JAX.
+"""
 
 from __future__ import annotations
 
@@ -13,42 +17,55 @@ _ALIASES = "output_operand_aliases"
 
 
 def reuse_operands(blocks: Iterable[ir.Block]) -> None:
-    """XLA would copy an operand that may still be read, so all its other readers must come before in every schedule."""
+    """Alias the results of the kernels in these blocks with operands that nothing reads afterwards.
+
+    XLA may schedule ops in any order that their data dependences allow, and it copies an aliased operand if another op
+    might read it later. An operand therefore counts as dead only if the kernel depends on all of its other users.
+    """
     for block in blocks:
-        # For each value, a bit for each kernel that it follows from. A mask is as long as the network is deep, so
-        # only the values that are still to be read keep theirs.
-        sources: dict[ir.Value, int] = {}
-        bits: dict[ir.OpView, int] = {}
+        # Each kernel has a bit. The mask of a value has the bits of all kernels that it depends on. A mask is as long
+        # as the network is deep, so it is dropped at the value's last use.
+        masks: dict[ir.Value, int] = {}
+        kernel_bits: dict[ir.OpView, int] = {}
         ops = [op.opview for op in block.operations]
-        last_readers = {operand: op for op in ops for operand in op.operands}
+        last_users = {operand: op for op in ops for operand in op.operands}
         found = []
         for op in ops:
-            before = 0
+            mask = 0
             for operand in set(op.operands):
-                before |= sources.pop(operand, 0) if last_readers[operand] == op else sources.get(operand, 0)
+                mask |= masks.pop(operand, 0) if last_users[operand] == op else masks.get(operand, 0)
             if is_kernel(op):
-                bits[op] = len(bits)
-                before |= 1 << bits[op]
+                kernel_bits[op] = len(kernel_bits)
+                mask |= 1 << kernel_bits[op]
                 if _ALIASES not in op.attributes:
-                    found.append((op, _aliases(op, bits, before)))
-            sources.update(dict.fromkeys(op.results, before))
+                    found.append((op, _aliases(op, kernel_bits, mask)))
+            masks.update(dict.fromkeys(op.results, mask))
         for op, aliases in found:
             if aliases:
                 op.attributes[_ALIASES] = ir.ArrayAttr.get(aliases)
 
 
-def _aliases(op: ir.OpView, bits: dict[ir.OpView, int], before: int) -> list[ir.Attribute]:
+def _aliases(op: ir.OpView, kernel_bits: dict[ir.OpView, int], mask: int) -> list[ir.Attribute]:
+    """Pair the results of one kernel with dead operands of the same type.
+
+    `mask` has the bits of the kernel itself and of all kernels that it depends on.
+    """
+
     def is_dead(value: ir.Value) -> bool:
-        readers = [use.owner for use in value.uses]
-        # Any other op might be fused into a later one, or be a view of the same buffer.
-        is_stored = is_kernel(value.owner) and value.owner in bits and all(map(is_kernel, readers))
-        are_before = all(reader in bits and before >> bits[reader] & 1 for reader in readers)
-        return is_stored and readers.count(op) == 1 and are_before
+        users = [use.owner for use in value.uses]
+        # Only kernels may touch the value. Any other op might be fused into a later one, or be a view of its buffer.
+        is_between_kernels = is_kernel(value.owner) and value.owner in kernel_bits and all(map(is_kernel, users))
+        users_are_done = all(user in kernel_bits and mask >> kernel_bits[user] & 1 for user in users)
+        return is_between_kernels and users.count(op) == 1 and users_are_done
 
     operands, results = Call.read(description_of(op)).kernel.in_place
-    dead, aliases = [number for number in operands if is_dead(op.operands[number])], []
+    dead = [index for index in operands if is_dead(op.operands[index])]
+    aliases = []
     for result in results:
-        if (number := next((n for n in dead if op.operands[n].type == op.results[result].type), None)) is not None:
-            dead.remove(number)
-            aliases.append(stablehlo.OutputOperandAlias.get([result] * (len(op.results) > 1), number, []))
+        operand = next((index for index in dead if op.operands[index].type == op.results[result].type), None)
+        if operand is not None:
+            dead.remove(operand)
+            # XLA sees several results as a tuple, and a single one as it is.
+            tuple_indices = [result] if len(op.results) > 1 else []
+            aliases.append(stablehlo.OutputOperandAlias.get(tuple_indices, operand, []))
     return aliases

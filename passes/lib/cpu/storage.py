@@ -1,9 +1,12 @@
-"""Which tensors XLA:CPU keeps in a buffer, and which it computes where they are read.
+"""A model of XLA:CPU's fusion: which tensors get a buffer, and which are computed where they are read.
 
-It fuses elementwise ops and data movement into loops, and copies them into each loop that reads them. A reduction, and
-a pool whose windows do not overlap, go to a library. That takes in the arithmetic, the product and the dense 2-D
-convolutions before them, but only an op that nothing else reads. A small classifier so stores no activation at all.
-This was read from what JAX 0.10.2 and 0.12.2 compile.
+`profitability.py` uses it to charge a generated kernel for the buffers that it forces into being. XLA has two kinds of
+fusion, which were read from what JAX 0.10.2 and 0.12.2 compile:
+
+- A *loop fusion* takes in elementwise ops and data movement, and duplicates them for each consumer.
+- A *library fusion* runs in YNNPACK. It ends in a reduction, or in a pool whose windows do not overlap. It takes in the
+  arithmetic, the matmul and the ungrouped 2-D convolutions before that, but only ops that have no other consumer. A
+  small classifier can so run without storing any activation.
 """
 
 from __future__ import annotations
@@ -22,16 +25,17 @@ from hlopass.dialect_utils.ir.cursor import Cursor, Use
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import ELEMENTWISE, find_named, is_op, short_name
 
-_MOVES = {"broadcast_in_dim", "reshape", "slice", "pad"}
-_IN_LOOPS = {*ELEMENTWISE, *_MOVES, "concatenate", "dynamic_slice", "gather", "iota", "reverse", "transpose"}
-_IN_LIBRARY = {*ELEMENTWISE, *_MOVES} - {"and", "clamp", "compare", "is_finite", "not", "or", "select", "xor"}
+_LAYOUT_OPS = {"broadcast_in_dim", "reshape", "slice", "pad"}
+_LOOP_FUSIBLE = {*ELEMENTWISE, *_LAYOUT_OPS, "concatenate", "dynamic_slice", "gather", "iota", "reverse", "transpose"}
+_LIBRARY_FUSIBLE = {*ELEMENTWISE, *_LAYOUT_OPS} - {"and", "clamp", "compare", "is_finite", "not", "or", "select", "xor"}
+# The operands and results of these ops always have buffers.
 _STORING = ("stablehlo.custom_call", "stablehlo.while")
-# A search that has met this many ops takes the rest to be stored.
-_MOST_OPS = 64
+# A search that has visited this many ops gives up.
+_MAX_OPS = 64
 
 
-def size_of(value: ir.Value | ir.Type) -> int:
-    """In bytes. It is 0 for what is no tensor of numbers, or has no static shape."""
+def size_in_bytes(value: ir.Value | ir.Type) -> int:
+    """Return the size of a tensor, or 0 if it has no static shape or does not hold numbers."""
     kind = value.type if isinstance(value, ir.Value) else value
     if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
         return 0
@@ -57,31 +61,42 @@ def fuses_in_library(op: ir.OpView | None) -> bool:
 
 
 class Storage:
+    """Answers questions about which values of one module XLA will store. It sees through calls, as XLA inlines them."""
+
     def __init__(self, module: ir.Module, graph: CallGraph) -> None:
-        self._module, self._graph = module, graph
+        self._module = module
+        self._graph = graph
 
     def is_stored(self, value: ir.Value, apart_from: ir.OpView) -> bool:
-        """Whether it has a buffer, whatever becomes of the op `apart_from`, which reads or makes it."""
+        """Tell whether a value has a buffer whatever becomes of the op `apart_from`, which reads or defines it.
+
+        That is so if an op that cannot be fused defines it, or if another consumer cannot fuse its producer.
+        """
         cursor = Cursor(self._graph, value)
         if value.owner != apart_from and all(map(_makes_buffer, _origins(cursor))):
             return not self._stays_in_library(cursor)
         uses = list(_uses(cursor))
-        return any(use.op != apart_from and not _computes_operand(use, len(uses) == 1) for use in uses)
+        return any(use.op != apart_from and not _fuses_operand(use, is_only_use=len(uses) == 1) for use in uses)
 
-    def read_by_library(self, operand: ir.Value) -> list[ir.Value]:
-        """The values that must be stored for a reduction of `operand`, as its function knows them."""
+    def reduction_inputs(self, operand: ir.Value) -> list[ir.Value]:
+        """Return the values that the library fusion around a reduction of `operand` reads from buffers.
+
+        For `(a * b + c).sum()` they are `a`, `b` and `c`. All are values of the function that holds `operand`.
+        """
         return self._library_fusion(operand)[0]
 
-    def is_convolved_at_once(self, operand: ir.Value) -> bool:
+    def has_fused_convolution(self, operand: ir.Value) -> bool:
         """Tell whether the library computes a convolution as part of its reduction of `operand`."""
         return any(map(fuses_in_library, self._library_fusion(operand)[1]))
 
     def _library_fusion(self, operand: ir.Value) -> tuple[list[ir.Value], list[ir.OpView]]:
-        """Return the values that a reduction of `operand` reads, and the products and convolutions that it takes in."""
-        found, products = list[ir.Value](), list[ir.OpView]()
-        # Each is a value, and the latest on the way to it that is in no called function.
+        """Walk back from a reduction's operand, and return the fusion's inputs, and its matmuls and convolutions."""
+        found: list[ir.Value] = []
+        products: list[ir.OpView] = []
+        # Each entry is a value, and the last value on the way to it that is not inside a called function. If the walk
+        # stops inside a call, that outer value stands for it.
         pending = [(Cursor(self._graph, operand), operand)]
-        for _ in range(_MOST_OPS):
+        for _ in range(_MAX_OPS):
             if not pending:
                 break
             cursor, outer = pending.pop()
@@ -90,27 +105,30 @@ class Storage:
                 found.append(outer)
             elif (source := cursor.back()) is not None:
                 pending.append((source, outer))
-            elif cursor.op is None or not _is_taken_in(cursor.op):
+            elif cursor.op is None or not _is_library_fusible(cursor.op):
                 found.append(outer)
             elif is_op(cursor.op, stablehlo.DotGeneralOp, stablehlo.ConvolutionOp):
                 products.append(cursor.op)
-                found += [] if cursor.calls else list(cursor.op.operands)
+                if not cursor.calls:
+                    found += cursor.op.operands
             else:
                 # A scalar is too small to count.
                 operands = (source for source in dict.fromkeys(cursor.operands) if source.value.type.rank)
                 pending += [(source, outer) for source in operands]
         return found, products
 
-    def is_reduced_at_once(self, result: ir.Value) -> bool:
-        """Whether the library reduces the result of a product or a convolution as it computes it."""
+    def is_fused_into_reduction(self, result: ir.Value) -> bool:
+        """Tell whether the library reduces the result of a matmul or a convolution as it computes it, with no
+        buffer.
+        """
         cursor = Cursor(self._graph, result)
-        for _ in range(_MOST_OPS):
+        for _ in range(_MAX_OPS):
             uses = list(cursor.uses())
             if len({use.op for use in uses}) != 1:
                 return False
             if _is_library_reduction(uses[0].op):
                 return True
-            if short_name(uses[0].op) not in _IN_LIBRARY and not fuses_in_library(uses[0].op):
+            if short_name(uses[0].op) not in _LIBRARY_FUSIBLE and not fuses_in_library(uses[0].op):
                 return False
             cursor = uses[0].result
         return False
@@ -118,55 +136,64 @@ class Storage:
     def _stays_in_library(self, cursor: Cursor) -> bool:
         """Tell whether a value passes between a convolution and a pool, or back, inside one fusion."""
         if fuses_in_library(cursor.op):
-            return self.is_reduced_at_once(cursor.value)
+            return self.is_fused_into_reduction(cursor.value)
         if cursor.op is None or not _is_library_reduction(cursor.op):
             return False
         readers = [use.op for use in cursor.uses()]
-        return len(readers) == 1 and fuses_in_library(readers[0]) and self.is_reduced_at_once(readers[0].result)
+        return len(readers) == 1 and fuses_in_library(readers[0]) and self.is_fused_into_reduction(readers[0].result)
 
     @functools.cached_property
     def largest(self) -> int:
-        """The bytes of the largest tensor that the program is sure to hold."""
+        """The size in bytes of the largest tensor that the program is sure to hold."""
         values = [value for op in find_named(self._module, _STORING) for value in (*op.operands, *op.results)]
         entries = (function.type for function in self._graph.functions.values() if not self._graph.callers(function))
         kinds = [kind for entry in entries for kind in (*entry.inputs, *entry.results)]
-        return max(map(size_of, [*values, *kinds]), default=0)
+        return max(map(size_in_bytes, [*values, *kinds]), default=0)
 
 
 def _origins(cursor: Cursor) -> Iterator[Cursor]:
+    """Yield the values that a value comes from, looking through calls and reshapes, which share their operand's
+    buffer.
+    """
     for origin in cursor.origins():
         yield from _origins(origin.operands[0]) if _is_reshape(origin.op) else [origin]
 
 
 def _uses(cursor: Cursor) -> Iterator[Use]:
+    """Yield the uses of a value, looking through calls and reshapes."""
     for use in cursor.uses():
         yield from _uses(use.result) if _is_reshape(use.op) else [use]
 
 
 def _is_reshape(op: ir.OpView | None) -> bool:
+    """Tell whether an op is a reshape, or a broadcast that only adds dimensions of size 1."""
     if op is None or not is_op(op, stablehlo.ReshapeOp, stablehlo.BroadcastInDimOp):
         return False
-    return size_of(op.operands[0]) == size_of(op.results[0])
+    return size_in_bytes(op.operands[0]) == size_in_bytes(op.results[0])
 
 
 def _makes_buffer(origin: Cursor) -> bool:
-    return origin.op is None or not _is_fused(origin.op)
+    """Tell whether a value is an argument, or the result of an op that no loop fusion takes in."""
+    return origin.op is None or not _is_loop_fusible(origin.op)
 
 
-def _is_fused(op: ir.OpView) -> bool:
-    return short_name(op) in _IN_LOOPS or op.operation.name.startswith("chlo.")
+def _is_loop_fusible(op: ir.OpView) -> bool:
+    """Tell whether a loop fusion can take in an op."""
+    return short_name(op) in _LOOP_FUSIBLE or op.operation.name.startswith("chlo.")
 
 
-def _is_taken_in(op: ir.OpView) -> bool:
-    return short_name(op) in _IN_LIBRARY or is_op(op, stablehlo.DotGeneralOp) or fuses_in_library(op)
+def _is_library_fusible(op: ir.OpView) -> bool:
+    """Tell whether a library fusion can take in an op that comes before its reduction."""
+    return short_name(op) in _LIBRARY_FUSIBLE or is_op(op, stablehlo.DotGeneralOp) or fuses_in_library(op)
 
 
 def _is_library_reduction(op: ir.OpView) -> bool:
+    """Tell whether an op can end a library fusion: it is a `reduce`, or a pool whose windows do not overlap."""
     if is_op(op, stablehlo.ReduceWindowOp):
         return op.window_strides == op.window_dimensions
     return is_op(op, stablehlo.ReduceOp)
 
 
-def _computes_operand(use: Use, is_only: bool) -> bool:
-    """Whether the op may get its operand from no buffer."""
-    return _is_fused(use.op) or (is_only and _is_library_reduction(use.op))
+def _fuses_operand(use: Use, *, is_only_use: bool) -> bool:
+    """Tell whether a consumer can compute its operand itself, so that the operand needs no buffer."""
+    return _is_loop_fusible(use.op) or (is_only_use and _is_library_reduction(use.op))

@@ -29,7 +29,7 @@ from hlopass.passes.lib.conv.search import choice
 from hlopass.passes.lib.cpu.machine import Machine, host
 from hlopass.passes.lib.cpu.runtime import abi, loading
 from hlopass.passes.lib.cpu.runtime.description import TARGET
-from hlopass.passes.lib.targets.cpu.direct_lowering import kernel_endings
+from hlopass.passes.lib.targets.cpu.direct_lowering import direct_lowerings
 
 LAYER = Layer(1, (40, 36), (3, 3), (24, 40))
 ARGS = whole_numbers(*(like.shape for like in LAYER.shapes()))
@@ -115,7 +115,7 @@ with hlopass.enable(strict=True):
 
 def test_one_example_is_cut_into_tasks():
     problem = Problem.of(Convolution((Window(56, 3, low=1, high=1),) * 2, 1, 1, 64, 64), Layout.channels_last(2))
-    grid = next(kernel_endings(problem, host(), F32)).schedule(problem).task_grid
+    grid = next(direct_lowerings(problem, host(), F32)).schedule(problem).task_grid
     assert np.prod(list(grid.values())) >= 8
 
 

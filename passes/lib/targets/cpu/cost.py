@@ -1,4 +1,10 @@
-"""The cost model of XLA:CPU: a time is a weighted sum of counts. `benchmarks/fit/cpu.py` fits the weights."""
+"""The cost model of XLA:CPU, with which the planner ranks a convolution's forms and compares them with the op as it is.
+
+A form lists its work: passes over memory, matmuls and library convolutions. This file turns each item into named
+*counts*, such as its multiply-adds or its rows. The time is the sum of the counts, each times its weight in
+`weights.json`. `benchmarks/fit/cpu.py` fits those weights to times from an AMD EPYC with AVX-512, and the names of the
+counts are that file's keys. A generated kernel brings its own estimate.
+"""
 
 from __future__ import annotations
 
@@ -18,66 +24,77 @@ from hlopass.passes.lib.conv.weights import Weights
 from hlopass.passes.lib.cpu.storage import suits_library
 
 WEIGHTS = Weights(__package__)
-# The C library maps fresh pages for a larger buffer on every call, and each one faults.
-_REUSED_BYTES = 32 << 20
+# `malloc` maps fresh pages for a larger buffer on every call, and each page then faults.
+_MMAP_THRESHOLD_BYTES = 32 << 20
 # About where a step's temporaries outgrow the second and the third level of cache.
 _CACHE_BYTES = 1 << 19, 1 << 23
+# The name of XLA's fallback for a convolution that none of its libraries takes.
 _LOOP_NEST = "loop nest"
+# Stands for the integer types that no library takes.
 _ANY_INTEGER = DType("integer", "integer", 32)
 
 
-def seconds(stages: Sequence[Stage], number: DType, with_memory: bool = True) -> float:
+def seconds(stages: Sequence[Stage], dtype: DType, with_memory: bool = True) -> float:
+    """Return the expected time of a form's stages, computed in `dtype`.
+
+    Without `with_memory`, the temporaries are taken to fit into a cache.
+    """
     generated = sum(
         stage.times * item.seconds for stage in stages for item in stage.work if isinstance(item, Generated)
     )
-    return generated + WEIGHTS.seconds(counts(stages, number, with_memory))
+    return generated + WEIGHTS.seconds(counts(stages, dtype, with_memory))
 
 
 def compile_seconds(stages: Sequence[Stage]) -> float:
+    """Return the expected time to compile a form's stages."""
     generated = sum(item.compile_seconds for stage in stages for item in stage.work if isinstance(item, Generated))
     return generated + WEIGHTS.seconds(compile_counts(stages))
 
 
-def counts(stages: Sequence[Stage], number: DType, with_memory: bool = True) -> Counts:
-    """What the stages consist of. `number` is the type that they compute in."""
-    width = max(number.bytes, 4) / 4
+def counts(stages: Sequence[Stage], dtype: DType, with_memory: bool = True) -> Counts:
+    """Yield the counts of a form's stages, computed in `dtype`. A name may come several times."""
+    # The weights are for float32. Wider types scale with their size, and complex and wide integer products count twice.
+    width = max(dtype.bytes, 4) / 4
     for stage in stages:
         for item in stage.work:
             if isinstance(item, Generated):
                 continue
             if isinstance(item, Sweep):
-                counted, scale = _sweep(item), width
+                counted = _memory_pass_counts(item)
+                scale = width
             else:
-                counted = _dot(item) if isinstance(item, Dot) else _convolution(item, number)
-                scale = width * (2 if number.kind == "complex" or number.name.endswith(("i32", "i64")) else 1)
+                counted = _dot_counts(item) if isinstance(item, Dot) else _convolution_counts(item, dtype)
+                scale = width * (2 if dtype.kind == "complex" or dtype.name.endswith(("i32", "i64")) else 1)
             for name, count in counted:
                 yield name, count * scale * stage.times
         yield "overhead: steps", stage.times * len(stage.work)
         if with_memory:
-            kept = stage.kept * number.bytes
+            # This rises smoothly from almost nothing, for temporaries that fit a cache, to all their bytes.
+            kept = stage.kept * dtype.bytes
             for level, size in enumerate(_CACHE_BYTES, 2):
                 yield f"overhead: bytes past level {level}", stage.times * kept * kept / (kept + 4 * size)
-    if with_memory and (total := sum(stage.kept for stage in stages) * number.bytes) > _REUSED_BYTES:
-        yield "fresh bytes", total * min(1, total / _REUSED_BYTES - 1)
+    if with_memory and (total := sum(stage.kept for stage in stages) * dtype.bytes) > _MMAP_THRESHOLD_BYTES:
+        yield "fresh bytes", total * min(1, total / _MMAP_THRESHOLD_BYTES - 1)
 
 
 def stock_counts(task: Task) -> Counts:
-    """What the op consists of as it is."""
+    """Yield the counts of the op as it is written, with the transposes into the library's channels-last layout."""
     problem = task.as_written or task.problem
     work: list[Work] = [_stock_op(task)]
     if not task.in_loop:
         library = Problem.of(problem.conv, Layout.channels_last(problem.conv.rank))
         for order, wanted in zip(problem.orders, library.orders, strict=True):
             work += rearrangement(problem.sizes, order, wanted)
-    return counts([Stage(1, work)], _stock_number(task), with_memory=False)
+    return counts([Stage(1, work)], _stock_dtype(task), with_memory=False)
 
 
 def is_loop_nest(task: Task) -> bool:
-    """Whether the op, as it is, misses XLA's libraries."""
-    return any(name.startswith(_LOOP_NEST) for name, _ in _convolution(_stock_op(task), _stock_number(task)))
+    """Tell whether none of XLA's libraries takes the op as it is written, so that it runs as a plain loop nest."""
+    return any(name.startswith(_LOOP_NEST) for name, _ in _convolution_counts(_stock_op(task), _stock_dtype(task)))
 
 
 def _stock_op(task: Task) -> Conv:
+    """Return the op as it is written, as an item of work."""
     problem = task.as_written or task.problem
     layout = problem.layout()
     is_channels_last = replace(layout, batch_grouped=False) == Layout.channels_last(problem.conv.rank)
@@ -85,14 +102,17 @@ def _stock_op(task: Task) -> Conv:
     return Conv(problem.conv, layout.batch_grouped, is_channels_last or not task.in_loop)
 
 
-def _stock_number(task: Task) -> DType:
+def _stock_dtype(task: Task) -> DType:
+    """Return the type by which XLA picks the op's implementation. Of the integers, its library takes only int8 to
+    int32.
+    """
     if task.operand_type.kind != "integer":
         return task.sum_type
     return task.operand_type if (task.operand_type.name, task.result_type.name) == ("i8", "i32") else _ANY_INTEGER
 
 
 def compile_counts(stages: Sequence[Stage]) -> Counts:
-    """What the time to compile the stages consists of."""
+    """Yield the counts that predict the time to compile the stages: their ops, and the terms that are written out."""
     for stage in stages:
         for item in (item for item in stage.work if not isinstance(item, Generated)):
             kind, terms = (item.kind, item.terms) if isinstance(item, Sweep) else ("product", 1)
@@ -100,7 +120,8 @@ def compile_counts(stages: Sequence[Stage]) -> Counts:
             yield f"compile {kind}: more terms", terms - 1
 
 
-def _sweep(sweep: Sweep) -> Counts:
+def _memory_pass_counts(sweep: Sweep) -> Counts:
+    """Yield the counts of one pass over a tensor."""
     rows = sweep.elements / sweep.run
     yield sweep.kind, sweep.elements
     yield f"{sweep.kind}: rows", rows
@@ -110,28 +131,36 @@ def _sweep(sweep: Sweep) -> Counts:
     yield f"{sweep.kind}: left over from vectors", rows * (sweep.run % 8)
 
 
-def _dot(dot: Dot) -> Counts:
+def _dot_counts(dot: Dot) -> Counts:
+    """Yield the counts of a matmul. XLA has separate code for a matrix times a vector."""
     batch, rows, depth, columns = dot[:4]
     if rows == 1 or columns == 1:
+        # The sum runs along the matrix's contiguous rows, or else across them.
         along_rows = not dot.left_transposed if columns == 1 else dot.right_transposed
-        kind = "matrix-vector" + " along rows" * along_rows
+        kind = "matrix-vector along rows" if along_rows else "matrix-vector"
         yield kind, batch * rows * depth * columns
         yield f"{kind}: rows", batch * (rows * columns if along_rows else depth)
         yield "matrix-vector: products", batch
         return
-    kind = "dot" + " transposed" * dot.left_transposed
+    kind = "dot transposed" if dot.left_transposed else "dot"
+    right = "right transposed" if dot.right_transposed else "right"
+    # The multiply-adds, as they are and rounded up to two likely register tiles. The fit decides which one matters.
     yield kind, batch * rows * depth * columns
     yield f"{kind}: in tiles of 8", batch * rows * depth * rounded(columns, 8)
     yield f"{kind}: in tiles of 16", batch * rounded(rows, 6) * depth * rounded(columns, 16)
+    # Packing the operands, writing the result, and starting each product.
     yield f"{kind}: left", batch * rows * depth
-    yield f"{kind}: right{' transposed' * dot.right_transposed}", batch * depth * columns
+    yield f"{kind}: {right}", batch * depth * columns
     yield f"{kind}: result", batch * rows * columns
     yield f"{kind}: result rows", batch * rows
     yield f"{kind}: products", batch
 
 
-def simplified(conv: Convolution) -> Literal["dot", "fill"] | None:
-    """XLA makes some pointwise convolutions a matrix product, and some a plain product."""
+def simplified_kind(conv: Convolution) -> Literal["dot", "fill"] | None:
+    """Return what XLA's algebraic simplifier makes of a pointwise convolution, or None if it stays a convolution.
+
+    "dot" is a matmul, and "fill" is an elementwise product.
+    """
     if not all(w.taps == 1 and w.output == w.size and w.input_dilation == 1 for w in conv.windows):
         return None
     if conv.groups == 1 and conv.inputs > 1:
@@ -139,27 +168,33 @@ def simplified(conv: Convolution) -> Literal["dot", "fill"] | None:
     return "fill" if conv.inputs == conv.groups == 1 or conv.inputs == conv.outputs == conv.rank == 1 else None
 
 
-def _convolution(op: Conv, number: DType) -> Counts:
+def _convolution_counts(op: Conv, dtype: DType) -> Counts:
+    """Yield the counts of a `stablehlo.convolution`, named after the implementation that XLA picks for it."""
     conv = _without_batch_groups(op.conv) if op.batch_grouped else op.conv
-    if simpler := simplified(conv):
+    if simpler := simplified_kind(conv):
         rows = conv.batch * math.prod(window.size for window in conv.windows)
         if simpler == "dot":
-            yield from _dot(Dot(1, rows, conv.inputs, conv.outputs, False, False))
+            yield from _dot_counts(Dot(1, rows, conv.inputs, conv.outputs, False, False))
         else:
             yield "fill", rows * conv.groups * conv.outputs
         return
-    kind, windows = _route(conv, op.in_library_layout, number), conv.windows
+    kind = _xla_implementation(conv, dtype, in_library_layout=op.in_library_layout)
+    windows = conv.windows
     if conv.groups == 1 and math.prod(w.taps for w in windows) > math.prod(w.size for w in windows):
         # XLA makes the smaller operand the kernel.
         windows = tuple(Window(w.taps, w.size).with_output(w.output) for w in windows)
         conv = replace(conv, windows=windows, batch=conv.outputs, outputs=conv.batch)
         if not kind.startswith(_LOOP_NEST):
-            kind = "swapped" + " 3-D" * (conv.rank == 3) + " for batch groups" * op.batch_grouped
+            kind = "swapped 3-D" if conv.rank == 3 else "swapped"
+            if op.batch_grouped:
+                kind += " for batch groups"
     elif conv.rank > op.conv.rank and kind.startswith("eigen"):
         kind = f"eigen {max(conv.rank, 2)}-D for batch groups"
-    # One route multiplies each input by the whole kernel, and then scatters.
+    # One implementation multiplies each input by the whole kernel and scatters the products, so its work follows the
+    # input's positions. All others follow the output's.
     scatters = kind.startswith("scattering")
     positions = conv.batch * conv.groups * math.prod(w.size if scatters else w.output for w in windows)
+    # A visit is one tap at one position. With all input features, the visits are the elements of the im2col patches.
     visits = positions * math.prod(window.taps for window in windows)
     patches = visits * conv.inputs
     yield kind, patches * conv.outputs
@@ -167,7 +202,7 @@ def _convolution(op: Conv, number: DType) -> Counts:
     yield f"{kind}: patches", patches
     if kind.startswith("ynn") and conv.is_kernel_gradient:
         # YNNPACK then holds all the patches of a group at once.
-        yield "ynn: fresh patches", patches * (4 * patches / conv.groups > _REUSED_BYTES)
+        yield "ynn: fresh patches", patches * (4 * patches / conv.groups > _MMAP_THRESHOLD_BYTES)
     yield f"{kind}: ragged patches", patches * (conv.inputs % 8 != 0)
     yield f"{kind}: taps", visits
     yield f"{kind}: taps apart", visits * any(window.kernel_dilation > 1 for window in windows)
@@ -180,17 +215,22 @@ def _convolution(op: Conv, number: DType) -> Counts:
     yield f"{kind}: result", math.prod(conv.result_shape)
 
 
-def _route(conv: Convolution, in_library_layout: bool, number: DType) -> str:
-    """Which of its implementations XLA picks: YNNPACK, Eigen, or a plain loop nest."""
+def _xla_implementation(conv: Convolution, dtype: DType, *, in_library_layout: bool) -> str:
+    """Return the name of the implementation that XLA picks: YNNPACK, Eigen or a plain loop nest.
+
+    The name also has the traits that change its speed. "with holes" is an input dilation, and "long" is a kernel
+    gradient.
+    """
     windows = conv.windows
     holes = any(window.input_dilation > 1 for window in windows)
-    grouped, long = " grouped" * (conv.groups > 1), " long" * conv.is_kernel_gradient
-    loop_nest = _LOOP_NEST + " with holes" * holes
+    grouped = " grouped" if conv.groups > 1 else ""
+    long = " long" if conv.is_kernel_gradient else ""
+    loop_nest = f"{_LOOP_NEST} with holes" if holes else _LOOP_NEST
     if not in_library_layout or not 1 <= conv.rank <= 3 or any(window.reversed for window in windows):
         return loop_nest
-    if suits_library(conv) and number.name in ("f32", "f64", "i8", "complex<f32>", "complex<f64>"):
+    if suits_library(conv) and dtype.name in ("f32", "f64", "i8", "complex<f32>", "complex<f64>"):
         return f"ynn{grouped}{long}"
-    if number.name not in ("f32", "complex<f32>"):
+    if dtype.name not in ("f32", "complex<f32>"):
         return loop_nest
     if conv.rank == 3:
         return "eigen 3-D" + (f" with holes{long}" if holes else "")
@@ -200,7 +240,9 @@ def _route(conv: Convolution, in_library_layout: bool, number: DType) -> str:
 
 
 def _without_batch_groups(conv: Convolution) -> Convolution:
-    """XLA turns batch groups into one dense convolution, or into one more spatial dimension."""
+    """Return the convolution into which XLA expands batch groups: an ungrouped one, or one with another spatial
+    dimension.
+    """
     groups = conv.groups
     if conv.batch == conv.outputs == 1:
         return replace(conv, batch=groups, groups=1, outputs=groups)

@@ -1,4 +1,14 @@
-"""The ending that calls a generated kernel."""
+"""The base lowering that computes a convolution with a generated direct convolution kernel.
+
+A form ends in a *base lowering*, which computes what its transforms have left. This one searches for the kernel's
+schedule, tells the planner what it costs, and builds the custom call with the transposes around it. The kernels
+themselves are in `passes/lib/cpu/kernels/direct/`. The helpers for building a call also serve `gemm_lowering.py` and
+`winograd.py`.
+
+Axes have the planner's names: `n` is the batch, `g` the groups, `c` and `f` the input and output features, and `i0`,
+`w0` and `o0` the input positions, taps and output positions of spatial dimension 0. An *order* lists a tensor's axes
+from major to minor.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +16,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from jax.extend.mlir.dialects import stablehlo
 
@@ -28,22 +38,35 @@ from hlopass.passes.lib.cpu.runtime.description import Kernel
 from hlopass.passes.lib.manager.run import USUAL_RUNS
 from hlopass.passes.lib.targets.cpu import cost
 
-_LEAST_COMPILE_SECONDS = 0.02
-# To read or write a byte that is in no near cache.
+# No kernel compiles faster than this.
+_MIN_COMPILE_SECONDS = 0.02
+# The time to read or write a byte that is in no near cache.
 BYTE_SECONDS = 2e-11
-# A nest within this factor of the multiply-add peak ends the search: a better one would be within the estimate's error.
+# A schedule within this factor of the multiply-add peak ends the search, since a better one would be within the
+# estimate's error.
 _NEAR_PEAK = 1.2
+
+
+class _VectorChoice(NamedTuple):
+    """An axis to vectorise and layouts that suit it, with the two parts of a lower bound on their time."""
+
+    transpose_seconds: float
+    peak_seconds: float
+    problem: Problem
+    vector: str
 
 
 @dataclass(frozen=True)
 class GeneratedKernel(BaseLowering):
-    """`vector` is the kind of axis along the lanes. If a loop around it leaves no such axis, the best one is taken."""
+    """A direct convolution kernel that vectorises along one kind of axis."""
 
     machine: Machine
     dtype: DType
+    """The type that the kernel computes in."""
     vector: str
+    """The first letter of the vectorised axis. If tiling leaves no such axis, the best remaining one is taken."""
     narrow: str = ""
-    """The type of the operands, if it is narrower than `number`."""
+    """The operands' type if it is a 16-bit float, and otherwise empty."""
 
     counts_conversions = True
 
@@ -51,133 +74,198 @@ class GeneratedKernel(BaseLowering):
         return f"generated kernel, vectors along the {AXIS_WORDS[self.vector]}"
 
     def schedule(self, problem: Problem) -> Schedule:
-        arguments = merged(problem), self.machine, self.dtype
-        best = cast(Schedule, _fastest(*arguments, ""))
-        return best if best.vector[0] == self.vector else _fastest(*arguments, self.vector) or best
+        """Return the fastest schedule that vectorises along `vector`, or the fastest of all if none does."""
+        flat = merged(problem)
+        best = cast(Schedule, _fastest_schedule(flat, self.machine, self.dtype, ""))
+        if best.vector[0] == self.vector:
+            return best
+        return _fastest_schedule(flat, self.machine, self.dtype, self.vector) or best
 
     def is_near_peak(self, problem: Problem) -> bool:
-        """Whether it has half of the peak, but for a pass over memory. No copies around a product can then pay."""
-        nest, size = self.schedule(problem), self.dtype.bytes
+        """Tell whether the kernel runs at half of the core's peak or more, not counting one pass over its tensors.
+
+        No form that copies data around a matmul can then be faster.
+        """
+        schedule = self.schedule(problem)
+        size = self.dtype.bytes
         seconds = cost.seconds([Stage(1, self.work(problem))], self.dtype, with_memory=False)
-        copying = size * sum(map(problem.count, problem.orders)) * BYTE_SECONDS
-        return seconds - copying < 2 * estimate.least_seconds(nest.problem, "", self.machine.bits // 8 // size, size)
+        memory_seconds = size * sum(map(problem.count, problem.orders)) * BYTE_SECONDS
+        peak_seconds = estimate.least_seconds(schedule.problem, "", self.machine.bits // 8 // size, size)
+        return seconds - memory_seconds < 2 * peak_seconds
 
     def work(self, problem: Problem) -> list[Work]:
-        nest = self.schedule(problem)
-        is_direct = *self._read_directly(nest), self.machine.loads(self.narrow) and stores_narrow(nest)
-        sizes = (problem.count(order) for order, direct in zip(problem.orders, is_direct, strict=True) if not direct)
-        copies = [Sweep("copy", size, size, size) for size in sizes] if self.narrow else []
-        return [*_work(merged(problem), nest, self.machine, self.dtype), *copies]
+        """Return the kernel's work, and a conversion for each 16-bit tensor that it cannot load or store itself."""
+        schedule = self.schedule(problem)
+        work = _schedule_work(merged(problem), schedule, self.machine, self.dtype)
+        if self.narrow:
+            narrows_result = self.machine.loads(self.narrow) and stores_narrow(schedule)
+            for order, is_converted in zip(problem.orders, [*self._widens(schedule), narrows_result], strict=True):
+                if not is_converted:
+                    size = problem.count(order)
+                    work.append(Sweep("copy", size, size, size))
+        return work
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
-        nest = self.schedule(problem)
-        inner, kernel = (
-            absorb_reverse(problem, nest.problem, kernel) if nest.vector[0] != "w" else (nest.problem, kernel)
-        )
-        pairs = zip((x, kernel), self._read_directly(nest), strict=True)
-        operands = [tensor if is_direct else tensor.convert(self.dtype.to_ir()) for tensor, is_direct in pairs]
-        call = DirectConvKernel(self.dtype.name, self.machine.bits, replace(nest, problem=inner))
-        return build_kernel(call, problem, inner, operands, nest.parts)
+        """Build the call of the kernel, with the transposes and conversions that its schedule needs."""
+        schedule = self.schedule(problem)
+        inner = schedule.problem
+        # Vectors along the taps are loaded forwards, so they cannot read a reversed kernel in place.
+        if schedule.vector[0] != "w":
+            inner, kernel = absorb_reverse(problem, inner, kernel)
+        operands = [
+            tensor if is_widened else tensor.convert(self.dtype.to_ir())
+            for tensor, is_widened in zip((x, kernel), self._widens(schedule), strict=True)
+        ]
+        call = DirectConvKernel(self.dtype.name, self.machine.bits, replace(schedule, problem=inner))
+        return build_kernel_call(call, problem, inner, operands, schedule.parts)
 
-    def _read_directly(self, nest: Schedule) -> list[bool]:
-        """For each operand, whether the nest widens it at the load. A layer's few weights are not worth that."""
-        may_load = self.machine.loads(self.narrow), self.machine.loads(self.narrow) and nest.problem.is_kernel_gradient
-        return [may and nest.has_whole_vectors(role) for role, may in enumerate(may_load)]
+    def _widens(self, schedule: Schedule) -> list[bool]:
+        """Tell for each operand whether the kernel widens its 16-bit floats as it loads them.
+
+        A layer's weights are few, so they are converted beforehand. The second operand of a kernel gradient is large.
+        """
+        can_load = self.machine.loads(self.narrow)
+        return [
+            can_load and schedule.has_whole_vectors(0),
+            can_load and schedule.problem.is_kernel_gradient and schedule.has_whole_vectors(1),
+        ]
 
 
-def build_kernel(
+def build_kernel_call(
     kernel: Kernel, problem: Problem, inner: Problem, operands: Sequence[Named | Tensor], parts: int
 ) -> Named:
-    """`inner` is `problem` as the kernel sees it. The result is the sum of its `parts`."""
-    *orders, order = (unmerged(inner_order, problem) for inner_order in inner.orders)
-    pairs = zip(operands, orders, strict=True)
-    tensors = [tensor.flatten(_dimensions(axes)) if isinstance(tensor, Named) else tensor for tensor, axes in pairs]
-    y = kernel.call(tensors, [parts] * (parts > 1) + list(map(problem.count, _dimensions(order))))
-    return Named(y.sum([0]) if parts > 1 else y, problem.shape(order))
+    """Build the call of a kernel, with its operands transposed into the layouts that it expects.
+
+    `inner` is `problem` as the kernel sees it, with other layouts and maybe merged dimensions. An operand that is a
+    plain `Tensor` is passed as it is. A kernel that splits its sum into several `parts` returns them along a leading
+    axis, and they are added here.
+    """
+    *operand_orders, result_order = (unmerge_order(order, problem) for order in inner.orders)
+    tensors = [
+        tensor.flatten(_op_dimensions(order)) if isinstance(tensor, Named) else tensor
+        for tensor, order in zip(operands, operand_orders, strict=True)
+    ]
+    shape = [problem.count(axes) for axes in _op_dimensions(result_order)]
+    result = kernel.call(tensors, [parts, *shape]).sum([0]) if parts > 1 else kernel.call(tensors, shape)
+    return Named(result, problem.shape(result_order))
 
 
-def kernel_endings(problem: Problem, machine: Machine, number: DType, narrow: str = "") -> Iterator[GeneratedKernel]:
-    """One for each kind of vector. The best comes first, and the others are not searched for until they are needed."""
+def direct_lowerings(problem: Problem, machine: Machine, dtype: DType, narrow: str = "") -> Iterator[GeneratedKernel]:
+    """Yield a lowering for each kind of axis that can be vectorised.
+
+    The fastest comes first. The schedules of the others are not searched for until the caller asks for them.
+    """
     flat = merged(problem)
-    yield (
-        best := GeneratedKernel(machine, number, cast(Schedule, _fastest(flat, machine, number, "")).vector[0], narrow)
-    )
+    schedule = cast(Schedule, _fastest_schedule(flat, machine, dtype, ""))
+    best = GeneratedKernel(machine, dtype, schedule.vector[0], narrow)
+    yield best
     for kind in (name[0] for name in vector_axes(flat)):
-        if kind != best.vector and _fastest(flat, machine, number, kind):
+        if kind != best.vector and _fastest_schedule(flat, machine, dtype, kind):
             yield replace(best, vector=kind)
 
 
 @functools.lru_cache(maxsize=4096)
-def _fastest(problem: Problem, machine: Machine, number: DType, kind: str) -> Schedule | None:
-    """The best nest with this kind of vector, or with any if `kind` is empty. The transposes around it count."""
+def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: str) -> Schedule | None:
+    """Return the fastest schedule that vectorises this kind of axis, or any axis if `kind` is empty.
+
+    The transposes that a schedule needs around it count, and so does its share of the time to compile it. The result
+    is None if the problem has no such axis to vectorise.
+    """
 
     def seconds(work: list[Work]) -> float:
         stages = [Stage(1, work)]
-        return cost.seconds(stages, number, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
+        return cost.seconds(stages, dtype, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
 
-    candidates = [
-        (
-            seconds(transposes(problem, arranged)),
-            estimate.least_seconds(arranged, vector, lanes, number.bytes),
-            arranged,
-            vector,
-        )
-        for vector in vector_axes(problem)
-        if vector.startswith(kind)
-        for lanes in [lanes_for(problem, vector, machine, number.bytes)]
-        for arranged in layouts(problem, vector, lanes)
-    ]
-    best, least = None, math.inf
-    for moving, computing, arranged, vector in sorted(candidates, key=lambda each: each[0] + each[1]):
-        if moving + _NEAR_PEAK * computing + _LEAST_COMPILE_SECONDS / USUAL_RUNS < least:
-            nest = best_nest(arranged, vector, machine, number.bytes)
-            if (found := seconds(_work(problem, nest, machine, number))) < least:
-                best, least = nest, found
+    # A choice of vector axis and layouts has a cheap lower bound: its transposes, and its multiply-adds at the peak.
+    candidates = []
+    for vector in vector_axes(problem):
+        if vector.startswith(kind):
+            lanes = lanes_for(problem, vector, machine, dtype.bytes)
+            for arranged in layouts(problem, vector, lanes):
+                transposing = seconds(transpose_work(problem, arranged))
+                computing = estimate.least_seconds(arranged, vector, lanes, dtype.bytes)
+                candidates.append(_VectorChoice(transposing, computing, arranged, vector))
+
+    # The search for a schedule is slow, so it is skipped where the bound cannot beat the best so far.
+    best = None
+    best_seconds = math.inf
+    for choice in sorted(candidates, key=lambda choice: choice.transpose_seconds + choice.peak_seconds):
+        bound = choice.transpose_seconds + _NEAR_PEAK * choice.peak_seconds + _MIN_COMPILE_SECONDS / USUAL_RUNS
+        if bound < best_seconds:
+            schedule = best_nest(choice.problem, choice.vector, machine, dtype.bytes)
+            found_seconds = seconds(_schedule_work(problem, schedule, machine, dtype))
+            if found_seconds < best_seconds:
+                best = schedule
+                best_seconds = found_seconds
     return best
 
 
-def transposes(problem: Problem, inner: Problem) -> list[Work]:
-    (*operands, result), (*wanted, made) = problem.orders, inner.orders
-    pairs = *zip(operands, wanted, strict=True), (made, result)
-    return [item for pair in pairs for item in rearrangement(problem.sizes, *pair)]
+def transpose_work(problem: Problem, inner: Problem) -> list[Work]:
+    """Return the transposes that bring the operands into the layouts of `inner`, and its result back."""
+    return [
+        *rearrangement(problem.sizes, problem.input_order, inner.input_order),
+        *rearrangement(problem.sizes, problem.kernel_order, inner.kernel_order),
+        *rearrangement(problem.sizes, inner.result_order, problem.result_order),
+    ]
 
 
-def _work(problem: Problem, nest: Schedule, machine: Machine, number: DType) -> list[Work]:
+def _schedule_work(problem: Problem, schedule: Schedule, machine: Machine, dtype: DType) -> list[Work]:
+    """Return the work of a schedule: its transposes, the kernel, and the sum of its partial results if it has any."""
     count = problem.count(problem.result_order)
-    parts = count * nest.parts * (nest.parts > 1)
-    seconds = CALL_SECONDS + estimate.seconds(nest, machine, number.bytes)
-    work = [*transposes(problem, nest.problem), Generated(seconds, estimate.compile_seconds(nest), parts)]
-    return [*work, Sweep("copy", parts, count)] if parts else work
+    partial_elements = count * schedule.parts if schedule.parts > 1 else 0
+    seconds = CALL_SECONDS + estimate.seconds(schedule, machine, dtype.bytes)
+    generated = Generated(seconds, estimate.compile_seconds(schedule), partial_elements)
+    work = [*transpose_work(problem, schedule.problem), generated]
+    if partial_elements:
+        work.append(Sweep("copy", partial_elements, count))
+    return work
 
 
-def unmerged(order: Order, problem: Problem) -> Order:
-    """The order for `problem` that is `order` for the problem with its last dimensions merged."""
+def unmerge_order(order: Order, problem: Problem) -> Order:
+    """Expand an order of the kernel's problem, whose last spatial dimensions are merged into one, to `problem`'s axes.
+
+    If the two dimensions of a pointwise layer are merged, (n, i0, g, c) becomes (n, i0, i1, g, c).
+    """
+    # Three of a tensor's axes are not spatial.
     last = len(order) - 4
-    return tuple(
-        part
-        for name in order
-        for part in ([f"{name[0]}{d}" for d in range(last, problem.conv.rank)] if name[1:] == str(last) else [name])
-    )
+    unmerged: list[str] = []
+    for name in order:
+        if name[1:] == str(last):
+            unmerged += [f"{name[0]}{dimension}" for dimension in range(last, problem.conv.rank)]
+        else:
+            unmerged.append(name)
+    return tuple(unmerged)
 
 
-def _dimensions(order: Order) -> list[Order]:
-    """As an op has them, so that a tensor that is not rearranged is not even reshaped."""
+def _op_dimensions(order: Order) -> list[Order]:
+    """Group an order's axes as the dimensions of a `stablehlo.convolution`, in which `g` shares one with the next axis.
+
+    (n, i0, g, c) gives [(n,), (i0,), (g, c)]. A tensor that needs no transpose is then not even reshaped.
+    """
     place = order.index("g")
     return [*zip(order[:place]), order[place : place + 2], *zip(order[place + 2 :])]
 
 
 def absorb_reverse(problem: Problem, inner: Problem, kernel: Named) -> tuple[Problem, Named]:
-    """An input gradient's kernel is reversed first. A generated kernel can read it backwards instead."""
+    """Skip a `reverse` of the convolution's kernel, such as an input gradient has, by reading the taps backwards
+    instead.
+
+    Return the new inner problem and kernel. They are unchanged if there is no such op, or if it reverses anything but
+    the taps of unmerged dimensions.
+    """
     flipped = reversed_taps(problem, kernel)
-    whole = {f"w{d}" for d, window in enumerate(inner.conv.windows) if window == problem.conv.windows[d]}
-    if not flipped or not flipped <= whole:
+    unmerged = {f"w{d}" for d, window in enumerate(inner.conv.windows) if window == problem.conv.windows[d]}
+    if not flipped or not flipped <= unmerged:
         return inner, kernel
     return with_reversed(inner, flipped), Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
 
 
 def reversed_taps(problem: Problem, kernel: Named) -> set[str]:
-    """The long axes along which the op that makes the kernel reverses it. Empty for any other op."""
-    op, dimensions = kernel.source.value.owner, _dimensions(problem.kernel_order)
+    """Return the axes of more than one element that the kernel's defining op reverses, or none if it is no
+    `reverse`.
+    """
+    op = kernel.source.value.owner
+    dimensions = _op_dimensions(problem.kernel_order)
     if not isinstance(op, stablehlo.ReverseOp) or tuple(kernel.sizes) != problem.kernel_order:
         return set()
     if list(map(problem.count, dimensions)) != list(kernel.source.shape):
@@ -186,5 +274,6 @@ def reversed_taps(problem: Problem, kernel: Named) -> set[str]:
 
 
 def with_reversed(problem: Problem, taps: set[str]) -> Problem:
+    """Return a problem whose windows are reversed along just these tap axes."""
     windows = tuple(replace(window, reversed=f"w{d}" in taps) for d, window in enumerate(problem.conv.windows))
     return replace(problem, conv=replace(problem.conv, windows=windows))

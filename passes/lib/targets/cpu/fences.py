@@ -1,9 +1,12 @@
-"""Keeping XLA:CPU from fusing a form's data movement.
+"""Fusion fences, which keep XLA:CPU from fusing the data movement of a convolution's form.
 
-XLA:CPU fuses any chain of pads, transposes, gathers and reshapes into one loop. That loop divides to find each
-index and cannot be vectorised: it took 3 to 10 times as long as the same ops run apart. A call that XLA may not
-inline ends a fusion, and if it flattens its operand, it also fixes the layout and copies nothing.
-An `optimization_barrier` does not serve: JAX 0.10 drops it before fusing, and later versions move transposes past it.
+XLA:CPU fuses any chain of pads, transposes, gathers and reshapes into one loop. That loop divides to find each index
+and cannot be vectorised: it took 3 to 10 times as long as the same ops run apart. The CPU target therefore puts fences
+into each form once it is built.
+
+A fence is a call that XLA may not inline, of a function that only flattens its operand. That ends the fusion and fixes
+the layout, and copies nothing. An `optimization_barrier` does not serve: JAX 0.10 drops it before fusing, and later
+versions move transposes past it.
 """
 
 from __future__ import annotations
@@ -20,8 +23,9 @@ from jax.extend.mlir.dialects import func, stablehlo
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_op, ops_between
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
-# A smaller tensor is not worth a kernel of its own.
-_LEAST_ELEMENTS = 1 << 13
+# A smaller tensor is not worth a loop of its own.
+_MIN_ELEMENTS = 1 << 13
+# The start of the name of each function that a fence calls.
 _PREFIX = "hlopass.flatten."
 _NEVER_FUSED = (
     func.CallOp,
@@ -40,7 +44,11 @@ class Fences:
         self._module = module
 
     def add(self, result: ir.Value, operands: Collection[ir.Value]) -> ir.Value:
-        """Fences the ops that compute `result` from `operands`, and returns what to use in its place."""
+        """Put fences among the ops that compute `result` from `operands`, and return the value to use in place of
+        `result`.
+        """
+        # First, fence the operand of each op that would otherwise divide to find its indices: a gather, or a reshape
+        # that merges dimensions. Then fence the results of transposes, and values that several slices read.
         ops = ops_between(result, operands, _usual_regions)
         for op in ops:
             if isinstance(op, stablehlo.GatherOp) or (isinstance(op, stablehlo.ReshapeOp) and _merges_axes(op)):
@@ -63,6 +71,7 @@ class Fences:
         return result
 
     def fenced(self, value: ir.Value) -> ir.Value:
+        """Build a fence at the insertion point, and return a value with the same elements and shape as `value`."""
         shape, element_type = value.type.shape, value.type.element_type
         flat = ir.RankedTensorType.get([math.prod(shape)], element_type)
         name = f"{_PREFIX}{'x'.join(map(str, shape))}x{str(element_type).replace('<', '_').rstrip('>')}"
@@ -78,30 +87,36 @@ class Fences:
 
     @cached_property
     def _symbols(self) -> set[str]:
+        """The names of the module's functions. All fences of one tensor type share a function."""
         return {op.sym_name.value for op in self._module.body.operations if isinstance(op, func.FuncOp)}
 
 
 def is_fence(op: ir.OpView | ir.Block) -> bool:
-    """Its result is its operand, reshaped."""
+    """Tell whether an op is the call of a fence. Its result is then its operand, flattened."""
     return isinstance(op, func.CallOp) and op.callee.value.startswith(_PREFIX)
 
 
 def _usual_regions(op: ir.OpView) -> list[ir.Region]:
-    """A guard's second branch, its fallback, seldom runs, and with no fences it compiles faster."""
+    """Return the regions to put fences into. A NaN guard's fallback seldom runs, and compiles faster with none."""
     return [op.true_branch] if isinstance(op, stablehlo.IfOp) else list(op.regions)
 
 
 def _before_reshapes(value: ir.Value) -> ir.Value:
+    """Return the value that a chain of reshapes starts from."""
     while isinstance(value.owner, stablehlo.ReshapeOp):
         value = value.owner.operand
     return value
 
 
 def _is_worth_fencing(value: ir.Value) -> bool:
+    """Tell whether a value is large, and XLA would otherwise fuse its producer."""
     is_fusible = not isinstance(value.owner, ir.Block) and not is_op(value.owner, *_NEVER_FUSED)
-    return is_fusible and math.prod(value.type.shape) >= _LEAST_ELEMENTS
+    return is_fusible and math.prod(value.type.shape) >= _MIN_ELEMENTS
 
 
 def _merges_axes(op: stablehlo.ReshapeOp) -> bool:
+    """Tell whether a reshape removes a boundary between dimensions: (2, 3) to (6,) does, and (6,) to (2, 3)
+    does not.
+    """
     before, after = ({1, *itertools.accumulate(value.type.shape, operator.mul)} for value in (op.operand, op.result))
     return not before <= after

@@ -1,4 +1,9 @@
-"""The ending that calls a kernel of packed panels, for a wide dense layer or one of narrow floats."""
+"""The base lowering that computes a convolution with a generated implicit GEMM kernel.
+
+Such a kernel packs its operands into panels, as a BLAS does, and suits ungrouped layers with many features or with
+16-bit floats. This file tells the convolution planner what it costs, and builds its call. The kernels, and the choice
+of their blocking, are in `passes/lib/cpu/kernels/gemm/`.
+"""
 
 from __future__ import annotations
 
@@ -25,86 +30,101 @@ from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.targets.cpu.direct_lowering import (
     GeneratedKernel,
     absorb_reverse,
-    build_kernel,
-    transposes,
-    unmerged,
+    build_kernel_call,
+    transpose_work,
+    unmerge_order,
 )
 
 
 @dataclass(frozen=True)
 class PackedPanels(BaseLowering):
-    """If a loop around it leaves too few features, a nest stands in."""
+    """An implicit GEMM kernel. If tiling leaves too few features for one, a direct convolution stands in."""
 
     machine: Machine
     narrow: str
-    """The type of the operands, unless that is float32."""
+    """The operands' type if it is a 16-bit float, and otherwise empty."""
     skips_zeros: bool = False
+    """Whether the kernel skips the zeros of its input, such as a ReLU leaves."""
 
     counts_conversions = True
     is_cut_for_caches = False
 
     def __str__(self) -> str:
-        return "generated kernel, packed panels" + ", skipping the input's zeros" * self.skips_zeros
+        return "generated kernel, packed panels" + (", skipping the input's zeros" if self.skips_zeros else "")
 
     def kernel(self, problem: Problem) -> Dense | None:
-        return _kernel(problem, self.machine, self.narrow, self.skips_zeros)
+        """Return the kernel for a problem, or None if the implicit GEMM cannot take it."""
+        return _gemm_kernel(problem, self.machine, self.narrow, self.skips_zeros)
 
     def is_best(self, problem: Problem) -> bool:
+        """Tell whether the kernel is known to beat every direct convolution, transposes aside."""
         return (kernel := self.kernel(problem)) is not None and blocking.is_best(kernel)
 
     def rearranges(self, problem: Problem) -> bool:
-        return (kernel := self.kernel(problem)) is not None and bool(transposes(merged(problem), kernel.blocks.problem))
+        """Tell whether the kernel needs an operand or its result transposed."""
+        return (kernel := self.kernel(problem)) is not None and bool(
+            transpose_work(merged(problem), kernel.blocks.problem)
+        )
 
     def work(self, problem: Problem) -> list[Work]:
+        """Return the work of the kernel and of the transposes around it."""
         if (kernel := self.kernel(problem)) is None:
-            return self._nest.work(problem)
+            return self._direct.work(problem)
         count = problem.count(problem.result_order)
-        parts = kernel.elements[-1] * (kernel.elements[-1] > count)
-        generated = Generated(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, parts)
-        return [
-            *transposes(merged(problem), kernel.blocks.problem),
-            generated,
-            *[Sweep("copy", parts, count)] * bool(parts),
-        ]
+        # A kernel gradient may return several partial results, which are then added up.
+        partial_elements = kernel.elements[-1] if kernel.elements[-1] > count else 0
+        generated = Generated(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, partial_elements)
+        work = [*transpose_work(merged(problem), kernel.blocks.problem), generated]
+        if partial_elements:
+            work.append(Sweep("copy", partial_elements, count))
+        return work
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+        """Build the call of the kernel. Constant weights are packed now, so that no run has to."""
         if (call := self.kernel(problem)) is None:
-            return self._nest.build(problem, x, kernel, arithmetic)
+            return self._direct.build(problem, x, kernel, arithmetic)
         inner, kernel = absorb_reverse(problem, call.blocks.problem, kernel)
         call = replace(call, blocks=replace(call.blocks, problem=inner))
         if not isinstance(call, GemmConvKernel):
-            return build_kernel(call, problem, inner, [x, kernel], call.parts)
+            return build_kernel_call(call, problem, inner, [x, kernel], call.parts)
         kernel = Named(Tensor(_before_rounding(kernel.source.value)), kernel.sizes)
         # Panels that are packed while compiling are read as they are, so they hold float32, unrounded.
-        if not self.narrow and (weights := _constant(kernel, problem, inner)) is not None:
+        if not self.narrow and (weights := _constant_weights(kernel, problem, inner)) is not None:
             call = replace(call, is_packed=True)
-            return build_kernel(call, problem, inner, [x, Tensor.constant(call.packed(weights))], 1)
-        return build_kernel(call, problem, inner, [x, kernel], 1)
+            return build_kernel_call(call, problem, inner, [x, Tensor.constant(call.packed(weights))], 1)
+        return build_kernel_call(call, problem, inner, [x, kernel], 1)
 
     @property
-    def _nest(self) -> GeneratedKernel:
+    def _direct(self) -> GeneratedKernel:
+        """The direct convolution that stands in, which vectorises along the output features."""
         return GeneratedKernel(self.machine, F32, "f", self.narrow)
 
 
 @functools.lru_cache(maxsize=4096)
-def _kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool) -> Dense | None:
+def _gemm_kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool) -> Dense | None:
+    """Choose a kernel's blocking. The planner asks for it many times, so it is cached."""
     return blocking.dense_kernel(merged(problem), machine, narrow, skips_zeros)
 
 
 def _before_rounding(weights: ir.Value) -> ir.Value:
-    """The kernel rounds float32 weights as it packs them."""
+    """Look through a conversion of float32 weights to 16 bits, since the kernel rounds them itself as it packs them."""
     op = weights.owner
     is_rounded = is_op(op, stablehlo.ConvertOp) and is_plain(op) and str(op.operand.type.element_type) == "f32"
     return op.operand if is_rounded else weights
 
 
-def _constant(kernel: Named, problem: Problem, inner: Problem) -> np.ndarray | None:
-    """The weights as `inner` orders them, if they are a constant that nothing else reads, and so is not held twice."""
+def _constant_weights(kernel: Named, problem: Problem, inner: Problem) -> np.ndarray | None:
+    """Return the weights in the axis order of `inner` if they are a constant, or else None.
+
+    A constant with another user is not taken, since the program would then hold the weights twice.
+    """
     op = kernel.source.value.owner
     if not is_op(op, stablehlo.ConstantOp) or len(list(op.result.uses)) > 1:
         return None
     if not isinstance(op.value, ir.DenseElementsAttr) or op.value.is_splat:
         return None
-    names, order = list(kernel.sizes), unmerged(inner.kernel_order, problem)
+    names = list(kernel.sizes)
+    order = unmerge_order(inner.kernel_order, problem)
     weights = np.asarray(op.value).reshape(list(kernel.sizes.values()))
+    # An axis that `order` lacks goes last.
     return weights.transpose(sorted(range(len(names)), key=lambda axis: (*order, names[axis]).index(names[axis])))

@@ -1,4 +1,7 @@
-"""Guessing whether a value has many zeros. A wrong guess costs some time, and changes no result."""
+"""Guessing whether a convolution's input has many zeros, which an implicit GEMM kernel can skip.
+
+The CPU target asks this as it reads each convolution. A wrong guess costs some time, and changes no result.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,21 @@ from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import is_op, short_name
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 
-_MOST_OPS = 6
+# How many ops back the search for a ReLU goes.
+_MAX_DEPTH = 6
 
 
-def is_rectified(cursor: Cursor, ops: int = _MOST_OPS) -> bool:
-    """Whether it is the result of a ReLU or ReLU6, or a gradient that one has masked, at most so many `ops` back."""
+def is_rectified(cursor: Cursor, ops: int = _MAX_DEPTH) -> bool:
+    """Tell whether a value comes from a ReLU or ReLU6, or is a gradient that one has masked, at most `ops` ops back.
+
+    For an argument of a function, that must hold at every call.
+    """
     origins = list(cursor.origins()) if ops else []
     return bool(origins) and all(_rectifies(origin, ops - 1) for origin in origins)
 
 
 def _rectifies(cursor: Cursor, ops: int) -> bool:
+    """Tell whether a value's defining op makes zeros as a ReLU does, or keeps those of a rectified operand."""
     if (op := cursor.op) is None:
         return False
     constants, operands = Constants(cursor.graph), cursor.operands
@@ -32,10 +40,12 @@ def _rectifies(cursor: Cursor, ops: int) -> bool:
         case "clamp":
             return is_zero(operands[0])
         case "minimum":
+            # This is the upper bound of a ReLU6.
             return any(is_rectified(operand, ops) for operand in operands)
         case "concatenate":
             return all(is_rectified(operand, ops) for operand in operands)
         case "select":
+            # The gradient of a ReLU is `select(x > 0, gradient, 0)`.
             masks = operands[0].origins()
             return is_zero(operands[2]) and all(
                 is_op(mask.value.owner, stablehlo.CompareOp) and is_zero(mask.operands[1]) for mask in masks

@@ -1,4 +1,9 @@
-"""What XLA:CPU runs well."""
+"""The CPU targets: which forms the convolution planner tries on XLA:CPU, and what they cost.
+
+`Cpu` offers only portable StableHLO, and serves exports and `hlopass-opt`. `NativeCpu` also offers generated kernels,
+and serves modules that this process compiles. The methods override those of `Target`, in `passes/lib/conv/target.py`,
+whose docstrings say when the planner calls them.
+"""
 
 from __future__ import annotations
 
@@ -24,39 +29,46 @@ from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.cpu.runtime import loading
-from hlopass.passes.lib.cpu.storage import fuses_in_library, size_of
+from hlopass.passes.lib.cpu.storage import fuses_in_library, size_in_bytes
 from hlopass.passes.lib.manager.run import CompileContext, Run
 from hlopass.passes.lib.targets.cpu import cost
-from hlopass.passes.lib.targets.cpu.direct_lowering import GeneratedKernel, kernel_endings
+from hlopass.passes.lib.targets.cpu.direct_lowering import GeneratedKernel, direct_lowerings
 from hlopass.passes.lib.targets.cpu.fences import Fences
 from hlopass.passes.lib.targets.cpu.gemm_lowering import PackedPanels
 from hlopass.passes.lib.targets.cpu.rectified import is_rectified
-from hlopass.passes.lib.targets.cpu.winograd import Winograd, winograd_endings
+from hlopass.passes.lib.targets.cpu.winograd import Winograd, winograd_lowerings
 
-# How many features a band or a merge of groups aims at: one, two and four vectors of AVX2.
+# The feature counts that a Toeplitz block or a merge of groups aims at: one, two and four vectors of AVX2.
 _FEATURES = 8, 16, 32
-# Steps of about these sizes stay in a cache.
+# A form may be tiled into a loop whose steps have about this many temporary bytes, so that they stay in a cache.
 _STEP_BYTES = 2 << 20, 8 << 20
-# The cost model knows ops that ran alone. In a program, all temporaries share one allocation, and past 32 MiB each
-# run faults its pages in at a measured 0.7 ns a byte. A form is charged a share of that.
-_CROWDING = 2e-10
-_MOST_FAST_PATCHES = 4 << 20
-# Measured on 8 devices: every smaller shard ran 1.3 to 1.5 times faster without groups, and larger ones varied.
+# The cost model was fitted to ops that ran alone. In a program, all temporaries share one allocation, and past 32 MiB
+# each run faults its pages in, at a measured 0.7 ns a byte. A form is charged this share of that for each byte.
+_PAGE_FAULT_SECONDS = 2e-10
+# XLA's kernel gradient is fast only up to this many elements of im2col patches.
+_MAX_FAST_PATCHES = 4 << 20
+# Up to this many multiply-adds, a shard ran 1.3 to 1.5 times faster without groups on 8 devices. Larger ones varied.
 _FEW_PRODUCTS = 150_000
-# A kernel gets no margin. `benchmarks/cpu/random_layers.py` counts the layers for which that costs time.
-_LEAST_KERNEL_GAIN = 1.0
-# XLA's libraries take this many times as long as their multiply-adds, and at 128 bits so many times their price.
-_LIBRARY_OVERHEAD, _MOST_NARROWER = 1.2, 3
-# Fused with the activation and the pool after it, a convolution took as little as this share of its price alone, those
-# two included. After a kernel they read the result again, at these seconds for a byte. Timed on 20 small classifiers.
-_FUSED_SHARE, _READ_SECONDS = 0.65, 1e-10
-# To break that fusion takes memory where stock takes none, so it must gain at least this much.
-_LEAST_UNFUSING_GAIN = 1.15
+# A generated kernel needs no margin over stock. `benchmarks/cpu/random_layers.py` counts the layers that then lose.
+_MIN_KERNEL_GAIN = 1.0
+# XLA's libraries take this many times as long as their multiply-adds alone.
+_LIBRARY_OVERHEAD = 1.2
+# With 128-bit vectors they take at most this many times as long as the cost model says.
+_MAX_NARROW_SLOWDOWN = 3
+# Fused with the activation and the pool after it, a convolution took as little as this share of its time alone, those
+# two included. This figure and the next were timed on 20 small classifiers.
+_FUSED_SHARE = 0.65
+# After a kernel, the activation and the pool must read the result again, which takes this long for a byte.
+_READ_SECONDS = 1e-10
+# Breaking that fusion takes memory where stock takes none, so it must gain at least this much.
+_MIN_UNFUSING_GAIN = 1.15
 _KERNELS = GeneratedKernel, PackedPanels, Winograd
 
 
 @dataclass(frozen=True)
 class Cpu(Target):
+    """XLA:CPU with portable forms: matmuls, elementwise ops and its own library convolutions."""
+
     platform: str = "cpu"
     default_precision: str = "float32"
     has_float64: bool = True
@@ -65,62 +77,76 @@ class Cpu(Target):
     may_misread_crops = True
 
     def in_this_process(self, kernels: bool, vector_bits: int | None = None) -> Target:
+        """Return the target with generated kernels, unless the user has turned those off."""
         return NativeCpu(vector_bits=vector_bits) if kernels else self
 
     def why_left_alone(self, task: Task) -> str | None:
+        """Skip planning for an ordinary 2-D layer, which no portable form beats."""
         if _is_dense_2d(task):
             return "it is already fast: XLA runs a dense 2-D convolution near the speed of a matrix product"
         return None
 
-    def is_faster_than_groups(self, conv: Convolution, number: DType) -> bool:
-        # XLA multiplies by the holes of a parallel dimension sooner than it starts a grouped convolution.
+    def is_faster_than_groups(self, conv: Convolution, dtype: DType) -> bool:
+        """Tell whether a small convolution should keep its parallel dimensions, in place of becoming a grouped one."""
+        # A parallel dimension multiplies by the zeros of its input dilation, but for a small op that is quicker than
+        # the setup of a grouped convolution.
         products = math.prod(conv.result_shape) * math.prod(window.taps for window in conv.windows) * conv.inputs
-        return conv.rank <= 2 and number == F32 and conv.groups == 1 and products <= _FEW_PRODUCTS
+        return conv.rank <= 2 and dtype == F32 and conv.groups == 1 and products <= _FEW_PRODUCTS
 
     def fallbacks(self, task: Task) -> list[Form]:
-        # The op itself, in the library's layout, is the quickest to compile.
+        """Offer the op itself, in the library's layout, as a NaN guard's fallback. It compiles the fastest."""
         conv = task.problem.conv
         if conv.rank > LIBRARY_RANK or any(window.reversed for window in conv.windows):
             return []
         return [Form((), LibraryConvolution("k" * conv.rank, (0,) * conv.rank))]
 
     def step_bytes(self, task: Task) -> tuple[int, ...]:
+        """Return the tile sizes that may gain by staying in a cache. A sharded op is not tiled."""
         return () if task.sharded else _STEP_BYTES
 
     def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+        """Return a form's time to run and to compile, and the page faults that its temporaries cost the program."""
         stages = form.stages(task)
         kept = sum(stage.kept for stage in stages) * task.sum_type.bytes
         return Price(
             cost.seconds(stages, task.sum_type, with_memory),
             cost.compile_seconds(stages),
-            max(0, kept - _STEP_BYTES[-1]) * _CROWDING * with_memory,
+            max(0, kept - _STEP_BYTES[-1]) * _PAGE_FAULT_SECONDS * with_memory,
         )
 
     def stock_seconds(self, task: Task) -> float:
+        """Return the expected time of the op as it is written."""
         return cost.WEIGHTS.seconds(cost.stock_counts(task))
 
     def finisher(self, module: ir.Module) -> Finish:
+        """Return a function that puts fusion fences into each new form, unless the op is sharded."""
         fences = Fences(module)
         return lambda task, result, operands: result if task.sharded else fences.add(result, operands)
 
     def fencer(self, module: ir.Module) -> Fence:
+        """Return a function that ends a fusion by a call that XLA may not inline."""
         fences = Fences(module)
         return lambda x: Tensor(fences.fenced(x.value))
 
     def gatekeeper(self, module: ir.Module, run: Run) -> Veto:
-        gate = Profitability(module, run)
+        """Return a function that refuses a form if its gain does not pay for the fusions that it breaks."""
+        profitability = Profitability(module, run)
 
         def veto(op: ir.OpView, task: Task, gain: float) -> str | None:
-            # The form's price has its calls, and its temporaries are within the limit.
+            # The gain already counts the form's kernel calls, and the planner has checked its temporaries against the
+            # limit.
             seconds = self.stock_seconds(task)
-            offer = Proposal(op, "", _stock_way(op, task, seconds, gate), Cost(seconds / gain, _buffers(op)), kernels=0)
-            if (reason := gate.refusal(offer)) is None:
-                gate.credit(offer)
+            proposal = Proposal(
+                op, "", _stock_cost(op, task, seconds, profitability), Cost(seconds / gain, _buffers(op)), kernels=0
+            )
+            if (reason := profitability.refusal(proposal)) is None:
+                profitability.credit(proposal)
             return reason
 
         return veto
 
     def _forms(self, task: Task, start: Start) -> Iterator[Form]:
+        """Yield the portable forms: matmuls, elementwise products, and library convolutions with other shapes."""
         yield from candidates.matrix_products(start.for_taps_in(), _FEATURES)
         yield from candidates.elementwise(start.for_taps_in())
         start = start.without_trivial_dimensions()
@@ -131,101 +157,137 @@ class Cpu(Target):
         yield from candidates.merged_groups(start, ranks, _FEATURES)
         yield from candidates.sums_over_taps(start, ranks)
 
-    def _library_has(self, number: DType) -> bool:
-        # XLA splits a complex convolution into real ones.
-        return number.kind == "complex" or number.name in ("f32", "f64")
+    def _library_has(self, dtype: DType) -> bool:
+        """Tell whether XLA has a library convolution for a type. It splits a complex convolution into real ones."""
+        return dtype.kind == "complex" or dtype.name in ("f32", "f64")
 
 
 @dataclass(frozen=True)
 class NativeCpu(Cpu):
-    """It also offers a generated kernel. llvmlite is loaded only once an op is worth planning."""
+    """This process's CPU, which also offers generated kernels. llvmlite is loaded only once an op is worth planning."""
 
     vector_bits: int | None = None
+    """The width of the kernels' vectors, or None for this CPU's widest."""
     is_native = True
 
     def why_left_alone(self, task: Task) -> str | None:
+        """Plan every op that a kernel can compute, since a kernel also beats XLA on ordinary 2-D layers."""
         return None if _suits_kernel(task) else super().why_left_alone(task)
 
     def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
+        """Note in the task whether the input comes from a ReLU, whose zeros a kernel can skip."""
         return replace(task, is_rectified=_suits_kernel(task) and is_rectified(Cursor(graph, op.lhs)))
 
     def is_clear_gain(self, form: Form, gain: float) -> bool:
-        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, _KERNELS) else self.least_gain)
+        """Accept any expected gain of a kernel. Other forms need a margin for the cost model's errors."""
+        return gain >= (_MIN_KERNEL_GAIN if isinstance(form.ending, _KERNELS) else self.least_gain)
 
     def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+        """Return a form's cost, with XLA's matmuls slowed down to this CPU's vector width."""
         price = super().price(task, form, with_memory)
-        return price._replace(seconds=price.seconds + self._narrower(task) * form.ending.multiplies_matrices)
+        return price._replace(
+            seconds=price.seconds + self._narrow_vector_penalty(task) * form.ending.multiplies_matrices
+        )
 
     def stock_seconds(self, task: Task) -> float:
-        return super().stock_seconds(task) + self._narrower(task)
+        """Return the expected time of the op as it is written, at this CPU's vector width."""
+        return super().stock_seconds(task) + self._narrow_vector_penalty(task)
 
-    def _narrower(self, task: Task) -> float:
-        """What XLA's libraries take longer than with the vectors of 512 bits that their prices were fitted to."""
-        if not _suits_kernel(task) or not CompileContext.is_worth(
-            _MOST_NARROWER * super().stock_seconds(task), task.runs
-        ):
+    def _narrow_vector_penalty(self, task: Task) -> float:
+        """Return how much longer XLA's libraries take here than with the 512-bit vectors that the cost model was fitted
+        to.
+
+        A kernel's estimate follows the vector width, so without this XLA would look too fast beside it.
+        """
+        if not _suits_kernel(task):
             return 0
-        if not loading.start():
+        # Asking for the vector width loads LLVM, which an op that is too small to gain should not wait for.
+        upper_bound = _MAX_NARROW_SLOWDOWN * super().stock_seconds(task)
+        if not CompileContext.is_worth(upper_bound, task.runs) or not loading.start():
             return 0
-        size, widths = task.sum_type.bytes, (Machine.of(self.vector_bits).bits, 512)
-        here, there = (estimate.least_seconds(task.problem, "", bits // 8 // size, size) for bits in widths)
-        return _LIBRARY_OVERHEAD * (here - there)
+        size = task.sum_type.bytes
+
+        def seconds_at_peak(bits: int) -> float:
+            return estimate.least_seconds(task.problem, "", bits // 8 // size, size)
+
+        return _LIBRARY_OVERHEAD * (seconds_at_peak(Machine.of(self.vector_bits).bits) - seconds_at_peak(512))
 
     def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
+        """Yield the forms that end in a generated kernel, and then the portable ones.
+
+        Estimating a form takes time. With `only_likely`, the search stops as soon as it has a kernel that no later form
+        is expected to beat.
+        """
         if _suits_kernel(task) and loading.start():
             plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
-            problem, machine = plain.problem, Machine.of(self.vector_bits)
+            problem = plain.problem
+            machine = Machine.of(self.vector_bits)
             narrow = task.operand_type.name if task.operand_type != task.sum_type else ""
             if task.fast_math:
-                yield from map(plain.ending_in, winograd_endings(problem, machine, task.sum_type))
-            panels = PackedPanels(machine, narrow)
-            if task.is_rectified and (skipping := replace(panels, skips_zeros=True)).is_best(problem):
-                panels = skipping
-            if task.sum_type == F32 and (not narrow or machine.loads(narrow)) and panels.kernel(problem):
-                if not only_likely or panels.is_best(problem):
-                    yield plain.ending_in(panels)
-                is_lean = _kept(panels, problem, task) <= task.memory_limit
-                if only_likely and panels.is_best(problem) and not panels.rearranges(problem) and is_lean:
+                yield from map(plain.ending_in, winograd_lowerings(problem, machine, task.sum_type))
+
+            # The implicit GEMM, which may skip the zeros of a ReLU.
+            gemm = PackedPanels(machine, narrow)
+            if task.is_rectified and (skipping := replace(gemm, skips_zeros=True)).is_best(problem):
+                gemm = skipping
+            if task.sum_type == F32 and (not narrow or machine.loads(narrow)) and gemm.kernel(problem):
+                if not only_likely or gemm.is_best(problem):
+                    yield plain.ending_in(gemm)
+                fits = _temporary_bytes(gemm, problem, task) <= task.memory_limit
+                if only_likely and gemm.is_best(problem) and not gemm.rearranges(problem) and fits:
                     return
-            endings = kernel_endings(problem, machine, task.sum_type, narrow)
-            yield plain.ending_in(best := next(endings))
-            if not only_likely or _kept(best, problem, task) > task.memory_limit:
-                yield from map(plain.ending_in, endings)
+
+            # Direct convolutions, best first. The others matter if the best one needs too much memory.
+            lowerings = direct_lowerings(problem, machine, task.sum_type, narrow)
+            best = next(lowerings)
+            yield plain.ending_in(best)
+            if not only_likely or _temporary_bytes(best, problem, task) > task.memory_limit:
+                yield from map(plain.ending_in, lowerings)
             elif best.is_near_peak(problem):
                 return
         if not _is_dense_2d(task):
             yield from super()._forms(task, start)
 
     def _likely_forms(self, task: Task, start: Start) -> Iterator[Form]:
+        """Yield only the forms that the cost model might choose."""
         return self._forms(task, start, only_likely=True)
 
 
 def _buffers(op: ir.OpView) -> list[ir.Value]:
+    """Return the values that a convolution reads and writes."""
     return [*op.operands, op.result]
 
 
-def _stock_way(op: ir.OpView, task: Task, seconds: float, gate: Profitability) -> Cost:
-    """Return what a convolution costs and stores where it stands. `seconds` is its time alone."""
-    kind = cost.simplified(task.problem.conv)
+def _stock_cost(op: ir.OpView, task: Task, seconds: float, profitability: Profitability) -> Cost:
+    """Return what a convolution costs and stores in stock JAX, given what XLA fuses it with. `seconds` is its time
+    alone.
+    """
+    kind = cost.simplified_kind(task.problem.conv)
+    # An elementwise product joins any loop fusion, and needs no buffer.
     if kind == "fill":
         return Cost(seconds)
-    if kind == "dot" and gate.storage.is_reduced_at_once(op.result):
+    if kind == "dot" and profitability.storage.is_fused_into_reduction(op.result):
         return Cost(seconds, list(op.operands))
-    if fuses_in_library(op) and gate.storage.is_reduced_at_once(op.result):
+    if fuses_in_library(op) and profitability.storage.is_fused_into_reduction(op.result):
         # The input may come out of the same fusion, so it is no measure of what the program holds.
-        return Cost(seconds * _FUSED_SHARE / _LEAST_UNFUSING_GAIN - size_of(op.result) * _READ_SECONDS, [op.rhs])
+        return Cost(seconds * _FUSED_SHARE / _MIN_UNFUSING_GAIN - size_in_bytes(op.result) * _READ_SECONDS, [op.rhs])
     return Cost(seconds, _buffers(op))
 
 
-def _kept(ending: BaseLowering, problem: Problem, task: Task) -> int:
-    return sum(item.kept for item in ending.work(problem)) * task.sum_type.bytes
+def _temporary_bytes(lowering: BaseLowering, problem: Problem, task: Task) -> int:
+    """Return the size of the temporaries that a base lowering needs, such as transposed operands."""
+    return sum(item.kept for item in lowering.work(problem)) * task.sum_type.bytes
 
 
 def _suits_kernel(task: Task) -> bool:
+    """Tell whether the generated kernels support a task's element types."""
     return task.operand_type.name in ("f16", "bf16", "f32", "f64") and task.sum_type.name in ("f32", "f64")
 
 
 def _is_dense_2d(task: Task) -> bool:
+    """Tell whether an op is an ungrouped 2-D layer with enough features and a small window, which XLA's library runs
+    well.
+    """
     conv = task.problem.conv
     if conv.rank != 2 or conv.groups > 1 or task.as_written or task.sparsity:
         return False
@@ -233,7 +295,7 @@ def _is_dense_2d(task: Task) -> bool:
         # With ragged features or many patches, XLA took 2 to 18 times as long as a matrix product.
         patches = math.prod(conv.input_shape) * math.prod(window.output for window in conv.windows)
         dilations = math.prod(window.kernel_dilation for window in conv.windows)
-        if conv.batch % 16 or conv.outputs % 16 or patches // dilations > _MOST_FAST_PATCHES:
+        if conv.batch % 16 or conv.outputs % 16 or patches // dilations > _MAX_FAST_PATCHES:
             return False
     plain = all(w.input_dilation == 1 and w.stride <= 2 for w in conv.windows)
     features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)

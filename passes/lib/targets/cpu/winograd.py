@@ -1,8 +1,18 @@
-"""Winograd's minimal filtering, which `fast_math` allows: a 3x3 layer with up to four times fewer multiplications.
+"""The base lowering by Winograd's minimal filtering, which computes a 3x3 layer with up to 4 times fewer
+multiplications.
 
-Along a dimension, a tile of the input is evaluated at some points, and so are the taps. The products at each point,
-added over the features, are a convolution with one group for each point, and the outputs are interpolated from them.
-A kernel gradient swaps the parts of the taps and the outputs.
+It changes rounding by more than the order of a sum, so the CPU target offers it only with `fast_math`. There are three
+steps, each a generated kernel:
+
+1. Tiles of the input, and the taps, are transformed into values at some *points*, by a small matrix along each
+   dimension.
+2. At each point the two are multiplied and summed over the features. That is a convolution with one group for each
+   point.
+3. The inverse transform turns the sums into a tile of outputs.
+
+With 3 taps and 6 points, a tile of 6 inputs gives 6 - 3 + 1 = 4 outputs, for 6 multiplications in place of 12. In a
+kernel gradient the outputs are few and the taps many, so the two swap roles. Below, the *short* side is the one that is
+not tiled, and the *long* side is the one that is.
 """
 
 from __future__ import annotations
@@ -26,31 +36,39 @@ from hlopass.passes.lib.conv.problem.task import Order, Problem
 from hlopass.passes.lib.conv.problem.work import Generated, Work, rearrangement
 from hlopass.passes.lib.cpu.kernels.winograd import WinogradTiling, WinogradTransformKernel
 from hlopass.passes.lib.cpu.machine import Machine
-from hlopass.passes.lib.targets.cpu.direct_lowering import BYTE_SECONDS, kernel_endings, reversed_taps, with_reversed
+from hlopass.passes.lib.targets.cpu.direct_lowering import BYTE_SECONDS, direct_lowerings, reversed_taps, with_reversed
 
-# With infinity. They are exact in binary, and near the points that give the least error.
+# The interpolation points for each tile size, apart from the point at infinity. They are exact in binary, and near the
+# points that give the least error.
 _POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
-_LEAST_FEATURES = 16
-# For each vector of points and each dimension; and to compile a kernel, for each point.
-_VECTOR_SECONDS, _COMPILE_SECONDS = 2e-9, 8e-4
+# With fewer features, the transforms cost more than the multiplications that they save.
+_MIN_FEATURES = 16
+# The time to transform one vector of points along one dimension.
+_VECTOR_SECONDS = 2e-9
+# The time to compile a transform, for each point of a tile.
+_COMPILE_SECONDS = 8e-4
 
 
-class _Part(NamedTuple):
-    """One of the three tensors."""
+class _TransformedTensor(NamedTuple):
+    """The input, the kernel or the result, with the kernel that transforms it."""
 
     order: Order
-    """In which its transform has it."""
+    """The order of axes in which the transform reads or writes the untransformed tensor."""
     transform: WinogradTransformKernel
 
 
 @dataclass(frozen=True)
 class Winograd(BaseLowering):
+    """Winograd's algorithm along the last one or two spatial dimensions."""
+
     machine: Machine
     dtype: DType
     points: tuple[int, ...]
-    """For each of the last dimensions."""
+    """The number of points along each of those dimensions."""
     is_gradient: bool
-    """Whether the outputs are few and the taps many, which a loop's step may no longer show."""
+    """Whether the op is a kernel gradient. This is fixed here, since the shapes of one tile of a loop may not
+    show it.
+    """
 
     is_cut_for_caches = False
 
@@ -58,47 +76,62 @@ class Winograd(BaseLowering):
         return f"Winograd's algorithm at {'x'.join(map(str, self.points))} points, in generated kernels"
 
     def work(self, problem: Problem) -> list[Work]:
-        inner, parts = self._planned(problem)
-        work = next(kernel_endings(inner, self.machine, self.dtype)).work(inner)
+        """Return the work of the inner convolution, of the three transforms, and of any transposes around them."""
+        inner, parts = self._decompose(problem)
+        work = next(direct_lowerings(inner, self.machine, self.dtype)).work(inner)
         for order, (wanted, transform) in zip(problem.orders, parts, strict=True):
-            elements, lanes = transform.elements, self.machine.bits // 8 // self.dtype.bytes
-            vectors = elements[not transform.is_back] / lanes * len(self.points)
+            elements = transform.elements
+            lanes = self.machine.bits // 8 // self.dtype.bytes
+            # The tensor of points is the operand of an inverse transform, and the result of a forward one.
+            point_elements = elements[0] if transform.is_back else elements[1]
+            vectors = point_elements / lanes * len(self.points)
             seconds = sum(elements) * self.dtype.bytes * BYTE_SECONDS + vectors * _VECTOR_SECONDS
-            work.append(Generated(seconds, _COMPILE_SECONDS * math.prod(self.points), elements[not transform.is_back]))
+            work.append(Generated(seconds, _COMPILE_SECONDS * math.prod(self.points), point_elements))
             work += rearrangement(problem.sizes, order, wanted)
         return work
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+        """Build the transforms of both operands, the convolution at the points, and the inverse transform."""
         problem, kernel = self._reading_backwards(problem, kernel)
-        inner, (*parts, last) = self._planned(problem)
+        inner, (*parts, last) = self._decompose(problem)
         operands = []
         for tensor, part, order in zip((x, kernel), parts, inner.orders, strict=False):
             source = tensor.convert(self.dtype.to_ir()).arrange(part.order).source
             operands.append(Named(part.transform.call([source], [inner.count(order)]), inner.shape(order)))
-        ending = next(kernel_endings(inner, self.machine, self.dtype))
-        products = ending.build(inner, operands[0], operands[1], arithmetic).arrange(inner.result_order).source
+        lowering = next(direct_lowerings(inner, self.machine, self.dtype))
+        products = lowering.build(inner, operands[0], operands[1], arithmetic).arrange(inner.result_order).source
         sizes = problem.shape(last.order)
         return Named(last.transform.call([products], [size for size in sizes.values() if size > 1]), sizes)
 
     def _reading_backwards(self, problem: Problem, kernel: Named) -> tuple[Problem, Named]:
-        """An input gradient's kernel is reversed first. Its transform can read it backwards instead."""
-        flipped, rank = reversed_taps(problem, kernel), problem.conv.rank
+        """Skip a `reverse` of the kernel, such as an input gradient has, by reversing the matrix that transforms it."""
+        flipped = reversed_taps(problem, kernel)
+        rank = problem.conv.rank
         tiled = {f"w{d}" for d in range(rank - len(self.points), rank)}
         if self.is_gradient or not flipped or not flipped <= tiled:
             return problem, kernel
         return with_reversed(problem, flipped), Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
 
-    def _planned(self, problem: Problem) -> tuple[Problem, list[_Part]]:
-        """The convolution at the points, whose last dimension runs along the tiles, and the three transforms."""
-        conv, is_gradient, kept = problem.conv, self.is_gradient, problem.conv.rank - len(self.points)
+    def _decompose(self, problem: Problem) -> tuple[Problem, list[_TransformedTensor]]:
+        """Return the inner convolution, and the transforms of the input, the kernel and the result.
+
+        The inner convolution has one group for each point, and its last spatial dimension runs over the tiles.
+        """
+        conv = problem.conv
+        is_gradient = self.is_gradient
+        # The first `kept` spatial dimensions are not transformed, and stay dimensions of the inner convolution.
+        kept = conv.rank - len(self.points)
         tilings = list(map(functools.partial(_tilings, is_gradient), conv.windows[kept:], self.points))
         # The batch, which a kernel gradient adds up, is outermost. Features are innermost.
         batch = "c" if is_gradient else "n"
         tiles = math.prod(of_dimension[0].tiles for of_dimension in tilings) * (1 if kept else problem.sizes[batch])
         windows = *conv.windows[:kept], Window(tiles, tiles if is_gradient else 1)
-        orders, parts = [], []
+        orders = []
+        parts = []
         for order, letter, of_tensor in zip(problem.orders, "iwo", zip(*tilings, strict=True), strict=True):
-            outer = (*[batch] * (batch in order), *(f"{letter}{d}" for d in range(kept)))
+            outer = tuple(f"{letter}{d}" for d in range(kept))
+            if batch in order:
+                outer = (batch, *outer)
             features = tuple(name for name in order if name in "ncf" and name != batch)
             orders.append(("g", *outer, f"{letter}{kept}", *features))
             transform = WinogradTransformKernel(
@@ -107,18 +140,25 @@ class Winograd(BaseLowering):
                 problem.count(outer),
                 of_tensor,
                 problem.count(features),
-                letter == "o",
+                is_back=letter == "o",
             )
-            parts.append(_Part(("g", *outer, *(f"{letter}{d}" for d in range(kept, conv.rank)), *features), transform))
+            parts.append(
+                _TransformedTensor(
+                    ("g", *outer, *(f"{letter}{d}" for d in range(kept, conv.rank)), *features), transform
+                )
+            )
         inner = Problem(replace(conv, windows=windows, groups=math.prod(self.points)), *orders)
         return inner if kept else inner.resized(batch, 1), parts
 
 
-def winograd_endings(problem: Problem, machine: Machine, number: DType) -> Iterator[Winograd]:
+def winograd_lowerings(problem: Problem, machine: Machine, dtype: DType) -> Iterator[Winograd]:
+    """Yield the variants that are worth estimating for a problem, or none if the algorithm does not suit it."""
     conv = problem.conv
     features = conv.batch if problem.is_kernel_gradient else conv.inputs, conv.outputs
-    if conv.groups > 1 or min(features) < _LEAST_FEATURES:
+    if conv.groups > 1 or min(features) < _MIN_FEATURES:
         return
+    # List the possible numbers of points for each of the last two dimensions, innermost first. A dimension needs no
+    # stride or dilation, and a short side of 3 to 5.
     choices = []
     for w in reversed(conv.windows[-2:]):
         short = w.output if problem.is_kernel_gradient else w.taps
@@ -126,20 +166,24 @@ def winograd_endings(problem: Problem, machine: Machine, number: DType) -> Itera
             choices.append([points for points in _POINTS if short < points])
         else:
             break
+    # Along one dimension, only the largest tile is tried. Along two, both get the same number of points.
     for count in range(1, len(choices) + 1):
         for points in itertools.product(*choices[:count]):
             if points == (max(_POINTS),) or (count > 1 and len(set(points)) == 1):
-                yield Winograd(machine, number, points, problem.is_kernel_gradient)
+                yield Winograd(machine, dtype, points, problem.is_kernel_gradient)
 
 
 @functools.lru_cache(maxsize=256)
 def _tilings(is_gradient: bool, window: Window, points: int) -> tuple[WinogradTiling, ...]:
-    """Of the input, the kernel and the result."""
+    """Return the tiles and the matrices of the input, the kernel and the result along one dimension."""
     short, long = (window.output, window.taps) if is_gradient else (window.taps, window.output)
     step = points - short + 1
     tiles = ceil_div(long, step)
 
     def evaluation(terms: int) -> np.ndarray:
+        """Return the matrix that evaluates a polynomial of so many terms at the points. Its last row is for
+        infinity.
+        """
         return np.vstack([np.vander(_POINTS[points], terms, increasing=True), np.eye(terms)[-1]])
 
     # The input's rows are scaled to hold a 1, which saves a multiplication, and the short side makes up for that.
@@ -147,10 +191,13 @@ def _tilings(is_gradient: bool, window: Window, points: int) -> tuple[WinogradTi
     interpolation[abs(interpolation) < 1e-9] = 0
     scales = np.array([row[np.flatnonzero(row)[-1]] for row in interpolation])[:, None]
 
-    def tiling(size: int, tiles: int, low: int, matrix: np.ndarray, is_reversed: bool = False) -> WinogradTiling:
-        return WinogradTiling(
-            size, tiles, step, low, tuple(map(tuple, matrix[:, :: -1 if is_reversed else 1].tolist()))
-        )
+    def tiling(size: int, tiles: int, low: int, matrix: np.ndarray) -> WinogradTiling:
+        return WinogradTiling(size, tiles, step, low, tuple(map(tuple, matrix.tolist())))
 
-    sides = tiling(short, 1, 0, evaluation(short) * scales, window.reversed), tiling(long, tiles, 0, evaluation(step))
-    return tiling(window.size, tiles, window.low, interpolation / scales), *sides[:: -1 if is_gradient else 1]
+    short_matrix = evaluation(short) * scales
+    if window.reversed:
+        short_matrix = short_matrix[:, ::-1]
+    input_tiling = tiling(window.size, tiles, window.low, interpolation / scales)
+    short_tiling = tiling(short, 1, 0, short_matrix)
+    long_tiling = tiling(long, tiles, 0, evaluation(step))
+    return (input_tiling, long_tiling, short_tiling) if is_gradient else (input_tiling, short_tiling, long_tiling)

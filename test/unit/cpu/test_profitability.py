@@ -1,4 +1,4 @@
-"""What the gate refuses, and why. Nothing here is timed: `benchmarks.cpu.ordinary` does that."""
+"""What the profitability check refuses, and why. Nothing here is timed: `benchmarks.cpu.ordinary` does that."""
 
 import functools
 import itertools
