@@ -30,6 +30,8 @@ class Emulator(nn.Module):
 
 
 def solved(velocity):
+    """Advance Burgers' equation by a few steps of a finite-difference solver."""
+
     def step(_, u):
         change = 0
         for axis in (1, 2):
@@ -41,6 +43,7 @@ def solved(velocity):
 
 
 def eddies(rng):
+    """Draw a smooth random velocity field."""
     waves = np.hypot(*np.meshgrid(*[np.fft.fftfreq(SIZE)] * 2))
     field = np.fft.ifft2(np.fft.fft2(rng.standard_normal((1, 2, SIZE, SIZE))) * (waves < 0.12)).real
     return np.float32(0.3 * field / field.std()).transpose(0, 2, 3, 1)
@@ -50,6 +53,8 @@ model, optimizer = Emulator(), optax.adam(3e-3)
 
 
 def train(parameters, state, start):
+    """Take one optimiser step on the error of a rollout of the emulator against the solver."""
+
     def loss_of(parameters):
         def step(fields, _):
             guess, truth = model.apply(parameters, fields[0]), solved(fields[1])

@@ -1,9 +1,9 @@
-"""Single layers: stock JAX, hlopass, and PyTorch if it is installed.
+"""Time single convolution layers in stock JAX, with hlopass, and in PyTorch if it is installed.
 
     taskset -c 0 python -m benchmarks.cpu.convolutions --plot speedups.png
 
-It runs on JAX's default device. On a GPU the layers below 4-D have 32 times the batch, the 4-D ones have their
-full size, and stock JAX is not asked for their gradients, on which it aborts.
+It runs on JAX's default device. On a GPU the layers below 4-D have 32 times the batch, the 4-D ones have their full
+size, and stock JAX is not asked for their gradients, on which it aborts.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.cpu.roofline import Bounds
+from benchmarks.cpu.roofline import Roofline
 from benchmarks.harness.timing import compiled, is_rewritten, peak_bytes, settle_allocator, shortest_times
 from benchmarks.programs.layer import GPU_LAYERS, LAYERS, Layer
 
@@ -31,7 +31,7 @@ _MORE_LAYERS = {"unet3d_body, batch 2": dataclasses.replace(LAYERS["unet3d_body"
 
 @dataclasses.dataclass
 class Figures:
-    """Of one system on one workload. All but `forward` are of a training step."""
+    """The seconds, bytes and error of one system on one layer. All but `forward` are for a training step."""
 
     forward: float | None = None
     step: float | None = None
@@ -44,17 +44,20 @@ Results = dict[str, dict[str, Figures]]
 
 
 def relative_error(results: Any, exact: Any) -> float:
-    """The largest among the arrays, each in the 2-norm."""
+    """Return the largest relative error, in the 2-norm, among the arrays of a result."""
     pairs = zip(jax.tree.leaves(results), jax.tree.leaves(exact), strict=True)
     return max(float(np.linalg.norm(np.asarray(a, np.float64) - b) / np.linalg.norm(b)) for a, b in pairs)
 
 
-def measure(layer: Layer, arguments: Any, options: dict[str, Any], rivals: Sequence[Any], stock_trains: bool):
-    """`rivals` are PyTorch's versions, of which the fastest counts."""
+def measure(
+    layer: Layer, arguments: Any, options: dict[str, Any], rivals: Sequence[Any], *, stock_trains: bool
+) -> dict[str, Figures]:
+    """Check and time one layer on each system. `rivals` are PyTorch's variants of it, of which the fastest counts."""
     figures, exact = {STOCK: Figures(), HLOPASS: Figures()}, layer.exact_step(*arguments)
     forwards: dict[Any, Callable[[], Any]] = {rival: rival.forward for rival in rivals}
     steps: dict[Any, Callable[[], Any]] = {rival: rival.step for rival in rivals}
-    for system, settings in ((STOCK, {}), (HLOPASS, options))[not stock_trains :]:
+    trained = {STOCK: {}, HLOPASS: options} if stock_trains else {HLOPASS: options}
+    for system, settings in trained.items():
         executable, figures[system].compiling = compiled(layer.step, arguments, **settings)
         steps[system] = functools.partial(executable, *arguments)
         figures[system].memory = peak_bytes(executable)
@@ -73,6 +76,7 @@ def measure(layer: Layer, arguments: Any, options: dict[str, Any], rivals: Seque
 
 
 def measure_layer(layer: Layer, options: dict[str, Any]) -> dict[str, Figures]:
+    """Draw a layer's arguments, build its PyTorch variants if PyTorch is installed, and measure all systems."""
     arguments, on_gpu, rivals = layer.arguments(), jax.default_backend() == "gpu", []
     if importlib.util.find_spec("torch"):
         from benchmarks.programs.torch_layer import TorchLayer
@@ -83,7 +87,9 @@ def measure_layer(layer: Layer, options: dict[str, Any]) -> dict[str, Figures]:
     return measure(layer, arguments, options, rivals, stock_trains=not on_gpu or layer.rank <= 3)
 
 
-def print_row(name: str, figures: dict[str, Figures], layer: Layer, bounds: Bounds) -> None:
+def print_row(name: str, figures: dict[str, Figures], layer: Layer, bounds: Roofline) -> None:
+    """Print one layer's row, which ends in hlopass's shares of the peak flops and of the peak bandwidth."""
+
     def cell(field: str, scale: float, spec: str) -> str:
         values = (getattr(figure, field) for figure in figures.values())
         return " / ".join("-" if value is None else format(value * scale, spec) for value in values)
@@ -101,6 +107,7 @@ def print_row(name: str, figures: dict[str, Figures], layer: Layer, bounds: Boun
 
 
 def print_means(title: str, results: Results) -> None:
+    """Print the geometric mean and the worst case of hlopass's speed over each baseline."""
     for system, baseline in ((HLOPASS, STOCK), (HLOPASS, PYTORCH)):
         pairs = [(figures.get(baseline), figures.get(system)) for figures in results.values()]
         if pairs and all(a and b and a.step for a, b in pairs):
@@ -113,6 +120,7 @@ def print_means(title: str, results: Results) -> None:
 
 
 def plot(results: Results, path: str) -> None:
+    """Draw the time of each layer's training step on each system."""
     from matplotlib.figure import Figure
 
     figure = Figure((8, 1.2 + 0.42 * len(results)), layout="constrained")
@@ -139,6 +147,7 @@ def plot(results: Results, path: str) -> None:
 
 
 def main() -> None:
+    """Run the layers that the command line names, and print their table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run only the workloads whose names hold one of these words")
     parser.add_argument("--plot", metavar="FILE", help="draw the step times")
@@ -153,7 +162,7 @@ def main() -> None:
     }
 
     settle_allocator()
-    bounds, options = Bounds.measured(), {"strict": True, "tune": args.tune}
+    bounds, options = Roofline.measured(), {"strict": True, "tune": args.tune}
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, which does {bounds.flops / 1e9:.0f} GFLOP/s")
     print(f"and moves {bounds.bytes / 1e9:.0f} GB/s. Each cell: {' / '.join(SYSTEMS)}.\n")
     titles = (

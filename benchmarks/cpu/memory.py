@@ -1,4 +1,6 @@
-"""What a process that trains a network holds in memory: taskset -c 0 python -m benchmarks.cpu.memory
+"""Measure the page faults and the resident memory of a process that trains a network.
+
+    taskset -c 0 python -m benchmarks.cpu.memory
 
 Each setting has a process of its own, as the allocator's state depends on what ran before.
 """
@@ -29,13 +31,13 @@ STEPS, REST_SECONDS = 4, 0.5
 
 
 def resident(field: str) -> float:
-    """In MiB."""
+    """Return a field of this process's memory status, such as "VmRSS", in MiB."""
     lines = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines() if line[:2] == "Vm")
     return int(lines[field].split()[0]) / 1024
 
 
 def measure(name: str, options: dict[str, Any]) -> tuple[float, ...]:
-    """A step's milliseconds and faults, and the peak and resting MiB beyond those before the first step."""
+    """Return a step's milliseconds and page faults, and the peak and resting MiB beyond those before the first step."""
     step, _, arguments = programs(NETWORKS[name])
     run = functools.partial(compiled(step, arguments, **options)[0], *arguments)
     time.sleep(REST_SECONDS)
@@ -50,6 +52,7 @@ def measure(name: str, options: dict[str, Any]) -> tuple[float, ...]:
 
 
 def main() -> None:
+    """Print a row for each network that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run only the networks whose names hold one of these words")
     words = parser.parse_args().names or [""]

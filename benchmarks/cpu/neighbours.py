@@ -1,6 +1,8 @@
-"""What the passes for the ops around convolutions gain: taskset -c 0 python -m benchmarks.cpu.neighbours
+"""Measure what each pass for the ops around convolutions gains, by leaving it out.
 
-Each program runs in stock JAX, with all passes but one, and with all.
+    taskset -c 0 python -m benchmarks.cpu.neighbours
+
+Each program runs in stock JAX, with all passes but one, and with all of them.
 """
 
 from __future__ import annotations
@@ -24,25 +26,29 @@ Program = tuple[Callable[..., Any], Sequence[Any]]
 
 
 def normal(*shape: int) -> jax.Array:
+    """Return a seeded random array."""
     return jax.random.normal(jax.random.key(0), shape)
 
 
 def training(apply: Callable[..., jax.Array], weights: Any, x: jax.Array) -> Program:
+    """Return the program that computes a model's mean squared output and its gradient."""
     return jax.value_and_grad(lambda weights, x: jnp.square(apply(weights, x)).mean()), (weights, x)
 
 
 def network(name: str, is_training: bool = True, dtype: Any = None) -> Program:
+    """Return the training step or the inference of one of the benchmark's networks."""
     step, infer, arguments = programs((NETWORKS | FULL_SIZE)[name], dtype=dtype)
     return step if is_training else infer, arguments
 
 
 def stack(layer: Callable[[], nn.Module], activation: Callable[..., Any], *shape: int) -> Program:
+    """Return the training step of six equal layers, each followed by the activation, on an input of this shape."""
     model = nn.Sequential([part for _ in range(6) for part in (layer(), activation)])
     return training(model.apply, model.init(jax.random.key(0), x := normal(*shape)), x)
 
 
 def automaton() -> Program:
-    """Ten steps of a depthwise stencil on a torus."""
+    """Return the training step of ten applications of a depthwise stencil on a torus."""
     numbers = "NHWC", "HWIO", "NHWC"
 
     def step(kernel: jax.Array, u: jax.Array) -> jax.Array:
@@ -56,11 +62,12 @@ def automaton() -> Program:
 
 
 def convolutions(padding: str) -> Program:
+    """Return the training step of six 3x3 layers with this kind of padding."""
     return stack(lambda: nn.Conv(16, (3, 3), padding=padding), nn.relu, 8, 64, 64, 3)
 
 
 def bottlenecks() -> Program:
-    """Of a ResNet's third stage, with group norms, in Equinox."""
+    """Return the training step of three bottlenecks of a ResNet's third stage, in Equinox, which has channels first."""
     keys, layers = iter(jax.random.split(jax.random.key(0), 9)), []
     for inputs, outputs, taps in ((1024, 256, 1), (256, 256, 3), (256, 1024, 1)) * 3:
         conv = eqx.nn.Conv2d(inputs, outputs, taps, padding=taps // 2, key=next(keys))
@@ -70,10 +77,13 @@ def bottlenecks() -> Program:
 
 
 def doubling(method: str) -> Program:
+    """Return the gradient of a resize to twice the height and width."""
     return training(lambda x, _: jax.image.resize(x, (4, 128, 128, 64), method), normal(4, 64, 64, 64), normal())
 
 
 def normed_mlp() -> Program:
+    """Return the training step of an MLP with batch norms."""
+
     def layer() -> nn.Module:
         return nn.Sequential([nn.Dense(16), nn.BatchNorm(use_running_average=False)])
 
@@ -82,6 +92,7 @@ def normed_mlp() -> Program:
     return training(lambda weights, x: model.apply(weights, x, mutable="batch_stats")[0], weights, x)
 
 
+# For each pass, the programs that it is meant for.
 PROGRAMS: dict[str, dict[str, Callable[[], Program]]] = {
     "conv-fuse-elementwise": {
         "six layers of 16 features": lambda: convolutions("SAME"),
@@ -111,6 +122,7 @@ PROGRAMS: dict[str, dict[str, Callable[[], Program]]] = {
 
 
 def main() -> None:
+    """Print a row for each program of the passes that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run only the passes whose names hold one of these words")
     words = parser.parse_args().names or [""]

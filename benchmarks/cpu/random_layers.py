@@ -1,4 +1,4 @@
-"""Training steps of layers drawn at random, which no cost model was fitted to.
+"""Time the training steps of random layers, to which no cost model was fitted.
 
 taskset -c 0 python -m benchmarks.cpu.random_layers
 """
@@ -25,6 +25,7 @@ VARIANTS = {
 
 
 def main() -> None:
+    """Print a row for each layer, and then the default's speed over each other variant."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1000, help="the models are fitted with seeds below 100")

@@ -1,4 +1,4 @@
-"""The most that this machine can do: multiply-adds and bytes in a second, on the cores that the process may use."""
+"""Measuring the machine's roofline: its peak flops and its memory bandwidth, on the cores that the process may use."""
 
 from __future__ import annotations
 
@@ -18,16 +18,19 @@ from hlopass.passes.lib.cpu.codegen.vectors import Vectors
 from hlopass.passes.lib.cpu.machine import Compiled, host
 
 
-class Bounds(NamedTuple):
+class Roofline(NamedTuple):
+    """The most floating-point operations, and the most bytes read and written, in a second."""
+
     flops: float
     bytes: float
 
     @staticmethod
-    def measured() -> Bounds:
+    def measured() -> Roofline:
+        """Time multiply-adds in registers and a copy on each core. On an accelerator, time a matmul and an addition."""
         if jax.default_backend() != "cpu":
             matrix = jnp.ones((8192, 8192))
             times = shortest_times({"product": lambda: matrix @ matrix, "sum": lambda: matrix + 1}, 1)
-            return Bounds(2 * 8192**3 / times["product"], 2 * matrix.nbytes / times["sum"])
+            return Roofline(2 * 8192**3 / times["product"], 2 * matrix.nbytes / times["sum"])
         cores, (multiply, flops) = len(os.sched_getaffinity(0)), _multiply_adds()
         # As large as the tensors of the largest layer, so that it meets the same caches.
         pairs = [np.ones((2, (16 << 20) // 4 // cores), np.float32) for _ in range(cores)]
@@ -36,11 +39,13 @@ class Bounds(NamedTuple):
             times = shortest_times(
                 {name: lambda step=step: list(pool.map(step, pairs)) for name, step in work.items()}, 1
             )
-        return Bounds(cores * flops / times["flops"], sum(pair.nbytes for pair in pairs) / times["bytes"])
+        return Roofline(cores * flops / times["flops"], sum(pair.nbytes for pair in pairs) / times["bytes"])
 
 
 def _multiply_adds(trips: int = 5_000_000, sums: int = 12):
-    """A function that does nothing but independent multiply-adds in registers, and how many operations that is."""
+    """Generate a function that does nothing but independent multiply-adds in registers, and return it with its
+    flops.
+    """
     vectors = Vectors(code := Code(), "f32", host().bits // 32)
     buffer = code.buffer(0)
     factor, *starts = (vectors.load(vectors.at(buffer, index)) for index in range(sums + 1))

@@ -1,4 +1,7 @@
-"""How a layer's training step grows at ten times the batch: taskset -c 0 python -m benchmarks.cpu.scaling"""
+"""Measure how the time and memory of a layer's training step grow at ten times the batch.
+
+taskset -c 0 python -m benchmarks.cpu.scaling
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,13 @@ from benchmarks.programs.layer import LAYERS
 
 
 def repeated(step: Callable[[], object]) -> None:
+    """Run a step ten times."""
     for _ in range(10):
         jax.block_until_ready(step())
 
 
 def main() -> None:
+    """Print a row for each layer of the benchmark."""
     settle_allocator()
     print("| Layer | Step, ms | At 10 times the batch | Time grows | Peak memory grows | Temporaries / default limit |")
     print("|---" * 6 + "|")

@@ -1,4 +1,7 @@
-"""Pooling, sliding windows and running sums: taskset -c 0 python -m benchmarks.cpu.windows"""
+"""Time pooling, sliding windows and cumulative sums, in stock JAX and with hlopass.
+
+taskset -c 0 python -m benchmarks.cpu.windows
+"""
 
 from __future__ import annotations
 
@@ -19,22 +22,27 @@ VARIANTS = {"stock": {}, "kernels=False": {"strict": True, "kernels": False}, "d
 
 
 def maxima(taps: int, stride: int) -> Function:
+    """Return a channels-last max pool of any rank."""
     return lambda x: nn.max_pool(x, (taps,) * (x.ndim - 2), (stride,) * (x.ndim - 2), "SAME")
 
 
 def means(taps: int, stride: int) -> Function:
+    """Return a channels-last 2-D mean pool that does not count its padding."""
     return lambda x: nn.avg_pool(x, (taps, taps), (stride, stride), "SAME", count_include_pad=False)
 
 
 def gradient(pool: Function) -> Function:
+    """Return the gradient of the sum of a pool's squared outputs."""
     return jax.grad(lambda x: jnp.square(pool(x).astype(np.float32)).sum())
 
 
 def _channels_first_maxima(x: jax.Array) -> jax.Array:
+    """Apply a 3x3 max pool of stride 2 to a channels-first tensor."""
     return lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
 
 
 def _bias_gradient(dy: jax.Array) -> jax.Array:
+    """Compute the gradient of a bias, which is a sum over all axes but the last."""
     return jax.vjp(lambda bias: dy + bias, jnp.zeros(dy.shape[-1], dy.dtype))[1](dy)[0]
 
 
@@ -59,6 +67,7 @@ CASES: dict[str, tuple[Function, tuple[int, ...], str]] = {
 
 
 def main() -> None:
+    """Print a row for each case, and then the speed of each variant over stock's."""
     settle_allocator()
     print(
         f"JAX {jax.__version__}. Each cell: {' / '.join(VARIANTS)}.\n\n"

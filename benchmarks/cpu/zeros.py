@@ -1,4 +1,4 @@
-"""What a layer gains by skipping the zeros of a ReLU, and what it loses if there are none.
+"""Measure what a layer gains by skipping the zeros of a ReLU, and what it loses if there are none.
 
     taskset -c 0 python -m benchmarks.cpu.zeros
 
@@ -27,11 +27,13 @@ LAYERS = {
 
 
 def output_and_gradient(layer: Layer, activation: Callable[..., Any], x: Any, kernel: Any, cotangent: Any) -> Any:
+    """Return the two results that read the activated input: the layer's output and its kernel's gradient."""
     y, back = jax.vjp(functools.partial(layer.forward, activation(x)), kernel)
     return y, *back(cotangent)
 
 
 def main() -> None:
+    """Print a row for each layer, with a column for each share of zeros."""
     settle_allocator()
     rng, titles = np.random.default_rng(0), " | ".join(f"{share:.0%} zeros" for share in ZEROS)
     print("Each cell is the speed over stock JAX / over hlopass after `abs`.\n")

@@ -1,11 +1,11 @@
-"""Fits the CPU cost model to layers drawn at random. None of them is a layer of the benchmarks.
+"""Fit the CPU cost model to random layers, none of which is a layer of the benchmarks.
 
-    python -m benchmarks.fit.cpu measure times.jsonl --seed 1 --minutes 10    # on one core, for each JAX version
-    python -m benchmarks.fit.cpu check [times.jsonl ...]  # the present weights against those times
-    python -m benchmarks.fit.cpu fit [times.jsonl ...]    # writes passes/lib/targets/cpu/weights.json
+    python -m benchmarks.fit.cpu measure times.jsonl --seed 1 --minutes 10    # On one core, for each JAX version.
+    python -m benchmarks.fit.cpu check [times.jsonl ...]  # Compares the present weights with those times.
+    python -m benchmarks.fit.cpu fit [times.jsonl ...]    # Writes passes/lib/targets/cpu/weights.json.
 
-With no file, they read those in `measurements/`. The forms that are measured are drawn from those that the present
-model likes, so a second round sharpens it.
+With no file, `check` and `fit` read those in `measurements/`. The forms that are measured are drawn from those that the
+present model ranks well, so a second round sharpens it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,9 @@ from hlopass.passes.lib.targets import target_for
 from hlopass.passes.lib.targets.cpu import cost
 
 CPU = target_for("cpu")
+# The shares of plain layers, ensembles and per-example gradients among the draws.
 MIX = 0.7, 0.15, 0.15
+# A form that is expected to take longer is not timed.
 LONGEST_SECONDS = 0.4
 # For each element of the sum that a guard takes, which is measured apart: `jnp.sum` of 3.6 million floats.
 SCAN_NANOSECONDS = 0.14
@@ -42,7 +44,7 @@ FLOORS = {"ynn: fresh patches": 2.8}
 
 
 def draw_task(rng: np.random.Generator) -> Task:
-    """One op of a layer's step. Some are of an ensemble, or are the gradients of single examples."""
+    """Draw one op of a layer's training step. Some are under `vmap`, as in an ensemble or in per-example gradients."""
     layer, kind = draw_layer(rng), rng.choice(["plain", "ensemble", "examples"], p=MIX)
     if kind == "plain" or layer.batch == 1:
         return tasks_of(layer)[rng.choice(3, p=(0.3, 0.3, 0.4))]
@@ -53,19 +55,21 @@ def draw_task(rng: np.random.Generator) -> Task:
 
 
 def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
-    """The op itself, the favourite, one of its rivals, and one of the others that is not hopeless."""
+    """Pick what to time: the op as it is (None), the model's favourite, a close rival, and one other plausible form."""
     best = plans(task, CPU)
     others = [price(task, CPU, in_chunks(form, task, 8 << 20, 0.7)) for form in CPU.forms(task)]
     others = [plan for plan in others if plan.seconds < 4 * best[0].seconds and plan.temporary_bytes < 3e8]
-    # Each kind of ending gets its turn, though matrix products are by far the most.
+    # Each kind of base lowering gets its turn, though matrix products are by far the most.
     kind = rng.choice(sorted({type(plan.form.ending).__name__ for plan in others}) or [""])
     others = [plan for plan in others if type(plan.form.ending).__name__ == kind]
     drawn = [best[0], *(group[rng.integers(len(group))] for group in (best, others) if group)]
     forms = [dataclasses.replace(plan.form, fallback=None) for plan in drawn if plan.seconds < LONGEST_SECONDS]
-    return [None] * (CPU.stock_seconds(task) < LONGEST_SECONDS) + list(dict.fromkeys(forms))
+    stock = [None] if CPU.stock_seconds(task) < LONGEST_SECONDS else []
+    return [*stock, *dict.fromkeys(forms)]
 
 
 def measure(path: Path, seed: int, minutes: float) -> None:
+    """Time random ops and their forms for so many minutes, and append each op's times to a file."""
     rng, device, deadline = np.random.default_rng(seed), jax.devices("cpu")[0], time.time() + 60 * minutes
     settle_allocator()
     with path.open("a", encoding="utf-8") as file:
@@ -85,25 +89,30 @@ def measure(path: Path, seed: int, minutes: float) -> None:
 
 
 def counts_of(task: Task, form: Form | None) -> Counts:
+    """Return the cost model's counts for a form, or for the op as it is, and one for the overhead of the timed call."""
     return total([*(cost.counts(form.stages(task), task.sum_type) if form else cost.stock_counts(task)), ("call", 1)])
 
 
 def contests(paths: Sequence[Path] = ()) -> list[records.Contest]:
+    """Read the times in these files, or else those in the repository."""
     return list(records.read(paths or sorted(records.FOLDER.glob("cpu*.jsonl"))))
 
 
 def expected(contest: records.Contest, entry: records.Entry) -> float:
+    """Return the time that the present weights predict for an entry."""
     return cost.WEIGHTS.seconds(
         item for item in counts_of(contest.tasks[0], entry.forms[0]).items() if item[0] != "call"
     )
 
 
 def check(found: list[records.Contest]) -> None:
+    """Print how well the present weights predict and rank the times."""
     report([(entry.name, expected(contest, entry) / entry.seconds) for contest in found for entry in contest.entries])
     print(f"\n{Ranking.of(found, expected)}.")
 
 
 def refit(found: list[records.Contest]) -> None:
+    """Fit the weights of running and of compiling to the times, and write them."""
     rows = [(c.tasks[0], e.forms[0], e.seconds, e.compile_seconds) for c in found for e in c.entries]
     weights = fit([counts_of(task, form) for task, form, _, _ in rows], [row[2] for row in rows], FLOORS)
     weights["scan"] = SCAN_NANOSECONDS
@@ -115,6 +124,7 @@ def refit(found: list[records.Contest]) -> None:
 
 
 def main() -> None:
+    """Run the action that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["measure", "check", "fit"])
     parser.add_argument("files", type=Path, nargs="*")

@@ -1,6 +1,8 @@
-"""Fits the GPU cost model to the times in `measurements/` and in any files of `benchmarks.gpu`, and shows its ranking.
+"""Fit the GPU cost model to the times in the repository and in any files of `benchmarks.gpu`.
 
-python -m benchmarks.fit.gpu [FILE.jsonl ...]    # writes passes/lib/targets/gpu/weights.json
+    python -m benchmarks.fit.gpu [FILE.jsonl ...]    # Writes passes/lib/targets/gpu/weights.json.
+
+It also prints how well the model then ranks the forms of each op.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from hlopass.passes.lib.conv.problem.task import Task
 from hlopass.passes.lib.targets.gpu import cost
 from hlopass.passes.lib.targets.gpu.target import Cuda
 
-# Nanoseconds that no fit may go under. They are also the price of work that no measurement holds.
+# Nanoseconds that no fit may go under. They are also the cost of work that no measurement holds.
 FLOORS = {
     # The measured 359 TFLOP/s of a large matrix product, and an H200's 4.8 TB/s.
     **dict.fromkeys(("dot", "convolution"), 2 / 359e3),
@@ -37,7 +39,7 @@ FLOORS = {
 
 
 def contests(more: Iterable[Path] = ()) -> list[Contest]:
-    """With only the entries that the model can price, and whose values were right."""
+    """Read the repository's times and those in `more`. Only entries that have forms and right values are kept."""
     found = records.merged(records.read([*sorted(records.FOLDER.glob("gpu*.jsonl")), *more]))
     if others := {contest.platform for contest in found} - {None, "cuda"}:
         raise SystemExit(f"error: the model is CUDA's, and some of these times are of forms for {others.pop()}")
@@ -55,6 +57,7 @@ def contests(more: Iterable[Path] = ()) -> list[Contest]:
 
 @functools.cache
 def counts_of(contest: Contest, entry: Entry) -> Counts:
+    """Return the cost model's counts for all ops of an entry, and one for the overhead of the timed call."""
     cuda = Cuda()
 
     def arithmetic(task: Task, form: Form) -> Arithmetic:
@@ -71,18 +74,20 @@ def counts_of(contest: Contest, entry: Entry) -> Counts:
 
 
 def fitted(found: Iterable[Contest]) -> Counts:
+    """Return the weights that fit these times, none of them under its floor."""
     rows = [(counts_of(contest, entry), entry.seconds) for contest in found for entry in contest.entries]
     least = {name: 0.0 for counts, _ in rows for name in counts} | FLOORS
     return {name: float(f"{floor:.4g}") for name, floor in least.items()} | fit(*zip(*rows, strict=True), FLOORS)
 
 
 def held_out(found: list[Contest]) -> Ranking:
-    """Each contest is judged by a fit to all the others."""
+    """Rank the entries of each contest by weights that are fitted to all the other contests."""
     weights = {contest: fitted(other for other in found if other is not contest) for contest in found}
     return Ranking.of(found, lambda contest, entry: expected_seconds(counts_of(contest, entry), weights[contest]))
 
 
 def main() -> None:
+    """Fit the weights, print the measured and the predicted times, and write the weights."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", type=Path, nargs="*")
     found = contests(parser.parse_args().files)

@@ -1,4 +1,8 @@
-"""Fitting a cost model's weights: times as sums of counts, with the least relative error."""
+"""Fitting a cost model's weights, and judging the fit.
+
+A model predicts a time as a weighted sum of counts of work. The fit is a non-negative least squares of the relative
+errors. A *contest* is one op with the measured times of several ways to compute it, which are its *entries*.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ Counts = Mapping[str, float]
 
 
 def total(counts: Iterable[tuple[str, float]]) -> Counts:
+    """Add up the counts that have the same name."""
     summed: dict[str, float] = collections.defaultdict(float)
     for name, count in counts:
         summed[name] += count
@@ -26,11 +31,16 @@ def total(counts: Iterable[tuple[str, float]]) -> Counts:
 
 
 def expected_seconds(counts: Counts, weights: Counts) -> float:
+    """Return the time that weights, in nanoseconds, predict for some counts."""
     return 1e-9 * sum(weights.get(name, 0) * count for name, count in counts.items())
 
 
 def fit(counts: Sequence[Counts], seconds: Sequence[float], floors: Counts | None = None) -> dict[str, float]:
-    """Nanoseconds for each count. None is under its floor, or zero, so the model stays sane far from what it saw."""
+    """Return the nanoseconds for each count that best predict the measured `seconds`.
+
+    No weight is negative or under its floor, so the model stays sane far from what it was fitted to. The fit is
+    repeated with each row rescaled by the previous prediction.
+    """
     names = sorted({name for row in counts for name, count in row.items() if count})
     matrix, times = np.array([[row.get(name, 0.0) for name in names] for row in counts]), 1e9 * np.array(seconds)
     least, scale = np.array([(floors or {}).get(name, 0.0) for name in names]), times
@@ -45,7 +55,7 @@ def fit(counts: Sequence[Counts], seconds: Sequence[float], floors: Counts | Non
 
 
 def report(ratios: Sequence[tuple[str, float]]) -> None:
-    """For each kind of entry, the spread of the expected time over the true one."""
+    """Print, for each kind of entry, the percentiles of the predicted time over the measured one."""
     print("| Kind | Entries | Expected over true: 5% | 25% | Median | 75% | 95% |\n|---" + "|--:" * 6 + "|")
     for kind in sorted({kind for kind, _ in ratios}):
         of_kind = [ratio for other, ratio in ratios if other == kind]
@@ -55,6 +65,7 @@ def report(ratios: Sequence[tuple[str, float]]) -> None:
 
 
 def write_weights(model: Weights, weights: Counts) -> None:
+    """Replace a model's `weights.json`."""
     model.file.write_text(json.dumps(dict(sorted(weights.items())), indent=1) + "\n", "utf-8")
 
 
@@ -63,13 +74,15 @@ class Ranking:
     """How well a model orders the entries of some contests."""
 
     right: int
+    """The number of pairs that the model puts in their measured order."""
     pairs: int
-    """Of entries that were measured 25% apart or more."""
+    """The number of pairs of entries whose measured times are 25% apart or more."""
     losses: dict[str, float]
     """For each contest, the measured time of the model's choice over that of the fastest entry."""
 
     @staticmethod
     def of(contests: Iterable[Contest], expected: Callable[[Contest, Entry], float]) -> Ranking:
+        """Compare the order of each contest's measured times with that of the `expected` ones."""
         right, pairs, losses = 0, 0, {}
         for contest in contests:
             times = [(expected(contest, entry), entry.seconds) for entry in contest.entries]
@@ -82,6 +95,7 @@ class Ranking:
 
     @property
     def mean_loss(self) -> float:
+        """The geometric mean of the losses."""
         return statistics.geometric_mean(self.losses.values())
 
     def __str__(self) -> str:

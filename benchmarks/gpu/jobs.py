@@ -1,4 +1,7 @@
-"""What is measured, and in what order."""
+"""The jobs of the accelerator benchmark, and their order. A job times one workload on one system.
+
+The run stops at a deadline, so the jobs that matter most come first.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import jax
 from jax.extend import backend
 
 from benchmarks.fit.records import Contest
-from benchmarks.gpu.measures import JaxStep, LayerWork, Measured, Op, TorchStep, Workload
+from benchmarks.gpu.measures import JaxStep, JobResult, LayerWork, SingleOp, TorchStep, Workload
 from benchmarks.programs.draws import tasks_of
 from benchmarks.programs.layer import GPU_LAYERS, LAYERS, OPS
 from hlopass.passes.lib.conv.forms.form import Form
@@ -22,41 +25,49 @@ from hlopass.passes.lib.targets import target_for
 
 STOCK, BY_HAND, HLOPASS, PYTORCH = "stock", "stock, in 3-D pieces", "hlopass", "PyTorch"
 FAST_MATH, DEFAULT, TUNED = "hlopass, fast_math", "default", "tuned"
-# A network's batch on an accelerator, over that on CPU.
+# On an accelerator, a network's batch is this many times that on CPU.
 _LARGER_BATCH = 16
 
 
-class Machine(NamedTuple):
+class BenchmarkHost(NamedTuple):
+    """The machine that the benchmark runs on."""
+
     source: str
+    """The kind of device and the version of JAX, as they are recorded with each time."""
     platform: str
-    """That of its device."""
+    """The platform of its device."""
     target: Target
-    """Whose forms run. On CPU it may be another platform's."""
+    """The target whose forms are run. On CPU it may be another platform's, to test that platform's forms."""
 
     @staticmethod
-    def here(platform: str | None) -> Machine:
+    def here(platform: str | None) -> BenchmarkHost:
+        """Open the first device and describe it. `platform` overrides the target."""
         device = jax.local_devices()[0]
         found = next(name for name, client in backend.backends().items() if client is device.client)
         target = target_for(platform or found).in_this_process(kernels=False)
-        return Machine(f"{device.device_kind}, JAX {jax.__version__}", found, target)
+        return BenchmarkHost(f"{device.device_kind}, JAX {jax.__version__}", found, target)
 
 
 class Job(NamedTuple):
+    """One measurement, which pickles so that a worker process can run it."""
+
     contest: Contest
-    """With no entries."""
+    """The record that its entry goes into, with no entries yet."""
     system: str
-    measure: Callable[[], Measured]
+    measure: Callable[[], JobResult]
     forms: tuple[Form | None, ...] = ()
+    """The form of a single op, where None is the op as it is. It is empty for a whole training step."""
     patience: int = 1
-    """How many times the usual limit it gets."""
+    """A factor on the usual time limit."""
 
     @property
     def is_hlopass(self) -> bool:
+        """Whether it measures hlopass, and not a baseline."""
         return self.system in (HLOPASS, FAST_MATH, DEFAULT, TUNED)
 
 
 def workloads(is_small: bool, folder: Path) -> dict[str, Workload]:
-    """What matters most comes first. The networks need Flax, and keep their references in `folder`."""
+    """Return the workloads by name, the most important first. The networks keep their references in `folder`."""
     layers: dict[str, Workload] = {
         name: LayerWork(layer) for name, layer in (LAYERS if is_small else GPU_LAYERS).items()
     }
@@ -73,8 +84,10 @@ def workloads(is_small: bool, folder: Path) -> dict[str, Workload]:
     return example | {name: work for name, work in layers.items() if work.rank > 3} | networks | layers
 
 
-def jobs(machine: Machine, works: dict[str, Workload]) -> list[Job]:
-    """Whole steps; then each layer's ops, as they are and by default; then the other forms that tuning would try."""
+def jobs(machine: BenchmarkHost, works: dict[str, Workload]) -> list[Job]:
+    """Return all jobs in order: whole steps, single ops in stock and by default, and then the forms that tuning
+    tries.
+    """
     steps = [job for name, work in works.items() for job in _steps(machine, name, work)]
     # On a GPU each of these aborts, and costs a new process.
     steps.sort(key=lambda job: job.system == STOCK and job.measure.work.rank > 3)
@@ -83,7 +96,8 @@ def jobs(machine: Machine, works: dict[str, Workload]) -> list[Job]:
     return steps + sorted(ops, key=lambda job: job.system == TUNED)
 
 
-def _steps(machine: Machine, name: str, work: Workload) -> Iterator[Job]:
+def _steps(machine: BenchmarkHost, name: str, work: Workload) -> Iterator[Job]:
+    """Yield the jobs that time one workload's training step on each system."""
     target = machine.target
     contest = Contest(f"{name} step", machine.source, (), (), target.platform)
     if not isinstance(work, LayerWork) and work.rank > 3:
@@ -96,14 +110,18 @@ def _steps(machine: Machine, name: str, work: Workload) -> Iterator[Job]:
         yield Job(contest, PYTORCH, TorchStep(work, "cpu" if machine.platform == "cpu" else "cuda"))
 
 
-def _ops(machine: Machine, name: str, work: LayerWork) -> Iterator[Job]:
+def _ops(machine: BenchmarkHost, name: str, work: LayerWork) -> Iterator[Job]:
+    """Yield the jobs that time each of a layer's three ops: as it is, in the default form, and in the other forms."""
     target = machine.target
     for op, task in zip(OPS, tasks_of(work.layer, target.platform), strict=True):
-        contest, default = (
-            Contest(f"{name} {op}", machine.source, (task,), (), target.platform, has_default_precision=True),
-            by_model(task, target).form,
-        )
-        forms = [(STOCK, None)] * (not target.must_change(task) or target.platform == "cpu")
-        forms += [(DEFAULT, default)] * bool(default)
+        contest = Contest(f"{name} {op}", machine.source, (task,), (), target.platform, has_default_precision=True)
+        default = by_model(task, target).form
+        forms: list[tuple[str, Form | None]] = []
+        if not target.must_change(task) or target.platform == "cpu":
+            forms.append((STOCK, None))
+        if default:
+            forms.append((DEFAULT, default))
         forms += [(TUNED, form) for form in forms_to_time(task, target) if form != default]
-        yield from (Job(contest, system, Op(task, target, form, work.layer.dtype), (form,)) for system, form in forms)
+        yield from (
+            Job(contest, system, SingleOp(task, target, form, work.layer.dtype), (form,)) for system, form in forms
+        )

@@ -1,4 +1,4 @@
-"""What a job does in its process: compile, check and time."""
+"""What a job of the accelerator benchmark does in its worker process: compile, check the values, and time."""
 
 from __future__ import annotations
 
@@ -31,37 +31,46 @@ from hlopass.passes.lib.conv.target import Target
 _STEP_SECONDS, _OP_SECONDS = 0.3, 0.05
 
 
-class Verdict(NamedTuple):
+class Accuracy(NamedTuple):
+    """How far a result is from its reference."""
+
     error: float | None
-    """None if there was nothing to compare with."""
+    """The relative error, or None if there was nothing to compare with."""
     is_wrong: bool = False
 
 
-class Measured(NamedTuple):
+class JobResult(NamedTuple):
+    """What a job sends back. PyTorch has no time to compile."""
+
     seconds: float
     compile_seconds: float | None
-    verdict: Verdict
+    verdict: Accuracy
 
 
 class Workload(Protocol):
-    """A training step."""
+    """A training step that can be run in JAX and in PyTorch, and whose results can be checked."""
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """The number of spatial dimensions."""
 
     def program(self) -> tuple[Callable[..., Any], Sequence[Any]]:
-        """The step, and the shapes of its arguments."""
+        """Return the step and the shapes of its arguments."""
 
-    def arguments(self) -> Sequence[Any]: ...
+    def arguments(self) -> Sequence[Any]:
+        """Return the arguments, which are the same in every process."""
 
-    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Verdict:
-        """`default_for` is the target, if the results come from hlopass with its default options."""
+    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Accuracy:
+        """Check a step's results. `default_for` is the target if they come from hlopass with its default options."""
 
-    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]: ...
+    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Accuracy]:
+        """Return the step in PyTorch, and the accuracy of its results."""
 
 
 @dataclass(frozen=True)
 class LayerWork:
+    """One layer as a `Workload`. Its results are checked by sampling."""
+
     layer: Layer
 
     @property
@@ -74,16 +83,17 @@ class LayerWork:
     def arguments(self) -> Sequence[Any]:
         return reference.operands([like.shape for like in self.layer.shapes()], self.layer.dtype)
 
-    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Verdict:
+    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Accuracy:
+        """Check a step's results, to full float32 precision if hlopass promises that for all three ops."""
         error = reference.step_error(tasks_of(self.layer)[0].problem, arguments, results)
         # An op that stays with XLA has XLA's precision.
         is_full = default_for is not None and all(
             _is_full_precision(task, default_for, by_model(task, default_for).form)
             for task in tasks_of(self.layer, default_for.platform)
         )
-        return Verdict(error, reference.is_wrong(error, jnp.finfo(self.layer.dtype).bits, is_full))
+        return Accuracy(error, reference.is_wrong(error, jnp.finfo(self.layer.dtype).bits, is_full))
 
-    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]:
+    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Accuracy]:
         from benchmarks.programs.torch_layer import TorchLayer
 
         twin = TorchLayer(self.layer, arguments := self.arguments(), device, channels_last)
@@ -91,11 +101,14 @@ class LayerWork:
 
 
 def _is_full_precision(task: Task, target: Target, form: Form | None) -> bool:
+    """Tell whether an op gets a form that must multiply in full float32."""
     return form is not None and target.precision(task) == FULL_PRECISION
 
 
 @dataclass(frozen=True)
 class JaxStep:
+    """The measurement of a workload's step in JAX, with hlopass or without. Calling it measures."""
+
     work: Any
     target: Target
     is_enabled: bool = False
@@ -104,11 +117,12 @@ class JaxStep:
     fast_math: bool = False
 
     def lowered(self) -> jax.stages.Lowered:
+        """Lower the step for the target's platform."""
         step, shapes = self.work.program()
         with _enabled(self.target, self.fast_math) if self.is_enabled else hlopass.disable():
             return jax.jit(step).trace(*shapes).lower(lowering_platforms=(self.target.platform,))
 
-    def __call__(self) -> Measured:
+    def __call__(self) -> JobResult:
         start = time.perf_counter()
         step = self.lowered().compile()
         compile_seconds, arguments = time.perf_counter() - start, self.work.arguments()
@@ -116,12 +130,12 @@ class JaxStep:
         if self.is_reference:
             self.work.keep_reference(step, arguments, self.target.default_precision)
         verdict = self.work.judge(arguments, run(), self.target if self.is_enabled and not self.fast_math else None)
-        return Measured(shortest_times({"step": run}, _STEP_SECONDS)["step"], compile_seconds, verdict)
+        return JobResult(shortest_times({"step": run}, _STEP_SECONDS)["step"], compile_seconds, verdict)
 
 
 @contextlib.contextmanager
 def _enabled(target: Target, fast_math: bool) -> Iterator[None]:
-    """Where only tuning picks a form, it tunes anew, and on this machine's device, whichever platform that has."""
+    """Enable hlopass. For a target that needs tuning, tune afresh on this machine's device, whatever its platform."""
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, HLOPASS_TUNING_FILE=os.path.join(folder, "tuning.json")),
@@ -133,12 +147,15 @@ def _enabled(target: Target, fast_math: bool) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TorchStep:
-    """In the better of two memory layouts. Its process leaves the device to PyTorch, which brings its own cuDNN."""
+    """The measurement of a workload's step in PyTorch, in the better of two memory layouts. Calling it measures.
+
+    JAX stays on CPU in its process, since PyTorch brings its own cuDNN.
+    """
 
     work: Workload
     device: str
 
-    def __call__(self) -> Measured:
+    def __call__(self) -> JobResult:
         jax.config.update("jax_platforms", "cpu")
         import torch
 
@@ -146,14 +163,15 @@ class TorchStep:
         torch.cuda.empty_cache()
         return min(found, key=lambda measured: (measured.verdict.is_wrong, measured.seconds))
 
-    def _in_layout(self, channels_last: bool) -> Measured:
+    def _in_layout(self, channels_last: bool) -> JobResult:
+        """Check and time the step in one memory layout."""
         step, verdict = self.work.in_pytorch(self.device, channels_last)
-        return Measured(shortest_times({"step": step}, _STEP_SECONDS)["step"], None, verdict)
+        return JobResult(shortest_times({"step": step}, _STEP_SECONDS)["step"], None, verdict)
 
 
 @dataclass(frozen=True)
-class Op:
-    """One convolution, in a form or as it is."""
+class SingleOp:
+    """The measurement of one convolution, in a form or, if that is None, as it is. Calling it measures."""
 
     task: Task
     target: Target
@@ -161,16 +179,20 @@ class Op:
     dtype: str
 
     def text(self) -> str:
+        """Return the module that computes the op."""
         return module_text(self.task, self.target, self.form)
 
-    def __call__(self) -> Measured:
-        task, device, start = self.task, jax.local_devices()[0], time.perf_counter()
+    def __call__(self) -> JobResult:
+        task = self.task
+        device = jax.local_devices()[0]
+        start = time.perf_counter()
         executable = Executable(self.text(), device)
         compile_seconds = time.perf_counter() - start
         x, kernel = reference.operands(operand_shapes(task), self.dtype)
         operands = jax.device_put((x, kernel), device)
-        kernel = np.flip(kernel, task.problem.layout().kernel[:-2] * task.reversed_kernel)
+        if task.reversed_kernel:
+            kernel = np.flip(kernel, task.problem.layout().kernel[:-2])
         error = reference.sampled_error(task.problem, reference.RESULT, [x, kernel, np.asarray(executable(*operands))])
         is_full = _is_full_precision(task, self.target, self.form)
-        verdict = Verdict(error, reference.is_wrong(error, task.result_type.bits, is_full))
-        return Measured(executable.seconds(*operands, _OP_SECONDS), compile_seconds, verdict)
+        verdict = Accuracy(error, reference.is_wrong(error, task.result_type.bits, is_full))
+        return JobResult(executable.seconds(*operands, _OP_SECONDS), compile_seconds, verdict)

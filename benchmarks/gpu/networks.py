@@ -1,4 +1,7 @@
-"""A network's training step, judged by stock's. That costs a few steps at any size."""
+"""A whole network as a workload of the accelerator benchmark.
+
+Its results are checked against those of stock JAX's step, which costs only a few steps at any size.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks.cpu.networks import programs
-from benchmarks.gpu.measures import Verdict
+from benchmarks.gpu.measures import Accuracy
 from benchmarks.programs.architectures import Network
 from hlopass.passes.lib.conv.target import Target
 
@@ -25,9 +28,11 @@ _NOISE_FACTOR, _SHARE, _SHARE_OF_LARGEST = 4, 2e-2, 1e-4
 
 @dataclass(frozen=True)
 class NetworkWork:
+    """A network's training step, as a `Workload`."""
+
     network: Network
     file: Path
-    """Of the reference, which may have run in another process."""
+    """The file that holds the reference results, which may have been computed in another process."""
     in_pieces: bool = False
     """Whether a 4-D layer is a sum of 3-D ones, which stock JAX can train on a GPU."""
 
@@ -43,7 +48,10 @@ class NetworkWork:
         return jax.device_get(programs(self.network)[2])
 
     def keep_reference(self, step: Callable[..., Any], arguments: Sequence[Any], precision: str) -> None:
-        """Also keeps how far each result moves when all arguments are rounded otherwise, at the device's precision."""
+        """Save the results of `step` as the reference, with each result's noise.
+
+        The noise is how far the result moves when the arguments change in the last bit of the device's `precision`.
+        """
         rng, last_bit = np.random.default_rng(0), float(jnp.finfo(precision).eps)
 
         def nudged(array: np.ndarray) -> np.ndarray:
@@ -55,32 +63,33 @@ class NetworkWork:
         np.savez(draft, np.max(noise, 0), *expected)
         draft.replace(self.file)
 
-    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Verdict:
-        """`results` may be just the first of them, the loss."""
+    def judge(self, arguments: Sequence[Any], results: Any, default_for: Target | None = None) -> Accuracy:
+        """Compare results with the saved reference. `results` may be just the first of them, which is the loss."""
         if not self.file.exists():
-            return Verdict(None)
+            return Accuracy(None)
         with np.load(self.file) as kept:
             noise, *expected = kept.values()
         count = len(jax.tree.leaves(results))
         noise, expected = noise[:count], expected[:count]
         distances, sizes = _distances(results, expected), np.array([np.linalg.norm(array) for array in expected])
         allowed = _NOISE_FACTOR * noise + _SHARE * sizes + _SHARE_OF_LARGEST * sizes.max()
-        return Verdict(float(np.linalg.norm(distances) / np.linalg.norm(sizes)), not (distances <= allowed).all())
+        return Accuracy(float(np.linalg.norm(distances) / np.linalg.norm(sizes)), not (distances <= allowed).all())
 
-    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Verdict]:
-        from benchmarks.programs.torch_architectures import Twin
+    def in_pytorch(self, device: str, channels_last: bool) -> tuple[Callable[[], Any], Accuracy]:
+        from benchmarks.programs.torch_architectures import TorchNetwork
 
-        twin = Twin(self.network.architecture, *(arguments := self.arguments()), channels_last, device=device)
+        twin = TorchNetwork(self.network.architecture, *(arguments := self.arguments()), channels_last, device=device)
         return twin.step, self.judge(arguments, twin.step()[0])
 
 
 def _distances(results: Any, expected: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the 2-norm of each result's difference from its reference."""
     pairs = zip(jax.tree.leaves(jax.device_get(results)), expected, strict=True)
     return np.array([np.linalg.norm(np.float64(result) - wanted) for result, wanted in pairs])
 
 
 def _sum_over_first_taps(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **_: Any) -> jax.Array:
-    """For dense layers with no stride, channels last."""
+    """Compute an ungrouped, unstrided, channels-last 4-D convolution as a sum of 3-D ones."""
     padded, rows = jnp.pad(x, [(0, 0), padding[0], *[(0, 0)] * 4]), x.shape[1] + sum(padding[0]) - len(kernel) + 1
     slabs = (padded[:, tap : tap + rows].reshape(-1, *x.shape[2:]) for tap in range(len(kernel)))
     numbers = "NDHWC", "DHWIO", "NDHWC"

@@ -1,4 +1,8 @@
-"""Checking a convolution of any size, in time that grows only with its tensors."""
+"""Checking a convolution of any size without computing all of it again.
+
+Some elements of each result are summed again in float64, and an identity of inner products covers the rest. A *role* is
+one of the three tensors: the input, the kernel or the result.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.passes.lib.conv.problem.task import Problem
 
 INPUT, KERNEL, RESULT = range(3)
-_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_PRODUCTS = 8, 256, 20_000_000
+_MIN_SAMPLES, _MAX_SAMPLES, _MAX_PRODUCTS = 8, 256, 20_000_000
 # TF32 and bfloat16 both round this to 1, so narrow products make every result too small by 7e-4 of itself.
 _UNIT = 1 + 3 * 2.0**-13
 
@@ -24,15 +28,17 @@ def operands(shapes: Sequence[Sequence[int]], dtype: str) -> list[np.ndarray]:
 
 
 def is_wrong(error: float, bits: int, is_full_precision: bool = False) -> bool:
-    """Whether the error of a result of so many bits is too large. At full precision, that of TF32 is."""
-    return not error <= (2e-2 if bits < 32 else 2e-4 if is_full_precision else 5e-3)
+    """Tell whether a relative error is too large for a result of so many bits. At full precision, that of TF32 is."""
+    float32_tolerance = 2e-4 if is_full_precision else 5e-3
+    # Written so that an error of NaN is wrong.
+    return not error <= (2e-2 if bits < 32 else float32_tolerance)
 
 
 def sampled_error(problem: Problem, role: int, tensors: Sequence[np.ndarray]) -> float:
-    """The relative error of `tensors[role]`, at some elements that are summed here in float64.
+    """Return the relative error of `tensors[role]` at some of its elements, which are summed here in float64.
 
     `tensors` are an input, a kernel and a result. For the first two roles, the tensor is that operand's gradient, and
-    the result is the cotangent. Half of the indices are at an edge, where padding and last pieces are.
+    the result is the cotangent. Half of the indices are at an edge, where padding and partial tiles are.
     """
     if not np.isfinite(tensors[role]).all():
         return math.inf
@@ -40,7 +46,7 @@ def sampled_error(problem: Problem, role: int, tensors: Sequence[np.ndarray]) ->
     named = [
         array.reshape(list(problem.shape(order).values())) for array, order in zip(tensors, problem.orders, strict=True)
     ]
-    while len(found) < _FEWEST_SAMPLES or (len(found) < _MOST_SAMPLES and products < _MOST_PRODUCTS):
+    while len(found) < _MIN_SAMPLES or (len(found) < _MAX_SAMPLES and products < _MAX_PRODUCTS):
         sizes = problem.shape(problem.orders[role]).items()
         place = {name: rng.choice([0, size - 1, *rng.integers(size, size=2)]) for name, size in sizes}
         first, second = _factors(problem, role, named, place)
@@ -51,7 +57,7 @@ def sampled_error(problem: Problem, role: int, tensors: Sequence[np.ndarray]) ->
 
 
 def step_error(problem: Problem, arguments: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> float:
-    """Of a layer's output and both gradients: at samples, and by an identity in which nearly every element counts.
+    """Return the error of a layer's output and both gradients, at samples and by an identity that covers nearly all.
 
     The layer is linear in each operand, so <y, cotangent> = <x, dx> = <kernel, dk>.
     """
@@ -67,11 +73,12 @@ def step_error(problem: Problem, arguments: Sequence[np.ndarray], results: Seque
 
 
 def _inner(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the inner product of two arrays, summed in float64."""
     return float(np.einsum("i,i", *(np.asarray(a, np.float32).ravel() for a in (first, second)), dtype=np.float64))
 
 
 def _factors(problem: Problem, role: int, named: list[np.ndarray], place: dict[str, int]) -> list[np.ndarray]:
-    """The elements of the other two tensors whose products add up to the element at `place`."""
+    """Return the elements of the other two tensors whose products add up to the element of `role` at `place`."""
     summed = "fnc"[role]
     indices = {name: np.array([index]) for name, index in place.items()} | {summed: np.arange(problem.sizes[summed])}
     for d, window in enumerate(problem.conv.windows):
@@ -88,7 +95,10 @@ def _factors(problem: Problem, role: int, named: list[np.ndarray], place: dict[s
 
 
 def _meetings(w: Window, role: int, index: int) -> tuple[np.ndarray, ...]:
-    """The inputs, taps and outputs that meet, where one of the three is `index`."""
+    """Return the input, tap and output indices of all products along one dimension in which `role` has this `index`.
+
+    With 3 taps and a padding of 1, output 0 gives the inputs [0, 1], the taps [1, 2] and the outputs [0, 0].
+    """
     taps = np.full(w.output, index) if role == KERNEL else np.arange(w.taps)
     outputs = np.arange(w.output) if role == KERNEL else np.full(w.taps, index)
     if role == INPUT:

@@ -1,4 +1,4 @@
-"""The tables of a run, in Markdown."""
+"""The report of the accelerator benchmark, as tables in Markdown."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ Times = Mapping[str, Mapping[str, float | None]]
 
 
 def report(results: Results) -> str:
+    """Return the tables of training steps and of single ops, the jobs that went wrong, and how many were not run."""
     steps = _times([(job, entry) for job, entry in results if not job.forms])
     ops = _times([(job, entry) for job, entry in results if job.forms])
     lines = [f"{results[0][0].contest.source}. Times are in ms."]
@@ -35,11 +36,12 @@ def report(results: Results) -> str:
 
 
 def describe(job: Job) -> str:
+    """Return a job's system, with its form if it has one."""
     return job.system + "".join(f": {form}" for form in job.forms if form)
 
 
 def _times(results: Results) -> Times:
-    """For each contest that was begun, each system's best time. None stands for jobs that all went wrong."""
+    """Return each system's best time in each contest that was begun. None means that all its jobs went wrong."""
     found: dict[str, dict[str, float | None]] = {}
     for job, entry in results:
         if entry is not None:
@@ -55,11 +57,13 @@ def _times(results: Results) -> Times:
 
 
 def _with_choices(times: Mapping[str, float | None]) -> Mapping[str, float | None]:
-    """Tuning takes the best of all that it tries."""
+    """Give tuning the best time of all that it tries, which includes stock's op and the default form."""
     return {**times, TUNED: min(filter(None, times.values()))} if times.get(TUNED) else times
 
 
 def _table(title: str, rows: Times, columns: list[str]) -> list[str]:
+    """Return the lines of a table of milliseconds."""
+
     def cell(times: Mapping[str, float | None], column: str) -> str:
         return "-" if column not in times else f"{seconds * 1e3:.3f}" if (seconds := times[column]) else "failed"
 
@@ -70,6 +74,7 @@ def _table(title: str, rows: Times, columns: list[str]) -> list[str]:
 
 
 def _means(results: Results, steps: Times) -> Iterator[str]:
+    """Yield hlopass's mean and worst speed over each baseline, for each kind of workload."""
     kinds: dict[str, list[str]] = {}
     for job, _ in results:
         if job.system == HLOPASS:

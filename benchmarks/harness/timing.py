@@ -1,4 +1,4 @@
-"""Compiling and timing functions, with hlopass and without."""
+"""Compiling and timing functions, with hlopass and without. All benchmarks of speed use these helpers."""
 
 from __future__ import annotations
 
@@ -25,9 +25,11 @@ def settle_allocator() -> None:
 def shortest_times(
     functions: Mapping[str, Callable[[], object]], seconds: float = 0.5, rounds: int = 3, slow_seconds: float = 2
 ) -> dict[str, float]:
-    """The shortest run of each. They take turns, so that a busy moment hits them all.
+    """Return the seconds of each function's shortest call. The functions take turns, so that a busy moment hits them
+    all.
 
-    Each has about `seconds`, and two runs at least unless one takes `slow_seconds`.
+    Each function gets about `seconds` in all, spread over the `rounds`. It is called at least twice, unless one call
+    takes `slow_seconds`.
     """
     times: dict[str, list[float]] = {name: [] for name in functions}
     for turn in range(1, rounds + 1):
@@ -43,7 +45,10 @@ def shortest_times(
 
 
 def compiled(function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> tuple[Any, float]:
-    """The executable, and the seconds that lowering and compiling took. With options, hlopass is on."""
+    """Compile a function, and return its executable and the seconds that lowering and compiling took.
+
+    hlopass is enabled with the `options` if there are any. Otherwise this is stock JAX.
+    """
     # A new function object, so that no cache of JAX's serves it.
     traced = jax.jit(lambda *args: function(*args)).trace(*arguments)
     start = time.perf_counter()
@@ -53,12 +58,13 @@ def compiled(function: Callable[..., Any], arguments: Sequence[Any], **options: 
 
 
 def peak_bytes(executable: Any) -> int:
-    """Arguments, results and temporaries, as XLA has laid them out."""
+    """Return the size of an executable's arguments, results and temporaries, as XLA has laid them out."""
     memory = executable.memory_analysis()
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
 def is_rewritten(function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> bool:
+    """Tell whether hlopass, with these options, changes a function's module at all."""
     traced = jax.jit(function).trace(*arguments)
     with hlopass.enable(**options):
         ours = traced.lower().as_text()

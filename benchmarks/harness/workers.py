@@ -1,4 +1,4 @@
-"""Running jobs in other processes, which can be ended on time, and replaced when XLA aborts."""
+"""Running jobs in another process, which can be killed when it runs out of time and replaced when XLA aborts it."""
 
 from __future__ import annotations
 
@@ -17,21 +17,26 @@ from hlopass._diagnostics import briefly, describe_crash
 
 
 class JobFailed(Exception):
-    """Its message is the cause."""
+    """A job raised an exception, or its process died. The message is the cause."""
 
 
 class OutOfTime(JobFailed):
-    pass
+    """A job did not finish in the time that it was given."""
 
 
 class Worker:
-    """A process that runs one job after another. After any failure the next gets a new one: a GPU's errors stick."""
+    """A process that runs one job after another.
+
+    After any failure the next job gets a new process, since an error on a GPU would also fail all later jobs.
+    """
 
     def __init__(self) -> None:
         self._process: Any = None
 
     def run(self, job: Callable[[], Any], seconds: float | None) -> Any:
-        """What `job`, which must pickle, returns within `seconds`."""
+        """Run `job`, which must pickle, and return its result. Raise `JobFailed` if it fails or takes over
+        `seconds`.
+        """
         if self._process is None:
             self._start()
         logged = self._log.stat().st_size
@@ -52,7 +57,7 @@ class Worker:
         return result
 
     def close(self) -> None:
-        """Returns once the process has let go of its device, which on a TPU no other can open before."""
+        """Kill the process, and wait until it has released its device. A TPU serves only one process at a time."""
         if self._process is not None:
             self._process.kill()
             self._process.join()
@@ -61,6 +66,7 @@ class Worker:
             self._process = None
 
     def _start(self) -> None:
+        """Start the process, with a pipe for jobs and results, and a file for its standard error."""
         context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._log.touch()
@@ -71,6 +77,8 @@ class Worker:
 
 
 def _serve(pipe: Connection, log: Path) -> None:
+    """Run the jobs that come through the pipe. This is the worker's main function, and it ends when its parent does."""
+
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()
         os._exit(1)

@@ -1,4 +1,7 @@
-"""How lowering grows with a model's depth: python -m benchmarks.lowering.depth"""
+"""Measure how the time of lowering grows with a model's depth.
+
+python -m benchmarks.lowering.depth
+"""
 
 from __future__ import annotations
 
@@ -17,22 +20,26 @@ Layer = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def _convolve(x: jax.Array, kernel: jax.Array, padding: str = "SAME") -> jax.Array:
+    """Apply a channels-last 2-D convolution."""
     return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def _wrapped(x: jax.Array) -> jax.Array:
+    """Pad an image periodically by one element."""
     return jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap")
 
 
 def _normed(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Normalise along some axes."""
     return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + 1e-5)
 
 
 def _pooled(x: jax.Array) -> jax.Array:
+    """Apply a 3x3 max pool that keeps the size."""
     return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 1, 1, 1), "SAME")
 
 
-# Each is added to its input.
+# The residual branches: each one's output is added to its input.
 LAYERS: dict[str, Layer] = {
     "convolution, bias and relu": lambda x, kernel: jax.nn.relu(_convolve(x, kernel) + kernel[0, 0, 0]),
     "periodic convolution": lambda x, kernel: _convolve(_wrapped(x), kernel, "VALID"),
@@ -43,7 +50,9 @@ LAYERS: dict[str, Layer] = {
 
 
 def lowering_seconds(layer: Layer, depth: int) -> tuple[float, float]:
-    """Of the gradient: stock's, and what the passes add."""
+    """Return the CPU time to lower the gradient of a residual network in stock JAX, and the time that the
+    passes add.
+    """
 
     def loss(kernels: list[jax.Array], x: jax.Array) -> jax.Array:
         for kernel in kernels:
@@ -63,6 +72,7 @@ def lowering_seconds(layer: Layer, depth: int) -> tuple[float, float]:
 
 
 def main() -> None:
+    """Print a row for each kind of layer."""
     print(f"JAX {jax.__version__}. Each cell: {' / '.join(map(str, DEPTHS))} layers.\n")
     print("| Layer | Stock lowering, s | The passes add, s | Growth of their sum |\n|---|---|---|--:|")
     for name, layer in LAYERS.items():

@@ -1,7 +1,9 @@
-"""What hlopass costs at lowering time: `python -m benchmarks.lowering.overhead`.
+"""Measure what hlopass adds to lowering, above all where it has nothing to rewrite.
 
-The first table is for modules with nothing to rewrite. The others show how it scales with the collectives of a loop,
-and with the convolutions of a module.
+    python -m benchmarks.lowering.overhead
+
+The first table is for modules with nothing to rewrite. The others show how the time scales with the collectives of a
+loop, and with the convolutions of a module.
 """
 
 from __future__ import annotations
@@ -36,6 +38,8 @@ print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
 
 
 def chain(ops: int) -> Function:
+    """Return a function of so many elementwise ops."""
+
     def function(x: jax.Array) -> jax.Array:
         for _ in range(ops // 2):
             x = jax.lax.add(jax.lax.sin(x), x)
@@ -45,11 +49,12 @@ def chain(ops: int) -> Function:
 
 
 def looped(ops: int) -> Function:
+    """Return a loop around so many elementwise ops."""
     return lambda x: jax.lax.scan(lambda carry, _: (chain(ops)(carry), None), x, length=4)[0]
 
 
 def after_a_fast_layer(ops: int) -> Function:
-    """Without kernels, the passes look at the convolution and leave it alone."""
+    """Return a chain of ops after one convolution, which the passes read and, without kernels, leave alone."""
 
     def function(x: jax.Array) -> jax.Array:
         image = jax.lax.broadcast(x, (8, 32, 32))
@@ -61,9 +66,9 @@ def after_a_fast_layer(ops: int) -> Function:
 
 
 def hook_share(function: Function, x: jax.Array, repeats: int) -> tuple[float, float]:
-    """The median CPU seconds of stock's part of a lowering, tracing excluded, and of the hook's part.
+    """Return the median CPU seconds of stock's part of a lowering, without tracing, and of the hook's part.
 
-    Both are taken in the same lowering, as the difference of two would drown in their noise.
+    Both are taken in the same lowering, as the difference of two lowerings would drown in their noise.
     """
     rewrite = _hook.rewrite
     hook_seconds, stock_seconds = [], []
@@ -86,6 +91,7 @@ def hook_share(function: Function, x: jax.Array, repeats: int) -> tuple[float, f
 
 
 def print_overhead() -> None:
+    """Print the table of modules with nothing to rewrite."""
     single = jax.device_put(np.ones(64, np.float32))
     sharded = jax.device_put(single, NamedSharding(Mesh(jax.devices(), ("d",)), PartitionSpec("d")))
     print("| Module | Ops | Stock lowering, ms | hlopass adds, ms | Share |\n|---|--:|--:|--:|--:|")
@@ -102,7 +108,9 @@ def print_overhead() -> None:
 
 
 def print_accumulation() -> None:
-    """Gradients are accumulated in a `scan` around a `shard_map`, whose all-reduces all leave the loop."""
+    """Print the table of gradient accumulation in a `scan` around a `shard_map`, whose all-reduces all leave
+    the loop.
+    """
     mesh = Mesh(jax.devices(), ("d",))
 
     def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
@@ -137,7 +145,7 @@ def print_accumulation() -> None:
 
 
 def convolutions(count: int) -> str:
-    """A chain of 4-D, depthwise and dense layers in turn."""
+    """Return the text of a module with a chain of 4-D, depthwise and dense layers in turn."""
     lax = jax.lax
 
     def model(x: jax.Array, full: jax.Array, depthwise: jax.Array, dense: jax.Array) -> jax.Array:
@@ -157,7 +165,7 @@ def convolutions(count: int) -> str:
 
 
 def command_cost(text: str) -> tuple[float, float]:
-    """The CPU seconds and the peak MiB of `hlopass-opt` with the default pipeline."""
+    """Return the CPU seconds and the peak MiB of `hlopass-opt` with the default pipeline."""
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "module.mlir")
         path.write_text(text)
@@ -169,6 +177,7 @@ def command_cost(text: str) -> tuple[float, float]:
 
 
 def print_scaling() -> None:
+    """Print the table of `hlopass-opt` on more and more convolutions."""
     print("| Convolutions | Seconds | Peak MiB | Beyond 3: ms each | KiB each |\n|--:|--:|--:|--:|--:|")
     base_seconds, base_memory = command_cost(convolutions(3))
     print(f"| 3 | {base_seconds:.2f} | {base_memory:.0f} | | |")

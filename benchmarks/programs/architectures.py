@@ -1,4 +1,8 @@
-"""Whole networks, each written once over a few layers that are either Flax's or PyTorch's."""
+"""The benchmark's whole networks, each written once for both Flax and PyTorch.
+
+An architecture is a function of `net` and an input. `net` supplies the layers, and is either a `FlaxLayers` or the
+`TorchLayers` of `torch_architectures.py`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,9 @@ CLASSES = 100
 
 
 class FlaxLayers:
-    """Channels last. Flax names each layer by its kind and its number, which is how the twins find their weights."""
+    """The layers in Flax, channels last. Flax names each by its kind and its number, by which PyTorch finds its
+    weights.
+    """
 
     relu, relu6, gelu = map(staticmethod, (nn.relu, nn.relu6, lambda x: nn.gelu(x, approximate=False)))
     silu, sigmoid = map(staticmethod, (nn.silu, nn.sigmoid))
@@ -24,14 +30,17 @@ class FlaxLayers:
     def conv(
         self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False, pads: bool = True
     ) -> Any:
+        """Apply a convolution of the input's rank. It is padded to keep the size, unless its windows do not overlap."""
         padding = taps // 2 if pads and taps != stride else 0
         options = {"feature_group_count": groups, "use_bias": bias, "conv_general_dilated": self._convolve}
         return nn.Conv(features, (taps,) * (x.ndim - 2), stride, padding, dtype=self._dtype, **options)(x)
 
     def up(self, x: Any, features: int) -> Any:
+        """Double each spatial dimension by a transposed convolution."""
         return nn.ConvTranspose(features, (2,) * (x.ndim - 2), (2,) * (x.ndim - 2), dtype=self._dtype)(x)
 
     def doubled(self, x: Any) -> Any:
+        """Double each spatial dimension by a bilinear resize."""
         return jax.image.resize(x, (len(x), *(2 * size for size in x.shape[1:-1]), x.shape[-1]), "bilinear")
 
     def batch_norm(self, x: Any) -> Any:
@@ -47,13 +56,16 @@ class FlaxLayers:
         return nn.Dense(features, dtype=self._dtype)(x)
 
     def max_pool(self, x: Any, taps: int) -> Any:
+        """Halve each spatial dimension by a max pool."""
         rank = x.ndim - 2
         return nn.max_pool(x, (taps,) * rank, (2,) * rank, [((taps - 1) // 2,) * 2] * rank)
 
     def join(self, first: Any, second: Any) -> Any:
+        """Concatenate along the channels."""
         return jnp.concatenate([first, second], -1)
 
     def mean(self, x: Any, keepdims: bool = False) -> Any:
+        """Average over the spatial dimensions."""
         return x.mean(tuple(range(1, x.ndim - 1)), keepdims=keepdims)
 
 
@@ -89,7 +101,7 @@ def mobilenet_v2(net: Any, x: Any) -> Any:
 
 
 def convnext(net: Any, x: Any) -> Any:
-    """At the size that is called Atto."""
+    """Apply ConvNeXt, at the size that is called Atto."""
     for features, blocks in ((40, 2), (80, 2), (160, 6), (320, 2)):
         if features == 40:
             x = net.layer_norm(net.conv(x, features, 4, 4, bias=True))
@@ -144,7 +156,7 @@ def efficientnet_b0(net: Any, x: Any) -> Any:
 
 
 def diffusion_decoder(net: Any, x: Any) -> Any:
-    """From the latents of a diffusion model to an image: residual blocks with group norms, between doublings."""
+    """Decode the latents of a diffusion model to an image, by residual blocks with group norms between doublings."""
     x, width = net.conv(x, 256, 3, bias=True), 256
     for features in (256, 128, 64, 32):
         h = x = net.doubled(x) if features < width else x
@@ -155,7 +167,7 @@ def diffusion_decoder(net: Any, x: Any) -> Any:
 
 
 def wav2vec2(net: Any, x: Any) -> Any:
-    """The front end of the base model, up to the projection that its transformer reads."""
+    """Apply the front end of wav2vec 2's base model, up to the projection that its transformer reads."""
     x = net.gelu(net.group_norm(net.conv(x, 512, 10, 5, pads=False), 512))
     for taps in (3, 3, 3, 3, 2, 2):
         x = net.gelu(net.conv(x, 512, taps, 2, pads=False))
@@ -163,13 +175,15 @@ def wav2vec2(net: Any, x: Any) -> Any:
 
 
 def consensus(net: Any, x: Any) -> Any:
-    """That of `examples/neighbourhood_consensus.py`."""
+    """Apply the 4-D network of `examples/neighbourhood_consensus.py`."""
     for _ in range(2):
         x = net.relu(net.conv(x, 16, 3, bias=True))
     return net.conv(x, 1, 3, bias=True)
 
 
 class Network(NamedTuple):
+    """An architecture, with the channels-last shape of its input for training."""
+
     architecture: Callable[[Any, Any], Any]
     shape: tuple[int, ...]
 
@@ -192,12 +206,14 @@ EXAMPLE = Network(consensus, (4, 8, 8, 8, 8, 1))
 
 
 class FlaxNetwork(nn.Module):
+    """An architecture as a Flax module."""
+
     architecture: Callable[[Any, Any], Any]
     is_training: bool
     convolve: Callable[..., Any] | None = None
-    """In place of `lax.conv_general_dilated`."""
+    """A function to use in place of `lax.conv_general_dilated`."""
     dtype: Any = None
-    """What the layers compute in. The weights stay in float32."""
+    """The type that the layers compute in. The weights stay in float32."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:

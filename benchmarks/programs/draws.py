@@ -1,4 +1,6 @@
-"""Layers drawn at random, and the planner's tasks for them."""
+"""Drawing random convolution layers, and reading them as tasks of the planner. Fits, benchmarks and tests share
+this.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +17,13 @@ from hlopass.passes.lib.targets import target_for
 
 
 def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 0, 0)) -> list[Task]:
-    """The output, the input gradient and the kernel gradient, as JAX writes them.
+    """Return the planner's tasks for a layer's output, input gradient and kernel gradient, as JAX writes those ops.
 
     `mapped` gives, for each argument of the step, the size of an axis to `vmap` over, or 0 for none.
     """
     step = jax.vmap(layer.step, tuple(0 if size else None for size in mapped)) if any(mapped) else layer.step
     pairs = zip(mapped, layer.shapes(), strict=True)
-    shapes = [jax.ShapeDtypeStruct((size,) * bool(size) + like.shape, like.dtype) for size, like in pairs]
+    shapes = [jax.ShapeDtypeStruct((size, *like.shape) if size else like.shape, like.dtype) for size, like in pairs]
     tasks = []
     for index in range(3):
         with jax.enable_x64(layer.dtype == "float64"):
@@ -35,9 +37,9 @@ def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 
 def draw_layer(
     rng: np.random.Generator, most_flops: float = 1.5e9, most_elements: float = 4e6, rank: int | None = None
 ) -> Layer:
-    """A dense, grouped, depthwise or one-channel layer, by default of rank 1 to 4.
+    """Draw a dense, grouped, depthwise or one-channel layer, by default of rank 1 to 4.
 
-    Sizes are about uniform in their logarithm.
+    Sizes are about uniform in their logarithm. A layer is drawn again until it is valid and within the limits.
     """
 
     def pick(*values):

@@ -1,4 +1,4 @@
-"""A convolution layer as JAX functions."""
+"""A single convolution layer as JAX functions, and the layers of published models that the benchmarks time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ OPS = "output", "input gradient", "kernel gradient"
 
 @dataclass(frozen=True)
 class Layer:
-    """`features` are those in and out. A transposed layer's output is `stride` times as large as its input."""
+    """The shape of a convolution layer of any rank.
+
+    `size` is the input's spatial shape, and `features` are the input's and the output's. A transposed layer's output is
+    `stride` times as large as its input.
+    """
 
     batch: int
     size: tuple[int, ...]
@@ -34,10 +38,12 @@ class Layer:
 
     @property
     def rank(self) -> int:
+        """The number of spatial dimensions."""
         return len(self.size)
 
     @property
     def padding(self) -> list[tuple[int, int]]:
+        """The low and high padding of each spatial dimension."""
         if self.transposed:
             totals = [taps + self.stride - 2 for taps in self.window]
             return [(total - total // 2, total // 2) for total in totals]
@@ -45,6 +51,7 @@ class Layer:
         return lax.padtype_to_pads(self.size, spans, [self.stride] * self.rank, "SAME" if self.padded else "VALID")
 
     def forward(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """Compute the layer's output."""
         spatial = "0123456"[: self.rank]
         data, weights = (f"NC{spatial}", f"OI{spatial}") if self.channels_first else (f"N{spatial}C", f"{spatial}IO")
         stride, holes = (1, self.stride) if self.transposed else (self.stride, 1)
@@ -60,12 +67,12 @@ class Layer:
         )
 
     def step(self, x: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, ...]:
-        """A training step's share of the layer: its output and its two gradients."""
+        """Compute the layer's part of a training step: its output and its two gradients."""
         y, gradients = jax.vjp(self.forward, x, kernel)
         return y, *gradients(cotangent)
 
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
-        """Of the arguments of `step`."""
+        """Return the shapes of the arguments of `step`."""
         inputs, outputs = self.features
         if self.channels_first:
             shapes = (self.batch, inputs, *self.size), (outputs, inputs // self.groups, *self.window)
@@ -75,11 +82,12 @@ class Layer:
         return [x, kernel, jax.eval_shape(self.forward, x, kernel)]
 
     def arguments(self) -> list[jax.Array]:
+        """Return seeded random arguments for `step`."""
         rng = np.random.default_rng(0)
         return [jnp.asarray(rng.standard_normal(like.shape, np.float32), like.dtype) for like in self.shapes()]
 
     def exact_step(self, *arguments: jax.Array) -> list[np.ndarray]:
-        """`step` of a channels-last layer in float64, as a sum over the taps, with no convolution op."""
+        """Compute `step` of a channels-last layer in float64, as a sum over the taps, with no convolution op."""
         stride, holes = (1, self.stride) if self.transposed else (self.stride, 1)
         sizes = self.shapes()[2].shape[1:-1]
 
@@ -104,7 +112,7 @@ class Layer:
 
     @property
     def flops(self) -> int:
-        """The useful ones of a step: no product with padding, or with a transposed layer's holes, counts."""
+        """The useful flops of a step. Products with padding, or with a transposed layer's holes, do not count."""
         stride, holes = (1, self.stride) if self.transposed else (self.stride, 1)
         sides = zip(self.size, self.window, self.padding, strict=True)
         pairs = math.prod(

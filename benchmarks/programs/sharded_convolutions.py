@@ -18,21 +18,27 @@ Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Workload:
-    """`plain` is the program with no shardings in it. `pins` are constraints on its operands and its result."""
+class ShardedConvolution:
+    """A convolution program with the shardings of its operands and its result."""
 
     plain: Function
+    """The program with no shardings in it, as a function of an input and a kernel."""
     shapes: Sequence[tuple[int, ...]]
     operand_specs: tuple[P, ...]
     result_spec: P
     axes: tuple[tuple[str, int], ...] = (("d", 8),)
+    """The names and sizes of the mesh axes."""
     gradients: bool = False
+    """Whether the program returns the two gradients, for a cotangent that is its third argument."""
     pins: tuple[P, P, P] | None = None
+    """Sharding constraints on the two operands and on the result, if there are any."""
     explicit: bool = False
+    """Whether the mesh axes are explicit, so that shardings are part of the types."""
     may_gather: bool = False
+    """Whether even the best partitioning needs an all-gather."""
 
     def arguments(self) -> list[np.ndarray]:
-        """Small integers, so that a sum is the same in any order."""
+        """Return arrays of small integers, whose sums are the same in any order."""
         shapes = list(self.shapes)
         if self.gradients:
             shapes.append(jax.eval_shape(self.plain, *(np.empty(shape, np.float32) for shape in shapes)).shape)
@@ -40,13 +46,17 @@ class Workload:
         return [rng.integers(-2, 3, shape).astype(np.float32) for shape in shapes]
 
     def unsharded(self) -> Function:
+        """Return the program for one device, which is the reference."""
         return jax.jit(self._step(self.plain))
 
     def shardings(self) -> tuple[tuple[NamedSharding, ...], Any]:
+        """Return the shardings of the arguments and of the results."""
         operands, result = tuple(map(self._named, self.operand_specs)), self._named(self.result_spec)
         return ((*operands, result), operands) if self.gradients else (operands, result)
 
     def sharded(self) -> Any:
+        """Return the jitted program with its shardings."""
+
         def layer(x: jax.Array, kernel: jax.Array) -> jax.Array:
             if self.explicit:
                 return self.plain(x, kernel, out_sharding=self._named(self.result_spec))
@@ -59,16 +69,18 @@ class Workload:
         return jax.jit(self._step(layer), in_shardings=operands, out_shardings=results)
 
     def _step(self, layer: Function) -> Function:
+        """Return the layer, or the function that computes its gradients."""
         return (lambda x, kernel, dy: jax.vjp(layer, x, kernel)[1](dy)) if self.gradients else layer
 
     def _named(self, spec: P) -> NamedSharding:
+        """Return the sharding of a spec on this program's mesh."""
         names, sizes = zip(*self.axes, strict=True)
         kind = AxisType.Explicit if self.explicit else AxisType.Auto
         return NamedSharding(jax.make_mesh(sizes, names, (kind,) * len(names)), spec)
 
 
 def layer(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """An ordinary layer of any rank. The kernel's shape tells the number of groups."""
+    """Apply an ordinary layer of any rank. The kernel's shape determines the number of groups."""
     spatial = "DEFG"[: x.ndim - 2]
     names = f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"
     groups = x.shape[-1] // kernel.shape[-2]
@@ -76,7 +88,10 @@ def layer(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def rows(x: jax.Array, kernel: jax.Array, *, encoding: str, **options: Any) -> jax.Array:
-    """Each row of the image has a 1-D kernel of its own: the height is a parallel dimension."""
+    """Convolve each row of an image with a 1-D kernel of its own, so that the height is a parallel dimension.
+
+    docs/sharding.md describes the three encodings "a", "b" and "c" of such a dimension.
+    """
     n = x.shape[1]
     return lax.conv_general_dilated(
         x,
@@ -91,11 +106,13 @@ def rows(x: jax.Array, kernel: jax.Array, *, encoding: str, **options: Any) -> j
 
 
 def _reshaped_rows(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Apply `rows` between other ops, so that only propagation can tell its shardings."""
     y = rows(jnp.abs(x).transpose(1, 0, 2, 3), 2 * kernel.reshape(len(kernel), 3, x.shape[-1], -1), encoding="b")
     return y.sum(axis=(0, 2, 3))
 
 
 def _per_example_gradients(images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Compute the kernel's gradient for each image on its own."""
     loss = jax.grad(lambda kernel, image: jnp.square(layer(image[None], kernel)).sum())
     return jax.vmap(loss, in_axes=(None, 0))(kernel, images)
 
@@ -103,19 +120,23 @@ def _per_example_gradients(images: jax.Array, kernel: jax.Array) -> jax.Array:
 FIRST, SECOND, LAST, WHOLE = P("d"), P(None, "d"), P(None, None, None, "d"), P()
 
 
-def _rows(encoding: str, height: int = 16, **changes: Any) -> Workload:
+def _rows(encoding: str, height: int = 16, **changes: Any) -> ShardedConvolution:
+    """Return the program of `rows`, sharded along the height, with some fields changed."""
     shapes = (4, height, 12, 6), (height, 3, 6, 10)
-    return replace(Workload(partial(rows, encoding=encoding), shapes, (SECOND, FIRST), SECOND), **changes)
+    return replace(ShardedConvolution(partial(rows, encoding=encoding), shapes, (SECOND, FIRST), SECOND), **changes)
 
 
-def _groups(count: int, data: P, kernel: P, **changes: Any) -> Workload:
-    return Workload(layer, [(8, 8, 8, 32), (3, 3, 32 // count, 32)], (data, kernel), data, gradients=True, **changes)
+def _groups(count: int, data: P, kernel: P, **changes: Any) -> ShardedConvolution:
+    """Return the gradients of a layer with `count` groups, with its data and its kernel sharded as given."""
+    return ShardedConvolution(
+        layer, [(8, 8, 8, 32), (3, 3, 32 // count, 32)], (data, kernel), data, gradients=True, **changes
+    )
 
 
 _PINNED = {"operand_specs": (WHOLE, WHOLE), "pins": (SECOND, FIRST, SECOND)}
 _UNEVEN = {**_PINNED, "result_spec": WHOLE, "may_gather": True}
 _BY_BATCH = {"axes": (("d", 4), ("b", 2)), "operand_specs": (P("b", "d"), FIRST), "result_spec": P("b", "d")}
-_ENSEMBLE = Workload(jax.vmap(layer), [(8, 4, 8, 8, 4), (8, 3, 3, 4, 6)], (FIRST, FIRST), FIRST)
+_ENSEMBLE = ShardedConvolution(jax.vmap(layer), [(8, 4, 8, 8, 4), (8, 3, 3, 4, 6)], (FIRST, FIRST), FIRST)
 
 WORKLOADS = {
     "a_forward": _rows("a"),
@@ -133,17 +154,19 @@ WORKLOADS = {
     "parallel_by_batch": _rows("a", 8, gradients=True, **_BY_BATCH),
     "partly_replicated": _rows("a", 8, gradients=True, axes=(("d", 4), ("copies", 2))),
     "only_constraint": _rows("b", **_PINNED),
-    "only_propagation": Workload(_reshaped_rows, [(16, 4, 12, 6), (16, 180)], (FIRST, FIRST), FIRST),
+    "only_propagation": ShardedConvolution(_reshaped_rows, [(16, 4, 12, 6), (16, 180)], (FIRST, FIRST), FIRST),
     "explicit_axes": _rows("a", gradients=True, explicit=True),
     "ensemble_forward": _ENSEMBLE,
     "ensemble_gradient": replace(_ENSEMBLE, gradients=True),
-    "per_example_gradient": Workload(_per_example_gradients, [(16, 8, 8, 4), (3, 3, 4, 6)], (FIRST, WHOLE), FIRST),
+    "per_example_gradient": ShardedConvolution(
+        _per_example_gradients, [(16, 8, 8, 4), (3, 3, 4, 6)], (FIRST, WHOLE), FIRST
+    ),
     "grouped_batch_gradient": _groups(4, FIRST, WHOLE),
     "depthwise_batch_gradient": _groups(32, FIRST, WHOLE),
     "grouped_feature_gradient": _groups(8, LAST, LAST),
     "few_groups_feature_gradient": _groups(4, LAST, LAST, may_gather=True),
     "depthwise_feature_gradient": _groups(32, LAST, LAST),
-    "halo_4d_gradient": Workload(
+    "halo_4d_gradient": ShardedConvolution(
         layer, [(2, 8, 4, 4, 4, 3), (3, 3, 3, 3, 3, 5)], (P("b", "d"), WHOLE), P("b", "d"), (("b", 2), ("d", 4)), True
     ),
 }

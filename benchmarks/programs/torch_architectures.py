@@ -1,4 +1,4 @@
-"""The networks of `architectures.py` in PyTorch, with the weights of their Flax twins."""
+"""The networks of `architectures.py` in PyTorch and in ONNX Runtime, with the weights of the Flax version."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from benchmarks.programs.torch_layer import conv4d
 
 
 class TorchLayers:
+    """The methods of `FlaxLayers` in PyTorch, channels first. Each call takes the next weights of its kind of layer."""
+
     relu, relu6, gelu = map(staticmethod, (functional.relu, functional.relu6, functional.gelu))
     silu, sigmoid = map(staticmethod, (functional.silu, torch.sigmoid))
 
@@ -70,11 +72,15 @@ class TorchLayers:
         return x.mean(tuple(range(2, x.ndim)), keepdims)
 
     def _next(self, kind: str) -> dict[str, torch.Tensor]:
+        """Return the weights of the next layer of a kind, by Flax's name for it, such as "Conv_3"."""
         self._counts[kind] += 1
         return self._weights[f"{kind}_{self._counts[kind] - 1}"]
 
 
 def in_torchs_order(layer: str, array: Any) -> np.ndarray:
+    """Convert a weight from Flax's layout to PyTorch's. PyTorch also reverses the kernel of a transposed
+    convolution.
+    """
     array = np.array(array)
     if array.ndim < 2:
         return array
@@ -83,7 +89,12 @@ def in_torchs_order(layer: str, array: Any) -> np.ndarray:
     return np.moveaxis(array, (-1, -2), (0, 1)).copy()
 
 
-class Twin:
+class TorchNetwork:
+    """A network in PyTorch, with its input.
+
+    `variables` and `x` are Flax's. `channels_last` picks the memory layout, and `compiles` applies `torch.compile`.
+    """
+
     def __init__(
         self,
         architecture: Callable[..., Any],
@@ -120,10 +131,12 @@ class Twin:
         self._apply = torch.compile(apply, dynamic=False) if compiles else apply
 
     def infer(self) -> torch.Tensor:
+        """Run inference, and return the output with its channels last."""
         with torch.no_grad():
             return self._apply(self._x, False).movedim(1, -1)
 
     def step(self, autocast: bool = False) -> tuple[float, dict[tuple[str, str], torch.Tensor]]:
+        """Run a training step, and return the loss and the gradients by layer and weight."""
         with torch.autocast(self._x.device.type, torch.bfloat16, autocast):
             y = self._apply(self._x, True)
         loss = (y.to(self._x.dtype) - 1).square().mean()
@@ -131,7 +144,10 @@ class Twin:
         return loss.item(), dict(zip(self._parameters, gradients, strict=True))
 
     def in_onnx_runtime(self) -> Callable[[], np.ndarray]:
-        """Inference, as PyTorch exports it. The weights are constants there, and it has a thread for each core."""
+        """Export the network, and return a function that runs its inference in ONNX Runtime.
+
+        The weights are constants there, and it has a thread for each core.
+        """
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
 

@@ -1,5 +1,4 @@
-"""A layer in PyTorch, on the same numbers. Above three dimensions it is the usual workaround: one `conv3d` for
-each tap of the first."""
+"""A `Layer` in PyTorch, on the same numbers as in JAX."""
 
 from __future__ import annotations
 
@@ -17,6 +16,9 @@ torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
 
 
 def conv4d(x: torch.Tensor, kernel: torch.Tensor, padding: Sequence[tuple[int, int]]) -> torch.Tensor:
+    """Compute a 4-D convolution, which PyTorch lacks, in the usual way: one `conv3d` for each tap of the first
+    dimension.
+    """
     rows = functional.pad(x.movedim(2, 0), [0, 0] * 5 + list(padding[0]))
     taps, others = kernel.shape[2], [high for _, high in padding[1:]]
     slabs = (rows[tap : len(rows) - taps + 1 + tap].flatten(0, 1) for tap in range(taps))
@@ -25,7 +27,7 @@ def conv4d(x: torch.Tensor, kernel: torch.Tensor, padding: Sequence[tuple[int, i
 
 
 class TorchLayer:
-    """Built from a channels-last layer's arguments."""
+    """A channels-last `Layer` and its arguments, converted to PyTorch's conventions."""
 
     def __init__(self, layer: Layer, arguments: list, device: str, channels_last: bool) -> None:
         self.layer, self.device = layer, device
@@ -42,18 +44,20 @@ class TorchLayer:
         self.x.requires_grad_(), self.kernel.requires_grad_()
 
     def forward(self) -> None:
+        """Compute the output, and wait for it."""
         with torch.no_grad():
             self._convolve()
         self._wait()
 
     def step(self) -> tuple[torch.Tensor, ...]:
+        """Compute the output and both gradients, and wait for them."""
         y = self._convolve()
         gradients = torch.autograd.grad(y, (self.x, self.kernel), self.cotangent)
         self._wait()
         return y, *gradients
 
     def results(self) -> list[np.ndarray]:
-        """Of a step, in JAX's layout."""
+        """Return the results of a step in JAX's layout."""
         y, dx, dk = (tensor.detach().float().cpu().numpy() for tensor in self.step())
         if self.layer.transposed:
             dk = np.flip(dk, range(2, dk.ndim)).swapaxes(0, 1)
@@ -61,7 +65,7 @@ class TorchLayer:
         return self._mirrored(arrays, (1, 1, 0))
 
     def peak_bytes(self) -> int:
-        """Of a step, its arguments included."""
+        """Return the peak memory of a step, with its arguments."""
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
             self.step()
@@ -73,15 +77,21 @@ class TorchLayer:
         return max(itertools.accumulate(changes)) + sum(a.nbytes for a in (self.x, self.kernel, self.cotangent))
 
     def _mirrored(self, arrays: list[np.ndarray], first_axes: tuple[int, ...]) -> list[np.ndarray]:
-        """PyTorch pads both sides alike, and JAX may pad less before. On mirrored data they read the same inputs."""
+        """Reverse each array along the dimensions that JAX pads less at the start than at the end.
+
+        PyTorch pads both ends alike, and on mirrored data it then reads the same inputs as JAX. `first_axes` has the
+        axis of each array's first spatial dimension.
+        """
         uneven = [d for d, (low, high) in enumerate(self.layer.padding) if low < high]
         return [np.flip(array, [first + d for d in uneven]) for array, first in zip(arrays, first_axes, strict=True)]
 
     def _wait(self) -> None:
+        """Wait for the GPU, if there is one."""
         if self.device == "cuda":
             torch.cuda.synchronize()
 
     def _convolve(self) -> torch.Tensor:
+        """Compute the output with PyTorch's op for this kind of layer."""
         layer, x, kernel = self.layer, self.x, self.kernel
         if layer.transposed:
             padding = [taps - 1 - low for taps, (low, _) in zip(layer.window, layer.padding, strict=True)]

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, P, lax
 from jax.sharding import NamedSharding
 
-from benchmarks.sharding.space.grids import MESH_AXES, ByHand, Plain, cut
+from benchmarks.sharding.space.grids import MESH_AXES, GlobalOps, ShardOps, trim
 from benchmarks.sharding.space.programs import mesh_of
 
 ALL, TRIPS = MESH_AXES, 12
@@ -22,20 +22,26 @@ ALL, TRIPS = MESH_AXES, 12
 
 @dataclass(frozen=True)
 class Case:
+    """One loop, written both for plain `jit` and as the body of a `shard_map`."""
+
     name: str
     plain: Callable[..., Any]
+    """The function on global arrays."""
     local: Callable[..., Any]
+    """The same function on shards, with the collectives that an expert would write."""
     arrays: tuple[Any, ...]
     inputs: tuple[P, ...]
     outputs: Any
     sums: int
-    """The all-reduces and reduce-scatters that it needs in a run."""
+    """The number of all-reduces and reduce-scatters that one run needs."""
 
     def arguments(self) -> list[Any]:
+        """Return the arrays, sharded over the mesh."""
         pairs = zip(self.arrays, self.inputs, strict=True)
         return [jax.device_put(array, NamedSharding(mesh_of(), spec)) for array, spec in pairs]
 
     def by_hand(self) -> Any:
+        """Return the jitted `shard_map` of `local`."""
         mapped = jax.shard_map(
             self.local, mesh=mesh_of(), in_specs=self.inputs, out_specs=self.outputs, check_vma=False
         )
@@ -43,15 +49,19 @@ class Case:
 
 
 def _perceptron(weights: list[Array], x: Array) -> Array:
+    """Compute the loss of an MLP."""
     return jnp.square(functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x)).mean()
 
 
 def _bag_of_words(table: Array, tokens: Array) -> Array:
+    """Compute the loss of a sum of embeddings."""
     return jnp.square(jnp.tanh(table[tokens].sum(1))).mean()
 
 
 def _accumulate(loss: Any, weights: Any, batches: Array, each: Any = lambda x: x, kept: Any = lambda x: x) -> Any:
-    """`each` is applied to each gradient, and `kept` to the running sum."""
+    """Add up the gradients of all microbatches in a `scan`. `each` is applied to each gradient, and `kept` to
+    the sum.
+    """
 
     def term(batch: Array) -> Any:
         return jax.tree.map(each, jax.grad(loss)(weights, batch))
@@ -63,21 +73,26 @@ def _accumulate(loss: Any, weights: Any, batches: Array, each: Any = lambda x: x
 
 
 def _in_shares(loss: Any, spec: P) -> Callable[..., Any]:
+    """Return gradient accumulation for plain `jit`, with the running sum constrained to `spec`."""
     kept = functools.partial(lax.with_sharding_constraint, shardings=NamedSharding(mesh_of(), spec))
     return functools.partial(_accumulate, loss, kept=kept)
 
 
 def _shares_by_hand(weights: list[Array], batches: Array) -> Any:
+    """Accumulate local gradients, and then reduce-scatter them once."""
     return [lax.psum_scatter(total, ALL, tiled=True) / 8 for total in _accumulate(_perceptron, weights, batches)]
 
 
 def _replicas_by_hand(shares: list[Array], batches: Array) -> Any:
+    """Accumulate gradients for weights that are sharded over "x" and replicated over "y", with one sum over "y"."""
     weights = [lax.all_gather(share, "x", tiled=True) for share in shares]
     totals = _accumulate(_perceptron, weights, batches, each=lambda term: lax.psum_scatter(term, "x", tiled=True))
     return [total / 8 for total in lax.psum(totals, "y")]
 
 
-def _rollout(grid: Plain, kernel: Array, u: Array) -> Any:
+def _rollout(grid: GlobalOps, kernel: Array, u: Array) -> Any:
+    """Compute the loss and the gradient of a residual convolution that is applied many times."""
+
     def loss(kernel: Array) -> Array:
         def step(_: Array, u: Array) -> Array:
             return u + jnp.tanh(grid.layer(u, kernel, "constant")) / 8
@@ -85,33 +100,35 @@ def _rollout(grid: Plain, kernel: Array, u: Array) -> Any:
         return jnp.square(lax.fori_loop(0, TRIPS, step, u)).mean()
 
     results = jax.value_and_grad(loss)(kernel)
-    return lax.pmean(results, ALL) if isinstance(grid, ByHand) else results
+    return lax.pmean(results, ALL) if isinstance(grid, ShardOps) else results
 
 
-def _probed(grid: Plain, u: Array) -> Any:
+def _probed(grid: GlobalOps, u: Array) -> Any:
+    """Run a diffusion, and record one element and one row's mean in each step."""
     rows = u.shape[0]
 
     def row(u: Array, number: int) -> Array:
-        if not isinstance(grid, ByHand):
+        if not isinstance(grid, ShardOps):
             return u[number]
         return jnp.where(lax.axis_index(ALL) == number // rows, u[number % rows], 0)
 
     def step(u: Array, _: None) -> tuple[Array, Any]:
         wide = grid.pad(u, [0], 1, 1, "wrap")
-        u = (cut(wide, 0, 2, 0) + cut(wide, 0, 0, 2) + 2 * u) / 4
+        u = (trim(wide, 0, 2, 0) + trim(wide, 0, 0, 2) + 2 * u) / 4
         return u, (row(u, 77)[5], row(u, 130).mean())
 
     u, probes = lax.scan(step, u, length=30)
-    return u, lax.psum(probes, ALL) if isinstance(grid, ByHand) else probes
+    return u, lax.psum(probes, ALL) if isinstance(grid, ShardOps) else probes
 
 
 @jax.vmap
 def _cube_roots(cubes: Array) -> Array:
+    """Find cube roots by Newton's method, in a `while_loop` under `vmap` whose rows are independent."""
     return lax.while_loop(lambda x: abs(x**3 - cubes).max() > 1e-3, lambda x: (2 * x + cubes / x**2) / 3, cubes)
 
 
 def cases(scale: int = 1) -> Iterator[Case]:
-    """`scale` multiplies each one's width."""
+    """Yield the loops, with their widths multiplied by `scale`."""
     rng, tiles = np.random.default_rng(0), P(None, *ALL)
 
     def normal(*shape: int) -> np.ndarray:
@@ -130,9 +147,9 @@ def cases(scale: int = 1) -> Iterator[Case]:
     arrays = normal(300, 32 * scale), rng.integers(300, size=(TRIPS, 256, 24), dtype=np.int32)
     forms = _in_shares(_bag_of_words, P()), lambda *local: lax.pmean(_accumulate(_bag_of_words, *local), ALL)
     yield Case("embedding", *forms, arrays, (P(), P(None, ALL)), P(), 1)
-    forms = (functools.partial(_rollout, grid) for grid in (Plain(), ByHand(tiles)))
+    forms = (functools.partial(_rollout, grid) for grid in (GlobalOps(), ShardOps(tiles)))
     yield Case("emulator_rollout", *forms, (kernel(5, 5, 12, 12), normal(1, 96, 48 * scale, 12)), (P(), tiles), P(), 2)
-    forms = (functools.partial(_probed, grid) for grid in (Plain(), ByHand(P(ALL))))
+    forms = (functools.partial(_probed, grid) for grid in (GlobalOps(), ShardOps(P(ALL))))
     yield Case("solver_with_probes", *forms, (normal(256, 64 * scale),), (P(ALL),), (P(ALL), P()), 1)
     yield Case(
         "independent_solves",

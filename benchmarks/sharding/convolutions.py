@@ -1,4 +1,7 @@
-"""Sharded convolutions on 8 CPU devices, stock JAX beside hlopass: python -m benchmarks.sharding.convolutions"""
+"""Check and time sharded convolutions on 8 CPU devices, in stock JAX and with hlopass.
+
+python -m benchmarks.sharding.convolutions
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,14 @@ import numpy as np
 
 import hlopass
 from benchmarks.harness.timing import peak_bytes
-from benchmarks.programs.sharded_convolutions import WORKLOADS, Workload
+from benchmarks.programs.sharded_convolutions import WORKLOADS, ShardedConvolution
 
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\(")
 _ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 
 
 def _describe(executable: Any, arguments: list[jax.Array], expected: Any) -> dict[str, Any]:
-    """The bytes moved are those that the collectives deliver to one device."""
+    """Return whether an executable is right, its all-gathers, the bytes that one device receives, and its memory."""
     collectives = _COLLECTIVE.findall(executable.as_text())
     arrays = (array for result, _ in collectives for array in _ARRAY.findall(result))
     return {
@@ -35,7 +38,8 @@ def _describe(executable: Any, arguments: list[jax.Array], expected: Any) -> dic
     }
 
 
-def _measure(workload: Workload, seconds: float, with_stock: bool) -> dict[str, dict[str, Any]]:
+def _measure(workload: ShardedConvolution, seconds: float, with_stock: bool) -> dict[str, dict[str, Any]]:
+    """Check and time one program with hlopass and, if `with_stock`, in stock JAX."""
     whole = workload.arguments()
     arguments = jax.device_put(whole, list(workload.shardings()[0]))
     with hlopass.enable(strict=True):
@@ -63,6 +67,8 @@ def _measure(workload: Workload, seconds: float, with_stock: bool) -> dict[str, 
 
 
 def _row(name: str, stock: dict[str, Any], ours: dict[str, Any]) -> str:
+    """Format one program's figures as a row of the table."""
+
     def pair(key: str, unit: int = 1, digits: int = 0) -> str:
         return " → ".join(f"{side[key] / unit:.{digits}f}" if key in side else "-" for side in (stock, ours))
 
@@ -73,7 +79,10 @@ def _row(name: str, stock: dict[str, Any], ours: dict[str, Any]) -> str:
 
 
 def _report(names: list[str], flags: list[str]) -> None:
-    """Measures in a child process, and starts another without stock's run of a case on which it aborts."""
+    """Print the table. A child process measures, since stock JAX aborts on some cases.
+
+    After an abort, a new child goes on from that case and skips stock's side of it.
+    """
     print("Each cell is stock → hlopass. Bytes moved and memory are those of one device.\n")
     print("| case | result | step, ms | speedup | all-gathers | moved, KiB | memory, KiB |")
     print("|---|---|--:|--:|--:|--:|--:|")
@@ -97,6 +106,7 @@ def _report(names: list[str], flags: list[str]) -> None:
 
 
 def main() -> None:
+    """Print the table or, in the child process, one line of JSON for each case."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each case")
@@ -108,7 +118,10 @@ def main() -> None:
     if options.gspmd and jax.__version_info__ >= (0, 12):
         parser.error(f"JAX {jax.__version__} has no GSPMD")
     if options.worker_without_stock is None:
-        _report(options.cases or list(WORKLOADS), [f"--seconds={options.seconds}", *["--gspmd"] * options.gspmd])
+        flags = [f"--seconds={options.seconds}"]
+        if options.gspmd:
+            flags.append("--gspmd")
+        _report(options.cases or list(WORKLOADS), flags)
         return
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)

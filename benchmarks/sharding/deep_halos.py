@@ -1,4 +1,7 @@
-"""A stencil's loop between two processes, with a halo every few trips: python -m benchmarks.sharding.deep_halos"""
+"""Time a stencil's loop between two processes, with one wide halo every few trips.
+
+python -m benchmarks.sharding.deep_halos
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,8 @@ SIDES, DEPTHS, TRIPS, ROUNDS = (64, 256, 1024, 2048), (1, 2, 4, 8), 64, 5
 
 
 def diffused(u: jax.Array) -> jax.Array:
+    """Apply a periodic five-point stencil many times."""
+
     def step(_: jax.Array, u: jax.Array) -> jax.Array:
         return 0.2 * (u + sum(jnp.roll(u, by, axis) for by in (1, -1) for axis in (0, 1)))
 
@@ -25,6 +30,7 @@ def diffused(u: jax.Array) -> jax.Array:
 
 
 def host(address: str, index: int) -> None:
+    """Run as one of the two processes. The first prints a row for each size of grid."""
     from jaxlib import _jax
 
     # Left to itself, Gloo listens on whatever address the host's name resolves to.
@@ -50,6 +56,7 @@ def host(address: str, index: int) -> None:
 
 
 def main() -> None:
+    """Start the two processes on a free loopback port, and wait for them."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -1,4 +1,10 @@
-"""Loops that hold collectives, with and without hlopass, on 8 devices: `python -m benchmarks.sharding.loops`."""
+"""Time loops that hold collectives on 8 devices, with and without hlopass.
+
+    python -m benchmarks.sharding.loops
+
+Each case of the first tables is named after the rewrite of `collective-pipeline` that it shows. The last tables have
+the loops of `benchmarks/programs/training_loops.py`, beside a hand-written `shard_map`.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +39,9 @@ _COLLECTIVE = re.compile(r" (?:all-reduce|all-gather|reduce-scatter|all-to-all|c
 
 
 @dataclass(frozen=True)
-class Workload:
+class LoopWorkload:
+    """A loop, with the shapes and shardings of its arguments. If `is_manual`, it runs inside a `shard_map`."""
+
     name: str
     function: Callable[..., Any]
     shapes: Sequence[tuple[int, ...]]
@@ -42,7 +50,7 @@ class Workload:
     is_manual: bool = True
 
     def jitted(self) -> tuple[Any, list[jax.Array]]:
-        """The function and its arguments."""
+        """Return the jitted function and its sharded arguments."""
         mesh = Mesh(np.array(jax.devices()[:DEVICES]), (AXIS,))
         function = self.function
         if self.is_manual:
@@ -55,17 +63,18 @@ class Workload:
         return jax.jit(function, out_shardings=NamedSharding(mesh, self.output)), arguments
 
     def compile(self) -> tuple[Any, list[jax.Array]]:
-        """The executable, under whatever hlopass setting is in force, and its arguments."""
+        """Return the executable, under whatever setting of hlopass is in force, and its arguments."""
         function, arguments = self.jitted()
         return function.lower(*arguments).compile(), arguments
 
 
 def _block(state: jax.Array, weight: jax.Array) -> jax.Array:
+    """Apply one residual layer."""
     return state + jnp.tanh(state @ weight) / 4
 
 
 def _recording(record: Callable[[jax.Array], jax.Array], reverse: bool = False) -> Callable[..., jax.Array]:
-    """A stack of blocks that records something about the state after each."""
+    """Return a scan over layers that stacks `record` of the state after each."""
 
     def run(weights: jax.Array, state: jax.Array) -> jax.Array:
         def step(state: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -78,30 +87,37 @@ def _recording(record: Callable[[jax.Array], jax.Array], reverse: bool = False) 
 
 
 def _through(step: Callable[[jax.Array, jax.Array], jax.Array]) -> Callable[..., jax.Array]:
+    """Return a scan of `step` over the layers' weights."""
     return lambda weights, state: lax.scan(lambda state, weight: (step(state, weight), None), state, weights)[0]
 
 
 def _gathered_block(state: jax.Array, shard: jax.Array) -> jax.Array:
+    """Apply a layer whose weights are sharded, and so are gathered first."""
     return _block(state, lax.all_gather(shard, AXIS, tiled=True))
 
 
 def _normalised_block(state: jax.Array, weight: jax.Array) -> jax.Array:
+    """Apply a layer and a norm over the whole batch. The next layer needs that sum, so it cannot leave the loop."""
     state = _block(state, weight)
     return state * lax.rsqrt(lax.psum(jnp.square(state).sum(0), AXIS) / BATCH)
 
 
 def _repeated_block(shard: jax.Array, state: jax.Array) -> jax.Array:
+    """Apply the same sharded layer many times, so that its all-gather is loop-invariant."""
     return lax.fori_loop(0, TRIPS, lambda _, state: _gathered_block(state, shard), state)
 
 
 def _accumulated_gradient(weight: jax.Array, microbatches: jax.Array) -> jax.Array:
+    """Add up a layer's gradient over microbatches."""
+
     def step(total: jax.Array, batch: jax.Array) -> tuple[jax.Array, None]:
         return total + jax.grad(lambda weight: jnp.square(_block(batch, weight)).sum())(weight), None
 
     return lax.scan(step, jnp.zeros_like(weight), microbatches)[0]
 
 
-def workloads(width: int) -> Iterator[Workload]:
+def workloads(width: int) -> Iterator[LoopWorkload]:
+    """Yield the loops, for layers of this width."""
     layers = ((TRIPS, width, width), (BATCH, width))
     microbatches = ((width, width), (TRIPS, BATCH, width))
     data_parallel = (WHOLE, BY_ROW)
@@ -114,27 +130,29 @@ def workloads(width: int) -> Iterator[Workload]:
         "all_to_all": (lambda state: lax.all_to_all(state, AXIS, 0, 1, tiled=True), BY_ROW_OF_STACK),
     }
     for name, (record, output) in records.items():
-        yield Workload(f"stacked_{name}", _recording(record), layers, data_parallel, output)
-    yield Workload("reverse_psum", _recording(records["psum"][0], reverse=True), layers, data_parallel, WHOLE)
-    yield Workload("gathered_weights", _through(_gathered_block), layers, (BY_ROW_OF_STACK, BY_ROW), BY_ROW)
-    yield Workload("invariant_gather", _repeated_block, (microbatches[0], layers[1]), (BY_ROW, BY_ROW), BY_ROW)
+        yield LoopWorkload(f"stacked_{name}", _recording(record), layers, data_parallel, output)
+    yield LoopWorkload("reverse_psum", _recording(records["psum"][0], reverse=True), layers, data_parallel, WHOLE)
+    yield LoopWorkload("gathered_weights", _through(_gathered_block), layers, (BY_ROW_OF_STACK, BY_ROW), BY_ROW)
+    yield LoopWorkload("invariant_gather", _repeated_block, (microbatches[0], layers[1]), (BY_ROW, BY_ROW), BY_ROW)
     gradient = jax.grad(lambda weights, state: jnp.square(_through(_block)(weights, state)).sum())
     for name, function, shapes, inputs in (
         ("accumulate", _accumulated_gradient, microbatches, (WHOLE, BY_ROW_OF_STACK)),
         ("layers_gradient", gradient, layers, data_parallel),
     ):
-        yield Workload(f"{name}_manual", function, shapes, inputs, WHOLE)
-        yield Workload(f"{name}_jit", function, shapes, inputs, WHOLE, is_manual=False)
-    yield Workload("must_stay", _through(_normalised_block), layers, data_parallel, BY_ROW)
+        yield LoopWorkload(f"{name}_manual", function, shapes, inputs, WHOLE)
+        yield LoopWorkload(f"{name}_jit", function, shapes, inputs, WHOLE, is_manual=False)
+    yield LoopWorkload("must_stay", _through(_normalised_block), layers, data_parallel, BY_ROW)
 
 
 def collectives_in_loops(executable: Any) -> int:
-    """XLA has inlined every call, so a collective outside the entry computation is in a loop."""
+    """Count an executable's collectives in loops. XLA has inlined all calls, so those are the ones outside its
+    entry.
+    """
     return len(_COLLECTIVE.findall(executable.as_text().partition("\nENTRY")[0]))
 
 
 def _median_seconds(executables: Sequence[Any], arguments: Sequence[jax.Array], seconds: float) -> list[float]:
-    """The executables take turns, in a changing order, so that load and the allocator's state fall on all alike."""
+    """Return each executable's median time. They take turns in a changing order, so that load hits them all alike."""
     times: list[list[float]] = [[] for _ in executables]
     orders = itertools.cycle(itertools.permutations(zip(executables, times, strict=True)))
     end = time.perf_counter() + seconds
@@ -147,6 +165,7 @@ def _median_seconds(executables: Sequence[Any], arguments: Sequence[jax.Array], 
 
 
 def _report(width: int, seconds: float) -> None:
+    """Print the table of the loops at one width."""
     print(f"\nWidth {width}, {TRIPS} trips, batch {BATCH}, {DEVICES} {jax.default_backend()} devices\n")
     print(
         "| case | collectives in loops | stock, ms | hlopass, ms | speedup | peak memory of a device, KiB "
@@ -177,6 +196,7 @@ def _report(width: int, seconds: float) -> None:
 
 
 def _report_training(scale: int, seconds: float) -> None:
+    """Print the table of the training and solver loops at one scale."""
     print(f"\nAt {scale} times the width. Each cell: stock JAX / hlopass / by hand.\n")
     print("| Case | Sums across devices | Time, ms | Over stock | Over the hand form | Temporary KiB |")
     print("|---|---|---|--:|--:|---|")
@@ -202,6 +222,7 @@ def _report_training(scale: int, seconds: float) -> None:
 
 
 def main() -> None:
+    """Print the tables for the sizes on the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="*", default=[32, 320], help=f"multiples of {DEVICES}")
     parser.add_argument("--scales", type=int, nargs="*", default=[1, 10], help="of the training loops' widths")

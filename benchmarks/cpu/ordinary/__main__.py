@@ -1,4 +1,6 @@
-"""What hlopass does to ordinary programs: taskset -c 0 python -m benchmarks.cpu.ordinary
+"""Check that hlopass does not harm ordinary programs, which it was not designed for.
+
+    taskset -c 0 python -m benchmarks.cpu.ordinary
 
 A program whose module is unchanged is the same program, and is not timed. Each other one is compiled in a process of
 its own, so that its time to compile includes loading LLVM.
@@ -19,6 +21,7 @@ from benchmarks.harness.timing import is_rewritten
 
 
 def main() -> None:
+    """Print a row for each program that hlopass rewrites, and then a summary."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run only the programs whose names hold one of these words")
     words, changed, unchanged = parser.parse_args().names or [""], {}, {}

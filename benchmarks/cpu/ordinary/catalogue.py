@@ -1,4 +1,4 @@
-"""The programs by name."""
+"""The registry of the ordinary programs. The other files of this folder add theirs with the `program` decorator."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ PROGRAMS: dict[str, Callable[[], Program]] = {}
 
 
 def program(**variants: tuple[Any, ...]) -> Callable[[Callable[..., Program]], Callable[..., Program]]:
-    """Lists a function that makes a program: once, or once for each variant's arguments."""
+    """Register a function that returns a program and its arguments: once, or once for each variant's parameters."""
 
     def add(make: Callable[..., Program]) -> Callable[..., Program]:
         named = {f"{make.__name__}, {name}": functools.partial(make, *given) for name, given in variants.items()}
@@ -26,4 +26,5 @@ def program(**variants: tuple[Any, ...]) -> Callable[[Callable[..., Program]], C
 
 
 def normal(*shape: int, dtype: str = "float32", scale: float = 1) -> jax.Array:
+    """Return a random array, which is seeded by its shape."""
     return jnp.asarray(scale * np.random.default_rng(shape).standard_normal(shape, np.float32), dtype)

@@ -34,7 +34,10 @@ def _classifier(
     stride: int = 1,
     activation: Callable[[Array], Array] = jax.nn.relu,
 ) -> Program:
-    """Each kernel is followed by an activation and a pool, and then come dense layers of these widths."""
+    """Return a classifier's inference, with its arguments.
+
+    Each of the `kernels` is followed by the activation and the pool. Dense layers of the given `widths` come last.
+    """
 
     def features(x: Array, layers: Any) -> Array:
         for kernel, bias in layers:

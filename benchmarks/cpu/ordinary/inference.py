@@ -1,4 +1,6 @@
-"""Statistics and samplers."""
+"""Ordinary programs from statistics: estimators, fits and samplers. Each function returns a program and its
+arguments.
+"""
 
 from __future__ import annotations
 

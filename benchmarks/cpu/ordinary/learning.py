@@ -1,4 +1,4 @@
-"""Networks and other models that are fitted by gradients."""
+"""Ordinary programs from machine learning, with no convolution. Each function returns a program and its arguments."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Differential equations, particles and filters."""
+"""Ordinary programs from physics: solvers, particles and filters. Each function returns a program and its arguments."""
 
 from __future__ import annotations
 

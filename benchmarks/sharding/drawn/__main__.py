@@ -1,8 +1,11 @@
-"""Drawn sharded programs, with hlopass beside stock JAX: python -m benchmarks.sharding.drawn
+"""Compare hlopass with stock JAX on a thousand random sharded programs.
 
-Each is compiled for 8 CPU devices and run. Its results are compared with the unsharded program's, and their shardings,
-the bytes that a device receives, its temporary bytes and its flops with stock's. A row is printed for each program
-that differs. It exits with 1 if one fails, is wrong or is sharded otherwise. A thousand take about half an hour.
+    python -m benchmarks.sharding.drawn
+
+Each is compiled for 8 CPU devices and run. Its results are compared with the unsharded program's. Their shardings, the
+bytes that a device receives, its temporary bytes and its flops are compared with stock's. A row is printed for each
+program that differs. The exit status is 1 if one fails, is wrong or is sharded otherwise. A thousand take about half an
+hour.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ import jax
 
 from benchmarks.harness.workers import JobFailed, Worker
 from benchmarks.sharding.drawn.graphs import DEVICES, draw_program
-from benchmarks.sharding.drawn.measures import MOST_RATIO, Measures, measure_seed, ratios
+from benchmarks.sharding.drawn.measures import MAX_RATIO, Measures, measure_seed, ratios
 
 _JOB_SECONDS = 120
 # A process keeps some memory for each program that it has compiled.
@@ -36,13 +39,14 @@ def _findings(stock: Measures | None, ours: Measures | None) -> list[str]:
         found.append("wrong, as stock is" if stock and stock.digest == ours.digest else "wrong")
     if stock is not None:
         found += ["sharded otherwise"] if ours.layouts != stock.layouts else []
-        found += [f"more {name}" for name, ratio in ratios(stock, ours).items() if ratio > MOST_RATIO]
-        if ours.moved > MOST_RATIO * stock.moved + _SLACK_BYTES or ours.held > MOST_RATIO * stock.held + _SLACK_BYTES:
+        found += [f"more {name}" for name, ratio in ratios(stock, ours).items() if ratio > MAX_RATIO]
+        if ours.moved > MAX_RATIO * stock.moved + _SLACK_BYTES or ours.held > MAX_RATIO * stock.held + _SLACK_BYTES:
             found.append(f"more moved or held, by a further {_SLACK_BYTES >> 10} KiB")
     return found
 
 
 def main() -> None:
+    """Measure the seeds that the command line names, and print the findings and their counts."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=1000, help="how many programs to draw")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -72,7 +76,7 @@ def main() -> None:
             worker.close()
     worker.close()
 
-    print(f"\nJAX {jax.__version__}, {given.count} programs. `more` is over {MOST_RATIO} times stock's.\n")
+    print(f"\nJAX {jax.__version__}, {given.count} programs. `more` is over {MAX_RATIO} times stock's.\n")
     for name in dict.fromkeys([*_FAULTS, *sorted(counts)]):
         print(f"- {name}: {counts[name]}")
     for name in all_ratios[0] if all_ratios else ():

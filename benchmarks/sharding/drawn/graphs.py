@@ -1,4 +1,7 @@
-"""Whole programs, drawn as graphs: a value may have several readers, and an op several operands."""
+"""Drawing a whole sharded program from a seed: its mesh, its shardings, its arguments and a graph of ops.
+
+It is a graph and not a chain, so a value may have several consumers and an op several operands. `ops.py` has the ops.
+"""
 
 from __future__ import annotations
 
@@ -39,18 +42,21 @@ _OUTPUTS = {
 
 
 @dataclass(frozen=True)
-class Program:
+class DrawnProgram:
+    """A random program, with its arguments and how they are sharded."""
+
     function: Callable[..., Any]
-    """It takes its fields and then a scalar weight, and holds no sharding."""
+    """A function of the fields and then a scalar weight. It holds no sharding."""
     arguments: list[np.ndarray]
     sharding: NamedSharding
-    """Of each field."""
+    """The sharding of each field."""
     is_donated: bool
     states_results: bool
     """Whether the fields among its results are given `out_shardings`, where the mesh divides them."""
     kinds: frozenset[str]
     """The names of its ops and of its other traits, by which a test can see what the draws cover."""
     words: str
+    """A description for people, which starts with the seed."""
 
     def sharded(self) -> tuple[Any, list[Any]]:
         """Returns the jitted function and the abstract arguments to lower it for."""
@@ -73,15 +79,20 @@ class Program:
         return jax.jit(constrained, out_shardings=results, donate_argnums=(0,) if self.is_donated else ()), shapes
 
     def _divides(self, x: Any) -> bool:
+        """Tell whether an array is a field that the mesh divides evenly."""
         return x.ndim == 4 and _is_even(x.shape, self.sharding)
 
 
 def _is_even(shape: Sequence[int], sharding: NamedSharding) -> bool:
+    """Tell whether a sharding divides each dimension of a shape evenly."""
     counts = (math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(axes)) for axes in sharding.spec)
     return not any(size % count for size, count in zip(shape, counts, strict=False))
 
 
-def draw_program(seed: int, is_large: bool = True, names: Sequence[str] = OPS) -> Program:
+def draw_program(seed: int, is_large: bool = True, names: Sequence[str] = OPS) -> DrawnProgram:
+    """Draw the program of a seed from the ops with these `names`. Unless `is_large`, shards may be thinner than
+    halos.
+    """
     rng = np.random.default_rng(seed)
 
     def pick(values: Sequence[Any]) -> Any:
@@ -120,7 +131,7 @@ def draw_program(seed: int, is_large: bool = True, names: Sequence[str] = OPS) -
         f"mesh of rank {rank}": True,
     }
     present = [trait for trait, is_present in traits.items() if is_present]
-    return Program(
+    return DrawnProgram(
         with_gradient if has_gradient else model,
         [*fields, np.float32(1)],
         sharding,
@@ -134,7 +145,10 @@ def draw_program(seed: int, is_large: bool = True, names: Sequence[str] = OPS) -
 def _draw_graph(
     rng: np.random.Generator, shapes: list[tuple[int, ...]], names: Sequence[str]
 ) -> tuple[Callable[..., Any], set[str], list[str]]:
-    """Values are numbered, the arguments first. Each value that nothing reads becomes a result."""
+    """Draw a function of fields of these shapes, and return it with the names of its ops and a line of text for each.
+
+    Values are numbered, the arguments first. Each value that nothing reads becomes a result.
+    """
     steps: list[Callable[[list[Array], Array], Array]] = []
     shapes, unread = list(shapes), set(range(len(shapes)))
     kinds, words = set[str](), list[str]()

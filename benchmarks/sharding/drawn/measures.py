@@ -10,17 +10,17 @@ import jax
 import numpy as np
 
 import hlopass
-from benchmarks.sharding.drawn.graphs import DEVICES, Program, draw_program
+from benchmarks.sharding.drawn.graphs import DEVICES, DrawnProgram, draw_program
 from hlopass._check.census import transfers_of
 from hlopass._check.traffic import totals
 
-MOST_RATIO = 1.5
+MAX_RATIO = 1.5
 # Smaller amounts are counted as this much, so that a few scalars beside none are no regression.
-_LEAST = {"moved": 4 << 10, "held": 16 << 10, "flops": 100_000}
+_FLOORS = {"moved": 4 << 10, "held": 16 << 10, "flops": 100_000}
 
 
 class Measures(NamedTuple):
-    """The amounts are those of one device in one run, as XLA compiled it."""
+    """What one system made of a program. The amounts are those of one device in one run, as XLA compiled it."""
 
     is_right: bool
     """Whether its results equal those of the unsharded program, NaNs included."""
@@ -29,15 +29,16 @@ class Measures(NamedTuple):
     layouts: list[Any]
     """For each result, which device holds which part."""
     moved: int
+    """The bytes that collectives deliver."""
     held: int
-    """Temporary bytes."""
+    """The temporary bytes."""
     flops: float
     collectives: int
     has_region: bool
 
 
-def measure(program: Program, options: dict[str, Any] | None, expected: list[np.ndarray]) -> Measures:
-    """With `options`, hlopass is on."""
+def measure(program: DrawnProgram, options: dict[str, Any] | None, expected: list[np.ndarray]) -> Measures:
+    """Compile and run a program: with hlopass and these `options`, or in stock JAX if they are None."""
     function, shapes = program.sharded()
     with warnings.catch_warnings(), hlopass.disable() if options is None else hlopass.enable(strict=True, **options):
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
@@ -58,24 +59,27 @@ def measure(program: Program, options: dict[str, Any] | None, expected: list[np.
     )
 
 
-def unsharded_results(program: Program) -> list[np.ndarray]:
+def unsharded_results(program: DrawnProgram) -> list[np.ndarray]:
+    """Run a program on one device in stock JAX, which gives the reference."""
     with hlopass.disable():
         return jax.device_get(jax.tree.leaves(jax.jit(program.function)(*program.arguments)))
 
 
 def _layout(y: jax.Array) -> list[tuple[int, str]]:
+    """Return which part of an array each device holds, in a form that can be pickled and compared."""
     return sorted((device.id, str(part)) for device, part in y.sharding.devices_indices_map(y.shape).items())
 
 
 def _agrees(actual: jax.Array, expected: np.ndarray) -> bool:
+    """Tell whether a result equals its reference, with NaNs in the same places."""
     # Whole numbers are exact up to 2**24. Only the sums of a long gradient pass that.
     size = np.abs(np.nan_to_num(expected)).max(initial=0)
     return np.allclose(actual, expected, rtol=0, atol=size * 1e-6 if size > 2**16 else 0, equal_nan=True)
 
 
 def ratios(stock: Measures, ours: Measures) -> dict[str, float]:
-    """What hlopass moves, holds and computes, as multiples of stock's."""
-    return {name: max(getattr(ours, name), least) / max(getattr(stock, name), least) for name, least in _LEAST.items()}
+    """Return what hlopass moves, holds and computes, as multiples of stock's."""
+    return {name: max(getattr(ours, name), least) / max(getattr(stock, name), least) for name, least in _FLOORS.items()}
 
 
 def measure_seed(seed: int, is_large: bool, options: dict[str, Any] | None) -> Measures:

@@ -13,31 +13,41 @@ import numpy as np
 from jax import lax
 
 
-class Draw:
-    """Each method gives a function of a tensor of this shape."""
+class OpSampler:
+    """Draws the parameters of one op on a tensor of a given shape.
+
+    After the first few helpers, each method is a kind of op, and returns a function of the tensor. Most act along
+    `axis`, which is the height or the width.
+    """
 
     def __init__(self, rng, shape, names):
-        """The body of a loop or a branch is drawn from the ops with these `names`."""
+        """Pick the axis. The body of a loop or a branch is drawn from the ops with these `names`."""
         self.rng, self.shape, self.names, self.words = rng, shape, names, ""
         self.axis = self.pick(1, 2)
         self.size = shape[self.axis]
 
     def pick(self, *values):
+        """Draw one of the values."""
         return values[self.rng.integers(len(values))]
 
     def between(self, low, high):
+        """Draw an integer from `low` to `high`, both included."""
         return int(self.rng.integers(low, max(low, high) + 1))
 
     def on_axis(self, value, other):
+        """Return a tuple that has `value` for the drawn axis, and `other` for the rest."""
         return tuple(value if axis == self.axis else other for axis in range(4))
 
     def at(self, index):
+        """Return an index tuple that applies `index` along the drawn axis."""
         return self.on_axis(index, slice(None))
 
     def numbers(self, *shape):
+        """Draw an array of -1, 0 and 1."""
         return self.rng.integers(-1, 2, shape).astype("f")
 
     def some(self, size):
+        """Draw a slice that drops up to three elements at each end, and may have a stride."""
         start = self.between(0, min(3, size - 1))
         return slice(start, self.between(max(start + 1, size - 3), size), self.pick(1, 1, 1, 2, 3))
 
@@ -55,6 +65,7 @@ class Draw:
         return lambda x: stencil(jnp.pad(x, widths, mode))[inside]
 
     def holes(self):
+        """Draw a `lax.pad` with interior padding, which may also crop."""
         widths, value = (
             self.on_axis((self.between(-1, 2), self.between(0, 2), self.between(0, 2)), (0, 0, 0)),
             self.pick(0, 1),
@@ -94,6 +105,7 @@ class Draw:
         return lambda x: x.repeat(count, self.axis)
 
     def shuffle(self):
+        """Draw a pixel shuffle, which moves half of the features into the height."""
         n, h, w, c = self.shape
         if c % 2 == 0:
             return lambda x: x.reshape(n, h, w, 2, c // 2).transpose(0, 1, 3, 2, 4).reshape(n, 2 * h, w, c // 2)
@@ -118,7 +130,7 @@ class Draw:
         return lambda x: getattr(x.at[index], kind)(2.0)
 
     def moving_update(self):
-        """Its start is known only at run time, and may lie past the end, where it is clamped."""
+        """Draw an update whose start is known only at run time. It may lie past the end, where it is clamped."""
         start, rows = self.between(0, self.size + 3), self.at(slice(self.pick(1, 1, 2)))
 
         def update(x, weight):
@@ -128,6 +140,7 @@ class Draw:
         return Weighted(update)
 
     def taken(self):
+        """Draw a gather at constant indices: a rotation, or a pad by clipping."""
         size = self.size
         indices = self.pick(lambda: (jnp.arange(size) + 1) % size, lambda: jnp.arange(-2, size + 1).clip(0, size - 1))
         return lambda x: x[self.at(indices())]
@@ -165,10 +178,12 @@ class Draw:
         return lambda x: lax.reduce_window(x, start, reducer, window, strides, padding)
 
     def running(self):
+        """Draw a cumulative sum."""
         backwards = self.pick(False, True)
         return lambda x: lax.cumsum(x, self.axis, backwards)
 
     def statistic(self):
+        """Draw the subtraction of a sum or a maximum over space."""
         axes = self.pick((1, 2), self.axis, (0, 1, 2))
         reduce = self.pick(jnp.sum, lambda x, *a, **k: lax.stop_gradient(jnp.max(x, *a, **k)))
         # A sum over the whole grid takes several steps to become small.
@@ -179,6 +194,7 @@ class Draw:
         return Weighted(lambda x, weight: x @ (matrix * weight))
 
     def position(self):
+        """Draw an op that depends on each element's global index."""
         return lambda x: jnp.where(lax.broadcasted_iota(np.int32, x.shape, self.axis) % 3 == 1, x, -x)
 
     def made_field(self):
@@ -202,12 +218,14 @@ class Draw:
         return lambda x: x.transpose(0, 2, 1, 3)
 
     def sort(self):
-        """Along a sharded axis it has no rule, so it ends a region."""
+        """Draw a sort. Along a sharded axis it has no sharding rule, so it ends a region."""
         axis = self.pick(self.axis, 3)
         return lambda x: x + jnp.sort(lax.stop_gradient(x), axis)
 
     def control(self):
-        """Its body is cut or padded to its input's shape."""
+        """Draw a loop, a branch or a call around a short chain of ops, whose result is cropped or padded to the input's
+        shape.
+        """
         body = chain(self.rng, self.shape, self.between(1, 2), [name for name in self.names if name != "control"])
         self.words, trips = f" of {body.words}", self.between(1, 3)
 
@@ -240,7 +258,9 @@ class Weighted(NamedTuple):
     function: object
 
 
-class Op(NamedTuple):
+class DrawnOp(NamedTuple):
+    """A drawn op, with its kind's name and a description for people."""
+
     name: str
     function: object
     """It takes a tensor and the weight."""
@@ -260,23 +280,25 @@ OPS = [*COVERED, "moving_update", "noise", "sort"]
 # These only move or select elements, so their results need no `shrunk` to stay small.
 _MOVING = {"padding", "holes", "slices", "flip", "repeat", "shuffle", "point", "moving_update", "taken"}
 _MOVING |= {"position", "transposition"}
-_MOST_GROWTH, _SMALL_ELEMENTS = 4, 40_000
+_MAX_GROWTH, _SMALL_ELEMENTS = 4, 40_000
 
 
 def fitted(x, shape):
-    """Cuts `x`, or pads it with zeros, at the high end of each axis."""
+    """Crop `x`, or pad it with zeros, at the high end of each axis, until it has this shape."""
     return lax.pad(x, np.float32(0), [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)])
 
 
 def shrunk(x):
-    """Keeps the numbers small, hides no wrong one, and passes a gradient on unchanged."""
+    """Make large numbers smaller, so that sums stay exact. This hides no wrong number, and passes a gradient on
+    unchanged.
+    """
     return x - lax.stop_gradient(7 * jnp.floor((x + 3) / 8))
 
 
 def draw_op(rng, shape, names, first_shape):
     """Draws until an op fits `shape`, and leaves a grid that is not much larger than the program's first."""
     while True:
-        draw, name = Draw(rng, shape, names), names[rng.integers(len(names))]
+        draw, name = OpSampler(rng, shape, names), names[rng.integers(len(names))]
         drawn = getattr(draw, name)()
 
         def function(x, weight, drawn=drawn, name=name):
@@ -287,8 +309,8 @@ def draw_op(rng, shape, names, first_shape):
             made = jax.eval_shape(function, jax.ShapeDtypeStruct(shape, "f"), np.float32(1)).shape
         except (TypeError, ValueError):
             continue
-        if min(made[1:3]) > 1 and 0 < math.prod(made) < max(_SMALL_ELEMENTS, _MOST_GROWTH * math.prod(first_shape)):
-            return Op(name, function, made, f"{name}{draw.words} {made}")
+        if min(made[1:3]) > 1 and 0 < math.prod(made) < max(_SMALL_ELEMENTS, _MAX_GROWTH * math.prod(first_shape)):
+            return DrawnOp(name, function, made, f"{name}{draw.words} {made}")
 
 
 def chain(rng, shape, length, names=COVERED):

@@ -1,1 +1,1 @@
-"""Programs whose grid is sharded, in plain `jnp` and by hand."""
+"""The benchmark of programs whose grid is sharded, in plain `jnp` and as a hand-written `shard_map`."""

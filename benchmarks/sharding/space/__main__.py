@@ -1,7 +1,9 @@
-"""Programs whose grid is sharded, on CPU devices: python -m benchmarks.sharding.space
+"""Measure programs whose grid is sharded, beside stock JAX and a hand-written `shard_map`.
 
-Stock JAX and hlopass get plain `jnp`. The hand form is a `shard_map`, which gets hlopass's kernels too.
-A second table has the programs that XLA already handles well. None of them may take a tenth longer with hlopass.
+    python -m benchmarks.sharding.space
+
+They run on 8 CPU devices. Stock JAX and hlopass get plain `jnp`, and the `shard_map` gets hlopass's kernels too. A
+second table has the programs that XLA already handles well, none of which may take a tenth longer with hlopass.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ import numpy as np
 
 import hlopass
 from benchmarks.harness.timing import settle_allocator, shortest_times
-from benchmarks.sharding.space.programs import PROGRAMS, USUAL_MESH, Program, mesh_of
+from benchmarks.sharding.space.programs import PROGRAMS, USUAL_MESH, GridProgram, mesh_of
 from benchmarks.sharding.space.routine import ROUTINES
 from hlopass._check.census import transfers_of
 from hlopass._check.child import Failure
@@ -30,8 +32,8 @@ from hlopass._check.traffic import totals
 MESHES = USUAL_MESH, (8, 8), (16, 16)
 
 
-def _lowered(program: Program, platform: str) -> list[Any]:
-    """Stock's, hlopass's and the hand form."""
+def _lowered(program: GridProgram, platform: str) -> list[Any]:
+    """Lower a program three ways: in stock JAX, with hlopass, and written by hand."""
     mesh, found = mesh_of(), []
     for function, switch in ((program.plain(mesh), False), (program.plain(mesh), True), (program.by_hand(mesh), True)):
         with hlopass.enable(strict=True) if switch else hlopass.disable():
@@ -40,15 +42,18 @@ def _lowered(program: Program, platform: str) -> list[Any]:
 
 
 def _traffic(executable: Any) -> tuple[int, Any]:
+    """Return the bytes that one device receives in a run, and the number of collectives of each kind."""
     return totals(transfers_of(executable.runtime_executable()))
 
 
 def _row(name: str, columns: Iterable[tuple[Sequence[Any], str]]) -> None:
+    """Print a row of a table. Each column is some figures and their format."""
     cells = (" / ".join("-" if x is None else format(x, style) for x in column) for column, style in columns)
     print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
 
 
 def _summary(figures: dict[str, list[Sequence[Any]]]) -> None:
+    """Print the geometric mean and the worst case of each kind of figure, over that of the hand-written form."""
     print()
     for title, rows in figures.items():
         ours, stock = ([row[side] / row[2] for row in rows if row[side]] for side in (1, 0))
@@ -57,6 +62,7 @@ def _summary(figures: dict[str, list[Sequence[Any]]]) -> None:
 
 
 def _timed(names: list[str]) -> None:
+    """Check and time the named programs, and print their table."""
     print("Each cell: stock JAX / hlopass / by hand.\n")
     print("| Program | KiB received | Collectives | Time, ms | Temporary KiB |\n" + "|---" * 5 + "|")
     figures: dict[str, list[Any]] = {"Bytes": [], "Time": [], "Memory": []}
@@ -76,6 +82,7 @@ def _timed(names: list[str]) -> None:
 
 
 def _timed_routines(names: list[str]) -> None:
+    """Check and time the named programs that XLA already handles well, and print their table."""
     print("\nEach cell: stock JAX / hlopass. A program that hlopass leaves as it is shows the noise.\n")
     print("| Program | Rewritten | KiB received | Temporary KiB | Time, ms | Over stock's |\n" + "|---" * 6 + "|")
     ratios = []
@@ -105,6 +112,7 @@ def _timed_routines(names: list[str]) -> None:
 
 
 def _compiled_for(names: list[str], device_name: str) -> None:
+    """Compile the named programs for an accelerator, without running them, and print their bytes and memory."""
     device, figures = device_named(device_name), dict[str, list[Any]](Bytes=[], Memory=[])
     print("Each cell: stock JAX / hlopass / by hand.\n\n| Program | KiB received | Temporary KiB |\n|---|---|---|")
     for name in names:
@@ -120,6 +128,7 @@ def _compiled_for(names: list[str], device_name: str) -> None:
 
 
 def _scaled(names: list[str]) -> None:
+    """Compile the named programs for larger and larger meshes, with the same shard, and print what grows."""
     print(f"Each cell: {' / '.join(str(math.prod(shape)) for shape in MESHES)} devices, with the same shard.\n")
     print("| Program | KiB received | Temporary KiB | The pass, s |\n|---|---|---|---|")
     for name in names:
@@ -138,6 +147,7 @@ def _scaled(names: list[str]) -> None:
 
 
 def main() -> None:
+    """Print the tables that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run only the programs whose names hold one of these words")
     parser.add_argument("--compile-for", metavar="DEVICE", help="compile for such devices, and run nothing")

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as benchmarks_main
 from benchmarks.cpu import convolutions
 from benchmarks.programs.layer import Layer
 
@@ -48,3 +49,11 @@ def test_the_benchmarks_systems_agree_with_its_reference(layer, monkeypatch):
     figures = convolutions.measure_layer(layer, {"strict": True})
     assert set(figures) == {"stock JAX", "hlopass", *["PyTorch"] * bool(importlib.util.find_spec("torch"))}
     np.testing.assert_array_less([figure.error for figure in figures.values()], 1e-6)
+
+
+def test_the_entry_point_lists_each_command_with_a_summary_and_the_docs_have_them_all(pytestconfig):
+    listed = benchmarks_main.commands()
+    assert {"benchmarks.gpu", "benchmarks.cpu.networks", "benchmarks.sharding.space"} <= listed.keys()
+    assert all(summary.endswith(".") for summary in listed.values())
+    page = (pytestconfig.rootpath / "docs/benchmarks.md").read_text("utf-8")
+    assert [name for name in listed if f"python -m {name}" not in page] == []

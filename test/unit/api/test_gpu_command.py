@@ -18,8 +18,8 @@ from benchmarks.fit import records
 from benchmarks.fit.records import Contest, Entry
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu import jobs, measures
-from benchmarks.gpu.jobs import HLOPASS, STOCK, TUNED, Job, Machine
-from benchmarks.gpu.measures import JaxStep, LayerWork, Op
+from benchmarks.gpu.jobs import HLOPASS, STOCK, TUNED, BenchmarkHost, Job
+from benchmarks.gpu.measures import JaxStep, LayerWork, SingleOp
 from benchmarks.gpu.networks import NetworkWork
 from benchmarks.gpu.reference import is_wrong, sampled_error, step_error
 from benchmarks.gpu.report import report
@@ -48,7 +48,7 @@ def results(todo, path, job_seconds=None, deadline=None):
 
 
 def test_each_failure_is_a_row_with_its_cause_and_the_run_goes_on(tmp_path):
-    wrong = Op(tasks_of(LAYER, "cuda")[0], CUDA, Form((), Zeros()), "float32")
+    wrong = SingleOp(tasks_of(LAYER, "cuda")[0], CUDA, Form((), Zeros()), "float32")
     todo = [
         job("hang", TUNED, bad_jobs.hanging)._replace(patience=1e-4),
         job("crash", STOCK, bad_jobs.aborting),
@@ -100,7 +100,7 @@ def test_the_command_checks_and_times_and_writes_what_the_fit_reads(command, pyt
 def test_whole_steps_come_first_and_the_example_leads(platform, tmp_path):
     works = jobs.workloads(False, tmp_path)
     works = {name: works[name] for name in works if name in ("consensus_4d", "vgg11", "dcgan_up", *GPU_LAYERS_4D)}
-    todo = jobs.jobs(Machine("a device", platform, target_for(platform)), works)
+    todo = jobs.jobs(BenchmarkHost("a device", platform, target_for(platform)), works)
     ours = [job.contest.name.removesuffix(" step") for job in todo if job.system == HLOPASS]
     assert ours == ["consensus_4d", *GPU_LAYERS_4D, "vgg11", "dcgan_up"]
     ranks = [bool(job.forms) + (job.system == TUNED) for job in todo]

@@ -6,7 +6,7 @@ from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
 from benchmarks.gpu import jobs
-from benchmarks.gpu.measures import JaxStep, Op
+from benchmarks.gpu.measures import JaxStep, SingleOp
 from hlopass._check.child import Failure
 from hlopass._check.execute import CompileJob
 from hlopass.passes.lib.targets import target_for
@@ -19,9 +19,9 @@ PARTS = 4
 def test_only_stocks_4d_steps_fail_to_compile(part, tmp_path):
     works = dict(list(jobs.workloads(False, tmp_path).items())[part::PARTS])
     modules, aborting = {}, set()
-    for job in jobs.jobs(jobs.Machine("an H100", "cuda", target_for("cuda")), works):
+    for job in jobs.jobs(jobs.BenchmarkHost("an H100", "cuda", target_for("cuda")), works):
         name = job.contest.name, job.system, job.forms
-        if isinstance(job.measure, Op):
+        if isinstance(job.measure, SingleOp):
             modules[name] = ir.Module.parse(job.measure.text(), make_ir_context())
         elif isinstance(job.measure, JaxStep):
             modules[name] = job.measure.lowered().compiler_ir()

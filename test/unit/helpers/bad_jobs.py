@@ -4,11 +4,11 @@ import os
 import sys
 import threading
 
-from benchmarks.gpu.measures import Measured, Verdict
+from benchmarks.gpu.measures import Accuracy, JobResult
 
 
 def right():
-    return Measured(0.002, 0.1, Verdict(0.0))
+    return JobResult(0.002, 0.1, Accuracy(0.0))
 
 
 def hanging():

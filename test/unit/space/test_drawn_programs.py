@@ -10,7 +10,7 @@ import pytest
 
 import hlopass
 from benchmarks.sharding.drawn.graphs import draw_program
-from benchmarks.sharding.drawn.measures import MOST_RATIO, measure, ratios, unsharded_results
+from benchmarks.sharding.drawn.measures import MAX_RATIO, measure, ratios, unsharded_results
 from benchmarks.sharding.drawn.ops import OPS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -43,7 +43,7 @@ def test_a_large_program_is_sharded_as_in_stock_and_costs_no_more(seed):
     expected = unsharded_results(program)
     stock, ours = (measure(program, options, expected) for options in (None, {}))
     assert ours.has_region and ours.is_right and ours.layouts == stock.layouts, program.words
-    assert max(ratios(stock, ours).values()) <= MOST_RATIO, program.words
+    assert max(ratios(stock, ours).values()) <= MAX_RATIO, program.words
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType
 from space_checks import assert_right, compiled, field, placed, reasons, traffic
 
 import hlopass
-from benchmarks.sharding.space.grids import Plain, convolve
+from benchmarks.sharding.space.grids import GlobalOps, convolve
 from benchmarks.sharding.space.programs import MESH_AXES, PROGRAMS, mesh_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -115,7 +115,7 @@ def test_space_may_be_flattened_for_a_sum_or_a_product(fn):
 
 def test_sharded_weights_are_gathered_and_their_gradients_scattered():
     def loss(kernels, x):
-        return abs(functools.reduce(lambda x, kernel: Plain().layer(x, kernel, "wrap"), kernels, x)).sum()
+        return abs(functools.reduce(lambda x, kernel: GlobalOps().layer(x, kernel, "wrap"), kernels, x)).sum()
 
     kernels = [field((3, 3, 8, 8), (None, None, None, ("x", "y")), seed=seed) for seed in range(2)]
     size, kinds = assert_right(jax.grad(loss), kernels, x := field((1, 64, 64, 8), (None, "x", "y")))
