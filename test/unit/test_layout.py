@@ -1,6 +1,7 @@
 """The layers of docs/architecture.md, against the imports."""
 
 import ast
+import collections
 import graphlib
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from hlopass.passes.lib.manager.options import PLATFORMS
 
 ROOT = Path(__file__).parents[2]
-# A layer imports only itself and those before it. What is in none of them, the doors, may import all.
+# A layer imports only itself and those before it. The entry points, which are in none of them, may import all.
 LAYERS = [
     "hlopass._jax_private",
     *(
@@ -26,9 +27,9 @@ LAYERS = [
     "hlopass.passes",
 ]
 SOURCES = {
-    ".".join(("hlopass", *path.relative_to(ROOT).with_suffix("").parts)): path
-    for top in ("dialect_utils", "passes")
-    for path in (ROOT / top).rglob("*.py")
+    "hlopass." + ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("hlopass."): path
+    for pattern in ("hlopass/*.py", "hlopass/_*/*.py", "dialect_utils/**/*.py", "passes/**/*.py")
+    for path in ROOT.glob(pattern)
 }
 
 
@@ -48,14 +49,10 @@ def test_imports_point_downwards():
 
 
 def test_no_modules_import_each_other():
-    """What is imported only for annotations, under `if TYPE_CHECKING`, does not count."""
+    """Imports inside functions, and those under `if TYPE_CHECKING`, count too."""
     imported = {module: set() for module in SOURCES}
-    for module, path in SOURCES.items():
-        for node in (
-            node for top in ast.parse(path.read_bytes()).body if not isinstance(top, ast.If) for node in ast.walk(top)
-        ):
-            if isinstance(node, ast.ImportFrom):
-                imported[module] |= {node.module, *(f"{node.module}.{name.name}" for name in node.names)}
+    for module, node in nodes(ast.ImportFrom):
+        imported[module] |= {node.module, *(f"{node.module}.{name.name}" for name in node.names)}
     assert set(graphlib.TopologicalSorter(imported).static_order()) > set(SOURCES)
 
 
@@ -63,6 +60,22 @@ def test_no_modules_import_each_other():
 def test_only_the_targets_and_the_options_name_a_platform(platform):
     naming = {module for module, node in nodes(ast.Constant) if node.value == platform}
     # Generated code is for the CPU alone.
+    naming = {module for module in naming if layer(module) < len(LAYERS) and module != "hlopass._jax_private"}
     assert {module for module in naming if ".targets." not in module and ".cpu.runtime." not in module} == {
         "hlopass.passes.lib.manager.options"
     }
+
+
+def test_no_two_classes_share_a_name():
+    names = collections.Counter(node.name for _, node in nodes(ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_module_class_and_function_has_a_docstring():
+    """Methods and nested functions are left to judgement, since some only override or forward."""
+    missing = []
+    for module, path in SOURCES.items():
+        tree = ast.parse(path.read_bytes())
+        definitions = [node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
+        missing += [(module, getattr(node, "name", "")) for node in [tree, *definitions] if not ast.get_docstring(node)]
+    assert missing == []

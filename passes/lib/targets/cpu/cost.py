@@ -2,7 +2,7 @@
 
 A form lists its work: passes over memory, matmuls and library convolutions. This file turns each item into named
 *counts*, such as its multiply-adds or its rows. The time is the sum of the counts, each times its weight in
-`weights.json`. `benchmarks/fit/cpu.py` fits those weights to times from an AMD EPYC with AVX-512, and the names of the
+`weights.json`. `benchmarks/fit/cpu.py` fits those weights to times from an AMD EPYC with AVX2, and the names of the
 counts are that file's keys. A generated kernel brings its own estimate.
 """
 

@@ -194,10 +194,11 @@ class NativeCpu(Cpu):
         return super().stock_seconds(task) + self._narrow_vector_penalty(task)
 
     def _narrow_vector_penalty(self, task: Task) -> float:
-        """Return how much longer XLA's libraries take here than with the 512-bit vectors that the cost model was fitted
-        to.
+        """Return how much longer XLA's libraries take at this CPU's vector width than with 512-bit vectors.
 
-        A kernel's estimate follows the vector width, so without this XLA would look too fast beside it.
+        A kernel's estimate follows the vector width, and the cost model of XLA's ops does not. That model was fitted on
+        AVX2, but it predicts the recorded AVX-512 times to within 20% in the median, so it is taken to stand for 512
+        bits.
         """
         if not _suits_kernel(task):
             return 0
