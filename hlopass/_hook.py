@@ -150,7 +150,7 @@ def _install() -> None:
 
     lowering.lower_jaxpr_to_module = lower_and_rewrite
     # An executable from another process may call kernels before this one has lowered any.
-    on_loading_executable(lambda data: TARGET.encode() in data and loading.start())
+    on_loading_executable(lambda data: TARGET.encode() in data and loading.ensure_registered())
 
 
 def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
@@ -164,7 +164,7 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
         with state(None):
             remarks = rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, destiny)
         if any(remark.rewritten for remark in remarks):
-            loading.expect(result.module)
+            loading.expect_kernels(result.module)
     except Exception as error:
         place = next(frames(error.location), None) if isinstance(error, PassError) else None
         if pipeline.options.strict:

@@ -67,7 +67,7 @@ def serve(folder: str) -> None:
     if all(job.platform == "cpu" for job in jobs):
         jax.config.update("jax_platforms", "cpu")
     if any(TARGET.encode() in job.bytecode for job in jobs):
-        loading.start()
+        loading.ensure_registered()
     for number, job in enumerate(jobs):
         print(_STARTING, file=sys.stderr, flush=True)
         signal.alarm(most_seconds)

@@ -12,20 +12,20 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
-from hlopass.dialect_utils.loops.trips import Trips
+from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
 from hlopass.passes.collective_pipeline.backward import issue_early
 from hlopass.passes.collective_pipeline.combine import combine_collectives
 from hlopass.passes.collective_pipeline.draft import Draft
-from hlopass.passes.collective_pipeline.foreseen import Foresight
 from hlopass.passes.collective_pipeline.forward import delay
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
-from hlopass.passes.collective_pipeline.job import LoopRewrite
+from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite
 from hlopass.passes.collective_pipeline.partial_sums import PartialSums, apart_from_sums, start_scatters_from_zero
+from hlopass.passes.collective_pipeline.predicted import Foresight
 from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
+from hlopass.passes.collective_pipeline.sharded_sum import SUMMING_OPS
 from hlopass.passes.collective_pipeline.sink import sink_collectives
 from hlopass.passes.collective_pipeline.sites import GATHERS, MOVED, PARTIAL_SUM, noun
-from hlopass.passes.collective_pipeline.split import SUMMING_OPS
 from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, ops_of, place_of
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run, shared_shardings
@@ -94,9 +94,9 @@ def collective_pipeline(
     foresight = Foresight(module, table.shardings)
     foreseen = (op for op in ops if is_explained or (table and is_op(op, stablehlo.DotGeneralOp)))
     is_marked = _foresee(foreseen, foresight, table, run) or bool(table)
-    changed, trips = False, Trips(CallGraph(module))
+    changed, trips = False, RunCounter(CallGraph(module))
     # They are counted now, while no loop has been replaced.
-    starts = [trips.of(loop) for loop in survey.loops]
+    starts = [trips.count_runs(loop) for loop in survey.loops]
     try:
         for loop, count in zip(survey.loops, starts, strict=True):
             changed |= _rewrite(loop, count, survey, table, foresight, run, moves, shifts)

@@ -22,10 +22,10 @@ from hlopass.dialect_utils.ir.ops import is_op, short_name
 from hlopass.passes.collective_pipeline.accumulators import Accumulator, accurate_accumulator
 from hlopass.passes.collective_pipeline.draft import Draft, only_path, owners
 from hlopass.passes.collective_pipeline.formatting import constant_number, rebuild
-from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
+from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite, Refusal
 from hlopass.passes.collective_pipeline.running_sum import OPERATIONS, Term, read_term
+from hlopass.passes.collective_pipeline.sharded_sum import SUMMING_OPS, summands_of
 from hlopass.passes.collective_pipeline.sites import Collective, CommunicationSite, element_bytes, summing_type
-from hlopass.passes.collective_pipeline.split import SUMMING_OPS, summands_of
 from hlopass.passes.lib.targets import target_for
 
 # A collective's latency is worth so many bytes, and to keep and send a wide sum so many times its size. On 8 CPU

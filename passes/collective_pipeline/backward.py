@@ -13,7 +13,7 @@ from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.calls import copy_ops, inputs
 from hlopass.dialect_utils.loops.loop import Counter, is_repeatable, position
 from hlopass.passes.collective_pipeline.draft import Draft, owners
-from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
+from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite, Refusal
 from hlopass.passes.collective_pipeline.sites import CommunicationSite
 
 

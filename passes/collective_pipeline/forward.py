@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.ir.calls import copy_ops, inputs, remap
 from hlopass.passes.collective_pipeline.backward import is_known_ahead
 from hlopass.passes.collective_pipeline.draft import Draft
-from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
+from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite, Refusal
 from hlopass.passes.collective_pipeline.sites import CommunicationSite, size_in_bytes
 
 

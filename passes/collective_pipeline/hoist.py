@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.collective_pipeline.job import LoopRewrite
+from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite
 
 
 def hoist_collectives(job: LoopRewrite) -> None:

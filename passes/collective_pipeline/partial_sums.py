@@ -25,8 +25,8 @@ from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import LAYOUT, constant_number
+from hlopass.passes.collective_pipeline.sharded_sum import Split, summands_of, summed_dimensions
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, CommunicationSite, summing_type
-from hlopass.passes.collective_pipeline.split import Split, summands_of, summed_dimensions
 
 
 class PartialSums:

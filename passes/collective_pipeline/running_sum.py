@@ -12,7 +12,7 @@ from hlopass.dialect_utils.ir.ops import reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
-from hlopass.passes.collective_pipeline.job import Refusal
+from hlopass.passes.collective_pipeline.loop_rewrite import Refusal
 from hlopass.passes.collective_pipeline.sites import CommunicationSite
 
 # The ops that add a term to a sum, each with the associative and commutative operation that it stands for.

@@ -19,9 +19,9 @@ from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards, merge_axes
 from hlopass.passes.collective_pipeline.draft import users
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
-from hlopass.passes.collective_pipeline.job import LoopRewrite
+from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite
 from hlopass.passes.collective_pipeline.partial_sums import PartialSums
-from hlopass.passes.collective_pipeline.split import Split
+from hlopass.passes.collective_pipeline.sharded_sum import Split
 
 
 def add_stand_ins(job: LoopRewrite, table: PartialSums) -> None:

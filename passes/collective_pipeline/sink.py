@@ -14,7 +14,7 @@ from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.ops import is_opted_out, short_name
 from hlopass.passes.collective_pipeline.draft import Draft, users
 from hlopass.passes.collective_pipeline.formatting import WITH_SCALAR, is_formatting, rebuild
-from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
+from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite, Refusal
 from hlopass.passes.collective_pipeline.sites import CommunicationSite, size_in_bytes
 from hlopass.passes.collective_pipeline.stack_write import WRITES, StackWrite, read_write
 

@@ -12,7 +12,7 @@ from hlopass.dialect_utils.ir.ops import is_opted_out, returned
 from hlopass.dialect_utils.loops.affine import Affine
 from hlopass.dialect_utils.loops.loop import Loop, is_annotation, unannotated
 from hlopass.passes.collective_pipeline.draft import users
-from hlopass.passes.collective_pipeline.job import Refusal
+from hlopass.passes.collective_pipeline.loop_rewrite import Refusal
 
 WRITES = (stablehlo.DynamicUpdateSliceOp, stablehlo.ScatterOp)
 

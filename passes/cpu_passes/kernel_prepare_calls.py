@@ -6,13 +6,13 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, replace_op
-from hlopass.dialect_utils.loops.trips import Trips
+from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.dialect_utils.tensor.control import branch
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.build import PLANNED
 from hlopass.passes.lib.cpu.reuse import reuse_operands
 from hlopass.passes.lib.cpu.runtime.description import Call, build_call, description_of, kernel_ops
-from hlopass.passes.lib.cpu.runtime.pages import LARGE_BYTES
+from hlopass.passes.lib.cpu.runtime.pages import LARGE_BUFFER_BYTES
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 
@@ -36,19 +36,19 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
     if not (calls := {op: Call.read(description_of(op)) for op in kernel_ops(module)}):
         return
     for op, call in calls.items():
-        if run.options.huge_pages and max(buffer.bytes for buffer in call.buffers) >= LARGE_BYTES:
+        if run.options.huge_pages and max(buffer.bytes for buffer in call.buffers) >= LARGE_BUFFER_BYTES:
             op.backend_config = ir.DictAttr.get(
                 {"kernel": op.backend_config["kernel"], "pages": ir.StringAttr.get("huge")}
             )
     graph = CallGraph(module)
     blocks = {op.operation.block: None for op, call in calls.items() if call.kernel.in_place[1]}
     # XLA counts a loop's body once, and a function once for each call.
-    trips, copies = Trips(graph), Trips(graph, loops=False)
+    trips, copies = RunCounter(graph), RunCounter(graph, loops=False)
     flops = sum(call.kernel.flops * copies.of(op) for op, call in calls.items())
-    is_large = sum(call.kernel.flops * trips.of(op) for op, call in calls.items()) >= _LEAST_FLOPS
+    is_large = sum(call.kernel.flops * trips.count_runs(op) for op, call in calls.items()) >= _LEAST_FLOPS
     if is_large and all(len(op.operands) == len(call.operands) for op, call in calls.items()):
         # In a function that is called twice, XLA mostly merges the two branches, but not always.
-        carrier = min(calls, key=lambda op: (copies.of(op), trips.of(op)))
+        carrier = min(calls, key=lambda op: (copies.of(op), trips.count_runs(op)))
         with ir.InsertionPoint(carrier), carrier.location:
             operands = [*carrier.operands, _never_computed(flops).value]
             config = {item.name: item.attr.value for item in carrier.backend_config}

@@ -20,7 +20,7 @@ from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.loops.loop import Loop
-from hlopass.dialect_utils.loops.trips import UNKNOWN_TRIPS
+from hlopass.dialect_utils.loops.run_counts import ASSUMED_TRIPS
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.dialect_utils.sharding.mesh import count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div
@@ -102,7 +102,7 @@ def may_abort(op: ir.OpView, program: ModuleContext) -> bool:
 def runs_of_regions(op: ir.OpView) -> int:
     """Returns how often an op runs the blocks inside it."""
     trips = Loop(op).trips if is_op(op, stablehlo.WhileOp) else 1
-    return UNKNOWN_TRIPS if trips is None else trips
+    return ASSUMED_TRIPS if trips is None else trips
 
 
 def _over_regions(op: ir.OpView, parts: list[Communication]) -> Communication:

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import is_op, returned, short_name
-from hlopass.dialect_utils.loops.lanes import masked_lanes
+from hlopass.dialect_utils.loops.batched import masking_batch_predicate
 from hlopass.passes.lib.sharding_rules.rule import NoRule
 from hlopass.passes.space_partition import cuts
 from hlopass.passes.space_partition.deep import DEEP
@@ -61,7 +61,7 @@ def _loop(op: ir.OpView, reader: GraphReader) -> None:
     ]
     node = _add(op, reader, [operands[number] for number in numbers], carries, bodies, carries)
     node.is_deep = DEEP in op.attributes
-    if reader.program.frees_lanes and (lanes := masked_lanes(op)) is not None and test.is_cut(lanes):
+    if reader.program.frees_lanes and (lanes := masking_batch_predicate(op)) is not None and test.is_cut(lanes):
         # A lane that two shards held would count for only one of them.
         node.has_lanes = all(
             not cut or size <= cut.length for held in carries for cut, size in zip(held.cuts, held.shape, strict=True)

@@ -14,7 +14,7 @@ from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import find_named, find_ops, has_static_shape, is_op, returned, short_name
-from hlopass.dialect_utils.loops.lanes import tested_lanes
+from hlopass.dialect_utils.loops.batched import batch_predicate
 from hlopass.dialect_utils.sharding.annotations import Place
 from hlopass.dialect_utils.sharding.manual_region import BORDER
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
@@ -51,7 +51,7 @@ def waiting_in_loops(module: ir.Module, shardings: ModuleShardings, with_lanes: 
             sizes = enumerate(zip(op.operand.type.shape, op.result.type.shape, strict=True))
             axes = [axis for axis, (size, kept) in sizes if kept == 1 < size]
             read += [(op, axes)] * (bool(axes) and BORDER not in op.attributes and graph.is_in_loop_or_branch(op))
-        elif with_lanes and (lanes := tested_lanes(op)) is not None:
+        elif with_lanes and (lanes := batch_predicate(op)) is not None:
             read += [(use.owner, range(lanes.type.rank)) for use in lanes.uses if use.operand_number == 0]
     sites = ((site, axes) for op, axes in read for site in shardings.at_call_sites(op) if not site.manual)
     return any((found := site.operands[0]) and found.dimensions[axis] for site, axes in sites for axis in axes)

@@ -10,7 +10,7 @@ from hlopass.passes.cpu_passes.norm_generate_kernel.graph import FusionGraph, Fu
 from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import LoopShape, best_cut
 from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS
 from hlopass.passes.lib.cpu.fusion.spelling import number_of
-from hlopass.passes.lib.cpu.runtime.abi import MOST_BUFFERS
+from hlopass.passes.lib.cpu.runtime.abi import MAX_BUFFERS
 
 # To store a node for a second sweep costs a write, and saves reading its leaves again.
 _LEAST_LEAVES, _LEAST_COSTLY_LEAVES = 3, 2
@@ -61,7 +61,7 @@ class FusedLoop:
     def cut(self) -> LoopShape | None:
         """None if no kernel can make it."""
         sums = [result.pattern for result in self.results if result.pattern is not None]
-        if len(leaves := self.leaves) + len(self.results) >= MOST_BUFFERS or len(sums) > _MOST_SUMS:
+        if len(leaves := self.leaves) + len(self.results) >= MAX_BUFFERS or len(sums) > _MOST_SUMS:
             return None
         return best_cut(
             self.count, frozenset(leaf.pattern for leaf in leaves if leaf.pattern is not None), frozenset(sums)

@@ -19,7 +19,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import find_named, has_static_shape, is_op
-from hlopass.dialect_utils.loops.trips import Trips
+from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.runtime.description import description_of, kernel_ops
 from hlopass.passes.lib.cpu.storage import Storage, size_of
@@ -75,12 +75,12 @@ class Profitability:
     def __init__(self, module: ir.Module, run: Run) -> None:
         self._module, self._run = module, run
         self.constants = Constants(graph := CallGraph(module))
-        self.storage, self._trips = Storage(module, graph), Trips(graph)
+        self.storage, self._trips = Storage(module, graph), RunCounter(graph)
         self._differences: dict[Proposal, tuple[list[int], list[int]]] = {}
 
     def is_negligible(self, op: ir.OpView, seconds: float) -> bool:
         """Whether saving this much in each run of `op` would not pay for planning it."""
-        return not CompileContext.is_worth(seconds, self._run._context.runs * self._trips.of(op))
+        return not CompileContext.is_worth(seconds, self._run._context.runs * self._trips.count_runs(op))
 
     def decide(self, choices: Sequence[Sequence[Proposal]]) -> None:
         """For each op, in program order, takes the first of its offers that pays, or says why none does."""
@@ -96,7 +96,7 @@ class Profitability:
                 self._run.left_alone(offer.op, reason)
             else:
                 self._run.rewrote(offer.op, offer.words)
-                self._run._expect_saving(self._saving(offer) * self._trips.of(offer.op))
+                self._run._expect_saving(self._saving(offer) * self._trips.count_runs(offer.op))
                 self.credit(offer)
         # An offer may name the result of an earlier op, which is gone once that op's offer is built.
         for offer in reversed(chosen):
@@ -105,7 +105,7 @@ class Profitability:
 
     def credit(self, offer: Proposal) -> None:
         """Notes that it is taken."""
-        self._run._saved_seconds += self._saving(offer) * self._trips.of(offer.op)
+        self._run._saved_seconds += self._saving(offer) * self._trips.count_runs(offer.op)
 
     def refusal(self, offer: Proposal) -> str | None:
         """Why the offer does not pay, apart from the time to compile it."""
@@ -152,7 +152,7 @@ class Profitability:
             return {}
         savings, counts = defaultdict[Hashable, float](float), {offer.code: offer.kernels for offer in offers}
         for offer in offers:
-            savings[offer.code] += self._saving(offer) * self._trips.of(offer.op)
+            savings[offer.code] += self._saving(offer) * self._trips.count_runs(offer.op)
         kept, whole = set(savings), self._least_seconds / max(offer.shards for offer in offers)
         if self._run._saved_seconds + sum(savings.values()) < _CLEAR_SHARE * whole:
             seconds = _START_SECONDS + _KERNEL_SECONDS * len(set(map(description_of, kernel_ops(self._module))))
@@ -161,7 +161,7 @@ class Profitability:
                 if seconds > _SPARE_SECONDS or savings[code] < _LEAST_SHARE * whole:
                     kept.remove(code)
             kept -= {offer.code for offer in offers if self._more_bytes(offer) > 0}
-        if kept and not loading.start():
+        if kept and not loading.ensure_registered():
             return dict.fromkeys(offers, "no kernel can run here")
         reason = "a kernel would save too little of the program's time to be worth compiling"
         return {offer: reason for offer in offers if offer.code not in kept}
@@ -170,7 +170,7 @@ class Profitability:
     def _least_seconds(self) -> float:
         """Of one run of XLA's own ops, from the heaviest alone."""
         ops = find_named(self._module, [f"stablehlo.{name}" for name in ("dot_general", *_COSTLY)])
-        return sum(_least_seconds(op) * self._trips.of(op) for op in ops if has_static_shape(op.operands[0]))
+        return sum(_least_seconds(op) * self._trips.count_runs(op) for op in ops if has_static_shape(op.operands[0]))
 
 
 def _storing(sizes: list[int]) -> float:

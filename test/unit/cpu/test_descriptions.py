@@ -34,7 +34,7 @@ RECORDS = [
 
 def run(call, build, *operands):
     """`build` makes the results from the arguments."""
-    assert loading.start()
+    assert loading.ensure_registered()
     with make_ir_context(), ir.Location.unknown():
         inputs, outputs = (
             [ir.RankedTensorType.get(list(buffer.shape), ir.Type.parse(buffer.dtype)) for buffer in buffers]

@@ -131,7 +131,7 @@ def test_threads_compile_and_run_at_once():
 
 def compiling_threads(monkeypatch):
     """The list gets the name of the thread of each compilation."""
-    assert loading.start()
+    assert loading.ensure_registered()
     threads, compiled = [], loading.Compiled
     monkeypatch.setattr(loading, "Compiled", lambda *a: threads.append(threading.current_thread().name) or compiled(*a))
     return threads
@@ -165,7 +165,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print(len(lower
 
 @pytest.mark.slow
 def test_code_that_no_executable_holds_is_freed(monkeypatch):
-    monkeypatch.setattr(loading, "_MOST_UNUSED", 2)
+    monkeypatch.setattr(loading, "_MAX_UNUSED_KERNELS", 2)
     held, loaded = native(LAYER.forward, *ARGS[:2]).compile(), loading._runtime().loaded
     counts = []
     for size in range(40, 48):
@@ -205,7 +205,7 @@ def test_later_minor_versions_of_the_ffi_are_accepted_by_the_sizes_of_their_stru
     versions = [(), (0, 2), (0, 3), (0, 7), (0, 40), (1, 0), (1, 5)]
     assert [version for version in versions if abi.is_compatible(version)] == [(0, 3), (0, 7), (0, 40)]
     size = ctypes.sizeof(abi.Api)
-    assert [abi.is_whole(abi.Api(stated)) for stated in (size - 8, size, size + 64)] == [False, True, True]
+    assert [abi.has_all_fields(abi.Api(stated)) for stated in (size - 8, size, size + 64)] == [False, True, True]
 
 
 @pytest.mark.slow
@@ -346,7 +346,7 @@ def test_an_interrupt_while_a_kernel_loads_comes_after_the_compile(python):
 import os, signal, threading
 from hlopass.passes.lib.cpu.runtime import loading
 signal.signal(signal.SIGINT, signal.default_int_handler)
-load, threads = loading._Loaded, []
+load, threads = loading._LoadedKernel, []
 
 def interrupted(description):
     threads.append(threading.get_ident())
@@ -355,7 +355,7 @@ def interrupted(description):
 
 hlopass.enable(strict=True)
 arguments = layer.arguments()[:2]
-lowered, loading._Loaded = jax.jit(layer.forward).lower(*arguments), interrupted
+lowered, loading._LoadedKernel = jax.jit(layer.forward).lower(*arguments), interrupted
 try:
     lowered.compile()
 except KeyboardInterrupt:

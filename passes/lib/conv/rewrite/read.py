@@ -15,7 +15,7 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import find_ops
-from hlopass.dialect_utils.loops.trips import Trips
+from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.lib.conv.problem.factors import parallel_rule
 from hlopass.passes.lib.conv.problem.sparsity import sparsity_of
@@ -74,7 +74,7 @@ def sites(
 class SiteReader:
     def __init__(self, module: ir.Module, run: Run, target: Target) -> None:
         self._run, self._calls, self._target = run, CallGraph(module), target
-        self._finish, self._trips = self._target.finisher(module), Trips(self._calls)
+        self._finish, self._trips = self._target.finisher(module), RunCounter(self._calls)
         self._veto, self.constants = target.gatekeeper(module, run), Constants(self._calls)
 
     def site(
@@ -96,7 +96,7 @@ class SiteReader:
             in_loop=self._calls.is_in_loop_or_branch(op),
             as_written=Problem.of(written, written_layout) if before or after else None,
             sharded=sharded,
-            runs=self._run._context.runs * self._trips.of(op),
+            runs=self._run._context.runs * self._trips.count_runs(op),
             sparsity=sparsity_of(kernel, conv, layout),
         )
         task = self._target.with_neighbours(task, op, self._calls)

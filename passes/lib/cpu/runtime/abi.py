@@ -28,7 +28,7 @@ def is_compatible(version: tuple[int, ...]) -> bool:
     return version[:1] == OLDEST_VERSION[:1] and version >= OLDEST_VERSION
 
 
-def is_whole(struct: Any) -> bool:
+def has_all_fields(struct: Any) -> bool:
     """Tell whether a struct of XLA's has all the fields that this file gives it, by the size that it states."""
     last = getattr(type(struct), field_names(struct)[-1])
     return struct.struct_size >= last.offset + last.size
@@ -80,10 +80,10 @@ TypeInfo = _sized(deleter=c_void_p)
 TypeRegister = _sized(name=Bytes, type=c_void_p, info=c_void_p)
 State = _sized(context=c_void_p, stage=c_int32, type=c_void_p, state=c_void_p)
 
-MOST_BUFFERS = 24
+MAX_BUFFERS = 24
 # A compiled kernel. `users` counts the ops of executables that hold it. For each buffer, `shapes` has its data type,
 # its rank and its dimensions, and `sizes` its bytes.
-Loaded = _struct(
+KernelState = _struct(
     users=c_int64,
     task=c_void_p,
     tasks=c_int64,
@@ -94,4 +94,4 @@ Loaded = _struct(
     parameters=c_void_p,
 )
 # The state of one op of an executable. No other op has had its `serial`. `pages` is 1 if it asks for huge ones.
-Op = _struct(kernel=c_void_p, serial=c_int64, pages=c_int64)
+OpState = _struct(kernel=c_void_p, serial=c_int64, pages=c_int64)

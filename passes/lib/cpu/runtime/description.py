@@ -22,7 +22,7 @@ from hlopass.dialect_utils.ir.dtypes import NARROW
 from hlopass.dialect_utils.ir.ops import find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.codegen.code import Code
-from hlopass.passes.lib.cpu.runtime.abi import MOST_BUFFERS
+from hlopass.passes.lib.cpu.runtime.abi import MAX_BUFFERS
 from hlopass.passes.lib.cpu.runtime.stored_names import STORED, UnknownFieldError, from_json, to_json
 
 TARGET = "hlopass.kernel"
@@ -107,7 +107,7 @@ class Call:
 
     def __post_init__(self) -> None:
         kernel, sizes = self.kernel, [math.prod(buffer.shape) for buffer in self.buffers]
-        if sizes != kernel.elements or len(self.results) != kernel.result_count or len(sizes) > MOST_BUFFERS:
+        if sizes != kernel.elements or len(self.results) != kernel.result_count or len(sizes) > MAX_BUFFERS:
             raise ValueError("its description does not fit its shapes")
         numbers = {kernel.dtype, *NARROW * (kernel.takes_narrow and kernel.dtype == "f32")}
         if any(buffer.dtype not in numbers for buffer in self.buffers):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 
 from hlopass.passes.lib.cpu.runtime import abi
-from hlopass.passes.lib.cpu.runtime.abi import Api, Buffer, Buffers, Frame, Loaded, Op
+from hlopass.passes.lib.cpu.runtime.abi import Api, Buffer, Buffers, Frame, KernelState, OpState
 
 
 def dispatcher_text(state_type: int) -> str:
@@ -24,7 +24,7 @@ declare i32 @memcmp(ptr, ptr, i64)
 @message = constant [{len(message) + 1} x i8] c"{message}\\00"
 
 ; next task, tasks not yet finished, threads that still use this, tasks, function, API, future, buffers, parameters
-%Job = type {{ i64, i64, i64, i64, ptr, ptr, ptr, [{abi.MOST_BUFFERS} x ptr], ptr }}
+%Job = type {{ i64, i64, i64, i64, ptr, ptr, ptr, [{abi.MAX_BUFFERS} x ptr], ptr }}
 
 define internal ptr @pointer(ptr %base, i64 %offset) {{
   %at = getelementptr i8, ptr %base, i64 %offset
@@ -131,7 +131,7 @@ start:
   %api = call ptr @pointer(ptr %job, i64 40)
   %future = call ptr @pointer(ptr %job, i64 48)
   %buffers = getelementptr %Job, ptr %job, i64 0, i32 7
-  %parameters = call ptr @pointer(ptr %buffers, i64 {8 * abi.MOST_BUFFERS})
+  %parameters = call ptr @pointer(ptr %buffers, i64 {8 * abi.MAX_BUFFERS})
   br label %next
 next:
   %finished = phi i64 [0, %start], [%finished1, %run]
@@ -180,7 +180,7 @@ no:
 define ptr @execute(ptr %frame) {{
 start:
   %arguments = alloca [6 x ptr]
-  %buffers = alloca [{abi.MOST_BUFFERS} x ptr]
+  %buffers = alloca [{abi.MAX_BUFFERS} x ptr]
   %threads_at = alloca i64
   %is_answered = call i1 @answer_version(ptr %frame)
   br i1 %is_answered, label %done, label %state
@@ -198,13 +198,13 @@ failed:
   ret ptr %no_state
 check:
   %op = call ptr @pointer(ptr %arguments, i64 {abi.State.state.offset})
-  %kernel = call ptr @pointer(ptr %op, i64 {Op.kernel.offset})
-  %task = call ptr @pointer(ptr %kernel, i64 {Loaded.task.offset})
-  %tasks = call i64 @number(ptr %kernel, i64 {Loaded.tasks.offset})
-  %parameters = call ptr @pointer(ptr %kernel, i64 {Loaded.parameters.offset})
-  %operands = call i64 @number(ptr %kernel, i64 {Loaded.operands.offset})
-  %results = call i64 @number(ptr %kernel, i64 {Loaded.results.offset})
-  %shapes = call ptr @pointer(ptr %kernel, i64 {Loaded.shapes.offset})
+  %kernel = call ptr @pointer(ptr %op, i64 {OpState.kernel.offset})
+  %task = call ptr @pointer(ptr %kernel, i64 {KernelState.task.offset})
+  %tasks = call i64 @number(ptr %kernel, i64 {KernelState.tasks.offset})
+  %parameters = call ptr @pointer(ptr %kernel, i64 {KernelState.parameters.offset})
+  %operands = call i64 @number(ptr %kernel, i64 {KernelState.operands.offset})
+  %results = call i64 @number(ptr %kernel, i64 {KernelState.results.offset})
+  %shapes = call ptr @pointer(ptr %kernel, i64 {KernelState.shapes.offset})
   %operand_list = getelementptr i8, ptr %frame, i64 {Frame.operands.offset}
   %result_list = getelementptr i8, ptr %frame, i64 {Frame.results.offset}
   %result_data = getelementptr ptr, ptr %buffers, i64 %operands
@@ -218,7 +218,7 @@ refuse:
     ptr %api, i64 {Api.error_create.offset}, ptr %arguments, i64 28, ptr @message, ptr %code, ptr null)
   ret ptr %refusal
 pages:
-  %pages_wanted = call i64 @number(ptr %op, i64 {Op.pages.offset})
+  %pages_wanted = call i64 @number(ptr %op, i64 {OpState.pages.offset})
   %wants_pages = icmp ne i64 %pages_wanted, 0
   br i1 %wants_pages, label %which_run, label %one_task
 which_run:
@@ -244,7 +244,7 @@ counted:
   %has_helpers = icmp sgt i64 %threads, 1
   br i1 %has_helpers, label %allocate, label %alone
 allocate:
-  %job = call ptr @malloc(i64 {64 + 8 * abi.MOST_BUFFERS})
+  %job = call ptr @malloc(i64 {64 + 8 * abi.MAX_BUFFERS})
   %has_job = icmp ne ptr %job, null
   br i1 %has_job, label %promise, label %alone
 promise:
@@ -261,14 +261,14 @@ share:
   store ptr %future, ptr %future_at
   %fewer = icmp slt i64 %tasks, %threads
   %workers = select i1 %fewer, i64 %tasks, i64 %threads
-  %data = load [{abi.MOST_BUFFERS} x ptr], ptr %buffers
+  %data = load [{abi.MAX_BUFFERS} x ptr], ptr %buffers
   %job1 = insertvalue %Job zeroinitializer, i64 %tasks, 1
   %job2 = insertvalue %Job %job1, i64 %workers, 2
   %job3 = insertvalue %Job %job2, i64 %tasks, 3
   %job4 = insertvalue %Job %job3, ptr %task, 4
   %job5 = insertvalue %Job %job4, ptr %api, 5
   %job6 = insertvalue %Job %job5, ptr %future, 6
-  %job7 = insertvalue %Job %job6, [{abi.MOST_BUFFERS} x ptr] %data, 7
+  %job7 = insertvalue %Job %job6, [{abi.MAX_BUFFERS} x ptr] %data, 7
   %job8 = insertvalue %Job %job7, ptr %parameters, 8
   store %Job %job8, ptr %job
   br label %call_helper
@@ -302,7 +302,7 @@ done:
 
 define ptr @retain(ptr %kernel, i64 %serial, i64 %pages) {{
 start:
-  %op = call ptr @malloc(i64 {ctypes.sizeof(Op)})
+  %op = call ptr @malloc(i64 {ctypes.sizeof(OpState)})
   %has_memory = icmp ne ptr %op, null
   br i1 %has_memory, label %fill, label %done
 fill:
@@ -318,7 +318,7 @@ done:
 
 ; XLA calls this when an executable lets go of an op, perhaps when Python has already shut down.
 define void @release(ptr %op) {{
-  %kernel = call ptr @pointer(ptr %op, i64 {Op.kernel.offset})
+  %kernel = call ptr @pointer(ptr %op, i64 {OpState.kernel.offset})
   atomicrmw sub ptr %kernel, i64 1 acq_rel
   call void @free(ptr %op)
   ret void

@@ -25,7 +25,7 @@ from hlopass.passes.lib.cpu.runtime.dispatch import dispatcher_text
 from hlopass.passes.lib.cpu.runtime.handover import handover_text
 
 # Kernels that no executable holds are kept for the next one that needs them, up to this many.
-_MOST_UNUSED = 64
+_MAX_UNUSED_KERNELS = 64
 
 # More threads than this wait for Python, which writes the IR on one.
 _MOST_THREADS = 8
@@ -35,14 +35,14 @@ _lock = threading.RLock()
 _expected: deque[list[bytes]] = deque(maxlen=16)
 
 
-def expect(module: ir.Module) -> None:
+def expect_kernels(module: ir.Module) -> None:
     """XLA asks for kernels one at a time. When it asks for one of this module's, all are compiled, on all cores."""
     if len(found := list(dict.fromkeys(map(description_of, kernel_ops(module))))) > 1:
         with _lock:
             _expected.append(found)
 
 
-def start() -> bool:
+def ensure_registered() -> bool:
     """Registers the target with XLA, once. If kernels cannot run here, warns once and returns False."""
     with _lock:
         return _register()
@@ -106,14 +106,14 @@ class _Written(NamedTuple):
         return _Written(call, _Code.of(str(code), call.kernel.bits), code.arguments())
 
 
-class _Loaded:
+class _LoadedKernel:
     def __init__(self, written: _Written) -> None:
         call, self._code, self._arguments = written
         rows = ((abi.DATA_TYPES[buffer.dtype], len(buffer.shape), *buffer.shape) for buffer in call.buffers)
         table = list(itertools.chain(*rows))
         self._table = (ctypes.c_int64 * len(table))(*table)
         self._sizes = (ctypes.c_int64 * len(call.buffers))(*(buffer.bytes for buffer in call.buffers))
-        self.state = abi.Loaded(
+        self.state = abi.KernelState(
             task=self._code.task(),
             tasks=call.kernel.tasks,
             operands=len(call.operands),
@@ -126,7 +126,7 @@ class _Loaded:
 
 class _Runtime:
     def __init__(self) -> None:
-        self.loaded: dict[bytes, _Loaded] = {}
+        self.loaded: dict[bytes, _LoadedKernel] = {}
         self._state_type, self._serials = ctypes.c_int64(0), itertools.count(1)
         self._callback = abi.Function(self._instantiate)
         self._shared = Compiled(
@@ -154,7 +154,7 @@ class _Runtime:
 
     def _attach(self, frame: Any, api: Any) -> int | None:
         structs = api, frame.operands, frame.results, frame.attributes
-        if not abi.is_compatible((api.version.major, api.version.minor)) or not all(map(abi.is_whole, structs)):
+        if not abi.is_compatible((api.version.major, api.version.minor)) or not all(map(abi.has_all_fields, structs)):
             raise RuntimeError("XLA's FFI is not the one that jaxlib's header describes; use kernels=False")
         config = _strings(frame.attributes)
         if b"kernel" not in config:
@@ -172,15 +172,15 @@ class _Runtime:
             self._release(op)
         return error
 
-    def _load(self, description: bytes) -> _Loaded:
+    def _load(self, description: bytes) -> _LoadedKernel:
         if description not in self.loaded:
             if together := next((group for group in reversed(_expected) if description in group), []):
                 _expected.remove(together)
-            for unused in [key for key, loaded in self.loaded.items() if not loaded.state.users][:-_MOST_UNUSED]:
+            for unused in [key for key, loaded in self.loaded.items() if not loaded.state.users][:-_MAX_UNUSED_KERNELS]:
                 if unused not in together:
                     del self.loaded[unused]
             self._compile_together([key for key in together if key not in self.loaded])
-        loaded = self.loaded.pop(description) if description in self.loaded else _Loaded(_Written.of(description))
+        loaded = self.loaded.pop(description) if description in self.loaded else _LoadedKernel(_Written.of(description))
         self.loaded[description] = loaded
         return loaded
 
@@ -192,7 +192,7 @@ class _Runtime:
                 for description in wanted:
                     written.append(each := _Written.of(description))
                     compiling[each.code] = compiling.get(each.code) or pool.submit(each.code.task)
-                self.loaded.update(zip(wanted, map(_Loaded, written), strict=True))
+                self.loaded.update(zip(wanted, map(_LoadedKernel, written), strict=True))
 
 
 def _strings(attributes: Any) -> dict[bytes, bytes]:

@@ -19,7 +19,7 @@ from hlopass.passes.lib.cpu.runtime import abi
 
 # A call is noted if it has a buffer of this size, and only such a result begins a region. Allocators pack smaller
 # blocks side by side.
-LARGE_BYTES = 1 << 18
+LARGE_BUFFER_BYTES = 1 << 18
 # NumPy advises from the same size.
 _LEAST_ADVISED = 4 << 20
 _MADV_HUGEPAGE = 14
@@ -58,8 +58,8 @@ class _Notes:
 
     def __init__(self, code: Code) -> None:
         self._code, self._device, self._number = code, Int(code, "%device"), Int(code, "%number")
-        self._op = _Record(code, Value("ptr", "%op"), 0, abi.field_names(abi.Op))
-        self._kernel = _Record(code, self._pointer(self._op["kernel"]), 0, abi.field_names(abi.Loaded))
+        self._op = _Record(code, Value("ptr", "%op"), 0, abi.field_names(abi.OpState))
+        self._kernel = _Record(code, self._pointer(self._op["kernel"]), 0, abi.field_names(abi.KernelState))
         self._first = (self._number * 61 + self._device) % _RUNS * _RUN_WORDS
         self._run = _Record(code, Value("ptr", "@runs"), self._first, _RUN)
 
@@ -85,8 +85,8 @@ class _Notes:
         def note() -> None:
             # An operand may be the caller's own array. It has no span, begins no region and gets no advice.
             is_result = index > self._kernel["operands"] - 1
-            may_begin = self._both(is_result, size > LARGE_BYTES - 1)
-            key = self._op["serial"] * abi.MOST_BUFFERS + index
+            may_begin = self._both(is_result, size > LARGE_BUFFER_BYTES - 1)
+            key = self._op["serial"] * abi.MAX_BUFFERS + index
             below, above = self._load_span(key)
             low, high = start - below, start + most(size, above)
             code.when(self._both(is_result, self._is_new(low, high)), lambda: self._advise(low, high))

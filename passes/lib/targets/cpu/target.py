@@ -165,14 +165,14 @@ class NativeCpu(Cpu):
             _MOST_NARROWER * super().stock_seconds(task), task.runs
         ):
             return 0
-        if not loading.start():
+        if not loading.ensure_registered():
             return 0
         size, widths = task.sum_type.bytes, (Machine.of(self.vector_bits).bits, 512)
         here, there = (estimate.least_seconds(task.problem, "", bits // 8 // size, size) for bits in widths)
         return _LIBRARY_OVERHEAD * (here - there)
 
     def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
-        if _suits_kernel(task) and loading.start():
+        if _suits_kernel(task) and loading.ensure_registered():
             plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
             problem, machine = plain.problem, Machine.of(self.vector_bits)
             narrow = task.operand_type.name if task.operand_type != task.sum_type else ""

@@ -10,11 +10,11 @@ from hlopass.dialect_utils.ir.ops import ancestors
 from hlopass.dialect_utils.loops.loop import Loop
 
 # A loop whose trips are not known is seldom written for fewer.
-UNKNOWN_TRIPS = 10
+ASSUMED_TRIPS = 10
 _MOST = 10**9
 
 
-class Trips:
+class RunCounter:
     def __init__(self, graph: CallGraph, loops: bool = True) -> None:
         """Without `loops`, only calls count."""
         self._graph, self._loops = graph, loops
@@ -30,6 +30,6 @@ class Trips:
         for holder in ancestors(op):
             if self._loops and isinstance(holder, stablehlo.WhileOp) and holder not in self._counts:
                 trips = Loop(holder).trips
-                self._counts[holder] = UNKNOWN_TRIPS if trips is None else max(trips, 1)
+                self._counts[holder] = ASSUMED_TRIPS if trips is None else max(trips, 1)
             count *= self._counts.get(holder, 1)
         return min(count, _MOST)

@@ -15,7 +15,7 @@ from hlopass.dialect_utils.loops.loop import Loop, position, unannotated
 _MOST_DEPTH = 100
 
 
-def tested_lanes(op: ir.OpView) -> ir.Value | None:
+def batch_predicate(op: ir.OpView) -> ir.Value | None:
     """The predicates of which a loop's condition asks whether any holds."""
     *_, end = op.cond.blocks[0].operations
     test = unannotated(end.operands[0]).owner
@@ -24,10 +24,10 @@ def tested_lanes(op: ir.OpView) -> ir.Value | None:
     return test.operands[0] if evaluate(test.operands[1], None, lambda _: None) == Affine(0) else None
 
 
-def masked_lanes(op: ir.OpView) -> ir.Value | None:
+def masking_batch_predicate(op: ir.OpView) -> ir.Value | None:
     """`tested_lanes`, if the body selects each carry's old value wherever the same predicate does not hold."""
     loop = Loop(op)
-    if (lanes := tested_lanes(op)) is None:
+    if (lanes := batch_predicate(op)) is None:
         return None
 
     @functools.cache

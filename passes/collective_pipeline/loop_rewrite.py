@@ -15,8 +15,8 @@ from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.partial_sums import PartialSums
+from hlopass.passes.collective_pipeline.sharded_sum import SHARES
 from hlopass.passes.collective_pipeline.sites import Collective, CommunicationSite, noun
-from hlopass.passes.collective_pipeline.split import SHARES
 from hlopass.passes.lib.manager.run import Run
 
 # Stays on a loop whose budget ran out, so that a second run of the pass does not spend it again.
