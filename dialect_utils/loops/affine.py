@@ -1,4 +1,10 @@
-"""Integers that are affine in the trip number of a loop, and the index arithmetic that keeps them so."""
+"""Evaluate integer ops as affine functions of a loop's trip number: `start + step * trip`.
+
+`Loop` uses this to find trip counts and to understand indices. JAX does not index with the bare induction variable: it
+wraps negative indices with a `select`, clamps them, and converts their type. Such ops are not affine in general, but
+often are over the trips that the loop really runs. For `i` in 0..9, `select(i < 0, i + 10, i)` is just `i`. So the
+evaluator takes the range of trips, and uses it both to resolve such ops and to prove that nothing overflows.
+"""
 
 from __future__ import annotations
 
@@ -13,24 +19,33 @@ from hlopass.dialect_utils.ir.calls import callee
 from hlopass.dialect_utils.ir.ops import returned
 
 # Index arithmetic is shallow. The limit keeps a long integer computation from exhausting Python's stack.
-_DEPTH = 100
-_SAME_VALUE = {"stablehlo.broadcast_in_dim", "stablehlo.reshape", "sdy.sharding_constraint"}
-_ORDERS = {"LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge}
+_MAX_DEPTH = 100
+# If all elements of the operand of one of these ops are equal, all elements of its result have that value too.
+_VALUE_PRESERVING_OPS = {"stablehlo.broadcast_in_dim", "stablehlo.reshape", "sdy.sharding_constraint"}
+_INEQUALITIES = {"LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge}
 
 
 @dataclass(frozen=True)
 class Affine:
-    """The integer `start + step * trip`. It rises with a positive step, falls with a negative one, or is constant."""
+    """The integer `start + step * trip`, where `trip` counts a loop's iterations from 0.
+
+    The integer rises with a positive step and falls with a negative one. With a step of 0 it is a constant.
+    """
 
     start: int
     step: int = 0
 
     def at(self, trip: int) -> int:
+        """Return the value in the given trip."""
         return self.start + self.step * trip
 
     def bounds(self, trips: range) -> tuple[int, int]:
-        """The least and the greatest value over `trips`, which is not empty."""
-        first, last = self.at(trips[0]), self.at(trips[-1])
+        """Return the least and the greatest value over `trips`, which must not be empty.
+
+        For example, `Affine(6, -1).bounds(range(7))` is `(0, 6)`.
+        """
+        first = self.at(trips[0])
+        last = self.at(trips[-1])
         return min(first, last), max(first, last)
 
     def __add__(self, other: Affine) -> Affine:
@@ -43,63 +58,95 @@ class Affine:
         return Affine(self.start * factor, self.step * factor)
 
 
-def evaluate(
-    value: ir.Value, trips: range | None, argument: Callable[[ir.Value], Affine | None], depth: int = 0
-) -> Affine | None:
-    """What every element of `value` holds over `trips`, or None if that is not affine or may overflow.
+# Gives the value of a block argument, or None if that is unknown.
+ArgumentLookup = Callable[[ir.Value], Affine | None]
 
-    `argument` answers for block arguments. With `trips=None` the answer holds for any trip, modulo the type's range.
-    A predicate is the constant 0 or 1.
+
+def evaluate_affine(value: ir.Value, trips: range | None, lookup: ArgumentLookup, depth: int = 0) -> Affine | None:
+    """Return the integer that every element of `value` holds, or None if that is not affine or may overflow.
+
+    A predicate evaluates to the constant 0 or 1, if it is the same in all of `trips`. Calls are followed.
+
+    Args:
+        value: an integer or boolean tensor. Any other value gives None.
+        trips: the trips for which the answer must hold. With None it holds for any trip, modulo the type's range.
+        lookup: gives the values of the block arguments that `value` depends on.
+        depth: how deep the recursion already is, when evaluating the body of a called function.
     """
-    known: dict[ir.Value, Affine | None] = {}
+    cache: dict[ir.Value, Affine | None] = {}
 
     def visit(value: ir.Value, depth: int) -> Affine | None:
-        if value not in known:
-            limits = _limits(value.type)
-            found = define(value, depth + 1) if limits and depth < _DEPTH else None
-            if found and limits and (trips is not None or not found.step):
-                low, high = found.bounds(trips or range(1))
-                found = None if low not in limits or high not in limits else Affine(low) if low == high else found
-            known[value] = found
-        return known[value]
+        """Evaluate `value` once, and check that its type can hold the answer."""
+        if value not in cache:
+            type_range = _integer_range(value.type)
+            affine = None
+            if type_range is not None and depth < _MAX_DEPTH:
+                affine = _check_range(evaluate_definition(value, depth + 1), trips, type_range)
+            cache[value] = affine
+        return cache[value]
 
-    def define(value: ir.Value, depth: int) -> Affine | None:
+    def evaluate_definition(value: ir.Value, depth: int) -> Affine | None:
+        """Evaluate the op or block argument that defines `value`, as if integers were unbounded."""
         if isinstance(value.owner, ir.Block):
-            return argument(value)
+            return lookup(value)
         op = value.owner.opview
         if (function := callee(op)) is not None:
             if len(function.regions[0].blocks) != 1:
                 return None
+
+            def lookup_in_caller(argument: ir.Value) -> Affine | None:
+                return visit(op.operands[ir.BlockArgument(argument).arg_number], depth + 1)
+
             result = returned(function.regions[0].blocks[0])[ir.OpResult(value).result_number]
-            return evaluate(
-                result, trips, lambda arg: visit(op.operands[ir.BlockArgument(arg).arg_number], depth + 1), depth
-            )
+            return evaluate_affine(result, trips, lookup_in_caller, depth)
         if len(op.regions) or len(op.operands) > 3:
             return None
         operands = [visit(operand, depth) for operand in op.operands]
+        # These two can have a known result although one of their operands is unknown.
         if isinstance(op, stablehlo.SelectOp) and operands[0] and not operands[0].step:
-            return operands[1 if operands[0].start else 2]
+            return operands[1] if operands[0].start else operands[2]
         if isinstance(op, stablehlo.AndOp) and Affine(0) in operands:
             return Affine(0)
-        return None if None in operands else _apply(op, [operand for operand in operands if operand], trips)
+        known = [operand for operand in operands if operand is not None]
+        return _evaluate_op(op, known, trips) if len(known) == len(operands) else None
 
     return visit(value, depth)
 
 
-def _limits(kind: ir.Type) -> range | None:
-    """The values that an element of an integer tensor can hold."""
-    if not isinstance(kind, ir.RankedTensorType) or not isinstance(kind.element_type, ir.IntegerType):
+def evaluate_constant(value: ir.Value) -> Affine | None:
+    """Return the integer that every element of `value` holds, with a step of 0, if it follows from constants alone."""
+    return evaluate_affine(value, None, lambda _: None)
+
+
+def _integer_range(tensor_type: ir.Type) -> range | None:
+    """Return the values that an element of an integer tensor can hold, or None for any other type."""
+    if not isinstance(tensor_type, ir.RankedTensorType) or not isinstance(tensor_type.element_type, ir.IntegerType):
         return None
-    width = kind.element_type.width
-    if width == 1 or kind.element_type.is_unsigned:
-        return range(1 << width)
-    return range(-(1 << width - 1), 1 << width - 1)
+    width = tensor_type.element_type.width
+    if width == 1 or tensor_type.element_type.is_unsigned:
+        return range(2**width)
+    return range(-(2 ** (width - 1)), 2 ** (width - 1))
 
 
-def _apply(op: ir.OpView, operands: Sequence[Affine], trips: range | None) -> Affine | None:
+def _check_range(affine: Affine | None, trips: range | None, type_range: range) -> Affine | None:
+    """Return `affine`, or None if it leaves `type_range` in one of `trips`.
+
+    A value that is the same in all of `trips` becomes a constant. If `trips` is None, only a constant can be checked.
+    """
+    if affine is None or (trips is None and affine.step):
+        return affine
+    low, high = affine.bounds(trips or range(1))
+    if low not in type_range or high not in type_range:
+        return None
+    return Affine(low) if low == high else affine
+
+
+def _evaluate_op(op: ir.OpView, operands: Sequence[Affine], trips: range | None) -> Affine | None:
+    """Return the result of `op` on affine operands, or None if it is not affine."""
     name = op.operation.name
-    if name in _SAME_VALUE:
+    if name in _VALUE_PRESERVING_OPS:
         return operands[0]
+    # These ops give the same result modulo the type's range, whether or not their operands have wrapped round.
     match name.removeprefix("stablehlo."), operands:
         case "constant", [] if isinstance(op.value, ir.DenseElementsAttr) and op.value.is_splat:
             return Affine(int(op.value.get_splat_value().value))
@@ -116,43 +163,72 @@ def _apply(op: ir.OpView, operands: Sequence[Affine], trips: range | None) -> Af
     # The other ops do not commute with wrapping round, so they need the operands' true ranges.
     if trips is None and any(operand.step for operand in operands):
         return None
-    return _apply_in_range(op, operands, trips or range(1))
+    return _evaluate_op_over_trips(op, operands, trips or range(1))
 
 
-def _apply_in_range(op: ir.OpView, operands: Sequence[Affine], trips: range) -> Affine | None:
+def _evaluate_op_over_trips(op: ir.OpView, operands: Sequence[Affine], trips: range) -> Affine | None:
+    """Return the result of an op that is only piecewise affine, if all of `trips` fall on one piece."""
     match op.operation.name.removeprefix("stablehlo."), operands:
         case "convert", [a]:
-            return a
+            return a  # The caller checks that the new type can hold it.
         case "compare", [a, b]:
-            return _compare(stablehlo.ComparisonDirectionAttr(op.comparison_direction).value, a - b, trips)
+            return _compare_with_zero(stablehlo.ComparisonDirectionAttr(op.comparison_direction).value, a - b, trips)
         case "and", [a, b] if not (a.step or b.step):
             return Affine(a.start & b.start)
         case "or", [a, b] if not (a.step or b.step):
             return Affine(a.start | b.start)
         case "sign", [a]:
-            low, high = ((bound > 0) - (bound < 0) for bound in a.bounds(trips))
-            return Affine(low) if low == high else None
-        case "minimum" | "maximum" as name, [a, b]:
-            low, high = (a - b).bounds(trips)
-            ordered = (a, b) if high <= 0 else (b, a) if low >= 0 else None
-            return ordered[name == "maximum"] if ordered else None
-        case "clamp", [least, a, most] if (a - least).bounds(trips)[0] >= 0 and (most - a).bounds(trips)[0] >= 0:
+            low_sign, high_sign = ((bound > 0) - (bound < 0) for bound in a.bounds(trips))
+            return Affine(low_sign) if low_sign == high_sign else None
+        case "minimum", [a, b] if ordered := _sort_pair(a, b, trips):
+            return ordered[0]
+        case "maximum", [a, b] if ordered := _sort_pair(a, b, trips):
+            return ordered[1]
+        case "clamp", [lower, a, upper] if (a - lower).bounds(trips)[0] >= 0 and (upper - a).bounds(trips)[0] >= 0:
             return a
-        case "divide" | "remainder" as name, [a, b] if not b.step and b.start > 0 and a.bounds(trips)[0] >= 0:
-            low, high = (bound // b.start for bound in a.bounds(trips))
-            if low != high and a.step % b.start:
-                return None
-            quotient = Affine(low) if low == high else Affine(a.start // b.start, a.step // b.start)
-            return quotient if name == "divide" else a - quotient * b.start
+        case "divide", [a, b]:
+            return _divide(a, b, trips)
+        case "remainder", [a, b] if quotient := _divide(a, b, trips):
+            return a - quotient * b.start
     return None
 
 
-def _compare(direction: str, difference: Affine, trips: range) -> Affine | None:
+def _sort_pair(a: Affine, b: Affine, trips: range) -> tuple[Affine, Affine] | None:
+    """Return the smaller and the larger of two integers, or None if their order changes within `trips`."""
+    low, high = (a - b).bounds(trips)
+    if high <= 0:
+        return a, b
+    if low >= 0:
+        return b, a
+    return None
+
+
+def _divide(dividend: Affine, divisor: Affine, trips: range) -> Affine | None:
+    """Return the quotient of a non-negative integer and a positive constant, if it is affine over `trips`.
+
+    Over trips 0 to 9, `(4 * trip + 1) // 2` is `2 * trip` and `trip // 10` is 0, but `trip // 2` is not affine.
+    """
+    low, high = dividend.bounds(trips)
+    # With other signs, StableHLO's division, which rounds towards zero, differs from Python's.
+    if divisor.step or divisor.start <= 0 or low < 0:
+        return None
+    if low // divisor.start == high // divisor.start:
+        return Affine(low // divisor.start)
+    if dividend.step % divisor.start:
+        return None
+    return Affine(dividend.start // divisor.start, dividend.step // divisor.start)
+
+
+def _compare_with_zero(direction: str, difference: Affine, trips: range) -> Affine | None:
+    """Return 1 if the comparison of `difference` with 0 holds in all of `trips`, 0 if in none, and None otherwise."""
     low, high = difference.bounds(trips)
-    if direction in _ORDERS:
-        answer = _ORDERS[direction](low, 0)
-        return Affine(int(answer)) if answer == _ORDERS[direction](high, 0) else None
+    if direction in _INEQUALITIES:
+        holds = _INEQUALITIES[direction]
+        return Affine(int(holds(low, 0))) if holds(low, 0) == holds(high, 0) else None
+    # The direction is EQ or NE.
     if low == high:
-        return Affine(int((low == 0) == (direction == "EQ")))
+        is_equal = low == 0
+        return Affine(int(is_equal if direction == "EQ" else not is_equal))
+    # A difference may step over zero, as -3, -1, 1, 3 does.
     hits_zero = low <= 0 <= high and difference.start % difference.step == 0
     return None if hits_zero else Affine(int(direction == "NE"))

@@ -1,8 +1,10 @@
-"""A `stablehlo.while`, read as a counted loop."""
+"""Analyse a `stablehlo.while`: its carries, induction variables, trip count and invariants.
+
+`Loop` is part of the public API for pass writers. It rests on the evaluator of `affine.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +13,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils.ir.calls import callee, has_effect, inputs, reached_ops
 from hlopass.dialect_utils.ir.ops import ancestors
-from hlopass.dialect_utils.loops.affine import Affine, evaluate
+from hlopass.dialect_utils.loops.affine import Affine, ArgumentLookup, evaluate_affine, evaluate_constant
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 
 # The same operands may give these another result, or running them where the loop would not could hang.
@@ -20,157 +22,209 @@ _NEVER_INVARIANT = {
     *(f"stablehlo.{name}" for name in ("collective_broadcast", "collective_reduce", "async_start", "async_done")),
     *(f"stablehlo.{name}" for name in ("custom_call", "optimization_barrier", "while")),
 }
+# The search for a trip count stops here, since no counter has more than 64 bits.
+_MAX_SEARCH_STRIDE = 1 << 64
 
 
 @dataclass(frozen=True)
-class Counter:
-    """An induction variable: a carry that grows by `step` in every trip. `start` is None unless it is a constant."""
+class InductionVariable:
+    """A scalar integer carry to which every trip adds the same constant."""
 
     carry: ir.Value
     start: int | None
+    """The value in the first trip, or None if that is not a constant."""
     step: int
+    """What each trip adds. It is never 0, and it is negative for a variable that counts down."""
 
 
 class Loop:
-    """What is known about a `stablehlo.while`. It sees through calls, and changes nothing.
+    """A read-only analysis of a `stablehlo.while`, such as `lax.scan`, `fori_loop` and `while_loop` lower to.
 
-    A *carry* is an argument of the body's block. Answers are cached: make a new `Loop` after changing the op.
+    A *trip* is one iteration, numbered from 0. A *carry* is a value that one trip hands to the next; it is identified
+    by its argument of the body's block. The analysis follows the calls and the index arithmetic that JAX emits.
+
+        loop = Loop(op)
+        index = loop.index(value)  # `value` is an integer in the body, such as the start of a slice.
+        if loop.trips and index is not None:
+            lowest, highest = index.bounds(range(loop.trips))
+
+    Answers are cached, so make a new `Loop` after changing the op.
+
+    Attributes:
+        op: the `stablehlo.while`.
+        condition: the block of its condition.
+        body: the block of its body.
+        terminator: the `stablehlo.return` that ends the body.
     """
 
     def __init__(self, op: stablehlo.WhileOp) -> None:
         self.op = op
         self.condition: ir.Block = op.cond.blocks[0]
         self.body: ir.Block = op.body.blocks[0]
-        self.terminator: ir.OpView = _last(self.body)
+        self.terminator: ir.OpView = _terminator_of(self.body)
 
     @property
     def carries(self) -> list[ir.Value]:
+        """The arguments of the body's block, in the order of the loop's operands and results."""
         return list(self.body.arguments)
 
     @property
     def ops(self) -> list[ir.OpView]:
-        """The ops directly in the body, without its terminator."""
+        """The ops directly in the body, in order, without its terminator."""
         return [op.opview for op in self.body.operations][:-1]
 
     def is_carry(self, value: ir.Value) -> bool:
+        """Return whether `value` is one of `carries`."""
         return isinstance(value.owner, ir.Block) and value.owner == self.body
 
     def initial(self, carry: ir.Value) -> ir.Value:
-        """What `carry` holds in the first trip."""
-        return self.op.operands[position(carry)]
+        """Return the loop's operand for `carry`, which is what the carry holds in the first trip."""
+        return self.op.operands[argument_index(carry)]
 
     def following(self, carry: ir.Value) -> ir.Value:
-        """What the body hands on as `carry` to the next trip."""
-        return self.terminator.operands[position(carry)]
+        """Return the value that the body returns for `carry`, which is what the carry holds in the next trip."""
+        return self.terminator.operands[argument_index(carry)]
 
     def final(self, carry: ir.Value) -> ir.Value:
-        """What `carry` holds after the loop."""
-        return self.op.results[position(carry)]
+        """Return the loop's result for `carry`, which is what the carry holds after the last trip."""
+        return self.op.results[argument_index(carry)]
 
-    def is_tested(self, carry: ir.Value) -> bool:
-        """Whether the loop's condition reads `carry`."""
-        return any(True for _ in self.condition.arguments[position(carry)].uses)
+    def is_read_by_condition(self, carry: ir.Value) -> bool:
+        """Return whether the loop's condition reads `carry`."""
+        return any(True for _ in self.condition.arguments[argument_index(carry)].uses)
 
     def is_unchanged(self, carry: ir.Value) -> bool:
-        return unannotated(self.following(carry)) == carry
+        """Return whether the body returns `carry` as it came in, apart from sharding constraints and no-op converts."""
+        return skip_annotations(self.following(carry)) == carry
 
     def is_invariant(self, value: ir.Value) -> bool:
-        """Whether `value`, read by the body, is the same in every trip and can be computed without communication."""
-        return value in self._invariants or not self._holds(value)
+        """Return whether `value` is the same in every trip, and could be computed before the loop on one device.
+
+        That holds for a value from outside the loop, for a carry that never changes, and for what ops directly in the
+        body compute from those. It never holds for the result of a collective, a custom call, an optimization barrier,
+        an inner loop or an op with side effects, or for a value inside a nested region.
+        """
+        return value in self._invariants or not self._is_defined_inside(value)
 
     @cached_property
-    def counters(self) -> list[Counter]:
-        found = []
+    def counters(self) -> list[InductionVariable]:
+        """The induction variables: the scalar integer carries to which every trip adds the same constant.
+
+        Each has its `carry`, its `step`, and its `start`, which is None unless the initial value is a constant.
+        """
+        counters = []
         for carry in self.carries:
             if not isinstance(carry.type, ir.RankedTensorType) or carry.type.rank or self.is_unchanged(carry):
                 continue
-            after = evaluate(self.following(carry), None, self._arguments({carry: Affine(0, 1)}))
-            if after is not None and after.step == 1 and after.start:
-                start = self._constant(self.initial(carry))
-                found.append(Counter(carry, start.start if start else None, after.start))
-        return found
+            # Let the carry itself be the variable. Then `carry + 3` evaluates to a start of 3 and a step of 1.
+            following = evaluate_affine(self.following(carry), None, self._make_lookup({carry: Affine(0, 1)}))
+            if following is not None and following.step == 1 and following.start:
+                initial = evaluate_constant(self.initial(carry))
+                counters.append(InductionVariable(carry, initial.start if initial else None, step=following.start))
+        return counters
 
     @cached_property
     def trips(self) -> int | None:
-        """How often the body runs, if that is a constant."""
-        test = _last(self.condition).operands[0]
+        """The trip count, which may be 0. It is None if it is not a constant, or if a counter would overflow."""
+        test = _terminator_of(self.condition).operands[0]
 
-        def goes_on(trips: range) -> bool:
-            return evaluate(test, trips, self._counted) == Affine(1)
+        def runs_at_least(count: int) -> bool:
+            return evaluate_affine(test, range(count), self._counter_lookup) == Affine(1)
 
-        # The longest run of trips, from the first, in which the test provably holds: double, then halve.
-        count, stride = 0, 1
-        while stride < 1 << 64 and goes_on(range(count + stride)):
-            count, stride = count + stride, stride * 2
-        while stride := stride // 2:
-            count += stride * goes_on(range(count + stride))
-        return count if evaluate(test, range(count, count + 1), self._counted) == Affine(0) else None
+        # Search for the longest run of trips, from the first, in which the test provably holds. The stride doubles
+        # until it overshoots, and then halves.
+        count = 0
+        stride = 1
+        while stride < _MAX_SEARCH_STRIDE and runs_at_least(count + stride):
+            count += stride
+            stride *= 2
+        while stride > 1:
+            stride //= 2
+            if runs_at_least(count + stride):
+                count += stride
+        # The run may also have ended because the test is unknown there, so it must provably fail.
+        stops = evaluate_affine(test, range(count, count + 1), self._counter_lookup) == Affine(0)
+        return count if stops else None
 
     def index(self, value: ir.Value) -> Affine | None:
-        """An integer of the body as a function of the trip number, if it is affine and never overflows.
+        """Return an integer of the body as `start + step * trip`, or None if it is not affine or may overflow.
 
-        Without a trip count only constants are known. `Affine.bounds(range(loop.trips))` is the value's range.
+        The answer has the fields `start` and `step`. The sign of `step` is the integer's direction, and
+        `bounds(range(loop.trips))` gives its least and greatest value. In a reversed `scan` of 7 trips, the index of
+        the slice that is read has a `start` of 6 and a `step` of -1.
+
+        If the trip count is unknown or 0, only constants have an answer.
         """
         if not self.trips:
-            return evaluate(value, None, self._arguments({}))
-        return evaluate(value, range(self.trips), self._counted)
+            return evaluate_affine(value, None, self._make_lookup({}))
+        return evaluate_affine(value, range(self.trips), self._counter_lookup)
 
     @cached_property
-    def _counted(self) -> Callable[[ir.Value], Affine | None]:
-        return self._arguments({c.carry: Affine(c.start, c.step) for c in self.counters if c.start is not None})
+    def _counter_lookup(self) -> ArgumentLookup:
+        """The lookup that knows every induction variable with a constant start."""
+        known = {each.carry: Affine(each.start, each.step) for each in self.counters if each.start is not None}
+        return self._make_lookup(known)
 
-    def _arguments(self, known: dict[ir.Value, Affine]) -> Callable[[ir.Value], Affine | None]:
-        def argument(value: ir.Value) -> Affine | None:
-            if value.owner != self.body and value.owner != self.condition:
-                return self._constant(value)
-            carry = self.body.arguments[position(value)]
-            return self._constant(self.initial(carry)) if self.is_unchanged(carry) else known.get(carry)
+    def _make_lookup(self, known: dict[ir.Value, Affine]) -> ArgumentLookup:
+        """Return a lookup for `evaluate_affine` that knows the carries in `known`, and unchanged constant ones.
 
-        return argument
+        An argument of the condition counts as the carry at the same position.
+        """
 
-    @staticmethod
-    def _constant(value: ir.Value) -> Affine | None:
-        return evaluate(value, None, lambda _: None)
+        def lookup(argument: ir.Value) -> Affine | None:
+            if argument.owner != self.body and argument.owner != self.condition:
+                return evaluate_constant(argument)
+            carry = self.body.arguments[argument_index(argument)]
+            return evaluate_constant(self.initial(carry)) if self.is_unchanged(carry) else known.get(carry)
 
-    def _holds(self, value: ir.Value) -> bool:
+        return lookup
+
+    def _is_defined_inside(self, value: ir.Value) -> bool:
+        """Return whether `value` is defined in one of the loop's regions, at any depth."""
         if isinstance(value.owner, ir.Block):
-            return self.op in (value.owner.owner, *ancestors(value.owner.owner))
+            parent = value.owner.owner
+            return self.op in (parent, *ancestors(parent))
         return self.op in ancestors(value.owner)
 
     @cached_property
     def _invariants(self) -> set[ir.Value]:
-        ops = self.ops
+        """The invariant values among the carries and the results of the ops directly in the body."""
         changing = {carry for carry in self.carries if not self.is_unchanged(carry)}
-        found = set(self.carries) - changing
-        for op in ops:
-            fixed = changing.isdisjoint(inputs(op)) and is_repeatable(op)
-            (found if fixed else changing).update(op.results)
-        return found
+        invariants = set(self.carries) - changing
+        for op in self.ops:
+            if changing.isdisjoint(inputs(op)) and is_repeatable(op):
+                invariants.update(op.results)
+            else:
+                changing.update(op.results)
+        return invariants
 
 
 def is_repeatable(op: ir.OpView) -> bool:
-    """Whether `op` may run anywhere, any number of times, on one device, with the same results."""
-    parts = reached_ops(op) if len(op.regions) or callee(op) is not None else [op]
-    return not any(has_effect(part) or part.operation.name in _NEVER_INVARIANT for part in parts)
+    """Return whether `op` may run anywhere, any number of times, on one device, with the same results."""
+    ops_run = reached_ops(op) if len(op.regions) or callee(op) is not None else [op]
+    return not any(has_effect(inner) or inner.operation.name in _NEVER_INVARIANT for inner in ops_run)
 
 
 def is_annotation(op: ir.OpView) -> bool:
-    """Whether the result of `op` is its operand: JAX emits such ops for shardings and for weak types."""
+    """Return whether the result of `op` equals its operand. JAX emits such ops for shardings and for weak types."""
     if isinstance(op, stablehlo.ConvertOp):
         return bool(op.operand.type == op.result.type)
     # Along an unreduced axis a value is the sum of what the devices hold, so such a constraint is no mere hint.
     return isinstance(op, sdy.ShardingConstraintOp) and not sdy.TensorShardingAttr(op.sharding).unreduced_axes
 
 
-def unannotated(value: ir.Value) -> ir.Value:
+def skip_annotations(value: ir.Value) -> ir.Value:
+    """Return the value behind any chain of annotations (see `is_annotation`) that ends in `value`."""
     while not isinstance(value.owner, ir.Block) and is_annotation(value.owner.opview):
         value = value.owner.operands[0]
     return value
 
 
-def position(argument: ir.Value) -> int:
+def argument_index(argument: ir.Value) -> int:
+    """Return the position of a block argument in its block."""
     return int(ir.BlockArgument(argument).arg_number)
 
 
-def _last(block: ir.Block) -> ir.OpView:
+def _terminator_of(block: ir.Block) -> ir.OpView:
+    """Return the last op of `block`."""
     return block.operations[len(block.operations) - 1].opview

@@ -1,4 +1,7 @@
-"""How often an op runs in one run of its module."""
+"""Estimate how often an op runs in one run of its module, from the loops and calls around it.
+
+Cost models multiply an op's saving by this count. `collective-pipeline` uses it to bound the number of terms of a sum.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +12,40 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.ops import ancestors
 from hlopass.dialect_utils.loops.loop import Loop
 
-# A loop whose trips are not known is seldom written for fewer.
+# The trip count that is assumed where the true one is unknown. Such a loop is seldom written for fewer trips.
 ASSUMED_TRIPS = 10
-_MOST = 10**9
+# Counts multiply through nested loops and calls, and are capped here.
+_MAX_COUNT = 10**9
 
 
 class RunCounter:
-    def __init__(self, graph: CallGraph, loops: bool = True) -> None:
-        """Without `loops`, only calls count."""
-        self._graph, self._loops = graph, loops
-        self._counts: dict[ir.OpView, int] = {}
+    """Counts how often the ops of a module run. The counts of functions and loops are cached."""
 
-    def of(self, op: ir.OpView) -> int:
-        """Both sides of a branch count."""
-        if not self._counts:
-            self._counts = dict.fromkeys(self._graph.callers_first, 1)
-            for function in self._graph.callers_first:
-                self._counts[function] = min(max(sum(map(self.of, self._graph.callers(function))), 1), _MOST)
+    def __init__(self, graph: CallGraph, *, count_trips: bool = True) -> None:
+        """Count the runs in the module of `graph`. Without `count_trips`, a loop counts once, and only calls add up."""
+        self._graph = graph
+        self._count_trips = count_trips
+        # For a function, how often it is called in all. For a loop, its own trip count.
+        self._multipliers: dict[ir.OpView, int] = {}
+
+    def count_runs(self, op: ir.OpView) -> int:
+        """Return how often `op` runs, which is at least once. Every branch of a conditional is assumed to run.
+
+        An op in a loop of 8 trips, in a function that is called from two places, runs 16 times.
+        """
+        if not self._multipliers:
+            self._count_calls()
         count = 1
-        for holder in ancestors(op):
-            if self._loops and isinstance(holder, stablehlo.WhileOp) and holder not in self._counts:
-                trips = Loop(holder).trips
-                self._counts[holder] = ASSUMED_TRIPS if trips is None else max(trips, 1)
-            count *= self._counts.get(holder, 1)
-        return min(count, _MOST)
+        for parent in ancestors(op):
+            if self._count_trips and isinstance(parent, stablehlo.WhileOp) and parent not in self._multipliers:
+                trips = Loop(parent).trips
+                self._multipliers[parent] = ASSUMED_TRIPS if trips is None else max(trips, 1)
+            count *= self._multipliers.get(parent, 1)
+        return min(count, _MAX_COUNT)
+
+    def _count_calls(self) -> None:
+        """Find how often each function is called. Callers come first, so their own counts are known by then."""
+        self._multipliers = dict.fromkeys(self._graph.callers_first, 1)
+        for function in self._graph.callers_first:
+            calls = sum(self.count_runs(call) for call in self._graph.callers(function))
+            self._multipliers[function] = min(max(calls, 1), _MAX_COUNT)

@@ -1,8 +1,31 @@
-"""The pass `collective-pipeline`. Each rewrite has a file of its own, which draws the loop before and after."""
+"""The pass `collective-pipeline`, which moves collectives out of loops, or overlaps them with a loop's compute.
+
+Terms that all files of the pass use:
+
+- A *trip* is one iteration of a loop. A *carry* is a value that one trip hands to the next.
+- A *site* is an op at which a loop communicates. It is either an explicit collective, or a *sharded sum*: an op that
+  sums over a sharded dimension, and that XLA's partitioner will therefore follow with an all-reduce.
+- A site's *local value* is what each device computes alone before it communicates, such as a collective's operand.
+- A *formatting op* is a cheap op that can follow a collective out of the loop, as in XLA's `CollectivePipeliner`.
+
+This file drives the pass. It takes the loops from the inside out, copies each, and applies the rewrites to the copy
+until none applies. The other files, in reading order:
+
+- Shared by all rewrites: `survey.py` lists the loops and rules some out, `draft.py` is the editable copy of a loop,
+  `sites.py` is the interface of a site, and `loop_rewrite.py` holds one loop's memory budget and refusals.
+  `formatting.py` rebuilds formatting ops, and `locations.py` finds the source line for a remark.
+- The rewrites, each of which draws the loop before and after: `hoist.py`; `accumulate.py`, with `running_sum.py` to
+  match it and `accumulators.py` to keep it accurate; `sink.py`, with `stack_write.py` to match it; `forward.py`;
+  `backward.py`; and `combine.py`, which merges the collectives that have left.
+- Programs with no explicit collective in the loop's body: `sharded_sum.py` describes a sharded sum, `partial_sums.py`
+  finds these and makes sites of them, and `shard_maps.py` treats a `psum` that a `shard_map` returns in the same way.
+  `predicted.py` explains the partitioner's other collectives, which stay.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
 from jax.extend.mlir import ir, passmanager
@@ -14,27 +37,31 @@ from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
-from hlopass.passes.collective_pipeline.backward import issue_early
+from hlopass.passes.collective_pipeline.backward import pipeline_backward
 from hlopass.passes.collective_pipeline.combine import combine_collectives
 from hlopass.passes.collective_pipeline.draft import Draft
-from hlopass.passes.collective_pipeline.forward import delay
+from hlopass.passes.collective_pipeline.forward import pipeline_forward
 from hlopass.passes.collective_pipeline.hoist import hoist_collectives
+from hlopass.passes.collective_pipeline.locations import SourceLocator
 from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite
-from hlopass.passes.collective_pipeline.partial_sums import PartialSums, apart_from_sums, start_scatters_from_zero
-from hlopass.passes.collective_pipeline.predicted import Foresight
-from hlopass.passes.collective_pipeline.shard_maps import add_stand_ins, remove_stand_ins
+from hlopass.passes.collective_pipeline.partial_sums import (
+    ShardedSumTable,
+    isolate_terms_rule,
+    start_scatters_from_zero,
+)
+from hlopass.passes.collective_pipeline.predicted import CollectivePredictor
+from hlopass.passes.collective_pipeline.shard_maps import add_placeholders, remove_placeholders
 from hlopass.passes.collective_pipeline.sharded_sum import SUMMING_OPS
 from hlopass.passes.collective_pipeline.sink import sink_collectives
-from hlopass.passes.collective_pipeline.sites import GATHERS, MOVED, PARTIAL_SUM, noun
-from hlopass.passes.collective_pipeline.survey import PIPELINED, Survey, ops_of, place_of
+from hlopass.passes.collective_pipeline.sites import GATHER_MARK, MOVED_MARK, SHARDED_SUM_MARK, describe_site
+from hlopass.passes.collective_pipeline.survey import PIPELINED_MARK, LoopSurvey, ops_run_by, why_not_in_body
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run, shared_shardings
 
-# Sinking saves a latency in each trip, and costs a trip through memory for the stack. On 8 CPU devices the two were
-# level between 64 and 144 KiB a trip (benchmarks/sharding/loops.py, widths 128 and 192).
-# An accelerator can also hide a large
-# collective behind the next trip's compute, so there too only small ones should go.
-_SINK_BYTES = 64 << 10
+# Sinking saves a latency in each trip, and costs a pass over memory for the stack. On 8 CPU devices the two were level
+# between 64 and 144 KiB a trip (benchmarks/sharding/loops.py, widths 128 and 192). An accelerator can also hide a large
+# collective behind the next trip's compute, so there too only small ones should be sunk.
+_DEFAULT_SINK_BYTES = 64 << 10
 
 
 @register_pass("collective-pipeline", needs=["stablehlo.while"])
@@ -49,21 +76,23 @@ def collective_pipeline(
     backward: bool = False,
     combine: bool = True,
     partial_sums: bool = True,
-    sink_bytes: int = _SINK_BYTES,
+    sink_bytes: int = _DEFAULT_SINK_BYTES,
 ) -> None:
-    """Move collectives out of loops, or a trip away from the compute that they wait for.
+    """Move collectives out of loops, or shift them by one trip so that they can overlap compute.
 
         hoist       loop { use(c(w)) }         ->  g = c(w); loop { use(g) }
         accumulate  loop { sum += c(x) }       ->  loop { part += x }; sum += c(part)
         sink        loop { out[i] = f(c(x)) }  ->  loop { stack[i] = x }; out = f(c(stack))
-        forward     loop { x = ...; use(c(x)) }: `use(c(x))` waits for the next trip
+        forward     loop { x = ...; use(c(x)) }: `use(c(x))` is delayed to the next trip
         backward    loop { use(c(w[i])) }: `c(w[i])` is issued in the trip before
 
-    `c` is an all-reduce, all-gather, reduce-scatter, all-to-all or collective-permute. What the rewrites of one loop
-    keep in memory stays, together, under `memory_limit`. Under plain `jit`, `c` is the sum that partitioning will add
-    to a product, a reduction or a scatter; if the result is sharded over some of its axes, the others leave.
+    A trip is one iteration, and `c` is an all-reduce, all-gather, reduce-scatter, all-to-all or collective-permute.
+    Under `jit` without `shard_map`, `c` is the all-reduce that partitioning will add to a product, a reduction, a
+    convolution or a scatter. If its result is sharded over some of the mesh axes that it sums over, then by default
+    only the sum over the other axes leaves the loop.
 
-    The devices' terms may cancel, so a partial sum has a wider type than its terms, or is compensated.
+    All that the rewrites of one loop keep in memory must together fit under `memory_limit`. The terms of different
+    devices may cancel, so a partial sum as a rule has a wider type than its terms, or uses compensated summation.
 
     Left alone: a collective whose result the loop's own compute needs, one under a conditional, a loop with side
     effects or fewer than two trips, a non-linear op on the way to a sum, a write that does not fill its buffer with
@@ -71,38 +100,54 @@ def collective_pipeline(
 
     Options:
         hoist, accumulate, sink, forward, backward: turn each rewrite on or off.
-        combine: join the small collectives of one kind that were sunk or accumulated.
-        partial-sums: also accumulate and sink the all-reduces that partitioning will add to plain `jit`.
+        combine: merge the small collectives of one kind that were sunk or accumulated.
+        partial-sums: also accumulate and sink the all-reduces that partitioning will add under `jit`.
         sink-bytes: sink only a collective whose operand takes at most this much on one device.
     """
     moves: list[Callable[[LoopRewrite], None]] = []
-    moves += [hoist_collectives] if hoist else []
-    moves += [accumulate_collectives] if accumulate else []
-    moves += [partial(sink_collectives, most_bytes=sink_bytes)] if sink else []
-    shifts = [shift for shift, is_on in ((delay, forward), (issue_early, backward)) if is_on]
+    if hoist:
+        moves.append(hoist_collectives)
+    if accumulate:
+        moves.append(accumulate_collectives)
+    if sink:
+        moves.append(partial(sink_collectives, max_bytes=sink_bytes))
+    shifts: list[Callable[[LoopRewrite], list[ir.OpView]]] = []
+    if forward:
+        shifts.append(pipeline_forward)
+    if backward:
+        shifts.append(pipeline_backward)
 
     shardings = shared_shardings(module, run)
-    is_explained = run._context.is_explained and shardings.is_partitioned
-    if not is_explained and not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
+    # Predicting the partitioner's collectives takes time, and mostly yields only remarks, which may have no reader.
+    predicts_all = run._context.is_explained and shardings.is_partitioned
+    if not predicts_all and not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
         return
-    survey = Survey(module)
-    automatic = [loop for loop in survey.loops if shardings.is_partitioned and not survey.is_manual(loop)]
-    ops = dict.fromkeys(op for loop in automatic for op in ops_of(loop))
-    foresees = partial_sums and (accumulate or sink)
-    summing = (op for op in ops if foresees and is_op(op, *SUMMING_OPS))
-    table = PartialSums(shardings, shared_shardings(module, run, apart_from_sums), CallGraph(module), summing)
-    foresight = Foresight(module, table.shardings)
-    foreseen = (op for op in ops if is_explained or (table and is_op(op, stablehlo.DotGeneralOp)))
-    is_marked = _foresee(foreseen, foresight, table, run) or bool(table)
-    changed, trips = False, RunCounter(CallGraph(module))
-    # They are counted now, while no loop has been replaced.
-    starts = [trips.count_runs(loop) for loop in survey.loops]
+
+    # Analyse the loops that are left to XLA's partitioner, while the module is still as it came in.
+    survey = LoopSurvey(module)
+    graph = CallGraph(module)
+    automatic_loops = [loop for loop in survey.loops if shardings.is_partitioned and not survey.is_manual(loop)]
+    automatic_ops = dict.fromkeys(op for loop in automatic_loops for op in ops_run_by(loop))
+    moves_sharded_sums = partial_sums and (accumulate or sink)
+    summing_ops = [op for op in automatic_ops if moves_sharded_sums and is_op(op, *SUMMING_OPS)]
+    sums = ShardedSumTable(shardings, shared_shardings(module, run, isolate_terms_rule), graph, summing_ops)
+    predictor = CollectivePredictor(module, sums.shardings)
+    driver = _LoopDriver(run, survey, SourceLocator(graph, survey), sums, predictor, moves, shifts)
+    # Moving a sharded sum needs the predictions for products, even if no one reads the remarks.
+    has_gather_marks = driver.report_predictions(
+        op for op in automatic_ops if predicts_all or (sums and is_op(op, stablehlo.DotGeneralOp))
+    )
+    counter = RunCounter(graph)
+    entry_counts = [counter.count_runs(loop) for loop in survey.loops]
+
+    changed = False
     try:
-        for loop, count in zip(survey.loops, starts, strict=True):
-            changed |= _rewrite(loop, count, survey, table, foresight, run, moves, shifts)
-        table.scatter_sums(find_ops(module, stablehlo.ReduceOp) if changed else ())
+        for loop, entry_count in zip(survey.loops, entry_counts, strict=True):
+            changed |= driver.rewrite_loop(loop, entry_count)
+        if changed:
+            sums.emit_reduce_scatters(find_ops(module, stablehlo.ReduceOp))
     finally:
-        moved = _remove_marks(module) if changed or is_marked else []
+        moved = _remove_marks(module) if changed or has_gather_marks or sums else []
     if changed and combine:
         combine_collectives(module, moved, run)
     if changed:
@@ -110,78 +155,113 @@ def collective_pipeline(
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
 
 
-def _foresee(ops: Iterable[ir.OpView], foresight: Foresight, table: PartialSums, run: Run) -> bool:
-    """Says why the partitioner's other collectives stay. Returns whether it has marked an op."""
-    is_marked = False
-    for op in ops:
-        for need in dict.fromkeys(need for need in foresight.needs(op) if not (need.is_sum and op in table)):
-            run.left_alone(op, f"a collective that partitioning adds here stays in the loop: {need.cause}")
-            if need.gathered:
-                foresight.note_gather(op, need.gathered)
-                is_marked = True
-    return is_marked
+@dataclass(frozen=True)
+class _LoopDriver:
+    """Applies the enabled rewrites to one loop at a time, with the analyses that all loops of the module share."""
 
+    run: Run
+    survey: LoopSurvey
+    locator: SourceLocator
+    sums: ShardedSumTable
+    predictor: CollectivePredictor
+    moves: list[Callable[[LoopRewrite], None]]
+    """The rewrites that take a collective out of its loop."""
+    shifts: list[Callable[[LoopRewrite], list[ir.OpView]]]
+    """The rewrites that shift a collective by one trip. Each returns the collectives that it has shifted."""
 
-def _rewrite(
-    op: stablehlo.WhileOp,
-    starts: int,
-    survey: Survey,
-    table: PartialSums,
-    foresight: Foresight,
-    run: Run,
-    moves: Sequence[Callable[[LoopRewrite], None]],
-    shifts: Sequence[Callable[[LoopRewrite], list[ir.OpView]]],
-) -> bool:
-    def sites_of(loop: ir.OpView) -> list[ir.OpView]:
-        return [inner for inner in ops_of(loop) if inner.operation.name in COLLECTIVES or inner in table]
+    def report_predictions(self, ops: Iterable[ir.OpView]) -> bool:
+        """Leave a remark for each collective that the partitioner will add to `ops`, and that no rewrite can move.
 
-    sites = sites_of(op)
-    if not sites:
-        return False
-    if obstacle := survey.obstacle(op):
-        for site in sites:
-            run.left_alone(site, f"{noun(site)} stays in the loop: {obstacle}")
-        return False
+        A product that needs an operand gathered is also marked as such. Return whether any op was marked.
+        """
+        has_marked = False
+        for op in ops:
+            for prediction in dict.fromkeys(self.predictor.predict(op)):
+                if prediction.may_be_sharded_sum and op in self.sums:
+                    continue  # The op is a site, and gets its remark from `rewrite_loop`.
+                self._left_alone(op, f"a collective that partitioning adds here stays in the loop: {prediction.cause}")
+                if prediction.gather:
+                    self.predictor.mark_gather(op, prediction.gather)
+                    has_marked = True
+        return has_marked
 
-    job = LoopRewrite(Draft(op), run, table, starts)
-    add_stand_ins(job, table)
-    start_scatters_from_zero(job.loop, table)
-    # One move can clear the way for another, as with a collective of a collective.
-    done = -1
-    while done != job.moves:
-        done = job.moves
-        job.begin_round()
-        for move in moves:
-            job.loop.refresh()
-            move(job)
-        # What the limit does not grant in full may still leave in part.
-        if done == job.moves and not job.spares_memory:
-            job.spares_memory, done = True, -1
-    remove_stand_ins(job, table)
-    if job.keeps_a_sum:
-        job.loop.refresh()
-        foresight.gather_weights(job.loop)
-    shifted = []
-    for shift in shifts:
-        job.loop.refresh()
-        shifted += shift(job)
-    if shifted:
-        job.loop.op.attributes[PIPELINED] = ir.UnitAttr.get()
-    for site in sites_of(job.loop.op):
-        if site not in shifted:
-            reason = job.reason(site) or place_of(site, job.loop) or job.obstacle(site)
-            run.left_alone(site, f"{noun(site)} stays in the loop: {reason or 'no rewrite that is on applies to it'}")
-    job.close()
-    return job.moves > 0
+    def rewrite_loop(self, op: stablehlo.WhileOp, entry_count: int) -> bool:
+        """Rewrite one loop, leave a remark for each of its sites, and return whether the loop has changed.
+
+        `entry_count` is how often the loops and calls around this loop enter it.
+        """
+        site_ops = self._site_ops(op)
+        if not site_ops:
+            return False
+        if obstacle := self.survey.obstacle(op):
+            for site_op in site_ops:
+                self._left_alone(site_op, f"{describe_site(site_op)} stays in the loop: {obstacle}")
+            return False
+
+        loop = Draft(op, self.locator.locate(op))
+        rewrite = LoopRewrite(loop, self.run, self.sums, entry_count)
+        add_placeholders(rewrite, self.sums)
+        start_scatters_from_zero(loop, self.sums)
+        self._apply_moves(rewrite)
+        remove_placeholders(rewrite, self.sums)
+        if rewrite.has_kept_reduce_scatter:
+            loop.invalidate_analysis()
+            self.predictor.reuse_gathered_weights(loop)
+
+        shifted = []
+        for shift in self.shifts:
+            loop.invalidate_analysis()
+            shifted += shift(rewrite)
+        if shifted:
+            loop.op.attributes[PIPELINED_MARK] = ir.UnitAttr.get()
+
+        for site_op in self._site_ops(loop.op):
+            if site_op not in shifted:
+                reason = (
+                    rewrite.why_refused(site_op)
+                    or why_not_in_body(site_op, loop)
+                    or rewrite.obstacle(site_op)
+                    or "none of the enabled rewrites applies to it"
+                )
+                self._left_alone(site_op, f"{describe_site(site_op)} stays in the loop: {reason}")
+        rewrite.close()
+        return rewrite.rewritten_sites > 0
+
+    def _apply_moves(self, rewrite: LoopRewrite) -> None:
+        """Apply the moves in rounds until none applies.
+
+        One move can clear the way for another, as with a collective of a collective.
+        """
+        while True:
+            rewritten_before = rewrite.rewritten_sites
+            rewrite.begin_round()
+            for move in self.moves:
+                rewrite.loop.invalidate_analysis()
+                move(rewrite)
+            if rewrite.rewritten_sites > rewritten_before:
+                continue
+            if rewrite.saves_memory:
+                return
+            # A sum that does not fit under the memory limit in full may still leave in part.
+            rewrite.saves_memory = True
+
+    def _site_ops(self, loop: ir.OpView) -> list[ir.OpView]:
+        """Return the ops at which `loop` communicates, including those that are not directly in its body."""
+        return [op for op in ops_run_by(loop) if op.operation.name in COLLECTIVES or op in self.sums]
+
+    def _left_alone(self, op: ir.OpView, reason: str) -> None:
+        """Record why `op` stays, at the nearest location that names a line of source."""
+        with self.locator.showing_source(op):
+            self.run.left_alone(op, reason)
 
 
 def _remove_marks(module: ir.Module) -> list[ir.OpView]:
-    """Returns the collectives that were marked as moved."""
+    """Remove the attributes that are only for use during the pass. Return the collectives that have left a loop."""
     moved = []
     for op in nested_ops(module):
-        if MOVED in op.attributes:
-            del op.attributes[MOVED]
+        if MOVED_MARK in op.attributes:
             moved.append(op)
-        for mark in (mark for mark in (PARTIAL_SUM, GATHERS) if mark in op.attributes):
-            del op.attributes[mark]
+        for mark in (MOVED_MARK, SHARDED_SUM_MARK, GATHER_MARK):
+            if mark in op.attributes:
+                del op.attributes[mark]
     return moved

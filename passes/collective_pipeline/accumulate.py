@@ -1,9 +1,12 @@
-"""Accumulate: a sum of collectives becomes a collective of sums.
+"""Accumulate: a sum of collectives becomes one collective of each device's partial sum.
 
     loop { total += collective(x) }  ->  loop { partial += x }; total += collective(partial)
 
-The start stays in `total` and never meets the collective, so it counts once and may differ between the devices.
-`accumulators.py` says how a partial sum keeps the total accurate.
+The initial value stays in `total` and never meets the collective, so it counts once and may differ between devices.
+"Sum" also covers a running maximum, minimum, `and` or `or`.
+
+`running_sum.py` recognises each site that is a *term* of a running sum. This file then plans the partial sums of each
+carry, and rewrites the loop. `accumulators.py` chooses how many digits a partial sum needs.
 """
 
 from __future__ import annotations
@@ -20,18 +23,22 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.ops import is_op, short_name
 from hlopass.passes.collective_pipeline.accumulators import Accumulator, accurate_accumulator
-from hlopass.passes.collective_pipeline.draft import Draft, only_path, owners
-from hlopass.passes.collective_pipeline.formatting import constant_number, rebuild
-from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite, Refusal
-from hlopass.passes.collective_pipeline.running_sum import OPERATIONS, Term, read_term
-from hlopass.passes.collective_pipeline.sharded_sum import SUMMING_OPS, summands_of
-from hlopass.passes.collective_pipeline.sites import Collective, CommunicationSite, element_bytes, summing_type
+from hlopass.passes.collective_pipeline.draft import Draft, follow_single_uses, owners, redirect_uses
+from hlopass.passes.collective_pipeline.formatting import constant_scalar, rebuild_formatting
+from hlopass.passes.collective_pipeline.loop_rewrite import CannotMove, LoopRewrite
+from hlopass.passes.collective_pipeline.running_sum import ACCUMULATING_OPS, SumTerm, match_term
+from hlopass.passes.collective_pipeline.sharded_sum import SUMMING_OPS, count_summands
+from hlopass.passes.collective_pipeline.sites import CollectiveSite, CommunicationSite, element_bytes, summing_type
 from hlopass.passes.lib.targets import target_for
 
-# A collective's latency is worth so many bytes, and to keep and send a wide sum so many times its size. On 8 CPU
-# devices, a float64 sum of megabytes broke even with the original loop at 16 trips.
-_LATENCY_BYTES, _WIDE_SUM_PRICE = 256 << 10, 8
-_BUILDERS = {
+# The next two constants decide whether a widened partial sum pays. On 8 CPU devices, a float64 sum of megabytes broke
+# even with the original loop at 16 trips.
+# The latency of a collective costs as much as sending this many bytes.
+_LATENCY_BYTES = 256 << 10
+# Keeping a widened sum through the loop and sending it costs as much as sending it this many times.
+_WIDE_SUM_COST_FACTOR = 8
+
+_BINARY_OP_BUILDERS = {
     "maximum": stablehlo.maximum,
     "minimum": stablehlo.minimum,
     "and": stablehlo.and_,
@@ -40,234 +47,323 @@ _BUILDERS = {
     "divide": stablehlo.divide,
 }
 
+# The new carries that hold one partial sum: one carry, or two if the sum is compensated.
+_SumCarries = list[ir.Value]
+
 
 @dataclass(frozen=True)
-class _Plan:
-    """The terms of one carry. Each group shares a partial sum."""
+class _AccumulationPlan:
+    """How the terms of one running sum leave the loop.
+
+    The *rest* is whatever else the loop adds to the carry, such as the `y` of `total += psum(x) + y`.
+    """
 
     carry: ir.Value
-    groups: list[list[Term]]
+    groups: list[list[SumTerm]]
+    """The terms. Those of one group share a partial sum, and so a collective."""
     accumulator: Accumulator
-    is_whole: bool
-    """Whether nothing else is added to the carry."""
-    moves_rest: bool
-    """Whether all else that is added to it gets a partial sum too, because the carry has too few digits."""
+    has_rest: bool
+    """Whether anything but the terms is added to the carry."""
+    widens_rest: bool
+    """Whether the rest gets a partial sum too. It may cancel against the terms, so it needs as many digits."""
 
     @property
     def operation(self) -> str:
+        """The operation of the running sum, such as `add` or `maximum`."""
         return self.groups[0][0].operation
 
     @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Of the partial sums: one for each group, and then the one for the rest."""
-        shapes = [group[0].site.local_shape for group in self.groups]
-        return [*shapes, tuple(self.carry.type.shape)] if self.moves_rest else shapes
+    def location(self) -> ir.Location:
+        """The location for new ops that belong to no single term."""
+        return self.groups[0][0].site.op.location
 
-    def combine(self, state: Sequence[Tensor], term: Tensor) -> list[Tensor]:
+    @property
+    def replaces_carry(self) -> bool:
+        """Whether the partial sums take over all that was added to the carry, so that the loop no longer needs it."""
+        return not self.has_rest or self.widens_rest
+
+    @property
+    def partial_sum_shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each group's partial sum, followed by that of the rest's if it has one."""
+        shapes = [group[0].site.local_shape for group in self.groups]
+        return [*shapes, tuple(self.carry.type.shape)] if self.widens_rest else shapes
+
+    def add_term(self, state: Sequence[Tensor], term: Tensor) -> list[Tensor]:
+        """Build the accumulator's state after one more term, by the running sum's operation."""
         if self.operation == "add":
             return self.accumulator.add(state, term)
-        return [Tensor(_BUILDERS[self.operation](state[0].value, term.value))]
+        return [Tensor(_BINARY_OP_BUILDERS[self.operation](state[0].value, term.value))]
 
 
-def accumulate_collectives(job: LoopRewrite) -> None:
-    loop = job.loop
-    sites = job.sites()
+def accumulate_collectives(rewrite: LoopRewrite) -> None:
+    """Move after the loop each site whose result is only added to a running sum."""
+    loop = rewrite.loop
+    sites = rewrite.sites()
     site_ops = {site.op for site in sites}
-    sums: dict[ir.Value, list[Term]] = defaultdict(list)
+    terms_by_carry: dict[ir.Value, list[SumTerm]] = defaultdict(list)
     for site in sites:
-        with job.considering(site):
-            term = read_term(loop, site, job.run.options.fast_math)
+        with rewrite.considering(site):
+            term = match_term(loop, site, fast_math=rewrite.run.options.fast_math)
             # Of two sites in a row the later one moves first, and the earlier one in the next round.
             if term and site_ops.isdisjoint(term.path):
-                sums[term.carry].append(term)
+                terms_by_carry[term.carry].append(term)
 
     plans = []
-    for carry, terms in sums.items():
-        with job.considering(*(term.site for term in terms)):
-            plans.append(_plan(job, carry, terms))
-            job.decided((term.site for term in terms), "runs once, after the loop, on each device's accumulated terms")
-    starts = []
+    for carry, terms in terms_by_carry.items():
+        term_sites = [term.site for term in terms]
+        with rewrite.considering(*term_sites):
+            plans.append(_plan_accumulation(rewrite, carry, terms))
+            rewrite.accept(term_sites, "runs once, after the loop, on each device's accumulated terms")
+
+    # Adding carries rebuilds the loop's op, so those of all plans are added at once.
+    initial_values = []
     for plan in plans:
-        with ir.InsertionPoint(loop.op), plan.groups[0][0].site.op.location:
-            for shape in plan.shapes:
-                wide = plan.accumulator.element_type
-                starts += [_neutral(plan.operation, shape, wide) for _ in range(plan.accumulator.tensors)]
-    carries = iter(loop.add_carries(starts))
+        with ir.InsertionPoint(loop.op), plan.location:
+            for shape in plan.partial_sum_shapes:
+                for _ in range(plan.accumulator.tensor_count):
+                    initial_values.append(_build_identity(plan.operation, shape, plan.accumulator.element_type))
+    new_carries = iter(loop.add_carries(initial_values))
     for plan in plans:
-        _apply(loop, plan, [[next(carries) for _ in range(plan.accumulator.tensors)] for _ in plan.shapes])
+        count = plan.accumulator.tensor_count
+        partial_sums = [[next(new_carries) for _ in range(count)] for _ in plan.partial_sum_shapes]
+        _apply_plan(loop, plan, partial_sums)
 
 
-def _plan(job: LoopRewrite, carry: ir.Value, terms: list[Term]) -> _Plan:
-    groups: dict[Hashable, list[Term]] = defaultdict(list)
+def _plan_accumulation(rewrite: LoopRewrite, carry: ir.Value, terms: list[SumTerm]) -> _AccumulationPlan:
+    """Group the terms of `carry`, choose their accumulator, and reserve its memory. This may raise `CannotMove`."""
+    groups: dict[Hashable, list[SumTerm]] = defaultdict(list)
     for term in terms:
-        groups[term.signature()].append(term)
-    values = [value for term in terms for op in (term.site.op, *term.path) for value in op.results]
-    accumulator = Accumulator(summing_type([value.type.element_type for value in values]))
-    is_whole, moves_rest = _is_whole_sum(job.loop, carry, terms), False
-    if terms[0].operation == "add" and not job.run.options.fast_math and _may_cancel(terms, is_whole):
-        accumulator = _accurate(job, accumulator.element_type, terms, is_whole=is_whole)
-        moves_rest = not is_whole and accumulator != Accumulator(carry.type.element_type)
+        groups[term.group_key()].append(term)
 
-    carry_elements = _carry_elements(carry, terms[0])
-    elements = sum(group[0].site.local_elements for group in groups.values()) + (carry_elements if moves_rest else 0)
-    extra = elements * accumulator.tensors * element_bytes(accumulator.element_type)
-    if (is_whole or moves_rest) and constant_number(job.loop.initial(carry)) is not None:
-        extra -= carry_elements * element_bytes(carry.type.element_type)
-    job.spend(extra, "the partial sums")
-    return _Plan(carry, list(groups.values()), accumulator, is_whole, moves_rest)
+    dtypes = [value.type.element_type for term in terms for op in (term.site.op, *term.path) for value in op.results]
+    accumulator = Accumulator(summing_type(dtypes))
+    has_rest = _has_rest(rewrite.loop, carry, terms)
+    widens_rest = False
+    if terms[0].operation == "add" and not rewrite.run.options.fast_math and (has_rest or _may_cancel(terms)):
+        accumulator = _choose_accurate_accumulator(rewrite, accumulator.element_type, terms, has_rest=has_rest)
+        widens_rest = has_rest and accumulator != Accumulator(carry.type.element_type)
+    plan = _AccumulationPlan(carry, list(groups.values()), accumulator, has_rest=has_rest, widens_rest=widens_rest)
+    rewrite.reserve_memory(_extra_bytes(rewrite.loop, plan), "the partial sums")
+    return plan
 
 
-def _may_cancel(terms: list[Term], is_whole: bool) -> bool:
-    """Whether the loop adds numbers to each other before it adds them to the carry, which the rewrite puts off."""
-    site, after = terms[0].site, terms[0].after
-    return len(terms) > 1 or not is_whole or site.is_reduction or any(short_name(op) == "reduce" for op, _ in after)
+def _extra_bytes(loop: Draft, plan: _AccumulationPlan) -> int:
+    """Return how much more memory a device needs through the loop with `plan`. That may be negative."""
+    # Suppose that the carry is sharded as its first term is.
+    first_site = plan.groups[0][0].site
+    shard_count = math.prod(first_site.result.type.shape) // first_site.result_elements
+    carry_elements = math.prod(plan.carry.type.shape) // shard_count
+
+    elements = sum(group[0].site.local_elements for group in plan.groups)
+    if plan.widens_rest:
+        elements += carry_elements
+    extra = elements * plan.accumulator.bytes_per_element
+    # A carry that is replaced, and that started from a constant such as zero, need not be stored any more.
+    if plan.replaces_carry and constant_scalar(loop.initial(plan.carry)) is not None:
+        extra -= carry_elements * element_bytes(plan.carry.type.element_type)
+    return extra
 
 
-def _accurate(job: LoopRewrite, plain: ir.Type, terms: list[Term], *, is_whole: bool) -> Accumulator:
-    def original_type(term: Term) -> ir.Type:
-        # A sum that has left an inner loop may have been widened there, and then it is narrowed on its way.
-        types = [term.site.element_type]
-        if term.site.has_left_a_loop:
-            types += [op.results[0].type.element_type for op in term.path]
-        return min(types, key=element_bytes)
+def _has_rest(loop: Draft, carry: ir.Value, terms: list[SumTerm]) -> bool:
+    """Return whether the loop adds anything but `terms` to `carry`."""
+    ops = {*follow_single_uses(loop, carry).ops, *(op for term in terms for op in term.path)}
+    accounted_for = {carry, *(term.site.result for term in terms), *(op.results[0] for op in ops)}
+    return not all(accounted_for.issuperset(op.operands) for op in ops if short_name(op) in ACCUMULATING_OPS)
 
-    widest = max(map(original_type, terms), key=element_bytes)
-    # Terms that cancel against other terms of the carry get no such excuse.
-    summands = _summands(terms[0].site) if is_whole and len(terms) == 1 else 1
-    has_float64 = target_for(job.run.platform).has_float64
-    found = accurate_accumulator(plain, widest, job.total_trips, summands=summands, has_float64=has_float64)
-    if found is None:
-        raise Refusal("each device's own sum could lose digits, and no type is wider; fast_math=True allows the move")
-    # A sum that is scattered in each trip is only a share, and spares the loop most of its bytes at any width.
-    if found != Accumulator(plain) and not any(term.site.keeps_a_sum for term in terms):
+
+def _may_cancel(terms: list[SumTerm]) -> bool:
+    """Return whether the loop adds numbers of `terms` to each other before it adds them to the carry.
+
+    Such numbers may cancel in every trip. The rewrite puts that addition off until after the loop, and by then each
+    has grown. The term of a lone all-gather or collective-permute, in contrast, is summed just as it was.
+    """
+    first = terms[0]
+    has_local_reduction = any(short_name(deferred.op) == "reduce" for deferred in first.deferred_ops)
+    return len(terms) > 1 or first.site.is_reduction or has_local_reduction
+
+
+def _choose_accurate_accumulator(
+    rewrite: LoopRewrite, base_type: ir.Type, terms: list[SumTerm], *, has_rest: bool
+) -> Accumulator:
+    """Return an accumulator, of `base_type` or wider, that keeps the sum of `terms` as accurate as it was.
+
+    Raise `CannotMove` if there is none, or if it would cost more than the collectives that it saves.
+    """
+    term_type = max(map(_original_type, terms), key=element_bytes)
+    # A term that is itself a long sum has rounding errors of its own, which hide those of a short partial sum. That
+    # argument fails if the term may cancel against something else that is added to the carry.
+    summands = _count_local_summands(terms[0].site) if len(terms) == 1 and not has_rest else 1
+    has_float64 = target_for(rewrite.run.platform).has_float64
+    accumulator = accurate_accumulator(
+        base_type, term_type, rewrite.total_trips, summands=summands, has_float64=has_float64
+    )
+    if accumulator is None:
+        raise CannotMove(
+            "each device's own sum could lose digits, and no type is wider; fast_math=True allows the move"
+        )
+    # A sum that is reduce-scattered in each trip is only a shard, and spares the loop most of its bytes at any width.
+    if accumulator != Accumulator(base_type) and not any(term.site.keeps_reduce_scatter for term in terms):
         elements = max(term.site.local_elements for term in terms)
-        in_loop = job.total_trips * (elements * element_bytes(widest) + _LATENCY_BYTES)
-        after_loop = _WIDE_SUM_PRICE * elements * found.tensors * element_bytes(found.element_type) + _LATENCY_BYTES
-        if in_loop <= after_loop:
-            raise Refusal(
+        cost_in_loop = rewrite.total_trips * (elements * element_bytes(term_type) + _LATENCY_BYTES)
+        cost_after_loop = _WIDE_SUM_COST_FACTOR * elements * accumulator.bytes_per_element + _LATENCY_BYTES
+        if cost_in_loop <= cost_after_loop:
+            raise CannotMove(
                 "so few trips do not pay for a sum that is wide enough to be accurate; fast_math=True moves it"
             )
-    return found
+    return accumulator
 
 
-def _summands(site: CommunicationSite) -> int:
-    """Returns how many numbers a device is sure to add up for each element of a site's local value."""
-    if not isinstance(site, Collective):
+def _original_type(term: SumTerm) -> ir.Type:
+    """Return the dtype in which the user's program communicates `term`.
+
+    A sum that has left an inner loop may have been widened there, and is then converted back on its way to the carry.
+    """
+    dtypes = [term.site.element_type]
+    if term.site.has_left_a_loop:
+        dtypes += [op.results[0].type.element_type for op in term.path]
+    return min(dtypes, key=element_bytes)
+
+
+def _count_local_summands(site: CommunicationSite) -> int:
+    """Return how many numbers a device is sure to add up for each element of a site's local value."""
+    if not isinstance(site, CollectiveSite):
         return site.summands
     source = site.op.operands[0].owner
     while is_op(source, stablehlo.TransposeOp, stablehlo.ReshapeOp):
         source = source.operand.owner
-    return summands_of(source) if is_op(source, *SUMMING_OPS) else 1
+    return count_summands(source) if is_op(source, *SUMMING_OPS) else 1
 
 
-def _carry_elements(carry: ir.Value, term: Term) -> int:
-    """On one device, supposing that the carry is sharded as the term is."""
-    shards = math.prod(term.site.result.type.shape) // term.site.result_elements
-    return math.prod(carry.type.shape) // shards
-
-
-def _is_whole_sum(loop: Draft, carry: ir.Value, terms: list[Term]) -> bool:
-    """Whether nothing but `terms` is added to `carry`."""
-    ops = {*only_path(loop, carry)[0], *(op for term in terms for op in term.path)}
-    inside = {carry, *(term.site.result for term in terms), *(op.results[0] for op in ops)}
-    return all(inside.issuperset(op.operands) for op in ops if short_name(op) in OPERATIONS)
-
-
-def _apply(loop: Draft, plan: _Plan, partials: list[list[ir.Value]]) -> None:
-    """`partials` has the new carries of each partial sum."""
-    carry, wide, location = plan.carry, plan.accumulator.element_type, plan.groups[0][0].site.op.location
-    for group, partial in zip(plan.groups, partials, strict=False):
-        for term in group:
-            with ir.InsertionPoint(loop.terminator), term.site.op.location:
-                before = [Tensor(loop.following(part)) for part in partial]
-                is_direct = not term.scalings and not plan.accumulator.is_compensated
-                direct = term.site.added_to(before[0]) if is_direct else None
-                after = [direct] if direct else plan.combine(before, Tensor(_scaled_local(term, wide)))
-                _set_following(loop, partial, after)
-
-    uses = [(use.owner, use.operand_number) for use in loop.final(carry).uses]
-    with ir.InsertionPoint.after(loop.op), location:
-        total = _total(loop, plan, partials).convert(carry.type.element_type).value
-    for user, number in uses:
-        user.operands[number] = total
-
-    for term in () if plan.is_whole else (term for group in plan.groups for term in group):
-        _remove(loop, term)
-    if plan.moves_rest:
-        # With zeros in the carry's place, its next value is just what this trip adds.
-        with ir.InsertionPoint.at_block_begin(loop.body), location:
-            carry.replace_all_uses_with(Tensor.full(carry.type.shape, 0, carry.type.element_type).value)
-        with ir.InsertionPoint(loop.terminator), location:
-            rest = Tensor(loop.following(carry)).convert(wide)
-            _set_following(loop, partials[-1], plan.combine(list(map(Tensor, partials[-1])), rest))
-    if plan.is_whole or plan.moves_rest:
-        loop.retire(carry)
-
-
-def _set_following(loop: Draft, carries: Iterable[ir.Value], values: Iterable[Tensor]) -> None:
-    for carry, value in zip(carries, values, strict=True):
-        loop.set_following(carry, value.value)
-
-
-def _total(loop: Draft, plan: _Plan, partials: list[list[ir.Value]]) -> Tensor:
-    """Builds, after the loop, the collectives of the partial sums and the value that the carry would have had."""
-    accumulator, finals = plan.accumulator, [[Tensor(loop.final(part)) for part in partial] for partial in partials]
-    collected = [
-        (first, first.site.finish(summand))
-        for (first, *_), final in zip(plan.groups, finals, strict=False)
-        for summand in accumulator.summands(final, first.site.largest)
-    ]
-    start = loop.initial(plan.carry) if plan.is_whole or plan.moves_rest else loop.final(plan.carry)
-    state = [Tensor(start).convert(accumulator.element_type)]
-    if accumulator.is_compensated:
-        state.append(Tensor.full(state[0].shape, 0, accumulator.element_type))
-    for term, value in collected:
-        state = plan.combine(state, _formatted(loop, term, value))
-    for rest in finals[-1] if plan.moves_rest else ():
-        state = plan.combine(state, rest)
-    return functools.reduce(Tensor.__add__, state)
-
-
-def _neutral(operation: str, shape: tuple[int, ...], element_type: ir.Type) -> ir.Value:
+def _build_identity(operation: str, shape: tuple[int, ...], element_type: ir.Type) -> ir.Value:
+    """Build a tensor of the identity element of `operation`, from which a partial sum starts."""
     if operation in ("add", "or"):
         return Tensor.full(shape, 0, element_type).value
     if isinstance(element_type, ir.FloatType):
         return Tensor.full(shape, -math.inf if operation == "maximum" else math.inf, element_type).value
-    is_unsigned = operation == "and" or element_type.is_unsigned or element_type.width == 1
-    least = Tensor.full(shape, 0 if is_unsigned else -(1 << element_type.width - 1), element_type).value
-    return least if operation == "maximum" else stablehlo.not_(least)
+    # The greatest integer is the bitwise complement of the least. For `and`, all ones is the complement of zero.
+    starts_at_zero = operation == "and" or element_type.is_unsigned or element_type.width == 1
+    lowest = Tensor.full(shape, 0 if starts_at_zero else -(2 ** (element_type.width - 1)), element_type).value
+    return lowest if operation == "maximum" else stablehlo.not_(lowest)
 
 
-def _scaled_local(term: Term, wide: ir.Type) -> ir.Value:
-    value = term.site.local().convert(wide).value
-    for name, number in term.scalings:
-        if number is None:
+def _apply_plan(loop: Draft, plan: _AccumulationPlan, partial_sums: list[_SumCarries]) -> None:
+    """Rewrite the loop as planned. `partial_sums` has the new carries, in the order of `plan.partial_sum_shapes`."""
+    # In the loop, add each term's local value to its group's partial sum.
+    for group, carries in zip(plan.groups, partial_sums, strict=False):
+        for term in group:
+            _add_to_partial_sum(loop, plan, term, carries)
+
+    # After the loop, run the collectives, and give their total to the users of the old result.
+    uses = loop.uses_after_loop(plan.carry)
+    with ir.InsertionPoint.after(loop.op), plan.location:
+        total = _build_total(loop, plan, partial_sums).convert(plan.carry.type.element_type)
+    redirect_uses(uses, total.value)
+
+    # Take the terms out of the old sum. Without a rest, nothing is left of it.
+    if plan.has_rest:
+        for group in plan.groups:
+            for term in group:
+                _remove_term(loop, term)
+    if plan.widens_rest:
+        _accumulate_rest(loop, plan, partial_sums[-1])
+    if plan.replaces_carry:
+        loop.stop_updating(plan.carry)
+
+
+def _add_to_partial_sum(loop: Draft, plan: _AccumulationPlan, term: SumTerm, carries: _SumCarries) -> None:
+    """Make each trip add the scaled local value of `term` to the partial sum in `carries`."""
+    with ir.InsertionPoint(loop.terminator), term.site.op.location:
+        state = [Tensor(loop.following(carry)) for carry in carries]
+        in_place = None
+        if not term.scalings and not plan.accumulator.is_compensated:
+            in_place = term.site.add_in_place(state[0])
+        if in_place is not None:
+            state = [in_place]
+        else:
+            state = plan.add_term(state, _build_scaled_local_value(term, plan.accumulator.element_type))
+        _set_following(loop, carries, state)
+
+
+def _build_scaled_local_value(term: SumTerm, element_type: ir.Type) -> Tensor:
+    """Build the term's local value in `element_type`, with its negations and constant factors applied."""
+    value = term.site.build_local_value().convert(element_type).value
+    for scaling in term.scalings:
+        if scaling.constant is None:
             value = stablehlo.negate(value)
         else:
-            value = _BUILDERS[name](value, Tensor.full(term.site.local_shape, number, wide).value)
-    return value
+            constant = Tensor.full(term.site.local_shape, scaling.constant, element_type)
+            value = _BINARY_OP_BUILDERS[scaling.op_name](value, constant.value)
+    return Tensor(value)
 
 
-def _formatted(loop: Draft, term: Term, value: Tensor) -> Tensor:
-    for op, position in term.after:
+def _accumulate_rest(loop: Draft, plan: _AccumulationPlan, carries: _SumCarries) -> None:
+    """Make each trip add the rest to the partial sum in `carries`, once the terms have been removed from it."""
+    carry = plan.carry
+    # With zeros in the carry's place, its next value is just what this trip adds.
+    with ir.InsertionPoint.at_block_begin(loop.body), plan.location:
+        carry.replace_all_uses_with(Tensor.full(carry.type.shape, 0, carry.type.element_type).value)
+    with ir.InsertionPoint(loop.terminator), plan.location:
+        rest = Tensor(loop.following(carry)).convert(plan.accumulator.element_type)
+        _set_following(loop, carries, plan.add_term(list(map(Tensor, carries)), rest))
+
+
+def _set_following(loop: Draft, carries: _SumCarries, state: Iterable[Tensor]) -> None:
+    """Hand on an accumulator's state to the next trip."""
+    for carry, tensor in zip(carries, state, strict=True):
+        loop.set_following(carry, tensor.value)
+
+
+def _build_total(loop: Draft, plan: _AccumulationPlan, partial_sums: list[_SumCarries]) -> Tensor:
+    """Build, after the loop, the collectives of the partial sums and the value that the carry would have had."""
+    accumulator = plan.accumulator
+    final_states = [[Tensor(loop.final(carry)) for carry in carries] for carries in partial_sums]
+
+    # The terms of a group are alike, so the first stands for all.
+    results: list[tuple[SumTerm, Tensor]] = []
+    for (term, *_), final_state in zip(plan.groups, final_states, strict=False):
+        for piece in accumulator.split_for_collective(final_state, term.site.build_maximum):
+            results.append((term, term.site.build_collective(piece)))
+
+    # A carry that is still in the loop holds the initial value plus the rest.
+    start = loop.initial(plan.carry) if plan.replaces_carry else loop.final(plan.carry)
+    state = [Tensor(start).convert(accumulator.element_type)]
+    if accumulator.is_compensated:
+        state.append(Tensor.full(state[0].shape, 0, accumulator.element_type))
+    for term, result in results:
+        state = plan.add_term(state, _apply_deferred_ops(loop, term, result))
+    if plan.widens_rest:
+        for rest in final_states[-1]:
+            state = plan.add_term(state, rest)
+    return functools.reduce(Tensor.__add__, state)
+
+
+def _apply_deferred_ops(loop: Draft, term: SumTerm, value: Tensor) -> Tensor:
+    """Build the term's deferred ops on `value`, the result of its collective, in the dtype of `value`."""
+    for op, term_index in term.deferred_ops:
         with op.location:
-            operands = [
-                value if number == position else Tensor(loop.as_in_first_trip(operand)).convert(value.element_type)
-                for number, operand in enumerate(op.operands)
-            ]
-            value = rebuild(op, operands, wide=True)
+            operands = []
+            for index, operand in enumerate(op.operands):
+                if index == term_index:
+                    operands.append(value)
+                else:
+                    operands.append(Tensor(loop.build_first_trip_value(operand)).convert(value.element_type))
+            value = rebuild_formatting(op, operands, widen=True)
     return value
 
 
-def _remove(loop: Draft, term: Term) -> None:
-    """Takes the term out of the first sum that it meets, which removing other terms may have changed."""
+def _remove_term(loop: Draft, term: SumTerm) -> None:
+    """Replace the first addition that `term` flows into by its other operand.
+
+    The path is followed afresh, since removing other terms may have changed it.
+    """
     value = term.site.result
-    for op in only_path(loop, value)[0]:
-        if short_name(op) in OPERATIONS:
-            rest = op.operands[1] if op.operands[0] == value else op.operands[0]
-            if short_name(op) == "subtract" and op.operands[0] == value:
-                rest = stablehlo.negate(rest, loc=op.location, ip=ir.InsertionPoint(op))
-            op.results[0].replace_all_uses_with(rest)
+    for op in follow_single_uses(loop, value).ops:
+        if short_name(op) in ACCUMULATING_OPS:
+            is_lhs = op.operands[0] == value
+            other = op.operands[1] if is_lhs else op.operands[0]
+            if short_name(op) == "subtract" and is_lhs:
+                other = stablehlo.negate(other, loc=op.location, ip=ir.InsertionPoint(op))
+            op.results[0].replace_all_uses_with(other)
             loop.erase_unused(owners([op.results[0]]))
             return
         value = op.results[0]

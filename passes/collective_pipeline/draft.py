@@ -1,74 +1,96 @@
-"""A working copy of a loop, so that a loop with nothing to move is never touched."""
+"""An editable copy of a loop, and the edits and walks that the rewrites share.
+
+The rewrites match ops directly in a loop's body, so its calls must be inlined first. That is done on a copy, so that a
+loop with nothing to move is never touched.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.calls import copy_ops, inline_calls, inputs
 from hlopass.dialect_utils.ir.ops import is_unused, replace_op
-from hlopass.dialect_utils.loops.loop import Loop, position
+from hlopass.dialect_utils.loops.loop import Loop, argument_index
+from hlopass.passes.collective_pipeline.locations import keeping_call_sources
 
 
 class Draft(Loop):
-    """A copy of a loop with its calls inlined. It takes the original's place at `commit`, or vanishes at `close`.
+    """A copy of a loop with its calls inlined. It takes the original's place at `commit`, or is erased at `close`.
 
-    The loop has no effects, so any op whose results are unused may be erased.
+    The loop must have no side effects, so any op whose results are unused may be erased. Adding or removing carries
+    replaces `op`, but the carries and the ops of the body stay the same objects.
     """
 
-    def __init__(self, original: stablehlo.WhileOp) -> None:
+    def __init__(self, original: stablehlo.WhileOp, source: ir.Location) -> None:
+        """Copy `original` to just before it. `source` is the location for ops that have no source line of their own."""
         self._original: stablehlo.WhileOp | None = original
         super().__init__(original.operation.clone(ip=ir.InsertionPoint(original)).opview)
         for block in (self.condition, self.body):
-            inline_calls(block)
+            with keeping_call_sources(block, source):
+                inline_calls(block)
             self.erase_unused(op.opview for op in block.operations)
 
     @property
     def is_committed(self) -> bool:
+        """Whether the copy has replaced the original loop."""
         return self._original is None
 
     def commit(self) -> None:
+        """Replace the original loop by this copy, unless that has been done already."""
         if self._original is not None:
             replace_op(self._original, *self.op.results)
             self._original = None
 
     def close(self) -> None:
+        """End the editing: erase the copy if it was never committed, or else drop the carries that are now unused."""
         if not self.is_committed:
             self.op.erase()
             return
         kept = []
         for carry in self.carries:
-            if self.following(carry) == carry and len(users(carry)) == 1 and not self.is_tested(carry):
+            is_only_passed_on = self.following(carry) == carry and len(users(carry)) == 1
+            if is_only_passed_on and not self.is_read_by_condition(carry):
                 self.final(carry).replace_all_uses_with(self.initial(carry))
             else:
                 kept.append(carry)
-        self._rebuild(kept, [])
+        self._replace_carries(kept, [])
 
-    def refresh(self) -> None:
-        """Forgets the analysis, so that it takes in the changes so far."""
-        for name in ("counters", "trips", "_counted", "_invariants"):
+    def invalidate_analysis(self) -> None:
+        """Forget the answers that `Loop` has cached, so that the next ones take in the edits so far."""
+        for name in ("counters", "trips", "_counter_lookup", "_invariants"):
             vars(self).pop(name, None)
 
-    def add_carries(self, initial: Sequence[ir.Value]) -> list[ir.Value]:
-        """New carries, which stay unchanged until `set_following`."""
-        old = self.carries
-        if initial:
-            self._rebuild(old, initial)
-        return self.carries[len(old) :]
+    def add_carries(self, initial_values: Sequence[ir.Value]) -> list[ir.Value]:
+        """Add a carry for each of `initial_values`, and return them. They stay unchanged until `set_following`."""
+        old_carries = self.carries
+        if initial_values:
+            self._replace_carries(old_carries, initial_values)
+        return self.carries[len(old_carries) :]
 
     def set_initial(self, carry: ir.Value, value: ir.Value) -> None:
-        self.op.operands[position(carry)] = value
+        """Make `value` what `carry` holds in the first trip."""
+        self.op.operands[argument_index(carry)] = value
 
     def set_following(self, carry: ir.Value, value: ir.Value) -> None:
-        self.terminator.operands[position(carry)] = value
+        """Make `value` what the body hands on as `carry` to the next trip."""
+        self.terminator.operands[argument_index(carry)] = value
 
-    def retire(self, carry: ir.Value) -> None:
-        """Stops updating `carry`, and erases the ops that served only that."""
-        last = self.following(carry)
+    def uses_after_loop(self, carry: ir.Value) -> list[OperandSlot]:
+        """Return the present uses of the loop's result for `carry`.
+
+        A rewrite notes them before it builds ops after the loop, and then redirects them without touching those ops.
+        """
+        return [OperandSlot(use.owner, use.operand_number) for use in self.final(carry).uses]
+
+    def stop_updating(self, carry: ir.Value) -> None:
+        """Make the body hand on `carry` unchanged, and erase the ops that served only to update it."""
+        old_following = self.following(carry)
         self.set_following(carry, carry)
-        self.erase_unused(owners([last]))
+        self.erase_unused(owners([old_following]))
 
     def erase_unused(self, ops: Iterable[ir.OpView]) -> None:
         """Erases those of `ops` that are unused, and then the ops of the loop that only they read."""
@@ -81,68 +103,111 @@ class Draft(Loop):
                 vars(self).get("_invariants", set()).difference_update(op.results)
                 op.erase()
 
-    def computation(self, values: Iterable[ir.Value]) -> list[ir.OpView]:
-        """The ops of the body that `values` depend on within one trip, each after those that it reads."""
-        found: dict[ir.OpView, None] = {}
+    def backward_slice(self, values: Iterable[ir.Value]) -> list[ir.OpView]:
+        """Return the ops of the body that `values` depend on within one trip, each after those that it reads."""
+        ordered: dict[ir.OpView, None] = {}
+        # This is a depth-first walk. An op is pushed a second time, with True, to be listed after its inputs.
         pending = [(op, False) for op in owners(values)]
         while pending:
-            op, is_ready = pending.pop()
-            if is_ready:
-                found[op] = None
-            elif op not in found and op.operation.parent == self.op.operation:
-                pending += [(op, True), *((source, False) for source in owners(inputs(op)))]
-        return list(found)
+            op, are_inputs_listed = pending.pop()
+            if are_inputs_listed:
+                ordered[op] = None
+            elif op not in ordered and op.operation.parent == self.op.operation:
+                pending.append((op, True))
+                pending += [(source, False) for source in owners(inputs(op))]
+        return list(ordered)
 
-    def as_in_first_trip(self, value: ir.Value) -> ir.Value:
-        """Computes, at an insertion point outside the loop, what `value` holds in the first trip."""
-        ops = self.computation([value])
-        read = [value, *(source for op in ops for source in inputs(op))]
-        mapping = {source: self.initial(source) for source in read if self.is_carry(source)}
+    def build_first_trip_value(self, value: ir.Value) -> ir.Value:
+        """Build what `value` holds in the first trip, at the current insertion point outside the loop.
+
+        For an invariant, that is what it holds in every trip.
+        """
+        ops = self.backward_slice([value])
+        values_read = [value, *(source for op in ops for source in inputs(op))]
+        mapping = {source: self.initial(source) for source in values_read if self.is_carry(source)}
         copy_ops(ops, mapping)
         return mapping.get(value, value)
 
-    def _rebuild(self, kept: Sequence[ir.Value], added: Sequence[ir.Value]) -> None:
-        """An op cannot gain or lose results, so the blocks move to a new one."""
-        old, numbers = self.op, [position(carry) for carry in kept]
-        operands, results, following = list(old.operands), list(old.results), list(self.terminator.operands)
-        initial = [*(operands[number] for number in numbers), *added]
-        self.op = stablehlo.WhileOp([v.type for v in initial], initial, loc=old.location, ip=ir.InsertionPoint(old))
-        for name in old.attributes:
-            self.op.attributes[name] = old.attributes[name]
+    def _replace_carries(self, kept: Sequence[ir.Value], added: Sequence[ir.Value]) -> None:
+        """Give the loop the carries `kept`, followed by a new one for each initial value in `added`.
+
+        An op cannot gain or lose results, so the blocks move to a new `while`. Dropped carries must be unused.
+        """
+        old_op = self.op
+        old_operands = list(old_op.operands)
+        old_results = list(old_op.results)
+        old_following = list(self.terminator.operands)
+        kept_indices = [argument_index(carry) for carry in kept]
+
+        # Build the new op, and move the blocks into it.
+        initial_values = [*(old_operands[index] for index in kept_indices), *added]
+        types = [value.type for value in initial_values]
+        self.op = stablehlo.WhileOp(types, initial_values, loc=old_op.location, ip=ir.InsertionPoint(old_op))
+        for name in old_op.attributes:
+            self.op.attributes[name] = old_op.attributes[name]
         for block, region in ((self.condition, self.op.cond), (self.body, self.op.body)):
             block.append_to(region)
             for value in added:
-                block.add_argument(value.type, old.location)
-        self.condition, self.body = self.op.cond.blocks[0], self.op.body.blocks[0]
-        returned = [*(following[number] for number in numbers), *self.carries[len(operands) :]]
+                block.add_argument(value.type, old_op.location)
+        self.condition = self.op.cond.blocks[0]
+        self.body = self.op.body.blocks[0]
+
+        # Replace the terminator by one that hands on the new carries unchanged.
+        following = [*(old_following[index] for index in kept_indices), *self.carries[len(old_operands) :]]
         *_, terminator = self.body.operations
-        self.terminator = stablehlo.ReturnOp(returned, loc=terminator.location, ip=ir.InsertionPoint(terminator))
+        self.terminator = stablehlo.ReturnOp(following, loc=terminator.location, ip=ir.InsertionPoint(terminator))
         terminator.erase()
-        for number in sorted(set(range(len(operands))).difference(numbers), reverse=True):
-            self.condition.erase_argument(number)
-            self.body.erase_argument(number)
-        for number, result in zip(numbers, self.op.results, strict=False):
-            results[number].replace_all_uses_with(result)
-        old.erase()
+
+        # Erase the dropped arguments from the last to the first, so that the other indices stay valid.
+        for index in sorted(set(range(len(old_operands))).difference(kept_indices), reverse=True):
+            self.condition.erase_argument(index)
+            self.body.erase_argument(index)
+        for index, result in zip(kept_indices, self.op.results, strict=False):
+            old_results[index].replace_all_uses_with(result)
+        old_op.erase()
+
+
+class OperandSlot(NamedTuple):
+    """One use of a value: an op, and the index of its operand."""
+
+    op: ir.OpView
+    operand_index: int
+
+
+def redirect_uses(uses: Iterable[OperandSlot], value: ir.Value) -> None:
+    """Make each of `uses` read `value`."""
+    for use in uses:
+        use.op.operands[use.operand_index] = value
 
 
 def owners(values: Iterable[ir.Value]) -> list[ir.OpView]:
+    """Return the ops that define `values`. Block arguments are skipped."""
     return [value.owner.opview for value in values if not isinstance(value.owner, ir.Block)]
 
 
 def users(value: ir.Value) -> list[ir.OpView]:
-    """One entry for each use."""
+    """Return the ops that read `value`, with one entry for each use."""
     return [use.owner.opview for use in value.uses]
 
 
-def only_path(loop: Draft, value: ir.Value) -> tuple[list[ir.OpView], ir.Value | None]:
-    """The ops that `value` flows through while it has one use, and the carry in which that ends, if it does."""
-    path: list[ir.OpView] = []
-    while len(found := users(value)) == 1 and found[0].operation.parent == loop.op.operation:
-        if found[0] == loop.terminator:
-            return path, loop.body.arguments[next(iter(value.uses)).operand_number]
-        if len(found[0].results) != 1:
+class SingleUseChain(NamedTuple):
+    """The ops of a loop's body that a value flows through, for as long as each result has just one use."""
+
+    ops: list[ir.OpView]
+    carry: ir.Value | None
+    """The carry that the last result is handed on as, or None if the chain ends before the body's terminator."""
+
+
+def follow_single_uses(loop: Draft, value: ir.Value) -> SingleUseChain:
+    """Follow `value` forwards through the body, for as long as nothing else can see it or what is computed from it."""
+    ops: list[ir.OpView] = []
+    while len(value_users := users(value)) == 1:
+        (user,) = value_users
+        if user == loop.terminator:
+            (use,) = value.uses
+            return SingleUseChain(ops, loop.body.arguments[use.operand_number])
+        if user.operation.parent != loop.op.operation or len(user.results) != 1:
             break
-        path.append(found[0])
-        value = found[0].results[0]
-    return path, None
+        ops.append(user)
+        value = user.results[0]
+    return SingleUseChain(ops, None)

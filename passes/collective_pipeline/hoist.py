@@ -1,6 +1,8 @@
-"""Hoist: a collective of invariant operands runs once, before the loop.
+"""Hoist: a collective of an invariant operand runs once, before the loop.
 
-loop { use(collective(w)) }  ->  g = collective(w); loop { use(g) }
+    loop { use(collective(w)) }  ->  g = collective(w); loop { use(g) }
+
+The result then stays in memory through the whole loop, so it counts against the loop's budget.
 """
 
 from __future__ import annotations
@@ -10,14 +12,15 @@ from jax.extend.mlir import ir
 from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite
 
 
-def hoist_collectives(job: LoopRewrite) -> None:
-    loop = job.loop
-    for site in job.collectives():
+def hoist_collectives(rewrite: LoopRewrite) -> None:
+    """Move each collective whose operand is invariant to before the loop, with the ops that compute the operand."""
+    loop = rewrite.loop
+    for site in rewrite.collectives():
         if not loop.is_invariant(site.op.operands[0]):
             continue
-        with job.considering(site):
-            job.spend(site.result_bytes, "keeping its result through the loop")
-            job.decided([site], "is hoisted before the loop: its operand is the same in every trip")
+        with rewrite.considering(site):
+            rewrite.reserve_memory(site.result_bytes, "keeping its result through the loop")
+            rewrite.accept([site], "is hoisted before the loop: its operand is the same in every trip")
             with ir.InsertionPoint(loop.op):
-                site.result.replace_all_uses_with(loop.as_in_first_trip(site.result))
+                site.result.replace_all_uses_with(loop.build_first_trip_value(site.result))
             loop.erase_unused([site.op])

@@ -1,4 +1,13 @@
-"""The state that the rewrites of one loop share: its sites, its memory budget, and why a site stays."""
+"""The state that the rewrites of one loop share: its sites, its memory budget, and why each site was refused.
+
+Every rewrite follows one protocol, so that a refusal leaves no trace in the IR:
+
+    with rewrite.considering(site):
+        ...                              # Any check may raise `CannotMove`.
+        rewrite.reserve_memory(...)      # So may this, which is the last check.
+        rewrite.accept([site], "...")
+    ...                                  # Only now is the loop edited.
+"""
 
 from __future__ import annotations
 
@@ -14,110 +23,139 @@ from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_opted_out
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.collective_pipeline.draft import Draft
-from hlopass.passes.collective_pipeline.partial_sums import PartialSums
-from hlopass.passes.collective_pipeline.sharded_sum import SHARES
-from hlopass.passes.collective_pipeline.sites import Collective, CommunicationSite, noun
+from hlopass.passes.collective_pipeline.partial_sums import ShardedSumTable
+from hlopass.passes.collective_pipeline.sharded_sum import KEPT_REDUCE_SCATTER_MARK
+from hlopass.passes.collective_pipeline.sites import CollectiveSite, CommunicationSite, describe_site
 from hlopass.passes.lib.manager.run import Run
 
-# Stays on a loop whose budget ran out, so that a second run of the pass does not spend it again.
-_SPENT = "hlopass.spent_bytes"
+# This attribute stays on a loop whose budget ran out, so that a second run of the pass does not spend it again.
+_SPENT_BYTES_MARK = "hlopass.spent_bytes"
 
 
-class Refusal(Exception):
-    """Why a site cannot be moved, as the end of a remark."""
+class CannotMove(Exception):
+    """A rewrite does not apply to a site. The message ends the remark "the all-reduce stays in the loop: ..."."""
 
 
 class LoopRewrite:
-    def __init__(self, loop: Draft, run: Run, partial_sums: PartialSums, starts: int) -> None:
-        """`starts` is how often the loops and calls around this loop start it."""
+    """The rewriting of one loop, in progress.
+
+    Attributes:
+        loop: the copy of the loop that the rewrites edit.
+        refusals: for the op of each site, why the rewrites have refused it in the latest round.
+        rewritten_sites: how many sites have been accepted so far.
+        saves_memory: whether a sharded sum should leave only over the mesh axes for which that takes no memory. That
+            is the default. With a stated `memory_limit`, the whole sum is tried first.
+        has_kept_reduce_scatter: whether a sharded sum has left only in part, so that a reduce-scatter remains.
+    """
+
+    def __init__(self, loop: Draft, run: Run, sums: ShardedSumTable, entry_count: int) -> None:
+        """Begin to rewrite `loop`. `entry_count` is how often the loops and calls around it enter it."""
         self.loop = loop
-        self._starts = starts
         self.run = run
-        self.reasons: dict[ir.OpView, list[str]] = defaultdict(list)
-        self.moves = 0
-        self.keeps_a_sum = False
-        self.spares_memory = run.options.memory_limit is None
-        self._partial_sums = partial_sums
-        attributes = loop.op.attributes
-        self._spent = ir.IntegerAttr(attributes[_SPENT]).value if _SPENT in attributes else 0
-        self._refused = 0
+        self.refusals: dict[ir.OpView, list[str]] = defaultdict(list)
+        self.rewritten_sites = 0
+        self.saves_memory = run.options.memory_limit is None
+        self.has_kept_reduce_scatter = False
+        self._sums = sums
+        self._entry_count = entry_count
+        marks = loop.op.attributes
+        self._spent_bytes = ir.IntegerAttr(marks[_SPENT_BYTES_MARK]).value if _SPENT_BYTES_MARK in marks else 0
+        # The memory that the rewrites have asked for in vain in the latest round.
+        self._refused_bytes = 0
 
     @cached_property
-    def _budget(self) -> int:
+    def _budget_bytes(self) -> int:
+        """The memory that all rewrites of the loop may add on one device: the budget of its largest site."""
         return self.run.options.memory_budget(max(site.local_bytes + site.result_bytes for site in self.sites()))
 
     @property
     def total_trips(self) -> float:
         """How many terms a partial sum may get, if it goes on to leave all loops. It is infinite if unknown."""
-        return math.inf if self.loop.trips is None else self.loop.trips * self._starts
+        return math.inf if self.loop.trips is None else self.loop.trips * self._entry_count
 
     def sites(self) -> list[CommunicationSite]:
-        """The sites directly in the body that a rewrite may look at."""
-        found, spares_memory = list[CommunicationSite](), self.spares_memory
+        """Return the sites directly in the body that have no `obstacle`."""
+        sites: list[CommunicationSite] = []
         for op in self.loop.ops:
-            is_collective = op.operation.name in COLLECTIVES
-            if (is_collective or op in self._partial_sums) and not self.obstacle(op):
-                found.append(Collective(op) if is_collective else self._partial_sums.site(op, spares_memory))
-        return found
+            if op.operation.name in COLLECTIVES:
+                if not self.obstacle(op):
+                    sites.append(CollectiveSite(op))
+            elif op in self._sums and not self.obstacle(op):
+                sites.append(self._sums.make_site(op, saves_memory=self.saves_memory))
+        return sites
 
-    def collectives(self) -> list[Collective]:
-        return [site for site in self.sites() if isinstance(site, Collective)]
+    def collectives(self) -> list[CollectiveSite]:
+        """Return those of `sites` that are explicit collectives."""
+        return [site for site in self.sites() if isinstance(site, CollectiveSite)]
 
     def obstacle(self, op: ir.OpView) -> str | None:
-        """What rules out every rewrite of a site."""
+        """Return what rules out every rewrite of the site at `op`, as the end of a remark, or None if nothing does."""
         if is_opted_out(op):
             return "it was traced inside hlopass.leave_alone()"
         if FRONTEND_ATTRIBUTES in op.attributes:
             return "it has frontend attributes, which may fix its place in the schedule"
-        if op in self._partial_sums:
-            return self._partial_sums.obstacle(op)
+        if op in self._sums:
+            return self._sums.obstacle(op)
         if len(op.operands) != 1:
             return "it has several operands"
         if op.operands[0].type.element_type != op.results[0].type.element_type:
             return "it changes the element type"
         if {"sdy.sharding", "mhlo.sharding"}.intersection(op.attributes):
             return "it has a sharding of its own"
-        return "its operand is empty" if 0 in op.operands[0].type.shape else None
+        if 0 in op.operands[0].type.shape:
+            return "its operand is empty"
+        return None
+
+    def begin_round(self) -> None:
+        """Forget the refusals so far, before all rewrites are tried again on the changed loop."""
+        self.refusals.clear()
+        self._refused_bytes = 0
 
     @contextmanager
     def considering(self, *sites: CommunicationSite) -> Iterator[None]:
-        """Ends the block at a `Refusal`, and notes its reason for `sites`."""
+        """Catch a `CannotMove` that ends the block, and record its reason for each of `sites`."""
         try:
             yield
-        except Refusal as refusal:
+        except CannotMove as refusal:
             for site in sites:
-                self.reasons[site.op].append(str(refusal))
+                self.refusals[site.op].append(str(refusal))
 
-    def spend(self, extra_bytes: int, purpose: str) -> None:
-        """Takes memory from the budget. The sites of a loop share it, as all that they add is live at once."""
-        left = max(self._budget - self._spent, 0)
+    def reserve_memory(self, extra_bytes: int, purpose: str) -> None:
+        """Take memory from the budget, or raise `CannotMove` with a message that starts with `purpose`.
+
+        The sites of a loop share one budget, as all that they add is live at once.
+        """
+        left = max(self._budget_bytes - self._spent_bytes, 0)
         if extra_bytes > left:
-            self._refused += extra_bytes
-            raise Refusal(f"{purpose} would take {extra_bytes} bytes, and the memory limit leaves {left}")
-        self._spent += max(extra_bytes, 0)
+            self._refused_bytes += extra_bytes
+            raise CannotMove(f"{purpose} would take {extra_bytes} bytes, and the memory limit leaves {left}")
+        self._spent_bytes += max(extra_bytes, 0)
 
-    def begin_round(self) -> None:
-        self.reasons.clear()
-        self._refused = 0
+    def accept(self, sites: Iterable[CommunicationSite], outcome: str) -> None:
+        """Commit the copy of the loop, and leave the remark "the all-reduce <outcome>" for each of `sites`.
 
-    def reason(self, op: ir.OpView) -> str:
-        """Why a site stays, as the last round found."""
-        if SHARES in op.attributes:
-            return "its result is sharded, so it can wait only in more memory, which a memory_limit may grant"
-        reason = "; ".join(self.reasons[op])
-        enough = ceil_div(self._spent + self._refused, 1 << 10)
-        return f"{reason}; memory_limit='{enough}KiB' would allow it" if "the memory limit" in reason else reason
-
-    def decided(self, sites: Iterable[CommunicationSite], outcome: str) -> None:
-        """Every check has passed, and the edits begin."""
+        Call this after the last check and before the first edit.
+        """
         self.loop.commit()
         for site in sites:
-            self.run.rewrote(site.op, f"{noun(site.op)} {outcome}")
-            self.keeps_a_sum |= site.keeps_a_sum
-            self.reasons.pop(site.op, None)
-            self.moves += 1
+            self.run.rewrote(site.op, f"{describe_site(site.op)} {outcome}")
+            self.has_kept_reduce_scatter |= site.keeps_reduce_scatter
+            self.refusals.pop(site.op, None)
+            self.rewritten_sites += 1
+
+    def why_refused(self, op: ir.OpView) -> str:
+        """Return why the latest round refused the site at `op`, as the end of a remark. It is empty if none did."""
+        if KEPT_REDUCE_SCATTER_MARK in op.attributes:
+            return "its result is sharded, so moving it would take more memory, which a memory_limit may grant"
+        reason = "; ".join(self.refusals[op])
+        if "the memory limit" not in reason:
+            return reason
+        needed_kib = ceil_div(self._spent_bytes + self._refused_bytes, 1 << 10)
+        return f"{reason}; memory_limit='{needed_kib}KiB' would allow it"
 
     def close(self) -> None:
-        if self._refused and self._spent:
-            self.loop.op.attributes[_SPENT] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), self._spent)
+        """End the rewriting. If the budget ran out, record on the loop how much of it is spent."""
+        if self._refused_bytes and self._spent_bytes:
+            spent = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), self._spent_bytes)
+            self.loop.op.attributes[_SPENT_BYTES_MARK] = spent
         self.loop.close()

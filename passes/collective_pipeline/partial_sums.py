@@ -1,8 +1,14 @@
-"""The all-reduces of plain `jit`, which are not in the program yet: the partitioner adds one to each op that sums over
-a sharded dimension.
+"""Find the all-reduces that XLA's partitioner will add to a loop, and present them to the rewrites as sites.
 
-Such an op is split into a local one, whose result has a dimension with one entry for each shard, and a sum over that
-dimension. The rewrites move that sum as they would an all-reduce, and the partitioner's all-reduce goes with it.
+Under `jit` without `shard_map`, the program holds no collective yet. The partitioner adds an all-reduce to each
+*sharded sum*, an op that sums over a sharded dimension (see `sharded_sum.py` for the terms). To move that all-reduce,
+the op is split in two. With the 64 rows of `x` and `y` sharded over 8 devices:
+
+    einsum("bi,bj->ij", x, y)  ->  terms = einsum("dbi,dbj->dij", x.reshape(8, 8, -1), y.reshape(8, 8, -1))
+                                   terms.sum(0)
+
+The new dimension of `terms` has one entry for each device, and is sharded, so the first op needs no communication. The
+rewrites move the sum over that dimension as they would an all-reduce, and the partitioner's all-reduce goes with it.
 """
 
 from __future__ import annotations
@@ -18,281 +24,404 @@ from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, replace_op, retype_reducer, short_name
-from hlopass.dialect_utils.loops.loop import unannotated
+from hlopass.dialect_utils.loops.loop import skip_annotations
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Mesh, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.collective_pipeline.draft import Draft, only_path
-from hlopass.passes.collective_pipeline.formatting import LAYOUT, constant_number
-from hlopass.passes.collective_pipeline.sharded_sum import Split, summands_of, summed_dimensions
-from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM, CommunicationSite, summing_type
+from hlopass.passes.collective_pipeline.draft import Draft, follow_single_uses
+from hlopass.passes.collective_pipeline.formatting import LAYOUT_OPS, constant_scalar
+from hlopass.passes.collective_pipeline.sharded_sum import ShardedSum, count_summands, restrict_axes, summed_dimensions
+from hlopass.passes.collective_pipeline.sites import SHARDED_SUM_MARK, CommunicationSite, summing_type
 
 
-class PartialSums:
-    """The ops that the partitioner will follow with an all-reduce. A tag on each survives copying and inlining."""
+class ShardedSumTable:
+    """The sharded sums in the loops of a module. `op in table` says whether `op` is one.
+
+    Each such op is marked with its index in the table, because the mark survives copying and inlining.
+
+    Attributes:
+        meshes: the module's meshes, by name.
+        shardings: the sharding analysis that will hold once the sums have left their loops.
+    """
 
     def __init__(
-        self, shardings: ModuleShardings, apart: ModuleShardings, graph: CallGraph, ops: Iterable[ir.OpView]
+        self, shardings: ModuleShardings, isolated: ModuleShardings, graph: CallGraph, ops: Iterable[ir.OpView]
     ) -> None:
-        """`apart` propagates by `apart_from_sums`."""
-        self.meshes, ops = shardings.meshes, list(ops)
-        splits = {op: _read(op, shardings, shardings) for op in ops}
-        sharded = (op for op in ops if max(shardings.shard_counts(op.results[0]) or [1]) > 1 and _is_added(op, graph))
-        freed = {op: split for op in sharded if (split := _read(op, apart, shardings)) and split.scattering}
-        if any(not (old := splits[op]) or len(new.summed) > len(old.summed) for op, new in freed.items()):
-            shardings, splits = apart, {op: _read(op, apart, apart) for op in ops} | freed
+        """Find and mark the sharded sums among `ops`.
+
+        `shardings` is the usual analysis of the module, and `isolated` the one that propagates by `isolate_terms_rule`.
+        """
+        self.meshes = shardings.meshes
         self.shardings = shardings
-        """The analysis that holds once the sums have left."""
-        self._splits: list[Split] = []
-        for op, split in splits.items():
-            if split is not None:
-                self.tag(op, split)
+        ops = list(ops)
+        sums = {op: _read_sharded_sum(op, shardings, shardings) for op in ops}
+
+        # A sharded accumulator, as with a sharded optimiser, propagates its sharding back into the ops that compute its
+        # terms, and so may hide that they sum over a mesh axis. Read those ops again as if it did not.
+        isolated_sums = {}
+        for op in ops:
+            is_sharded = max(shardings.shard_counts(op.results[0]) or [1]) > 1
+            if is_sharded and _is_only_added(op, graph):
+                found = _read_sharded_sum(op, isolated, shardings)
+                if found and found.scattered_axes:
+                    isolated_sums[op] = found
+        if any(_count_summed_axes(found) > _count_summed_axes(sums[op]) for op, found in isolated_sums.items()):
+            self.shardings = isolated
+            sums = {op: _read_sharded_sum(op, isolated, isolated) for op in ops} | isolated_sums
+
+        self._sums: list[ShardedSum] = []
+        for op, found in sums.items():
+            if found is not None:
+                self.add(op, found)
 
     def __bool__(self) -> bool:
-        return bool(self._splits)
+        return bool(self._sums)
 
     def __contains__(self, op: ir.OpView) -> bool:
-        return bool(self) and PARTIAL_SUM in op.attributes
+        return bool(self) and SHARDED_SUM_MARK in op.attributes
 
-    def tag(self, op: ir.OpView, split: Split) -> None:
-        op.attributes[PARTIAL_SUM] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(self._splits))
-        self._splits.append(split)
+    def __getitem__(self, op: ir.OpView) -> ShardedSum:
+        return self._sums[op.attributes[SHARDED_SUM_MARK].value]
 
-    def refuse(self, op: ir.OpView, obstacle: str) -> None:
-        self.tag(op, replace(self._split(op), obstacle=obstacle))
+    def add(self, op: ir.OpView, sharded_sum: ShardedSum) -> None:
+        """Mark `op` as the given sum. If it was marked before, its other copies keep the old entry."""
+        op.attributes[SHARDED_SUM_MARK] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(self._sums))
+        self._sums.append(sharded_sum)
 
     def obstacle(self, op: ir.OpView) -> str | None:
-        return self._split(op).obstacle
+        """Return why the sum at `op` cannot leave its loop, as the end of a remark, or None if it may."""
+        return self[op].obstacle
 
-    def site(self, op: ir.OpView, spares_memory: bool) -> CommunicationSite:
-        """With `spares_memory`, a sum leaves only over the axes for which that is free, if there are any."""
-        split = self._split(op)
-        is_mixed = 0 < len(split.scattering) < len(split.summed) and split.can_scatter(op.results[0].type.shape)
-        return _PartialSum(op, split, self, spares_memory and is_mixed)
+    def set_obstacle(self, op: ir.OpView, obstacle: str) -> None:
+        """Record why the sum at `op` cannot leave its loop."""
+        self.add(op, replace(self[op], obstacle=obstacle))
 
-    def scatter_sums(self, ops: Iterable[ir.OpView]) -> None:
-        """Of the sums that have left their last loop. XLA would all-reduce the whole, and then keep a share."""
-        for op in (op for op in ops if op in self):
-            split, shape = self._split(op), op.results[0].type.shape
-            if split.has_left and split.scattering and split.can_scatter(shape):
+    def make_site(self, op: ir.OpView, *, saves_memory: bool) -> CommunicationSite:
+        """Return the site of the sum at `op`.
+
+        With `saves_memory`, a sum that has both scattered and other axes leaves only over the others, which takes no
+        memory. The reduce-scatter over the scattered axes then stays in the loop.
+        """
+        found = self[op]
+        has_both_kinds = 0 < len(found.scattered_axes) < len(found.summed_axes)
+        can_leave_in_part = has_both_kinds and found.can_reduce_scatter(op.results[0].type.shape)
+        return _ShardedSumSite(op, self, keeps_reduce_scatter=saves_memory and can_leave_in_part)
+
+    def emit_reduce_scatters(self, ops: Iterable[ir.OpView]) -> None:
+        """Replace by explicit reduce-scatters those of `ops` that add up a loop's partial sums into a sharded result.
+
+        XLA would all-reduce the whole result, and then keep a shard. This runs once all loops have been rewritten,
+        because until then an enclosing loop may move such a sum further.
+        """
+        for op in ops:
+            if op not in self:
+                continue
+            found = self[op]
+            if found.has_left_a_loop and found.scattered_axes and found.can_reduce_scatter(op.results[0].type.shape):
                 with ir.InsertionPoint(op), op.location:
-                    total = split.scattered(Tensor(op.operands[0]), split.axes, (), self.devices(split.mesh))
+                    terms = Tensor(op.operands[0])
+                    total = found.build_reduce_scatter(terms, found.dim_axes, (), self.make_devices(found.mesh))
                 replace_op(op, total.value)
 
-    def devices(self, mesh: Mesh) -> Devices:
+    def make_devices(self, mesh: Mesh) -> Devices:
+        """Return a builder of constraints, manual regions and collectives on `mesh`, in the module's dialect."""
         return Devices(mesh, self.meshes, self.shardings.uses_gspmd)
 
-    def _split(self, op: ir.OpView) -> Split:
-        return self._splits[op.attributes[PARTIAL_SUM].value]
+
+def isolate_terms_rule(op: ir.OpView) -> ir.Attribute | None:
+    """Return a Shardy rule for `carry + term` by which the carry's sharding does not propagate to the term.
+
+    That is how the shardings will propagate once the sum has left the loop. For a matrix the rule is
+    `([i, j], [k, l]) -> ([i, j])`. Any other op gets None, and keeps Shardy's own rule.
+    """
+    if not isinstance(op, stablehlo.AddOp) or not has_static_shape(op.result):
+        return None
+    # Any block argument counts as a carry, since the body of a `scan` is a function that takes its carries.
+    is_carry = [isinstance(skip_annotations(operand).owner, ir.Block) for operand in op.operands]
+    if is_carry.count(True) != 1:
+        return None
+    shape = op.result.type.shape
+
+    def factors_from(first: int) -> ir.Attribute:
+        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([first + dim]) for dim in range(len(shape))])
+
+    sum_factors = factors_from(0)
+    term_factors = factors_from(len(shape))
+    operand_factors = [sum_factors if each else term_factors for each in is_carry]
+    return sdy.OpShardingRuleAttr.get([*shape, *shape], operand_factors, [sum_factors])
 
 
-def _is_added(op: ir.OpView, graph: CallGraph) -> bool:
-    """Whether its result goes, in some layout, only into a sum."""
+def _is_only_added(op: ir.OpView, graph: CallGraph) -> bool:
+    """Return whether the result of `op` goes only into one `add`, perhaps through layout ops and scalings."""
     uses = list(Cursor(graph, op.results[0]).uses())
-    while len(uses) == 1 and short_name(uses[0].op) in (*LAYOUT, "convert", "multiply", "divide"):
+    while len(uses) == 1 and short_name(uses[0].op) in (*LAYOUT_OPS, "convert", "multiply", "divide"):
         uses = list(uses[0].result.uses())
     return len(uses) == 1 and isinstance(uses[0].op, stablehlo.AddOp)
 
 
-def apart_from_sums(op: ir.OpView) -> ir.Attribute | None:
-    """A propagation rule by which a running sum's sharding does not reach its terms, as it will not once they wait."""
-    if not isinstance(op, stablehlo.AddOp) or not has_static_shape(op.result):
+def _count_summed_axes(sharded_sum: ShardedSum | None) -> int:
+    """Return how many mesh axes a sum is over, which is 0 for an op that is no sharded sum."""
+    return len(sharded_sum.summed_axes) if sharded_sum else 0
+
+
+def _read_sharded_sum(op: ir.OpView, for_operands: ModuleShardings, for_result: ModuleShardings) -> ShardedSum | None:
+    """Return `op` as a sharded sum, taking the shardings of its operands and of its result from the two analyses.
+
+    Return None if it sums over no sharded dimension, or if its shardings are unknown, unreduced, partly manual or
+    different at different call sites.
+    """
+    summed_dims = summed_dimensions(op)
+    if not summed_dims:
         return None
-    is_carried = [isinstance(unannotated(operand).owner, ir.Block) for operand in op.operands]
-    if sum(is_carried) != 1:
+    operand_views = for_operands.at_call_sites(op)
+    result_views = for_result.at_call_sites(op)
+    if any(len(views) != 1 or views[0].manual for views in (operand_views, result_views)):
         return None
-    shape = op.result.type.shape
-
-    def mapping(first: int) -> ir.Attribute:
-        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([first + axis]) for axis in range(len(shape))])
-
-    return sdy.OpShardingRuleAttr.get(
-        shape * 2, [mapping(len(shape) * (not each)) for each in is_carried], [mapping(0)]
-    )
-
-
-def _read(op: ir.OpView, for_operands: ModuleShardings, for_result: ModuleShardings) -> Split | None:
-    sites = [found.at_call_sites(op) if summed_dimensions(op) else [] for found in (for_operands, for_result)]
-    if any(len(each) != 1 or each[0].manual for each in sites):
-        return None
-    operands, (result,) = tuple(filter(None, sites[0][0].operands)), sites[1][0].results
+    operands = tuple(sharding for sharding in operand_views[0].operands if sharding is not None)
+    (result,) = result_views[0].results
     if result is None or len(operands) != len(op.operands) or any(each.unreduced for each in (*operands, result)):
         return None
-    # Where the operands disagree, the partitioner may gather one and need no all-reduce.
-    choices = [{operands[number].dimensions[axis] for number, axis in pair.items()} for pair in summed_dimensions(op)]
-    split = Split(tuple(choice.pop() if len(choice) == 1 else () for choice in choices), result, operands)
-    return replace(split, obstacle=_find_obstacle(op, split)) if split.summed else None
+
+    dim_axes = []
+    for summed in summed_dims:
+        distinct_axes = {operands[index].dimensions[dim] for index, dim in summed.items()}
+        # Where the operands disagree, the partitioner may gather one and need no all-reduce.
+        dim_axes.append(distinct_axes.pop() if len(distinct_axes) == 1 else ())
+    found = ShardedSum(tuple(dim_axes), result, operands)
+    return replace(found, obstacle=_find_obstacle(op, found)) if found.summed_axes else None
 
 
-def _find_obstacle(op: ir.OpView, split: Split) -> str | None:
-    for pair, dimension in zip(summed_dimensions(op), split.axes, strict=True):
-        number, axis = next(iter(pair.items()))
-        size, count = op.operands[number].type.shape[axis], count_shards(dimension)
-        if size % count or size <= 0:
-            return f"it sums over a dimension of size {size}, which {count} shards do not divide evenly"
-    shards = math.prod(map(count_shards, split.axes))
-    if isinstance(op, stablehlo.ConvolutionOp) and any(math.prod(s.shard_counts) != shards for s in split.operands):
-        return "the convolution is sharded along other dimensions too"
+def _find_obstacle(op: ir.OpView, sharded_sum: ShardedSum) -> str | None:
+    """Return why `op` cannot be split into one term for each device, as the end of a remark, or None if it can."""
+    for summed, axes in zip(summed_dimensions(op), sharded_sum.dim_axes, strict=True):
+        index, dim = next(iter(summed.items()))
+        size = op.operands[index].type.shape[dim]
+        shard_count = count_shards(axes)
+        if size % shard_count or size <= 0:
+            return f"it sums over a dimension of size {size}, which {shard_count} shards do not divide evenly"
+    if isinstance(op, stablehlo.ConvolutionOp):
+        term_count = math.prod(map(count_shards, sharded_sum.dim_axes))
+        if any(math.prod(sharding.shard_counts) != term_count for sharding in sharded_sum.operand_shardings):
+            return "the convolution is sharded along other dimensions too"
     return None
 
 
-def start_scatters_from_zero(loop: Draft, table: PartialSums) -> None:
-    """`x.at[i].add(y)` is `x + zeros.at[i].add(y)`, in which the scatter is a term like any other."""
+def start_scatters_from_zero(loop: Draft, table: ShardedSumTable) -> None:
+    """Rewrite each sharded `carry.at[i].add(y)` as `carry + zeros.at[i].add(y)`, which is a term like any other.
+
+    A scatter into any other non-zero tensor gets an obstacle, as that tensor would count once for each device.
+    """
     for op in loop.ops:
-        if isinstance(op, stablehlo.ScatterOp) and op in table and constant_number(op.operands[0], loop) != 0:
-            if not loop.is_carry(unannotated(start := op.operands[0])) or only_path(loop, start)[1] is None:
-                table.refuse(op, "it adds to a tensor that is not only a running sum")
-                continue
-            with ir.InsertionPoint(op), op.location:
-                op.operands[0] = Tensor.full(start.type.shape, 0, start.type.element_type).value
-            with ir.InsertionPoint.after(op), op.location:
-                total = stablehlo.add(start, op.results[0])
-            op.results[0].replace_all_uses_except(total, total.owner.operation)
+        if not isinstance(op, stablehlo.ScatterOp) or op not in table or constant_scalar(op.operands[0], loop) == 0:
+            continue
+        target = op.operands[0]
+        if not loop.is_carry(skip_annotations(target)) or follow_single_uses(loop, target).carry is None:
+            table.set_obstacle(op, "it adds to a tensor that is not only a running sum")
+            continue
+        with ir.InsertionPoint(op), op.location:
+            op.operands[0] = Tensor.full(target.type.shape, 0, target.type.element_type).value
+        with ir.InsertionPoint.after(op), op.location:
+            total = stablehlo.add(target, op.results[0])
+        op.results[0].replace_all_uses_except(total, total.owner.operation)
 
 
-class _PartialSum(CommunicationSite):
+class _ShardedSumSite(CommunicationSite):
+    """The site of a sharded sum. Its local value is the stack of all devices' terms, and its collective is their sum.
+
+    The stack has one *device dimension* in front for each summed dimension that is sharded, with one entry for each
+    shard. If a sum over a batch and a sequence has a (6, 5) result, and the two are sharded 2 and 4 ways, the stack is
+    (2, 4, 6, 5). With `keeps_reduce_scatter`, the sum over the scattered axes is part of the local value, which
+    therefore has device dimensions only for the other axes.
+    """
+
     is_reduction = True
     reducer = "stablehlo.add"
 
-    def __init__(self, op: ir.OpView, split: Split, table: PartialSums, keeps_a_sum: bool) -> None:
+    def __init__(self, op: ir.OpView, table: ShardedSumTable, *, keeps_reduce_scatter: bool) -> None:
+        found = table[op]
         self.op = op
-        self._split = split
+        self._sum = found
         self._table = table
-        self.keeps_a_sum, self.undoes_sharding = keeps_a_sum, bool(split.scattering) and not keeps_a_sum
-        self.has_left_a_loop = split.has_left
-        if not split.local and not split.has_left:
-            self.summands = summands_of(op) // math.prod(map(count_shards, split.axes))
-        # The dimensions to split, in the order of the first operand that has them.
-        summed = zip([{0: 0}] if split.local else summed_dimensions(op), split.axes, strict=True)
-        self._cuts = sorted((cut for cut in summed if cut[1]), key=lambda cut: list(cut[0].values()))
-        self._axes = tuple(axes for _, axes in self._cuts)
-        self._waiting = [axis for axis in split.summed if not (keeps_a_sum and axis in split.scattering)]
-        self._leaving = tuple(filter(None, (tuple(filter(self._waiting.__contains__, axes)) for axes in self._axes)))
-        self._terms_shape = (*map(count_shards, self._axes), *self.result.type.shape)
-        self.local_shape = (*map(count_shards, self._leaving), *self.result.type.shape)
-        elements, kept = math.prod(self.result.type.shape), split.result.dimensions if keeps_a_sum else split.term
-        self.local_elements = ceil_div(elements, math.prod(map(count_shards, kept)))
-        self.result_elements = ceil_div(elements, math.prod(split.result.shard_counts))
+        self.keeps_reduce_scatter = keeps_reduce_scatter
+        self.undoes_sharding = bool(found.scattered_axes) and not keeps_reduce_scatter
+        self.has_left_a_loop = found.has_left_a_loop
+        if not found.build_terms and not found.has_left_a_loop:
+            self.summands = count_summands(op) // math.prod(map(count_shards, found.dim_axes))
 
-    def signature(self) -> Hashable:
-        return self._leaving, self.local_shape, self._split.term, self.keeps_a_sum and self._split.result.dimensions
+        # The summed dimensions that are sharded, with their mesh axes, in the order of the first operand that has them.
+        # A placeholder sums over no dimension of its own, so a dummy entry holds its axes.
+        summed_dims = [{0: 0}] if found.build_terms else summed_dimensions(op)
+        self._sharded_dims = [(dim, axes) for dim, axes in zip(summed_dims, found.dim_axes, strict=True) if axes]
+        self._sharded_dims.sort(key=lambda dim_and_axes: list(dim_and_axes[0].values()))
+        # The mesh axes whose sum leaves the loop.
+        kept_axes = found.scattered_axes if keeps_reduce_scatter else []
+        self._deferred_axes = [axis for axis in found.summed_axes if axis not in kept_axes]
+        # The mesh axes on the device dimensions of the terms, and on those of the local value.
+        self._terms_axes = tuple(axes for _, axes in self._sharded_dims)
+        self._local_axes = restrict_axes(self._terms_axes, self._deferred_axes)
 
-    def local(self) -> Tensor:
-        terms = self._terms()
-        return self._split.scattered(terms, self._axes, self._waiting, self._devices) if self.keeps_a_sum else terms
+        result_shape = self.result.type.shape
+        self._terms_shape = (*map(count_shards, self._terms_axes), *result_shape)
+        self.local_shape = (*map(count_shards, self._local_axes), *result_shape)
+        local_sharding = found.result_sharding.dimensions if keeps_reduce_scatter else found.term_sharding
+        self.local_elements = ceil_div(math.prod(result_shape), math.prod(map(count_shards, local_sharding)))
+        self.result_elements = ceil_div(math.prod(result_shape), math.prod(found.result_sharding.shard_counts))
 
-    def _terms(self) -> Tensor:
-        if self._split.local:
-            return self._split.local(self.op)
-        if isinstance(self.op, stablehlo.ConvolutionOp):
-            return self._local_convolution()
-        if isinstance(self.op, stablehlo.ScatterOp):
-            return self._scattered(Tensor.full(self._terms_shape, 0, self.element_type))
-        summed, added = summed_dimensions(self.op), len(self._cuts)
-        copy = self._copy([self._shards_first(number) for number in summed[0]])
-        if isinstance(copy, stablehlo.ReduceOp):
-            copy.attributes["dimensions"] = ir.DenseI64ArrayAttr.get([pair[0] + added for pair in summed])
-        else:
-            old = stablehlo.DotDimensionNumbers(copy.dot_dimension_numbers)
-            copy.attributes["dot_dimension_numbers"] = stablehlo.DotDimensionNumbers.get(
-                self._after_shards(old.lhs_batching_dimensions, and_those=True),
-                self._after_shards(old.rhs_batching_dimensions, and_those=True),
-                self._after_shards(old.lhs_contracting_dimensions),
-                self._after_shards(old.rhs_contracting_dimensions),
-            )
-        return self._as_term(copy)
+    def collective_key(self) -> Hashable:
+        """Return the shape and the sharding of the local value."""
+        scattered_to = self._sum.result_sharding.dimensions if self.keeps_reduce_scatter else None
+        return self._local_axes, self.local_shape, self._sum.term_sharding, scattered_to
 
-    def added_to(self, partial: Tensor) -> Tensor | None:
-        if not isinstance(self.op, stablehlo.ScatterOp) or self.keeps_a_sum:
+    def build_local_value(self) -> Tensor:
+        """Build the devices' terms, and the reduce-scatter of them if that stays in the loop."""
+        terms = self._build_terms()
+        if not self.keeps_reduce_scatter:
+            return terms
+        return self._sum.build_reduce_scatter(terms, self._terms_axes, self._deferred_axes, self._devices)
+
+    def add_in_place(self, partial_sum: Tensor) -> Tensor | None:
+        """Build a scatter straight into `partial_sum`, which saves filling and adding a table of zeros in each trip."""
+        if not isinstance(self.op, stablehlo.ScatterOp) or self.keeps_reduce_scatter:
             return None
         # To scatter straight into a wider sum, all updates are converted. If they outnumber its elements, it is
         # cheaper to scatter them as they are, and to convert the result.
-        is_widened = partial.element_type != summing_type([self.element_type])
-        has_many_updates = math.prod(self.op.operands[2].type.shape) > math.prod(partial.shape)
-        return None if is_widened and has_many_updates else self._scattered(partial)
+        is_widened = partial_sum.element_type != summing_type([self.element_type])
+        has_many_updates = math.prod(self.op.operands[2].type.shape) > math.prod(partial_sum.shape)
+        return None if is_widened and has_many_updates else self._build_scatter(partial_sum)
 
-    def finish(self, local: Tensor) -> Tensor:
-        leading, split = local.rank - len(self.local_shape), self._split
-        total = local.convert(summing_type([local.element_type])).sum(range(leading, leading + len(self._leaving)))
-        result = replace(split.result, dimensions=((),) * leading + split.result.dimensions)
-        # An enclosing loop may move this sum further.
+    def build_collective(self, local: Tensor) -> Tensor:
+        """Build the sum over the device dimensions. `local` may have one more dimension in front, for the trips."""
+        stack_rank = local.rank - len(self.local_shape)
+        device_dims = range(stack_rank, stack_rank + len(self._local_axes))
+        total = local.convert(summing_type([local.element_type])).sum(device_dims)
+        old_sharding = self._sum.result_sharding
+        sharding = replace(old_sharding, dimensions=((),) * stack_rank + old_sharding.dimensions)
+        # The new op is a sharded sum itself, which an enclosing loop may move further.
         if summed_dimensions(total.value.owner):
-            self._table.tag(
-                total.value.owner, Split(self._leaving, replace(result, mesh=split.mesh), has_left=not leading)
+            moved = ShardedSum(
+                self._local_axes, replace(sharding, mesh=self._sum.mesh), has_left_a_loop=stack_rank == 0
             )
-        total = self._devices.constrain(total, result.dimensions) if split.scattering else total
+            self._table.add(total.value.owner, moved)
+        if self._sum.scattered_axes:
+            total = self._devices.constrain(total, sharding.dimensions)
         return total.convert(local.element_type)
 
-    def finish_stack(self, stack: Tensor, trips: int) -> Tensor:
-        return self.finish(stack)
+    def build_stacked_results(self, stack: Tensor, trips: int) -> Tensor:
+        """Build the sum over the device dimensions for all trips at once."""
+        return self.build_collective(stack)
 
     @property
     def _devices(self) -> Devices:
-        return self._table.devices(self._split.mesh)
+        """The builder of constraints, manual regions and collectives on the sum's mesh."""
+        return self._table.make_devices(self._sum.mesh)
 
-    def _after_shards(self, axes: Sequence[int], and_those: bool = False) -> list[int]:
-        added = len(self._cuts)
-        return [*range(added * and_those), *(axis + added for axis in axes)]
+    def _build_terms(self) -> Tensor:
+        """Build the stack of all devices' terms, by an op of the same kind that keeps the device dimensions apart."""
+        if self._sum.build_terms:
+            return self._sum.build_terms(self.op)
+        if isinstance(self.op, stablehlo.ConvolutionOp):
+            return self._build_convolution()
+        if isinstance(self.op, stablehlo.ScatterOp):
+            return self._build_scatter(Tensor.full(self._terms_shape, 0, self.element_type))
+        summed_dims = summed_dimensions(self.op)
+        copy = self._clone_with([self._split_off_device_dims(index) for index in summed_dims[0]])
+        if isinstance(copy, stablehlo.ReduceOp):
+            reduced = self._shift_dims([summed[0] for summed in summed_dims])
+            copy.attributes["dimensions"] = ir.DenseI64ArrayAttr.get(reduced)
+        else:
+            old = stablehlo.DotDimensionNumbers(copy.dot_dimension_numbers)
+            copy.attributes["dot_dimension_numbers"] = stablehlo.DotDimensionNumbers.get(
+                self._batch_dims(old.lhs_batching_dimensions),
+                self._batch_dims(old.rhs_batching_dimensions),
+                self._shift_dims(old.lhs_contracting_dimensions),
+                self._shift_dims(old.rhs_contracting_dimensions),
+            )
+        return self._retype_as_terms(copy)
 
-    def _as_term(self, op: ir.OpView) -> Tensor:
-        op.results[0].set_type(ir.RankedTensorType.get(list(self._terms_shape), op.results[0].type.element_type))
-        term = Tensor(op.results[0])
-        # The running sum's own sharding must not reach the term.
-        return self._devices.constrain(term, self._axes + self._split.term) if self._split.scattering else term
-
-    def _scattered(self, start: Tensor) -> Tensor:
-        copy = self._copy([start, self._shards_first(1), self._shards_first(2).convert(start.element_type)])
-        copy.results[0].set_type(start.value.type)
-        retype_reducer(copy, start.element_type)
+    def _build_scatter(self, target: Tensor) -> Tensor:
+        """Build a batched scatter by which each device adds its own updates to its own entry of `target`."""
+        indices = self._split_off_device_dims(1)
+        updates = self._split_off_device_dims(2).convert(target.element_type)
+        copy = self._clone_with([target, indices, updates])
+        copy.results[0].set_type(target.value.type)
+        retype_reducer(copy, target.element_type)
         old = stablehlo.ScatterDimensionNumbers(copy.scatter_dimension_numbers)
         copy.attributes["scatter_dimension_numbers"] = stablehlo.ScatterDimensionNumbers.get(
-            self._after_shards(old.update_window_dims),
-            self._after_shards(old.inserted_window_dims),
-            self._after_shards(old.input_batching_dims, and_those=True),
-            self._after_shards(old.scatter_indices_batching_dims, and_those=True),
-            self._after_shards(old.scattered_dims_to_operand_dims),
-            old.index_vector_dim + len(self._cuts),
+            self._shift_dims(old.update_window_dims),
+            self._shift_dims(old.inserted_window_dims),
+            self._batch_dims(old.input_batching_dims),
+            self._batch_dims(old.scatter_indices_batching_dims),
+            self._shift_dims(old.scattered_dims_to_operand_dims),
+            old.index_vector_dim + len(self._sharded_dims),
         )
         copy.attributes["indices_are_sorted"] = ir.BoolAttr.get(False)
-        return self._as_term(copy)
+        return self._retype_as_terms(copy)
 
-    def _shards_first(self, number: int) -> Tensor:
-        """An operand with one leading dimension for each cut, followed by the dimensions of one shard."""
-        operand = Tensor(self.op.operands[number])
-        counts = {pair[number]: count_shards(axes) for pair, axes in self._cuts}
-        shape: list[int] = []
-        majors = {}
-        for axis, size in enumerate(operand.shape):
-            if axis in counts:
-                majors[axis] = len(shape)
-                shape.append(counts[axis])
-            shape.append(size // counts.get(axis, 1))
-        first = [majors[axis] for axis in counts]
-        order = [*first, *(axis for axis in range(len(shape)) if axis not in first)]
-        cut = operand.reshape(shape)
-        # Not `Tensor.transpose`: were that to become a reshape, the sharding would have to be guessed again.
-        return cut if order == sorted(order) else Tensor(stablehlo.transpose(cut.value, order))
+    def _build_convolution(self) -> Tensor:
+        """Build a manual region in which each device convolves its own shards.
 
-    def _local_convolution(self) -> Tensor:
-        """A manual region, because XLA partitions the grouped convolution that would serve badly, or wrongly."""
-        (axes,), shape = self._axes, self.result.type.shape
+        A grouped convolution could express the same, but XLA partitions that badly, or wrongly.
+        """
+        (axes,) = self._terms_axes
+        shape = self.result.type.shape
 
         def convolve(*shards: Tensor) -> Tensor:
-            return Tensor(self._copy(shards).results[0]).reshape((1, *shape))
+            return Tensor(self._clone_with(shards).results[0]).reshape((1, *shape))
 
-        operands = zip(self.op.operands, self._split.operands, strict=True)
+        operands = zip(self.op.operands, self._sum.operand_shardings, strict=True)
         return self._devices.run_locally(
             convolve,
             [(Tensor(operand), sharding.dimensions) for operand, sharding in operands],
             ir.RankedTensorType.get(list(self._terms_shape), self.element_type),
-            (axes, *[()] * len(shape)),
+            (axes, *(() for _ in shape)),
         )
 
-    def _copy(self, operands: Sequence[Tensor]) -> ir.OpView:
+    def _split_off_device_dims(self, operand_index: int) -> Tensor:
+        """Build an operand with the device dimensions in front, followed by the dimensions of one shard.
+
+        If dimension 1 of a (5, 64) is summed and has 8 shards, it is reshaped to (5, 8, 8), and transposed to
+        (8, 5, 8). Every element stays on its device.
+        """
+        operand = Tensor(self.op.operands[operand_index])
+        shard_counts = {summed[operand_index]: count_shards(axes) for summed, axes in self._sharded_dims}
+        shape: list[int] = []
+        device_dim_of = {}
+        for dim, size in enumerate(operand.shape):
+            if dim in shard_counts:
+                device_dim_of[dim] = len(shape)
+                shape.append(shard_counts[dim])
+            shape.append(size // shard_counts.get(dim, 1))
+        device_dims = [device_dim_of[dim] for dim in shard_counts]
+        permutation = [*device_dims, *(dim for dim in range(len(shape)) if dim not in device_dims)]
+        reshaped = operand.reshape(shape)
+        if permutation == sorted(permutation):
+            return reshaped
+        # `Tensor.transpose` may emit a reshape instead, through which the sharding would have to be guessed again.
+        return Tensor(stablehlo.transpose(reshaped.value, permutation))
+
+    def _shift_dims(self, dims: Sequence[int]) -> list[int]:
+        """Return the positions that `dims` have once the device dimensions are in front of them."""
+        return [dim + len(self._sharded_dims) for dim in dims]
+
+    def _batch_dims(self, old_batch_dims: Sequence[int]) -> list[int]:
+        """Return the batching dimensions of the new op: the device dimensions, and then the old ones."""
+        return [*range(len(self._sharded_dims)), *self._shift_dims(old_batch_dims)]
+
+    def _clone_with(self, operands: Sequence[Tensor]) -> ir.OpView:
+        """Build a copy of the op, without its mark and its sharding, with its first operands replaced by `operands`."""
         copy = self.op.operation.clone().opview
-        for name in {PARTIAL_SUM, "sdy.sharding", "mhlo.sharding"}.intersection(copy.attributes):
+        for name in {SHARDED_SUM_MARK, "sdy.sharding", "mhlo.sharding"}.intersection(copy.attributes):
             del copy.attributes[name]
-        for number, operand in enumerate(operands):
-            copy.operands[number] = operand.value
+        for index, operand in enumerate(operands):
+            copy.operands[index] = operand.value
         return copy
+
+    def _retype_as_terms(self, op: ir.OpView) -> Tensor:
+        """Give the result of a new op the shape of the stack of terms, and return it."""
+        op.results[0].set_type(ir.RankedTensorType.get(list(self._terms_shape), op.results[0].type.element_type))
+        terms = Tensor(op.results[0])
+        if not self._sum.scattered_axes:
+            return terms
+        # The running sum's own sharding must not propagate to the terms.
+        return self._devices.constrain(terms, self._terms_axes + self._sum.term_sharding)

@@ -1,4 +1,10 @@
-"""The collectives that XLA's partitioner will add to a loop, other than the sums that the rewrites know."""
+"""Predict the collectives that XLA's partitioner will add to a loop, beyond the sharded sums that the rewrites know.
+
+No rewrite can move these, so a prediction mainly becomes a remark, which tells the user why the loop still
+communicates. It compares an op's propagated shardings with its sharding rule, from `passes/lib/sharding_rules/`.
+
+One kind of prediction also changes the IR: see `CollectivePredictor.reuse_gathered_weights`.
+"""
 
 from __future__ import annotations
 
@@ -17,87 +23,129 @@ from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.collective_pipeline.draft import Draft
-from hlopass.passes.collective_pipeline.sites import GATHERS
+from hlopass.passes.collective_pipeline.sites import GATHER_MARK
 from hlopass.passes.lib.sharding_rules import layout, rule_for
 from hlopass.passes.lib.sharding_rules.rule import NoRule
 
-# Their operands reach the ops inside them as they are.
-_HOLDERS = {"while", "case", "if", "optimization_barrier", "func.call", "composite", "sdy.manual_computation"}
+# These ops only pass their operands on, so any collective belongs to the ops that then read them.
+_FORWARDING_OPS = {"while", "case", "if", "optimization_barrier", "func.call", "composite", "sdy.manual_computation"}
 
 
-class Need(NamedTuple):
+class OperandGather(NamedTuple):
+    """An operand of a product that must be gathered or resharded, with the sharding in which it would fit the op."""
+
+    operand_index: int
+    sharding: MeshSharding
+
+
+class PredictedCollective(NamedTuple):
+    """A collective that the partitioner is expected to add to an op."""
+
     cause: str
-    is_sum: bool = False
-    gathered: tuple[int, MeshSharding] | None = None
-    """An operand by its number, and the sharding in which it would fit the op."""
+    """Why it is needed, as the end of a remark."""
+    may_be_sharded_sum: bool = False
+    """Whether this is just the op's sum across devices, in case the op is in the `ShardedSumTable`."""
+    gather: OperandGather | None = None
+    """This is set only for a `dot_general` whose operand does not fit."""
 
 
-class Foresight:
-    """It asks about the module as it came in."""
+class CollectivePredictor:
+    """Predicts the collectives of the ops of a module as it came in.
+
+    `constants` and the two methods that begin with `is_` are the facts that a sharding rule may ask for.
+    """
 
     def __init__(self, module: ir.Module, shardings: ModuleShardings) -> None:
-        self._shardings, self.constants = shardings, Constants(CallGraph(module))
-        self._gathers: list[tuple[int, MeshSharding]] = []
+        self.constants = Constants(CallGraph(module))
+        self._shardings = shardings
+        self._gathers: list[OperandGather] = []
 
     def is_cut(self, value: ir.Value, axis: int | None = None) -> bool:
+        """Return whether `value` is sharded along the dimension `axis`, or along any if that is None."""
         counts = self._shardings.shard_counts(value) or [1] * value.type.rank
         return max(counts, default=1) > 1 if axis is None else counts[axis] > 1
 
     def is_zero(self, value: ir.Value) -> bool:
+        """Return whether `value` is known to hold only zeros."""
         return self.constants.uniform(value) == 0
 
-    def needs(self, op: ir.OpView) -> Iterator[Need]:
-        if not len(op.results) or not len(op.operands) or short_name(op) in _HOLDERS or BORDER in op.attributes:
+    def predict(self, op: ir.OpView) -> Iterator[PredictedCollective]:
+        """Yield the collectives that `op` will need, perhaps with repeats. Unknown shardings give no prediction."""
+        if not len(op.results) or not len(op.operands) or short_name(op) in _FORWARDING_OPS or BORDER in op.attributes:
             return
         for site in self._shardings.at_call_sites(op):
-            known = list(filter(None, site.operands))
-            if len(known) == len(op.operands) and any(any(each.dimensions) for each in known) and site.results[0]:
-                yield from self._needs(op, known, site.results[0])
+            operands = [sharding for sharding in site.operands if sharding is not None]
+            result = site.results[0]
+            has_sharded_operand = any(any(sharding.dimensions) for sharding in operands)
+            if len(operands) == len(op.operands) and has_sharded_operand and result is not None:
+                yield from self._predict_from_rule(op, operands, result)
 
-    def note_gather(self, op: ir.OpView, gathered: tuple[int, MeshSharding]) -> None:
-        """The mark survives copying and inlining."""
-        op.attributes[GATHERS] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(self._gathers))
-        self._gathers.append(gathered)
+    def mark_gather(self, op: ir.OpView, gather: OperandGather) -> None:
+        """Remember that the product `op` needs `gather`, by a mark that survives copying and inlining."""
+        op.attributes[GATHER_MARK] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(self._gathers))
+        self._gathers.append(gather)
 
-    def gather_weights(self, loop: Draft) -> None:
-        """XLA weighs each product alone, and may move activations where the weights have been gathered anyway."""
+    def reuse_gathered_weights(self, loop: Draft) -> None:
+        """Where one product of the loop needs an invariant operand gathered, make all products read it gathered.
+
+        XLA decides for each product alone. It may move the activations to a sharded weight for one product, although it
+        has gathered that weight for another anyway. A sharding constraint on each use prevents that.
+        """
         products = [op for op in loop.ops if is_op(op, stablehlo.DotGeneralOp)]
         gathered: dict[ir.Value, MeshSharding] = {}
-        for op in (op for op in products if GATHERS in op.attributes):
-            number, sharding = self._gathers[op.attributes[GATHERS].value]
-            if loop.is_invariant(op.operands[number]):
-                gathered.setdefault(op.operands[number], sharding)
         for op in products:
-            for number, operand in enumerate(list(op.operands)):
-                if whole := gathered.get(operand):
-                    devices = Devices(whole.mesh, self._shardings.meshes, self._shardings.uses_gspmd)
+            if GATHER_MARK in op.attributes:
+                gather = self._gathers[op.attributes[GATHER_MARK].value]
+                weight = op.operands[gather.operand_index]
+                if loop.is_invariant(weight):
+                    gathered.setdefault(weight, gather.sharding)
+        for op in products:
+            for index, operand in enumerate(list(op.operands)):
+                if sharding := gathered.get(operand):
+                    devices = Devices(sharding.mesh, self._shardings.meshes, self._shardings.uses_gspmd)
                     with ir.InsertionPoint(op), op.location:
-                        op.operands[number] = devices.constrain(Tensor(operand), whole.dimensions).value
+                        op.operands[index] = devices.constrain(Tensor(operand), sharding.dimensions).value
 
-    def _needs(self, op: ir.OpView, operands: list[MeshSharding], result: MeshSharding) -> Iterator[Need]:
+    def _predict_from_rule(
+        self, op: ir.OpView, operands: list[MeshSharding], result: MeshSharding
+    ) -> Iterator[PredictedCollective]:
+        """Yield the collectives that `op` needs with these shardings. An op without a rule gives no prediction."""
         if result.unreduced or not all(map(is_numeric, (*op.operands, *op.results))):
             return
+        is_constraint = short_name(op) == "sdy.sharding_constraint"
         try:
-            rule = (
-                layout.identity(op.operands[0]) if short_name(op) == "sdy.sharding_constraint" else rule_for(op, self)
-            )
+            rule = layout.identity(op.operands[0]) if is_constraint else rule_for(op, self)
         except NoRule:
             return
         if len(rule.operands) != len(operands):
             return
-        wanted: list[list[Axes]] = [[()] * len(sharding.dimensions) for sharding in operands]
+
+        # Find the sharding that the op requires of each operand. A factor is one of the op's iteration dimensions. It
+        # is sharded as the result is, or if it is summed, as its least sharded operand is. All else is unsharded.
+        required: list[list[Axes]] = [[()] * len(sharding.dimensions) for sharding in operands]
         for factor in rule.factors.values():
-            read = [operands[number].dimensions[axis] for number, (axis, _) in factor.operands.items()]
-            axes = result.dimensions[factor.result[0]] if factor.result else min(read, key=len)
-            for number, (axis, link) in factor.operands.items():
-                wanted[number][axis] = axes
-                if axes and link != IndexMap() and rule.has_windows:
-                    yield Need("it reads cells of other shards, which change from trip to trip")
+            operand_axes = [operands[index].dimensions[dim] for index, (dim, _) in factor.operands.items()]
+            axes = result.dimensions[factor.result[0]] if factor.result else min(operand_axes, key=len)
+            for index, (dim, index_map) in factor.operands.items():
+                required[index][dim] = axes
+                if axes and index_map != IndexMap() and rule.has_windows:
+                    yield PredictedCollective("it reads elements of other shards, which change from trip to trip")
             if axes and not factor.result:
-                yield Need("it reduces over a sharded dimension, and only a plain sum of alike operands can wait", True)
-        for number, (sharding, dimensions) in enumerate(zip(operands, wanted, strict=True)):
-            if any(axes[: len(held)] != held for held, axes in zip(sharding.dimensions, dimensions, strict=True)):
-                fitting = (number, MeshSharding(sharding.mesh, tuple(dimensions)))
-                cause = f"operand {number} must be gathered or sharded anew, unless XLA can do that before the loop"
-                is_scatter = is_op(op, stablehlo.ScatterOp)
-                yield Need(cause, is_scatter, fitting if is_op(op, stablehlo.DotGeneralOp) else None)
+                yield PredictedCollective(
+                    "it reduces over a sharded dimension, and only a sum of equally sharded operands can be moved",
+                    may_be_sharded_sum=True,
+                )
+
+        # Sharding a dimension further is only a local slice. Any other change communicates.
+        for index, (sharding, dimensions) in enumerate(zip(operands, required, strict=True)):
+            if all(
+                wanted[: len(given)] == given for given, wanted in zip(sharding.dimensions, dimensions, strict=True)
+            ):
+                continue
+            gather = OperandGather(index, MeshSharding(sharding.mesh, tuple(dimensions)))
+            yield PredictedCollective(
+                f"operand {index} must be gathered or resharded, unless XLA can do that before the loop",
+                # A scatter that is a sharded sum keeps its indices and updates where they are.
+                may_be_sharded_sum=is_op(op, stablehlo.ScatterOp),
+                gather=gather if is_op(op, stablehlo.DotGeneralOp) else None,
+            )

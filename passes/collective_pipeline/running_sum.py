@@ -1,163 +1,243 @@
-"""Recognising a collective that is one term of a running sum in the carry."""
+"""Recognise a site that is one term of a running sum, for `accumulate.py`. Nothing here changes the IR.
+
+    total = total + transpose(collective(x)) / 8
+
+A *running sum* is a carry that the loop only adds to, and never reads otherwise. It may also be a running maximum,
+minimum, `and` or `or`. Each op between the site and the carry must commute with that operation. A negation or a
+constant factor, like the `/ 8`, is a *scaling*, and will be applied to the local value in the loop. The other ops, like
+the transpose, are *deferred*: they follow the collective out of the loop.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.ops import reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
-from hlopass.passes.collective_pipeline.draft import Draft, only_path
-from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
-from hlopass.passes.collective_pipeline.loop_rewrite import Refusal
+from hlopass.passes.collective_pipeline.draft import Draft, follow_single_uses
+from hlopass.passes.collective_pipeline.formatting import (
+    LAYOUT_OPS,
+    SHARDING_CONSTRAINT,
+    constant_scalar,
+    is_formatting,
+)
+from hlopass.passes.collective_pipeline.loop_rewrite import CannotMove
 from hlopass.passes.collective_pipeline.sites import CommunicationSite
 
-# The ops that add a term to a sum, each with the associative and commutative operation that it stands for.
-OPERATIONS = {"add": "add", "subtract": "add", "maximum": "maximum", "minimum": "minimum", "and": "and", "or": "or"}
+# The ops that add a term to a running sum, each with the associative and commutative operation that it stands for.
+ACCUMULATING_OPS = {
+    "add": "add",
+    "subtract": "add",
+    "maximum": "maximum",
+    "minimum": "minimum",
+    "and": "and",
+    "or": "or",
+}
+_SUM_IS_READ = "the running sum that it is added to is read inside the loop"
+
+
+class TermScaling(NamedTuple):
+    """A `multiply` or `divide` of a term by `constant`, or a `negate`, for which `constant` is None."""
+
+    op_name: str
+    constant: float | None = None
+
+
+class DeferredOp(NamedTuple):
+    """A linear op that follows the collective out of the loop."""
+
+    op: ir.OpView
+    term_index: int
+    """The index of the operand that comes from the collective. The other operands are invariant."""
 
 
 @dataclass
-class Term:
-    """`carry` is combined, by `operation`, with the site's result after the ops `after` and the `scalings`."""
+class SumTerm:
+    """A site whose result, after some scalings and deferred ops, is combined with `carry` by `operation`."""
 
     site: CommunicationSite
     carry: ir.Value
     operation: str
+    """One of the values of `ACCUMULATING_OPS`."""
     path: list[ir.OpView]
-    """From the site to the end of the trip."""
-    scalings: list[tuple[str, float | None]] = field(default_factory=list)
-    """Negations and constant factors. They stay in the loop, so that partial sums are as large as the true ones."""
-    after: list[tuple[ir.OpView, int]] = field(default_factory=list)
-    """Linear ops that follow the collective out of the loop, each with the position of the operand that it is."""
+    """All ops from the site's result to the end of the trip, including the additions."""
+    scalings: list[TermScaling] = field(default_factory=list)
+    """These stay in the loop, so that the partial sum of a mean is no larger than the true sum, and cannot overflow."""
+    deferred_ops: list[DeferredOp] = field(default_factory=list)
 
-    def signature(self) -> Hashable:
-        """Equal for terms that can share one partial sum."""
+    def group_key(self) -> Hashable:
+        """Return a key that is equal for terms with the same collective and deferred ops. They share a partial sum."""
         steps: list[Hashable] = []
-        for op, _ in self.after:
+        for op, _ in self.deferred_ops:
             if short_name(op) in ("multiply", "divide"):
-                steps.append(op)
+                steps.append(op)  # Factors are not compared, so such a term is only grouped with those under this op.
             elif not is_annotation(op):
                 steps.append((short_name(op), op.results[0].type, *(op.attributes[name] for name in op.attributes)))
-        return self.site.signature(), *steps
+        return self.site.collective_key(), *steps
 
 
-def read_term(loop: Draft, site: CommunicationSite, fast_math: bool) -> Term | None:
-    """None if the site's result does not lead to a running sum at all."""
-    path, end = only_path(loop, site.result)
-    values = [site.result, *(op.results[0] for op in path)]
-    joined = [
-        (carry, OPERATIONS[short_name(op)])
-        for value, op in zip(values, path, strict=False)
-        if short_name(op) in OPERATIONS
-        for operand in op.operands
-        if operand != value
-        for carry in _carries_behind(loop, operand)
-    ]
-    if joined and end is None:
-        raise Refusal("the running sum that it is added to is read inside the loop")
-    sums = [(carry, operation) for carry, operation in joined if carry == end]
-    if not sums:
+def match_term(loop: Draft, site: CommunicationSite, *, fast_math: bool) -> SumTerm | None:
+    """Return the site as a term of a running sum, or None if its result does not lead to a running sum at all.
+
+    Raise `CannotMove` for a near miss: the result is added to a carry, but the addition cannot be put off.
+    """
+    path, final_carry = follow_single_uses(loop, site.result)
+    steps = _with_incoming_values(site.result, path)
+
+    # Find the carries that the result is combined with on its way, and by which operation.
+    candidates: list[tuple[ir.Value, str]] = []
+    for value, op in steps:
+        if operation := ACCUMULATING_OPS.get(short_name(op)):
+            for operand in op.operands:
+                if operand != value:
+                    candidates += [(carry, operation) for carry in _find_carries_behind(loop, operand)]
+    if candidates and final_carry is None:
+        raise CannotMove(_SUM_IS_READ)
+    # In a running sum, the total is handed on as the same carry that it was computed from.
+    matches = [(carry, operation) for carry, operation in candidates if carry == final_carry]
+    if not matches:
         return None
-    term = Term(site, *sums[0], path)
+
+    carry, operation = matches[0]
+    term = SumTerm(site, carry, operation, path)
     _check_carry(loop, term)
-    _check_reduction(loop, term, fast_math)
-    for value, op in zip(values, path, strict=False):
-        _add_step(loop, term, op, list(op.operands).index(value), fast_math)
+    _check_collective(loop, term, fast_math=fast_math)
+    for value, op in steps:
+        _record_op(loop, term, op, list(op.operands).index(value), fast_math=fast_math)
     return term
 
 
-def _carries_behind(loop: Draft, value: ir.Value) -> list[ir.Value]:
-    """The carries that `value` may be a running sum of, loosely: a near miss deserves its own remark."""
-    found, pending, seen = [], [value], {value}
+def _with_incoming_values(start: ir.Value, path: list[ir.OpView]) -> list[tuple[ir.Value, ir.OpView]]:
+    """Pair each op of a chain that begins at `start` with the value that flows into it along the chain."""
+    return list(zip([start, *(op.results[0] for op in path)], path, strict=False))
+
+
+def _find_carries_behind(loop: Draft, value: ir.Value) -> list[ir.Value]:
+    """Return the changing carries that `value` may be a running sum of.
+
+    The search is loose on purpose. It also looks through `multiply`, so that a decaying sum gets a remark of its own.
+    """
+    carries = []
+    pending = [value]
+    seen = {value}
     while pending:
         value = pending.pop()
         if loop.is_invariant(value):
             continue
         if loop.is_carry(value):
-            found.append(value)
-        elif short_name(value.owner) in (*OPERATIONS, "convert", "multiply", CONSTRAINT):
+            carries.append(value)
+        elif short_name(value.owner) in (*ACCUMULATING_OPS, "convert", "multiply", SHARDING_CONSTRAINT):
             pending += [operand for operand in value.owner.operands if operand not in seen]
             seen.update(value.owner.operands)
-    return found
+    return carries
 
 
-def _check_carry(loop: Draft, term: Term) -> None:
-    path, end = only_path(loop, term.carry)
-    if end is None or end != term.carry or loop.is_tested(term.carry):
-        raise Refusal("the running sum that it is added to is read inside the loop")
-    for value, op in zip([term.carry, *(op.results[0] for op in path)], path, strict=False):
+def _check_carry(loop: Draft, term: SumTerm) -> None:
+    """Raise `CannotMove` unless the loop only adds to the term's carry, and nothing sees its value along the way."""
+    path, final_carry = follow_single_uses(loop, term.carry)
+    if final_carry is None or final_carry != term.carry or loop.is_read_by_condition(term.carry):
+        raise CannotMove(_SUM_IS_READ)
+    for value, op in _with_incoming_values(term.carry, path):
         name = short_name(op)
-        adds = OPERATIONS.get(name) == term.operation and (name != "subtract" or op.operands[0] == value)
+        # `x - total` would flip the sign of the sum in every trip.
+        negates_sum = name == "subtract" and op.operands[0] != value
+        adds = ACCUMULATING_OPS.get(name) == term.operation and not negates_sum
         if not (adds or is_annotation(op) or (name == "convert" and _keeps_precision(op, term.carry))):
-            raise Refusal(f"the running sum passes through `{name}` in every trip")
+            raise CannotMove(f"the running sum passes through `{name}` in every trip")
 
 
-def _check_reduction(loop: Draft, term: Term, fast_math: bool) -> None:
+def _check_collective(loop: Draft, term: SumTerm, *, fast_math: bool) -> None:
+    """Raise `CannotMove` unless the term's collective commutes with the operation of the running sum."""
     site = term.site
     if site.is_reduction and site.reducer != f"stablehlo.{term.operation}":
-        raise Refusal(f"it reduces by another operation than the `{term.operation}` that accumulates its results")
+        raise CannotMove(f"it reduces by another operation than the `{term.operation}` that accumulates its results")
     if term.operation == "add":
         return
     if isinstance(site.element_type, ir.ComplexType):
-        raise Refusal(f"the `{term.operation}` of complex numbers has no neutral element to start from")
+        raise CannotMove(f"the `{term.operation}` of complex numbers has no neutral element to start from")
     # Across devices a NaN may lose to a number, and on one device it wins: it would hide that device's other trips.
     if site.is_reduction and isinstance(site.element_type, ir.FloatType) and not fast_math:
-        raise Refusal(f"a `{term.operation}` across devices may drop a NaN; fast_math=True allows the move")
+        raise CannotMove(f"a `{term.operation}` across devices may drop a NaN; fast_math=True allows the move")
     if short_name(site.op) == "collective_permute" and loop.trips is None:
-        raise Refusal("a device that is sent nothing gets zeros, which would count even if the loop ran no trips")
+        raise CannotMove("a device that is sent nothing gets zeros, which would count even if the loop ran no trips")
 
 
-def _add_step(loop: Draft, term: Term, op: ir.OpView, position: int, fast_math: bool) -> None:
-    name, is_sum = short_name(op), term.operation == "add"
-    if not is_formatting(op):
-        raise Refusal(f"`{name}`, between it and the running sum, is not a linear op that can be moved")
-    if OPERATIONS.get(name) == term.operation:
-        if name == "subtract" and position == 1:
-            term.scalings.append(("negate", None))
-    elif name == "convert":
-        if not _keeps_precision(op, term.carry):
-            source, target = op.operands[0].type.element_type, op.results[0].type.element_type
-            raise Refusal(f"converting each term from {source} to {target} is not the same as converting their sum")
-    elif name in LAYOUT or (is_sum and _sums_or_pads_with_zero(loop, op, position)):
-        term.after.append((op, position))
-    elif is_sum and name == "negate":
-        term.scalings.append(("negate", None))
-    elif is_sum and (name == "multiply" or (name == "divide" and position == 0 and not _is_integer(op.results[0]))):
-        _add_factor(loop, term, op, position, fast_math)
-    else:
-        raise Refusal(f"`{name}`, between it and the running sum, is not a linear op that can be moved")
+def _record_op(loop: Draft, term: SumTerm, op: ir.OpView, term_index: int, *, fast_math: bool) -> None:
+    """Add an op of the term's path to its scalings or deferred ops, or raise `CannotMove` if it is not linear.
 
-
-def _add_factor(loop: Draft, term: Term, op: ir.OpView, position: int, fast_math: bool) -> None:
-    factor = op.operands[1 - position]
-    if not loop.is_invariant(factor):
-        raise Refusal("its result is scaled by a factor that changes from trip to trip")
-    number = None if _is_integer(factor) else constant_number(factor, loop)
-    if number and math.isfinite(number):
-        term.scalings.append((short_name(op), number))
-    elif _is_integer(factor) or fast_math:
-        # The factor may differ between the devices, so it has to wait for the collective.
-        term.after.append((op, position))
-    else:
-        raise Refusal("its result is scaled by a factor that may be zero or not finite; fast_math=True allows the move")
-
-
-def _sums_or_pads_with_zero(loop: Draft, op: ir.OpView, position: int) -> bool:
+    `term_index` is the index of the operand through which the term enters `op`.
+    """
     name = short_name(op)
-    fits = name == "pad" or (name == "reduce" and reducer(op) == "stablehlo.add")
-    return fits and position == 0 and loop.is_invariant(op.operands[1]) and constant_number(op.operands[1], loop) == 0
+    is_sum = term.operation == "add"
+    not_linear = CannotMove(f"`{name}`, between it and the running sum, is not a linear op that can be moved")
+    if not is_formatting(op):
+        raise not_linear
+    is_float_division = name == "divide" and term_index == 0 and not _is_integer(op.results[0])
+    if ACCUMULATING_OPS.get(name) == term.operation:
+        if name == "subtract" and term_index == 1:
+            term.scalings.append(TermScaling("negate"))
+    elif name == "convert":
+        # A harmless conversion is dropped, since the partial sum has the widest dtype of the path.
+        if not _keeps_precision(op, term.carry):
+            source = op.operands[0].type.element_type
+            target = op.results[0].type.element_type
+            raise CannotMove(f"converting each term from {source} to {target} is not the same as converting their sum")
+    elif name in LAYOUT_OPS or (is_sum and term_index == 0 and _sums_or_pads_with_zero(loop, op)):
+        term.deferred_ops.append(DeferredOp(op, term_index))
+    elif is_sum and name == "negate":
+        term.scalings.append(TermScaling("negate"))
+    elif is_sum and (name == "multiply" or is_float_division):
+        _record_factor(loop, term, op, term_index, fast_math=fast_math)
+    else:
+        raise not_linear
+
+
+def _record_factor(loop: Draft, term: SumTerm, op: ir.OpView, term_index: int, *, fast_math: bool) -> None:
+    """Add a `multiply` or `divide` to the term: as a scaling if its factor is a constant, and otherwise deferred."""
+    factor = op.operands[1 - term_index]
+    if not loop.is_invariant(factor):
+        raise CannotMove("its result is scaled by a factor that changes from trip to trip")
+    constant = None if _is_integer(factor) else constant_scalar(factor, loop)
+    if constant and math.isfinite(constant):
+        term.scalings.append(TermScaling(short_name(op), constant))
+    elif _is_integer(factor) or fast_math:
+        # The factor may differ between the devices, so it can only be applied after the collective.
+        term.deferred_ops.append(DeferredOp(op, term_index))
+    else:
+        # An infinite factor makes a NaN of a term that is zero, but not of the terms' sum.
+        raise CannotMove(
+            "its result is scaled by a factor that may be zero or not finite; fast_math=True allows the move"
+        )
+
+
+def _sums_or_pads_with_zero(loop: Draft, op: ir.OpView) -> bool:
+    """Return whether `op` pads with zeros or sums from zero, and so is linear in its first operand."""
+    name = short_name(op)
+    if name != "pad" and not (name == "reduce" and reducer(op) == "stablehlo.add"):
+        return False
+    return loop.is_invariant(op.operands[1]) and constant_scalar(op.operands[1], loop) == 0
 
 
 def _keeps_precision(convert: ir.OpView, carry: ir.Value) -> bool:
-    """Whether `convert` is exact, or rounds no more than adding to `carry` does anyway."""
-    source, target, kept = (value.type.element_type for value in (convert.operands[0], convert.results[0], carry))
-    if not all(isinstance(kind, ir.FloatType) for kind in (source, target, kept)):
+    """Return whether `convert` is exact, or rounds no more than adding to `carry` does anyway."""
+    source = convert.operands[0].type.element_type
+    target = convert.results[0].type.element_type
+    carried = carry.type.element_type
+    if not all(isinstance(dtype, ir.FloatType) for dtype in (source, target, carried)):
         return bool(source == target)
-    return any(target == kind or 32 <= target.width > kind.width for kind in (source, kept))
+
+    def target_can_hold(dtype: ir.Type) -> bool:
+        # Float32 and float64 hold every narrower float. The smaller floats trade range for precision.
+        return bool(target == dtype or (target.width >= 32 and target.width > dtype.width))
+
+    return target_can_hold(source) or target_can_hold(carried)
 
 
 def _is_integer(value: ir.Value) -> bool:
+    """Return whether the elements of `value` are integers or booleans."""
     return isinstance(value.type.element_type, ir.IntegerType)

@@ -1,9 +1,20 @@
-"""An op that sums over sharded dimensions, as the terms of each device and a sum across the devices."""
+"""Describe a sharded sum: an op that sums over sharded dimensions, and so needs a sum across devices.
+
+Each device computes a *term* from its own shards, and the result is the sum of the terms. Take `x.T @ x` on a 2 x 4
+mesh, with the rows of `x` sharded over both axes, `a` and `b`:
+
+- The *summed axes* are the mesh axes `a` and `b`, so there are 8 terms. Each has the shape of the result.
+- If the result is replicated, an all-reduce adds them.
+- If the result's rows are sharded over `a`, then `a` is a *scattered axis*. The terms are reduce-scattered over `a` and
+  all-reduced over `b`. A term is now twice as large as a device's shard of the result, so keeping it takes memory.
+
+`partial_sums.py` and `shard_maps.py` create these descriptions, and the former makes sites of them.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from jax.extend.mlir import ir
@@ -14,109 +25,155 @@ from hlopass.dialect_utils.ir.ops import is_op, reducer
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.collective_pipeline.formatting import constant_number
+from hlopass.passes.collective_pipeline.formatting import constant_scalar
 
 SUMMING_OPS = (stablehlo.DotGeneralOp, stablehlo.ReduceOp, stablehlo.ConvolutionOp, stablehlo.ScatterOp)
-# Stays on the part of a sum that is kept in its loop to spare memory.
-SHARES = "hlopass.sums_shares"
+# This attribute stays on a reduce-scatter that is kept in its loop to save memory, so that its remark can say so.
+KEPT_REDUCE_SCATTER_MARK = "hlopass.sums_shares"
+
+# A dimension that an op sums over. It maps the index of each operand that has the dimension to its position there.
+SummedDim = dict[int, int]
 
 
 @dataclass(frozen=True)
-class Split:
-    """`axes` lists the mesh axes of each of the op's `summed_dimensions`."""
+class ShardedSum:
+    """How an op that sums over sharded dimensions is sharded."""
 
-    axes: tuple[Axes, ...]
-    result: MeshSharding
-    operands: tuple[MeshSharding, ...] = ()
+    dim_axes: tuple[Axes, ...]
+    """For each of the op's `summed_dimensions`, the mesh axes that it is sharded over. They may be empty."""
+    result_sharding: MeshSharding
+    operand_shardings: tuple[MeshSharding, ...] = ()
     obstacle: str | None = None
-    local: Callable[[ir.OpView], Tensor] | None = None
-    """Builds the partial sums of an op that only stands in for their sum."""
-    has_left: bool = False
-    """Whether the op adds up what a loop has accumulated."""
+    """Why the sum cannot leave its loop, as the end of a remark, or None."""
+    build_terms: Callable[[ir.OpView], Tensor] | None = None
+    """This is set only for a placeholder of `shard_maps.py`. Given that op, it builds the stack of the terms."""
+    has_left_a_loop: bool = False
+    """Whether this pass has built the op, to add up the partial sums of a loop."""
 
     @property
     def mesh(self) -> Mesh:
-        return next(sharding.mesh for sharding in (self.result, *self.operands) if sharding.mesh.shape)
+        """The mesh of the op. A replicated value may have an empty mesh, so this is the first that has axes."""
+        shardings = (self.result_sharding, *self.operand_shardings)
+        return next(sharding.mesh for sharding in shardings if sharding.mesh.shape)
 
     @property
-    def summed(self) -> list[Axis]:
-        return [axis for axes in self.axes for axis in axes]
+    def summed_axes(self) -> list[Axis]:
+        """All mesh axes that the terms are summed over."""
+        return [axis for axes in self.dim_axes for axis in axes]
 
     @property
-    def scattering(self) -> list[Axis]:
-        """Of `summed`, those that the result is sharded over. To sum over them later takes memory."""
-        kept = [axis for axes in self.result.dimensions for axis in axes]
-        return [axis for axis in self.summed if not all(map(axis.is_independent_of, kept))]
+    def scattered_axes(self) -> list[Axis]:
+        """Those of `summed_axes` that the result is sharded over. Putting off the sum over them takes memory."""
+        result_axes = [axis for axes in self.result_sharding.dimensions for axis in axes]
+        return [axis for axis in self.summed_axes if not all(map(axis.is_independent_of, result_axes))]
 
     @property
-    def term(self) -> tuple[Axes, ...]:
-        """How one device's term is sharded."""
+    def term_sharding(self) -> tuple[Axes, ...]:
+        """The mesh axes on each dimension of a term: those of the result, without the summed axes."""
         return tuple(
-            tuple(a for a in axes if all(map(a.is_independent_of, self.summed))) for axes in self.result.dimensions
+            tuple(axis for axis in axes if all(map(axis.is_independent_of, self.summed_axes)))
+            for axes in self.result_sharding.dimensions
         )
 
-    def can_scatter(self, shape: list[int]) -> bool:
-        """Whether reduce-scatters give the result its sharding."""
-        cuts = list(zip(self.result.dimensions, self.term, shape, strict=True))
-        axes = {*self.summed, *(axis for axes, *_ in cuts for axis in axes)}
-        is_whole = all(axis == self.mesh.axis(axis.name) for axis in axes)
-        return is_whole and all(
-            axes[: len(kept)] == kept and not size % count_shards(axes) for axes, kept, size in cuts
+    def can_reduce_scatter(self, shape: list[int]) -> bool:
+        """Return whether `build_reduce_scatter` can give a result of `shape` its sharding.
+
+        That needs full mesh axes and not sub-axes, equal shards, and on each dimension the scattered axes minor-most.
+        """
+        result_dims = self.result_sharding.dimensions
+        used_axes = {*self.summed_axes, *(axis for axes in result_dims for axis in axes)}
+        if any(axis != self.mesh.axis(axis.name) for axis in used_axes):
+            return False
+        return all(
+            result_axes[: len(term_axes)] == term_axes and size % count_shards(result_axes) == 0
+            for result_axes, term_axes, size in zip(result_dims, self.term_sharding, shape, strict=True)
         )
 
-    def scattered(
-        self, terms: Tensor, leading: tuple[Axes, ...], waiting: Collection[Axis], devices: Devices
+    def build_reduce_scatter(
+        self, terms: Tensor, leading_axes: tuple[Axes, ...], deferred_axes: Collection[Axis], devices: Devices
     ) -> Tensor:
-        """Sums terms whose first dimensions lie over `leading`. Those for the `waiting` axes remain."""
-        left = tuple(filter(None, (tuple(axis for axis in axes if axis in waiting) for axes in leading)))
+        """Build a manual region that sums `terms` across devices, by reduce-scatters where the result is sharded.
 
-        def body(x: Tensor) -> Tensor:
-            x = x.reshape(x.shape[len(leading) :])
-            for place, (axes, kept) in enumerate(zip(self.result.dimensions, self.term, strict=True)):
-                if axes != kept:
-                    # XLA scatters along the outermost dimension only. Told so now, it has the product write it there.
-                    order = [place, *(axis for axis in range(x.rank) if axis != place)]
-                    x = devices.reduce_scatter(x.transpose(order), axes[len(kept) :], 0)
-                    if waiting:
-                        x.value.owner.attributes[SHARES] = ir.UnitAttr.get()
-                    x = x.transpose([order.index(axis) for axis in range(x.rank)])
-            rest = tuple(axis for axis in self.summed if axis not in (*waiting, *self.scattering))
-            return (devices.all_reduce(x, rest) if rest else x).reshape([*[1] * len(left), *x.shape])
+        The leading dimensions of `terms` have one entry for each device, and are sharded over `leading_axes`. The sum
+        over `deferred_axes` is not done, so the result keeps leading dimensions for those. In the module's example,
+        deferring `b` turns (8, n, n) into (4, n, n), which is sharded over `b` and then `a`.
+        """
+        remaining_axes = restrict_axes(leading_axes, deferred_axes)
 
-        kind = ir.RankedTensorType.get([*map(count_shards, left), *terms.shape[len(leading) :]], terms.element_type)
-        return devices.run_locally(body, [(terms, leading + self.term)], kind, left + self.result.dimensions)
+        def sum_on_device(term: Tensor) -> Tensor:
+            term = term.reshape(term.shape[len(leading_axes) :])
+            dimensions = zip(self.result_sharding.dimensions, self.term_sharding, strict=True)
+            for dim, (result_axes, term_axes) in enumerate(dimensions):
+                if result_axes == term_axes:
+                    continue
+                # XLA scatters along the outermost dimension only. If the transpose is explicit this early, XLA lets the
+                # product write its result in that layout.
+                permutation = [dim, *(other for other in range(term.rank) if other != dim)]
+                term = devices.reduce_scatter(term.transpose(permutation), result_axes[len(term_axes) :], 0)
+                if deferred_axes:
+                    term.value.owner.attributes[KEPT_REDUCE_SCATTER_MARK] = ir.UnitAttr.get()
+                term = term.transpose([permutation.index(other) for other in range(term.rank)])
+            other_axes = tuple(axis for axis in self.summed_axes if axis not in (*deferred_axes, *self.scattered_axes))
+            if other_axes:
+                term = devices.all_reduce(term, other_axes)
+            return term.reshape([1] * len(remaining_axes) + list(term.shape))
+
+        result_shape = [*map(count_shards, remaining_axes), *terms.shape[len(leading_axes) :]]
+        return devices.run_locally(
+            sum_on_device,
+            [(terms, leading_axes + self.term_sharding)],
+            ir.RankedTensorType.get(result_shape, terms.element_type),
+            remaining_axes + self.result_sharding.dimensions,
+        )
 
 
-def summands_of(op: ir.OpView) -> int:
-    """Returns how many numbers one of `SUMMING_OPS` is sure to add up for each element of its result."""
+def restrict_axes(dim_axes: Iterable[Axes], kept: Collection[Axis]) -> tuple[Axes, ...]:
+    """Return the mesh axes of each dimension that are among `kept`, and drop the dimensions that have none left."""
+    restricted = (tuple(axis for axis in axes if axis in kept) for axes in dim_axes)
+    return tuple(axes for axes in restricted if axes)
+
+
+def count_summands(op: ir.OpView) -> int:
+    """Return how many numbers one of `SUMMING_OPS` is sure to add up for each element of its result."""
     if is_op(op, stablehlo.ScatterOp):
         return 1  # An element may get a single update.
-    return math.prod(op.operands[0].type.shape[pair[0]] for pair in summed_dimensions(op))
+    return math.prod(op.operands[0].type.shape[summed[0]] for summed in summed_dimensions(op))
 
 
-def summed_dimensions(op: ir.OpView) -> list[dict[int, int]]:
-    """Each dimension that `op` sums over, as its axis by the number of an operand. Empty unless it can be split."""
+def summed_dimensions(op: ir.OpView) -> list[SummedDim]:
+    """Return the dimensions that one of `SUMMING_OPS` sums over. The list is empty unless `op` can be split into terms.
+
+    A matrix product gives `[{0: 1, 1: 0}]`: dimension 1 of operand 0 is contracted with dimension 0 of operand 1.
+    """
     if len(op.results) != 1 or not all(isinstance(value.type, ir.RankedTensorType) for value in op.operands):
         return []
     if not isinstance(op.results[0].type, ir.RankedTensorType) or 0 in op.results[0].type.shape:
         return []
-    kinds = [value.type.element_type for value in (op.operands[0], op.results[0])]
-    integers = [isinstance(kind, ir.IntegerType) for kind in kinds]
-    if any(integers) and (not all(integers) or kinds[1].width == 1):
+    operand_dtype = op.operands[0].type.element_type
+    result_dtype = op.results[0].type.element_type
+    # Booleans, and ops that convert between integers and floats, are not split.
+    is_integer = isinstance(result_dtype, ir.IntegerType)
+    if is_integer != isinstance(operand_dtype, ir.IntegerType) or (is_integer and result_dtype.width == 1):
         return []
+
     if isinstance(op, stablehlo.ReduceOp | stablehlo.ScatterOp):
-        if reducer(op) != "stablehlo.add" or kinds[0] != kinds[1]:
+        if reducer(op) != "stablehlo.add" or operand_dtype != result_dtype:
             return []
         if isinstance(op, stablehlo.ReduceOp):
-            return [{0: axis} for axis in sorted(op.dimensions)] if constant_number(op.operands[1]) == 0 else []
+            # Any other initial value would count once in each term.
+            return [{0: dim} for dim in sorted(op.dimensions)] if constant_scalar(op.operands[1]) == 0 else []
+        # A scatter sums over the dimensions that list its indices (operand 1) and updates (operand 2). Batching
+        # dimensions, which the result has too, are not summed.
         found = Indexing.of(op)
-        return [{1: place, 2: axis} for axis, place in found.batch.items() if place not in found.paired]
+        return [{1: index_dim, 2: dim} for dim, index_dim in found.batch.items() if index_dim not in found.paired]
+
     if len(op.operands) != 2:
         return []  # Further operands hold scales or sparsity, which would have to be split too.
     if is_op(op, stablehlo.DotGeneralOp):
         numbers = stablehlo.DotDimensionNumbers(op.dot_dimension_numbers)
         pairs = zip(numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions, strict=True)
-        return [dict(enumerate(pair)) for pair in pairs]
+        return [{0: lhs_dim, 1: rhs_dim} for lhs_dim, rhs_dim in pairs]
+    # A convolution sums over its input features. In the gradient of a kernel, those are the layer's batch.
     numbers = stablehlo.ConvDimensionNumbers(op.dimension_numbers)
     features = {0: numbers.input_feature_dimension, 1: numbers.kernel_input_feature_dimension}
     return [features] if op.feature_group_count.value == 1 else []

@@ -1,8 +1,13 @@
-"""Recognising a write that fills a loop's output, one slice in each trip."""
+"""Recognise a write that fills a loop's output buffer, one slice in each trip, for `sink.py`.
+
+If every slice is written exactly once, and nothing in the loop reads the buffer, then its initial contents do not
+matter, and it can be built after the loop from a stack of the updates.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -10,101 +15,140 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils import Tensor
 from hlopass.dialect_utils.ir.ops import is_opted_out, returned
 from hlopass.dialect_utils.loops.affine import Affine
-from hlopass.dialect_utils.loops.loop import Loop, is_annotation, unannotated
+from hlopass.dialect_utils.loops.loop import Loop, is_annotation, skip_annotations
 from hlopass.passes.collective_pipeline.draft import users
-from hlopass.passes.collective_pipeline.loop_rewrite import Refusal
+from hlopass.passes.collective_pipeline.loop_rewrite import CannotMove
 
-WRITES = (stablehlo.DynamicUpdateSliceOp, stablehlo.ScatterOp)
+WRITE_OPS = (stablehlo.DynamicUpdateSliceOp, stablehlo.ScatterOp)
 
 
 @dataclass(frozen=True)
 class StackWrite:
-    """Over the trips, `update` is written once to every slice of `buffer` along `axis`. A slice has `shape`."""
+    """A write that, over all trips, puts `update` once into every slice of the carry `buffer` along `dim`.
+
+    For example, 5 trips fill a (3, 10) buffer with slices of shape (3, 2) along dimension 1. The `offset` is then 0, 2,
+    ..., 8, or the same in descending order, and the slice index is half of it.
+    """
 
     buffer: ir.Value
     update: ir.Value
+    slice_shape: tuple[int, ...]
+    """The shape of the update, with the rank of the buffer."""
+    dim: int
+    offset: ir.Value
+    """Where this trip's slice starts along `dim`."""
+    is_descending: bool
+    """Whether the first trip writes the last slice."""
+
+    def build_slice_index(self) -> ir.Value:
+        """Build the index of the slice that this trip writes, as a scalar."""
+        offset = Tensor(self.offset).reshape(())
+        thickness = self.slice_shape[self.dim]
+        if thickness == 1:
+            return offset.value
+        return stablehlo.divide(offset.value, Tensor.full((), thickness, offset.element_type).value)
+
+    def build_buffer(self, updates: Tensor) -> Tensor:
+        """Build the filled buffer from the updates, which are stacked by slice index along dimension 0.
+
+        In the class's example, (5, 3, 2) is transposed to (3, 5, 2), and reshaped to (3, 10).
+        """
+        slices = updates.reshape((updates.shape[0], *self.slice_shape))
+        permutation = [*range(1, self.dim + 1), 0, *range(self.dim + 1, slices.rank)]
+        return slices.transpose(permutation).reshape(self.buffer.type.shape)
+
+
+class _WrittenSlice(NamedTuple):
+    """What a `dynamic_update_slice` or a `scatter` writes, and where."""
+
+    update: ir.Value
     shape: tuple[int, ...]
-    axis: int
-    index: ir.Value
-    backwards: bool
-
-    def slice_number(self) -> ir.Value:
-        """Builds the number of the slice that this trip writes."""
-        index = Tensor(self.index).reshape(())
-        if self.shape[self.axis] == 1:
-            return index.value
-        return stablehlo.divide(index.value, Tensor.full((), self.shape[self.axis], index.element_type).value)
-
-    def assemble(self, updates: Tensor) -> Tensor:
-        """Builds the filled buffer from the updates, which are stacked by slice number."""
-        slices = updates.reshape((updates.shape[0], *self.shape))
-        order = [*range(1, self.axis + 1), 0, *range(self.axis + 1, slices.rank)]
-        return slices.transpose(order).reshape(self.buffer.type.shape)
+    """The shape of the update, with the rank of the buffer."""
+    offsets: dict[int, ir.Value]
+    """The start index for each dimension of the buffer. A dimension that is missing starts at 0."""
 
 
-def read_write(loop: Loop, op: ir.OpView) -> StackWrite:
-    """Reads a `dynamic_update_slice`, or the `scatter` that `.at[i].set` lowers to."""
+def match_stack_write(loop: Loop, op: ir.OpView) -> StackWrite:
+    """Return `op` as a write that fills its buffer, or raise `CannotMove`.
+
+    `op` is a `dynamic_update_slice`, or a `scatter` such as `.at[i].set` lowers to.
+    """
     if is_opted_out(op):
-        raise Refusal("the write of its result was traced inside hlopass.leave_alone()")
-    update, shape, indices = _read_scatter(op) if isinstance(op, stablehlo.ScatterOp) else _read_update_slice(op)
-    buffer = _filled_carry(loop, op)
+        raise CannotMove("the write of its result was traced inside hlopass.leave_alone()")
+    is_scatter = isinstance(op, stablehlo.ScatterOp)
+    update, slice_shape, offsets = _read_scatter(op) if is_scatter else _read_update_slice(op)
+    buffer = _written_carry(loop, op)
     trips = loop.trips
     if trips is None:
-        raise Refusal("the trip count is unknown, so the slices may not fill the buffer")
+        raise CannotMove("the trip count is unknown, so the slices may not fill the buffer")
 
-    sliced = [axis for axis, size in enumerate(buffer.type.shape) if size != shape[axis]]
-    if len(sliced) != 1:
-        raise Refusal(f"the update is a slice of the buffer in {len(sliced)} dimensions, not in exactly one")
-    (axis,) = sliced
-    size, thickness = buffer.type.shape[axis], shape[axis]
+    # The slices must be the right size to tile the buffer along one dimension.
+    sliced_dims = [dim for dim, size in enumerate(buffer.type.shape) if size != slice_shape[dim]]
+    if len(sliced_dims) != 1:
+        raise CannotMove(f"the update is a slice of the buffer in {len(sliced_dims)} dimensions, not in exactly one")
+    (dim,) = sliced_dims
+    size = buffer.type.shape[dim]
+    thickness = slice_shape[dim]
     if size != trips * thickness:
-        raise Refusal(f"{trips} trips write slices of size {thickness} to a dimension of size {size}")
-    for other, value in indices.items():
-        fixed = loop.index(value)
-        # `dynamic_update_slice` clamps an index that is out of bounds, but `scatter` drops the write.
-        if other != axis and (fixed is None or fixed.step or (fixed.start and isinstance(op, stablehlo.ScatterOp))):
-            raise Refusal(f"the index of dimension {other}, which is not sliced, is not a constant in bounds")
+        raise CannotMove(f"{trips} trips write slices of size {thickness} to a dimension of size {size}")
 
-    index = loop.index(indices[axis]) if axis in indices else Affine(0)
+    # Along the other dimensions the update has the buffer's size, so it fits only at 0. `dynamic_update_slice` clamps
+    # any other index to that, but `scatter` drops the write.
+    for other_dim, value in offsets.items():
+        index = loop.index(value)
+        if other_dim != dim and (index is None or index.step or (is_scatter and index.start != 0)):
+            raise CannotMove(f"the index of dimension {other_dim}, which is not sliced, is not a constant in bounds")
+
+    # The index must visit each slice once, upwards or downwards.
+    index = loop.index(offsets[dim]) if dim in offsets else Affine(0)
     if index is None or not index.step:
-        raise Refusal("the index is not known to be monotonic in the induction variable")
-    if abs(index.step) != thickness or index.bounds(range(trips))[0] != 0:
-        raise Refusal(f"the index goes from {index.start} in steps of {index.step}, and so misses some slices")
-    return StackWrite(buffer, update, shape, axis, indices[axis], index.step < 0)
+        raise CannotMove("the index is not known to be monotonic in the induction variable")
+    lowest, _ = index.bounds(range(trips))
+    if abs(index.step) != thickness or lowest != 0:
+        raise CannotMove(f"the index goes from {index.start} in steps of {index.step}, and so misses some slices")
+    return StackWrite(buffer, update, slice_shape, dim, offsets[dim], is_descending=index.step < 0)
 
 
-def _read_update_slice(op: ir.OpView) -> tuple[ir.Value, tuple[int, ...], dict[int, ir.Value]]:
-    return op.update, tuple(op.update.type.shape), dict(enumerate(op.start_indices))
+def _read_update_slice(op: ir.OpView) -> _WrittenSlice:
+    """Return the slice that a `dynamic_update_slice` writes."""
+    return _WrittenSlice(op.update, tuple(op.update.type.shape), dict(enumerate(op.start_indices)))
 
 
-def _read_scatter(op: ir.OpView) -> tuple[ir.Value, tuple[int, ...], dict[int, ir.Value]]:
+def _read_scatter(op: ir.OpView) -> _WrittenSlice:
+    """Return the slice that a `scatter` writes, or raise `CannotMove` unless it just overwrites one slice."""
     block = op.update_computation.blocks[0]
     if len(op.inputs) != 1 or returned(block) != [block.arguments[1]]:
-        raise Refusal("a scatter combines its result with what the buffer already holds")
+        raise CannotMove("a scatter combines its result with what the buffer already holds")
     numbers = stablehlo.ScatterDimensionNumbers(op.scatter_dimension_numbers)
-    (buffer,), (update,), indices = op.inputs, op.updates, op.scatter_indices
+    (buffer,) = op.inputs
+    (update,) = op.updates
     if len(numbers.scattered_dims_to_operand_dims) != 1 or len(numbers.update_window_dims) != update.type.rank:
-        raise Refusal("a scatter writes its result at several indices, so the update is not shaped as one slice")
+        raise CannotMove("a scatter writes its result at several indices, so the update is not shaped as one slice")
     if op.results[0].type != buffer.type:
-        raise Refusal("the scatter that writes its result changes the element type")
+        raise CannotMove("the scatter that writes its result changes the element type")
     shape = list(update.type.shape)
-    for axis in sorted(numbers.inserted_window_dims):
-        shape.insert(axis, 1)
-    return update, tuple(shape), {numbers.scattered_dims_to_operand_dims[0]: indices}
+    for dim in sorted(numbers.inserted_window_dims):
+        shape.insert(dim, 1)
+    return _WrittenSlice(update, tuple(shape), {numbers.scattered_dims_to_operand_dims[0]: op.scatter_indices})
 
 
-def _filled_carry(loop: Loop, op: ir.OpView) -> ir.Value:
-    carry = unannotated(op.operands[0])
+def _written_carry(loop: Loop, op: ir.OpView) -> ir.Value:
+    """Return the carry that `op` writes to. Raise `CannotMove` unless the loop does nothing else with that carry."""
+    carry = skip_annotations(op.operands[0])
     if not loop.is_carry(carry):
-        raise Refusal("the buffer that it is written to is not a parameter of the loop")
-    if loop.is_tested(carry) or _real_users(carry) != [op]:
-        raise Refusal("the buffer that it is written to has another use in the loop")
-    if _real_users(op.results[0]) != [loop.terminator]:
-        raise Refusal("the updated buffer does not go to exactly one output of the loop and nowhere else")
-    if unannotated(loop.following(carry)) != op.results[0]:
-        raise Refusal("the updated buffer goes to another output than the parameter that it came from")
+        raise CannotMove("the buffer that it is written to is not a parameter of the loop")
+    if loop.is_read_by_condition(carry) or _users_past_annotations(carry) != [op]:
+        raise CannotMove("the buffer that it is written to has another use in the loop")
+    if _users_past_annotations(op.results[0]) != [loop.terminator]:
+        raise CannotMove("the updated buffer does not go to exactly one output of the loop and nowhere else")
+    if skip_annotations(loop.following(carry)) != op.results[0]:
+        raise CannotMove("the updated buffer goes to another output than the parameter that it came from")
     return carry
 
 
-def _real_users(value: ir.Value) -> list[ir.OpView]:
-    return [real for user in users(value) for real in (_real_users(user.results[0]) if is_annotation(user) else [user])]
+def _users_past_annotations(value: ir.Value) -> list[ir.OpView]:
+    """Return the users of `value`, with each sharding constraint or no-op convert replaced by its own users."""
+    found = []
+    for user in users(value):
+        found += _users_past_annotations(user.results[0]) if is_annotation(user) else [user]
+    return found

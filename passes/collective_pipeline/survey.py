@@ -1,4 +1,7 @@
-"""Which loops of a module are worth a look, in what order, and what rules out a whole loop."""
+"""List the loops of a module in the order in which the pass takes them, and find what rules out a whole loop.
+
+These checks run before a loop is copied, so a loop that fails them costs little.
+"""
 
 from __future__ import annotations
 
@@ -13,34 +16,41 @@ from hlopass.dialect_utils.ir.calls import callee, has_effect, reached_ops
 from hlopass.dialect_utils.ir.ops import ancestors, is_numeric, is_opted_out, short_name
 from hlopass.dialect_utils.loops.loop import Loop
 
-# Stays on a loop that has a peeled trip, which a second run of the pass would peel again.
-PIPELINED = "hlopass.pipelined"
-_BRANCHES = (stablehlo.CaseOp, stablehlo.IfOp)
+# This attribute stays on a loop that has a peeled trip, so that a second run of the pass does not peel another.
+PIPELINED_MARK = "hlopass.pipelined"
+_CONDITIONALS = (stablehlo.CaseOp, stablehlo.IfOp)
 
 
-class Survey:
-    """The loops of a module as it came in, each ahead of the loops that hold or call it."""
+class LoopSurvey:
+    """The loops of a module as it came in.
+
+    `loops` has each loop ahead of the loops that enclose or call it. A collective that leaves an inner loop thus lands
+    in a loop that is still to be rewritten, and can leave that too.
+    """
 
     def __init__(self, module: ir.Module) -> None:
         self._calls = CallGraph(module)
-        self.loops = [op for op in find_ops(module, stablehlo.WhileOp) if PIPELINED not in op.attributes]
-        self.loops.sort(key=lambda loop: -sum(isinstance(op, stablehlo.WhileOp) for op in self.holders(loop)))
+        self.loops = [op for op in find_ops(module, stablehlo.WhileOp) if PIPELINED_MARK not in op.attributes]
+        self.loops.sort(key=self._count_enclosing_loops, reverse=True)
 
-    def holders(self, op: ir.OpView) -> Iterator[ir.OpView]:
-        """Every op that may be running while `op` is."""
-        pending, seen = [op], set()
+    def enclosing_ops(self, op: ir.OpView) -> Iterator[ir.OpView]:
+        """Yield every op that may be running while `op` is: its ancestors, and those of all calls that lead to it."""
+        pending = [op]
+        seen = set()
         while pending:
-            for holder in ancestors(pending.pop()):
-                if holder not in seen:
-                    seen.add(holder)
-                    pending += self._calls.callers(holder) if isinstance(holder, func.FuncOp) else []
-                    yield holder
+            for parent in ancestors(pending.pop()):
+                if parent not in seen:
+                    seen.add(parent)
+                    if isinstance(parent, func.FuncOp):
+                        pending += self._calls.callers(parent)
+                    yield parent
 
     def is_manual(self, op: ir.OpView) -> bool:
-        return any(isinstance(holder, sdy.ManualComputationOp) for holder in self.holders(op))
+        """Return whether `op` may run inside a manual region, such as that of a `shard_map`."""
+        return any(isinstance(parent, sdy.ManualComputationOp) for parent in self.enclosing_ops(op))
 
     def obstacle(self, op: stablehlo.WhileOp) -> str | None:
-        """What rules out every rewrite of a loop."""
+        """Return what rules out every rewrite of the loop `op`, as the end of a remark, or None if nothing does."""
         if is_opted_out(op):
             return "the loop was traced inside hlopass.leave_alone()"
         if {"sdy.sharding", "mhlo.sharding"}.intersection(op.attributes):
@@ -48,51 +58,64 @@ class Survey:
         for inner in reached_ops(op):
             if has_effect(inner):
                 return f"`{short_name(inner)}` in the loop has side effects, whose order with it may matter"
-            for value in (*inner.results, *inner.operands) if inner == op else inner.results:
+            values = (*inner.results, *inner.operands) if inner == op else inner.results
+            for value in values:
                 if stablehlo.TokenType.isinstance(value.type):
                     return "the loop carries a token, which orders side effects"
                 if not is_numeric(value):
                     return f"the loop holds a {value.type}, which is not a statically shaped tensor of numbers"
         trips = Loop(op).trips
-        if trips is not None and trips < 2:
-            return f"the loop runs {'once' if trips else 'no trips'}"
+        if trips == 0:
+            return "the loop runs no trips"
+        if trips == 1:
+            return "the loop runs once"
         # Outside the loop a collective runs even if there is no trip, and would wait for devices that never come.
-        if trips is None and any(map(_may_diverge, self.holders(op))):
+        if trips is None and any(map(_may_diverge, self.enclosing_ops(op))):
             return "the loop may run no trips, and some devices may not reach it"
         return None
 
+    def _count_enclosing_loops(self, op: ir.OpView) -> int:
+        """Return how many loops may be running while `op` is."""
+        return sum(isinstance(parent, stablehlo.WhileOp) for parent in self.enclosing_ops(op))
 
-def ops_of(loop: ir.OpView) -> Iterator[ir.OpView]:
-    """The ops that the loop runs, also through calls and conditionals, but not those of a loop inside it."""
-    pending, seen, tables = [loop], set(), dict[ir.OpView, ir.SymbolTable]()
+
+def ops_run_by(loop: ir.OpView) -> Iterator[ir.OpView]:
+    """Yield the ops that `loop` runs, also through calls and conditionals, but not the ops inside an inner loop."""
+    pending = [loop]
+    seen_functions = set()
+    symbol_tables: dict[ir.OpView, ir.SymbolTable] = {}
     while pending:
         op = pending.pop()
         if op != loop:
             yield op
             if isinstance(op, stablehlo.WhileOp):
                 continue
-        function = callee(op, tables)
-        if function is not None and function not in seen:
-            seen.add(function)
+        function = callee(op, symbol_tables)
+        if function is not None and function not in seen_functions:
+            seen_functions.add(function)
             pending.append(function)
         pending += reversed([inner.opview for region in op.regions for block in region for inner in block.operations])
 
 
-def place_of(op: ir.OpView, loop: Loop) -> str | None:
-    """Why a site among `ops_of(loop)` is out of reach, unless it is directly in the body."""
+def why_not_in_body(op: ir.OpView, loop: Loop) -> str | None:
+    """Return where a site among `ops_run_by(loop)` is, as the end of a remark, or None if it is directly in the body.
+
+    The rewrites only look at the ops directly in the body.
+    """
     if op.operation.block == loop.body:
         return None
-    holders = list(ancestors(op))
-    if loop.op in holders:
-        holders = holders[: holders.index(loop.op)]
-    if any(isinstance(holder, _BRANCHES) for holder in holders):
+    parents = list(ancestors(op))
+    if loop.op in parents:
+        parents = parents[: parents.index(loop.op)]
+    if any(isinstance(parent, _CONDITIONALS) for parent in parents):
         return "it is under a conditional, so it may not run in every trip"
-    if any(isinstance(holder, sdy.ManualComputationOp) for holder in holders):
+    if any(isinstance(parent, sdy.ManualComputationOp) for parent in parents):
         return "only a returned sum can leave a shard_map inside the loop; put the loop inside the shard_map"
-    if not holders:
+    if not parents:
         return "it is in the loop's condition"
     return "it is in a call or a region that cannot be inlined into the loop's body"
 
 
 def _may_diverge(op: ir.OpView) -> bool:
-    return isinstance(op, _BRANCHES) or (isinstance(op, stablehlo.WhileOp) and Loop(op).trips is None)
+    """Return whether some devices may run the regions of `op` more often than others."""
+    return isinstance(op, _CONDITIONALS) or (isinstance(op, stablehlo.WhileOp) and Loop(op).trips is None)

@@ -43,12 +43,12 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
     graph = CallGraph(module)
     blocks = {op.operation.block: None for op, call in calls.items() if call.kernel.in_place[1]}
     # XLA counts a loop's body once, and a function once for each call.
-    trips, copies = RunCounter(graph), RunCounter(graph, loops=False)
-    flops = sum(call.kernel.flops * copies.of(op) for op, call in calls.items())
+    trips, copies = RunCounter(graph), RunCounter(graph, count_trips=False)
+    flops = sum(call.kernel.flops * copies.count_runs(op) for op, call in calls.items())
     is_large = sum(call.kernel.flops * trips.count_runs(op) for op, call in calls.items()) >= _LEAST_FLOPS
     if is_large and all(len(op.operands) == len(call.operands) for op, call in calls.items()):
         # In a function that is called twice, XLA mostly merges the two branches, but not always.
-        carrier = min(calls, key=lambda op: (copies.of(op), trips.count_runs(op)))
+        carrier = min(calls, key=lambda op: (copies.count_runs(op), trips.count_runs(op)))
         with ir.InsertionPoint(carrier), carrier.location:
             operands = [*carrier.operands, _never_computed(flops).value]
             config = {item.name: item.attr.value for item in carrier.backend_config}

@@ -239,9 +239,9 @@ def test_any_loop_with_deep_halos(seed):
     [
         (lambda u: u - u.max(), "it reduces over a sharded dimension"),
         (lambda u: jnp.sort(u, 0), "must be gathered"),
-        (lambda u: sharded_as(sharded_as(u, "x", "y") + 1, "y", "x"), "must be gathered or sharded anew"),
+        (lambda u: sharded_as(sharded_as(u, "x", "y") + 1, "y", "x"), "must be gathered or resharded"),
         (lambda u: u.at[1:-1].set(u[2:] + u[:-2]), "the collective-permute stays in the loop"),
-        (lambda u: jnp.roll(u, 1, 0), "it reads cells of other shards"),
+        (lambda u: jnp.roll(u, 1, 0), "it reads elements of other shards"),
     ],
 )
 def test_explain_gives_the_cause_of_each_collective_that_stays(step, cause):
