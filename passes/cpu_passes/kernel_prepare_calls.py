@@ -1,3 +1,8 @@
+"""The pass `kernel-prepare-calls`, which finishes the calls of generated kernels for XLA's CPU runtime.
+
+It runs after all passes that create or fuse kernels, since it needs their final set.
+"""
+
 from __future__ import annotations
 
 import numpy as np
@@ -16,61 +21,86 @@ from hlopass.passes.lib.cpu.runtime.pages import LARGE_BUFFER_BYTES
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 
-# Kernels with fewer take microseconds, and stating them takes 0.02 s to compile.
-_LEAST_FLOPS = 10**5
+# Kernels with fewer flops in a run take microseconds, and the op that states them takes 0.02 s to compile.
+_MIN_STATED_FLOPS = 10**5
 
 
 @register_pass("kernel-prepare-calls", needs=["stablehlo.custom_call"])
 def prepare_calls(module: ir.Module, run: Run) -> None:
-    """Tell XLA the flops of a module's generated kernels, and have the kernels ask for huge pages.
+    """Tell XLA the flops of a module's generated kernels, and have the kernels ask for huge pages and reuse buffers.
 
         kernel(x, k)  ->  kernel(x, k, if false then an op with the flops of all kernels)
 
-    XLA counts a custom call as no work, and runs a program with no work inside the caller, which blocks. The branch is
-    never taken, and the kernel does not read its result. With `huge_pages`, a call with a large buffer is marked, as
-    [kernels.md](kernels.md#page-faults) describes. A norm's kernel may write over an operand that is dead. The pass
-    changes no op of the user's, and leaves no remark.
+    XLA counts a custom call as no work, and runs a program with no work synchronously, which blocks the caller. So one
+    kernel gets an extra operand from a branch that has the kernels' flops. The branch is never taken, and the kernel
+    does not read the operand.
+
+    With `huge_pages`, a call that has a large buffer is marked to ask for them, as [kernels.md](kernels.md#page-faults)
+    describes. A norm's kernel may also write its result over an operand that is dead. The pass changes none of the
+    user's ops, and leaves no remark.
 
     Left alone: a module without generated kernels; the flops of kernels that have fewer than 100,000 in a run.
     """
-    if not (calls := {op: Call.read(description_of(op)) for op in kernel_ops(module)}):
+    calls = {op: Call.read(description_of(op)) for op in kernel_ops(module)}
+    if not calls:
         return
+    if run.options.huge_pages:
+        _request_huge_pages(calls)
+    # The blocks are collected first, since stating the flops replaces one of the ops.
+    in_place_blocks = {op.operation.block: None for op, call in calls.items() if call.kernel.in_place[1]}
+    _state_flops(calls, CallGraph(module))
+    reuse_operands(in_place_blocks)
+
+
+def _request_huge_pages(calls: dict[ir.OpView, Call]) -> None:
+    """Mark each call that has a large buffer, so that the runtime asks for huge pages before it runs the kernel."""
     for op, call in calls.items():
-        if run.options.huge_pages and max(buffer.bytes for buffer in call.buffers) >= LARGE_BUFFER_BYTES:
-            op.backend_config = ir.DictAttr.get(
-                {"kernel": op.backend_config["kernel"], "pages": ir.StringAttr.get("huge")}
-            )
-    graph = CallGraph(module)
-    blocks = {op.operation.block: None for op, call in calls.items() if call.kernel.in_place[1]}
-    # XLA counts a loop's body once, and a function once for each call.
-    trips, copies = RunCounter(graph), RunCounter(graph, count_trips=False)
-    flops = sum(call.kernel.flops * copies.count_runs(op) for op, call in calls.items())
-    is_large = sum(call.kernel.flops * trips.count_runs(op) for op, call in calls.items()) >= _LEAST_FLOPS
-    if is_large and all(len(op.operands) == len(call.operands) for op, call in calls.items()):
-        # In a function that is called twice, XLA mostly merges the two branches, but not always.
-        carrier = min(calls, key=lambda op: (copies.count_runs(op), trips.count_runs(op)))
-        with ir.InsertionPoint(carrier), carrier.location:
-            operands = [*carrier.operands, _never_computed(flops).value]
-            config = {item.name: item.attr.value for item in carrier.backend_config}
-            call = build_call(operands, [result.type for result in carrier.results], config)
-        if FRONTEND_ATTRIBUTES in carrier.attributes:
-            call.attributes[FRONTEND_ATTRIBUTES] = carrier.attributes[FRONTEND_ATTRIBUTES]
-        replace_op(carrier, *call.results)
-    reuse_operands(blocks)
+        if max(buffer.bytes for buffer in call.buffers) >= LARGE_BUFFER_BYTES:
+            config = {"kernel": op.backend_config["kernel"], "pages": ir.StringAttr.get("huge")}
+            op.backend_config = ir.DictAttr.get(config)
 
 
-def _never_computed(flops: int) -> Tensor:
-    """One element, from a branch that XLA cannot prove dead. A window of padding takes no memory."""
+def _state_flops(calls: dict[ir.OpView, Call], graph: CallGraph) -> None:
+    """Give one of `calls` an extra operand, for which XLA's cost analysis counts the flops of all."""
+    runs = RunCounter(graph)
+    # XLA's cost analysis counts a loop's body once, and a function once for each call.
+    copies = RunCounter(graph, count_trips=False)
+    stated_flops = sum(call.kernel.flops * copies.count_runs(op) for op, call in calls.items())
+    executed_flops = sum(call.kernel.flops * runs.count_runs(op) for op, call in calls.items())
+    is_already_stated = any(len(op.operands) != len(call.operands) for op, call in calls.items())
+    if executed_flops < _MIN_STATED_FLOPS or is_already_stated:
+        return
+
+    # Choose the op that has the fewest copies, and then runs least often. In a function that is called twice, XLA
+    # mostly merges the two branches, but not always.
+    chosen = min(calls, key=lambda op: (copies.count_runs(op), runs.count_runs(op)))
+    with ir.InsertionPoint(chosen), chosen.location:
+        operands = [*chosen.operands, _build_untaken_branch(stated_flops).value]
+        config = {item.name: item.attr.value for item in chosen.backend_config}
+        new_op = build_call(operands, [result.type for result in chosen.results], config)
+    if FRONTEND_ATTRIBUTES in chosen.attributes:
+        new_op.attributes[FRONTEND_ATTRIBUTES] = chosen.attributes[FRONTEND_ATTRIBUTES]
+    replace_op(chosen, *new_op.results)
+
+
+def _build_untaken_branch(flops: int) -> Tensor:
+    """Build a tensor of one element, from a conditional whose untaken branch has `flops` additions."""
     f32 = ir.F32Type.get()
-    given = Tensor.full([], 0, ir.IntegerType.get_signless(1)), Tensor.full([1], 0, f32)
-    is_taken, x = stablehlo.OptimizationBarrierOp([tensor.value for tensor in given]).results
+    false = Tensor.full([], 0, ir.IntegerType.get_signless(1))
+    zero = Tensor.full([1], 0, f32)
+    # The barrier keeps XLA from proving the branch dead.
+    is_taken, x = stablehlo.OptimizationBarrierOp([false.value, zero.value]).results
 
-    def count() -> Tensor:
-        start, padding = Tensor.full([], 0, f32).value, ir.DenseIntElementsAttr.get(np.array([[flops, 0]], np.int64))
+    def build_additions() -> Tensor:
+        """Build a sum over one window of `flops + 1` elements. All but one are padding, which takes no memory."""
+        start = Tensor.full([], 0, f32).value
+        padding = ir.DenseIntElementsAttr.get(np.array([[flops, 0]], np.int64))
         op = stablehlo.ReduceWindowOp([x.type], [x], [start], [flops + 1], padding=padding)
-        with ir.InsertionPoint(body := op.body.blocks.append(start.type, start.type)):
+        body = op.body.blocks.append(start.type, start.type)
+        with ir.InsertionPoint(body):
             stablehlo.return_([stablehlo.add(*body.arguments)])
+        # A later run of the window passes must not rewrite this op.
         op.attributes[PLANNED] = ir.UnitAttr.get()
         return Tensor(op.results[0])
 
-    return branch(is_taken, x.type, count, lambda: Tensor(x))
+    return branch(is_taken, x.type, build_additions, lambda: Tensor(x))

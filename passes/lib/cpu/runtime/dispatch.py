@@ -1,7 +1,11 @@
-"""The native code that all kernels share: it checks the buffers, and deals the tasks out to XLA's threads.
+"""The native code of the execute stage, which all kernels share. It checks a call's buffers, and runs its tasks.
 
-No thread waits. The caller and its helpers each take the next task until none is left, and whoever finishes the last
-one sets the future that XLA holds. A task writes its own part of the result, so the threads change no value.
+The code is LLVM IR text, which `loading.py` compiles once, together with that of `handover.py` and `pages.py`. It never
+calls Python. Each function below returns one piece of the text, and explains it.
+
+A kernel's tasks are distributed over XLA's thread pool, and no thread waits. The calling thread and its *helpers* each
+take the next task until none is left, and whoever finishes the last one sets the future that XLA holds. A task writes
+its own part of the result, so the number of threads changes no value.
 """
 
 from __future__ import annotations
@@ -13,9 +17,38 @@ from hlopass.passes.lib.cpu.runtime.abi import Api, Buffer, Buffers, Frame, Kern
 
 
 def dispatcher_text(state_type: int) -> str:
-    """`state_type` is the address of the number that XLA gave the type of our state."""
-    # XLA refuses a target that names a version which is too old for it.
-    major, minor = abi.installed_version()
+    """Return the LLVM IR of `@execute`, `@retain` and `@release`, and of the functions that they call.
+
+    `state_type` is the address of the integer that will hold XLA's id for the type `OpState`.
+    """
+    pieces = [
+        _declarations_text(),
+        _api_helpers_text(),
+        _unpack_text(),
+        _worker_text(),
+        _answer_version_text(),
+        _execute_text(state_type),
+        _reference_counting_text(),
+    ]
+    return "".join(pieces)
+
+
+def _declarations_text() -> str:
+    """Return the C functions, the error message and the type `%Job` that the other pieces use.
+
+    A *job* is the state that the threads of one call share. It is on the heap, since the helpers may outlive the call
+    of `@execute`. Its fields are, by index and byte offset:
+
+        0    0  the index of the next task to take
+        1    8  how many tasks have not yet been reported as finished
+        2   16  how many threads still use the job
+        3   24  the number of tasks
+        4   32  the kernel's task function
+        5   40  XLA's `Api`
+        6   48  the future to set at the end
+        7   56  the addresses of the operands and then the results
+        8       the kernel's parameters, right after that array
+    """
     message = "hlopass: a kernel was called with other shapes or types than it was generated for"
     return f"""
 declare ptr @malloc(i64)
@@ -25,7 +58,19 @@ declare i32 @memcmp(ptr, ptr, i64)
 
 ; next task, tasks not yet finished, threads that still use this, tasks, function, API, future, buffers, parameters
 %Job = type {{ i64, i64, i64, i64, ptr, ptr, ptr, [{abi.MAX_BUFFERS} x ptr], ptr }}
+"""
 
+
+def _api_helpers_text() -> str:
+    """Return the functions that read structs and call XLA.
+
+    - `@pointer` and `@number` load a pointer or an i64 from a byte offset in a struct.
+    - `@api` calls the function at an offset in XLA's `Api`, and returns its error or null. Each of those functions
+      takes one struct: a header of 16 bytes, and then up to four words. `%a`, `%b` and `%c` go to the offsets 16, 24
+      and 32. `%size` is the size that the struct states. The caller reads any output from the struct in `%out`.
+    - `@succeeded` tests such an error and frees it, for the calls whose failure is harmless.
+    """
+    return f"""
 define internal ptr @pointer(ptr %base, i64 %offset) {{
   %at = getelementptr i8, ptr %base, i64 %offset
   %value = load ptr, ptr %at
@@ -61,7 +106,17 @@ free:
 done:
   ret i1 %fine
 }}
+"""
 
+
+def _unpack_text() -> str:
+    """Return `@unpack`, which checks XLA's list of operands or results, and collects their addresses.
+
+    The kernel's code has its shapes built in, so other buffers would make it read or write out of bounds. `%shapes`
+    points into `KernelState.shapes`. For an f32 buffer of shape (2, 3), that table holds 11, 2, 2, 3: the data type,
+    the rank and the dimensions. A null `%shapes` gives null, so two calls can be chained and checked once.
+    """
+    return f"""
 ; Puts the data of `count` buffers in %data. Returns the shapes after theirs, or null if one differs.
 ; The list may have `spare` more.
 define internal ptr @unpack(ptr %list, i64 %count, i64 %spare, ptr %shapes, ptr %data) {{
@@ -110,7 +165,17 @@ done:
 differs:
   ret ptr null
 }}
+"""
 
+
+def _worker_text() -> str:
+    """Return `@work`, which each thread of a job runs, and `@leave`, by which the last thread frees the job.
+
+    A thread takes tasks from an atomic counter until none is left, and then subtracts all that it has finished from
+    the job's count at once. The thread that brings the count to zero sets the future. A helper that starts late and
+    finishes nothing also sees zero, but must not set the future again.
+    """
+    return f"""
 define internal void @leave(ptr %job) {{
   %users_at = getelementptr %Job, ptr %job, i64 0, i32 2
   %users = atomicrmw sub ptr %users_at, i64 1 acq_rel
@@ -156,7 +221,14 @@ finish:
 done:
   ret void
 }}
+"""
 
+
+def _answer_version_text() -> str:
+    """Return `@answer_version`, which both stages call first, since XLA may only be asking for their metadata."""
+    # XLA refuses a target that names a version which is too old for it, so this names the installed one.
+    major, minor = abi.installed_version()
+    return f"""
 ; Whether XLA only asks which version of its FFI the target needs. That is answered here.
 define internal i1 @answer_version(ptr %frame) {{
 start:
@@ -166,7 +238,7 @@ start:
 which:
   %kind_at = getelementptr i8, ptr %extension, i64 {abi.Extension.type.offset}
   %kind = load i32, ptr %kind_at
-  %asks = icmp eq i32 %kind, {abi.METADATA}
+  %asks = icmp eq i32 %kind, {abi.EXTENSION_METADATA}
   br i1 %asks, label %version, label %no
 version:
   %metadata = call ptr @pointer(ptr %extension, i64 {abi.Extension.metadata.offset})
@@ -176,7 +248,26 @@ version:
 no:
   ret i1 false
 }}
+"""
 
+
+def _execute_text(state_type: int) -> str:
+    """Return `@execute`, which XLA calls with a `Frame` for each run of a kernel. It returns an error or null.
+
+    Its steps, by the label of their first block:
+
+    - `state`: fetch the `OpState` that the instantiate stage has left.
+    - `check`: check the buffers, or `refuse` the call. One spare operand is allowed, which `kernel-prepare-calls` adds.
+    - `pages`: if the op asks for huge pages, pass its buffers to `@note_pages` of `pages.py`, with the ids of the run
+      and the device.
+    - `one_task`: decide whether to use several threads. That needs several tasks, a pool of several threads, memory
+      for a job, and a future. If any of them is lacking, go to `alone`.
+    - `share`: give the future to XLA, and fill in the job, for as many threads as there are tasks or threads.
+    - `call_helper`: schedule `@work` for each thread but this one. The others make up for one that cannot be scheduled.
+    - `join`: run `@work` on this thread too, and return without waiting for the helpers.
+    - `alone`: run all tasks in order on this thread. There is then no future.
+    """
+    return f"""
 define ptr @execute(ptr %frame) {{
 start:
   %arguments = alloca [6 x ptr]
@@ -213,7 +304,7 @@ check:
   %differs = icmp eq ptr %rest, null
   br i1 %differs, label %refuse, label %pages
 refuse:
-  %code = inttoptr i64 {abi.INVALID_ARGUMENT} to ptr
+  %code = inttoptr i64 {abi.ERROR_INVALID_ARGUMENT} to ptr
   %refusal = call ptr @api(
     ptr %api, i64 {Api.error_create.offset}, ptr %arguments, i64 28, ptr @message, ptr %code, ptr null)
   ret ptr %refusal
@@ -299,7 +390,15 @@ next:
 done:
   ret ptr null
 }}
+"""
 
+
+def _reference_counting_text() -> str:
+    """Return `@retain` and `@release`, which create and destroy an `OpState`, and count the users of its kernel.
+
+    `loading.py` calls `@retain`, which returns null if there is no memory. It frees only kernels that have no users.
+    """
+    return f"""
 define ptr @retain(ptr %kernel, i64 %serial, i64 %pages) {{
 start:
   %op = call ptr @malloc(i64 {ctypes.sizeof(OpState)})

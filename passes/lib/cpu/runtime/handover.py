@@ -1,8 +1,9 @@
-"""The native code by which XLA has Python load a kernel.
+"""The native code of the instantiate stage, by which XLA has Python load a kernel.
 
-Python raises `KeyboardInterrupt` in its main thread, between any two instructions, and a callback that it leaves
-returns garbage to XLA. So the callback runs on a thread that is started for it, and Ctrl-C takes effect when XLA has
-finished compiling, as it does in stock JAX.
+XLA could call a Python callback directly, but for Ctrl-C. Python raises `KeyboardInterrupt` in its main thread, between
+any two instructions, and a callback that ends in an exception returns garbage to XLA. So this code hands the callback
+over to a thread that it starts for the purpose. Ctrl-C then takes effect when XLA has finished compiling, as it does in
+stock JAX. `loading.py` compiles this text together with that of `dispatch.py`.
 """
 
 from __future__ import annotations
@@ -11,10 +12,17 @@ import ctypes
 
 
 def handover_text(callback: int) -> str:
-    """`callback` is the address of a function from XLA's call frame to its error. It calls helpers of `dispatch.py`."""
+    """Return the LLVM IR of `@instantiate`, which XLA calls with a call frame. It uses functions of `dispatch.py`.
 
-    def python(name: str) -> str:
-        return f"inttoptr (i64 {ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value} to ptr)"
+    `callback` is the address of a function that takes the frame, and returns an error of XLA's or null.
+    `@instantiate` runs it on a new thread, releases the GIL while it waits, and returns the callback's result. If no
+    thread can be started, it runs the callback on the calling thread.
+    """
+
+    def python_api(name: str) -> str:
+        """Return a constant pointer to a function of Python's C API."""
+        address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+        return f"inttoptr (i64 {address} to ptr)"
 
     return f"""
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
@@ -38,12 +46,12 @@ here:
   ret ptr %error_here
 wait:
   ; This thread may hold the GIL, which the other one needs.
-  %gil = call i32 {python("PyGILState_Ensure")}()
-  %state = call ptr {python("PyEval_SaveThread")}()
+  %gil = call i32 {python_api("PyGILState_Ensure")}()
+  %state = call ptr {python_api("PyEval_SaveThread")}()
   %thread = load i64, ptr %thread_at
   call i32 @pthread_join(i64 %thread, ptr %error_at)
-  call void {python("PyEval_RestoreThread")}(ptr %state)
-  call void {python("PyGILState_Release")}(i32 %gil)
+  call void {python_api("PyEval_RestoreThread")}(ptr %state)
+  call void {python_api("PyGILState_Release")}(i32 %gil)
   %error = load ptr, ptr %error_at
   ret ptr %error
 }}

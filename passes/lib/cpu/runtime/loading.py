@@ -1,4 +1,12 @@
-"""The FFI target that runs kernels, and the code that this process has generated for it."""
+"""Register the FFI target that runs generated kernels, and compile and cache the kernels that XLA asks for.
+
+Passes call `ensure_registered` before they emit a kernel. Later, when XLA compiles or loads the executable, it calls
+the target's instantiate stage for each kernel op. That arrives, through `handover.py`, at `_FfiTarget._instantiate`,
+which compiles the op's description with LLVM and attaches the code to the op. Running it needs no Python.
+
+There are two caches. Ops with the same description share a `_LoadedKernel`. Descriptions that differ only in run-time
+parameters generate the same LLVM IR, and share a `_MachineCode`.
+"""
 
 from __future__ import annotations
 
@@ -26,35 +34,48 @@ from hlopass.passes.lib.cpu.runtime.handover import handover_text
 
 # Kernels that no executable holds are kept for the next one that needs them, up to this many.
 _MAX_UNUSED_KERNELS = 64
+# Python generates the LLVM IR on one thread, which cannot keep more compiling threads than this busy.
+_MAX_COMPILE_THREADS = 8
+# A module may be lowered and never compiled, so only this many are remembered.
+_MAX_EXPECTED_MODULES = 16
 
-# More threads than this wait for Python, which writes the IR on one.
-_MOST_THREADS = 8
-
+# This lock guards the registration, `_expected_groups` and the loaded kernels.
 _lock = threading.RLock()
-# For each of the latest modules, the descriptions of its kernels.
-_expected: deque[list[bytes]] = deque(maxlen=16)
+# For each of the latest modules that XLA has not yet asked about, the descriptions of its kernels.
+_expected_groups: deque[list[bytes]] = deque(maxlen=_MAX_EXPECTED_MODULES)
 
 
 def expect_kernels(module: ir.Module) -> None:
-    """XLA asks for kernels one at a time. When it asks for one of this module's, all are compiled, on all cores."""
-    if len(found := list(dict.fromkeys(map(description_of, kernel_ops(module))))) > 1:
+    """Note the kernels of a module that XLA may soon compile, so that they can be compiled in parallel.
+
+    XLA asks for kernels one at a time. When it asks for one of this module's, all are compiled, on several cores.
+    """
+    descriptions = list(dict.fromkeys(map(description_of, kernel_ops(module))))
+    if len(descriptions) > 1:
         with _lock:
-            _expected.append(found)
+            _expected_groups.append(descriptions)
 
 
 def ensure_registered() -> bool:
-    """Registers the target with XLA, once. If kernels cannot run here, warns once and returns False."""
+    """Register the target with XLA unless that has been done, and return whether kernels can run in this process.
+
+    If they cannot, the first call warns and gives the reason.
+    """
     with _lock:
         return _register()
 
 
 @functools.cache
 def _register() -> bool:
-    """After an interrupt this runs again, and XLA accepts the same functions twice."""
+    """Register the target, and return whether that worked.
+
+    After a `KeyboardInterrupt` nothing is cached and this runs again. XLA accepts the same functions twice.
+    """
     try:
         if reason := why_untested():
             raise RuntimeError(reason)
-        if not abi.is_compatible(version := abi.installed_version()):
+        version = abi.installed_version()
+        if not abi.is_compatible(version):
             raise RuntimeError(f"it does not know version {'.'.join(map(str, version)) or '?'} of XLA's FFI")
         jax.ffi.register_ffi_target(TARGET, _runtime().stages, "cpu")
     except (ImportError, OSError, RuntimeError) as error:
@@ -64,140 +85,196 @@ def _register() -> bool:
 
 
 @functools.cache
-def _runtime() -> _Runtime:
-    keep_for_ever(runtime := _Runtime())
-    return runtime
+def _runtime() -> _FfiTarget:
+    """Return the process's one target. It is never freed, since XLA may call its code after Python has shut down."""
+    target = _FfiTarget()
+    keep_for_ever(target)
+    return target
 
 
-class _Code:
-    """Machine code, which all kernels with the same text share. The first to need it compiles it."""
+class _MachineCode:
+    """The compiled form of one text of LLVM IR. It is compiled on first use, and freed with its last kernel."""
 
-    _known: ClassVar[weakref.WeakValueDictionary[tuple[str, int], _Code]] = weakref.WeakValueDictionary()
-    _knowing: ClassVar = threading.Lock()
+    _instances: ClassVar[weakref.WeakValueDictionary[tuple[str, int], _MachineCode]] = weakref.WeakValueDictionary()
+    _instances_lock: ClassVar = threading.Lock()
 
-    def __init__(self, text: str, bits: int) -> None:
-        self._source, self._lock, self._task = (text, bits), threading.Lock(), 0
+    def __init__(self, text: str, vector_bits: int) -> None:
+        self._text = text
+        self._vector_bits = vector_bits
+        self._lock = threading.Lock()
+        self._task_address = 0
 
     @classmethod
-    def of(cls, text: str, bits: int) -> _Code:
-        with cls._knowing:
-            return cls._known.setdefault((text, bits), cls(text, bits))
+    def shared(cls, text: str, vector_bits: int) -> _MachineCode:
+        """Return the one instance for this text and vector width."""
+        with cls._instances_lock:
+            return cls._instances.setdefault((text, vector_bits), cls(text, vector_bits))
 
-    def task(self) -> int:
+    def compile(self) -> int:
+        """Compile the text unless that has been done, and return the address of its function `task`."""
         with self._lock:
-            if not self._task:
-                compiled = Compiled(*self._source)
-                self._task = compiled.address("task")
+            if not self._task_address:
+                compiled = Compiled(self._text, self._vector_bits)
+                self._task_address = compiled.address("task")
+                # The code is not freed at exit, when XLA's threads may still be running it.
                 weakref.finalize(self, compiled.close).atexit = False
-        return self._task
+        return self._task_address
 
 
-class _Written(NamedTuple):
+class _KernelSource(NamedTuple):
+    """A kernel whose LLVM IR has been generated, but perhaps not yet compiled."""
+
     call: Call
-    code: _Code
-    arguments: Arguments
+    code: _MachineCode
+    parameters: Arguments
+    """The values that the code reads at run time."""
 
-    @staticmethod
-    def of(description: bytes) -> _Written:
-        call = Call.read(description)
-        if any(buffer.dtype == "f16" for buffer in call.buffers) and not Machine.widest().loads("f16"):
-            raise ValueError("it was made for a CPU that converts float16, so lower the function again")
-        code = call.code()
-        return _Written(call, _Code.of(str(code), call.kernel.bits), code.arguments())
+
+def _generate_source(description: bytes) -> _KernelSource:
+    """Generate the LLVM IR for a description. Raise `ValueError` if this CPU cannot run it."""
+    call = Call.read(description)
+    if any(buffer.dtype == "f16" for buffer in call.buffers) and not Machine.widest().loads("f16"):
+        raise ValueError("it was made for a CPU that converts float16, so lower the function again")
+    code = call.code()
+    return _KernelSource(call, _MachineCode.shared(str(code), call.kernel.bits), code.arguments())
 
 
 class _LoadedKernel:
-    def __init__(self, written: _Written) -> None:
-        call, self._code, self._arguments = written
-        rows = ((abi.DATA_TYPES[buffer.dtype], len(buffer.shape), *buffer.shape) for buffer in call.buffers)
-        table = list(itertools.chain(*rows))
-        self._table = (ctypes.c_int64 * len(table))(*table)
+    """A compiled kernel. `state` is what the native code sees, and the other fields keep alive what it points to."""
+
+    def __init__(self, source: _KernelSource) -> None:
+        call = source.call
+        self._code = source.code
+        self._parameters = source.parameters
+        shapes: list[int] = []
+        for buffer in call.buffers:
+            shapes += [abi.DATA_TYPES[buffer.dtype], len(buffer.shape), *buffer.shape]
+        self._shapes = (ctypes.c_int64 * len(shapes))(*shapes)
         self._sizes = (ctypes.c_int64 * len(call.buffers))(*(buffer.bytes for buffer in call.buffers))
         self.state = abi.KernelState(
-            task=self._code.task(),
+            task=self._code.compile(),
             tasks=call.kernel.tasks,
             operands=len(call.operands),
             results=len(call.results),
-            shapes=ctypes.addressof(self._table),
+            shapes=ctypes.addressof(self._shapes),
             sizes=ctypes.addressof(self._sizes),
-            parameters=self._arguments.address,
+            parameters=self._parameters.address,
         )
 
 
-class _Runtime:
+class _FfiTarget:
+    """The FFI target: the native code of its two stages, and the kernels that it has loaded.
+
+    Attributes:
+        stages: the capsules of the two stages, as `jax.ffi.register_ffi_target` takes them.
+        loaded: the compiled kernels by description, from the least to the most recently requested.
+    """
+
     def __init__(self) -> None:
         self.loaded: dict[bytes, _LoadedKernel] = {}
-        self._state_type, self._serials = ctypes.c_int64(0), itertools.count(1)
+        # XLA's id for the type `OpState`. It is 0 until the first op is instantiated, which registers the type.
+        self._state_type = ctypes.c_int64(0)
+        self._serials = itertools.count(1)
         self._callback = abi.Function(self._instantiate)
-        self._shared = Compiled(
+        self._native_code = Compiled(
             dispatcher_text(ctypes.addressof(self._state_type))
             + pages.pages_text()
             + handover_text(ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
         )
-        address = self._shared.address
+        address = self._native_code.address
         self._type_info = abi.TypeInfo(ctypes.sizeof(abi.TypeInfo), None, address("release"))
-        self._retain = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 2)(address("retain"))
+        retain_type = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+        self._retain = retain_type(address("retain"))
         self._release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address("release"))
         self.stages = {name: jax.ffi.pycapsule(abi.Function(address(name))) for name in ("instantiate", "execute")}
 
-    def _instantiate(self, address: int) -> int | None:
-        """XLA calls this for each op of an executable that it compiles or loads. It returns an error of XLA's."""
-        frame = abi.Frame.from_address(address)
+    def _instantiate(self, frame_address: int) -> int | None:
+        """Handle the instantiate stage of one op. Return the address of an error of XLA's, or None on success."""
+        frame = abi.Frame.from_address(frame_address)
         api = frame.api.contents
         try:
             with _lock:
-                return self._attach(frame, api)
+                return self._attach_kernel(frame, api)
         # An exception that left a callback would look like success.
         except BaseException as error:
             message = f"hlopass cannot load a kernel: {str(error) or type(error).__name__}".encode()
-            return api.error_create(abi.arguments(abi.ErrorCreate, message, abi.INVALID_ARGUMENT))
+            return api.error_create(abi.pack_arguments(abi.ErrorCreate, message, abi.ERROR_INVALID_ARGUMENT))
 
-    def _attach(self, frame: Any, api: Any) -> int | None:
-        structs = api, frame.operands, frame.results, frame.attributes
+    def _attach_kernel(self, frame: Any, api: Any) -> int | None:
+        """Load the kernel that the frame's op describes, and have XLA keep an `OpState` that points to it.
+
+        An error from XLA is returned, and any other is raised.
+        """
+        structs = (api, frame.operands, frame.results, frame.attributes)
         if not abi.is_compatible((api.version.major, api.version.minor)) or not all(map(abi.has_all_fields, structs)):
             raise RuntimeError("XLA's FFI is not the one that jaxlib's header describes; use kernels=False")
-        config = _strings(frame.attributes)
+        config = _read_string_attributes(frame.attributes)
         if b"kernel" not in config:
             raise ValueError("the call has no description")
-        state_type = ctypes.addressof(self._state_type)
-        if not self._state_type.value:
-            name = ctypes.create_string_buffer(TARGET.encode())
-            fields = abi.Bytes(ctypes.addressof(name), len(TARGET)), state_type, ctypes.addressof(self._type_info)
-            if error := api.type_register(abi.arguments(abi.TypeRegister, *fields)):
-                return error
-        kernel = ctypes.addressof(self._load(config[b"kernel"]).state)
-        if not (op := self._retain(kernel, next(self._serials), config.get(b"pages") == b"huge")):
+        if not self._state_type.value and (error := self._register_state_type(api)):
+            return error
+
+        kernel = self._load(config[b"kernel"])
+        wants_huge_pages = config.get(b"pages") == b"huge"
+        op_state = self._retain(ctypes.addressof(kernel.state), next(self._serials), wants_huge_pages)
+        if not op_state:
             raise MemoryError
-        if error := api.state_set(abi.arguments(abi.State, frame.context, abi.INSTANTIATE, state_type, op)):
-            self._release(op)
+        state_type = ctypes.addressof(self._state_type)
+        error = api.state_set(abi.pack_arguments(abi.State, frame.context, abi.STAGE_INSTANTIATE, state_type, op_state))
+        if error:
+            self._release(op_state)
         return error
 
+    def _register_state_type(self, api: Any) -> int | None:
+        """Have XLA assign an id to the type `OpState`, with `@release` as its deleter. Return XLA's error, if any."""
+        name_buffer = ctypes.create_string_buffer(TARGET.encode())
+        name = abi.Bytes(ctypes.addressof(name_buffer), len(TARGET))
+        type_id = ctypes.addressof(self._state_type)
+        return api.type_register(abi.pack_arguments(abi.TypeRegister, name, type_id, ctypes.addressof(self._type_info)))
+
     def _load(self, description: bytes) -> _LoadedKernel:
+        """Return the compiled kernel for `description`. On a cache miss, also compile the others of its module."""
         if description not in self.loaded:
-            if together := next((group for group in reversed(_expected) if description in group), []):
-                _expected.remove(together)
-            for unused in [key for key, loaded in self.loaded.items() if not loaded.state.users][:-_MAX_UNUSED_KERNELS]:
-                if unused not in together:
-                    del self.loaded[unused]
-            self._compile_together([key for key in together if key not in self.loaded])
-        loaded = self.loaded.pop(description) if description in self.loaded else _LoadedKernel(_Written.of(description))
-        self.loaded[description] = loaded
-        return loaded
+            group = next((group for group in reversed(_expected_groups) if description in group), [])
+            if group:
+                _expected_groups.remove(group)
+            self._evict_unused(keep=group)
+            self._compile_in_parallel([each for each in group if each not in self.loaded])
+        # Inserting the kernel again moves it to the end, as the most recently requested.
+        kernel = self.loaded.pop(description, None) or _LoadedKernel(_generate_source(description))
+        self.loaded[description] = kernel
+        return kernel
 
-    def _compile_together(self, wanted: list[bytes]) -> None:
-        if (threads := min(len(wanted), len(os.sched_getaffinity(0)), _MOST_THREADS)) > 1:
-            # No thread starts once Python shuts down. Whatever fails here is tried again for the op that needs it.
-            with contextlib.suppress(Exception), ThreadPoolExecutor(threads, "hlopass") as pool:
-                written, compiling = list[_Written](), dict[_Code, object]()
-                for description in wanted:
-                    written.append(each := _Written.of(description))
-                    compiling[each.code] = compiling.get(each.code) or pool.submit(each.code.task)
-                self.loaded.update(zip(wanted, map(_LoadedKernel, written), strict=True))
+    def _evict_unused(self, keep: list[bytes]) -> None:
+        """Free the kernels that no executable holds, except for the most recent ones and those in `keep`."""
+        unused = [description for description, kernel in self.loaded.items() if not kernel.state.users]
+        for description in unused[:-_MAX_UNUSED_KERNELS]:
+            if description not in keep:
+                del self.loaded[description]
+
+    def _compile_in_parallel(self, descriptions: list[bytes]) -> None:
+        """Load `descriptions` ahead of need, if several threads can share the work. This thread generates the IR."""
+        threads = min(len(descriptions), len(os.sched_getaffinity(0)), _MAX_COMPILE_THREADS)
+        if threads <= 1:
+            return
+        # No thread starts once Python shuts down. Whatever fails here is tried again for the op that needs it.
+        with contextlib.suppress(Exception), ThreadPoolExecutor(threads, "hlopass") as pool:
+            sources = []
+            submitted: set[_MachineCode] = set()
+            for description in descriptions:
+                source = _generate_source(description)
+                sources.append(source)
+                if source.code not in submitted:
+                    submitted.add(source.code)
+                    pool.submit(source.code.compile)
+            self.loaded.update(zip(descriptions, map(_LoadedKernel, sources), strict=True))
 
 
-def _strings(attributes: Any) -> dict[bytes, bytes]:
-    def text(span: Any) -> bytes:
+def _read_string_attributes(attributes: Any) -> dict[bytes, bytes]:
+    """Return the entries of the op's `backend_config` that are strings, from a call frame's `Attributes`."""
+
+    def read(span: Any) -> bytes:
         return ctypes.string_at(span.contents.data, span.contents.length)
 
-    indices = (index for index in range(attributes.count) if attributes.types[index] == abi.STRING)
-    return {text(attributes.names[index]): text(attributes.values[index]) for index in indices}
+    indices = (index for index in range(attributes.count) if attributes.types[index] == abi.ATTRIBUTE_STRING)
+    return {read(attributes.names[index]): read(attributes.values[index]) for index in indices}

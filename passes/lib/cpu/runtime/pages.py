@@ -1,13 +1,23 @@
 """The native code that asks Linux for huge pages under a program's buffers, before they are first written.
 
-XLA allocates a program's results, and one block for its temporaries, afresh on every run. Each 4 KiB then faults and
-is cleared, which can take half of a fast network's step. XLA does not say where the block is, but each buffer has the
-same place in it in every run. So the kernels of a run join their buffers into regions. In the next run, the kernel
-that began a region advises all of it, and XLA's own ops gain too.
+XLA allocates a program's results, and one block for its temporaries, afresh on every run. Each 4 KiB then faults and is
+cleared, which can take half of a fast network's step. Huge pages avoid that, but must be requested with `madvise`,
+which is called *advising* here. `@execute` of `dispatch.py` calls `@note_pages` before the tasks of each kernel that
+`kernel-prepare-calls` has marked.
 
-Only the program's own memory may be advised, so a region must lie in one allocation. Two buffers are known to do so if
-they overlap, or if one ends where the other starts and that is inside a page: a large allocation is set off from the
-next by a header or a page boundary. A gap is never bridged, however small, and advice is rounded inwards to pages.
+XLA does not say where its block is, but each buffer has the same offset in it in every run. So the block is learnt:
+
+1. During a run, the kernels merge their buffers into *intervals* of addresses that are known to be in one allocation.
+   The result with which an interval began is its *origin*.
+2. Whenever an interval grows, its *extent* is stored for its origin: how far it stretches below and above that.
+3. In the next run, the kernel that writes the origin advises the whole extent, and XLA's own ops gain too.
+
+Only the program's own memory may be advised, so an interval must be within one allocation. Two buffers are known to be
+so if they overlap, or if one ends where the other starts and that is inside a page: a large allocation is set off from
+the next by a header or a page boundary. A gap is never bridged, however small, and advice is rounded inwards to pages.
+
+The Python here runs once, to emit that code. Its `Int` and `Index` values stand for integers of the emitted function,
+so each operator on them emits an instruction.
 """
 
 from __future__ import annotations
@@ -17,163 +27,230 @@ import mmap
 from hlopass.passes.lib.cpu.codegen.code import Code, Index, Int, Value, Values, ceiling, choose, least, most
 from hlopass.passes.lib.cpu.runtime import abi
 
-# A call is noted if it has a buffer of this size, and only such a result begins a region. Allocators pack smaller
+# A call is noted if it has a buffer of this size, and only such a result begins an interval. Allocators pack smaller
 # blocks side by side.
 LARGE_BUFFER_BYTES = 1 << 18
-# NumPy advises from the same size.
-_LEAST_ADVISED = 4 << 20
+# A smaller range gets no advice. NumPy advises from the same size.
+_MIN_ADVISED_BYTES = 4 << 20
+# The constant of that name in Linux's <sys/mman.h>.
 _MADV_HUGEPAGE = 14
-# The sizes of the tables. What finds no room goes without advice. Keys step by 24, so a prime spreads them best.
-_RUNS, _REGIONS, _SPANS = 64, 64, 32749
 
-# A run in progress, which its regions follow in memory.
-_RUN = "is_locked", "number", "device", "regions"
-# The key of the result that began a region, that result's address, and the addresses that the region covers.
-_REGION = "key", "origin", "low", "high"
-_RUN_WORDS = len(_RUN) + _REGIONS * len(_REGION)
-# A span says how far a region reached below and above its origin, in units of 64 KiB, and whose it is. All devices
-# write spans at once, so one is packed into a single word, which no thread can see half written.
-_SPAN_UNIT, _REACH_LIMIT, _TAG_LIMIT = 1 << 16, 1 << 19, 1 << 25
+# The global `@runs` is a hash table of the runs in progress, by run id and device. Each slot has these fields, followed
+# by its intervals. What finds no room in this table or the next goes without advice.
+_RUN_FIELDS = ("is_locked", "run_id", "device", "interval_count")
+# An interval has the key and the address of its origin, and covers the addresses from `low` to just before `high`.
+_INTERVAL_FIELDS = ("key", "origin", "low", "high")
+_RUN_SLOTS = 64
+_MAX_INTERVALS = 64
+_WORDS_PER_RUN = len(_RUN_FIELDS) + _MAX_INTERVALS * len(_INTERVAL_FIELDS)
+# The slot of a run is `(run_id * _RUN_ID_MULTIPLIER + device) % _RUN_SLOTS`.
+_RUN_ID_MULTIPLIER = 61
 
-
-class _Record:
-    """Named 64-bit integers in memory."""
-
-    def __init__(self, code: Code, base: Value, first: Index, names: tuple[str, ...]) -> None:
-        self._code, self._base, self._first, self._names = code, base, first, names
-
-    def pointer(self, name: str) -> Value:
-        return self._code.emit("ptr", f"getelementptr i64, {self._base}, i64 {self._first + self._names.index(name)}")
-
-    def __getitem__(self, name: str) -> Int:
-        return self._code.integer(f"load i64, {self.pointer(name)}")
-
-    def set(self, **fields: Index) -> None:
-        for name, number in fields.items():
-            self._code.do(f"store i64 {number}, {self.pointer(name)}")
-
-
-class _Notes:
-    """Writes the code that notes the buffers of one call of a kernel."""
-
-    def __init__(self, code: Code) -> None:
-        self._code, self._device, self._number = code, Int(code, "%device"), Int(code, "%number")
-        self._op = _Record(code, Value("ptr", "%op"), 0, abi.field_names(abi.OpState))
-        self._kernel = _Record(code, self._pointer(self._op["kernel"]), 0, abi.field_names(abi.KernelState))
-        self._first = (self._number * 61 + self._device) % _RUNS * _RUN_WORDS
-        self._run = _Record(code, Value("ptr", "@runs"), self._first, _RUN)
-
-    def write(self) -> None:
-        code, run = self._code, self._run
-
-        def locked() -> None:
-            is_same = self._both(self._equal(run["number"], self._number), self._equal(run["device"], self._device))
-            run.set(regions=choose(is_same, run["regions"], 0), number=self._number, device=self._device)
-            # The results come first, as only they may begin a region.
-            count = self._kernel["operands"] + self._kernel["results"]
-            code.each(0, count, lambda index: self._note_buffer(count - 1 - index))
-            code.do(f"store atomic i64 0, {run.pointer('is_locked')} release, align 8")
-
-        # No thread waits: one that finds another here does without.
-        code.when(code.integer(f"atomicrmw xchg {run.pointer('is_locked')}, i64 1 acquire") < 1, locked)
-
-    def _note_buffer(self, index: Index) -> None:
-        code = self._code
-        start = _Record(code, Value("ptr", "%buffers"), index, ("item",))["item"]
-        size = _Record(code, self._pointer(self._kernel["sizes"]), index, ("item",))["item"]
-
-        def note() -> None:
-            # An operand may be the caller's own array. It has no span, begins no region and gets no advice.
-            is_result = index > self._kernel["operands"] - 1
-            may_begin = self._both(is_result, size > LARGE_BUFFER_BYTES - 1)
-            key = self._op["serial"] * abi.MAX_BUFFERS + index
-            below, above = self._load_span(key)
-            low, high = start - below, start + most(size, above)
-            code.when(self._both(is_result, self._is_new(low, high)), lambda: self._advise(low, high))
-            joined, count = self._join(low, high), self._run["regions"]
-
-            def begin() -> None:
-                self._region(count).set(key=key, origin=start, low=low, high=high)
-                self._run.set(regions=count + 1)
-
-            code.when(self._both(self._both(joined < 0, may_begin), count < _REGIONS), begin)
-
-        code.when(size > 0, note)
-
-    def _is_new(self, low: Index, high: Index) -> Value:
-        """Tell whether no region holds the range. One that does has been advised, or has been written already."""
-
-        def compare(number: Index, is_new: Values) -> Values:
-            region = self._region(number)
-            return [self._both(is_new[0], most(region["low"] - low, high - region["high"]) > 0)]
-
-        return self._code.loop(0, self._run["regions"], compare, [Value("i1", "true")])[0]
-
-    def _join(self, low: Index, high: Index) -> Int:
-        """Add a range to the earliest region that it meets, with all others that it meets. Return which, or -1."""
-        code = self._code
-
-        def visit(number: Index, carried: Values) -> Values:
-            earliest, region = Int(code, carried[0].name), self._region(number)
-            seam = most(region["low"], low)
-            overlap = least(region["high"], high) - seam
-            meets = overlap > choose(seam % mmap.PAGESIZE > 0, Int(code, "-1"), 0)
-
-            def merge() -> Values:
-                union = least(region["low"], low), most(region["high"], high)
-                # The region is emptied first: if it is the earliest, `_extend` fills it again.
-                region.set(low=Int(code, str(2**62)), high=0)
-                self._extend(self._region(target := choose(earliest < 0, number, earliest)), *union)
-                return [Value("i64", str(target))]
-
-            return code.branch(meets, merge, lambda: carried)
-
-        return Int(code, code.loop(0, self._run["regions"], visit, [Value("i64", "-1")])[0].name)
-
-    def _extend(self, region: _Record, start: Index, end: Index) -> None:
-        low, high = least(region["low"], start), most(region["high"], end)
-        region.set(low=low, high=high)
-        self._store_span(region["key"], region["origin"] - low, high - region["origin"])
-
-    def _store_span(self, key: Index, below: Index, above: Index) -> None:
-        word = key // _SPANS % _TAG_LIMIT
-        for reach in (below, above):
-            word = word * _REACH_LIMIT + least(reach // _SPAN_UNIT, _REACH_LIMIT - 1)
-        self._code.do(f"store atomic i64 {word}, {self._span(key)} unordered, align 8")
-
-    def _load_span(self, key: Index) -> tuple[Index, Index]:
-        """Return the bytes below and above a result's address that an earlier run found in its region, or zeros."""
-        stored = self._code.integer(f"load atomic i64, {self._span(key)} unordered, align 8")
-        word = choose(self._equal(stored // _REACH_LIMIT**2, key // _SPANS % _TAG_LIMIT), stored, 0)
-        return word // _REACH_LIMIT % _REACH_LIMIT * _SPAN_UNIT, word % _REACH_LIMIT * _SPAN_UNIT
-
-    def _advise(self, start: Index, end: Index) -> None:
-        first, last = ceiling(start, mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
-        call = f"call i32 @madvise({self._pointer(first)}, i64 {last - first}, i32 {_MADV_HUGEPAGE})"
-        self._code.when(end - start > _LEAST_ADVISED - 1, lambda: self._code.emit("i32", call))
-
-    def _region(self, number: Index) -> _Record:
-        return _Record(self._code, Value("ptr", "@runs"), self._first + len(_RUN) + number * len(_REGION), _REGION)
-
-    def _span(self, key: Index) -> Value:
-        return self._code.emit("ptr", f"getelementptr i64, ptr @spans, i64 {key % _SPANS}")
-
-    def _pointer(self, address: Index) -> Value:
-        return self._code.emit("ptr", f"inttoptr i64 {address} to ptr")
-
-    def _equal(self, first: Index, second: Index) -> Value:
-        return self._code.emit("i1", f"icmp eq i64 {first}, {second}")
-
-    def _both(self, first: Value | bool, second: Value | bool) -> Value:
-        assert isinstance(second, Value)
-        return self._code.emit("i1", f"and {first}, {second.name}")
+# The global `@spans` is a hash table of the extents, by *key*: a number for one buffer of one op, which is the same in
+# every run. Keys step by `MAX_BUFFERS` from op to op, so a prime size spreads them best.
+_EXTENT_SLOTS = 32749
+# All devices write extents at once, so each is packed into a single word, which no thread can see half written. From
+# the top, it has 25 bits of a tag that tells apart the keys of one slot, and 19 bits each for the distances below and
+# above the origin. The distances are rounded down to this unit.
+_EXTENT_UNIT_BYTES = 1 << 16
+_DISTANCE_LIMIT = 1 << 19
+_TAG_LIMIT = 1 << 25
 
 
 def pages_text() -> str:
-    """Return the LLVM IR of `@note_pages`, which a call runs before its tasks."""
-    _Notes(code := Code()).write()
+    """Return the LLVM IR of `@note_pages`, which a call of a kernel runs before its tasks, and of its two tables.
+
+    Its arguments are XLA's ids of the run and the device, the op's `OpState`, and the addresses of its buffers.
+    """
+    code = Code()
+    _NotePagesEmitter(code).emit_body()
     return f"""
 declare i32 @madvise(ptr, i64, i32)
-@runs = internal global [{_RUNS * _RUN_WORDS} x i64] zeroinitializer
-@spans = internal global [{_SPANS} x i64] zeroinitializer
+@runs = internal global [{_RUN_SLOTS * _WORDS_PER_RUN} x i64] zeroinitializer
+@spans = internal global [{_EXTENT_SLOTS} x i64] zeroinitializer
 {code.function("note_pages(i64 %number, i64 %device, ptr %op, ptr %buffers)")}"""
+
+
+class _WordStruct:
+    """Emits loads and stores of a struct of 64-bit integers, which starts `offset` words after the pointer `base`."""
+
+    def __init__(self, code: Code, base: Value, offset: Index, fields: tuple[str, ...]) -> None:
+        self._code = code
+        self._base = base
+        self._offset = offset
+        self._fields = fields
+
+    def pointer(self, field: str) -> Value:
+        """Emit the address of a field."""
+        word = self._offset + self._fields.index(field)
+        return self._code.emit("ptr", f"getelementptr i64, {self._base}, i64 {word}")
+
+    def __getitem__(self, field: str) -> Int:
+        """Emit a load of a field."""
+        return self._code.integer(f"load i64, {self.pointer(field)}")
+
+    def store(self, **values: Index) -> None:
+        """Emit a store to each of the named fields."""
+        for field, value in values.items():
+            self._code.do(f"store i64 {value}, {self.pointer(field)}")
+
+
+class _NotePagesEmitter:
+    """Emits the body of `@note_pages`, which notes and advises the buffers of one call of a kernel."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._device = Int(code, "%device")
+        self._run_id = Int(code, "%number")
+        self._op = _WordStruct(code, Value("ptr", "%op"), 0, abi.field_names(abi.OpState))
+        self._kernel = _WordStruct(code, self._to_pointer(self._op["kernel"]), 0, abi.field_names(abi.KernelState))
+        self._run_offset = (self._run_id * _RUN_ID_MULTIPLIER + self._device) % _RUN_SLOTS * _WORDS_PER_RUN
+        self._run = _WordStruct(code, Value("ptr", "@runs"), self._run_offset, _RUN_FIELDS)
+
+    def emit_body(self) -> None:
+        """Emit the whole function: lock the run's slot, note each buffer, and unlock the slot."""
+        code = self._code
+        run = self._run
+
+        def while_locked() -> None:
+            # If the slot belonged to another run, its intervals are dropped.
+            is_same = self._and(self._equal(run["run_id"], self._run_id), self._equal(run["device"], self._device))
+            run.store(
+                interval_count=choose(is_same, run["interval_count"], 0), run_id=self._run_id, device=self._device
+            )
+            # The buffers are taken from the last, so that the results come first. Only they may begin an interval.
+            buffer_count = self._kernel["operands"] + self._kernel["results"]
+            code.each(0, buffer_count, lambda index: self._note_buffer(buffer_count - 1 - index))
+            code.do(f"store atomic i64 0, {run.pointer('is_locked')} release, align 8")
+
+        # No thread waits: one that finds the slot locked does without advice.
+        was_locked = code.integer(f"atomicrmw xchg {run.pointer('is_locked')}, i64 1 acquire")
+        code.when(was_locked < 1, while_locked)
+
+    def _note_buffer(self, index: Index) -> None:
+        """Emit the code that advises one buffer, with its stored extent, and adds it to the run's intervals."""
+        code = self._code
+        start = self._load_word(Value("ptr", "%buffers"), index)
+        size = self._load_word(self._to_pointer(self._kernel["sizes"]), index)
+
+        def note() -> None:
+            # An operand may be the caller's own array. It has no extent, begins no interval and gets no advice.
+            is_result = index > self._kernel["operands"] - 1
+            may_be_origin = self._and(is_result, size > LARGE_BUFFER_BYTES - 1)
+            key = self._op["serial"] * abi.MAX_BUFFERS + index
+            below, above = self._load_extent(key)
+            low = start - below
+            high = start + most(size, above)
+            code.when(self._and(is_result, self._is_uncovered(low, high)), lambda: self._advise(low, high))
+            merged_into = self._merge_into_intervals(low, high)
+            count = self._run["interval_count"]
+
+            def begin_interval() -> None:
+                self._interval(count).store(key=key, origin=start, low=low, high=high)
+                self._run.store(interval_count=count + 1)
+
+            is_new_origin = self._and(merged_into < 0, may_be_origin)
+            code.when(self._and(is_new_origin, count < _MAX_INTERVALS), begin_interval)
+
+        code.when(size > 0, note)
+
+    def _is_uncovered(self, low: Index, high: Index) -> Value:
+        """Emit whether no interval contains the range. If one does, the range has been advised or written already."""
+
+        def visit(index: Index, carried: Values) -> Values:
+            interval = self._interval(index)
+            sticks_out = most(interval["low"] - low, high - interval["high"]) > 0
+            return [self._and(carried[0], sticks_out)]
+
+        return self._code.loop(0, self._run["interval_count"], visit, [Value("i1", "true")])[0]
+
+    def _merge_into_intervals(self, low: Index, high: Index) -> Int:
+        """Emit the code that merges a range, and all intervals that it touches, into the earliest of those.
+
+        The emitted value is the index of that interval, or -1 if the range touches none. The earliest is kept because
+        its origin is written first, so its advice comes in time for the most buffers.
+        """
+        code = self._code
+
+        def visit(index: Index, carried: Values) -> Values:
+            earliest = Int(code, carried[0].name)
+            interval = self._interval(index)
+            overlap_start = most(interval["low"], low)
+            overlap = least(interval["high"], high) - overlap_start
+            # An overlap of 0, where one ends just as the other starts, counts only inside a page.
+            touches = overlap > choose(overlap_start % mmap.PAGESIZE > 0, Int(code, "-1"), 0)
+
+            def merge() -> Values:
+                union_low = least(interval["low"], low)
+                union_high = most(interval["high"], high)
+                # The interval is emptied first. If it is the earliest, `_extend` fills it again.
+                interval.store(low=Int(code, str(2**62)), high=0)
+                target = choose(earliest < 0, index, earliest)
+                self._extend(self._interval(target), union_low, union_high)
+                return [Value("i64", str(target))]
+
+            return code.branch(touches, merge, lambda: carried)
+
+        return Int(code, code.loop(0, self._run["interval_count"], visit, [Value("i64", "-1")])[0].name)
+
+    def _extend(self, interval: _WordStruct, start: Index, end: Index) -> None:
+        """Emit the code that grows `interval` to cover a range, and stores its new extent for the next run."""
+        low = least(interval["low"], start)
+        high = most(interval["high"], end)
+        interval.store(low=low, high=high)
+        self._store_extent(interval["key"], interval["origin"] - low, high - interval["origin"])
+
+    def _store_extent(self, key: Index, below: Index, above: Index) -> None:
+        """Emit the store of an extent, in bytes below and above the origin.
+
+        An extent of 1 MiB below and 6 MiB above is 16 and 96 units, so the word is `(tag * 2**19 + 16) * 2**19 + 96`.
+        """
+        word = self._tag(key)
+        for distance in (below, above):
+            word = word * _DISTANCE_LIMIT + least(distance // _EXTENT_UNIT_BYTES, _DISTANCE_LIMIT - 1)
+        self._code.do(f"store atomic i64 {word}, {self._extent_slot(key)} unordered, align 8")
+
+    def _load_extent(self, key: Index) -> tuple[Index, Index]:
+        """Emit the bytes below and above a result's address that an earlier run found in its interval, or zeros."""
+        stored = self._code.integer(f"load atomic i64, {self._extent_slot(key)} unordered, align 8")
+        word = choose(self._equal(stored // _DISTANCE_LIMIT**2, self._tag(key)), stored, 0)
+        below = word // _DISTANCE_LIMIT % _DISTANCE_LIMIT * _EXTENT_UNIT_BYTES
+        above = word % _DISTANCE_LIMIT * _EXTENT_UNIT_BYTES
+        return below, above
+
+    def _advise(self, start: Index, end: Index) -> None:
+        """Emit the call of `madvise` for the whole pages within a range, if the range is large enough."""
+        page_start = ceiling(start, mmap.PAGESIZE) * mmap.PAGESIZE
+        page_end = end // mmap.PAGESIZE * mmap.PAGESIZE
+        call = f"call i32 @madvise({self._to_pointer(page_start)}, i64 {page_end - page_start}, i32 {_MADV_HUGEPAGE})"
+        self._code.when(end - start > _MIN_ADVISED_BYTES - 1, lambda: self._code.emit("i32", call))
+
+    def _interval(self, index: Index) -> _WordStruct:
+        """Return one of the intervals of this run."""
+        offset = self._run_offset + len(_RUN_FIELDS) + index * len(_INTERVAL_FIELDS)
+        return _WordStruct(self._code, Value("ptr", "@runs"), offset, _INTERVAL_FIELDS)
+
+    def _extent_slot(self, key: Index) -> Value:
+        """Emit the address of the word that holds the extent for `key`."""
+        return self._code.emit("ptr", f"getelementptr i64, ptr @spans, i64 {key % _EXTENT_SLOTS}")
+
+    def _tag(self, key: Index) -> Index:
+        """Emit the number that tells `key` apart from the other keys of its slot."""
+        return key // _EXTENT_SLOTS % _TAG_LIMIT
+
+    def _load_word(self, array: Value, index: Index) -> Int:
+        """Emit a load from an array of 64-bit words."""
+        return _WordStruct(self._code, array, index, ("word",))["word"]
+
+    def _to_pointer(self, address: Index) -> Value:
+        """Emit the pointer for an integer address."""
+        return self._code.emit("ptr", f"inttoptr i64 {address} to ptr")
+
+    def _equal(self, first: Index, second: Index) -> Value:
+        """Emit whether two integers are equal."""
+        return self._code.emit("i1", f"icmp eq i64 {first}, {second}")
+
+    def _and(self, first: Value | bool, second: Value | bool) -> Value:
+        """Emit whether two conditions both hold. Both must be emitted values, although comparisons may return bools."""
+        assert isinstance(second, Value)
+        return self._code.emit("i1", f"and {first}, {second.name}")
