@@ -3,6 +3,9 @@
 // RUN: hlopass-opt %s --kernels --no-huge-pages --conv-select-form=form=generated --kernel-prepare-calls | FileCheck %s --check-prefix=SMALL-PAGES
 // RUN: hlopass-opt %s --kernel-prepare-calls | FileCheck %s --check-prefix=PORTABLE
 
+// One kernel gets an untaken branch that states the flops of all, and a call with a large buffer asks for huge
+// pages. A second run changes nothing, and a module without kernels is left alone.
+
 // SMALL-PAGES-NOT: pages =
 // PORTABLE-NOT: stablehlo.if
 

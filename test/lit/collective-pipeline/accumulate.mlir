@@ -1,6 +1,8 @@
 // RUN: hlopass-opt %s --collective-pipeline --remarks --verify-diagnostics | FileCheck %s
 
-// The start joins the sum after the collective, so it counts once.
+// Accumulating: a collective whose results are only added to a carry runs once, after the loop, on a partial sum.
+
+// The initial value joins the sum after the collective, so it counts once.
 // CHECK-LABEL: @all_reduce(
 // CHECK: %[[LOOP:.+]]:3 = stablehlo.while
 // CHECK-NOT: stablehlo.all_reduce
@@ -203,13 +205,13 @@ func.func @a_constant_factor_stays_and_a_transpose_follows(%first: tensor<4x6xf3
   return %loop#2 : tensor<6x4xf32>
 }
 
-// CHECK-LABEL: @narrow_floats_are_added_in_f32(
+// CHECK-LABEL: @low_precision_floats_are_added_in_f32(
 // CHECK: %[[LOOP:.+]]:3 = stablehlo.while({{.*}}, tensor<4x6xf32>
 // CHECK: "stablehlo.all_reduce"(%[[LOOP]]#2)
 // CHECK: (tensor<4x6xf32>) -> tensor<4x6xf32>
 // CHECK: %[[TOTAL:.+]] = stablehlo.add
 // CHECK: stablehlo.convert %[[TOTAL]] : (tensor<4x6xf32>) -> tensor<4x6xbf16>
-func.func @narrow_floats_are_added_in_f32(%first: tensor<4x6xbf16>, %start: tensor<4x6xbf16>) -> tensor<4x6xbf16> {
+func.func @low_precision_floats_are_added_in_f32(%first: tensor<4x6xbf16>, %start: tensor<4x6xbf16>) -> tensor<4x6xbf16> {
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>
   %n = stablehlo.constant dense<5> : tensor<i32>
@@ -232,7 +234,7 @@ func.func @narrow_floats_are_added_in_f32(%first: tensor<4x6xbf16>, %start: tens
   return %loop#2 : tensor<4x6xbf16>
 }
 
-// Integers are exact. accuracy.mlir has the same for floats.
+// Integer sums are exact, so the other term stays in the old carry. accuracy.mlir has the same case for floats.
 // CHECK-LABEL: @a_local_term_stays_in_the_sum(
 // CHECK: %[[LOOP:.+]]:4 = stablehlo.while(%{{[^,]+}}, %[[X:[^ ]+]] = %arg0, %[[SUM:[^ ]+]] = %arg1, %[[PART:[^ ]+]] =
 // CHECK: stablehlo.add %[[SUM]], %[[X]]

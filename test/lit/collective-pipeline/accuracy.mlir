@@ -2,6 +2,8 @@
 // RUN: hlopass-opt %s --collective-pipeline="combine=false" --platform=tpu | FileCheck %s --check-prefix=TPU
 // RUN: hlopass-opt %s --collective-pipeline --fast-math | FileCheck %s --check-prefix=FAST
 
+// The type of a partial sum of floats: widened, compensated, or with --fast-math left as it is.
+
 // The devices' terms may cancel, so each device adds its own in float64. A TPU has none, and compensates.
 // CHECK-LABEL: @float32(
 // CHECK: %[[LOOP:.+]]:3 = stablehlo.while{{.*}} tensor<4x6xf64>

@@ -1,5 +1,7 @@
 // RUN: hlopass-opt %s --collective-pipeline="backward" --remarks --verify-diagnostics | FileCheck %s
 
+// Backward pipelining: a collective on a slice of an input is issued one trip early, and the last trip is peeled.
+
 // CHECK-LABEL: @all_reduce(
 // CHECK: %[[FIRST:.+]] = "stablehlo.all_reduce"
 // CHECK: %[[LOOP:.+]]:4 = stablehlo.while(%[[I:[^ ]+]] = {{.*}}, %[[READY:[^ ]+]] = %[[FIRST]])

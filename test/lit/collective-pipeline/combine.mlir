@@ -1,6 +1,8 @@
 // RUN: hlopass-opt %s --collective-pipeline --remarks --verify-diagnostics | FileCheck %s
 // RUN: hlopass-opt %s --collective-pipeline="combine=false" | FileCheck %s --check-prefix=APART
 
+// Combining: collectives that have left a loop are merged if they are of one kind and among the same devices.
+
 // APART-COUNT-4: stablehlo.collective_permute
 
 // CHECK-LABEL: @one_kind(

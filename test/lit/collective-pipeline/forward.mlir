@@ -1,5 +1,7 @@
 // RUN: hlopass-opt %s --collective-pipeline="forward" --remarks --verify-diagnostics | FileCheck %s
 
+// Forward pipelining: a collective and its users are delayed to the next trip, and the first trip is peeled.
+
 // CHECK-LABEL: @all_reduce(
 // CHECK: %[[PEELED:.+]] = stablehlo.tanh %arg0
 // CHECK: %[[LOOP:.+]]:4 = stablehlo.while({{.*}}, %[[WAITING:[^ ]+]] = %[[PEELED]])

@@ -1,5 +1,7 @@
 // RUN: hlopass-opt %s --collective-pipeline --remarks --verify-diagnostics | FileCheck %s
 
+// Hoisting: a collective of an invariant operand runs once, before the loop.
+
 // CHECK-LABEL: @all_reduce(
 // CHECK: %[[R:.+]] = "stablehlo.all_reduce"(%arg2)
 // CHECK: stablehlo.while

@@ -3,6 +3,8 @@
 // RUN: hlopass-opt %s --collective-pipeline="hoist=false accumulate=false sink=false" | diff %t -
 // RUN: hlopass-opt %s --collective-pipeline --memory-limit=4096 --remarks 2>&1 | FileCheck %s
 
+// The memory limit, sink-bytes and the options that turn rewrites off each leave the module unchanged.
+
 // CHECK-NOT: stays in the loop
 
 func.func @hoist(%first: tensor<4x6xf32>, %start: tensor<4x12xf32>, %w: tensor<4x6xf32>) -> tensor<4x12xf32> {

@@ -1,5 +1,8 @@
 // RUN: hlopass-opt %s --collective-pipeline --remarks --verify-diagnostics | FileCheck %s
 
+// Loops with no collective directly in their body: an op that sums over a sharded dimension, or a shard_map
+// that returns a psum, yields one term for each device, and the sum of the terms leaves the loop.
+
 sdy.mesh @mesh = <["d"=2]>
 
 // CHECK-LABEL: @accumulated_product(

@@ -1,6 +1,8 @@
 // RUN: hlopass-opt %s > %t
 // RUN: hlopass-opt %s --collective-pipeline="forward backward" --remarks --verify-diagnostics | diff %t -
 
+// Loops and collectives that no rewrite may touch. Each gets a remark, and the module stays unchanged.
+
 func.func @no_trips(%first: tensor<4x6xf32>, %start: tensor<4x6xf32>) -> tensor<4x6xf32> {
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>

@@ -1,6 +1,8 @@
 // RUN: hlopass-opt %s > %t
 // RUN: hlopass-opt %s --collective-pipeline --remarks --verify-diagnostics | diff %t -
 
+// Near misses of sinking. Each gets a remark, and the module stays unchanged.
+
 func.func @two_dimensions_are_sliced(%first: tensor<4x6xf32>, %start: tensor<20x7xf32>) -> tensor<20x7xf32> {
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>

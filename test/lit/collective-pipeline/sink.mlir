@@ -1,5 +1,7 @@
 // RUN: hlopass-opt %s --collective-pipeline --remarks --verify-diagnostics | FileCheck %s
 
+// Sinking: a collective whose results are only stacked runs once, after the loop, on the stack of its operands.
+
 // CHECK-LABEL: @all_reduce(
 // CHECK: %[[LOOP:.+]]:3 = stablehlo.while
 // CHECK-NOT: stablehlo.all_reduce

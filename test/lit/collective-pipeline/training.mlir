@@ -1,8 +1,10 @@
 // RUN: hlopass-opt %s --collective-pipeline --remarks --verify-diagnostics | FileCheck %s
 
+// The sums of training steps: a gradient that is sharded over some of its summed axes, and scatters.
+
 sdy.mesh @mesh = <["a"=2, "b"=2]>
 
-// The sum over "a" shards the result, and stays. That over the replicas waits.
+// The result is sharded over "a", so that sum stays as a reduce-scatter. The sum over the replicas leaves the loop.
 // CHECK-LABEL: @replicas(
 // CHECK: stablehlo.while{{.*}} tensor<2x6x6xf64>
 // CHECK: "stablehlo.reduce_scatter"{{.*}}dense<{{\[}}[0, 2], [1, 3]]>

@@ -1,4 +1,8 @@
-"""Huge pages, and that nothing else of the process changes. Each case has a process of its own."""
+"""Check that kernels ask for huge pages under their program's buffers, and that nothing else in the process changes.
+
+Memory is *advised* once `madvise` has asked for huge pages for it. That cannot be undone, so each case runs in a
+process of its own.
+"""
 
 import platform
 import subprocess
@@ -10,7 +14,8 @@ import pytest
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the cases read glibc's behaviour")
 MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 takes_advice = pytest.mark.skipif(not MODE.is_file(), reason="huge pages take no advice here")
-START = """
+# Each script starts with this. `advised` returns the address ranges that Linux flags `hg`, and `step` runs a kernel.
+PRELUDE = """
 import resource
 from pathlib import Path
 import jax, jax.numpy as jnp, numpy as np, hlopass
@@ -31,8 +36,11 @@ step, x = jax.jit(lambda x: jnp.cumsum(x, 0)), jnp.ones((4096, 4096))
 """
 
 
-def printed(script, **environment):
-    return subprocess.check_output([sys.executable, "-c", START + script], text=True, env=environment or None).split()
+def words_printed_by(script, **environment):
+    """Run `script` in a new process, and return the words that it prints. Any `environment` replaces the
+    inherited one.
+    """
+    return subprocess.check_output([sys.executable, "-c", PRELUDE + script], text=True, env=environment or None).split()
 
 
 @pytest.mark.slow
@@ -50,7 +58,7 @@ hlopass.enable(strict=True)
 hlopass.check(step, x[:64], huge_pages=False)
 report()
 """
-    words = printed(script)
+    words = words_printed_by(script)
     assert words[:4] + words[-2:] == ["True", "False", "False", "False", "True", "False"]
 
 
@@ -76,7 +84,7 @@ for _ in range(2):
 block = program.lower(x).compile().memory_analysis().temp_size_in_bytes
 print(block >> 20, *(round((size - before) / block, 1) for size in sizes))
 """
-    block, first, second = map(float, printed("import jax.experimental" + script))
+    block, first, second = map(float, words_printed_by("import jax.experimental" + script))
     assert block > 32 and first < 0.2 and 0.9 <= second <= 1.2
 
 
@@ -95,7 +103,7 @@ starts = [ctypes.addressof(ctypes.c_char.from_buffer(mapping)) for mapping in ma
 print(any(span.start < start + (8 << 20) and start < span.stop for start in starts for span in advised()))
 print(any(map(is_advised, arrays[::2])), all(map(is_advised, arrays[1::2])))
 """
-    assert printed(script) == ["False", "False", "True"]
+    assert words_printed_by(script) == ["False", "False", "True"]
 
 
 def test_freed_buffers_go_back_to_the_system_and_any_allocator_works():
@@ -116,4 +124,4 @@ with tempfile.TemporaryDirectory() as folder, open(os.fsencode(folder) + b"/caf\
     print(resident() - before < x.nbytes / 2)
 """
     checked = {"MALLOC_CHECK_": "3", "LD_PRELOAD": "libc_malloc_debug.so.0", "JAX_PLATFORMS": "cpu"}
-    assert printed(script, **checked) == ["4096.0", "True"]
+    assert words_printed_by(script, **checked) == ["4096.0", "True"]

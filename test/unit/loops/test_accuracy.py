@@ -1,4 +1,7 @@
-"""A sum that leaves its loop is as accurate as stock's, also where its terms cancel, and stacks stay small."""
+"""Check that a sum that leaves its loop is as accurate as in stock JAX, also where its terms cancel.
+
+The last test checks that sinking does not build a large stack of which the loop keeps little.
+"""
 
 import dataclasses
 import functools
@@ -16,20 +19,24 @@ from hlopass.passes.lib import targets
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 DEVICES, WIDTH = 3, 48
-# The third device's terms are too small to show in a sum of the first's.
+# The means of the devices' terms. The first two cancel, and the third is too small to show in a sum of the first's.
 OFFSETS = np.array([100, -100, 0])[:, None]
 
 
 def on_shards(fn, result=P()):  # noqa: B008
+    """Return `fn` under a `shard_map` that shards dimension 1 of its argument. `result` is its `out_specs`."""
     mesh = Mesh(jax.devices()[:DEVICES], ("d",))
     return jax.shard_map(fn, mesh=mesh, in_specs=P(None, "d"), out_specs=result, check_vma=False)
 
 
 def summed(term, xs):
+    """Return the sum of `term(x)` over `xs`, by a `scan`."""
     return lax.scan(lambda total, x: (total + term(x), None), jnp.zeros_like(jax.eval_shape(term, xs[0])), xs)[0]
 
 
 def of_unknown_length(xs):
+    """Sum `xs` by a loop whose trip count depends on the data."""
+
     def step(state):
         return state[0] + 1, state[1] + xs[state[0]].sum(0)
 
@@ -38,6 +45,8 @@ def of_unknown_length(xs):
 
 
 def nested(xs):
+    """Sum `xs` by two nested loops, of which the inner has four trips."""
+
     def outer(total, part):
         return lax.scan(lambda total, x: (total + x.sum(0), None), total, part)[0], None
 
@@ -56,14 +65,19 @@ SUMS = {
 
 
 def assert_as_accurate(fn, trips, dtype="float32", offsets=OFFSETS, exact=lambda xs: xs.sum((0, 1)), rows=1):
+    """Assert that a collective leaves the loop of `fn`, and that the error is at most 4 times that of stock JAX.
+
+    The input has `rows` rows on each device, which are `offsets` plus a little noise. `exact` computes the true result
+    in extended precision. Return the executable.
+    """
     xs = (offsets + np.random.default_rng(0).uniform(0, 0.02, (trips, rows * DEVICES, WIDTH))).astype(dtype)
     fn, expected = jax.jit(fn), exact(xs.astype(np.longdouble))
     xs = jax.device_put(xs, NamedSharding(Mesh(jax.devices()[:DEVICES], ("d",)), P(None, "d")))
-    ours, stock = compiled(fn, xs), fn.lower(xs).compile()
-    assert len(collectives(ours)[0]) < len(collectives(stock)[0])
-    error, stock_error = (np.linalg.norm(np.asarray(run(xs)) - expected) for run in (ours, stock))
+    rewritten, stock = compiled(fn, xs), fn.lower(xs).compile()
+    assert len(collectives(rewritten)[0]) < len(collectives(stock)[0])
+    error, stock_error = (np.linalg.norm(np.asarray(run(xs)) - expected) for run in (rewritten, stock))
     assert error <= 4 * stock_error
-    return ours
+    return rewritten
 
 
 @pytest.mark.parametrize("name", SUMS)
@@ -99,7 +113,7 @@ def test_float64_is_compensated(name):
 
 @pytest.fixture
 def without_float64(monkeypatch):
-    """As on a TPU."""
+    """Make the CPU target claim that it has no float64, as a TPU does."""
     monkeypatch.setitem(targets._TARGETS, "cpu", dataclasses.replace(targets.target_for("cpu"), has_float64=False))
 
 

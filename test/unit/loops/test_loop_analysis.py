@@ -1,4 +1,4 @@
-"""`Loop` on what JAX's loops lower to, calls and all."""
+"""Check the trip counts, induction variables, indices and invariants that `Loop` finds in what JAX's loops lower to."""
 
 import random
 
@@ -14,7 +14,7 @@ from hlopass.dialect_utils import Loop, find_ops
 
 
 def analyse(fn, *args):
-    """The loop, and its module, which has to outlive it."""
+    """Return the `Loop` for the only loop of `fn`, and its module, which the caller must keep alive."""
     module = jax.jit(fn).lower(*args).compiler_ir()
     (op,) = find_ops(module, stablehlo.WhileOp)
     return Loop(op), module
@@ -51,16 +51,16 @@ def test_trip_count_against_running_the_loop(seed):
     dtype = rng.choice([np.int8, np.uint8])
     start, bound = (dtype(rng.randint(np.iinfo(dtype).min, np.iinfo(dtype).max)) for _ in range(2))
     step = rng.choice([1, 1, 3, 50])
-    test, move = (rng.choice(names) for names in (["lt", "le", "gt", "ge", "ne"], ["add", "sub"]))
+    test, update = (rng.choice(names) for names in (["lt", "le", "gt", "ge", "ne"], ["add", "sub"]))
     loop, _module = analyse(
         lambda: lax.while_loop(
-            lambda i: getattr(lax, test)(i, bound), lambda i: getattr(lax, move)(i, dtype(step)), start
+            lambda i: getattr(lax, test)(i, bound), lambda i: getattr(lax, update)(i, dtype(step)), start
         )
     )
-    now, trips = int(start), 0
-    while getattr(now, f"__{test}__")(int(bound)):
-        now, trips = now + (step if move == "add" else -step), trips + 1
-        if not np.iinfo(dtype).min <= now <= np.iinfo(dtype).max:
+    value, trips = int(start), 0
+    while getattr(value, f"__{test}__")(int(bound)):
+        value, trips = value + (step if update == "add" else -step), trips + 1
+        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
             trips = None
             break
     assert loop.trips == trips

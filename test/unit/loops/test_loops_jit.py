@@ -1,4 +1,7 @@
-"""Plain jit: partial sums stay on each device through the loop, and the partitioner's all-reduce comes after it."""
+"""Check collective-pipeline under `jit` without `shard_map`, where the partitioner has yet to add the all-reduces.
+
+Each device should keep its own partial sum through the loop, so that the compiled program communicates only after it.
+"""
 
 import contextlib
 import random
@@ -20,15 +23,18 @@ HAS_GSPMD = jax.__version_info__ < (0, 12)
 
 
 def put(array, *spec, kind=AxisType.Auto):
+    """Place `array` on the test mesh with the partition spec `spec`."""
     return jax.device_put(array, NamedSharding(mesh(kind), P(*spec)))
 
 
 def integers(*shape, dtype=np.float32, seed=0):
+    """Return small whole numbers, whose sums are exact in any order."""
     return np.random.default_rng(seed).integers(-2, 3, shape).astype(dtype)
 
 
 @contextlib.contextmanager
 def partitioner(name):
+    """Lower for "shardy" or "gspmd" within the block. Skip the test if this JAX cannot."""
     if name == "gspmd" and not HAS_GSPMD:
         pytest.skip("this JAX always lowers to Shardy")
     jax.config.update("jax_use_shardy_partitioner", name != "gspmd")
@@ -42,7 +48,7 @@ def partitioner(name):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_sum_over_sharded_dimensions(seed):
     rng = random.Random(seed)
-    # A step's input is (batch, sequence, feature), and `kept` says that the result is sharded too.
+    # A trip's input has the dimensions (batch, sequence, feature).
     spec = rng.choice([(ALL, None, None), ("a", "b", None), (None, "b", None), ("b", None, "a"), ("b", "a", None)])
     product = rng.choice(
         [
@@ -54,7 +60,9 @@ def test_random_sum_over_sharded_dimensions(seed):
         ]
     )
     scale = rng.choice([lambda term: term, lambda term: -2 * term])
-    stacks, reverse, dtype = rng.random() < 0.4, rng.random() < 0.5, rng.choice([np.float32, np.int32, np.float16])
+    stacks = rng.random() < 0.4
+    reverse = rng.random() < 0.5
+    dtype = rng.choice([np.float32, np.int32, np.float16])
 
     def fn(xs, ys):
         def step(total, inputs):
@@ -84,7 +92,9 @@ class Cnn(nn.Module):
         return nn.Conv(4, (3,), feature_group_count=4)(x).mean(1)
 
 
-def accumulating(model):
+def accumulate_gradients(model):
+    """Return a jitted function that averages the loss of `model` and its gradients over microbatches."""
+
     def loss(parameters, x):
         return jnp.mean(jnp.square(model.apply(parameters, x) - 1))
 
@@ -115,7 +125,7 @@ def test_gradients_and_mean_loss_of_a_model(model, kind, name):
     xs = rng.standard_normal((3, 16, 6, 5), np.float32)
     shapes = jax.eval_shape(model.init, jax.random.key(0), xs[0])
     parameters = jax.tree.map(lambda shape: rng.standard_normal(shape.shape, np.float32) / 2, shapes)
-    fn = accumulating(model)
+    fn = accumulate_gradients(model)
     expected = fn(parameters, xs)
     with partitioner(name):
         args = put(parameters, kind=kind), put(xs, None, ALL, kind=kind)
@@ -143,6 +153,7 @@ def test_layers_inside_microbatches_need_one_all_reduce():
 
 
 def gram_sum(xs, finish=lambda gram: gram):
+    """Return the sum of `finish(x.T @ x)` over `xs`. With the rows of `x` sharded, each product needs an all-reduce."""
     return lax.scan(lambda total, x: (total + finish(x.T @ x), None), jnp.zeros((xs.shape[-1],) * 2, xs.dtype), xs)[0]
 
 
@@ -163,7 +174,7 @@ def test_partial_sums_can_be_turned_off():
     assert not remarks(jax.jit(gram_sum), xs, passes=f"{PASS}{{partial-sums=false}}")[0]
 
 
-def test_narrow_partial_sums_are_added_in_float32():
+def test_16_bit_partial_sums_are_added_in_float32():
     # Each device's sum passes 256, where adding 1 to a bfloat16 does nothing.
     xs = put(np.ones((320, 8, 1), jnp.bfloat16), None, ALL)
     assert compiled(jax.jit(gram_sum), xs)(xs).item() == 320 * 8
@@ -199,8 +210,8 @@ def test_sums_that_a_shard_map_inside_the_loop_returns(axes, kept, kind):
     def fn(xs):
         def step(sums, x):
             specs = {"in_specs": P(ALL), "out_specs": P(kept), "check_vma": False}
-            gram, stacked, bent = jax.shard_map(local, mesh=mesh(kind), **specs)(x)
-            return (sums[0] + gram, sums[1] + abs(bent)), stacked
+            gram, stacked, non_linear = jax.shard_map(local, mesh=mesh(kind), **specs)(x)
+            return (sums[0] + gram, sums[1] + abs(non_linear)), stacked
 
         rows = 5 * mesh().shape.get(kept, 1)
         start = jnp.ones((rows, 5)), jnp.ones(rows)

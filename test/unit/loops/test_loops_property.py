@@ -1,7 +1,7 @@
-"""Random loops under shard_map, legal and illegal, give exactly what they gave before collective-pipeline.
+"""Check that random loops under `shard_map`, movable or not, give exactly the same results after collective-pipeline.
 
-The numbers are small integers, so that every order of summation is exact. Starts and invariants differ between the
-devices, and every device's results are compared.
+The numbers are small integers, so that every order of summation is exact. Initial values and invariants differ between
+the devices, and every device's results are compared. Each drawn loop also knows how many collectives should move.
 """
 
 import random
@@ -17,34 +17,45 @@ from loop_checks import PASS, assert_same, assert_stable, compiled, mesh, remark
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
+# The shape of every collective's operand on one device.
 SHAPE = (8, 3, 16)
 SIZES = {"a": 2, "b": 4, ("a", "b"): 8}
 DEVICES = P(("a", "b"))
-SHIFTS = f"{PASS}{{hoist=false accumulate=false sink=false forward backward}}"
-EVERYTHING = f"{PASS}{{forward backward}}"
+PIPELINING_ONLY = f"{PASS}{{hoist=false accumulate=false sink=false forward backward}}"
+ALL_REWRITES = f"{PASS}{{forward backward}}"
 
 
 @dataclass
-class Trip:
+class TripValues:
+    """What one trip offers to the parts of a loop: its number, and three kinds of operand."""
+
     number: jax.Array
     varying: jax.Array
+    """A value that depends on earlier trips."""
     sliced: jax.Array
+    """A slice of an input, which is known a trip ahead."""
     fixed: jax.Array
+    """An invariant."""
 
 
 @dataclass
-class Part:
-    """One collective and one carry. `step(trip, carry)` gives the next carry, and maybe something to stack."""
+class LoopPart:
+    """One collective and one carry. `step(trip, carry)` gives the next carry, and with `stacks` also a value to
+    stack.
+    """
 
     name: str
     shape: tuple
     step: object
     moves: bool
+    """Whether the default rewrites should move the collective out of the loop."""
     stacks: bool = False
 
 
 @dataclass
-class Drawn:
+class DrawnLoop:
+    """A random loop. `kind` says which of JAX's loops it uses, and "while" has an unknown trip count."""
+
     kind: str
     trips: int
     dtype: np.dtype
@@ -61,6 +72,7 @@ class Drawn:
 
 
 def draw_collective(rng):
+    """Return one of the five collectives, over random axes and dimensions."""
     axes = rng.choice(list(SIZES))
     split, join = rng.choice([0, 2]), rng.randrange(3)
     tiled = rng.random() < 0.7
@@ -77,6 +89,9 @@ def draw_collective(rng):
 
 
 def draw_formatting(rng, is_linear):
+    """Return a function of a result and an invariant that applies up to three formatting ops, all linear if
+    `is_linear`.
+    """
     choices = [
         lambda y, _: y.T,
         lambda y, _: y.reshape(y.shape[-1], -1),
@@ -111,6 +126,7 @@ def draw_formatting(rng, is_linear):
 
 
 def draw_part(loop):
+    """Return a random use of a collective. Over half of the draws match a rewrite, and the others are near misses."""
     rng, trips = loop.rng, loop.trips
     name = rng.choice(
         [
@@ -125,14 +141,17 @@ def draw_part(loop):
     if name == "maximum":
         axes = rng.choice(list(SIZES))
         moves = loop.dtype.kind != "f"
-        return Part(name, SHAPE, lambda trip, c: jnp.maximum(c, lax.pmax(trip.varying, axes)), moves)
+        return LoopPart(name, SHAPE, lambda trip, c: jnp.maximum(c, lax.pmax(trip.varying, axes)), moves)
     formatting = draw_formatting(rng, is_linear=name != "stacked" and name != "written")
     shape = loop.result_shape(lambda x: formatting(collective(x), x[0, 0, 0]))
 
     def value(trip, operand=None):
         return formatting(collective(trip.varying if operand is None else operand), trip.fixed[0, 0, 0])
 
-    axis, backwards, how = rng.randrange(len(shape)), rng.random() < 0.5, rng.choice(["slice", "block", "set"])
+    # Draw how a part that writes to a buffer does so.
+    axis = rng.randrange(len(shape))
+    backwards = rng.random() < 0.5
+    how = rng.choice(["slice", "block", "set"])
     slots = max(trips, 1) + (name == "too_long")
     stack = (*shape[:axis], slots, *shape[axis:])
     if how == "block":
@@ -147,6 +166,7 @@ def draw_part(loop):
         return lax.dynamic_update_index_in_dim(buffer, update, index, axis)
 
     subtracts = rng.random() < 0.3
+    # For each kind of part: the shape of its carry, its step, and whether its collective should move.
     shape_step_moves = {
         "stacked": ((), lambda t, c: (c, value(t)), True),
         "written": (stack, lambda t, c: write(c, t.number, value(t)), loop.is_counted and loop.kind != "scan_unrolled"),
@@ -164,23 +184,28 @@ def draw_part(loop):
         "conditional": (shape, lambda t, c: lax.cond(t.number % 2 == 0, lambda: c + value(t), lambda: c), False),
         "last": (shape, lambda t, c: value(t), False),
     }
-    return Part(name, *shape_step_moves[name], stacks=name == "stacked")
+    return LoopPart(name, *shape_step_moves[name], stacks=name == "stacked")
 
 
 def draw_loop(seed):
+    """Return the loop for `seed`, with one to three parts."""
     rng = random.Random(seed)
     kind = rng.choice(["scan", "scan", "scan_reverse", "scan_unrolled", "fori", "while", "countdown"])
     trips = rng.choice([4, 6] if kind == "scan_unrolled" else [0, 1, 3] if kind == "while" else [2, 3, 5])
-    loop = Drawn(kind, trips, np.dtype(rng.choice(["float32", "float32", "float16", "int32", "int8", "uint8"])), rng)
+    loop = DrawnLoop(
+        kind, trips, np.dtype(rng.choice(["float32", "float32", "float16", "int32", "int8", "uint8"])), rng
+    )
     loop.parts = [draw_part(loop) for _ in range(rng.randint(1, 3))]
     return loop
 
 
 def run_loop(loop, xs, fixed, count, carries):
+    """Trace the loop on one device. Return its final state and carries, and what it has stacked."""
+
     def step(number, state, carries):
         sliced = xs[number]
         state = jnp.where(state > 0, sliced, state + 1)
-        trip = Trip(number, state, sliced, fixed)
+        trip = TripValues(number, state, sliced, fixed)
         results = [part.step(trip, carry) for part, carry in zip(loop.parts, carries, strict=True)]
         carries = [r[0] if part.stacks else r for part, r in zip(loop.parts, results, strict=True)]
         return (state, carries), [r[1] for part, r in zip(loop.parts, results, strict=True) if part.stacks]
@@ -206,7 +231,9 @@ def run_loop(loop, xs, fixed, count, carries):
     return carry, stacked
 
 
-def build(loop, is_nested):
+def build_program(loop, is_nested):
+    """Return the jitted program and its arguments. With `is_nested`, the loop is inside a `scan` of two trips."""
+
     def local(xs, fixed, count):
         xs, fixed = xs[0], fixed[0]
         carries = [jnp.full(part.shape, fixed[1, 1, 1]) for part in loop.parts]
@@ -222,7 +249,7 @@ def build(loop, is_nested):
         return jax.tree.map(lambda result: result[None], results)
 
     rng = np.random.default_rng(loop.rng.randrange(1 << 30))
-    # Narrow integers get numbers that make their sums wrap round.
+    # 8-bit integers get numbers that make their sums wrap round.
     high = 100 if loop.dtype.itemsize == 1 else 2
     xs, fixed = (rng.integers(-1, high, (8, *shape)).astype(loop.dtype) for shape in ((7, *SHAPE), SHAPE))
     specs = {"in_specs": (DEVICES, DEVICES, P()), "out_specs": DEVICES}
@@ -230,9 +257,10 @@ def build(loop, is_nested):
 
 
 def check_loop(seed):
+    """Check the remarks and the values of one loop, with the default rewrites and then with pipelining."""
     loop = draw_loop(seed)
     is_nested = seed % 5 == 4
-    fn, args = build(loop, is_nested)
+    fn, args = build_program(loop, is_nested)
     expected = fn(*args)
     moved, stayed = remarks(fn, *args)
     if not is_nested and loop.kind != "scan_unrolled":
@@ -243,7 +271,7 @@ def check_loop(seed):
     if moved:
         assert_same(compiled(fn, *args)(*args), expected)
 
-    passes = SHIFTS if seed % 2 else EVERYTHING
+    passes = PIPELINING_ONLY if seed % 2 else ALL_REWRITES
     shifted = [message for message in remarks(fn, *args, passes=passes)[0] if "overlap" in message]
     names = {part.name for part in loop.parts}
     if loop.is_counted and loop.kind != "scan_unrolled" and names & {"decayed", "nonlinear", "too_long", "last"}:
