@@ -21,7 +21,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import find_named, has_static_shape, is_op
-from hlopass.dialect_utils.loops.trips import Trips
+from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.runtime.description import description_of, kernel_ops
 from hlopass.passes.lib.cpu.storage import Storage, size_in_bytes
@@ -95,12 +95,12 @@ class Profitability:
         self._run = run
         self.constants = Constants(graph)
         self.storage = Storage(module, graph)
-        self._trips = Trips(graph)
+        self._trips = RunCounter(graph)
         self._known_buffer_changes: dict[Proposal, tuple[list[int], list[int]]] = {}
 
     def is_negligible(self, op: ir.OpView, seconds: float) -> bool:
         """Tell whether saving this much time in each execution of `op` would not even pay for planning it."""
-        return not CompileContext.is_worth(seconds, self._run._context.runs * self._trips.of(op))
+        return not CompileContext.is_worth(seconds, self._run._context.runs * self._trips.count_runs(op))
 
     def decide(self, choices: Sequence[Sequence[Proposal]]) -> None:
         """Build the first profitable proposal of each op, or leave a remark on why none is.
@@ -189,7 +189,7 @@ class Profitability:
 
     def _module_saving(self, proposal: Proposal) -> float:
         """Return the seconds that a proposal saves in one run of the module, over all trips of its loops."""
-        return self._saving(proposal) * self._trips.of(proposal.op)
+        return self._saving(proposal) * self._trips.count_runs(proposal.op)
 
     def _not_worth_compiling(self, proposals: list[Proposal]) -> dict[Proposal, str]:
         """Return the proposals whose kernels are not worth the wait or cannot run here, each with the reason."""
@@ -214,7 +214,7 @@ class Profitability:
                     accepted.remove(code)
             accepted -= {proposal.code for proposal in proposals if self._extra_bytes(proposal) > 0}
 
-        if accepted and not loading.start():
+        if accepted and not loading.ensure_registered():
             return dict.fromkeys(proposals, "no kernel can run here")
         reason = "a kernel would save too little of the program's time to be worth compiling"
         return {proposal: reason for proposal in proposals if proposal.code not in accepted}
@@ -223,7 +223,7 @@ class Profitability:
     def _min_program_seconds(self) -> float:
         """A lower bound on the time of one run of the module in XLA, from its matmuls and other costly ops alone."""
         ops = find_named(self._module, [f"stablehlo.{name}" for name in ("dot_general", *_COSTLY)])
-        return sum(_min_op_seconds(op) * self._trips.of(op) for op in ops if has_static_shape(op.operands[0]))
+        return sum(_min_op_seconds(op) * self._trips.count_runs(op) for op in ops if has_static_shape(op.operands[0]))
 
 
 def _storing_seconds(sizes: list[int]) -> float:

@@ -204,7 +204,7 @@ class NativeCpu(Cpu):
             return 0
         # Asking for the vector width loads LLVM, which an op that is too small to gain should not wait for.
         upper_bound = _MAX_NARROW_SLOWDOWN * super().stock_seconds(task)
-        if not CompileContext.is_worth(upper_bound, task.runs) or not loading.start():
+        if not CompileContext.is_worth(upper_bound, task.runs) or not loading.ensure_registered():
             return 0
         size = task.sum_type.bytes
 
@@ -219,7 +219,7 @@ class NativeCpu(Cpu):
         Estimating a form takes time. With `only_likely`, the search stops as soon as it has a kernel that no later form
         is expected to beat.
         """
-        if _suits_kernel(task) and loading.start():
+        if _suits_kernel(task) and loading.ensure_registered():
             plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
             problem = plain.problem
             machine = Machine.of(self.vector_bits)
