@@ -11,11 +11,11 @@ from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_opted_out
 from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
-    Place,
+    AttributeSite,
     leaf_types,
-    places_with,
     sdy_sharding_of,
     shape_of,
+    sites_with_attribute,
 )
 from hlopass.dialect_utils.sharding.convert import to_some_mesh
 from hlopass.dialect_utils.sharding.mesh import MeshSharding
@@ -73,7 +73,7 @@ class _Demand:
 class _Member:
     """One tensor's entry in an `mhlo.sharding`."""
 
-    place: Place
+    place: AttributeSite
     leaf: int
     sharding: Sharding
     shape: tuple[int, ...]
@@ -87,7 +87,7 @@ class _Member:
 
 def _resolve_text_groups(ops: list[ir.OpView], shardings: ModuleShardings, run: Run) -> None:
     groups: dict[int, list[_Member]] = defaultdict(list)
-    for place in sorted(places_with(MHLO_SHARDING, ops), key=lambda place: place.part != "argument"):
+    for place in sorted(sites_with_attribute(MHLO_SHARDING, ops), key=lambda place: place.part != "argument"):
         try:
             leaves = place.sharding()._leaves
         except ShardingError as error:

@@ -6,7 +6,13 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
 from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING, Place, leaf_types, places_with, shape_of
+from hlopass.dialect_utils.sharding.annotations import (
+    MHLO_SHARDING,
+    AttributeSite,
+    leaf_types,
+    shape_of,
+    sites_with_attribute,
+)
 from hlopass.dialect_utils.sharding.mesh import Mesh
 from hlopass.dialect_utils.sharding.tiles import ShardingError
 from hlopass.passes.lib.manager.registry import register_pass
@@ -32,7 +38,7 @@ def verify_shardings(module: ir.Module, run: Run, *, devices: int | None = None)
     for op in nested_ops(module):
         if isinstance(op, sdy.MeshOp) and (fault := _mesh_fault(Mesh.read(op.mesh), devices)):
             errors.append(PassError(op, f"invalid mesh @{op.sym_name.value}: {fault}"))
-        for place in places_with(MHLO_SHARDING, [op]):
+        for place in sites_with_attribute(MHLO_SHARDING, [op]):
             if faults := list(_faults(place, devices)):
                 errors.append(PassError(place.anchor, f"invalid sharding of {place}: {'; '.join(faults)}"))
     for error in errors[:-1]:
@@ -50,7 +56,7 @@ def _mesh_fault(mesh: Mesh, devices: int | None) -> str | None:
     return f"it has {mesh.size} devices, but there are {devices}" if mesh.size not in (1, devices) else None
 
 
-def _faults(place: Place, devices: int | None) -> Iterator[str]:
+def _faults(place: AttributeSite, devices: int | None) -> Iterator[str]:
     try:
         sharding = place.sharding()
     except ShardingError as error:

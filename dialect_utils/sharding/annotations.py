@@ -15,11 +15,11 @@ from hlopass.dialect_utils.sharding.tiles import ShardingError
 from hlopass.dialect_utils.sharding.value import Sharding
 
 MHLO_SHARDING = "mhlo.sharding"
-CONSTRAINT, TO_SHARD, TO_FULL = "Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"
+CONSTRAINT, FULL_TO_SHARD, SHARD_TO_FULL = "Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"
 
 
 @dataclass(frozen=True)
-class Place:
+class AttributeSite:
     """What an attribute can be put on: an op, or an argument or a result of a function."""
 
     op: ir.OpView
@@ -85,14 +85,14 @@ class Place:
         return list(map(int, re.findall(rb"[0-9]{1,9}", text))) if text.startswith(b"unspecified_dims=") else []
 
 
-def places_with(name: str, ops: list[ir.OpView]) -> Iterator[Place]:
+def sites_with_attribute(name: str, ops: list[ir.OpView]) -> Iterator[AttributeSite]:
     """The places on `ops` that have the attribute `name`."""
     for op in ops:
-        if name in op.attributes and Place(op).get(name) is not None:
-            yield Place(op)
+        if name in op.attributes and AttributeSite(op).get(name) is not None:
+            yield AttributeSite(op)
         if isinstance(op, func.FuncOp):
-            places = [Place(op, "argument", index) for index in range(len(op.type.inputs))]
-            places += [Place(op, "result", index) for index in range(len(op.type.results))]
+            places = [AttributeSite(op, "argument", index) for index in range(len(op.type.inputs))]
+            places += [AttributeSite(op, "result", index) for index in range(len(op.type.results))]
             yield from (place for place in places if place.get(name) is not None)
 
 
@@ -117,24 +117,24 @@ def shape_of(kind: ir.Type) -> tuple[int, ...]:
     return tuple(kind.shape) if isinstance(kind, ir.RankedTensorType) else ()
 
 
-def place_of(value: ir.Value) -> tuple[Place, int] | None:
+def sharding_site_of(value: ir.Value) -> tuple[AttributeSite, int] | None:
     """Where the sharding of `value` is stated, and its number among the values that are described there."""
     if not isinstance(value.owner, ir.Block):
-        return Place(value.owner), ir.OpResult(value).result_number
+        return AttributeSite(value.owner), ir.OpResult(value).result_number
     op, number = value.owner.owner, ir.BlockArgument(value).arg_number
     if isinstance(op, func.FuncOp):
-        return Place(op, "argument", number), 0
-    return (Place(op), number) if op.operation.name == "stablehlo.while" else None
+        return AttributeSite(op, "argument", number), 0
+    return (AttributeSite(op), number) if op.operation.name == "stablehlo.while" else None
 
 
 def sdy_sharding_of(value: ir.Value) -> ir.Attribute | None:
     """The `#sdy.sharding` that the IR states for `value`."""
-    if found := place_of(value):
+    if found := sharding_site_of(value):
         place, number = found
         is_sdy = place.op.operation.name.startswith("sdy.")
         names = ["sharding", "out_sharding", "out_shardings", SDY_SHARDING] if is_sdy else [SDY_SHARDING]
     else:
-        place, number, names = Place(value.owner.owner), ir.BlockArgument(value).arg_number, ["in_shardings"]
+        place, number, names = AttributeSite(value.owner.owner), ir.BlockArgument(value).arg_number, ["in_shardings"]
     attribute = next((attribute for name in names if (attribute := place.get(name)) is not None), None)
     if attribute is None or sdy.TensorShardingAttr.isinstance(attribute):
         return attribute

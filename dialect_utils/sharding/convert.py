@@ -13,9 +13,9 @@ from jax.extend.mlir import ir
 from jax.extend.sharding import GSPMDSharding
 
 from hlopass._jax_private import HloSharding
-from hlopass.dialect_utils.sharding.kinds import METADATA_FIELDS
+from hlopass.dialect_utils.sharding.fields import METADATA_FIELDS
 from hlopass.dialect_utils.sharding.mesh import Axis, Mesh, MeshSharding, count_shards, merge_axes, read_meshes
-from hlopass.dialect_utils.sharding.tiles import Digit, ShardingError, Tiles, cut_digits
+from hlopass.dialect_utils.sharding.tiles import Digit, ShardingError, TileAssignment, split_digits
 
 if TYPE_CHECKING:
     from hlopass.dialect_utils.sharding.value import Sharding
@@ -43,10 +43,10 @@ def to_mesh(sharding: Sharding, rank: int, mesh: Mesh) -> MeshSharding | None:
         places = {device: place for place, device in enumerate(mesh.device_ids)}
         if places.keys() != set(devices := tiles.array().ravel().tolist()):
             return None
-        tiles = Tiles.of_list(tiles.shape, map(places.__getitem__, devices))
+        tiles = TileAssignment.of_list(tiles.shape, map(places.__getitem__, devices))
     if "replicated" in sharding.subgroups:
         tiles = tiles.sort_last()
-    if tiles.as_digits is None or (cut := cut_digits(tiles.as_digits, tiles.shape)) is None:
+    if tiles.as_digits is None or (cut := split_digits(tiles.as_digits, tiles.shape)) is None:
         return None
     groups = []
     for digits in cut:
@@ -67,7 +67,7 @@ def to_some_mesh(sharding: Sharding, rank: int, meshes: Sequence[Mesh]) -> MeshS
     candidates = [mesh for mesh in meshes if mesh.shape]
     if tiles := sharding._tiles:
         candidates.append(flat_mesh(tiles.size))
-        if tiles.listed or cut_digits(tiles.digits or (), tiles.shape) is None:
+        if tiles.listed or split_digits(tiles.digits or (), tiles.shape) is None:
             candidates.append(replace(flat_mesh(tiles.size), device_ids=tuple(tiles.array().ravel().tolist())))
     elif sharding.kind == "replicated":
         candidates.append(Mesh())
@@ -137,9 +137,9 @@ def from_proto(make: type[Sharding], proto: Any) -> Sharding:
         return make.tuple_of(map(make.from_proto, proto.tuple_shardings))
     if kind == "other":
         shape, reshape = list(proto.tile_assignment_dimensions), list(proto.iota_reshape_dims)
-        iota = Tiles.of_iota(shape, reshape, list(proto.iota_transpose_perm)) if reshape else None
+        iota = TileAssignment.of_iota(shape, reshape, list(proto.iota_transpose_perm)) if reshape else None
         subgroups: list[Any] = [*map(kind_of, proto.last_tile_dims), *["replicated"] * proto.replicate_on_last_tile_dim]
-        sharding = make._tiled(iota or Tiles.of_list(shape, devices), subgroups)
+        sharding = make._tiled(iota or TileAssignment.of_list(shape, devices), subgroups)
     elif kind == "maximal":
         if len(devices) != 1:
             raise ShardingError(f"a maximal sharding has one device, not {len(devices)}")

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.sharding.annotations import Place
+from hlopass.dialect_utils.sharding.annotations import AttributeSite
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
-from hlopass.dialect_utils.sharding.propagation import EntryPlace
+from hlopass.dialect_utils.sharding.propagation import EntryPosition
 
 
 def restore_entry_shardings(
-    module: ir.Module, original: Mapping[EntryPlace, MeshSharding], shardings: ModuleShardings
+    module: ir.Module, original: Mapping[EntryPosition, MeshSharding], shardings: ModuleShardings
 ) -> bool:
     """States the `original` sharding of each argument and result that would now get another one.
 
@@ -30,5 +30,5 @@ def restore_entry_shardings(
     main = ir.SymbolTable(module.operation)["main"] if changed else None
     for place, sharding in changed.items():
         mesh = found[place].mesh if sharding.mesh == Mesh() else sharding.mesh
-        Place(main, *place).set(SDY_SHARDING, replace(sharding, mesh=mesh).attribute(shardings.meshes))
+        AttributeSite(main, *place).set(SDY_SHARDING, replace(sharding, mesh=mesh).attribute(shardings.meshes))
     return bool(changed)

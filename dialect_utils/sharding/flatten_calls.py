@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from hlopass.dialect_utils.ir.ops import find_ops, replace_op
-from hlopass.dialect_utils.sharding.annotations import places_with
+from hlopass.dialect_utils.sharding.annotations import sites_with_attribute
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 
 # The number of the original op that an op of the clone is a copy of.
@@ -38,7 +38,7 @@ def flatten_calls(module: ir.OpView) -> bool:
         callers_first = reversed(list(graphlib.TopologicalSorter(callees).static_order()))
     except graphlib.CycleError:
         return False
-    annotated = {place.op for place in places_with(SDY_SHARDING, list(functions.values()))}
+    annotated = {place.op for place in sites_with_attribute(SDY_SHARDING, list(functions.values()))}
     # Inlining from the top copies each op once for each way to it, however deep the calls are.
     reached = functions.keys() - called
     for name in callers_first:

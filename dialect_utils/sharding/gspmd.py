@@ -8,10 +8,10 @@ from jax.extend.mlir.dialects import func, sdy
 from hlopass.dialect_utils.ir.ops import replace_op
 from hlopass.dialect_utils.sharding.annotations import (
     CONSTRAINT,
+    FULL_TO_SHARD,
     MHLO_SHARDING,
-    TO_FULL,
-    TO_SHARD,
-    Place,
+    SHARD_TO_FULL,
+    AttributeSite,
     call_target,
     shape_of,
 )
@@ -22,7 +22,7 @@ from hlopass.dialect_utils.sharding.value import Sharding
 _FULLY_MANUAL = "hlopass.fully_manual"
 
 
-def translate_to_shardy(module: ir.OpView, places: list[Place], partitions: int) -> None:
+def translate_to_shardy(module: ir.OpView, places: list[AttributeSite], partitions: int) -> None:
     """Changes `module` in place, for propagation only. Manual regions stay between their opaque custom calls."""
     mesh = flat_mesh(partitions)
     body = module.regions[0].blocks[0]
@@ -44,7 +44,7 @@ def translate_to_shardy(module: ir.OpView, places: list[Place], partitions: int)
         elements = sharding.elements if sharding.kind == "tuple" else [sharding] * len(types)
         if len(elements) != len(types) or not all(isinstance(kind, ir.RankedTensorType) for kind in types):
             continue
-        if call_target(op) == TO_SHARD:
+        if call_target(op) == FULL_TO_SHARD:
             op.attributes[_FULLY_MANUAL] = ir.BoolAttr.get(sharding.kind == "manual")
         attributes = [translate(*pair, place.open_dimensions()) for pair in zip(elements, types, strict=True)]
         if call_target(op) == CONSTRAINT and len(op.operands) == len(types) == 1:
@@ -75,7 +75,7 @@ def manual_values(ops: list[ir.OpView]) -> dict[ir.Value, bool]:
             continue
         found[value] = fully
         for user in (use.owner for use in value.uses):
-            if call_target(user) in (TO_SHARD, TO_FULL):
+            if call_target(user) in (FULL_TO_SHARD, SHARD_TO_FULL):
                 continue
             holder = functions[user.callee.value] if isinstance(user, func.CallOp) else user
             arguments = [argument for region in holder.regions for block in region for argument in block.arguments]

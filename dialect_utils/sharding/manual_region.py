@@ -9,19 +9,19 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass.dialect_utils.sharding.annotations import CONSTRAINT, MHLO_SHARDING, TO_FULL, TO_SHARD
+from hlopass.dialect_utils.sharding.annotations import CONSTRAINT, FULL_TO_SHARD, MHLO_SHARDING, SHARD_TO_FULL
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.value import Sharding
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
-Dimensions = Sequence[Axes]
+DimensionAxes = Sequence[Axes]
 # It marks the ops that pad a region's operands to even shares, and cut its results back. They move nothing.
-BORDER = "hlopass.border"
+REGION_BORDER = "hlopass.border"
 
 
 @dataclass(frozen=True)
-class Devices:
+class MeshContext:
     """A mesh at some point of a module. `manual` names the axes that are manual there already."""
 
     mesh: Mesh
@@ -31,12 +31,12 @@ class Devices:
     replicas: int = 1
 
     @staticmethod
-    def of(module: ir.Module, shardings: ModuleShardings, mesh: Mesh, manual: frozenset[str]) -> Devices:
+    def of(module: ir.Module, shardings: ModuleShardings, mesh: Mesh, manual: frozenset[str]) -> MeshContext:
         attributes = module.operation.attributes
         replicas = attributes["mhlo.num_replicas"].value if "mhlo.num_replicas" in attributes else 1
-        return Devices(mesh, shardings.meshes, shardings.uses_gspmd, manual, replicas)
+        return MeshContext(mesh, shardings.meshes, shardings.uses_gspmd, manual, replicas)
 
-    def constrain(self, x: Tensor, dimensions: Dimensions) -> Tensor:
+    def constrain(self, x: Tensor, dimensions: DimensionAxes) -> Tensor:
         sharding = MeshSharding(self.mesh, tuple(dimensions))
         if self.uses_gspmd:
             return _custom_call(CONSTRAINT, x, x.shape, Sharding._from_mesh(sharding))
@@ -45,9 +45,9 @@ class Devices:
     def run_locally(
         self,
         body: Callable[..., Tensor],
-        operands: Sequence[tuple[Tensor, Dimensions]],
+        operands: Sequence[tuple[Tensor, DimensionAxes]],
         result_type: ir.Type,
-        result_dimensions: Dimensions,
+        result_dimensions: DimensionAxes,
     ) -> Tensor:
         """Calls `body` on each device's shards of evenly cut `operands`, and joins what it returns.
 
@@ -58,18 +58,20 @@ class Devices:
         if self.uses_gspmd:
             manual = Sharding.manual()
             pairs = zip(operands, shapes, strict=True)
-            y = body(*(_custom_call(TO_SHARD, self.constrain(*operand), shape, manual) for operand, shape in pairs))
+            y = body(
+                *(_custom_call(FULL_TO_SHARD, self.constrain(*operand), shape, manual) for operand, shape in pairs)
+            )
             y = _custom_call(CONSTRAINT, y, y.shape, manual)
-            return _custom_call(TO_FULL, y, result_type.shape, Sharding._from_mesh(result_sharding))
-        op = self.manual_op([(x.value, cut) for x, cut in operands], [(result_type, result_dimensions)])
+            return _custom_call(SHARD_TO_FULL, y, result_type.shape, Sharding._from_mesh(result_sharding))
+        op = self.build_manual_computation([(x.value, cut) for x, cut in operands], [(result_type, result_dimensions)])
         types = (ir.RankedTensorType.get(shape, x.element_type) for shape, (x, _) in zip(shapes, operands, strict=True))
         block = op.body.blocks.append(*types)
         with ir.InsertionPoint(block):
             sdy.ReturnOp([body(*map(Tensor, block.arguments)).value])
         return Tensor(op.results[0])
 
-    def manual_op(
-        self, operands: Sequence[tuple[ir.Value, Dimensions]], results: Sequence[tuple[ir.Type, Dimensions]]
+    def build_manual_computation(
+        self, operands: Sequence[tuple[ir.Value, DimensionAxes]], results: Sequence[tuple[ir.Type, DimensionAxes]]
     ) -> ir.OpView:
         """Shardy's region over all axes, as yet without a block."""
         shardings = (
@@ -110,7 +112,7 @@ class Devices:
         return {"replica_groups": groups, "channel_handle": _channel(), "use_global_device_ids": True}
 
 
-def at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
+def pad_or_crop_at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Padded with zeros, or cut back, to this shape."""
     if tuple(shape) == x.shape:
         return x
@@ -118,7 +120,7 @@ def at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
         x = x.slice(dict(enumerate(map(range, shape))))
     else:
         x = x.pad({axis: (0, size - x.shape[axis], 0) for axis, size in enumerate(shape)})
-    x.value.owner.attributes[BORDER] = ir.UnitAttr.get()
+    x.value.owner.attributes[REGION_BORDER] = ir.UnitAttr.get()
     return x
 
 

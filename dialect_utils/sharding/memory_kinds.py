@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, find_ops, is_op
-from hlopass.dialect_utils.sharding.annotations import call_target, places_with
+from hlopass.dialect_utils.sharding.annotations import call_target, sites_with_attribute
 
 _PLACE, _MEMORY_KIND = "annotate_device_placement", "mhlo.memory_kind"
 
@@ -20,7 +20,7 @@ def host_values(module: ir.Module) -> set[ir.Value]:
     """
     moves = [op for op in find_ops(module, stablehlo.CustomCallOp) if call_target(op) == _PLACE]
     pending = [op.results[0] for op in moves if _destination(op) != "device"]
-    for place in places_with(_MEMORY_KIND, find_ops(module, func.FuncOp)):
+    for place in sites_with_attribute(_MEMORY_KIND, find_ops(module, func.FuncOp)):
         if place.part == "argument" and ir.StringAttr(place.get(_MEMORY_KIND)).value != "device":
             pending.append(place.op.arguments[place.index])
     found = set(pending)

@@ -12,12 +12,17 @@ from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
     defined_values,
-    place_of,
-    places_with,
     sdy_sharding_of,
+    sharding_site_of,
+    sites_with_attribute,
 )
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, read_meshes
-from hlopass.dialect_utils.sharding.propagation import EntryPlace, Propagated, Rule, replicated
+from hlopass.dialect_utils.sharding.propagation import (
+    EntryPosition,
+    PropagatedClone,
+    ShardingRuleProvider,
+    replicated_sharding,
+)
 from hlopass.dialect_utils.sharding.tiles import ShardingError
 from hlopass.dialect_utils.sharding.value import Sharding
 
@@ -45,7 +50,9 @@ class ModuleShardings:
     compiler simplifies more before it propagates, so `on_accelerator` puts more answers in doubt.
     """
 
-    def __init__(self, module: ir.Module, rule: Rule | None = None, *, on_accelerator: bool = False) -> None:
+    def __init__(
+        self, module: ir.Module, rule: ShardingRuleProvider | None = None, *, on_accelerator: bool = False
+    ) -> None:
         self._module = module
         self._rule = rule
         self._on_accelerator = on_accelerator
@@ -63,7 +70,7 @@ class ModuleShardings:
         meshes = list(self.meshes.values())
         counts = []
         ops = [] if meshes else nested_ops(self._module)
-        for place in places_with(MHLO_SHARDING, ops):
+        for place in sites_with_attribute(MHLO_SHARDING, ops):
             with contextlib.suppress(ShardingError):  # sharding-verify reports it.
                 leaves = place.sharding()._leaves
                 counts += [leaf._tiles.size if leaf._tiles else (leaf.unique_device or 0) + 1 for leaf in leaves]
@@ -89,7 +96,7 @@ class ModuleShardings:
     def on_mesh(self, value: ir.Value) -> MeshSharding | None:
         """The sharding of `value`, or None where it is unknown or differs between call sites."""
         if not self.is_partitioned:
-            return replicated(value)
+            return replicated_sharding(value)
         found = {self._propagated.read(copy) for copy, _ in self._propagated.copies_of_value(value)}
         return found.pop() if len(found) == 1 else None
 
@@ -105,7 +112,7 @@ class ModuleShardings:
 
     def sharding(self, value: ir.Value) -> Sharding | None:
         """The full sharding of `value`, manual axes included. An `mhlo.sharding` that settles it is given as it is."""
-        place, number = place_of(value) or (None, 0)
+        place, number = sharding_site_of(value) or (None, 0)
         if place and place.get(MHLO_SHARDING) is not None and not place.open_dimensions():
             stated = place.sharding()
             if stated.kind == "tuple" and len(stated.elements) == len(place.types):
@@ -117,15 +124,15 @@ class ModuleShardings:
         found = {self._propagated.read_in_full(*copy) for copy in self._propagated.copies_of_value(value)}
         return found.pop() if len(found) == 1 else None
 
-    def is_in_doubt(self, value: ir.Value) -> bool:
+    def may_gain_axes(self, value: ir.Value) -> bool:
         """Whether XLA may shard `value` along more axes, as it simplifies some op before it that loses them here."""
         return any(copy in self._propagated.in_doubt for copy, _ in self._propagated.copies_of_value(value))
 
-    def is_contested(self, value: ir.Value) -> bool:
+    def depends_on_conflict(self, value: ir.Value) -> bool:
         """Whether the sharding of `value` depends on a conflict, which XLA may settle otherwise than it is here."""
         return any(copy in self._propagated.contested for copy, _ in self._propagated.copies_of_value(value))
 
-    def entry_shardings(self, *, with_doubtful: bool = False) -> dict[EntryPlace, MeshSharding]:
+    def entry_shardings(self, *, with_doubtful: bool = False) -> dict[EntryPosition, MeshSharding]:
         """The sharding that the caller will find on each argument and result of `main`, if it is known."""
         if "main" not in ir.SymbolTable(self._module.operation) or not self.is_partitioned:
             return {}
@@ -139,7 +146,9 @@ class ModuleShardings:
     def at_call_sites(self, op: ir.OpView) -> list[OpShardings]:
         """The distinct ways in which `op` is sharded. There is none if it is dead or nothing is known."""
         if not self.is_partitioned:
-            return [OpShardings(tuple(map(replicated, op.operands)), tuple(map(replicated, op.results)))]
+            return [
+                OpShardings(tuple(map(replicated_sharding, op.operands)), tuple(map(replicated_sharding, op.results)))
+            ]
         read = self._propagated.read
         sites = (
             OpShardings(tuple(map(read, copy.operands)), tuple(map(read, copy.results)), region.manual)
@@ -155,7 +164,7 @@ class ModuleShardings:
         return bool(sites) and all(site.is_local for site in sites)
 
     @cached_property
-    def _propagated(self) -> Propagated:
+    def _propagated(self) -> PropagatedClone:
         # What Shardy has to say about the clone is nothing that the module's author could act on.
         with self._module.context as context, ir.Location.unknown(), context.attach_diagnostic_handler(lambda _: True):
-            return Propagated(self._module, self.partitions, self._rule, on_accelerator=self._on_accelerator)
+            return PropagatedClone(self._module, self.partitions, self._rule, on_accelerator=self._on_accelerator)

@@ -15,7 +15,7 @@ from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import find_ops
 from hlopass.dialect_utils.sharding.annotations import defined_values, shape_of
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
-from hlopass.dialect_utils.sharding.tiles import ShardingError, spell
+from hlopass.dialect_utils.sharding.tiles import ShardingError, format_numbers
 from hlopass.dialect_utils.sharding.value import Sharding
 
 _MAX_DRAWN_DEVICES = 512
@@ -50,7 +50,7 @@ def draw_tiles(sharding: Sharding, shape: Sequence[int]) -> list[str]:
         return [", ".join(map(label, axes, index)) for index in indices]
 
     columns, rows = labels(cut[-1:]), labels(cut[:-1])
-    cells = [[spell(np.sort(cell)) for cell in row] for row in devices.reshape(len(rows), len(columns), -1)]
+    cells = [[format_numbers(np.sort(cell)) for cell in row] for row in devices.reshape(len(rows), len(columns), -1)]
     width, margin = max(map(len, itertools.chain(columns, *cells))), max(map(len, rows))
     rule = f"{'':{margin}} +" + f"{'-' * (width + 2)}+" * len(columns)
     lines = [f"{'':{margin}}  " + "".join(f" {column:^{width}}  " for column in columns), rule]

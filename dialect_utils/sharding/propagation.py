@@ -16,21 +16,21 @@ from hlopass.dialect_utils.ir.ops import returned
 from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
     defined_values,
-    places_with,
     sdy_sharding_of,
     shape_of,
+    sites_with_attribute,
 )
-from hlopass.dialect_utils.sharding.doubts import conflicts, doubtful_losses, with_followers
 from hlopass.dialect_utils.sharding.flatten_calls import STANDS_FOR, TAG, flatten_calls
 from hlopass.dialect_utils.sharding.gspmd import manual_values, translate_to_shardy
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding, merge_axes, read_meshes
-from hlopass.dialect_utils.sharding.simplified import simplify
+from hlopass.dialect_utils.sharding.simplify import simplify
 from hlopass.dialect_utils.sharding.tiles import ShardingError
+from hlopass.dialect_utils.sharding.uncertainty import conflicts, doubtful_losses, with_followers
 from hlopass.dialect_utils.sharding.value import Sharding
 
-Rule = Callable[[ir.OpView], "ir.Attribute | None"]
+ShardingRuleProvider = Callable[[ir.OpView], "ir.Attribute | None"]
 # An argument or a result of the entry point, with its number.
-EntryPlace = tuple[Literal["argument", "result"], int]
+EntryPosition = tuple[Literal["argument", "result"], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +41,12 @@ class _ManualScope:
     manual: frozenset[str] = frozenset()
 
 
-class Propagated:
+class PropagatedClone:
     """A clone after propagation. Ops are matched by a tag, because a function is copied for each way it is called."""
 
-    def __init__(self, module: ir.Module, partitions: int, rule: Rule | None, *, on_accelerator: bool) -> None:
+    def __init__(
+        self, module: ir.Module, partitions: int, rule: ShardingRuleProvider | None, *, on_accelerator: bool
+    ) -> None:
         self._on_accelerator = on_accelerator
         self._clone = module.operation.clone(ip=False)
         self._tags: dict[ir.Operation, int] = {}
@@ -57,9 +59,9 @@ class Propagated:
             copy.attributes[TAG] = ir.IntegerAttr.get(index, tag)
             if (attribute := (rule and rule(copy)) or _chlo_rule(copy)) is not None:
                 copy.attributes["sdy.sharding_rule"] = attribute
-        places = list(places_with(MHLO_SHARDING, ops))
+        places = list(sites_with_attribute(MHLO_SHARDING, ops))
         self.uses_gspmd, self.succeeded = bool(places), False
-        if places and (read_meshes(module) or any(places_with(SDY_SHARDING, ops))):
+        if places and (read_meshes(module) or any(sites_with_attribute(SDY_SHARDING, ops))):
             return  # Which partitioner XLA takes for a mix is its own affair.
         try:
             if places:
@@ -128,14 +130,14 @@ class Propagated:
         if not self._gspmd_manual.get(value, True):
             return None
         if (attribute := sdy_sharding_of(value)) is None:
-            return replicated(value)
+            return replicated_sharding(value)
         sharding = MeshSharding.read(attribute, self._meshes)
         if isinstance(value.owner, ir.Block) and (manual := self._inside(value.owner.owner, _ManualScope()).manual):
             free = (tuple(axis for axis in axes if axis.name not in manual) for axes in sharding.dimensions)
             sharding = replace(sharding, dimensions=tuple(free))
         if sharding.mesh.device_ids and not sharding.mesh.shape:
-            return replace(replicated(value), mesh=sharding.mesh)
-        return sharding if any(sharding.dimensions) or sharding.unreduced else replicated(value)
+            return replace(replicated_sharding(value), mesh=sharding.mesh)
+        return sharding if any(sharding.dimensions) or sharding.unreduced else replicated_sharding(value)
 
     @cached_property
     def in_doubt(self) -> set[ir.Value]:
@@ -148,20 +150,22 @@ class Propagated:
         """The values of the clone whose sharding depends on how a conflict is settled."""
         return with_followers(conflicts(nested_ops(self._clone) if self.succeeded else [], self.read))
 
-    def entry_shardings(self, *, with_doubtful: bool) -> dict[EntryPlace, MeshSharding]:
+    def entry_shardings(self, *, with_doubtful: bool) -> dict[EntryPosition, MeshSharding]:
         """Shardy has already dropped the axes that do not divide an argument or a result."""
         main = ir.SymbolTable(self._clone.operation)["main"]
-        found: dict[EntryPlace, MeshSharding] = {}
+        found: dict[EntryPosition, MeshSharding] = {}
         for number, value in enumerate(main.arguments):
-            found["argument", number] = self.read(value) or replicated(value)
+            found["argument", number] = self.read(value) or replicated_sharding(value)
         results = returned(main.entry_block)
         listed = main.attributes["res_attrs"] if "res_attrs" in main.attributes else [{}] * len(results)
         for number, (value, attributes) in enumerate(zip(results, listed, strict=True)):
             if with_doubtful or (value not in self.in_doubt and value not in self.contested):
                 attribute = attributes[SDY_SHARDING] if SDY_SHARDING in attributes else None  # noqa: SIM401
-                sharding = replicated(value) if attribute is None else MeshSharding.read(attribute, self._meshes)
+                sharding = (
+                    replicated_sharding(value) if attribute is None else MeshSharding.read(attribute, self._meshes)
+                )
                 found["result", number] = (
-                    sharding if any(sharding.dimensions) or sharding.unreduced else replicated(value)
+                    sharding if any(sharding.dimensions) or sharding.unreduced else replicated_sharding(value)
                 )
         return found
 
@@ -193,5 +197,5 @@ def _children(op: ir.OpView) -> Iterator[ir.OpView]:
     return (child for region in op.regions for block in region.blocks for child in block.operations)
 
 
-def replicated(value: ir.Value) -> MeshSharding:
+def replicated_sharding(value: ir.Value) -> MeshSharding:
     return MeshSharding(Mesh(), ((),) * len(shape_of(value.type)))

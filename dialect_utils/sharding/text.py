@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from hlopass.dialect_utils.sharding.kinds import METADATA_FIELDS, SUBGROUP_KINDS, Kind, Metadata
+from hlopass.dialect_utils.sharding.fields import METADATA_FIELDS, SUBGROUP_KINDS, Metadata, ShardingKind
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding
-from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES, MAX_RANK, ShardingError, Tiles
+from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES, MAX_RANK, ShardingError, TileAssignment
 
 if TYPE_CHECKING:
     from hlopass.dialect_utils.sharding.value import Sharding
@@ -161,21 +161,21 @@ class _Parser:
             raise self.unexpected(f"one of {', '.join(SUBGROUP_KINDS)}")
         return self._advance()
 
-    def _tiles(self) -> Tiles:
+    def _tiles(self) -> TileAssignment:
         shape = self._enclosed("[]", self._number)
         if self._accept("<="):
             return self._iota(shape)
-        tiles = Tiles.of_list(shape, self._list(self._number, MAX_LISTED_DEVICES))
+        tiles = TileAssignment.of_list(shape, self._list(self._number, MAX_LISTED_DEVICES))
         if tiles.size == 1:
             raise self._error("a list of one device is spelt 'maximal device=N'")
         return tiles
 
-    def _iota(self, shape: list[int]) -> Tiles:
+    def _iota(self, shape: list[int]) -> TileAssignment:
         reshape = self._enclosed("[]", self._number)
         if len(reshape) < 2 and self.token != "T":
-            return Tiles.of_iota(shape, reshape, [0])
+            return TileAssignment.of_iota(shape, reshape, [0])
         self._expect("T")
-        return Tiles.of_iota(shape, reshape, self._enclosed("()", self._number))
+        return TileAssignment.of_iota(shape, reshape, self._enclosed("()", self._number))
 
     def _metadata(self) -> list[dict[str, str | int]]:
         self._expect("{")
@@ -237,7 +237,7 @@ class _Parser:
 
         shape = self._enclosed("[]", sized_axis)
         sizes = [size for _, size in shape] or [1]
-        Tiles.of_iota(sizes, sizes, range(len(sizes)))  # For its checks.
+        TileAssignment.of_iota(sizes, sizes, range(len(sizes)))  # For its checks.
         if len(dict(shape)) < len(shape):
             raise self._error("the mesh names an axis twice")
         self._expect(",")
@@ -245,13 +245,13 @@ class _Parser:
             return Mesh(tuple(shape))
         self._expect("=", "(")
         tiles = self._iota(sizes) if self.token == "[" else None
-        tiles = tiles or Tiles.of_list(sizes, self._list(self._number, MAX_LISTED_DEVICES))
+        tiles = tiles or TileAssignment.of_list(sizes, self._list(self._number, MAX_LISTED_DEVICES))
         self._expect(")", ",")
         return Mesh(tuple(shape), tuple(tiles.reshape([tiles.size]).array().tolist()))
 
     def _on_mesh(self, mesh: Mesh) -> Sharding:
         if self.token in _PLAIN_KINDS:
-            kind = cast(Kind, self._advance())
+            kind = cast(ShardingKind, self._advance())
             reduction = self._reduction() if kind == "unreduced" and self._accept("=") else []
             self._accept(",")
             return self._make(kind).with_metadata(*reduction)
@@ -316,13 +316,13 @@ def _assemble(make: type[Sharding], found: dict) -> Sharding:
     if subgroups and "devices" not in found:
         raise ShardingError(f"'{subgroups[0]}' needs 'devices'")
     if "devices" in found:
-        kept: list[Kind]
+        kept: list[ShardingKind]
         kept = ["replicated"] if "last_tile_dim_replicate" in found else found.get("last_tile_dims", ())
         sharding = make._tiled(found["devices"], kept)
     elif "maximal" in found:
         sharding = make.assign_device(found["device"])
     else:
-        sharding = make(cast(Kind, kinds[0]))
+        sharding = make(cast(ShardingKind, kinds[0]))
     for name in groups:
         sharding = getattr(sharding, name)(found[name])
     return sharding.with_metadata(*found.get("metadata", ()))

@@ -21,12 +21,12 @@ class ShardingError(ValueError):
     """A sharding is malformed, or does not fit its tensor or its devices."""
 
 
-def spell(numbers: Iterable[int]) -> str:
+def format_numbers(numbers: Iterable[int]) -> str:
     return ",".join(map(str, numbers))
 
 
 @dataclass(frozen=True, eq=False)
-class Tiles:
+class TileAssignment:
     """Exactly one of `digits` and `listed` is set. Two arrays are equal when they hold the same devices."""
 
     shape: tuple[int, ...]
@@ -34,29 +34,33 @@ class Tiles:
     listed: tuple[int, ...] | None = None
 
     @staticmethod
-    def of_iota(shape: Sequence[int], reshape: Sequence[int], order: Sequence[int]) -> Tiles:
+    def of_iota(shape: Sequence[int], reshape: Sequence[int], order: Sequence[int]) -> TileAssignment:
         """`arange(n).reshape(reshape).transpose(order).reshape(shape)`."""
         if (count := _count(shape)) != _count(reshape):
-            raise ShardingError(f"[{spell(shape)}] has {count} tiles, but the iota [{spell(reshape)}] has not as many")
+            raise ShardingError(
+                f"[{format_numbers(shape)}] has {count} tiles, but the iota [{format_numbers(reshape)}] has not as many"
+            )
         if sorted(order) != list(range(len(reshape))):
-            raise ShardingError(f"T({spell(order)}) is not a permutation of the dimensions of [{spell(reshape)}]")
-        return Tiles.of_digits(shape, [(reshape[axis], math.prod(reshape[axis + 1 :])) for axis in order])
+            raise ShardingError(
+                f"T({format_numbers(order)}) is not a permutation of the dimensions of [{format_numbers(reshape)}]"
+            )
+        return TileAssignment.of_digits(shape, [(reshape[axis], math.prod(reshape[axis + 1 :])) for axis in order])
 
     @staticmethod
-    def of_digits(shape: Sequence[int], digits: Iterable[Digit]) -> Tiles:
+    def of_digits(shape: Sequence[int], digits: Iterable[Digit]) -> TileAssignment:
         merged: list[Digit] = []
         for size, stride in digits:
             if merged and merged[-1][1] == size * stride:
                 merged[-1] = merged[-1][0] * size, stride
             elif size > 1:
                 merged.append((size, stride))
-        return Tiles(tuple(shape), digits=tuple(merged))
+        return TileAssignment(tuple(shape), digits=tuple(merged))
 
     @staticmethod
-    def of_list(shape: Sequence[int], devices: Iterable[int]) -> Tiles:
+    def of_list(shape: Sequence[int], devices: Iterable[int]) -> TileAssignment:
         listed = tuple(map(int, devices))
         if (count := _count(shape)) != len(listed):
-            raise ShardingError(f"[{spell(shape)}] has {count} tiles, but {len(listed)} devices are listed")
+            raise ShardingError(f"[{format_numbers(shape)}] has {count} tiles, but {len(listed)} devices are listed")
         _check_listable(count)
         seen = set()
         for device in listed:
@@ -64,7 +68,7 @@ class Tiles:
             if device in seen:
                 raise ShardingError(f"device {device} holds more than one tile")
             seen.add(device)
-        return Tiles(tuple(shape), listed=listed)
+        return TileAssignment(tuple(shape), listed=listed)
 
     @property
     def size(self) -> int:
@@ -98,10 +102,10 @@ class Tiles:
         steps = [device // stride % size for size, stride in self.digits]
         return _unravel(_ravel(steps, [size for size, _ in self.digits]), self.shape)
 
-    def reshape(self, shape: Sequence[int]) -> Tiles:
-        return Tiles(tuple(shape), self.digits, self.listed)
+    def reshape(self, shape: Sequence[int]) -> TileAssignment:
+        return TileAssignment(tuple(shape), self.digits, self.listed)
 
-    def transpose(self, order: Sequence[int]) -> Tiles:
+    def transpose(self, order: Sequence[int]) -> TileAssignment:
         shape = [self.shape[axis] for axis in order]
         # Dimensions that stay neighbours move as a block, inside which no digit needs to be cut.
         moved = [axis for axis in order if self.shape[axis] > 1]
@@ -115,16 +119,16 @@ class Tiles:
         before = sorted(blocks)
         sizes = [math.prod(self.shape[axis] for axis in block) for block in before]
         places = [before.index(block) for block in blocks]
-        if self.digits is not None and (parts := cut_digits(self.digits, sizes)) is not None:
-            return Tiles.of_digits(shape, (digit for place in places for digit in parts[place]))
-        return Tiles.of_list(shape, self.reshape(sizes).array().transpose(places).ravel())
+        if self.digits is not None and (parts := split_digits(self.digits, sizes)) is not None:
+            return TileAssignment.of_digits(shape, (digit for place in places for digit in parts[place]))
+        return TileAssignment.of_list(shape, self.reshape(sizes).array().transpose(places).ravel())
 
-    def sort_last(self) -> Tiles:
+    def sort_last(self) -> TileAssignment:
         """The devices in ascending order along the last dimension."""
         sizes = self.size // self.shape[-1], self.shape[-1]
-        if self.digits is not None and (parts := cut_digits(self.digits, sizes)) is not None:
-            return Tiles.of_digits(self.shape, parts[0] + sorted(parts[1], key=lambda digit: -digit[1]))
-        return Tiles.of_list(self.shape, np.sort(self.reshape(sizes).array()).ravel())
+        if self.digits is not None and (parts := split_digits(self.digits, sizes)) is not None:
+            return TileAssignment.of_digits(self.shape, parts[0] + sorted(parts[1], key=lambda digit: -digit[1]))
+        return TileAssignment.of_list(self.shape, np.sort(self.reshape(sizes).array()).ravel())
 
     @cached_property
     def as_digits(self) -> tuple[Digit, ...] | None:
@@ -141,7 +145,7 @@ class Tiles:
                 return None
             digits.insert(0, (size, stride))
             rest = rest[::size]
-        iota = Tiles((self.size,), tuple(digits))
+        iota = TileAssignment((self.size,), tuple(digits))
         return iota.digits if self.last_device < self.size and np.array_equal(iota.array(), self.listed) else None
 
     @cached_property
@@ -152,24 +156,24 @@ class Tiles:
         return self.shape, self.as_digits, self.listed if self.as_digits is None else None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tiles) and self._key() == other._key()
+        return isinstance(other, TileAssignment) and self._key() == other._key()
 
     def __hash__(self) -> int:
         return hash(self._key())
 
     def __str__(self) -> str:
         if self.digits is None:
-            return f"[{spell(self.shape)}]{spell(self.listed or ())}"
-        return f"[{spell(self.shape)}]<={self.spell_iota()}"
+            return f"[{format_numbers(self.shape)}]{format_numbers(self.listed or ())}"
+        return f"[{format_numbers(self.shape)}]<={self.spell_iota()}"
 
     def spell_iota(self) -> str:
         digits = self.digits or ((1, 1),)
         major_first = sorted(digits, key=lambda digit: -digit[1])
-        order = f"T({spell(map(major_first.index, digits))})" if len(digits) > 1 else ""
-        return f"[{spell(size for size, _ in major_first)}]{order}"
+        order = f"T({format_numbers(map(major_first.index, digits))})" if len(digits) > 1 else ""
+        return f"[{format_numbers(size for size, _ in major_first)}]{order}"
 
 
-def cut_digits(digits: Iterable[Digit], sizes: Iterable[int]) -> list[list[Digit]] | None:
+def split_digits(digits: Iterable[Digit], sizes: Iterable[int]) -> list[list[Digit]] | None:
     """The digits of each dimension of an array, or None if a dimension ends inside a digit that it does not divide."""
     pending = list(digits)[::-1]
     parts: list[list[Digit]] = []
@@ -196,9 +200,9 @@ def _count(shape: Sequence[int]) -> int:
     if not 0 < len(shape) <= MAX_RANK:
         raise ShardingError(f"an array of devices has from 1 to {MAX_RANK} dimensions, not {len(shape)}")
     if min(shape) < 1:
-        raise ShardingError(f"[{spell(shape)}] has a dimension with no tiles")
+        raise ShardingError(f"[{format_numbers(shape)}] has a dimension with no tiles")
     if math.prod(shape) > MAX_DEVICES:
-        raise ShardingError(f"[{spell(shape)}] is past the limit of {MAX_DEVICES} devices")
+        raise ShardingError(f"[{format_numbers(shape)}] is past the limit of {MAX_DEVICES} devices")
     return math.prod(shape)
 
 

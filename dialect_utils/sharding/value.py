@@ -12,9 +12,9 @@ import numpy as np
 from hlopass._jax_private import to_hlo_sharding
 from hlopass.dialect_utils.sharding import convert
 from hlopass.dialect_utils.sharding import text as spelling
-from hlopass.dialect_utils.sharding.kinds import METADATA_FIELDS, SUBGROUP_KINDS, Kind, Metadata, ShardGroup
+from hlopass.dialect_utils.sharding.fields import METADATA_FIELDS, SUBGROUP_KINDS, Metadata, ShardGroup, ShardingKind
 from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding, count_shards
-from hlopass.dialect_utils.sharding.tiles import ShardingError, Tiles, check_device
+from hlopass.dialect_utils.sharding.tiles import ShardingError, TileAssignment, check_device
 
 if TYPE_CHECKING:
     import jax
@@ -29,9 +29,9 @@ class Sharding:
     its `subgroups`. A method that is given something that it cannot answer raises `ShardingError`, a `ValueError`.
     """
 
-    kind: Kind
-    _tiles: Tiles | None = None
-    subgroups: tuple[Kind, ...] = ()
+    kind: ShardingKind
+    _tiles: TileAssignment | None = None
+    subgroups: tuple[ShardingKind, ...] = ()
     _device: int | None = None
     elements: tuple[Sharding, ...] = ()
     _group: ShardGroup | None = None
@@ -62,24 +62,24 @@ class Sharding:
         return Sharding("maximal", _device=device)
 
     @staticmethod
-    def tile(devices: Any, subgroups: Sequence[Kind] = ()) -> Sharding:
+    def tile(devices: Any, subgroups: Sequence[ShardingKind] = ()) -> Sharding:
         """Tile `index` on `devices[index]`. The array's last dimensions may be subgroups, such as `["replicated"]`."""
         array = np.asarray(devices)
         if array.size and not np.issubdtype(array.dtype, np.integer):
             raise ShardingError(f"device ids are integers, not {array.dtype}")
-        return Sharding._tiled(Tiles.of_list(array.shape, array.ravel()), subgroups)
+        return Sharding._tiled(TileAssignment.of_list(array.shape, array.ravel()), subgroups)
 
     @staticmethod
     def tile_iota(
         shape: Sequence[int],
         reshape: Sequence[int] | None = None,
         transpose: Sequence[int] | None = None,
-        subgroups: Sequence[Kind] = (),
+        subgroups: Sequence[ShardingKind] = (),
     ) -> Sharding:
         """`tile(arange(n).reshape(reshape).transpose(transpose).reshape(shape))`, without making the array."""
         reshape = [math.prod(shape)] if reshape is None else reshape
         return Sharding._tiled(
-            Tiles.of_iota(shape, reshape, range(len(reshape)) if transpose is None else transpose), subgroups
+            TileAssignment.of_iota(shape, reshape, range(len(reshape)) if transpose is None else transpose), subgroups
         )
 
     @staticmethod
@@ -273,7 +273,7 @@ class Sharding:
         return replace(self, _tiles=self._tiles.transpose([*order, *range(rank, len(self._tiles.shape))]), _named=None)
 
     @staticmethod
-    def _tiled(tiles: Tiles, subgroups: Sequence[Kind] = ()) -> Sharding:
+    def _tiled(tiles: TileAssignment, subgroups: Sequence[ShardingKind] = ()) -> Sharding:
         """XLA's normal form: subgroups of one dropped, the rest merged by kind and sorted, replicas ascending."""
         rank = len(tiles.shape) - len(subgroups)
         if rank < 0:
@@ -304,7 +304,11 @@ class Sharding:
         groups.append(tuple(part for part in parts if part not in used))
         order = [parts.index(axis) for axes in groups for axis in axes]
         sizes = [part.size for part in parts] or [1]
-        tiles = Tiles.of_list(sizes, mesh.device_ids) if mesh.device_ids else Tiles.of_iota(sizes, [mesh.size], [0])
+        tiles = (
+            TileAssignment.of_list(sizes, mesh.device_ids)
+            if mesh.device_ids
+            else TileAssignment.of_iota(sizes, [mesh.size], [0])
+        )
         tiles = tiles.transpose(order or [0]).reshape([count_shards(axes) for axes in groups])
         return Sharding._tiled(tiles, ("manual", "unreduced", "replicated"))
 

@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window, Windows
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.windows.reducers import combine, identities
+from hlopass.dialect_utils.windows.reducers import apply_reducer, identity_tensor
 
 # It marks a `reduce_window` that is a part of a form.
 PLANNED = "hlopass.planned"
@@ -22,13 +22,13 @@ class Shaped(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
 
-def on_axis(x: Shaped, axis: int, window: Window) -> Windows:
+def windows_along_axis(x: Shaped, axis: int, window: Window) -> Windows:
     return tuple(window if index == axis else Window(size, 1) for index, size in enumerate(x.shape))
 
 
-def as_op(x: Tensor, reducer: str, windows: Windows) -> Tensor:
+def build_reduce_window(x: Tensor, reducer: str, windows: Windows) -> Tensor:
     """A plain `reduce_window`."""
-    start = identities(reducer, (), x.element_type)
+    start = identity_tensor(reducer, (), x.element_type)
     # XLA takes no negative padding here.
     x = x.pad(
         {axis: (w.low, w.high, w.input_dilation - 1) for axis, w in enumerate(windows) if min(w.low, w.high) < 0}, start
@@ -48,6 +48,6 @@ def as_op(x: Tensor, reducer: str, windows: Windows) -> Tensor:
     )
     body = op.body.blocks.append(start.value.type, start.value.type)
     with ir.InsertionPoint(body):
-        stablehlo.return_([combine(reducer, *map(Tensor, body.arguments)).value])
+        stablehlo.return_([apply_reducer(reducer, *map(Tensor, body.arguments)).value])
     op.attributes[PLANNED] = ir.UnitAttr.get()
     return Tensor(op.results[0])

@@ -13,13 +13,13 @@ from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import is_opted_out
 from hlopass.dialect_utils.ir.ops import reducer as reducer_of
-from hlopass.dialect_utils.windows.reducers import REDUCERS, identity
+from hlopass.dialect_utils.windows.reducers import REDUCERS, reducer_identity
 
 _TYPES = {"f16", "bf16", "f32", "f64", *(f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 
 
 @dataclass(frozen=True)
-class Windowed:
+class WindowedOp:
     """An op, with a window for each dimension of `source`. Its padding and holes hold the reducer's identity."""
 
     reducer: str
@@ -35,7 +35,7 @@ class Windowed:
         return DType.of(self.source.type.element_type)
 
 
-def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
+def read_windowed_op(op: ir.OpView, constants: Constants, absorb: bool) -> WindowedOp | str:
     """The op, or why it is left alone. With `absorb`, a pad of the identity before it is read as its padding."""
     if is_opted_out(op):
         return "it was traced inside hlopass.leave_alone()"
@@ -52,16 +52,18 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
         return (
             "it is not the gradient of a maximum or a minimum" if is_scatter else "its reducer is not +, *, max or min"
         )
-    if constants.uniform(op.operands[-1]) != identity("add" if is_scatter else reducer, number):
+    if constants.uniform(op.operands[-1]) != reducer_identity("add" if is_scatter else reducer, number):
         return "its initial value is not known to be its reducer's identity"
-    found = Windowed(reducer, windows_of(op), op.operands[0], [op])
+    found = WindowedOp(reducer, read_windows(op), op.operands[0], [op])
     if is_scatter and any(w.low or w.high for w in found.windows):
         # JAX pads the operand instead.
         return "it has a padding attribute, with which XLA does not always choose the first of equal elements"
     pad = found.source.owner
     if not absorb or not isinstance(pad, stablehlo.PadOp) or is_opted_out(pad) or not all(pad.operand.type.shape):
         return found
-    if not pad.operand.type.has_static_shape or constants.uniform(pad.padding_value) != identity(reducer, number):
+    if not pad.operand.type.has_static_shape or constants.uniform(pad.padding_value) != reducer_identity(
+        reducer, number
+    ):
         return found
     if any(w.low or w.high or w.input_dilation > 1 for w in found.windows):
         return found
@@ -71,10 +73,10 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
         for window, (size, low, high, holes) in zip(found.windows, widths, strict=True)
     )
     after = _unpadding(op, windows) if is_scatter else []
-    return found if after is None else Windowed(reducer, windows, pad.operand, [op, *after], pad)
+    return found if after is None else WindowedOp(reducer, windows, pad.operand, [op, *after], pad)
 
 
-def windows_of(op: ir.OpView) -> Windows:
+def read_windows(op: ir.OpView) -> Windows:
     shape = op.operands[0].type.shape
 
     def column(name: str) -> list[int]:

@@ -13,12 +13,12 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 REDUCERS = "add", "multiply", "maximum", "minimum"
 
 
-def computed_in(element_type: ir.Type) -> DType:
+def accumulation_dtype(element_type: ir.Type) -> DType:
     number = DType.of(element_type)
     return F32 if number.kind == "float" and number.bits < 32 else number
 
 
-def identity(reducer: str, number: DType) -> float:
+def reducer_identity(reducer: str, number: DType) -> float:
     if number.kind == "float":
         lowest, highest = -math.inf, math.inf
     elif number.name.startswith("u"):
@@ -28,9 +28,9 @@ def identity(reducer: str, number: DType) -> float:
     return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[reducer]
 
 
-def identities(reducer: str, shape: tuple[int, ...], element_type: ir.Type) -> Tensor:
-    return Tensor.full(shape, identity(reducer, DType.of(element_type)), element_type)  # type: ignore[arg-type]
+def identity_tensor(reducer: str, shape: tuple[int, ...], element_type: ir.Type) -> Tensor:
+    return Tensor.full(shape, reducer_identity(reducer, DType.of(element_type)), element_type)  # type: ignore[arg-type]
 
 
-def combine(reducer: str, first: Tensor, second: Tensor) -> Tensor:
+def apply_reducer(reducer: str, first: Tensor, second: Tensor) -> Tensor:
     return Tensor(getattr(stablehlo, reducer)(first.value, second.value))

@@ -12,7 +12,7 @@ from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
-from hlopass.dialect_utils.sharding.manual_region import BORDER, Devices
+from hlopass.dialect_utils.sharding.manual_region import REGION_BORDER, MeshContext
 from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -47,7 +47,7 @@ class Foresight:
         return self.constants.uniform(value) == 0
 
     def needs(self, op: ir.OpView) -> Iterator[Need]:
-        if not len(op.results) or not len(op.operands) or short_name(op) in _HOLDERS or BORDER in op.attributes:
+        if not len(op.results) or not len(op.operands) or short_name(op) in _HOLDERS or REGION_BORDER in op.attributes:
             return
         for site in self._shardings.at_call_sites(op):
             known = list(filter(None, site.operands))
@@ -70,7 +70,7 @@ class Foresight:
         for op in products:
             for number, operand in enumerate(list(op.operands)):
                 if whole := gathered.get(operand):
-                    devices = Devices(whole.mesh, self._shardings.meshes, self._shardings.uses_gspmd)
+                    devices = MeshContext(whole.mesh, self._shardings.meshes, self._shardings.uses_gspmd)
                     with ir.InsertionPoint(op), op.location:
                         op.operands[number] = devices.constrain(Tensor(operand), whole.dimensions).value
 

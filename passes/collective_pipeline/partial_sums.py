@@ -19,7 +19,7 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, replace_op, retype_reducer, short_name
 from hlopass.dialect_utils.loops.loop import unannotated
-from hlopass.dialect_utils.sharding.manual_region import Devices
+from hlopass.dialect_utils.sharding.manual_region import MeshContext
 from hlopass.dialect_utils.sharding.mesh import Mesh, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.sizes import ceil_div
@@ -80,8 +80,8 @@ class PartialSums:
                     total = split.scattered(Tensor(op.operands[0]), split.axes, (), self.devices(split.mesh))
                 replace_op(op, total.value)
 
-    def devices(self, mesh: Mesh) -> Devices:
-        return Devices(mesh, self.meshes, self.shardings.uses_gspmd)
+    def devices(self, mesh: Mesh) -> MeshContext:
+        return MeshContext(mesh, self.meshes, self.shardings.uses_gspmd)
 
     def _split(self, op: ir.OpView) -> Split:
         return self._splits[op.attributes[PARTIAL_SUM].value]
@@ -228,7 +228,7 @@ class _PartialSum(CommunicationSite):
         return self.finish(stack)
 
     @property
-    def _devices(self) -> Devices:
+    def _devices(self) -> MeshContext:
         return self._table.devices(self._split.mesh)
 
     def _after_shards(self, axes: Sequence[int], and_those: bool = False) -> list[int]:

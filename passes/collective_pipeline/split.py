@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.ops import is_op, reducer
-from hlopass.dialect_utils.sharding.manual_region import Devices
+from hlopass.dialect_utils.sharding.manual_region import MeshContext
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.collective_pipeline.formatting import constant_number
@@ -65,7 +65,7 @@ class Split:
         )
 
     def scattered(
-        self, terms: Tensor, leading: tuple[Axes, ...], waiting: Collection[Axis], devices: Devices
+        self, terms: Tensor, leading: tuple[Axes, ...], waiting: Collection[Axis], devices: MeshContext
     ) -> Tensor:
         """Sums terms whose first dimensions lie over `leading`. Those for the `waiting` axes remain."""
         left = tuple(filter(None, (tuple(axis for axis in axes if axis in waiting) for axes in leading)))

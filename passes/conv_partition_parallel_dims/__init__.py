@@ -10,7 +10,7 @@ from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import find_ops
 from hlopass.dialect_utils.sharding.convert import to_mesh
-from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
+from hlopass.dialect_utils.sharding.manual_region import DimensionAxes, MeshContext
 from hlopass.dialect_utils.sharding.mesh import Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
@@ -60,7 +60,7 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
     for op, found in decisions.items():
         if len(found) == 1 and isinstance(job := found[0], _Job):
             run.rewrote(op, _describe(job.plan))
-            devices = Devices.of(module, shardings, job.mesh, job.manual)
+            devices = MeshContext.for_module(module, shardings, job.mesh, job.manual)
             localize(op, job.plan, devices, job.shardings)
         elif choice := next((choice for choice in found if isinstance(choice, Choice)), None):
             run._left_to_tuning(op, f"on each shard, {choice.message}")
@@ -75,7 +75,7 @@ class _Job:
     plan: PartitionPlan
     mesh: Mesh
     manual: frozenset[str]
-    shardings: list[Dimensions]
+    shardings: list[DimensionAxes]
 
 
 # What to do; or what tuning would try; or why nothing can be done; or None if nothing needs doing.
@@ -103,7 +103,7 @@ def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run, reader: Si
         return f"its mesh is past the limit of {MAX_LISTED_DEVICES} devices"
     if any(0 in value.type.shape for value in (op.lhs, op.rhs, op.result)):
         return "an operand or the result is empty"
-    dimensions: list[Dimensions] = [sharding.dimensions for sharding in known]
+    dimensions: list[DimensionAxes] = [sharding.dimensions for sharding in known]
     plan = choose_plan(*read_convolution(op), dimensions)
     if not _is_unsafe_with_xla(plan):
         shard = reader.site(op, *plan.local)

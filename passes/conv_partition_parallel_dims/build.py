@@ -20,7 +20,7 @@ from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, reach
 from hlopass.dialect_utils.ir.calls import copy_ops
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
-from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions, at_border
+from hlopass.dialect_utils.sharding.manual_region import DimensionAxes, MeshContext, pad_or_crop_at_border
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv_partition_parallel_dims.plan import INPUT, KERNEL, RESULT, PartitionPlan
@@ -39,7 +39,9 @@ _LAYOUT_OPS = (
 )
 
 
-def localize(op: stablehlo.ConvolutionOp, plan: PartitionPlan, devices: Devices, shardings: list[Dimensions]) -> None:
+def localize(
+    op: stablehlo.ConvolutionOp, plan: PartitionPlan, devices: MeshContext, shardings: list[DimensionAxes]
+) -> None:
     """Replaces `op`. Its operands and its result keep `shardings`, so the rest of the program is partitioned as before.
 
     At the border of the region each factor is a dimension of its own, padded to whole shards.
@@ -55,10 +57,10 @@ def localize(op: stablehlo.ConvolutionOp, plan: PartitionPlan, devices: Devices,
         is_resharded = plan.placement(role) != plan.wanted[role] or padded[role] != exact[role]
         return devices.constrain(x, shardings[role]) if is_moved or is_resharded else x
 
-    def enter(role: int) -> tuple[Tensor, Dimensions]:
+    def enter(role: int) -> tuple[Tensor, DimensionAxes]:
         source = reversals.sources[role]
         x = pin(role, Tensor(source), source != op.operands[role]).reverse(sorted(reversals.axes[role]))
-        x = at_border(x.reshape(exact[role]), padded[role])
+        x = pad_or_crop_at_border(x.reshape(exact[role]), padded[role])
         return _stop_over(x, plan, role, devices), list(plan.placement(role).values())
 
     with ir.InsertionPoint(op), op.location:
@@ -84,13 +86,13 @@ def localize(op: stablehlo.ConvolutionOp, plan: PartitionPlan, devices: Devices,
         kind = ir.RankedTensorType.get(padded[RESULT], op.result.type.element_type)
         y = devices.run_locally(body, list(operands.values()), kind, list(plan.placement(RESULT).values()))
         y = _stop_over(y, plan, RESULT, devices)
-        y = at_border(y, exact[RESULT]).reshape(op.result.type.shape)
+        y = pad_or_crop_at_border(y, exact[RESULT]).reshape(op.result.type.shape)
         y = pin(RESULT, y.reverse(sorted(reversals.axes[RESULT])), bool(reversals.axes[RESULT]))
     reversals.last.results[0].replace_all_uses_with(y.value)
     erase_if_unused(reversals.last, list(reversals.sources[: 1 if constant else 2]))
 
 
-def _stop_over(x: Tensor, plan: PartitionPlan, role: int, devices: Devices) -> Tensor:
+def _stop_over(x: Tensor, plan: PartitionPlan, role: int, devices: MeshContext) -> Tensor:
     """XLA aborts on some reshardings of a dimension that axes such as 2 and 3 cut together. Those go in two steps."""
     pairs = [(axes, plan.wanted[role][name]) for name, axes in plan.placement(role).items()]
     sizes = [sorted(axis.size for axis in axes) for pair in pairs for axes in pair]
@@ -173,7 +175,7 @@ def _convolve(
     return y.reshape([sizes[name] for name in order]).transpose(list(map(order.index, sizes)))
 
 
-def _add_up(y: Tensor, plan: PartitionPlan, devices: Devices) -> Tensor:
+def _add_up(y: Tensor, plan: PartitionPlan, devices: MeshContext) -> Tensor:
     left = plan.summed
     for name, axes in plan.scattered.items():
         y = devices.reduce_scatter(y, axes, plan.tensors[RESULT].factors.index(name))

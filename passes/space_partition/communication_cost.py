@@ -21,10 +21,10 @@ from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.loops.loop import Loop
 from hlopass.dialect_utils.loops.trips import UNKNOWN_TRIPS
-from hlopass.dialect_utils.sharding.manual_region import Dimensions
+from hlopass.dialect_utils.sharding.manual_region import DimensionAxes
 from hlopass.dialect_utils.sharding.mesh import count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.dialect_utils.windows.read import windows_of
+from hlopass.dialect_utils.windows.read import read_windows
 from hlopass.passes.space_partition.graph import View
 from hlopass.passes.space_partition.program import ModuleContext
 from hlopass.passes.space_partition.survey import near_axes
@@ -33,7 +33,7 @@ from hlopass.passes.space_partition.survey import near_axes
 _SUMMING = {"convolution", "dot_general", "dynamic_slice", "gather", "reduce", "slice"}
 
 
-def shard_bytes(value: ir.Value, dimensions: Dimensions) -> int:
+def shard_bytes(value: ir.Value, dimensions: DimensionAxes) -> int:
     """Returns the size of one device's part of `value`, if it is sharded like this."""
     sizes = (ceil_div(size, count_shards(axes)) for size, axes in zip(value.type.shape, dimensions, strict=True))
     return math.prod(sizes) * DType.of(value.type.element_type).bytes
@@ -112,7 +112,7 @@ def _over_regions(op: ir.OpView, parts: list[Communication]) -> Communication:
     return max(parts, default=Communication())
 
 
-def gathered_bytes(op: ir.OpView, program: ModuleContext, number: int = 0) -> tuple[int, Dimensions]:
+def gathered_bytes(op: ir.OpView, program: ModuleContext, number: int = 0) -> tuple[int, DimensionAxes]:
     """Returns what it takes to free an operand of the mesh axes that the result lacks, and its sharding then."""
     operand = op.operands[number]
     kept = {axis for axes in _layout(op.results[0], program) for axis in axes}
@@ -120,7 +120,7 @@ def gathered_bytes(op: ir.OpView, program: ModuleContext, number: int = 0) -> tu
     return (0 if dimensions == _layout(operand, program) else shard_bytes(operand, dimensions)), dimensions
 
 
-def _layout(value: ir.Value, program: ModuleContext) -> Dimensions:
+def _layout(value: ir.Value, program: ModuleContext) -> DimensionAxes:
     # Shardy copies a constant for each reader, so it has no one sharding, and costs nothing.
     return program.stock_dimensions(value) or ((),) * value.type.rank
 
@@ -175,7 +175,7 @@ def _rows(op: ir.OpView, axis: int, shards: int, program: ModuleContext) -> int:
             window = conv.windows[layout.input.index(axis) - 1]
             return min(window.span, window.output * window.stride) - 1 + _drift(window.size, after, shards)
         case "reduce_window" | "select_and_scatter":
-            return min(windows_of(op)[axis].span, before)
+            return min(read_windows(op)[axis].span, before)
         case "dynamic_update_slice":
             is_small = op.update.type.shape[axis] == 1 or not any(_layout(op.update, program))
             return 0 if is_small else 2 * before

@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.ir.ops import is_op, short_name
-from hlopass.dialect_utils.sharding.manual_region import Dimensions
+from hlopass.dialect_utils.sharding.manual_region import DimensionAxes
 from hlopass.passes.lib.sharding_rules import sums
 from hlopass.passes.lib.sharding_rules.rule import NO_RULE, Factor, Kind, NoRule, Rule
 from hlopass.passes.space_partition import cuts
@@ -71,7 +71,7 @@ def _is_shared(value: ir.Value, reader: GraphReader) -> bool:
     return len({use.owner for use in value.uses}) > 1 and reader.program.sharding(value) is not None
 
 
-def _is_sharded(hint: Dimensions | None, shape: Sequence[int]) -> bool:
+def _is_sharded(hint: DimensionAxes | None, shape: Sequence[int]) -> bool:
     return hint is not None and any(axes and size > 1 for axes, size in zip(hint, shape, strict=True))
 
 

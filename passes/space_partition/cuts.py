@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from hlopass.dialect_utils.halo.ranges import DimSharding
-from hlopass.dialect_utils.sharding.manual_region import Dimensions
+from hlopass.dialect_utils.sharding.manual_region import DimensionAxes
 from hlopass.dialect_utils.sharding.mesh import Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
 from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, NoRule, Rule
@@ -23,7 +23,7 @@ DISAGREE = "its operands and its result are sharded differently"
 
 
 def cut_loops(
-    rule: Rule, views: Sequence[View], hint: Dimensions | None, *, expects_crop: bool = False
+    rule: Rule, views: Sequence[View], hint: DimensionAxes | None, *, expects_crop: bool = False
 ) -> dict[Hashable, DimSharding]:
     """`hint` is XLA's sharding of the result, which cuts the loops that no operand does.
 
@@ -105,7 +105,7 @@ def in_the_way(rule: Rule, views: Sequence[View]) -> tuple[int, list[int]]:
 
 
 def scattered(
-    rule: Rule, loops: dict[Hashable, DimSharding], shape: Sequence[int], hint: Dimensions | None
+    rule: Rule, loops: dict[Hashable, DimSharding], shape: Sequence[int], hint: DimensionAxes | None
 ) -> dict[int, DimSharding]:
     """The axes of the result along which XLA would have each device keep only a share of a sum."""
     summed = [axis for name, cut in loops.items() if rule.factors[name].kind is Kind.SUMMED for axis in cut.axes]
@@ -125,7 +125,7 @@ def result_cuts(rule: Rule, loops: dict[Hashable, DimSharding], rank: int) -> Cu
     return tuple(cuts)
 
 
-def entering(cuts: Cuts, shape: Sequence[int], hint: Dimensions | None) -> Cuts:
+def entering(cuts: Cuts, shape: Sequence[int], hint: DimensionAxes | None) -> Cuts:
     """Of a tensor that a loop or a branch keeps. What is whole is cut as XLA would cut it."""
     used = _names([axis for cut in cuts if cut for axis in cut.axes])
     return tuple(
@@ -142,7 +142,7 @@ def check_apart(cuts: Sequence[DimSharding | None]) -> None:
         raise NoRule(DISAGREE)
 
 
-def agrees(view: View, hint: Dimensions) -> bool:
+def agrees(view: View, hint: DimensionAxes) -> bool:
     """XLA may have lost track of an axis, but must not want it elsewhere."""
     for place, (cut, size) in enumerate(zip(view.held.cuts, view.shape, strict=True)):
         others = [axis for other, axes in enumerate(hint) if other != place and view.shape[other] > 1 for axis in axes]

@@ -19,8 +19,8 @@ from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import reducer, short_name
 from hlopass.dialect_utils.tensor.control import select
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.windows.cumulative import Cumulative
-from hlopass.dialect_utils.windows.reducers import REDUCERS, combine, identity
+from hlopass.dialect_utils.windows.cumulative import CumulativeReduction
+from hlopass.dialect_utils.windows.reducers import REDUCERS, apply_reducer, reducer_identity
 from hlopass.passes.lib.sharding_rules.rule import Facts, NoRule
 
 _NOT_KNOWN = "its indices along a sharded dimension are not constants of a regular pattern"
@@ -118,7 +118,7 @@ class Speller:
         except Unknown:
             raise NoRule(_NOT_KNOWN) from None
         spread = taking.scatter(updates)
-        return select(is_written, spread if name == "set" else combine(name, x, spread), x)
+        return select(is_written, spread if name == "set" else apply_reducer(name, x, spread), x)
 
     def _running(self, op: ir.OpView) -> Tensor | None:
         """As JAX spells it for a CPU."""
@@ -130,10 +130,10 @@ class Speller:
         name, number = short_name(step), x.type.element_type
         if not self._facts.is_cut(x) or not is_plain or name not in REDUCERS or isinstance(number, ir.ComplexType):
             return None
-        if self._facts.constants.uniform(start) != identity(name, DType.of(number)):
+        if self._facts.constants.uniform(start) != reducer_identity(name, DType.of(number)):
             return None
         is_backwards = "is_reverse" in op.attributes and bool(op.attributes["is_reverse"])
-        return Cumulative(op.attributes["dimension"].value, is_backwards).as_cumsum(Tensor(x), name)
+        return CumulativeReduction(op.attributes["dimension"].value, is_backwards).build_unplanned(Tensor(x), name)
 
 
 def _combiner(op: ir.OpView) -> str:

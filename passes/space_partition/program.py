@@ -13,8 +13,8 @@ from hlopass.dialect_utils.indexing.band import Bands
 from hlopass.dialect_utils.indexing.bounds import Evaluator
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.sharding.annotations import Place
-from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions
+from hlopass.dialect_utils.sharding.annotations import AttributeSite
+from hlopass.dialect_utils.sharding.manual_region import DimensionAxes, MeshContext
 from hlopass.dialect_utils.sharding.memory_kinds import host_values
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
@@ -40,9 +40,9 @@ class ModuleContext:
         self._scratch = ir.Module.create()
 
     @property
-    def devices(self) -> Devices:
+    def devices(self) -> MeshContext:
         """The mesh of the first value that was found to be cut."""
-        return Devices.of(self._module, self._shardings, self._mesh, frozenset())
+        return MeshContext.for_module(self._module, self._shardings, self._mesh, frozenset())
 
     @functools.cached_property
     def unstated_results(self) -> dict[int, MeshSharding]:
@@ -50,24 +50,26 @@ class ModuleContext:
         main = ir.SymbolTable(self._module.operation)["main"]
         found = self._shardings.entry_shardings().items()
         results = {number: sharding for (part, number), sharding in found if part == "result"}
-        return {n: sharding for n, sharding in results.items() if Place(main, "result", n).get(SDY_SHARDING) is None}
+        return {
+            n: sharding for n, sharding in results.items() if AttributeSite(main, "result", n).get(SDY_SHARDING) is None
+        }
 
     def sharding(self, value: ir.Value) -> MeshSharding | None:
         if value not in self._known:
             self._known[value] = self._shardings.on_mesh(value)
         return self._known[value]
 
-    def stock_dimensions(self, value: ir.Value) -> Dimensions | None:
+    def stock_dimensions(self, value: ir.Value) -> DimensionAxes | None:
         """The mesh axes on each dimension in stock JAX, if they are known and lie on the regions' mesh."""
         sharding = self.sharding(value)
         is_usable = sharding is not None and sharding.mesh in (Mesh(), self._mesh) and not sharding.unreduced
         return sharding.dimensions if sharding and is_usable else None
 
-    def exit_dimensions(self, value: ir.Value) -> Dimensions | None:
+    def exit_dimensions(self, value: ir.Value) -> DimensionAxes | None:
         """How a value must be sharded when it leaves a region: as in stock JAX, if that is beyond doubt."""
-        return None if self._shardings.is_in_doubt(value) else self.stock_dimensions(value)
+        return None if self._shardings.may_gain_axes(value) else self.stock_dimensions(value)
 
-    def hint(self, value: ir.Value, is_needed: bool = True) -> Dimensions | None:
+    def hint(self, value: ir.Value, is_needed: bool = True) -> DimensionAxes | None:
         """How XLA would cut it, if that is known. A cut that no region can make raises if `is_needed`."""
         if (sharding := self.sharding(value)) is None:
             return None

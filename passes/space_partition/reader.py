@@ -11,7 +11,7 @@ from hlopass.dialect_utils.halo.ranges import DimSharding
 from hlopass.dialect_utils.ir.calls import has_effect, inputs, nested_ops
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_numeric, is_op, is_opted_out, reducer, short_name
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
-from hlopass.dialect_utils.sharding.manual_region import BORDER
+from hlopass.dialect_utils.sharding.manual_region import REGION_BORDER
 from hlopass.passes.lib.sharding_rules import layout, rule_for, updates
 from hlopass.passes.lib.sharding_rules.rule import NO_RULE, NoRule
 from hlopass.passes.space_partition import control, cuts
@@ -166,7 +166,7 @@ class GraphReader:
             self.name(compute(self, op, rule_for(op, self), list(op.results)))
 
     def _check(self, op: ir.OpView) -> None:
-        if BORDER in op.attributes:
+        if REGION_BORDER in op.attributes:
             raise NoRule("")
         if is_opted_out(op):
             raise NoRule("it was traced inside hlopass.leave_alone()")

@@ -12,7 +12,7 @@ from hlopass.dialect_utils.halo.ranges import TileRange
 from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.ir.calls import inputs, remap
 from hlopass.dialect_utils.ir.ops import is_op
-from hlopass.dialect_utils.sharding.manual_region import Dimensions, at_border
+from hlopass.dialect_utils.sharding.manual_region import DimensionAxes, pad_or_crop_at_border
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.space_partition.build import Builder
@@ -25,15 +25,17 @@ from hlopass.passes.space_partition.program import ModuleContext
 class _Region:
     block: ir.Block
     location: ir.Location
-    entries: list[tuple[Callable[[], Tensor], Dimensions]] = field(default_factory=list)
+    entries: list[tuple[Callable[[], Tensor], DimensionAxes]] = field(default_factory=list)
     """For each argument, what builds its operand."""
-    exits: list[tuple[Tensor, Dimensions]] = field(default_factory=list)
+    exits: list[tuple[Tensor, DimensionAxes]] = field(default_factory=list)
     replaced: dict[int, ir.Value] = field(default_factory=dict)
     """By the number of an exit, the block's value that it stands for."""
     indices: dict[Axes, Tensor] = field(default_factory=dict)
     results: list[ir.Value] = field(default_factory=list)
 
-    def enter(self, operand: Callable[[], Tensor], dimensions: Dimensions, shape: list[int], number: ir.Type) -> Tensor:
+    def enter(
+        self, operand: Callable[[], Tensor], dimensions: DimensionAxes, shape: list[int], number: ir.Type
+    ) -> Tensor:
         self.entries.append((operand, dimensions))
         return Tensor(self.block.add_argument(ir.RankedTensorType.get(shape, number), self.location))
 
@@ -101,7 +103,7 @@ class Rewriter:
         )
 
         def padded() -> Tensor:
-            return at_border(Tensor(held.value), [span.size * span.shards for span in held.frame])
+            return pad_or_crop_at_border(Tensor(held.value), [span.size * span.shards for span in held.frame])
 
         dimensions, shape = [span.axes for span in held.frame], [span.size for span in held.frame]
         with ir.InsertionPoint(self._region.block):
@@ -176,14 +178,16 @@ class Rewriter:
             )
             for x, cut in region.exits
         ]
-        op = self._program.devices.manual_op([(operand().value, cut) for operand, cut in region.entries], results)
+        op = self._program.devices.build_manual_computation(
+            [(operand().value, cut) for operand, cut in region.entries], results
+        )
         region.block.append_to(op.body)
         with ir.InsertionPoint(op.body.blocks[0]):
             sdy.ReturnOp([x.value for x, _ in region.exits])
         region.results = list(op.results)
         for number, value in region.replaced.items():
             x, wanted = (
-                at_border(Tensor(region.results[number]), value.type.shape),
+                pad_or_crop_at_border(Tensor(region.results[number]), value.type.shape),
                 self._program.exit_dimensions(value),
             )
             # The ops that stay are then partitioned as in stock JAX, which is what the prices took for granted.

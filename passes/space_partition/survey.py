@@ -15,11 +15,11 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import find_named, find_ops, has_static_shape, is_op, returned, short_name
 from hlopass.dialect_utils.loops.lanes import tested_lanes
-from hlopass.dialect_utils.sharding.annotations import Place
-from hlopass.dialect_utils.sharding.manual_region import BORDER
+from hlopass.dialect_utils.sharding.annotations import AttributeSite
+from hlopass.dialect_utils.sharding.manual_region import REGION_BORDER
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
-from hlopass.dialect_utils.windows.read import windows_of
+from hlopass.dialect_utils.windows.read import read_windows
 
 _NAMES = "concatenate convolution dot_general dynamic_slice dynamic_update_slice gather pad reduce_window reverse"
 SPATIAL = [*(f"stablehlo.{name}" for name in f"{_NAMES} scatter select_and_scatter slice".split()), "chlo.scan"]
@@ -50,7 +50,9 @@ def waiting_in_loops(module: ir.Module, shardings: ModuleShardings, with_lanes: 
         if not is_op(op, stablehlo.WhileOp):
             sizes = enumerate(zip(op.operand.type.shape, op.result.type.shape, strict=True))
             axes = [axis for axis, (size, kept) in sizes if kept == 1 < size]
-            read += [(op, axes)] * (bool(axes) and BORDER not in op.attributes and graph.is_in_loop_or_branch(op))
+            read += [(op, axes)] * (
+                bool(axes) and REGION_BORDER not in op.attributes and graph.is_in_loop_or_branch(op)
+            )
         elif with_lanes and (lanes := tested_lanes(op)) is not None:
             read += [(use.owner, range(lanes.type.rank)) for use in lanes.uses if use.operand_number == 0]
     sites = ((site, axes) for op, axes in read for site in shardings.at_call_sites(op) if not site.manual)
@@ -60,7 +62,7 @@ def waiting_in_loops(module: ir.Module, shardings: ModuleShardings, with_lanes: 
 def near_axes(op: ir.OpView, bands: Bands, *, with_far: bool = False) -> tuple[int, list[int]]:
     """An operand by its number, and its axes along which an op reads nearby cells, or also those of `far_axes`."""
     is_static = all(map(has_static_shape, (*op.operands, *op.results)))
-    if op.operation.name not in SPATIAL or BORDER in op.attributes or not is_static:
+    if op.operation.name not in SPATIAL or REGION_BORDER in op.attributes or not is_static:
         return 0, []
     (number, axes), far = _reached(op, bands), far_axes(op)
     return number, [axis for axis in axes if with_far or axis not in far]
@@ -102,7 +104,7 @@ def contested_result(module: ir.Module, shardings: ModuleShardings) -> int | Non
     if "main" not in symbols or len((main := symbols["main"]).body.blocks) != 1:
         return None
     for number, value in enumerate(returned(main.entry_block)):
-        if Place(main, "result", number).get(SDY_SHARDING) is None and shardings.is_contested(value):
+        if AttributeSite(main, "result", number).get(SDY_SHARDING) is None and shardings.depends_on_conflict(value):
             return number
     return None
 
@@ -120,7 +122,7 @@ def _reached(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:
         case "concatenate" | "chlo.scan":
             return 0, [op.attributes["dimension"].value]
         case "reduce_window" | "select_and_scatter":
-            return 0, [axis for axis, window in enumerate(windows_of(op)) if not is_trivial(window)]
+            return 0, [axis for axis, window in enumerate(read_windows(op)) if not is_trivial(window)]
         case "gather" | "scatter":
             return 0, Indexing.of(op).indexed if len(op.results) == 1 else []
     part = op.update if short_name(op) == "dynamic_update_slice" else op.results[0]

@@ -9,9 +9,9 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_unused, replace_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.build import PLANNED
-from hlopass.dialect_utils.windows.read import Windowed, read
-from hlopass.dialect_utils.windows.reducers import computed_in
-from hlopass.passes.cpu_passes.window_select_form import slide
+from hlopass.dialect_utils.windows.read import WindowedOp, read_windowed_op
+from hlopass.dialect_utils.windows.reducers import accumulation_dtype
+from hlopass.passes.cpu_passes.window_select_form import reduce_window
 from hlopass.passes.cpu_passes.window_select_form.choice import Forms, WindowForm, local_forms, sharded_forms
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import TOO_SMALL, Cost, Profitability, Proposal
@@ -50,7 +50,7 @@ def select_form(module: ir.Module, run: Run) -> None:
     for op in ops:
         sites = shardings.at_call_sites(op)
         is_local = bool(sites) and all(site.is_local for site in sites)
-        if isinstance(found := read(op, gate.constants, absorb=is_local), str):
+        if isinstance(found := read_windowed_op(op, gate.constants, absorb=is_local), str):
             run.left_alone(op, found)
         elif not found.windows:
             run.left_alone(op, TOO_SMALL)
@@ -82,21 +82,21 @@ def select_form(module: ir.Module, run: Run) -> None:
     gate.decide(choices)
 
 
-def _counts_ones(found: Windowed, gate: Profitability) -> bool:
+def _counts_ones(found: WindowedOp, gate: Profitability) -> bool:
     is_short = max(w.output for w in found.windows) < _MOST_COUNTS
     return found.reducer == "add" and is_short and gate.constants.uniform(found.source) == 1
 
 
-def _is_in_library(found: Windowed) -> bool:
+def _is_in_library(found: WindowedOp) -> bool:
     is_pool = isinstance(found.ops[0], stablehlo.ReduceWindowOp)
     return is_pool and op_costs.is_in_library(found.windows, found.reducer, found.dtype.name)
 
 
-def _counts(found: Windowed, ones: Tensor) -> Tensor:
-    return slide.counts(found.windows, ones.element_type)
+def _counts(found: WindowedOp, ones: Tensor) -> Tensor:
+    return reduce_window.counts(found.windows, ones.element_type)
 
 
-def _offer(found: Windowed, form: WindowForm, forms: Forms, gate: Profitability, run: Run) -> Proposal:
+def _offer(found: WindowedOp, form: WindowForm, forms: Forms, gate: Profitability, run: Run) -> Proposal:
     op, element_type = found.ops[0], found.source.type.element_type
     stored = [found.source, *list(op.operands)[1:-1], found.ops[-1].result]
     stock = Cost(forms.stock_seconds, stored)
@@ -104,7 +104,7 @@ def _offer(found: Windowed, form: WindowForm, forms: Forms, gate: Profitability,
         stock = Cost(forms.stock_seconds, gate.storage.read_by_library(op.operands[0]))
     is_copied = _operand_type(element_type, form, run) != element_type
     copied = sum(math.prod(value.type.shape) for value in stored) // forms.shards * is_copied
-    scratch = (form.scratch + copied) * computed_in(element_type).bytes
+    scratch = (form.scratch + copied) * accumulation_dtype(element_type).bytes
     ours = Cost(form.seconds + 2 * copied * op_costs.ELEMENT_SECONDS, stored, scratch)
     code = op.operation.name, found.reducer, found.windows, element_type
     build = functools.partial(_replace, found, form, run)
@@ -116,10 +116,10 @@ def _operand_type(element_type: ir.Type, form: WindowForm, run: Run) -> ir.Type:
     # Only float16 is worth loading LLVM for, to ask about the CPU.
     name = str(element_type) if form.kernels else ""
     is_direct = name == "bf16" or (name == "f16" and Machine.of(run._context.vector_bits).loads(name))
-    return element_type if is_direct else computed_in(element_type).to_ir()
+    return element_type if is_direct else accumulation_dtype(element_type).to_ir()
 
 
-def _replace(found: Windowed, form: WindowForm, run: Run) -> None:
+def _replace(found: WindowedOp, form: WindowForm, run: Run) -> None:
     op, *after = found.ops
     operands, element_type = [found.source, *list(op.operands)[1:-1]], op.result.type.element_type
     with ir.InsertionPoint(op), op.location:

@@ -12,13 +12,13 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
-from hlopass.dialect_utils.sharding.manual_region import Devices
+from hlopass.dialect_utils.sharding.manual_region import MeshContext
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings, OpShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.windows.cumulative import Cumulative
-from hlopass.dialect_utils.windows.read import Windowed
-from hlopass.dialect_utils.windows.reducers import computed_in
-from hlopass.passes.cpu_passes.window_select_form import scatter, slide
+from hlopass.dialect_utils.windows.cumulative import CumulativeReduction
+from hlopass.dialect_utils.windows.read import WindowedOp
+from hlopass.dialect_utils.windows.reducers import accumulation_dtype
+from hlopass.passes.cpu_passes.window_select_form import reduce_window, select_and_scatter
 from hlopass.passes.lib.cpu.kernels.cumulative import CumulativeKernel
 from hlopass.passes.lib.cpu.kernels.pool import MOST_STRIDE, collapsed
 from hlopass.passes.lib.cpu.machine import Machine
@@ -48,7 +48,7 @@ class Forms(NamedTuple):
     shards: int = 1
 
 
-def local_forms(found: Windowed, run: Run) -> Forms:
+def local_forms(found: WindowedOp, run: Run) -> Forms:
     windows, reducer, number = found.windows, found.reducer, found.dtype
 
     def with_bits(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -58,7 +58,7 @@ def local_forms(found: Windowed, run: Run) -> Forms:
     native = with_bits if number.kind == "float" and target_of(run).is_native else None
     if isinstance(found.ops[0], stablehlo.SelectAndScatterOp):
         return Forms(op_costs.stock_scatter(windows), list(_scatters(found, native)))
-    if not (running := Cumulative.of(windows)):
+    if not (running := CumulativeReduction.match(windows)):
         return Forms(op_costs.stock_slide(windows, reducer, number.name), list(_slides(found, native)))
     sizes, forms = running.sizes([w.size for w in windows]), []
     if native:
@@ -80,9 +80,9 @@ def local_forms(found: Windowed, run: Run) -> Forms:
     return Forms(op_costs.stock_slide(windows, reducer, number.name), forms)
 
 
-def _cumulative_kernel(x: Tensor, running: Cumulative, reducer: str, bits: int) -> Tensor:
+def _cumulative_kernel(x: Tensor, running: CumulativeReduction, reducer: str, bits: int) -> Tensor:
     kernel = CumulativeKernel(
-        computed_in(x.element_type).name, bits, reducer, *running.sizes(x.shape), running.is_backwards
+        accumulation_dtype(x.element_type).name, bits, reducer, *running.sizes(x.shape), running.is_backwards
     )
     return kernel.call([x], x.shape, x.element_type)
 
@@ -90,12 +90,12 @@ def _cumulative_kernel(x: Tensor, running: Cumulative, reducer: str, bits: int) 
 _Native = Callable[[Callable[..., Tensor]], Callable[..., Tensor]] | None
 
 
-def _slides(found: Windowed, native: _Native) -> Iterator[WindowForm]:
-    windows, reducer, steps = found.windows, found.reducer, slide.steps_of(found.windows)
-    words = "short windows, one dimension at a time" if slide.is_large(windows) else ""
+def _slides(found: WindowedOp, native: _Native) -> Iterator[WindowForm]:
+    windows, reducer, steps = found.windows, found.reducer, reduce_window.steps_of(found.windows)
+    words = "short windows, one dimension at a time" if reduce_window.is_large(windows) else ""
     scratch = sum(map(_outputs, steps[:-1]))
     if native and windows[-1].stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
-        build = native(functools.partial(slide.as_kernels, reducer=reducer, windows=windows))
+        build = native(functools.partial(reduce_window.as_kernels, reducer=reducer, windows=windows))
         seconds = sum(
             op_costs.kernel_slide(collapsed(step, may_flatten=True), reducer, found.dtype.name) for step in steps
         )
@@ -104,16 +104,19 @@ def _slides(found: Windowed, native: _Native) -> Iterator[WindowForm]:
         yield WindowForm(words_of_kernels, build, seconds, scratch + dilated, len(steps))
     if words:
         seconds = sum(
-            op_costs.most_slide(step, reducer, computed_in(found.source.type.element_type).name) for step in steps
+            op_costs.most_slide(step, reducer, accumulation_dtype(found.source.type.element_type).name)
+            for step in steps
         )
-        yield WindowForm(words, functools.partial(slide.as_ops, reducer=reducer, windows=windows), seconds, scratch)
+        yield WindowForm(
+            words, functools.partial(reduce_window.as_ops, reducer=reducer, windows=windows), seconds, scratch
+        )
 
 
-def _scatters(found: Windowed, native: _Native) -> Iterator[WindowForm]:
+def _scatters(found: WindowedOp, native: _Native) -> Iterator[WindowForm]:
     windows, reducer = found.windows, found.reducer
     taps, inputs = math.prod(w.taps for w in windows), math.prod(w.size for w in windows)
-    if native and (lanes := scatter.lane_axis(windows)) is not None and taps < 2**24:
-        build = functools.partial(scatter.as_kernels, reducer=reducer, windows=windows)
+    if native and (lanes := select_and_scatter.lane_axis(windows)) is not None and taps < 2**24:
+        build = functools.partial(select_and_scatter.as_kernels, reducer=reducer, windows=windows)
         transposed = (2 * inputs + _outputs(windows)) * (lanes != len(windows) - 1)
         seconds = op_costs.kernel_scatter(windows, windows[lanes].size, transposed)
         words = "generated kernels that choose a tap and route the gradient"
@@ -121,7 +124,7 @@ def _scatters(found: Windowed, native: _Native) -> Iterator[WindowForm]:
     # Other masks that overlap took up to four times as long as XLA's own scatter.
     is_line = max((w.taps for w in windows[:-1]), default=0) == taps <= _MOST_OVERLAPPING
     if taps <= _MOST_MASKS and (is_line or all(w.taps <= w.stride for w in windows)):
-        build = functools.partial(scatter.as_masks, reducer=reducer, windows=windows)
+        build = functools.partial(select_and_scatter.as_masks, reducer=reducer, windows=windows)
         yield WindowForm("masks of the chosen tap", build, op_costs.masks_scatter(windows), _outputs(windows) + inputs)
 
 
@@ -130,7 +133,7 @@ def _outputs(windows: Windows) -> int:
 
 
 def sharded_forms(
-    found: Windowed, sites: list[OpShardings], shardings: ModuleShardings, module: ir.Module, run: Run
+    found: WindowedOp, sites: list[OpShardings], shardings: ModuleShardings, module: ir.Module, run: Run
 ) -> Forms | str:
     """Each device computes its own shard. Or why it cannot."""
     op = found.ops[0]
@@ -149,7 +152,7 @@ def sharded_forms(
     stock_seconds, forms, _ = local_forms(replace(found, windows=tuple(windows)), run)
 
     def build(local: WindowForm, *operands: Tensor) -> Tensor:
-        devices = Devices.of(module, shardings, sharding.mesh, sites[0].manual)
+        devices = MeshContext.for_module(module, shardings, sharding.mesh, sites[0].manual)
         result = ir.RankedTensorType.get(op.result.type.shape, operands[0].element_type)
 
         def compute(*shards: Tensor) -> Tensor:

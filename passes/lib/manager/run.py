@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.words import describe
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
-from hlopass.dialect_utils.sharding.propagation import Rule
+from hlopass.dialect_utils.sharding.propagation import ShardingRuleProvider
 from hlopass.passes.lib.manager.options import ACCELERATORS, Options
 
 # Of a function that the user compiles with `jit`.
@@ -71,7 +71,9 @@ class Run:
     _pass_name: str = ""
     _context: CompileContext = field(default_factory=CompileContext)
     _saved_seconds: float = field(default=0.0, init=False, repr=False, compare=False)
-    _shardings: dict[Rule | None, ModuleShardings] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _shardings: dict[ShardingRuleProvider | None, ModuleShardings] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
     _before_rewrite: Callable[[], object] = field(default=lambda: None, init=False, repr=False, compare=False)
 
     def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:
@@ -99,7 +101,7 @@ class Run:
         )
 
 
-def shared_shardings(module: ir.Module, run: Run, rule: Rule | None = None) -> ModuleShardings:
+def shared_shardings(module: ir.Module, run: Run, rule: ShardingRuleProvider | None = None) -> ModuleShardings:
     """The analysis that the passes of a run share until one rewrites an op. It propagates on a clone of the module."""
     if rule not in run._shardings:
         run._shardings[rule] = ModuleShardings(module, rule, on_accelerator=run.platform in ACCELERATORS)

@@ -13,7 +13,7 @@ from hlopass.dialect_utils.ir.calls import erase_dead
 from hlopass.dialect_utils.ir.ops import ops_present
 from hlopass.dialect_utils.sharding.entry import restore_entry_shardings
 from hlopass.dialect_utils.sharding.mesh import MeshSharding
-from hlopass.dialect_utils.sharding.propagation import EntryPlace
+from hlopass.dialect_utils.sharding.propagation import EntryPosition
 from hlopass.passes.lib.manager.options import Options
 from hlopass.passes.lib.manager.pipeline import RESHARDING_PASSES, Step, native_manager, resolve_pipeline
 from hlopass.passes.lib.manager.run import PassError, Run, shared_shardings
@@ -77,7 +77,7 @@ class _EntryShardings:
 
     def __init__(self, module: ir.Module, run: Run) -> None:
         self._module, self._run = module, run
-        self._original: dict[EntryPlace, MeshSharding] | None = None
+        self._original: dict[EntryPosition, MeshSharding] | None = None
 
     def record(self) -> None:
         """It is called as late as may be, just before the first edit, so a pass with no work propagates nothing."""

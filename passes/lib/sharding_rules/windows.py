@@ -14,9 +14,9 @@ from hlopass.dialect_utils.conv.words import keep_role
 from hlopass.dialect_utils.halo.ranges import IndexMap, RequiredRange, TileRange
 from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, local_window, reach
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.windows.cumulative import Cumulative
-from hlopass.dialect_utils.windows.read import Windowed, read, windows_of
-from hlopass.dialect_utils.windows.reducers import computed_in
+from hlopass.dialect_utils.windows.cumulative import CumulativeReduction
+from hlopass.dialect_utils.windows.read import WindowedOp, read_windowed_op, read_windows
+from hlopass.dialect_utils.windows.reducers import accumulation_dtype
 from hlopass.passes.lib.sharding_rules.layout import alike
 from hlopass.passes.lib.sharding_rules.rule import Factor, Facts, Kind, LocalOp, NoRule, Rule, plain
 
@@ -88,49 +88,53 @@ def convolution(op: ir.OpView, facts: Facts) -> Rule:
 
 def sliding(op: ir.OpView, facts: Facts) -> Rule:
     operands, count = list(op.operands), len(op.results)
-    found = read(op, facts.constants, absorb=True)
-    if isinstance(found, Windowed):
+    found = read_windowed_op(op, facts.constants, absorb=True)
+    if isinstance(found, WindowedOp):
         operands[0], windows = found.source, found.windows
-        if running := Cumulative.of(windows):
+        if running := CumulativeReduction.match(windows):
             return _running(operands, running, found.reducer)
     else:
-        windows = windows_of(op)
+        windows = read_windows(op)
     factors: dict[Hashable, Factor] = {
         axis: Factor(w.output, dict.fromkeys(range(count), (axis, reach(w))), (axis, IndexMap()))
         for axis, w in enumerate(windows)
         # Only an identity can stand for padding.
-        if isinstance(found, Windowed) or (max(w.low, w.high) <= 0 and w.input_dilation == 1)
+        if isinstance(found, WindowedOp) or (max(w.low, w.high) <= 0 and w.input_dilation == 1)
     }
 
     def build(site: LocalOp) -> list[Tensor]:
         local = [_local(w, factors[a], site.loops[a]) if a in site.loops else w for a, w in enumerate(windows)]
-        if isinstance(found, Windowed) and found.pad:
+        if isinstance(found, WindowedOp) and found.pad:
             widths = {axis: (w.low, w.high, w.input_dilation - 1) for axis, w in enumerate(local)}
             site.operands[0] = site.operands[0].pad(widths, site.operands[1])
             return site.copy()
         return site.copy(padding=_padding(local))
 
-    fills = {0: None if facts.is_zero(operands[-1]) else 1} if isinstance(found, Windowed) else {}
+    fills = {0: None if facts.is_zero(operands[-1]) else 1} if isinstance(found, WindowedOp) else {}
     return Rule(operands, factors, build, fills, is_heavy=True, has_windows=True)
 
 
-def _running(operands: list[ir.Value], running: Cumulative, reducer: str) -> Rule:
+def _running(operands: list[ir.Value], running: CumulativeReduction, reducer: str) -> Rule:
     factors = alike(operands, range(operands[0].type.rank))
     factors[running.axis] = factors[running.axis]._replace(kind=Kind.RUNNING)
 
     def build(site: LocalOp) -> list[Tensor]:
         x, shards, loop = site.operands[0], site.shards, site.loops.get(running.axis)
         if loop is None:
-            return [running.as_cumsum(x, reducer)]
-        y = running.as_cumsum(x.convert(computed_in(x.element_type).to_ir()), reducer)
-        return [running.across(y, reducer, shards.devices, loop.axes, shards.index(loop.axes)).convert(x.element_type)]
+            return [running.build_unplanned(x, reducer)]
+        y = running.build_unplanned(x.convert(accumulation_dtype(x.element_type).to_ir()), reducer)
+        return [
+            running.combine_across_shards(y, reducer, shards.devices, loop.axes, shards.index(loop.axes)).convert(
+                x.element_type
+            )
+        ]
 
     return Rule(operands, factors, build, {0: 1}, is_heavy=True, has_windows=True)
 
 
 def routed(op: ir.OpView, facts: Facts) -> Rule:
     """Of the gradient of a pool. Each shard routes the gradients of its own windows."""
-    windows, is_sum = windows_of(op), isinstance(read(op, facts.constants, absorb=False), Windowed)
+    windows, is_sum = read_windows(op), isinstance(read_windowed_op(op, facts.constants, absorb=False), WindowedOp)
     factors: dict[Hashable, Factor] = {}
     for axis, w in enumerate(windows):
         if is_trivial(w):

@@ -15,7 +15,7 @@ from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.windows.reducers import computed_in, identities
+from hlopass.dialect_utils.windows.reducers import accumulation_dtype, identity_tensor
 from hlopass.passes.lib.cpu.kernels.pool import WindowScatterKernel, WindowSelectKernel, collapsed
 
 # bfloat16 holds each whole number up to this one.
@@ -34,7 +34,7 @@ def as_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windows, bits
     lanes = lane_axis(windows)
     order = sorted(range(x.rank), key=lambda axis: axis == lanes)
     x, gradient, windows = x.transpose(order), gradient.transpose(order), tuple(windows[axis] for axis in order)
-    fields = computed_in(x.element_type).name, bits, reducer, collapsed(windows, may_flatten=False)
+    fields = accumulation_dtype(x.element_type).name, bits, reducer, collapsed(windows, may_flatten=False)
     holds_taps = math.prod(w.taps for w in windows) <= _NARROW_WHOLE_NUMBERS
     chosen = WindowSelectKernel(*fields, reads_padding=True).call(
         [x], gradient.shape, x.element_type if holds_taps else None
@@ -45,7 +45,9 @@ def as_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windows, bits
 
 def as_masks(x: Tensor, gradient: Tensor, reducer: str, windows: Windows) -> Tensor:
     """Its padding holds the reducer's identity."""
-    x = x.pad({axis: (w.low, w.high, 0) for axis, w in enumerate(windows)}, identities(reducer, (), x.element_type))
+    x = x.pad(
+        {axis: (w.low, w.high, 0) for axis, w in enumerate(windows)}, identity_tensor(reducer, (), x.element_type)
+    )
     taps = list(itertools.product(*(range(w.taps) for w in windows)))
 
     def element(tap: tuple[int, ...]) -> Tensor:

@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-Kind = Literal["replicated", "maximal", "tiled", "manual", "unknown", "unreduced", "tuple"]
+ShardingKind = Literal["replicated", "maximal", "tiled", "manual", "unknown", "unreduced", "tuple"]
 ShardGroup = tuple[Literal["shard_as", "shard_like"], int]
 Metadata = tuple[tuple[str, str | int], ...]
 
 # In the order in which XLA keeps them.
-SUBGROUP_KINDS: tuple[Kind, ...] = ("maximal", "manual", "unreduced", "replicated")
+SUBGROUP_KINDS: tuple[ShardingKind, ...] = ("maximal", "manual", "unreduced", "replicated")
 # In the order in which XLA prints them, with their type and their field number in the `OpMetadata` proto.
 METADATA_FIELDS: dict[str, tuple[type, int]] = {
     "op_type": (str, 1),

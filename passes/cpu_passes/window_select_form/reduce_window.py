@@ -18,8 +18,8 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.windows.build import as_op, on_axis
-from hlopass.dialect_utils.windows.reducers import combine, computed_in, identities
+from hlopass.dialect_utils.windows.build import build_reduce_window, windows_along_axis
+from hlopass.dialect_utils.windows.reducers import accumulation_dtype, apply_reducer, identity_tensor
 from hlopass.passes.lib.cpu.codegen.reach import Reach
 from hlopass.passes.lib.cpu.kernels.pool import ReduceWindowKernel, collapsed
 
@@ -43,16 +43,16 @@ def in_steps(x: Any, windows: Windows, step: Callable[[Any, Windows], Any], join
     def along(x: Any, axis: int, w: Window) -> Any:
         """A long window is a window of short windows, and one for the taps that are left over."""
         if not _is_long(w):
-            return step(x, on_axis(x, axis, w))
+            return step(x, windows_along_axis(x, axis, w))
         count, rest = divmod(w.taps, _SHORT_TAPS)
         apart = _SHORT_TAPS * w.kernel_dilation
         length = (w.output - 1) * w.stride + (count - 1) * apart + 1
-        y = step(x, on_axis(x, axis, replace(w, taps=_SHORT_TAPS, stride=1).with_output(length)))
+        y = step(x, windows_along_axis(x, axis, replace(w, taps=_SHORT_TAPS, stride=1).with_output(length)))
         y = along(y, axis, Window(length, count, w.stride, kernel_dilation=apart))
         if not rest:
             return y
         last = replace(w, taps=rest, low=w.low - count * apart).with_output(w.output)
-        return join(y, step(x, on_axis(x, axis, last)))
+        return join(y, step(x, windows_along_axis(x, axis, last)))
 
     if not is_large(windows):
         return step(x, windows)
@@ -78,24 +78,26 @@ def steps_of(windows: Windows) -> list[Windows]:
 
 
 def as_ops(x: Tensor, reducer: str, windows: Windows) -> Tensor:
-    return in_steps(x, windows, lambda x, step: as_op(x, reducer, step), functools.partial(combine, reducer))
+    return in_steps(
+        x, windows, lambda x, step: build_reduce_window(x, reducer, step), functools.partial(apply_reducer, reducer)
+    )
 
 
 def as_kernels(x: Tensor, reducer: str, windows: Windows, bits: int) -> Tensor:
     """The results of several steps are not rounded to bfloat16."""
-    number = computed_in(x.element_type)
+    number = accumulation_dtype(x.element_type)
     result_type = number.to_ir() if is_large(windows) else x.element_type
 
     def step(x: Tensor, windows: Windows) -> Tensor:
         *outer, last = windows
         if last.input_dilation > 1:
             # The lanes of a vector all take the same taps.
-            x = x.pad({x.rank - 1: (0, 0, last.input_dilation - 1)}, identities(reducer, (), x.element_type))
+            x = x.pad({x.rank - 1: (0, 0, last.input_dilation - 1)}, identity_tensor(reducer, (), x.element_type))
             windows = (*outer, replace(last, size=x.shape[-1], input_dilation=1))
         kernel = ReduceWindowKernel(number.name, bits, reducer, collapsed(windows, may_flatten=True))
         return kernel.call([x], [w.output for w in windows], result_type)
 
-    return in_steps(x, windows, step, functools.partial(combine, reducer))
+    return in_steps(x, windows, step, functools.partial(apply_reducer, reducer))
 
 
 def _is_long(w: Window) -> bool:
