@@ -1,3 +1,9 @@
+"""The pass `sharding-resolve-groups`, which runs early, so that later passes see the sharding of each group member.
+
+A *shard group* ties together the shardings of values that no op need connect, as `shard_alike` does. GSPMD writes it
+into the `mhlo.sharding` of each member, and Shardy gives each member an `sdy.sharding_group` op. Both are handled here.
+"""
+
 from __future__ import annotations
 
 import itertools
@@ -17,7 +23,6 @@ from hlopass.dialect_utils.sharding.annotations import (
     shape_of,
     sites_with_attribute,
 )
-from hlopass.dialect_utils.sharding.convert import to_some_mesh
 from hlopass.dialect_utils.sharding.mesh import MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import ShardingError
@@ -32,190 +37,241 @@ def resolve_groups(module: ir.Module, run: Run) -> None:
 
         {devices=[2]<=[2] shard_as 1}, {unknown shard_as 1}  ->  {devices=[2]<=[2] shard_as 1}, twice
 
-    Members of a `shard_as` group or of an `sdy.sharding_group` all get the sharding that any of them states, and two
-    that cannot agree are an error. A `shard_like` member keeps a sharding of its own, and otherwise takes the group's.
-    Where no member of an `mhlo.sharding` group states one, the group's is the one that propagation finds.
+    All members of a `shard_as` group or of an `sdy.sharding_group` get the sharding that any of them states. It is an
+    error if two of them cannot agree. A `shard_like` member keeps its own sharding if it states one, and otherwise
+    takes the group's. If no member of an `mhlo.sharding` group states one, propagation decides the group's.
 
-    Left alone: a group whose sharding nothing settles, and an unreduced `sdy` group. XLA still ties its members.
+    Left alone: a group whose sharding nothing determines, and an `sdy` group with an unreduced member. XLA still ties
+    the members of such a group together.
     """
     ops = nested_ops(module)
     shardings = shared_shardings(module, run)
-    _resolve_text_groups(ops, shardings, run)
+    _resolve_gspmd_groups(ops, shardings, run)
     _resolve_shardy_groups([op for op in ops if isinstance(op, sdy.ShardingGroupOp)], shardings, run)
 
 
 @dataclass(frozen=True)
-class _Demand:
-    """A sharding whose `open` dimensions may still gain axes."""
+class _OpenSharding:
+    """What one member requires of its group: a sharding, some of whose dimensions may still gain axes."""
 
     sharding: MeshSharding
-    open: frozenset[int]
+    open_dimensions: frozenset[int]
+    """The dimensions to which minor axes may be added, which Shardy marks with `?`."""
 
-    def join(self, other: _Demand) -> _Demand | None:
-        """What satisfies both, if anything does."""
-        ours, theirs = self.sharding, other.sharding
+    def join(self, other: _OpenSharding) -> _OpenSharding | None:
+        """Return the sharding that satisfies both, or None if they conflict.
+
+        `[{"a"}, {?}]` and `[{?}, {"b", ?}]` join to `[{"a"}, {"b", ?}]`.
+        """
+        ours = self.sharding
+        theirs = other.sharding
+        # The mesh of a sharding that uses no axis does not matter, unless it picks out devices.
         meshes = {sharding.mesh for sharding in (ours, theirs) if any(sharding.dimensions) or sharding.mesh.device_ids}
         if len(meshes) > 1 or ours.unreduced != theirs.unreduced or len(ours.dimensions) != len(theirs.dimensions):
             return None
+
+        # Each dimension takes the longer list of axes. An open dimension must be a prefix of that, a closed one equal.
         joined = tuple(max(pair, key=len) for pair in zip(ours.dimensions, theirs.dimensions, strict=True))
-        for demand in (self, other):
-            for index, axes in enumerate(demand.sharding.dimensions):
-                if axes != (joined[index][: len(axes)] if index in demand.open else joined[index]):
+        for side in (self, other):
+            for index, axes in enumerate(side.sharding.dimensions):
+                if axes != (joined[index][: len(axes)] if index in side.open_dimensions else joined[index]):
                     return None
+        # No axis may end up on two dimensions.
         if not all(a.is_independent_of(b) for a, b in itertools.combinations(itertools.chain(*joined), 2)):
             return None
-        return _Demand(
-            MeshSharding(meshes.pop() if meshes else ours.mesh, joined, ours.unreduced), self.open & other.open
-        )
+        mesh = meshes.pop() if meshes else ours.mesh
+        return _OpenSharding(MeshSharding(mesh, joined, ours.unreduced), self.open_dimensions & other.open_dimensions)
 
 
 @dataclass(frozen=True)
-class _Member:
-    """One tensor's entry in an `mhlo.sharding`."""
+class _GspmdMember:
+    """One tensor that an `mhlo.sharding` puts in a shard group."""
 
-    place: AttributeSite
-    leaf: int
+    site: AttributeSite
+    """Where the attribute is."""
+    leaf_index: int
+    """Which element of the attribute describes this tensor, if that is a tuple sharding."""
     sharding: Sharding
+    """The tensor's sharding, without its shard group."""
     shape: tuple[int, ...]
-    is_tied: bool
+    is_shard_as: bool
+    """Whether the tensor must follow the group (`shard_as`), or only takes it as a hint (`shard_like`)."""
 
     @property
-    def is_stated(self) -> bool:
-        is_all_open = 0 < len(self.place.open_dimensions()) == len(self.shape)
+    def states_sharding(self) -> bool:
+        """Whether the member requires anything: it is neither `{unknown}`, nor replicated with every dimension open."""
+        is_all_open = 0 < len(self.site.open_dimensions()) == len(self.shape)
         return self.sharding.kind != "unknown" and not (is_all_open and self.sharding.kind == "replicated")
 
 
-def _resolve_text_groups(ops: list[ir.OpView], shardings: ModuleShardings, run: Run) -> None:
-    groups: dict[int, list[_Member]] = defaultdict(list)
-    for place in sorted(sites_with_attribute(MHLO_SHARDING, ops), key=lambda place: place.part != "argument"):
-        try:
-            leaves = place.sharding()._leaves
-        except ShardingError as error:
-            raise PassError(place.anchor, f"invalid sharding of {place}: {error}") from None
-        for index, (leaf, kind) in enumerate(zip(leaves, leaf_types(place.types), strict=False)):
-            if group := leaf.shard_group:
-                member = _Member(place, index, leaf.without_shard_group(), shape_of(kind), group[0] == "shard_as")
-                groups[group[1]].append(member)
-
+def _resolve_gspmd_groups(ops: list[ir.OpView], shardings: ModuleShardings, run: Run) -> None:
+    """Resolve the groups in the `mhlo.sharding` attributes of `ops`. All checks come before the first change."""
     changes = []
-    for number, members in groups.items():
-        if (common := _common_sharding(number, members, shardings)) is None:
-            run.left_alone(members[0].place.op, f"nothing settles the sharding of group {number}")
+    for group_id, members in _find_gspmd_groups(ops).items():
+        common = _common_gspmd_sharding(group_id, members, shardings)
+        if common is None:
+            run.left_alone(members[0].site.op, f"nothing determines the sharding of group {group_id}")
             continue
         for member in members:
-            if member.sharding == common or (member.is_stated and not member.is_tied) or is_opted_out(member.place.op):
+            keeps_its_own = member.states_sharding and not member.is_shard_as
+            if member.sharding == common or keeps_its_own or is_opted_out(member.site.op):
                 continue
-            if not (faults := common.faults(member.shape)):
-                changes.append((number, member, common))
-            elif member.is_tied:
-                raise PassError(
-                    member.place.anchor, f"{member.place} cannot take {common} from group {number}: {faults[0]}"
+            if faults := common.faults(member.shape):
+                message = f"{member.site} cannot take {common} from group {group_id}: {faults[0]}"
+                if member.is_shard_as:
+                    raise PassError(member.site.anchor, message)
+                run.left_alone(member.site.op, message)
+            else:
+                changes.append((group_id, member, common))
+
+    for group_id, member, common in changes:
+        run.rewrote(member.site.op, f"{member.site} takes {common} from group {group_id}")
+        _set_gspmd_sharding(member, common.shard_as(group_id) if member.is_shard_as else common.shard_like(group_id))
+
+
+def _find_gspmd_groups(ops: list[ir.OpView]) -> dict[int, list[_GspmdMember]]:
+    """Return the members of each group by its id, with function arguments first. A malformed sharding is an error."""
+    groups: dict[int, list[_GspmdMember]] = defaultdict(list)
+    for site in sorted(sites_with_attribute(MHLO_SHARDING, ops), key=lambda site: site.part != "argument"):
+        try:
+            leaves = site.sharding()._leaves
+        except ShardingError as error:
+            raise PassError(site.anchor, f"invalid sharding of {site}: {error}") from None
+        for index, (leaf, leaf_type) in enumerate(zip(leaves, leaf_types(site.types), strict=False)):
+            if leaf.shard_group:
+                relation, group_id = leaf.shard_group
+                member = _GspmdMember(
+                    site, index, leaf.without_shard_group(), shape_of(leaf_type), is_shard_as=relation == "shard_as"
                 )
-            else:
-                run.left_alone(member.place.op, f"{member.place} cannot take {common} from group {number}: {faults[0]}")
-
-    for number, member, common in changes:
-        run.rewrote(member.place.op, f"{member.place} takes {common} from group {number}")
-        leaf = (common.shard_as if member.is_tied else common.shard_like)(number).with_metadata(
-            *member.sharding.metadata
-        )
-        if (whole := member.place.sharding()).kind == "tuple":
-            leaf = Sharding.tuple_of(leaf if index == member.leaf else old for index, old in enumerate(whole.elements))
-        member.place.set(MHLO_SHARDING, ir.StringAttr.get(leaf.to_text()))
-        if member.place.open_dimensions():
-            member.place.set("backend_config", ir.StringAttr.get(""))
+                groups[group_id].append(member)
+    return groups
 
 
-def _common_sharding(number: int, members: list[_Member], shardings: ModuleShardings) -> Sharding | None:
-    stated = [member for member in members if member.is_stated]
-    if tied := [member for member in stated if member.is_tied]:
-        common, unspecified = tied[0].sharding, frozenset(tied[0].place.open_dimensions())
-        for member in tied[1:]:
-            if joined := _join_text(common, unspecified, member):
-                common, unspecified = joined
-            else:
-                others = f"{common} of {tied[0].place}"
-                message = f"{member.place} has {member.sharding}, which conflicts with {others} in group {number}"
-                raise PassError(member.place.anchor, message)
+def _common_gspmd_sharding(group_id: int, members: list[_GspmdMember], shardings: ModuleShardings) -> Sharding | None:
+    """Return the sharding of a group, or None if nothing determines it. Raise if `shard_as` members conflict.
+
+    It comes from the `shard_as` members that state one, or else from the first `shard_like` member that does, or else
+    from propagation.
+    """
+    stating = [member for member in members if member.states_sharding]
+    if binding := [member for member in stating if member.is_shard_as]:
+        common = binding[0].sharding
+        open_dimensions = frozenset(binding[0].site.open_dimensions())
+        for member in binding[1:]:
+            joined = _join_gspmd(common, open_dimensions, member)
+            if joined is None:
+                others = f"{common} of {binding[0].site}"
+                message = f"{member.site} has {member.sharding}, which conflicts with {others} in group {group_id}"
+                raise PassError(member.site.anchor, message)
+            common, open_dimensions = joined
         return common
-    if stated:
-        return stated[0].sharding
-    results = (member.place.op.results[0] for member in members if member.place.part == "op")
-    found = {shardings.sharding(value) for value in results}
-    only = found.pop() if len(found) == 1 else None
+    if stating:
+        return stating[0].sharding
+    results = (member.site.op.results[0] for member in members if member.site.part == "op")
+    propagated = {shardings.sharding(value) for value in results}
+    only = propagated.pop() if len(propagated) == 1 else None
     return only if only and only.kind == "tiled" else None
 
 
-def _join_text(
-    common: Sharding, unspecified: frozenset[int], member: _Member
+def _join_gspmd(
+    common: Sharding, open_dimensions: frozenset[int], member: _GspmdMember
 ) -> tuple[Sharding, frozenset[int]] | None:
-    others = frozenset(member.place.open_dimensions())
+    """Join `common` with one more member's sharding. Return it and its open dimensions, or None on a conflict."""
+    member_open_dimensions = frozenset(member.site.open_dimensions())
     if member.sharding == common:
-        return common, unspecified & others
+        return common, open_dimensions & member_open_dimensions
+    # Open dimensions are joined in terms of mesh axes.
     try:
-        first, second = (to_some_mesh(sharding, len(member.shape), []) for sharding in (common, member.sharding))
+        first = common._to_any_mesh_sharding(len(member.shape), [])
+        second = member.sharding._to_any_mesh_sharding(len(member.shape), [])
     except ShardingError:
         return None
-    joined = _Demand(first, unspecified).join(_Demand(second, others))
-    return (Sharding._from_mesh(joined.sharding), joined.open) if joined else None
+    joined = _OpenSharding(first, open_dimensions).join(_OpenSharding(second, member_open_dimensions))
+    return (Sharding._from_mesh_sharding(joined.sharding), joined.open_dimensions) if joined else None
+
+
+def _set_gspmd_sharding(member: _GspmdMember, sharding: Sharding) -> None:
+    """Write `sharding` into the member's attribute, and close its dimensions. Its metadata and other leaves stay."""
+    sharding = sharding.with_metadata(*member.sharding.metadata)
+    stated = member.site.sharding()
+    if stated.kind == "tuple":
+        elements = list(stated.elements)
+        elements[member.leaf_index] = sharding
+        sharding = Sharding.tuple_of(elements)
+    member.site.set(MHLO_SHARDING, ir.StringAttr.get(sharding.to_text()))
+    if member.site.open_dimensions():
+        member.site.set("backend_config", ir.StringAttr.get(""))
 
 
 def _resolve_shardy_groups(ops: list[sdy.ShardingGroupOp], shardings: ModuleShardings, run: Run) -> None:
-    def demand_of(op: sdy.ShardingGroupOp) -> _Demand | None:
+    """Put a sharding constraint on each member that does not state all of its group's sharding yet.
+
+    All checks come before the first change.
+    """
+
+    def stated_sharding(op: sdy.ShardingGroupOp) -> _OpenSharding | None:
         if (attribute := sdy_sharding_of(op.input)) is None:
             return None
         entries = map(sdy.DimensionShardingAttr, sdy.TensorShardingAttr(attribute).dimension_shardings)
-        opened = frozenset(index for index, entry in enumerate(entries) if not entry.is_closed)
-        return _Demand(MeshSharding.read(attribute, shardings.meshes), opened)
+        open_dimensions = frozenset(index for index, entry in enumerate(entries) if not entry.is_closed)
+        return _OpenSharding(MeshSharding.read(attribute, shardings.meshes), open_dimensions)
 
-    def attribute_of(demand: _Demand) -> ir.Attribute:
-        return demand.sharding.attribute(shardings.meshes, demand.open)
+    def to_attribute(stated: _OpenSharding) -> ir.Attribute:
+        return stated.sharding.attribute(shardings.meshes, stated.open_dimensions)
 
     changes = []
-    for group in _connected(ops):
-        number, demands = group[0].group_id.value, {op: demand_of(op) for op in group}
-        if odd := [op for op in group if op.input.type.shape != group[0].input.type.shape]:
-            raise PassError(odd[0], f"group {number} holds both {group[0].input.type} and {odd[0].input.type}")
-        stated = [(op, demand) for op, demand in demands.items() if demand]
-        if not stated:
-            run.left_alone(group[0], f"no member of group {number} states a sharding")
+    for group in _merge_overlapping_groups(ops):
+        group_id = group[0].group_id.value
+        own_shardings = {op: stated_sharding(op) for op in group}
+        if misfits := [op for op in group if op.input.type.shape != group[0].input.type.shape]:
+            raise PassError(
+                misfits[0], f"group {group_id} holds both {group[0].input.type} and {misfits[0].input.type}"
+            )
+        stating = [(op, stated) for op, stated in own_shardings.items() if stated]
+        if not stating:
+            run.left_alone(group[0], f"no member of group {group_id} states a sharding")
             continue
-        if any(demand.sharding.unreduced for _, demand in stated):
-            run.left_alone(group[0], f"a member of group {number} is unreduced")
+        if any(stated.sharding.unreduced for _, stated in stating):
+            run.left_alone(group[0], f"a member of group {group_id} is unreduced")
             continue
-        common = stated[0][1]
-        for op, demand in stated[1:]:
-            if (joined := common.join(demand)) is None:
-                ours, theirs = attribute_of(demand), attribute_of(common)
-                raise PassError(op, f"this member has {ours}, which conflicts with {theirs} in group {number}")
+        _, common = stating[0]
+        for op, stated in stating[1:]:
+            if (joined := common.join(stated)) is None:
+                message = f"this member has {to_attribute(stated)}, which conflicts with {to_attribute(common)}"
+                raise PassError(op, f"{message} in group {group_id}")
             common = joined
-        members = {op.input: op for op, demand in demands.items() if not demand or demand.join(common) != demand}
-        changes += [(op, attribute_of(common)) for op in members.values()]
+        # A value with several group ops gets one constraint.
+        outdated = {op.input: op for op, stated in own_shardings.items() if not stated or stated.join(common) != stated}
+        changes += [(op, to_attribute(common)) for op in outdated.values()]
 
     for op, attribute in changes:
         run.rewrote(op, f"this member takes {attribute} from group {op.group_id.value}")
-        value, owner = op.input, op.input.owner
-        start = (
-            ir.InsertionPoint.at_block_begin(owner) if isinstance(owner, ir.Block) else ir.InsertionPoint.after(owner)
-        )
-        with start, op.location:
+        value = op.input
+        if isinstance(value.owner, ir.Block):
+            after_definition = ir.InsertionPoint.at_block_begin(value.owner)
+        else:
+            after_definition = ir.InsertionPoint.after(value.owner)
+        with after_definition, op.location:
             constraint = sdy.ShardingConstraintOp(value, attribute)
         value.replace_all_uses_except(constraint.result, constraint.operation)
 
 
-def _connected(ops: list[sdy.ShardingGroupOp]) -> list[list[sdy.ShardingGroupOp]]:
-    """The members of each group, in program order. A value that is in two groups makes them one."""
+def _merge_overlapping_groups(ops: list[sdy.ShardingGroupOp]) -> list[list[sdy.ShardingGroupOp]]:
+    """Return the ops of each group, in program order. Groups that share a value count as one."""
+    # This is a union-find over group ids.
     parents: dict[int, int] = {}
 
-    def root(number: int) -> int:
-        while (parent := parents.setdefault(number, number)) != number:
-            parents[number], number = parents[parent], parent
-        return number
+    def find_root(group_id: int) -> int:
+        while (parent := parents.setdefault(group_id, group_id)) != group_id:
+            parents[group_id] = parents[parent]  # Shorten the path for the next search.
+            group_id = parent
+        return group_id
 
-    first: dict[ir.Value, int] = {}
+    first_group: dict[ir.Value, int] = {}
     for op in ops:
-        parents[root(op.group_id.value)] = root(first.setdefault(op.input, op.group_id.value))
+        earlier_root = find_root(first_group.setdefault(op.input, op.group_id.value))
+        parents[find_root(op.group_id.value)] = earlier_root
     groups = defaultdict(list)
     for op in ops:
-        groups[root(op.group_id.value)].append(op)
+        groups[find_root(op.group_id.value)].append(op)
     return list(groups.values())

@@ -1,3 +1,5 @@
+"""The pass `sharding-verify`. It runs first, so that a bad sharding gets a diagnostic before XLA can abort on it."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -19,28 +21,30 @@ from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import PassError, Run
 
 
-# What JAX itself annotates is valid. Text from elsewhere reaches its modules on custom calls.
+# The shardings that JAX itself writes are valid. Text from elsewhere only reaches its modules on custom calls.
 @register_pass("sharding-verify", needs=["stablehlo.custom_call"])
 def verify_shardings(module: ir.Module, run: Run, *, devices: int | None = None) -> None:
     """Report each sharding that is malformed, or that does not fit its tensor or the devices.
 
     MLIR does not look into `mhlo.sharding` strings, and XLA aborts the process on some bad ones. Shardy's attributes
-    have a verifier of their own, which does not know how many devices there are.
+    have a verifier of their own, but that does not know how many devices there are, so meshes are checked here too.
 
     `devices` is the number of devices to check against. By default it is the module's `mhlo.num_partitions`.
     """
     attributes = module.operation.attributes
     if devices is None and "mhlo.num_partitions" in attributes:
-        if not isinstance(stated := attributes["mhlo.num_partitions"], ir.IntegerAttr) or stated.value < 1:
+        stated = attributes["mhlo.num_partitions"]
+        if not isinstance(stated, ir.IntegerAttr) or stated.value < 1:
             raise PassError(module.operation, f"mhlo.num_partitions is a positive integer, not {stated}")
         devices = stated.value
     errors = []
     for op in nested_ops(module):
         if isinstance(op, sdy.MeshOp) and (fault := _mesh_fault(Mesh.read(op.mesh), devices)):
             errors.append(PassError(op, f"invalid mesh @{op.sym_name.value}: {fault}"))
-        for place in sites_with_attribute(MHLO_SHARDING, [op]):
-            if faults := list(_faults(place, devices)):
-                errors.append(PassError(place.anchor, f"invalid sharding of {place}: {'; '.join(faults)}"))
+        for site in sites_with_attribute(MHLO_SHARDING, [op]):
+            if faults := list(_sharding_faults(site, devices)):
+                errors.append(PassError(site.anchor, f"invalid sharding of {site}: {'; '.join(faults)}"))
+    # Only one error can be raised, so the others are emitted as diagnostics.
     for error in errors[:-1]:
         error.location.emit_error(str(error))
     if errors:
@@ -48,22 +52,26 @@ def verify_shardings(module: ir.Module, run: Run, *, devices: int | None = None)
 
 
 def _mesh_fault(mesh: Mesh, devices: int | None) -> str | None:
+    """Return why `mesh` does not fit this many `devices`, or None if it does or their number is unknown."""
     # A module for one device is not partitioned, whatever mesh it was traced under.
     if devices is None or devices == 1:
         return None
     if max(mesh.device_ids, default=0) >= devices:
         return f"it uses device {max(mesh.device_ids)}, but there are only {devices} devices"
-    return f"it has {mesh.size} devices, but there are {devices}" if mesh.size not in (1, devices) else None
+    if mesh.size not in (1, devices):
+        return f"it has {mesh.size} devices, but there are {devices}"
+    return None
 
 
-def _faults(place: AttributeSite, devices: int | None) -> Iterator[str]:
+def _sharding_faults(site: AttributeSite, devices: int | None) -> Iterator[str]:
+    """Yield each reason why the `mhlo.sharding` at `site` is invalid. `devices` is None if their number is unknown."""
     try:
-        sharding = place.sharding()
+        sharding = site.sharding()
     except ShardingError as error:
         yield str(error)
         return
-    types = leaf_types(place.types)
-    if any(isinstance(kind, ir.UnrankedTensorType) for kind in types):
+    types = leaf_types(site.types)
+    if any(isinstance(leaf_type, ir.UnrankedTensorType) for leaf_type in types):
         return
     shapes = list(map(shape_of, types))
     if sharding.kind == "tuple":
@@ -73,5 +81,7 @@ def _faults(place: AttributeSite, devices: int | None) -> Iterator[str]:
         # One sharding on an op with several results holds for each of them.
         shapes = shapes or [(1,) * len(sharding.tile_counts)]
         yield from dict.fromkeys(fault for shape in shapes for fault in sharding.faults(shape, devices))
-    if sharding._tiles and (beyond := [d for d in place.open_dimensions() if d >= len(sharding.tile_counts)]):
-        yield f"it leaves dimension {beyond[0]} unspecified, but tiles only {len(sharding.tile_counts)}"
+    if sharding.kind == "tiled":
+        rank = len(sharding.tile_counts)
+        if out_of_range := [dimension for dimension in site.open_dimensions() if dimension >= rank]:
+            yield f"it leaves dimension {out_of_range[0]} unspecified, but tiles only {rank}"

@@ -1,9 +1,13 @@
-"""The shardings that a module states: `mhlo.sharding` text for GSPMD, and `sdy` attributes for Shardy."""
+"""Finding the shardings that a module states: `mhlo.sharding` strings for GSPMD, and `sdy` attributes for Shardy.
+
+A sharding is stated on an op, or on an argument or a result of a function. `AttributeSite` hides the difference.
+Nothing here propagates shardings: `ModuleShardings` does that, on top of this file.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,40 +18,58 @@ from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 from hlopass.dialect_utils.sharding.tiles import ShardingError
 from hlopass.dialect_utils.sharding.value import Sharding
 
+# The attribute that holds a sharding for GSPMD, as a string.
 MHLO_SHARDING = "mhlo.sharding"
-CONSTRAINT, FULL_TO_SHARD, SHARD_TO_FULL = "Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"
+# GSPMD's custom call that constrains the sharding of its operand, as `with_sharding_constraint` does.
+CONSTRAINT = "Sharding"
+# GSPMD's custom calls at the entry of a manual region, and at its exit.
+FULL_TO_SHARD = "SPMDFullToShardShape"
+SHARD_TO_FULL = "SPMDShardToFullShape"
 
 
 @dataclass(frozen=True)
 class AttributeSite:
-    """What an attribute can be put on: an op, or an argument or a result of a function."""
+    """Something that can carry attributes: an op, or one argument or result of a function."""
 
     op: ir.OpView
+    """The op itself, or the function."""
     part: Literal["op", "argument", "result"] = "op"
     index: int = 0
+    """Which argument or result of the function this is. It is unused if `part` is "op"."""
 
     def __str__(self) -> str:
+        """Name the site for a diagnostic: "argument 0 of @main", "@Sharding" or "stablehlo.add"."""
         if self.part != "op":
             return f"{self.part} {self.index} of @{self.op.sym_name.value}"
         return f"@{target}" if (target := call_target(self.op)) else self.op.operation.name
 
     @property
     def anchor(self) -> ir.OpView | ir.Value:
-        """What has the closest source location."""
+        """The op or the block argument whose source location a diagnostic about this site should have."""
         blocks = self.op.regions[0].blocks if self.part == "argument" else []
         return blocks[0].arguments[self.index] if len(blocks) else self.op
 
     @property
     def types(self) -> list[ir.Type]:
+        """The types of the values that a sharding here describes: all results of the op, or the one argument or
+        result.
+        """
         if self.part == "op":
             return [result.type for result in self.op.results]
-        return [(self.op.type.inputs if self.part == "argument" else self.op.type.results)[self.index]]
+        return [self._signature_types[self.index]]
+
+    @property
+    def _signature_types(self) -> Sequence[ir.Type]:
+        """The types of all of the function's arguments, or of all of its results, according to `part`."""
+        return self.op.type.inputs if self.part == "argument" else self.op.type.results
 
     @property
     def _list_name(self) -> str:
+        """The function's attribute that holds one dictionary for each of its arguments, or for each of its results."""
         return "arg_attrs" if self.part == "argument" else "res_attrs"
 
     def get(self, name: str) -> ir.Attribute | None:
+        """Return the attribute with this name, or None if there is none."""
         attributes = self.op.attributes
         if self.part != "op":
             attributes = attributes[self._list_name][self.index] if self._list_name in attributes else ()
@@ -57,7 +79,7 @@ class AttributeSite:
         return None if is_blank else attribute
 
     def set(self, name: str, attribute: ir.Attribute | None) -> None:
-        """None removes the attribute."""
+        """Set the attribute with this name, or remove it if `attribute` is None."""
         attributes = self.op.attributes
         if self.part == "op":
             if attribute is not None:
@@ -65,82 +87,99 @@ class AttributeSite:
             elif name in attributes:
                 del attributes[name]
             return
-        count = len(self.op.type.inputs if self.part == "argument" else self.op.type.results)
+        # Attributes are immutable, so rebuild this site's dictionary and the array that holds it.
+        count = len(self._signature_types)
         entries = list(attributes[self._list_name]) if self._list_name in attributes else [ir.DictAttr.get({})] * count
         kept = {entry.name: entry.attr for entry in entries[self.index] if entry.name != name}
         entries[self.index] = ir.DictAttr.get(kept if attribute is None else {**kept, name: attribute})
         attributes[self._list_name] = ir.ArrayAttr.get(entries)
 
     def sharding(self) -> Sharding:
-        """The value of the `mhlo.sharding` that is here."""
+        """Parse the `mhlo.sharding` at this site. Raise `ShardingError` if it is missing or malformed."""
         attribute = self.get(MHLO_SHARDING)
         if not isinstance(attribute, ir.StringAttr):
             raise ShardingError(f"{MHLO_SHARDING} is a string, not {attribute}")
         return Sharding.parse(attribute.value_bytes.decode(errors="replace"))
 
     def open_dimensions(self) -> list[int]:
-        """The dimensions that a `@Sharding` call leaves to propagation."""
+        """Return the dimensions that a `@Sharding` custom call leaves to propagation. Other sites have none.
+
+        The call lists them in its `backend_config`, as in `unspecified_dims=[0,2]`.
+        """
         config = self.get("backend_config") if call_target(self.op) == CONSTRAINT else None
         text = config.value_bytes if isinstance(config, ir.StringAttr) else b""
-        return list(map(int, re.findall(rb"[0-9]{1,9}", text))) if text.startswith(b"unspecified_dims=") else []
+        if not text.startswith(b"unspecified_dims="):
+            return []
+        return [int(digits) for digits in re.findall(rb"[0-9]{1,9}", text)]
 
 
 def sites_with_attribute(name: str, ops: list[ir.OpView]) -> Iterator[AttributeSite]:
-    """The places on `ops` that have the attribute `name`."""
+    """Yield each of `ops`, and each argument and result of the functions among them, that has the attribute `name`."""
     for op in ops:
         if name in op.attributes and AttributeSite(op).get(name) is not None:
             yield AttributeSite(op)
         if isinstance(op, func.FuncOp):
-            places = [AttributeSite(op, "argument", index) for index in range(len(op.type.inputs))]
-            places += [AttributeSite(op, "result", index) for index in range(len(op.type.results))]
-            yield from (place for place in places if place.get(name) is not None)
+            sites = [AttributeSite(op, "argument", index) for index in range(len(op.type.inputs))]
+            sites += [AttributeSite(op, "result", index) for index in range(len(op.type.results))]
+            yield from (site for site in sites if site.get(name) is not None)
 
 
 def call_target(op: ir.OpView) -> str | None:
+    """Return the target name of a `stablehlo.custom_call`, or None for any other op."""
     return op.attributes["call_target_name"].value if op.operation.name == "stablehlo.custom_call" else None
 
 
 def leaf_types(types: list[ir.Type]) -> list[ir.Type]:
-    """The types with their tuples flattened, as a tuple sharding counts them."""
+    """Return `types` with all tuples flattened, in the order of the elements of a tuple sharding."""
     leaves = []
     pending = types[::-1]
     while pending:
-        if isinstance(kind := pending.pop(), ir.TupleType):
-            pending += [kind.get_type(index) for index in reversed(range(kind.num_types))]
+        if isinstance(value_type := pending.pop(), ir.TupleType):
+            pending += [value_type.get_type(index) for index in reversed(range(value_type.num_types))]
         else:
-            leaves.append(kind)
+            leaves.append(value_type)
     return leaves
 
 
-def shape_of(kind: ir.Type) -> tuple[int, ...]:
-    """A token counts as a scalar."""
-    return tuple(kind.shape) if isinstance(kind, ir.RankedTensorType) else ()
+def shape_of(value_type: ir.Type) -> tuple[int, ...]:
+    """Return the shape of a ranked tensor type. Any other type, such as a token, counts as a scalar."""
+    return tuple(value_type.shape) if isinstance(value_type, ir.RankedTensorType) else ()
 
 
 def sharding_site_of(value: ir.Value) -> tuple[AttributeSite, int] | None:
-    """Where the sharding of `value` is stated, and its number among the values that are described there."""
+    """Return the site that would state the sharding of `value`, and the index of `value` among the values there.
+
+    The block arguments of a `while` share the shardings of its results. For those of any other op but a function,
+    return None.
+    """
     if not isinstance(value.owner, ir.Block):
         return AttributeSite(value.owner), ir.OpResult(value).result_number
-    op, number = value.owner.owner, ir.BlockArgument(value).arg_number
+    op = value.owner.owner
+    index = ir.BlockArgument(value).arg_number
     if isinstance(op, func.FuncOp):
-        return AttributeSite(op, "argument", number), 0
-    return (AttributeSite(op), number) if op.operation.name == "stablehlo.while" else None
+        return AttributeSite(op, "argument", index), 0
+    return (AttributeSite(op), index) if op.operation.name == "stablehlo.while" else None
 
 
 def sdy_sharding_of(value: ir.Value) -> ir.Attribute | None:
-    """The `#sdy.sharding` that the IR states for `value`."""
+    """Return the `#sdy.sharding` that the IR states for `value`, or None if it states none."""
     if found := sharding_site_of(value):
-        place, number = found
-        is_sdy = place.op.operation.name.startswith("sdy.")
-        names = ["sharding", "out_sharding", "out_shardings", SDY_SHARDING] if is_sdy else [SDY_SHARDING]
+        site, index = found
+        # Shardy's own ops keep the shardings of their results in attributes with other names.
+        is_sdy_op = site.op.operation.name.startswith("sdy.")
+        names = ["sharding", "out_sharding", "out_shardings", SDY_SHARDING] if is_sdy_op else [SDY_SHARDING]
     else:
-        place, number, names = AttributeSite(value.owner.owner), ir.BlockArgument(value).arg_number, ["in_shardings"]
-    attribute = next((attribute for name in names if (attribute := place.get(name)) is not None), None)
+        # This is an argument of some other region. Ops such as `sdy.manual_computation` state shardings for theirs.
+        site = AttributeSite(value.owner.owner)
+        index = ir.BlockArgument(value).arg_number
+        names = ["in_shardings"]
+    stated = (site.get(name) for name in names)
+    attribute = next((attribute for attribute in stated if attribute is not None), None)
     if attribute is None or sdy.TensorShardingAttr.isinstance(attribute):
         return attribute
-    return sdy.TensorShardingPerValueAttr(attribute).shardings[number]
+    return sdy.TensorShardingPerValueAttr(attribute).shardings[index]
 
 
 def defined_values(op: ir.OpView) -> list[ir.Value]:
-    """The results of `op`, and then the arguments of its regions."""
+    """Return the results of `op`, followed by the block arguments of its regions."""
     return [*op.results, *(argument for region in op.regions for block in region for argument in block.arguments)]

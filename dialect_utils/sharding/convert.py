@@ -1,183 +1,153 @@
-"""Conversions of a `Sharding` to and from meshes, `sdy` attributes, protos and JAX shardings."""
+"""Conversions between the two notations of a sharding: XLA's array of devices, and Shardy's mesh axes.
+
+On the mesh `["a"=4, "b"=2]`, device `2 * a + b` has the coordinates `(a, b)`. So these say the same:
+
+    [{"b"}, {"a"}]    {devices=[2,4]<=[4,2]T(1,0)}
+    [{"a"}, {}]       {devices=[4,1,2]<=[8] last_tile_dim_replicate}
+
+Every sharding on a mesh has an array of devices, but a given mesh cannot express every array. `Sharding` in `value.py`
+calls these functions, and so does the parser for text that is written over a named mesh.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
-from jax.extend.mlir import ir
-from jax.extend.sharding import GSPMDSharding
 
-from hlopass._jax_private import HloSharding
-from hlopass.dialect_utils.sharding.fields import METADATA_FIELDS
-from hlopass.dialect_utils.sharding.mesh import Axis, Mesh, MeshSharding, count_shards, merge_axes, read_meshes
-from hlopass.dialect_utils.sharding.tiles import Digit, ShardingError, TileAssignment, split_digits
-
-if TYPE_CHECKING:
-    from hlopass.dialect_utils.sharding.value import Sharding
-
-_METADATA_FIELD, _NAMED_SHARDING_FIELD = 7, 14  # Of the `OpSharding` proto.
-# Newer jaxlibs note in every unreduced sharding's proto what goes without saying in its text.
-_IMPLIED_METADATA = {"op_type": "sdy::reduction_op", "op_name": "SUM"}
+from hlopass.dialect_utils.sharding.fields import ShardingFields
+from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards, merge_axes
+from hlopass.dialect_utils.sharding.tiles import Digit, TileAssignment, split_digits
 
 
-def flat_mesh(count: int) -> Mesh:
-    """One axis over all devices. Its parts express every iota sharding."""
-    return Mesh((("devices", count),))
+def flat_mesh(device_count: int) -> Mesh:
+    """Return a mesh with one axis over all devices. Its sub-axes can express the shardings in iota form."""
+    return Mesh((("devices", device_count),))
 
 
-def to_mesh(sharding: Sharding, rank: int, mesh: Mesh) -> MeshSharding | None:
-    """`sharding` over the axes of `mesh`, if they can express it."""
+def from_mesh_sharding(sharding: MeshSharding, manual: Axes = ()) -> ShardingFields:
+    """Return `sharding` as an array of devices, with the axes in `manual` as a manual subgroup.
+
+    The array always ends in a manual, an unreduced and a replicated subgroup. `Sharding` drops those of size 1.
+    """
+    mesh = sharding.mesh
+    if not mesh.shape:
+        # In Shardy, a mesh without axes stands for one device if it lists one, and otherwise for "replicated".
+        return ShardingFields("maximal", device=mesh.device_ids[0]) if mesh.device_ids else ShardingFields("replicated")
+
+    # List the axes of each dimension of the array. The tensor is replicated along the axes that are left over.
+    axes_per_dimension = [*sharding.dimensions, manual, sharding.unreduced]
+    used = [axis for axes in axes_per_dimension for axis in axes]
+    mesh_axes = mesh.refine(used)
+    axes_per_dimension.append(tuple(axis for axis in mesh_axes if axis not in used))
+
+    # Arrange the devices with one dimension for each mesh axis, and then reorder and merge those dimensions.
+    sizes = [axis.size for axis in mesh_axes] or [1]
+    if mesh.device_ids:
+        tiles = TileAssignment.from_list(sizes, mesh.device_ids)
+    else:
+        tiles = TileAssignment.from_iota(sizes, [mesh.size], [0])
+    order = [mesh_axes.index(axis) for axes in axes_per_dimension for axis in axes]
+    tiles = tiles.transpose(order or [0]).reshape([count_shards(axes) for axes in axes_per_dimension])
+    return ShardingFields("tiled", tiles, ("manual", "unreduced", "replicated"))
+
+
+def to_mesh_sharding(sharding: ShardingFields, rank: int, mesh: Mesh) -> MeshSharding | None:
+    """Express the sharding of a tensor of this `rank` in the axes of `mesh`, or return None if they cannot express it.
+
+    `sharding` must be in XLA's normal form, as the fields of a `Sharding` are.
+    """
     if sharding.kind == "replicated":
         return MeshSharding(mesh, ((),) * rank)
     if sharding.kind == "unreduced":
-        return MeshSharding(mesh, ((),) * rank, mesh.refine(()))
-    tiles = sharding._tiles
+        return MeshSharding(mesh, ((),) * rank, unreduced=mesh.refine(()))
+    tiles = sharding.tiles
     if tiles is None or tiles.size != mesh.size or not {"replicated", "unreduced"}.issuperset(sharding.subgroups):
         return None
+
+    # Mesh axes describe positions in the mesh, so replace each device id by its position.
     if mesh.device_ids:
-        places = {device: place for place, device in enumerate(mesh.device_ids)}
-        if places.keys() != set(devices := tiles.array().ravel().tolist()):
+        positions = {device: position for position, device in enumerate(mesh.device_ids)}
+        devices = tiles.array().ravel().tolist()
+        if positions.keys() != set(devices):
             return None
-        tiles = TileAssignment.of_list(tiles.shape, map(places.__getitem__, devices))
+        tiles = TileAssignment.from_list(tiles.shape, [positions[device] for device in devices])
     if "replicated" in sharding.subgroups:
-        tiles = tiles.sort_last()
-    if tiles.as_digits is None or (cut := split_digits(tiles.as_digits, tiles.shape)) is None:
+        tiles = tiles.sort_last_dimension()
+
+    # The positions must form a transposed iota, each of whose digits is made of mesh axes or sub-axes.
+    if tiles.as_digits is None:
         return None
-    groups = []
-    for digits in cut:
-        axes = [axis for digit in digits for axis in _axes_of(digit, mesh)]
+    digits_per_dimension = split_digits(tiles.as_digits, tiles.shape)
+    if digits_per_dimension is None:
+        return None
+    axes_per_dimension = []
+    for digits in digits_per_dimension:
+        axes = [axis for digit in digits for axis in _axes_of_digit(digit, mesh)]
         if count_shards(axes) != math.prod(size for size, _ in digits):
             return None
-        groups.append(merge_axes(axes))
-    unreduced = groups[rank] if "unreduced" in sharding.subgroups else ()
-    in_mesh_order = (part for part in mesh.refine(unreduced) if part in unreduced)
-    return MeshSharding(mesh, tuple(groups[:rank]), merge_axes(in_mesh_order))
+        axes_per_dimension.append(merge_axes(axes))
+
+    # In normal form the unreduced subgroup comes first. Shardy wants its axes in the order of the mesh.
+    unreduced = axes_per_dimension[rank] if "unreduced" in sharding.subgroups else ()
+    in_mesh_order = (axis for axis in mesh.refine(unreduced) if axis in unreduced)
+    return MeshSharding(mesh, tuple(axes_per_dimension[:rank]), merge_axes(in_mesh_order))
 
 
-def to_some_mesh(sharding: Sharding, rank: int, meshes: Sequence[Mesh]) -> MeshSharding:
-    """`sharding` over the first of `meshes` that can express it, or else over a mesh made for it."""
-    sharding.validate([0] * rank)
-    if sharding.kind == "maximal":
-        return MeshSharding(Mesh((), (sharding.device_for_tile(()),)), ())
+def to_any_mesh_sharding(sharding: ShardingFields, rank: int, meshes: Sequence[Mesh]) -> MeshSharding | None:
+    """Express `sharding` on the first of `meshes` that can express it, or else on a mesh that is made for it.
+
+    Return None if no mesh will do, as for a manual or an unknown sharding.
+    """
+    if sharding.device is not None:
+        return MeshSharding(Mesh((), (sharding.device,)), ())
     candidates = [mesh for mesh in meshes if mesh.shape]
-    if tiles := sharding._tiles:
+    if tiles := sharding.tiles:
         candidates.append(flat_mesh(tiles.size))
         if tiles.listed or split_digits(tiles.digits or (), tiles.shape) is None:
+            # The last resort is a mesh that lists the devices in the sharding's own order.
             candidates.append(replace(flat_mesh(tiles.size), device_ids=tuple(tiles.array().ravel().tolist())))
     elif sharding.kind == "replicated":
         candidates.append(Mesh())
     for mesh in candidates:
-        if found := to_mesh(sharding, rank, mesh):
+        if found := to_mesh_sharding(sharding, rank, mesh):
             return found
-    raise ShardingError(f"no #sdy.sharding expresses {sharding}")
+    return None
 
 
-def _axes_of(digit: Digit, mesh: Mesh) -> Iterator[Axis]:
-    """The parts of mesh axes that `digit` covers. They fall short of its size if it does not line up with them."""
-    size, stride = digit
-    top = mesh.size
-    for name, length in mesh.shape:
-        bottom = top // length
-        high, low = min(top, size * stride), max(bottom, stride)
-        if high > low and top % high == 0 and high % low == 0 and low % bottom == 0:
-            yield Axis(name, top // high, high // low)
-        top = bottom
-
-
-def read_sdy(attribute: ir.Attribute, module: ir.Module | None) -> MeshSharding:
-    try:
-        return MeshSharding.read(attribute, read_meshes(module) if module else {})
-    except KeyError as error:
-        raise ShardingError(f"{attribute} names {error}, which is not in the module that was given") from None
-
-
-def to_sdy(sharding: Sharding, rank: int, module: ir.Module | None) -> ir.Attribute:
-    meshes = read_meshes(module) if module else {}
-    with module.context if module else ir.Context.current:
-        return to_some_mesh(sharding, rank, list(meshes.values())).attribute(meshes)
-
-
-def to_jax(sharding: Sharding, mesh: jax.sharding.Mesh | Sequence[jax.Device]) -> jax.sharding.Sharding:
-    rank = len(sharding.tile_counts)
-    sharding.validate([0] * rank, len(mesh) if isinstance(mesh, Sequence) else mesh.size)
-    if sharding.kind == "maximal":
-        devices = mesh if isinstance(mesh, Sequence) else mesh.devices.ravel()
-        return jax.sharding.SingleDeviceSharding(devices[sharding.device_for_tile(())])
-    if isinstance(mesh, Sequence):
-        return GSPMDSharding(mesh, to_proto(sharding))
-    found = to_mesh(sharding, rank, Mesh(tuple(mesh.shape.items())))
-    if found is None or any(
-        a != found.mesh.axis(a.name) for axes in (*found.dimensions, found.unreduced) for a in axes
-    ):
-        raise ShardingError(f"the axes of {mesh} cannot express {sharding}")
+def to_named_sharding(
+    sharding: ShardingFields, rank: int, jax_mesh: jax.sharding.Mesh
+) -> jax.sharding.NamedSharding | None:
+    """Return `sharding` as a `NamedSharding` on `jax_mesh`, or None if whole axes of that mesh cannot express it."""
+    mesh = Mesh(tuple(jax_mesh.shape.items()))
+    found = to_mesh_sharding(sharding, rank, mesh)
+    if found is None:
+        return None
+    # A `PartitionSpec` cannot name a sub-axis.
+    if any(axis != mesh.axis(axis.name) for axes in (*found.dimensions, found.unreduced) for axis in axes):
+        return None
     names = [tuple(axis.name for axis in axes) or None for axes in found.dimensions]
     spec = jax.sharding.PartitionSpec(*names, unreduced={axis.name for axis in found.unreduced})
-    return jax.sharding.NamedSharding(mesh, spec)
+    return jax.sharding.NamedSharding(jax_mesh, spec)
 
 
-def to_proto(sharding: Sharding) -> Any:
-    # jaxlib sees only text that was printed from checked numbers, never the text that a named mesh came in.
-    return HloSharding.from_string(sharding._replace_leaves(_named=None).to_text()).to_proto()
+def _axes_of_digit(digit: Digit, mesh: Mesh) -> Iterator[Axis]:
+    """Yield the mesh axes and sub-axes that `digit` runs along, major first.
 
+    A digit covers the strides from `stride` up to `size * stride`, and so does each mesh axis. Yield the overlaps.
+    On `["a"=4, "b"=2]`, "a" covers the strides from 2 to 8, and "b" those from 1 to 2. The digit of size 4 and stride 1
+    covers 1 to 4, which is the minor half of "a" and all of "b".
 
-def from_proto(make: type[Sharding], proto: Any) -> Sharding:
-    def kind_of(member: Any) -> Any:
-        return type(proto.type)(member).name.lower()
-
-    fields = list(_wire_fields(proto.SerializeToString()))
-    if any(number == _NAMED_SHARDING_FIELD for number, _ in fields):
-        return make.parse(str(HloSharding.from_proto(proto)))
-    kind, devices = kind_of(proto.type), list(proto.tile_assignment_devices)
-    if kind == "tuple":
-        return make.tuple_of(map(make.from_proto, proto.tuple_shardings))
-    if kind == "other":
-        shape, reshape = list(proto.tile_assignment_dimensions), list(proto.iota_reshape_dims)
-        iota = TileAssignment.of_iota(shape, reshape, list(proto.iota_transpose_perm)) if reshape else None
-        subgroups: list[Any] = [*map(kind_of, proto.last_tile_dims), *["replicated"] * proto.replicate_on_last_tile_dim]
-        sharding = make._tiled(iota or TileAssignment.of_list(shape, devices), subgroups)
-    elif kind == "maximal":
-        if len(devices) != 1:
-            raise ShardingError(f"a maximal sharding has one device, not {len(devices)}")
-        sharding = make.assign_device(devices[0])
-    else:
-        sharding = make(kind)
-    if proto.is_shard_group:
-        sharding = getattr(sharding, f"shard_{proto.shard_group_type.name.lower()}")(proto.shard_group_id)
-    entries = (_read_metadata(data) for number, data in fields if number == _METADATA_FIELD)
-    return sharding.with_metadata(*(entry for entry in entries if entry != _IMPLIED_METADATA))
-
-
-def _read_metadata(data: bytes) -> dict[str, str | int]:
-    found = dict(_wire_fields(data))
-    return {
-        name: found[number].decode() if kind is str else int(np.uint64(found[number]).astype(np.int32))
-        for name, (kind, number) in METADATA_FIELDS.items()
-        if number in found
-    }
-
-
-def _wire_fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """The (number, integer or bytes) fields of a serialized proto. jaxlib has no accessor for a sharding's metadata."""
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        start = position
-        while data[position] & 0x80:
-            position += 1
-        position += 1
-        return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(data[start:position]))
-
-    while position < len(data):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            yield number, varint()
-        else:
-            length = varint() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
-            position += length
-            yield number, data[position - length : position]
+    An overlap that does not divide evenly is skipped. The caller notices, as the sizes then fall short of the digit's.
+    """
+    size, stride = digit
+    axis_end = mesh.size
+    for name, axis_size in mesh.shape:
+        axis_stride = axis_end // axis_size
+        high = min(axis_end, size * stride)
+        low = max(axis_stride, stride)
+        if high > low and axis_end % high == 0 and high % low == 0 and low % axis_stride == 0:
+            yield Axis(name, pre_size=axis_end // high, size=high // low)
+        axis_end = axis_stride

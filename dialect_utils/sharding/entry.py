@@ -1,7 +1,8 @@
-"""The shardings of a program's arguments and results, which its caller sees and a rewrite must not change.
+"""Keeping the shardings of a program's arguments and results, which its caller sees and a rewrite must not change.
 
-Where the entry point states none, XLA takes what propagation finds. A rewrite changes what propagation finds: a manual
-region may carry a sharding past an op at which stock JAX loses it.
+Where `main` states none, XLA takes what propagation finds. A rewrite can change what propagation finds: a manual region
+may carry a sharding past an op at which stock JAX loses it. So the pass runner records these shardings before a pass,
+and restores them with this file afterwards.
 """
 
 from __future__ import annotations
@@ -20,15 +21,21 @@ from hlopass.dialect_utils.sharding.propagation import EntryPosition
 def restore_entry_shardings(
     module: ir.Module, original: Mapping[EntryPosition, MeshSharding], shardings: ModuleShardings
 ) -> bool:
-    """States the `original` sharding of each argument and result that would now get another one.
+    """State the `original` sharding on each argument and result of `main` that propagation would now shard differently.
 
-    `shardings` is the analysis of the module as it is now. Returns whether anything was stated.
+    `shardings` is the analysis of the module as it is now. Return whether the module was changed.
     """
-    found = shardings.entry_shardings(with_doubtful=True)
-    changed = {place: sharding for place, sharding in original.items() if found.get(place, sharding) != sharding}
-    # A replicated value names no mesh, so it gets the one on which it would now be sharded.
-    main = ir.SymbolTable(module.operation)["main"] if changed else None
-    for place, sharding in changed.items():
-        mesh = found[place].mesh if sharding.mesh == Mesh() else sharding.mesh
-        AttributeSite(main, *place).set(SDY_SHARDING, replace(sharding, mesh=mesh).attribute(shardings.meshes))
-    return bool(changed)
+    current = shardings.entry_shardings(include_uncertain=True)
+    changed = {
+        position: sharding
+        for position, sharding in original.items()
+        if position in current and current[position] != sharding
+    }
+    if not changed:
+        return False
+    main = ir.SymbolTable(module.operation)["main"]
+    for position, sharding in changed.items():
+        # A replicated value names no mesh, so it gets the one on which it would now be sharded.
+        mesh = current[position].mesh if sharding.mesh == Mesh() else sharding.mesh
+        AttributeSite(main, *position).set(SDY_SHARDING, replace(sharding, mesh=mesh).attribute(shardings.meshes))
+    return True

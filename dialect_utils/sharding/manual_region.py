@@ -1,4 +1,8 @@
-"""Building code that each device runs on its own shard, in the dialect of either partitioner."""
+"""Building sharding constraints, manual regions and collectives, in the notation of either Shardy or GSPMD.
+
+In a manual region, as in `shard_map`, each device runs the code on its own shard and communicates explicitly. The
+passes that partition ops themselves build their regions through `MeshContext`.
+"""
 
 from __future__ import annotations
 
@@ -15,31 +19,43 @@ from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.value import Sharding
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
+# For each dimension of a tensor, the mesh axes along which it is sharded.
 DimensionAxes = Sequence[Axes]
-# It marks the ops that pad a region's operands to even shares, and cut its results back. They move nothing.
+# Marks the ops that pad a region's operands to even shards, and that crop its results again. They move no data between
+# devices, so other passes do not take them for ops worth partitioning.
 REGION_BORDER = "hlopass.border"
 
 
 @dataclass(frozen=True)
 class MeshContext:
-    """A mesh at some point of a module. `manual` names the axes that are manual there already."""
+    """A mesh at some point of a module, with methods that build sharded IR on it at the current insertion point.
+
+    `constrain`, `run_locally` and `build_manual_computation` are for use outside the new region, and the collectives
+    inside it.
+    """
 
     mesh: Mesh
     meshes: dict[str, Mesh]
+    """The module's meshes by name, so that attributes can refer to `mesh` by its name."""
     uses_gspmd: bool
+    """Whether to write GSPMD's custom calls in place of Shardy's ops."""
     manual: frozenset[str] = frozenset()
+    """The names of the axes that enclosing regions have made manual already."""
     replicas: int = 1
+    """The module's `mhlo.num_replicas`. Each replica has its own set of the mesh's devices."""
 
     @staticmethod
-    def of(module: ir.Module, shardings: ModuleShardings, mesh: Mesh, manual: frozenset[str]) -> MeshContext:
+    def for_module(module: ir.Module, shardings: ModuleShardings, mesh: Mesh, manual: frozenset[str]) -> MeshContext:
+        """Return the context for `mesh` at a point of `module` where the axes in `manual` are manual already."""
         attributes = module.operation.attributes
         replicas = attributes["mhlo.num_replicas"].value if "mhlo.num_replicas" in attributes else 1
         return MeshContext(mesh, shardings.meshes, shardings.uses_gspmd, manual, replicas)
 
     def constrain(self, x: Tensor, dimensions: DimensionAxes) -> Tensor:
+        """Constrain `x` to be sharded along `dimensions`, as `with_sharding_constraint` does."""
         sharding = MeshSharding(self.mesh, tuple(dimensions))
         if self.uses_gspmd:
-            return _custom_call(CONSTRAINT, x, x.shape, Sharding._from_mesh(sharding))
+            return _build_gspmd_call(CONSTRAINT, x, x.shape, Sharding._from_mesh_sharding(sharding))
         return Tensor(sdy.sharding_constraint(x.value, sharding.attribute(self.meshes)))
 
     def run_locally(
@@ -49,23 +65,37 @@ class MeshContext:
         result_type: ir.Type,
         result_dimensions: DimensionAxes,
     ) -> Tensor:
-        """Calls `body` on each device's shards of evenly cut `operands`, and joins what it returns.
+        """Build a manual region in which each device applies `body` to its shards of `operands`, and return the global
+        result.
 
-        Every axis becomes manual: with one left automatic, XLA gathers inside the region.
+        Each operand comes with its sharding, which must divide it evenly. `body` returns the device's shard of a tensor
+        of `result_type` that is sharded along `result_dimensions`.
+
+        Every axis of the mesh becomes manual, because with one left automatic, XLA gathers inside the region.
         """
-        shapes = [[size // count_shards(a) for size, a in zip(x.shape, cut, strict=True)] for x, cut in operands]
-        result_sharding = MeshSharding(self.mesh, tuple(result_dimensions))
+        shard_shapes = [
+            [size // count_shards(axes) for size, axes in zip(x.shape, dimensions, strict=True)]
+            for x, dimensions in operands
+        ]
         if self.uses_gspmd:
+            # GSPMD has no op with a region. The body stands between custom calls that change the shapes.
             manual = Sharding.manual()
-            pairs = zip(operands, shapes, strict=True)
-            y = body(
-                *(_custom_call(FULL_TO_SHARD, self.constrain(*operand), shape, manual) for operand, shape in pairs)
-            )
-            y = _custom_call(CONSTRAINT, y, y.shape, manual)
-            return _custom_call(SHARD_TO_FULL, y, result_type.shape, Sharding._from_mesh(result_sharding))
-        op = self.build_manual_computation([(x.value, cut) for x, cut in operands], [(result_type, result_dimensions)])
-        types = (ir.RankedTensorType.get(shape, x.element_type) for shape, (x, _) in zip(shapes, operands, strict=True))
-        block = op.body.blocks.append(*types)
+            shards = [
+                _build_gspmd_call(FULL_TO_SHARD, self.constrain(x, dimensions), shape, manual)
+                for (x, dimensions), shape in zip(operands, shard_shapes, strict=True)
+            ]
+            y = body(*shards)
+            y = _build_gspmd_call(CONSTRAINT, y, y.shape, manual)
+            result_sharding = Sharding._from_mesh_sharding(MeshSharding(self.mesh, tuple(result_dimensions)))
+            return _build_gspmd_call(SHARD_TO_FULL, y, result_type.shape, result_sharding)
+
+        op = self.build_manual_computation(
+            [(x.value, dimensions) for x, dimensions in operands], [(result_type, result_dimensions)]
+        )
+        shard_types = [
+            ir.RankedTensorType.get(shape, x.element_type) for (x, _), shape in zip(operands, shard_shapes, strict=True)
+        ]
+        block = op.body.blocks.append(*shard_types)
         with ir.InsertionPoint(block):
             sdy.ReturnOp([body(*map(Tensor, block.arguments)).value])
         return Tensor(op.results[0])
@@ -73,47 +103,68 @@ class MeshContext:
     def build_manual_computation(
         self, operands: Sequence[tuple[ir.Value, DimensionAxes]], results: Sequence[tuple[ir.Type, DimensionAxes]]
     ) -> ir.OpView:
-        """Shardy's region over all axes, as yet without a block."""
-        shardings = (
-            [MeshSharding(self.mesh, tuple(cut)).attribute(self.meshes) for _, cut in side]
-            for side in (operands, results)
-        )
+        """Build an `sdy.manual_computation` over all axes that are not manual yet. The caller adds its block."""
+
+        def per_value(values: Sequence[tuple[object, DimensionAxes]]) -> ir.Attribute:
+            shardings = (MeshSharding(self.mesh, tuple(dimensions)) for _, dimensions in values)
+            return sdy.TensorShardingPerValueAttr.get([sharding.attribute(self.meshes) for sharding in shardings])
+
         return sdy.ManualComputationOp(
-            [kind for kind, _ in results],
+            [result_type for result_type, _ in results],
             [value for value, _ in operands],
-            *map(sdy.TensorShardingPerValueAttr.get, shardings),
+            per_value(operands),
+            per_value(results),
             sdy.ManualAxesAttr.get([ir.StringAttr.get(name) for name, _ in self.mesh.shape if name not in self.manual]),
         )
 
     def permute(self, x: Tensor, axes: Axes, senders: Mapping[int, int]) -> Tensor:
-        """Shard `i` along `axes` receives `x` from shard `senders[i]`. A shard with no sender receives zeros."""
-        rows = self.mesh.groups(axes)
-        pairs = np.stack([rows[:, list(senders.values())].ravel(), rows[:, list(senders)].ravel()], axis=1)
-        return Tensor(stablehlo.collective_permute(x.value, _table(pairs), channel_handle=_channel()))
+        """Build a `collective_permute` in which shard `i` along `axes` receives `x` from shard `senders[i]`.
+
+        A shard with no sender receives zeros.
+        """
+        groups = self.mesh.groups(axes)
+        sources = groups[:, list(senders.values())].ravel()
+        targets = groups[:, list(senders)].ravel()
+        pairs = np.stack([sources, targets], axis=1)
+        return Tensor(stablehlo.collective_permute(x.value, _device_table(pairs), channel_handle=_channel_handle()))
 
     def all_gather(self, x: Tensor, axes: Axes, dimension: int) -> Tensor:
+        """Concatenate the `x` of all shards along `axes` on `dimension`, and give each of them the result."""
         shape = [size * count_shards(axes) if index == dimension else size for index, size in enumerate(x.shape)]
-        kind = ir.RankedTensorType.get(shape, x.element_type)
-        return Tensor(stablehlo.AllGatherOp([kind], [x.value], dimension, **self._group_attributes(axes)).results[0])
+        result_type = ir.RankedTensorType.get(shape, x.element_type)
+        return Tensor(
+            stablehlo.AllGatherOp([result_type], [x.value], dimension, **self._group_attributes(axes)).results[0]
+        )
 
     def all_reduce(self, x: Tensor, axes: Axes, reducer: str = "add") -> Tensor:
+        """Combine the `x` of all shards along `axes` with the StableHLO op named `reducer`, and give each of them the
+        result.
+        """
         op = stablehlo.AllReduceOp([x.value.type], [x.value], **self._group_attributes(axes))
-        return _reducing(op, reducer)
+        return _add_reducer(op, reducer)
 
     def reduce_scatter(self, x: Tensor, axes: Axes, dimension: int) -> Tensor:
+        """Sum the `x` of all shards along `axes`, and give each of them its part of the sum, split on `dimension`."""
         shape = [size // count_shards(axes) if index == dimension else size for index, size in enumerate(x.shape)]
-        kind = ir.RankedTensorType.get(shape, x.element_type)
-        return _reducing(stablehlo.ReduceScatterOp(kind, x.value, dimension, **self._group_attributes(axes)), "add")
+        result_type = ir.RankedTensorType.get(shape, x.element_type)
+        return _add_reducer(
+            stablehlo.ReduceScatterOp(result_type, x.value, dimension, **self._group_attributes(axes)), "add"
+        )
 
     def _group_attributes(self, axes: Axes) -> dict[str, object]:
-        rows = self.mesh.groups(axes)
-        rows = np.concatenate([rows + replica * self.mesh.size for replica in range(self.replicas)])
-        groups = _table(rows)
-        return {"replica_groups": groups, "channel_handle": _channel(), "use_global_device_ids": True}
+        """Return the attributes of a collective among the devices that differ only along `axes`."""
+        groups = self.mesh.groups(axes)
+        # Global device ids number all partitions of replica 0 first, then those of replica 1, and so on.
+        groups = np.concatenate([groups + replica * self.mesh.size for replica in range(self.replicas)])
+        return {
+            "replica_groups": _device_table(groups),
+            "channel_handle": _channel_handle(),
+            "use_global_device_ids": True,
+        }
 
 
 def pad_or_crop_at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Padded with zeros, or cut back, to this shape."""
+    """Pad `x` at its end with zeros, or crop it, to `shape`, and mark the new op with `REGION_BORDER`."""
     if tuple(shape) == x.shape:
         return x
     if any(size < old for size, old in zip(shape, x.shape, strict=True)):
@@ -124,12 +175,15 @@ def pad_or_crop_at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x
 
 
-def _channel() -> ir.Attribute:
-    """Any positive handle marks a collective as one between partitions. JAX gives them all this one."""
+def _channel_handle() -> ir.Attribute:
+    """Return a channel handle. Any positive one marks a collective as being between partitions, and JAX always uses
+    this one.
+    """
     return stablehlo.ChannelHandle.get(1, 1)
 
 
-def _reducing(op: ir.OpView, reducer: str) -> Tensor:
+def _add_reducer(op: ir.OpView, reducer: str) -> Tensor:
+    """Give a collective a region that applies the StableHLO op named `reducer`, and return the collective's result."""
     scalar = ir.RankedTensorType.get([], op.results[0].type.element_type)
     block = op.regions[0].blocks.append(scalar, scalar)
     with ir.InsertionPoint(block):
@@ -137,11 +191,13 @@ def _reducing(op: ir.OpView, reducer: str) -> Tensor:
     return Tensor(op.results[0])
 
 
-def _custom_call(target: str, x: Tensor, shape: Sequence[int], sharding: Sharding) -> Tensor:
+def _build_gspmd_call(target: str, x: Tensor, shape: Sequence[int], sharding: Sharding) -> Tensor:
+    """Build one of GSPMD's custom calls on `x`, with a result of this `shape` and `sharding`."""
     op = stablehlo.CustomCallOp([ir.RankedTensorType.get(list(shape), x.element_type)], [x.value], target)
     op.attributes[MHLO_SHARDING] = ir.StringAttr.get(sharding.to_text())
     return Tensor(op.results[0])
 
 
-def _table(devices: np.ndarray) -> ir.Attribute:
+def _device_table(devices: np.ndarray) -> ir.Attribute:
+    """Return an array of device ids as an attribute."""
     return ir.DenseElementsAttr.get(np.ascontiguousarray(devices))

@@ -1,4 +1,8 @@
-"""Which values of a module lie in the host's memory, as those do that `jax.checkpoint` offloads."""
+"""Finding the values of a module that are in the host's memory, such as those that `jax.checkpoint` offloads.
+
+Types do not say which memory a value is in. XLA follows a value from its transfer through the ops that hand it on, and
+so does this file, for `space-partition`.
+"""
 
 from __future__ import annotations
 
@@ -10,42 +14,50 @@ from jax.extend.mlir.dialects import func, stablehlo
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, find_ops, is_op
 from hlopass.dialect_utils.sharding.annotations import call_target, sites_with_attribute
 
-_PLACE, _MEMORY_KIND = "annotate_device_placement", "mhlo.memory_kind"
+# The target of the custom call that moves a value to another memory.
+_TRANSFER = "annotate_device_placement"
+# The attribute of a function's argument that names the memory in which it arrives.
+_MEMORY_KIND = "mhlo.memory_kind"
 
 
 def host_values(module: ir.Module) -> set[ir.Value]:
-    """Returns the values between a move to the host and the move back, in a module whose calls are inlined.
+    """Return the values between a transfer to the host and the transfer back, in a module whose calls are inlined.
 
-    Types do not say where a value lies. XLA follows it through the ops that hand it on, and so does this.
+    Arguments that arrive in the host's memory count as transferred.
     """
-    moves = [op for op in find_ops(module, stablehlo.CustomCallOp) if call_target(op) == _PLACE]
-    pending = [op.results[0] for op in moves if _destination(op) != "device"]
-    for place in sites_with_attribute(_MEMORY_KIND, find_ops(module, func.FuncOp)):
-        if place.part == "argument" and ir.StringAttr(place.get(_MEMORY_KIND)).value != "device":
-            pending.append(place.op.arguments[place.index])
+    transfers = [op for op in find_ops(module, stablehlo.CustomCallOp) if call_target(op) == _TRANSFER]
+    pending = [op.results[0] for op in transfers if _destination(op) != "device"]
+    for site in sites_with_attribute(_MEMORY_KIND, find_ops(module, func.FuncOp)):
+        if site.part == "argument" and ir.StringAttr(site.get(_MEMORY_KIND)).value != "device":
+            pending.append(site.op.arguments[site.index])
     found = set(pending)
     while pending:
         for use in pending.pop().uses:
-            following = set(_following(use.owner, use.operand_number)) - found
+            following = set(_values_in_same_memory(use.owner, use.operand_number)) - found
             found |= following
             pending += following
     return found
 
 
-def _destination(move: ir.OpView) -> str:
-    return ir.DictAttr(move.attributes[FRONTEND_ATTRIBUTES])["_xla_buffer_placement"].value
+def _destination(transfer: ir.OpView) -> str:
+    """Return the name of the memory that a transfer moves its operand to, such as "device" or "pinned_host"."""
+    return ir.DictAttr(transfer.attributes[FRONTEND_ATTRIBUTES])["_xla_buffer_placement"].value
 
 
-def _following(op: ir.OpView, number: int) -> Iterator[ir.Value]:
-    """Yields the values that lie on the host if this operand does."""
-    holder = op.operation.parent.opview if is_op(op, stablehlo.ReturnOp) else op
-    if is_op(holder, stablehlo.WhileOp):
-        if holder == op or op.operation.block == holder.body.blocks[0]:
-            yield from (holder.operands[number], holder.results[number])
-            yield from (region.blocks[0].arguments[number] for region in holder.regions)
-    elif is_op(op, stablehlo.OptimizationBarrierOp) or (holder != op and number < len(holder.results)):
-        yield holder.results[number]
-    elif call_target(op) != _PLACE:
+def _values_in_same_memory(op: ir.OpView, index: int) -> Iterator[ir.Value]:
+    """Yield the values that are on the host if operand `index` of `op` is."""
+    is_return = is_op(op, stablehlo.ReturnOp)
+    # A return hands its operands to the op around it.
+    receiver = op.operation.parent.opview if is_return else op
+    if is_op(receiver, stablehlo.WhileOp):
+        # A loop's carry is in one memory before, during and after the loop. The condition returns no carry.
+        if not is_return or op.operation.block == receiver.body.blocks[0]:
+            yield from (receiver.operands[index], receiver.results[index])
+            yield from (region.blocks[0].arguments[index] for region in receiver.regions)
+    elif is_op(op, stablehlo.OptimizationBarrierOp) or (is_return and index < len(receiver.results)):
+        yield receiver.results[index]
+    elif call_target(op) != _TRANSFER:
         yield from op.results
         if is_op(op, stablehlo.DynamicUpdateSliceOp):
+            # The update is in place, so the buffer that it writes to is on the host too.
             yield op.operands[0]

@@ -1,4 +1,8 @@
-"""The sharding of any value of a module, as the partitioner will find it."""
+"""The public `ModuleShardings` class, which tells a pass how XLA's partitioner will shard any value of a module.
+
+A module states the shardings of only a few values, and propagation finds the rest. `propagation.py` runs it; this file
+turns its results into answers. The built-in passes share one instance, which they get from `shared_shardings`.
+"""
 
 from __future__ import annotations
 
@@ -29,135 +33,203 @@ from hlopass.dialect_utils.sharding.value import Sharding
 
 @dataclass(frozen=True, slots=True)
 class OpShardings:
-    """An op at one call site. `manual` names the mesh axes that the regions around it have made manual."""
+    """The shardings of an op's operands and results, at one call site of the function that the op is in.
+
+    An entry is None where the sharding is unknown, which is inside a GSPMD region that is manual on only some axes.
+    """
 
     operands: tuple[MeshSharding | None, ...]
     results: tuple[MeshSharding | None, ...]
     manual: frozenset[str] = frozenset()
+    """The names of the mesh axes that the regions around the op have made manual."""
 
     @property
     def is_local(self) -> bool:
-        return all(s is not None and not any(s.dimensions) and not s.unreduced for s in self.operands + self.results)
+        """Whether all operands and results are known to be neither sharded nor unreduced, manual axes aside."""
+        return all(
+            sharding is not None and not any(sharding.dimensions) and not sharding.unreduced
+            for sharding in self.operands + self.results
+        )
 
 
 class ModuleShardings:
-    """Answers for the module as it is at the first question, which runs Shardy's propagation on a clone.
+    """Tells how XLA's partitioner will shard each value of a module, including values whose sharding the IR does not
+    state.
 
-    Values made after that have no answer, so ask before rewriting; the questions about an *op* stay good while
-    its neighbours are replaced. Manual axes do not count: inside a manual region, shapes are already a shard's.
-    A GSPMD module is read as if it had one mesh axis, `devices`, whose parts cut the dimensions.
-    `rule` may give an op an `#sdy.op_sharding_rule` to propagate by, in place of Shardy's own. An accelerator's
-    compiler simplifies more before it propagates, so `on_accelerator` puts more answers in doubt.
+        shardings = ModuleShardings(module)
+        local_ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if shardings.is_local(op)]
+
+    The first query that needs it runs Shardy's propagation on a clone of the module, with calls inlined as XLA inlines
+    them. All answers describe the module as it was then. Values that you create afterwards have no answer, so ask
+    before you rewrite. Queries about an *op* stay valid while its neighbours are replaced.
+
+    Inside a manual region (`shard_map`), types already have the shape of a shard. So manual axes do not count, except
+    in `sharding`.
+
+    A GSPMD module is translated to Shardy, as if it had one mesh axis, `devices`, whose sub-axes shard the dimensions.
+    GSPMD's own propagation may decide otherwise. Nothing is known about a module that Shardy refuses, such as one with
+    dynamic shapes or recursion, or about one that mixes both notations.
+
+    The public members are `is_partitioned`, `sharding`, `shard_counts`, `axes` and `is_local`. The others serve the
+    built-in passes, and may change.
     """
 
     def __init__(
         self, module: ir.Module, rule: ShardingRuleProvider | None = None, *, on_accelerator: bool = False
     ) -> None:
+        """Prepare the analysis of `module`, without running it yet.
+
+        `rule` may return an `#sdy.op_sharding_rule` for an op, to propagate by in place of Shardy's own, or None. Set
+        `on_accelerator` for a GPU or a TPU: their compilers simplify more before they propagate, so more answers are
+        uncertain.
+        """
         self._module = module
         self._rule = rule
         self._on_accelerator = on_accelerator
 
     @cached_property
     def meshes(self) -> dict[str, Mesh]:
+        """The meshes that the module defines, by name."""
         return read_meshes(self._module)
 
     @cached_property
     def partitions(self) -> int:
-        """What the module states or, failing that, as many devices as its shardings use."""
+        """The number of partitions: the module's `mhlo.num_partitions`, or else as many devices as its
+        shardings use.
+        """
         attributes = self._module.operation.attributes
         if "mhlo.num_partitions" in attributes and isinstance(attributes["mhlo.num_partitions"], ir.IntegerAttr):
             return attributes["mhlo.num_partitions"].value
         meshes = list(self.meshes.values())
-        counts = []
-        ops = [] if meshes else nested_ops(self._module)
-        for place in sites_with_attribute(MHLO_SHARDING, ops):
-            with contextlib.suppress(ShardingError):  # sharding-verify reports it.
-                leaves = place.sharding()._leaves
-                counts += [leaf._tiles.size if leaf._tiles else (leaf.unique_device or 0) + 1 for leaf in leaves]
-        for value in (value for op in ops for value in defined_values(op)):
-            if (attribute := sdy_sharding_of(value)) is not None:
-                meshes.append(MeshSharding.read(attribute, {}).mesh)
-        return max([1, *counts, *(max(mesh.device_ids, default=mesh.size - 1) + 1 for mesh in meshes)])
+        counts = [1]
+        if not meshes:
+            # Without `sdy.mesh` ops, the devices show only in GSPMD's strings and in inline meshes.
+            ops = nested_ops(self._module)
+            for site in sites_with_attribute(MHLO_SHARDING, ops):
+                with contextlib.suppress(ShardingError):  # sharding-verify reports it.
+                    for leaf in site.sharding()._leaves:
+                        counts.append(leaf._tiles.size if leaf._tiles else (leaf.unique_device or 0) + 1)
+            for value in (value for op in ops for value in defined_values(op)):
+                if (attribute := sdy_sharding_of(value)) is not None:
+                    meshes.append(MeshSharding.read(attribute, {}).mesh)
+        counts += [max(mesh.device_ids, default=mesh.size - 1) + 1 for mesh in meshes]
+        return max(counts)
 
     @property
     def is_partitioned(self) -> bool:
+        """Whether the module runs on more than one partition. This runs no propagation, so it is a cheap first
+        check.
+        """
         return self.partitions > 1
 
     @property
     def is_known(self) -> bool:
-        """Whether propagation could run. If it could, an op with no call site is dead."""
+        """Whether shardings are known, because there is one partition or propagation could run.
+
+        If they are, an op for which `at_call_sites` returns nothing is dead.
+        """
         return not self.is_partitioned or self._propagated.succeeded
 
     @property
     def uses_gspmd(self) -> bool:
-        """Whether the module's shardings are `mhlo.sharding` text."""
+        """Whether the module's shardings are GSPMD's `mhlo.sharding` strings, and not Shardy's attributes."""
         return self._propagated.uses_gspmd
 
     def on_mesh(self, value: ir.Value) -> MeshSharding | None:
-        """The sharding of `value`, or None where it is unknown or differs between call sites."""
+        """Return the sharding of `value` in Shardy's terms, or None if it is unknown or differs between call sites."""
         if not self.is_partitioned:
             return replicated_sharding(value)
-        found = {self._propagated.read(copy) for copy, _ in self._propagated.copies_of_value(value)}
+        found = {self._propagated.mesh_sharding(copy) for copy, _ in self._propagated.copies_of_value(value)}
         return found.pop() if len(found) == 1 else None
 
     def axes(self, value: ir.Value) -> tuple[Axes, ...] | None:
-        """The mesh axes on each dimension of `value`, major first."""
+        """Return the mesh axes along which each dimension of `value` is sharded, major first.
+
+        Each axis has a `name` and a `size`, and a dimension that is not sharded has none. Return None if the sharding
+        is unknown, or differs between the call sites of the enclosing function.
+        """
         sharding = self.on_mesh(value)
         return None if sharding is None else sharding.dimensions
 
     def shard_counts(self, value: ir.Value) -> tuple[int, ...] | None:
-        """Into how many shards the partitioner will cut each dimension of `value`."""
+        """Return the number of shards into which the partitioner will split each dimension of `value`.
+
+        `P("a", None)` on a mesh whose axis "a" has 4 devices gives `(4, 1)`. In a fully manual region all counts are 1.
+        Return None if the sharding is unknown, or differs between the call sites of the enclosing function.
+        """
         sharding = self.on_mesh(value)
         return None if sharding is None else sharding.shard_counts
 
     def sharding(self, value: ir.Value) -> Sharding | None:
-        """The full sharding of `value`, manual axes included. An `mhlo.sharding` that settles it is given as it is."""
-        place, number = sharding_site_of(value) or (None, 0)
-        if place and place.get(MHLO_SHARDING) is not None and not place.open_dimensions():
-            stated = place.sharding()
-            if stated.kind == "tuple" and len(stated.elements) == len(place.types):
-                stated = stated.elements[number]
+        """Return the `Sharding` of `value`, including its manual axes.
+
+        An `mhlo.sharding` that fully determines it is returned as written, and raises `ShardingError` if it is
+        malformed. Return None if the sharding is unknown, or differs between the call sites of the enclosing function.
+        """
+        site, index = sharding_site_of(value) or (None, 0)
+        if site and site.get(MHLO_SHARDING) is not None and not site.open_dimensions():
+            stated = site.sharding()
+            if stated.kind == "tuple" and len(stated.elements) == len(site.types):
+                stated = stated.elements[index]
             if stated.kind != "unknown":
                 return stated
         if not self.is_partitioned:
             return Sharding.replicate()
-        found = {self._propagated.read_in_full(*copy) for copy in self._propagated.copies_of_value(value)}
+        found = {self._propagated.full_sharding(*copy) for copy in self._propagated.copies_of_value(value)}
         return found.pop() if len(found) == 1 else None
 
     def may_gain_axes(self, value: ir.Value) -> bool:
-        """Whether XLA may shard `value` along more axes, as it simplifies some op before it that loses them here."""
-        return any(copy in self._propagated.in_doubt for copy, _ in self._propagated.copies_of_value(value))
+        """Return whether XLA may shard `value` along more axes than this analysis finds.
+
+        That happens after an op at which propagation loses an axis here, but which XLA may simplify away first.
+        """
+        return any(
+            copy in self._propagated.values_that_may_gain_axes for copy, _ in self._propagated.copies_of_value(value)
+        )
 
     def depends_on_conflict(self, value: ir.Value) -> bool:
-        """Whether the sharding of `value` depends on a conflict, which XLA may settle otherwise than it is here."""
-        return any(copy in self._propagated.contested for copy, _ in self._propagated.copies_of_value(value))
+        """Return whether the sharding of `value` depends on a conflict, which XLA may resolve in another way than this
+        analysis.
+        """
+        return any(
+            copy in self._propagated.values_after_conflicts for copy, _ in self._propagated.copies_of_value(value)
+        )
 
-    def entry_shardings(self, *, with_doubtful: bool = False) -> dict[EntryPosition, MeshSharding]:
-        """The sharding that the caller will find on each argument and result of `main`, if it is known."""
+    def entry_shardings(self, *, include_uncertain: bool = False) -> dict[EntryPosition, MeshSharding]:
+        """Return the shardings that the program's caller will see on the arguments and results of `main`.
+
+        Results that `may_gain_axes` or that depend on a conflict are left out, unless `include_uncertain` is set. The
+        answer is empty for one partition, under GSPMD, and if shardings are unknown.
+        """
         if "main" not in ir.SymbolTable(self._module.operation) or not self.is_partitioned:
             return {}
+        if not self.is_known or self.uses_gspmd:
+            return {}
         with self._module.context:
-            return (
-                self._propagated.entry_shardings(with_doubtful=with_doubtful)
-                if self.is_known and not self.uses_gspmd
-                else {}
-            )
+            return self._propagated.entry_shardings(include_uncertain=include_uncertain)
 
     def at_call_sites(self, op: ir.OpView) -> list[OpShardings]:
-        """The distinct ways in which `op` is sharded. There is none if it is dead or nothing is known."""
+        """Return each distinct way in which `op` is sharded, over all chains of calls that reach it.
+
+        The list is empty if the op is dead or shardings are unknown.
+        """
         if not self.is_partitioned:
             return [
                 OpShardings(tuple(map(replicated_sharding, op.operands)), tuple(map(replicated_sharding, op.results)))
             ]
-        read = self._propagated.read
+        read = self._propagated.mesh_sharding
         sites = (
-            OpShardings(tuple(map(read, copy.operands)), tuple(map(read, copy.results)), region.manual)
-            for copy, region in self._propagated.copies_of(op)
+            OpShardings(tuple(map(read, copy.operands)), tuple(map(read, copy.results)), scope.manual)
+            for copy, scope in self._propagated.copies_of(op)
         )
         return list(dict.fromkeys(sites))
 
     def is_local(self, op: ir.OpView) -> bool:
-        """Whether each device runs `op` on the shapes that it shows: it is unsharded, or in a manual region."""
+        """Return whether each device will run `op` on exactly the shapes that the IR shows.
+
+        That holds if no operand or result is sharded or unreduced at any call site, as in a fully manual region. A pass
+        can then treat the op as it would on one device. Return False if shardings are unknown.
+        """
         if not self.is_partitioned:
             return True
         sites = self.at_call_sites(op)
@@ -165,6 +237,7 @@ class ModuleShardings:
 
     @cached_property
     def _propagated(self) -> PropagatedClone:
-        # What Shardy has to say about the clone is nothing that the module's author could act on.
+        """The clone of the module after propagation, which is made on first use."""
+        # Silence Shardy's diagnostics. They are about the clone, so the module's author could not act on them.
         with self._module.context as context, ir.Location.unknown(), context.attach_diagnostic_handler(lambda _: True):
             return PropagatedClone(self._module, self.partitions, self._rule, on_accelerator=self._on_accelerator)

@@ -1,4 +1,12 @@
-"""Running Shardy's propagation on a clone of a module, and finding the original's ops in the result."""
+"""Running Shardy's propagation on a clone of a module, and finding the original's ops and values in the result.
+
+This is the engine behind `ModuleShardings`. The clone is prepared so that Shardy sees what it will see inside XLA:
+
+1. Each op of the clone is tagged with the index of the original op.
+2. `gspmd.py` translates GSPMD's annotations into Shardy's.
+3. `flatten_calls.py` inlines calls. One original op may then have several *copies*, one for each chain of calls.
+4. `simplify.py` repeats the simplifications of XLA that change what propagation finds.
+"""
 
 from __future__ import annotations
 
@@ -20,85 +28,106 @@ from hlopass.dialect_utils.sharding.annotations import (
     shape_of,
     sites_with_attribute,
 )
-from hlopass.dialect_utils.sharding.flatten_calls import STANDS_FOR, TAG, flatten_calls
-from hlopass.dialect_utils.sharding.gspmd import manual_values, translate_to_shardy
+from hlopass.dialect_utils.sharding.flatten_calls import ORIGINAL_ID, STANDS_FOR, flatten_calls
+from hlopass.dialect_utils.sharding.gspmd import find_manual_values, translate_to_shardy
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding, merge_axes, read_meshes
-from hlopass.dialect_utils.sharding.simplify import simplify
+from hlopass.dialect_utils.sharding.simplify import simplify_like_xla
 from hlopass.dialect_utils.sharding.tiles import ShardingError
-from hlopass.dialect_utils.sharding.uncertainty import conflicts, doubtful_losses, with_followers
+from hlopass.dialect_utils.sharding.uncertainty import find_conflicts, find_lost_axes, with_dependents
 from hlopass.dialect_utils.sharding.value import Sharding
 
+# Returns the `#sdy.op_sharding_rule` to propagate through an op by, or None to keep Shardy's own rule.
 ShardingRuleProvider = Callable[[ir.OpView], "ir.Attribute | None"]
-# An argument or a result of the entry point, with its number.
+# An argument or a result of `main`, with its index.
 EntryPosition = tuple[Literal["argument", "result"], int]
 
 
 @dataclass(frozen=True, slots=True)
 class _ManualScope:
-    """The axes that are manual at some point of a program."""
+    """The mesh axes that the enclosing manual regions have made manual, at some point of a program."""
 
     mesh: Mesh | None = None
+    """The mesh of those regions, or None outside any region."""
     manual: frozenset[str] = frozenset()
+    """The names of the manual axes."""
 
 
 class PropagatedClone:
-    """A clone after propagation. Ops are matched by a tag, because a function is copied for each way it is called."""
+    """A clone of a module on which Shardy's propagation has run.
+
+    `copies_of` and `copies_of_value` lead from the original to the clone. The other methods take values of the clone.
+    If propagation cannot run, `succeeded` is False and nothing has a copy.
+    """
 
     def __init__(
         self, module: ir.Module, partitions: int, rule: ShardingRuleProvider | None, *, on_accelerator: bool
     ) -> None:
+        """Clone `module`, which runs on `partitions` devices, and propagate. `ModuleShardings` explains the rest."""
         self._on_accelerator = on_accelerator
         self._clone = module.operation.clone(ip=False)
-        self._tags: dict[ir.Operation, int] = {}
+        # The id of each original op, and the copies of the op with each id.
+        self._ids: dict[ir.Operation, int] = {}
         self._copies: dict[int, list[tuple[ir.OpView, _ManualScope]]] = defaultdict(list)
+        # The values that inlining has left in place of a call's result or a function's argument, by (id, index).
         self._stand_ins: dict[tuple[int, int], list[tuple[ir.Value, _ManualScope]]] = defaultdict(list)
+
         ops = nested_ops(self._clone)
-        index = ir.IntegerType.get_signless(64)
-        for tag, (op, copy) in enumerate(zip(nested_ops(module), ops, strict=True)):
-            self._tags[op.operation] = tag
-            copy.attributes[TAG] = ir.IntegerAttr.get(index, tag)
-            if (attribute := (rule and rule(copy)) or _chlo_rule(copy)) is not None:
+        i64 = ir.IntegerType.get_signless(64)
+        for op_id, (op, copy) in enumerate(zip(nested_ops(module), ops, strict=True)):
+            self._ids[op.operation] = op_id
+            copy.attributes[ORIGINAL_ID] = ir.IntegerAttr.get(i64, op_id)
+            custom_rule = rule(copy) if rule else None
+            if (attribute := custom_rule or _chlo_rule(copy)) is not None:
                 copy.attributes["sdy.sharding_rule"] = attribute
-        places = list(sites_with_attribute(MHLO_SHARDING, ops))
-        self.uses_gspmd, self.succeeded = bool(places), False
-        if places and (read_meshes(module) or any(sites_with_attribute(SDY_SHARDING, ops))):
-            return  # Which partitioner XLA takes for a mix is its own affair.
+
+        gspmd_sites = list(sites_with_attribute(MHLO_SHARDING, ops))
+        self.uses_gspmd = bool(gspmd_sites)
+        self.succeeded = False
+        if self.uses_gspmd and (read_meshes(module) or any(sites_with_attribute(SDY_SHARDING, ops))):
+            return  # The module mixes both notations, and there is no telling which partitioner XLA will use.
         try:
-            if places:
-                translate_to_shardy(self._clone, places, partitions)
+            if self.uses_gspmd:
+                translate_to_shardy(self._clone, gspmd_sites, partitions)
             if not flatten_calls(self._clone):
                 return
-            if not places:
-                simplify(self._clone)
+            if not self.uses_gspmd:
+                simplify_like_xla(self._clone)
             self._clone.verify()
             passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(self._clone.operation)
         except (ir.MLIRError, ShardingError):
             return  # Shardy refuses some valid modules, such as those with dynamic shapes. Nothing is known then.
+
         ops = nested_ops(self._clone)
         self._meshes = read_meshes(self._clone)
-        self._gspmd_manual = manual_values(ops) if places else {}
-        self._collect(ops)
+        # For each value inside one of GSPMD's manual regions, whether that region is manual on all axes.
+        self._gspmd_manual = find_manual_values(ops) if self.uses_gspmd else {}
+        self._index_copies(ops)
         self.succeeded = True
 
-    def _collect(self, ops: list[ir.OpView]) -> None:
+    def _index_copies(self, ops: list[ir.OpView]) -> None:
+        """Record the copies and stand-ins of each original op, with the manual scope of each.
+
+        The walk starts at the functions that nothing calls. It enters a callee once for each scope that calls it.
+        """
         functions = {op.sym_name.value: op for op in _children(self._clone) if isinstance(op, func.FuncOp)}
         called = {op.callee.value for op in ops if isinstance(op, func.CallOp)}
         pending = [(op, _ManualScope()) for name, op in functions.items() if name not in called]
-        seen = set()
+        entered = set()
         while pending:
-            op, region = pending.pop()
-            if TAG in op.attributes:
-                self._copies[op.attributes[TAG].value].append((op, region))
+            op, scope = pending.pop()
+            if ORIGINAL_ID in op.attributes:
+                self._copies[op.attributes[ORIGINAL_ID].value].append((op, scope))
             if STANDS_FOR in op.attributes:
-                tag, number = op.attributes[STANDS_FOR]
-                self._stand_ins[tag, number].append((op.results[0], region))
-            if isinstance(op, func.CallOp) and op.callee.value in functions and (op.callee.value, region) not in seen:
-                seen.add((op.callee.value, region))
-                pending.append((functions[op.callee.value], region))
-            inner = self._inside(op, region)
+                op_id, index = op.attributes[STANDS_FOR]
+                self._stand_ins[op_id, index].append((op.results[0], scope))
+            if isinstance(op, func.CallOp) and op.callee.value in functions and (op.callee.value, scope) not in entered:
+                entered.add((op.callee.value, scope))
+                pending.append((functions[op.callee.value], scope))
+            inner = self._scope_inside(op, scope)
             pending += [(child, inner) for child in _children(op)]
 
-    def _inside(self, op: ir.OpView, outer: _ManualScope) -> _ManualScope:
+    def _scope_inside(self, op: ir.OpView, outer: _ManualScope) -> _ManualScope:
+        """Return the manual scope in the regions of `op`, given the scope around it."""
         if op.operation.name != "sdy.manual_computation":
             return outer
         stated = map(sdy_sharding_of, defined_values(op))
@@ -107,24 +136,38 @@ class PropagatedClone:
         return _ManualScope(mesh, outer.manual | {axes[index] for index in range(len(axes))})
 
     def copies_of(self, op: ir.OpView) -> list[tuple[ir.OpView, _ManualScope]]:
-        return self._copies.get(self._tags.get(op.operation, -1), [])
+        """Return the copies of an original op, each with its scope. A dead op or a newer one has none."""
+        return self._copies.get(self._ids.get(op.operation, -1), [])
 
     def copies_of_value(self, value: ir.Value) -> list[tuple[ir.Value, _ManualScope]]:
+        """Return the values of the clone that correspond to an original value, each with its scope."""
         if isinstance(block := value.owner, ir.Block):
-            owner, number = block.owner, ir.BlockArgument(value).arg_number
-            index = list(owner.regions).index(block.region)
-            copies = self.copies_of(owner)
-            found = [(op.regions[index].blocks[0].arguments[number], self._inside(op, at)) for op, at in copies]
+            owner = block.owner
+            index = ir.BlockArgument(value).arg_number
+            region_index = list(owner.regions).index(block.region)
+            found = [
+                (copy.regions[region_index].blocks[0].arguments[index], self._scope_inside(copy, scope))
+                for copy, scope in self.copies_of(owner)
+            ]
         else:
-            owner, number = value.owner, ir.OpResult(value).result_number
-            found = [(op.results[number], at) for op, at in self.copies_of(owner)]
-        found += self._stand_ins.get((self._tags.get(owner.operation, -1), number), [])
+            owner = value.owner
+            index = ir.OpResult(value).result_number
+            found = [(copy.results[index], scope) for copy, scope in self.copies_of(owner)]
+        found += self._stand_ins.get((self._ids.get(owner.operation, -1), index), [])
+        if found:
+            return found
         # Where Shardy has replaced the op that defines a value, its users show what became of it.
-        return found or [
-            (op.operands[use.operand_number], at) for use in value.uses for op, at in self.copies_of(use.owner)
+        return [
+            (user.operands[use.operand_number], scope)
+            for use in value.uses
+            for user, scope in self.copies_of(use.owner)
         ]
 
-    def read(self, value: ir.Value) -> MeshSharding | None:
+    def mesh_sharding(self, value: ir.Value) -> MeshSharding | None:
+        """Return the sharding of a value of the clone, without manual axes.
+
+        Return None inside a GSPMD region that is manual on only some axes, about which propagation knows nothing.
+        """
         while not isinstance(value.owner, ir.Block) and STANDS_FOR in value.owner.attributes:
             value = value.owner.operands[0]
         if not self._gspmd_manual.get(value, True):
@@ -132,70 +175,90 @@ class PropagatedClone:
         if (attribute := sdy_sharding_of(value)) is None:
             return replicated_sharding(value)
         sharding = MeshSharding.read(attribute, self._meshes)
-        if isinstance(value.owner, ir.Block) and (manual := self._inside(value.owner.owner, _ManualScope()).manual):
+        if isinstance(value.owner, ir.Block):
+            # A manual region's `in_shardings` include its manual axes, but its arguments are already split along those.
+            manual = self._scope_inside(value.owner.owner, _ManualScope()).manual
             free = (tuple(axis for axis in axes if axis.name not in manual) for axes in sharding.dimensions)
             sharding = replace(sharding, dimensions=tuple(free))
         if sharding.mesh.device_ids and not sharding.mesh.shape:
+            # The value is on a single device, which only its mesh records.
             return replace(replicated_sharding(value), mesh=sharding.mesh)
-        return sharding if any(sharding.dimensions) or sharding.unreduced else replicated_sharding(value)
+        return _without_mesh_if_replicated(sharding, value)
 
-    @cached_property
-    def in_doubt(self) -> set[ir.Value]:
-        """The values of the clone that XLA may shard along more axes than propagation has found."""
-        ops = nested_ops(self._clone) if self.succeeded else []
-        return with_followers(doubtful_losses(ops, self.read, on_accelerator=self._on_accelerator))
-
-    @cached_property
-    def contested(self) -> set[ir.Value]:
-        """The values of the clone whose sharding depends on how a conflict is settled."""
-        return with_followers(conflicts(nested_ops(self._clone) if self.succeeded else [], self.read))
-
-    def entry_shardings(self, *, with_doubtful: bool) -> dict[EntryPosition, MeshSharding]:
-        """Shardy has already dropped the axes that do not divide an argument or a result."""
-        main = ir.SymbolTable(self._clone.operation)["main"]
-        found: dict[EntryPosition, MeshSharding] = {}
-        for number, value in enumerate(main.arguments):
-            found["argument", number] = self.read(value) or replicated_sharding(value)
-        results = returned(main.entry_block)
-        listed = main.attributes["res_attrs"] if "res_attrs" in main.attributes else [{}] * len(results)
-        for number, (value, attributes) in enumerate(zip(results, listed, strict=True)):
-            if with_doubtful or (value not in self.in_doubt and value not in self.contested):
-                attribute = attributes[SDY_SHARDING] if SDY_SHARDING in attributes else None  # noqa: SIM401
-                sharding = (
-                    replicated_sharding(value) if attribute is None else MeshSharding.read(attribute, self._meshes)
-                )
-                found["result", number] = (
-                    sharding if any(sharding.dimensions) or sharding.unreduced else replicated_sharding(value)
-                )
-        return found
-
-    def read_in_full(self, value: ir.Value, region: _ManualScope) -> Sharding | None:
-        if (sharding := self.read(value)) is None:
+    def full_sharding(self, value: ir.Value, scope: _ManualScope) -> Sharding | None:
+        """Return the sharding of a value of the clone with the manual axes of its `scope`, or None if it is unknown."""
+        if (sharding := self.mesh_sharding(value)) is None:
             return None
         if value in self._gspmd_manual:
             return Sharding.manual()
-        if region.mesh is None:
-            return Sharding._from_mesh(sharding)
-        manual = merge_axes(region.mesh.axis(name) for name, _ in region.mesh.shape if name in region.manual)
-        return Sharding._from_mesh(replace(sharding, mesh=region.mesh), manual)
+        if scope.mesh is None:
+            return Sharding._from_mesh_sharding(sharding)
+        manual = merge_axes(scope.mesh.axis(name) for name, _ in scope.mesh.shape if name in scope.manual)
+        return Sharding._from_mesh_sharding(replace(sharding, mesh=scope.mesh), manual)
 
+    @cached_property
+    def values_that_may_gain_axes(self) -> set[ir.Value]:
+        """The values of the clone that XLA may shard along more axes than propagation has found here."""
+        ops = nested_ops(self._clone) if self.succeeded else []
+        return with_dependents(find_lost_axes(ops, self.mesh_sharding, on_accelerator=self._on_accelerator))
 
-def _chlo_rule(op: ir.OpView) -> ir.Attribute | None:
-    """Carries shardings through `jnp.square`, `erf` and their like, which XLA expands before Shardy sees them."""
-    if not op.operation.name.startswith("chlo.") or len(op.results) != 1 or not len(op.operands):
-        return None
-    kind = op.results[0].type
-    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
-        return None
-    if any(kind != operand.type for operand in op.operands) or "dot" in op.operation.name:
-        return None
-    same = sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([axis]) for axis in range(kind.rank)])
-    return sdy.OpShardingRuleAttr.get(kind.shape, [same] * len(op.operands), [same])
+    @cached_property
+    def values_after_conflicts(self) -> set[ir.Value]:
+        """The values of the clone whose sharding depends on how a conflict is resolved."""
+        ops = nested_ops(self._clone) if self.succeeded else []
+        return with_dependents(find_conflicts(ops, self.mesh_sharding))
 
+    def entry_shardings(self, *, include_uncertain: bool) -> dict[EntryPosition, MeshSharding]:
+        """Return the shardings of `main`'s arguments and results, as `ModuleShardings.entry_shardings` describes.
 
-def _children(op: ir.OpView) -> Iterator[ir.OpView]:
-    return (child for region in op.regions for block in region.blocks for child in block.operations)
+        A result's sharding is read from the function's signature, and not from the returned value: in the signature,
+        Shardy has already dropped the axes that do not divide a dimension.
+        """
+        main = ir.SymbolTable(self._clone.operation)["main"]
+        found: dict[EntryPosition, MeshSharding] = {}
+        for index, value in enumerate(main.arguments):
+            found["argument", index] = self.mesh_sharding(value) or replicated_sharding(value)
+        results = returned(main.entry_block)
+        result_attributes = main.attributes["res_attrs"] if "res_attrs" in main.attributes else [{}] * len(results)
+        for index, (value, attributes) in enumerate(zip(results, result_attributes, strict=True)):
+            if not include_uncertain and (
+                value in self.values_that_may_gain_axes or value in self.values_after_conflicts
+            ):
+                continue
+            if SDY_SHARDING in attributes:
+                sharding = MeshSharding.read(attributes[SDY_SHARDING], self._meshes)
+                found["result", index] = _without_mesh_if_replicated(sharding, value)
+            else:
+                found["result", index] = replicated_sharding(value)
+        return found
 
 
 def replicated_sharding(value: ir.Value) -> MeshSharding:
+    """Return the sharding that replicates `value`. It is on the empty mesh, so that it is the same for all meshes."""
     return MeshSharding(Mesh(), ((),) * len(shape_of(value.type)))
+
+
+def _without_mesh_if_replicated(sharding: MeshSharding, value: ir.Value) -> MeshSharding:
+    """Return `sharding`, or `replicated_sharding(value)` if it uses no axis."""
+    return sharding if any(sharding.dimensions) or sharding.unreduced else replicated_sharding(value)
+
+
+def _chlo_rule(op: ir.OpView) -> ir.Attribute | None:
+    """Return an elementwise sharding rule for a CHLO op such as `square` or `erf`, or None for any other op.
+
+    XLA expands CHLO ops before Shardy runs, so shardings pass through them there. In the clone they are not expanded.
+    """
+    if not op.operation.name.startswith("chlo.") or len(op.results) != 1 or not len(op.operands):
+        return None
+    result_type = op.results[0].type
+    if not isinstance(result_type, ir.RankedTensorType) or not result_type.has_static_shape:
+        return None
+    if any(result_type != operand.type for operand in op.operands) or "dot" in op.operation.name:
+        return None
+    identity = sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([axis]) for axis in range(result_type.rank)])
+    return sdy.OpShardingRuleAttr.get(result_type.shape, [identity] * len(op.operands), [identity])
+
+
+def _children(op: ir.OpView) -> Iterator[ir.OpView]:
+    """Yield the ops that are directly in the regions of `op`."""
+    return (child for region in op.regions for block in region.blocks for child in block.operations)

@@ -1,7 +1,8 @@
-"""What XLA simplifies before it propagates shardings, as far as that changes what propagation finds.
+"""Repeating the simplifications that XLA makes before it propagates shardings, as far as they change what propagation
+finds.
 
-jaxlib does not register StableHLO's simplification passes. The patterns that every platform applies are repeated here,
-on the clone that Shardy propagates on. `doubts.py` says where the rest of them could matter.
+jaxlib does not register StableHLO's simplification passes. So `PropagatedClone` runs this file on its clone, with the
+patterns that every platform applies. `uncertainty.py` finds where the other patterns could matter.
 """
 
 from __future__ import annotations
@@ -22,18 +23,21 @@ from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, ops_
 from hlopass.dialect_utils.sharding.flatten_calls import STANDS_FOR
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
-# No program of a user's has shard groups with numbers this high.
+# The first id for the shard groups that are added here. No user's program has ids this high.
 _FIRST_GROUP = 1 << 30
 
 
-def simplify(clone: ir.OpView) -> None:
-    """Reads a slice at constant starts as a static one, and two reshapes in a row as one.
+def simplify_like_xla(clone: ir.OpView) -> None:
+    """Turn each dynamic slice or gather at constant indices into a static slice, and two reshapes in a row into one.
 
-    Each op stays in the clone, so that it can still be found, and a shard group gives it its replacement's sharding.
+    Each replaced op stays in the clone, so that it can still be found. A shard group gives it its replacement's
+    sharding.
     """
-    evaluator = Evaluator(constants := Constants(CallGraph(clone)))
+    constants = Constants(CallGraph(clone))
+    evaluator = Evaluator(constants)
 
-    def numbers(value: ir.Value) -> list[int] | None:
+    def constant_integers(value: ir.Value) -> list[int] | None:
+        """Return the elements of `value`, or None unless XLA will see that it is a constant."""
         try:
             found = evaluator.of(Cursor(constants.graph, value))
         except Unknown:
@@ -41,12 +45,12 @@ def simplify(clone: ir.OpView) -> None:
         # XLA:CPU simplifies before it inlines, so it sees no constant through a call.
         if not found.is_exact or any(STANDS_FOR in op.attributes for op in ops_between(value, ())):
             return None
-        return [int(number) for number in found.value.flat]
+        return [int(element) for element in found.value.flat]
 
     ops = find_ops(clone, stablehlo.DynamicSliceOp, stablehlo.GatherOp, stablehlo.ReshapeOp)
     ops = [op for op in ops if all(map(has_static_shape, (*op.operands, *op.results))) and all(op.result.type.shape)]
-    # The evaluator reads each value once, so nothing changes until it is done.
-    windows = {op: window for op in ops if (window := _constant_window(op, numbers)) is not None}
+    # The evaluator caches what it reads, so evaluate everything before the first change.
+    windows = {op: window for op in ops if (window := _constant_window(op, constant_integers)) is not None}
     groups = itertools.count(_FIRST_GROUP)
     for op in ops:
         source = op.operands[0]
@@ -63,19 +67,28 @@ def simplify(clone: ir.OpView) -> None:
                 sdy.ShardingGroupOp(value, group)
 
 
-def _constant_window(op: ir.OpView, numbers: Callable[[ir.Value], list[int] | None]) -> dict[int, range] | None:
-    """Returns the one window that a dynamic slice or a gather reads, if it starts at constants."""
+def _constant_window(
+    op: ir.OpView, constant_integers: Callable[[ir.Value], list[int] | None]
+) -> dict[int, range] | None:
+    """Return the range that a dynamic slice or a gather reads along each axis, or None unless that is one constant
+    window.
+    """
     shape = op.operands[0].type.shape
     if is_op(op, stablehlo.DynamicSliceOp):
-        found = list(map(numbers, op.start_indices))
-        starts = None if None in found else dict(enumerate(each[0] for each in filter(None, found)))
+        indices = [constant_integers(index) for index in op.start_indices]
+        if None in indices:
+            return None
+        starts = dict(enumerate(index[0] for index in filter(None, indices)))
         sizes = op.result.type.shape
     elif is_op(op, stablehlo.GatherOp) and not (indexing := Indexing.of(op)).batch:
-        components, sizes = numbers(op.start_indices), indexing.sizes
-        starts = None if components is None else dict(zip(indexing.indexed, itertools.cycle(components)))
+        # A gather without batch dimensions reads a single window.
+        components = constant_integers(op.start_indices)
+        if components is None:
+            return None
+        starts = dict(zip(indexing.indexed, itertools.cycle(components)))
+        sizes = indexing.sizes
     else:
         return None
-    if starts is None:
-        return None
+    # Both ops clamp their start, so that the window is inside the operand.
     clamped = (min(max(starts.get(axis, 0), 0), shape[axis] - size) for axis, size in enumerate(sizes))
     return {axis: range(start, start + sizes[axis]) for axis, start in enumerate(clamped)}

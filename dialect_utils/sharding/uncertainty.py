@@ -1,6 +1,8 @@
-"""Where propagation on a clone may find another sharding than XLA's own run of it will.
+"""Finding the values whose sharding XLA's own propagation may decide differently than propagation on our clone does.
 
-XLA simplifies a module before it propagates, in more ways than `simplified.py` repeats.
+XLA simplifies a module before it propagates, in more ways than `simplify.py` repeats. That matters at two kinds of op:
+those that lose a mesh axis, and those at which shardings conflict. `PropagatedClone` calls this file, so that passes
+can avoid relying on the sharding of anything that is computed from such an op.
 """
 
 from __future__ import annotations
@@ -14,52 +16,63 @@ from hlopass.dialect_utils.ir.ops import ELEMENTWISE, is_op, returned, short_nam
 from hlopass.dialect_utils.sharding.annotations import defined_values, shape_of
 from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 
-Read = Callable[[ir.Value], MeshSharding | None]
+# Returns the sharding of a value of the clone, or None if it is unknown.
+ShardingReader = Callable[[ir.Value], MeshSharding | None]
 # XLA:GPU's algebraic simplifier turns some of these into slices and pads, or moves them, and so keeps a sharding.
 _OFTEN_SIMPLIFIED = {"dynamic_slice", "dynamic_update_slice", "reshape", "scatter"}
-# Each dimension of their operands is the same dimension of their result.
-_KEEPING_DIMENSIONS = {*ELEMENTWISE, "concatenate", "pad", "reduce_window", "reverse", "slice"}
+# For these ops, dimension `i` of each operand is dimension `i` of the result.
+_DIMENSION_PRESERVING = {*ELEMENTWISE, "concatenate", "pad", "reduce_window", "reverse", "slice"}
 
 
-def doubtful_losses(ops: Iterable[ir.OpView], read: Read, *, on_accelerator: bool) -> Iterator[ir.Value]:
-    """Yields the results of the ops at which propagation loses a mesh axis that XLA may keep."""
+def find_lost_axes(ops: Iterable[ir.OpView], read: ShardingReader, *, on_accelerator: bool) -> Iterator[ir.Value]:
+    """Yield the results of the ops at which propagation loses a mesh axis that XLA may keep.
 
-    def axes(value: ir.Value, shape: Sequence[int]) -> set[str]:
-        """Nothing is lost with a dimension of which `shape` keeps just one element."""
-        pairs = zip(_dimensions(value, read), shape, strict=False)
-        return {axis.name for axes, size in pairs if size > 1 for axis in axes}
+    An axis is lost if it shards an operand but not the result. Only ops that XLA may replace before it propagates
+    count.
+    """
+
+    def axis_names(value: ir.Value, shape: Sequence[int]) -> set[str]:
+        """Return the mesh axes that shard `value`, except on dimensions that have a single element in `shape`."""
+        dimensions = zip(_dimensions(value, read), shape, strict=False)
+        return {axis.name for axes, size in dimensions if size > 1 for axis in axes}
 
     for op in ops:
         # XLA expands the ops of CHLO before Shardy sees them.
         if op.operation.name.startswith("chlo.") or (on_accelerator and short_name(op) in _OFTEN_SIMPLIFIED):
             result = op.results[0]
-            shapes = (shape_of((result if is_op(op, stablehlo.DynamicSliceOp) else x).type) for x in op.operands)
-            if set().union(*map(axes, op.operands, shapes)) - axes(result, shape_of(result.type)):
+            operand_axes: set[str] = set()
+            for operand in op.operands:
+                # A slice that keeps one element of a dimension leaves nothing there for any compiler to shard.
+                kept_shape = shape_of(result.type if is_op(op, stablehlo.DynamicSliceOp) else operand.type)
+                operand_axes |= axis_names(operand, kept_shape)
+            if operand_axes - axis_names(result, shape_of(result.type)):
                 yield from op.results
 
 
-def conflicts(ops: Iterable[ir.OpView], read: Read) -> Iterator[ir.Value]:
-    """Yields the results that their operands would shard in different ways, as in `u + u.T`.
+def find_conflicts(ops: Iterable[ir.OpView], read: ShardingReader) -> Iterator[ir.Value]:
+    """Yield the results whose operands ask for different shardings, as in `u + u.T`.
 
-    Which way wins depends on the order in which Shardy meets the ops, so even a dropped `x + 0` can change it.
+    Which sharding wins depends on the order in which Shardy meets the ops, so even a dropped `x + 0` can change it.
     """
     for op in ops:
-        if short_name(op) in _KEEPING_DIMENSIONS and _clash(
-            [_dimensions(x, read) for x in (*op.operands, *op.results)]
-        ):
-            yield from op.results
+        if short_name(op) in _DIMENSION_PRESERVING:
+            if _disagree([_dimensions(value, read) for value in (*op.operands, *op.results)]):
+                yield from op.results
         elif is_op(op, stablehlo.TransposeOp) and (before := _dimensions(op.operand, read)):
-            if _clash([[before[axis] for axis in op.permutation], _dimensions(op.result, read)]):
+            if _disagree([[before[axis] for axis in op.permutation], _dimensions(op.result, read)]):
                 yield op.result
         elif is_op(op, stablehlo.WhileOp):
             for carry in zip(op.results, op.operands, returned(op.body.blocks[0]), strict=True):
-                if _clash([_dimensions(value, read) for value in carry]):
+                if _disagree([_dimensions(value, read) for value in carry]):
                     yield carry[0]
 
 
-def with_followers(values: Iterable[ir.Value]) -> set[ir.Value]:
-    """Returns these values and the tensors that are computed from them, but not by way of a scalar."""
-    pending, found = list(values), set[ir.Value]()
+def with_dependents(values: Iterable[ir.Value]) -> set[ir.Value]:
+    """Return `values` and all tensors that are computed from them. A scalar has no sharding to pass on, so it ends a
+    chain.
+    """
+    pending = list(values)
+    found: set[ir.Value] = set()
     while pending:
         if (value := pending.pop()) not in found and shape_of(value.type):
             found.add(value)
@@ -69,13 +82,18 @@ def with_followers(values: Iterable[ir.Value]) -> set[ir.Value]:
     return found
 
 
-def _dimensions(value: ir.Value, read: Read) -> Sequence[Axes]:
+def _dimensions(value: ir.Value, read: ShardingReader) -> Sequence[Axes]:
+    """Return the mesh axes on each dimension of `value`, or nothing if its sharding is unknown."""
     return sharding.dimensions if (sharding := read(value)) else ()
 
 
-def _clash(shardings: Sequence[Sequence[Axes]]) -> bool:
-    """Whether one mesh axis lies on two dimensions, or two axes lead one dimension."""
-    sharded = [(place, axes) for dimensions in shardings for place, axes in enumerate(dimensions) if axes]
-    places = {(place, axis.name) for place, axes in sharded for axis in axes}
-    leaders = {(place, axes[0].name) for place, axes in sharded}
-    return len({name for _, name in places}) < len(places) or len({place for place, _ in leaders}) < len(leaders)
+def _disagree(shardings: Sequence[Sequence[Axes]]) -> bool:
+    """Return whether these shardings put one mesh axis on two dimensions, or give one dimension two different major
+    axes.
+    """
+    sharded = [(dimension, axes) for sharding in shardings for dimension, axes in enumerate(sharding) if axes]
+    uses = {(dimension, axis.name) for dimension, axes in sharded for axis in axes}
+    major_axes = {(dimension, axes[0].name) for dimension, axes in sharded}
+    is_axis_on_two_dimensions = len({name for _, name in uses}) < len(uses)
+    has_two_major_axes = len({dimension for dimension, _ in major_axes}) < len(major_axes)
+    return is_axis_on_two_dimensions or has_two_major_axes

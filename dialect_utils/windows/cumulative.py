@@ -1,4 +1,9 @@
-"""The forms of a running sum, product, maximum or minimum."""
+"""Cumulative sums, products, maxima and minima, also called running totals.
+
+JAX lowers `cumsum` of `n` elements to a `reduce_window` with `n` taps and `n - 1` elements of padding in front, so that
+output `i` covers the inputs up to `i`. This file recognises and builds that pattern, for `window-select-form`, and
+completes it across the shards of a sharded axis, for `space-partition`.
+"""
 
 from __future__ import annotations
 
@@ -18,47 +23,69 @@ from hlopass.dialect_utils.windows.reducers import apply_reducer, identity_tenso
 
 
 class CumulativeReduction(NamedTuple):
+    """The axis and the direction of a cumulative reduction."""
+
     axis: int
     is_backwards: bool
+    """Whether output `i` covers the inputs from `i` to the end, as with `reverse=True`."""
 
     @staticmethod
-    def of(windows: Windows) -> CumulativeReduction | None:
-        long = [axis for axis, window in enumerate(windows) if not is_trivial(window)]
-        found = (CumulativeReduction(long[0], is_backwards) for is_backwards in (False, True) if len(long) == 1)
-        return next(
-            (running for running in found if running.window(windows[running.axis].size) == windows[running.axis]), None
-        )
+    def match(windows: Windows) -> CumulativeReduction | None:
+        """Return the cumulative reduction that `windows` amount to, or None if they are any other windows."""
+        axes = [axis for axis, window in enumerate(windows) if not is_trivial(window)]
+        if len(axes) != 1:
+            return None
+        window = windows[axes[0]]
+        for is_backwards in (False, True):
+            candidate = CumulativeReduction(axes[0], is_backwards)
+            if candidate.window(window.size) == window:
+                return candidate
+        return None
 
     def window(self, size: int) -> Window:
-        return Window(size, size, 1, *((0, size - 1) if self.is_backwards else (size - 1, 0)))
+        """Return the window that computes this reduction along an axis of `size` elements."""
+        if self.is_backwards:
+            return Window(size, taps=size, high=size - 1)
+        return Window(size, taps=size, low=size - 1)
 
-    def as_op(self, x: Tensor, reducer: str) -> Tensor:
-        """As `cumsum` spells it, which XLA turns into a tree of short windows."""
+    def build(self, x: Tensor, reducer: str) -> Tensor:
+        """Build the `reduce_window` that JAX would, marked as `PLANNED`. XLA turns it into a tree of short windows."""
         return build_reduce_window(x, reducer, windows_along_axis(x, self.axis, self.window(x.shape[self.axis])))
 
     def build_unplanned(self, x: Tensor, reducer: str) -> Tensor:
-        """`as_op`, for a later pass to give a form."""
-        y = self.as_op(x, reducer)
+        """Build the same op without the mark, so that `window-select-form` can still choose a form for it."""
+        y = self.build(x, reducer)
         del y.value.owner.attributes[PLANNED]
         return y
 
-    def sizes(self, shape: Sequence[int]) -> tuple[int, int, int]:
-        """Before its axis, along it, and after it."""
+    def collapsed_shape(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """Collapse `shape` to the sizes before, along and after the axis: (2, 3, 4, 5) with axis 2 gives (6, 4, 5)."""
         return math.prod(shape[: self.axis]), shape[self.axis], math.prod(shape[self.axis + 1 :])
 
     def combine_across_shards(self, y: Tensor, reducer: str, devices: MeshContext, axes: Axes, shard: Tensor) -> Tensor:
-        """Completes `y`, which ran along one shard, with the total of each shard before it. `shard` is its index."""
-        axis, count = self.axis, count_shards(axes)
+        """Complete `y`, the cumulative reduction of one shard alone, with the totals of all shards before that one.
+
+        This is built inside a manual region. The axis is sharded along `axes`, and `shard` is this device's index
+        along them. If three shards have the sums `[1, 3]`, `[3, 7]` and `[5, 11]`, their totals are 3, 7 and 11. The
+        last shard adds 3 + 7, and returns `[15, 21]`.
+        """
+        axis = self.axis
+        shard_count = count_shards(axes)
+        all_dimensions = range(y.rank)
         end = 0 if self.is_backwards else y.shape[axis] - 1
-        total, others = y.slice({axis: range(end, end + 1)}), range(y.rank)
-        shape = (*y.shape[:axis], count, *y.shape[axis + 1 :])
-        places = Tensor.iota(shape, axis, ir.IntegerType.get_signless(32))
-        number = shard.reshape(()).broadcast(shape, ())
-        # Each shard puts its total in its own place, among zeros.
-        placed = select(
-            compare("EQ", places, number), total.broadcast(shape, others), Tensor.full(shape, 0, y.element_type)
-        )
-        is_before = compare("GT" if self.is_backwards else "LT", places, number)
-        before = select(is_before, devices.all_reduce(placed, axes), identity_tensor(reducer, shape, y.element_type))
-        start = build_reduce_window(before, reducer, windows_along_axis(before, axis, Window(count, count)))
-        return apply_reducer(reducer, start.broadcast(y.shape, others), y)
+        total = y.slice({axis: range(end, end + 1)})
+
+        # Each shard puts its total in its own slot, among zeros. Summing over the shards gives each of them all totals.
+        shape = (*y.shape[:axis], shard_count, *y.shape[axis + 1 :])
+        slots = Tensor.iota(shape, axis, ir.IntegerType.get_signless(32))
+        own_slot = shard.reshape(()).broadcast(shape, ())
+        is_own = compare("EQ", slots, own_slot)
+        own_total = select(is_own, total.broadcast(shape, all_dimensions), Tensor.full(shape, 0, y.element_type))
+        is_earlier = compare("GT" if self.is_backwards else "LT", slots, own_slot)
+        totals = devices.all_reduce(own_total, axes)
+
+        # Reduce the totals of the earlier shards to one value, and apply that to every element.
+        earlier = select(is_earlier, totals, identity_tensor(reducer, shape, y.element_type))
+        all_slots = windows_along_axis(earlier, axis, Window(shard_count, shard_count))
+        offset = build_reduce_window(earlier, reducer, all_slots)
+        return apply_reducer(reducer, offset.broadcast(y.shape, all_dimensions), y)

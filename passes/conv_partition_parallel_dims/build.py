@@ -1,10 +1,19 @@
-"""Building a plan: a manual region around one local convolution."""
+"""Emitting a `PartitionPlan`: a manual region in which each device runs one local convolution.
+
+    outside the region   constrain, reverse, reshape to factors, pad to even shards
+    inside the region    exchange halos, convolve, redistribute the outputs, reduce-scatter or all-reduce
+    outside the region   crop, reshape back, reverse, constrain
+
+Tensors cross the border of the region in *factored* shape, with one dimension for each factor, so that groups and
+features can be sharded separately. `plan.py` defines factors, placements and roles.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jax.extend.mlir import ir
@@ -16,12 +25,12 @@ from hlopass.dialect_utils.conv.words import keep_role
 from hlopass.dialect_utils.halo.exchange import redealt
 from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
 from hlopass.dialect_utils.halo.shards import Shards
-from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, reach
+from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps
 from hlopass.dialect_utils.ir.calls import copy_ops
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
 from hlopass.dialect_utils.sharding.manual_region import DimensionAxes, MeshContext, pad_or_crop_at_border
-from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, count_shards
+from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.conv_partition_parallel_dims.plan import INPUT, KERNEL, RESULT, PartitionPlan
 from hlopass.passes.conv_partition_parallel_dims.reversal import erase_if_unused, plan_reversals
@@ -29,7 +38,8 @@ from hlopass.passes.lib.conv.forms.lowerings.base import precision_config
 from hlopass.passes.lib.conv.forms.lowerings.products import PLANNED
 from hlopass.passes.lib.conv.problem.factors import Factor
 
-_LAYOUT_OPS = (
+# The ops that may make up a constant kernel: the constant itself, and cheap ops that rearrange or convert it.
+_CONSTANT_KERNEL_OPS = (
     stablehlo.BroadcastInDimOp,
     stablehlo.ConstantOp,
     stablehlo.ConvertOp,
@@ -39,75 +49,111 @@ _LAYOUT_OPS = (
 )
 
 
-def localize(
+def build_partitioned_convolution(
     op: stablehlo.ConvolutionOp, plan: PartitionPlan, devices: MeshContext, shardings: list[DimensionAxes]
 ) -> None:
-    """Replaces `op`. Its operands and its result keep `shardings`, so the rest of the program is partitioned as before.
+    """Replace `op` with the manual region that `plan` describes.
 
-    At the border of the region each factor is a dimension of its own, padded to whole shards.
+    `shardings` has the sharding of each role's tensor before the rewrite. The operands and the result keep those, so
+    the rest of the program is partitioned as before.
     """
     reversals = plan_reversals(op, plan)
-    padded = [
-        [size * count_shards(axes) for size, axes in zip(plan.block(role, cut), cut.values(), strict=True)]
-        for role, cut in enumerate(map(plan.placement, (INPUT, KERNEL, RESULT)))
-    ]
-    exact = [[tensor.sizes[name] for name in tensor.factors] for tensor in plan.tensors]
+    factored_shapes = [[tensor.sizes[name] for name in tensor.factors] for tensor in plan.tensors]
+    padded_shapes = [_padded_shape(plan, role) for role in (INPUT, KERNEL, RESULT)]
 
-    def pin(role: int, x: Tensor, is_moved: bool) -> Tensor:
-        is_resharded = plan.placement(role) != plan.wanted[role] or padded[role] != exact[role]
-        return devices.constrain(x, shardings[role]) if is_moved or is_resharded else x
+    def keep_sharding(role: int, x: Tensor, *, is_reversed: bool) -> Tensor:
+        """Constrain `x` to its original sharding, unless the region's border already implies that sharding."""
+        is_resharded = plan.border_placement(role) != plan.outside_placements[role]
+        is_padded = padded_shapes[role] != factored_shapes[role]
+        return devices.constrain(x, shardings[role]) if is_reversed or is_resharded or is_padded else x
 
-    def enter(role: int) -> tuple[Tensor, DimensionAxes]:
+    def prepare_operand(role: int) -> tuple[Tensor, DimensionAxes]:
+        """Bring the input or the kernel to the border of the region, and return it with its sharding there."""
         source = reversals.sources[role]
-        x = pin(role, Tensor(source), source != op.operands[role]).reverse(sorted(reversals.axes[role]))
-        x = pad_or_crop_at_border(x.reshape(exact[role]), padded[role])
-        return _stop_over(x, plan, role, devices), list(plan.placement(role).values())
+        x = keep_sharding(role, Tensor(source), is_reversed=source != op.operands[role])
+        x = x.reverse(sorted(reversals.axes[role]))
+        x = pad_or_crop_at_border(x.reshape(factored_shapes[role]), padded_shapes[role])
+        return _reshard_in_two_steps(x, plan, role, devices), list(plan.border_placement(role).values())
 
     with ir.InsertionPoint(op), op.location:
-        # Later passes can use a constant kernel only if they see it.
-        is_whole = not any(plan.placement(KERNEL).values())
-        constant = _constant_ops(reversals.sources[KERNEL]) if is_whole else []
-        operands = {"input": enter(INPUT)} | ({} if constant else {"kernel": enter(KERNEL)})
-        for loop in plan.halos.values():
-            operands[str(loop.axes)] = Tensor.iota([loop.shards], 0, ir.IntegerType.get_signless(32)), [loop.axes]
+        # A constant kernel is rebuilt inside the region, where later passes can see its values and exploit them.
+        is_kernel_replicated = not any(plan.border_placement(KERNEL).values())
+        constant = _constant_kernel_ops(reversals.sources[KERNEL]) if is_kernel_replicated else []
+        operands = {"input": prepare_operand(INPUT)}
+        if not constant:
+            operands["kernel"] = prepare_operand(KERNEL)
+        # A halo exchange needs each device's shard index. A sharded iota gives every device its own.
+        for tile in plan.halo_dims.values():
+            operands[str(tile.axes)] = Tensor.iota([tile.shards], 0, ir.IntegerType.get_signless(32)), [tile.axes]
 
-        def body(*blocks: Tensor) -> Tensor:
-            named = dict(zip(operands, blocks, strict=True))
-            shards = Shards(devices, lambda axes: named[str(axes)].reshape(()))
-            copies: dict[ir.Value, ir.Value] = {}
-            copy_ops(constant, copies)
+        def body(*arguments: Tensor) -> Tensor:
+            """Build the inside of the region, from one device's shards of `operands`."""
+            local = dict(zip(operands, arguments, strict=True))
+            shards = Shards(devices, lambda axes: local[str(axes)].reshape(()))
             if constant:
-                named["kernel"] = Tensor(copies[reversals.sources[KERNEL]]).reverse(sorted(reversals.axes[KERNEL]))
-            kernel = named["kernel"].reshape(plan.block(KERNEL, plan.cuts(KERNEL)))
-            y = _add_up(_with_halos(op, plan, named["input"], kernel, shards), plan, devices)
-            copy_frontend_attributes(op, y.value, [block.value for block in blocks])
+                copies: dict[ir.Value, ir.Value] = {}
+                copy_ops(constant, copies)
+                local["kernel"] = Tensor(copies[reversals.sources[KERNEL]]).reverse(sorted(reversals.axes[KERNEL]))
+            kernel = local["kernel"].reshape(plan.shard_shape(KERNEL, plan.local_placement(KERNEL)))
+            y = _convolve_with_halos(op, plan, local["input"], kernel, shards)
+            y = _sum_across_devices(y, plan, devices)
+            copy_frontend_attributes(op, y.value, [argument.value for argument in arguments])
             return y
 
-        kind = ir.RankedTensorType.get(padded[RESULT], op.result.type.element_type)
-        y = devices.run_locally(body, list(operands.values()), kind, list(plan.placement(RESULT).values()))
-        y = _stop_over(y, plan, RESULT, devices)
-        y = pad_or_crop_at_border(y, exact[RESULT]).reshape(op.result.type.shape)
-        y = pin(RESULT, y.reverse(sorted(reversals.axes[RESULT])), bool(reversals.axes[RESULT]))
+        result_type = ir.RankedTensorType.get(padded_shapes[RESULT], op.result.type.element_type)
+        y = devices.run_locally(
+            body, list(operands.values()), result_type, list(plan.border_placement(RESULT).values())
+        )
+        y = _reshard_in_two_steps(y, plan, RESULT, devices)
+        y = pad_or_crop_at_border(y, factored_shapes[RESULT]).reshape(op.result.type.shape)
+        y = y.reverse(sorted(reversals.axes[RESULT]))
+        y = keep_sharding(RESULT, y, is_reversed=bool(reversals.axes[RESULT]))
     reversals.last.results[0].replace_all_uses_with(y.value)
     erase_if_unused(reversals.last, list(reversals.sources[: 1 if constant else 2]))
 
 
-def _stop_over(x: Tensor, plan: PartitionPlan, role: int, devices: MeshContext) -> Tensor:
-    """XLA aborts on some reshardings of a dimension that axes such as 2 and 3 cut together. Those go in two steps."""
-    pairs = [(axes, plan.wanted[role][name]) for name, axes in plan.placement(role).items()]
-    sizes = [sorted(axis.size for axis in axes) for pair in pairs for axes in pair]
-    if role not in plan.resharded or not any(
-        b % a for of_dimension in sizes for a, b in itertools.pairwise(of_dimension)
-    ):
+def _padded_shape(plan: PartitionPlan, role: int) -> list[int]:
+    """Return a tensor's factored shape, rounded up to even shards: 6 groups on 4 devices become 8."""
+    placement = plan.border_placement(role)
+    shard_shape = plan.shard_shape(role, placement)
+    return [size * count_shards(axes) for size, axes in zip(shard_shape, placement.values(), strict=True)]
+
+
+def _reshard_in_two_steps(x: Tensor, plan: PartitionPlan, role: int, devices: MeshContext) -> Tensor:
+    """Add an intermediate sharding to a tensor at the region's border, if XLA might abort on resharding it directly.
+
+    That happens to some dimensions that are sharded along axes whose sizes do not divide one another, such as 2 and 3.
+    The intermediate sharding has only the major axes that both sides of the border share.
+    """
+    if role not in plan.resharded:
         return x
-    shared = (itertools.takewhile(lambda both: both[0] == both[1], zip(*pair, strict=False)) for pair in pairs)
-    return devices.constrain(x, [tuple(axis for axis, _ in axes) for axes in shared])
+    pairs = [(axes, plan.outside_placements[role][name]) for name, axes in plan.border_placement(role).items()]
+    if not any(_has_indivisible_sizes(axes) for pair in pairs for axes in pair):
+        return x
+    return devices.constrain(x, [_common_prefix(border, outside) for border, outside in pairs])
 
 
-def _constant_ops(value: ir.Value) -> list[ir.OpView]:
-    """A constant and the ops that lay it out as `value`, in order. Empty if that is not what `value` is."""
+def _has_indivisible_sizes(axes: Axes) -> bool:
+    """Return whether two of `axes` have sizes of which neither divides the other."""
+    sizes = sorted(axis.size for axis in axes)
+    return any(larger % smaller for smaller, larger in itertools.pairwise(sizes))
+
+
+def _common_prefix(first: Axes, second: Axes) -> Axes:
+    """Return the major axes that both lists start with."""
+    equal_pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+    return tuple(axis for axis, _ in equal_pairs)
+
+
+def _constant_kernel_ops(value: ir.Value) -> list[ir.OpView]:
+    """Return a constant and the chain of ops that turn it into `value`, in program order.
+
+    The list is empty if `value` is not made that way, or if one of the ops states a sharding.
+    """
     ops: list[ir.OpView] = []
-    while isinstance(op := value.owner, _LAYOUT_OPS) and not {SDY_SHARDING, MHLO_SHARDING}.intersection(op.attributes):
+    while isinstance(op := value.owner, _CONSTANT_KERNEL_OPS):
+        if SDY_SHARDING in op.attributes or MHLO_SHARDING in op.attributes:
+            break
         ops.insert(0, op)
         if isinstance(op, stablehlo.ConstantOp):
             return ops
@@ -115,69 +161,93 @@ def _constant_ops(value: ir.Value) -> list[ir.OpView]:
     return []
 
 
-def _with_halos(op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, kernel: Tensor, shards: Shards) -> Tensor:
-    """From even shares, to even shares."""
+def _convolve_with_halos(
+    op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, kernel: Tensor, shards: Shards
+) -> Tensor:
+    """Exchange halos and convolve. The operands arrive, and the result leaves, as even shards in factored shape."""
 
-    def place(role: int, index: int) -> tuple[int, TileRange]:
-        return plan.tensors[role].factors.index(index), TileRange.even(
-            plan.axes[index], plan.tensors[role].sizes[index]
-        )
+    def axis_of(role: int, dim: int) -> int:
+        return plan.tensors[role].factors.index(dim)
 
-    for index, loop in plan.halos.items():
-        x = redealt(x, *place(INPUT, index), reach(plan.conv.windows[index], index in plan.cut_taps).span(loop), shards)
-        if index in plan.cut_taps:
-            kernel = redealt(kernel, *place(KERNEL, index), loop, shards)
-    cut = {}
-    for index in sorted(plan.halos.keys() & plan.cut_taps):
+    def even_shards(role: int, dim: int) -> TileRange:
+        return TileRange.even(plan.factor_axes[dim], plan.tensors[role].sizes[dim])
+
+    # Give each device the inputs that it reads, and the taps that it applies.
+    for dim, tile in plan.halo_dims.items():
+        x = redealt(x, axis_of(INPUT, dim), even_shards(INPUT, dim), plan.input_range(dim), shards)
+        if dim in plan.tap_sharded_dims:
+            kernel = redealt(kernel, axis_of(KERNEL, dim), even_shards(KERNEL, dim), tile, shards)
+
+    sharded_taps = {}
+    for dim in sorted(plan.halo_dims.keys() & plan.tap_sharded_dims):
         # The kernel has been reversed already.
-        window = replace(plan.conv.windows[index], reversed=False)
-        taps = RequiredRange(plan.halos[index], range(window.taps), is_once=True)
-        cut[index] = CutTaps(window, taps, place(INPUT, index)[0], place(KERNEL, index)[0])
-    y = convolve_cut_taps(x, kernel, cut, functools.partial(_convolve, op, plan), shards)
-    for index in plan.halos.keys() - plan.cut_taps:
-        axis, even = place(RESULT, index)
-        y = redealt(y, axis, plan.halos[index], even, shards)
+        window = replace(plan.conv.windows[dim], reversed=False)
+        taps = RequiredRange(plan.halo_dims[dim], range(window.taps), is_once=True)
+        sharded_taps[dim] = CutTaps(window, taps, axis_of(INPUT, dim), axis_of(KERNEL, dim))
+    y = convolve_cut_taps(x, kernel, sharded_taps, functools.partial(_convolve_locally, op, plan), shards)
+
+    # A device may have computed more outputs than an even shard has, so pass those on to their owners.
+    for dim in plan.halo_dims.keys() - plan.tap_sharded_dims:
+        y = redealt(y, axis_of(RESULT, dim), plan.halo_dims[dim], even_shards(RESULT, dim), shards)
     return y
 
 
-def _convolve(
+def _convolve_locally(
     op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, kernel: Tensor, windows: dict[int, Window]
 ) -> Tensor:
-    """The local convolution, from and to tensors with one dimension for each factor. `windows` replace the plan's."""
-    conv, layout = plan.local
-    kept = [index for index in range(plan.conv.rank) if index not in plan.as_groups]
-    conv = replace(conv, windows=tuple(windows.get(index, w) for index, w in zip(kept, conv.windows, strict=True)))
-    groups: list[Factor] = [*plan.as_groups, *(["groups"] if plan.conv.groups > 1 else [])]
+    """Build one device's convolution. The operands and the result are in factored shape.
 
-    def arrange(axes: tuple[int, ...], dimensions: list[list[Factor]]) -> list[list[Factor]]:
+    `windows` overrides the plan's window for some spatial dimensions, namely those whose taps are sharded.
+    """
+    conv, layout = plan.local_convolution
+    spatial_dims = [dim for dim in range(plan.conv.rank) if dim not in plan.dims_as_groups]
+    planned_windows = zip(spatial_dims, conv.windows, strict=True)
+    conv = replace(conv, windows=tuple(windows.get(dim, window) for dim, window in planned_windows))
+
+    def in_layout_order(axes: Sequence[int], dimensions: list[list[Factor]]) -> list[list[Factor]]:
+        """Reorder the dimensions of a tensor, of which dimension `i` belongs at position `axes[i]`."""
         return [dimensions[axes.index(axis)] for axis in range(len(axes))]
 
-    def merge(role: int, tensor: Tensor, dimensions: list[list[Factor]]) -> Tensor:
-        place = plan.tensors[role].factors.index
-        shape = [math.prod(tensor.shape[place(name)] for name in names) for names in dimensions]
-        return tensor.transpose([place(name) for names in dimensions for name in names]).reshape(shape)
+    def merge_factors(role: int, tensor: Tensor, dimensions: list[list[Factor]]) -> Tensor:
+        """Transpose and reshape a tensor in factored shape, so that each dimension holds the listed factors."""
+        axis_of = plan.tensors[role].factors.index
+        shape = [math.prod(tensor.shape[axis_of(name)] for name in names) for names in dimensions]
+        return tensor.transpose([axis_of(name) for names in dimensions for name in names]).reshape(shape)
 
-    spatial: list[list[Factor]] = [[index] for index in kept]
+    # List the factors in each dimension of the op's tensors. The groups go with the input's batch or its features.
+    groups: list[Factor] = list(plan.dims_as_groups)
+    if plan.conv.groups > 1:
+        groups.append("groups")
+    spatial: list[list[Factor]] = [[dim] for dim in spatial_dims]
     is_batch_grouped = layout.batch_grouped if conv.groups > 1 else plan.layout.batch_grouped
     on_batch, on_features = (groups, []) if is_batch_grouped else ([], groups)
-    x = merge(INPUT, x, arrange(layout.input, [[*on_batch, "batch"], *spatial, [*on_features, "inputs"]]))
-    kernel = merge(KERNEL, kernel, arrange(layout.kernel, [*spatial, ["inputs"], [*groups, "outputs"]]))
+    input_factors = in_layout_order(layout.input, [[*on_batch, "batch"], *spatial, [*on_features, "inputs"]])
+    kernel_factors = in_layout_order(layout.kernel, [*spatial, ["inputs"], [*groups, "outputs"]])
+    result_factors = in_layout_order(layout.result, [["batch"], *spatial, [*groups, "outputs"]])
+
+    x = merge_factors(INPUT, x, input_factors)
+    kernel = merge_factors(KERNEL, kernel, kernel_factors)
     y = build_convolution(conv, layout, x, kernel, op.result.type.element_type, precision_config(plan.precision))
     for name in op.attributes:
         if name.startswith("hlopass."):
             y.value.owner.attributes[name] = op.attributes[name]
     keep_role(op, y.value.owner)
     if plan.keeps_parallel:
+        # Otherwise a later pass would turn the parallel dimensions into groups after all.
         y.value.owner.attributes[PLANNED] = ir.UnitAttr.get()
-    order = [name for names in arrange(layout.result, [["batch"], *spatial, [*groups, "outputs"]]) for name in names]
-    sizes = dict(zip(plan.tensors[RESULT].factors, plan.block(RESULT, plan.cuts(RESULT)), strict=True))
-    sizes |= {index: loop.size for index, loop in plan.halos.items() if index not in plan.cut_taps}
-    return y.reshape([sizes[name] for name in order]).transpose(list(map(order.index, sizes)))
+
+    # Split the result into its factors again, and put those in the plan's order.
+    order = [name for names in result_factors for name in names]
+    shard_shape = plan.shard_shape(RESULT, plan.local_placement(RESULT))
+    sizes = dict(zip(plan.tensors[RESULT].factors, shard_shape, strict=True))
+    sizes |= {dim: tile.size for dim, tile in plan.halo_dims.items() if dim not in plan.tap_sharded_dims}
+    return y.reshape([sizes[name] for name in order]).transpose([order.index(name) for name in sizes])
 
 
-def _add_up(y: Tensor, plan: PartitionPlan, devices: MeshContext) -> Tensor:
-    left = plan.summed
-    for name, axes in plan.scattered.items():
+def _sum_across_devices(y: Tensor, plan: PartitionPlan, devices: MeshContext) -> Tensor:
+    """Add up the devices' partial results: by reduce-scatter where the plan allows it, and by all-reduce otherwise."""
+    remaining = plan.summed_axes
+    for name, axes in plan.scattered_axes.items():
         y = devices.reduce_scatter(y, axes, plan.tensors[RESULT].factors.index(name))
-        left = tuple(axis for axis in left if axis not in axes)
-    return devices.all_reduce(y, left) if left else y
+        remaining = tuple(axis for axis in remaining if axis not in axes)
+    return devices.all_reduce(y, remaining) if remaining else y

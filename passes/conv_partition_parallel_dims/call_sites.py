@@ -1,4 +1,4 @@
-"""Giving each call site its own copy of a function, so that each can be partitioned its own way."""
+"""Giving each call site its own copy of a function, so that the pass can partition each copy in its own way."""
 
 from __future__ import annotations
 
@@ -11,30 +11,32 @@ from jax.extend.mlir.dialects import func
 from hlopass.dialect_utils.ir.ops import ancestors, find_ops
 
 
-def unshare(module: ir.Module, ops: Iterable[ir.OpView]) -> None:
-    """Copies functions until one chain of calls leads to each of `ops`, and one to each of its copies."""
+def copy_functions_per_call(module: ir.Module, ops: Iterable[ir.OpView]) -> None:
+    """Copy functions until exactly one chain of calls leads to each of `ops`, and one to each of its copies."""
     symbols = ir.SymbolTable(module.operation)
     calls: dict[str, list[func.CallOp]] = defaultdict(list)
     done = set()
 
-    def record(root: ir.OpView) -> None:
+    def record_calls(root: ir.OpView) -> None:
+        """Add the calls under `root` to `calls`, by the name of their callee."""
         for call in find_ops(root, func.CallOp):
             calls[call.callee.value].append(call)
 
-    def visit(op: ir.OpView) -> None:
-        function = next(holder for holder in ancestors(op) if isinstance(holder, func.FuncOp))
+    def make_unique(op: ir.OpView) -> None:
+        """Make the function around `op` have one caller. Its callers go first, since copying them adds calls to it."""
+        function = next(parent for parent in ancestors(op) if isinstance(parent, func.FuncOp))
         if (name := function.sym_name.value) in done:
             return
         done.add(name)
         for call in list(calls[name]):
-            visit(call)
+            make_unique(call)
         for call in calls[name][1:]:
             copy = function.operation.clone(ip=False)
             module.body.append(copy)  # The symbol table alone would leave the copy for Python to free.
             copy.attributes["sym_visibility"] = ir.StringAttr.get("private")
             call.callee = ir.FlatSymbolRefAttr.get(symbols.insert(copy).value)
-            record(copy)
+            record_calls(copy)
 
-    record(module)
+    record_calls(module)
     for op in ops:
-        visit(op)
+        make_unique(op)

@@ -1,4 +1,9 @@
-"""Making parallel dimensions run forwards. Reversing a sharded dimension moves every shard, so reversals cancel."""
+"""Making a convolution run forwards along its parallel dimensions, with as few reverses as possible.
+
+In some encodings of a parallel dimension, output `i` reads input or tap `n - 1 - i`. The local convolution always runs
+forwards, so `build.py` reverses such a tensor outside the region. But reversing a sharded dimension moves every shard
+to another device, so this file cancels those reverses against the ones that the program has next to the op.
+"""
 
 from __future__ import annotations
 
@@ -15,31 +20,53 @@ from hlopass.passes.conv_partition_parallel_dims.plan import INPUT, KERNEL, RESU
 
 @dataclass(frozen=True)
 class Reversals:
-    """`last` equals `reverse(conv(reverse(sources[0]), reverse(sources[1])))`, with `axes` for each reverse, where
-    `conv` runs forwards along its parallel dimensions and along taps that are cut.
+    """The reverses to build around a convolution that runs forwards along its parallel dimensions and its sharded taps.
+
+    last == reverse(conv(reverse(sources[INPUT], axes[INPUT]), reverse(sources[KERNEL], axes[KERNEL])),
+    axes[RESULT])
     """
 
     sources: tuple[ir.Value, ...]
+    """The input and the kernel, from before any reverses that were absorbed."""
     axes: tuple[set[int], ...]
+    """For the input, the kernel and the result, the axes to reverse."""
     last: ir.OpView
+    """The op whose result is replaced: the convolution, or an absorbed reverse after it."""
 
 
 def plan_reversals(op: stablehlo.ConvolutionOp, plan: PartitionPlan) -> Reversals:
+    """Work out which tensors of `op` must be reversed along which axes, once the reverses next to it are taken in."""
     layout = plan.layout
-    sources, axes, last = (op.lhs, op.rhs), (set[int](), set[int](), set[int]()), op
-    if plan.parallel:
-        (x, on_x), (kernel, on_kernel), (last, on_result) = _before(op.lhs), _before(op.rhs), _after(op)
-        sources, axes = (x, kernel), (on_x, on_kernel, on_result)
-    for index in plan.parallel:
-        places = layout.input[1 + index], layout.kernel[index], layout.result[1 + index]
-        flags = (*(plan.conv.windows[index].parallel() or ()), False)
-        needed = [flags[role] != (places[role] in axes[role]) for role in (INPUT, KERNEL, RESULT)]
-        # Reversing all three tensors changes nothing, so at most one reversal has to stay.
-        for reversed_axes, place, need in zip(axes, places, needed, strict=True):
-            (reversed_axes.add if need != (sum(needed) > 1) else reversed_axes.discard)(place)
-    for index in plan.cut_taps:
-        if plan.conv.windows[index].reversed:
-            axes[KERNEL].symmetric_difference_update([layout.kernel[index]])
+    sources = (op.lhs, op.rhs)
+    axes = (set[int](), set[int](), set[int]())
+    last = op
+    if plan.parallel_dims:
+        # Absorb the reverses next to the op, which may cancel its own.
+        x, input_axes = _look_through_reverses(op.lhs)
+        kernel, kernel_axes = _look_through_reverses(op.rhs)
+        last, result_axes = _following_reverse(op)
+        sources = (x, kernel)
+        axes = (input_axes, kernel_axes, result_axes)
+
+    for dim in plan.parallel_dims:
+        axis_in_tensor = (layout.input[1 + dim], layout.kernel[dim], layout.result[1 + dim])
+        runs_backwards = (*(plan.conv.windows[dim].parallel() or ()), False)
+        needs_reverse = [
+            runs_backwards[role] != (axis_in_tensor[role] in axes[role]) for role in (INPUT, KERNEL, RESULT)
+        ]
+        # Reversing all three tensors along a parallel dimension changes nothing, so at most one reverse has to stay.
+        if sum(needs_reverse) > 1:
+            needs_reverse = [not needed for needed in needs_reverse]
+        for role in (INPUT, KERNEL, RESULT):
+            if needs_reverse[role]:
+                axes[role].add(axis_in_tensor[role])
+            else:
+                axes[role].discard(axis_in_tensor[role])
+
+    # A device cannot reverse a window of which it has only some taps, so the kernel is reversed beforehand.
+    for dim in plan.tap_sharded_dims:
+        if plan.conv.windows[dim].reversed:
+            axes[KERNEL].symmetric_difference_update([layout.kernel[dim]])
     return Reversals(sources, axes, last)
 
 
@@ -54,29 +81,39 @@ def erase_if_unused(last: ir.OpView, stop: list[ir.Value]) -> None:
 
 
 def _is_reverse(op: ir.OpView | ir.Block) -> bool:
+    """Return whether `op` is a reverse that may be absorbed: it is not opted out, and states no sharding."""
     if not isinstance(op, stablehlo.ReverseOp):
         return False
     return not (is_opted_out(op) or SDY_SHARDING in op.attributes or MHLO_SHARDING in op.attributes)
 
 
 def _is_constraint(op: ir.OpView | ir.Block) -> bool:
+    """Return whether `op` is a sharding constraint of either partitioner, which passes its operand on unchanged."""
     if isinstance(op, stablehlo.CustomCallOp):
         return call_target(op) == CONSTRAINT and len(op.operands) == 1 and not op.has_side_effect
     return isinstance(op, sdy.ShardingConstraintOp)
 
 
-def _before(value: ir.Value) -> tuple[ir.Value, set[int]]:
-    """What `value` is a reverse of, and along which axes."""
-    source, axes = value, set[int]()
+def _look_through_reverses(value: ir.Value) -> tuple[ir.Value, set[int]]:
+    """Return the value that `value` is a reverse of, and the reversed axes, looking through sharding constraints.
+
+    Several reverses are combined. With none, return `value` itself and no axes.
+    """
+    source = value
+    axes = set[int]()
     while _is_reverse(op := value.owner) or _is_constraint(op):
         value = op.operands[0]
         if _is_reverse(op):
-            source, axes = value, axes.symmetric_difference(op.dimensions)
+            source = value
+            axes = axes.symmetric_difference(op.dimensions)
     return source, axes
 
 
-def _after(op: ir.OpView) -> tuple[ir.OpView, set[int]]:
-    """The reverse that is the only use of `op`, and its axes; or `op` and none."""
+def _following_reverse(op: ir.OpView) -> tuple[ir.OpView, set[int]]:
+    """Return the reverse that is the only user of `op`, looking through sharding constraints, and its axes.
+
+    If there is none, return `op` itself and no axes.
+    """
     user = op
     while len(uses := list(user.results[0].uses)) == 1:
         user = uses[0].owner

@@ -1,5 +1,7 @@
 // RUN: hlopass-opt %s --print-shardings --split-input-file | FileCheck %s
 
+// The pictures of stated and of propagated shardings, under Shardy and under GSPMD.
+
 // CHECK:      // @shardy %arg0 : tensor<6x8xf32> {devices=[2,2,2]<=[8] last_tile_dim_replicate}
 // CHECK-NEXT: //          d1 0:4   d1 4:8
 // CHECK-NEXT: //        +--------+--------+

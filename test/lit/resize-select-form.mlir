@@ -2,12 +2,14 @@
 // RUN: hlopass-opt %s --resize-select-form | FileCheck %s --check-prefixes=CHECK,PORTABLE
 // RUN: hlopass-opt %s --platform=cuda --resize-select-form | FileCheck %s --check-prefix=GPU
 
+// On CPU a resize becomes a generated kernel (NATIVE) or StableHLO ops (PORTABLE). On a GPU it stays.
+
 // GPU-COUNT-3: stablehlo.dot_general
 // GPU: stablehlo.gather
 
 !x = tensor<30x64x200xf32>
 
-// The weights are a hat around each output.
+// The weights are those of linear interpolation: a triangle around each output.
 // CHECK-LABEL: @doubled
 // CHECK-NOT: stablehlo.dot_general
 // NATIVE: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %{{.+}}) {{.*}}Resample{{.*}} -> tensor<30x128x200xf32>
@@ -54,9 +56,9 @@ func.func @repeated(%x: tensor<90000x3xf32>) -> tensor<90000x6xf32> {
   return %y : tensor<90000x6xf32>
 }
 
-// CHECK-LABEL: @other_cells_stay
+// CHECK-LABEL: @other_indices_stay
 // CHECK: stablehlo.gather
-func.func @other_cells_stay(%x: tensor<90000x3xf32>) -> tensor<90000x6xf32> {
+func.func @other_indices_stay(%x: tensor<90000x3xf32>) -> tensor<90000x6xf32> {
   %cells = stablehlo.constant dense<[[0], [1], [2], [0], [1], [2]]> : tensor<6x1xi32>
   %y = "stablehlo.gather"(%x, %cells) <{dimension_numbers = #stablehlo.gather<offset_dims = [0], collapsed_slice_dims = [1], start_index_map = [1], index_vector_dim = 1>, slice_sizes = array<i64: 90000, 1>}> : (tensor<90000x3xf32>, tensor<6x1xi32>) -> tensor<90000x6xf32>
   return %y : tensor<90000x6xf32>

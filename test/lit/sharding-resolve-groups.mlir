@@ -1,6 +1,6 @@
 // RUN: hlopass-opt %s --sharding-resolve-groups --sharding-resolve-groups --split-input-file --remarks --verify-diagnostics | FileCheck %s
 
-// The pass runs twice, and only the first run may rewrite.
+// Members take their group's sharding, and conflicts are errors. The pass runs twice, and only the first run may rewrite.
 
 // CHECK-LABEL: @shard_as
 // CHECK-SAME: "{devices=[2,2]<=[4] shard_as 1}"{{.*}}"{devices=[2,2]<=[4] shard_as 1}"
@@ -51,10 +51,10 @@ func.func @unspecified_dimensions_join(%x: tensor<4x6xf32>) -> tensor<4x6xf32> {
 
 // -----
 
-// CHECK-LABEL: @nothing_to_go_by
+// CHECK-LABEL: @no_member_states_a_sharding
 // CHECK-SAME: "{unknown shard_as 5}"
-// expected-remark @+1 {{nothing settles the sharding of group 5}}
-func.func @nothing_to_go_by(%x: tensor<8xf32> {mhlo.sharding = "{unknown shard_as 5}"}) -> tensor<8xf32> {
+// expected-remark @+1 {{nothing determines the sharding of group 5}}
+func.func @no_member_states_a_sharding(%x: tensor<8xf32> {mhlo.sharding = "{unknown shard_as 5}"}) -> tensor<8xf32> {
   return %x : tensor<8xf32>
 }
 

@@ -1,5 +1,7 @@
 // RUN: hlopass-opt %s --sharding-verify --split-input-file --verify-diagnostics | FileCheck %s
 
+// Valid shardings pass, and each invalid one gets an error at its own location.
+
 // CHECK-LABEL: @valid
 module attributes {mhlo.num_partitions = 4 : i32} {
   func.func @valid(%x: tensor<7x3xf32> {mhlo.sharding = "{devices=[2,1,2]<=[4] last_tile_dim_replicate}"}) -> (tensor<7x3xf32> {mhlo.sharding = "{maximal device=3}"}) {

@@ -1,5 +1,7 @@
 // RUN: hlopass-opt %s --split-input-file --update-clamp-starts --remarks --verify-diagnostics | FileCheck %s
 
+// Which starts of a dynamic_update_slice are clamped, and which are left alone.
+
 module attributes {mhlo.num_partitions = 4 : i32} {
 sdy.mesh @mesh = <["a"=4]>
 // Only the start along the sharded dimension is clamped, to the last place where the update fits.
@@ -36,7 +38,7 @@ func.func @main(%x: tensor<32x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}
 
 module attributes {mhlo.num_partitions = 4 : i32} {
 sdy.mesh @mesh = <["a"=4]>
-// These stay: an update that fills the sharded dimension, a constant inside, and a start that is clamped already.
+// These stay: an update that fills the sharded dimension, a constant in range, and a start that is clamped already.
 // CHECK-LABEL: @main
 // CHECK: stablehlo.clamp
 // CHECK-NOT: stablehlo.clamp
@@ -53,7 +55,7 @@ func.func @main(%x: tensor<32x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}
 
 // -----
 
-// So does an update on one device.
+// An update on one device stays.
 // CHECK-LABEL: @main
 // CHECK-NOT: stablehlo.clamp
 func.func @main(%x: tensor<32xf32>, %part: tensor<1xf32>, %i: tensor<i32>) -> tensor<32xf32> {

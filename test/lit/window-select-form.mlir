@@ -1,6 +1,8 @@
 // RUN: hlopass-opt %s --platform=cpu --window-select-form --remarks --verify-diagnostics | FileCheck %s
 // RUN: hlopass-opt %s --platform=cuda --window-select-form | FileCheck %s --check-prefix=GPU
 
+// The StableHLO forms of windowed ops on CPU, and the near misses. On a GPU every op stays.
+
 // GPU-NOT: hlopass.planned
 // GPU: stablehlo.select_and_scatter
 

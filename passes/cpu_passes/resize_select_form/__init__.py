@@ -1,3 +1,9 @@
+"""The pass `resize-select-form`, which computes `jax.image.resize` and its gradient as a stencil on CPU.
+
+`read.py` finds the resizes. This file lists the forms of each, and proposes them to the profitability check, which
+builds the first that pays.
+"""
+
 from __future__ import annotations
 
 import functools
@@ -12,7 +18,7 @@ from hlopass.dialect_utils.indexing.band import Band
 from hlopass.dialect_utils.ir.calls import replace_values
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.cpu_passes.resize_select_form.read import Resize, nearest, products
+from hlopass.passes.cpu_passes.resize_select_form.read import Resize, find_matmul_resizes, read_nearest_resize
 from hlopass.passes.lib.cpu.fusion.spelling import computed_in, number_of
 from hlopass.passes.lib.cpu.kernels.resize import ResizeKernel, reach_of
 from hlopass.passes.lib.cpu.machine import Machine
@@ -23,94 +29,125 @@ from hlopass.passes.lib.targets import target_of
 from hlopass.passes.lib.targets.cpu import op_costs
 from hlopass.passes.lib.targets.cpu.fences import Fences
 
-# That a form can save for each element.
-_MOST_SECONDS = 5e-9
+# The most time that any form can save for each element. An op for which even that is negligible is not analysed.
+_MAX_SAVING_PER_ELEMENT = 5e-9
 
 
-class _Form(NamedTuple):
-    words: str
+class _ResizeForm(NamedTuple):
+    """One way to compute a resize, one axis after the other."""
+
+    description: str
+    """What the remark calls this form."""
     seconds: float
-    step: Callable[[Tensor, int, Band], Tensor]
-    kernels: int = 0
+    """The estimated time for all axes, without the final transpose."""
+    build_step: Callable[[Tensor, int, Band], Tensor]
+    """Builds the resize of a tensor along one axis, with the weights of a band."""
+    kernel_calls: int = 0
+    """How many calls to generated kernels it makes."""
 
 
 @register_pass("resize-select-form", needs=["stablehlo.dot_general", "stablehlo.gather", "stablehlo.scatter"])
 def select_form(module: ir.Module, run: Run) -> None:
-    """Compute `jax.image.resize` by whole factors, and its gradient, as the stencil that it is, on CPU.
+    """Compute `jax.image.resize` by whole factors, and its gradient, as a stencil on CPU.
 
         transpose(dot(dot(x, rows), columns))  ->  a weighted sum of neighbours along each axis, in x's own layout
-        gather(x, [0, 0, 1, 1, ...])           ->  reshape(broadcast(x)); the gradient's scatter is a stencil too
+        gather(x, [0, 0, 1, 1, ...])           ->  reshape(broadcast(x)); the gradient's scatter becomes a stencil
 
-    JAX multiplies by a whole matrix for each axis, and transposes. The stencil is a generated kernel, or else shifted
-    multiply-adds in plain StableHLO. A NaN then reaches only the cells near it, and not the whole image.
+    JAX multiplies by a full matrix for each axis, although most of its weights are zero, and then transposes. The
+    stencil is a generated kernel, or else shifted multiply-adds in StableHLO. A NaN then reaches only the elements near
+    it, and not the whole image.
 
-    Left alone: every op on GPU and TPU; a factor that is not whole, or is over 32; Lanczos kernels; a resize that is
-    small or sharded, or that XLA makes as fast.
+    Left alone: every op on GPU and TPU; a factor that is not whole, or is over 32; Lanczos resampling; a resize that is
+    small or sharded, or for which XLA's own code is as fast.
     """
     if not target_of(run).rewrites_windows:
         return
-    gate, fences, replaced = Profitability(module, run), Fences(module), dict[ir.Value, ir.Value]()
+    profitability = Profitability(module, run)
+    fences = Fences(module)
+    # One resize may be the source of another, so results are only replaced once all forms have been built.
+    replacements: dict[ir.Value, ir.Value] = {}
 
-    def is_large(op: ir.OpView, count: int) -> bool:
-        return not gate.is_negligible(op, _MOST_SECONDS * count)
+    def is_large(op: ir.OpView, element_count: int) -> bool:
+        return not profitability.is_negligible(op, _MAX_SAVING_PER_ELEMENT * element_count)
 
-    def build(resize: Resize, form: _Form) -> None:
-        with ir.InsertionPoint(op := resize.ops[-1]), op.location:
-            y = functools.reduce(lambda x, step: form.step(x, *step), resize.bands, Tensor(resize.source))
-            copy_frontend_attributes(op, value := y.transpose(resize.order).value, [resize.source])
-            replaced[resize.result] = value if form.kernels else fences.add(value, [resize.source])
+    def build(resize: Resize, form: _ResizeForm) -> None:
+        """Build `form` before the last op of `resize`, and record its result as the replacement."""
+        op = resize.ops[-1]
+        with ir.InsertionPoint(op), op.location:
+            y = Tensor(resize.source)
+            for axis, band in resize.bands:
+                y = form.build_step(y, axis, band)
+            value = y.transpose(resize.order).value
+            copy_frontend_attributes(op, value, [resize.source])
+            # XLA would fuse the data movement of a StableHLO form into one slow loop, unless fences keep it apart.
+            replacements[resize.result] = value if form.kernel_calls else fences.add(value, [resize.source])
 
-    def offer(resize: Resize, form: _Form) -> Proposal:
-        stored, code = [resize.source, resize.result], (resize.source.type, resize.result.type)
-        moving = op_costs.transposing(math.prod(resize.result.type.shape)) * (resize.order != sorted(resize.order))
-        ways = Cost(_stock_seconds(resize), stored), Cost(form.seconds + moving, stored)
-        return Proposal(resize.ops[-1], form.words, *ways, functools.partial(build, resize, form), form.kernels, code)
+    def propose(resize: Resize, form: _ResizeForm) -> Proposal:
+        """Describe `form` to the profitability check, beside XLA's own code."""
+        seconds = form.seconds
+        if resize.order != sorted(resize.order):
+            seconds += op_costs.transposing(math.prod(resize.result.type.shape))
+        stored = [resize.source, resize.result]
+        stock = Cost(_stock_seconds(resize), stored)
+        ours = Cost(seconds, stored)
+        # Resizes with the same key share their kernels, which are compiled once.
+        kernel_key = resize.source.type, resize.result.type
+        build_form = functools.partial(build, resize, form)
+        return Proposal(resize.ops[-1], form.description, stock, ours, build_form, form.kernel_calls, kernel_key)
 
-    indexed = (
-        nearest(op, gate.constants, is_large) for op in find_ops(module, stablehlo.GatherOp, stablehlo.ScatterOp)
-    )
-    resizes = [*products(module, gate.constants, is_large), *filter(None, indexed)]
+    resizes = find_matmul_resizes(module, profitability.constants, is_large)
+    for op in find_ops(module, stablehlo.GatherOp, stablehlo.ScatterOp):
+        if resize := read_nearest_resize(op, profitability.constants, is_large):
+            resizes.append(resize)
     local = [resize for resize in resizes if all(map(shared_shardings(module, run).is_local, resize.ops))]
-    gate.decide([[offer(resize, form) for form in _forms(resize, run)] for resize in local])
-    replace_values(replaced)
+    profitability.decide([[propose(resize, form) for form in _list_forms(resize, run)] for resize in local])
+    replace_values(replacements)
 
 
-def _sizes(resize: Resize) -> list[op_costs.Resizing]:
+def _step_sizes(resize: Resize) -> list[op_costs.Resizing]:
+    """Return the sizes and the tap count of each step of `resize`, as the cost model takes them."""
     return [op_costs.Resizing(outer, *band.sizes, inner, reach_of(band)[0]) for outer, band, inner in resize.steps()]
 
 
 def _stock_seconds(resize: Resize) -> float:
+    """Estimate the time of XLA's own code for `resize`: a gather, a scatter, or a matrix product for each axis."""
+    steps = _step_sizes(resize)
     if is_op(resize.ops[0], stablehlo.GatherOp):
-        return op_costs.stock_repeat(*_sizes(resize))
-    return sum(
-        map(
-            op_costs.stock_unrepeat if is_op(resize.ops[0], stablehlo.ScatterOp) else op_costs.stock_resize,
-            _sizes(resize),
-        )
-    )
+        return op_costs.stock_repeat(*steps)
+    if is_op(resize.ops[0], stablehlo.ScatterOp):
+        return sum(map(op_costs.stock_unrepeat, steps))
+    return sum(map(op_costs.stock_resize, steps))
 
 
-def _forms(resize: Resize, run: Run) -> list[_Form]:
-    """The fastest first."""
-    sizes, number = _sizes(resize), number_of(resize.source)
+def _list_forms(resize: Resize, run: Run) -> list[_ResizeForm]:
+    """Return the forms that can compute `resize`, fastest first."""
+    steps = _step_sizes(resize)
     if is_op(resize.ops[0], stablehlo.GatherOp):
-        return [_Form("a broadcast", op_costs.broadcast_repeat(*sizes), _repeated)]
-    forms = [_Form("shifted multiply-adds", op_costs.shifts_resize(sizes), lambda x, axis, band: band.apply(x, axis))]
+        return [_ResizeForm("a broadcast", op_costs.broadcast_repeat(*steps), _build_repeat)]
+    forms = [
+        _ResizeForm("shifted multiply-adds", op_costs.shifts_resize(steps), lambda x, axis, band: band.apply(x, axis))
+    ]
+
+    # A kernel must either compute in the source's type, or be able to convert that type as it loads it.
+    dtype = number_of(resize.source)
     machine = Machine.of(run._context.vector_bits) if target_of(run).is_native else None
-    if machine and (number == computed_in(number) or machine.loads(number)):
-        step = functools.partial(_by_kernel, computed_in(number), machine.bits)
-        forms.append(
-            _Form("a generated kernel for each axis", sum(map(op_costs.kernel_resize, sizes)), step, len(sizes))
-        )
+    if machine and (dtype == computed_in(dtype) or machine.loads(dtype)):
+        build_step = functools.partial(_build_kernel_call, computed_in(dtype), machine.bits)
+        seconds = sum(map(op_costs.kernel_resize, steps))
+        forms.append(_ResizeForm("a generated kernel for each axis", seconds, build_step, kernel_calls=len(steps)))
     return sorted(forms, key=lambda form: form.seconds)
 
 
-def _repeated(x: Tensor, axis: int, band: Band) -> Tensor:
-    size, length = band.sizes
-    return x.with_axis(axis + 1, length // size).reshape([*x.shape[:axis], length, *x.shape[axis + 1 :]])
+def _build_repeat(x: Tensor, axis: int, band: Band) -> Tensor:
+    """Repeat each element of `x` along `axis`, by broadcasting to a new axis after it and merging the two."""
+    input_size, output_size = band.sizes
+    repeated = x.with_axis(axis + 1, output_size // input_size)
+    return repeated.reshape([*x.shape[:axis], output_size, *x.shape[axis + 1 :]])
 
 
-def _by_kernel(number: str, bits: int, x: Tensor, axis: int, band: Band) -> Tensor:
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    kernel = ResizeKernel(number, bits, math.prod(before), *band.sizes, math.prod(after), *reach_of(band))
+def _build_kernel_call(dtype: str, bits: int, x: Tensor, axis: int, band: Band) -> Tensor:
+    """Resize `x` along `axis` with a generated kernel, which computes in `dtype` with vectors of `bits` bits."""
+    before = x.shape[:axis]
+    after = x.shape[axis + 1 :]
+    kernel = ResizeKernel(dtype, bits, math.prod(before), *band.sizes, math.prod(after), *reach_of(band))
     return kernel.call([x, Tensor.constant(kernel.weights(band))], [*before, band.sizes[1], *after], x.element_type)

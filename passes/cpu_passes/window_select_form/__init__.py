@@ -1,3 +1,13 @@
+"""The pass `window-select-form`, which gives `reduce_window` and `select_and_scatter` ops a faster form on CPU.
+
+This file reads each op, and proposes its forms to the profitability check, which builds the first that pays. The
+others, in reading order:
+
+    choice.py               which forms an op may take, and what they cost
+    reduce_window.py        building the forms of pooling and sliding windows
+    select_and_scatter.py   building the forms of the gradient of max or min pooling
+"""
+
 from __future__ import annotations
 
 import functools
@@ -7,12 +17,13 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_unused, replace_op
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.build import PLANNED
 from hlopass.dialect_utils.windows.read import WindowedOp, read_windowed_op
 from hlopass.dialect_utils.windows.reducers import accumulation_dtype
 from hlopass.passes.cpu_passes.window_select_form import reduce_window
-from hlopass.passes.cpu_passes.window_select_form.choice import Forms, WindowForm, local_forms, sharded_forms
+from hlopass.passes.cpu_passes.window_select_form.choice import WindowCandidates, WindowForm, local_forms, sharded_forms
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import TOO_SMALL, Cost, Profitability, Proposal
 from hlopass.passes.lib.manager.registry import register_pass
@@ -20,8 +31,8 @@ from hlopass.passes.lib.manager.run import Run, shared_shardings
 from hlopass.passes.lib.targets import target_of
 from hlopass.passes.lib.targets.cpu import op_costs
 
-# The counts of a longer axis would be a large constant.
-_MOST_COUNTS = 100_000
+# The divisor of a mean holds a constant with one count for each output of an axis. From this many, that is too large.
+_MAX_COUNTS = 100_000
 
 
 @register_pass("window-select-form", needs=["stablehlo.reduce_window", "stablehlo.select_and_scatter"])
@@ -29,104 +40,138 @@ def select_form(module: ir.Module, run: Run) -> None:
     """Give pooling, its gradient, sliding windows and running sums a faster form on CPU.
 
         reduce_window           ->  a generated kernel; a large window as short ones, one dimension at a time
-        reduce_window of ones   ->  a product of one count for each dimension
-        a running sum           ->  a generated kernel
-        select_and_scatter      ->  generated kernels, or masks of the chosen tap
+        reduce_window of ones   ->  a product of one count for each dimension (the divisor of a mean)
+        cumsum and its kin      ->  a generated kernel
+        select_and_scatter      ->  generated kernels, or masks of the tap that each window chose
 
-    The reducer is +, *, max or min, and a pad of its identity before the op is planned as part of it. Ties and NaNs go
-    where XLA sends them. Narrow floats are computed in float32. An op that is sharded only where it has no window runs
-    on each shard. [windows.md](windows.md) describes the forms.
+    The reducer must be +, *, max or min. If a `pad` before the op pads with the reducer's identity, it becomes part of
+    the form. Ties and NaNs are treated as XLA treats them, and 16-bit floats are computed in float32. An op that is
+    sharded only along dimensions without a window runs on each shard. [windows.md](windows.md) describes the forms.
 
-    Left alone: every op on GPU and TPU; any other reducer or initial value; an op that is too small to gain, or that
-    XLA fuses with the ops before it; one that is sharded unevenly, or along a window, which is for `space-partition`;
-    dynamic shapes.
+    Left alone: every op on GPU and TPU; any other reducer, or an initial value that is not its identity; an op that is
+    too small to gain, or that XLA fuses with the ops before it; an op that is sharded unevenly; one that is sharded
+    along a window, which is the job of `space-partition`; dynamic shapes.
     """
     if not target_of(run).rewrites_windows:
         return
     ops = find_ops(module, stablehlo.ReduceWindowOp, stablehlo.SelectAndScatterOp)
-    if not (ops := [op for op in ops if PLANNED not in op.attributes]):
+    ops = [op for op in ops if PLANNED not in op.attributes]
+    if not ops:
         return
-    shardings, gate, choices = shared_shardings(module, run), Profitability(module, run), []
+    shardings = shared_shardings(module, run)
+    profitability = Profitability(module, run)
+    proposals_per_op = []
     for op in ops:
-        sites = shardings.at_call_sites(op)
-        is_local = bool(sites) and all(site.is_local for site in sites)
-        if isinstance(found := read_windowed_op(op, gate.constants, absorb=is_local), str):
-            run.left_alone(op, found)
-        elif not found.windows:
-            run.left_alone(op, TOO_SMALL)
-        elif _counts_ones(found, gate):
-            form = WindowForm("a product of counts", functools.partial(_counts, found))
-            choices.append(
-                [
-                    Proposal(
-                        op,
-                        form.words,
-                        Cost(op_costs.stock_slide(found.windows, found.reducer, found.dtype.name)),
-                        Cost(0),
-                        functools.partial(_replace, found, form, run),
-                        0,
-                    )
-                ]
-            )
-        elif _is_in_library(found) and gate.storage.is_convolved_at_once(op.operands[0]):
-            # The convolution was left to XLA for the sake of this fusion, which makes it faster.
-            run.left_alone(op, "XLA fuses it with the convolution before it")
-        elif isinstance(
-            forms := local_forms(found, run) if is_local else sharded_forms(found, sites, shardings, module, run), str
-        ):
-            run.left_alone(op, forms)
-        elif not forms.forms:
-            run.left_alone(op, "no form is expected to be clearly faster")
+        proposals = _propose_forms(op, module, shardings, profitability, run)
+        if isinstance(proposals, str):
+            run.left_alone(op, proposals)
         else:
-            choices.append([_offer(found, form, forms, gate, run) for form in forms.forms])
-    gate.decide(choices)
+            proposals_per_op.append(proposals)
+    profitability.decide(proposals_per_op)
 
 
-def _counts_ones(found: WindowedOp, gate: Profitability) -> bool:
-    is_short = max(w.output for w in found.windows) < _MOST_COUNTS
-    return found.reducer == "add" and is_short and gate.constants.uniform(found.source) == 1
+def _propose_forms(
+    op: ir.OpView, module: ir.Module, shardings: ModuleShardings, profitability: Profitability, run: Run
+) -> list[Proposal] | str:
+    """Return a proposal for each form of `op`, best first, or the reason why it is left alone."""
+    call_sites = shardings.at_call_sites(op)
+    is_local = bool(call_sites) and all(site.is_local for site in call_sites)
+    windowed = read_windowed_op(op, profitability.constants, absorb=is_local)
+    if isinstance(windowed, str):
+        return windowed
+    if not windowed.windows:  # It reduces a scalar.
+        return TOO_SMALL
+    if _is_sum_of_ones(windowed, profitability):
+        return [_propose_counts(windowed, run)]
+    if _runs_in_xla_library(windowed) and profitability.storage.is_convolved_at_once(op.operands[0]):
+        # The convolution was left to XLA for the sake of this fusion, which makes it faster.
+        return "XLA fuses it with the convolution before it"
+    candidates = local_forms(windowed, run) if is_local else sharded_forms(windowed, call_sites, shardings, module, run)
+    if isinstance(candidates, str):
+        return candidates
+    if not candidates.forms:
+        return "no form is expected to be clearly faster"
+    return [_propose(windowed, form, candidates, profitability, run) for form in candidates.forms]
 
 
-def _is_in_library(found: WindowedOp) -> bool:
-    is_pool = isinstance(found.ops[0], stablehlo.ReduceWindowOp)
-    return is_pool and op_costs.is_in_library(found.windows, found.reducer, found.dtype.name)
+def _is_sum_of_ones(windowed: WindowedOp, profitability: Profitability) -> bool:
+    """Return whether the op only counts the elements in each window, as for a mean, with no axis too long."""
+    is_short = max(w.output for w in windowed.windows) < _MAX_COUNTS
+    return windowed.reducer == "add" and is_short and profitability.constants.uniform(windowed.source) == 1
 
 
-def _counts(found: WindowedOp, ones: Tensor) -> Tensor:
-    return reduce_window.counts(found.windows, ones.element_type)
+def _runs_in_xla_library(windowed: WindowedOp) -> bool:
+    """Return whether XLA:CPU hands the op to its library, which is fast and also takes in the arithmetic before it."""
+    is_reduce_window = isinstance(windowed.ops[0], stablehlo.ReduceWindowOp)
+    return is_reduce_window and op_costs.is_in_library(windowed.windows, windowed.reducer, windowed.dtype.name)
 
 
-def _offer(found: WindowedOp, form: WindowForm, forms: Forms, gate: Profitability, run: Run) -> Proposal:
-    op, element_type = found.ops[0], found.source.type.element_type
-    stored = [found.source, *list(op.operands)[1:-1], found.ops[-1].result]
-    stock = Cost(forms.stock_seconds, stored)
-    if _is_in_library(found):
-        stock = Cost(forms.stock_seconds, gate.storage.read_by_library(op.operands[0]))
-    is_copied = _operand_type(element_type, form, run) != element_type
-    copied = sum(math.prod(value.type.shape) for value in stored) // forms.shards * is_copied
-    scratch = (form.scratch + copied) * accumulation_dtype(element_type).bytes
-    ours = Cost(form.seconds + 2 * copied * op_costs.ELEMENT_SECONDS, stored, scratch)
-    code = op.operation.name, found.reducer, found.windows, element_type
-    build = functools.partial(_replace, found, form, run)
-    return Proposal(op, form.words, stock, ours, build, form.kernels, code, forms.shards)
+def _propose_counts(windowed: WindowedOp, run: Run) -> Proposal:
+    """Propose to replace a sum of ones with a product of constants, which is taken to cost nothing."""
+
+    def build_counts(ones: Tensor) -> Tensor:
+        return reduce_window.build_window_counts(windowed.windows, ones.element_type)
+
+    form = WindowForm("a product of counts", build_counts)
+    stock = Cost(op_costs.stock_slide(windowed.windows, windowed.reducer, windowed.dtype.name))
+    build = functools.partial(_replace_with_form, windowed, form, run)
+    return Proposal(windowed.ops[0], form.description, stock, Cost(0), build, form.kernel_calls)
+
+
+def _propose(
+    windowed: WindowedOp, form: WindowForm, candidates: WindowCandidates, profitability: Profitability, run: Run
+) -> Proposal:
+    """Describe one of the `candidates` to the profitability check: its time and memory, and those of XLA's code."""
+    op = windowed.ops[0]
+    element_type = windowed.source.type.element_type
+    stored = [*_tensor_operands(windowed), windowed.ops[-1].result]
+    if _runs_in_xla_library(windowed):
+        stock = Cost(candidates.stock_seconds, profitability.storage.read_by_library(op.operands[0]))
+    else:
+        stock = Cost(candidates.stock_seconds, stored)
+
+    # A form that cannot take 16-bit floats needs a float32 copy of each operand and of the result.
+    converted_elements = 0
+    if _operand_type(element_type, form, run) != element_type:
+        converted_elements = sum(math.prod(value.type.shape) for value in stored) // candidates.shards
+    scratch_bytes = (form.scratch_elements + converted_elements) * accumulation_dtype(element_type).bytes
+    ours = Cost(form.seconds + 2 * converted_elements * op_costs.ELEMENT_SECONDS, stored, scratch_bytes)
+
+    # Ops with the same key share their kernels, which are compiled once.
+    kernel_key = op.operation.name, windowed.reducer, windowed.windows, element_type
+    build = functools.partial(_replace_with_form, windowed, form, run)
+    return Proposal(op, form.description, stock, ours, build, form.kernel_calls, kernel_key, candidates.shards)
+
+
+def _tensor_operands(windowed: WindowedOp) -> list[ir.Value]:
+    """Return what a form is built from: the source, and for a `select_and_scatter` also the gradient."""
+    return [windowed.source, *list(windowed.ops[0].operands)[1:-1]]
 
 
 def _operand_type(element_type: ir.Type, form: WindowForm, run: Run) -> ir.Type:
-    """Kernels read and write narrow floats as they are."""
-    # Only float16 is worth loading LLVM for, to ask about the CPU.
-    name = str(element_type) if form.kernels else ""
-    is_direct = name == "bf16" or (name == "f16" and Machine.of(run._context.vector_bits).loads(name))
-    return element_type if is_direct else accumulation_dtype(element_type).to_ir()
+    """Return the element type in which `form` takes operands of `element_type`.
+
+    Generated kernels read and write bfloat16 as it is, and float16 too if the CPU can convert it. For any other form,
+    16-bit floats are converted to float32 first.
+    """
+    name = str(element_type)
+    # Asking about the CPU loads LLVM, so it is done last, and only for float16.
+    if form.kernel_calls and (name == "bf16" or (name == "f16" and Machine.of(run._context.vector_bits).loads(name))):
+        return element_type
+    return accumulation_dtype(element_type).to_ir()
 
 
-def _replace(found: WindowedOp, form: WindowForm, run: Run) -> None:
-    op, *after = found.ops
-    operands, element_type = [found.source, *list(op.operands)[1:-1]], op.result.type.element_type
+def _replace_with_form(windowed: WindowedOp, form: WindowForm, run: Run) -> None:
+    """Build `form` in place of the op, and erase the op together with the pad and the slice that it absorbed."""
+    op = windowed.ops[0]
+    operands = _tensor_operands(windowed)
+    element_type = op.result.type.element_type
     with ir.InsertionPoint(op), op.location:
-        given = (Tensor(operand).convert(_operand_type(element_type, form, run)) for operand in operands)
-        y = form.build(*given).convert(element_type)
+        operand_type = _operand_type(element_type, form, run)
+        y = form.build(*(Tensor(operand).convert(operand_type) for operand in operands)).convert(element_type)
         copy_frontend_attributes(op, y.value, operands)
-    replace_op(found.ops[-1], y.value)
-    for dead in [*[op] * len(after), found.pad]:
-        if dead and is_unused(dead):
-            dead.erase()
+    replace_op(windowed.ops[-1], y.value)
+    # If a slice was replaced, the op itself is still there. The pad may have other users.
+    for absorbed in (*windowed.ops[:-1], windowed.pad):
+        if absorbed and is_unused(absorbed):
+            absorbed.erase()

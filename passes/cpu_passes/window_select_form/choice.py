@@ -1,4 +1,8 @@
-"""The forms that a windowed op may take, with their prices."""
+"""Listing the forms that a windowed op may take, each with its estimated time and memory.
+
+`__init__.py` turns these into proposals for the profitability check, which takes the first that pays. The IR of the
+forms is built in `reduce_window.py` and `select_and_scatter.py`, and the time estimates come from `op_costs`.
+"""
 
 from __future__ import annotations
 
@@ -26,141 +30,187 @@ from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_of
 from hlopass.passes.lib.targets.cpu import op_costs
 
-_MOST_MASKS, _MOST_OVERLAPPING = 32, 4
+# The mask form builds several ops for each tap, so it is only offered for windows of at most this many taps.
+_MAX_MASK_TAPS = 32
+# If the windows overlap, the limit is this, and the window must extend along one dimension other than the last. With
+# other overlapping windows, masks took up to four times as long as XLA's own scatter.
+_MAX_OVERLAPPING_MASK_TAPS = 4
+# The generated kernels store the index of the chosen tap as a float, and float32 is exact below this.
+_MAX_KERNEL_TAPS = 2**24
 
 
 class WindowForm(NamedTuple):
-    """Its figures are for one device."""
+    """One way to compute a windowed op. Its figures are for one device."""
 
-    words: str
+    description: str
+    """What the remark calls this form."""
     build: Callable[..., Tensor]
+    """Builds the result from the op's tensor operands: its source, and for a `select_and_scatter` also the gradient."""
     seconds: float = 0
-    scratch: int = 0
-    """The elements of its temporaries."""
-    kernels: int = 0
+    """The estimated time."""
+    scratch_elements: int = 0
+    """The total size of its temporary tensors."""
+    kernel_calls: int = 0
+    """How many calls to generated kernels it makes."""
 
 
-class Forms(NamedTuple):
-    """Best first."""
+class WindowCandidates(NamedTuple):
+    """The forms of one op, and the time that they have to beat."""
 
     stock_seconds: float
+    """The estimated time of XLA's own code, on one device."""
     forms: list[WindowForm]
+    """The forms, best first. There may be none."""
     shards: int = 1
+    """The number of shards into which the op's tensors are split."""
 
 
-def local_forms(found: WindowedOp, run: Run) -> Forms:
-    windows, reducer, number = found.windows, found.reducer, found.dtype
-
-    def with_bits(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """LLVM, which knows this CPU, is loaded only for a kernel that is built."""
-        return lambda *operands: build(*operands, bits=Machine.of(run._context.vector_bits).bits)
-
-    native = with_bits if number.kind == "float" and target_of(run).is_native else None
-    if isinstance(found.ops[0], stablehlo.SelectAndScatterOp):
-        return Forms(op_costs.stock_scatter(windows), list(_scatters(found, native)))
-    if not (running := CumulativeReduction.match(windows)):
-        return Forms(op_costs.stock_slide(windows, reducer, number.name), list(_slides(found, native)))
-    sizes, forms = running.sizes([w.size for w in windows]), []
-    if native:
-        build = native(functools.partial(_cumulative_kernel, running=running, reducer=reducer))
-        forms.append(
-            WindowForm(
-                "generated kernel for a running total", build, op_costs.kernel_running(*sizes, number.name), kernels=1
-            )
-        )
-    if not found.pad:
-        return Forms(op_costs.stock_running(*sizes, number.name), forms)
-    forms.append(
-        WindowForm(
-            "a running total",
-            functools.partial(running.as_op, reducer=reducer),
-            op_costs.stock_running(*sizes, number.name),
-        )
-    )
-    return Forms(op_costs.stock_slide(windows, reducer, number.name), forms)
-
-
-def _cumulative_kernel(x: Tensor, running: CumulativeReduction, reducer: str, bits: int) -> Tensor:
-    kernel = CumulativeKernel(
-        accumulation_dtype(x.element_type).name, bits, reducer, *running.sizes(x.shape), running.is_backwards
-    )
-    return kernel.call([x], x.shape, x.element_type)
-
-
-_Native = Callable[[Callable[..., Tensor]], Callable[..., Tensor]] | None
-
-
-def _slides(found: WindowedOp, native: _Native) -> Iterator[WindowForm]:
-    windows, reducer, steps = found.windows, found.reducer, reduce_window.steps_of(found.windows)
-    words = "short windows, one dimension at a time" if reduce_window.is_large(windows) else ""
-    scratch = sum(map(_outputs, steps[:-1]))
-    if native and windows[-1].stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
-        build = native(functools.partial(reduce_window.as_kernels, reducer=reducer, windows=windows))
-        seconds = sum(
-            op_costs.kernel_slide(collapsed(step, may_flatten=True), reducer, found.dtype.name) for step in steps
-        )
-        dilated = math.prod(w.size for w in windows) * windows[-1].input_dilation * (windows[-1].input_dilation > 1)
-        words_of_kernels = f"generated kernels for {words}" if words else "generated kernel"
-        yield WindowForm(words_of_kernels, build, seconds, scratch + dilated, len(steps))
-    if words:
-        seconds = sum(
-            op_costs.most_slide(step, reducer, accumulation_dtype(found.source.type.element_type).name)
-            for step in steps
-        )
-        yield WindowForm(
-            words, functools.partial(reduce_window.as_ops, reducer=reducer, windows=windows), seconds, scratch
-        )
-
-
-def _scatters(found: WindowedOp, native: _Native) -> Iterator[WindowForm]:
-    windows, reducer = found.windows, found.reducer
-    taps, inputs = math.prod(w.taps for w in windows), math.prod(w.size for w in windows)
-    if native and (lanes := select_and_scatter.lane_axis(windows)) is not None and taps < 2**24:
-        build = functools.partial(select_and_scatter.as_kernels, reducer=reducer, windows=windows)
-        transposed = (2 * inputs + _outputs(windows)) * (lanes != len(windows) - 1)
-        seconds = op_costs.kernel_scatter(windows, windows[lanes].size, transposed)
-        words = "generated kernels that choose a tap and route the gradient"
-        yield WindowForm(words, native(build), seconds, _outputs(windows) + transposed, kernels=2)
-    # Other masks that overlap took up to four times as long as XLA's own scatter.
-    is_line = max((w.taps for w in windows[:-1]), default=0) == taps <= _MOST_OVERLAPPING
-    if taps <= _MOST_MASKS and (is_line or all(w.taps <= w.stride for w in windows)):
-        build = functools.partial(select_and_scatter.as_masks, reducer=reducer, windows=windows)
-        yield WindowForm("masks of the chosen tap", build, op_costs.masks_scatter(windows), _outputs(windows) + inputs)
-
-
-def _outputs(windows: Windows) -> int:
-    return math.prod(w.output for w in windows)
+def local_forms(windowed: WindowedOp, run: Run) -> WindowCandidates:
+    """Return the forms of an op that each device runs on exactly the shapes of its windows."""
+    windows = windowed.windows
+    may_generate = windowed.dtype.kind == "float" and target_of(run).is_native
+    if isinstance(windowed.ops[0], stablehlo.SelectAndScatterOp):
+        forms = list(_select_and_scatter_forms(windowed, run, may_generate=may_generate))
+        return WindowCandidates(op_costs.stock_scatter(windows), forms)
+    if cumulative := CumulativeReduction.match(windows):
+        return _cumulative_forms(windowed, cumulative, run, may_generate=may_generate)
+    forms = list(_reduce_window_forms(windowed, run, may_generate=may_generate))
+    return WindowCandidates(op_costs.stock_slide(windows, windowed.reducer, windowed.dtype.name), forms)
 
 
 def sharded_forms(
-    found: WindowedOp, sites: list[OpShardings], shardings: ModuleShardings, module: ir.Module, run: Run
-) -> Forms | str:
-    """Each device computes its own shard. Or why it cannot."""
-    op = found.ops[0]
-    known = [sharding for site in sites for sharding in (*site.operands[:-1], *site.results)]
-    if len(sites) != 1 or None in known or len({each and (each.dimensions, each.unreduced) for each in known}) > 1:
+    windowed: WindowedOp, call_sites: list[OpShardings], shardings: ModuleShardings, module: ir.Module, run: Run
+) -> WindowCandidates | str:
+    """Return the forms of a sharded op, or the reason why it has none.
+
+    Each form is a local form inside a manual region. That needs no communication, so all of the op's tensors must be
+    sharded alike, evenly, and only along dimensions that have no window.
+    """
+    op = windowed.ops[0]
+    # The last operand is the scalar initial value.
+    found = [sharding for site in call_sites for sharding in (*site.operands[:-1], *site.results)]
+    distinct = {(sharding.dimensions, sharding.unreduced) for sharding in found if sharding}
+    if len(call_sites) != 1 or None in found or len(distinct) > 1:
         return "its tensors are not all known to be sharded alike"
-    sharding = known[0]
+    sharding = found[0]
     assert sharding is not None
-    cut, counts = sharding.dimensions, sharding.shard_counts
-    for axis, (window, count) in enumerate(zip(found.windows, counts, strict=True)):
+    dimensions = sharding.dimensions
+    counts = sharding.shard_counts
+    for axis, (window, count) in enumerate(zip(windowed.windows, counts, strict=True)):
         if window.size % count or sharding.unreduced:
             return "it is sharded unevenly, or is unreduced"
         if count > 1 and not is_trivial(window):
             return f"it is sharded along dimension {axis}, which has a window"
-    windows = [replace(w, size=w.size // count) for w, count in zip(found.windows, counts, strict=True)]
-    stock_seconds, forms, _ = local_forms(replace(found, windows=tuple(windows)), run)
+    shard_windows = [replace(w, size=w.size // count) for w, count in zip(windowed.windows, counts, strict=True)]
+    local = local_forms(replace(windowed, windows=tuple(shard_windows)), run)
 
-    def build(local: WindowForm, *operands: Tensor) -> Tensor:
-        devices = MeshContext.for_module(module, shardings, sharding.mesh, sites[0].manual)
-        result = ir.RankedTensorType.get(op.result.type.shape, operands[0].element_type)
+    def build_in_region(form: WindowForm, *operands: Tensor) -> Tensor:
+        devices = MeshContext.for_module(module, shardings, sharding.mesh, call_sites[0].manual)
+        result_type = ir.RankedTensorType.get(op.result.type.shape, operands[0].element_type)
 
-        def compute(*shards: Tensor) -> Tensor:
-            return local.build(*shards).convert(result.element_type)
+        def body(*shards: Tensor) -> Tensor:
+            return form.build(*shards).convert(result_type.element_type)
 
-        return devices.run_locally(compute, [(operand, cut) for operand in operands], result, cut)
+        return devices.run_locally(body, [(operand, dimensions) for operand in operands], result_type, dimensions)
 
-    def on_shards(local: WindowForm) -> WindowForm:
-        return local._replace(words=f"on each shard, {local.words}", build=functools.partial(build, local))
+    forms = [
+        form._replace(description=f"on each shard, {form.description}", build=functools.partial(build_in_region, form))
+        for form in local.forms
+    ]
+    return WindowCandidates(local.stock_seconds, forms, shards=math.prod(counts))
 
-    return Forms(stock_seconds, list(map(on_shards, forms)), math.prod(counts))
+
+def _with_vector_bits(build: Callable[..., Tensor], run: Run) -> Callable[..., Tensor]:
+    """Return `build` with this CPU's vector width passed as `bits`.
+
+    Finding the width loads LLVM, so it is put off until the form has been chosen and is built.
+    """
+    return lambda *operands: build(*operands, bits=Machine.of(run._context.vector_bits).bits)
+
+
+def _cumulative_forms(
+    windowed: WindowedOp, cumulative: CumulativeReduction, run: Run, *, may_generate: bool
+) -> WindowCandidates:
+    """Return the forms of a `cumsum` or its kin. `may_generate` says whether generated kernels are possible."""
+    reducer = windowed.reducer
+    sizes = cumulative.collapsed_shape([w.size for w in windowed.windows])
+    forms = []
+    if may_generate:
+        build = functools.partial(_build_cumulative_kernel, cumulative=cumulative, reducer=reducer)
+        seconds = op_costs.kernel_running(*sizes, windowed.dtype.name)
+        description = "generated kernel for a running total"
+        forms.append(WindowForm(description, _with_vector_bits(build, run), seconds, kernel_calls=1))
+    xla_cumulative_seconds = op_costs.stock_running(*sizes, windowed.dtype.name)
+    if not windowed.pad:
+        return WindowCandidates(xla_cumulative_seconds, forms)
+    # With a separate `pad`, XLA does not see the pattern and visits every tap. So folding the pad in is a form too.
+    forms.append(
+        WindowForm("a running total", functools.partial(cumulative.build, reducer=reducer), xla_cumulative_seconds)
+    )
+    return WindowCandidates(op_costs.stock_slide(windowed.windows, reducer, windowed.dtype.name), forms)
+
+
+def _build_cumulative_kernel(x: Tensor, cumulative: CumulativeReduction, reducer: str, bits: int) -> Tensor:
+    """Build the call to a generated kernel, with vectors of `bits` bits, for a cumulative reduction of `x`."""
+    dtype = accumulation_dtype(x.element_type)
+    kernel = CumulativeKernel(dtype.name, bits, reducer, *cumulative.collapsed_shape(x.shape), cumulative.is_backwards)
+    return kernel.call([x], x.shape, x.element_type)
+
+
+def _reduce_window_forms(windowed: WindowedOp, run: Run, *, may_generate: bool) -> Iterator[WindowForm]:
+    """Yield the forms of a pooling or a sliding window: generated kernels, and StableHLO steps if it is large."""
+    windows = windowed.windows
+    reducer = windowed.reducer
+    steps = reduce_window.list_steps(windows)
+    is_split = reduce_window.is_worth_splitting(windows)
+    split_description = "short windows, one dimension at a time"
+    intermediate_elements = sum(map(_count_outputs, steps[:-1]))
+
+    # A kernel vectorises along the last dimension, which needs a small stride and more than one output there.
+    last = windows[-1]
+    if may_generate and last.stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
+        build = functools.partial(reduce_window.build_with_kernels, reducer=reducer, windows=windows)
+        seconds = sum(
+            op_costs.kernel_slide(collapsed(step, may_flatten=True), reducer, windowed.dtype.name) for step in steps
+        )
+        scratch_elements = intermediate_elements
+        if last.input_dilation > 1:
+            # The kernel reads a copy of the input that has the holes filled in.
+            scratch_elements += math.prod(w.size for w in windows) * last.input_dilation
+        description = f"generated kernels for {split_description}" if is_split else "generated kernel"
+        yield WindowForm(description, _with_vector_bits(build, run), seconds, scratch_elements, kernel_calls=len(steps))
+
+    if is_split:
+        dtype = accumulation_dtype(windowed.source.type.element_type)
+        seconds = sum(op_costs.most_slide(step, reducer, dtype.name) for step in steps)
+        build = functools.partial(reduce_window.build_with_ops, reducer=reducer, windows=windows)
+        yield WindowForm(split_description, build, seconds, intermediate_elements)
+
+
+def _select_and_scatter_forms(windowed: WindowedOp, run: Run, *, may_generate: bool) -> Iterator[WindowForm]:
+    """Yield the forms of the gradient of max or min pooling: generated kernels, and masks for a small window."""
+    windows = windowed.windows
+    reducer = windowed.reducer
+    taps = math.prod(w.taps for w in windows)
+    inputs = math.prod(w.size for w in windows)
+    outputs = _count_outputs(windows)
+
+    vector_axis = select_and_scatter.choose_vector_axis(windows) if may_generate else None
+    if vector_axis is not None and taps < _MAX_KERNEL_TAPS:
+        build = functools.partial(select_and_scatter.build_with_kernels, reducer=reducer, windows=windows)
+        # Unless the vector axis is last, the input, the incoming gradient and the result are all transposed.
+        transposed = 0 if vector_axis == len(windows) - 1 else 2 * inputs + outputs
+        seconds = op_costs.kernel_scatter(windows, windows[vector_axis].size, transposed)
+        description = "generated kernels that choose a tap and route the gradient"
+        yield WindowForm(description, _with_vector_bits(build, run), seconds, outputs + transposed, kernel_calls=2)
+
+    is_along_one_outer_axis = max((w.taps for w in windows[:-1]), default=0) == taps
+    overlaps = any(w.taps > w.stride for w in windows)
+    if taps <= _MAX_MASK_TAPS and (not overlaps or (is_along_one_outer_axis and taps <= _MAX_OVERLAPPING_MASK_TAPS)):
+        build = functools.partial(select_and_scatter.build_with_masks, reducer=reducer, windows=windows)
+        yield WindowForm("masks of the chosen tap", build, op_costs.masks_scatter(windows), outputs + inputs)
+
+
+def _count_outputs(windows: Windows) -> int:
+    """Return the number of window positions, which is the size of the pooled tensor."""
+    return math.prod(w.output for w in windows)

@@ -1,5 +1,7 @@
 // RUN: hlopass-opt %s --conv-partition-parallel-dims --remarks --verify-diagnostics --split-input-file | FileCheck %s --implicit-check-not=manual_computation
 
+// Convolutions that get no manual region. A near miss gets a remark that names the cause.
+
 sdy.mesh @mesh = <["a"=4, "b"=2]>
 sdy.mesh @shuffled = <["c"=8], device_ids=[3, 1, 4, 0, 5, 2, 6, 7]>
 

@@ -1,5 +1,8 @@
 // RUN: hlopass-opt %s --platform=cpu --conv-partition-parallel-dims | FileCheck %s
 
+// On CPU, a tiny shard keeps its parallel dimension, and a larger one turns it into groups.
+// docs/sharding.md describes the encodings.
+
 sdy.mesh @mesh = <["a"=4]>
 
 // Encoding B of size 12 becomes encoding A of size 3.

@@ -1,4 +1,7 @@
-"""Random convolutions with meshes and shardings, as JAX programs and in NumPy."""
+"""Random sharded convolutions, as JAX programs and with a NumPy reference, for the tests of partitioning.
+
+This file also has the `partitioner` fixture, and a counter of the collectives in a compiled program.
+"""
 
 import collections
 import itertools
@@ -23,6 +26,7 @@ MESHES = [{"a": 8}, {"a": 4, "b": 2}, {"a": 2, "b": 4}, {"a": 2, "b": 2, "c": 2}
 
 @pytest.fixture(params=["shardy", "gspmd"] if jax.__version_info__ < (0, 12) else ["shardy"])
 def partitioner(request):
+    """Run the test under Shardy, and also under GSPMD on the versions of JAX that have it."""
     before = jax.config.jax_use_shardy_partitioner
     jax.config.update("jax_use_shardy_partitioner", request.param == "shardy")
     yield request.param
@@ -30,12 +34,13 @@ def partitioner(request):
 
 
 def count_collectives(compiled):
+    """Count the collectives of each kind in the HLO of a compiled program."""
     pattern = r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
     return collections.Counter(re.findall(pattern, compiled.as_text()))
 
 
 def op_shapes(conv, layout):
-    """The shapes of the input, the kernel and the result."""
+    """Return the shapes of the op's input, kernel and result, with their dimensions in the order of `layout`."""
     on_batch, on_features = (conv.groups, 1) if layout.batch_grouped else (1, conv.groups)
     shapes = (
         (on_batch * conv.batch, *conv.input_shape[1:-2], on_features * conv.inputs),
@@ -43,15 +48,17 @@ def op_shapes(conv, layout):
         (*conv.result_shape[:-2], conv.groups * conv.outputs),
     )
     return [
-        place(axes, shape) for axes, shape in zip((layout.input, layout.kernel, layout.result), shapes, strict=True)
+        in_layout_order(axes, shape)
+        for axes, shape in zip((layout.input, layout.kernel, layout.result), shapes, strict=True)
     ]
 
 
-def place(axes, items):
+def in_layout_order(axes, items):
+    """Reorder one item for each dimension, so that item `i` ends up at position `axes[i]`."""
     return tuple(items[axes.index(axis)] for axis in range(len(axes)))
 
 
-# `lax.conv_general_dilated` cannot say everything that the op can, such as a reversed window.
+# `lax.conv_general_dilated` cannot express everything that the op can, such as a reversed window. This primitive can.
 convolve = jax.extend.core.Primitive("any_convolution")
 convolve.def_abstract_eval(lambda x, k, *, conv, layout: jax.core.ShapedArray(op_shapes(conv, layout)[2], x.dtype))
 mlir.register_lowering(
@@ -61,70 +68,91 @@ mlir.register_lowering(
 
 
 def reference(conv, layout, x, kernel):
-    x, kernel = x.transpose(layout.input), kernel.transpose(layout.kernel)
+    """Compute the convolution in NumPy, one tap at a time."""
+    x = x.transpose(layout.input)
+    kernel = kernel.transpose(layout.kernel)
     if layout.batch_grouped:
         x = np.moveaxis(x.reshape(conv.groups, conv.batch, *x.shape[1:]), 0, -2)
-    x, kernel = x.reshape(conv.input_shape), kernel.reshape(*kernel.shape[:-1], conv.groups, conv.outputs)
+    x = x.reshape(conv.input_shape)
+    kernel = kernel.reshape(*kernel.shape[:-1], conv.groups, conv.outputs)
     y = np.zeros(conv.result_shape, x.dtype)
     for taps in itertools.product(*(range(window.taps) for window in conv.windows)):
         outputs, inputs = [range(conv.batch)], [range(conv.batch)]
         for tap, w in zip(taps, conv.windows, strict=True):
-            at = np.arange(w.output) * w.stride + (w.taps - 1 - tap if w.reversed else tap) * w.kernel_dilation - w.low
-            outputs.append(np.flatnonzero((at % w.input_dilation == 0) & (at >= 0) & (at < w.size * w.input_dilation)))
-            inputs.append(at[outputs[-1]] // w.input_dilation)
+            # Find where each output reads the dilated input, and keep the outputs that meet a real element there.
+            offset = (w.taps - 1 - tap if w.reversed else tap) * w.kernel_dilation - w.low
+            positions = np.arange(w.output) * w.stride + offset
+            is_real = (positions % w.input_dilation == 0) & (positions >= 0) & (positions < w.size * w.input_dilation)
+            outputs.append(np.flatnonzero(is_real))
+            inputs.append(positions[outputs[-1]] // w.input_dilation)
         y[np.ix_(*outputs)] += np.einsum("...gi,igo->...go", x[np.ix_(*inputs)], kernel[taps])
     return y.reshape(*y.shape[:-2], -1).transpose(np.argsort(layout.result))
 
 
 @dataclass(frozen=True)
-class Draw:
+class ShardedConvolution:
+    """One drawn convolution, with a sharding for each of its tensors."""
+
     conv: Convolution
     layout: Layout
     specs: tuple[P, P, P]
+    """The shardings of the input, the kernel and the result."""
 
     def arguments(self, rng):
+        """Draw an input and a kernel of small integers, whose sums are exact in any order."""
         return [rng.integers(-3, 4, shape).astype(np.float32) for shape in op_shapes(self.conv, self.layout)[:2]]
 
     def apply(self, mesh, x, kernel):
-        def pin(array, spec):
+        """Trace the convolution, with its operands and its result constrained to their shardings on `mesh`."""
+
+        def constrain(array, spec):
             return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
-        y = convolve.bind(pin(x, self.specs[0]), pin(kernel, self.specs[1]), conv=self.conv, layout=self.layout)
-        return pin(y, self.specs[2])
+        y = convolve.bind(
+            constrain(x, self.specs[0]), constrain(kernel, self.specs[1]), conv=self.conv, layout=self.layout
+        )
+        return constrain(y, self.specs[2])
 
 
 def draw_mesh(rng):
+    """Draw one of `MESHES`, on the first devices."""
     shape = MESHES[rng.integers(len(MESHES))]
     devices = np.array(jax.devices()[: math.prod(shape.values())])
     return jax.sharding.Mesh(devices.reshape(list(shape.values())), tuple(shape))
 
 
 def parallel_window(rng, n):
-    """XLA's three encodings, and the two more that their gradients have."""
-    stride, pad, left, right = [
+    """Draw a parallel dimension of size `n`, in one of XLA's three encodings or the two more that their
+    gradients have.
+    """
+    stride, pad, input_dilation, kernel_dilation = [
         (n - 1, 0, n, 1),
         (1, 0, n, n - 1),
         (n, n - 1, n - 1, 1),
         (n, (n - 1) ** 2, 1, n - 1),
         (1, n - 1, n - 1, n),
     ][rng.integers(5)]
-    return Window(n, n, stride, pad, pad, left, right, bool(rng.integers(2)))
+    return Window(n, n, stride, pad, pad, input_dilation, kernel_dilation, bool(rng.integers(2)))
 
 
 def any_window(rng, size, taps):
+    """Draw a stride, padding and dilations for this size and number of taps, such that there is at least one output."""
     while True:
-        stride, left, right = (int(rng.choice([1, 1, 1, 2, 3])) for _ in range(3))
+        stride, input_dilation, kernel_dilation = (int(rng.choice([1, 1, 1, 2, 3])) for _ in range(3))
         low, high = rng.integers(-1, 4 + taps // 4, 2).tolist()
-        if (window := Window(size, taps, stride, low, high, left, right, rng.random() < 0.2)).output:
+        if (
+            window := Window(size, taps, stride, low, high, input_dilation, kernel_dilation, rng.random() < 0.2)
+        ).output:
             return window
 
 
 def draw_layout(rng, rank, groups):
+    """Draw an order of dimensions for each tensor, and whether the groups are batch groups."""
     return Layout(*(tuple(rng.permutation(rank + 2).tolist()) for _ in range(3)), groups > 1 and rng.random() < 0.5)
 
 
 def draw_any(rng, mesh):
-    """Each tensor is sharded its own way, evenly or not."""
+    """Draw a convolution whose three tensors are sharded independently of one another, evenly or not."""
 
     def window():
         size = int(rng.integers(2, 10))
@@ -137,23 +165,27 @@ def draw_any(rng, mesh):
     conv = Convolution(tuple(window() for _ in range(rank)), batch, groups, inputs, outputs)
 
     def spec():
-        places = {str(name): rng.integers(rank + 3) for name in rng.permutation(mesh.axis_names)}
-        return P(*(tuple(name for name in places if places[name] == axis) or None for axis in range(rank + 2)))
+        targets = {str(name): rng.integers(rank + 3) for name in rng.permutation(mesh.axis_names)}
+        return P(*(tuple(name for name in targets if targets[name] == axis) or None for axis in range(rank + 2)))
 
-    return Draw(conv, draw_layout(rng, rank, groups), (spec(), spec(), spec()))
+    return ShardedConvolution(conv, draw_layout(rng, rank, groups), (spec(), spec(), spec()))
 
 
 def draw_agreeing(rng, mesh):
-    """The three tensors agree on what each mesh axis cuts, evenly, so nothing needs gathering."""
+    """Draw a convolution whose three tensors agree on what each mesh axis shards, evenly, so that nothing needs
+    gathering.
+    """
     rank = int(rng.choice([1, 1, 2, 2, 4]))
-    # Features inside a group cannot be cut alone, so a draw has either groups or sharded features.
+    # Features inside a group cannot be sharded alone, so a draw has either groups or sharded features.
     grouped = rng.random() < 0.5
+    # Assign each mesh axis to one part of the convolution, where an integer is a spatial dimension.
     parts = [*(["groups"] if grouped else ["inputs", "outputs"]), "batch", *range(min(rank, 2)), "nothing"]
-    places = {str(name): parts[rng.integers(len(parts))] for name in rng.permutation(mesh.axis_names)}
-    axes = collections.defaultdict(tuple, {part: tuple(n for n in places if places[n] == part) for part in parts})
+    targets = {str(name): parts[rng.integers(len(parts))] for name in rng.permutation(mesh.axis_names)}
+    axes = collections.defaultdict(tuple, {part: tuple(n for n in targets if targets[n] == part) for part in parts})
 
-    def size(part, least=1):
-        return math.prod(mesh.shape[name] for name in axes[part]) * int(rng.integers(least, least + 2))
+    def size(part, min_per_shard=1):
+        """Draw a size for `part` that its mesh axes divide."""
+        return math.prod(mesh.shape[name] for name in axes[part]) * int(rng.integers(min_per_shard, min_per_shard + 2))
 
     windows, on_kernel, on_result = [], [], []
     for index in range(rank):
@@ -175,15 +207,21 @@ def draw_agreeing(rng, mesh):
     layout = draw_layout(rng, rank, 1 if axes["batch"] else conv.groups)
     on_batch, on_features = (axes["groups"], ()) if layout.batch_grouped else ((), axes["groups"])
     specs = (
-        place(layout.input, [on_batch + axes["batch"], *(axes[i] for i in range(rank)), on_features + axes["inputs"]]),
-        place(layout.kernel, [*on_kernel, axes["inputs"], axes["groups"] + axes["outputs"]]),
-        place(layout.result, [axes["batch"], *on_result, axes["groups"] + axes["outputs"]]),
+        in_layout_order(
+            layout.input, [on_batch + axes["batch"], *(axes[i] for i in range(rank)), on_features + axes["inputs"]]
+        ),
+        in_layout_order(layout.kernel, [*on_kernel, axes["inputs"], axes["groups"] + axes["outputs"]]),
+        in_layout_order(layout.result, [axes["batch"], *on_result, axes["groups"] + axes["outputs"]]),
     )
-    return Draw(conv, layout, tuple(P(*(names or None for names in spec)) for spec in specs))
+    return ShardedConvolution(conv, layout, tuple(P(*(names or None for names in spec)) for spec in specs))
 
 
 def lower_draws(draws, mesh, arguments, *, sharded_borders, platform="cpu"):
-    """One program for all draws, which takes less time to compile than one for each."""
+    """Lower all `draws` as one program, which takes less time to compile than one for each.
+
+    With `sharded_borders`, the program's arguments and results have the draws' shardings. Otherwise they are
+    replicated.
+    """
 
     def program(arguments):
         return [draw.apply(mesh, *pair) for draw, pair in zip(draws, arguments, strict=True)]

@@ -1,4 +1,6 @@
-"""Reading the shardings of a module, against what XLA's partitioner then does."""
+"""Checks the answers of `ModuleShardings` across calls, loops and manual regions, and that passes share one
+analysis.
+"""
 
 import doctest
 from pathlib import Path
@@ -21,15 +23,18 @@ from hlopass.dialect_utils.sharding import module_shardings
 
 
 def mesh():
+    """Return a 4 x 2 mesh with the axes "a" and "b"."""
     return jax.sharding.Mesh(np.reshape(jax.devices(), (4, 2)), ("a", "b"))
 
 
 def lower(function, *specs):
+    """Lower `function` with one 8 x 16 argument for each spec, sharded by that spec."""
     shardings = [NamedSharding(mesh(), spec) for spec in specs]
     return jax.jit(function, in_shardings=shardings).lower(*[np.ones((8, 16), np.float32)] * len(specs))
 
 
 def result_of(module, kind):
+    """Return the result of the module's only op of this class."""
     (op,) = find_ops(module, kind)
     return op.results[0]
 

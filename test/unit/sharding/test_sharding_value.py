@@ -1,4 +1,8 @@
-"""The sharding value, against jaxlib's `HloSharding` wherever that is safe to ask."""
+"""Checks `Sharding`: its text, conversions, tiles, errors and limits.
+
+Random shardings are compared with JAX, NumPy and jaxlib's `HloSharding`. That last one only gets valid text, since it
+can abort the process.
+"""
 
 import math
 import pickle
@@ -17,7 +21,7 @@ from hlopass._jax_private import HloSharding
 from hlopass.dialect_utils import Sharding, ShardingError
 from hlopass.dialect_utils.sharding.picture import draw_tiles
 
-NAMED = [
+NAMED_MESH_TEXTS = [
     "{mesh['a'=2,'b'=4], [{'a', ?}, {'b':(1)2}], replicated={'b':(2)2}}",
     "{mesh['a'=2,'b'=2], device_ids=(3,2,1,0), [{'a'}, {?}]}",
     "{mesh['a'=2,'b'=2], device_ids=([2,2]T(1,0)), [{'a'}, {}]}",
@@ -27,11 +31,13 @@ NAMED = [
 ]
 
 
-def spell(numbers):
+def join(numbers):
+    """Join items with commas."""
     return ",".join(map(str, numbers))
 
 
 def draw_factors(rng, count, length):
+    """Draw `length` integers whose product is `count`, which has no prime factors but 2 and 3."""
     factors = [1] * length
     for prime in (2, 3):
         while count % prime == 0:
@@ -41,24 +47,26 @@ def draw_factors(rng, count, length):
 
 
 def draw_tiled(rng):
+    """Draw the text of a tiled sharding, without its braces: listed devices or an iota, with or without subgroups."""
     count = int(rng.choice([2, 4, 6, 8, 12, 16, 24, 36]))
     kinds = list(rng.choice(["replicated", "manual", "unreduced"], rng.choice([0, 0, 1, 1, 2, 3])))
     shape = draw_factors(rng, count, int(rng.integers(1, 4)) + len(kinds))
     if rng.random() < 0.3:
-        devices = spell(rng.permutation(count))
+        devices = join(rng.permutation(count))
     else:
         reshape = draw_factors(rng, count, int(rng.integers(1, 5)))
-        devices = f"<=[{spell(reshape)}]" + (f"T({spell(rng.permutation(len(reshape)))})" if len(reshape) > 1 else "")
+        devices = f"<=[{join(reshape)}]" + (f"T({join(rng.permutation(len(reshape)))})" if len(reshape) > 1 else "")
     if kinds == ["replicated"] and rng.random() < 0.7:
-        return f"devices=[{spell(shape)}]{devices} last_tile_dim_replicate"
-    return f"devices=[{spell(shape)}]{devices}" + (f" last_tile_dims={{{spell(kinds)}}}" if kinds else "")
+        return f"devices=[{join(shape)}]{devices} last_tile_dim_replicate"
+    return f"devices=[{join(shape)}]{devices}" + (f" last_tile_dims={{{join(kinds)}}}" if kinds else "")
 
 
-def draw_text(rng, may_be_tuple=True):
+def draw_text(rng, *, may_be_tuple=True):
+    """Draw the text of a sharding of any kind, sometimes with a shard group or metadata."""
     if may_be_tuple and rng.random() < 0.1:
-        return "{" + ", ".join(draw_text(rng, False) for _ in range(rng.integers(8))) + "}"
-    plain = ["replicated", "manual", "unknown", "unreduced", f"maximal device={rng.integers(9)}"]
-    body = rng.choice(plain) if rng.random() < 0.15 else draw_tiled(rng)
+        return "{" + ", ".join(draw_text(rng, may_be_tuple=False) for _ in range(rng.integers(8))) + "}"
+    untiled = ["replicated", "manual", "unknown", "unreduced", f"maximal device={rng.integers(9)}"]
+    body = rng.choice(untiled) if rng.random() < 0.15 else draw_tiled(rng)
     group = rng.choice(["", "", f" shard_as {rng.integers(3)}", f" shard_like {rng.integers(3)}"])
     return "{" + body + group + rng.choice(["", "", ' metadata={op_name="f/g" source_line=7}']) + "}"
 
@@ -156,7 +164,7 @@ def test_a_mesh_that_cannot_express_a_sharding_says_so():
         Sharding.tile_iota([2, 4]).to_jax(jax.make_mesh((8,), ("a",)))
 
 
-@pytest.mark.parametrize("text", NAMED)
+@pytest.mark.parametrize("text", NAMED_MESH_TEXTS)
 def test_text_over_a_named_mesh(text):
     ours, theirs = Sharding.parse(text), HloSharding.from_string(text)
     assert str(ours) == str(theirs)
@@ -193,11 +201,11 @@ def test_uneven_tiles_are_padded():
 
 
 def test_shard_groups():
-    plain = Sharding.tile_1d(2)
-    variants = [plain, plain.shard_as(1), plain.shard_as(2), plain.shard_like(1)]
+    ungrouped = Sharding.tile_1d(2)
+    variants = [ungrouped, ungrouped.shard_as(1), ungrouped.shard_as(2), ungrouped.shard_like(1)]
     assert len(set(variants)) == 4
     assert [variant.shard_group for variant in variants] == [None, ("shard_as", 1), ("shard_as", 2), ("shard_like", 1)]
-    assert {variant.without_shard_group() for variant in variants} == {plain}
+    assert {variant.without_shard_group() for variant in variants} == {ungrouped}
     assert not Sharding.tuple_of(variants).is_in_shard_group
     assert not Sharding.tuple_of([]).is_in_shard_group
     assert Sharding.tuple_of(variants[1:]).is_in_shard_group
@@ -241,7 +249,7 @@ def test_faults(text, shape, faults):
         ("{devices=[2,2]0,1}", "has 4 tiles, but 2 devices are listed"),
         ("{devices=[2]-1,0}", "device -1 is not between"),
         ("{devices=[0]<=[0]}", "has a dimension with no tiles"),
-        ("{devices=[4]<=[3]}", "has not as many"),
+        ("{devices=[4]<=[3]}", r"has 4 tiles, but the iota \[3\] has 3"),
         ("{devices=[4]<=[2,2]T(0,0)}", "is not a permutation"),
         ("{devices=[2]0,1 last_tile_dims={manual, manual}}", "2 subgroups do not fit"),
         ("{devices=[2]0,1 last_tile_dim_replicate last_tile_dims={manual}}", "exclude each other"),
@@ -268,7 +276,7 @@ def test_mutated_text_is_refused_or_safe_for_xla():
     pieces = [*"{}[](),=<T'\"\\:?-0123 \0é", "/*", "<=", "9" * 12, " last_tile_dim_replicate", " maximal", " shard_as "]
     accepted = 0
     for _ in range(6000):
-        text = str(rng.choice(NAMED)) if rng.random() < 0.2 else draw_text(rng)
+        text = str(rng.choice(NAMED_MESH_TEXTS)) if rng.random() < 0.2 else draw_text(rng)
         for _ in range(rng.integers(1, 3)):
             at = int(rng.integers(len(text) + 1))
             text = text[:at] + pieces[rng.integers(len(pieces))] * int(rng.integers(2)) + text[at + rng.integers(3) :]

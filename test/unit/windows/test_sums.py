@@ -1,4 +1,4 @@
-"""`reduce-fuse-sums` against stock XLA."""
+"""Checks `reduce-fuse-sums`: its values and its accuracy against stock XLA, and the reductions that it leaves alone."""
 
 import flax.linen as nn
 import jax
@@ -11,6 +11,7 @@ from test_windows import kernels, same_as_stock  # noqa: F401
 import hlopass
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
+# The terms to sum, from two tensors and a vector `a` along their last axis.
 TERMS = [
     lambda x, y, a: x * y,
     lambda x, y, a: jnp.square(x - a),
@@ -43,13 +44,14 @@ def test_sums_of_products(kernels):  # noqa: F811
         lambda x: (x.astype(int) * 3).sum((0, 1)),
     ],
 )
-def test_what_is_left_alone(fn):
+def test_other_reductions_are_left_alone(fn):
     x = np.ones((9, 80, 16), np.float32)
     assert lower(fn, x, kernels=True).as_text() == jax.jit(fn).lower(x).as_text()
 
 
 def test_a_batch_norms_gradient_is_as_accurate_as_stocks():
-    norm, rng = nn.BatchNorm(use_running_average=False), np.random.default_rng(0)
+    norm = nn.BatchNorm(use_running_average=False)
+    rng = np.random.default_rng(0)
     x, dy = (1 + rng.standard_normal((32, 64, 64, 24), np.float32) for _ in range(2))
     variables = norm.init(jax.random.key(0), x)
 
@@ -67,7 +69,8 @@ def test_a_batch_norms_gradient_is_as_accurate_as_stocks():
 
 def test_a_long_sum_of_like_terms_is_as_accurate_as_stocks():
     x = np.random.default_rng(0).choice(np.float32([0.3, 0.31]), (1 << 14, 16))
-    exact, function = np.square(x).sum(0, np.float64), jax.jit(lambda x: (x * x).sum(0))
+    exact = np.square(x).sum(0, np.float64)
+    function = jax.jit(lambda x: (x * x).sum(0))
     with hlopass.enable(strict=True):
         assert "hlopass.kernel" in function.lower(x).as_text()
         ours = function(x)

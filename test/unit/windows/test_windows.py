@@ -1,4 +1,7 @@
-"""The forms of windowed ops against stock XLA, on windows drawn over all attributes, with ties, NaNs and infinities."""
+"""Checks that the forms of `window-select-form` give the values of stock XLA, on one device and sharded.
+
+Windows are drawn over all of their attributes, and the data has ties, NaNs and infinities.
+"""
 
 import dataclasses
 import functools
@@ -23,25 +26,30 @@ from hlopass.passes.lib.manager.options import Options
 from hlopass.passes.lib.manager.run import CompileContext, Run
 from hlopass.passes.lib.manager.runner import Pipeline
 
+# Each reducer, with its identity.
 REDUCERS = {lax.add: 0.0, lax.max: -np.inf, lax.min: np.inf}
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays", "quick_compiles")
 
 
 @pytest.fixture(params=[None, 128, 256, 512], ids=lambda bits: f"{bits} bits" if bits else "portable")
 def kernels(request, monkeypatch):
+    """Run the test without generated kernels, and with them at each vector width. Return whether they are on."""
     monkeypatch.setenv(VARIABLE, str(request.param or ""))
     return bool(request.param)
 
 
 def draw_values(rng, shape, dtype=np.float32, specials=(np.nan, np.inf, -np.inf)):
-    """Few distinct numbers, so that there are ties."""
+    """Draw an array of few distinct integers, so that there are ties, with a random share of each of the `specials`."""
     x = rng.integers(-2, 3, shape).astype(dtype)
     for special in specials:
         x[rng.random(shape) < rng.choice([0, 0.002, 0.2])] = special
     return x
 
 
-def draw_windows(rng, dilated):
+def draw_windows(rng, *, dilated):
+    """Draw the windows of a pooling, with some dimensions that have none. Unless `dilated`, they are small and not
+    dilated.
+    """
     windows = [reference.draw_window(rng, 12, plain=True) for _ in range(rng.integers(1, 4))]
     if rng.random() < 0.35:
         windows[-1] = Window(
@@ -52,10 +60,11 @@ def draw_windows(rng, dilated):
         windows = [Window(w.size + 2, min(w.taps, 3), w.stride, min(w.low, 2), min(w.high, 2)) for w in windows]
     for _ in range(rng.integers(3)):
         windows.insert(rng.choice([0, len(windows), len(windows)]), Window(int(rng.choice([1, 3, 5, 16, 70])), 1))
-    return windows if np.prod([w.size for w in windows]) < 300_000 else draw_windows(rng, dilated)
+    return windows if np.prod([w.size for w in windows]) < 300_000 else draw_windows(rng, dilated=dilated)
 
 
 def pool(reducer, windows, x):
+    """Trace a `reduce_window` of `x` with these windows."""
     columns = ([getattr(w, name) for w in windows] for name in ("taps", "stride", "input_dilation", "kernel_dilation"))
     taps, strides, *dilations = columns
     padding = [(w.low, w.high) for w in windows]
@@ -63,7 +72,10 @@ def pool(reducer, windows, x):
 
 
 def same_as_stock(fn, *args, kernels):
-    """Whether it was rewritten. Each kernel also runs between unreadable pages."""
+    """Assert that `fn` gives exactly the values of stock JAX, and return whether it was rewritten.
+
+    Each generated kernel also runs with unreadable pages around its buffers, to catch an access out of bounds.
+    """
     lowered = lower(fn, *args, kernels=kernels)
     np.testing.assert_array_equal(lowered.compile()(*args), jax.jit(fn)(*args), str(fn))
     for op in find_ops(lowered.compiler_ir(), stablehlo.CustomCallOp):
@@ -74,13 +86,15 @@ def same_as_stock(fn, *args, kernels):
 
 @pytest.mark.slow
 def test_pools_and_sliding_windows(kernels, request):
-    rng, count = np.random.default_rng(list(request.node.name.encode())), 0
+    rng = np.random.default_rng(list(request.node.name.encode()))
+    rewritten = 0
     for index in range(24):
-        windows, reducer = draw_windows(rng, dilated=True), list(REDUCERS)[index % 3]
+        windows = draw_windows(rng, dilated=True)
+        reducer = list(REDUCERS)[index % 3]
         x = draw_values(rng, [w.size for w in windows], np.float64 if index % 8 == 7 else np.float32)
         with jax.enable_x64(x.dtype == np.float64):
-            count += same_as_stock(functools.partial(pool, reducer, windows), x, kernels=kernels)
-    assert count >= (12 if kernels else 3)
+            rewritten += same_as_stock(functools.partial(pool, reducer, windows), x, kernels=kernels)
+    assert rewritten >= (12 if kernels else 3)
 
 
 @pytest.mark.slow
@@ -88,15 +102,15 @@ def test_gradients_of_pools(kernels, request):
     def gradient(reducer, windows, x, dy):
         return jax.vjp(functools.partial(pool, reducer, windows), x)[1](dy)[0]
 
-    rng, count = np.random.default_rng(list(request.node.name.encode())), 0
+    rng = np.random.default_rng(list(request.node.name.encode()))
+    rewritten = 0
     for index in range(15):
-        windows, reducer = draw_windows(rng, dilated=False), list(REDUCERS)[index % 3]
-        x, dy = (
-            draw_values(rng, [w.size for w in windows]),
-            draw_values(rng, [w.output for w in windows], specials=[np.nan]),
-        )
-        count += same_as_stock(functools.partial(gradient, reducer, windows), x, dy, kernels=kernels)
-    assert count >= (6 if kernels else 4)
+        windows = draw_windows(rng, dilated=False)
+        reducer = list(REDUCERS)[index % 3]
+        x = draw_values(rng, [w.size for w in windows])
+        dy = draw_values(rng, [w.output for w in windows], specials=[np.nan])
+        rewritten += same_as_stock(functools.partial(gradient, reducer, windows), x, dy, kernels=kernels)
+    assert rewritten >= (6 if kernels else 4)
 
 
 @pytest.mark.parametrize("is_native", [True, False])
@@ -145,7 +159,7 @@ def test_a_long_running_sum_is_as_accurate_as_stocks():
         assert ours_error <= 4 * stock_error
 
 
-def test_a_running_sum_that_is_spelt_as_a_pad_and_a_window(kernels):
+def test_a_running_sum_that_is_written_as_a_pad_and_a_window(kernels):
     def fn(x):
         return lax.reduce_window(lax.pad(x, 0.0, [(0, 0, 0), (299, 0, 0)]), 0.0, lax.add, (1, 300), (1, 1), "VALID")
 
@@ -167,13 +181,12 @@ def test_the_divisor_of_a_mean(dtype):
         windows = [Window(3, 1), Window(9, 4, 2, 1, 2), Window(8, 3, 1, 2, 1, 2, 3), Window(6, 2, 2)]
         return x * pool(lax.add, windows, jnp.ones((3, 9, 8, 6), dtype))
 
-    assert same_as_stock(fn, np.ones((), dtype), kernels=False) and rewrites(fn, np.ones((), dtype)) == [
-        "a product of counts"
-    ]
+    assert same_as_stock(fn, np.ones((), dtype), kernels=False)
+    assert rewrites(fn, np.ones((), dtype)) == ["a product of counts"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_narrow_floats_are_added_in_float32(dtype, kernels):
+def test_16_bit_floats_are_added_in_float32(dtype, kernels):
     x = np.ones((5000, 3), dtype)
     bias = lower(lambda x: jax.vjp(lambda b: x + b, x[0])[1](x)[0], x, kernels=kernels).compile()(x)
     window = lower(functools.partial(pool, lax.add, [Window(5000, 4096), Window(3, 1)]), x, kernels=kernels).compile()(
@@ -182,7 +195,11 @@ def test_narrow_floats_are_added_in_float32(dtype, kernels):
     assert (bias == np.array(5000, dtype)).all() and (window == 4096).all()
 
 
-def sharded(fn, spec, x, **options):
+def run_sharded(fn, spec, x, **options):
+    """Run `fn` with its argument and result sharded by `spec`, and compare it with an unsharded run.
+
+    Return the text of the StableHLO module, and that of the compiled HLO.
+    """
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b")), spec)
     with hlopass.enable(strict=True, **options):
         lowered = jax.jit(fn, in_shardings=sharding, out_shardings=sharding).lower(x)
@@ -196,8 +213,8 @@ def sharded(fn, spec, x, **options):
     [(lax.cumsum, False, "float32"), (lax.cummax, True, "float32"), (lax.cummin, False, "int32")],
 )
 def test_a_running_total_along_a_sharded_axis_gathers_nothing(running, reverse, dtype, kernels):
-    x = draw_values(np.random.default_rng(1), (6, 64, 5), dtype, specials=[np.nan] * (dtype == "float32"))
-    _, text = sharded(functools.partial(running, axis=1, reverse=reverse), jax.P("a", "b"), x, kernels=kernels)
+    x = draw_values(np.random.default_rng(1), (6, 64, 5), dtype, specials=[np.nan] if dtype == "float32" else [])
+    _, text = run_sharded(functools.partial(running, axis=1, reverse=reverse), jax.P("a", "b"), x, kernels=kernels)
     assert "all-gather" not in text and "all-reduce" in text
 
 
@@ -205,5 +222,5 @@ def test_a_running_total_along_a_sharded_axis_gathers_nothing(running, reverse, 
 def test_a_sharded_pool_gathers_nothing(spec, is_batch, partitioner):  # noqa: F811
     windows = [Window(8, 1), Window(16, 2, 2), Window(10, 3, 2, 0, 1), Window(6, 1)]
     x = draw_values(np.random.default_rng(2), (8, 16, 10, 6), specials=())
-    module, text = sharded(jax.grad(lambda x: jnp.square(pool(lax.max, windows, x)).sum()), spec, x)
+    module, text = run_sharded(jax.grad(lambda x: jnp.square(pool(lax.max, windows, x)).sum()), spec, x)
     assert "all-gather" not in text and ("select_and_scatter" not in module) == (is_batch or partitioner == "shardy")
