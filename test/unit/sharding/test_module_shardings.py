@@ -144,8 +144,14 @@ def test_the_example_in_the_docs():
 
 @pytest.mark.parametrize(("groups", "propagations"), [(1, 1), (4, 2)])
 def test_the_passes_share_one_analysis_until_one_rewrites_an_op(groups, propagations, monkeypatch):
-    made, propagated = [], module_shardings.Propagated
-    monkeypatch.setattr(module_shardings, "Propagated", lambda *a, **k: made.append(1) or propagated(*a, **k))
+    made = []
+    original = module_shardings.PropagatedClone
+
+    def counting(*args, **kwargs):
+        made.append(1)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(module_shardings, "PropagatedClone", counting)
 
     def layers(x, kernels):
         def layer(x, kernel):
