@@ -51,9 +51,7 @@ class AttributeSite:
 
     @property
     def types(self) -> list[ir.Type]:
-        """The types of the values that a sharding here describes: all results of the op, or the one argument or
-        result.
-        """
+        """The types that a sharding here describes: those of the op's results, or of the one argument or result."""
         if self.part == "op":
             return [result.type for result in self.op.results]
         return [self._signature_types[self.index]]

@@ -94,9 +94,7 @@ def _inline(call: func.CallOp, function: func.FuncOp) -> list[func.CallOp]:
 
 
 def _build_stand_ins(original: ir.OpView, values: Iterable[ir.Value]) -> list[ir.Value]:
-    """Wrap each tensor among `values` in a stand-in for the argument or the result of `original` with the same
-    index.
-    """
+    """Wrap tensor `i` of `values` in a stand-in for argument or result `i` of `original`."""
     found = []
     for index, value in enumerate(values):
         if isinstance(value.type, ir.RankedTensorType):

@@ -52,6 +52,7 @@ def translate_to_shardy(module: ir.OpView, sites: list[AttributeSite], partition
         op = site.op
         types = site.types
         site.set(MHLO_SHARDING, None)
+        # A sharding that is no tuple holds for every result. Tuples and tokens get no sharding at all.
         elements = sharding.elements if sharding.kind == "tuple" else [sharding] * len(types)
         if len(elements) != len(types) or not all(isinstance(value_type, ir.RankedTensorType) for value_type in types):
             continue
@@ -61,6 +62,7 @@ def translate_to_shardy(module: ir.OpView, sites: list[AttributeSite], partition
             translate(element, value_type, site.open_dimensions())
             for element, value_type in zip(elements, types, strict=True)
         ]
+        # A `@Sharding` call becomes an op of Shardy's, which inherits the tags that lead back to the original.
         if call_target(op) == CONSTRAINT and len(op.operands) == len(types) == 1:
             with ir.InsertionPoint(op):
                 constraint = sdy.ShardingConstraintOp(op.operands[0], attributes[0])
@@ -77,8 +79,7 @@ def translate_to_shardy(module: ir.OpView, sites: list[AttributeSite], partition
 
 
 def find_manual_values(ops: list[ir.OpView]) -> dict[ir.Value, bool]:
-    """Return the values inside the manual regions of a translated module, each with whether its region is manual on all
-    axes.
+    """Map each value inside a manual region of a translated module to whether the region is manual on all axes.
 
     GSPMD's regions have no body, so a value is inside one if it depends on a shard, through no other border of a
     region.

@@ -65,8 +65,7 @@ class MeshContext:
         result_type: ir.Type,
         result_dimensions: DimensionAxes,
     ) -> Tensor:
-        """Build a manual region in which each device applies `body` to its shards of `operands`, and return the global
-        result.
+        """Build a manual region that applies `body` to each device's shards of `operands`, and return its result.
 
         Each operand comes with its sharding, which must divide it evenly. `body` returns the device's shard of a tensor
         of `result_type` that is sharded along `result_dimensions`.
@@ -137,9 +136,7 @@ class MeshContext:
         )
 
     def all_reduce(self, x: Tensor, axes: Axes, reducer: str = "add") -> Tensor:
-        """Combine the `x` of all shards along `axes` with the StableHLO op named `reducer`, and give each of them the
-        result.
-        """
+        """Give all shards along `axes` the combination of their `x` by the StableHLO op named `reducer`."""
         op = stablehlo.AllReduceOp([x.value.type], [x.value], **self._group_attributes(axes))
         return _add_reducer(op, reducer)
 
@@ -176,9 +173,7 @@ def pad_or_crop_at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _channel_handle() -> ir.Attribute:
-    """Return a channel handle. Any positive one marks a collective as being between partitions, and JAX always uses
-    this one.
-    """
+    """Return the channel handle that JAX uses. Any positive one marks a collective as being between partitions."""
     return stablehlo.ChannelHandle.get(1, 1)
 
 

@@ -120,8 +120,7 @@ class Mesh:
         return tuple(part for part in parts if part.size > 1)
 
     def groups(self, axes: Sequence[Axis]) -> np.ndarray:
-        """Return the replica groups of a collective along `axes`: one row for each set of devices that differ only
-        along them.
+        """Return the replica groups along `axes`: one row for each set of devices that differ only along them.
 
         Column `i` holds shard `i`. On `["a"=2, "b"=2]`, the groups along "a" are `[[0, 2], [1, 3]]`.
         """
@@ -144,9 +143,7 @@ class MeshSharding:
 
     @staticmethod
     def read(attribute: ir.Attribute, meshes: dict[str, Mesh]) -> MeshSharding:
-        """Read a `#sdy.sharding`, given the module's `meshes` by name. Whether a dimension is open or closed is not
-        kept.
-        """
+        """Read a `#sdy.sharding`, given the module's `meshes` by name. Open dimensions are read as closed."""
         sharding = sdy.TensorShardingAttr(attribute)
         mesh_or_name = sharding.mesh_or_ref
         if sdy.MeshAttr.isinstance(mesh_or_name):

@@ -53,8 +53,7 @@ class OpShardings:
 
 
 class ModuleShardings:
-    """Tells how XLA's partitioner will shard each value of a module, including values whose sharding the IR does not
-    state.
+    """Tells how XLA's partitioner will shard each value of a module, also where the IR does not state it.
 
         shardings = ModuleShardings(module)
         local_ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if shardings.is_local(op)]
@@ -94,9 +93,7 @@ class ModuleShardings:
 
     @cached_property
     def partitions(self) -> int:
-        """The number of partitions: the module's `mhlo.num_partitions`, or else as many devices as its
-        shardings use.
-        """
+        """The module's `mhlo.num_partitions`, or else the number of devices that its shardings use."""
         attributes = self._module.operation.attributes
         if "mhlo.num_partitions" in attributes and isinstance(attributes["mhlo.num_partitions"], ir.IntegerAttr):
             return attributes["mhlo.num_partitions"].value
@@ -117,9 +114,7 @@ class ModuleShardings:
 
     @property
     def is_partitioned(self) -> bool:
-        """Whether the module runs on more than one partition. This runs no propagation, so it is a cheap first
-        check.
-        """
+        """Whether the module runs on more than one partition. This is cheap, as it runs no propagation."""
         return self.partitions > 1
 
     @property
@@ -188,9 +183,7 @@ class ModuleShardings:
         )
 
     def depends_on_conflict(self, value: ir.Value) -> bool:
-        """Return whether the sharding of `value` depends on a conflict, which XLA may resolve in another way than this
-        analysis.
-        """
+        """Return whether the sharding of `value` depends on a conflict, which XLA may resolve differently."""
         return any(
             copy in self._propagated.values_after_conflicts for copy, _ in self._propagated.copies_of_value(value)
         )

@@ -28,8 +28,7 @@ _UNTILED = {
 
 
 def draw_tiles(sharding: Sharding, shape: Sequence[int]) -> list[str]:
-    """Return the lines of a grid that shows the devices of each tile of a tensor of `shape`, or a sentence if there is
-    no grid.
+    """Return the lines of a grid with the devices of each tile of a tensor of `shape`, or else one that says why not.
 
     The last sharded dimension runs across, and the others run down.
     """

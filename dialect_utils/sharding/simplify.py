@@ -1,5 +1,4 @@
-"""Repeating the simplifications that XLA makes before it propagates shardings, as far as they change what propagation
-finds.
+"""Repeating those of XLA's simplifications that change what its sharding propagation finds.
 
 jaxlib does not register StableHLO's simplification passes. So `PropagatedClone` runs this file on its clone, with the
 patterns that every platform applies. `uncertainty.py` finds where the other patterns could matter.
@@ -70,9 +69,7 @@ def simplify_like_xla(clone: ir.OpView) -> None:
 def _constant_window(
     op: ir.OpView, constant_integers: Callable[[ir.Value], list[int] | None]
 ) -> dict[int, range] | None:
-    """Return the range that a dynamic slice or a gather reads along each axis, or None unless that is one constant
-    window.
-    """
+    """Return the range that a dynamic slice or a gather reads on each axis, or None unless it is constant."""
     shape = op.operands[0].type.shape
     if is_op(op, stablehlo.DynamicSliceOp):
         indices = [constant_integers(index) for index in op.start_indices]

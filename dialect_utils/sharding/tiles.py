@@ -90,9 +90,7 @@ class TileAssignment:
 
     @staticmethod
     def from_list(shape: Sequence[int], devices: Iterable[int]) -> TileAssignment:
-        """Return the array with these devices in row-major order, or raise unless they are valid, distinct and fill
-        `shape`.
-        """
+        """Return the array of these devices, row-major. Raise unless they are valid, distinct and fill `shape`."""
         listed = tuple(map(int, devices))
         if (count := _checked_size(shape)) != len(listed):
             raise ShardingError(f"[{format_numbers(shape)}] has {count} tiles, but {len(listed)} devices are listed")

@@ -68,9 +68,7 @@ def find_conflicts(ops: Iterable[ir.OpView], read: ShardingReader) -> Iterator[i
 
 
 def with_dependents(values: Iterable[ir.Value]) -> set[ir.Value]:
-    """Return `values` and all tensors that are computed from them. A scalar has no sharding to pass on, so it ends a
-    chain.
-    """
+    """Return `values` and all tensors computed from them. A scalar passes on no sharding, so it ends a chain."""
     pending = list(values)
     found: set[ir.Value] = set()
     while pending:
@@ -88,9 +86,7 @@ def _dimensions(value: ir.Value, read: ShardingReader) -> Sequence[Axes]:
 
 
 def _disagree(shardings: Sequence[Sequence[Axes]]) -> bool:
-    """Return whether these shardings put one mesh axis on two dimensions, or give one dimension two different major
-    axes.
-    """
+    """Return whether these shardings put one mesh axis on two dimensions, or two major axes on one dimension."""
     sharded = [(dimension, axes) for sharding in shardings for dimension, axes in enumerate(sharding) if axes]
     uses = {(dimension, axis.name) for dimension, axes in sharded for axis in axes}
     major_axes = {(dimension, axes[0].name) for dimension, axes in sharded}

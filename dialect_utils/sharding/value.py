@@ -44,10 +44,10 @@ class Sharding:
     tile. The array has one dimension for each of the tensor's, and then one for each of its `subgroups`. So
     `{devices=[4,1,2]<=[8] last_tile_dim_replicate}` splits a matrix into 4 blocks of rows, each held by 2 devices.
 
-    Shardings are kept in the normal form of XLA, so the way one was written does not count in equality. Its shard
-    group does. Metadata
-    does not count. A method raises `ShardingError` if its arguments are invalid, or if it does not apply to this kind
-    of sharding.
+    Equality compares XLA's normal forms, so it does not matter whether the devices were listed or given as an iota. The
+    shard group counts in equality, and metadata does not.
+
+    A method raises `ShardingError` if its arguments are invalid, or if it does not apply to this kind of sharding.
     """
 
     kind: ShardingKind
@@ -106,8 +106,7 @@ class Sharding:
 
     @staticmethod
     def tile(devices: Any, subgroups: Sequence[ShardingKind] = ()) -> Sharding:
-        """Return the sharding that puts the tile at `index` on `devices[index]`, for an array-like of distinct device
-        ids.
+        """Return the sharding that puts the tile at `index` on `devices[index]`, an array of distinct ids.
 
         `tile([[0, 1], [2, 3]])` splits a matrix into quarters. `subgroups` gives kinds to the array's last dimensions:
         with `["replicated"]`, the same array splits a vector into halves, of which devices 0 and 1 both hold the first.
@@ -124,8 +123,9 @@ class Sharding:
         transpose: Sequence[int] | None = None,
         subgroups: Sequence[ShardingKind] = (),
     ) -> Sharding:
-        """Return `tile(arange(n).reshape(reshape).transpose(transpose).reshape(shape), subgroups)`, without making the
-        array.
+        """Return `tile(arange(n).reshape(reshape).transpose(transpose).reshape(shape), subgroups)`.
+
+        The array is never made, so this takes no memory for any number of devices.
 
         `n` is the product of `shape`. Without `reshape` and `transpose`, the devices are in ascending order.
         `tile_iota([2, 4], [4, 2], [1, 0])` is `{devices=[2,4]<=[4,2]T(1,0)}`.
@@ -141,9 +141,7 @@ class Sharding:
 
     @staticmethod
     def tuple_of(elements: Iterable[Sharding]) -> Sharding:
-        """Return the sharding of a tuple, given one for each of its elements. Nested tuples are flattened, as
-        in XLA.
-        """
+        """Return the sharding of a tuple with these elements. Nested tuples are flattened, as in XLA."""
         return Sharding("tuple", elements=tuple(leaf for element in elements for leaf in element._leaves))
 
     @staticmethod
@@ -155,9 +153,7 @@ class Sharding:
         return Sharding._from_fields(parse_sharding(text))
 
     def to_text(self, *, metadata: bool = True) -> str:
-        """Return the text for an `mhlo.sharding` attribute. `metadata=False` leaves the metadata out, as
-        `str()` does.
-        """
+        """Return the text for an `mhlo.sharding` attribute. `metadata=False` omits metadata, like `str()`."""
         return format_sharding(self._to_fields(), with_metadata=metadata)
 
     def __str__(self) -> str:
@@ -177,9 +173,7 @@ class Sharding:
 
     @staticmethod
     def from_sdy(attribute: ir.Attribute, module: ir.Module | None = None) -> Sharding:
-        """Convert from a `#sdy.sharding` attribute. If that refers to its mesh by name, pass the `module` that defines
-        it.
-        """
+        """Convert from a `#sdy.sharding` attribute. If it names its mesh, pass the `module` that defines it."""
         try:
             sharding = MeshSharding.read(attribute, read_meshes(module) if module else {})
         except KeyError as error:
@@ -245,8 +239,7 @@ class Sharding:
 
     @property
     def shard_group(self) -> ShardGroup | None:
-        """The shard group, such as `("shard_as", 1)`, or None. A tuple has a group only if all of its elements have the
-        same.
+        """The shard group, such as `("shard_as", 1)`, or None. A tuple has the group that all its elements share.
 
         A shard group ties together the shardings of values that need not be connected by any op.
         """
@@ -255,8 +248,9 @@ class Sharding:
 
     @property
     def is_in_shard_group(self) -> bool:
-        """Whether this sharding is in a shard group. A tuple is if all of its elements are, even if their groups
-        differ.
+        """Whether this sharding is in a shard group.
+
+        A tuple is if all of its elements are, even if their groups differ.
         """
         return bool(self._leaves) and all(leaf._group for leaf in self._leaves)
 
@@ -265,8 +259,9 @@ class Sharding:
         return self._replace_leaves(_group=("shard_as", _checked_group(group)), _named_mesh_text=None)
 
     def shard_like(self, group: int) -> Sharding:
-        """Return a copy in the shard group with the id `group`, whose sharding is only a hint, for members that have
-        none.
+        """Return a copy in the shard group with the id `group`, as a member that takes it only as a hint.
+
+        Such a member keeps its own sharding if it states one, and otherwise takes the group's.
         """
         return self._replace_leaves(_group=("shard_like", _checked_group(group)), _named_mesh_text=None)
 
@@ -275,8 +270,7 @@ class Sharding:
         return self._replace_leaves(_group=None)
 
     def faults(self, shape: Sequence[Any], device_count: int | None = None) -> list[str]:
-        """Return a message for each reason why this sharding does not fit a tensor of `shape`. An empty list means that
-        it fits.
+        """Return a message for each reason why this sharding does not fit a tensor of `shape`, if any.
 
         For a tuple, pass a list of shapes. With `device_count`, also check that the sharding uses no device beyond that
         count and, if it is tiled, that it covers them all. Sizes need not divide evenly, as uneven tiles are padded.
@@ -322,17 +316,13 @@ class Sharding:
 
     @property
     def unique_device(self) -> int | None:
-        """The device of a maximal sharding, or of a tuple whose elements are all maximal on that device. Otherwise
-        None.
-        """
+        """The device of a maximal sharding, or of a tuple that is all on one device. Otherwise None."""
         devices = {leaf._device for leaf in self._leaves}
         return devices.pop() if len(devices) == 1 else None
 
     @property
     def devices(self) -> np.ndarray:
-        """The array of device ids, with its subgroup dimensions. Raises `ShardingError` unless the sharding is
-        tiled.
-        """
+        """The array of device ids, with its subgroup dimensions. Raises `ShardingError` unless tiled."""
         if self._tiles is None:
             raise ShardingError(f"{self} has no array of devices")
         return self._tiles.array()
@@ -394,8 +384,7 @@ class Sharding:
         return self._tile_corner(shape, device, is_limit=False)
 
     def tile_limit(self, shape: Sequence[int], device: int) -> tuple[int, ...]:
-        """Return the index at which the tile of `device` ends, exclusive and without its padding, in a tensor of
-        `shape`.
+        """Return the exclusive index at which the tile of `device` ends, in a tensor of `shape`.
 
         With 5 elements in 4 tiles, the limits are 2, 4, 5 and 5.
         """

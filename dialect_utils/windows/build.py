@@ -26,9 +26,7 @@ class HasShape(Protocol):
 
 
 def windows_along_axis(x: HasShape, axis: int, window: Window) -> Windows:
-    """Return windows for all dimensions of `x`: `window` along `axis`, and one that changes nothing along the
-    others.
-    """
+    """Return a window for each dimension of `x`: `window` along `axis`, and a trivial one elsewhere."""
     return tuple(window if index == axis else Window(size, 1) for index, size in enumerate(x.shape))
 
 

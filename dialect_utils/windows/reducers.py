@@ -17,9 +17,7 @@ REDUCERS = "add", "multiply", "maximum", "minimum"
 
 
 def accumulation_dtype(element_type: ir.Type) -> DType:
-    """Return the type in which a reduction is computed: float32 for a float of fewer bits, and otherwise the type
-    itself.
-    """
+    """Return the type in which a reduction is computed: float32 for a smaller float, or else the type itself."""
     dtype = DType.of(element_type)
     return F32 if dtype.kind == "float" and dtype.bits < 32 else dtype
 
