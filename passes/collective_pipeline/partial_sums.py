@@ -25,7 +25,7 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, replace_op, retype_reducer, short_name
 from hlopass.dialect_utils.loops.loop import skip_annotations
-from hlopass.dialect_utils.sharding.manual_region import Devices
+from hlopass.dialect_utils.sharding.manual_region import MeshContext
 from hlopass.dialect_utils.sharding.mesh import Mesh, count_shards
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.sizes import ceil_div
@@ -124,9 +124,9 @@ class ShardedSumTable:
                     total = found.build_reduce_scatter(terms, found.dim_axes, (), self.make_devices(found.mesh))
                 replace_op(op, total.value)
 
-    def make_devices(self, mesh: Mesh) -> Devices:
+    def make_devices(self, mesh: Mesh) -> MeshContext:
         """Return a builder of constraints, manual regions and collectives on `mesh`, in the module's dialect."""
-        return Devices(mesh, self.meshes, self.shardings.uses_gspmd)
+        return MeshContext(mesh, self.meshes, self.shardings.uses_gspmd)
 
 
 def isolate_terms_rule(op: ir.OpView) -> ir.Attribute | None:
@@ -312,7 +312,7 @@ class _ShardedSumSite(CommunicationSite):
         return self.build_collective(stack)
 
     @property
-    def _devices(self) -> Devices:
+    def _devices(self) -> MeshContext:
         """The builder of constraints, manual regions and collectives on the sum's mesh."""
         return self._table.make_devices(self._sum.mesh)
 

@@ -18,7 +18,7 @@ from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
-from hlopass.dialect_utils.sharding.manual_region import BORDER, Devices
+from hlopass.dialect_utils.sharding.manual_region import REGION_BORDER, MeshContext
 from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -71,7 +71,12 @@ class CollectivePredictor:
 
     def predict(self, op: ir.OpView) -> Iterator[PredictedCollective]:
         """Yield the collectives that `op` will need, perhaps with repeats. Unknown shardings give no prediction."""
-        if not len(op.results) or not len(op.operands) or short_name(op) in _FORWARDING_OPS or BORDER in op.attributes:
+        if (
+            not len(op.results)
+            or not len(op.operands)
+            or short_name(op) in _FORWARDING_OPS
+            or REGION_BORDER in op.attributes
+        ):
             return
         for site in self._shardings.at_call_sites(op):
             operands = [sharding for sharding in site.operands if sharding is not None]
@@ -102,7 +107,7 @@ class CollectivePredictor:
         for op in products:
             for index, operand in enumerate(list(op.operands)):
                 if sharding := gathered.get(operand):
-                    devices = Devices(sharding.mesh, self._shardings.meshes, self._shardings.uses_gspmd)
+                    devices = MeshContext(sharding.mesh, self._shardings.meshes, self._shardings.uses_gspmd)
                     with ir.InsertionPoint(op), op.location:
                         op.operands[index] = devices.constrain(Tensor(operand), sharding.dimensions).value
 

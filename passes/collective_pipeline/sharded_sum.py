@@ -22,7 +22,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.ops import is_op, reducer
-from hlopass.dialect_utils.sharding.manual_region import Devices
+from hlopass.dialect_utils.sharding.manual_region import MeshContext
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.collective_pipeline.formatting import constant_scalar
@@ -90,7 +90,7 @@ class ShardedSum:
         )
 
     def build_reduce_scatter(
-        self, terms: Tensor, leading_axes: tuple[Axes, ...], deferred_axes: Collection[Axis], devices: Devices
+        self, terms: Tensor, leading_axes: tuple[Axes, ...], deferred_axes: Collection[Axis], devices: MeshContext
     ) -> Tensor:
         """Build a manual region that sums `terms` across devices, by reduce-scatters where the result is sharded.
 
