@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import sys
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -22,14 +21,14 @@ from hlopass.passes.lib.conv.problem.task import Task
 from hlopass.passes.lib.conv.rewrite.site import ConvSite
 from hlopass.passes.lib.conv.search.tuning import store
 from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text, operand_shapes
-from hlopass.passes.lib.conv.target import Target
+from hlopass.passes.lib.conv.search.tuning.stored_names import ORIGINAL, op_key, stored_name
 
 _SECONDS_EACH = 0.1
 # A run this long is not repeated: warming up is a small part of it.
 _LONG_SECONDS = 2
 # The op as it is wins a near tie: it compiles faster, and XLA may know more of its neighbours.
 _TIE = 1.05
-_ORIGINAL, _UNTIMED = "original", "the cost model's choice"
+_UNTIMED = "the cost model's choice"
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,11 @@ def tune(site: ConvSite, forms: Sequence[Form | None]) -> Timed | None:
     Returns None if the cost model is to choose: there is no device, it lacks the memory, or no candidate runs.
     """
     precision = site.op.precision_config and str(site.op.precision_config)
-    by_name = {_ORIGINAL if form is None else str(form): form for form in forms}
-    op_key = _key(site.task, precision, site.target)
-    entry = _entry(site, by_name, op_key)
+    by_name = {stored_name(form): form for form in forms}
+    key = op_key(site.task, precision, site.target)
+    entry = _entry(site, by_name, key)
     # A host that could not time the op must still build what the others do.
-    name = _agreed(f"{site.target.platform}/{op_key}", entry["form"] if entry else _UNTIMED)
+    name = _agreed(f"{site.target.platform}/{key}", entry["form"] if entry else _UNTIMED)
     if name == _UNTIMED:
         return None
     if name not in by_name:
@@ -59,7 +58,7 @@ def tune(site: ConvSite, forms: Sequence[Form | None]) -> Timed | None:
         )
         return None
     times = entry["seconds"] if entry else {}
-    return Timed(by_name[name], times[_ORIGINAL] / times[name] if {_ORIGINAL, name} <= set(times) else None)
+    return Timed(by_name[name], times[ORIGINAL] / times[name] if {ORIGINAL, name} <= set(times) else None)
 
 
 def device_of(platform: str) -> Any:
@@ -67,7 +66,7 @@ def device_of(platform: str) -> Any:
     return jax.local_devices(backend=platform)[0]
 
 
-def _entry(site: ConvSite, forms: dict[str, Form | None], op_key: str) -> store.Entry | None:
+def _entry(site: ConvSite, forms: dict[str, Form | None], op_hash: str) -> store.Entry | None:
     """From the tuning file, or timed now and put there."""
     platform = site.target.platform
     try:
@@ -75,48 +74,25 @@ def _entry(site: ConvSite, forms: dict[str, Form | None], op_key: str) -> store.
     except RuntimeError:
         warnings.warn(f"hlopass: cannot tune for {platform}, which has no device here", stacklevel=2)
         return None
-    key = f"{device.device_kind} | jax {jax.__version__} | {op_key}"
+    key = f"{device.device_kind} | jax {jax.__version__} | {op_hash}"
     entry = store.lookup(key)
     if entry is not None and entry["form"] in forms:
         return entry
     try:
         # Even under a trace, the arrays must be real.
         with jax.ensure_compile_time_eval(), jax.enable_x64():
-            times = _time(site, dict(list(forms.items())[: site.target.most_timed + (_ORIGINAL in forms)]), device)
+            times = _time(site, dict(list(forms.items())[: site.target.most_timed + (ORIGINAL in forms)]), device)
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         warnings.warn(f"hlopass: cannot tune on {device.device_kind}, so the cost model chooses: {error}", stacklevel=2)
         return None
     if not times:
         return None
-    winner = min(times, key=lambda name: times[name] / (_TIE if name == _ORIGINAL else 1))
+    winner = min(times, key=lambda name: times[name] / (_TIE if name == ORIGINAL else 1))
     listed = ", ".join(
-        f"{seconds * 1e3:.3g} ms" + f" ({name})" * (name == _ORIGINAL) for name, seconds in times.items()
+        f"{seconds * 1e3:.3g} ms" + f" ({name})" * (name == ORIGINAL) for name, seconds in times.items()
     )
     print(f"hlopass: the fastest is: {winner}. The times were {listed}.", file=sys.stderr)
     return store.put(key, {"form": winner, "seconds": times}, replacing=entry)
-
-
-def _key(task: Task, precision: str | None, target: Target) -> str:
-    problem = task.problem
-    op: dict[str, object] = {
-        "windows": [astuple(window) for window in problem.conv.windows],
-        "sizes": problem.shape("ngcf"),
-        "axes": problem.orders,
-        "types": (task.operand_type.name, task.result_type.name),
-        "precision": precision,
-        "options": (task.memory_limit, task.fast_math, task.in_loop),
-        "as written": task.as_written and [astuple(window) for window in task.as_written.conv.windows],
-        "constant": task.sparsity and astuple(task.sparsity),
-    }
-    # Only where they hold, so that the keys of all other ops stay as files have them.
-    traits = {
-        "reversed kernel": task.reversed_kernel,
-        "kernels": target.is_native,
-        # A form that won with narrow products says nothing of its time with full ones.
-        "full products": target.precision(task) != task.precision,
-    }
-    op |= {name: True for name, holds in traits.items() if holds}
-    return hashlib.sha256(repr(op).encode()).hexdigest()[:32]
 
 
 def _agreed(key: str, name: str) -> str:
