@@ -1,10 +1,12 @@
+"""The pass `conv-reduce-rank`, which runs the planner only on ops with more dimensions than the platform takes."""
+
 from __future__ import annotations
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.passes.lib.conv.rewrite.read import sites, spatial_rank
-from hlopass.passes.lib.conv.search.choice import choose
+from hlopass.passes.lib.conv.rewrite.read import find_conv_sites, spatial_rank
+from hlopass.passes.lib.conv.search.choice import choose_form
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_of
@@ -17,7 +19,7 @@ def reduce_rank(module: ir.Module, run: Run) -> None:
         y[a, b, c, d] = sum over s, t, u, v of x[a + s, b + t, c + u, d + v] k[s, t, u, v]
                       = sum over s of conv3d(x[a + s], k[s])[b, c, d]
 
-    That sum is the plainest form. The planner of `conv-select-form` chooses among all of them, so in the default
+    That sum is the simplest form. The planner of `conv-select-form` chooses among all of them, so in the default
     pipeline this pass finds work only if that one is skipped. An op that is still sharded keeps its sharded
     dimensions as dimensions of a convolution, so that XLA exchanges halos.
 
@@ -28,5 +30,5 @@ def reduce_rank(module: ir.Module, run: Run) -> None:
     def is_too_high(op: stablehlo.ConvolutionOp) -> bool:
         return spatial_rank(op) > target.library_rank
 
-    for site in sites(module, run, target, is_too_high):
-        choose(site, run).apply(site, run)
+    for site in find_conv_sites(module, run, target, is_too_high):
+        choose_form(site, run).apply(site, run)

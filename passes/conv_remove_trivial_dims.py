@@ -1,3 +1,8 @@
+"""The pass `conv-remove-trivial-dims`, which applies the planner's `DropDimension` transform with no cost model.
+
+What is left is an ordinary convolution in the op's own layout, which `conv-select-form` may go on to plan.
+"""
+
 from __future__ import annotations
 
 import functools
@@ -11,11 +16,11 @@ from hlopass.dialect_utils.conv.words import keep_role
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.forms.lowerings.base import Zeros, precision_config
-from hlopass.passes.lib.conv.forms.lowerings.products import crop
-from hlopass.passes.lib.conv.forms.transforms.base import after_moves
+from hlopass.passes.lib.conv.forms.lowerings.products import crop_input
+from hlopass.passes.lib.conv.forms.transforms.base import apply_transforms
 from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros, trivial_dimensions
 from hlopass.passes.lib.conv.problem.task import Problem, op_axes
-from hlopass.passes.lib.conv.rewrite.read import sites
+from hlopass.passes.lib.conv.rewrite.read import find_conv_sites
 from hlopass.passes.lib.conv.rewrite.site import ConvSite
 from hlopass.passes.lib.conv.search.choice import is_unplanned
 from hlopass.passes.lib.manager.registry import register_pass
@@ -46,7 +51,7 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
         is_readable = is_unplanned(op) and not why_untouchable(op)
         return is_readable and target.is_slow_with_trivial_dimensions(read_convolution(op)[0])
 
-    for site in sites(module, run, target, is_slow if only_gains else is_unplanned, absorb=False):
+    for site in find_conv_sites(module, run, target, is_slow if only_gains else is_unplanned, absorb=False):
         problem = site.task.problem
         drops = trivial_dimensions(problem)
         if not drops:
@@ -58,21 +63,25 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
             site.rewrite(Form((), Zeros()))
         else:
             run.rewrote(site.op, "; ".join(map(str, drops)))
-            site.replace(after_moves(drops, problem, functools.partial(_convolve, site), site.task.result_type))
+            site.replace(
+                apply_transforms(drops, problem, functools.partial(_build_reduced_op, site), site.task.result_type)
+            )
 
 
-def _convolve(site: ConvSite, problem: Problem, x: Named, kernel: Named) -> Named:
+def _build_reduced_op(site: ConvSite, problem: Problem, x: Named, kernel: Named) -> Named:
+    """Build the convolution that is left once the trivial dimensions are gone, with the original op's result dtype."""
     if site.target.wants_batch_groups(problem.conv):
-        order = [
-            part for name in problem.input_order if name != "g" for part in (("g", "n") if name == "n" else (name,))
-        ]
+        # Move the groups to just before the batch, which `Problem.layout` reads as batch groups.
+        order = [name for name in problem.input_order if name != "g"]
+        order.insert(order.index("n"), "g")
         problem = replace(problem, input_order=tuple(order))
-    windows, layout = problem.conv.windows, problem.layout()
+    windows = problem.conv.windows
+    layout = problem.layout()
     x_axes, kernel_axes, _ = op_axes(layout)
     y = build_convolution(
         replace(problem.conv, windows=tuple(window.cropped()[1] for window in windows)),
         layout,
-        crop(x, dict(enumerate(windows))).flatten(x_axes),
+        crop_input(x, dict(enumerate(windows))).flatten(x_axes),
         kernel.flatten(kernel_axes),
         site.op.result.type.element_type,
         precision_config(site.target.precision(site.task)),

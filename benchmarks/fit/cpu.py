@@ -24,10 +24,10 @@ from benchmarks.fit import records
 from benchmarks.fit.least_squares import Counts, Ranking, fit, report, total, write_weights
 from benchmarks.harness.timing import settle_allocator
 from benchmarks.programs.draws import draw_layer, tasks_of
-from hlopass.passes.lib.conv.forms.cutting import in_chunks
 from hlopass.passes.lib.conv.forms.form import Form
+from hlopass.passes.lib.conv.forms.loop_tiling import tile_to_fit
 from hlopass.passes.lib.conv.problem.task import Task
-from hlopass.passes.lib.conv.search.planner import plans, price
+from hlopass.passes.lib.conv.search.planner import best_plans, plan_for
 from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text, operand_shapes
 from hlopass.passes.lib.targets import target_for
 from hlopass.passes.lib.targets.cpu import cost
@@ -54,12 +54,12 @@ def draw_task(rng: np.random.Generator) -> Task:
 
 def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
     """The op itself, the favourite, one of its rivals, and one of the others that is not hopeless."""
-    best = plans(task, CPU)
-    others = [price(task, CPU, in_chunks(form, task, 8 << 20, 0.7)) for form in CPU.forms(task)]
+    best = best_plans(task, CPU)
+    others = [plan_for(task, CPU, tile_to_fit(form, task, 8 << 20, 0.7)) for form in CPU.forms(task)]
     others = [plan for plan in others if plan.seconds < 4 * best[0].seconds and plan.temporary_bytes < 3e8]
     # Each kind of ending gets its turn, though matrix products are by far the most.
-    kind = rng.choice(sorted({type(plan.form.ending).__name__ for plan in others}) or [""])
-    others = [plan for plan in others if type(plan.form.ending).__name__ == kind]
+    kind = rng.choice(sorted({type(plan.form.lowering).__name__ for plan in others}) or [""])
+    others = [plan for plan in others if type(plan.form.lowering).__name__ == kind]
     drawn = [best[0], *(group[rng.integers(len(group))] for group in (best, others) if group)]
     forms = [dataclasses.replace(plan.form, fallback=None) for plan in drawn if plan.seconds < LONGEST_SECONDS]
     return [None] * (CPU.stock_seconds(task) < LONGEST_SECONDS) + list(dict.fromkeys(forms))
@@ -79,7 +79,7 @@ def measure(path: Path, seed: int, minutes: float) -> None:
                 text, start = module_text(task, CPU, form), time.perf_counter()
                 executable = Executable(text, device)
                 compiling = time.perf_counter() - start
-                name = type(form.ending).__name__ if form else "stock"
+                name = type(form.lowering).__name__ if form else "stock"
                 entries.append(records.Entry(name, (form,), executable.seconds(x, kernel, 0.04), compiling))
             records.write(file, records.Contest(f"{seed}.{number}", f"JAX {jax.__version__}", (task,), tuple(entries)))
 

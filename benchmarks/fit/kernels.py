@@ -22,7 +22,7 @@ from benchmarks.fit import records
 from benchmarks.fit.cpu import draw_task
 from benchmarks.fit.least_squares import Ranking, expected_seconds, fit, report, total, write_weights
 from benchmarks.fit.records import Contest, Entry
-from hlopass.passes.lib.conv.forms.candidates import Start
+from hlopass.passes.lib.conv.forms.candidates import FormPrefix
 from hlopass.passes.lib.cpu.codegen.code import Code
 from hlopass.passes.lib.cpu.kernels.direct import estimate, search
 from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
@@ -69,7 +69,7 @@ def timed(kernel: DirectConvKernel, seconds: float = 0.02) -> tuple[float, float
 
 def rivals(rng: np.random.Generator, machine: Machine) -> list[Schedule]:
     """For one op: the best nest of each kind of vector, and others that are not hopeless."""
-    start = Start.unreversed(draw_task(rng).problem).without_trivial_dimensions(lambda drop, _: drop.into == "g")
+    start = FormPrefix.unreversed(draw_task(rng).problem).without_trivial_dimensions(lambda drop, _: drop.into == "g")
     problem = search.merged(start.problem)
     found = [
         nest

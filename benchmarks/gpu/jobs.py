@@ -16,7 +16,7 @@ from benchmarks.gpu.measures import JaxStep, LayerWork, Measured, Op, TorchStep,
 from benchmarks.programs.draws import tasks_of
 from benchmarks.programs.layer import GPU_LAYERS, LAYERS, OPS
 from hlopass.passes.lib.conv.forms.form import Form
-from hlopass.passes.lib.conv.search.choice import by_model, forms_to_time
+from hlopass.passes.lib.conv.search.choice import choose_by_model, forms_to_time
 from hlopass.passes.lib.conv.target import Target
 from hlopass.passes.lib.targets import target_for
 
@@ -101,7 +101,7 @@ def _ops(machine: Machine, name: str, work: LayerWork) -> Iterator[Job]:
     for op, task in zip(OPS, tasks_of(work.layer, target.platform), strict=True):
         contest, default = (
             Contest(f"{name} {op}", machine.source, (task,), (), target.platform, has_default_precision=True),
-            by_model(task, target).form,
+            choose_by_model(task, target).form,
         )
         forms = [(STOCK, None)] * (not target.must_change(task) or target.platform == "cpu")
         forms += [(DEFAULT, default)] * bool(default)

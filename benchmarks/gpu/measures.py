@@ -23,7 +23,7 @@ from benchmarks.programs.draws import tasks_of
 from benchmarks.programs.layer import Layer
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.problem.task import FULL_PRECISION, Task
-from hlopass.passes.lib.conv.search.choice import by_model
+from hlopass.passes.lib.conv.search.choice import choose_by_model
 from hlopass.passes.lib.conv.search.tuning import timed
 from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text, operand_shapes
 from hlopass.passes.lib.conv.target import Target
@@ -78,7 +78,7 @@ class LayerWork:
         error = reference.step_error(tasks_of(self.layer)[0].problem, arguments, results)
         # An op that stays with XLA has XLA's precision.
         is_full = default_for is not None and all(
-            _is_full_precision(task, default_for, by_model(task, default_for).form)
+            _is_full_precision(task, default_for, choose_by_model(task, default_for).form)
             for task in tasks_of(self.layer, default_for.platform)
         )
         return Verdict(error, reference.is_wrong(error, jnp.finfo(self.layer.dtype).bits, is_full))

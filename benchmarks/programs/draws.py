@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.programs.layer import Layer
 from hlopass.passes.lib.conv.problem.task import Task
-from hlopass.passes.lib.conv.rewrite.read import sites
+from hlopass.passes.lib.conv.rewrite.read import find_conv_sites
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_for
 
@@ -27,7 +27,7 @@ def tasks_of(layer: Layer, platform: str = "cpu", mapped: tuple[int, ...] = (0, 
         with jax.enable_x64(layer.dtype == "float64"):
             module = jax.jit(lambda *args, index=index: step(*args)[index]).lower(*shapes).compiler_ir()
         with module.context:
-            (site,) = sites(module, Run(platform), target_for(platform), lambda op: True)
+            (site,) = find_conv_sites(module, Run(platform), target_for(platform), lambda op: True)
         tasks.append(site.task)
     return tasks
 

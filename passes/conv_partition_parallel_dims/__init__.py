@@ -19,7 +19,7 @@ from hlopass.passes.conv_partition_parallel_dims.build import localize
 from hlopass.passes.conv_partition_parallel_dims.call_sites import unshare
 from hlopass.passes.conv_partition_parallel_dims.plan import PartitionPlan, choose_plan
 from hlopass.passes.lib.conv.rewrite.read import SiteReader, convolution_shardings, task_for, why_types_differ
-from hlopass.passes.lib.conv.search.choice import Choice, by_model, choose
+from hlopass.passes.lib.conv.search.choice import FormChoice, choose_by_model, choose_form
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_of
@@ -62,7 +62,7 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
             run.rewrote(op, _describe(job.plan))
             devices = Devices.of(module, shardings, job.mesh, job.manual)
             localize(op, job.plan, devices, job.shardings)
-        elif choice := next((choice for choice in found if isinstance(choice, Choice)), None):
+        elif choice := next((choice for choice in found if isinstance(choice, FormChoice)), None):
             run._left_to_tuning(op, f"on each shard, {choice.message}")
         elif reason := next((reason for reason in found if isinstance(reason, str)), None):
             run.left_alone(op, reason)
@@ -79,7 +79,7 @@ class _Job:
 
 
 # What to do; or what tuning would try; or why nothing can be done; or None if nothing needs doing.
-_Decision = _Job | Choice | str | None
+_Decision = _Job | FormChoice | str | None
 
 
 def _decisions(module: ir.Module, shardings: ModuleShardings, run: Run) -> dict[ir.OpView, list[_Decision]]:
@@ -114,7 +114,7 @@ def _decide(op: stablehlo.ConvolutionOp, site: OpShardings, run: Run, reader: Si
         if not plan.halos:
             if why_types_differ(op):
                 return None
-            choice = by_model(shard.task, shard.target) if is_refused else choose(shard, run)
+            choice = choose_by_model(shard.task, shard.target) if is_refused else choose_form(shard, run)
             if choice.form is None:
                 return choice if choice.is_tunable else None
         if is_refused:

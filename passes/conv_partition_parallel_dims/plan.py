@@ -14,7 +14,7 @@ from hlopass.dialect_utils.halo.ranges import TileRange
 from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
-from hlopass.passes.lib.conv.problem.factors import Factor, Factored, Placement, factor
+from hlopass.passes.lib.conv.problem.factors import Factor, FactoredTensor, Placement, factor_tensors
 from hlopass.passes.lib.conv.problem.task import Precision
 
 INPUT, KERNEL, RESULT = range(3)
@@ -36,8 +36,8 @@ class PartitionPlan:
     precision: Precision = None
 
     @cached_property
-    def tensors(self) -> tuple[Factored, ...]:
-        return factor(self.conv, self.layout)
+    def tensors(self) -> tuple[FactoredTensor, ...]:
+        return factor_tensors(self.conv, self.layout)
 
     @cached_property
     def parallel(self) -> list[int]:
@@ -150,7 +150,7 @@ def choose_plan(conv: Convolution, layout: Layout, shardings: Sequence[Sequence[
 
     Where the three disagree about an axis, each in turn gets its way.
     """
-    placements = [tensor.placement(axes) for tensor, axes in zip(factor(conv, layout), shardings, strict=True)]
+    placements = [tensor.placement(axes) for tensor, axes in zip(factor_tensors(conv, layout), shardings, strict=True)]
     everything = [axis for placement in placements for axes in placement.values() for axis in axes]
     wanted = tuple({name: _refine(axes, everything) for name, axes in placement.items()} for placement in placements)
     plans = (_merge(conv, layout, wanted, order) for order in itertools.permutations((RESULT, INPUT, KERNEL)))

@@ -129,7 +129,9 @@ def _read(op: ir.OpView, takes_wide: bool) -> _Layer | None:
     left, right = list(numbers.lhs_contracting_dimensions), list(numbers.rhs_contracting_dimensions)
     if left == [x.rank - 1] and (other := operands[1].type).rank == 2:
         conv = Convolution((Window(rows, 1),), 1, 1, shape[-1], other.shape[1 - right[0]])
-        return _Layer(Problem.of(conv, Layout((0, 1, 2), (0, 1 + right[0], 2 - right[0]), (0, 1, 2))), operands, result)
+        return _Layer(
+            Problem.from_layout(conv, Layout((0, 1, 2), (0, 1 + right[0], 2 - right[0]), (0, 1, 2))), operands, result
+        )
     if not left == right == list(range(x.rank - 1)) or operands[1].type.rank != x.rank:
         return None
     # JAX writes the gradient of the weights the other way round, and then transposes it.
@@ -137,4 +139,4 @@ def _read(op: ir.OpView, takes_wide: bool) -> _Layer | None:
     if user and is_op(user, stablehlo.TransposeOp) and is_plain(user) and list(user.permutation) == [1, 0]:
         operands, result = operands[::-1], user.result
     conv = Convolution((Window(rows, rows),), result.type.shape[0], 1, 1, result.type.shape[1])
-    return _Layer(Problem.of(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)
+    return _Layer(Problem.from_layout(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)

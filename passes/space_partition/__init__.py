@@ -74,7 +74,7 @@ def space_partition(
     for loop in find_ops(draft, stablehlo.WhileOp):
         for number in control.invariants_of(loop):
             loop.results[number].replace_all_uses_with(loop.operands[number])
-    fence = target_for(run.platform).fencer(draft)
+    fence = target_for(run.platform).make_fusion_barrier(draft)
     stock = ModuleShardings(draft, on_accelerator=run.platform in ACCELERATORS)
     program = ModuleContext(draft, stock, set(axes), fence, frees_lanes=lanes)
     outcome = PartitionOutcome()

@@ -15,14 +15,14 @@ from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op, replace_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.lib.conv.target import Fence
+from hlopass.passes.lib.conv.target import FusionBarrier
 from hlopass.passes.lib.sharding_rules.rule import Kind, LocalOp
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node, ShardedValue, View, Wants
 from hlopass.passes.space_partition.plan import frame_of, is_pointwise, is_wanted, wants_of
 
 
 class Builder:
-    def __init__(self, shards: Shards, fence: Fence) -> None:
+    def __init__(self, shards: Shards, fence: FusionBarrier) -> None:
         self._shards, self._fence = shards, fence
         self._served: dict[ShardedValue, dict[Hashable, Tensor]] = {}
         self._lazy: dict[Hashable, Tensor] = {}

@@ -19,7 +19,7 @@ from hlopass.dialect_utils.sharding.memory_kinds import host_values
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
-from hlopass.passes.lib.conv.target import Fence
+from hlopass.passes.lib.conv.target import FusionBarrier
 from hlopass.passes.lib.sharding_rules.rule import NoRule
 
 
@@ -27,7 +27,13 @@ class ModuleContext:
     """No op may be erased while it is in use: a later one could take its address, and with that its sharding."""
 
     def __init__(
-        self, module: ir.Module, shardings: ModuleShardings, spatial_axes: set[str], fence: Fence, *, frees_lanes: bool
+        self,
+        module: ir.Module,
+        shardings: ModuleShardings,
+        spatial_axes: set[str],
+        fence: FusionBarrier,
+        *,
+        frees_lanes: bool,
     ) -> None:
         self.spatial_axes, self.fence, self.frees_lanes = spatial_axes, fence, frees_lanes
         self.constants = Constants(CallGraph(module))

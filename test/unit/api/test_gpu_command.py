@@ -123,7 +123,7 @@ def test_its_4d_network_has_the_convolutions_of_the_example(pytestconfig, tmp_pa
 def test_a_network_is_judged_by_its_reference(platform, tmp_path, monkeypatch):
     monkeypatch.setattr(measures, "_STEP_SECONDS", 0)
     target = target_for(platform)
-    monkeypatch.setattr(type(target), "most_timed", 1)
+    monkeypatch.setattr(type(target), "max_timed_forms", 1)
     work = NetworkWork(EXAMPLE._replace(shape=(2, 4, 4, 4, 4, 1)), tmp_path / "reference.npz")
     step, arguments = jax.jit(work.program()[0]), work.arguments()
     assert work.judge(arguments, step(*arguments)).error is None
@@ -142,8 +142,8 @@ def test_the_sampled_reference_agrees_with_the_whole_one():
         conv, layout = reference.draw(rng, rank, plain=True)
         x, kernel = reference.operands(rng, conv, layout)
         y = reference.convolve(conv, layout, x, kernel)
-        assert sampled_error(Problem.of(conv, layout), 2, [x, kernel, y]) == 0
-        assert sampled_error(Problem.of(conv, layout), 2, [x, kernel, y + 1]) > 0
+        assert sampled_error(Problem.from_layout(conv, layout), 2, [x, kernel, y]) == 0
+        assert sampled_error(Problem.from_layout(conv, layout), 2, [x, kernel, y + 1]) > 0
 
 
 @pytest.mark.parametrize("output", range(3))

@@ -22,7 +22,7 @@ from hlopass._check.execute import CompileJob
 from hlopass.passes.lib.conv.search.tuning import module as timed_module
 from hlopass.passes.lib.manager.options import Options
 from hlopass.passes.lib.targets import target_for
-from hlopass.passes.lib.targets.gpu.routes import route, stock_route
+from hlopass.passes.lib.targets.gpu.cudnn_routines import cudnn_routine, stock_routine
 
 pytestmark = [needs("h100"), pytest.mark.slow]
 TYPES = "float32", "bfloat16", "float16", "float64", "complex64", "float8_e4m3fn", "int8", "uint8", "int32"
@@ -85,10 +85,10 @@ def test_the_routes_are_those_that_the_target_expects():
     for number in range(30):
         conv, layout = reference.draw(rng, 1 + number % 3)
         jobs[conv] = CompileJob.of(ir.Module.parse(module_text(conv, layout), make_ir_context()), "cuda")
-        expected[conv] = route(conv, layout.batch_grouped)
+        expected[conv] = cudnn_routine(conv, layout.batch_grouped)
     for name, layer in GPU_LAYERS.items():
         for op, task in enumerate(tasks_of(layer, "cuda") if layer.rank <= 3 else ()):
-            jobs[name, op], expected[name, op] = job("h100", *op_of(layer, op)), stock_route(task)
+            jobs[name, op], expected[name, op] = job("h100", *op_of(layer, op)), stock_routine(task)
     found = {name: list(census.routines) for name, census in compiled("h100", jobs).items()}
     assert found == {name: [field.value] for name, field in expected.items()}
     assert len(set(expected.values())) == 5

@@ -104,7 +104,7 @@ def test_any_form_on_an_accelerator_multiplies_in_full_float32(name, platform):
         fast = dataclasses.replace(task, fast_math=True)
         for form in forms_to_time(task, target):
             assert precisions(ir.Module.parse(module_text(task, target, form), make_ir_context())) <= {True}
-            assert target.price(task, form).seconds >= target.price(fast, form).seconds - 1e-12
+            assert target.form_cost(task, form).seconds >= target.form_cost(fast, form).seconds - 1e-12
         found = [
             ir.Module.parse(module_text(fast, target, form), make_ir_context()) for form in forms_to_time(fast, target)
         ]

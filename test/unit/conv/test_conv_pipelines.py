@@ -26,12 +26,12 @@ def every_op_is_rewritten(monkeypatch):
     monkeypatch.setattr(choice, "_why_not_worth_planning", lambda task, target: None)
     monkeypatch.setattr(Target, "least_gain", 0)
     monkeypatch.setattr(NativeCpu, "is_clear_gain", Target.is_clear_gain)
-    monkeypatch.setattr(Cuda, "why_kept", Target.why_kept)
+    monkeypatch.setattr(Cuda, "why_kept", Target.why_never_rewritten)
     monkeypatch.setattr(Cuda, "trusts", Target.trusts)
     monkeypatch.setattr(choice.CompileContext, "is_worth", staticmethod(lambda seconds, runs: True))
-    choice.by_model.cache_clear(), choice.plans.cache_clear()
+    choice.choose_by_model.cache_clear(), choice.plans.cache_clear()
     yield
-    choice.by_model.cache_clear(), choice.plans.cache_clear()
+    choice.choose_by_model.cache_clear(), choice.plans.cache_clear()
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from benchmarks.programs.draws import tasks_of
 from benchmarks.programs.layer import GPU_LAYERS
 from hlopass.dialect_utils.ir.dtypes import F32
 from hlopass.passes.lib.conv.forms.form import needs_guard
-from hlopass.passes.lib.conv.search.choice import by_model
+from hlopass.passes.lib.conv.search.choice import choose_by_model
 from hlopass.passes.lib.targets import target_for
 from hlopass.passes.lib.targets.gpu import cost
 
@@ -44,7 +44,7 @@ def test_the_gpu_weights_are_the_fit_to_the_measurements():
 def test_the_gpu_model_chooses_well_among_times_that_it_was_not_fitted_to():
     # A choice that loses less than `least_gain` on average cannot turn an expected gain into a loss on average.
     ranking = gpu.held_out(gpu.contests())
-    assert ranking.mean_loss < CUDA.least_gain**0.5
+    assert ranking.mean_loss < CUDA.min_gain**0.5
     assert {loss for name, loss in ranking.losses.items() if " step," in name} == {1}
 
 
@@ -52,15 +52,15 @@ def test_an_op_is_rewritten_where_a_form_was_clearly_faster_and_nowhere_that_it_
     for contest in gpu.contests():
         times = {entry.forms == (None,): entry.seconds for entry in sorted(contest.entries, key=lambda e: -e.seconds)}
         # Clearly: by the least gain, twice over, as the model may err on both times.
-        if len(contest.tasks) == 1 and len(times) == 2 and not 1 <= times[True] / times[False] <= CUDA.least_gain**2:
-            assert bool(by_model(contest.tasks[0], CUDA).form) == (times[True] > times[False]), contest.name
+        if len(contest.tasks) == 1 and len(times) == 2 and not 1 <= times[True] / times[False] <= CUDA.min_gain**2:
+            assert bool(choose_by_model(contest.tasks[0], CUDA).form) == (times[True] > times[False]), contest.name
 
 
 def test_the_gpu_prices_a_guard_full_precision_and_widened_operands():
     task = tasks_of(GPU_LAYERS["blur_2d"], "cuda")[0]
-    form = by_model(task, CUDA).form
-    unguarded = CUDA.price(dataclasses.replace(task, fast_math=True), form).seconds
-    assert needs_guard(form, task) and CUDA.price(task, form).seconds > unguarded + 1e-9 * gpu.FLOORS["host waits"]
+    form = choose_by_model(task, CUDA).form
+    unguarded = CUDA.form_cost(dataclasses.replace(task, fast_math=True), form).seconds
+    assert needs_guard(form, task) and CUDA.form_cost(task, form).seconds > unguarded + 1e-9 * gpu.FLOORS["host waits"]
     task = tasks_of(GPU_LAYERS["unet3d_body"], "cuda")[0]
     assert CUDA.stock_seconds(dataclasses.replace(task, precision=("HIGHEST",) * 2)) > 2 * CUDA.stock_seconds(task)
     narrow = tasks_of(dataclasses.replace(GPU_LAYERS["unet3d_body"], dtype="bfloat16"), "cuda")[0]
@@ -70,5 +70,5 @@ def test_the_gpu_prices_a_guard_full_precision_and_widened_operands():
 
 def test_the_cpu_model_chooses_well_among_times_that_it_was_not_fitted_to():
     ranking = Ranking.of(cpu.contests(), cpu.expected)
-    assert len(ranking.losses) > 1000 and ranking.mean_loss < target_for("cpu").least_gain ** 0.5
-    assert np.percentile(list(ranking.losses.values()), 75) < target_for("cpu").least_gain
+    assert len(ranking.losses) > 1000 and ranking.mean_loss < target_for("cpu").min_gain ** 0.5
+    assert np.percentile(list(ranking.losses.values()), 75) < target_for("cpu").min_gain

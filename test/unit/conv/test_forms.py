@@ -15,14 +15,14 @@ from jax.interpreters.mlir import make_ir_context
 from hlopass.dialect_utils import find_ops, read_convolution
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.passes.lib.conv.forms.candidates import Start
+from hlopass.passes.lib.conv.forms.candidates import FormPrefix
 from hlopass.passes.lib.conv.forms.form import needs_guard
-from hlopass.passes.lib.conv.forms.lowerings.products import LibraryConvolution, MatrixProduct
-from hlopass.passes.lib.conv.forms.transforms.chunks import Chunks, chunk_size
+from hlopass.passes.lib.conv.forms.lowerings.products import LibraryConvolution, Matmul
 from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros
-from hlopass.passes.lib.conv.forms.transforms.swap import Swap
+from hlopass.passes.lib.conv.forms.transforms.swap import SwapOperands
+from hlopass.passes.lib.conv.forms.transforms.tile_loop import TileLoop, best_tile_size
 from hlopass.passes.lib.conv.problem.task import Problem, Task
-from hlopass.passes.lib.conv.problem.work import Conv, Dot
+from hlopass.passes.lib.conv.problem.work import ConvWork, DotWork
 from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text
 from hlopass.passes.lib.targets import target_for
 
@@ -39,15 +39,15 @@ def with_loops(rng, task, form):
     for _ in range(rng.integers(1, 3)):
         problem = form.last_problem(task.problem)
         axis = str(rng.choice([name for name in problem.sizes if name[0] != "i"]))
-        if size := chunk_size(problem, axis, int(rng.integers(1, problem.sizes[axis] + 1))):
-            form = form.then(Chunks(axis, size))
+        if size := best_tile_size(problem, axis, int(rng.integers(1, problem.sizes[axis] + 1))):
+            form = form.then(TileLoop(axis, size))
     return form
 
 
 def parts(form):
     """The kinds of move, ending and letter that a form uses."""
-    ending = form.ending
-    found = {type(part).__name__ + getattr(part, "into", getattr(part, "axis", ""))[:1] for part in form.moves}
+    ending = form.lowering
+    found = {type(part).__name__ + getattr(part, "into", getattr(part, "axis", ""))[:1] for part in form.transforms}
     found.add(type(ending).__name__ + getattr(ending, "minor", ""))
     return found | set(getattr(ending, "letters", "")) | ({"band"} if any(getattr(ending, "tiles", ())) else set())
 
@@ -63,7 +63,7 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
         (Convolution((Window(7, 6, low=1, high=1),), 2, 4, 3, 1), Layout((2, 1, 0), (1, 0, 2), (1, 0, 2), True))
     )
     for conv, layout in draws:
-        task, target = Task(Problem.of(conv, layout)), target_for(str(rng.choice(["cpu", "cuda"])))
+        task, target = Task(Problem.from_layout(conv, layout)), target_for(str(rng.choice(["cpu", "cuda"])))
         if is_all_zeros(task.problem):
             continue
         x, kernel = reference.operands(rng, conv, layout)
@@ -77,7 +77,7 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
             form = min(rng.permutation(forms), key=lambda form: min(used[part] for part in parts(form)))
             form = with_loops(rng, task, form) if looped else form
             used.update(parts(form))
-            drawn.update(map(type, (*form.moves, form.ending)))
+            drawn.update(map(type, (*form.transforms, form.lowering)))
             if needs_guard(form, task):
                 form = dataclasses.replace(form, fallback=exact)
             compiled = Executable(module_text(task, target, form), jax.devices()[0])
@@ -87,8 +87,8 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
     endings = {"LibraryConvolutionc", "MatrixProductc", "MatrixProducto", "MatrixProductw", "ShiftedSumo", "Reductionw"}
     moves = {"Unreverse", "BlockDiagonal", "CrossGroups", "Phases", "Dropc", "Dropn", "Dropg", "band", "k", "i", "o"}
     assert endings | moves <= set(used)
-    # A new kind of move or ending must be drawn too. `Swap` is seldom offered, and has the test below.
-    assert {type(part) for form in offered for part in (*form.moves, form.ending)} <= {*drawn, Swap}
+    # A new kind of move or ending must be drawn too. `SwapOperands` is seldom offered, and has the test below.
+    assert {type(part) for form in offered for part in (*form.transforms, form.lowering)} <= {*drawn, SwapOperands}
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -105,31 +105,31 @@ def test_work_counts_the_products_that_build_emits(platform):
         return math.prod([*conv.result_shape, conv.inputs, *(window.taps for window in conv.windows)])
 
     for rank in [1, 2, 2, 3, 4] * 4:
-        task = Task(Problem.of(*reference.draw(rng, rank)))
+        task = Task(Problem.from_layout(*reference.draw(rng, rank)))
         for form in [] if is_all_zeros(task.problem) else rng.permutation(target.forms(task))[:6]:
             module = ir.Module.parse(module_text(task, target, form), make_ir_context())
             built = sum(map(multiply_adds, find_ops(module, stablehlo.ConvolutionOp, stablehlo.DotGeneralOp)))
             work = [item for stage in form.stages(task) for item in stage.work]
-            counted = sum(of_convolution(item.conv) for item in work if isinstance(item, Conv))
-            assert built == counted + sum(math.prod(item[:4]) for item in work if isinstance(item, Dot)), form
+            counted = sum(of_convolution(item.conv) for item in work if isinstance(item, ConvWork))
+            assert built == counted + sum(math.prod(item[:4]) for item in work if isinstance(item, DotWork)), form
             total += built
     assert total
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_grouped", [False, True])
-@pytest.mark.parametrize("moves", [(), (Swap(),)], ids=["plain", "swapped"])
+@pytest.mark.parametrize("moves", [(), (SwapOperands(),)], ids=["plain", "swapped"])
 def test_a_library_convolution_with_either_kind_of_groups_and_either_operand_first(moves, batch_grouped):
     rng, guarded = np.random.default_rng([len(moves), batch_grouped]), 0
     for rank in [1, 2, 3] * 5:
         conv, layout = reference.draw(rng, rank)
-        task = Task(Problem.of(conv, layout))
+        task = Task(Problem.from_layout(conv, layout))
         if is_all_zeros(task.problem):
             continue
-        start, plain = Start.unreversed(task.problem), (0,) * rank
-        form = start.ending_in(LibraryConvolution("k" * rank, plain, batch_grouped=batch_grouped), *moves)
+        start, plain = FormPrefix.unreversed(task.problem), (0,) * rank
+        form = start.with_lowering(LibraryConvolution("k" * rank, plain, batch_grouped=batch_grouped), *moves)
         if needs_guard(form, task):
-            form, guarded = dataclasses.replace(form, fallback=start.ending_in(MatrixProduct("i" * rank, plain))), 1
+            form, guarded = dataclasses.replace(form, fallback=start.with_lowering(Matmul("i" * rank, plain))), 1
         x, kernel = reference.operands(rng, conv, layout)
         compiled = Executable(module_text(task, target_for("cuda"), form), jax.devices()[0])
         for poison in (0, np.nan):
@@ -144,7 +144,7 @@ def test_fft_is_close_to_the_reference(rank):
     rng, tried = np.random.default_rng(rank), 0
     for _ in range(8):
         conv, layout = reference.draw(rng, rank)
-        task = Task(Problem.of(conv, layout), fast_math=True)
+        task = Task(Problem.from_layout(conv, layout), fast_math=True)
         x, kernel = reference.operands(rng, conv, layout)
         for form in [] if is_all_zeros(task.problem) else CPU.forms(task):
             if str(form).endswith("FFT"):

@@ -43,7 +43,7 @@ def draw_near_the_limit(rng):
         if rng.random() < 0.3:
             counts[rng.integers(4)] = int(rng.integers(120, 140))
         conv = Convolution((Window(size, taps, *steps),), *counts)
-        if conv.windows[0].output and not is_all_zeros(Problem.of(conv, Layout.channels_last(1))):
+        if conv.windows[0].output and not is_all_zeros(Problem.from_layout(conv, Layout.channels_last(1))):
             return conv
 
 
@@ -53,7 +53,7 @@ def test_forms_widen_their_indices_where_they_would_wrap(seed, short_indices):
     rng, layout, texts = np.random.default_rng(seed), Layout.channels_last(1), ""
     for case in range(30):
         conv = draw_near_the_limit(rng)
-        task = Task(Problem.of(conv, layout))
+        task = Task(Problem.from_layout(conv, layout))
         form = rng.choice(CPU.forms(task))
         form = with_loops(rng, task, form) if case % 3 else form
         x, kernel = reference.operands(rng, conv, layout)

@@ -20,9 +20,9 @@ from hlopass.passes.lib.conv.forms.form import Form, needs_guard
 from hlopass.passes.lib.conv.forms.lowerings.base import Zeros
 from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros
 from hlopass.passes.lib.conv.problem.task import Problem, Task
-from hlopass.passes.lib.conv.problem.work import Sweep
-from hlopass.passes.lib.conv.search.choice import by_model
-from hlopass.passes.lib.conv.weights import UnpricedWorkError
+from hlopass.passes.lib.conv.problem.work import MemoryPass
+from hlopass.passes.lib.conv.search.choice import choose_by_model
+from hlopass.passes.lib.conv.weights import UnknownWorkError
 from hlopass.passes.lib.targets import target_for
 
 PRICED = ["cpu", "cuda", "rocm"]
@@ -30,7 +30,7 @@ PRICED = ["cpu", "cuda", "rocm"]
 
 def tasks(count):
     rng = np.random.default_rng(5)
-    drawn = (Problem.of(*reference.draw(rng, number % 7)) for number in range(count))
+    drawn = (Problem.from_layout(*reference.draw(rng, number % 7)) for number in range(count))
     return [Task(problem, fast_math=rng.random() < 0.3) for problem in drawn if not is_all_zeros(problem)]
 
 
@@ -40,7 +40,7 @@ def test_every_form_has_a_price_and_one_needs_no_guard(platform):
     target = target_for(platform)
     for task in tasks(200):
         forms = target.forms(task)
-        assert all(target.price(task, form).seconds > 0 for form in forms) and target.stock_seconds(task) > 0
+        assert all(target.form_cost(task, form).seconds > 0 for form in forms) and target.stock_seconds(task) > 0
         assert not all(needs_guard(form, dataclasses.replace(task, fast_math=False)) for form in forms)
 
 
@@ -48,10 +48,10 @@ def test_every_form_has_a_price_and_one_needs_no_guard(platform):
 def test_unknown_work_is_an_error_and_never_free(platform):
     class Sorting(Zeros):
         def work(self, problem):
-            return [Sweep("sort", 10**9, 1000)]
+            return [MemoryPass("sort", 10**9, 1000)]
 
-    with pytest.raises(UnpricedWorkError):
-        target_for(platform).price(tasks(3)[0], Form((), Sorting()))
+    with pytest.raises(UnknownWorkError):
+        target_for(platform).form_cost(tasks(3)[0], Form((), Sorting()))
 
 
 @pytest.mark.parametrize("platform", ["rocm", "oneapi"])
@@ -105,5 +105,5 @@ def test_an_older_gpu_is_priced_without_the_matrix_units_that_it_lacks(capabilit
     for name, dtype in ("f16", "float16"), ("bf16", "bfloat16"), ("f32", "float32"):
         task = tasks_of(dataclasses.replace(GPU_LAYERS["lattice_4d"], dtype=dtype), "cuda")[0]
         task = dataclasses.replace(task, fast_math=True)
-        form = by_model(task, newest).form
-        assert (present.price(task, form).seconds > newest.price(task, form).seconds) == (name not in types)
+        form = choose_by_model(task, newest).form
+        assert (present.form_cost(task, form).seconds > newest.form_cost(task, form).seconds) == (name not in types)

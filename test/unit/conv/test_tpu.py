@@ -20,13 +20,13 @@ import hlopass
 from benchmarks.programs.draws import tasks_of
 from benchmarks.programs.layer import GPU_LAYERS, Layer
 from hlopass.dialect_utils import find_ops, read_convolution
-from hlopass.passes.lib.conv.forms.candidates import Start
+from hlopass.passes.lib.conv.forms.candidates import FormPrefix
 from hlopass.passes.lib.conv.forms.form import needs_guard
-from hlopass.passes.lib.conv.forms.transforms.bands import Banded, CrossedBand
 from hlopass.passes.lib.conv.forms.transforms.drop import is_all_zeros
+from hlopass.passes.lib.conv.forms.transforms.toeplitz_blocks import ToeplitzBlocks, ToeplitzGradient
 from hlopass.passes.lib.conv.problem.task import Problem, Task
 from hlopass.passes.lib.conv.search.choice import forms_to_time
-from hlopass.passes.lib.conv.search.planner import plans
+from hlopass.passes.lib.conv.search.planner import best_plans
 from hlopass.passes.lib.conv.search.tuning import timed
 from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text
 from hlopass.passes.lib.targets import target_for
@@ -61,10 +61,10 @@ def test_bands_equal_the_reference_on_ops_with_any_attributes(seed, monkeypatch)
     rng, used = np.random.default_rng(seed), collections.Counter()
     for rank in [1, 1, 2, 2, 3, 4] * 5:
         conv, layout = reference.draw(rng, rank)
-        task = Task(Problem.of(conv, layout))
+        task = Task(Problem.from_layout(conv, layout))
         if not is_all_zeros(task.problem) and (forms := forms_to_time(task, TPU)):
             form = forms[rng.integers(len(forms))]
-            used.update(type(move).__name__ for move in form.moves)
+            used.update(type(move).__name__ for move in form.transforms)
             check(rng, task, form, conv, layout)
     assert {"Banded", "BlockDiagonal", "Unreverse"} <= set(used)
 
@@ -96,13 +96,13 @@ def test_every_form_that_is_timed_for_a_layer_is_right(layer, words):
     assert all(any(word in name for name in names) for word in words), names
 
 
-@pytest.mark.parametrize(("op", "move"), [(0, Banded), (2, CrossedBand)])
+@pytest.mark.parametrize(("op", "move"), [(0, ToeplitzBlocks), (2, ToeplitzGradient)])
 def test_an_infinite_tap_stays_infinite(op, move):
     task = tasks_of(Layer(2, (14,), (3,), (2, 2), padded=False), "tpu")[op]
     conv, layout = task.problem.conv, task.problem.layout()
     x, kernel = (np.ones(shape, np.float32) for shape in reference.shapes(conv, layout)[:2])
     kernel.flat[5] = np.inf
-    form = tpu._ended(Start.unreversed(task.problem).then(move(0, 4)), task)
+    form = tpu._same_rank_convolution(FormPrefix.unreversed(task.problem).then(move(0, 4)), task)
     text = module_text(dataclasses.replace(task, fast_math=True), TPU, form)
     y = Executable(text, jax.devices()[0])(jnp.asarray(x), jnp.asarray(kernel))
     np.testing.assert_array_equal(y, reference.convolve(conv, layout, x, kernel))
@@ -115,7 +115,7 @@ def test_forms_keep_to_the_memory_limit():
     def memory(form):
         return Executable(module_text(task, TPU, form), jax.devices()[0]).compiled.get_compiled_memory_stats()
 
-    limit = min(plan.temporary_bytes for plan in plans(task, TPU, trusted=False)) - 1
+    limit = min(plan.temporary_bytes for plan in best_plans(task, TPU, trusted=False)) - 1
     task = dataclasses.replace(task, memory_limit=limit)
     forms = forms_to_time(task, TPU)
     assert forms and all("loop over" in str(form) and memory(form).temp_size_in_bytes <= limit for form in forms)
@@ -145,7 +145,7 @@ class TestTuningOnTheCpu:
         monkeypatch.setenv("HLOPASS_TUNING_FILE", str(tmp_path / "tuning.json"))
         monkeypatch.setattr(timed, "device_of", lambda platform: jax.devices()[0])
         for platform in ("tpu", "cuda"):
-            monkeypatch.setattr(type(target_for(platform)), "most_timed", 2)
+            monkeypatch.setattr(type(target_for(platform)), "max_timed_forms", 2)
         return tmp_path / "tuning.json"
 
     @pytest.fixture

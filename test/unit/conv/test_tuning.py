@@ -26,7 +26,7 @@ ARGS = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))
 @pytest.fixture(autouse=True)
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("HLOPASS_TUNING_FILE", str(tmp_path / "cache" / "tuning.json"))
-    monkeypatch.setattr(Cpu, "most_timed", 2)
+    monkeypatch.setattr(Cpu, "max_timed_forms", 2)
     return tmp_path / "cache" / "tuning.json"
 
 

@@ -43,7 +43,7 @@ def draw(rng, machine, narrow, is_gradient, skips_zeros=False):
     conv = dataclasses.replace(conv, groups=1, outputs=outputs, **counts)
     axes = [axis for axis in layout.input if axis != rank + 1]
     layout = Layout((rank + 1, *axes) if is_gradient else (*axes, rank + 1), layout.kernel, layout.result)
-    kernel = dense_kernel(Problem.of(conv, layout), machine, narrow, skips_zeros)
+    kernel = dense_kernel(Problem.from_layout(conv, layout), machine, narrow, skips_zeros)
     if kernel is None:
         return draw(rng, machine, narrow, is_gradient, skips_zeros)
     sizes = {"tiles": rng.integers(2, 6), "panels": rng.integers(1, 4), "depth": rng.choice([2, 5, 16]) * lanes}
@@ -70,7 +70,7 @@ def test_panels_equal_the_reference_and_spread_no_nan(bits, narrow):
         pytest.skip("this CPU does not convert float16 with these vectors")
     for index in range(DRAWS // (2 if narrow else 1)):
         conv, layout, kernel = draw(rng, machine, number, index % 2, narrow != "pairs" and index % 4 > 1)
-        problem, parts = Problem.of(conv, layout), getattr(kernel, "parts", 1)
+        problem, parts = Problem.from_layout(conv, layout), getattr(kernel, "parts", 1)
         # A layer's weights may be float32, and a result may be narrow unless it is a partial one.
         numbers = [number or "f32", *(str(rng.choice([number or "f32", "f32"])) for _ in range(2))]
         numbers[2] = "f32" if parts > 1 else numbers[2]
@@ -116,7 +116,7 @@ def test_pairs_compile_to_the_instruction_of_avx_512_and_spill_no_sum(is_gradien
     monkeypatch.setattr(this_machine, "_features", lambda: {"avx512bf16": True})
     conv = Convolution((Window(196, 196 if is_gradient else 3),), 128, 1, 128, 128)
     layout = Layout((2, 1, 0), (1, 0, 2), (1, 0, 2)) if is_gradient else Layout.channels_last(1)
-    dense_kernel(Problem.of(conv, layout), Machine(512, 32, True), "bf16").generate(code := Code(["bf16"] * 3))
+    dense_kernel(Problem.from_layout(conv, layout), Machine(512, 32, True), "bf16").generate(code := Code(["bf16"] * 3))
     target = binding.Target.from_default_triple().create_target_machine("znver4", opt=2)
     loops = re.findall(
         r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", target.emit_assembly(binding.parse_assembly(str(code))), re.M

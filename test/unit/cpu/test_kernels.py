@@ -114,7 +114,9 @@ with hlopass.enable(strict=True):
 
 
 def test_one_example_is_cut_into_tasks():
-    problem = Problem.of(Convolution((Window(56, 3, low=1, high=1),) * 2, 1, 1, 64, 64), Layout.channels_last(2))
+    problem = Problem.from_layout(
+        Convolution((Window(56, 3, low=1, high=1),) * 2, 1, 1, 64, 64), Layout.channels_last(2)
+    )
     grid = next(kernel_endings(problem, host(), F32)).schedule(problem).task_grid
     assert np.prod(list(grid.values())) >= 8
 
@@ -310,8 +312,8 @@ def test_an_op_in_a_long_loop_is_not_too_small(kernels):
 
 
 def test_an_eager_op_is_rewritten_only_if_one_run_pays_for_it(monkeypatch):
-    choices, by_model = [], choice.by_model
-    monkeypatch.setattr(choice, "by_model", lambda *args: choices.append(by_model(*args)) or choices[-1])
+    choices, by_model = [], choice.choose_by_model
+    monkeypatch.setattr(choice, "choose_by_model", lambda *args: choices.append(by_model(*args)) or choices[-1])
     x, taps = whole_numbers((48_000,), (101,))
     heavy = Layer(1, (12,) * 4, (5,) * 4, (16, 16))
     with hlopass.enable(strict=True):

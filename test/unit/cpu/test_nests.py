@@ -87,7 +87,7 @@ def test_nests_equal_the_reference_and_spread_no_nan(bits, number):
     machine = Machine(bits, 32 if bits == 512 else 16)
     for index in range(DRAWS):
         conv, layout = draw(rng, [1, 2, 1, 2, 3, 0, 2, 1, 4, 2, 3, 5][index % 12])
-        problem = Problem.of(conv, layout)
+        problem = Problem.from_layout(conv, layout)
         if is_all_zeros(problem):
             continue
         found = [
@@ -120,7 +120,7 @@ def test_nests_equal_the_reference_and_spread_no_nan(bits, number):
 def test_offsets_past_32_bits():
     """The input has 2**33 elements. Only the pages that are read ever exist."""
     conv = Convolution((Window(2**29, 2, stride=2**26, kernel_dilation=3),), 1, 1, 16, 16)
-    problem = Problem.of(conv, Layout.channels_last(1))
+    problem = Problem.from_layout(conv, Layout.channels_last(1))
     nest = search.best_nest(problem, "f", host(), 4)
     kernel = DirectConvKernel("f32", host().bits, nest)
     memory = mmap.mmap(-1, 4 * 2**33, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))

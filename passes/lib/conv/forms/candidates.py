@@ -1,4 +1,11 @@
-"""Families of forms that are worth pricing. Each target offers those that suit it, within its own limits."""
+"""Families of forms that are worth costing.
+
+Each function here yields the forms of one family that suit a problem. A target's `_forms` picks the families that its
+platform runs well, and passes its own limits: `ranks` are the ranks of convolution that its library may be given, and
+`features` are the feature counts that Toeplitz blocks and merged groups should aim at.
+
+`lowerings/geometry.py` explains the strategy codes, such as "iik", and `problem/task.py` the names of axes.
+"""
 
 from __future__ import annotations
 
@@ -8,189 +15,244 @@ from typing import NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.passes.lib.conv.forms.form import Form
-from hlopass.passes.lib.conv.forms.lowerings.band import period
 from hlopass.passes.lib.conv.forms.lowerings.base import BaseLowering
 from hlopass.passes.lib.conv.forms.lowerings.fourier import Fourier
-from hlopass.passes.lib.conv.forms.lowerings.products import LibraryConvolution, MatrixProduct, Reduction
+from hlopass.passes.lib.conv.forms.lowerings.products import LibraryConvolution, Matmul, MultiplyReduce
 from hlopass.passes.lib.conv.forms.lowerings.shifts import Patches, ShiftedSum
-from hlopass.passes.lib.conv.forms.tilings import phase_tile, tilings
+from hlopass.passes.lib.conv.forms.lowerings.toeplitz import phase_count
+from hlopass.passes.lib.conv.forms.strategies import phase_block_size, strategy_choices
 from hlopass.passes.lib.conv.forms.transforms.base import Transform
-from hlopass.passes.lib.conv.forms.transforms.chunks import Chunks
-from hlopass.passes.lib.conv.forms.transforms.drop import Drop, trivial_dimensions
-from hlopass.passes.lib.conv.forms.transforms.groups import BlockDiagonal, CrossGroups
-from hlopass.passes.lib.conv.forms.transforms.phases import Phases
-from hlopass.passes.lib.conv.forms.transforms.unreverse import Unreverse
-from hlopass.passes.lib.conv.problem.task import Problem, Task
+from hlopass.passes.lib.conv.forms.transforms.drop import DropDimension, trivial_dimensions
+from hlopass.passes.lib.conv.forms.transforms.groups import BlockDiagonal, BlockDiagonalGradient
+from hlopass.passes.lib.conv.forms.transforms.phases import SplitPhases
+from hlopass.passes.lib.conv.forms.transforms.reverse_kernel import ReverseKernel
+from hlopass.passes.lib.conv.forms.transforms.tile_loop import TileLoop
+from hlopass.passes.lib.conv.problem.task import Problem, Task, layer_features
 from hlopass.passes.lib.conv.problem.work import innermost
 
 # Each term of an unrolled sum adds about 3 ms to the compile time, and a layer has two such sums.
-_MOST_TERMS = 64
-# With several features in or out, longer sums were often not vectorised, and took ten times as long.
-_MOST_MIXED_TERMS = 36
-# These only bound the search, and are not measured: each form that they admit is priced.
-# The features in a 128-bit vector; the shortest row that may be worth copying, and one that always is.
-_FEW_FEATURES, _SHORTEST_ROW, _LONG_ROW = 4, 3, 32
+_MAX_TERMS = 64
+# With several input or output features, longer sums were often not vectorised, and took ten times as long.
+_MAX_MULTI_FEATURE_TERMS = 36
+# The next three only bound the search, and are not measured: each form that they admit is costed.
+# The features in a 128-bit vector.
+_FEW_FEATURES = 4
+# The shortest row that may be worth copying.
+_MIN_ROW = 3
+# A row this long is always worth copying.
+_LONG_ROW = 32
 
 
-class Start(NamedTuple):
-    """The first moves of some forms, and the problem that they leave."""
+class FormPrefix(NamedTuple):
+    """The first transforms of some forms, and the problem that those transforms leave."""
 
-    moves: tuple[Transform, ...]
+    transforms: tuple[Transform, ...]
     problem: Problem
 
     @staticmethod
-    def unreversed(problem: Problem) -> Start:
-        start = Start((), problem)
-        return start.then(Unreverse()) if any(window.reversed for window in problem.conv.windows) else start
+    def unreversed(problem: Problem) -> FormPrefix:
+        """Return the prefix that every candidate starts from. It is empty, unless a window is reversed."""
+        prefix = FormPrefix((), problem)
+        return prefix.then(ReverseKernel()) if any(window.reversed for window in problem.conv.windows) else prefix
 
-    def then(self, move: Transform) -> Start:
-        return Start((*self.moves, move), move.inner(self.problem))
+    def then(self, transform: Transform) -> FormPrefix:
+        """Return the prefix with one more transform."""
+        return FormPrefix((*self.transforms, transform), transform.inner(self.problem))
 
-    def ending_in(self, ending: BaseLowering, *moves: Transform) -> Form:
-        return Form((*self.moves, *moves), ending)
+    def with_lowering(self, lowering: BaseLowering, *transforms: Transform) -> Form:
+        """Return the form made of this prefix, then `transforms`, and then the base lowering."""
+        return Form((*self.transforms, *transforms), lowering)
 
-    def without_trivial_dimensions(self, wanted: Callable[[Drop, Window], bool] = lambda drop, window: True) -> Start:
-        start = self
+    def without_trivial_dimensions(
+        self, wanted: Callable[[DropDimension, Window], bool] = lambda drop, window: True
+    ) -> FormPrefix:
+        """Return the prefix extended to drop the dimensions that do no work, or those that `wanted` accepts."""
+        prefix = self
         for drop in trivial_dimensions(self.problem):
-            if wanted(drop, start.problem.conv.windows[drop.dimension]):
-                start = start.then(drop)
-        return start
+            if wanted(drop, prefix.problem.conv.windows[drop.dimension]):
+                prefix = prefix.then(drop)
+        return prefix
 
-    def for_taps_in(self) -> Start:
-        """Taps in merges the dimensions with one tap or one output in a single copy, where each drop takes its own."""
-        return self.without_trivial_dimensions(_is_beyond_taps_in)
+    def for_im2col(self) -> FormPrefix:
+        """Return the prefix extended to drop only the trivial dimensions that im2col would not handle as well.
+
+        Im2col merges all dimensions with one tap or one output in a single copy, where each drop takes its own copy.
+        """
+        return self.without_trivial_dimensions(_is_better_dropped)
 
 
-def keeping_shards(start: Start, sharded: frozenset[str], in_library: bool) -> Form:
-    """XLA partitions a convolution's own dimensions with halos, and a merged axis only along its outermost part."""
-    rank = start.problem.conv.rank
+def keeping_shards(prefix: FormPrefix, sharded: frozenset[str], *, in_library: bool) -> Form:
+    """Return the one form for an op that XLA has yet to partition along the axes `sharded`.
+
+    XLA partitions a convolution's own dimensions with halos, but a merged axis only along its outermost part. So the
+    sharded dimensions stay dimensions of a convolution, up to three of them, and im2col takes the first of the others.
+    If the library does not take the op's dtype (`in_library`), the form multiplies and reduces instead.
+    """
+    rank = prefix.problem.conv.rank
     if not in_library:
-        return start.ending_in(Reduction("i" * rank, (0,) * rank, "w"))
-    cut = [d for d in range(rank) if {f"{letter}{d}" for letter in "iwo"} & sharded]
-    kept = list(dict.fromkeys([*cut, *reversed(range(rank))]))[: min(max(len(cut), 2), 3)]
-    letters = "".join("k" if d in kept else "i" for d in range(rank))
-    return start.ending_in(LibraryConvolution(letters, (0,) * rank, "w"))
+        return prefix.with_lowering(MultiplyReduce("i" * rank, (0,) * rank, "w"))
+    sharded_dims = [d for d in range(rank) if {f"i{d}", f"w{d}", f"o{d}"} & sharded]
+    by_preference = list(dict.fromkeys([*sharded_dims, *reversed(range(rank))]))
+    kept = by_preference[: min(max(len(sharded_dims), 2), 3)]
+    strategies = "".join("k" if d in kept else "i" for d in range(rank))
+    return prefix.with_lowering(LibraryConvolution(strategies, (0,) * rank, "w"))
 
 
 def extracts_patches(task: Task) -> bool:
-    conv, picks = task.problem.conv, task.sparsity and task.sparsity.picks
-    return bool(picks and 2 * len(picks) >= conv.inputs * math.prod(window.taps for window in conv.windows))
+    """Return whether the kernel is one-hot, with an output feature for at least half of the window's terms."""
+    if not task.sparsity or not task.sparsity.picks:
+        return False
+    conv = task.problem.conv
+    return 2 * len(task.sparsity.picks) >= conv.inputs * math.prod(window.taps for window in conv.windows)
 
 
-def for_constant_kernel(start: Start, task: Task) -> Iterator[Form]:
+def for_constant_kernel(prefix: FormPrefix, task: Task) -> Iterator[Form]:
+    """Yield the forms that skip the zeros of a constant kernel. If it is one-hot, the first form only copies."""
     sparsity = task.sparsity
     if sparsity and sparsity.picks:
-        yield start.ending_in(Patches(sparsity.picks))
-    if sparsity and sparsity.terms and ShiftedSum(terms=sparsity.terms).term_count(task.problem) <= _MOST_TERMS:
-        for minor in _shift_minors(task.problem):
-            yield start.ending_in(ShiftedSum(minor, sparsity.terms))
+        yield prefix.with_lowering(Patches(sparsity.picks))
+    if sparsity and sparsity.terms and ShiftedSum(terms=sparsity.terms).term_count(task.problem) <= _MAX_TERMS:
+        for minor in _shifted_sum_minors(task.problem):
+            yield prefix.with_lowering(ShiftedSum(minor, sparsity.terms))
 
 
-def matrix_products(start: Start, features: Sequence[int]) -> Iterator[Form]:
-    for letters, tiles in tilings(start.problem, 0, features):
-        for minor in _matrix_minors(start.problem, letters, tiles):
-            for flipped in _kernel_flips(start.problem, minor, tiles):
-                yield start.ending_in(MatrixProduct(letters, tiles, minor, flipped))
+def matrix_products(prefix: FormPrefix, features: Sequence[int]) -> Iterator[Form]:
+    """Yield the forms that lower every spatial dimension and end in one matmul, in each likely operand layout."""
+    for strategies, block_sizes in strategy_choices(prefix.problem, 0, features):
+        for minor in _matmul_minors(prefix.problem, strategies, block_sizes):
+            for transposes_kernel in _kernel_transposes(prefix.problem, minor, block_sizes):
+                yield prefix.with_lowering(Matmul(strategies, block_sizes, minor, transposes_kernel))
 
 
-def elementwise(start: Start) -> Iterator[Form]:
-    """For features that are too few for a matrix product."""
-    problem, conv = start.problem, start.problem.conv
+def elementwise(prefix: FormPrefix) -> Iterator[Form]:
+    """Yield the forms made of elementwise products, for an op with too few features for a matmul."""
+    problem = prefix.problem
+    conv = problem.conv
     if min(conv.inputs, conv.outputs) <= _FEW_FEATURES and not conv.is_kernel_gradient:
-        for minor in _shift_minors(problem):
+        max_terms = _MAX_TERMS if conv.inputs == conv.outputs == 1 else _MAX_MULTI_FEATURE_TERMS
+        for minor in _shifted_sum_minors(problem):
             shifted = ShiftedSum(minor)
-            if shifted.term_count(problem) <= (_MOST_TERMS if conv.inputs == conv.outputs == 1 else _MOST_MIXED_TERMS):
-                yield start.ending_in(shifted)
+            if shifted.term_count(problem) <= max_terms:
+                yield prefix.with_lowering(shifted)
     if conv.is_kernel_gradient and conv.batch * conv.outputs <= _FEW_FEATURES:
-        for minor in "gw" if conv.groups > 1 else "w":
-            yield start.ending_in(Reduction("i" * conv.rank, (0,) * conv.rank, minor))
+        for minor in ("g", "w") if conv.groups > 1 else ("w",):
+            yield prefix.with_lowering(MultiplyReduce("i" * conv.rank, (0,) * conv.rank, minor))
 
 
-def library_ranks(problem: Problem, most: int) -> range:
-    return range(max(1, min(problem.conv.rank - 1, 2)), min(problem.conv.rank, most) + 1)
+def library_ranks(problem: Problem, max_rank: int) -> range:
+    """Return the ranks of library convolution to try: 1 and 2 for a 2-D op, and from 2 up for a higher one."""
+    rank = problem.conv.rank
+    return range(max(1, min(rank - 1, 2)), min(rank, max_rank) + 1)
 
 
-def library_convolutions(start: Start, ranks: Iterable[int], features: Sequence[int]) -> Iterator[Form]:
+def library_convolutions(prefix: FormPrefix, ranks: Iterable[int], features: Sequence[int]) -> Iterator[Form]:
+    """Yield the forms that end in a convolution of each rank, with im2col or col2im on the other dimensions."""
     for rank in ranks:
-        for tiling in tilings(start.problem, rank, features):
-            yield start.ending_in(LibraryConvolution(*tiling))
+        for strategies, block_sizes in strategy_choices(prefix.problem, rank, features):
+            yield prefix.with_lowering(LibraryConvolution(strategies, block_sizes))
 
 
 def group_merges(conv: Convolution, features: Sequence[int]) -> list[Transform]:
-    """The moves that bring a group as near as can be to each count of `features`."""
-    narrowest = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
-    counts = sorted({_largest_divisor(conv.groups, wanted // narrowest) for wanted in features} - {1})
-    return [CrossGroups(count) if conv.is_kernel_gradient else BlockDiagonal(count) for count in counts]
+    """Return the transforms that merge groups, to come as near as possible to each count of `features`.
+
+    With 48 groups of 4 features, a count of 32 gives a merge of every 8 groups.
+    """
+    fewest = min(layer_features(conv))
+    counts = sorted({_largest_divisor(conv.groups, wanted // fewest) for wanted in features} - {1})
+    return [BlockDiagonalGradient(count) if conv.is_kernel_gradient else BlockDiagonal(count) for count in counts]
 
 
-def merged_groups(start: Start, ranks: Sequence[int], features: Sequence[int]) -> Iterator[Form]:
-    conv = start.problem.conv
-    rank, gradient, phased = conv.rank, conv.is_kernel_gradient, tuple(map(phase_tile, conv.windows))
+def merged_groups(prefix: FormPrefix, ranks: Sequence[int], features: Sequence[int]) -> Iterator[Form]:
+    """Yield the forms that merge small groups, and then end in a matmul or a library convolution."""
+    conv = prefix.problem.conv
+    block_sizes = tuple(map(phase_block_size, conv.windows))
+    minor = "n" if conv.is_kernel_gradient else "c"
+    matmul = Matmul("i" * conv.rank, block_sizes, minor, transposes_kernel=conv.is_kernel_gradient)
     for merge in group_merges(conv, features):
-        yield start.ending_in(MatrixProduct("i" * rank, phased, "n" if gradient else "c", gradient), merge)
-        if rank in ranks:
-            yield start.ending_in(LibraryConvolution("k" * rank, phased), merge)
+        yield prefix.with_lowering(matmul, merge)
+        if conv.rank in ranks:
+            yield prefix.with_lowering(LibraryConvolution("k" * conv.rank, block_sizes), merge)
 
 
-def sums_over_taps(start: Start, ranks: Iterable[int]) -> Iterator[Form]:
-    """A loop for each of the first dimensions, around a convolution over the others."""
-    windows = start.problem.conv.windows
+def sums_over_taps(prefix: FormPrefix, ranks: Iterable[int]) -> Iterator[Form]:
+    """Yield the forms with a loop for each of the first dimensions, around a convolution over the others.
+
+    A loop takes one tap in each trip, or one output if the outputs are fewer. These forms need the least memory.
+    """
+    windows = prefix.problem.conv.windows
     for kept in ranks:
-        summed = windows[: len(windows) - kept]
-        if summed and not any(window.input_dilation > 1 for window in summed):
-            loops = (Chunks(f"{'o' if w.taps > w.output else 'w'}{d}", 1) for d, w in enumerate(summed))
-            letters = "i" * len(summed) + "k" * kept
-            yield start.ending_in(LibraryConvolution(letters, tuple(map(phase_tile, windows))), *loops)
+        looped = windows[: len(windows) - kept]
+        if looped and not any(window.input_dilation > 1 for window in looped):
+            loops = (TileLoop(f"o{d}" if w.taps > w.output else f"w{d}", 1) for d, w in enumerate(looped))
+            strategies = "i" * len(looped) + "k" * kept
+            yield prefix.with_lowering(LibraryConvolution(strategies, tuple(map(phase_block_size, windows))), *loops)
 
 
-def dense_phases(start: Start, ranks: Sequence[int]) -> Iterator[Form]:
-    windows = start.problem.conv.windows
-    phases = [Phases(d) for d, window in enumerate(windows) if Phases.applies(window)]
-    if phases and len(windows) in ranks:
-        yield start.ending_in(LibraryConvolution("k" * len(windows), tuple(map(phase_tile, windows))), *phases)
+def polyphase(prefix: FormPrefix, ranks: Sequence[int]) -> Iterator[Form]:
+    """Yield the form that removes strides and kernel dilations by splitting them into phases, if the op has any."""
+    windows = prefix.problem.conv.windows
+    splits = [SplitPhases(d) for d, window in enumerate(windows) if SplitPhases.applies(window)]
+    if splits and len(windows) in ranks:
+        lowering = LibraryConvolution("k" * len(windows), tuple(map(phase_block_size, windows)))
+        yield prefix.with_lowering(lowering, *splits)
 
 
-def plain_convolution(start: Start, ranks: Sequence[int]) -> Iterator[Form]:
-    if (rank := start.problem.conv.rank) in ranks:
-        yield start.ending_in(LibraryConvolution("k" * rank, (0,) * rank))
+def plain_convolution(prefix: FormPrefix, ranks: Sequence[int]) -> Iterator[Form]:
+    """Yield the form that hands what the prefix leaves to the library as it is, if the library takes its rank."""
+    rank = prefix.problem.conv.rank
+    if rank in ranks:
+        yield prefix.with_lowering(LibraryConvolution("k" * rank, (0,) * rank))
 
 
-def transforms(start: Start, task: Task) -> Iterator[Form]:
-    if task.fast_math and 1 <= start.problem.conv.rank <= 3 and task.operand_type.kind != "integer":
-        yield start.ending_in(Fourier())
+def fft_forms(prefix: FormPrefix, task: Task) -> Iterator[Form]:
+    """Yield the FFT form, if `fast_math` allows it. `stablehlo.fft` takes one to three dimensions."""
+    if task.fast_math and 1 <= prefix.problem.conv.rank <= 3 and task.operand_type.kind != "integer":
+        yield prefix.with_lowering(Fourier())
 
 
-def _is_beyond_taps_in(drop: Drop, window: Window) -> bool:
-    """Whether taps in would multiply by padding or by holes that the drop leaves out."""
+def _is_better_dropped(drop: DropDimension, window: Window) -> bool:
+    """Return whether the drop is a mere slice, or im2col would multiply by padding or holes that the drop skips."""
     return drop.into in "gf" or len(drop.indices) == 1 or len(drop.indices) < max(window.taps, window.output)
 
 
-def _matrix_minors(problem: Problem, letters: str, tiles: tuple[int, ...]) -> str:
-    """The input's innermost axis must be long, as it is copied a row at a time."""
+def _matmul_minors(problem: Problem, strategies: str, block_sizes: tuple[int, ...]) -> list[str]:
+    """Return the kinds of axis to try innermost in a matmul's input. It is copied by rows, so that axis must be long.
+
+    The choices are the layer's features, and the last spatial dimension: along its taps if they are many, or else
+    along its outputs.
+    """
     conv = problem.conv
     if not conv.rank:
-        return "cn"
-    last = conv.windows[-1]
-    spatial = "w" if letters[-1] == "i" and (tiles[-1] > period(last) or last.taps > last.output) else "o"
-    feature, count = ("n", conv.batch) if problem.conv.is_kernel_gradient else ("c", conv.inputs)
-    channels_last = innermost(problem.sizes, problem.input_order) == feature
-    return feature * (count >= _SHORTEST_ROW) + spatial * (count < _LONG_ROW or not channels_last)
+        return ["c", "n"]
+    feature_axis = "n" if conv.is_kernel_gradient else "c"
+    features = problem.sizes[feature_axis]
+    is_channels_last = innermost(problem.sizes, problem.input_order) == feature_axis
+    minors = [feature_axis] if features >= _MIN_ROW else []
+    if features < _LONG_ROW or not is_channels_last:
+        last = conv.windows[-1]
+        has_many_taps = block_sizes[-1] > phase_count(last) or last.taps > last.output
+        minors.append("w" if strategies[-1] == "i" and has_many_taps else "o")
+    return minors
 
 
-def _kernel_flips(problem: Problem, minor: str, tiles: tuple[int, ...]) -> tuple[bool, ...]:
-    """A kernel keeps its features innermost, unless they are few or it is the left operand, which must be flipped
-    to take the fastest path. A kernel gradient's kernel is large, so there the flip may not pay."""
+def _kernel_transposes(problem: Problem, minor: str, block_sizes: tuple[int, ...]) -> tuple[bool, ...]:
+    """Return the values of `Matmul.transposes_kernel` to try."""
     features_last = innermost(problem.sizes, problem.kernel_order) == "f"
-    if not features_last or (any(tiles) and problem.conv.outputs < _FEW_FEATURES):
+    if not features_last or (any(block_sizes) and problem.conv.outputs < _FEW_FEATURES):
+        # The output features are not innermost now, or they are too few to make a row.
         return (True,)
     if minor in "cw":
+        # The kernel is the right operand, and keeps its features innermost.
         return (False,)
+    # The left operand must be transposed to take the fastest path. For a kernel gradient's large one that may not pay.
     return (False, True) if problem.conv.is_kernel_gradient else (True,)
 
 
-def _shift_minors(problem: Problem) -> str:
-    return "co" if problem.conv.rank else "c"
+def _shifted_sum_minors(problem: Problem) -> tuple[str, ...]:
+    """Return the values of `ShiftedSum.minor` to try."""
+    return ("c", "o") if problem.conv.rank else ("c",)
 
 
-def _largest_divisor(number: int, most: int) -> int:
-    return max(divisor for divisor in range(1, max(most, 1) + 1) if number % divisor == 0)
+def _largest_divisor(total: int, limit: int) -> int:
+    """Return the largest divisor of `total` that is at most `limit`, or else 1."""
+    return max(divisor for divisor in range(1, max(limit, 1) + 1) if total % divisor == 0)

@@ -1,4 +1,11 @@
-"""The dimensions of a convolution's three tensors, named by what they do."""
+"""A convolution's dimensions as *factors*, in Shardy's sense: the iteration dimensions that its tensors share.
+
+One dimension of a tensor may be made of two factors, as the features of a grouped convolution are (groups, inputs).
+`conv-partition-parallel-dims` plans with factors, and `parallel_rule` tells sharding propagation of them.
+
+A spatial dimension is *parallel* if each output reads one input and one tap of its own, so that it acts as a batch
+dimension of all three tensors. See `Window.parallel`.
+"""
 
 from __future__ import annotations
 
@@ -12,56 +19,65 @@ from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.conv.op import Layout, read_convolution, why_untouchable
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 
-# "batch", "groups", "inputs", "outputs", or the number of a spatial dimension.
+# "batch", "groups", "inputs", "outputs", or the index of a spatial dimension.
 Factor = str | int
-# The mesh axes on each factor, major first.
+# The mesh axes that shard each factor, major first.
 Placement = dict[Factor, Axes]
+# Positions in the tuple (input, kernel, result).
+_KERNEL = 1
+_RESULT = 2
 
 
 @dataclass(frozen=True)
-class Factored:
-    """One tensor: the factors of each of its dimensions, major first, and their sizes."""
+class FactoredTensor:
+    """One tensor of a convolution: the factors of each of its dimensions, major first, and their sizes."""
 
     dimensions: tuple[tuple[Factor, ...], ...]
     sizes: dict[Factor, int]
 
     @property
     def factors(self) -> list[Factor]:
+        """All the tensor's factors, major first."""
         return [factor for factors in self.dimensions for factor in factors]
 
     def placement(self, dimensions: Sequence[Axes]) -> Placement:
+        """Convert the mesh axes on each of the tensor's dimensions to the mesh axes on each of its factors."""
         placement: Placement = {}
         for factors, axes in zip(self.dimensions, dimensions, strict=True):
-            parts = _share(axes, *(self.sizes[factor] for factor in factors)) if len(factors) > 1 else (axes,)
+            parts = _split_mesh_axes(axes, *(self.sizes[factor] for factor in factors)) if len(factors) > 1 else (axes,)
             placement.update(zip(factors, parts, strict=True))
         return placement
 
 
-def _share(axes: Axes, groups: int, features: int) -> tuple[Axes, Axes]:
-    """Groups take a dimension's axes, unevenly if need be, except that several devices may split one group evenly."""
+def _split_mesh_axes(axes: Axes, groups: int, features: int) -> tuple[Axes, Axes]:
+    """Divide the mesh axes of a (groups, features) dimension between its two factors.
+
+    The groups take all the axes, unevenly if need be, unless several devices can split each group evenly. With 2 groups
+    of 8 features on an axis of 8 devices, the groups get a sub-axis of size 2, and the features one of size 4.
+    """
     shards = count_shards(axes)
     if shards > groups and shards % groups == 0 and features % (shards // groups) == 0:
-        left = groups
+        groups_left = groups
         for index, axis in enumerate(axes):
-            if axis.size % left == 0:
-                major, minor = axis.split(left)
+            if axis.size % groups_left == 0:
+                major, minor = axis.split(groups_left)
                 return (*axes[:index], major), tuple(part for part in (minor, *axes[index + 1 :]) if part.size > 1)
-            if left % axis.size:
+            if groups_left % axis.size:
                 break
-            left //= axis.size
+            groups_left //= axis.size
     return axes, ()
 
 
-def factor(conv: Convolution, layout: Layout) -> tuple[Factored, Factored, Factored]:
-    """The input, the kernel and the result."""
+def factor_tensors(conv: Convolution, layout: Layout) -> tuple[FactoredTensor, FactoredTensor, FactoredTensor]:
+    """Return the factors of the input, the kernel and the result."""
     groups: tuple[Factor, ...] = ("groups",) if conv.groups > 1 else ()
     spatial: list[tuple[Factor, ...]] = [(index,) for index in range(conv.rank)]
 
-    def tensor(axes: Sequence[int], factors: list[tuple[Factor, ...]], lengths: Sequence[int]) -> Factored:
+    def tensor(axes: Sequence[int], factors: list[tuple[Factor, ...]], lengths: Sequence[int]) -> FactoredTensor:
         sizes: dict[Factor, int] = {"batch": conv.batch, "groups": conv.groups}
         sizes |= {"inputs": conv.inputs, "outputs": conv.outputs}
         sizes.update(enumerate(lengths))
-        return Factored(tuple(factors[axes.index(axis)] for axis in range(len(axes))), sizes)
+        return FactoredTensor(tuple(factors[axes.index(axis)] for axis in range(len(axes))), sizes)
 
     on_batch, on_features = (groups, ()) if layout.batch_grouped else ((), groups)
     return (
@@ -72,24 +88,34 @@ def factor(conv: Convolution, layout: Layout) -> tuple[Factored, Factored, Facto
 
 
 def parallel_rule(op: ir.OpView) -> ir.Attribute | None:
-    """A propagation rule that ties all three tensors along a parallel dimension. Shardy's own leaves out the kernel."""
+    """Return a sharding rule that ties all three tensors together along each parallel dimension.
+
+    Shardy's own rule leaves out the kernel there. Return None for any op that needs no such rule.
+    """
     if not isinstance(op, stablehlo.ConvolutionOp) or why_untouchable(op):
         return None
     conv, layout = read_convolution(op)
     if not any(window.parallel() for window in conv.windows) or 0 in conv.input_shape + conv.kernel_shape:
         return None
+    # The size of each of the rule's factors. Its position in this dict is its index in the rule.
     sizes: dict[tuple[Factor, bool], int] = {}
 
-    def mapping(role: int, tensor: Factored) -> ir.Attribute:
-        def number(name: Factor) -> int:
-            # Along an ordinary dimension the input goes with the longer of the kernel and the result.
-            window = conv.windows[name] if isinstance(name, int) else None
-            apart = window is not None and not window.parallel() and role == (2 if window.taps > window.output else 1)
-            sizes[name, apart] = tensor.sizes[name]
-            return list(sizes).index((name, apart))
+    def factor_index(name: Factor, role: int, tensor: FactoredTensor) -> int:
+        # Along an ordinary spatial dimension, the input shares a factor with the longer of the kernel and the result.
+        # The shorter one gets a separate factor.
+        is_separate = False
+        if isinstance(name, int) and not (window := conv.windows[name]).parallel():
+            is_separate = role == (_RESULT if window.taps > window.output else _KERNEL)
+        sizes[name, is_separate] = tensor.sizes[name]
+        return list(sizes).index((name, is_separate))
 
-        kept = ([name for name in names if tensor.sizes[name] > 1] or names for names in tensor.dimensions)
-        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get(list(map(number, names))) for names in kept])
+    def mapping(role: int, tensor: FactoredTensor) -> ir.Attribute:
+        dimensions = []
+        for names in tensor.dimensions:
+            # Factors of size 1 are left out, unless the dimension has no others.
+            kept = [name for name in names if tensor.sizes[name] > 1] or names
+            dimensions.append(sdy.DimMappingAttr.get([factor_index(name, role, tensor) for name in kept]))
+        return sdy.TensorMappingAttr.get(dimensions)
 
-    *operands, result = (mapping(role, tensor) for role, tensor in enumerate(factor(conv, layout)))
+    *operands, result = (mapping(role, tensor) for role, tensor in enumerate(factor_tensors(conv, layout)))
     return sdy.OpShardingRuleAttr.get(list(sizes.values()), operands, [result])

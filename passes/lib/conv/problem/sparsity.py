@@ -1,4 +1,8 @@
-"""Where a constant kernel is zero."""
+"""Finding the zeros of a constant kernel, so that a form can skip them.
+
+The result is part of a `Task`. `ShiftedSum` uses it to leave out taps, and `Patches` to replace a one-hot kernel by
+copies.
+"""
 
 from __future__ import annotations
 
@@ -10,29 +14,50 @@ from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.conv.op import Layout
 
 # No form writes out more terms than this, so a longer list would only slow down the planner's cache.
-_MOST_TERMS = 1024
+_MAX_TERMS = 1024
 
 
 @dataclass(frozen=True)
 class Sparsity:
-    """What a constant kernel holds. A *term* is an input feature and a tap: (c, w0, w1, ...)."""
+    """Where a constant kernel is not zero.
+
+    A *term* is an input feature and a tap, `(c, w0, w1, ...)`. The 1-D kernel [1, 0, -1] has the terms (0, 0) and (0,
+    2).
+    """
 
     terms: tuple[tuple[int, ...], ...]
-    """The terms whose weight is not zero for some output."""
+    """The terms whose weight is not zero for some output feature."""
     picks: tuple[tuple[int, ...], ...] | None
-    """The one term of each output feature, if its weight is 1 in every group and there is no other."""
+    """For a kernel that is one-hot and the same in every group, the term that each output feature copies. Otherwise
+    None.
+    """
 
 
 def sparsity_of(kernel: np.ndarray | None, conv: Convolution, layout: Layout) -> Sparsity | None:
+    """Return the sparsity of a kernel, whose elements are given in the op's layout.
+
+    Return None if the kernel is not constant (`kernel` is None), or if it is not one-hot and has no unused term or too
+    many used ones.
+    """
     if kernel is None:
         return None
-    kernel = np.flip(kernel.transpose(layout.kernel), tuple(d for d, w in enumerate(conv.windows) if w.reversed))
+    reversed_dims = tuple(d for d, window in enumerate(conv.windows) if window.reversed)
+    kernel = np.flip(kernel.transpose(layout.kernel), reversed_dims)
+    # The axes become (input feature, *taps, group, output feature), so that the leading ones index a term.
     weights = np.moveaxis(kernel, -2, 0).reshape(conv.inputs, *kernel.shape[:-2], conv.groups, conv.outputs)
-    used = (weights != 0).any((-2, -1))
-    first = np.moveaxis(weights[..., 0, :], -1, 0)
-    picked = np.argwhere(first)
-    one_hot = picked[:, 0].tolist() == list(range(conv.outputs)) and np.isin(first, (0, 1)).all()
-    picks = tuple(map(tuple, picked[:, 1:].tolist())) if one_hot and (weights == weights[..., :1, :]).all() else None
-    if not picks and (used.all() or used.sum() > _MOST_TERMS):
+    is_used = (weights != 0).any((-2, -1))
+    picks = _one_hot_picks(weights, conv.outputs)
+    if not picks and (is_used.all() or is_used.sum() > _MAX_TERMS):
         return None
-    return Sparsity(tuple(map(tuple, np.argwhere(used).tolist())), picks)
+    return Sparsity(tuple(map(tuple, np.argwhere(is_used).tolist())), picks)
+
+
+def _one_hot_picks(weights: np.ndarray, outputs: int) -> tuple[tuple[int, ...], ...] | None:
+    """Return the term that each output feature copies, or None unless all groups have the same one-hot kernel."""
+    first_group = np.moveaxis(weights[..., 0, :], -1, 0)
+    # Each row is (output feature, *term).
+    non_zeros = np.argwhere(first_group)
+    is_one_hot = non_zeros[:, 0].tolist() == list(range(outputs)) and np.isin(first_group, (0, 1)).all()
+    if not is_one_hot or not (weights == weights[..., :1, :]).all():
+        return None
+    return tuple(map(tuple, non_zeros[:, 1:].tolist()))

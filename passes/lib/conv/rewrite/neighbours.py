@@ -1,7 +1,8 @@
-"""Reading a pad before a convolution, or a slice after it, as part of its window.
+"""Absorbing a pad before a convolution, or a slice after it, into the convolution's window.
 
-A transposed layer can be spelt as an interior pad and a plain convolution. Its input gradient is then a plain
-convolution and a strided slice. Both compute mostly zeros, or results that are thrown away.
+A transposed layer can be written as an interior pad and a convolution without dilation. Its input gradient is then a
+convolution and a strided slice. The first mostly multiplies zeros, and the second mostly computes results that are
+thrown away. `read.py` calls these functions, so that the planner sees a dilation or a stride and can skip that work.
 """
 
 from __future__ import annotations
@@ -22,8 +23,13 @@ from hlopass.dialect_utils.ir.reshapes import keeps_elements
 def absorb_pad(
     op: stablehlo.ConvolutionOp, conv: Convolution, layout: Layout, constants: Constants
 ) -> tuple[Convolution, list[ir.OpView]]:
-    """The convolution of what an interior pad of zeros is applied to, and the ops back to that pad."""
-    chain, producer = [], op.lhs.owner
+    """Absorb an interior pad of zeros that feeds the op, as an input dilation.
+
+    Return the convolution of the pad's operand, and the absorbed ops, from the nearest back to the pad. Ops that only
+    add or remove axes of size 1 may stand in between. If there is no such pad, return `conv` and no ops.
+    """
+    chain = []
+    producer = op.lhs.owner
     while keeps_elements(producer, constants):
         chain.append(producer)
         producer = producer.operands[0].owner
@@ -36,10 +42,14 @@ def absorb_pad(
     for axis, (low, high, interior) in enumerate(widths):
         if not (low or high or interior):
             continue
-        if axis not in dimensions or not sizes[axis] or (window := windows[dimensions[axis]]).input_dilation > 1:
+        if axis not in dimensions or not sizes[axis]:
+            return conv, []
+        window = windows[dimensions[axis]]
+        if window.input_dilation > 1:
             return conv, []
         if (low < 0 < window.low) or (high < 0 < window.high):
-            return conv, []  # What the pad cuts off, the convolution replaces by zeros.
+            # The pad drops elements and the op puts zeros there. Adding the two paddings would bring them back.
+            return conv, []
         windows[dimensions[axis]] = replace(
             window, size=sizes[axis], low=window.low + low, high=window.high + high, input_dilation=interior + 1
         )
@@ -51,39 +61,49 @@ def absorb_pad(
 def absorb_slice(
     op: stablehlo.ConvolutionOp, conv: Convolution, layout: Layout, constants: Constants
 ) -> tuple[Convolution, list[ir.OpView]]:
-    """The convolution that computes just what a strided slice keeps of the result, and the ops up to that slice."""
+    """Absorb a strided slice that is the only user of the op's result, as a window stride.
+
+    Return the convolution that computes just what the slice keeps, and the absorbed ops, up to and including the slice.
+    If there is no such slice, return `conv` and no ops. Keeping the outputs 1, 3, 5, ... of a window with stride 1
+    gives it the stride 2, and lowers its low padding by 1.
+    """
     chain: list[ir.OpView] = []
-    value, windows = op.result, list(conv.windows)
+    value = op.result
+    windows = list(conv.windows)
     while len(uses := list(value.uses)) == 1 and uses[0].operand_number == 0:
-        chain.append(user := uses[0].owner)
+        user = uses[0].owner
+        chain.append(user)
         if keeps_elements(user, constants):
             value = user.results[0]
             continue
         if (kept := _kept_ranges(user)) is None:
             break
+        # This is the result's shape once the slices so far are absorbed.
         shape = list(op.result.type.shape)
         for axis, window in zip(layout.result[1:-1], windows, strict=True):
             shape[axis] = window.output
         dimensions = _spatial_dimensions(value.type.shape, shape, layout.result)
-        cut = {axis: indices for axis, indices in enumerate(kept) if len(indices) != value.type.shape[axis]}
-        if not all(indices and axis in dimensions for axis, indices in cut.items()):
+        sliced = {axis: indices for axis, indices in enumerate(kept) if len(indices) != value.type.shape[axis]}
+        if not all(indices and axis in dimensions for axis, indices in sliced.items()):
             break
-        for axis, indices in cut.items():
+        for axis, indices in sliced.items():
             w = windows[dimensions[axis]]
             moved = replace(w, low=w.low - indices.start * w.stride, stride=w.stride * indices.step)
             windows[dimensions[axis]] = moved.with_output(len(indices))
-        if any(indices.step > 1 for indices in cut.values()):
+        # Only a stride saves enough work. A slice without one is absorbed only if a strided one follows.
+        if any(indices.step > 1 for indices in sliced.values()):
             return replace(conv, windows=tuple(windows)), chain
         value = user.result
     return conv, []
 
 
 def _kept_ranges(op: ir.OpView) -> list[range] | None:
-    """The indices that a slice, or a pad that only cuts, keeps of each axis."""
+    """Return the indices that a slice, or a pad that only crops, keeps of each axis. Return None for any other op."""
     if isinstance(op, stablehlo.SliceOp) and is_plain(op):
         return list(map(range, op.start_indices, op.limit_indices, op.strides))
     if isinstance(op, stablehlo.PadOp) and is_plain(op):
-        lows, highs = list(op.edge_padding_low), list(op.edge_padding_high)
+        lows = list(op.edge_padding_low)
+        highs = list(op.edge_padding_high)
         if max([*lows, *highs, *op.interior_padding]) <= 0:
             return [
                 range(-low, size + high) for low, high, size in zip(lows, highs, op.operand.type.shape, strict=True)
@@ -92,7 +112,12 @@ def _kept_ranges(op: ir.OpView) -> list[range] | None:
 
 
 def _spatial_dimensions(shape: Sequence[int], op_shape: Sequence[int], axes: Sequence[int]) -> dict[int, int]:
-    """Which axes of `shape` are spatial dimensions of the op's tensor. The two differ only by axes of size 1."""
-    long_axes, others = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (shape, op_shape))
+    """Map the axes of `shape` to the op's spatial dimensions, leaving out those that are not spatial.
+
+    `op_shape` is the shape of one of the op's tensors, and `axes` is its layout. The two shapes differ only by axes of
+    size 1. For the shapes (24, 12, 10) and (1, 24, 12, 10) in NCHW, the result is {1: 0, 2: 1}.
+    """
+    long_axes = [axis for axis, size in enumerate(shape) if size != 1]
+    op_axes = [axis for axis, size in enumerate(op_shape) if size != 1]
     spatial = list(axes[1:-1])
-    return {axis: spatial.index(other) for axis, other in zip(long_axes, others, strict=True) if other in spatial}
+    return {axis: spatial.index(other) for axis, other in zip(long_axes, op_axes, strict=True) if other in spatial}

@@ -1,4 +1,8 @@
-"""Reading the convolutions of a module as tasks."""
+"""Reading the convolutions of a module as tasks for the planner.
+
+Each convolution pass loops over `find_conv_sites`. For every op, this module gathers what the planner may not look up
+itself: the neighbouring pads and slices, the shardings, a constant kernel, and how often the op runs.
+"""
 
 from __future__ import annotations
 
@@ -27,55 +31,64 @@ from hlopass.passes.lib.manager.run import Run, shared_shardings
 
 
 def spatial_rank(op: stablehlo.ConvolutionOp) -> int:
+    """Return the op's number of spatial dimensions."""
     return len(stablehlo.ConvDimensionNumbers(op.dimension_numbers).input_spatial_dimensions)
 
 
 def convolution_shardings(module: ir.Module, run: Run) -> ModuleShardings:
-    """The run's analysis. Only a module with a parallel dimension needs another, with a rule of its own."""
+    """Return the module's shardings.
+
+    They are the run's shared analysis, unless some op has a parallel dimension. Then propagation needs `parallel_rule`.
+    """
     shardings = shared_shardings(module, run)
     if shardings.is_partitioned and any(map(parallel_rule, find_ops(module, stablehlo.ConvolutionOp))):
         return shared_shardings(module, run, parallel_rule)
     return shardings
 
 
-def sites(
+def find_conv_sites(
     module: ir.Module,
     run: Run,
     target: Target,
     wanted: Callable[[stablehlo.ConvolutionOp], bool],
+    *,
     absorb: bool = True,
 ) -> Iterator[ConvSite]:
-    """The wanted convolutions, each read just before it is handed out, with its neighbours if `absorb`.
+    """Yield a site for each convolution that `wanted` accepts. With `absorb`, it takes in a pad and a slice.
 
-    One that may not be rewritten is not handed out. It gets a remark.
+    Each op is read just before it is yielded, so the caller may rewrite it before asking for the next. An op that may
+    not be rewritten is not yielded, and gets a remark.
     """
     ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if wanted(op)]
-    shardings, reader = convolution_shardings(module, run), SiteReader(module, run, target)
-    # Shardings are known only for the module as it came.
-    cuts = [_shard_counts(op, shardings) for op in ops]
-    for op, counts in zip(ops, cuts, strict=True):
+    shardings = convolution_shardings(module, run)
+    reader = SiteReader(module, run, target)
+    # Shardings are known only for the module as it came, so they are all read before the first rewrite.
+    shard_counts = [_shard_counts(op, shardings) for op in ops]
+    for op, counts in zip(ops, shard_counts, strict=True):
         if reason := why_untouchable(op) or why_types_differ(op):
             run.left_alone(op, reason)
             continue
         conv, layout = read_convolution(op)
-        before, after = list[ir.OpView](), list[ir.OpView]()
+        before: list[ir.OpView] = []
+        after: list[ir.OpView] = []
         if absorb and counts is None and all(conv.input_shape + conv.kernel_shape + conv.result_shape):
             conv, before = absorb_pad(op, conv, layout, reader.constants)
             conv, after = absorb_slice(op, conv, layout, reader.constants)
-        sharded = frozenset(
-            names[0] if names[0] != "g" or conv.groups > 1 else names[1]
-            for axes, of_tensor in zip(op_axes(layout), counts or [], strict=False)
-            for names, count in zip(axes, of_tensor, strict=True)
-            if count > 1
-        )
+        sharded = _sharded_axes(conv, layout, counts) if counts else frozenset()
         yield reader.site(op, conv, layout, before, after, sharded)
 
 
 class SiteReader:
+    """Makes the sites of one module, and holds the analyses that they share."""
+
     def __init__(self, module: ir.Module, run: Run, target: Target) -> None:
-        self._run, self._calls, self._target = run, CallGraph(module), target
-        self._finish, self._trips = self._target.finisher(module), Trips(self._calls)
-        self._veto, self.constants = target.gatekeeper(module, run), Constants(self._calls)
+        self._run = run
+        self._target = target
+        self._calls = CallGraph(module)
+        self._postprocess = target.make_postprocessor(module)
+        self._trips = Trips(self._calls)
+        self._check = target.make_profitability_check(module, run)
+        self.constants = Constants(self._calls)
 
     def site(
         self,
@@ -86,38 +99,48 @@ class SiteReader:
         after: Sequence[ir.OpView] = (),
         sharded: frozenset[str] = frozenset(),
     ) -> ConvSite:
-        """For computing `conv` in the place of `op`. That may be just one shard of it."""
+        """Return the site for computing `conv` in the place of `op`. `conv` may be just one device's shard of the op.
+
+        `before` and `after` are the ops that `conv` has absorbed, and `sharded` are the axes that XLA will shard.
+        """
         task = task_for(conv, layout, op, self._run)
         written, written_layout = read_convolution(op)
-        is_whole = (conv.kernel_shape, layout.kernel) == (written.kernel_shape, written_layout.kernel)
-        kernel = self.constants.of(op.rhs) if is_whole else None
+        # A constant's elements are of no use for a shard or a rearrangement of the kernel.
+        has_same_kernel = (conv.kernel_shape, layout.kernel) == (written.kernel_shape, written_layout.kernel)
+        kernel = self.constants.of(op.rhs) if has_same_kernel else None
         task = replace(
             task,
             in_loop=self._calls.is_in_loop_or_branch(op),
-            as_written=Problem.of(written, written_layout) if before or after else None,
+            as_written=Problem.from_layout(written, written_layout) if before or after else None,
             sharded=sharded,
             runs=self._run._context.runs * self._trips.of(op),
             sparsity=sparsity_of(kernel, conv, layout),
         )
         task = self._target.with_neighbours(task, op, self._calls)
-        return ConvSite(task, self._target, [op, *after], list(before), kernel, self._finish, self._veto)
+        return ConvSite(task, self._target, [op, *after], list(before), kernel, self._postprocess, self._check)
 
 
 def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run: Run) -> Task:
-    """The task of computing `conv` with the element types of `op`."""
-    operand, result = DType.of(op.lhs.type.element_type), DType.of(op.result.type.element_type)
+    """Return the task of computing `conv` with the dtypes and the precision of `op`, and the options of the run.
+
+    It holds nothing of the op's surroundings. `SiteReader.site` adds those.
+    """
+    operand = DType.of(op.lhs.type.element_type)
+    result = DType.of(op.result.type.element_type)
     operands = math.prod(conv.input_shape) + math.prod(conv.kernel_shape)
     budget = run.options.memory_budget(operands * operand.bytes + math.prod(conv.result_shape) * result.bytes)
     config = op.precision_config
     precision = None if config is None else tuple(stablehlo.PrecisionAttr(level).value for level in config)
-    return Task(Problem.of(conv, layout), operand, result, budget, run.options.fast_math, precision=precision)
+    return Task(Problem.from_layout(conv, layout), operand, result, budget, run.options.fast_math, precision=precision)
 
 
 def why_types_differ(op: stablehlo.ConvolutionOp) -> str | None:
+    """Return why the op's mix of dtypes is one that no form reproduces, or None if forms can."""
     x, kernel, y = (DType.of(value.type.element_type) for value in (op.lhs, op.rhs, op.result))
     if x != kernel and not (x.kind == kernel.kind == "float" and x.bits == kernel.bits):
         return f"its operands have different types, {x.name} and {kernel.name}"
-    if ("integer", "float", "complex").index(y.kind) < ("integer", "float", "complex").index(x.kind):
+    kinds = "integer", "float", "complex"
+    if kinds.index(y.kind) < kinds.index(x.kind):
         return f"it turns {x.name} into {y.name}"
     if y.name == "i1" and x.name != "i1":
         return f"it turns {x.name} into booleans"
@@ -125,22 +148,37 @@ def why_types_differ(op: stablehlo.ConvolutionOp) -> str | None:
 
 
 def _shard_counts(op: stablehlo.ConvolutionOp, shardings: ModuleShardings) -> list[tuple[int, ...]] | None:
-    """None if the op is local. Otherwise, for each tensor and dimension, the most shards that it is cut into."""
+    """Return, for each dimension of the input, the kernel and the result, its most shards at any call site.
+
+    Return None if the op is local to a device, or will not be rewritten anyway.
+    """
     if why_untouchable(op) or shardings.is_local(op):
         return None
     values = (op.lhs, op.rhs, op.result)
     known = [site.operands + site.results for site in shardings.at_call_sites(op)]
     if not known and shardings.is_known:
-        return None  # It is dead.
+        return None  # The op is in a function that is never called.
     if not known or any(sharding is None for site in known for sharding in site):
-        # Nothing is known, so assume the usual: the batch, which is the features of a kernel gradient.
+        # Nothing is known, so assume data parallelism. It shards the batch, which is a kernel gradient's features.
         _, layout = read_convolution(op)
-        roles = (layout.input[0], layout.input[-1]), layout.kernel[-2:], (layout.result[0], layout.result[-1])
+        assumed = (layout.input[0], layout.input[-1]), layout.kernel[-2:], (layout.result[0], layout.result[-1])
         return [
-            tuple(1 + (a in cut_axes) for a in range(v.type.rank)) for v, cut_axes in zip(values, roles, strict=True)
+            tuple(2 if dimension in dimensions else 1 for dimension in range(value.type.rank))
+            for value, dimensions in zip(values, assumed, strict=True)
         ]
-    counts = (
-        [sharding.shard_counts for sharding in of_tensor if sharding is not None]
-        for of_tensor in zip(*known, strict=True)
-    )
-    return [tuple(map(max, zip(*of_sites, strict=True))) for of_sites in counts]
+    counts = []
+    for of_tensor in zip(*known, strict=True):
+        per_call_site = [sharding.shard_counts for sharding in of_tensor if sharding is not None]
+        counts.append(tuple(map(max, zip(*per_call_site, strict=True))))
+    return counts
+
+
+def _sharded_axes(conv: Convolution, layout: Layout, counts: list[tuple[int, ...]]) -> frozenset[str]:
+    """Return the named axes that are sharded in any of the three tensors, given their `_shard_counts`."""
+    sharded = set()
+    for dimensions, tensor_counts in zip(op_axes(layout), counts, strict=True):
+        for names, count in zip(dimensions, tensor_counts, strict=True):
+            if count > 1:
+                # A dimension is sharded along its outermost axis, and a single group is no axis to speak of.
+                sharded.add(names[1] if names[0] == "g" and conv.groups <= 1 else names[0])
+    return frozenset(sharded)

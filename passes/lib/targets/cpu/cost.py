@@ -13,7 +13,7 @@ from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.tensor.sizes import rounded
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.problem.task import Problem, Task
-from hlopass.passes.lib.conv.problem.work import Conv, Counts, Dot, Generated, Sweep, Work, rearrangement
+from hlopass.passes.lib.conv.problem.work import ConvWork, Counts, DotWork, KernelWork, MemoryPass, Work, transpose_work
 from hlopass.passes.lib.conv.weights import Weights
 from hlopass.passes.lib.cpu.storage import suits_library
 
@@ -28,13 +28,13 @@ _ANY_INTEGER = DType("integer", "integer", 32)
 
 def seconds(stages: Sequence[Stage], number: DType, with_memory: bool = True) -> float:
     generated = sum(
-        stage.times * item.seconds for stage in stages for item in stage.work if isinstance(item, Generated)
+        stage.times * item.seconds for stage in stages for item in stage.work if isinstance(item, KernelWork)
     )
     return generated + WEIGHTS.seconds(counts(stages, number, with_memory))
 
 
 def compile_seconds(stages: Sequence[Stage]) -> float:
-    generated = sum(item.compile_seconds for stage in stages for item in stage.work if isinstance(item, Generated))
+    generated = sum(item.compile_seconds for stage in stages for item in stage.work if isinstance(item, KernelWork))
     return generated + WEIGHTS.seconds(compile_counts(stages))
 
 
@@ -43,21 +43,21 @@ def counts(stages: Sequence[Stage], number: DType, with_memory: bool = True) -> 
     width = max(number.bytes, 4) / 4
     for stage in stages:
         for item in stage.work:
-            if isinstance(item, Generated):
+            if isinstance(item, KernelWork):
                 continue
-            if isinstance(item, Sweep):
+            if isinstance(item, MemoryPass):
                 counted, scale = _sweep(item), width
             else:
-                counted = _dot(item) if isinstance(item, Dot) else _convolution(item, number)
+                counted = _dot(item) if isinstance(item, DotWork) else _convolution(item, number)
                 scale = width * (2 if number.kind == "complex" or number.name.endswith(("i32", "i64")) else 1)
             for name, count in counted:
                 yield name, count * scale * stage.times
         yield "overhead: steps", stage.times * len(stage.work)
         if with_memory:
-            kept = stage.kept * number.bytes
+            kept = stage.temporary_elements * number.bytes
             for level, size in enumerate(_CACHE_BYTES, 2):
                 yield f"overhead: bytes past level {level}", stage.times * kept * kept / (kept + 4 * size)
-    if with_memory and (total := sum(stage.kept for stage in stages) * number.bytes) > _REUSED_BYTES:
+    if with_memory and (total := sum(stage.temporary_elements for stage in stages) * number.bytes) > _REUSED_BYTES:
         yield "fresh bytes", total * min(1, total / _REUSED_BYTES - 1)
 
 
@@ -66,9 +66,9 @@ def stock_counts(task: Task) -> Counts:
     problem = task.as_written or task.problem
     work: list[Work] = [_stock_op(task)]
     if not task.in_loop:
-        library = Problem.of(problem.conv, Layout.channels_last(problem.conv.rank))
+        library = Problem.from_layout(problem.conv, Layout.channels_last(problem.conv.rank))
         for order, wanted in zip(problem.orders, library.orders, strict=True):
-            work += rearrangement(problem.sizes, order, wanted)
+            work += transpose_work(problem.sizes, order, wanted)
     return counts([Stage(1, work)], _stock_number(task), with_memory=False)
 
 
@@ -77,12 +77,12 @@ def is_loop_nest(task: Task) -> bool:
     return any(name.startswith(_LOOP_NEST) for name, _ in _convolution(_stock_op(task), _stock_number(task)))
 
 
-def _stock_op(task: Task) -> Conv:
+def _stock_op(task: Task) -> ConvWork:
     problem = task.as_written or task.problem
     layout = problem.layout()
     is_channels_last = replace(layout, batch_grouped=False) == Layout.channels_last(problem.conv.rank)
     # XLA moves an op into its library's layout only in the entry computation.
-    return Conv(problem.conv, layout.batch_grouped, is_channels_last or not task.in_loop)
+    return ConvWork(problem.conv, layout.batch_grouped, is_channels_last or not task.in_loop)
 
 
 def _stock_number(task: Task) -> DType:
@@ -94,23 +94,23 @@ def _stock_number(task: Task) -> DType:
 def compile_counts(stages: Sequence[Stage]) -> Counts:
     """What the time to compile the stages consists of."""
     for stage in stages:
-        for item in (item for item in stage.work if not isinstance(item, Generated)):
-            kind, terms = (item.kind, item.terms) if isinstance(item, Sweep) else ("product", 1)
+        for item in (item for item in stage.work if not isinstance(item, KernelWork)):
+            kind, terms = (item.kind, item.terms) if isinstance(item, MemoryPass) else ("product", 1)
             yield f"compile {kind}", 1
             yield f"compile {kind}: more terms", terms - 1
 
 
-def _sweep(sweep: Sweep) -> Counts:
-    rows = sweep.elements / sweep.run
+def _sweep(sweep: MemoryPass) -> Counts:
+    rows = sweep.elements / sweep.row_length
     yield sweep.kind, sweep.elements
     yield f"{sweep.kind}: rows", rows
     yield f"{sweep.kind}: terms", sweep.terms
     # LLVM often gives up vectorising a long sum. The weight is fitted to this ramp, from 24 terms to 72.
     yield f"{sweep.kind}: long sums", sweep.elements * min(1, max(0, sweep.terms - 24) / 48)
-    yield f"{sweep.kind}: left over from vectors", rows * (sweep.run % 8)
+    yield f"{sweep.kind}: left over from vectors", rows * (sweep.row_length % 8)
 
 
-def _dot(dot: Dot) -> Counts:
+def _dot(dot: DotWork) -> Counts:
     batch, rows, depth, columns = dot[:4]
     if rows == 1 or columns == 1:
         along_rows = not dot.left_transposed if columns == 1 else dot.right_transposed
@@ -139,12 +139,12 @@ def simplified(conv: Convolution) -> Literal["dot", "fill"] | None:
     return "fill" if conv.inputs == conv.groups == 1 or conv.inputs == conv.outputs == conv.rank == 1 else None
 
 
-def _convolution(op: Conv, number: DType) -> Counts:
+def _convolution(op: ConvWork, number: DType) -> Counts:
     conv = _without_batch_groups(op.conv) if op.batch_grouped else op.conv
     if simpler := simplified(conv):
         rows = conv.batch * math.prod(window.size for window in conv.windows)
         if simpler == "dot":
-            yield from _dot(Dot(1, rows, conv.inputs, conv.outputs, False, False))
+            yield from _dot(DotWork(1, rows, conv.inputs, conv.outputs, False, False))
         else:
             yield "fill", rows * conv.groups * conv.outputs
         return

@@ -16,7 +16,7 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
-from hlopass.passes.lib.conv.problem.work import Generated, Sweep, Work, rearrangement
+from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work, transpose_work
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import Schedule
@@ -66,7 +66,7 @@ class GeneratedKernel(BaseLowering):
         nest = self.schedule(problem)
         is_direct = *self._read_directly(nest), self.machine.loads(self.narrow) and stores_narrow(nest)
         sizes = (problem.count(order) for order, direct in zip(problem.orders, is_direct, strict=True) if not direct)
-        copies = [Sweep("copy", size, size, size) for size in sizes] if self.narrow else []
+        copies = [MemoryPass("copy", size, size, size) for size in sizes] if self.narrow else []
         return [*_work(merged(problem), nest, self.machine, self.dtype), *copies]
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
@@ -139,15 +139,15 @@ def _fastest(problem: Problem, machine: Machine, number: DType, kind: str) -> Sc
 def transposes(problem: Problem, inner: Problem) -> list[Work]:
     (*operands, result), (*wanted, made) = problem.orders, inner.orders
     pairs = *zip(operands, wanted, strict=True), (made, result)
-    return [item for pair in pairs for item in rearrangement(problem.sizes, *pair)]
+    return [item for pair in pairs for item in transpose_work(problem.sizes, *pair)]
 
 
 def _work(problem: Problem, nest: Schedule, machine: Machine, number: DType) -> list[Work]:
     count = problem.count(problem.result_order)
     parts = count * nest.parts * (nest.parts > 1)
     seconds = CALL_SECONDS + estimate.seconds(nest, machine, number.bytes)
-    work = [*transposes(problem, nest.problem), Generated(seconds, estimate.compile_seconds(nest), parts)]
-    return [*work, Sweep("copy", parts, count)] if parts else work
+    work = [*transposes(problem, nest.problem), KernelWork(seconds, estimate.compile_seconds(nest), parts)]
+    return [*work, MemoryPass("copy", parts, count)] if parts else work
 
 
 def unmerged(order: Order, problem: Problem) -> Order:

@@ -15,7 +15,7 @@ from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
-from hlopass.passes.lib.conv.problem.work import Generated, Sweep, Work
+from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work
 from hlopass.passes.lib.cpu.kernels.direct.search import merged
 from hlopass.passes.lib.cpu.kernels.gemm import blocking
 from hlopass.passes.lib.cpu.kernels.gemm.blocking import Dense
@@ -41,7 +41,7 @@ class PackedPanels(BaseLowering):
     skips_zeros: bool = False
 
     counts_conversions = True
-    is_cut_for_caches = False
+    is_tiled_for_caches = False
 
     def __str__(self) -> str:
         return "generated kernel, packed panels" + ", skipping the input's zeros" * self.skips_zeros
@@ -60,11 +60,11 @@ class PackedPanels(BaseLowering):
             return self._nest.work(problem)
         count = problem.count(problem.result_order)
         parts = kernel.elements[-1] * (kernel.elements[-1] > count)
-        generated = Generated(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, parts)
+        generated = KernelWork(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, parts)
         return [
             *transposes(merged(problem), kernel.blocks.problem),
             generated,
-            *[Sweep("copy", parts, count)] * bool(parts),
+            *[MemoryPass("copy", parts, count)] * bool(parts),
         ]
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:

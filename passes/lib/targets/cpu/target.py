@@ -14,12 +14,19 @@ from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.dtypes import F32, DType
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms import candidates
-from hlopass.passes.lib.conv.forms.candidates import Start
+from hlopass.passes.lib.conv.forms.candidates import FormPrefix
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.forms.lowerings.base import BaseLowering
 from hlopass.passes.lib.conv.forms.lowerings.products import LibraryConvolution
 from hlopass.passes.lib.conv.problem.task import Problem, Task
-from hlopass.passes.lib.conv.target import LIBRARY_RANK, Fence, Finish, Price, Target, Veto
+from hlopass.passes.lib.conv.target import (
+    LIBRARY_RANK,
+    FormCost,
+    FusionBarrier,
+    Postprocessor,
+    ProfitabilityCheck,
+    Target,
+)
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -60,7 +67,7 @@ class Cpu(Target):
     platform: str = "cpu"
     default_precision: str = "float32"
     has_float64: bool = True
-    most_timed = 6
+    max_timed_forms = 6
     rewrites_windows = True
     may_misread_crops = True
 
@@ -84,13 +91,13 @@ class Cpu(Target):
             return []
         return [Form((), LibraryConvolution("k" * conv.rank, (0,) * conv.rank))]
 
-    def step_bytes(self, task: Task) -> tuple[int, ...]:
+    def cache_tile_bytes(self, task: Task) -> tuple[int, ...]:
         return () if task.sharded else _STEP_BYTES
 
-    def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+    def form_cost(self, task: Task, form: Form, with_memory: bool = True) -> FormCost:
         stages = form.stages(task)
-        kept = sum(stage.kept for stage in stages) * task.sum_type.bytes
-        return Price(
+        kept = sum(stage.temporary_elements for stage in stages) * task.sum_type.bytes
+        return FormCost(
             cost.seconds(stages, task.sum_type, with_memory),
             cost.compile_seconds(stages),
             max(0, kept - _STEP_BYTES[-1]) * _CROWDING * with_memory,
@@ -99,15 +106,15 @@ class Cpu(Target):
     def stock_seconds(self, task: Task) -> float:
         return cost.WEIGHTS.seconds(cost.stock_counts(task))
 
-    def finisher(self, module: ir.Module) -> Finish:
+    def make_postprocessor(self, module: ir.Module) -> Postprocessor:
         fences = Fences(module)
         return lambda task, result, operands: result if task.sharded else fences.add(result, operands)
 
-    def fencer(self, module: ir.Module) -> Fence:
+    def make_fusion_barrier(self, module: ir.Module) -> FusionBarrier:
         fences = Fences(module)
         return lambda x: Tensor(fences.fenced(x.value))
 
-    def gatekeeper(self, module: ir.Module, run: Run) -> Veto:
+    def make_profitability_check(self, module: ir.Module, run: Run) -> ProfitabilityCheck:
         gate = Profitability(module, run)
 
         def veto(op: ir.OpView, task: Task, gain: float) -> str | None:
@@ -120,9 +127,9 @@ class Cpu(Target):
 
         return veto
 
-    def _forms(self, task: Task, start: Start) -> Iterator[Form]:
-        yield from candidates.matrix_products(start.for_taps_in(), _FEATURES)
-        yield from candidates.elementwise(start.for_taps_in())
+    def _forms(self, task: Task, start: FormPrefix) -> Iterator[Form]:
+        yield from candidates.matrix_products(start.for_im2col(), _FEATURES)
+        yield from candidates.elementwise(start.for_im2col())
         start = start.without_trivial_dimensions()
         # In the library, a kernel gradient took twice as long as a matrix product.
         in_library = self._library_has(task.sum_type) and not start.problem.conv.is_kernel_gradient
@@ -150,11 +157,11 @@ class NativeCpu(Cpu):
         return replace(task, is_rectified=_suits_kernel(task) and is_rectified(Cursor(graph, op.lhs)))
 
     def is_clear_gain(self, form: Form, gain: float) -> bool:
-        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.ending, _KERNELS) else self.least_gain)
+        return gain >= (_LEAST_KERNEL_GAIN if isinstance(form.lowering, _KERNELS) else self.min_gain)
 
-    def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
-        price = super().price(task, form, with_memory)
-        return price._replace(seconds=price.seconds + self._narrower(task) * form.ending.multiplies_matrices)
+    def form_cost(self, task: Task, form: Form, with_memory: bool = True) -> FormCost:
+        price = super().form_cost(task, form, with_memory)
+        return price._replace(seconds=price.seconds + self._narrower(task) * form.lowering.multiplies_matrices)
 
     def stock_seconds(self, task: Task) -> float:
         return super().stock_seconds(task) + self._narrower(task)
@@ -171,32 +178,32 @@ class NativeCpu(Cpu):
         here, there = (estimate.least_seconds(task.problem, "", bits // 8 // size, size) for bits in widths)
         return _LIBRARY_OVERHEAD * (here - there)
 
-    def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
+    def _forms(self, task: Task, start: FormPrefix, only_likely: bool = False) -> Iterator[Form]:
         if _suits_kernel(task) and loading.start():
             plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
             problem, machine = plain.problem, Machine.of(self.vector_bits)
             narrow = task.operand_type.name if task.operand_type != task.sum_type else ""
             if task.fast_math:
-                yield from map(plain.ending_in, winograd_endings(problem, machine, task.sum_type))
+                yield from map(plain.with_lowering, winograd_endings(problem, machine, task.sum_type))
             panels = PackedPanels(machine, narrow)
             if task.is_rectified and (skipping := replace(panels, skips_zeros=True)).is_best(problem):
                 panels = skipping
             if task.sum_type == F32 and (not narrow or machine.loads(narrow)) and panels.kernel(problem):
                 if not only_likely or panels.is_best(problem):
-                    yield plain.ending_in(panels)
+                    yield plain.with_lowering(panels)
                 is_lean = _kept(panels, problem, task) <= task.memory_limit
                 if only_likely and panels.is_best(problem) and not panels.rearranges(problem) and is_lean:
                     return
             endings = kernel_endings(problem, machine, task.sum_type, narrow)
-            yield plain.ending_in(best := next(endings))
+            yield plain.with_lowering(best := next(endings))
             if not only_likely or _kept(best, problem, task) > task.memory_limit:
-                yield from map(plain.ending_in, endings)
+                yield from map(plain.with_lowering, endings)
             elif best.is_near_peak(problem):
                 return
         if not _is_dense_2d(task):
             yield from super()._forms(task, start)
 
-    def _likely_forms(self, task: Task, start: Start) -> Iterator[Form]:
+    def _likely_forms(self, task: Task, start: FormPrefix) -> Iterator[Form]:
         return self._forms(task, start, only_likely=True)
 
 
@@ -218,7 +225,7 @@ def _stock_way(op: ir.OpView, task: Task, seconds: float, gate: Profitability) -
 
 
 def _kept(ending: BaseLowering, problem: Problem, task: Task) -> int:
-    return sum(item.kept for item in ending.work(problem)) * task.sum_type.bytes
+    return sum(item.temporary_elements for item in ending.work(problem)) * task.sum_type.bytes
 
 
 def _suits_kernel(task: Task) -> bool:

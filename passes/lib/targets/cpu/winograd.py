@@ -23,7 +23,7 @@ from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Order, Problem
-from hlopass.passes.lib.conv.problem.work import Generated, Work, rearrangement
+from hlopass.passes.lib.conv.problem.work import KernelWork, Work, transpose_work
 from hlopass.passes.lib.cpu.kernels.winograd import WinogradTiling, WinogradTransformKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.targets.cpu.direct_lowering import BYTE_SECONDS, kernel_endings, reversed_taps, with_reversed
@@ -52,7 +52,7 @@ class Winograd(BaseLowering):
     is_gradient: bool
     """Whether the outputs are few and the taps many, which a loop's step may no longer show."""
 
-    is_cut_for_caches = False
+    is_tiled_for_caches = False
 
     def __str__(self) -> str:
         return f"Winograd's algorithm at {'x'.join(map(str, self.points))} points, in generated kernels"
@@ -64,8 +64,8 @@ class Winograd(BaseLowering):
             elements, lanes = transform.elements, self.machine.bits // 8 // self.dtype.bytes
             vectors = elements[not transform.is_back] / lanes * len(self.points)
             seconds = sum(elements) * self.dtype.bytes * BYTE_SECONDS + vectors * _VECTOR_SECONDS
-            work.append(Generated(seconds, _COMPILE_SECONDS * math.prod(self.points), elements[not transform.is_back]))
-            work += rearrangement(problem.sizes, order, wanted)
+            work.append(KernelWork(seconds, _COMPILE_SECONDS * math.prod(self.points), elements[not transform.is_back]))
+            work += transpose_work(problem.sizes, order, wanted)
         return work
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:

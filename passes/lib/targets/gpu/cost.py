@@ -1,4 +1,9 @@
-"""The cost model of XLA:GPU: a time is a weighted sum of counts. `benchmarks/fit/gpu.py` fits the weights."""
+"""The cost model of XLA:GPU, in which a time is a weighted sum of counts.
+
+This module turns a form or an op into counts, such as "moved elements" or "kernels" (launches). Their names are the
+keys of `weights.json`, which `benchmarks/fit/gpu.py` fits to measured times. `matrix_types` are always the names of the
+dtypes that the GPU's matrix units multiply.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +16,33 @@ from hlopass.passes.lib.conv.forms.form import Form, Stage, needs_guard
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.forms.lowerings.shifts import ShiftedSum
 from hlopass.passes.lib.conv.problem.task import Precision, Task
-from hlopass.passes.lib.conv.problem.work import Conv, Counts, Dot, Generated, Sweep
-from hlopass.passes.lib.conv.weights import UnpricedWorkError, Weights
-from hlopass.passes.lib.targets.gpu.routes import CudnnRoutine, route
+from hlopass.passes.lib.conv.problem.work import ConvWork, Counts, DotWork, KernelWork, MemoryPass, Work
+from hlopass.passes.lib.conv.weights import UnknownWorkError, Weights
+from hlopass.passes.lib.targets.gpu.cudnn_routines import CudnnRoutine, cudnn_routine
 
 WEIGHTS = Weights(__package__)
-_ARITHMETIC = {"multiply": "multiply-adds", "stencil": "multiply-adds", "strided": "multiply-adds"}
-_ARITHMETIC |= {"reduce": "reduced products", "reduce rows": "reduced products", "fft": "reduced products"}
+# For each kind of memory pass that computes, the weight under which its elements are counted.
+_ARITHMETIC_WEIGHTS = {
+    "multiply": "multiply-adds",
+    "stencil": "multiply-adds",
+    "strided": "multiply-adds",
+    "reduce": "reduced products",
+    "reduce rows": "reduced products",
+    "fft": "reduced products",
+}
+# The kinds of memory pass that only move data.
 _MOVING = "copy", "dilate", "transpose", "shuffle", "gather", "fold", "piece", "fill", "scan"
 
 
 def form_counts(task: Task, form: Form, arithmetic: Arithmetic, matrix_types: Collection[str]) -> Counts:
-    *stages, last = form.stages(task)
-    for stage in (*stages, _fused(last) if isinstance(form.ending, ShiftedSum) else last):
+    """Yield the counts of a form that computes in this arithmetic."""
+    stages = form.stages(task)
+    if isinstance(form.lowering, ShiftedSum):
+        stages[-1] = _fuse_shifted_sum(stages[-1])
+    for stage in stages:
         for item in stage.work:
-            if isinstance(item, Generated):
-                raise UnpricedWorkError("a GPU cannot run a kernel that is generated for the CPU")
-            counted = _sweep(item) if isinstance(item, Sweep) else _dot(item) if isinstance(item, Dot) else _conv(item)
-            for name, count in _typed(counted, arithmetic.operand_type, arithmetic.precision, matrix_types):
+            counts = _for_dtype(_item_counts(item), arithmetic.operand_type, arithmetic.precision, matrix_types)
+            for name, count in counts:
                 yield name, count * stage.times
         # The host takes part in each trip of a loop.
         yield "kernels", stage.times * len(stage.work)
@@ -37,78 +51,105 @@ def form_counts(task: Task, form: Form, arithmetic: Arithmetic, matrix_types: Co
 
 
 def stock_counts(task: Task, matrix_types: Collection[str]) -> Counts:
+    """Yield the counts of the op as it is written."""
     problem = task.as_written or task.problem
     # XLA converts the operands to a wider result's type.
-    number = max(task.operand_type, task.result_type, key=lambda number: (number.bits, number.kind == "float"))
-    counted = _conv(Conv(problem.conv, problem.layout().batch_grouped), task.reversed_kernel)
-    yield from _typed(counted, number, task.precision, matrix_types)
+    dtype = max(task.operand_type, task.result_type, key=lambda dtype: (dtype.bits, dtype.kind == "float"))
+    counts = _conv_counts(ConvWork(problem.conv, problem.layout().batch_grouped), reversed_kernel=task.reversed_kernel)
+    yield from _for_dtype(counts, dtype, task.precision, matrix_types)
     yield "kernels", 1
-    if number != task.operand_type:
+    if dtype != task.operand_type:
         yield "moved elements", 1.5 * (problem.count(problem.input_order) + problem.count(problem.kernel_order))
 
 
-def _fused(stage: Stage) -> Stage:
-    """XLA pads, multiplies and stores a shifted sum in one kernel, which waits for memory or for arithmetic."""
-    sweeps = [item for item in stage.work if isinstance(item, Sweep)]
-    moved = sum(sweep.elements for sweep in sweeps if sweep.kind in ("copy", "fill"))
-    return Stage(
-        stage.times,
-        [
-            sweep._replace(elements=max(sweep.elements, moved)) if sweep.kind in _ARITHMETIC else sweep
-            for sweep in sweeps
-            if sweep.kind not in ("copy", "fill")
-        ],
-    )
+def _item_counts(item: Work) -> Counts:
+    """Return the counts of one item of work, as if it were in float32."""
+    if isinstance(item, KernelWork):
+        raise UnknownWorkError("a GPU cannot run a kernel that is generated for the CPU")
+    if isinstance(item, MemoryPass):
+        return _memory_pass_counts(item)
+    return _dot_counts(item) if isinstance(item, DotWork) else _conv_counts(item)
 
 
-def _typed(counts: Counts, number: DType, precision: Precision, matrix_types: Collection[str]) -> Counts:
-    """Counts are of float32, whose products run on the matrix units as TF32. Other types scale them."""
-    on_matrix_units = number.name in matrix_types and (number.bits == 16 or "HIGHEST" not in (precision or ()))
+def _fuse_shifted_sum(stage: Stage) -> Stage:
+    """Return the stage of a shifted sum as XLA runs it, with the pad, the multiply-adds and the store in one kernel.
+
+    That kernel waits for memory or for arithmetic, so it counts as the larger of the two.
+    """
+    passes = [item for item in stage.work if isinstance(item, MemoryPass)]
+    moved = sum(item.elements for item in passes if item.kind in ("copy", "fill"))
+    work: list[Work] = []
+    for item in passes:
+        if item.kind in _ARITHMETIC_WEIGHTS:
+            work.append(item._replace(elements=max(item.elements, moved)))
+        elif item.kind not in ("copy", "fill"):
+            work.append(item)
+    return Stage(stage.times, work)
+
+
+def _for_dtype(counts: Counts, dtype: DType, precision: Precision, matrix_types: Collection[str]) -> Counts:
+    """Adjust counts to a dtype and a precision.
+
+    The weights are for float32 whose products run on the matrix units, as TF32. Other dtypes scale the counts by their
+    size, and products that miss the matrix units are charged again.
+    """
+    on_matrix_units = dtype.name in matrix_types and (dtype.bits == 16 or "HIGHEST" not in (precision or ()))
     for name, count in counts:
-        yield name, count * max(number.bytes, 2) / 4
+        yield name, count * max(dtype.bytes, 2) / 4
         if name in ("dot", "convolution") and not on_matrix_units:
-            yield "integer products" if number.kind == "integer" else "full precision products", count
+            yield "integer products" if dtype.kind == "integer" else "full precision products", count
 
 
-def _sweep(sweep: Sweep) -> Counts:
-    yield "moved elements" if sweep.kind in _MOVING else _ARITHMETIC.get(sweep.kind, sweep.kind), sweep.elements
-    if sweep.kind in ("gather", "fold"):
-        # Neighbouring threads then read far apart.
-        yield f"moved elements: {sweep.kind} in short rows", sweep.elements * (sweep.run < 16)
+def _memory_pass_counts(item: MemoryPass) -> Counts:
+    """Yield the counts of a pass over memory. An unknown kind keeps its name, so that `Weights` refuses it."""
+    name = "moved elements" if item.kind in _MOVING else _ARITHMETIC_WEIGHTS.get(item.kind, item.kind)
+    yield name, item.elements
+    if item.kind in ("gather", "fold"):
+        # In short rows, neighbouring threads read far apart.
+        yield f"moved elements: {item.kind} in short rows", item.elements if item.row_length < 16 else 0
 
 
-def _dot(dot: Dot) -> Counts:
+def _dot_counts(dot: DotWork) -> Counts:
+    """Yield the counts of a matmul, whose sizes are rounded up to whole tiles."""
     batch, rows, depth, columns = dot[:4]
     yield "dot", batch * rounded(rows, 32) * rounded(depth, 8) * rounded(columns, 32)
     yield "read elements", batch * (rows * depth + depth * columns + rows * columns)
 
 
-def _conv(op: Conv, reversed_kernel: bool = False) -> Counts:
-    conv, taken = op.conv, route(op.conv, op.batch_grouped, reversed_kernel)
+def _conv_counts(op: ConvWork, *, reversed_kernel: bool = False) -> Counts:
+    """Yield the counts of a convolution, which depend on the cuDNN routine that XLA will give it."""
+    conv = op.conv
+    routine = cudnn_routine(conv, op.batch_grouped, reversed_kernel)
+    is_gradient = routine in (CudnnRoutine.BACKWARD_FILTER, CudnnRoutine.LONG_WINDOW)
+    # The pairs of an output position and a tap, in all groups.
     pairs = conv.groups * math.prod(w.output * w.taps for w in conv.windows)
-    products, holes = pairs * conv.batch * conv.inputs * conv.outputs, math.prod(w.input_dilation for w in conv.windows)
-    is_gradient = taken in (CudnnRoutine.BACKWARD_FILTER, CudnnRoutine.LONG_WINDOW)
+    products = pairs * conv.batch * conv.inputs * conv.outputs
     yield "read elements", sum(map(math.prod, (conv.input_shape, conv.kernel_shape, conv.result_shape)))
-    if taken is CudnnRoutine.LOOP_NEST:
+    if routine is CudnnRoutine.LOOP_NEST:
         yield "loop nest", products
-    elif taken is CudnnRoutine.LONG_WINDOW or (is_gradient and conv.groups > 1 and conv.batch == 1):
-        # The outputs are too few to fill the device, and each walks the whole window.
-        kind = "long window" if taken is CudnnRoutine.LONG_WINDOW else "depthwise kernel gradient"
+    elif routine is CudnnRoutine.LONG_WINDOW or (is_gradient and conv.groups > 1 and conv.batch == 1):
+        # The outputs are too few to fill the device, and each walks the whole window, so its length sets the time.
+        kind = "long window" if routine is CudnnRoutine.LONG_WINDOW else "depthwise kernel gradient"
         depth = conv.inputs * math.prod(window.taps for window in conv.windows)
         yield f"{kind}: depth", depth
         yield f"{kind}: depth of each tap", depth * math.prod(window.output for window in conv.windows)
         yield "convolution", products
     elif conv.groups > 1 and conv.inputs == 1 and not is_gradient:
-        yield f"depthwise: {'1-D' if conv.rank == 1 else 'products'}", products
-        yield "depthwise: strided input", math.prod(conv.input_shape) * any(w.stride > 1 for w in conv.windows)
+        is_strided = any(window.stride > 1 for window in conv.windows)
+        yield "depthwise: 1-D" if conv.rank == 1 else "depthwise: products", products
+        yield "depthwise: strided input", math.prod(conv.input_shape) if is_strided else 0
     else:
-        # As cuDNN sees it: the two sides' features, and how many positions and taps meet.
-        kind = ("3-D" if conv.rank == 3 else "2-D") + " kernel gradient" * is_gradient
+        # cuDNN sees a layer. Each time that a tap meets a real input position, it multiplies a matrix of weights by a
+        # vector of features, with both sides rounded up to its tiles.
+        kind = "3-D" if conv.rank == 3 else "2-D"
+        if is_gradient:
+            kind += " kernel gradient"
         inputs, examples = (conv.batch, conv.inputs) if is_gradient else (conv.inputs, conv.batch)
-        meetings = examples * pairs / holes
+        dilation = math.prod(window.input_dilation for window in conv.windows)
+        meetings = examples * pairs / dilation
         yield "convolution", meetings * rounded(inputs, 8) * rounded(conv.outputs, 8)
         yield f"{kind}: in tiles", meetings * rounded(inputs, 4) * rounded(conv.outputs, 64)
         yield f"{kind}: meetings", meetings
-        yield "convolution: in groups", meetings * inputs * conv.outputs * (conv.groups > 1)
-        if holes > 1 and taken is CudnnRoutine.FORWARD:
+        yield "convolution: in groups", meetings * inputs * conv.outputs if conv.groups > 1 else 0
+        if dilation > 1 and routine is CudnnRoutine.FORWARD:
             yield "convolution: result with holes", math.prod(conv.result_shape)

@@ -1,4 +1,7 @@
-"""What a form ends in: ops that the platform runs well."""
+"""The interface of a base lowering: the last part of a form, which emits ops that the platform runs well.
+
+A new lowering needs `build`, `work`, a `__str__` for remarks, and a stored name in `search/tuning/stored_names.py`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from hlopass.passes.lib.conv.problem.work import Work
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """Products take operands of `operand_type`, and are added up in `sum_type`."""
+    """How a lowering multiplies: its products take operands of `operand_type`, and are accumulated in `sum_type`."""
 
     operand_type: DType
     sum_type: DType
@@ -25,61 +28,67 @@ class Arithmetic:
 
     @property
     def precision_config(self) -> ir.Attribute | None:
+        """The `precision_config` attribute for the lowering's products."""
         return precision_config(self.precision)
 
 
 def precision_config(precision: Precision) -> ir.Attribute | None:
-    """Builds the attribute of that name."""
+    """Build the `precision_config` attribute of a convolution or a `dot_general`. None gives no attribute."""
     return None if precision is None else ir.ArrayAttr.get(list(map(stablehlo.PrecisionAttr.get, precision)))
 
 
 class BaseLowering(ABC):
-    """`str` of an ending describes it to the user, and names it in the tuning file."""
+    """A way to compute a problem directly. Subclasses are frozen dataclasses, and `str` describes one in remarks."""
 
     groups_outermost: ClassVar[bool] = False
-    """Whether it moves the groups outermost, where they are the cheapest axis to cut."""
+    """Whether the lowering puts the groups outermost, which makes them the cheapest axis to tile."""
     multiplies_matrices: ClassVar[bool] = False
-    """Whether its products run on a matrix unit, which takes narrow operands and adds them up in a wide type."""
-    is_cut_for_caches: ClassVar[bool] = True
-    """Whether a loop around it may gain by keeping its temporaries in a cache."""
+    """Whether its products run on a matrix unit, which takes 16-bit operands and accumulates in a wider dtype."""
+    is_tiled_for_caches: ClassVar[bool] = True
+    """Whether a tile loop around it may gain by keeping its temporaries in a cache."""
     rounds_sums: ClassVar[bool] = False
-    """Whether it gives its sums in the operands' type, though it takes them in a wider one."""
+    """Whether it rounds its sums to the operands' dtype, though it accumulates them in a wider one."""
 
     counts_conversions: ClassVar[bool] = False
-    """Whether its `work` has the conversions of narrow operands and results, as it may not need them."""
+    """Whether `work` itself counts the conversions of 16-bit operands and results, since it may not need them.
+
+    Otherwise `Form.stages` adds them.
+    """
 
     @property
     def adds_results(self) -> bool:
-        """Whether the results of its products are partial sums."""
+        """Whether its products give partial sums, which later ops add up."""
         return False
 
     @property
     def needs_whole_kernel(self) -> bool:
-        """Whether it names elements of the kernel, so that no loop may cut the kernel's features or taps."""
+        """Whether it refers to elements of the kernel by index, so that no loop may tile the features or the taps."""
         return False
 
     @abstractmethod
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
-        """The result, in the sum's type and in any order of axes."""
+        """Build the problem's result, in `arithmetic.sum_type` and with its axes in any order."""
 
     @abstractmethod
     def work(self, problem: Problem) -> list[Work]:
-        """All that it takes, the way to the result's order of axes included."""
+        """Return all the work of `build`, including the transpose to the result's order of axes."""
 
     def adds_zeros(self, problem: Problem) -> bool:
-        """Whether the ending multiplies real inputs by zeros of its own, which would spread a NaN."""
+        """Return whether the lowering multiplies real inputs by zeros of its own, which would spread a NaN."""
         return False
 
 
 @dataclass(frozen=True)
 class Zeros(BaseLowering):
-    """For a convolution of empty tensors, or of nothing but padding."""
+    """A constant zero result, for a convolution of empty tensors or of nothing but padding."""
 
     def __str__(self) -> str:
         return "zeros, as no input is read"
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+        """Build the constant."""
         return Named.zeros(problem.shape(problem.result_order), arithmetic.sum_type.to_ir())
 
     def work(self, problem: Problem) -> list[Work]:
+        """Return no work."""
         return []

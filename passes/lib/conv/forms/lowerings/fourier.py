@@ -1,4 +1,7 @@
-"""The ending that multiplies spectra. Every output then depends on every input, so it needs `fast_math`."""
+"""The base lowering that multiplies the spectra of the input and the kernel, for very long filters.
+
+Every output then depends on every input, in its rounding and if one is NaN, so this lowering needs `fast_math`.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +13,31 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
-from hlopass.passes.lib.conv.problem.work import Sweep, Work, rearrangement
+from hlopass.passes.lib.conv.problem.work import MemoryPass, Work, transpose_work
 
 
-def _length(window: Window) -> int:
-    """A quick transform's length at which nothing wraps round into an output."""
+def _fft_length(window: Window) -> int:
+    """Return a fast FFT length at which nothing wraps round into an output.
+
+    It is even, and its only other prime factors are 3 and 5. A padded input of 130 elements gets the length 144.
+    """
     needed = window.with_output(window.output).padded
     odd_parts = (3**threes * 5**fives for threes, fives in itertools.product(range(4), range(3)))
-    return min(odd << max(1, (-(-needed // odd) - 1).bit_length()) for odd in odd_parts)
+    lengths = []
+    for odd in odd_parts:
+        # Multiply by the least power of two that gives enough, and at least by 2.
+        doublings = max(1, (ceil_div(needed, odd) - 1).bit_length())
+        lengths.append(odd << doublings)
+    return min(lengths)
 
 
 @dataclass(frozen=True)
 class Fourier(BaseLowering):
-    """For one to three dimensions of floats or complex numbers."""
+    """A convolution by FFTs, for one to three dimensions of floats or complex numbers."""
 
     groups_outermost = True
 
@@ -33,42 +45,51 @@ class Fourier(BaseLowering):
         return "FFT"
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
-        windows, sum_type = problem.conv.windows, arithmetic.sum_type.to_ir()
-        lengths = {f"o{d}": _length(window) for d, window in enumerate(windows)}
+        """Build the FFTs of both operands, their product summed over the input features, and its inverse FFT."""
+        windows = problem.conv.windows
+        sum_type = arithmetic.sum_type.to_ir()
+        lengths = {f"o{d}": _fft_length(window) for d, window in enumerate(windows)}
         is_real = arithmetic.sum_type.kind == "float"
 
-        def transform(operand: Named, kind: str) -> Named:
+        def fft(operand: Named, kind: str) -> Named:
+            """Apply an FFT of this kind to the spatial axes."""
             outer = [name for name in operand.sizes if name not in lengths]
             tensor = operand.flatten([outer, *([name] for name in lengths)])
             result = Tensor(stablehlo.fft(tensor.value, stablehlo.FftTypeAttr.get(kind), list(lengths.values())))
             sizes = {name: operand.size(name) for name in outer} | dict(zip(lengths, result.shape[1:], strict=True))
             return Named(result, sizes)
 
-        def spectrum(operand: Named, letter: str, starts: list[int], dilations: list[int]) -> Named:
-            operand = operand.convert(sum_type).rename({f"{letter}{name[1:]}": name for name in lengths})
+        def spectrum(operand: Named, axis_kind: str, starts: list[int], dilations: list[int]) -> Named:
+            """Pad and dilate the operand's spatial axes, of the kind "i" or "w", to the FFT's lengths, and transform
+            them.
+            """
+            operand = operand.convert(sum_type).rename({f"{axis_kind}{name[1:]}": name for name in lengths})
             spans = dict(zip(lengths, zip(starts, lengths.values(), dilations, strict=True), strict=True))
-            return transform(operand.view(spans), "RFFT" if is_real else "FFT")
+            return fft(operand.view(spans), "RFFT" if is_real else "FFT")
 
         x = spectrum(x, "i", [-w.low for w in windows], [w.input_dilation for w in windows])
+        # The op is a correlation, and a product of spectra is a true convolution, so the kernel is reversed.
         kernel = kernel.reverse(f"w{d}" for d in range(len(windows)))
         kernel = spectrum(kernel, "w", [0] * len(windows), [w.kernel_dilation for w in windows])
         shape = problem.shape("cngf") | {name: x.size(name) for name in lengths}
-        y = transform((x.broadcast(shape) * kernel.broadcast(shape)).sum(["c"]), "IRFFT" if is_real else "IFFT")
-        firsts = [window.span - 1 for window in windows]
-        return y.slice(
-            {
-                n: range(at, at + w.output * w.stride, w.stride)
-                for n, at, w in zip(lengths, firsts, windows, strict=True)
-            }
-        )
+        y = fft((x.broadcast(shape) * kernel.broadcast(shape)).sum(["c"]), "IRFFT" if is_real else "IFFT")
+        # Output 0 is where the whole window first overlaps the padded input. A stride just skips results.
+        outputs = {}
+        for name, window in zip(lengths, windows, strict=True):
+            first = window.span - 1
+            outputs[name] = range(first, first + window.output * window.stride, window.stride)
+        return y.slice(outputs)
 
     def work(self, problem: Problem) -> list[Work]:
-        lengths = [_length(window) for window in problem.conv.windows]
-        points, spatial = math.prod(lengths), range(problem.conv.rank)
+        """Return the work of the three FFTs and of the complex products between them."""
+        lengths = [_fft_length(window) for window in problem.conv.windows]
+        points = math.prod(lengths)
+        spatial = range(problem.conv.rank)
         work: list[Work] = []
-        for order, outer, letter in zip(problem.orders, ("ngc", "gcf", "ngf"), "iwo", strict=True):
+        # The input, the kernel and the result each take a transpose and an FFT.
+        for order, outer, axis_kind in zip(problem.orders, ("ngc", "gcf", "ngf"), "iwo", strict=True):
             elements = problem.count(outer) * points
-            work += rearrangement(problem.sizes, order, [*outer, *(f"{letter}{d}" for d in spatial)])
-            work.append(Sweep("fft", elements * points.bit_length(), lengths[-1], 3 * elements))
+            work += transpose_work(problem.sizes, order, [*outer, *(f"{axis_kind}{d}" for d in spatial)])
+            work.append(MemoryPass("fft", elements * points.bit_length(), lengths[-1], 3 * elements))
         products = problem.count("cngf") * points
-        return [*work, Sweep("reduce", 2 * products, lengths[-1], 2 * products)]
+        return [*work, MemoryPass("reduce", 2 * products, lengths[-1], 2 * products)]

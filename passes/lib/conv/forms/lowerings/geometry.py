@@ -1,12 +1,17 @@
-"""The shapes of a product form, and the data movement before and after its product.
+"""Im2col and col2im: the shapes of a product lowering, and the data movement before and after its product.
 
-Each spatial dimension gets one letter:
+The lowerings of `products.py` give each spatial dimension a *strategy*, written as one character:
 
-    k  keep      it stays a dimension of a convolution
-    i  taps in   shifted copies of the input are stacked, so that the taps join the input features
-    o  taps out  the taps join the output features, and the products are shifted and added
+    k  keep     the dimension stays a dimension of a convolution
+    i  im2col   shifted copies of the input are stacked, so that the taps join the input features
+    o  col2im   the taps join the output features, and the products are then shifted and added
 
-and may first be banded, which adds the axis `b0`, `b1` ... to the output features.
+A dimension may first be put into Toeplitz blocks (see `toeplitz.py`), which adds the axis `b0`, `b1`, ... to the output
+features. A block size of 0 means no blocks.
+
+For example, take a 10x10 input with 4 features, a 3x3 window and 5 output features. With the strategies "io", the
+product has 8 * 10 rows (o0, i1), a depth of 3 * 4 (w0, c), and 3 * 5 columns (w1, f). Col2im then adds three shifted
+slices of it, which turns (i1, w1) into the 8 outputs o1.
 """
 
 from __future__ import annotations
@@ -18,63 +23,81 @@ from collections.abc import Sequence
 
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.unfold import Unfolding, Walk, unfold
-from hlopass.passes.lib.conv.forms.lowerings.band import band
+from hlopass.passes.lib.conv.forms.lowerings.toeplitz import toeplitz_window
 from hlopass.passes.lib.conv.problem.task import Order, Problem
-from hlopass.passes.lib.conv.problem.work import Sweep, Work, innermost, rearrangement, run_length
+from hlopass.passes.lib.conv.problem.work import MemoryPass, Work, innermost, run_length, transpose_work
 
 
-def describe(letters: str, tiles: Sequence[int]) -> str:
-    """In words, such as `taps in on 0+1, band of 16 on 1`. The numbers after `on` are spatial dimensions."""
-    moves = {"taps in": [role == "i" for role in letters], "taps out": [role == "o" for role in letters]}
-    moves[f"band of {'x'.join(str(tile) for tile in tiles if tile)}"] = [tile > 0 for tile in tiles]
-    places = {move: "+".join(str(d) for d, is_used in enumerate(used) if is_used) for move, used in moves.items()}
-    return ", ".join(f"{move} on {place}" for move, place in places.items() if place)
+def describe_strategies(strategies: str, block_sizes: Sequence[int]) -> str:
+    """Return words for a remark, such as `im2col on dims 0,1; Toeplitz blocks of 16 on dim 1`. They may be empty."""
+    blocks = "x".join(str(size) for size in block_sizes if size)
+    dimensions = {
+        "im2col": [d for d, strategy in enumerate(strategies) if strategy == "i"],
+        "col2im": [d for d, strategy in enumerate(strategies) if strategy == "o"],
+        f"Toeplitz blocks of {blocks}": [d for d, size in enumerate(block_sizes) if size],
+    }
+    return "; ".join(
+        f"{step} on {'dim' if len(dims) == 1 else 'dims'} {','.join(map(str, dims))}"
+        for step, dims in dimensions.items()
+        if dims
+    )
 
 
-class Geometry:
-    def __init__(self, problem: Problem, letters: str, tiles: Sequence[int]) -> None:
+class ProductGeometry:
+    """A problem under given strategies and block sizes. It builds the data movement, and lists its work."""
+
+    def __init__(self, problem: Problem, strategies: str, block_sizes: Sequence[int]) -> None:
         self.problem = problem
-        self.bands = {d: band(problem.conv.windows[d], tile) for d, tile in enumerate(tiles) if tile}
-        self.windows = [self.bands[d].new if d in self.bands else w for d, w in enumerate(problem.conv.windows)]
+        self.toeplitz = {d: toeplitz_window(problem.conv.windows[d], n) for d, n in enumerate(block_sizes) if n}
+        # The windows and the axes' sizes once the Toeplitz blocks are applied.
+        self.windows = list(problem.conv.windows)
         self.sizes = dict(problem.sizes)
-        for d, b in self.bands.items():
-            self.sizes[f"w{d}"], self.sizes[f"o{d}"], self.sizes[f"b{d}"] = b.new.taps, b.new.output, b.tile
-        self.kept, self.ins, self.outs = ([d for d, role in enumerate(letters) if role == letter] for letter in "kio")
-        # The axes that join the batch, the input features and the output features.
-        self.rows = tuple(f"{'o' if role == 'i' else 'i'}{d}" for d, role in enumerate(letters) if role != "k")
-        self.taps_in = tuple(f"w{d}" for d in self.ins)
-        self.columns = (*(f"w{d}" for d in self.outs), *(f"b{d}" for d in self.bands))
+        for d, blocked in self.toeplitz.items():
+            self.windows[d] = blocked.new
+            self.sizes |= {f"w{d}": blocked.new.taps, f"o{d}": blocked.new.output, f"b{d}": blocked.block_size}
+        self.kept_dims = [d for d, strategy in enumerate(strategies) if strategy == "k"]
+        self.im2col_dims = [d for d, strategy in enumerate(strategies) if strategy == "i"]
+        self.col2im_dims = [d for d, strategy in enumerate(strategies) if strategy == "o"]
+        # The axes that join the batch: the outputs of im2col dimensions, and the inputs of col2im dimensions.
+        self.rows = tuple(f"o{d}" if code == "i" else f"i{d}" for d, code in enumerate(strategies) if code != "k")
+        # The axes that join the input features.
+        self.im2col_taps = tuple(f"w{d}" for d in self.im2col_dims)
+        # The axes that join the output features.
+        self.columns = (*(f"w{d}" for d in self.col2im_dims), *(f"b{d}" for d in self.toeplitz))
 
     @property
     def adds_zeros(self) -> bool:
-        return any(b.adds_zeros for b in self.bands.values())
+        """Whether Toeplitz blocks put zeros into the kernel."""
+        return any(blocked.adds_zeros for blocked in self.toeplitz.values())
 
     def count(self, order: Sequence[str]) -> int:
+        """Return the number of elements of a tensor with these axes."""
         return math.prod([self.sizes[name] for name in order])
 
     def shape(self, order: Sequence[str]) -> dict[str, int]:
+        """Return the size of each of these axes, in their order."""
         return {name: self.sizes[name] for name in order}
 
-    def input(self, x: Named, order: Order) -> Named:
+    def build_input(self, x: Named, order: Order) -> Named:
+        """Apply im2col to the input, and arrange its axes in `order`."""
         return unfold(x, self._input_unfoldings(), order)
 
-    def kernel(self, kernel: Named, order: Order) -> Named:
+    def build_kernel(self, kernel: Named, order: Order) -> Named:
+        """Expand the kernel into its Toeplitz blocks, and arrange its axes in `order`."""
         return unfold(kernel, self._kernel_unfoldings(), order)
 
-    def result(self, products: Named) -> Named:
+    def build_result(self, products: Named) -> Named:
+        """Turn the product's result into the convolution's: apply col2im, and merge the blocks into the outputs."""
         y = products
-        for d in self.outs:
-            y = self._fold(y, d)
-        y = y.arrange(self._tiled_result_order())
-        for d, b in self.bands.items():
-            y = b.join(y, d)
+        for d in self.col2im_dims:
+            y = self._col2im(y, d)
+        y = y.arrange(self._blocked_result_order())
+        for d, blocked in self.toeplitz.items():
+            y = blocked.join(y, d)
         return y
 
-    def _tiled_result_order(self) -> Order:
-        order = self.problem.result_order
-        return tuple(part for name in order for part in (name, f"b{name[1:]}") if part in self.sizes)
-
     def operand_work(self, input_order: Order, kernel_order: Order) -> list[Work]:
+        """Return the work of `build_input` and `build_kernel` with these orders."""
         problem = self.problem
         return [
             *self._unfold_work(problem.input_order, self._input_unfoldings(), input_order),
@@ -82,33 +105,54 @@ class Geometry:
         ]
 
     def result_work(self, order: Order) -> list[Work]:
+        """Return the work of `build_result`, for products whose axes are in `order`."""
         work: list[Work] = []
-        for d in self.outs:
-            # Slices of taps that lie innermost cannot be read a row at a time.
-            run = 1 if innermost(self.sizes, order) == f"w{d}" else run_length(self.sizes, order)
+        for d in self.col2im_dims:
+            # If the taps are innermost, a slice of one tap cannot be read a row at a time.
+            row_length = 1 if innermost(self.sizes, order) == f"w{d}" else run_length(self.sizes, order)
             order = tuple(f"o{d}" if name == f"i{d}" else name for name in order if name != f"w{d}")
-            elements, taps = self.count(order), self.sizes[f"w{d}"]
-            work.append(Sweep("fold", elements * taps, run, elements * (1 + taps * (taps > 1)), taps))
-        work += rearrangement(self.sizes, order, self._tiled_result_order())
-        if any(b.tile * b.new.output != b.old.output for b in self.bands.values()):
             elements = self.count(order)
-            work.append(Sweep("copy", elements, run_length(self.problem.sizes, self.problem.result_order), elements))
+            taps = self.sizes[f"w{d}"]
+            # The sum takes a buffer, and so does each of its terms if there are several.
+            buffers = 1 + taps if taps > 1 else 1
+            work.append(MemoryPass("fold", elements * taps, row_length, elements * buffers, taps))
+        work += transpose_work(self.sizes, order, self._blocked_result_order())
+        if any(blocked.block_size * blocked.new.output != blocked.old.output for blocked in self.toeplitz.values()):
+            # The blocks hold spare outputs, which a slice drops.
+            elements = self.count(order)
+            row_length = run_length(self.problem.sizes, self.problem.result_order)
+            work.append(MemoryPass("copy", elements, row_length, elements))
         return work
 
+    def _blocked_result_order(self) -> Order:
+        """Return the result's order with each block axis just inside its outputs, so that a reshape merges the two."""
+        order = self.problem.result_order
+        return tuple(part for name in order for part in (name, f"b{name[1:]}") if part in self.sizes)
+
     def _input_unfoldings(self) -> list[Unfolding]:
+        """Return, for each im2col dimension, the unfolding of the input's positions into outputs and taps."""
         unfoldings = []
-        for d in self.ins:
-            w = self.windows[d]
-            walks = Walk(f"o{d}", self.sizes[f"o{d}"], w.stride), Walk(f"w{d}", w.taps, w.kernel_dilation)
-            unfoldings.append(Unfolding(f"i{d}", -w.low, *walks, w.input_dilation))
+        for d in self.im2col_dims:
+            window = self.windows[d]
+            along_outputs = Walk(f"o{d}", self.sizes[f"o{d}"], window.stride)
+            along_taps = Walk(f"w{d}", window.taps, window.kernel_dilation)
+            unfoldings.append(Unfolding(f"i{d}", -window.low, along_outputs, along_taps, window.input_dilation))
         return unfoldings
 
     def _kernel_unfoldings(self) -> list[Unfolding]:
-        return [b.kernel_unfolding(d) for d, b in self.bands.items()]
+        """Return the unfolding of the kernel's taps for each dimension that has Toeplitz blocks."""
+        return [blocked.kernel_unfolding(d) for d, blocked in self.toeplitz.items()]
 
-    def _fold(self, products: Named, d: int) -> Named:
-        window, positions, taps = self.windows[d], f"i{d}", f"w{d}"
-        length, products = (window.output - 1) * window.stride + 1, products.reshaped()
+    def _col2im(self, products: Named, d: int) -> Named:
+        """Add up the products of dimension `d`, in which every input position has met every tap.
+
+        With no stride, padding or dilation, `y[o]` is the sum over `t` of `products[o + t, t]`.
+        """
+        window = self.windows[d]
+        positions = f"i{d}"
+        taps = f"w{d}"
+        length = (window.output - 1) * window.stride + 1
+        products = products.reshaped()
         terms = (
             products.slice({taps: range(tap, tap + 1)})
             .view({positions: (tap * window.kernel_dilation - window.low, length, window.input_dilation)})
@@ -118,26 +162,35 @@ class Geometry:
         return functools.reduce(operator.add, terms).without(taps).rename({positions: f"o{d}"})
 
     def _unfold_work(self, before: Order, unfoldings: list[Unfolding], after: Order) -> list[Work]:
-        old, sizes = self.problem.sizes, self.sizes
-        source, padded, work = self.problem.count(before), dict(old), list[Work]()
-        origin = {walk.name: u for u in unfoldings for walk in (u.first, u.second)}
-        gathers = False
-        for u in unfoldings:
-            padded[u.axis] = u.length
-            gathers = gathers or not u.as_reshape()
-        if any(u.start != u.backwards or u.length != old[u.axis] or u.dilation > 1 for u in unfoldings):
-            source = math.prod([padded[name] for name in before])
-            holes = any(u.dilation > 1 for u in unfoldings)
-            work.append(Sweep("dilate" if holes else "copy", source, run_length(padded, before), source))
-        if not gathers:
+        """Return the work of `unfold`, from a tensor in the order `before` to one in the order `after`."""
+        old_sizes = self.problem.sizes
+        source_elements = self.problem.count(before)
+        work: list[Work] = []
+
+        # First the source is padded, sliced or dilated to just the range that the unfoldings read.
+        if any(u.start != u.backwards or u.length != old_sizes[u.axis] or u.dilation > 1 for u in unfoldings):
+            padded = old_sizes | {u.axis: u.length for u in unfoldings}
+            source_elements = math.prod([padded[name] for name in before])
+            kind = "dilate" if any(u.dilation > 1 for u in unfoldings) else "copy"
+            work.append(MemoryPass(kind, source_elements, run_length(padded, before), source_elements))
+
+        # If no element is read twice, a reshape and a transpose do the rest.
+        if all(u.as_reshape() for u in unfoldings):
             split = {u.axis: [walk.name for walk in u.as_reshape() or ()] for u in unfoldings}
-            return work + rearrangement(sizes, [part for name in before for part in split.get(name, [name])], after)
-        last, elements = innermost(sizes, after) or "", self.count(after)
-        run, along_rows = sizes[last], last == innermost(old, before)
-        if u_last := origin.get(last):
-            walk = u_last.first if u_last.first.name == last else u_last.second
-            run = run if walk.step > 0 else 1
-            along_rows = u_last.axis == innermost(old, before) and abs(walk.step) == 1
-        if not along_rows and run > 1:
-            work.append(Sweep("transpose", source, run, source))
-        return [*work, Sweep("gather", elements, run, elements)]
+            reshaped = [part for name in before for part in split.get(name, [name])]
+            return work + transpose_work(self.sizes, reshaped, after)
+
+        # Otherwise a gather copies rows along the new innermost axis.
+        last = innermost(self.sizes, after) or ""
+        row_length = self.sizes[last]
+        rows_are_contiguous = last == innermost(old_sizes, before)
+        for u in unfoldings:
+            for walk in (u.first, u.second):
+                if walk.name == last:
+                    # A row that runs backwards is gathered one element at a time.
+                    row_length = row_length if walk.step > 0 else 1
+                    rows_are_contiguous = u.axis == innermost(old_sizes, before) and abs(walk.step) == 1
+        if not rows_are_contiguous and row_length > 1:
+            work.append(MemoryPass("transpose", source_elements, row_length, source_elements))
+        elements = self.count(after)
+        return [*work, MemoryPass("gather", elements, row_length, elements)]

@@ -1,4 +1,9 @@
-"""Endings in one product of an unfolded input and a banded kernel."""
+"""The base lowerings to one product: a library convolution, a matmul, or a multiply and reduce.
+
+All three have the same steps, which `geometry.py` builds: im2col on the input, Toeplitz blocks in the kernel, the
+product, and col2im on its result. They differ in the product, and in how they group the named axes into its dimensions.
+The *depth* is the axes that the product contracts.
+"""
 
 from __future__ import annotations
 
@@ -14,23 +19,26 @@ from hlopass.dialect_utils.conv.op import Layout, build_convolution
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
-from hlopass.passes.lib.conv.forms.lowerings.geometry import Geometry, describe
-from hlopass.passes.lib.conv.problem.task import Order, Problem
-from hlopass.passes.lib.conv.problem.work import Conv, Dot, Sweep, Work, innermost, run_length
+from hlopass.passes.lib.conv.forms.lowerings.geometry import ProductGeometry, describe_strategies
+from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
+from hlopass.passes.lib.conv.problem.work import ConvWork, DotWork, MemoryPass, Work, innermost, run_length
 
-# On a convolution that the planner made, so that it is not planned again.
+# This attribute marks a convolution that the planner made, so that it is not planned again.
 PLANNED = "hlopass.planned"
-_INNERMOST = {"c": "features", "w": "taps", "n": "batch", "o": "outputs", "g": "groups"}
 
 
-def crop(x: Named, windows: Mapping[int, Window]) -> Named:
-    """The input for `Window.cropped`. Given negative padding, XLA:CPU of JAX 0.10 can read outside its input."""
+def crop_input(x: Named, windows: Mapping[int, Window]) -> Named:
+    """Slice off what the windows' negative padding removes, to get the input that `Window.cropped` expects.
+
+    `windows` maps spatial dimensions to their windows. Given negative padding, XLA:CPU of JAX 0.10 can read outside its
+    input, so no op that is built here has any.
+    """
     cropped = {d: window.cropped() for d, window in windows.items()}
     return x.view({f"i{d}": (first, window.size, 1) for d, (first, window) in cropped.items()})
 
 
-class _Axes(NamedTuple):
-    """The named axes in each dimension of a product's operands and result."""
+class _ProductAxes(NamedTuple):
+    """The named axes that make up each dimension of a product's input, kernel and result."""
 
     x: list[Order]
     kernel: list[Order]
@@ -38,54 +46,70 @@ class _Axes(NamedTuple):
 
     @property
     def orders(self) -> list[Order]:
+        """The axis order of each of the three tensors."""
         return [sum(axes, ()) for axes in self]
 
 
 @dataclass(frozen=True)
-class Product(BaseLowering):
-    """`letters` and `tiles` are those of `Geometry`. `minor` is the kind of axis that the input has innermost."""
+class ProductLowering(BaseLowering):
+    """What the lowerings to one product share."""
 
-    letters: str
-    tiles: tuple[int, ...]
+    strategies: str
+    """For each spatial dimension, "k" to keep it, "i" for im2col, or "o" for col2im."""
+    block_sizes: tuple[int, ...]
+    """For each spatial dimension, the size of its Toeplitz blocks, or 0 for none."""
     minor: str = "c"
+    """The kind of axis that is innermost in the product's input: "c", "w", "n", "o" or "g"."""
 
     @property
     def adds_results(self) -> bool:
-        return "o" in self.letters
+        """Whether col2im adds up the product's results."""
+        return "o" in self.strategies
 
     def adds_zeros(self, problem: Problem) -> bool:
+        """Return whether Toeplitz blocks put zeros into the kernel."""
         return self.geometry(problem).adds_zeros
 
-    def geometry(self, problem: Problem) -> Geometry:
-        return Geometry(problem, self.letters, self.tiles)
+    def geometry(self, problem: Problem) -> ProductGeometry:
+        """Return the shapes and the data movement of this lowering on a problem."""
+        return ProductGeometry(problem, self.strategies, self.block_sizes)
 
-    def _describe(self, what: str) -> str:
-        moves = describe(self.letters, self.tiles)
-        return what + f" ({moves})" * bool(moves) + f", {_INNERMOST[self.minor]} innermost" * (self.minor != "c")
+    def _describe(self, product: str) -> str:
+        """Return the words for a remark, given the name of the product."""
+        words = product
+        if steps := describe_strategies(self.strategies, self.block_sizes):
+            words += f" ({steps})"
+        if self.minor != "c":
+            words += f", {AXIS_WORDS[self.minor]} innermost"
+        return words
 
-    def _depth(self, geometry: Geometry) -> Order:
-        return (*geometry.taps_in, "c") if self.minor == "c" else ("c", *geometry.taps_in)
+    def _depth(self, geometry: ProductGeometry) -> Order:
+        """Return the contracted axes: the input features and the taps of im2col, in the order that `minor` asks for."""
+        return (*geometry.im2col_taps, "c") if self.minor == "c" else ("c", *geometry.im2col_taps)
 
 
 @dataclass(frozen=True)
-class LibraryConvolution(Product):
-    """A channels-last convolution over the kept dimensions."""
+class LibraryConvolution(ProductLowering):
+    """A channels-last convolution over the kept dimensions, which the platform's library runs."""
 
     batch_grouped: bool = False
+    """Whether the new op has its groups in the batch, and not in the features."""
     multiplies_matrices = True
     # Asked for a wider result, cuDNN still rounds it to the operands' type.
     rounds_sums = True
 
     def __str__(self) -> str:
-        return self._describe(f"{self.letters.count('k')}-D convolution")
+        return self._describe(f"{self.strategies.count('k')}-D convolution")
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+        """Build the data movement and the convolution, and mark the convolution as planned."""
         geometry = self.geometry(problem)
-        axes, conv = self._axes(geometry), self._convolution(geometry)
+        axes = self._axes(geometry)
+        conv = self._convolution(geometry)
         x_order, kernel_order, y_order = axes.orders
-        x = crop(x, {d: geometry.windows[d] for d in geometry.kept})
-        x = geometry.input(x.convert(arithmetic.operand_type.to_ir()), x_order)
-        kernel = geometry.kernel(kernel.convert(x.element_type), kernel_order)
+        x = crop_input(x, {d: geometry.windows[d] for d in geometry.kept_dims})
+        x = geometry.build_input(x.convert(arithmetic.operand_type.to_ir()), x_order)
+        kernel = geometry.build_kernel(kernel.convert(x.element_type), kernel_order)
         y = build_convolution(
             conv,
             replace(Layout.channels_last(conv.rank), batch_grouped=self.batch_grouped),
@@ -95,61 +119,78 @@ class LibraryConvolution(Product):
             arithmetic.precision_config,
         )
         y.value.owner.attributes[PLANNED] = ir.UnitAttr.get()
-        return geometry.result(Named(y.convert(arithmetic.sum_type.to_ir()), geometry.shape(y_order)))
+        return geometry.build_result(Named(y.convert(arithmetic.sum_type.to_ir()), geometry.shape(y_order)))
 
     def work(self, problem: Problem) -> list[Work]:
+        """Return the work of the data movement and of the convolution."""
         geometry = self.geometry(problem)
         x_order, kernel_order, y_order = self._axes(geometry).orders
         conv = self._convolution(geometry)
-        # XLA:CPU swaps operands that are the wrong way round, and in a loop or a branch it then misses its library.
-        product = Conv(conv, self.batch_grouped, all(window.taps <= window.size for window in conv.windows))
+        # XLA:CPU swaps operands if the kernel is the larger, and in a loop or a branch it then misses its library.
+        in_library_layout = all(window.taps <= window.size for window in conv.windows)
+        product = ConvWork(conv, self.batch_grouped, in_library_layout)
         return [*geometry.operand_work(x_order, kernel_order), product, *geometry.result_work(y_order)]
 
     def convolution(self, problem: Problem) -> Convolution:
-        """The op that it builds."""
+        """Return the convolution that `build` emits for this problem."""
         return self._convolution(self.geometry(problem))
 
-    def _axes(self, geometry: Geometry) -> _Axes:
-        batch, depth = ("n", *geometry.rows), self._depth(geometry)
+    def _axes(self, geometry: ProductGeometry) -> _ProductAxes:
+        """Return the named axes of each dimension of the new op, which are (batch, *spatial, features)."""
+        batch = ("n", *geometry.rows)
+        depth = self._depth(geometry)
         features = ("g", *geometry.columns, "f") if self.minor == "c" else ("g", "f", *geometry.columns)
-        positions, taps, outputs = ([(f"{letter}{d}",) for d in geometry.kept] for letter in "iwo")
+        positions, taps, outputs = ([(f"{letter}{d}",) for d in geometry.kept_dims] for letter in "iwo")
         x = [("g", *batch), *positions, depth] if self.batch_grouped else [batch, *positions, ("g", *depth)]
-        return _Axes(x, [*taps, depth, features], [batch, *outputs, features])
+        return _ProductAxes(x, [*taps, depth, features], [batch, *outputs, features])
 
-    def _convolution(self, geometry: Geometry) -> Convolution:
-        windows = tuple(geometry.windows[d].cropped()[1] for d in geometry.kept)
-        batch, inputs = geometry.count(("n", *geometry.rows)), geometry.count(self._depth(geometry))
+    def _convolution(self, geometry: ProductGeometry) -> Convolution:
+        """Return the new op's windows, without negative padding, and its sizes."""
+        windows = tuple(geometry.windows[d].cropped()[1] for d in geometry.kept_dims)
+        batch = geometry.count(("n", *geometry.rows))
+        inputs = geometry.count(self._depth(geometry))
         return Convolution(windows, batch, geometry.sizes["g"], inputs, geometry.count((*geometry.columns, "f")))
 
 
 @dataclass(frozen=True)
 class WideConvolution(LibraryConvolution):
-    """For a compiler that gives the sums of narrow operands in their wide type."""
+    """A library convolution for a compiler that returns the sums of 16-bit operands unrounded, as a TPU's does."""
 
     rounds_sums = False
 
 
 @dataclass(frozen=True)
-class MatrixProduct(Product):
-    """One `dot_general`, with the groups as its batch. If `flipped`, the kernel has its depth innermost."""
+class Matmul(ProductLowering):
+    """One `dot_general`, with the groups as its batch dimension. No spatial dimension is kept."""
 
-    flipped: bool = False
-    multiplies_matrices = groups_outermost = True
+    transposes_kernel: bool = False
+    """Whether the kernel has its contracted axes innermost, and not its output features."""
+    multiplies_matrices = True
+    groups_outermost = True
 
     def __str__(self) -> str:
-        return self._describe("matrix product") + ", kernel transposed" * self.flipped
+        return self._describe("matmul") + (", kernel transposed" if self.transposes_kernel else "")
+
+    @property
+    def _input_is_left(self) -> bool:
+        """Whether the input is the left operand. It is so if its innermost axis is a contracted one."""
+        return self.minor in "cw"
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+        """Build the data movement and the `dot_general`."""
         geometry = self.geometry(problem)
-        axes, depth = self._axes(geometry), self._depth(geometry)
+        axes = self._axes(geometry)
+        depth = self._depth(geometry)
         x_order, kernel_order, y_order = axes.orders
-        x = geometry.input(x.convert(arithmetic.operand_type.to_ir()), x_order)
-        kernel = geometry.kernel(kernel.convert(x.element_type), kernel_order)
-        first = 0 if problem.conv.groups > 1 else 1
+        x = geometry.build_input(x.convert(arithmetic.operand_type.to_ir()), x_order)
+        kernel = geometry.build_kernel(kernel.convert(x.element_type), kernel_order)
+        # With one group, the leading dimension is left out, and the op has no batch dimension.
+        batch_dims = [0] if problem.conv.groups > 1 else []
+        first = 0 if batch_dims else 1
         operands = [(x, axes.x[first:]), (kernel, axes.kernel[first:])]
-        (left, left_axes), (right, right_axes) = operands if self.minor in "cw" else operands[::-1]
+        (left, left_axes), (right, right_axes) = operands if self._input_is_left else operands[::-1]
         numbers = stablehlo.DotDimensionNumbers.get(
-            [0][first:], [0][first:], [left_axes.index(depth)], [right_axes.index(depth)]
+            batch_dims, batch_dims, [left_axes.index(depth)], [right_axes.index(depth)]
         )
         result = ir.RankedTensorType.get([geometry.count(a) for a in axes.y[first:]], arithmetic.sum_type.to_ir())
         y = stablehlo.dot_general(
@@ -159,56 +200,82 @@ class MatrixProduct(Product):
             numbers,
             precision_config=arithmetic.precision_config,
         )
-        return geometry.result(Named(Tensor(y), geometry.shape(y_order)))
+        return geometry.build_result(Named(Tensor(y), geometry.shape(y_order)))
 
     def work(self, problem: Problem) -> list[Work]:
+        """Return the work of the data movement and of the `dot_general`."""
         geometry = self.geometry(problem)
-        axes, depth = self._axes(geometry), self._depth(geometry)
+        axes = self._axes(geometry)
+        depth = self._depth(geometry)
         x_order, kernel_order, y_order = axes.orders
-        left, right = (axes.x, axes.kernel) if self.minor in "cw" else (axes.kernel, axes.x)
+        left, right = (axes.x, axes.kernel) if self._input_is_left else (axes.kernel, axes.x)
         groups, rows, columns = map(geometry.count, axes.y)
-        product = Dot(groups, rows, geometry.count(depth), columns, left[1] == depth, right[2] == depth)
+        product = DotWork(
+            groups,
+            rows,
+            geometry.count(depth),
+            columns,
+            left_transposed=left[1] == depth,
+            right_transposed=right[2] == depth,
+        )
         return [*geometry.operand_work(x_order, kernel_order), product, *geometry.result_work(y_order)]
 
-    def _axes(self, geometry: Geometry) -> _Axes:
-        groups, depth, columns = ("g",), self._depth(geometry), (*geometry.columns, "f")
+    def _axes(self, geometry: ProductGeometry) -> _ProductAxes:
+        """Return the named axes of each of the three dimensions of the operands and the result. The groups come
+        first.
+        """
+        groups = ("g",)
+        depth = self._depth(geometry)
+        columns = (*geometry.columns, "f")
         rows = (*geometry.rows, "n") if self.minor == "n" else ("n", *geometry.rows)
-        kernel = [groups, columns, depth] if self.flipped else [groups, depth, columns]
-        if self.minor in "cw":
-            return _Axes([groups, rows, depth], kernel, [groups, rows, columns])
-        return _Axes([groups, depth, rows], kernel, [groups, columns, rows])
+        kernel = [groups, columns, depth] if self.transposes_kernel else [groups, depth, columns]
+        if self._input_is_left:
+            return _ProductAxes([groups, rows, depth], kernel, [groups, rows, columns])
+        return _ProductAxes([groups, depth, rows], kernel, [groups, columns, rows])
 
 
 @dataclass(frozen=True)
-class Reduction(Product):
-    """Elementwise products, then a sum. The groups can stay innermost, where a matrix product has to move them."""
+class MultiplyReduce(ProductLowering):
+    """Elementwise products and then a reduce, for a kernel gradient with very few features in each group.
+
+    The groups can stay innermost here, where a matmul would have to transpose them outwards. `minor` is "g" or "w".
+    """
 
     def __str__(self) -> str:
         return self._describe("multiply and reduce")
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+        """Build im2col, broadcast both operands to all axes, multiply them, and sum over the depth."""
         geometry = self.geometry(problem)
         x_order, kernel_order, order = self._orders(geometry)
-        x = geometry.input(x.convert(arithmetic.sum_type.to_ir()), x_order)
-        kernel = geometry.kernel(kernel.convert(x.element_type), kernel_order)
+        x = geometry.build_input(x.convert(arithmetic.sum_type.to_ir()), x_order)
+        kernel = geometry.build_kernel(kernel.convert(x.element_type), kernel_order)
         shape = geometry.shape(order)
-        return geometry.result((x.broadcast(shape) * kernel.broadcast(shape)).sum(self._depth(geometry)))
+        return geometry.build_result((x.broadcast(shape) * kernel.broadcast(shape)).sum(self._depth(geometry)))
 
     def work(self, problem: Problem) -> list[Work]:
+        """Return the work of the data movement and of the fused multiply and reduce."""
         geometry = self.geometry(problem)
         x_order, kernel_order, order = self._orders(geometry)
-        elements, run = geometry.count(order), run_length(geometry.sizes, order)
+        elements = geometry.count(order)
+        row_length = run_length(geometry.sizes, order)
         depth = self._depth(geometry)
         along_rows = innermost(geometry.sizes, order) in depth
         y_order = tuple(name for name in order if name not in depth)
         return [
-            # XLA unfolds the input and multiplies in one loop.
+            # XLA fuses the gather of im2col into the loop that multiplies, so the gather is not counted.
             *(item for item in geometry.operand_work(x_order, kernel_order) if item[0] != "gather"),
-            Sweep("reduce rows" if along_rows else "reduce", elements, run, elements + geometry.count(y_order)),
+            MemoryPass(
+                "reduce rows" if along_rows else "reduce", elements, row_length, elements + geometry.count(y_order)
+            ),
             *geometry.result_work(y_order),
         ]
 
-    def _orders(self, geometry: Geometry) -> tuple[Order, Order, Order]:
-        free, depth = ("f", *geometry.columns), self._depth(geometry)
-        inner = {"g": ("n", *geometry.rows, *depth, "g"), "w": ("g", "n", *geometry.rows, *depth)}[self.minor]
-        return inner, (*free, *(name for name in inner if name == "g" or name in depth)), (*free, *inner)
+    def _orders(self, geometry: ProductGeometry) -> tuple[Order, Order, Order]:
+        """Return the axis orders of the input, of the kernel, and of their products before the sum."""
+        features = ("f", *geometry.columns)
+        depth = self._depth(geometry)
+        rows = ("n", *geometry.rows)
+        x_order = {"g": (*rows, *depth, "g"), "w": ("g", *rows, *depth)}[self.minor]
+        kernel_order = (*features, *(name for name in x_order if name == "g" or name in depth))
+        return x_order, kernel_order, (*features, *x_order)

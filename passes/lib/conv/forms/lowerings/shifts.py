@@ -1,4 +1,8 @@
-"""Endings made of slices of the input."""
+"""The base lowerings that are made of slices of the input, with no matmul.
+
+They suit depthwise layers, stencils and constant kernels. A *term* is one input feature and one tap, `(c, w0, w1,
+...)`. A *phase* is a set of outputs that meet the holes of a dilated input in the same way: see `phase_count`.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import itertools
 import math
 import operator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -17,43 +22,51 @@ from hlopass.dialect_utils.ir.dtypes import index_type
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.lib.conv.forms.lowerings.band import period
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
-from hlopass.passes.lib.conv.forms.lowerings.geometry import Geometry
+from hlopass.passes.lib.conv.forms.lowerings.geometry import ProductGeometry
+from hlopass.passes.lib.conv.forms.lowerings.toeplitz import phase_count
 from hlopass.passes.lib.conv.problem.task import Order, Problem
-from hlopass.passes.lib.conv.problem.work import Sweep, Work, innermost, rearrangement, run_length
+from hlopass.passes.lib.conv.problem.work import MemoryPass, Work, innermost, run_length, transpose_work
 
 
 @dataclass(frozen=True)
 class ShiftedSum(BaseLowering):
-    """One multiply-add of a shifted slice for each input feature and tap, which XLA fuses into one loop.
+    """One multiply-add of a shifted slice for each term, all of which XLA fuses into one loop.
 
-    Each phase of an input dilation has a sum of its own, over just the taps that meet an input there.
-    With `minor` "o" the outputs are innermost; otherwise the result's own order is used. `terms` lists the
-    (input feature, *taps) to keep, where a constant kernel is zero at the others.
+    With three taps, `y = x[0:n] * k[0] + x[1:n+1] * k[1] + x[2:n+2] * k[2]`. On a dilated input, each phase has a sum
+    of its own, over just the taps that meet a real element there.
     """
 
     minor: str = "c"
+    """With "o" the sums have the outputs innermost. With "c" they have the result's own order of axes."""
     terms: tuple[tuple[int, ...], ...] | None = field(default=None, repr=False)
+    """The terms to keep, where a constant kernel is zero at the others. None keeps them all."""
 
     def __str__(self) -> str:
         which = " of the non-zero taps" if self.terms else ""
-        return f"shifted multiply-adds{which}{', outputs innermost' * (self.minor == 'o')}"
+        layout = ", outputs innermost" if self.minor == "o" else ""
+        return f"shifted multiply-adds{which}{layout}"
 
     @property
     def needs_whole_kernel(self) -> bool:
+        """Whether `terms` refers to the kernel by index."""
         return bool(self.terms)
 
     def term_count(self, problem: Problem) -> int:
-        """How many terms are written out, the sums of no taps included."""
+        """Return how many terms are unrolled in the IR. It is at least the number of phases, as an empty sum counts
+        too.
+        """
         windows = problem.conv.windows
         terms = len(self.terms) if self.terms else problem.conv.inputs * math.prod(w.taps for w in windows)
-        return max(terms, math.prod(map(period, windows)))
+        return max(terms, math.prod(map(phase_count, windows)))
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
-        windows, sizes = problem.conv.windows, self._sizes(problem)
-        x_order, order, tiled_order = self._orders(problem)
+        """Build the sum of each phase, and interleave the phases."""
+        windows = problem.conv.windows
+        sizes = self._sizes(problem)
+        x_order, order, phased_order = self._orders(problem)
         shape = {name: sizes[name] for name in order if name[0] != "b"}
+        # Pad the input once, so that every term is a slice of it.
         x = x.convert(arithmetic.sum_type.to_ir()).arrange(x_order)
         x = x.view({f"i{d}": (_first_input(w), sizes[f"i{d}"], 1) for d, w in enumerate(windows)})
         x = x.rename({f"i{d}": f"o{d}" for d in range(len(windows))}).reshaped()
@@ -61,79 +74,116 @@ class ShiftedSum(BaseLowering):
         terms = self.terms or list(itertools.product(range(problem.conv.inputs), *(range(w.taps) for w in windows)))
 
         def product(term: tuple[int, ...], phases: tuple[int, ...]) -> Named | None:
-            shifted, weight = {"c": range(term[0], term[0] + 1)}, {"c": range(term[0], term[0] + 1)}
-            for d, (w, tap, phase) in enumerate(zip(windows, term[1:], phases, strict=True)):
+            """Build one term's product for the outputs of these phases, or return None if it would read a hole."""
+            feature, *taps = term
+            x_ranges = {"c": range(feature, feature + 1)}
+            kernel_ranges = dict(x_ranges)
+            for d, (w, tap, phase) in enumerate(zip(windows, taps, phases, strict=True)):
                 index, in_hole = divmod(phase * w.stride + tap * w.kernel_dilation - w.low, w.input_dilation)
                 if in_hole:
                     return None
-                start, step = index - _first_input(w), _step(w)
-                shifted[f"o{d}"], weight[f"w{d}"] = (
-                    range(start, start + shape[f"o{d}"] * step, step),
-                    range(tap, tap + 1),
-                )
-            return x.slice(shifted).broadcast(shape) * kernel.slice(weight).broadcast(shape)
+                start = index - _first_input(w)
+                step = _input_step(w)
+                x_ranges[f"o{d}"] = range(start, start + shape[f"o{d}"] * step, step)
+                kernel_ranges[f"w{d}"] = range(tap, tap + 1)
+            return x.slice(x_ranges).broadcast(shape) * kernel.slice(kernel_ranges).broadcast(shape)
 
         def stacked(phases: tuple[int, ...]) -> Named:
-            if (d := len(phases)) < len(windows):
+            """Build the sums for these phases of the first dimensions, stacked over all phases of the others."""
+            d = len(phases)
+            if d < len(windows):
                 return Named.stack([stacked((*phases, phase)) for phase in range(sizes[f"b{d}"])], f"b{d}", order)
             products = [found for term in terms if (found := product(term, phases))]
             return functools.reduce(operator.add, products) if products else Named.zeros(shape, x.element_type)
 
-        y = stacked(()).arrange(tiled_order)
+        # Interleave the phases, and drop the spare outputs that made all phases equally long.
+        y = stacked(()).arrange(phased_order)
         for d, window in enumerate(windows):
             y = y.merge((f"o{d}", f"b{d}"), f"o{d}").slice({f"o{d}": range(window.output)})
         return y
 
     def work(self, problem: Problem) -> list[Work]:
-        windows, sizes = problem.conv.windows, self._sizes(problem)
-        x_order, order, tiled_order = self._orders(problem)
-        work = rearrangement(problem.sizes, problem.input_order, x_order)
-        work += rearrangement(problem.sizes, problem.kernel_order, self._kernel_order(problem))
+        """Return the work of arranging and padding the operands, of the sums, and of interleaving the phases."""
+        windows = problem.conv.windows
+        sizes = self._sizes(problem)
+        x_order, order, phased_order = self._orders(problem)
+        work = transpose_work(problem.sizes, problem.input_order, x_order)
+        work += transpose_work(problem.sizes, problem.kernel_order, self._kernel_order(problem))
         if any(_first_input(w) or sizes[f"i{d}"] != w.size for d, w in enumerate(windows)):
             padded = math.prod(sizes[name] for name in x_order)
-            work.append(Sweep("copy", padded, run_length(sizes, x_order), padded))
-        last, terms = innermost(sizes, order) or "n", self.term_count(problem)
-        elements, run = math.prod(sizes[name] for name in order), sizes[last]
-        kind = "multiply" if last[0] != "o" else "strided" if _step(windows[int(last[1:])]) > 1 else "stencil"
+            work.append(MemoryPass("copy", padded, run_length(sizes, x_order), padded))
+        last = innermost(sizes, order) or "n"
+        if last[0] != "o":
+            kind = "multiply"
+        elif _input_step(windows[int(last[1:])]) > 1:
+            kind = "strided"
+        else:
+            kind = "stencil"
+        terms = self.term_count(problem)
+        elements = math.prod(sizes[name] for name in order)
+        # Each output skips the terms that fall into holes.
         products = elements * terms // math.prod(window.input_dilation for window in windows)
-        work += [Sweep(kind, products, run, terms=terms), Sweep("fill", elements, run, elements)]
-        work += rearrangement(sizes, order, tiled_order)
-        if any(window.output % period(window) for window in windows):
-            work.append(Sweep("copy", elements, run_length(problem.sizes, problem.result_order), elements))
+        work.append(MemoryPass(kind, products, sizes[last], terms=terms))
+        work.append(MemoryPass("fill", elements, sizes[last], elements))
+        work += transpose_work(sizes, order, phased_order)
+        if any(window.output % phase_count(window) for window in windows):
+            work.append(MemoryPass("copy", elements, run_length(problem.sizes, problem.result_order), elements))
         return work
 
     def _sizes(self, problem: Problem) -> dict[str, int]:
-        """With `b` for the phases, `o` for the outputs of one phase, and `i` for the padded input."""
+        """Return the axes' sizes, with `b` for the phases, `o` for the outputs of one phase, and `i` for the padded
+        input.
+        """
         sizes = dict(problem.sizes)
         for d, w in enumerate(problem.conv.windows):
-            sizes[f"b{d}"] = phases = period(w)
+            sizes[f"b{d}"] = phases = phase_count(w)
             sizes[f"o{d}"] = outputs = ceil_div(w.output, phases)
             last = ((outputs * phases - 1) * w.stride + w.span - 1 - w.low) // w.input_dilation
             sizes[f"i{d}"] = max(1, last - _first_input(w) + 1)
         return sizes
 
     def _orders(self, problem: Problem) -> tuple[Order, Order, Order]:
-        """Of the input, of the sums, and of the result with its phases apart."""
-        tiled = tuple(p for name in problem.result_order for p in ((name, f"b{name[1:]}") if name[0] == "o" else name))
-        order = tuple(sorted(tiled, key=lambda name: "ngfbo".index(name[0]))) if self.minor == "o" else tiled
-        return ("c", *(name.replace("o", "i") for name in order if name[0] in "ngo")), order, tiled
+        """Return the axis orders of the input, of the sums, and of the result with each phase axis inside its
+        outputs.
+        """
+        phased: Order = ()
+        for name in problem.result_order:
+            phased += (name, f"b{name[1:]}") if name[0] == "o" else (name,)
+        order = tuple(sorted(phased, key=lambda name: "ngfbo".index(name[0]))) if self.minor == "o" else phased
+        x_order = ("c", *(name.replace("o", "i") for name in order if name[0] in "ngo"))
+        return x_order, order, phased
 
     def _kernel_order(self, problem: Problem) -> Order:
+        """Return the kernel's order, in which the weights of one term are contiguous."""
         return "c", *(f"w{d}" for d in range(problem.conv.rank)), "g", "f"
 
 
 def _first_input(window: Window) -> int:
+    """Return the index of the first input that the window covers. With a low padding of 2 and no dilation, it is -2."""
     return -(window.low // window.input_dilation)
 
 
-def _step(window: Window) -> int:
-    """How far apart the inputs of one phase's outputs are."""
-    return period(window) * window.stride // window.input_dilation
+def _input_step(window: Window) -> int:
+    """Return how many inputs apart the neighbouring outputs of one phase read. With no dilation, it is the stride."""
+    return phase_count(window) * window.stride // window.input_dilation
+
+
+class _PatchLayout(NamedTuple):
+    """The im2col that `Patches` builds."""
+
+    geometry: ProductGeometry
+    terms: Order
+    """The axes that index a term: the input features and the taps."""
+    order: Order
+    """The result's order, with `terms` in the place of the output features."""
 
 
 @dataclass(frozen=True)
 class Patches(BaseLowering):
-    """A one-hot kernel multiplies nothing: output feature `f` is a copy of the term `picks[f]`."""
+    """Copies of the input, for a constant one-hot kernel, as in `lax.conv_general_dilated_patches`.
+
+    Nothing is multiplied: output feature `f` is a copy of the term `picks[f]`.
+    """
 
     picks: tuple[tuple[int, ...], ...] = field(repr=False)
 
@@ -142,16 +192,22 @@ class Patches(BaseLowering):
 
     @property
     def needs_whole_kernel(self) -> bool:
+        """True, because `picks` refers to the kernel by index."""
         return True
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
-        geometry, terms, order = self._plan(problem)
-        patches = geometry.input(x.convert(arithmetic.sum_type.to_ir()), order).merge(terms, "c").rename({"c": "f"})
+        """Build im2col on all dimensions, and gather the picked terms from it. The kernel is not read."""
+        geometry, terms, order = self._im2col(problem)
+        patches = (
+            geometry.build_input(x.convert(arithmetic.sum_type.to_ir()), order).merge(terms, "c").rename({"c": "f"})
+        )
         picks = self._flat_picks(geometry, terms)
         if picks == list(range(patches.size("f"))):
             return patches
+        # The kernel picks only some terms, or picks them in another order.
         tensor, names = patches.physical(["f"])
-        axis, table = names.index("f"), np.array(picks, f"int{index_type(*tensor.shape).width}")[:, None]
+        axis = names.index("f")
+        table = np.array(picks, f"int{index_type(*tensor.shape).width}")[:, None]
         picked = tensor.gather(
             Tensor(stablehlo.constant(ir.DenseElementsAttr.get(table))),
             indexed_axes=[axis],
@@ -161,17 +217,21 @@ class Patches(BaseLowering):
         return Named(picked, {**patches.sizes, "f": len(picks)})
 
     def work(self, problem: Problem) -> list[Work]:
-        geometry, terms, order = self._plan(problem)
+        """Return the work of im2col, and of the gather if one is needed."""
+        geometry, terms, order = self._im2col(problem)
         work = geometry.operand_work(order, problem.kernel_order)
         if self._flat_picks(geometry, terms) != list(range(geometry.count(terms))):
             elements = problem.count(problem.result_order)
-            work.append(Sweep("gather", elements, run_length(problem.sizes, problem.result_order), elements))
+            work.append(MemoryPass("gather", elements, run_length(problem.sizes, problem.result_order), elements))
         return work
 
-    def _plan(self, problem: Problem) -> tuple[Geometry, Order, Order]:
-        geometry = Geometry(problem, "i" * problem.conv.rank, [0] * problem.conv.rank)
-        terms = ("c", *geometry.taps_in)
-        return geometry, terms, tuple(p for name in problem.result_order for p in (terms if name == "f" else [name]))
+    def _im2col(self, problem: Problem) -> _PatchLayout:
+        """Return the im2col whose terms take the place of the result's features."""
+        geometry = ProductGeometry(problem, "i" * problem.conv.rank, [0] * problem.conv.rank)
+        terms = ("c", *geometry.im2col_taps)
+        order = tuple(part for name in problem.result_order for part in (terms if name == "f" else [name]))
+        return _PatchLayout(geometry, terms, order)
 
-    def _flat_picks(self, geometry: Geometry, terms: Order) -> list[int]:
+    def _flat_picks(self, geometry: ProductGeometry, terms: Order) -> list[int]:
+        """Return each pick as an index into the merged axes `terms`. With 3 taps, the term (1, 2) is index 5."""
         return np.ravel_multi_index(tuple(np.array(self.picks).T), [geometry.sizes[name] for name in terms]).tolist()

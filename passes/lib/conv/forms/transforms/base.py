@@ -1,4 +1,9 @@
-"""What every move states."""
+"""The interface of a transform: a step of a form that turns a convolution into a simpler one, its *inner* problem.
+
+A new transform needs `inner`, `build`, `work`, a `__str__` for remarks, and a stored name in
+`search/tuning/stored_names.py`. It works on `Named` tensors, whose axes are named as in `problem/task.py`, so one
+`build` serves every layout.
+"""
 
 from __future__ import annotations
 
@@ -7,52 +12,60 @@ from collections.abc import Callable, Sequence
 
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.tensor.named import Named
-from hlopass.passes.lib.conv.problem.task import Convolve, Problem
-from hlopass.passes.lib.conv.problem.work import Sweep, Work, run_length
+from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
+from hlopass.passes.lib.conv.problem.work import MemoryPass, Work, run_length
 
 
 class Transform(ABC):
-    """`str` of a move describes it to the user, and names it in the tuning file."""
+    """One step of a form. Subclasses are frozen dataclasses, and `str` describes one in remarks."""
 
     @abstractmethod
     def inner(self, problem: Problem) -> Problem:
-        """What is left to compute."""
+        """Return the simpler problem that is left to compute."""
 
     @abstractmethod
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
-        """The result of `problem`, given a way to compute the inner one."""
+    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+        """Build the result of `problem`, calling `convolve` to build that of the inner problem."""
 
     @abstractmethod
     def work(self, problem: Problem) -> list[Work]:
-        """The data movement."""
+        """Return the work of the data movement that `build` adds, without that of the inner problem."""
 
     @property
     def adds_results(self) -> bool:
-        """Whether the inner results are partial sums."""
+        """Whether the inner results are partial sums, which the transform adds up."""
         return False
 
     def trips(self, problem: Problem) -> int:
-        """How often the inner problem is computed."""
+        """Return how many times the inner problem is computed."""
         return 1
 
     def adds_zeros(self, problem: Problem) -> bool:
-        """Whether the move multiplies real inputs by zeros of its own, which would spread a NaN."""
+        """Return whether the transform multiplies real inputs by zeros of its own, which would spread a NaN."""
         return False
 
 
-def after_moves(
-    moves: Sequence[Transform], problem: Problem, finish: Callable[[Problem, Named, Named], Named], sum_type: DType
-) -> Convolve:
-    """Computes `problem` by the moves, and by `finish` what they leave."""
+def apply_transforms(
+    transforms: Sequence[Transform],
+    problem: Problem,
+    build_last: Callable[[Problem, Named, Named], Named],
+    sum_type: DType,
+) -> InnerConvolution:
+    """Return a function of the input and the kernel that builds `problem` through the transforms, outermost first.
+
+    `build_last` builds the problem that the last transform leaves, with a result of the dtype `sum_type`.
+    """
 
     def build(x: Named, kernel: Named) -> Named:
-        if not moves:
-            return finish(problem, x, kernel)
-        return moves[0].build(problem, x, kernel, after_moves(moves[1:], moves[0].inner(problem), finish, sum_type))
+        if not transforms:
+            return build_last(problem, x, kernel)
+        first, *others = transforms
+        return first.build(problem, x, kernel, apply_transforms(others, first.inner(problem), build_last, sum_type))
 
-    return Convolve(build, sum_type)
+    return InnerConvolution(build, sum_type)
 
 
-def copy_of(problem: Problem, order: tuple[str, ...]) -> Sweep:
+def copy_of(problem: Problem, order: tuple[str, ...]) -> MemoryPass:
+    """Return the work of copying one of the problem's tensors, the one with this order of axes."""
     elements = problem.count(order)
-    return Sweep("copy", elements, run_length(problem.sizes, order), elements)
+    return MemoryPass("copy", elements, run_length(problem.sizes, order), elements)

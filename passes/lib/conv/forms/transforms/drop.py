@@ -1,126 +1,173 @@
-"""The move that removes a spatial dimension which does no work."""
+"""The transform that removes a *trivial* spatial dimension: one along which no window slides.
+
+    one output   each tap meets one input          the pairs join the input features  (c)
+    one tap      each output reads one input       the pairs join the batch           (n)
+    one input    each output uses one tap          the pairs join the output features (f)
+    parallel     output j is input j times tap j   the dimension joins the groups     (g)
+
+Pairs that meet only padding or holes are left out. `conv-remove-trivial-dims` applies this transform alone, and the
+planner starts most forms with it.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
-from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Convolve, Order, Problem
-from hlopass.passes.lib.conv.problem.work import Work, rearrangement
+from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, InnerConvolution, Order, Problem
+from hlopass.passes.lib.conv.problem.work import Work, transpose_work
 
 
-def _hits(count: int, step: int, offset: int, dilation: int, size: int) -> tuple[range, range]:
-    """The `j < count` for which `offset + j * step` is an element of a dilated axis, and those elements."""
+class _Pairing(NamedTuple):
+    """How a trivial dimension is removed. These are the fields of `DropDimension`."""
+
+    into: str
+    indices: range
+    partners: range
+
+
+def _real_elements(count: int, step: int, offset: int, dilation: int, size: int) -> tuple[range, range]:
+    """Return the `j < count` for which position `offset + j * step` holds a real element, and those elements.
+
+    The axis has `size` elements, `dilation` positions apart. With 3 elements at the positions 0, 2 and 4, the positions
+    -1, 0, ..., 4 give the `j` 1, 3 and 5, and the elements 0, 1 and 2.
+    """
     period = dilation // math.gcd(step, dilation)
-    first, last = max(0, -(offset // step)), min(count - 1, ((size - 1) * dilation - offset) // step)
+    first = max(0, -(offset // step))
+    last = min(count - 1, ((size - 1) * dilation - offset) // step)
+    # The hits repeat with the period, so the first one gives them all.
     for start in range(first, min(first + period, last + 1)):
-        if (offset + start * step) % dilation == 0:
-            indices, element = range(start, last + 1, period), (offset + start * step) // dilation
+        element, in_hole = divmod(offset + start * step, dilation)
+        if not in_hole:
+            indices = range(start, last + 1, period)
             stride = period * step // dilation
             return indices, range(element, element + len(indices) * stride, stride)
     return range(0), range(0)
 
 
-def _pairs(window: Window) -> tuple[str, range, range] | None:
-    """If two of a window's three indices move in step, the axis that they join and their values."""
-    w = window
+def _pairing(w: Window) -> _Pairing | None:
+    """Return how the window's dimension can be removed, or None if it is not trivial."""
     if w.output == 1:
-        return "c", *_hits(w.taps, w.kernel_dilation, -w.low, w.input_dilation, w.size)  # taps, inputs
+        return _Pairing("c", *_real_elements(w.taps, w.kernel_dilation, -w.low, w.input_dilation, w.size))
     if w.taps == 1:
-        return "n", *_hits(w.output, w.stride, -w.low, w.input_dilation, w.size)  # outputs, inputs
+        return _Pairing("n", *_real_elements(w.output, w.stride, -w.low, w.input_dilation, w.size))
     if w.size == 1:
-        return "f", *_hits(w.output, w.stride, w.span - 1 - w.low, w.kernel_dilation, w.taps)  # outputs, taps backwards
+        # Later outputs meet the one input with earlier taps, so the taps are counted from the end.
+        return _Pairing("f", *_real_elements(w.output, w.stride, w.span - 1 - w.low, w.kernel_dilation, w.taps))
     if w.parallel():
-        return "g", range(w.size), range(w.size)
+        return _Pairing("g", range(w.size), range(w.size))
     return None
 
 
 def is_all_zeros(problem: Problem) -> bool:
-    """Whether a tensor is empty, or some dimension plainly reads nothing but padding."""
-    pairs = (_pairs(window) for window in problem.conv.windows)
-    return 0 in problem.sizes.values() or any(pair and not pair[1] for pair in pairs)
+    """Return whether a tensor is empty, or a trivial dimension reads nothing but padding and holes."""
+    pairings = map(_pairing, problem.conv.windows)
+    return 0 in problem.sizes.values() or any(pairing and not pairing.indices for pairing in pairings)
 
 
-def trivial_dimensions(problem: Problem) -> list[Drop]:
-    """A drop for each dimension that allows one. The last comes first, so the others keep their numbers."""
-    pairs = [(d, _pairs(window)) for d, window in enumerate(problem.conv.windows)]
-    return [Drop(d, *pair) for d, pair in reversed(pairs) if pair]
+def trivial_dimensions(problem: Problem) -> list[DropDimension]:
+    """Return a drop for each trivial dimension. The last comes first, so that no drop renumbers a later one's."""
+    pairings = list(enumerate(map(_pairing, problem.conv.windows)))
+    return [DropDimension(d, *pairing) for d, pairing in reversed(pairings) if pairing]
 
 
 @dataclass(frozen=True)
-class Drop(Transform):
-    """A dimension with one output, one tap or one input, or a parallel one, joins the axis `into`."""
+class DropDimension(Transform):
+    """Removes a trivial spatial dimension, by merging it into another axis."""
 
     dimension: int
     into: str
+    """The axis that the dimension joins: "c", "n", "f" or "g"."""
     indices: range
+    """The outputs that read a real input. If `into` is "c", the taps that do."""
     partners: range
+    """The input that each of those reads. If `into` is "f", the tap that each uses, counted from the end."""
 
     def __str__(self) -> str:
-        fate = "is dropped" if len(self.indices) == 1 else f"joins the {AXIS_WORDS[self.into]}"
-        return f"dimension {self.dimension} {fate}"
+        outcome = "is dropped" if len(self.indices) == 1 else f"joins the {AXIS_WORDS[self.into]}"
+        return f"dimension {self.dimension} {outcome}"
 
     def inner(self, problem: Problem) -> Problem:
-        conv, d = problem.resized(self.into, problem.sizes[self.into] * len(self.indices)).conv, self.dimension
+        """Return the problem without the dimension, in which the axis `into` has grown."""
+        d = self.dimension
+        conv = problem.resized(self.into, problem.sizes[self.into] * len(self.indices)).conv
         conv = replace(conv, windows=conv.windows[:d] + conv.windows[d + 1 :])
         names = self._renumbering(problem)
         orders = (tuple(names.get(name, name) for name in order if name[1:] != str(d)) for order in problem.orders)
         return Problem(conv, *orders)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
-        window, into = problem.conv.windows[self.dimension], self.into
-        i, w, o = (f"{letter}{self.dimension}" for letter in "iwo")
+    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+        """Line up the operands' pairs, merge them into the axis `into`, and split them out of the result again."""
+        window = problem.conv.windows[self.dimension]
+        into = self.into
+        inputs, taps, outputs = self._axes
         if into == "g":
             input_backwards, kernel_backwards = window.parallel() or (False, False)
         else:
-            input_backwards, kernel_backwards = False, window.reversed != (into == "f")
-        x, kernel = x.reverse([i] * input_backwards), kernel.reverse([w] * kernel_backwards)
+            input_backwards = False
+            # `partners` counts taps from the end, which undoes a reversal of the window.
+            kernel_backwards = window.reversed != (into == "f")
+        if input_backwards:
+            x = x.reverse([inputs])
+        if kernel_backwards:
+            kernel = kernel.reverse([taps])
         if into in "cn":
-            x = x.slice({i: self.partners})
+            x = x.slice({inputs: self.partners})
         if into in "cf":
-            kernel = kernel.slice({w: self.indices if into == "c" else self.partners})
+            kernel = kernel.slice({taps: self.indices if into == "c" else self.partners})
 
         names = self._renumbering(problem)
-        x_parts, kernel_parts, result_parts = self._parts(problem)
-        x = x.merge(x_parts, into) if x_parts else x.without(i)
-        kernel = kernel.merge(kernel_parts, into) if kernel_parts else kernel.without(w)
+        x_parts, kernel_parts, result_parts = self._merged_axes(problem)
+        x = x.merge(x_parts, into) if x_parts else x.without(inputs)
+        kernel = kernel.merge(kernel_parts, into) if kernel_parts else kernel.without(taps)
         y = convolve(x.rename(names), kernel.rename(names)).rename({new: old for old, new in names.items()})
         if not result_parts:
             return y
         y = y.split(into, {name: problem.sizes[into] if name == into else len(self.indices) for name in result_parts})
-        return y.view({o: (-self.indices[0], window.output, self.indices.step)})
+        # The outputs that read only padding or holes become zeros.
+        return y.view({outputs: (-self.indices[0], window.output, self.indices.step)})
 
     def work(self, problem: Problem) -> list[Work]:
-        window, work = problem.conv.windows[self.dimension], []
+        """Return, for each tensor, a transpose if the merged axes are apart, or else a copy if it is sliced."""
+        window = problem.conv.windows[self.dimension]
         inner = self.inner(problem)
-        names = [f"{letter}{self.dimension}" for letter in "iwo"]
-        for name, order, inner_order, parts in zip(
-            names, problem.orders, inner.orders, self._parts(problem), strict=True
-        ):
-            if parts:
-                merged = [p for axis in order if axis != name for p in (parts if axis == self.into else [axis])]
-                moved = rearrangement({**problem.sizes, name: len(self.indices)}, order, merged)
-                cut = problem.sizes[name] != len(self.indices) or (window.reversed and name[0] == "w")
-                work += moved or [copy_of(inner, inner_order)] * cut
+        work: list[Work] = []
+        tensors = zip(self._axes, problem.orders, inner.orders, self._merged_axes(problem), strict=True)
+        for name, order, inner_order, parts in tensors:
+            if not parts:
+                continue
+            merged = [part for axis in order if axis != name for part in (parts if axis == self.into else [axis])]
+            if transposes := transpose_work({**problem.sizes, name: len(self.indices)}, order, merged):
+                work += transposes
+            elif problem.sizes[name] != len(self.indices) or (window.reversed and name[0] == "w"):
+                work.append(copy_of(inner, inner_order))
         return work
 
-    def _parts(self, problem: Problem) -> tuple[Order, Order, Order]:
-        """The axes that merge in each tensor, in the order of the one that would cost most to transpose.
+    @property
+    def _axes(self) -> Order:
+        """The dimension's axis in the input, in the kernel and in the result."""
+        return f"i{self.dimension}", f"w{self.dimension}", f"o{self.dimension}"
 
-        One tensor may lack the axis `into`. The dimension has size 1 there, and nothing merges.
+    def _merged_axes(self, problem: Problem) -> list[Order]:
+        """Return the two axes that merge in the input, in the kernel and in the result, the outer one first.
+
+        All three must agree on which is outer, so they follow the tensor that would cost most to transpose. One tensor
+        may lack the axis `into`. The dimension has size 1 there, and its entry is empty.
         """
-        names = [f"{letter}{self.dimension}" for letter in "iwo"]
-        name, order = (names[2], problem.result_order) if self.into == "f" else (names[0], problem.input_order)
-        outside = order.index(name) < order.index(self.into)
-        x, kernel, y = (
-            ((name, self.into) if outside else (self.into, name)) if self.into in order else ()
-            for name, order in zip(names, problem.orders, strict=True)
-        )
-        return x, kernel, y
+        inputs, _, outputs = self._axes
+        axis, order = (outputs, problem.result_order) if self.into == "f" else (inputs, problem.input_order)
+        is_outer = order.index(axis) < order.index(self.into)
+        merged: list[Order] = []
+        for axis, order in zip(self._axes, problem.orders, strict=True):
+            pair = (axis, self.into) if is_outer else (self.into, axis)
+            merged.append(pair if self.into in order else ())
+        return merged
 
     def _renumbering(self, problem: Problem) -> dict[str, str]:
+        """Return the new names of the later dimensions' axes, such as "i1" for "i2" when dimension 1 is dropped."""
         later = range(self.dimension + 1, problem.conv.rank)
-        return {f"{letter}{d}": f"{letter}{d - 1}" for d in later for letter in "iwo"}
+        return {f"{kind}{d}": f"{kind}{d - 1}" for d in later for kind in "iwo"}

@@ -1,4 +1,8 @@
-"""The moves that merge narrow groups into wider ones."""
+"""The transforms that merge small groups into larger ones.
+
+A group of few features fills neither a vector nor a matrix unit. Merging `count` groups takes `count` times as many
+multiplications, but runs them much faster. The temporary axis `member` is an old group's place in the new one.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +10,33 @@ from dataclasses import dataclass
 
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.passes.lib.conv.forms.transforms.base import Transform
-from hlopass.passes.lib.conv.problem.task import Convolve, Problem
-from hlopass.passes.lib.conv.problem.work import Sweep, Work
+from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
+from hlopass.passes.lib.conv.problem.work import MemoryPass, Work
 
 
 @dataclass(frozen=True)
 class BlockDiagonal(Transform):
-    """Every `count` groups become one, under a kernel that is zero off its diagonal blocks."""
+    """Merges every `count` groups into one, under a kernel that is zero outside its diagonal blocks.
+
+    With a count of 8, an op of 32 groups of 4 features becomes one of 4 groups of 32 features.
+    """
 
     count: int
 
     def __str__(self) -> str:
-        return f"block-diagonal in {self.count}s"
+        return f"block-diagonal kernel of {self.count} groups"
 
     def inner(self, problem: Problem) -> Problem:
-        conv, count = problem.conv, self.count
+        """Return the problem with fewer groups, and more features in each."""
+        conv = problem.conv
+        count = self.count
         return problem.changed(groups=conv.groups // count, inputs=conv.inputs * count, outputs=conv.outputs * count)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+        """Build the block-diagonal kernel, and regroup the features of the input and of the result."""
         count = self.count
         groups = {"g": problem.conv.groups // count, "member": count}
+        # Interior padding puts the members `count + 1` apart, which is the diagonal of a `count` by `count` matrix.
         kernel = kernel.split("g", groups).view({"member": (0, count * count, count + 1)})
         kernel = kernel.split("member", {"row": count, "member": count})
         y = convolve(
@@ -35,39 +46,48 @@ class BlockDiagonal(Transform):
         return y.split("f", {"member": count, "f": problem.conv.outputs}).merge(("g", "member"), "g")
 
     def work(self, problem: Problem) -> list[Work]:
+        """Return the work of building the block-diagonal kernel."""
         elements = problem.count(problem.kernel_order) * self.count
-        return [Sweep("transpose", elements, self.count, 2 * elements)]
+        return [MemoryPass("transpose", elements, self.count, 2 * elements)]
 
     def adds_zeros(self, problem: Problem) -> bool:
+        """Return True, since each input meets the zeros of the other merged groups."""
         return True
 
 
 @dataclass(frozen=True)
-class CrossGroups(Transform):
-    """Every `count` groups become one, each input against each kernel, and the matching results are kept.
+class BlockDiagonalGradient(Transform):
+    """Computes a kernel gradient as that of a `BlockDiagonal` layer, and keeps its diagonal blocks.
 
-    This is the kernel gradient of a block-diagonal form. The other results are cut away, so no NaN spreads.
+    Within `count` merged groups, each group's input meets each group's cotangent. The results of unlike groups are
+    sliced off, and not multiplied by zero, so no NaN spreads.
     """
 
     count: int
 
     def __str__(self) -> str:
-        return f"groups crossed in {self.count}s"
+        return f"gradient of a block-diagonal kernel of {self.count} groups"
 
     def inner(self, problem: Problem) -> Problem:
-        conv, count = problem.conv, self.count
+        """Return the problem with fewer groups. The batch grows, since it holds the layer's input features."""
+        conv = problem.conv
+        count = self.count
         return problem.changed(groups=conv.groups // count, batch=conv.batch * count, outputs=conv.outputs * count)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
-        conv, count = problem.conv, self.count
+    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+        """Convolve all pairs of merged groups, and slice out the pairs of a group with itself."""
+        conv = problem.conv
+        count = self.count
         groups = {"g": conv.groups // count, "member": count}
         y = convolve(
             x.split("g", groups).merge(("member", "n"), "n"), kernel.split("g", groups).merge(("member", "f"), "f")
         )
         y = y.split("n", {"row": count, "n": conv.batch}).split("f", {"member": count, "f": conv.outputs})
+        # In the flattened matrix of all pairs, every `count + 1`-th entry is on the diagonal.
         y = y.merge(("row", "member"), "member").slice({"member": range(0, count * count, count + 1)})
         return y.merge(("g", "member"), "g")
 
     def work(self, problem: Problem) -> list[Work]:
+        """Return the work of slicing out the diagonal blocks."""
         elements = problem.count(problem.result_order)
-        return [Sweep("transpose", elements, 1, elements * (self.count + 1))]
+        return [MemoryPass("transpose", elements, 1, elements * (self.count + 1))]

@@ -1,4 +1,7 @@
-"""The move that exchanges the input and the kernel."""
+"""The transform that exchanges the input and the kernel.
+
+It turns the kernel gradient of a transposed layer into that of a strided one, for which cuDNN has a routine.
+"""
 
 from __future__ import annotations
 
@@ -7,41 +10,50 @@ from dataclasses import dataclass
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.tensor.named import Named
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
-from hlopass.passes.lib.conv.problem.task import Convolve, Problem
+from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
 from hlopass.passes.lib.conv.problem.work import Work
 
 
 @dataclass(frozen=True)
-class Swap(Transform):
-    """The input slides over the kernel, which gives the outputs backwards. The two dilations change places.
+class SwapOperands(Transform):
+    """Slides the input over the kernel, which gives the same outputs backwards.
 
-    The kernel gradient of a transposed layer so becomes that of a strided one.
+    The two dilations change places, and so do the batch and the output features.
     """
 
     def __str__(self) -> str:
         return "operands swapped"
 
     def inner(self, problem: Problem) -> Problem:
-        conv, names = problem.conv, _names(problem)
+        """Return the problem whose input is this one's kernel, and whose kernel is this one's input."""
+        conv = problem.conv
+        names = _swapped_names(problem)
         swapped = Convolution(
-            tuple(map(Window.swapped, conv.windows)), conv.outputs, conv.groups, conv.inputs, conv.batch
+            tuple(map(Window.swapped, conv.windows)),
+            batch=conv.outputs,
+            groups=conv.groups,
+            inputs=conv.inputs,
+            outputs=conv.batch,
         )
         orders = problem.kernel_order, problem.input_order, problem.result_order
         return Problem(swapped, *(tuple(names.get(name, name) for name in order) for order in orders))
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
-        names = _names(problem)
+    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+        """Convolve the operands the other way round, and reverse the result."""
+        names = _swapped_names(problem)
         y = convolve(kernel.rename(names), x.rename(names)).rename(names)
         return y.reverse(f"o{d}" for d in range(problem.conv.rank))
 
     def work(self, problem: Problem) -> list[Work]:
+        """Return the work of reversing the result."""
         return [copy_of(problem, problem.result_order)]
 
     def adds_zeros(self, problem: Problem) -> bool:
-        # The input now meets the padding and the holes of the kernel.
+        """Return whether the old kernel now has padding or holes, by which the real inputs are multiplied."""
         return any(max(w.low, w.high) > 0 or w.input_dilation > 1 for w in map(Window.swapped, problem.conv.windows))
 
 
-def _names(problem: Problem) -> dict[str, str]:
+def _swapped_names(problem: Problem) -> dict[str, str]:
+    """Return the renaming that exchanges `n` with `f`, and each `i` with its `w`. It is its own inverse."""
     pairs = [("n", "f"), *((f"i{d}", f"w{d}") for d in range(problem.conv.rank))]
     return dict(pairs) | {second: first for first, second in pairs}

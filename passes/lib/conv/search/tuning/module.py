@@ -1,4 +1,7 @@
-"""A task as a module of its own, to time and to check."""
+"""A task as a module of its own, which can be compiled, run and timed apart from its program.
+
+Tuning uses it, and so do the tests of forms and the commands that measure times for the cost models.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +25,20 @@ from hlopass.passes.lib.conv.forms.lowerings.base import precision_config
 from hlopass.passes.lib.conv.problem.task import Problem, Task, op_axes
 from hlopass.passes.lib.conv.target import Target
 
+# The most runs in which one executable is timed.
+_MAX_RUNS = 30
+
 
 def operand_shapes(task: Task) -> list[list[int]]:
+    """Return the shapes of the input and the kernel that the module takes."""
     return _shapes(task.problem)[:2]
 
 
 def module_text(task: Task, target: Target, form: Form | None) -> str:
-    """A module that computes the task by `form`, or with no form as it was written.
+    """Return a module that computes the task by `form`, or as it was written if `form` is None.
 
-    If the task's kernel is reversed, the module takes it as it was before, since the op's route depends on that.
+    Its arguments are the input, the kernel, and a flag that must be true. If `task.reversed_kernel`, the module takes
+    the kernel unreversed and reverses it, since XLA's choice of routine depends on seeing that reverse.
     """
     problem = task.problem
     with make_ir_context(), ir.Location.unknown():
@@ -38,7 +46,8 @@ def module_text(task: Task, target: Target, form: Form | None) -> str:
         *shapes, result_shape = _shapes(problem)
         operand_types = [ir.RankedTensorType.get(shape, task.operand_type.to_ir()) for shape in shapes]
         result_type = ir.RankedTensorType.get(result_shape, task.result_type.to_ir())
-        # A flag that is always set keeps a branch in the program, as XLA cannot know its value.
+        # XLA treats an op in a loop or a branch differently. Such an op is put into a branch on a flag that is always
+        # set, which XLA cannot remove, since it does not know the flag's value.
         flag_type = ir.RankedTensorType.get([], ir.IntegerType.get_signless(1))
         main = func.FuncOp("main", ([*operand_types, flag_type], [result_type]), ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(main.add_entry_block()):
@@ -57,40 +66,42 @@ def module_text(task: Task, target: Target, form: Form | None) -> str:
                 return Tensor.full(result_shape, 0, result_type.element_type)
 
             y = branch(main.arguments[2], result_type, compute, zeros) if task.in_loop else compute()
-            func.return_([y.value if form is None else target.finisher(module)(task, y.value, list(main.arguments))])
+            result = y.value
+            if form is not None:
+                result = target.make_postprocessor(module)(task, result, list(main.arguments))
+            func.return_([result])
         return module.operation.get_asm()
 
 
 def _shapes(problem: Problem) -> list[list[int]]:
+    """Return the shapes of the op's input, kernel and result."""
     return [[problem.count(names) for names in axes] for axes in op_axes(problem.layout())]
 
 
 def _as_written(task: Task, x: Named, kernel: Named) -> Named:
-    """The op itself, with a pad and a slice for those that the task has taken in."""
-    problem, spans, kept = task.problem, {}, {}
-    for d, (window, written) in enumerate(
-        zip(problem.conv.windows, (task.as_written or problem).conv.windows, strict=True)
-    ):
+    """Build the op itself, with a pad and a slice in place of those that the task has absorbed."""
+    problem = task.problem
+    written_windows = (task.as_written or problem).conv.windows
+    # For each dimension that absorbed a neighbour: the range of the padded input, and the outputs that the slice keeps.
+    input_ranges = {}
+    kept_outputs = {}
+    for d, (window, written) in enumerate(zip(problem.conv.windows, written_windows, strict=True)):
         if window != written:
             step = window.stride // written.stride
-            dense = replace(window, stride=written.stride).with_output((window.output - 1) * step + 1)
-            spans[f"i{d}"], kept[f"o{d}"] = (
-                (-window.low, dense.padded, window.input_dilation),
-                range(0, dense.output, step),
-            )
-            problem = problem.with_window(d, replace(dense, size=dense.padded, low=0, high=0, input_dilation=1))
-    operands = (
-        operand.flatten(axes) for operand, axes in zip((x.view(spans), kernel), op_axes(problem.layout()), strict=False)
-    )
+            unsliced = replace(window, stride=written.stride).with_output((window.output - 1) * step + 1)
+            input_ranges[f"i{d}"] = -window.low, unsliced.padded, window.input_dilation
+            kept_outputs[f"o{d}"] = range(0, unsliced.output, step)
+            problem = problem.with_window(d, replace(unsliced, size=unsliced.padded, low=0, high=0, input_dilation=1))
+    x_axes, kernel_axes, _ = op_axes(problem.layout())
+    lhs = x.view(input_ranges).flatten(x_axes)
+    rhs = kernel.flatten(kernel_axes)
     precision = precision_config(task.precision)
-    y = build_convolution(
-        problem.conv, problem.layout(), next(operands), next(operands), task.result_type.to_ir(), precision
-    )
-    return Named(y, problem.shape(problem.result_order)).slice(kept)
+    y = build_convolution(problem.conv, problem.layout(), lhs, rhs, task.result_type.to_ir(), precision)
+    return Named(y, problem.shape(problem.result_order)).slice(kept_outputs)
 
 
 class Executable:
-    """The module of `module_text`, compiled for one device."""
+    """A module from `module_text`, compiled for one device. Calling it runs it, and waits for the result."""
 
     def __init__(self, text: str, device: Any) -> None:
         options = backends.get_compile_options(1, 1, np.array([[device.id]]))
@@ -101,9 +112,13 @@ class Executable:
         return self.compiled.execute([x, kernel, self._flag])[0].block_until_ready()
 
     def seconds(self, x: jax.Array, kernel: jax.Array, budget: float) -> float:
-        """The shortest of as many runs as fit into about `budget` seconds. The first also pays for warming up."""
+        """Return the shortest time of as many runs as fit into about `budget` seconds."""
         times: list[float] = []
-        while len(times) < 30 and (sum(times) < budget or (len(times) < 2 and times[0] < 10 * budget)):
+        while len(times) < _MAX_RUNS:
+            # The first run also pays for warming up, so a second follows unless the first was very long.
+            needs_second_run = len(times) == 1 and times[0] < 10 * budget
+            if sum(times) >= budget and not needs_second_run:
+                break
             start = time.perf_counter()
             self(x, kernel)
             times.append(time.perf_counter() - start)

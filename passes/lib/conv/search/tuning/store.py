@@ -1,4 +1,8 @@
-"""The file that keeps the winners of tuning. docs/convolutions.md describes its format."""
+"""Reading and writing the tuning file, which keeps the winners of tuning between processes.
+
+docs/convolutions.md describes its format, and `stored_names.py` makes its keys and the names of its forms. Several
+processes may share the file. One that is damaged, or of an unknown version, is neither used nor overwritten.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +14,30 @@ from typing import Any
 
 _VERSION = 1
 
+# One op's result: under "form" the winner's stored name, and under "seconds" the time of each candidate, by name.
 Entry = dict[str, Any]
 
-# What this process has timed, for when the file cannot take it.
+# What this process has timed but could not write, by file and key, so that it is not timed again.
 _unsaved: dict[tuple[Path, str], Entry] = {}
 
 
 def path() -> Path:
+    """Return where the tuning file is: at `HLOPASS_TUNING_FILE`, or else in the user's cache folder."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("HLOPASS_TUNING_FILE") or cache / "hlopass" / "tuning.json")
 
 
 def lookup(key: str) -> Entry | None:
+    """Return the entry for a key, or None if there is none."""
     return (_read(path()) or {}).get(key) or _unsaved.get((path(), key))
 
 
 def put(key: str, entry: Entry, replacing: Entry | None) -> Entry:
-    """Adds `entry`, unless another process has stored one since `replacing` was read. Returns the one that stands."""
+    """Store `entry` under `key`, and return the entry that now stands.
+
+    `replacing` is what `lookup` gave before the op was timed. If another process has stored a different entry since,
+    that one stands, so that all processes use the same form.
+    """
     from filelock import FileLock  # Here, so that a clone runs with nothing installed but JAX.
 
     file = path().resolve()
@@ -50,7 +61,7 @@ def put(key: str, entry: Entry, replacing: Entry | None) -> Entry:
 
 
 def _read(file: Path) -> dict[str, Entry] | None:
-    """The entries, or None if the file must be left as it is."""
+    """Return the file's entries, which are none if it does not exist. Warn and return None if it is unusable."""
     try:
         content = json.loads(file.read_bytes())
         if content["version"] != _VERSION:

@@ -21,15 +21,15 @@ from hlopass.passes.lib.conv.target import Target
 # The stored name of the candidate that leaves the op as it is.
 ORIGINAL = "original"
 
+# The stored name of each kind of axis.
 _AXES = {"n": "batch", "g": "groups", "c": "input features", "f": "output features", "o": "outputs", "w": "taps"}
-_MINOR_AXES = _AXES | {"c": "features"}
 
 
 def stored_name(form: Form | None) -> str:
     """Return the name of a form in the tuning file. None stands for the op as it is."""
     if form is None:
         return ORIGINAL
-    return "; ".join(STORED_NAMES[type(part).__name__](part) for part in (*form.moves, form.ending))
+    return "; ".join(STORED_NAMES[type(part).__name__](part) for part in (*form.transforms, form.lowering))
 
 
 def op_key(task: Task, precision: str | None, target: Target) -> str:
@@ -88,20 +88,20 @@ def _dropped_dimension(drop: Any) -> str:
 
 def _product(name: str, lowering: Any) -> str:
     """Return a name such as `matrix product (taps in on 0+1, band of 16 on 1), taps innermost`."""
-    block_sizes = "x".join(str(size) for size in lowering.tiles if size)
+    block_sizes = "x".join(str(size) for size in lowering.block_sizes if size)
     dimensions = {
-        "taps in": [d for d, strategy in enumerate(lowering.letters) if strategy == "i"],
-        "taps out": [d for d, strategy in enumerate(lowering.letters) if strategy == "o"],
-        f"band of {block_sizes}": [d for d, size in enumerate(lowering.tiles) if size],
+        "taps in": [d for d, strategy in enumerate(lowering.strategies) if strategy == "i"],
+        "taps out": [d for d, strategy in enumerate(lowering.strategies) if strategy == "o"],
+        f"band of {block_sizes}": [d for d, size in enumerate(lowering.block_sizes) if size],
     }
     steps = ", ".join(f"{step} on {'+'.join(map(str, dims))}" for step, dims in dimensions.items() if dims)
-    minor = _suffix(f", {_MINOR_AXES[lowering.minor]} innermost", lowering.minor != "c")
+    minor = _suffix(f", {_AXES[lowering.minor]} innermost", lowering.minor != "c")
     return name + _suffix(f" ({steps})", steps) + minor
 
 
 def _convolution(lowering: Any) -> str:
     """Return a name such as `2-D convolution (taps in on 0)`."""
-    return _product(f"{lowering.letters.count('k')}-D convolution", lowering)
+    return _product(f"{lowering.strategies.count('k')}-D convolution", lowering)
 
 
 def _shifted_sum(lowering: Any) -> str:
@@ -114,21 +114,21 @@ def _shifted_sum(lowering: Any) -> str:
 # code, and not the class itself, because this layer may not import the lowerings of `passes/lib/targets/`.
 STORED_NAMES: dict[str, Callable[[Any], str]] = {
     # Transforms.
-    "Banded": lambda part: f"band of {part.tile} on {part.dimension}",
     "BlockDiagonal": lambda part: f"block-diagonal in {part.count}s",
-    "Chunks": _tile_loop,
-    "CrossGroups": lambda part: f"groups crossed in {part.count}s",
-    "CrossedBand": lambda part: f"crossed band of {part.tile} on {part.dimension}",
-    "Drop": _dropped_dimension,
-    "Phases": lambda part: f"phases of dimension {part.dimension}",
-    "Swap": lambda part: "operands swapped",
-    "Unreverse": lambda part: "reverse the kernel",
+    "BlockDiagonalGradient": lambda part: f"groups crossed in {part.count}s",
+    "DropDimension": _dropped_dimension,
+    "ReverseKernel": lambda part: "reverse the kernel",
+    "SplitPhases": lambda part: f"phases of dimension {part.dimension}",
+    "SwapOperands": lambda part: "operands swapped",
+    "TileLoop": _tile_loop,
+    "ToeplitzBlocks": lambda part: f"band of {part.block_size} on {part.dimension}",
+    "ToeplitzGradient": lambda part: f"crossed band of {part.block_size} on {part.dimension}",
     # Base lowerings for any platform.
     "Fourier": lambda part: "FFT",
     "LibraryConvolution": _convolution,
-    "MatrixProduct": lambda part: _product("matrix product", part) + _suffix(", kernel transposed", part.flipped),
+    "Matmul": lambda part: _product("matrix product", part) + _suffix(", kernel transposed", part.transposes_kernel),
+    "MultiplyReduce": lambda part: _product("multiply and reduce", part),
     "Patches": lambda part: "slices of the input",
-    "Reduction": lambda part: _product("multiply and reduce", part),
     "ShiftedSum": _shifted_sum,
     "WideConvolution": _convolution,
     "Zeros": lambda part: "zeros, as no input is read",

@@ -1,4 +1,9 @@
-"""Choosing a form by timing a few on the real device."""
+"""Choosing a form by timing a few on the real device.
+
+The winner comes from the tuning file if it is there. Otherwise the candidates are compiled and timed, and the winner is
+stored. The hosts of a distributed job then agree on one winner, since they must all build the same module. Throughout
+this module, a candidate's name is its stored name.
+"""
 
 from __future__ import annotations
 
@@ -23,31 +28,39 @@ from hlopass.passes.lib.conv.search.tuning import store
 from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text, operand_shapes
 from hlopass.passes.lib.conv.search.tuning.stored_names import ORIGINAL, op_key, stored_name
 
+# About how long each candidate is timed.
 _SECONDS_EACH = 0.1
 # A run this long is not repeated: warming up is a small part of it.
-_LONG_SECONDS = 2
-# The op as it is wins a near tie: it compiles faster, and XLA may know more of its neighbours.
-_TIE = 1.05
+_LONG_RUN_SECONDS = 2
+# A form must be this many times as fast as the op itself, since that compiles faster, and XLA may know
+# more of its neighbours.
+_MIN_TIMED_GAIN = 1.05
+# What a host tells the others, in place of a stored name, if it could not time the op.
 _UNTIMED = "the cost model's choice"
 
 
 @dataclass(frozen=True)
-class Timed:
+class TuningResult:
+    """The winner of tuning."""
+
     form: Form | None
+    """The fastest form, or None if the op as it is won."""
     gain: float | None
+    """The winner's speedup over the op as it is, or None if this host lacks either time."""
 
 
-def tune(site: ConvSite, forms: Sequence[Form | None]) -> Timed | None:
-    """The fastest of `forms`, which come best first. None among them is the op as it is.
+def tune(site: ConvSite, forms: Sequence[Form | None]) -> TuningResult | None:
+    """Return the fastest of `forms`, which come best first. None among them is the op as it is.
 
-    Returns None if the cost model is to choose: there is no device, it lacks the memory, or no candidate runs.
+    Return None if the cost model must choose: there is no device, it lacks the memory, no candidate runs, or another
+    host chose a form that this one does not have.
     """
     precision = site.op.precision_config and str(site.op.precision_config)
     by_name = {stored_name(form): form for form in forms}
     key = op_key(site.task, precision, site.target)
-    entry = _entry(site, by_name, key)
+    entry = _find_or_time(site, by_name, key)
     # A host that could not time the op must still build what the others do.
-    name = _agreed(f"{site.target.platform}/{key}", entry["form"] if entry else _UNTIMED)
+    name = _agree_across_hosts(f"{site.target.platform}/{key}", entry["form"] if entry else _UNTIMED)
     if name == _UNTIMED:
         return None
     if name not in by_name:
@@ -58,16 +71,20 @@ def tune(site: ConvSite, forms: Sequence[Form | None]) -> Timed | None:
         )
         return None
     times = entry["seconds"] if entry else {}
-    return Timed(by_name[name], times[ORIGINAL] / times[name] if {ORIGINAL, name} <= set(times) else None)
+    gain = times[ORIGINAL] / times[name] if ORIGINAL in times and name in times else None
+    return TuningResult(by_name[name], gain)
 
 
 def device_of(platform: str) -> Any:
-    """The one on which forms are timed. Raises `RuntimeError` if there is none."""
+    """Return the device on which forms are timed. Raise `RuntimeError` if the platform has none here."""
     return jax.local_devices(backend=platform)[0]
 
 
-def _entry(site: ConvSite, forms: dict[str, Form | None], op_hash: str) -> store.Entry | None:
-    """From the tuning file, or timed now and put there."""
+def _find_or_time(site: ConvSite, forms: dict[str, Form | None], op_hash: str) -> store.Entry | None:
+    """Return the op's entry in the tuning file, or None if it has none and cannot be timed.
+
+    If the entry is missing, or its winner is not among `forms`, the first few of those are timed and stored.
+    """
     platform = site.target.platform
     try:
         device = device_of(platform)
@@ -78,25 +95,30 @@ def _entry(site: ConvSite, forms: dict[str, Form | None], op_hash: str) -> store
     entry = store.lookup(key)
     if entry is not None and entry["form"] in forms:
         return entry
+    # The op itself is timed in addition to the target's number of forms.
+    count = site.target.max_timed_forms + (1 if ORIGINAL in forms else 0)
     try:
         # Even under a trace, the arrays must be real.
         with jax.ensure_compile_time_eval(), jax.enable_x64():
-            times = _time(site, dict(list(forms.items())[: site.target.most_timed + (ORIGINAL in forms)]), device)
+            times = _time_candidates(site, dict(list(forms.items())[:count]), device)
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         warnings.warn(f"hlopass: cannot tune on {device.device_kind}, so the cost model chooses: {error}", stacklevel=2)
         return None
     if not times:
         return None
-    winner = min(times, key=lambda name: times[name] / (_TIE if name == ORIGINAL else 1))
+    winner = min(times, key=lambda name: times[name] / (_MIN_TIMED_GAIN if name == ORIGINAL else 1))
     listed = ", ".join(
-        f"{seconds * 1e3:.3g} ms" + f" ({name})" * (name == ORIGINAL) for name, seconds in times.items()
+        f"{seconds * 1e3:.3g} ms" + (" (original)" if name == ORIGINAL else "") for name, seconds in times.items()
     )
-    print(f"hlopass: the fastest is: {winner}. The times were {listed}.", file=sys.stderr)
+    print(f"hlopass: the fastest is: {_describe(forms[winner])}. The times were {listed}.", file=sys.stderr)
     return store.put(key, {"form": winner, "seconds": times}, replacing=entry)
 
 
-def _agreed(key: str, name: str) -> str:
-    """The choice of whichever host of the job spoke first. No host waits, as some may never lower this op."""
+def _agree_across_hosts(key: str, name: str) -> str:
+    """Propose `name` to the other hosts of the job, and return the proposal of whichever host was first.
+
+    No host waits for another, as some may never lower this op.
+    """
     client = distributed_client()
     if client is None:
         return name
@@ -110,43 +132,58 @@ def _agreed(key: str, name: str) -> str:
     return client.blocking_key_value_get(shared, 60_000)
 
 
-def _time(site: ConvSite, forms: dict[str, Form | None], device: Any) -> dict[str, float]:
-    """The time of each candidate that runs and agrees with the first."""
-    task, rng = site.task, np.random.default_rng(0)
-    dtype = _dtype(site.op.lhs.type.element_type)
+def _time_candidates(site: ConvSite, forms: dict[str, Form | None], device: Any) -> dict[str, float]:
+    """Return the time of each candidate that runs, and whose result matches that of the first one to run."""
+    task = site.task
+    rng = np.random.default_rng(0)
+    dtype = _numpy_dtype(site.op.lhs.type.element_type)
     # Sums of small whole numbers are exact in any order, so a wrong form stands out.
     x, kernel = (rng.integers(-1, 2, shape, np.int8).astype(dtype) for shape in operand_shapes(task))
     if site.kernel is not None:
-        kernel = np.flip(site.kernel, task.problem.layout().kernel[:-2] * task.reversed_kernel).astype(dtype)
+        # Forms may rely on a constant kernel's zeros, so the real one is used, as it was before any reverse.
+        reversed_dims = task.problem.layout().kernel[:-2] if task.reversed_kernel else ()
+        kernel = np.flip(site.kernel, reversed_dims).astype(dtype)
     x, kernel = jax.device_put((x, kernel), device)
-    times, expected = {}, None
+    times = {}
+    expected = None
     for count, (name, form) in enumerate(forms.items(), 1):
-        print(f"hlopass: tuning {x.shape} * {kernel.shape}, {count} of {len(forms)}: {name}", file=sys.stderr)
+        description = _describe(form)
+        print(f"hlopass: tuning {x.shape} * {kernel.shape}, {count} of {len(forms)}: {description}", file=sys.stderr)
         try:
             executable = Executable(module_text(task, site.target, form), device)
             start = time.perf_counter()
             y = np.asarray(executable(x, kernel))
             first = time.perf_counter() - start
         except jax.errors.JaxRuntimeError as error:
-            warnings.warn(f"hlopass: '{name}' does not run on {device.device_kind}: {error}", stacklevel=2)
+            warnings.warn(f"hlopass: '{description}' does not run on {device.device_kind}: {error}", stacklevel=2)
             continue
         expected = y if expected is None else expected
-        if _agree(y, expected, task):
-            times[name] = first if first > _LONG_SECONDS else executable.seconds(x, kernel, _SECONDS_EACH)
+        if _results_match(y, expected, task):
+            times[name] = first if first > _LONG_RUN_SECONDS else executable.seconds(x, kernel, _SECONDS_EACH)
         else:
-            warnings.warn(f"hlopass: '{name}' disagrees with '{next(iter(times))}', and is not used", stacklevel=2)
+            baseline = _describe(forms[next(iter(times))])
+            warnings.warn(f"hlopass: '{description}' disagrees with '{baseline}', and is not used", stacklevel=2)
     return times
 
 
-def _agree(y: np.ndarray, expected: np.ndarray, task: Task) -> bool:
+def _describe(form: Form | None) -> str:
+    """Return a candidate's description for a message. None is the op as it is."""
+    return "original" if form is None else str(form)
+
+
+def _results_match(y: np.ndarray, expected: np.ndarray, task: Task) -> bool:
+    """Return whether two candidates' results are the same: exactly for integers, and but for rounding otherwise."""
     if task.result_type.kind == "integer":
         return np.array_equal(y, expected)
-    y, expected = y.astype(np.complex64), expected.astype(np.complex64)
-    # A library may round, with an FFT or in a narrow result.
+    y = y.astype(np.complex64)
+    expected = expected.astype(np.complex64)
+    # A library may round, with an FFT or in a low-precision result.
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(y, expected, rtol=0, atol=scale * (2e-2 if task.result_type.bits < 32 else 1e-3), equal_nan=True)
+    tolerance = 2e-2 if task.result_type.bits < 32 else 1e-3
+    return np.allclose(y, expected, rtol=0, atol=scale * tolerance, equal_nan=True)
 
 
-def _dtype(element_type: ir.Type) -> np.dtype:
+def _numpy_dtype(element_type: ir.Type) -> np.dtype:
+    """Return the NumPy dtype of an MLIR element type."""
     scalars = (value for value in vars(jnp).values() if isinstance(value, type(jnp.float32)))
     return next(dtype for dtype in map(np.dtype, scalars) if dtype_to_ir_type(dtype) == element_type)

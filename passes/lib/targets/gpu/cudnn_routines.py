@@ -1,4 +1,8 @@
-"""Which of cuDNN's routines XLA:GPU gives a convolution. test/unit/compilers checks this against the compiler."""
+"""Predicting which of cuDNN's routines XLA:GPU gives a convolution.
+
+The routine decides an op's speed, so the cost model and the choice of forms both depend on it. The rules here copy
+XLA's, and test/unit/compilers checks them against the real compiler.
+"""
 
 from __future__ import annotations
 
@@ -12,26 +16,34 @@ from hlopass.passes.lib.conv.target import LIBRARY_RANK
 
 
 class CudnnRoutine(enum.Enum):
+    """How XLA:GPU runs a convolution: one of cuDNN's three routines, or one of two slow cases."""
+
     FORWARD = "convForward"
     BACKWARD_INPUT = "convBackwardInput"
     BACKWARD_FILTER = "convBackwardFilter"
     LONG_WINDOW = "long window"
     """A kernel gradient in the forward routine. Its few outputs cannot fill the device, and each walks an image."""
     LOOP_NEST = "loop nest"
+    """No routine takes the op. XLA emits a naive loop nest for it, or aborts."""
 
 
-def stock_route(task: Task) -> CudnnRoutine:
+def stock_routine(task: Task) -> CudnnRoutine:
+    """Return the routine of the op as it is written."""
     problem = task.as_written or task.problem
-    return route(problem.conv, problem.layout().batch_grouped, task.reversed_kernel)
+    return cudnn_routine(problem.conv, problem.layout().batch_grouped, task.reversed_kernel)
 
 
-def route(conv: Convolution, batch_grouped: bool = False, reversed_kernel: bool = False) -> CudnnRoutine:
-    """XLA tries the routines in this order."""
+def cudnn_routine(conv: Convolution, batch_grouped: bool = False, reversed_kernel: bool = False) -> CudnnRoutine:
+    """Return the routine of a convolution. The cases come in the order in which XLA tries them.
+
+    `batch_grouped` says that its groups are in the batch, and `reversed_kernel` that XLA sees a reverse of its kernel.
+    """
     windows = tuple(map(_swapped, conv.windows)) if _is_swapped(conv) else conv.windows
-    reversals = {window.reversed for window in windows}
-    if conv.rank > LIBRARY_RANK or (True in reversals and (conv.rank != 2 or False in reversals)):
+    is_reversed = any(window.reversed for window in windows)
+    is_reversed_2d = conv.rank == 2 and all(window.reversed for window in windows)
+    if conv.rank > LIBRARY_RANK or (is_reversed and not is_reversed_2d):
         return CudnnRoutine.LOOP_NEST
-    if True not in reversals and (conv.groups == 1 or batch_grouped):
+    if not is_reversed and (conv.groups == 1 or batch_grouped):
         is_pointwise = all(w.taps == 1 for w in windows) and any(w.input_dilation > 1 for w in windows)
         if (reversed_kernel or is_pointwise) and all(map(_is_of_an_input_gradient, windows)):
             return CudnnRoutine.BACKWARD_INPUT
@@ -47,19 +59,22 @@ def route(conv: Convolution, batch_grouped: bool = False, reversed_kernel: bool 
 
 
 def _is_swapped(conv: Convolution) -> bool:
-    """Whether XLA's simplifier exchanges the operands, to have the smaller one as a reversed window."""
+    """Return whether XLA's simplifier exchanges the operands, to have the smaller one as a reversed window."""
     if conv.rank != 2 or conv.groups > 1 or any(w == Window(w.size, w.size) for w in conv.windows):
         return False
     return math.prod(w.taps for w in conv.windows) > math.prod(w.size for w in conv.windows)
 
 
 def _swapped(w: Window) -> Window:
+    """Return the window that XLA's simplifier makes when it exchanges the operands."""
     return replace(w.swapped(), reversed=True)
 
 
 def _is_of_an_input_gradient(w: Window) -> bool:
+    """Return whether the window could be that of a layer's input gradient, with a padding that XLA can match."""
     return w.stride == w.kernel_dilation == 1 and w.low < w.taps and w.high < w.taps + w.input_dilation - 1
 
 
 def _is_of_a_kernel_gradient(w: Window) -> bool:
+    """Return whether the window could be that of a layer's kernel gradient, with a padding that XLA can match."""
     return w.stride == w.input_dilation == 1 and w.low >= 0 and w.high + w.kernel_dilation > 0
