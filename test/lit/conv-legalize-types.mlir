@@ -5,13 +5,13 @@
 // ROCM-NOT: stablehlo.convolution{{.*}}x{{f64|i8|f8E4M3FN}}>
 // CPU-NOT: stablehlo.dot_general
 
-// 144 products of two int8 stay below 2**24. The way back leads through int32, so that the result wraps.
+// A sum of 144 products of int8 stays below 2**24, so float32 is exact. It is converted back through int32, to wrap.
 // CHECK-LABEL: @int8
 // CHECK: stablehlo.dot_general{{.*}} precision = [HIGHEST, HIGHEST] {{.*}}xf32>
 // CHECK: stablehlo.convert {{.*}}xf32>) -> tensor<{{.*}}xi32>
 // CHECK: stablehlo.convert {{.*}}xi32>) -> tensor<{{.*}}xi8>
 func.func @int8(%x: tensor<2x19x18x16xi8>, %k: tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi8> {
-  // expected-remark @+1 {{matrix product}}
+  // expected-remark @+1 {{matmul}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xi8>, tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi8>
   return %y : tensor<2x17x16x32xi8>
@@ -22,7 +22,7 @@ func.func @int8(%x: tensor<2x19x18x16xi8>, %k: tensor<3x3x16x32xi8>) -> tensor<2
 // CHECK: stablehlo.dot_general{{.*}} -> tensor<{{.*}}xi32>
 // CHECK-NOT: f32
 func.func @int32(%x: tensor<2x19x18x16xi32>, %k: tensor<3x3x16x32xi32>) -> tensor<2x17x16x32xi32> {
-  // expected-remark @+1 {{matrix product}}
+  // expected-remark @+1 {{matmul}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xi32>, tensor<3x3x16x32xi32>) -> tensor<2x17x16x32xi32>
   return %y : tensor<2x17x16x32xi32>
@@ -32,7 +32,7 @@ func.func @int32(%x: tensor<2x19x18x16xi32>, %k: tensor<3x3x16x32xi32>) -> tenso
 // CHECK-NOT: f32
 // CHECK: stablehlo.dot_general{{.*}} -> tensor<{{.*}}xi32>
 func.func @long_int8_sum(%x: tensor<2x19x18x300xi8>, %k: tensor<3x3x300x32xi8>) -> tensor<2x17x16x32xi32> {
-  // expected-remark @+1 {{matrix product}}
+  // expected-remark @+1 {{matmul}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x300xi8>, tensor<3x3x300x32xi8>) -> tensor<2x17x16x32xi32>
   return %y : tensor<2x17x16x32xi32>
@@ -88,7 +88,7 @@ func.func @wholly_reversed_window_stays(%x: tensor<2x19x18x16xf32>, %k: tensor<3
 // CHECK-LABEL: @complex
 // CHECK: stablehlo.dot_general{{.*}}xcomplex<f32>>
 func.func @complex(%x: tensor<2x19x18x16xcomplex<f32>>, %k: tensor<3x3x16x32xcomplex<f32>>) -> tensor<2x17x16x32xcomplex<f32>> {
-  // expected-remark @+1 {{matrix product}}
+  // expected-remark @+1 {{matmul}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xcomplex<f32>>, tensor<3x3x16x32xcomplex<f32>>) -> tensor<2x17x16x32xcomplex<f32>>
   return %y : tensor<2x17x16x32xcomplex<f32>>
@@ -149,7 +149,7 @@ func.func @int8_clamped_to_int8_stays(%x: tensor<2x19x18x16xi8>, %k: tensor<3x3x
 func.func @int8_clamped_to_less(%x: tensor<2x19x18x16xi8>, %k: tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi8> {
   %low = stablehlo.constant dense<-127> : tensor<i32>
   %high = stablehlo.constant dense<127> : tensor<i32>
-  // expected-remark @+1 {{matrix product}}
+  // expected-remark @+1 {{matmul}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<2x19x18x16xi8>, tensor<3x3x16x32xi8>) -> tensor<2x17x16x32xi32>
   %c = stablehlo.clamp %low, %y, %high : (tensor<i32>, tensor<2x17x16x32xi32>, tensor<i32>) -> tensor<2x17x16x32xi32>

@@ -9,7 +9,7 @@
 // CHECK-NOT: call
 // CHECK: stablehlo.convolution{{.*}}stride = [1]{{.*}} (tensor<128x258x512xf32>, tensor<256x512x64xf32>)
 func.func @kernel_gradient_of_a_dilated_layer(%x: tensor<32x4096x128xf32>, %k: tensor<32x4096x64xf32>) -> tensor<3x128x64xf32> {
-  // expected-remark @+1 {{phases of dimension 0}}
+  // expected-remark @+1 {{polyphase split of dim 0}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [f, 0, b]x[i, 0, o]->[0, b, f], window = {stride = [16], pad = [[16, 16]]}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<32x4096x128xf32>, tensor<32x4096x64xf32>) -> tensor<3x128x64xf32>
   return %y : tensor<3x128x64xf32>
@@ -18,7 +18,7 @@ func.func @kernel_gradient_of_a_dilated_layer(%x: tensor<32x4096x128xf32>, %k: t
 // CHECK-LABEL: @transposed
 // CHECK: stablehlo.convolution{{.*}} lhs_dilate = [1, 1]{{.*}} tensor<2x2x128x256xf32>
 func.func @transposed(%x: tensor<256x16x18x128xf32>, %k: tensor<4x4x128x64xf32>) -> tensor<256x32x36x64xf32> {
-  // expected-remark @+1 {{2-D convolution (band of 2x2 on 0+1)}}
+  // expected-remark @+1 {{2-D convolution (Toeplitz blocks of 2x2 on dims 0,1)}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {pad = [[2, 2], [2, 2]], lhs_dilate = [2, 2]}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<256x16x18x128xf32>, tensor<4x4x128x64xf32>) -> tensor<256x32x36x64xf32>
   return %y : tensor<256x32x36x64xf32>
@@ -44,7 +44,7 @@ func.func @depthwise_output_stays(%x: tensor<256x28x30x96xf32>, %k: tensor<7x7x1
   return %y : tensor<256x22x24x96xf32>
 }
 
-// Crossed groups pay only in TF32. With feature groups, XLA would not match their op as a backward filter.
+// Merging the groups pays only in TF32. With feature groups, XLA would not match the new op as a backward filter.
 // CHECK-LABEL: @depthwise_kernel_gradient
 // CHECK-NOT: stablehlo.convolution
 // CHECK: stablehlo.reduce
@@ -78,7 +78,7 @@ func.func @strided_depthwise_output(%x: tensor<256x56x58x144xf32>, %k: tensor<3x
   return %y : tensor<256x28x29x144xf32>
 }
 
-// The same op as @transposed, but for the reverse.
+// The same op as @transposed, but with a reversed kernel, so XLA takes it for an input gradient.
 // CHECK-LABEL: @input_gradient_of_a_strided_layer_stays
 // CHECK-NEXT: stablehlo.reverse
 // CHECK-NEXT: stablehlo.convolution
@@ -101,7 +101,7 @@ func.func @dense_kernel_gradient_stays(%x: tensor<256x28x30x64xf32>, %k: tensor<
   return %y : tensor<3x3x64x96xf32>
 }
 
-// A band would gain, but by less than its guard makes the host wait.
+// Toeplitz blocks would gain, but by less than their NaN guard makes the host wait.
 // CHECK-LABEL: @small_filter_stays
 // CHECK-NEXT: stablehlo.convolution
 // CHECK-NEXT: return

@@ -45,7 +45,7 @@ func.func @another_floor_leaves_no_zeros(%x: !x, %k: !k) -> !y {
   return %y : !y
 }
 
-// To find the zeros would cost what it saves.
+// Here, finding the input's zeros would cost as much as skipping them saves.
 // CHECK-LABEL: @few_output_features_skip_nothing
 // CHECK: stablehlo.custom_call @hlopass.kernel{{.*}}skips_zeros\22:false
 func.func @few_output_features_skip_nothing(%x: !x, %k: tensor<3x5x96x64xf32>) -> tensor<1x14x8x64xf32> {

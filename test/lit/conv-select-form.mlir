@@ -1,6 +1,6 @@
 // RUN: hlopass-opt %s --platform=cpu --conv-select-form --remarks --verify-diagnostics | FileCheck %s
 
-// These cases check the kind of form, not its details, which move when the cost model is fitted again.
+// These cases check the kind of form, not its details, which change when the cost model is fitted again.
 
 // CHECK-LABEL: @depthwise
 // CHECK: stablehlo.pad
@@ -14,7 +14,7 @@ func.func @depthwise(%x: tensor<4x28x30x64xf32>, %k: tensor<3x3x1x64xf32>) -> te
   return %y : tensor<4x28x30x64xf32>
 }
 
-// Nine taps in all, spread over four phases: no hole is multiplied, and nothing needs a guard.
+// The nine taps are spread over four phases: no hole is multiplied, and nothing needs a guard.
 // CHECK-LABEL: @transposed_depthwise
 // CHECK-NOT: stablehlo.is_finite
 // CHECK-COUNT-9: stablehlo.multiply
@@ -32,20 +32,20 @@ func.func @transposed_depthwise(%x: tensor<4x28x30x64xf32>, %k: tensor<3x3x1x64x
 // CHECK: stablehlo.{{dot_general|convolution}}{{.*}}x256xf32>
 // CHECK-NOT: lhs_dilate = [2
 func.func @transposed_patches(%x: tensor<1x10x11x12x64xf32>, %k: tensor<2x2x2x64x32xf32>) -> tensor<1x20x22x24x32xf32> {
-  // expected-remark @+1 {{band of 2x2x2 on 0+1+2}}
+  // expected-remark @+1 {{Toeplitz blocks of 2x2x2 on dims 0,1,2}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, 2, f]x[0, 1, 2, i, o]->[b, 0, 1, 2, f], window = {pad = [[1, 1], [1, 1], [1, 1]], lhs_dilate = [2, 2, 2]}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<1x10x11x12x64xf32>, tensor<2x2x2x64x32xf32>) -> tensor<1x20x22x24x32xf32>
   return %y : tensor<1x20x22x24x32xf32>
 }
 
-// A band multiplies inputs by zeros of its own, so another form takes over when one of them is not finite.
+// Toeplitz blocks multiply inputs by zeros of their own, so another form takes over when an input is not finite.
 // CHECK-LABEL: @long_filter
 // CHECK: %[[SUM:.+]] = stablehlo.reduce
 // CHECK: %[[FINITE:.+]] = stablehlo.is_finite %[[SUM]]
 // CHECK: "stablehlo.if"(%[[FINITE]])
 // CHECK: stablehlo.dot_general
 func.func @long_filter(%x: tensor<1x40000x1xf32>, %k: tensor<201x1x1xf32>) -> tensor<1x39800x1xf32> {
-  // expected-remark @+1 {{matrix product (taps in on 0, band of}}
+  // expected-remark @+1 {{matmul (im2col on dim 0; Toeplitz blocks of}}
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<1x40000x1xf32>, tensor<201x1x1xf32>) -> tensor<1x39800x1xf32>
   return %y : tensor<1x39800x1xf32>
@@ -70,7 +70,7 @@ func.func @interior_pad(%x: tensor<2x100x32xf32>, %k: tensor<8x32x16xf32>) -> te
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
   %holes = stablehlo.pad %x, %zero, low = [0, 0, 0], high = [0, 0, 0], interior = [0, 7, 0]
     : (tensor<2x100x32xf32>, tensor<f32>) -> tensor<2x793x32xf32>
-  // expected-remark @+1 {{band of 8 on 0}}
+  // expected-remark @+1 {{Toeplitz blocks of 8 on dim 0}}
   %y = stablehlo.convolution(%holes, %k) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {pad = [[7, 7]]}
     {batch_group_count = 1, feature_group_count = 1} : (tensor<2x793x32xf32>, tensor<8x32x16xf32>) -> tensor<2x800x16xf32>
   return %y : tensor<2x800x16xf32>

@@ -139,7 +139,7 @@ def test_a_network_is_judged_by_its_reference(platform, tmp_path, monkeypatch):
 def test_the_sampled_reference_agrees_with_the_whole_one():
     rng = np.random.default_rng(0)
     for rank in [1, 2, 3, 4] * 5:
-        conv, layout = reference.draw(rng, rank, plain=True)
+        conv, layout = reference.draw(rng, rank, differentiable=True)
         x, kernel = reference.operands(rng, conv, layout)
         y = reference.convolve(conv, layout, x, kernel)
         assert sampled_error(Problem.from_layout(conv, layout), 2, [x, kernel, y]) == 0

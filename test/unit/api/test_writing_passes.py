@@ -96,6 +96,6 @@ def test_default_takes_the_options_of_one_pass():
     x, kernel = np.ones((2, 4, 9), np.float32), np.ones((3, 4, 5), np.float32)
     passes = 'default{conv-select-form.form="matrix product"}'
     (row,) = hlopass.explain(lambda x, k: lax.conv(x, k, (1,), "SAME"), x, kernel, passes=passes).rows
-    assert row.rewritten and "matrix product" in row.message
+    assert row.rewritten and "matmul" in row.message
     with pytest.raises(ValueError, match="conv-select-form"):
         hlopass.enable(passes="default{conv-selct-form.form=x}")

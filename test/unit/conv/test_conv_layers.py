@@ -1,4 +1,4 @@
-"""The kinds of layer that `conv-select-form` is for, at sizes where its cost model acts, against stock JAX."""
+"""Checks `conv-select-form` against stock JAX on the kinds of layer that it is for, at sizes where it acts."""
 
 import jax
 import jax.numpy as jnp
@@ -32,10 +32,12 @@ LAYERS = {
 
 
 def assert_same(fn, *args, **options):
+    """Assert that the passes change `fn`, and that its results equal stock JAX's exactly."""
     jax.tree.map(np.testing.assert_array_equal, rewritten(fn, *args, **options), jax.jit(fn)(*args))
 
 
 def arguments(layer):
+    """Return an input, a kernel and a cotangent for the layer's step."""
     return whole_numbers(*(like.shape for like in layer.shapes()))
 
 
@@ -195,7 +197,7 @@ def test_the_users_xla_metadata_is_kept():
 def test_a_4d_layer_that_stays_sharded_is_not_gathered(spec):
     layer, mesh = Layer(2, (8, 8, 4, 6), (3,) * 4, (3, 5)), Mesh(np.reshape(jax.devices(), (2, 4)), ("n", "s"))
     whole = arguments(layer)
-    shardings = tuple(NamedSharding(mesh, cut) for cut in (spec, P(), spec))
+    shardings = tuple(NamedSharding(mesh, each) for each in (spec, P(), spec))
     with hlopass.enable(strict=True, skip=["conv-partition-parallel-dims"]):
         step = jax.jit(layer.step, in_shardings=shardings, out_shardings=(shardings[0], *shardings[:2]))
         lowered = step.trace(*whole).lower(lowering_platforms=("cuda",))
@@ -208,4 +210,4 @@ def test_a_4d_layer_that_stays_sharded_is_not_gathered(spec):
 def test_the_kernel_gradient_of_a_large_dense_layer_is_rewritten():
     layer = Layer(64, (28, 28), (3, 3), (64, 64))
     (message,) = rewrites(layer.step, *layer.shapes())
-    assert "matrix product" in message
+    assert "matmul" in message

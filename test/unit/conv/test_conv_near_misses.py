@@ -1,4 +1,4 @@
-"""The guards of reading a convolution with the ops around it."""
+"""Checks that a pad, a slice, a reverse or a constant that almost fits a rewrite is not taken into a form wrongly."""
 
 import numpy as np
 import pytest
@@ -13,11 +13,13 @@ NONE = 0, 0, 0
 
 
 def conv(x, kernel, padding="VALID", holes=None, groups=1):
+    """Return a channels-last convolution of stride 1. `holes` is its input dilation."""
     numbers = ("NHWC", "HWIO", "NHWC") if x.ndim == 4 else ("NHWDC", "HWDIO", "NHWDC")
     return lax.conv_general_dilated(x, kernel, (1,) * (x.ndim - 2), padding, holes, None, numbers, groups)
 
 
 def pad(x, rows, value=0, batch=NONE):
+    """Pad the rows and the batch of an NHWC array, each by (low, high, interior)."""
     return lax.pad(x, np.float32(value), [batch, rows, NONE, NONE])
 
 
@@ -25,8 +27,8 @@ PROGRAMS = {
     "holes of ones": lambda x, k: conv(pad(x, (0, 0, 1), 1), k),
     "holes in the batch": lambda x, k: conv(pad(x, (0, 0, 1), batch=(0, 0, 1)), k),
     "holes twice": lambda x, k: conv(pad(x, (1, 0, 1)), k, [(0, 0)] * 2, (2, 1)),
-    "a cut start that is padded again": lambda x, k: conv(pad(x, (-2, 0, 1)), k, [(2, 0), (0, 0)]),
-    "a cut end that is padded again": lambda x, k: conv(pad(x, (0, -2, 1)), k, [(0, 2), (0, 0)]),
+    "a cropped start that is padded again": lambda x, k: conv(pad(x, (-2, 0, 1)), k, [(2, 0), (0, 0)]),
+    "a cropped end that is padded again": lambda x, k: conv(pad(x, (0, -2, 1)), k, [(0, 2), (0, 0)]),
     "a stride over the features": lambda x, k: lax.slice(y := conv(x, k), (0,) * 4, y.shape, (1, 2, 1, 2)),
     "a slice of the negative": lambda x, k: lax.slice(y := -conv(x, k), (0,) * 4, y.shape, (1, 2, 1, 1)),
     "a slice of nothing": lambda x, k: lax.slice(y := conv(x, k), (0, 0, 6, 0), y.shape, (1, 2, 1, 1)),

@@ -1,4 +1,4 @@
-"""Each promise of docs/numerics.md."""
+"""Checks what docs/numerics.md promises of convolutions: accuracy, precision, NaNs, memory and determinism."""
 
 import dataclasses
 import itertools
@@ -35,6 +35,7 @@ LAYERS = {
 
 
 def exact_step(layer, x, kernel, dy):
+    """Return the layer's output and both its gradients, computed by the reference in float64."""
     problem = tasks_of(layer)[0].problem
     conv, layout = problem.conv, problem.layout()
     x, kernel, dy = (np.asarray(a, np.float64) for a in (x, kernel, dy))
@@ -59,7 +60,7 @@ def test_the_error_is_within_four_times_stocks(name, dtype, platform, kernels):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_partial_sums_of_narrow_floats_are_float32(platform):
+def test_partial_sums_of_16_bit_floats_are_float32(platform):
     layer = Layer(2, (8,) * 4, (3,) * 4, (32, 32), dtype="bfloat16")
     module = lower(layer.step, *layer.shapes(), platform=platform, memory_limit=4 << 20).compiler_ir()
     sums = [op for op in find_ops(module, stablehlo.AddOp) if not str(op.result.type.element_type).startswith("i")]
@@ -82,11 +83,12 @@ def test_precision_and_location_are_kept(platform):
 
 
 def precisions(module):
+    """Return the set of answers to whether each of the module's products asks for full precision."""
     products = find_ops(module, stablehlo.ConvolutionOp, stablehlo.DotGeneralOp)
     return {str(op.precision_config).count("HIGHEST") == 2 for op in products}
 
 
-# Stock runs none of these as a dense layer on the matrix unit.
+# Stock runs none of these as an ordinary layer on the matrix unit.
 OFF_THE_MATRIX_UNIT = {
     "rank 4": Layer(2, (8, 9, 10, 11), (3, 3, 3, 3), (32, 32)),
     "one feature": Layer(32, (256, 256), (15, 15), (1, 1)),
@@ -98,7 +100,7 @@ OFF_THE_MATRIX_UNIT = {
 @pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
 @pytest.mark.parametrize("name", OFF_THE_MATRIX_UNIT)
 def test_any_form_on_an_accelerator_multiplies_in_full_float32(name, platform):
-    """These are the forms that the cost model or tuning may pick, for the output and both gradients."""
+    """This covers every form that the cost model or tuning may pick, for the output and for both gradients."""
     target = target_for(platform)
     for task in tasks_of(OFF_THE_MATRIX_UNIT[name], platform):
         fast = dataclasses.replace(task, fast_math=True)
@@ -111,7 +113,7 @@ def test_any_form_on_an_accelerator_multiplies_in_full_float32(name, platform):
         assert set().union(*map(precisions, found)) == {False}
 
 
-def test_a_dense_layer_keeps_its_precision_and_so_do_narrow_floats():
+def test_a_dense_layer_keeps_its_precision_and_so_do_16_bit_floats():
     for layer in (
         Layer(256, (16, 16), (4, 4), (128, 64), stride=2, transposed=True),
         dataclasses.replace(OFF_THE_MATRIX_UNIT["rank 4"], dtype="bfloat16"),
@@ -131,7 +133,7 @@ def test_removing_a_dimension_raises_the_precision_unless_xla_would_remove_it_to
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("kernels", [False, True])
-def test_a_nan_reaches_only_the_outputs_that_read_it(name, poison, kernels):
+def test_a_nan_affects_only_the_outputs_that_read_it(name, poison, kernels):
     layer = LAYERS[name]
     x, kernel, dy = whole_numbers(*(like.shape for like in layer.shapes()))
     lowered = lower(layer.step, x, kernel, dy, kernels=kernels)
@@ -194,7 +196,7 @@ def test_a_fence_survives_in_the_compiled_program():
     assert "to_apply=%hlopass.flatten" in lowered.compile().as_text()
 
 
-def test_chunks_change_no_value():
+def test_tile_loops_change_no_value():
     layer = Layer(3, (7, 9, 8, 10), (3,) * 4, (4, 4))
     args = whole_numbers(*(like.shape for like in layer.shapes()))
     assert all("over the" in message for message in rewrites(layer.step, *args, memory_limit=1 << 20))

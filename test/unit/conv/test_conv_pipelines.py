@@ -1,4 +1,4 @@
-"""The pipelines of CPU and GPU, and each pass alone, against NumPy on convolutions drawn over all attributes."""
+"""Checks the CPU and GPU pipelines, and each pass alone, against NumPy on convolutions drawn over all attributes."""
 
 import dataclasses
 
@@ -22,16 +22,18 @@ RANKS = range(7)
 
 @pytest.fixture
 def every_op_is_rewritten(monkeypatch):
-    """Convolutions that are small enough for NumPy are too small to gain."""
+    """Turn off every test of whether a form pays, since ops that are small enough for NumPy are too small to gain."""
     monkeypatch.setattr(choice, "_why_not_worth_planning", lambda task, target: None)
-    monkeypatch.setattr(Target, "least_gain", 0)
+    monkeypatch.setattr(Target, "min_gain", 0)
     monkeypatch.setattr(NativeCpu, "is_clear_gain", Target.is_clear_gain)
-    monkeypatch.setattr(Cuda, "why_kept", Target.why_never_rewritten)
+    monkeypatch.setattr(Cuda, "why_never_rewritten", Target.why_never_rewritten)
     monkeypatch.setattr(Cuda, "trusts", Target.trusts)
     monkeypatch.setattr(choice.CompileContext, "is_worth", staticmethod(lambda seconds, runs: True))
-    choice.choose_by_model.cache_clear(), choice.plans.cache_clear()
+    choice.choose_by_model.cache_clear()
+    choice.best_plans.cache_clear()
     yield
-    choice.choose_by_model.cache_clear(), choice.plans.cache_clear()
+    choice.choose_by_model.cache_clear()
+    choice.best_plans.cache_clear()
 
 
 @pytest.mark.slow
@@ -59,7 +61,7 @@ def test_pipeline_equals_the_reference(platform, rank, every_op_is_rewritten):
 def test_gradients_equal_the_reference(platform, kernels, rank, every_op_is_rewritten):
     rng = np.random.default_rng([rank, len(platform), 1])
     for _ in range(4):
-        conv, layout = reference.draw(rng, rank, plain=True)
+        conv, layout = reference.draw(rng, rank, differentiable=True)
         x, kernel = reference.operands(rng, conv, layout)
         dy = rng.integers(-3, 4, reference.shapes(conv, layout)[2]).astype(np.float32)
 

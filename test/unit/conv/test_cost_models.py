@@ -1,4 +1,4 @@
-"""The cost models, against the times in benchmarks/fit/measurements."""
+"""Checks the cost models against the times in benchmarks/fit/measurements, and the format of those files."""
 
 import dataclasses
 import io
@@ -42,7 +42,7 @@ def test_the_gpu_weights_are_the_fit_to_the_measurements():
 
 
 def test_the_gpu_model_chooses_well_among_times_that_it_was_not_fitted_to():
-    # A choice that loses less than `least_gain` on average cannot turn an expected gain into a loss on average.
+    # A choice that loses less than `min_gain` on average cannot turn an expected gain into a loss on average.
     ranking = gpu.held_out(gpu.contests())
     assert ranking.mean_loss < CUDA.min_gain**0.5
     assert {loss for name, loss in ranking.losses.items() if " step," in name} == {1}
@@ -51,21 +51,21 @@ def test_the_gpu_model_chooses_well_among_times_that_it_was_not_fitted_to():
 def test_an_op_is_rewritten_where_a_form_was_clearly_faster_and_nowhere_that_it_was_slower():
     for contest in gpu.contests():
         times = {entry.forms == (None,): entry.seconds for entry in sorted(contest.entries, key=lambda e: -e.seconds)}
-        # Clearly: by the least gain, twice over, as the model may err on both times.
+        # Clearly faster means by `min_gain` twice over, as the model may err on both times.
         if len(contest.tasks) == 1 and len(times) == 2 and not 1 <= times[True] / times[False] <= CUDA.min_gain**2:
             assert bool(choose_by_model(contest.tasks[0], CUDA).form) == (times[True] > times[False]), contest.name
 
 
-def test_the_gpu_prices_a_guard_full_precision_and_widened_operands():
+def test_the_gpu_model_charges_for_a_guard_full_precision_and_widened_operands():
     task = tasks_of(GPU_LAYERS["blur_2d"], "cuda")[0]
     form = choose_by_model(task, CUDA).form
     unguarded = CUDA.form_cost(dataclasses.replace(task, fast_math=True), form).seconds
     assert needs_guard(form, task) and CUDA.form_cost(task, form).seconds > unguarded + 1e-9 * gpu.FLOORS["host waits"]
     task = tasks_of(GPU_LAYERS["unet3d_body"], "cuda")[0]
     assert CUDA.stock_seconds(dataclasses.replace(task, precision=("HIGHEST",) * 2)) > 2 * CUDA.stock_seconds(task)
-    narrow = tasks_of(dataclasses.replace(GPU_LAYERS["unet3d_body"], dtype="bfloat16"), "cuda")[0]
-    widened = dataclasses.replace(narrow, result_type=F32)
-    assert CUDA.stock_seconds(narrow) < CUDA.stock_seconds(task) < CUDA.stock_seconds(widened)
+    in_bfloat16 = tasks_of(dataclasses.replace(GPU_LAYERS["unet3d_body"], dtype="bfloat16"), "cuda")[0]
+    widened = dataclasses.replace(in_bfloat16, result_type=F32)
+    assert CUDA.stock_seconds(in_bfloat16) < CUDA.stock_seconds(task) < CUDA.stock_seconds(widened)
 
 
 def test_the_cpu_model_chooses_well_among_times_that_it_was_not_fitted_to():

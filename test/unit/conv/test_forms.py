@@ -1,4 +1,7 @@
-"""Each move and each ending, against NumPy, on convolutions drawn over all attributes."""
+"""Checks each transform and each base lowering against NumPy, on convolutions drawn over all attributes.
+
+It also checks that a form's `work` counts the products that its `build` emits.
+"""
 
 import collections
 import dataclasses
@@ -32,10 +35,12 @@ CPU = target_for("cpu")
 
 
 def run(task, form, x, kernel):
+    """Return the result of computing the task by this form on the CPU."""
     return np.asarray(Executable(module_text(task, CPU, form), jax.devices()[0])(*map(jax.device_put, (x, kernel))))
 
 
 def with_loops(rng, task, form):
+    """Return the form with up to two random tile loops added."""
     for _ in range(rng.integers(1, 3)):
         problem = form.last_problem(task.problem)
         axis = str(rng.choice([name for name in problem.sizes if name[0] != "i"]))
@@ -45,11 +50,17 @@ def with_loops(rng, task, form):
 
 
 def parts(form):
-    """The kinds of move, ending and letter that a form uses."""
-    ending = form.lowering
+    """Return labels for what a form uses, by which the test checks its own coverage.
+
+    A label is a class's name and the kind of axis that it acts on, such as "Matmulo", or a product's strategy.
+    """
+    lowering = form.lowering
     found = {type(part).__name__ + getattr(part, "into", getattr(part, "axis", ""))[:1] for part in form.transforms}
-    found.add(type(ending).__name__ + getattr(ending, "minor", ""))
-    return found | set(getattr(ending, "letters", "")) | ({"band"} if any(getattr(ending, "tiles", ())) else set())
+    found.add(type(lowering).__name__ + getattr(lowering, "minor", ""))
+    found.update(getattr(lowering, "strategies", ""))
+    if any(getattr(lowering, "block_sizes", ())):
+        found.add("Toeplitz blocks")
+    return found
 
 
 @pytest.mark.slow
@@ -71,7 +82,7 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
         poisoned.flat[rng.integers(x.size)] = rng.choice([np.nan, np.inf])
         forms = target.forms(task)
         offered += forms
-        exact = next(form for form in forms if not needs_guard(form, task))
+        unguarded = next(form for form in forms if not needs_guard(form, task))
         for looped in (False, True):
             # The least tried parts come first, so that every one is met.
             form = min(rng.permutation(forms), key=lambda form: min(used[part] for part in parts(form)))
@@ -79,15 +90,17 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
             used.update(parts(form))
             drawn.update(map(type, (*form.transforms, form.lowering)))
             if needs_guard(form, task):
-                form = dataclasses.replace(form, fallback=exact)
+                form = dataclasses.replace(form, fallback=unguarded)
             compiled = Executable(module_text(task, target, form), jax.devices()[0])
             for data in (x, poisoned):
                 y = compiled(jax.device_put(data), jax.device_put(kernel))
                 np.testing.assert_array_equal(y, reference.convolve(conv, layout, data, kernel), f"{form}\n{task}")
-    endings = {"LibraryConvolutionc", "MatrixProductc", "MatrixProducto", "MatrixProductw", "ShiftedSumo", "Reductionw"}
-    moves = {"Unreverse", "BlockDiagonal", "CrossGroups", "Phases", "Dropc", "Dropn", "Dropg", "band", "k", "i", "o"}
-    assert endings | moves <= set(used)
-    # A new kind of move or ending must be drawn too. `SwapOperands` is seldom offered, and has the test below.
+    lowerings = {"LibraryConvolutionc", "Matmulc", "Matmulo", "Matmulw", "ShiftedSumo", "MultiplyReducew"}
+    transforms = {"ReverseKernel", "BlockDiagonal", "BlockDiagonalGradient", "SplitPhases"}
+    transforms |= {"DropDimensionc", "DropDimensionn", "DropDimensiong"}
+    strategies = {"Toeplitz blocks", "k", "i", "o"}
+    assert lowerings | transforms | strategies <= set(used)
+    # A new kind of transform or base lowering must be drawn too. `SwapOperands` is seldom offered, and has the test below.
     assert {type(part) for form in offered for part in (*form.transforms, form.lowering)} <= {*drawn, SwapOperands}
 
 
@@ -118,25 +131,26 @@ def test_work_counts_the_products_that_build_emits(platform):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_grouped", [False, True])
-@pytest.mark.parametrize("moves", [(), (SwapOperands(),)], ids=["plain", "swapped"])
-def test_a_library_convolution_with_either_kind_of_groups_and_either_operand_first(moves, batch_grouped):
-    rng, guarded = np.random.default_rng([len(moves), batch_grouped]), 0
+@pytest.mark.parametrize("transforms", [(), (SwapOperands(),)], ids=["plain", "swapped"])
+def test_a_library_convolution_with_either_kind_of_groups_and_either_operand_first(transforms, batch_grouped):
+    rng, guarded = np.random.default_rng([len(transforms), batch_grouped]), 0
     for rank in [1, 2, 3] * 5:
         conv, layout = reference.draw(rng, rank)
         task = Task(Problem.from_layout(conv, layout))
         if is_all_zeros(task.problem):
             continue
-        start, plain = FormPrefix.unreversed(task.problem), (0,) * rank
-        form = start.with_lowering(LibraryConvolution("k" * rank, plain, batch_grouped=batch_grouped), *moves)
+        prefix = FormPrefix.unreversed(task.problem)
+        no_blocks = (0,) * rank
+        form = prefix.with_lowering(LibraryConvolution("k" * rank, no_blocks, batch_grouped=batch_grouped), *transforms)
         if needs_guard(form, task):
-            form, guarded = dataclasses.replace(form, fallback=start.with_lowering(Matmul("i" * rank, plain))), 1
+            form, guarded = dataclasses.replace(form, fallback=prefix.with_lowering(Matmul("i" * rank, no_blocks))), 1
         x, kernel = reference.operands(rng, conv, layout)
         compiled = Executable(module_text(task, target_for("cuda"), form), jax.devices()[0])
         for poison in (0, np.nan):
             x.flat[rng.integers(x.size)] = poison
             y = compiled(jax.device_put(x), jax.device_put(kernel))
             np.testing.assert_array_equal(y, reference.convolve(conv, layout, x, kernel), str(task))
-    assert guarded == len(moves)
+    assert guarded == len(transforms)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

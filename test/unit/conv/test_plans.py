@@ -1,6 +1,7 @@
-"""The forms that the default pipeline chooses, against the record in `plans/`, so that a changed plan shows in a diff.
+"""Checks the forms that the default pipeline chooses against the record in `plans/`, so that a change shows in a diff.
 
-After a change that is meant, write the record again: `HLOPASS_RECORD_PLANS=1 pytest -k test_plans`.
+The record names forms as the tuning file does. After a change that is meant, write it again with
+`HLOPASS_RECORD_PLANS=1 pytest -k test_plans`.
 """
 
 import dataclasses
@@ -15,14 +16,35 @@ from conv_checks import rewrite
 
 from benchmarks.programs.draws import draw_layer
 from benchmarks.programs.layer import GPU_LAYERS_4D, LAYERS, OPS
+from hlopass.passes.lib.conv.forms.lowerings.base import BaseLowering
+from hlopass.passes.lib.conv.forms.transforms.base import Transform
+from hlopass.passes.lib.conv.search.choice import choose_by_model
+from hlopass.passes.lib.conv.search.tuning.stored_names import STORED_NAMES
 from hlopass.passes.lib.manager.run import CompileContext
 
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def remarks_use_stored_names(monkeypatch):
+    """Make every transform and base lowering print its stored name, so that rewording a remark changes no record."""
+    pending = [Transform, BaseLowering]
+    while pending:
+        cls = pending.pop()
+        pending += cls.__subclasses__()
+        if cls.__name__ in STORED_NAMES:
+            monkeypatch.setattr(cls, "__str__", STORED_NAMES[cls.__name__])
+    # The cached choices hold the text of their remarks.
+    choose_by_model.cache_clear()
+    yield
+    choose_by_model.cache_clear()
+
+
 @functools.cache
 def programs(on_accelerator):
-    """The benchmark's layers and 200 draws, each as one module for each op of its step."""
+    """Return the benchmark's layers and 200 drawn ones, each as a title and a module for each of its step's
+    three ops.
+    """
     rng = np.random.default_rng(2000)
     layers = LAYERS | {f"draw {number}": draw_layer(rng) for number in range(200)}
     if on_accelerator:
@@ -39,13 +61,15 @@ def programs(on_accelerator):
 
 
 @pytest.mark.parametrize("name", ["cpu", "cpu-256", "cpu-512", "cuda", "rocm", "tpu"])
-def test_plans_are_those_on_record(name):
-    """A number is the width of the vectors, with generated kernels. The others are what an export gets."""
+def test_plans_are_those_on_record(name, remarks_use_stored_names):
+    """A name with a width has generated kernels, with vectors of that many bits. The others are what an export gets."""
     platform, _, bits = name.partition("-")
-    lines, destiny = [], CompileContext(is_native=True, vector_bits=int(bits)) if bits else CompileContext()
-    for title, texts in programs(platform != "cpu"):
-        plans = {op: " | ".join(rewrite(text, platform, destiny)[1]) for op, text in zip(OPS, texts, strict=True)}
-        lines += [title, *(f"  {op}: {plan}" for op, plan in plans.items() if plan)] if any(plans.values()) else []
+    context = CompileContext(is_native=True, vector_bits=int(bits)) if bits else CompileContext()
+    lines = []
+    for title, texts in programs(on_accelerator=platform != "cpu"):
+        plans = {op: " | ".join(rewrite(text, platform, context)[1]) for op, text in zip(OPS, texts, strict=True)}
+        if any(plans.values()):
+            lines += [title, *(f"  {op}: {plan}" for op, plan in plans.items() if plan)]
     record = Path(__file__).with_name("plans") / f"{name}.txt"
     if os.environ.get("HLOPASS_RECORD_PLANS"):
         record.write_text("".join(f"{line}\n" for line in lines), "utf-8")

@@ -1,4 +1,4 @@
-"""What every target promises the planner."""
+"""Checks what every target promises the planner, and how the GPU targets differ by platform and by device."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -25,18 +25,19 @@ from hlopass.passes.lib.conv.search.choice import choose_by_model
 from hlopass.passes.lib.conv.weights import UnknownWorkError
 from hlopass.passes.lib.targets import target_for
 
-PRICED = ["cpu", "cuda", "rocm"]
+WITH_COST_MODEL = ["cpu", "cuda", "rocm"]
 
 
 def tasks(count):
+    """Return up to `count` random tasks of ranks 0 to 6, each of which reads some input."""
     rng = np.random.default_rng(5)
     drawn = (Problem.from_layout(*reference.draw(rng, number % 7)) for number in range(count))
     return [Task(problem, fast_math=rng.random() < 0.3) for problem in drawn if not is_all_zeros(problem)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", PRICED)
-def test_every_form_has_a_price_and_one_needs_no_guard(platform):
+@pytest.mark.parametrize("platform", WITH_COST_MODEL)
+def test_every_form_has_a_cost_and_one_needs_no_guard(platform):
     target = target_for(platform)
     for task in tasks(200):
         forms = target.forms(task)
@@ -44,7 +45,7 @@ def test_every_form_has_a_price_and_one_needs_no_guard(platform):
         assert not all(needs_guard(form, dataclasses.replace(task, fast_math=False)) for form in forms)
 
 
-@pytest.mark.parametrize("platform", [*PRICED, "tpu", "metal"])
+@pytest.mark.parametrize("platform", [*WITH_COST_MODEL, "tpu", "metal"])
 def test_unknown_work_is_an_error_and_never_free(platform):
     class Sorting(Zeros):
         def work(self, problem):
@@ -97,7 +98,7 @@ def test_a_reversed_kernel_is_seen_through_calls_and_transposes(flip, is_seen):
     [(["9.0"], {"f16", "bf16", "f32"}), (["8.0", "7.5"], {"f16"}), (["6.1"], set())],
     ids=["Hopper", "Ampere and Turing", "Pascal"],
 )
-def test_an_older_gpu_is_priced_without_the_matrix_units_that_it_lacks(capabilities, types, monkeypatch):
+def test_an_older_gpu_is_costed_without_the_matrix_units_that_it_lacks(capabilities, types, monkeypatch):
     monkeypatch.setattr(
         jax, "devices", lambda _: [SimpleNamespace(compute_capability=capability) for capability in capabilities]
     )

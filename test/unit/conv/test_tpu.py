@@ -1,4 +1,4 @@
-"""The TPU's forms: their values on CPU, and that only timing picks one."""
+"""Checks the values of the TPU's forms, by running them on the CPU, and that only tuning picks one."""
 
 import collections
 import dataclasses
@@ -39,7 +39,9 @@ FEW_FEATURES = Layer(8, (6, 5, 7, 6), (3,) * 4, (2, 3))
 
 
 def check(rng, task, form, conv, layout, dtype="float32"):
-    """Also with a NaN or an infinity in the input."""
+    """Assert that the form has no gather, keeps the op's rank, and is right, also with a NaN or an infinity as
+    input.
+    """
     text = module_text(task, TPU, form)
     module = ir.Module.parse(text, make_ir_context())
     assert not find_ops(module, stablehlo.GatherOp, stablehlo.ScatterOp), form
@@ -56,32 +58,38 @@ def check(rng, task, form, conv, layout, dtype="float32"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
-def test_bands_equal_the_reference_on_ops_with_any_attributes(seed, monkeypatch):
-    monkeypatch.setattr(tpu.Tpu, "least_gain", 1e-9)
+def test_toeplitz_blocks_equal_the_reference_on_ops_with_any_attributes(seed, monkeypatch):
+    monkeypatch.setattr(tpu.Tpu, "min_gain", 1e-9)
     rng, used = np.random.default_rng(seed), collections.Counter()
     for rank in [1, 1, 2, 2, 3, 4] * 5:
         conv, layout = reference.draw(rng, rank)
         task = Task(Problem.from_layout(conv, layout))
         if not is_all_zeros(task.problem) and (forms := forms_to_time(task, TPU)):
             form = forms[rng.integers(len(forms))]
-            used.update(type(move).__name__ for move in form.transforms)
+            used.update(type(transform).__name__ for transform in form.transforms)
             check(rng, task, form, conv, layout)
-    assert {"Banded", "BlockDiagonal", "Unreverse"} <= set(used)
+    assert {"ToeplitzBlocks", "BlockDiagonal", "ReverseKernel"} <= set(used)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        (Layer(2, (5, 4, 6, 7), (3,) * 4, (1, 4)), ["band of 7 on 3; band of 6 on 2", "crossed band"]),
+        (
+            Layer(2, (5, 4, 6, 7), (3,) * 4, (1, 4)),
+            ["Toeplitz blocks of 7 on dim 3; Toeplitz blocks of 6 on dim 2", "gradient of Toeplitz"],
+        ),
         (
             Layer(2, (5, 150), (3, 5), (2, 3), dtype="bfloat16", channels_first=True),
-            ["band of 8 on 1;", "band of 4 on 1; band of 4 on 0"],
+            ["Toeplitz blocks of 8 on dim 1;", "Toeplitz blocks of 4 on dim 1; Toeplitz blocks of 4 on dim 0"],
         ),
-        (Layer(3, (41, 38), (4, 3), (1, 2), stride=2), ["band", "crossed band"]),
-        (Layer(2, (20, 21), (4, 3), (2, 1), stride=2, transposed=True), ["band", "crossed band"]),
-        (Layer(2, (70,), (5,), (1, 2), dilation=2, padded=False), ["band", "crossed band"]),
-        (Layer(8, (9, 10), (3, 3), (256, 256), groups=64, dtype="bfloat16"), ["in 32s", "groups crossed in 32s"]),
+        (Layer(3, (41, 38), (4, 3), (1, 2), stride=2), ["Toeplitz", "gradient of Toeplitz"]),
+        (Layer(2, (20, 21), (4, 3), (2, 1), stride=2, transposed=True), ["Toeplitz", "gradient of Toeplitz"]),
+        (Layer(2, (70,), (5,), (1, 2), dilation=2, padded=False), ["Toeplitz", "gradient of Toeplitz"]),
+        (
+            Layer(8, (9, 10), (3, 3), (256, 256), groups=64, dtype="bfloat16"),
+            ["of 32 groups", "gradient of a block-diagonal kernel of 32 groups"],
+        ),
     ],
     ids=["4-D", "long", "strided", "transposed", "dilated", "grouped"],
 )
@@ -96,13 +104,13 @@ def test_every_form_that_is_timed_for_a_layer_is_right(layer, words):
     assert all(any(word in name for name in names) for word in words), names
 
 
-@pytest.mark.parametrize(("op", "move"), [(0, ToeplitzBlocks), (2, ToeplitzGradient)])
-def test_an_infinite_tap_stays_infinite(op, move):
+@pytest.mark.parametrize(("op", "transform"), [(0, ToeplitzBlocks), (2, ToeplitzGradient)])
+def test_an_infinite_tap_stays_infinite(op, transform):
     task = tasks_of(Layer(2, (14,), (3,), (2, 2), padded=False), "tpu")[op]
     conv, layout = task.problem.conv, task.problem.layout()
     x, kernel = (np.ones(shape, np.float32) for shape in reference.shapes(conv, layout)[:2])
     kernel.flat[5] = np.inf
-    form = tpu._same_rank_convolution(FormPrefix.unreversed(task.problem).then(move(0, 4)), task)
+    form = tpu._same_rank_convolution(FormPrefix.unreversed(task.problem).then(transform(0, 4)), task)
     text = module_text(dataclasses.replace(task, fast_math=True), TPU, form)
     y = Executable(text, jax.devices()[0])(jnp.asarray(x), jnp.asarray(kernel))
     np.testing.assert_array_equal(y, reference.convolve(conv, layout, x, kernel))
@@ -134,14 +142,17 @@ def test_explain_names_the_ops_that_tuning_could_help():
 
     found = rows(GPU_LAYERS["ncnet_middle"])
     assert [(row.tunable, row.rewritten) for row in found.rows] == [(True, False)] * 3
-    assert "tune=True would time: band of" in found.rows[0].message and "For 3 of these" in str(found)
+    assert "tune=True would time: Toeplitz blocks of" in found.rows[0].message and "For 3 of these" in str(found)
     for layer in Layer(8, (28, 28), (3, 3), (128, 256)), dataclasses.replace(FEW_FEATURES, dtype="float16"):
         assert not any(row.tunable for row in rows(layer).rows)
 
 
 class TestTuningOnTheCpu:
+    """Tuning for an accelerator, with the CPU standing in as its device."""
+
     @pytest.fixture(autouse=True)
     def file(self, tmp_path, monkeypatch):
+        """Use a fresh tuning file, whose path is returned, and time two forms of each op on the CPU."""
         monkeypatch.setenv("HLOPASS_TUNING_FILE", str(tmp_path / "tuning.json"))
         monkeypatch.setattr(timed, "device_of", lambda platform: jax.devices()[0])
         for platform in ("tpu", "cuda"):
@@ -150,7 +161,7 @@ class TestTuningOnTheCpu:
 
     @pytest.fixture
     def times(self, monkeypatch):
-        """The original's comes first. Timing more than these fails."""
+        """Return a queue of fake times for the candidates, the original op's first. Timing more than these fails."""
         queue = []
         monkeypatch.setattr(Executable, "seconds", lambda *_: queue.pop(0))
         return queue
@@ -179,7 +190,7 @@ class TestTuningOnTheCpu:
     @pytest.mark.parametrize("platform", ["tpu", "cuda"])
     @pytest.mark.parametrize("form_wins", [True, False])
     def test_a_data_parallel_layer_is_tuned_on_its_shard(self, platform, form_wins, times, file):
-        # At full precision, a TPU's bands pay only with very few features.
+        # At full precision, a TPU's Toeplitz blocks pay only with very few features.
         features = (2, 2) if platform == "tpu" else (8, 8)
         layer, mesh = Layer(32, (24, 20), (3, 3), features), Mesh(np.array(jax.devices()), ("data",))
         x, kernel = whole_numbers(*(like.shape for like in layer.shapes()[:2]))
@@ -198,4 +209,4 @@ def test_explain_names_a_data_parallel_layer():
     x, kernel, _ = FEW_FEATURES.shapes()
     x = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
     (row,) = [row for row in hlopass.explain(FEW_FEATURES.forward, x, kernel, platform="tpu").rows if row.tunable]
-    assert row.message.startswith("on each shard, tune=True would time: band") and not row.rewritten
+    assert row.message.startswith("on each shard, tune=True would time: Toeplitz") and not row.rewritten

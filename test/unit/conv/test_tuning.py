@@ -1,4 +1,4 @@
-"""`tune=True` and its file. Times are faked wherever a test depends on them."""
+"""Checks `tune=True` and the tuning file. Times are faked wherever a test depends on them."""
 
 import json
 import os
@@ -14,8 +14,10 @@ from conv_checks import rewrites, rewritten, whole_numbers
 
 from benchmarks.programs.draws import tasks_of
 from benchmarks.programs.layer import Layer
+from hlopass.passes.lib.conv.search.choice import forms_to_time
 from hlopass.passes.lib.conv.search.tuning import store, timed
 from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text
+from hlopass.passes.lib.conv.search.tuning.stored_names import stored_name
 from hlopass.passes.lib.targets import target_for
 from hlopass.passes.lib.targets.cpu.target import Cpu
 
@@ -25,6 +27,7 @@ ARGS = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]))
 
 @pytest.fixture(autouse=True)
 def file(tmp_path, monkeypatch):
+    """Use a fresh tuning file, whose path is returned, and time two forms of each op."""
     monkeypatch.setenv("HLOPASS_TUNING_FILE", str(tmp_path / "cache" / "tuning.json"))
     monkeypatch.setattr(Cpu, "max_timed_forms", 2)
     return tmp_path / "cache" / "tuning.json"
@@ -32,7 +35,7 @@ def file(tmp_path, monkeypatch):
 
 @pytest.fixture
 def times(monkeypatch):
-    """What the candidates will be found to take, the original first. Timing more than these fails."""
+    """Return a queue of fake times for the candidates, the original op's first. Timing more than these fails."""
     queue = []
     monkeypatch.setattr(Executable, "seconds", lambda *_: queue.pop(0))
     return queue
@@ -43,9 +46,19 @@ def test_the_winner_is_used_stored_and_not_timed_again(file, times, capsys):
     (message,) = rewrites(LAYER.forward, *ARGS, tune=True)
     ((key, entry),) = json.loads(file.read_text())["entries"].items()
     assert key.startswith(f"cpu | jax {jax.__version__} | ")
-    assert entry["seconds"][entry["form"]] == 1 and message == f"{entry['form']} (timed)"
+    winner = forms_to_time(tasks_of(LAYER)[0], target_for("cpu"))[1]
+    assert entry["form"] == stored_name(winner) and entry["seconds"][entry["form"]] == 1
+    assert message == f"{winner} (timed)"
     assert "3 of 3" in capsys.readouterr().err
     np.testing.assert_array_equal(rewritten(LAYER.forward, *ARGS, tune=True), LAYER.forward(*ARGS))
+
+
+def test_a_winner_is_found_under_its_stored_name_and_reported_under_its_remark(file, times):
+    """The second lowering has no times left, so it would fail if the op were timed again."""
+    times += [2.0, 1.0]
+    first, second = (rewrites(FOUR_D.forward, *FOUR_D.shapes()[:2], tune=True) for _ in range(2))
+    (entry,) = json.loads(file.read_text())["entries"].values()
+    assert first == second and "taps in on" in entry["form"] and "im2col on" in first[0]
 
 
 def test_the_original_can_win(times):
@@ -167,7 +180,7 @@ def test_a_device_without_the_memory_to_tune_gets_the_models_choice(file, monkey
 
 
 def test_a_form_that_only_another_host_has_gives_the_models_choice(monkeypatch):
-    monkeypatch.setattr(timed, "_agreed", lambda key, name: "a form of the future")
+    monkeypatch.setattr(timed, "_agree_across_hosts", lambda key, name: "a form of the future")
     with pytest.warns(UserWarning, match="another host of this job chose the form 'a form of the future'"):
         tuned = rewrites(FOUR_D.forward, *FOUR_D.shapes()[:2], tune=True)
     assert tuned == rewrites(FOUR_D.forward, *FOUR_D.shapes()[:2]) != []

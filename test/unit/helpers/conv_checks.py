@@ -1,4 +1,4 @@
-"""Running convolutions through the passes, from JAX and as modules."""
+"""Helpers that run convolutions through the passes, starting from a JAX function or from the text of a module."""
 
 import jax
 import numpy as np
@@ -22,12 +22,13 @@ TYPES |= {f"{sign}int{bits}": f"{sign}i{bits}" for sign in ("", "u") for bits in
 
 
 def module_text(conv, layout, dtype="float32", result_dtype=None):
-    """One op, written without the builder that the passes use."""
+    """Return the text of a module with one convolution. It is written without the builder that the passes use."""
 
     def labels(order, names):
         return "[" + ", ".join(str(names[index]) for index in np.argsort(order)) + "]"
 
-    spatial, windows = range(conv.rank), conv.windows
+    spatial = range(conv.rank)
+    windows = conv.windows
     numbers = (
         f"{labels(layout.input, ['b', *spatial, 'f'])}x{labels(layout.kernel, [*spatial, 'i', 'o'])}"
         f"->{labels(layout.result, ['b', *spatial, 'f'])}"
@@ -51,17 +52,16 @@ def module_text(conv, layout, dtype="float32", result_dtype=None):
     }}"""
 
 
-def rewrite(text, platform, destiny=None, **options):
-    """The module after the passes, and what they rewrote."""
-    module, run = (
-        ir.Module.parse(text, make_ir_context()),
-        Run(platform, Options(**options), _context=destiny or CompileContext()),
-    )
+def rewrite(text, platform, context=None, **options):
+    """Run the pipeline on a module's text. Return the new module, and the remark of each op that was rewritten."""
+    module = ir.Module.parse(text, make_ir_context())
+    run = Run(platform, Options(**options), _context=context or CompileContext())
     Pipeline.of(run.options).run(module, run)
     return module, [remark.message for remark in run.remarks if remark.rewritten]
 
 
 def execute(module, *inputs):
+    """Compile a module for the CPU, run it, and return its first result."""
     device = jax.devices()[0]
     compiled = device.client.compile_and_load(str(module), [device], backend.get_compile_options(1, 1))
     with jax.enable_x64():
@@ -69,19 +69,24 @@ def execute(module, *inputs):
 
 
 def convolutions(module):
+    """Return the module's convolution ops."""
     return find_ops(module, stablehlo.ConvolutionOp)
 
 
 def highest_rank(module):
+    """Return the most spatial dimensions of any convolution in the module, or 0 if it has none."""
     return max(map(spatial_rank, convolutions(module)), default=0)
 
 
 def as_function(conv, layout):
+    """Return a JAX function of the input and the kernel that computes this convolution. No window may be reversed."""
+
     def spec(order):
         return order[0], order[-1], *order[1:-1]
 
     kernel_spec = layout.kernel[-1], layout.kernel[-2], *layout.kernel[:-2]
-    windows, batch_groups = conv.windows, conv.groups if layout.batch_grouped else 1
+    windows = conv.windows
+    batch_groups = conv.groups if layout.batch_grouped else 1
     return lambda x, kernel: lax.conv_general_dilated(
         x,
         kernel,
@@ -96,22 +101,24 @@ def as_function(conv, layout):
 
 
 def lower(fn, *args, platform="cpu", kernels=False, **options):
+    """Lower `fn` with hlopass enabled, in strict mode, and by default without generated kernels."""
     with hlopass.enable(strict=True, kernels=kernels, **options):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,))
 
 
 def rewrites(fn, *args, platform="cpu", **options):
-    """What the passes say of the ops of `fn` that they rewrite."""
+    """Return the remarks of the ops of `fn` that the passes rewrite."""
     return rewrite(jax.jit(fn).lower(*args).as_text(), platform, **options)[1]
 
 
 def rewritten(fn, *args, platform="cpu", **options):
-    """The result of `fn`, once the passes are seen to have changed it. Any platform's module runs on CPU."""
+    """Check that the passes change `fn`, and return its result. The module of any platform is run on the CPU."""
     lowered = lower(fn, *args, platform=platform, **options)
     assert lowered.as_text() != jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
     return lowered.compile()(*args)
 
 
 def whole_numbers(*shapes, dtype=np.float32, seed=0):
+    """Return an array of each shape, of small whole numbers, whose sums are exact in any order."""
     rng = np.random.default_rng(seed)
     return [rng.integers(-2, 3, shape).astype(dtype) for shape in shapes]

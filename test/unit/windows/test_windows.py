@@ -42,7 +42,7 @@ def draw_values(rng, shape, dtype=np.float32, specials=(np.nan, np.inf, -np.inf)
 
 
 def draw_windows(rng, dilated):
-    windows = [reference.draw_window(rng, 12, plain=True) for _ in range(rng.integers(1, 4))]
+    windows = [reference.draw_window(rng, 12, differentiable=True) for _ in range(rng.integers(1, 4))]
     if rng.random() < 0.35:
         windows[-1] = Window(
             int(rng.integers(70, 300)), int(rng.choice([2, 3, 9, 37, 64])), int(rng.choice([1, 1, 2, 3])), 5, 6
