@@ -20,9 +20,9 @@ func.func @weights_are_rounded_as_they_are_packed(%x: tensor<1x16x12x96xbf16>, %
   return %y : tensor<1x14x8x128xbf16>
 }
 
-// CHECK-LABEL: @few_weights_keep_a_nest
+// CHECK-LABEL: @few_weights_keep_a_direct_convolution
 // CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}Convolve
-func.func @few_weights_keep_a_nest(%x: tensor<2x42x38x16xf32>, %k: tensor<3x5x16x32xf32>) -> tensor<2x40x34x32xf32> {
+func.func @few_weights_keep_a_direct_convolution(%x: tensor<2x42x38x16xf32>, %k: tensor<3x5x16x32xf32>) -> tensor<2x40x34x32xf32> {
   %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (tensor<2x42x38x16xf32>, tensor<3x5x16x32xf32>) -> tensor<2x40x34x32xf32>
   return %y : tensor<2x40x34x32xf32>
 }

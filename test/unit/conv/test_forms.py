@@ -100,7 +100,8 @@ def test_forms_equal_the_reference_and_spread_no_nan(seed):
     transforms |= {"DropDimensionc", "DropDimensionn", "DropDimensiong"}
     strategies = {"Toeplitz blocks", "k", "i", "o"}
     assert lowerings | transforms | strategies <= set(used)
-    # A new kind of transform or base lowering must be drawn too. `SwapOperands` is seldom offered, and has the test below.
+    # A new kind of transform or base lowering must be drawn too. `SwapOperands` is seldom offered, and has a test of
+    # its own below.
     assert {type(part) for form in offered for part in (*form.transforms, form.lowering)} <= {*drawn, SwapOperands}
 
 

@@ -140,7 +140,7 @@ class LibraryConvolution(ProductLowering):
         batch = ("n", *geometry.rows)
         depth = self._depth(geometry)
         features = ("g", *geometry.columns, "f") if self.minor == "c" else ("g", "f", *geometry.columns)
-        positions, taps, outputs = ([(f"{letter}{d}",) for d in geometry.kept_dims] for letter in "iwo")
+        positions, taps, outputs = ([(f"{kind}{d}",) for d in geometry.kept_dims] for kind in "iwo")
         x = [("g", *batch), *positions, depth] if self.batch_grouped else [batch, *positions, ("g", *depth)]
         return _ProductAxes(x, [*taps, depth, features], [batch, *outputs, features])
 
