@@ -19,7 +19,7 @@ from benchmarks.gpu.measures import JaxStep, JobResult, LayerWork, SingleOp, Tor
 from benchmarks.programs.draws import tasks_of
 from benchmarks.programs.layer import GPU_LAYERS, LAYERS, OPS
 from hlopass.passes.lib.conv.forms.form import Form
-from hlopass.passes.lib.conv.search.choice import by_model, forms_to_time
+from hlopass.passes.lib.conv.search.choice import choose_by_model, forms_to_time
 from hlopass.passes.lib.conv.target import Target
 from hlopass.passes.lib.targets import target_for
 
@@ -115,7 +115,7 @@ def _ops(machine: BenchmarkHost, name: str, work: LayerWork) -> Iterator[Job]:
     target = machine.target
     for op, task in zip(OPS, tasks_of(work.layer, target.platform), strict=True):
         contest = Contest(f"{name} {op}", machine.source, (task,), (), target.platform, has_default_precision=True)
-        default = by_model(task, target).form
+        default = choose_by_model(task, target).form
         forms: list[tuple[str, Form | None]] = []
         if not target.must_change(task) or target.platform == "cpu":
             forms.append((STOCK, None))

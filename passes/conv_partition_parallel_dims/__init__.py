@@ -29,7 +29,7 @@ from hlopass.passes.conv_partition_parallel_dims.build import build_partitioned_
 from hlopass.passes.conv_partition_parallel_dims.call_sites import copy_functions_per_call
 from hlopass.passes.conv_partition_parallel_dims.plan import PartitionPlan, choose_plan
 from hlopass.passes.lib.conv.rewrite.read import SiteReader, convolution_shardings, task_for, why_types_differ
-from hlopass.passes.lib.conv.search.choice import Choice, by_model, choose
+from hlopass.passes.lib.conv.search.choice import FormChoice, choose_by_model, choose_form
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_of
@@ -80,7 +80,7 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
             run.rewrote(op, _describe(rewrite.plan))
             devices = MeshContext.for_module(module, shardings, rewrite.mesh, rewrite.manual)
             build_partitioned_convolution(op, rewrite.plan, devices, rewrite.shardings)
-        elif choice := next((choice for choice in per_call if isinstance(choice, Choice)), None):
+        elif choice := next((choice for choice in per_call if isinstance(choice, FormChoice)), None):
             run._left_to_tuning(op, f"on each shard, {choice.message}")
         elif reason := next((reason for reason in per_call if isinstance(reason, str)), None):
             run.left_alone(op, reason)
@@ -101,9 +101,9 @@ class _PartitionRewrite:
     """How the input, the kernel and the result are sharded now."""
 
 
-# What to do with a convolution at one call site: a rewrite; a `Choice` that only tuning can settle; the reason why it
+# What to do with a convolution at one call site: a rewrite; a `FormChoice` that only tuning can settle; the reason why it
 # cannot be rewritten; or None if it needs no rewrite.
-_Decision = _PartitionRewrite | Choice | str | None
+_Decision = _PartitionRewrite | FormChoice | str | None
 
 
 def _decide_all(module: ir.Module, shardings: ModuleShardings, run: Run) -> dict[ir.OpView, list[_Decision]]:
@@ -146,7 +146,7 @@ def _decide(op: stablehlo.ConvolutionOp, call_site: OpShardings, run: Run, reade
             if why_types_differ(op):
                 return None
             # If the op stays anyway, this only decides whether it gets a remark, so nothing is timed.
-            choice = by_model(shard.task, shard.target) if may_add_gather else choose(shard, run)
+            choice = choose_by_model(shard.task, shard.target) if may_add_gather else choose_form(shard, run)
             if choice.form is None:
                 return choice if choice.is_tunable else None
         if may_add_gather:

@@ -22,7 +22,7 @@ from hlopass.dialect_utils.halo.ranges import TileRange
 from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
-from hlopass.passes.lib.conv.problem.factors import Factor, Factored, Placement, factor
+from hlopass.passes.lib.conv.problem.factors import Factor, FactoredTensor, Placement, factor_tensors
 from hlopass.passes.lib.conv.problem.task import Precision
 
 # The roles, which index every tuple that has an entry for each tensor.
@@ -55,9 +55,9 @@ class PartitionPlan:
     """The precision of the local convolution."""
 
     @cached_property
-    def tensors(self) -> tuple[Factored, ...]:
+    def tensors(self) -> tuple[FactoredTensor, ...]:
         """For each role, the factors of that tensor's dimensions and their sizes."""
-        return factor(self.conv, self.layout)
+        return factor_tensors(self.conv, self.layout)
 
     @cached_property
     def parallel_dims(self) -> list[int]:
@@ -203,7 +203,7 @@ def choose_plan(conv: Convolution, layout: Layout, shardings: Sequence[Sequence[
     The three tensors may disagree about which factor an axis shards. So one plan is made for each order of priority
     among them.
     """
-    placements = [tensor.placement(axes) for tensor, axes in zip(factor(conv, layout), shardings, strict=True)]
+    placements = [tensor.placement(axes) for tensor, axes in zip(factor_tensors(conv, layout), shardings, strict=True)]
     all_axes = [axis for placement in placements for axes in placement.values() for axis in axes]
     outside = tuple({name: _split_axes(axes, all_axes) for name, axes in each.items()} for each in placements)
     priorities = itertools.permutations((RESULT, INPUT, KERNEL))

@@ -174,7 +174,7 @@ def _read_dense_layer(op: ir.OpView, *, takes_wide: bool) -> _DenseLayer | None:
     if left == [x.rank - 1] and (other := operands[1].type).rank == 2:
         conv = Convolution((Window(rows, 1),), 1, 1, shape[-1], other.shape[1 - right[0]])
         return _DenseLayer(
-            Problem.of(conv, Layout((0, 1, 2), (0, 1 + right[0], 2 - right[0]), (0, 1, 2))), operands, result
+            Problem.from_layout(conv, Layout((0, 1, 2), (0, 1 + right[0], 2 - right[0]), (0, 1, 2))), operands, result
         )
     # The gradient of the weights contracts all dimensions but the last, on both sides.
     if not left == right == list(range(x.rank - 1)) or operands[1].type.rank != x.rank:
@@ -185,4 +185,4 @@ def _read_dense_layer(op: ir.OpView, *, takes_wide: bool) -> _DenseLayer | None:
         operands.reverse()
         result = user.result
     conv = Convolution((Window(rows, rows),), result.type.shape[0], 1, 1, result.type.shape[1])
-    return _DenseLayer(Problem.of(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)
+    return _DenseLayer(Problem.from_layout(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)

@@ -19,7 +19,7 @@ from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.tensor.sizes import rounded
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.problem.task import Problem, Task
-from hlopass.passes.lib.conv.problem.work import Conv, Counts, Dot, Generated, Sweep, Work, rearrangement
+from hlopass.passes.lib.conv.problem.work import ConvWork, Counts, DotWork, KernelWork, MemoryPass, Work, transpose_work
 from hlopass.passes.lib.conv.weights import Weights
 from hlopass.passes.lib.cpu.storage import suits_library
 
@@ -40,14 +40,14 @@ def seconds(stages: Sequence[Stage], dtype: DType, with_memory: bool = True) -> 
     Without `with_memory`, the temporaries are taken to fit into a cache.
     """
     generated = sum(
-        stage.times * item.seconds for stage in stages for item in stage.work if isinstance(item, Generated)
+        stage.times * item.seconds for stage in stages for item in stage.work if isinstance(item, KernelWork)
     )
     return generated + WEIGHTS.seconds(counts(stages, dtype, with_memory))
 
 
 def compile_seconds(stages: Sequence[Stage]) -> float:
     """Return the expected time to compile a form's stages."""
-    generated = sum(item.compile_seconds for stage in stages for item in stage.work if isinstance(item, Generated))
+    generated = sum(item.compile_seconds for stage in stages for item in stage.work if isinstance(item, KernelWork))
     return generated + WEIGHTS.seconds(compile_counts(stages))
 
 
@@ -57,23 +57,26 @@ def counts(stages: Sequence[Stage], dtype: DType, with_memory: bool = True) -> C
     width = max(dtype.bytes, 4) / 4
     for stage in stages:
         for item in stage.work:
-            if isinstance(item, Generated):
+            if isinstance(item, KernelWork):
                 continue
-            if isinstance(item, Sweep):
+            if isinstance(item, MemoryPass):
                 counted = _memory_pass_counts(item)
                 scale = width
             else:
-                counted = _dot_counts(item) if isinstance(item, Dot) else _convolution_counts(item, dtype)
+                counted = _dot_counts(item) if isinstance(item, DotWork) else _convolution_counts(item, dtype)
                 scale = width * (2 if dtype.kind == "complex" or dtype.name.endswith(("i32", "i64")) else 1)
             for name, count in counted:
                 yield name, count * scale * stage.times
         yield "overhead: steps", stage.times * len(stage.work)
         if with_memory:
             # This rises smoothly from almost nothing, for temporaries that fit a cache, to all their bytes.
-            kept = stage.kept * dtype.bytes
+            kept = stage.temporary_elements * dtype.bytes
             for level, size in enumerate(_CACHE_BYTES, 2):
                 yield f"overhead: bytes past level {level}", stage.times * kept * kept / (kept + 4 * size)
-    if with_memory and (total := sum(stage.kept for stage in stages) * dtype.bytes) > _MMAP_THRESHOLD_BYTES:
+    if (
+        with_memory
+        and (total := sum(stage.temporary_elements for stage in stages) * dtype.bytes) > _MMAP_THRESHOLD_BYTES
+    ):
         yield "fresh bytes", total * min(1, total / _MMAP_THRESHOLD_BYTES - 1)
 
 
@@ -82,9 +85,9 @@ def stock_counts(task: Task) -> Counts:
     problem = task.as_written or task.problem
     work: list[Work] = [_stock_op(task)]
     if not task.in_loop:
-        library = Problem.of(problem.conv, Layout.channels_last(problem.conv.rank))
+        library = Problem.from_layout(problem.conv, Layout.channels_last(problem.conv.rank))
         for order, wanted in zip(problem.orders, library.orders, strict=True):
-            work += rearrangement(problem.sizes, order, wanted)
+            work += transpose_work(problem.sizes, order, wanted)
     return counts([Stage(1, work)], _stock_dtype(task), with_memory=False)
 
 
@@ -93,13 +96,13 @@ def is_loop_nest(task: Task) -> bool:
     return any(name.startswith(_LOOP_NEST) for name, _ in _convolution_counts(_stock_op(task), _stock_dtype(task)))
 
 
-def _stock_op(task: Task) -> Conv:
+def _stock_op(task: Task) -> ConvWork:
     """Return the op as it is written, as an item of work."""
     problem = task.as_written or task.problem
     layout = problem.layout()
     is_channels_last = replace(layout, batch_grouped=False) == Layout.channels_last(problem.conv.rank)
     # XLA moves an op into its library's layout only in the entry computation.
-    return Conv(problem.conv, layout.batch_grouped, is_channels_last or not task.in_loop)
+    return ConvWork(problem.conv, layout.batch_grouped, is_channels_last or not task.in_loop)
 
 
 def _stock_dtype(task: Task) -> DType:
@@ -114,24 +117,24 @@ def _stock_dtype(task: Task) -> DType:
 def compile_counts(stages: Sequence[Stage]) -> Counts:
     """Yield the counts that predict the time to compile the stages: their ops, and the terms that are written out."""
     for stage in stages:
-        for item in (item for item in stage.work if not isinstance(item, Generated)):
-            kind, terms = (item.kind, item.terms) if isinstance(item, Sweep) else ("product", 1)
+        for item in (item for item in stage.work if not isinstance(item, KernelWork)):
+            kind, terms = (item.kind, item.terms) if isinstance(item, MemoryPass) else ("product", 1)
             yield f"compile {kind}", 1
             yield f"compile {kind}: more terms", terms - 1
 
 
-def _memory_pass_counts(sweep: Sweep) -> Counts:
+def _memory_pass_counts(sweep: MemoryPass) -> Counts:
     """Yield the counts of one pass over a tensor."""
-    rows = sweep.elements / sweep.run
+    rows = sweep.elements / sweep.row_length
     yield sweep.kind, sweep.elements
     yield f"{sweep.kind}: rows", rows
     yield f"{sweep.kind}: terms", sweep.terms
     # LLVM often gives up vectorising a long sum. The weight is fitted to this ramp, from 24 terms to 72.
     yield f"{sweep.kind}: long sums", sweep.elements * min(1, max(0, sweep.terms - 24) / 48)
-    yield f"{sweep.kind}: left over from vectors", rows * (sweep.run % 8)
+    yield f"{sweep.kind}: left over from vectors", rows * (sweep.row_length % 8)
 
 
-def _dot_counts(dot: Dot) -> Counts:
+def _dot_counts(dot: DotWork) -> Counts:
     """Yield the counts of a matmul. XLA has separate code for a matrix times a vector."""
     batch, rows, depth, columns = dot[:4]
     if rows == 1 or columns == 1:
@@ -168,13 +171,13 @@ def simplified_kind(conv: Convolution) -> Literal["dot", "fill"] | None:
     return "fill" if conv.inputs == conv.groups == 1 or conv.inputs == conv.outputs == conv.rank == 1 else None
 
 
-def _convolution_counts(op: Conv, dtype: DType) -> Counts:
+def _convolution_counts(op: ConvWork, dtype: DType) -> Counts:
     """Yield the counts of a `stablehlo.convolution`, named after the implementation that XLA picks for it."""
     conv = _without_batch_groups(op.conv) if op.batch_grouped else op.conv
     if simpler := simplified_kind(conv):
         rows = conv.batch * math.prod(window.size for window in conv.windows)
         if simpler == "dot":
-            yield from _dot_counts(Dot(1, rows, conv.inputs, conv.outputs, False, False))
+            yield from _dot_counts(DotWork(1, rows, conv.inputs, conv.outputs, False, False))
         else:
             yield "fill", rows * conv.groups * conv.outputs
         return

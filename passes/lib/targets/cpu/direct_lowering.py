@@ -26,7 +26,7 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
-from hlopass.passes.lib.conv.problem.work import Generated, Sweep, Work, rearrangement
+from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work, transpose_work
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import Schedule
@@ -102,7 +102,7 @@ class GeneratedKernel(BaseLowering):
             for order, is_converted in zip(problem.orders, [*self._widens(schedule), narrows_result], strict=True):
                 if not is_converted:
                     size = problem.count(order)
-                    work.append(Sweep("copy", size, size, size))
+                    work.append(MemoryPass("copy", size, size, size))
         return work
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
@@ -182,7 +182,7 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
         if vector.startswith(kind):
             lanes = lanes_for(problem, vector, machine, dtype.bytes)
             for arranged in layouts(problem, vector, lanes):
-                transposing = seconds(transpose_work(problem, arranged))
+                transposing = seconds(layout_work(problem, arranged))
                 computing = estimate.least_seconds(arranged, vector, lanes, dtype.bytes)
                 candidates.append(_VectorChoice(transposing, computing, arranged, vector))
 
@@ -200,12 +200,12 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
     return best
 
 
-def transpose_work(problem: Problem, inner: Problem) -> list[Work]:
+def layout_work(problem: Problem, inner: Problem) -> list[Work]:
     """Return the transposes that bring the operands into the layouts of `inner`, and its result back."""
     return [
-        *rearrangement(problem.sizes, problem.input_order, inner.input_order),
-        *rearrangement(problem.sizes, problem.kernel_order, inner.kernel_order),
-        *rearrangement(problem.sizes, inner.result_order, problem.result_order),
+        *transpose_work(problem.sizes, problem.input_order, inner.input_order),
+        *transpose_work(problem.sizes, problem.kernel_order, inner.kernel_order),
+        *transpose_work(problem.sizes, inner.result_order, problem.result_order),
     ]
 
 
@@ -214,10 +214,10 @@ def _schedule_work(problem: Problem, schedule: Schedule, machine: Machine, dtype
     count = problem.count(problem.result_order)
     partial_elements = count * schedule.parts if schedule.parts > 1 else 0
     seconds = CALL_SECONDS + estimate.seconds(schedule, machine, dtype.bytes)
-    generated = Generated(seconds, estimate.compile_seconds(schedule), partial_elements)
-    work = [*transpose_work(problem, schedule.problem), generated]
+    generated = KernelWork(seconds, estimate.compile_seconds(schedule), partial_elements)
+    work = [*layout_work(problem, schedule.problem), generated]
     if partial_elements:
-        work.append(Sweep("copy", partial_elements, count))
+        work.append(MemoryPass("copy", partial_elements, count))
     return work
 
 

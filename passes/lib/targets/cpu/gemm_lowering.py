@@ -20,7 +20,7 @@ from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
-from hlopass.passes.lib.conv.problem.work import Generated, Sweep, Work
+from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work
 from hlopass.passes.lib.cpu.kernels.direct.search import merged
 from hlopass.passes.lib.cpu.kernels.gemm import blocking
 from hlopass.passes.lib.cpu.kernels.gemm.blocking import Dense
@@ -31,7 +31,7 @@ from hlopass.passes.lib.targets.cpu.direct_lowering import (
     GeneratedKernel,
     absorb_reverse,
     build_kernel_call,
-    transpose_work,
+    layout_work,
     unmerge_order,
 )
 
@@ -47,7 +47,7 @@ class PackedPanels(BaseLowering):
     """Whether the kernel skips the zeros of its input, such as a ReLU leaves."""
 
     counts_conversions = True
-    is_cut_for_caches = False
+    is_tiled_for_caches = False
 
     def __str__(self) -> str:
         return "generated kernel, packed panels" + (", skipping the input's zeros" if self.skips_zeros else "")
@@ -63,7 +63,7 @@ class PackedPanels(BaseLowering):
     def rearranges(self, problem: Problem) -> bool:
         """Tell whether the kernel needs an operand or its result transposed."""
         return (kernel := self.kernel(problem)) is not None and bool(
-            transpose_work(merged(problem), kernel.blocks.problem)
+            layout_work(merged(problem), kernel.blocks.problem)
         )
 
     def work(self, problem: Problem) -> list[Work]:
@@ -73,10 +73,10 @@ class PackedPanels(BaseLowering):
         count = problem.count(problem.result_order)
         # A kernel gradient may return several partial results, which are then added up.
         partial_elements = kernel.elements[-1] if kernel.elements[-1] > count else 0
-        generated = Generated(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, partial_elements)
-        work = [*transpose_work(merged(problem), kernel.blocks.problem), generated]
+        generated = KernelWork(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, partial_elements)
+        work = [*layout_work(merged(problem), kernel.blocks.problem), generated]
         if partial_elements:
-            work.append(Sweep("copy", partial_elements, count))
+            work.append(MemoryPass("copy", partial_elements, count))
         return work
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:

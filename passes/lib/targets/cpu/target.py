@@ -19,12 +19,19 @@ from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.dtypes import F32, DType
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms import candidates
-from hlopass.passes.lib.conv.forms.candidates import Start
+from hlopass.passes.lib.conv.forms.candidates import FormPrefix
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.forms.lowerings.base import BaseLowering
 from hlopass.passes.lib.conv.forms.lowerings.products import LibraryConvolution
 from hlopass.passes.lib.conv.problem.task import Problem, Task
-from hlopass.passes.lib.conv.target import LIBRARY_RANK, Fence, Finish, Price, Target, Veto
+from hlopass.passes.lib.conv.target import (
+    LIBRARY_RANK,
+    FormCost,
+    FusionBarrier,
+    Postprocessor,
+    ProfitabilityCheck,
+    Target,
+)
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -72,7 +79,7 @@ class Cpu(Target):
     platform: str = "cpu"
     default_precision: str = "float32"
     has_float64: bool = True
-    most_timed = 6
+    max_timed_forms = 6
     rewrites_windows = True
     may_misread_crops = True
 
@@ -100,15 +107,15 @@ class Cpu(Target):
             return []
         return [Form((), LibraryConvolution("k" * conv.rank, (0,) * conv.rank))]
 
-    def step_bytes(self, task: Task) -> tuple[int, ...]:
+    def cache_tile_bytes(self, task: Task) -> tuple[int, ...]:
         """Return the tile sizes that may gain by staying in a cache. A sharded op is not tiled."""
         return () if task.sharded else _STEP_BYTES
 
-    def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+    def form_cost(self, task: Task, form: Form, with_memory: bool = True) -> FormCost:
         """Return a form's time to run and to compile, and the page faults that its temporaries cost the program."""
         stages = form.stages(task)
-        kept = sum(stage.kept for stage in stages) * task.sum_type.bytes
-        return Price(
+        kept = sum(stage.temporary_elements for stage in stages) * task.sum_type.bytes
+        return FormCost(
             cost.seconds(stages, task.sum_type, with_memory),
             cost.compile_seconds(stages),
             max(0, kept - _STEP_BYTES[-1]) * _PAGE_FAULT_SECONDS * with_memory,
@@ -118,17 +125,17 @@ class Cpu(Target):
         """Return the expected time of the op as it is written."""
         return cost.WEIGHTS.seconds(cost.stock_counts(task))
 
-    def finisher(self, module: ir.Module) -> Finish:
+    def make_postprocessor(self, module: ir.Module) -> Postprocessor:
         """Return a function that puts fusion fences into each new form, unless the op is sharded."""
         fences = Fences(module)
         return lambda task, result, operands: result if task.sharded else fences.add(result, operands)
 
-    def fencer(self, module: ir.Module) -> Fence:
+    def make_fusion_barrier(self, module: ir.Module) -> FusionBarrier:
         """Return a function that ends a fusion by a call that XLA may not inline."""
         fences = Fences(module)
         return lambda x: Tensor(fences.fenced(x.value))
 
-    def gatekeeper(self, module: ir.Module, run: Run) -> Veto:
+    def make_profitability_check(self, module: ir.Module, run: Run) -> ProfitabilityCheck:
         """Return a function that refuses a form if its gain does not pay for the fusions that it breaks."""
         profitability = Profitability(module, run)
 
@@ -145,10 +152,10 @@ class Cpu(Target):
 
         return veto
 
-    def _forms(self, task: Task, start: Start) -> Iterator[Form]:
+    def _forms(self, task: Task, start: FormPrefix) -> Iterator[Form]:
         """Yield the portable forms: matmuls, elementwise products, and library convolutions with other shapes."""
-        yield from candidates.matrix_products(start.for_taps_in(), _FEATURES)
-        yield from candidates.elementwise(start.for_taps_in())
+        yield from candidates.matrix_products(start.for_im2col(), _FEATURES)
+        yield from candidates.elementwise(start.for_im2col())
         start = start.without_trivial_dimensions()
         # In the library, a kernel gradient took twice as long as a matrix product.
         in_library = self._library_has(task.sum_type) and not start.problem.conv.is_kernel_gradient
@@ -180,13 +187,13 @@ class NativeCpu(Cpu):
 
     def is_clear_gain(self, form: Form, gain: float) -> bool:
         """Accept any expected gain of a kernel. Other forms need a margin for the cost model's errors."""
-        return gain >= (_MIN_KERNEL_GAIN if isinstance(form.ending, _KERNELS) else self.least_gain)
+        return gain >= (_MIN_KERNEL_GAIN if isinstance(form.lowering, _KERNELS) else self.min_gain)
 
-    def price(self, task: Task, form: Form, with_memory: bool = True) -> Price:
+    def form_cost(self, task: Task, form: Form, with_memory: bool = True) -> FormCost:
         """Return a form's cost, with XLA's matmuls slowed down to this CPU's vector width."""
-        price = super().price(task, form, with_memory)
+        price = super().form_cost(task, form, with_memory)
         return price._replace(
-            seconds=price.seconds + self._narrow_vector_penalty(task) * form.ending.multiplies_matrices
+            seconds=price.seconds + self._narrow_vector_penalty(task) * form.lowering.multiplies_matrices
         )
 
     def stock_seconds(self, task: Task) -> float:
@@ -213,7 +220,7 @@ class NativeCpu(Cpu):
 
         return _LIBRARY_OVERHEAD * (seconds_at_peak(Machine.of(self.vector_bits).bits) - seconds_at_peak(512))
 
-    def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
+    def _forms(self, task: Task, start: FormPrefix, only_likely: bool = False) -> Iterator[Form]:
         """Yield the forms that end in a generated kernel, and then the portable ones.
 
         Estimating a form takes time. With `only_likely`, the search stops as soon as it has a kernel that no later form
@@ -225,7 +232,7 @@ class NativeCpu(Cpu):
             machine = Machine.of(self.vector_bits)
             narrow = task.operand_type.name if task.operand_type != task.sum_type else ""
             if task.fast_math:
-                yield from map(plain.ending_in, winograd_lowerings(problem, machine, task.sum_type))
+                yield from map(plain.with_lowering, winograd_lowerings(problem, machine, task.sum_type))
 
             # The implicit GEMM, which may skip the zeros of a ReLU.
             gemm = PackedPanels(machine, narrow)
@@ -233,7 +240,7 @@ class NativeCpu(Cpu):
                 gemm = skipping
             if task.sum_type == F32 and (not narrow or machine.loads(narrow)) and gemm.kernel(problem):
                 if not only_likely or gemm.is_best(problem):
-                    yield plain.ending_in(gemm)
+                    yield plain.with_lowering(gemm)
                 fits = _temporary_bytes(gemm, problem, task) <= task.memory_limit
                 if only_likely and gemm.is_best(problem) and not gemm.rearranges(problem) and fits:
                     return
@@ -241,15 +248,15 @@ class NativeCpu(Cpu):
             # Direct convolutions, best first. The others matter if the best one needs too much memory.
             lowerings = direct_lowerings(problem, machine, task.sum_type, narrow)
             best = next(lowerings)
-            yield plain.ending_in(best)
+            yield plain.with_lowering(best)
             if not only_likely or _temporary_bytes(best, problem, task) > task.memory_limit:
-                yield from map(plain.ending_in, lowerings)
+                yield from map(plain.with_lowering, lowerings)
             elif best.is_near_peak(problem):
                 return
         if not _is_dense_2d(task):
             yield from super()._forms(task, start)
 
-    def _likely_forms(self, task: Task, start: Start) -> Iterator[Form]:
+    def _likely_forms(self, task: Task, start: FormPrefix) -> Iterator[Form]:
         """Yield only the forms that the cost model might choose."""
         return self._forms(task, start, only_likely=True)
 
@@ -277,7 +284,7 @@ def _stock_cost(op: ir.OpView, task: Task, seconds: float, profitability: Profit
 
 def _temporary_bytes(lowering: BaseLowering, problem: Problem, task: Task) -> int:
     """Return the size of the temporaries that a base lowering needs, such as transposed operands."""
-    return sum(item.kept for item in lowering.work(problem)) * task.sum_type.bytes
+    return sum(item.temporary_elements for item in lowering.work(problem)) * task.sum_type.bytes
 
 
 def _suits_kernel(task: Task) -> bool:
