@@ -1,4 +1,17 @@
-"""Reading and building StableHLO, with no policy. Only the names in `__all__` are public."""
+"""Read and build StableHLO. Nothing here decides whether a rewrite is worthwhile: that is left to the passes.
+
+Only the names in `__all__` are public, and `docs/reference.md` describes them. Each folder imports only those before
+it:
+
+- `ir/` finds, copies, inlines and erases ops, follows values through calls, and evaluates constants.
+- `tensor/` builds ops through array-like wrappers.
+- `conv/` reads a convolution as a frozen value, and builds one from it.
+- `loops/` analyses `while` loops and collectives.
+- `indexing/` works out which elements a pad, a gather or a resize reads.
+- `sharding/` reads, converts and propagates shardings.
+- `windows/` reads and builds pooling and cumulative reductions.
+- `halo/` plans and builds halo exchanges between shards.
+"""
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout, build_convolution, read_convolution

@@ -1,9 +1,12 @@
-"""Writes passes.md from the passes' docstrings and options: `python docs/generate_passes.py`."""
+"""Write passes.md from the docstrings and options of the built-in passes: `python docs/generate_passes.py`.
+
+Run this after changing either. `test/unit/api/test_docs.py` fails while the page is out of date.
+"""
 
 from pathlib import Path
 
 from hlopass.passes.lib.manager.pipeline import DEFAULT_PIPELINE
-from hlopass.passes.lib.manager.registry import PASSES, Pass
+from hlopass.passes.lib.manager.registry import PASSES, RegisteredPass
 from hlopass.passes.lib.manager.syntax import format_value
 
 PAGE = Path(__file__).with_name("passes.md")
@@ -19,23 +22,26 @@ The default pipeline runs the numbered passes in order. Name a pass as a flag of
 |---|---|---|"""
 
 
-def reference() -> str:
-    others = sorted(name for name in PASSES if name not in DEFAULT_PIPELINE and not PASSES[name].is_plugin)
-    passes = [PASSES[name] for name in (*DEFAULT_PIPELINE, *others)]
-    rows = [
-        f"| {number if number <= len(DEFAULT_PIPELINE) else ''} | [`{one.name}`](#{one.name}) | {one.summary} |"
-        for number, one in enumerate(passes, start=1)
-    ]
-    return "\n".join([INTRODUCTION, *rows, *map(_section, passes)]) + "\n"
+def render_page() -> str:
+    """Return the page: a table of the built-in passes, those of the default pipeline first, and a section for each."""
+    other_names = sorted(name for name in PASSES if name not in DEFAULT_PIPELINE and not PASSES[name].is_plugin)
+    passes = [PASSES[name] for name in (*DEFAULT_PIPELINE, *other_names)]
+    rows = []
+    for position, registered in enumerate(passes, start=1):
+        label = position if registered.name in DEFAULT_PIPELINE else ""
+        rows.append(f"| {label} | [`{registered.name}`](#{registered.name}) | {registered.summary} |")
+    return "\n".join([INTRODUCTION, *rows, *map(_render_section, passes)]) + "\n"
 
 
-def _section(one: Pass) -> str:
-    lines = ["", f"## `{one.name}`", "", one.documentation]
-    if one.defaults:
+def _render_section(registered: RegisteredPass) -> str:
+    """Return one pass's section: its docstring, and a table of its options with their defaults."""
+    lines = ["", f"## `{registered.name}`", "", registered.documentation]
+    if registered.defaults:
         lines += ["", "| Option | Default |", "|---|---|"]
-        lines += [f"| `{name.replace('_', '-')}` | `{format_value(value)}` |" for name, value in one.defaults.items()]
+        for name, default in registered.defaults.items():
+            lines.append(f"| `{name.replace('_', '-')}` | `{format_value(default)}` |")
     return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference(), encoding="utf-8")
+    PAGE.write_text(render_page(), encoding="utf-8")

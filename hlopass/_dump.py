@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from hlopass._diagnostics import InputError, Position
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.runtime import loading
-from hlopass.passes.lib.manager.pipeline import Step
+from hlopass.passes.lib.manager.pipeline import PipelineStep
 from hlopass.passes.lib.manager.run import USUAL_RUNS, Run
 from hlopass.passes.lib.manager.runner import Observer, Pipeline
 from hlopass.passes.lib.targets import target_for, target_of
@@ -36,7 +36,7 @@ class _Dump:
         self.numbers = itertools.count(1)
 
     @contextlib.contextmanager
-    def observe(self, step: Step, module: ir.Module) -> Iterator[None]:
+    def observe(self, step: PipelineStep, module: ir.Module) -> Iterator[None]:
         number = next(self.numbers)
         if number == 1:
             self._write("reproducer.mlir", module, header=f"// RUN: hlopass-opt %s {shlex.join(self._flags())}\n\n")

@@ -12,7 +12,7 @@ from hlopass._places import layer_of, source_of
 from hlopass._program import Program
 from hlopass._settings import Keywords, effective_options
 from hlopass._table import Table, show
-from hlopass.dialect_utils.ir.ops import name_of
+from hlopass.dialect_utils.ir.ops import jax_op_name
 from hlopass.passes.lib.manager.options import checked_platform
 from hlopass.passes.lib.manager.run import Remark
 from hlopass.passes.lib.manager.runner import Pipeline
@@ -98,7 +98,13 @@ def _row(remark: Remark) -> Row:
         op += " " + ", ".join(str(kind).removeprefix("tensor<").removesuffix(">") for kind in remark.operand_types)
     place, outcome = remark.location, (remark.rewritten, remark.message, remark.gain)
     return Row(
-        source_of(place), op, remark.pass_name, *outcome, layer_of(name_of(place)), remark.details, remark.is_tunable
+        source_of(place),
+        op,
+        remark.pass_name,
+        *outcome,
+        layer_of(jax_op_name(place)),
+        remark.details,
+        remark.is_tunable,
     )
 
 

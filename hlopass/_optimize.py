@@ -12,7 +12,7 @@ from hlopass._diagnostics import InputError, from_error
 from hlopass._dump import dump_observers
 from hlopass._hook import state
 from hlopass._settings import Keywords, effective_options
-from hlopass.dialect_utils.ir.modules import copy_module
+from hlopass.dialect_utils.ir.copying import copy_module
 from hlopass.passes.lib.manager.options import checked_platform
 from hlopass.passes.lib.manager.run import PassError, Run
 from hlopass.passes.lib.manager.runner import Pipeline

@@ -12,7 +12,7 @@ from jax.extend.mlir import ir
 from hlopass._hook import refuse_under_trace, state
 from hlopass._jax_private import LoweredParts, lowering
 from hlopass._rewrite import rewrite
-from hlopass.dialect_utils.ir.modules import copy_module
+from hlopass.dialect_utils.ir.copying import copy_module
 from hlopass.passes.lib.manager.run import CompileContext, Remark
 from hlopass.passes.lib.manager.runner import Pipeline
 

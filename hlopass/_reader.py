@@ -68,7 +68,7 @@ def parse(source: str | bytes, file: str, context: ir.Context) -> ir.Module:
 def _check_calls(module: ir.Module, file: str) -> None:
     graph, depths = CallGraph(module), dict[ir.OpView, int]()
     for function in graph.callers_first if len(graph.functions) > MAX_CALL_DEPTH else ():
-        depths[function] = max((depths.get(holder, 0) + 1 for holder in graph.holders(function)), default=0)
+        depths[function] = max((depths.get(holder, 0) + 1 for holder in graph.calling_functions(function)), default=0)
         if depths[function] > MAX_CALL_DEPTH:
             message = f"calls are nested deeper than the limit of {MAX_CALL_DEPTH}"
             raise InputError.at(position_of(function.location, file), message)

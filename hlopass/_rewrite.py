@@ -11,7 +11,7 @@ from jax.interpreters.mlir import merge_mlir_modules
 
 from hlopass._dump import dump_observers
 from hlopass._jax_private import canonical_platform
-from hlopass.dialect_utils.ir.modules import copy_module, fill_module
+from hlopass.dialect_utils.ir.copying import copy_module, overwrite_module
 from hlopass.passes.lib.manager.run import CompileContext, Remark, Run
 from hlopass.passes.lib.manager.runner import Pipeline
 
@@ -40,7 +40,7 @@ def _combine(module: ir.Module, variants: Sequence[ir.Module]) -> None:
     """Makes `module` compute what `variants[i]` does on platform `i`."""
     texts = [variant.operation.get_asm(assume_verified=True) for variant in variants]
     if len(set(texts)) == 1:
-        fill_module(module, variants[0])
+        overwrite_module(module, variants[0])
         return
 
     main = ir.SymbolTable(module.operation)["main"]

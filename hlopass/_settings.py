@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from hlopass.passes.lib.manager.options import Options, parse_size
 from hlopass.passes.lib.manager.pipeline import resolve_pipeline
-from hlopass.passes.lib.manager.syntax import parse_options, suggestion
+from hlopass.passes.lib.manager.syntax import did_you_mean, parse_options
 
 ENVIRONMENT_VARIABLE = "HLOPASS_OPTIONS"
 
@@ -58,7 +58,7 @@ def make_options(keywords: Mapping[str, Any]) -> Options:
     values: dict[str, Any] = {}
     for name, value in keywords.items():
         if name not in TEXT_TYPES:
-            hint = suggestion(name, TEXT_TYPES) or f"; the options are {', '.join(TEXT_TYPES)}"
+            hint = did_you_mean(name, TEXT_TYPES) or f"; the options are {', '.join(TEXT_TYPES)}"
             raise TypeError(f"hlopass has no option '{name}'{hint}")
         if TEXT_TYPES[name] is bool:
             if value not in (True, False):

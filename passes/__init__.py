@@ -1,4 +1,12 @@
-"""The passes, their registry and the pipelines. Private: use `hlopass.register_pass` and the passes' names."""
+"""The compiler passes. This package is private: users name passes in a pipeline, and add their own with
+`register_pass`.
+
+- Each file or folder here, but for the two below, is one pass, named after its flag.
+- `cpu_passes/` has the passes that act only on modules for the CPU, in the same way.
+- `lib/` has the libraries that the passes share. Start with `lib/manager/`, which registers and runs passes.
+
+`lib/manager/pipeline.py` lists the default pipeline in order.
+"""
 
 # Importing a pass registers it.
 from hlopass.passes import (  # noqa: F401

@@ -7,8 +7,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
-from hlopass.dialect_utils.conv.words import keep_role
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.conv.roles import keep_role
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.forms.lowerings.base import Zeros, precision_config
 from hlopass.passes.lib.conv.forms.lowerings.products import crop
@@ -61,7 +61,7 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
             site.replace(after_moves(drops, problem, functools.partial(_convolve, site), site.task.result_type))
 
 
-def _convolve(site: ConvSite, problem: Problem, x: Named, kernel: Named) -> Named:
+def _convolve(site: ConvSite, problem: Problem, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
     if site.target.wants_batch_groups(problem.conv):
         order = [
             part for name in problem.input_order if name != "g" for part in (("g", "n") if name == "n" else (name,))
@@ -78,4 +78,4 @@ def _convolve(site: ConvSite, problem: Problem, x: Named, kernel: Named) -> Name
         precision_config(site.target.precision(site.task)),
     )
     keep_role(site.op, y.value.owner)
-    return Named(y, problem.shape(problem.result_order))
+    return NamedTensor(y, problem.shape(problem.result_order))

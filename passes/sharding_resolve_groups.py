@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import is_opted_out
+from hlopass.dialect_utils.ir.ops import is_opted_out, nested_ops
 from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
     Place,

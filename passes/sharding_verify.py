@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.dialect_utils.ir.ops import nested_ops
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING, Place, leaf_types, places_with, shape_of
 from hlopass.dialect_utils.sharding.mesh import Mesh
 from hlopass.dialect_utils.sharding.tiles import ShardingError

@@ -3,7 +3,7 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.bounds import Evaluator
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
@@ -31,7 +31,7 @@ def clamp_starts(module: ir.Module, run: Run) -> None:
     if not shardings.is_partitioned:
         return
     constants = Constants(CallGraph(module))
-    evaluator, plans = Evaluator(constants), []
+    evaluator, plans = IntervalEvaluator(constants), []
     for op in find_ops(module, stablehlo.DynamicUpdateSliceOp):
         if not has_static_shape(op.operand) or not has_static_shape(op.update) or is_opted_out(op):
             continue

@@ -1,4 +1,8 @@
-"""Reading and building `stablehlo.convolution` in any layout."""
+"""Convert between a `stablehlo.convolution` op and the pair of a `Convolution` and its `Layout`.
+
+A convolution pass first asks `why_untouchable`, then calls `read_convolution`, plans on the frozen values, and emits
+any new convolutions with `build_convolution`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_opted_out
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
+# The attributes that the passes read or carry over. A rewrite would silently drop any other.
 _KNOWN_ATTRIBUTES = {
     *("dimension_numbers", "feature_group_count", "batch_group_count", "precision_config"),
     *("window_strides", "padding", "lhs_dilation", "rhs_dilation", "window_reversal"),
@@ -22,36 +27,43 @@ _KNOWN_ATTRIBUTES = {
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """Where an op keeps each dimension.
+    """The axis at which a convolution op keeps each of its dimensions.
 
-    `input` and `result` list the axes of (batch, *spatial, feature), and `kernel` those of (*spatial, input feature,
-    output feature). Groups are the outer part of the output features, and of the input's batch or features.
+    For NCHW activations and an OIHW kernel, `input` and `result` are (0, 2, 3, 1), and `kernel` is (2, 3, 1, 0). The
+    groups have no axis of their own: they are the outer part of the output features, and of the input's features or
+    batch.
     """
 
     input: tuple[int, ...]
+    """The input's axes, in the order (batch, *spatial, feature)."""
     kernel: tuple[int, ...]
+    """The kernel's axes, in the order (*spatial, input feature, output feature)."""
     result: tuple[int, ...]
+    """The result's axes, in the order (batch, *spatial, feature)."""
     batch_grouped: bool = False
+    """Whether the input's groups are in its batch (`batch_group_count`) and not in its features."""
 
     @staticmethod
     def channels_last(rank: int) -> Layout:
+        """Return the layout with NHWC activations and an HWIO kernel, for `rank` spatial dimensions."""
         axes = tuple(range(rank + 2))
         return Layout(axes, axes, axes)
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
+def _inverse_permutation(order: Sequence[int]) -> list[int]:
+    """Return the position in `order` of each of 0, 1, 2 and so on: (0, 2, 3, 1) gives [0, 3, 1, 2]."""
     return [order.index(axis) for axis in range(len(order))]
 
 
 def why_untouchable(op: stablehlo.ConvolutionOp) -> str | None:
-    """Why no pass may rewrite `op`, or None if `read_convolution` describes it fully."""
+    """Return the reason, worded for a remark, why no pass may rewrite `op`. Return None if passes may."""
     if is_opted_out(op):
         return "it was traced inside hlopass.leave_alone()"
     for value in (op.lhs, op.rhs, op.result):
         if not isinstance(value.type, ir.RankedTensorType) or not value.type.has_static_shape:
             return f"{value.type} has a dynamic shape"
         if not isinstance(value.type.element_type, ir.FloatType | ir.IntegerType | ir.ComplexType):
-            return f"{value.type.element_type} is not a plain number type"
+            return f"{value.type.element_type} is not a float, integer or complex type"
     for name in op.attributes:
         if name not in _KNOWN_ATTRIBUTES and not name.startswith("hlopass."):
             return f"its attribute {name} is unknown"
@@ -59,32 +71,42 @@ def why_untouchable(op: stablehlo.ConvolutionOp) -> str | None:
 
 
 def read_convolution(op: stablehlo.ConvolutionOp) -> tuple[Convolution, Layout]:
-    """What a statically shaped op computes, and its layout."""
+    """Return what a convolution op computes, and its layout. The op must have static shapes."""
     numbers = stablehlo.ConvDimensionNumbers(op.dimension_numbers)
-    batch_groups, feature_groups = op.batch_group_count.value, op.feature_group_count.value
+    batch_groups = op.batch_group_count.value
+    feature_groups = op.feature_group_count.value
     layout = Layout(
-        (numbers.input_batch_dimension, *numbers.input_spatial_dimensions, numbers.input_feature_dimension),
-        (
+        input=(numbers.input_batch_dimension, *numbers.input_spatial_dimensions, numbers.input_feature_dimension),
+        kernel=(
             *numbers.kernel_spatial_dimensions,
             numbers.kernel_input_feature_dimension,
             numbers.kernel_output_feature_dimension,
         ),
-        (numbers.output_batch_dimension, *numbers.output_spatial_dimensions, numbers.output_feature_dimension),
-        batch_groups > 1,
+        result=(numbers.output_batch_dimension, *numbers.output_spatial_dimensions, numbers.output_feature_dimension),
+        batch_grouped=batch_groups > 1,
     )
-    input_shape, kernel_shape = op.lhs.type.shape, op.rhs.type.shape
+    input_shape = op.lhs.type.shape
+    kernel_shape = op.rhs.type.shape
     batch, *sizes, _ = (input_shape[axis] for axis in layout.input)
     *taps, inputs, outputs = (kernel_shape[axis] for axis in layout.kernel)
+
+    # Each of the window's attributes is optional. The lists below are in the order of the fields of `Window`.
     rank = len(sizes)
     padding = np.zeros((rank, 2), int) if op.padding is None or not rank else np.array(op.padding)
-    columns = (
+    lows, highs = padding.T.tolist()
+    window_fields = zip(
+        sizes,
+        taps,
         op.window_strides or [1] * rank,
-        *padding.T.tolist(),
+        lows,
+        highs,
         op.lhs_dilation or [1] * rank,
         op.rhs_dilation or [1] * rank,
         op.window_reversal or [False] * rank,
+        strict=True,
     )
-    windows = tuple(Window(*fields) for fields in zip(sizes, taps, *columns, strict=True))
+    windows = tuple(Window(*fields) for fields in window_fields)
+    # StableHLO allows at most one of the two counts to exceed 1.
     groups = batch_groups * feature_groups
     return Convolution(windows, batch // batch_groups, groups, inputs, outputs // groups), layout
 
@@ -97,7 +119,11 @@ def build_convolution(
     result_type: ir.Type,
     precision: ir.Attribute | None = None,
 ) -> Tensor:
-    """One op for `conv`. The operands and the result are in `layout`; `result_type` is an element type."""
+    """Build one `stablehlo.convolution` for `conv` at the current insertion point, and return its result.
+
+    The input `x`, the kernel and the result are in `layout`. `result_type` is the result's element type. `precision` is
+    the `precision_config` attribute of an op, or None for the default.
+    """
     sizes = (*conv.result_shape[:-2], conv.groups * conv.outputs)
     windows = conv.windows
     window_attributes = {
@@ -108,7 +134,7 @@ def build_convolution(
         "window_reversal": [window.reversed for window in windows],
     }
     result = stablehlo.convolution(
-        ir.RankedTensorType.get([sizes[index] for index in _inverse(layout.result)], result_type),
+        ir.RankedTensorType.get([sizes[index] for index in _inverse_permutation(layout.result)], result_type),
         x.value,
         kernel.value,
         dimension_numbers(layout),
@@ -121,6 +147,7 @@ def build_convolution(
 
 
 def dimension_numbers(layout: Layout) -> ir.Attribute:
+    """Return the op's `dimension_numbers` attribute for a layout."""
     return stablehlo.ConvDimensionNumbers.get(
         input_batch_dimension=layout.input[0],
         input_feature_dimension=layout.input[-1],

@@ -24,7 +24,7 @@ from hlopass.dialect_utils.halo.routes import (
     terms_of,
 )
 from hlopass.dialect_utils.halo.shards import Shards, dynamic_slice, take
-from hlopass.dialect_utils.indexing.axis import AxisMap
+from hlopass.dialect_utils.indexing.axis_map import AxisMap
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 

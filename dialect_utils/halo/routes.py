@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange, overlap
-from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
+from hlopass.dialect_utils.indexing.axis_map import AffinePiece, AxisMap
 
 # Past these, a table of indices makes less code than slices and selections do.
 _MOST_KINDS, _MOST_SEGMENTS = 8, 40
@@ -85,7 +85,7 @@ def route_for(held: TileRange, is_partial: bool, indices: AxisMap, want: Require
 
 def _parts(indices: AxisMap, cells: range, period: int) -> Iterator[AffinePiece]:
     shifts = range(cells.start // period * period, cells.stop, period) if period else [0]
-    for shift, stretch in itertools.product(shifts, indices.stretches):
+    for shift, stretch in itertools.product(shifts, indices.pieces):
         part = replace(stretch, start=stretch.start + shift, stop=stretch.stop + shift).within(cells.start, cells.stop)
         if part.start < part.stop:
             yield part

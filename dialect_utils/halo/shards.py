@@ -14,7 +14,7 @@ from hlopass.dialect_utils.ir.dtypes import index_type
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.control import compare, select
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 
@@ -47,7 +47,7 @@ class Shards:
         cells = Tensor.iota(shape, axis, start.element_type) + start.broadcast(shape, ())
         if not span.period:
             return cells
-        turns = _number(rounded(abs(span.low), span.period), cells)
+        turns = _number(round_up(abs(span.low), span.period), cells)
         return Tensor(stablehlo.remainder((cells + turns).value, _number(span.period, cells).value))
 
     def share(self, x: Tensor, axis: int, span: TileRange) -> Tensor:

@@ -1,1 +1,13 @@
-"""Slices, reversals, concatenations, pads and their sums, read as a map of indices along each axis."""
+"""Work out which elements of its operand an op reads, so that a pass can treat the op as a local stencil.
+
+Padding, gathers and resizes all hide a simple pattern of indices. The space partitioner needs that pattern to exchange
+only a halo, and the CPU passes need it to generate a kernel. In reading order:
+
+- `axis_map.py` describes, along one axis, which source elements each result element reads.
+- `data_movement.py` reads a tree of slices, pads, reverses, concatenations and sums as such maps.
+- `dimension_numbers.py` reads the dimension numbers of a gather or a scatter.
+- `origins.py` traces a constant to its definition, also through the residuals that a loop saves for its gradient.
+- `bounds.py` evaluates indices and weights at compile time, in interval arithmetic.
+- `constant_indices.py` decomposes a gather or a scatter at constant indices into slices and pads.
+- `band.py` recognises a product with a constant banded matrix, which is how JAX resizes an image.
+"""

@@ -1,4 +1,9 @@
-"""A product with a constant banded matrix, such as that of a resize, as the stencil that it is."""
+"""Recognise a product with a constant banded matrix, and compute it as a stencil.
+
+`jax.image.resize` multiplies each resized axis by a full matrix of weights, though only a few weights near the diagonal
+are not zero. Written as shifted multiply-adds, the product is cheaper and needs only a halo when the axis is sharded.
+`resize-select-form` and the space partitioner call `BandedProductMatcher.product`, and then `BandedMatrix.apply`.
+"""
 
 from __future__ import annotations
 
@@ -10,154 +15,226 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.bounds import Bounds, Evaluator
-from hlopass.dialect_utils.indexing.origins import Unknown, origin_of
+from hlopass.dialect_utils.indexing.bounds import ElementBounds, IntervalEvaluator
+from hlopass.dialect_utils.indexing.origins import origin_of
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
+from hlopass.dialect_utils.ir.evaluator import UnknownValueError
 from hlopass.dialect_utils.ir.ops import ELEMENTWISE, has_static_shape, short_name
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
-# To each side of the diagonal, in cells of the coarser grid. A cubic resize reaches 2.
-_REACH = 4
-_MOST_FACTOR = 32
+# How far the band may extend to each side of the diagonal, in elements of the coarser axis. A cubic resize needs 2.
+_MAX_HALF_WIDTH = 4
+# The largest ratio between the matrix's two sides, which is the factor of a resize.
+_MAX_FACTOR = 32
 
 
-class Band(NamedTuple):
-    """The weights that are not zero, each with its input and its output."""
+class BandedMatrix(NamedTuple):
+    """A sparse matrix that maps an input axis to an output axis: `y[outputs[n]] += weights[n] * x[inputs[n]]`."""
 
     sizes: tuple[int, int]
+    """The lengths of the input axis and the output axis. One is a multiple of the other."""
     inputs: np.ndarray
+    """The input index of each weight."""
     outputs: np.ndarray
+    """The output index of each weight."""
     weights: np.ndarray
+    """The weights that are not zero."""
 
-    def transposed(self) -> Band:
-        return Band(self.sizes[::-1], self.outputs, self.inputs, self.weights)
+    def transposed(self) -> BandedMatrix:
+        """Return the matrix that maps the outputs back to the inputs, as the gradient does."""
+        return BandedMatrix(self.sizes[::-1], self.outputs, self.inputs, self.weights)
 
     def apply(self, x: Tensor, axis: int) -> Tensor:
-        """Narrow floats are summed in float32."""
-        size, length = self.sizes
-        phases, stride = max(1, length // size), max(1, size // length)
-        count, (places, phase_of) = length // phases, np.divmod(self.outputs, phases)
-        taps, is_wide = self.inputs - places * stride, str(x.element_type) == "f64"
-        shape = [count if other == axis else extent for other, extent in enumerate(x.shape)]
-        number = x.element_type if is_wide else ir.F32Type.get()
+        """Build the product with `x` along `axis`, as a sum of shifted slices of `x`, each times a vector of weights.
 
-        low, high = max(-int(taps.min(initial=0)), 0), max(int(taps.max(initial=0)) - stride + 1, 0)
+        Upsampling by a factor has that many *phases*, which are computed apart and interleaved. A *tap* is the offset
+        of an input from the output's own position. Linear upsampling by 2 has, away from the edges:
+
+            phase 0:  y[2i]     = 0.25 x[i - 1] + 0.75 x[i]      (taps -1 and 0)
+            phase 1:  y[2i + 1] = 0.75 x[i] + 0.25 x[i + 1]      (taps 0 and 1)
+
+        Downsampling has one phase, and strided slices. 16-bit floats are summed in float32.
+        """
+        input_size, output_size = self.sizes
+        phase_count = max(1, output_size // input_size)
+        stride = max(1, input_size // output_size)
+        phase_size = output_size // phase_count
+        phase_shape = [phase_size if other == axis else size for other, size in enumerate(x.shape)]
+        # For each weight: the `i` of the example, its phase and its tap.
+        positions, phases = np.divmod(self.outputs, phase_count)
+        taps = self.inputs - positions * stride
+
+        is_float64 = str(x.element_type) == "f64"
+        sum_type = x.element_type if is_float64 else ir.F32Type.get()
+        # The padding keeps the slice of every tap in bounds. It meets only weights of zero.
+        low = max(-int(taps.min(initial=0)), 0)
+        high = max(int(taps.max(initial=0)) - stride + 1, 0)
         padded = x.pad({axis: (low, high, 0)})
 
-        def term(phase: int, tap: int) -> Tensor:
-            chosen, weights = (phase_of == phase) & (taps == tap), np.zeros(count, "d" if is_wide else "f")
-            weights[places[chosen]] = self.weights[chosen]
-            moved = padded.slice({axis: range(low + tap, low + tap + size, stride)})
-            return moved.convert(number) * Tensor.constant(weights).broadcast(shape, [axis])
+        def build_term(phase: int, tap: int) -> Tensor:
+            chosen = (phases == phase) & (taps == tap)
+            weights = np.zeros(phase_size, np.float64 if is_float64 else np.float32)
+            weights[positions[chosen]] = self.weights[chosen]
+            shifted = padded.slice({axis: range(low + tap, low + tap + input_size, stride)})
+            return shifted.convert(sum_type) * Tensor.constant(weights).broadcast(phase_shape, [axis])
 
-        def outputs(phase: int) -> Tensor:
-            terms = [term(phase, tap) for tap in np.unique(taps[phase_of == phase]).tolist()]
-            total = functools.reduce(operator.add, terms) if terms else Tensor.full(shape, 0, number)
+        def build_phase(phase: int) -> Tensor:
+            terms = [build_term(phase, tap) for tap in np.unique(taps[phases == phase]).tolist()]
+            total = functools.reduce(operator.add, terms) if terms else Tensor.full(phase_shape, 0, sum_type)
             return total.convert(x.element_type)
 
-        if phases == 1:
-            return outputs(0)
-        stacked = Tensor.concatenate([outputs(phase).with_axis(axis + 1) for phase in range(phases)], axis + 1)
-        return stacked.reshape([*shape[:axis], length, *shape[axis + 1 :]])
+        if phase_count == 1:
+            return build_phase(0)
+        parts = [build_phase(phase).with_axis(axis + 1) for phase in range(phase_count)]
+        interleaved = Tensor.concatenate(parts, axis + 1)
+        return interleaved.reshape([*x.shape[:axis], output_size, *x.shape[axis + 1 :]])
 
 
 class BandedProduct(NamedTuple):
-    band: Band
+    """A `dot_general` that applies `band` along one axis of `source`, and moves that axis to the front or the back."""
+
+    band: BandedMatrix
     source: ir.Value
+    """The operand that is not the matrix."""
     axis: int
-    place: int
-    """Of that axis in the result."""
+    """The contracted axis of `source`."""
+    result_axis: int
+    """The axis of the op's result that takes its place."""
 
     @property
     def order(self) -> list[int]:
-        """The axes of the source, as the result has them."""
+        """The permutation that turns the result of `band.apply(source, axis)` into the op's result."""
         order = [axis for axis in range(self.source.type.rank) if axis != self.axis]
-        return [*order[: self.place], self.axis, *order[self.place :]]
+        order.insert(self.result_axis, self.axis)
+        return order
 
 
-class Bands:
-    """It reads each matrix once, so the module must not change while it is in use."""
+class BandedProductMatcher:
+    """A finder of banded products. It caches each matrix, so the module must not change while it is in use."""
 
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
-        self._known: dict[Cursor, Band | None] = {}
+        self._cache: dict[Cursor, BandedMatrix | None] = {}
 
     def product(self, op: ir.OpView) -> BandedProduct | None:
-        """Of a `dot_general`."""
+        """Describe the `dot_general` `op` as a banded product, or return None if it is not one.
+
+        The op must contract one axis, and have no batch axes, no `algorithm`, and a single float type throughout.
+        """
         numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-        axes, values = (numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions), list(op.operands)
-        kinds = {str(value.type.element_type) for value in (*values, op.results[0])}
-        if numbers.lhs_batching_dimensions or len(axes[0]) != 1 or not all(map(has_static_shape, values)):
+        operands = list(op.operands)
+        if numbers.lhs_batching_dimensions or len(numbers.lhs_contracting_dimensions) != 1:
             return None
-        if kinds not in ({"f16"}, {"bf16"}, {"f32"}, {"f64"}) or "algorithm" in op.attributes:
+        if not all(map(has_static_shape, operands)) or "algorithm" in op.attributes:
             return None
-        for side, source in enumerate(reversed(values)):
-            if values[side].type.rank == 2 and (band := self._of(Cursor(self._constants.graph, values[side]))):
-                band = band.transposed() if axes[side][0] else band
-                return BandedProduct(band, source, axes[1 - side][0], side * (source.type.rank - 1))
+        type_names = {str(value.type.element_type) for value in (*operands, op.results[0])}
+        if type_names not in ({"f16"}, {"bf16"}, {"f32"}, {"f64"}):
+            return None
+
+        contracted_axes = (numbers.lhs_contracting_dimensions[0], numbers.rhs_contracting_dimensions[0])
+        for matrix_side, source_side in ((0, 1), (1, 0)):
+            matrix = operands[matrix_side]
+            band = self._read_matrix(matrix) if matrix.type.rank == 2 else None
+            if band is None:
+                continue
+            # The band was read with the matrix's rows as its inputs.
+            if contracted_axes[matrix_side] == 1:
+                band = band.transposed()
+            source = operands[source_side]
+            # The result of a `dot_general` has the free axes of its left operand first.
+            result_axis = 0 if matrix_side == 0 else source.type.rank - 1
+            return BandedProduct(band, source, contracted_axes[source_side], result_axis)
         return None
 
-    def _of(self, cursor: Cursor) -> Band | None:
+    def _read_matrix(self, matrix: ir.Value) -> BandedMatrix | None:
+        """Return the weights of a constant banded matrix, with its rows as the inputs, or None for any other value."""
         try:
-            cursor = origin_of(cursor)
-            if cursor not in self._known:
-                self._known[cursor] = None
-                self._known[cursor] = _Matrix(self._constants, cursor.value.type.shape).band(cursor)
-        except Unknown:
+            cursor = origin_of(Cursor(self._constants.graph, matrix))
+            if cursor not in self._cache:
+                # This entry stays if the evaluation fails.
+                self._cache[cursor] = None
+                self._cache[cursor] = _BandEvaluator(self._constants, cursor.value.type.shape).read_band(cursor)
+        except UnknownValueError:
             return None
-        return self._known[cursor]
+        return self._cache[cursor]
 
 
-class _Matrix(Evaluator):
-    """Holds each tensor of the matrix's shape as the rows near the diagonal, and bounds on all before and all after.
+class _BandEvaluator(IntervalEvaluator):
+    """An interval evaluator whose time grows with the side of one matrix, and not with its area.
 
-    So its time grows with the matrix's side, and not with its area.
+    Each tensor that has the matrix's shape is kept in *band storage*. A column keeps only its rows near the diagonal.
+    One more entry before them bounds all the earlier rows of the column, and one after them all the later rows.
+    Elementwise ops work on that storage as it is. If those two entries end up as exactly zero, the matrix is banded.
+
+    For a 100x200 matrix, column 60 meets the diagonal at row 30. Its 11 entries stand for the rows up to 25 together,
+    each of the rows 26 to 34, and the rows from 35 on together.
     """
 
     def __init__(self, constants: Constants, shape: list[int]) -> None:
+        """Raise `UnknownValueError` unless one side of `shape` is a small multiple of the other."""
         super().__init__(constants)
-        self._shape, (rows, columns) = shape, shape
-        if min(shape) < 2 or max(shape) % min(shape) or max(shape) > _MOST_FACTOR * min(shape):
-            raise Unknown
-        reach = (_REACH + 1) * max(1, rows // columns)
-        self._rows = np.arange(-reach, reach + 1)[:, None] + (2 * np.arange(columns) + 1) * rows // (2 * columns)
-        self._exists = (self._rows >= 0) & (self._rows < rows)
+        if min(shape) < 2 or max(shape) % min(shape) or max(shape) > _MAX_FACTOR * min(shape):
+            raise UnknownValueError
+        self._shape = shape
+        row_count, column_count = shape
+        diagonal = (2 * np.arange(column_count) + 1) * row_count // (2 * column_count)
+        half_width = (_MAX_HALF_WIDTH + 1) * max(1, row_count // column_count)
+        # This is the row of the matrix for each entry of the band storage. Near the corners, some do not exist.
+        self._rows = np.arange(-half_width, half_width + 1)[:, None] + diagonal
+        self._row_exists = (self._rows >= 0) & (self._rows < row_count)
 
-    def band(self, cursor: Cursor) -> Band:
-        if not np.isfinite(weights := self._near(cursor).value).all():
-            raise Unknown
-        near, columns = np.nonzero(weights)
-        return Band((self._shape[0], self._shape[1]), self._rows[near, columns], columns, weights[near, columns])
+    def read_band(self, cursor: Cursor) -> BandedMatrix:
+        """Return the matrix at `cursor`. Raise `UnknownValueError` unless it is banded, with known weights."""
+        weights = self._evaluate_banded(cursor).value
+        if not np.isfinite(weights).all():
+            raise UnknownValueError
+        entries, columns = np.nonzero(weights)
+        sizes = (self._shape[0], self._shape[1])
+        return BandedMatrix(sizes, self._rows[entries, columns], columns, weights[entries, columns])
 
-    def _near(self, cursor: Cursor) -> Bounds:
-        """It must be zero away from the diagonal."""
-        found = self.of(cursor).map(lambda x: np.where(self._exists, x, 0))
-        if any(x[[0, -1]].any() for x in found):
-            raise Unknown
-        return found
+    def _evaluate_banded(self, cursor: Cursor) -> ElementBounds:
+        """Return a tensor in band storage. Raise `UnknownValueError` unless it is surely zero outside the band."""
+        bounds = self.evaluate(cursor).map(lambda array: np.where(self._row_exists, array, 0))
+        if any(array[[0, -1]].any() for array in bounds):
+            raise UnknownValueError
+        return bounds
 
-    def _terms(self, cursor: Cursor, op: ir.OpView) -> Bounds:
-        is_of_columns = cursor.value.type.shape == self._shape and list(op.dimensions) == [0]
-        return self._near(cursor) if is_of_columns else super()._terms(cursor, op)
-
-    def _whole(self, cursor: Cursor) -> Bounds:
-        if cursor.value.type.shape == self._shape:
-            raise Unknown
-        return super()._whole(cursor)
-
-    def _compute(self, cursor: Cursor) -> Bounds:
-        name = short_name(op := cursor.value.owner)
+    def _evaluate_op(self, cursor: Cursor, op: ir.OpView) -> ElementBounds:
+        """Evaluate the op, and put its result into band storage if it has the matrix's shape."""
+        name = short_name(op)
+        # A broadcast would take the entries of band storage for rows.
         if name == "broadcast_in_dim" and op.operand.type.shape == self._shape:
-            raise Unknown
-        found = super()._compute(cursor)
-        if cursor.value.type.shape != self._shape or name in ELEMENTWISE or len(found.value) == 1:
-            return found
+            raise UnknownValueError
+        bounds = super()._evaluate_op(cursor, op)
+        if cursor.value.type.shape != self._shape:
+            return bounds
+        # The operands of an elementwise op are in band storage already, and a single repeated row broadcasts to it.
+        if name in ELEMENTWISE or len(bounds.value) == 1:
+            return bounds
+        return ElementBounds(
+            self._to_band_storage(bounds.low, np.minimum),
+            self._to_band_storage(bounds.value, np.minimum),
+            self._to_band_storage(bounds.high, np.maximum),
+        )
+
+    def _to_band_storage(self, array: np.ndarray, extreme: np.ufunc) -> np.ndarray:
+        """Keep each column's rows near the diagonal, between the `extreme` of those before and of those after."""
         rows = self._rows.clip(0, self._shape[0] - 1)
+        extreme_up_to_row = extreme.accumulate(array)
+        extreme_from_row = extreme.accumulate(array[::-1])[::-1]
+        before = np.take_along_axis(extreme_up_to_row, rows[:1], 0)
+        near = np.take_along_axis(array, rows[1:-1], 0)
+        after = np.take_along_axis(extreme_from_row, rows[-1:], 0)
+        return np.concatenate([before, near, after])
 
-        def sampled(x: np.ndarray, extreme: np.ufunc) -> np.ndarray:
-            before, after = extreme.accumulate(x), extreme.accumulate(x[::-1])[::-1]
-            parts = (before, rows[:1]), (x, rows[1:-1]), (after, rows[-1:])
-            return np.concatenate([np.take_along_axis(*part, 0) for part in parts])
+    def _terms_of_sum(self, operand: Cursor, reduce: ir.OpView) -> ElementBounds:
+        """Sum a column of a banded matrix over the band alone, as a resize does to normalise its weights."""
+        sums_each_column = operand.value.type.shape == self._shape and list(reduce.dimensions) == [0]
+        return self._evaluate_banded(operand) if sums_each_column else super()._terms_of_sum(operand, reduce)
 
-        return Bounds(*map(sampled, found, (np.minimum, np.minimum, np.maximum)))
+    def _expand(self, cursor: Cursor) -> ElementBounds:
+        """Refuse a tensor in band storage, from which the full one cannot be recovered."""
+        if cursor.value.type.shape == self._shape:
+            raise UnknownValueError
+        return super()._expand(cursor)

@@ -1,54 +1,83 @@
-"""Where a constant is made, when a gradient's loop reads it from what an earlier loop has kept."""
+"""Trace a constant to the op that defines it, also when a gradient's loop reads it from a stack of residuals.
+
+Under `jax.grad`, a forward `scan` saves values for the backward one by writing one row of a *stack* in each trip. JAX
+may save a constant in this way too, such as the weights of a resize:
+
+    forward trip i:   stack = dynamic_update_slice(stack, reshape(weights), i)
+    backward trip j:  weights = reshape(dynamic_slice(stack, j))
+
+The interval evaluator (`bounds.py`) looks through this, so that it knows the same constants in both loops.
+"""
 
 from __future__ import annotations
 
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.cursor import Cursor
+from hlopass.dialect_utils.ir.evaluator import UnknownValueError
 from hlopass.dialect_utils.ir.ops import has_static_shape, is_op
 from hlopass.dialect_utils.loops.affine import Affine
 from hlopass.dialect_utils.loops.loop import Loop
 
 
-class Unknown(Exception):
-    """A value is not known to be a constant of the kind that was asked for."""
-
-
 def origin_of(cursor: Cursor) -> Cursor:
-    """Through calls, what loops carry unchanged, and the rows that they stack. It holds only for a constant."""
-    first, *others = list(cursor.origins(loops=True)) or [cursor]
-    if others:
-        raise Unknown
-    if not _is_reshape(first) or not is_op((row := origin_of(first.operands[0])).value.owner, stablehlo.DynamicSliceOp):
-        return first
-    stack, shape = origin_of(row.operands[0]), first.value.type.shape
-    if not is_op(stack.value.owner, stablehlo.WhileOp) or stack.value.type.shape[1:] != shape:
-        return first
-    if row.value.type.shape != [1, *shape] or (written := _each_row(stack)) is None or not _is_reshape(written):
-        return first
-    return origin_of(written.operands[0]) if written.operands[0].value.type == first.value.type else first
+    """Return the definition of a value, through calls, values that loops carry unchanged, and stacks of residuals.
+
+    Which row of a stack is read is ignored, so the answer holds only if the definition then proves to be a constant.
+    Raise `UnknownValueError` if the value has different definitions for different callers.
+    """
+    origins = list(cursor.origins(loops=True))
+    if len(origins) > 1:
+        raise UnknownValueError
+    origin = origins[0] if origins else cursor
+    saved = _saved_residual(origin)
+    return origin if saved is None else origin_of(saved)
 
 
-def _is_reshape(cursor: Cursor) -> bool:
-    """Whether it adds or removes a first axis of size 1."""
+def _saved_residual(cursor: Cursor) -> Cursor | None:
+    """If the value is one row of a stack that a loop has filled, return the value that the loop saved. Or None."""
+    if not _changes_leading_unit_axis(cursor):
+        return None
+    row = origin_of(cursor.operands[0])
+    if not is_op(row.value.owner, stablehlo.DynamicSliceOp):
+        return None
+    stack = origin_of(row.operands[0])
+    shape = cursor.value.type.shape
+    if not is_op(stack.value.owner, stablehlo.WhileOp):
+        return None
+    if stack.value.type.shape[1:] != shape or row.value.type.shape != [1, *shape]:
+        return None
+    written_row = _row_written_in_each_trip(stack)
+    if written_row is None or not _changes_leading_unit_axis(written_row):
+        return None
+    saved = written_row.operands[0]
+    return saved if saved.value.type == cursor.value.type else None
+
+
+def _changes_leading_unit_axis(cursor: Cursor) -> bool:
+    """Return whether the value's op only adds or removes a first axis of size 1."""
     op = cursor.op
     if op is None or not is_op(op, stablehlo.ReshapeOp, stablehlo.BroadcastInDimOp) or not has_static_shape(op.operand):
         return False
-    before, after = op.operand.type.shape, op.result.type.shape
+    before = op.operand.type.shape
+    after = op.result.type.shape
     if is_op(op, stablehlo.BroadcastInDimOp):
         return after == [1, *before] and list(op.broadcast_dimensions) == list(range(1, len(after)))
     return after == [1, *before] or before == [1, *after]
 
 
-def _each_row(stack: Cursor) -> Cursor | None:
-    """What a loop writes to each row of this result, if it writes to them all."""
+def _row_written_in_each_trip(stack: Cursor) -> Cursor | None:
+    """Return the update that a loop writes into its result `stack`, or None unless the trips fill every row of it."""
     loop = Loop(stack.value.owner)
     carry = loop.carries[stack.value.result_number]
     write = origin_of(stack.at(loop.following(carry)))
     if not is_op(write.value.owner, stablehlo.DynamicUpdateSliceOp):
         return None
-    buffer, update, index, *_ = map(origin_of, write.operands)
-    count, *shape = stack.value.type.shape
-    if buffer.value != carry or update.value.type.shape != [1, *shape] or loop.trips != count:
+    buffer, update, row_index, *_ = map(origin_of, write.operands)
+    row_count, *row_shape = stack.value.type.shape
+    if buffer.value != carry or update.value.type.shape != [1, *row_shape] or loop.trips != row_count:
         return None
-    return update if count == 1 or loop.index(index.value) in (Affine(0, 1), Affine(count - 1, -1)) else None
+    upwards = Affine(0, 1)
+    downwards = Affine(row_count - 1, -1)
+    fills_all_rows = row_count == 1 or loop.index(row_index.value) in (upwards, downwards)
+    return update if fills_all_rows else None

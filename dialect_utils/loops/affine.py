@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import callee
-from hlopass.dialect_utils.ir.ops import returned
+from hlopass.dialect_utils.ir.calls import resolve_callee
+from hlopass.dialect_utils.ir.ops import terminator_operands
 
 # Index arithmetic is shallow. The limit keeps a long integer computation from exhausting Python's stack.
 _DEPTH = 100
@@ -67,10 +67,10 @@ def evaluate(
         if isinstance(value.owner, ir.Block):
             return argument(value)
         op = value.owner.opview
-        if (function := callee(op)) is not None:
+        if (function := resolve_callee(op)) is not None:
             if len(function.regions[0].blocks) != 1:
                 return None
-            result = returned(function.regions[0].blocks[0])[ir.OpResult(value).result_number]
+            result = terminator_operands(function.regions[0].blocks[0])[ir.OpResult(value).result_number]
             return evaluate(
                 result, trips, lambda arg: visit(op.operands[ir.BlockArgument(arg).arg_number], depth + 1), depth
             )

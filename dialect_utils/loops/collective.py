@@ -7,7 +7,7 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import reducer, retype_reducer
+from hlopass.dialect_utils.ir.ops import match_reducer, retype_reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 # For each collective, the attributes that name the dimension that it splits and the one along which it joins.
@@ -102,5 +102,5 @@ def signature(op: ir.OpView) -> tuple[object, ...]:
     ignored = {*COLLECTIVES[op.operation.name], "channel_handle"}
     attributes = tuple((name, op.attributes[name]) for name in sorted(op.attributes) if name not in ignored)
     channel = "channel_handle" in op.attributes and stablehlo.ChannelHandle(op.channel_handle).handle > 0
-    reduces = (reducer(op) or op) if len(op.regions) else None
+    reduces = (match_reducer(op) or op) if len(op.regions) else None
     return op.operation.name, attributes, channel, reduces, op.operands[0].type.element_type

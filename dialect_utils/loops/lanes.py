@@ -7,8 +7,7 @@ import functools
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import has_effect
-from hlopass.dialect_utils.ir.ops import is_op, reducer
+from hlopass.dialect_utils.ir.ops import has_effect, is_op, match_reducer
 from hlopass.dialect_utils.loops.affine import Affine, evaluate
 from hlopass.dialect_utils.loops.loop import Loop, position, unannotated
 
@@ -19,7 +18,7 @@ def tested_lanes(op: ir.OpView) -> ir.Value | None:
     """The predicates of which a loop's condition asks whether any holds."""
     *_, end = op.cond.blocks[0].operations
     test = unannotated(end.operands[0]).owner
-    if not is_op(test, stablehlo.ReduceOp) or len(test.results) != 1 or reducer(test) != "stablehlo.or":
+    if not is_op(test, stablehlo.ReduceOp) or len(test.results) != 1 or match_reducer(test) != "stablehlo.or":
         return None
     return test.operands[0] if evaluate(test.operands[1], None, lambda _: None) == Affine(0) else None
 
@@ -61,6 +60,6 @@ def _description(op: ir.OpView) -> tuple[object, ...] | None:
     if is_op(op, stablehlo.ConstantOp):
         # The bindings cannot read every constant's attribute.
         return (op.get_asm(use_local_scope=True).partition("=")[2],)
-    body = reducer(op) if len(op.regions) else ""
+    body = match_reducer(op) if len(op.regions) else ""
     attributes = {name: op.attributes[name] for name in op.attributes}
     return None if body is None else (op.operation.name, len(op.operands), body, attributes)

@@ -9,8 +9,8 @@ from functools import cached_property
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass.dialect_utils.ir.calls import callee, has_effect, inputs, reached_ops
-from hlopass.dialect_utils.ir.ops import ancestors
+from hlopass.dialect_utils.ir.calls import resolve_callee, walk_with_callees
+from hlopass.dialect_utils.ir.ops import ancestors, has_effect, operands_and_captures
 from hlopass.dialect_utils.loops.affine import Affine, evaluate
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 
@@ -143,14 +143,14 @@ class Loop:
         changing = {carry for carry in self.carries if not self.is_unchanged(carry)}
         found = set(self.carries) - changing
         for op in ops:
-            fixed = changing.isdisjoint(inputs(op)) and is_repeatable(op)
+            fixed = changing.isdisjoint(operands_and_captures(op)) and is_repeatable(op)
             (found if fixed else changing).update(op.results)
         return found
 
 
 def is_repeatable(op: ir.OpView) -> bool:
     """Whether `op` may run anywhere, any number of times, on one device, with the same results."""
-    parts = reached_ops(op) if len(op.regions) or callee(op) is not None else [op]
+    parts = walk_with_callees(op) if len(op.regions) or resolve_callee(op) is not None else [op]
     return not any(has_effect(part) or part.operation.name in _NEVER_INVARIANT for part in parts)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import ELEMENTWISE, is_op, returned, short_name
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE, is_op, short_name, terminator_operands
 from hlopass.dialect_utils.sharding.annotations import defined_values, shape_of
 from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 
@@ -52,7 +52,7 @@ def conflicts(ops: Iterable[ir.OpView], read: Read) -> Iterator[ir.Value]:
             if _clash([[before[axis] for axis in op.permutation], _dimensions(op.result, read)]):
                 yield op.result
         elif is_op(op, stablehlo.WhileOp):
-            for carry in zip(op.results, op.operands, returned(op.body.blocks[0]), strict=True):
+            for carry in zip(op.results, op.operands, terminator_operands(op.body.blocks[0]), strict=True):
                 if _clash([_dimensions(value, read) for value in carry]):
                     yield carry[0]
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.dialect_utils.ir.ops import nested_ops
 from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
     defined_values,

@@ -11,8 +11,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import find_ops
+from hlopass.dialect_utils.ir.ops import find_ops, nested_ops
 from hlopass.dialect_utils.sharding.annotations import defined_values, shape_of
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import ShardingError, spell

@@ -11,8 +11,7 @@ from typing import Literal
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func, sdy
 
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import returned
+from hlopass.dialect_utils.ir.ops import nested_ops, terminator_operands
 from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
     defined_values,
@@ -154,7 +153,7 @@ class Propagated:
         found: dict[EntryPlace, MeshSharding] = {}
         for number, value in enumerate(main.arguments):
             found["argument", number] = self.read(value) or replicated(value)
-        results = returned(main.entry_block)
+        results = terminator_operands(main.entry_block)
         listed = main.attributes["res_attrs"] if "res_attrs" in main.attributes else [{}] * len(results)
         for number, (value, attributes) in enumerate(zip(results, listed, strict=True)):
             if with_doubtful or (value not in self.in_doubt and value not in self.contested):

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass.dialect_utils.indexing.bounds import Evaluator
-from hlopass.dialect_utils.indexing.numbers import Indexing
-from hlopass.dialect_utils.indexing.origins import Unknown
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
+from hlopass.dialect_utils.indexing.dimension_numbers import GatherScatterDims
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
+from hlopass.dialect_utils.ir.evaluator import UnknownValueError
 from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, ops_between
 from hlopass.dialect_utils.sharding.flatten_calls import STANDS_FOR
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -31,12 +31,12 @@ def simplify(clone: ir.OpView) -> None:
 
     Each op stays in the clone, so that it can still be found, and a shard group gives it its replacement's sharding.
     """
-    evaluator = Evaluator(constants := Constants(CallGraph(clone)))
+    evaluator = IntervalEvaluator(constants := Constants(CallGraph(clone)))
 
     def numbers(value: ir.Value) -> list[int] | None:
         try:
-            found = evaluator.of(Cursor(constants.graph, value))
-        except Unknown:
+            found = evaluator.evaluate(Cursor(constants.graph, value))
+        except UnknownValueError:
             return None
         # XLA:CPU simplifies before it inlines, so it sees no constant through a call.
         if not found.is_exact or any(STANDS_FOR in op.attributes for op in ops_between(value, ())):
@@ -70,7 +70,7 @@ def _constant_window(op: ir.OpView, numbers: Callable[[ir.Value], list[int] | No
         found = list(map(numbers, op.start_indices))
         starts = None if None in found else dict(enumerate(each[0] for each in filter(None, found)))
         sizes = op.result.type.shape
-    elif is_op(op, stablehlo.GatherOp) and not (indexing := Indexing.of(op)).batch:
+    elif is_op(op, stablehlo.GatherOp) and not (indexing := GatherScatterDims.from_op(op)).batch:
         components, sizes = numbers(op.start_indices), indexing.sizes
         starts = None if components is None else dict(zip(indexing.indexed, itertools.cycle(components)))
     else:

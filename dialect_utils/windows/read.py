@@ -12,7 +12,7 @@ from hlopass.dialect_utils.conv.convolution import Window, Windows
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import is_opted_out
-from hlopass.dialect_utils.ir.ops import reducer as reducer_of
+from hlopass.dialect_utils.ir.ops import match_reducer as reducer_of
 from hlopass.dialect_utils.windows.reducers import REDUCERS, identity
 
 _TYPES = {"f16", "bf16", "f32", "f64", *(f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
@@ -32,7 +32,7 @@ class Windowed:
 
     @property
     def dtype(self) -> DType:
-        return DType.of(self.source.type.element_type)
+        return DType.from_ir(self.source.type.element_type)
 
 
 def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
@@ -46,7 +46,7 @@ def read(op: ir.OpView, constants: Constants, absorb: bool) -> Windowed | str:
         return "a tensor is empty, or has a dynamic shape"
     if {str(value.type.element_type) for value in values} not in ({name} for name in _TYPES):
         return "its elements are not plain real numbers of one type"
-    is_scatter, number = isinstance(op, stablehlo.SelectAndScatterOp), DType.of(values[0].type.element_type)
+    is_scatter, number = isinstance(op, stablehlo.SelectAndScatterOp), DType.from_ir(values[0].type.element_type)
     reducer = _selected(op) if is_scatter else (reducer_of(op) or "").removeprefix("stablehlo.")
     if reducer not in REDUCERS:
         return (

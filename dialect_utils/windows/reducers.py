@@ -14,7 +14,7 @@ REDUCERS = "add", "multiply", "maximum", "minimum"
 
 
 def computed_in(element_type: ir.Type) -> DType:
-    number = DType.of(element_type)
+    number = DType.from_ir(element_type)
     return F32 if number.kind == "float" and number.bits < 32 else number
 
 
@@ -29,7 +29,7 @@ def identity(reducer: str, number: DType) -> float:
 
 
 def identities(reducer: str, shape: tuple[int, ...], element_type: ir.Type) -> Tensor:
-    return Tensor.full(shape, identity(reducer, DType.of(element_type)), element_type)  # type: ignore[arg-type]
+    return Tensor.full(shape, identity(reducer, DType.from_ir(element_type)), element_type)  # type: ignore[arg-type]
 
 
 def combine(reducer: str, first: Tensor, second: Tensor) -> Tensor:

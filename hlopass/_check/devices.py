@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from hlopass._check.census import Census, census_of
 from hlopass._check.child import Failure, in_child
 from hlopass._check.execute import CompileJob
-from hlopass.passes.lib.manager.syntax import suggestion
+from hlopass.passes.lib.manager.syntax import did_you_mean
 
 _MOST_SECONDS = 300
 
@@ -87,7 +87,7 @@ DEVICES: dict[str, Device] = {device.name: device for device in [_Gpu("h100", _H
 def device_named(name: str) -> Device:
     """Raises `ValueError` for an unknown name, and `ImportError` if the compiler is missing."""
     if (device := DEVICES.get(str(name).lower())) is None:
-        hint = suggestion(str(name), DEVICES) or f"; choose one of {', '.join(DEVICES)}"
+        hint = did_you_mean(str(name), DEVICES) or f"; choose one of {', '.join(DEVICES)}"
         raise ValueError(f"cannot compile for the unknown device '{name}'{hint}")
     if reason := device.why_missing:
         raise ImportError(reason)

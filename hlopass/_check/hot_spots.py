@@ -19,10 +19,9 @@ from hlopass._check.execute import Loaded
 from hlopass._diagnostics import frames
 from hlopass._places import layer_of, source_of
 from hlopass._table import Table
-from hlopass.dialect_utils.conv.words import role_of
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.modules import copy_module
-from hlopass.dialect_utils.ir.ops import find_ops, is_op, name_of
+from hlopass.dialect_utils.conv.roles import role_of
+from hlopass.dialect_utils.ir.copying import copy_module
+from hlopass.dialect_utils.ir.ops import find_ops, is_op, jax_op_name, nested_ops
 
 _ROWS = 5
 _ROLE_MARK = " as "
@@ -42,7 +41,7 @@ def with_roles(original: ir.Module) -> ir.Module:
     with module.context:
         for op in find_ops(module, stablehlo.ConvolutionOp, stablehlo.DotGeneralOp):
             if role := role_of(op) if is_op(op, stablehlo.ConvolutionOp) else _role_of_product(op):
-                op.operation.location = ir.Location.name(f"{name_of(op.location)}{_ROLE_MARK}{role}", op.location)
+                op.operation.location = ir.Location.name(f"{jax_op_name(op.location)}{_ROLE_MARK}{role}", op.location)
     return module
 
 
@@ -95,7 +94,7 @@ def _spot(locations: Sequence[ir.Location]) -> Spot:
     """`locations` are those of the calls that lead to an op, and then its own."""
     if not locations:
         return Spot("", "", "added by XLA")
-    name = "/".join(map(name_of, locations))
+    name = "/".join(map(jax_op_name, locations))
     # The ops inside one of JAX's own functions have no line.
     place = next((location for location in reversed(locations) if any(frames(location))), locations[-1])
     op, _, role = name.rpartition("/")[2].partition(_ROLE_MARK)

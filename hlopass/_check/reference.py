@@ -7,7 +7,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.conv.op import read_convolution
-from hlopass.dialect_utils.ir.modules import copy_module
+from hlopass.dialect_utils.ir.copying import copy_module
 from hlopass.passes.lib.conv.problem.task import Task
 from hlopass.passes.lib.conv.rewrite.read import spatial_rank, task_for
 from hlopass.passes.lib.manager.run import Run

@@ -6,8 +6,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from hlopass.dialect_utils import find_ops, replace_op
-from hlopass.dialect_utils.ir.modules import copy_module
-from hlopass.dialect_utils.ir.ops import ancestors, find_named
+from hlopass.dialect_utils.ir.copying import copy_module
+from hlopass.dialect_utils.ir.ops import ancestors, find_ops_by_name
 
 # Shardy's ops that change only where a value lies.
 _IDENTITIES = [
@@ -32,7 +32,7 @@ def unsharded(original: ir.Module) -> ir.Module:
         for op in find_ops(module, sdy.ShardingGroupOp):
             op.erase()
         annotations = [call for call in calls if call.call_target_name.value == "Sharding"]
-        for op in annotations + find_named(module, _IDENTITIES):
+        for op in annotations + find_ops_by_name(module, _IDENTITIES):
             replace_op(op, op.operands[0])
         module.operation.walk(_strip_op)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.modules import copy_module
+from hlopass.dialect_utils.ir.copying import copy_module
+from hlopass.dialect_utils.ir.ops import nested_ops
 
 # These depend on a type's bits, or are not ours to retype. They keep their types, between conversions.
 _FIXED = {"constant", "bitcast_convert", "custom_call", "rng_bit_generator", "infeed", "outfeed", "send", "recv"}

@@ -20,15 +20,15 @@ from hlopass._settings import TEXT_TYPES, make_options
 from hlopass.passes.lib.cpu.machine import WIDTHS
 from hlopass.passes.lib.manager.options import Options, checked_platform
 from hlopass.passes.lib.manager.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
-from hlopass.passes.lib.manager.registry import DEFAULT, PASSES, load_installed_plugins
+from hlopass.passes.lib.manager.registry import DEFAULT_PIPELINE_NAME, PASSES, load_installed_plugins
 from hlopass.passes.lib.manager.run import USUAL_RUNS, CompileContext
 from hlopass.passes.lib.manager.syntax import (
-    Entry,
+    PipelineEntry,
+    did_you_mean,
     format_value,
     parse_options,
     parse_value,
     split_pipeline,
-    suggestion,
 )
 
 _PIPELINE_FLAG = "hlopass-pipeline"
@@ -102,13 +102,13 @@ def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
     for entry in arguments.entries:
         if entry.name == _PIPELINE_FLAG:
             keywords |= parse_options(entry.options, _PIPELINE_OPTIONS, f"--{_PIPELINE_FLAG}")
-        passes.append(DEFAULT if entry.name == _PIPELINE_FLAG else str(entry))
+        passes.append(DEFAULT_PIPELINE_NAME if entry.name == _PIPELINE_FLAG else str(entry))
     platform = _platform(keywords.pop("platform"), arguments.compile_for)
     try:
         return platform, make_options({**keywords, "passes": passes, "huge_pages": not arguments.no_huge_pages})
     except UnknownPassError as error:
         known = [*_SWITCHES, *_VALUES, _PIPELINE_FLAG, "pass-pipeline", *PASSES, *COMMON_NATIVE_PASSES]
-        raise ValueError(f"unknown pass or flag '{error.name}'{suggestion(error.name, known)}") from None
+        raise ValueError(f"unknown pass or flag '{error.name}'{did_you_mean(error.name, known)}") from None
 
 
 def destiny_of(arguments: argparse.Namespace) -> CompileContext:
@@ -130,10 +130,10 @@ def _platform(named: str | None, device: str | None) -> str:
     return platform
 
 
-def _sort_words(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
+def _sort_words(words: Sequence[str]) -> tuple[list[str], list[PipelineEntry]]:
     """Parts the words for argparse, spelt its way, from the passes, whose order counts."""
     flags: list[str] = []
-    entries: list[Entry] = []
+    entries: list[PipelineEntry] = []
     rest = iter(words)
     for word in rest:
         name, equals, value = word.lstrip("-").partition("=")
@@ -152,7 +152,7 @@ def _sort_words(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
         elif name in _VALUES or name == "o":
             flags.append(f"{'-' if name == 'o' else '--'}{name}={value if equals else _next_word(rest, word)}")
         else:
-            entries.append(Entry(name, value))
+            entries.append(PipelineEntry(name, value))
     return flags, entries
 
 

@@ -18,7 +18,7 @@ from hlopass._check.absent import compare_compiled
 from hlopass._check.comparison import Subject, compare
 from hlopass._check.devices import Device
 from hlopass._diagnostics import Diagnostic, position_of
-from hlopass.dialect_utils.ir.modules import copy_module
+from hlopass.dialect_utils.ir.copying import copy_module
 
 # The count cannot change once the CPU backend has started, so it is set before the first module is known.
 CPU_DEVICES = 64

@@ -23,7 +23,7 @@ from hlopass._opt.checking import check_functions, prepare_devices
 from hlopass._opt.expectations import mismatches
 from hlopass._opt.isolation import reading_deadline, run_isolated
 from hlopass._opt.printing import Printer, Timer
-from hlopass.dialect_utils.ir.modules import copy_module
+from hlopass.dialect_utils.ir.copying import copy_module
 from hlopass.dialect_utils.sharding.picture import draw_shardings
 from hlopass.passes.lib.manager.run import PassError, Run
 from hlopass.passes.lib.manager.runner import PassFailure, Pipeline

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 
 from jax.extend.mlir import ir
 
-from hlopass.passes.lib.manager.pipeline import Step
+from hlopass.passes.lib.manager.pipeline import PipelineStep
 
 
 class Printer:
@@ -28,7 +28,7 @@ class Printer:
         return stream.getvalue()
 
     @contextlib.contextmanager
-    def observe(self, step: Step, module: ir.Module) -> Iterator[None]:
+    def observe(self, step: PipelineStep, module: ir.Module) -> Iterator[None]:
         flags = self.arguments
         if flags.mlir_print_ir_before_all or step.name in flags.mlir_print_ir_before:
             print(f"// -----// IR Dump Before {step.name} //----- //\n{self._text(module)}", file=sys.stderr)
@@ -60,7 +60,7 @@ class Timer:
         finally:
             self.seconds[name] += time.perf_counter() - start
 
-    def observe(self, step: Step, module: ir.Module) -> AbstractContextManager[None]:
+    def observe(self, step: PipelineStep, module: ir.Module) -> AbstractContextManager[None]:
         return self.measure(step.name)
 
     def report(self) -> str:

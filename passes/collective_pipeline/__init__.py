@@ -9,8 +9,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
+from hlopass.dialect_utils.ir.ops import find_ops, find_ops_by_name, is_op, nested_ops
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
@@ -83,7 +82,9 @@ def collective_pipeline(
 
     shardings = shared_shardings(module, run)
     is_explained = run._context.is_explained and shardings.is_partitioned
-    if not is_explained and not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
+    if not is_explained and not find_ops_by_name(
+        module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]
+    ):
         return
     survey = Survey(module)
     automatic = [loop for loop in survey.loops if shardings.is_partitioned and not survey.is_manual(loop)]

@@ -10,7 +10,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.calls import copy_ops, inputs
+from hlopass.dialect_utils.ir.copying import copy_ops
+from hlopass.dialect_utils.ir.ops import operands_and_captures
 from hlopass.dialect_utils.loops.loop import Counter, is_repeatable, position
 from hlopass.passes.collective_pipeline.draft import Draft, owners
 from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
@@ -22,7 +23,7 @@ def is_known_ahead(loop: Draft, site: CommunicationSite) -> bool:
     operand = site.op.operands[0]
     ops = loop.computation([operand])
     counters = {counter.carry for counter in loop.counters}
-    read = [operand, *(value for op in ops for value in inputs(op))]
+    read = [operand, *(value for op in ops for value in operands_and_captures(op))]
     carries = (value for value in read if loop.is_carry(value))
     return all(carry in counters or loop.is_unchanged(carry) for carry in carries) and all(map(is_repeatable, ops))
 

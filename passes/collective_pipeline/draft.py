@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import copy_ops, inline_calls, inputs
-from hlopass.dialect_utils.ir.ops import is_unused, replace_op
+from hlopass.dialect_utils.ir.copying import copy_ops
+from hlopass.dialect_utils.ir.dead_code import erase_with_producers
+from hlopass.dialect_utils.ir.inlining import inline_calls_in_block
+from hlopass.dialect_utils.ir.ops import operands_and_captures, replace_op
 from hlopass.dialect_utils.loops.loop import Loop, position
 
 
@@ -22,7 +24,7 @@ class Draft(Loop):
         self._original: stablehlo.WhileOp | None = original
         super().__init__(original.operation.clone(ip=ir.InsertionPoint(original)).opview)
         for block in (self.condition, self.body):
-            inline_calls(block)
+            inline_calls_in_block(block)
             self.erase_unused(op.opview for op in block.operations)
 
     @property
@@ -71,15 +73,16 @@ class Draft(Loop):
         self.erase_unused(owners([last]))
 
     def erase_unused(self, ops: Iterable[ir.OpView]) -> None:
-        """Erases those of `ops` that are unused, and then the ops of the loop that only they read."""
-        pending = dict.fromkeys(ops)
-        while pending:
-            op, _ = pending.popitem()
-            if len(op.results) and is_unused(op) and op.operation.parent == self.op.operation:
-                pending.update(dict.fromkeys(owners(inputs(op))))
-                # A later value may get the address of an erased one, and would then pass for invariant.
-                vars(self).get("_invariants", set()).difference_update(op.results)
-                op.erase()
+        """Erase those of `ops` that are unused, and then the ops of the loop that only they used."""
+
+        def is_directly_in_loop(op: ir.OpView) -> bool:
+            return bool(op.operation.parent == self.op.operation)
+
+        def forget_results(op: ir.OpView) -> None:
+            # A later value may get the address of an erased one, and would then pass for invariant.
+            vars(self).get("_invariants", set()).difference_update(op.results)
+
+        erase_with_producers(ops, can_erase=is_directly_in_loop, before_erase=forget_results)
 
     def computation(self, values: Iterable[ir.Value]) -> list[ir.OpView]:
         """The ops of the body that `values` depend on within one trip, each after those that it reads."""
@@ -90,13 +93,13 @@ class Draft(Loop):
             if is_ready:
                 found[op] = None
             elif op not in found and op.operation.parent == self.op.operation:
-                pending += [(op, True), *((source, False) for source in owners(inputs(op)))]
+                pending += [(op, True), *((source, False) for source in owners(operands_and_captures(op)))]
         return list(found)
 
     def as_in_first_trip(self, value: ir.Value) -> ir.Value:
         """Computes, at an insertion point outside the loop, what `value` holds in the first trip."""
         ops = self.computation([value])
-        read = [value, *(source for op in ops for source in inputs(op))]
+        read = [value, *(source for op in ops for source in operands_and_captures(op))]
         mapping = {source: self.initial(source) for source in read if self.is_carry(source)}
         copy_ops(ops, mapping)
         return mapping.get(value, value)

@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import ELEMENTWISE, FRONTEND_ATTRIBUTES, reducer, retype_reducer, short_name
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE, FRONTEND_ATTRIBUTES, match_reducer, retype_reducer, short_name
 from hlopass.dialect_utils.loops.affine import evaluate
 from hlopass.dialect_utils.loops.loop import Loop, is_annotation
 from hlopass.passes.collective_pipeline.sites import PARTIAL_SUM
@@ -27,7 +27,7 @@ def is_formatting(op: ir.OpView) -> bool:
     if name == CONSTRAINT:
         return is_annotation(op)
     return name != "reduce" or (
-        reducer(op) is not None and op.operands[1].type.element_type == op.result.type.element_type
+        match_reducer(op) is not None and op.operands[1].type.element_type == op.result.type.element_type
     )
 
 

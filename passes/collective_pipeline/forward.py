@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.calls import copy_ops, inputs, remap
+from hlopass.dialect_utils.ir.copying import copy_ops, remap_operands
+from hlopass.dialect_utils.ir.ops import operands_and_captures
 from hlopass.passes.collective_pipeline.backward import is_known_ahead
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.job import LoopRewrite, Refusal
@@ -47,7 +48,7 @@ def delay(job: LoopRewrite) -> list[ir.OpView]:
 
 
 def _find_tail(loop: Draft, sites: list[CommunicationSite]) -> _Tail:
-    reads = {op: inputs(op) for op in loop.ops}
+    reads = {op: operands_and_captures(op) for op in loop.ops}
     late = {site.result for site in sites}
     size = 0
     while size != len(late):
@@ -73,7 +74,9 @@ def _apply(loop: Draft, tail: _Tail) -> None:
     late = set(tail.ops)
     head = [op for op in loop.ops if op not in late]
     early = [carry for carry in loop.carries if carry not in tail.carries]
-    fixed_ops = loop.computation(value for op in tail.ops for value in inputs(op) if loop.is_invariant(value))
+    fixed_ops = loop.computation(
+        value for op in tail.ops for value in operands_and_captures(op) if loop.is_invariant(value)
+    )
 
     # The peeled first trip advances the counters, so the loop's own test ends it one trip earlier.
     first = {carry: loop.initial(carry) for carry in loop.carries}
@@ -102,4 +105,4 @@ def _apply(loop: Draft, tail: _Tail) -> None:
     delayed = dict(zip(tail.saved, slots, strict=True))
     for op in tail.ops:
         op.move_before(top)
-        remap(op, delayed)
+        remap_operands(op, delayed)

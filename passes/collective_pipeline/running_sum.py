@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.ops import reducer, short_name
+from hlopass.dialect_utils.ir.ops import match_reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.passes.collective_pipeline.draft import Draft, only_path
 from hlopass.passes.collective_pipeline.formatting import CONSTRAINT, LAYOUT, constant_number, is_formatting
@@ -147,7 +147,7 @@ def _add_factor(loop: Draft, term: Term, op: ir.OpView, position: int, fast_math
 
 def _sums_or_pads_with_zero(loop: Draft, op: ir.OpView, position: int) -> bool:
     name = short_name(op)
-    fits = name == "pad" or (name == "reduce" and reducer(op) == "stablehlo.add")
+    fits = name == "pad" or (name == "reduce" and match_reducer(op) == "stablehlo.add")
     return fits and position == 0 and loop.is_invariant(op.operands[1]) and constant_number(op.operands[1], loop) == 0
 
 

@@ -13,8 +13,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor, replace_op
-from hlopass.dialect_utils.ir.calls import inline_calls
-from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, reducer, short_name
+from hlopass.dialect_utils.ir.inlining import inline_calls_in_block
+from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, match_reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards, merge_axes
 from hlopass.passes.collective_pipeline.draft import users
@@ -28,7 +28,7 @@ def add_stand_ins(job: LoopRewrite, table: PartialSums) -> None:
     for region in job.loop.ops:
         if not isinstance(region, sdy.ManualComputationOp) or FRONTEND_ATTRIBUTES in region.attributes:
             continue
-        inline_calls(region.body.blocks[0])
+        inline_calls_in_block(region.body.blocks[0])
         # Reading these again for each result would take quadratic time.
         stated = list(sdy.TensorShardingPerValueAttr(region.out_shardings).shardings)
         for result in region.results:
@@ -63,7 +63,7 @@ def _find_all_reduce(result: ir.Value) -> ir.OpView | None:
     while not isinstance(value.owner, ir.Block) and len(users(value)) == 1:
         op = value.owner.opview
         if isinstance(op, stablehlo.AllReduceOp):
-            return op if reducer(op) == "stablehlo.add" else None
+            return op if match_reducer(op) == "stablehlo.add" else None
         if not is_formatting(op) or not _is_linear(op):
             return None
         value = op.operands[0]

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import reducer, short_name
+from hlopass.dialect_utils.ir.ops import match_reducer, short_name
 from hlopass.dialect_utils.loops.collective import (
     COLLECTIVES,
     collect,
@@ -109,7 +109,7 @@ class Collective(CommunicationSite):
         self.result_elements = math.prod(self.result.type.shape)
         self._splits = split_and_join(op)[0] is not None
         self.is_reduction = len(op.regions) > 0
-        self.reducer = reducer(op) if self.is_reduction else None
+        self.reducer = match_reducer(op) if self.is_reduction else None
         self.has_left_a_loop = MOVED in op.attributes
 
     def signature(self) -> Hashable:

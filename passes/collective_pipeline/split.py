@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.numbers import Indexing
-from hlopass.dialect_utils.ir.ops import is_op, reducer
+from hlopass.dialect_utils.indexing.dimension_numbers import GatherScatterDims
+from hlopass.dialect_utils.ir.ops import is_op, match_reducer
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -105,11 +105,11 @@ def summed_dimensions(op: ir.OpView) -> list[dict[int, int]]:
     if any(integers) and (not all(integers) or kinds[1].width == 1):
         return []
     if isinstance(op, stablehlo.ReduceOp | stablehlo.ScatterOp):
-        if reducer(op) != "stablehlo.add" or kinds[0] != kinds[1]:
+        if match_reducer(op) != "stablehlo.add" or kinds[0] != kinds[1]:
             return []
         if isinstance(op, stablehlo.ReduceOp):
             return [{0: axis} for axis in sorted(op.dimensions)] if constant_number(op.operands[1]) == 0 else []
-        found = Indexing.of(op)
+        found = GatherScatterDims.from_op(op)
         return [{1: place, 2: axis} for axis, place in found.batch.items() if place not in found.paired]
     if len(op.operands) != 2:
         return []  # Further operands hold scales or sparsity, which would have to be split too.

@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import is_opted_out, returned
+from hlopass.dialect_utils.ir.ops import is_opted_out, terminator_operands
 from hlopass.dialect_utils.loops.affine import Affine
 from hlopass.dialect_utils.loops.loop import Loop, is_annotation, unannotated
 from hlopass.passes.collective_pipeline.draft import users
@@ -79,7 +79,7 @@ def _read_update_slice(op: ir.OpView) -> tuple[ir.Value, tuple[int, ...], dict[i
 
 def _read_scatter(op: ir.OpView) -> tuple[ir.Value, tuple[int, ...], dict[int, ir.Value]]:
     block = op.update_computation.blocks[0]
-    if len(op.inputs) != 1 or returned(block) != [block.arguments[1]]:
+    if len(op.inputs) != 1 or terminator_operands(block) != [block.arguments[1]]:
         raise Refusal("a scatter combines its result with what the buffer already holds")
     numbers = stablehlo.ScatterDimensionNumbers(op.scatter_dimension_numbers)
     (buffer,), (update,), indices = op.inputs, op.updates, op.scatter_indices

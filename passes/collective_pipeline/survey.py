@@ -9,8 +9,8 @@ from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import callee, has_effect, reached_ops
-from hlopass.dialect_utils.ir.ops import ancestors, is_numeric, is_opted_out, short_name
+from hlopass.dialect_utils.ir.calls import resolve_callee, walk_with_callees
+from hlopass.dialect_utils.ir.ops import ancestors, has_effect, is_numeric, is_opted_out, short_name
 from hlopass.dialect_utils.loops.loop import Loop
 
 # Stays on a loop that has a peeled trip, which a second run of the pass would peel again.
@@ -45,7 +45,7 @@ class Survey:
             return "the loop was traced inside hlopass.leave_alone()"
         if {"sdy.sharding", "mhlo.sharding"}.intersection(op.attributes):
             return "the loop states a sharding for each of its results"
-        for inner in reached_ops(op):
+        for inner in walk_with_callees(op):
             if has_effect(inner):
                 return f"`{short_name(inner)}` in the loop has side effects, whose order with it may matter"
             for value in (*inner.results, *inner.operands) if inner == op else inner.results:
@@ -71,7 +71,7 @@ def ops_of(loop: ir.OpView) -> Iterator[ir.OpView]:
             yield op
             if isinstance(op, stablehlo.WhileOp):
                 continue
-        function = callee(op, tables)
+        function = resolve_callee(op, tables)
         if function is not None and function not in seen:
             seen.add(function)
             pending.append(function)

@@ -135,7 +135,7 @@ def _is_unsafe_with_xla(plan: PartitionPlan) -> bool:
 
 
 def _is_too_small_for_groups(plan: PartitionPlan, op: stablehlo.ConvolutionOp, run: Run) -> bool:
-    kept, number = replace(plan, keeps_parallel=True).local[0], DType.of(op.lhs.type.element_type)
+    kept, number = replace(plan, keeps_parallel=True).local[0], DType.from_ir(op.lhs.type.element_type)
     return plan.local[0].groups > kept.groups and target_of(run).is_faster_than_groups(kept, number)
 
 

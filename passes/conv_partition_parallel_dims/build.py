@@ -12,12 +12,12 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.conv.op import build_convolution
-from hlopass.dialect_utils.conv.words import keep_role
+from hlopass.dialect_utils.conv.roles import keep_role
 from hlopass.dialect_utils.halo.exchange import redealt
 from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
 from hlopass.dialect_utils.halo.shards import Shards
 from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, reach
-from hlopass.dialect_utils.ir.calls import copy_ops
+from hlopass.dialect_utils.ir.copying import copy_ops
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions, at_border

@@ -13,7 +13,7 @@ from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.halo.ranges import TileRange
 from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, count_shards
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.conv.problem.factors import Factor, Factored, Placement, factor
 from hlopass.passes.lib.conv.problem.task import Precision
 
@@ -55,7 +55,7 @@ class PartitionPlan:
             if index in self.axes and index not in self.parallel:
                 of_taps = index in self.cut_taps
                 even = TileRange.even(self.axes[index], window.taps if of_taps else window.output)
-                found[index] = TileRange(even.axes, step := rounded(even.step, reach(window, of_taps).period), 0, step)
+                found[index] = TileRange(even.axes, step := round_up(even.step, reach(window, of_taps).period), 0, step)
         return found
 
     @cached_property

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass.dialect_utils.ir.ops import is_opted_out, is_unused
+from hlopass.dialect_utils.ir.dead_code import erase_with_producers
+from hlopass.dialect_utils.ir.ops import is_opted_out
 from hlopass.dialect_utils.sharding.annotations import CONSTRAINT, MHLO_SHARDING, call_target
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 from hlopass.passes.conv_partition_parallel_dims.plan import INPUT, KERNEL, RESULT, PartitionPlan
@@ -44,13 +45,8 @@ def plan_reversals(op: stablehlo.ConvolutionOp, plan: PartitionPlan) -> Reversal
 
 
 def erase_if_unused(last: ir.OpView, stop: list[ir.Value]) -> None:
-    """Erases `last` and the ops between the values `stop` and it, as far as nothing else uses them."""
-    pending = [last]
-    while pending:
-        op = pending.pop()
-        owners = [value.owner for value in dict.fromkeys(op.operands) if value not in stop]
-        op.erase()
-        pending += filter(is_unused, owners)
+    """Erase `last`, which is unused, and the ops that only it used, back to the values `stop`, whose ops stay."""
+    erase_with_producers([last], can_erase=lambda op: not any(result in stop for result in op.results))
 
 
 def _is_reverse(op: ir.OpView | ir.Block) -> bool:

@@ -6,10 +6,17 @@ from dataclasses import replace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import erase_unused
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.dtypes import NARROW
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op, is_opted_out, is_plain, only_user
+from hlopass.dialect_utils.ir.dead_code import erase_unused_arithmetic
+from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
+from hlopass.dialect_utils.ir.ops import (
+    copy_frontend_attributes,
+    find_ops,
+    is_op,
+    is_opted_out,
+    is_safe_to_replace,
+    only_user,
+)
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS, WORDS, words_for
 from hlopass.passes.lib.cpu.fusion.epilogues import endings_of, is_buffer, is_kept
@@ -60,7 +67,7 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
         if last := last or _fuse_rounding(op, kernel, run):
             replaced += [op, last]
     # Not sooner, as the gate knows each function's callers.
-    erase_unused(replaced)
+    erase_unused_arithmetic(replaced)
 
 
 def _fuse_ending(op: ir.OpView, kernel: Layer, gate: Profitability, run: Run) -> ir.OpView | None:
@@ -97,7 +104,7 @@ def _fuse_rounding(op: ir.OpView, kernel: Layer, run: Run) -> ir.OpView | None:
 def _converted(value: ir.Value) -> ir.Value | None:
     """The result of its only use, if that is a conversion."""
     op = only_user(value)
-    return op.result if op and is_op(op, stablehlo.ConvertOp) and is_plain(op) else None
+    return op.result if op and is_op(op, stablehlo.ConvertOp) and is_safe_to_replace(op) else None
 
 
 def _may_store_narrow(kernel: Layer) -> bool:
@@ -110,7 +117,7 @@ def _pass_seconds(kernel: DirectConvKernel | GemmConvKernel) -> float:
 
 
 def _may_gain(op: ir.OpView, kernel: Layer, gate: Profitability) -> bool:
-    if isinstance(kernel, GemmGradientKernel) or kernel.epilogue.program or number_of(op.result) in NARROW:
+    if isinstance(kernel, GemmGradientKernel) or kernel.epilogue.program or number_of(op.result) in HALF_FLOATS:
         return False
     is_long = (
         isinstance(kernel, DirectConvKernel) and kernel.schedule.problem.count(kernel.schedule.summed) > _MOST_TERMS
@@ -166,7 +173,7 @@ def _compare_after_clipping(op: stablehlo.CompareOp, constants: Constants, run: 
         return
     if (c := constants.uniform(op.rhs)) is None or _is_at_hand(z, constants):
         return
-    for y, expression in endings_of(z, {"maximum", "minimum", *NARROW}, constants):
+    for y, expression in endings_of(z, {"maximum", "minimum", *HALF_FLOATS}, constants):
         match expression.program:
             case ["0", low, "maximum"] | [low, "0", "maximum"]:
                 high = "=inf"

@@ -5,11 +5,12 @@ import math
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.indexing.axis import AxisMap
-from hlopass.dialect_utils.indexing.read import MOVES, Movements
-from hlopass.dialect_utils.ir.calls import replace_values
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_shape, in_order, is_op
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.indexing.axis_map import AxisMap
+from hlopass.dialect_utils.indexing.data_movement import DATA_MOVEMENT_OPS, MovementReader
+from hlopass.dialect_utils.ir.dead_code import replace_values
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_shape, is_op
+from hlopass.dialect_utils.ir.ordering import sort_in_block_order
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.fusion.spelling import number_of
 from hlopass.passes.lib.cpu.kernels.layers import Layer, layer_calls
@@ -38,7 +39,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
     one pass; a small tensor.
     """
     reader, gate, found = (
-        Movements(module),
+        MovementReader(module),
         Profitability(module, run),
         dict[ir.Value, tuple[ir.Value, PadKernel, int]](),
     )
@@ -66,34 +67,36 @@ def _offer(
     return Proposal(op, "generated kernel that moves each element once", stock, ours, build, code=repad)
 
 
-def _before_reshapes(value: ir.Value, reader: Movements) -> ir.Value:
-    while keeps_elements(value.owner, reader.constants):
+def _before_reshapes(value: ir.Value, reader: MovementReader) -> ir.Value:
+    while only_changes_unit_axes(value.owner, reader.constants):
         value = value.owner.operands[0]
     return value
 
 
-def _made_of(root: ir.Value, reader: Movements) -> list[ir.Value]:
+def _made_of(root: ir.Value, reader: MovementReader) -> list[ir.Value]:
     """The values that may be the gradient of a pad of `root`, the last first."""
 
     def is_of_root(value: ir.Value) -> bool:
-        return _before_reshapes(reader.of(value).source.value, reader) == root
+        return _before_reshapes(reader.read(value).source.value, reader) == root
 
     reached = [root]
     for value in reached:
         for op in (use.owner for use in value.uses):
-            if len(reached) < _MOST_VALUES and (is_op(op, *MOVES) or keeps_elements(op, reader.constants)):
+            if len(reached) < _MOST_VALUES and (
+                is_op(op, *DATA_MOVEMENT_OPS) or only_changes_unit_axes(op, reader.constants)
+            ):
                 results = (result for result in op.results if has_static_shape(result) and result not in reached)
                 reached += list(filter(is_of_root, results))
     block, size = root.owner.operation.block, math.prod(root.type.shape)
     found = [value for value in reached if value.owner.operation.block == block and math.prod(value.type.shape) < size]
-    return [op.results[0] for op in reversed(in_order(value.owner for value in found))]
+    return [op.results[0] for op in reversed(sort_in_block_order(value.owner for value in found))]
 
 
-def _repad(value: ir.Value, kernel: Layer, reader: Movements) -> tuple[ir.Value, PadKernel, int] | None:
+def _repad(value: ir.Value, kernel: Layer, reader: MovementReader) -> tuple[ir.Value, PadKernel, int] | None:
     """Its source, its kernel, and how many passes XLA makes for it."""
-    source, axes = reader.of(value)
-    pieces = [list(map(len, axis.pieces())) for axis in axes]
-    passes = sum(len(axis.stretches) > 1 for axis in axes) + (max(map(max, pieces)) > 1)
+    source, axes = reader.read(value)
+    pieces = [list(map(len, axis.segments())) for axis in axes]
+    passes = sum(len(axis.pieces) > 1 for axis in axes) + (max(map(max, pieces)) > 1)
     if source.calls or passes < 2 or min(map(min, pieces)) == 0 or not any(True for _ in value.uses):
         return None
     # A sum of narrow floats would be rounded between its rows.

@@ -8,7 +8,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.ir.calls import replace_values
+from hlopass.dialect_utils.ir.dead_code import replace_values
 from hlopass.dialect_utils.ir.dtypes import F32
 from hlopass.dialect_utils.ir.ops import (
     FRONTEND_ATTRIBUTES,
@@ -17,10 +17,10 @@ from hlopass.dialect_utils.ir.ops import (
     has_static_shape,
     is_op,
     is_opted_out,
-    is_plain,
+    is_safe_to_replace,
     only_user,
 )
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.problem.task import Problem
@@ -87,7 +87,7 @@ def _offer(op: ir.OpView, layer: _Layer, takes_wide: bool, gate: Profitability, 
         ending = panels or next(kernel_endings(problem, Machine.of(run._context.vector_bits), F32))
         with ir.InsertionPoint(op), op.location:
             pairs = zip(layer.operands, problem.orders, strict=False)
-            x, kernel = (Named(Tensor(value), problem.shape(order)) for value, order in pairs)
+            x, kernel = (NamedTensor(Tensor(value), problem.shape(order)) for value, order in pairs)
             y = ending.build(problem, x, kernel, Arithmetic(F32, F32, None)).arrange(problem.result_order)
             value = y.source.reshape(layer.result.type.shape).convert(layer.result.type.element_type).value
             copy_frontend_attributes(op, value, layer.operands)
@@ -134,7 +134,7 @@ def _read(op: ir.OpView, takes_wide: bool) -> _Layer | None:
         return None
     # JAX writes the gradient of the weights the other way round, and then transposes it.
     user = only_user(result)
-    if user and is_op(user, stablehlo.TransposeOp) and is_plain(user) and list(user.permutation) == [1, 0]:
+    if user and is_op(user, stablehlo.TransposeOp) and is_safe_to_replace(user) and list(user.permutation) == [1, 0]:
         operands, result = operands[::-1], user.result
     conv = Convolution((Window(rows, rows),), result.type.shape[0], 1, 1, result.type.shape[1])
     return _Layer(Problem.of(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)

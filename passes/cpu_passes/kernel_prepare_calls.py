@@ -7,7 +7,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, replace_op
 from hlopass.dialect_utils.loops.trips import Trips
-from hlopass.dialect_utils.tensor.control import branch
+from hlopass.dialect_utils.tensor.control import build_if_else
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.build import PLANNED
 from hlopass.passes.lib.cpu.reuse import reuse_operands
@@ -73,4 +73,4 @@ def _never_computed(flops: int) -> Tensor:
         op.attributes[PLANNED] = ir.UnitAttr.get()
         return Tensor(op.results[0])
 
-    return branch(is_taken, x.type, count, lambda: Tensor(x))
+    return build_if_else(is_taken, x.type, count, lambda: Tensor(x))

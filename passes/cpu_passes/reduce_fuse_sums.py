@@ -5,7 +5,14 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_plain, reducer, replace_op, short_name
+from hlopass.dialect_utils.ir.ops import (
+    copy_frontend_attributes,
+    find_ops,
+    is_safe_to_replace,
+    match_reducer,
+    replace_op,
+    short_name,
+)
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.codegen.expression import ARITHMETIC
 from hlopass.passes.lib.cpu.fusion.expression import Expression, Extent, Leaf, read_expression
@@ -49,7 +56,7 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
         rows, columns = math.prod(terms.type.shape[:-1]), terms.type.shape[-1]
         if rows < _LEAST_ROWS or columns < _LEAST_COLUMNS or gate.is_negligible(op, _MOST_SECONDS * rows * columns):
             continue
-        if not is_plain(op) or gate.constants.uniform(op.operands[1]) != 0:
+        if not is_safe_to_replace(op) or gate.constants.uniform(op.operands[1]) != 0:
             continue
         expression = read_expression(
             terms, Extent({*ARITHMETIC, "negate"}, _is_worth_entering, lambda _: True), gate.constants
@@ -64,7 +71,7 @@ def _sums_columns(op: stablehlo.ReduceOp) -> bool:
     if kind.rank < 2 or list(op.dimensions) != list(range(kind.rank - 1)) or len(op.results) != 1:
         return False
     numbers = {str(kind.element_type), str(op.result.type.element_type)}
-    return numbers in ({"f32"}, {"f64"}) and reducer(op) == "stablehlo.add"
+    return numbers in ({"f32"}, {"f64"}) and match_reducer(op) == "stablehlo.add"
 
 
 def _is_worth_entering(value: ir.Value, depth: int) -> bool:

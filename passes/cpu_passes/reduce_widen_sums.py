@@ -6,7 +6,7 @@ import math
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import find_ops, is_opted_out, reducer, retype_reducer
+from hlopass.dialect_utils.ir.ops import find_ops, is_opted_out, match_reducer, retype_reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.manager.registry import register_pass
@@ -53,7 +53,9 @@ def _sums_bfloat16(op: stablehlo.ReduceOp) -> bool:
     if not isinstance(op.operands[0].type.element_type, ir.BF16Type) or len(op.results) != 1:
         return False
     return (
-        isinstance(op.result.type.element_type, ir.BF16Type) and reducer(op) == "stablehlo.add" and not is_opted_out(op)
+        isinstance(op.result.type.element_type, ir.BF16Type)
+        and match_reducer(op) == "stablehlo.add"
+        and not is_opted_out(op)
     )
 
 

@@ -6,8 +6,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import inline_all
-from hlopass.dialect_utils.ir.modules import copy_module, fill_module
+from hlopass.dialect_utils.ir.copying import copy_module, overwrite_module
+from hlopass.dialect_utils.ir.inlining import inline_all
 from hlopass.dialect_utils.ir.ops import find_ops, is_unused
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.lib.manager.options import ACCELERATORS
@@ -68,7 +68,7 @@ def space_partition(
         run.left_alone(next(iter(axes.values())), f"it stays with XLA's partitioner: {reason}; state out_shardings")
         return
     draft = copy_module(module)
-    inline_all(draft, keeps_places=True)
+    inline_all(draft, keep_locations=True)
     if halo_trips > 1:
         unroll_stencils(draft, halo_trips)
     for loop in find_ops(draft, stablehlo.WhileOp):
@@ -93,4 +93,4 @@ def space_partition(
             # To erase an op that is still read would crash the process, where an error leaves the program to XLA.
             assert is_unused(op), f"{op.operation.name} was replaced, and is still read"
             op.erase()
-        fill_module(module, draft)
+        overwrite_module(module, draft)

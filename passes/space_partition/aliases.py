@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import is_op
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.sharding_rules import layout
 from hlopass.passes.lib.sharding_rules.rule import Facts
@@ -49,7 +49,7 @@ class Aliases:
         return self._product(op) if is_op(op, stablehlo.DotGeneralOp) else None
 
     def _is_reshape(self, op: ir.OpView) -> bool:
-        is_reshape = is_op(op, stablehlo.ReshapeOp) or keeps_elements(op, self._facts.constants)
+        is_reshape = is_op(op, stablehlo.ReshapeOp) or only_changes_unit_axes(op, self._facts.constants)
         return is_reshape and all(op.results[0].type.shape)
 
     def _splits(self, value: ir.Value) -> _Splits:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import is_op
+from hlopass.dialect_utils.ir.ops import is_op, nested_ops
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.sharding_rules.rule import Kind
 from hlopass.passes.space_partition import communication_cost, control, remarks

@@ -11,8 +11,7 @@ from hlopass.dialect_utils.halo import exchange
 from hlopass.dialect_utils.halo.ranges import IndexMap, RequiredRange
 from hlopass.dialect_utils.halo.routes import route_for
 from hlopass.dialect_utils.halo.shards import Shards
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import is_op, replace_op
+from hlopass.dialect_utils.ir.ops import is_op, nested_ops, replace_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.target import Fence

@@ -9,8 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
-from hlopass.dialect_utils.ir.calls import inputs
-from hlopass.dialect_utils.ir.ops import is_op
+from hlopass.dialect_utils.ir.ops import is_op, operands_and_captures
 from hlopass.passes.space_partition.cuts import is_scattered
 from hlopass.passes.space_partition.graph import BlockOp, Graph, Node, ShardedValue, View, Wants
 from hlopass.passes.space_partition.plan import ask, is_wanted, plan
@@ -58,7 +57,7 @@ def choose(graph: Graph, after_gathers: Collection[BlockOp]) -> RegionSelection:
                 stays = True
         if stays or any(held.demands for held in step.given):
             choice.staying.add(step)
-            needed.update(inputs(step.op))
+            needed.update(operands_and_captures(step.op))
             if is_op(step.op, stablehlo.ConcatenateOp):
                 concatenated.update(step.op.operands)
     return choice

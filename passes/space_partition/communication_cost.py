@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
-from hlopass.dialect_utils.indexing.numbers import Indexing
+from hlopass.dialect_utils.indexing.dimension_numbers import GatherScatterDims
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
@@ -36,7 +36,7 @@ _SUMMING = {"convolution", "dot_general", "dynamic_slice", "gather", "reduce", "
 def shard_bytes(value: ir.Value, dimensions: Dimensions) -> int:
     """Returns the size of one device's part of `value`, if it is sharded like this."""
     sizes = (ceil_div(size, count_shards(axes)) for size, axes in zip(value.type.shape, dimensions, strict=True))
-    return math.prod(sizes) * DType.of(value.type.element_type).bytes
+    return math.prod(sizes) * DType.from_ir(value.type.element_type).bytes
 
 
 def exit_bytes(value: ir.Value, view: View, program: ModuleContext) -> int:
@@ -181,7 +181,7 @@ def _rows(op: ir.OpView, axis: int, shards: int, program: ModuleContext) -> int:
             return 0 if is_small else 2 * before
         case "scatter":
             # One index costs nothing. For more, it gathers the operand or the updates, or runs a slow loop.
-            found = Indexing.of(op)
+            found = GatherScatterDims.from_op(op)
             is_one_row = found.sizes[axis] == 1 and math.prod(op.operands[1].type.shape) <= len(found.indexed)
             return 0 if is_one_row else before
     return before

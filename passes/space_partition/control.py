@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import is_op, returned, short_name
+from hlopass.dialect_utils.ir.ops import is_op, short_name, terminator_operands
 from hlopass.dialect_utils.loops.lanes import masked_lanes
 from hlopass.passes.lib.sharding_rules.rule import NoRule
 from hlopass.passes.space_partition import cuts
@@ -37,13 +37,15 @@ def invariants_of(op: ir.OpView) -> list[int]:
     """The numbers of the carries that a loop hands on unchanged."""
     body = op.body.blocks[0]
     return [
-        n for n, (carry, following) in enumerate(zip(body.arguments, returned(body), strict=True)) if carry == following
+        n
+        for n, (carry, following) in enumerate(zip(body.arguments, terminator_operands(body), strict=True))
+        if carry == following
     ]
 
 
 def _loop(op: ir.OpView, reader: GraphReader) -> None:
     condition, body = (region.blocks[0] for region in op.regions)
-    operands, results, following = list(op.operands), list(op.results), returned(body)
+    operands, results, following = list(op.operands), list(op.results), terminator_operands(body)
     invariants = {number: operands[number] for number in invariants_of(op)}
     numbers = [number for number in range(len(operands)) if number not in invariants]
     given = {number: _kept(reader, operands[number], results[number], following[number]).cuts for number in numbers}
@@ -54,7 +56,7 @@ def _loop(op: ir.OpView, reader: GraphReader) -> None:
             break
         given = better
     carries = [ShardedValue(results[number], given[number]) for number in numbers]
-    test, (answer,) = reader.body(condition, given, invariants), returned(condition)
+    test, (answer,) = reader.body(condition, given, invariants), terminator_operands(condition)
     bodies = [
         _closed(test, [answer], [ShardedValue(answer, ())]),
         _closed(inner, [following[number] for number in numbers], carries),
@@ -76,7 +78,11 @@ def _carried(initial: View, given: Cuts, following: View) -> Cuts:
 
 def _conditional(op: ir.OpView, reader: GraphReader) -> None:
     blocks = [region.blocks[0] for region in op.regions]
-    branches, given_back, results = [reader.body(block, {}, {}) for block in blocks], list(map(returned, blocks)), []
+    branches, given_back, results = (
+        [reader.body(block, {}, {}) for block in blocks],
+        list(map(terminator_operands, blocks)),
+        [],
+    )
     for result, values in zip(op.results, zip(*given_back, strict=True), strict=True):
         offered = zip(*(branch.view(value).cuts for branch, value in zip(branches, values, strict=True)), strict=True)
         found = tuple(next(filter(None, each), None) for each in offered)

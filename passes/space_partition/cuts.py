@@ -9,7 +9,7 @@ from dataclasses import replace
 from hlopass.dialect_utils.halo.ranges import DimSharding
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.dialect_utils.sharding.mesh import Axis, count_shards
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, NoRule, Rule
 from hlopass.passes.space_partition.graph import Cuts, View, longest
 
@@ -62,7 +62,7 @@ def _from_operands(factor: Factor, views: Sequence[View], operands: list[Cuts]) 
 
 def _regular(cut: DimSharding, factor: Factor) -> DimSharding:
     period = math.lcm(*(link.period for _, link in factor.operands.values()))
-    return replace(cut, step=rounded(cut.step, period)).fitted(factor.length)
+    return replace(cut, step=round_up(cut.step, period)).fitted(factor.length)
 
 
 def balanced(cut: DimSharding, length: int, is_heavy: bool, is_apart: bool = False) -> DimSharding:

@@ -9,14 +9,14 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.band import Bands
-from hlopass.dialect_utils.indexing.bounds import Evaluator
-from hlopass.dialect_utils.indexing.numbers import Indexing
-from hlopass.dialect_utils.indexing.origins import Unknown
-from hlopass.dialect_utils.indexing.taking import Taking, among
+from hlopass.dialect_utils.indexing.band import BandedProductMatcher
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
+from hlopass.dialect_utils.indexing.constant_indices import ConstantIndexing, build_range_mask
+from hlopass.dialect_utils.indexing.dimension_numbers import GatherScatterDims
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.ir.ops import reducer, short_name
+from hlopass.dialect_utils.ir.evaluator import UnknownValueError
+from hlopass.dialect_utils.ir.ops import match_reducer, short_name
 from hlopass.dialect_utils.tensor.control import select
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.cumulative import Cumulative
@@ -31,7 +31,7 @@ class Speller:
         {"chlo.scan", "concatenate", "dot_general", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "scatter"}
     )
 
-    def __init__(self, facts: Facts, evaluator: Evaluator, bands: Bands) -> None:
+    def __init__(self, facts: Facts, evaluator: IntervalEvaluator, bands: BandedProductMatcher) -> None:
         self._facts, self._evaluator, self._bands = facts, evaluator, bands
         self.boxes: dict[ir.OpView, dict[int, range]] = {}
         """For each update that has been spelt, the cells outside which its result equals its first operand."""
@@ -97,7 +97,7 @@ class Speller:
         return found
 
     def _indexed(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
-        found, x, is_gather = Indexing.of(op), Tensor(op.operands[0]), short_name(op) == "gather"
+        found, x, is_gather = GatherScatterDims.from_op(op), Tensor(op.operands[0]), short_name(op) == "gather"
         free = {*found.whole_windows.values(), *found.paired.values()}
         is_cut = any(self._is_cut(a, x) or (not is_gather and wanted(a)) for a in range(x.rank) if a not in free)
         if not is_gather and not is_cut:
@@ -106,7 +106,7 @@ class Speller:
         if not is_cut:
             return None
         try:
-            taking = Taking.of(op, self._evaluator, Cursor(self._facts.constants.graph, op.operands[1]))
+            taking = ConstantIndexing.from_op(op, self._evaluator, Cursor(self._facts.constants.graph, op.operands[1]))
             if is_gather:
                 return taking.gather(x, op.result.type.shape)
             updates, name = Tensor(op.operands[2]), _combiner(op)
@@ -114,8 +114,8 @@ class Speller:
             if name == "add":
                 spread = taking.scatter(updates)
                 return spread if self._facts.is_zero(x.value) else x + spread
-            is_written = taking.written()
-        except Unknown:
+            is_written = taking.written_mask()
+        except UnknownValueError:
             raise NoRule(_NOT_KNOWN) from None
         spread = taking.scatter(updates)
         return select(is_written, spread if name == "set" else combine(name, x, spread), x)
@@ -130,7 +130,7 @@ class Speller:
         name, number = short_name(step), x.type.element_type
         if not self._facts.is_cut(x) or not is_plain or name not in REDUCERS or isinstance(number, ir.ComplexType):
             return None
-        if self._facts.constants.uniform(start) != identity(name, DType.of(number)):
+        if self._facts.constants.uniform(start) != identity(name, DType.from_ir(number)):
             return None
         is_backwards = "is_reverse" in op.attributes and bool(op.attributes["is_reverse"])
         return Cumulative(op.attributes["dimension"].value, is_backwards).as_cumsum(Tensor(x), name)
@@ -142,14 +142,14 @@ def _combiner(op: ir.OpView) -> str:
         raise NoRule("it combines in another type")
     if len(block.operations) == 1 and block.operations[0].operands[0] == block.arguments[1]:
         return "set"
-    if (name := (reducer(op) or "").removeprefix("stablehlo.")) not in REDUCERS:
+    if (name := (match_reducer(op) or "").removeprefix("stablehlo.")) not in REDUCERS:
         raise NoRule("it does not set, add, multiply or take an extreme")
     return name
 
 
 def _overlaid(x: Tensor, part: Tensor, ranges: dict[int, range]) -> Tensor:
     widths = {axis: (cells.start, x.shape[axis] - cells.stop, 0) for axis, cells in ranges.items()}
-    return select(among(x.shape, {axis: [cells] for axis, cells in ranges.items()}), part.pad(widths), x)
+    return select(build_range_mask(x.shape, {axis: [cells] for axis, cells in ranges.items()}), part.pad(widths), x)
 
 
 def _concatenated(op: ir.OpView) -> Tensor:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import copy_ops, has_effect, nested_ops
-from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_opted_out, replace_op
+from hlopass.dialect_utils.ir.copying import copy_ops
+from hlopass.dialect_utils.ir.ops import find_ops, find_ops_by_name, has_effect, is_opted_out, nested_ops, replace_op
 from hlopass.dialect_utils.loops.loop import Loop
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.control import compare
@@ -24,7 +24,7 @@ def unroll_stencils(module: ir.Module, count: int) -> None:
     """The innermost counted loops that exchange halos."""
     shardings, loops = ModuleShardings(module), []
     for op in find_ops(module, stablehlo.WhileOp):
-        is_plain = len(find_named(op, ["stablehlo.while"])) == 1 and not any(map(has_effect, nested_ops(op)))
+        is_plain = len(find_ops_by_name(op, ["stablehlo.while"])) == 1 and not any(map(has_effect, nested_ops(op)))
         if is_plain and not is_opted_out(op) and count <= (Loop(op).trips or 0) < 2**31:
             loops += [Loop(op)] * bool(spatial_axes(module, shardings, op))
     for loop in loops:

@@ -18,8 +18,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import inputs
-from hlopass.dialect_utils.ir.ops import is_op
+from hlopass.dialect_utils.ir.ops import is_op, operands_and_captures
 from hlopass.passes.space_partition.communication_cost import exit_bytes, gathered_bytes, may_abort, stock_traffic
 from hlopass.passes.space_partition.graph import BlockOp, Graph
 from hlopass.passes.space_partition.program import ModuleContext
@@ -50,7 +49,7 @@ def place_gathers(graph: Graph, program: ModuleContext) -> Gathers:
                 prices[value] = price
     steps = [step for step in graph.steps if not prices.keys().isdisjoint(step.op.results)]
     # `jnp.pad` leaves dead ops behind that have no rule. They need nothing gathered.
-    fixed = {value for item in graph.live([]) if isinstance(item, BlockOp) for value in inputs(item.op)}
+    fixed = {value for item in graph.live([]) if isinstance(item, BlockOp) for value in operands_and_captures(item.op)}
     if fixed.isdisjoint(prices):
         return Gathers()
 
@@ -67,12 +66,14 @@ def place_gathers(graph: Graph, program: ModuleContext) -> Gathers:
             price += sum(prices.get(value, 0) for value in (*step.op.operands, *results)) // _HEAVY_SHARE
         edges.append((_SOURCE, numbers[step], None if may_abort(step.op, program) else price))
         edges += [(numbers[step], numbers[value], prices[value] + prices[value] // _GATHER_SHARE) for value in results]
-        edges += [(numbers[value], numbers[step], None) for value in set(inputs(step.op)) if value in prices]
+        edges += [
+            (numbers[value], numbers[step], None) for value in set(operands_and_captures(step.op)) if value in prices
+        ]
     side = _sink_side(edges, len(numbers) + _SINK + 1)
     staying, whole = set[BlockOp](), set[ir.Value]()
     for step in steps:
         # An op that reads only what is whole already must not be computed on shards and gathered a second time.
-        sources = [value for value in inputs(step.op) if value in prices]
+        sources = [value for value in operands_and_captures(step.op) if value in prices]
         if numbers[step] in side or (sources and whole.issuperset(sources)):
             staying.add(step)
             whole.update(step.op.results)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.halo.ranges import DimSharding, RequiredRange, TileRange
-from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
-from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
+from hlopass.dialect_utils.indexing.axis_map import AffinePiece, AxisMap
+from hlopass.dialect_utils.ir.calls import walk_with_callees
+from hlopass.dialect_utils.ir.ops import has_effect
 from hlopass.passes.lib.sharding_rules.rule import Rule
 
 Cuts = tuple[DimSharding | None, ...]
@@ -86,7 +87,7 @@ class View(NamedTuple):
 
 
 def longest(indices: AxisMap) -> AffinePiece:
-    return max(indices.stretches, key=lambda stretch: stretch.stop - stretch.start, default=AffinePiece(0, 0, 0))
+    return max(indices.pieces, key=lambda stretch: stretch.stop - stretch.start, default=AffinePiece(0, 0, 0))
 
 
 def _seen(cut: DimSharding, indices: AxisMap) -> DimSharding:
@@ -156,7 +157,9 @@ class BlockOp:
 
     @property
     def must_run(self) -> bool:
-        return self.reason is not None and (not len(self.op.results) or any(map(has_effect, reached_ops(self.op))))
+        return self.reason is not None and (
+            not len(self.op.results) or any(map(has_effect, walk_with_callees(self.op)))
+        )
 
 
 @dataclass(eq=False)

@@ -66,14 +66,14 @@ def _loop(node: Computed, factor: Factor, cut: DimSharding, is_deep: bool) -> Re
     (axis, link), read, reached, wraps = factor.result, [], [], False
     for indices, wants in (demand for held in node.results for demand in held.demands):
         span, live, *_ = wants[axis]
-        for part in (stretch.within(live.start, live.stop) for stretch in indices[axis].stretches):
+        for part in (stretch.within(live.start, live.stop) for stretch in indices[axis].pieces):
             ends = part.source, part.source_of(part.stop - 1)
             read += [range(min(ends), max(ends) + 1)] * (part.start < part.stop)
         main = longest(indices[axis])
         near = link.indices(range(first := span.low + main.source - main.start, first + span.size))
         if span.step == link.cut(cut).step and main.step > 0 and abs(_within(cut, near) - cut.low) <= cut.step // 2:
             reached.append(near)
-            turns = (abs(each.source - each.start - main.source + main.start) for each in indices[axis].stretches)
+            turns = (abs(each.source - each.start - main.source + main.start) for each in indices[axis].pieces)
             wraps |= span.period > 0 or factor.length in turns
     # It lies where its readers do, if that is near, so that it need not be exchanged itself.
     low, live = _within(cut, hull(reached)) if reached else cut.low, link.indices(hull(read) or range(1))

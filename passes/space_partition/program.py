@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
-from hlopass.dialect_utils.indexing.band import Bands
-from hlopass.dialect_utils.indexing.bounds import Evaluator
+from hlopass.dialect_utils.indexing.band import BandedProductMatcher
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.sharding.annotations import Place
@@ -31,7 +31,7 @@ class ModuleContext:
     ) -> None:
         self.spatial_axes, self.fence, self.frees_lanes = spatial_axes, fence, frees_lanes
         self.constants = Constants(CallGraph(module))
-        self.evaluator, self.bands = Evaluator(self.constants), Bands(self.constants)
+        self.evaluator, self.bands = IntervalEvaluator(self.constants), BandedProductMatcher(self.constants)
         self.unknown: set[ir.Value] = set()
         """The results that cannot enter a region."""
         self.on_host = host_values(module)

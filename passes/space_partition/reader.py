@@ -8,8 +8,17 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import DimSharding
-from hlopass.dialect_utils.ir.calls import has_effect, inputs, nested_ops
-from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_numeric, is_op, is_opted_out, reducer, short_name
+from hlopass.dialect_utils.ir.ops import (
+    FRONTEND_ATTRIBUTES,
+    has_effect,
+    is_numeric,
+    is_op,
+    is_opted_out,
+    match_reducer,
+    nested_ops,
+    operands_and_captures,
+    short_name,
+)
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.sharding.manual_region import BORDER
 from hlopass.passes.lib.sharding_rules import layout, rule_for, updates
@@ -81,7 +90,7 @@ class GraphReader:
 
     def is_zero(self, value: ir.Value) -> bool:
         while not isinstance(op := value.owner, ir.Block):
-            if (name := short_name(op)) == "reduce" and 0 in op.operands[0].type.shape and reducer(op):
+            if (name := short_name(op)) == "reduce" and 0 in op.operands[0].type.shape and match_reducer(op):
                 value = op.operands[1]
             elif name in ("broadcast_in_dim", "reshape", "convert") or (
                 name == "pad" and self.is_zero(op.padding_value)
@@ -113,7 +122,7 @@ class GraphReader:
 
     def _leave(self, step: BlockOp, reason: str) -> None:
         step.reason, step.nodes = reason, []
-        for value in inputs(step.op):
+        for value in operands_and_captures(step.op):
             try:
                 step.read.append(self.view(value))
             except NoRule:
@@ -182,7 +191,7 @@ class GraphReader:
             is_annotation = name.startswith("sdy.") and not (inner == op and name == "sdy.sharding_constraint")
             if has_effect(inner) or is_annotation or name in COLLECTIVES or short_name(inner) in _OPAQUE:
                 raise NoRule(NO_RULE)
-        if is_plain and set(inputs(op)) - set(op.operands):
+        if is_plain and set(operands_and_captures(op)) - set(op.operands):
             raise NoRule(NO_RULE)
 
     def _constrain(self, op: ir.OpView) -> None:

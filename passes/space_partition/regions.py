@@ -10,8 +10,8 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils.halo.ranges import TileRange
 from hlopass.dialect_utils.halo.shards import Shards
-from hlopass.dialect_utils.ir.calls import inputs, remap
-from hlopass.dialect_utils.ir.ops import is_op
+from hlopass.dialect_utils.ir.copying import remap_operands
+from hlopass.dialect_utils.ir.ops import is_op, operands_and_captures
 from hlopass.dialect_utils.sharding.manual_region import Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -69,7 +69,7 @@ class Rewriter:
 
     def _step(self, step: BlockOp) -> None:
         if step in self._choice.staying:
-            if self._late.isdisjoint(inputs(step.op)):
+            if self._late.isdisjoint(operands_and_captures(step.op)):
                 self._order.append(step.op)
             else:
                 self._waiting.append(step.op)
@@ -142,7 +142,7 @@ class Rewriter:
         mesh, sources = self._program.devices.mesh, {region.block: region for region in regions}
         handed: dict[ir.Value, int] = {}
         for region in regions[1:]:
-            used = dict.fromkeys([*inputs(region.block.owner), *(x.value for x, _ in region.exits)])
+            used = dict.fromkeys([*operands_and_captures(region.block.owner), *(x.value for x, _ in region.exits)])
             copies = {}
             for value in used:
                 owner = value.owner
@@ -161,7 +161,7 @@ class Rewriter:
                     copies[value] = (
                         region.enter(result, dimensions, [1, *x.shape], x.element_type).reshape(x.shape).value
                     )
-            remap(region.block.owner, copies)
+            remap_operands(region.block.owner, copies)
             region.exits = [(Tensor(copies.get(x.value, x.value)), dimensions) for x, dimensions in region.exits]
 
     def _finish(self, region: _Region) -> None:

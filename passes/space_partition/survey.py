@@ -9,11 +9,18 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import is_trivial
 from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
-from hlopass.dialect_utils.indexing.band import Bands
-from hlopass.dialect_utils.indexing.numbers import Indexing
+from hlopass.dialect_utils.indexing.band import BandedProductMatcher
+from hlopass.dialect_utils.indexing.dimension_numbers import GatherScatterDims
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import find_named, find_ops, has_static_shape, is_op, returned, short_name
+from hlopass.dialect_utils.ir.ops import (
+    find_ops,
+    find_ops_by_name,
+    has_static_shape,
+    is_op,
+    short_name,
+    terminator_operands,
+)
 from hlopass.dialect_utils.loops.lanes import tested_lanes
 from hlopass.dialect_utils.sharding.annotations import Place
 from hlopass.dialect_utils.sharding.manual_region import BORDER
@@ -30,8 +37,8 @@ def spatial_axes(
     module: ir.Module, shardings: ModuleShardings, within: ir.OpView | None = None
 ) -> dict[str, ir.OpView]:
     """The mesh axes that halos cross, each with the first op that asks for one."""
-    bands, found = Bands(Constants(CallGraph(module))), dict[str, ir.OpView]()
-    for op in find_named(module if within is None else within, SPATIAL):
+    bands, found = BandedProductMatcher(Constants(CallGraph(module))), dict[str, ir.OpView]()
+    for op in find_ops_by_name(module if within is None else within, SPATIAL):
         number, axes = near_axes(op, bands)
         for site in shardings.at_call_sites(op) if axes else ():
             is_alike = op.results[0].type.rank == op.operands[number].type.rank and short_name(op) != "convolution"
@@ -57,7 +64,7 @@ def waiting_in_loops(module: ir.Module, shardings: ModuleShardings, with_lanes: 
     return any((found := site.operands[0]) and found.dimensions[axis] for site, axes in sites for axis in axes)
 
 
-def near_axes(op: ir.OpView, bands: Bands, *, with_far: bool = False) -> tuple[int, list[int]]:
+def near_axes(op: ir.OpView, bands: BandedProductMatcher, *, with_far: bool = False) -> tuple[int, list[int]]:
     """An operand by its number, and its axes along which an op reads nearby cells, or also those of `far_axes`."""
     is_static = all(map(has_static_shape, (*op.operands, *op.results)))
     if op.operation.name not in SPATIAL or BORDER in op.attributes or not is_static:
@@ -101,13 +108,13 @@ def contested_result(module: ir.Module, shardings: ModuleShardings) -> int | Non
     symbols = ir.SymbolTable(module.operation)
     if "main" not in symbols or len((main := symbols["main"]).body.blocks) != 1:
         return None
-    for number, value in enumerate(returned(main.entry_block)):
+    for number, value in enumerate(terminator_operands(main.entry_block)):
         if Place(main, "result", number).get(SDY_SHARDING) is None and shardings.is_contested(value):
             return number
     return None
 
 
-def _reached(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:
+def _reached(op: ir.OpView, bands: BandedProductMatcher) -> tuple[int, list[int]]:
     """An operand by its number, and its axes along which cells move."""
     match short_name(op):
         case "convolution":
@@ -122,7 +129,7 @@ def _reached(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:
         case "reduce_window" | "select_and_scatter":
             return 0, [axis for axis, window in enumerate(windows_of(op)) if not is_trivial(window)]
         case "gather" | "scatter":
-            return 0, Indexing.of(op).indexed if len(op.results) == 1 else []
+            return 0, GatherScatterDims.from_op(op).indexed if len(op.results) == 1 else []
     part = op.update if short_name(op) == "dynamic_update_slice" else op.results[0]
     lows = list(op.edge_padding_low) if short_name(op) == "pad" else [0] * part.type.rank
     sizes = zip(op.operands[0].type.shape, part.type.shape, lows, strict=True)

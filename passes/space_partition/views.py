@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.indexing.axis import AxisMap
-from hlopass.dialect_utils.indexing.read import joined, repeated_or_summed
+from hlopass.dialect_utils.indexing.axis_map import AxisMap
+from hlopass.dialect_utils.indexing.data_movement import join_axis_maps, match_repeat_or_sum
 from hlopass.dialect_utils.ir.ops import short_name
 from hlopass.passes.lib.sharding_rules.rule import Facts
 from hlopass.passes.space_partition.graph import View
@@ -21,10 +21,10 @@ def as_view(op: ir.OpView, facts: Facts, view: Callable[[ir.Value], View]) -> Vi
     name, shape = short_name(op), op.results[0].type.shape
     if name == "slice" and set(op.strides) <= {1}:
         held, indices = view(op.operand)
-        return View(held, tuple(map(AxisMap.moved, indices, (-start for start in op.start_indices), shape)))
+        return View(held, tuple(map(AxisMap.shifted, indices, (-start for start in op.start_indices), shape)))
     if name == "pad" and not any(op.interior_padding) and facts.is_zero(op.padding_value):
         held, indices = view(op.operand)
-        return View(held, tuple(map(AxisMap.moved, indices, op.edge_padding_low, shape)))
+        return View(held, tuple(map(AxisMap.shifted, indices, op.edge_padding_low, shape)))
     if name == "reverse":
         (held, indices), axes = view(op.operand), list(op.dimensions)
         return View(held, tuple(each.reversed() if axis in axes else each for axis, each in enumerate(indices)))
@@ -38,8 +38,8 @@ def as_view(op: ir.OpView, facts: Facts, view: Callable[[ir.Value], View]) -> Vi
         return None
     if len(views) == 1:
         return views[0]
-    found = joined([each.indices for each in views], op.dimension.value if name == "concatenate" else None)
-    if found is None or any(len(axis.stretches) > _MOST_STRETCHES for axis in found):
+    found = join_axis_maps([each.indices for each in views], op.dimension.value if name == "concatenate" else None)
+    if found is None or any(len(axis.pieces) > _MOST_STRETCHES for axis in found):
         return None
     # The gradient of a pad reads each cell once. A stencil does not, and its sums keep their order.
     is_stencil = name == "add" and any(
@@ -49,13 +49,13 @@ def as_view(op: ir.OpView, facts: Facts, view: Callable[[ir.Value], View]) -> Vi
 
 
 def _rereads(indices: AxisMap) -> bool:
-    ends = sorted(sorted((each.source, each.source_of(each.stop - 1))) for each in indices.stretches)
+    ends = sorted(sorted((each.source, each.source_of(each.stop - 1))) for each in indices.pieces)
     return any(first[1] >= second[0] for first, second in itertools.pairwise(ends))
 
 
 def as_edge(value: ir.Value, facts: Facts, view: Callable[[ir.Value], View]) -> View | None:
     """The copies of an edge in a pad, or their sum in its gradient."""
-    if not (found := repeated_or_summed(value, facts.constants)) or not facts.is_cut(found[0]):
+    if not (found := match_repeat_or_sum(value, facts.constants)) or not facts.is_cut(found[0]):
         return None
     (held, indices), axis = view(found[0]), found[1]
     count = max(value.type.shape[axis], indices[axis].size)

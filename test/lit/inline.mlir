@@ -1,5 +1,6 @@
 // RUN: hlopass-opt %s --inline | FileCheck %s
 
+// Calls within calls are inlined, and the private function that is no longer called is erased.
 // CHECK-LABEL: @nested
 // CHECK-NEXT: %[[ONE:.+]] = stablehlo.sine %arg0
 // CHECK-NEXT: %[[TWO:.+]] = stablehlo.sine %[[ONE]]
@@ -21,6 +22,7 @@ func.func private @once(%x: tensor<4xf32>) -> tensor<4xf32> {
   return %y : tensor<4xf32>
 }
 
+// Inlining would lose the call's attribute.
 // CHECK-LABEL: @a_call_with_an_attribute_stays
 // CHECK-NEXT: call @once
 func.func @a_call_with_an_attribute_stays(%x: tensor<4xf32>) -> tensor<4xf32> {
@@ -28,6 +30,7 @@ func.func @a_call_with_an_attribute_stays(%x: tensor<4xf32>) -> tensor<4xf32> {
   return %y : tensor<4xf32>
 }
 
+// The inliner stops when a function would be inlined into a copy of itself.
 // CHECK-LABEL: func.func @recursive
 // CHECK-NEXT: call @recursive
 func.func @recursive(%x: tensor<4xf32>) -> tensor<4xf32> {

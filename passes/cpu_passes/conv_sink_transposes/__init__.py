@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import replace_values
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, in_order, only_user
+from hlopass.dialect_utils.ir.dead_code import replace_values
+from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, only_user
+from hlopass.dialect_utils.ir.ordering import sort_in_block_order
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu_passes.conv_sink_transposes.region import Region, keeps_order, swap_of
 from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import LoopShape, Piece
@@ -73,7 +74,7 @@ class _Swap:
     def build(self) -> dict[ir.Value, ir.Value]:
         """What stands for each of the module's values."""
         region, found = self._region, dict[ir.Value, ir.Value]()
-        for op in in_order(region.ops):
+        for op in sort_in_block_order(region.ops):
             with ir.InsertionPoint(op), op.location:
                 self._known[value := op.results[0]] = new = self._copy(op)
                 readers = [use.owner for use in value.uses if use.owner in region.readers]

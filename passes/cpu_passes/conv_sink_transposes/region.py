@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import flood, is_op, is_plain, short_name
+from hlopass.dialect_utils.ir.ops import flood_fill, is_op, is_safe_to_replace, short_name
 from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import LoopShape, Piece
 from hlopass.passes.lib.cpu.fusion.activations import POINTWISE
 from hlopass.passes.lib.cpu.fusion.broadcasts import Small, is_reshape, source_of, total_of
@@ -24,7 +24,7 @@ def keeps_order(op: ir.OpView | ir.Block, constants: Constants) -> bool:
 
 def swap_of(op: ir.OpView | ir.Block) -> LoopShape | None:
     """Of a transpose that swaps the rows and the columns of its operand."""
-    if not is_op(op, stablehlo.TransposeOp) or not is_plain(op):
+    if not is_op(op, stablehlo.TransposeOp) or not is_safe_to_replace(op):
         return None
     shape = op.operand.type.shape
     order = [axis for axis in op.permutation if shape[axis] > 1]
@@ -49,7 +49,7 @@ class Region:
 
     def grow(self, start: ir.Value, is_local: Callable[[ir.OpView], bool]) -> None:
         def enter(op: ir.OpView) -> list[ir.Value]:
-            if op.operation.block != start.owner.operation.block or not is_plain(op):
+            if op.operation.block != start.owner.operation.block or not is_safe_to_replace(op):
                 return []
             is_pointwise = short_name(op) in POINTWISE and op.operands[-1].type.rank in (0, op.results[0].type.rank)
             joins = (is_pointwise and self._is_whole(op.results[0])) or keeps_order(op, self.constants)
@@ -58,7 +58,7 @@ class Region:
             self.ops[op] = None
             return [*op.results, *(value for value in op.operands if self._is_whole(value) and not self.spreads(value))]
 
-        flood([start], enter)
+        flood_fill([start], enter)
         for op in self.ops:
             outside = (value for value in op.operands if self._is_whole(value) and value.owner not in self.ops)
             self.inputs.update(dict.fromkeys(outside))

@@ -5,7 +5,8 @@ from collections import defaultdict
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.calls import put_in_order, replace_values
+from hlopass.dialect_utils.ir.dead_code import replace_values
+from hlopass.dialect_utils.ir.ordering import sort_block_topologically
 from hlopass.passes.cpu_passes.norm_generate_kernel.build import anchor_of, build, kernel_of
 from hlopass.passes.cpu_passes.norm_generate_kernel.graph import FusionGraph, Result
 from hlopass.passes.cpu_passes.norm_generate_kernel.plan import FusedLoop, units_of
@@ -58,7 +59,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         gate.decide([[offer] for offer in offers if offer])
         if replaced:
             replace_values(replaced, graph.ops)
-            put_in_order(block)
+            sort_block_topologically(block)
 
 
 def _activations(layers: list[ir.OpView]) -> list[ir.Value]:

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.dtypes import NARROW
-from hlopass.dialect_utils.ir.ops import flood, is_plain
+from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
+from hlopass.dialect_utils.ir.ops import flood_fill, is_safe_to_replace, operands_and_captures
 from hlopass.passes.lib.cpu.codegen.expression import OPERANDS
 from hlopass.passes.lib.cpu.fusion.broadcasts import Pattern, Small, is_reshape, source_of, total_of
 from hlopass.passes.lib.cpu.fusion.spelling import BITS, number_of, spelling
@@ -71,7 +70,7 @@ class FusionGraph:
         self._constants, self._is_local = constants, is_local
         self._steps: dict[ir.OpView, list[int | str]] = {}
         self._sums: dict[ir.OpView, Small] = {}
-        flood(seeds, self._enter)
+        flood_fill(seeds, self._enter)
         self._drop_masks()
         self._levels: dict[ir.Value, int] = {}
         self._known: dict[object, FusionNode] = {}
@@ -95,7 +94,7 @@ class FusionGraph:
 
     def _spelling(self, op: ir.OpView) -> list[int | str] | None:
         steps = list[int | str]([0]) if is_reshape(op, self._constants) else spelling(op, self._number, self._words)
-        return steps if steps and is_plain(op) and self._is_local(op) else None
+        return steps if steps and is_safe_to_replace(op) and self._is_local(op) else None
 
     def _source(self, value: ir.Value, may_pass: Callable[[ir.Value], bool] = lambda _: True) -> Small | None:
         """Of a broadcast that repeats it often enough."""
@@ -127,7 +126,7 @@ class FusionGraph:
             self._levels[value] = max(node.level, *map(self._level, operands))
             node.value = node.value or (value if self._is_float(value) else None)
             return
-        read = inputs(op)
+        read = operands_and_captures(op)
         if op in self._sums:
             self._result(self._operand(read[0]), read[0], self._sums[op].pattern, self._sums[op].value)
         else:
@@ -137,7 +136,7 @@ class FusionGraph:
         self._levels.update(dict.fromkeys(op.results, 1 + max(map(self._level, read), default=0)))
 
     def _is_float(self, value: ir.Value) -> bool:
-        return number_of(value) == self._number or (number_of(value) in NARROW and number_of(value) in self._words)
+        return number_of(value) == self._number or (number_of(value) in HALF_FLOATS and number_of(value) in self._words)
 
     def _uniform(self, value: ir.Value) -> float | None:
         return self._constants.uniform(value) if self._source(value) else None

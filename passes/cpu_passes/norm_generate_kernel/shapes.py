@@ -7,7 +7,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.cpu.fusion.broadcasts import Pattern
 from hlopass.passes.lib.cpu.kernels.loop_fusion import MOST_COLUMNS
 
@@ -65,7 +65,7 @@ def best_cut(count: int, operands: frozenset[Pattern], sums: frozenset[Pattern])
         # XLA spreads out an operand that lacks some factors of its axes, and finishes the sums.
         small = sum(size for size, pattern in zip(spread, operands, strict=True) if size > _size(pattern))
         small += sum(cut.outer * (8 * cut.rows if "r" in cut.axes(pattern) else cut.columns) for pattern in sums)
-        return 8 * small / count + (rounded(cut.columns, _LANES) + _LANES) / cut.columns
+        return 8 * small / count + (round_up(cut.columns, _LANES) + _LANES) / cut.columns
 
     return min(filter(is_possible, cuts), key=waste, default=None)
 
@@ -77,4 +77,4 @@ def _size(pattern: Pattern) -> int:
 def _longer(low: int, high: int) -> int:
     """A length of a row between two edges, of whole vectors if possible."""
     lengths = [low * factor for factor in range(1, max(_USUAL_COLUMNS // low, 1) + 1) if high % (low * factor) == 0]
-    return max(lengths, key=lambda length: length / (rounded(length, _LANES) + _LANES))
+    return max(lengths, key=lambda length: length / (round_up(length, _LANES) + _LANES))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.band import Band
-from hlopass.dialect_utils.ir.calls import replace_values
+from hlopass.dialect_utils.indexing.band import BandedMatrix
+from hlopass.dialect_utils.ir.dead_code import replace_values
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu_passes.resize_select_form.read import Resize, nearest, products
@@ -30,7 +30,7 @@ _MOST_SECONDS = 5e-9
 class _Form(NamedTuple):
     words: str
     seconds: float
-    step: Callable[[Tensor, int, Band], Tensor]
+    step: Callable[[Tensor, int, BandedMatrix], Tensor]
     kernels: int = 0
 
 
@@ -105,12 +105,12 @@ def _forms(resize: Resize, run: Run) -> list[_Form]:
     return sorted(forms, key=lambda form: form.seconds)
 
 
-def _repeated(x: Tensor, axis: int, band: Band) -> Tensor:
+def _repeated(x: Tensor, axis: int, band: BandedMatrix) -> Tensor:
     size, length = band.sizes
     return x.with_axis(axis + 1, length // size).reshape([*x.shape[:axis], length, *x.shape[axis + 1 :]])
 
 
-def _by_kernel(number: str, bits: int, x: Tensor, axis: int, band: Band) -> Tensor:
+def _by_kernel(number: str, bits: int, x: Tensor, axis: int, band: BandedMatrix) -> Tensor:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     kernel = ResizeKernel(number, bits, math.prod(before), *band.sizes, math.prod(after), *reach_of(band))
     return kernel.call([x, Tensor.constant(kernel.weights(band))], [*before, band.sizes[1], *after], x.element_type)

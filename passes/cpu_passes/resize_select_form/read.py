@@ -10,13 +10,13 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.band import Band, BandedProduct, Bands
-from hlopass.dialect_utils.indexing.bounds import Evaluator
-from hlopass.dialect_utils.indexing.origins import Unknown
-from hlopass.dialect_utils.indexing.taking import Taking
+from hlopass.dialect_utils.indexing.band import BandedMatrix, BandedProduct, BandedProductMatcher
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
+from hlopass.dialect_utils.indexing.constant_indices import ConstantIndexing
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
-from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_plain, only_user, reducer
+from hlopass.dialect_utils.ir.evaluator import UnknownValueError
+from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_safe_to_replace, match_reducer, only_user
 from hlopass.passes.lib.cpu.fusion.spelling import number_of
 
 _MOST_FACTOR = 32
@@ -29,7 +29,7 @@ class Resize(NamedTuple):
 
     ops: list[ir.OpView]
     source: ir.Value
-    bands: list[tuple[int, Band]]
+    bands: list[tuple[int, BandedMatrix]]
     """Each with its axis of the source."""
     order: list[int]
     """The source's axes, as the result has them."""
@@ -42,7 +42,7 @@ class Resize(NamedTuple):
     def result(self) -> ir.Value:
         return self.ops[-1].results[0]
 
-    def steps(self) -> Iterator[tuple[int, Band, int]]:
+    def steps(self) -> Iterator[tuple[int, BandedMatrix, int]]:
         """Each band, between the numbers of elements in the axes before and after its own."""
         shape = list(self.source.type.shape)
         for axis, band in self.bands:
@@ -55,14 +55,14 @@ class Resize(NamedTuple):
 
 def products(module: ir.Module, constants: Constants, is_large: IsLarge) -> list[Resize]:
     """Each with the transposes around it."""
-    bands, found = Bands(constants), dict[ir.Value, Resize]()
+    bands, found = BandedProductMatcher(constants), dict[ir.Value, Resize]()
 
     def product(op: ir.OpView) -> BandedProduct | None:
         # Most products end here, so this is all that they add to lowering.
         if not any(len(shape := value.type.shape) == 2 and _is_factor(*shape) for value in op.operands):
             return None
         count = max(math.prod(value.type.shape) for value in (*op.operands, *op.results))
-        read = bands.product(op) if is_plain(op) and is_large(op, count) else None
+        read = bands.product(op) if is_safe_to_replace(op) and is_large(op, count) else None
         return read if read and _is_factor(*read.band.sizes) else None
 
     def before(value: ir.Value) -> Resize:
@@ -88,7 +88,12 @@ def nearest(op: ir.OpView, constants: Constants, is_large: IsLarge) -> Resize | 
     """Of a gather that repeats each cell along one axis, or of the scatter that is its gradient."""
     is_gather, small = is_op(op, stablehlo.GatherOp), op.operands[0]
     large = op.results[0] if is_gather else op.operands[-1]
-    if not is_plain(op) or not has_static_shape(large) or len(op.results) > 1 or small.type.rank != large.type.rank:
+    if (
+        not is_safe_to_replace(op)
+        or not has_static_shape(large)
+        or len(op.results) > 1
+        or small.type.rank != large.type.rank
+    ):
         return None
     sizes = list(zip(small.type.shape, large.type.shape, strict=True))
     axes = [axis for axis, (size, length) in enumerate(sizes) if size != length]
@@ -96,22 +101,22 @@ def nearest(op: ir.OpView, constants: Constants, is_large: IsLarge) -> Resize | 
         return None
     if not is_large(op, math.prod(large.type.shape)):
         return None
-    is_sum = not is_gather and reducer(op) == "stablehlo.add" and number_of(small) == number_of(op.results[0])
+    is_sum = not is_gather and match_reducer(op) == "stablehlo.add" and number_of(small) == number_of(op.results[0])
     if not is_gather and not (
         is_sum and number_of(small) in ("bf16", "f16", "f32", "f64") and constants.uniform(small) == 0
     ):
         return None
     try:
-        taking = Taking.of(op, Evaluator(constants), Cursor(constants.graph, op.operands[1]))
-    except Unknown:
+        taking = ConstantIndexing.from_op(op, IntervalEvaluator(constants), Cursor(constants.graph, op.operands[1]))
+    except UnknownValueError:
         return None
     cells, order = (
         [np.arange(length) * size // length for size, length in sizes],
         [a for a in taking.axes if sizes[a][1] > 1],
     )
-    if taking.doubt or order != sorted(order) or not all(map(np.array_equal, taking.indices.values(), cells)):
+    if taking.ambiguous or order != sorted(order) or not all(map(np.array_equal, taking.indices.values(), cells)):
         return None
-    band = Band(pair, cells[axes[0]], np.arange(pair[1]), np.ones(pair[1]))
+    band = BandedMatrix(pair, cells[axes[0]], np.arange(pair[1]), np.ones(pair[1]))
     resize = Resize.of(small if is_gather else large)
     return resize._replace(ops=[op], bands=[(axes[0], band if is_gather else band.transposed())])
 
@@ -122,4 +127,4 @@ def _is_factor(one: int, other: int) -> bool:
 
 
 def _is_transpose(op: ir.OpView | ir.Block) -> bool:
-    return is_op(op, stablehlo.TransposeOp) and is_plain(op)
+    return is_op(op, stablehlo.TransposeOp) and is_safe_to_replace(op)

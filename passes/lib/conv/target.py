@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms import candidates
 from hlopass.passes.lib.conv.forms.candidates import Start
@@ -165,7 +165,7 @@ class Target(ABC):
             return FULL_PRECISION
         return task.precision
 
-    def build(self, task: Task, form: Form, x: Named, kernel: Named) -> Named:
+    def build(self, task: Task, form: Form, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
         return form.build(task, x, kernel, lambda part: self.arithmetic(task, part))
 
     def finisher(self, module: ir.Module) -> Finish:

@@ -18,7 +18,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import find_named, has_static_shape, is_op
+from hlopass.dialect_utils.ir.ops import find_ops_by_name, has_static_shape, is_op
 from hlopass.dialect_utils.loops.trips import Trips
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.runtime.description import description_of, kernel_ops
@@ -80,7 +80,7 @@ class Profitability:
 
     def is_negligible(self, op: ir.OpView, seconds: float) -> bool:
         """Whether saving this much in each run of `op` would not pay for planning it."""
-        return not CompileContext.is_worth(seconds, self._run._context.runs * self._trips.of(op))
+        return not CompileContext.is_worth_planning(seconds, self._run._context.runs * self._trips.of(op))
 
     def decide(self, choices: Sequence[Sequence[Proposal]]) -> None:
         """For each op, in program order, takes the first of its offers that pays, or says why none does."""
@@ -169,7 +169,7 @@ class Profitability:
     @functools.cached_property
     def _least_seconds(self) -> float:
         """Of one run of XLA's own ops, from the heaviest alone."""
-        ops = find_named(self._module, [f"stablehlo.{name}" for name in ("dot_general", *_COSTLY)])
+        ops = find_ops_by_name(self._module, [f"stablehlo.{name}" for name in ("dot_general", *_COSTLY)])
         return sum(_least_seconds(op) * self._trips.of(op) for op in ops if has_static_shape(op.operands[0]))
 
 

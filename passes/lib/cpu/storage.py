@@ -20,7 +20,7 @@ from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor, Use
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.ir.ops import ELEMENTWISE, find_named, is_op, short_name
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE, find_ops_by_name, is_op, short_name
 
 _MOVES = {"broadcast_in_dim", "reshape", "slice", "pad"}
 _IN_LOOPS = {*ELEMENTWISE, *_MOVES, "concatenate", "dynamic_slice", "gather", "iota", "reverse", "transpose"}
@@ -36,7 +36,7 @@ def size_of(value: ir.Value | ir.Type) -> int:
     if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
         return 0
     is_number = isinstance(kind.element_type, ir.FloatType | ir.IntegerType | ir.ComplexType)
-    return math.prod(kind.shape) * DType.of(kind.element_type).bytes if is_number else 0
+    return math.prod(kind.shape) * DType.from_ir(kind.element_type).bytes if is_number else 0
 
 
 def suits_library(conv: Convolution) -> bool:
@@ -88,7 +88,7 @@ class Storage:
             outer = outer if cursor.calls else cursor.value
             if len({use.op for use in cursor.uses()}) > 1:
                 found.append(outer)
-            elif (source := cursor.back()) is not None:
+            elif (source := cursor.through_call()) is not None:
                 pending.append((source, outer))
             elif cursor.op is None or not _is_taken_in(cursor.op):
                 found.append(outer)
@@ -127,7 +127,7 @@ class Storage:
     @functools.cached_property
     def largest(self) -> int:
         """The bytes of the largest tensor that the program is sure to hold."""
-        values = [value for op in find_named(self._module, _STORING) for value in (*op.operands, *op.results)]
+        values = [value for op in find_ops_by_name(self._module, _STORING) for value in (*op.operands, *op.results)]
         entries = (function.type for function in self._graph.functions.values() if not self._graph.callers(function))
         kinds = [kind for entry in entries for kind in (*entry.inputs, *entry.results)]
         return max(map(size_of, [*values, *kinds]), default=0)

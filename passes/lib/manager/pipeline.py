@@ -1,4 +1,9 @@
-"""Which passes a pipeline's text stands for."""
+"""Define the default pipeline, and resolve the text of any pipeline into the steps that `runner.py` runs.
+
+A name in a pipeline may be `default`, a pass that is registered in Python, or a *native* pass, which is one of the C++
+passes built into jaxlib, such as `cse`. All names and options are checked here, so a typo is reported before anything
+is lowered.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +16,10 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.passes.lib.manager.options import Options
-from hlopass.passes.lib.manager.registry import DEFAULT, PASSES, Pass, load_installed_plugins
-from hlopass.passes.lib.manager.syntax import Entry, parse_options, split_pipeline, suggestion
+from hlopass.passes.lib.manager.registry import DEFAULT_PIPELINE_NAME, PASSES, RegisteredPass, load_installed_plugins
+from hlopass.passes.lib.manager.syntax import PipelineEntry, did_you_mean, parse_options, split_pipeline
 
+# The passes that `default` stands for, in order. `docs/architecture.md` gives the reasons for that order.
 DEFAULT_PIPELINE = (
     "sharding-verify",
     "sharding-resolve-groups",
@@ -37,16 +43,34 @@ DEFAULT_PIPELINE = (
     "reduce-fuse-sums",
     "kernel-prepare-calls",
 )
-_DEFAULT_OPTIONS = dict.fromkeys(("space-partition", "conv-remove-trivial-dims", "conv-crop-input"), "only-gains=true")
+# Named on their own, these passes rewrite all that they can. In the default pipeline they rewrite only what gains.
+_DEFAULT_PIPELINE_OPTIONS = {
+    "space-partition": "only-gains=true",
+    "conv-remove-trivial-dims": "only-gains=true",
+    "conv-crop-input": "only-gains=true",
+}
 
-# The default pipeline leaves these out when JAX lowers for one device.
+# The first passes act only on shardings and collectives. The default pipeline leaves them out when JAX lowers for
+# one device.
 MULTI_DEVICE_PASSES = frozenset(DEFAULT_PIPELINE[: DEFAULT_PIPELINE.index("conv-remove-trivial-dims")])
 
-# These rewrite ops that are sharded, so propagation may then find other shardings. The rest touch only local ops.
-RESHARDING_PASSES = {"space-partition", "collective-pipeline", "conv-partition-parallel-dims", "conv-reduce-rank"}
-RESHARDING_PASSES |= {"conv-legalize-types", "conv-crop-input", "resize-select-form", "window-select-form"}
+# These passes rewrite sharded ops, after which propagation may find other shardings for the program's arguments and
+# results, so the runner restores those. The other passes touch only ops that each device runs locally.
+RESHARDING_PASSES = {
+    "space-partition",
+    "collective-pipeline",
+    "conv-partition-parallel-dims",
+    "conv-reduce-rank",
+    "conv-legalize-types",
+    "conv-crop-input",
+    "resize-select-form",
+    "window-select-form",
+}
 
-# jaxlib cannot list its passes. Any of them may be named; these are the ones offered for a misspelt name.
+# One option in the text of several. White space ends it, except inside quotes or braces.
+_OPTION_WORD = re.compile(r"""(?:[^\s"'{]|"[^"]*"|'[^']*'|\{[^}]*\})+""")
+
+# Any native pass may be named, but jaxlib cannot list them. These are the ones that are suggested for a mistyped name.
 COMMON_NATIVE_PASSES = (
     "canonicalize",
     "chlo-legalize-to-stablehlo",
@@ -63,101 +87,133 @@ COMMON_NATIVE_PASSES = (
 
 
 class UnknownPassError(ValueError):
+    """A pipeline names a pass that neither hlopass, a plugin nor jaxlib has."""
+
     def __init__(self, name: str) -> None:
-        super().__init__(f"unknown pass '{name}'{suggestion(name, [*PASSES, DEFAULT, *COMMON_NATIVE_PASSES])}")
+        super().__init__(
+            f"unknown pass '{name}'{did_you_mean(name, [*PASSES, DEFAULT_PIPELINE_NAME, *COMMON_NATIVE_PASSES])}"
+        )
         self.name = name
 
 
 @dataclass(frozen=True)
-class Step:
-    """A pass with its options. `registered` is None for a native pass, one that is built into jaxlib.
+class PipelineStep:
+    """One pass of a pipeline, with its options parsed, ready to run.
 
-    Hashable, and different once a pass is registered anew, because JAX keys its caches by it.
+    Steps are part of the key of JAX's caches. So a step is hashable, and differs once its pass has been registered
+    again.
     """
 
-    entry: Entry
-    registered: Pass | None = None
+    entry: PipelineEntry
+    """The pass as it was written. A native pass is run from this text."""
+    registered: RegisteredPass | None = None
+    """The Python pass, or None for a native pass."""
     arguments: tuple[tuple[str, Any], ...] = ()
+    """The options of a Python pass, as (keyword, value) pairs."""
     needs: frozenset[str] = frozenset()
-    """A module that holds none of these ops skips the pass. If there are none, it always runs."""
+    """A module that has none of these ops skips the pass. The set is empty, so that the pass always runs, until
+    `for_jax`.
+    """
     needs_many_devices: bool = False
+    """Whether to leave the step out when JAX lowers for one device. That holds only for steps that come from
+    `default`.
+    """
 
     @property
     def name(self) -> str:
+        """The name of the pass."""
         return self.entry.name
 
     def has_work(self, present: set[str]) -> bool:
+        """Return whether the pass must run on a module in which the ops named in `present` occur."""
         return not self.needs or not self.needs.isdisjoint(present)
 
-    def for_jax(self) -> Step:
-        """A pass states its `needs` for JAX's modules. A file may hold more, such as a sharding on any op."""
+    def for_jax(self) -> PipelineStep:
+        """Return this step with its pass's `needs` in force.
+
+        A pass states its `needs` for the modules that JAX emits. A file may give it work in other ways, such as a
+        sharding on any op, so for a file the pass always runs.
+        """
         return replace(self, needs=self.registered.needs) if self.registered else self
 
 
-def resolve_pipeline(options: Options) -> tuple[Step, ...]:
-    """The steps that the options ask for. Raises `ValueError` for a name or an option that does not exist."""
-    steps: list[Step] = []
-    for entry in split_pipeline(DEFAULT if options.passes is None else options.passes):
-        if entry.name != DEFAULT:
-            steps.append(_resolve(entry))
+def resolve_pipeline(options: Options) -> tuple[PipelineStep, ...]:
+    """Return the steps that `options.passes` and `options.skip` ask for. Raise `ValueError` for an unknown name or
+    option.
+    """
+    steps: list[PipelineStep] = []
+    for entry in split_pipeline(DEFAULT_PIPELINE_NAME if options.passes is None else options.passes):
+        if entry.name == DEFAULT_PIPELINE_NAME:
+            steps += _default_steps(entry.options)
         else:
-            by_pass = _options_by_pass(entry.options)
-            steps += [
-                replace(
-                    _step(Entry(name, by_pass[name].strip()), PASSES[name]),
-                    needs_many_devices=name in MULTI_DEVICE_PASSES,
-                )
-                for name in DEFAULT_PIPELINE
-            ]
+            steps.append(_resolve_entry(entry))
+    # Resolving the skipped names only checks them, so that a typo does not silently skip nothing.
     for name in options.skip:
         if name not in DEFAULT_PIPELINE:
-            _resolve(Entry(name))
+            _resolve_entry(PipelineEntry(name))
     return tuple(step for step in steps if step.name not in options.skip)
 
 
+def _default_steps(options_text: str) -> list[PipelineStep]:
+    """Return the steps that `default{options_text}` stands for."""
+    options_by_pass = _options_by_pass(options_text)
+    steps = []
+    for name in DEFAULT_PIPELINE:
+        step = _registered_step(PipelineEntry(name, options_by_pass[name].strip()), PASSES[name])
+        steps.append(replace(step, needs_many_devices=name in MULTI_DEVICE_PASSES))
+    return steps
+
+
 def _options_by_pass(text: str) -> dict[str, str]:
-    """The options of each default pass, given those of `default`, which are written `pass.option=value`."""
-    found = {name: _DEFAULT_OPTIONS.get(name, "") for name in DEFAULT_PIPELINE}
-    for word in re.findall(r"""(?:[^\s"'{]|"[^"]*"|'[^']*'|\{[^}]*\})+""", text):
+    """Return the text of each default pass's options, given those of `default`, which are written `pass.option=value`.
+
+    The user's options come after the pipeline's own, and so override them.
+    """
+    found = {name: _DEFAULT_PIPELINE_OPTIONS.get(name, "") for name in DEFAULT_PIPELINE}
+    for word in _OPTION_WORD.findall(text):
         name, _, option = word.partition(".")
         if name not in found or not option:
-            hint = suggestion(name, DEFAULT_PIPELINE)
-            raise ValueError(
-                f"an option of '{DEFAULT}' starts with one of its passes and a dot, and '{word}' does not{hint}"
-            )
+            hint = did_you_mean(name, DEFAULT_PIPELINE)
+            rule = f"an option of '{DEFAULT_PIPELINE_NAME}' starts with one of its passes and a dot"
+            raise ValueError(f"{rule}, and '{word}' does not{hint}")
         found[name] += f" {option}"
     return found
 
 
-def _step(entry: Entry, registered: Pass) -> Step:
+def _registered_step(entry: PipelineEntry, registered: RegisteredPass) -> PipelineStep:
+    """Return the step for a Python pass, with the entry's options parsed. The entry's anchors are dropped."""
     arguments = parse_options(entry.options, registered.option_types, f"the pass '{entry.name}'")
-    return Step(Entry(entry.name, entry.options), registered, tuple(arguments.items()))
+    return PipelineStep(PipelineEntry(entry.name, entry.options), registered, tuple(arguments.items()))
 
 
-def _resolve(entry: Entry) -> Step:
+def _resolve_entry(entry: PipelineEntry) -> PipelineStep:
+    """Return the step for one named pass. A Python pass takes precedence over a native pass of the same name."""
     if entry.name not in PASSES:
         load_installed_plugins()
     if registered := PASSES.get(entry.name):
-        return _step(entry, registered)
-    # Like mlir-opt, nest a pass that works on functions without being asked to.
+        return _registered_step(entry, registered)
+    # jaxlib cannot be asked whether it has a pass, so try to parse the entry, and read the error.
     with ir.Context():
         try:
-            native_manager(entry)
+            native_pass_manager(entry)
         except ValueError as error:
             if "does not refer to a registered pass" in str(error):
                 raise UnknownPassError(entry.name) from None
+            # As mlir-opt does, nest a function pass under `func.func` even if the user did not.
             if "restricted to 'func.func'" in str(error) and not entry.anchors:
-                return _resolve(Entry(entry.name, entry.options, ("func.func",)))
+                return _resolve_entry(PipelineEntry(entry.name, entry.options, ("func.func",)))
             cause = str(error).strip().partition("\n")[0].removeprefix("<Pass-Options-Parser>: ")
             raise ValueError(f"cannot use the pass '{entry}': {cause}") from None
-    return Step(entry)
+    return PipelineStep(entry)
 
 
-def native_manager(entry: Entry) -> passmanager.PassManager:
+def native_pass_manager(entry: PipelineEntry) -> passmanager.PassManager:
+    """Return an MLIR pass manager, in the current context, that runs the one native pass of `entry`."""
     _register_stablehlo_passes()
     return passmanager.PassManager.parse(f"builtin.module({entry})")
 
 
 @functools.cache
 def _register_stablehlo_passes() -> None:
+    """Make StableHLO's native passes known to MLIR's parser. The cache makes this happen only once."""
     stablehlo.register_stablehlo_passes()

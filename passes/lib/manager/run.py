@@ -1,4 +1,10 @@
-"""What a pass is given beside its module, and what it leaves behind."""
+"""`Run`, the second argument of every pass, and what it holds: the remarks, and the context of the compilation.
+
+An entry point makes a `Run` for each module, and `runner.py` hands it to the passes in turn. A *remark* records that a
+pass rewrote an op or left it alone, and why. `hlopass.explain` and `hlopass-opt --remarks` print the remarks. The
+members of `Run` that start with an underscore are hidden from users' passes, but the runner and the built-in passes use
+them.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +14,25 @@ from dataclasses import dataclass, field, replace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.conv.words import describe
+from hlopass.dialect_utils.conv.roles import describe_convolution
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.propagation import Rule
 from hlopass.passes.lib.manager.options import ACCELERATORS, Options
 
-# Of a function that the user compiles with `jit`.
+# How often a function that the user compiles with `jit` is assumed to run. An eager op is assumed to run once.
 USUAL_RUNS = 250
-# In all runs together. A form takes about 0.1 s to plan and compile, and stock may be three times as fast as expected.
-_LEAST_SECONDS, _LEAST_SELDOM_SECONDS = 5e-3, 0.3
+# An op is planned only if all its runs together take at least this many seconds. The second limit is for code that
+# runs less often than usual, where each rewrite must repay its own compilation: a form takes about 0.1 s to plan and
+# compile, and stock JAX may be three times as fast as the cost model expects.
+_MIN_TOTAL_SECONDS = 5e-3
+_MIN_TOTAL_SECONDS_IF_RARELY_RUN = 0.3
 
 
 class PassError(Exception):
-    """The module is wrong at `op`, in a way that its author must mend."""
+    """An error in the module itself, which the author of the program must mend, as opposed to a failure of the pass.
+
+    A pass raises it with the op that is at fault, and the message is reported at that op's location.
+    """
 
     def __init__(self, op: ir.OpView, message: str) -> None:
         super().__init__(message)
@@ -29,78 +41,123 @@ class PassError(Exception):
 
 @dataclass(frozen=True)
 class Remark:
+    """A record of what one pass decided about one op."""
+
     pass_name: str
     op_name: str
+    """The op's full name, such as `stablehlo.convolution`."""
     location: ir.Location
     message: str
+    """What the op became, or why it was left alone."""
     rewritten: bool
+    """Whether the op was rewritten, as opposed to left alone."""
     gain: float | None = None
+    """How many times faster the rewrite is expected to be, or None if the pass has no estimate."""
     operand_types: tuple[ir.Type, ...] = ()
     details: str = ""
+    """For a convolution, its description in terms of its layer, such as `input gradient, stride 2`. Otherwise empty."""
     is_tunable: bool = False
+    """Whether the op was left alone, but `tune=True` might find a faster form for it."""
     saved_seconds: float | None = None
     """The time that a cost model expects the rewrite to save in one run of the module. Reports rank by it."""
 
 
 @dataclass(frozen=True)
 class CompileContext:
-    """What will become of a module."""
+    """How the module will be compiled and used, which decides what a pass may emit and how much effort is
+    worthwhile.
+    """
 
     is_native: bool = False
-    """Whether this process will compile it, so that it may call generated kernels. Otherwise it stays portable."""
+    """Whether this process will compile the module, so that it may call generated kernels. Otherwise it stays
+    portable.
+    """
     runs: int = USUAL_RUNS
-    """How often it is expected to run. The time to compile is spread over these runs."""
+    """How often the module is expected to run. The time to compile it is spread over these runs."""
     vector_bits: int | None = None
-    """The width of the kernels' vectors, if it is not to be this CPU's."""
+    """The width of the generated kernels' SIMD vectors, or None for that of this CPU."""
     is_explained: bool = True
-    """Whether anyone reads the remarks on what is left alone."""
+    """Whether anyone will read the remarks. If not, a pass may skip work that only explains why an op is left alone."""
 
     @staticmethod
-    def is_worth(seconds: float, runs: int) -> bool:
-        """Whether an op that takes this long, and runs so often, could gain enough to pay for planning it."""
-        return seconds * runs >= (_LEAST_SECONDS if runs >= USUAL_RUNS else _LEAST_SELDOM_SECONDS)
+    def is_worth_planning(seconds: float, runs: int) -> bool:
+        """Return whether `seconds` in each of `runs` runs add up to enough to repay planning and compiling a
+        rewrite.
+        """
+        threshold = _MIN_TOTAL_SECONDS if runs >= USUAL_RUNS else _MIN_TOTAL_SECONDS_IF_RARELY_RUN
+        return seconds * runs >= threshold
 
 
 @dataclass
 class Run:
-    """One run of a pipeline: the platform (such as `cpu`, `cuda` or `tpu`), the options, and the remarks so far."""
+    """The state of one run of a pipeline on one module. A pass reads its settings here, and records what it decides."""
 
     platform: str
+    """The platform that the module is compiled for: `cpu`, `cuda`, `rocm`, `oneapi` or `tpu`."""
     options: Options = field(default_factory=Options)
+    """The options of the whole pipeline, such as `fast_math`."""
     remarks: list[Remark] = field(default_factory=list)
+    """The remarks of all the passes so far, in order."""
     _pass_name: str = ""
+    """The name of the pass that is running, which the runner sets."""
     _context: CompileContext = field(default_factory=CompileContext)
     _saved_seconds: float = field(default=0.0, init=False, repr=False, compare=False)
+    """The total that the CPU rewrites accepted so far are expected to save. The profitability check keeps it."""
     _shardings: dict[Rule | None, ModuleShardings] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The cache of `shared_shardings`."""
     _before_rewrite: Callable[[], object] = field(default=lambda: None, init=False, repr=False, compare=False)
+    """A callback that `rewrote` runs. The runner uses it to note the program's entry shardings before the first
+    edit.
+    """
 
     def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:
-        """Records what `op` becomes, and how many times faster that is expected to be. Call it before erasing `op`."""
+        """Record that the pass rewrites `op`, for `hlopass.explain` and `--remarks`. Call this before erasing `op`.
+
+        `message` says what the op becomes. `gain` is how many times faster that is expected to be, if the pass has an
+        estimate.
+        """
         self._before_rewrite()
         self._shardings.clear()
-        self._remark(op, message, True, gain)
+        self._remark(op, message, rewritten=True, gain=gain)
 
     def left_alone(self, op: ir.OpView, reason: str) -> None:
-        """Records why `op`, a near miss, stays as it is."""
-        self._remark(op, reason, False, None)
+        """Record why `op` stays as it is. Use this for a near miss, an op that a user might expect the pass to
+        rewrite.
+        """
+        self._remark(op, reason, rewritten=False)
 
     def _expect_saving(self, seconds: float) -> None:
         """Attach an expected saving, for one run of the module, to the remark that was just recorded."""
         self.remarks[-1] = replace(self.remarks[-1], saved_seconds=seconds)
 
     def _left_to_tuning(self, op: ir.OpView, reason: str) -> None:
-        self._remark(op, reason, False, None, tunable=True)
+        """Record that `op` stays as it is, though `tune=True` might find a faster form for it."""
+        self._remark(op, reason, rewritten=False, tunable=True)
 
-    def _remark(self, op: ir.OpView, message: str, rewritten: bool, gain: float | None, tunable: bool = False) -> None:
-        types = tuple(operand.type for operand in op.operands)
-        details = describe(op) if isinstance(op, stablehlo.ConvolutionOp) else ""
-        self.remarks.append(
-            Remark(self._pass_name, op.operation.name, op.location, message, rewritten, gain, types, details, tunable)
+    def _remark(
+        self, op: ir.OpView, message: str, *, rewritten: bool, gain: float | None = None, tunable: bool = False
+    ) -> None:
+        """Record a remark of the current pass. All that it needs of `op` is copied, since the op may soon be erased."""
+        remark = Remark(
+            pass_name=self._pass_name,
+            op_name=op.operation.name,
+            location=op.location,
+            message=message,
+            rewritten=rewritten,
+            gain=gain,
+            operand_types=tuple(operand.type for operand in op.operands),
+            details=describe_convolution(op) if isinstance(op, stablehlo.ConvolutionOp) else "",
+            is_tunable=tunable,
         )
+        self.remarks.append(remark)
 
 
 def shared_shardings(module: ir.Module, run: Run, rule: Rule | None = None) -> ModuleShardings:
-    """The analysis that the passes of a run share until one rewrites an op. It propagates on a clone of the module."""
+    """Return the module's sharding analysis, which all passes share until one of them records a rewrite.
+
+    Sharing it saves time, because the analysis runs Shardy's propagation on a clone of the module. `rule` may give ops
+    a custom sharding rule to propagate by, and each rule has an analysis of its own.
+    """
     if rule not in run._shardings:
         run._shardings[rule] = ModuleShardings(module, rule, on_accelerator=run.platform in ACCELERATORS)
     return run._shardings[rule]

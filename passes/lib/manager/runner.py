@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.calls import erase_dead
+from hlopass.dialect_utils.ir.dead_code import erase_dead_ops
 from hlopass.dialect_utils.ir.ops import ops_present
 from hlopass.dialect_utils.sharding.entry import restore_entry_shardings
 from hlopass.dialect_utils.sharding.mesh import MeshSharding
 from hlopass.dialect_utils.sharding.propagation import EntryPlace
 from hlopass.passes.lib.manager.options import Options
-from hlopass.passes.lib.manager.pipeline import RESHARDING_PASSES, Step, native_manager, resolve_pipeline
+from hlopass.passes.lib.manager.pipeline import RESHARDING_PASSES, PipelineStep, native_pass_manager, resolve_pipeline
 from hlopass.passes.lib.manager.run import PassError, Run, shared_shardings
 
-Observer = Callable[[Step, ir.Module], AbstractContextManager[None]]
+Observer = Callable[[PipelineStep, ir.Module], AbstractContextManager[None]]
 
 
 class PassFailure(Exception):
@@ -34,7 +34,7 @@ class Pipeline:
     """All that decides how a module is rewritten, and so a part of the key of JAX's caches."""
 
     options: Options
-    steps: tuple[Step, ...]
+    steps: tuple[PipelineStep, ...]
 
     @classmethod
     def of(cls, options: Options) -> Pipeline:
@@ -93,13 +93,13 @@ class _EntryShardings:
             self._run._shardings.clear()
 
 
-def _run_step(step: Step, module: ir.Module, run: Run) -> bool:
+def _run_step(step: PipelineStep, module: ir.Module, run: Run) -> bool:
     """Whether the pass may have changed the module."""
     earlier_remarks = len(run.remarks)
     run._pass_name = step.name
     try:
         if step.registered is None:
-            native_manager(step.entry).run(module.operation)
+            native_pass_manager(step.entry).run(module.operation)
             return True
         step.registered.function(module, run, **dict(step.arguments))
     except PassError:
@@ -114,5 +114,5 @@ def _run_step(step: Step, module: ir.Module, run: Run) -> bool:
             raise PassFailure(step.name, f"left the module invalid: {error}") from error
     # The built-in passes erase what they replace.
     if step.registered.is_plugin:
-        erase_dead(module)
+        erase_dead_ops(module)
     return changed

@@ -1,4 +1,8 @@
-"""The text of pipelines and options, as MLIR spells it: `cse,some-pass{depth=3 flag},func.func(canonicalize)`."""
+"""Parse the text of pipelines and options, in MLIR's syntax: `cse,some-pass{depth=3 flag},func.func(canonicalize)`.
+
+This file knows no pass. `pipeline.py` looks up the names that are parsed here. The flags of `hlopass-opt` and the
+variable `HLOPASS_OPTIONS` are parsed with the same functions.
+"""
 
 from __future__ import annotations
 
@@ -11,127 +15,188 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+# The most anchors that a pass may be nested under. A deeper pipeline is refused as malformed.
 MAX_PIPELINE_NESTING = 16
 
 _NAME = re.compile(r"\s*([\w.\-]+)\s*")
-_OPTIONS_TOKEN = re.compile(r"""[{}]|"[^"]*"|'[^']*'""")
+# A quoted string is one token, so that a brace inside it does not count.
+_BRACE_OR_QUOTED = re.compile(r"""[{}]|"[^"]*"|'[^']*'""")
 _BOOLEANS = {"true": True, "1": True, "on": True, "yes": True, "false": False, "0": False, "off": False, "no": False}
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One pass of a pipeline's text. `anchors` are the ops that it is nested under, outermost first."""
+class PipelineEntry:
+    """One pass as it is written in a pipeline, before its name is looked up."""
 
     name: str
     options: str = ""
+    """The text between the braces, not yet parsed."""
     anchors: tuple[str, ...] = ()
+    """The ops that the pass is nested under, outermost first, such as `func.func` in `func.func(cse)`."""
 
     def __str__(self) -> str:
+        """Print the entry in MLIR's syntax."""
         text = f"{self.name}{{{self.options}}}" if self.options else self.name
         for anchor in reversed(self.anchors):
             text = f"{anchor}({text})"
         return text
 
 
-def split_pipeline(text: str) -> list[Entry]:
-    """The passes of a pipeline, in order. An outermost `builtin.module(...)` may be there or not."""
-    entries = []
-    anchors: list[str] = []
-    at = 0
+def split_pipeline(text: str) -> list[PipelineEntry]:
+    """Parse a pipeline into a flat list of its passes, in order. Raise `ValueError` if it is malformed.
 
-    def malformed(expected: str) -> ValueError:
-        return ValueError(f"in the pipeline '{text}', expected {expected} at column {at + 1}")
-
-    def take(symbol: str) -> bool:
-        nonlocal at
-        while text[at : at + 1].isspace():
-            at += 1
-        found = text.startswith(symbol, at)
-        at += found
-        return found
-
+    `cse,func.func(a,b{x=1})` gives three entries, of which the last two have the anchor `func.func`. An outermost
+    `builtin.module(...)` is optional, and is not recorded.
+    """
     if not text.strip():
         return []
+    scanner = _PipelineScanner(text)
+    entries = []
+    anchors: list[str] = []
     while True:
-        if not (name := _NAME.match(text, at)):
-            raise malformed("the name of a pass")
-        at = name.end()
-        if take("("):
+        name = scanner.take_name()
+        if scanner.take("("):
             if len(anchors) == MAX_PIPELINE_NESTING:
-                raise malformed(f"at most {MAX_PIPELINE_NESTING} levels of nesting")
-            if not take(")"):
-                anchors.append(name[1])
+                raise scanner.error(f"at most {MAX_PIPELINE_NESTING} levels of nesting")
+            # The name was an anchor. Unless its parentheses are empty, a name follows at once.
+            if not scanner.take(")"):
+                anchors.append(name)
                 continue
         else:
-            options = ""
-            if take("{"):
-                if (end := _closing_brace(text, at)) is None:
-                    raise malformed("options that end with '}'")
-                options, at = text[at:end].strip(), end + 1
             nesting = anchors[1:] if anchors[:1] == ["builtin.module"] else anchors
-            entries.append(Entry(name[1], options, tuple(nesting)))
-        while anchors and take(")"):
+            entries.append(PipelineEntry(name, scanner.take_options(), tuple(nesting)))
+        while anchors and scanner.take(")"):
             anchors.pop()
-        if take(","):
+        if scanner.take(","):
             continue
-        if anchors or at < len(text):
-            raise malformed("',' or ')'" if anchors else "','")
+        if anchors:
+            raise scanner.error("',' or ')'")
+        if not scanner.is_at_end:
+            raise scanner.error("','")
         return entries
 
 
+class _PipelineScanner:
+    """A position in the text of a pipeline, which advances as tokens are taken."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._position = 0
+
+    @property
+    def is_at_end(self) -> bool:
+        """Whether all the text has been taken."""
+        return self._position >= len(self._text)
+
+    def take(self, symbol: str) -> bool:
+        """Skip white space, then take `symbol` if it comes next, and return whether it did."""
+        while not self.is_at_end and self._text[self._position].isspace():
+            self._position += 1
+        if not self._text.startswith(symbol, self._position):
+            return False
+        self._position += len(symbol)
+        return True
+
+    def take_name(self) -> str:
+        """Take the name of a pass or an anchor, which must come next."""
+        match = _NAME.match(self._text, self._position)
+        if not match:
+            raise self.error("the name of a pass")
+        self._position = match.end()
+        return match[1]
+
+    def take_options(self) -> str:
+        """Take options in braces and return the text between the braces, or return "" if no brace comes next."""
+        if not self.take("{"):
+            return ""
+        start = self._position
+        depth = 1
+        for token in _BRACE_OR_QUOTED.finditer(self._text, start):
+            if token[0] == "{":
+                depth += 1
+            elif token[0] == "}":
+                depth -= 1
+            if depth == 0:
+                self._position = token.end()
+                return self._text[start : token.start()].strip()
+        raise self.error("options that end with '}'")
+
+    def error(self, expected: str) -> ValueError:
+        """Return the error for a pipeline that lacks `expected` at the current position."""
+        return ValueError(f"in the pipeline '{self._text}', expected {expected} at column {self._position + 1}")
+
+
 def parse_options(text: str, option_types: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """The values that `text`, such as `some-option=3 flag`, gives to the options of `owner`, by their Python names."""
+    """Parse options such as `some-option=3 flag` into `{"some_option": 3, "flag": True}`, or raise `ValueError`.
+
+    `option_types` gives the type of each option that exists, by its Python name. `owner` says in error messages whose
+    options these are, such as "the pass 'cse'".
+    """
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split = True
-    lexer.commenters = lexer.escape = ""
+    # Only quotes are special: `#` and the backslash stand for themselves.
+    lexer.commenters = ""
+    lexer.escape = ""
     try:
         words = list(lexer)
     except ValueError:
         raise ValueError(f"a quote is not closed in the options of {owner}: {text}") from None
     values = {}
     for word in words:
-        spelling, equals, value = word.partition("=")
-        name = spelling.replace("-", "_")
+        written_name, equals, value = word.partition("=")
+        name = written_name.replace("-", "_")
         if name not in option_types:
             known = [option.replace("_", "-") for option in option_types]
-            hint = suggestion(spelling, known) or (f"; it has {', '.join(known)}" if known else "")
-            raise ValueError(f"{owner} has no option '{spelling}'{hint}")
+            hint = did_you_mean(written_name, known)
+            if known and not hint:
+                hint = f"; it has {', '.join(known)}"
+            raise ValueError(f"{owner} has no option '{written_name}'{hint}")
         try:
             values[name] = parse_value(value if equals else None, option_types[name])
         except ValueError as error:
-            raise ValueError(f"the option '{spelling}' of {owner} {error}") from None
+            raise ValueError(f"the option '{written_name}' of {owner} {error}") from None
     return values
 
 
-def parse_value(text: str | None, kind: Any) -> Any:
-    """The value of type `kind` that `text` spells. None is an option that was named with no value."""
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+def parse_value(text: str | None, value_type: Any) -> Any:
+    """Convert the text of one option to `value_type`. `text` is None for an option that was named with no `=value`.
+
+    The type may be `bool`, a `Literal`, a tuple or frozenset (written with commas), a class that takes a string such as
+    `int`, or one of those `| None` (written `none`). The message of a `ValueError` continues a sentence that names the
+    option, as in "takes an integer, not 'x'".
+    """
+    # For `tuple[int, ...]`, these are `tuple` and `(int, ...)`.
+    origin = typing.get_origin(value_type) or value_type
+    arguments = typing.get_args(value_type)
     if origin in (typing.Union, types.UnionType):
         if type(None) in arguments and text in ("none", "None"):
             return None
         return parse_value(text, next(argument for argument in arguments if argument is not type(None)))
-    if kind is bool:
-        if text is not None and text.lower() not in _BOOLEANS:
+    if value_type is bool:
+        if text is None:
+            return True
+        if text.lower() not in _BOOLEANS:
             raise ValueError(f"takes true or false, not '{text}'")
-        return text is None or _BOOLEANS[text.lower()]
+        return _BOOLEANS[text.lower()]
     if text is None:
         raise ValueError("needs a value")
     if origin in (tuple, frozenset):
-        return origin(parse_value(item, arguments[0] if arguments else str) for item in text.split(",") if item)
+        item_type = arguments[0] if arguments else str
+        return origin(parse_value(item, item_type) for item in text.split(",") if item)
     if origin is typing.Literal:
         choices = {str(choice): choice for choice in arguments}
         if text not in choices:
             raise ValueError(f"takes one of {', '.join(choices)}, not '{text}'")
         return choices[text]
     try:
-        return kind(text)
+        return value_type(text)
     except ValueError:
-        noun = {int: "an integer", float: "a number"}.get(kind, f"a {kind.__name__}")
+        noun = {int: "an integer", float: "a number"}.get(value_type, f"a {value_type.__name__}")
         raise ValueError(f"takes {noun}, not '{text}'") from None
 
 
 def format_value(value: Any) -> str:
-    """The text that `parse_value` reads as `value`."""
+    """Return the text that `parse_value` reads as `value`."""
     if value is None or isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple):
@@ -141,16 +206,7 @@ def format_value(value: Any) -> str:
     return str(value)
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about the unknown `name`: the nearest known name, if one is near."""
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return "; did you mean 'x'?" to end a message about the unknown `name`, or "" if no known name is close to it."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean '{nearest[0]}'?" if nearest else ""
-
-
-def _closing_brace(text: str, start: int) -> int | None:
-    depth = 1
-    for token in _OPTIONS_TOKEN.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if depth == 0:
-            return token.start()
-    return None

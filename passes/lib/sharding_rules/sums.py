@@ -8,8 +8,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo.ranges import IndexMap
-from hlopass.dialect_utils.indexing.numbers import Indexing
-from hlopass.dialect_utils.ir.ops import reducer
+from hlopass.dialect_utils.indexing.dimension_numbers import GatherScatterDims
+from hlopass.dialect_utils.ir.ops import match_reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.sharding_rules.layout import alike
 from hlopass.passes.lib.sharding_rules.rule import Factor, Facts, Kind, LocalOp, Rule, plain
@@ -17,7 +17,7 @@ from hlopass.passes.lib.sharding_rules.rule import Factor, Facts, Kind, LocalOp,
 
 def reduction(op: ir.OpView, facts: Facts) -> Rule:
     operands, reduced, count = list(op.operands), list(op.dimensions), len(op.results)
-    shape, name = operands[0].type.shape, (reducer(op) or "").removeprefix("stablehlo.")
+    shape, name = operands[0].type.shape, (match_reducer(op) or "").removeprefix("stablehlo.")
     if 0 in shape and count == 1:
         made = {axis: plain(size, {}, axis) for axis, size in enumerate(op.results[0].type.shape)}
         return Rule(
@@ -73,7 +73,7 @@ def product(op: ir.OpView, facts: Facts) -> Rule:
 
 
 def gather(op: ir.OpView, facts: Facts) -> Rule:
-    found, shape = Indexing.of(op), op.result.type.shape
+    found, shape = GatherScatterDims.from_op(op), op.result.type.shape
     factors = {axis: plain(shape[axis], {0: source}, axis) for axis, source in found.whole_windows.items()}
     for axis, place in found.batch.items():
         factors[axis] = plain(
@@ -90,7 +90,7 @@ def gather(op: ir.OpView, facts: Facts) -> Rule:
 def scatter(op: ir.OpView, facts: Facts) -> Rule:
     if len(op.results) != 1:
         return Rule(list(op.operands), {})
-    found, shape = Indexing.of(op), op.results[0].type.shape
+    found, shape = GatherScatterDims.from_op(op), op.results[0].type.shape
     read = {axis: {2: update} for update, axis in found.whole_windows.items()}
     read |= {found.paired[place]: {1: place, 2: a} for a, place in found.batch.items() if place in found.paired}
     return Rule(list(op.operands), {axis: plain(shape[axis], {0: axis} | rest, axis) for axis, rest in read.items()})

@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.conv.convolution import Window, is_trivial
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
-from hlopass.dialect_utils.conv.words import keep_role
+from hlopass.dialect_utils.conv.roles import keep_role
 from hlopass.dialect_utils.halo.ranges import IndexMap, RequiredRange, TileRange
 from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, local_window, reach
 from hlopass.dialect_utils.tensor.tensor import Tensor

@@ -1,4 +1,4 @@
-"""The tutorial runs, and the references are current."""
+"""Check that the tutorial runs, that the generated pages are current, and that every public name is documented."""
 
 import re
 import runpy
@@ -15,6 +15,7 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 @pytest.mark.slow
 def test_the_tutorial(command, tmp_path):
+    """Save each source block of the page as a file, and run each shell block, in order."""
     printed = ""
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / "writing-a-pass.md").read_text(), re.DOTALL):
         if language == "sh":
@@ -22,19 +23,29 @@ def test_the_tutorial(command, tmp_path):
             printed += result.text + result.errors
             assert result.status == 0, printed
         elif language != "toml":
-            (tmp_path / code.split()[1]).write_text(code)
+            # Each such block starts with a comment that names its file.
+            file_name = code.split()[1]
+            (tmp_path / file_name).write_text(code)
     assert "PASS: my-passes :: merge_transposes.mlir" in printed
     assert "remark: transpose-merge-pairs: one transpose by [0, 1]" in printed
     assert "folded into the kernel" in printed
     assert re.search(r"use_it\.py:11 .* one transpose by \[1, 2, 0\]", printed)
 
 
-def test_the_pass_reference_is_current():
-    generator = runpy.run_path(str(DOCS / "generate_passes.py"))
-    assert generator["PAGE"].read_text(encoding="utf-8") == generator["reference"](), "run docs/generate_passes.py"
+@pytest.mark.parametrize("script", ["generate_passes.py", "generate_reference.py"])
+def test_a_generated_page_is_current(script):
+    generator = runpy.run_path(str(DOCS / script))
+    assert generator["PAGE"].read_text(encoding="utf-8") == generator["render_page"](), f"run docs/{script}"
+
+
+def test_the_reference_has_every_public_name_for_passes():
+    page = (DOCS / "reference.md").read_text(encoding="utf-8")
+    names = ["register_pass", "Run", "PassError", *hlopass.dialect_utils.__all__]
+    assert [name for name in names if f"\n## `{name}`\n" not in page] == []
 
 
 def test_every_flag_option_and_public_name_is_documented():
-    flags, api = (DOCS / "command-line.md").read_text(), (DOCS / "api.md").read_text()
+    flags = (DOCS / "command-line.md").read_text()
+    api = (DOCS / "api.md").read_text()
     assert [name for name in [*_SWITCHES, *_VALUES] if f"`--{name}" not in flags] == []
     assert [name for name in [*TEXT_TYPES, *hlopass.__all__] if f"`{name}" not in api] == []

@@ -1,4 +1,6 @@
-"""The public tools of a pass's author."""
+"""Check the public tools for authors of passes: `register_pass`, `Tensor`, patterns, constants, inlining and
+options.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,8 @@ from hlopass.dialect_utils import Tensor, apply_patterns, constant_of, find_ops
 X = np.arange(1, 10, dtype=np.float32).reshape(3, 3)
 
 
-def with_pattern(kind, pattern, function):
+def run_with_pattern(kind, pattern, function):
+    """Return `function(X)`, compiled with a pass that applies `pattern` to the ops of the class `kind`."""
     hlopass.register_pass("one-pattern")(lambda module, run: apply_patterns(module, {kind: pattern}))
     with hlopass.enable(passes="one-pattern", strict=True):
         return jax.jit(function)(X)
@@ -24,10 +27,13 @@ def test_tensor_arithmetic():
         x = Tensor(op.operand)
         return ((x.dot(x) - x) / x.rsqrt()).value
 
-    np.testing.assert_allclose(with_pattern(stablehlo.SineOp, pattern, lax.sin), (X @ X - X) * np.sqrt(X), rtol=1e-6)
+    np.testing.assert_allclose(
+        run_with_pattern(stablehlo.SineOp, pattern, lax.sin), (X @ X - X) * np.sqrt(X), rtol=1e-6
+    )
 
 
-def test_patterns_reach_a_fixed_point_through_calls_and_spare_marked_ops():
+def test_patterns_reach_a_fixed_point_through_calls_and_skip_opted_out_ops():
+    # The pattern cancels two sines. That is wrong on purpose, so that the values show where it was applied.
     def pattern(op):
         return op.operand.owner.operand if isinstance(op.operand.owner, stablehlo.SineOp) else None
 
@@ -36,9 +42,9 @@ def test_patterns_reach_a_fixed_point_through_calls_and_spare_marked_ops():
         with hlopass.leave_alone():
             return y, lax.sin(lax.sin(x))
 
-    cancelled, marked = with_pattern(stablehlo.SineOp, pattern, function)
+    cancelled, opted_out = run_with_pattern(stablehlo.SineOp, pattern, function)
     np.testing.assert_array_equal(cancelled, X)
-    np.testing.assert_allclose(marked, np.sin(np.sin(X)), rtol=1e-5)
+    np.testing.assert_allclose(opted_out, np.sin(np.sin(X)), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +53,7 @@ def test_patterns_reach_a_fixed_point_through_calls_and_spare_marked_ops():
 )
 def test_a_faulty_pattern_is_reported(pattern, cause):
     with pytest.raises(Exception, match=cause):
-        with_pattern(stablehlo.SineOp, pattern, lambda x: lax.sin(x))
+        run_with_pattern(stablehlo.SineOp, pattern, lambda x: lax.sin(x))
 
 
 def test_constants_are_read_through_broadcasts_and_calls():
@@ -60,11 +66,16 @@ def test_constants_are_read_through_broadcasts_and_calls():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_inlining_changes_no_value(seed):
-    rng, functions = np.random.default_rng(seed), [jax.jit(lambda x: x.T + 1)]
+    # Each new function calls two earlier ones, directly or from inside a loop.
+    rng = np.random.default_rng(seed)
+    functions = [jax.jit(lambda x: x.T + 1)]
     for _ in range(6):
         f, g = rng.choice(functions, 2)
-        ways = [lambda x, f=f, g=g: f(x) - 2 * g(x), lambda x, f=f, g=g: lax.fori_loop(0, 2, lambda _, y: f(y), g(x))]
-        functions.append(jax.jit(rng.choice(ways)))
+        bodies = [
+            lambda x, f=f, g=g: f(x) - 2 * g(x),
+            lambda x, f=f, g=g: lax.fori_loop(0, 2, lambda _, y: f(y), g(x)),
+        ]
+        functions.append(jax.jit(rng.choice(bodies)))
     x = X.astype(np.int32)
     with hlopass.enable(passes="inline", strict=True):
         lowered = functions[-1].lower(x)
@@ -78,8 +89,8 @@ def test_the_name_of_a_built_in_pass_is_refused(name):
         hlopass.register_pass(name)
 
 
-def test_dead_ops_go_after_a_pass_but_effects_stay():
-    def unused_sine(module, run):
+def test_dead_ops_are_erased_after_a_pass_but_side_effects_stay():
+    def bypass_sine(module, run):
         (op,) = find_ops(module, stablehlo.SineOp)
         op.result.replace_all_uses_with(op.operand)
 
@@ -87,13 +98,14 @@ def test_dead_ops_go_after_a_pass_but_effects_stay():
         jax.debug.print("seen")
         return jnp.sin(x)
 
-    hlopass.register_pass("bypass-sine")(unused_sine)
+    hlopass.register_pass("bypass-sine")(bypass_sine)
     text = str(hlopass.optimize(jax.jit(function).lower(X).as_text(), platform="cpu", passes="bypass-sine"))
     assert "stablehlo.sine" not in text and "callback" in text
 
 
 def test_default_takes_the_options_of_one_pass():
-    x, kernel = np.ones((2, 4, 9), np.float32), np.ones((3, 4, 5), np.float32)
+    x = np.ones((2, 4, 9), np.float32)
+    kernel = np.ones((3, 4, 5), np.float32)
     passes = 'default{conv-select-form.form="matrix product"}'
     (row,) = hlopass.explain(lambda x, k: lax.conv(x, k, (1,), "SAME"), x, kernel, passes=passes).rows
     assert row.rewritten and "matrix product" in row.message

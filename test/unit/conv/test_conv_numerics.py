@@ -20,7 +20,7 @@ import hlopass
 from benchmarks.programs.draws import tasks_of
 from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils import find_ops
-from hlopass.dialect_utils.ir.calls import nested_ops
+from hlopass.dialect_utils.ir.ops import nested_ops
 from hlopass.passes.lib.conv.search.choice import forms_to_time
 from hlopass.passes.lib.conv.search.tuning.module import module_text
 from hlopass.passes.lib.targets import target_for

@@ -12,10 +12,10 @@ from near_misses import assert_values_kept
 import hlopass
 from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils import constant_of, find_ops
-from hlopass.dialect_utils.indexing import read
+from hlopass.dialect_utils.indexing import data_movement
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.passes.cpu_passes import conv_fuse_elementwise
 from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.epilogue import Spread
@@ -219,8 +219,8 @@ def test_each_value_of_a_deep_padded_network_is_read_once(monkeypatch):
             x += jnp.tanh(conv(wrapped(x), kernel, "VALID"))
         return x.sum()
 
-    counts, operands = [], read.Movements._operands
-    monkeypatch.setattr(read.Movements, "_operands", lambda *args: counts.append(1) or operands(*args))
+    counts, operands = [], data_movement.MovementReader._operands
+    monkeypatch.setattr(data_movement.MovementReader, "_operands", lambda *args: counts.append(1) or operands(*args))
     totals = []
     for depth in (5, 50):
         counts.clear()
@@ -277,4 +277,4 @@ def test_only_a_sum_of_one_element_from_zero_is_that_element(start, reducer, is_
       return %y : tensor<3xf32>
     }}"""
     (op,) = find_ops(module := hlopass.optimize(text, platform="cpu", passes=""), stablehlo.ReduceOp)
-    assert keeps_elements(op, Constants(CallGraph(module))) == is_kept
+    assert only_changes_unit_axes(op, Constants(CallGraph(module))) == is_kept

@@ -8,7 +8,7 @@ from conv_checks import lower, whole_numbers
 from guarded import Runner
 
 from benchmarks.programs.layer import Layer
-from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
+from hlopass.dialect_utils.indexing.axis_map import AffinePiece, AxisMap
 from hlopass.passes.lib.cpu.kernels.pad import PadKernel
 from hlopass.passes.lib.cpu.machine import host
 
@@ -88,7 +88,7 @@ def draw_axis(rng, source):
         at = int(rng.integers(source - length + 1)) + (length - 1) * (step < 0)
         stretches.append(AffinePiece(first, first + length, at, step))
         start += length
-    return AxisMap.of(size, stretches)
+    return AxisMap.from_pieces(size, stretches)
 
 
 @pytest.mark.parametrize("number", ["f32", "f64"])
@@ -100,7 +100,7 @@ def test_the_kernel_equals_numpy_and_stays_in_its_buffers(number):
         x = expected = whole_numbers(shape, dtype=f"float{number[1:]}")[0]
         for place, axis in enumerate(axes):
             matrix = np.zeros((axis.size, shape[place]))
-            for stretch in axis.stretches:
+            for stretch in axis.pieces:
                 for at in range(stretch.start, stretch.stop):
                     matrix[at, stretch.source_of(at)] += 1
             expected = np.moveaxis(np.tensordot(matrix, expected, (1, place)), 0, place)

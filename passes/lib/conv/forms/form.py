@@ -10,8 +10,8 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.tensor.control import branch
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.control import build_if_else
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, after_moves
@@ -84,7 +84,9 @@ class Form:
             around.append(Sweep("scan", inputs, inputs, inputs * (task.operand_type != task.sum_type)))
         return [Stage(1, around), *stages]
 
-    def build(self, task: Task, x: Named, kernel: Named, arithmetic: Callable[[Form], Arithmetic]) -> Named:
+    def build(
+        self, task: Task, x: NamedTensor, kernel: NamedTensor, arithmetic: Callable[[Form], Arithmetic]
+    ) -> NamedTensor:
         """The result, in the task's result type. `arithmetic` gives that of this form, and of its fallback."""
         if not self.fallback:
             return self._build_unguarded(task, x, kernel, arithmetic(self))
@@ -98,9 +100,9 @@ class Form:
         total = x.convert(task.sum_type.to_ir()).sum(x.sizes).physical()[0].value
         finite = stablehlo.is_finite(stablehlo.abs(total) if task.sum_type.kind == "complex" else total)
         fallback = self.fallback
-        return Named(branch(finite, size, lambda: result_of(self), lambda: result_of(fallback)), shape)
+        return NamedTensor(build_if_else(finite, size, lambda: result_of(self), lambda: result_of(fallback)), shape)
 
-    def _build_unguarded(self, task: Task, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def _build_unguarded(self, task: Task, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         ending = functools.partial(self.ending.build, arithmetic=arithmetic)
         y = after_moves(self.moves, task.problem, ending, task.sum_type)(x, kernel)
         if task.result_type.kind == "integer" and task.sum_type.kind == "float":

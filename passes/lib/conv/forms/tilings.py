@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms.lowerings.band import period
 from hlopass.passes.lib.conv.problem.task import Problem
 
@@ -63,4 +63,4 @@ def _long_tiles(window: Window, outputs: int, features: Sequence[int]) -> list[i
         wanted = features if window.taps <= 64 else (32, 128)
         tiles = [count // outputs for count in wanted] + [window.output] * (window.output <= 64)
     unit = period(window)
-    return sorted({min(rounded(tile, unit), window.output) for tile in tiles if tile > 1})
+    return sorted({min(round_up(tile, unit), window.output) for tile in tiles if tile > 1})

@@ -17,7 +17,7 @@ from functools import cached_property
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.ir.dtypes import F32, I32, DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.problem.sparsity import Sparsity
 from hlopass.passes.lib.manager.run import USUAL_RUNS
 
@@ -32,10 +32,10 @@ AXIS_WORDS = {"n": "batch", "g": "groups", "c": "input features", "f": "output f
 class Convolve:
     """Builds what is left of a convolution, from its input and kernel. The result has `sum_type`."""
 
-    build: Callable[[Named, Named], Named]
+    build: Callable[[NamedTensor, NamedTensor], NamedTensor]
     sum_type: DType
 
-    def __call__(self, x: Named, kernel: Named) -> Named:
+    def __call__(self, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
         return self.build(x, kernel)
 
 

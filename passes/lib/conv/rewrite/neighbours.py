@@ -15,8 +15,8 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import is_plain
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.ops import is_safe_to_replace
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 
 
 def absorb_pad(
@@ -24,10 +24,14 @@ def absorb_pad(
 ) -> tuple[Convolution, list[ir.OpView]]:
     """The convolution of what an interior pad of zeros is applied to, and the ops back to that pad."""
     chain, producer = [], op.lhs.owner
-    while keeps_elements(producer, constants):
+    while only_changes_unit_axes(producer, constants):
         chain.append(producer)
         producer = producer.operands[0].owner
-    if not isinstance(producer, stablehlo.PadOp) or not is_plain(producer) or not any(producer.interior_padding):
+    if (
+        not isinstance(producer, stablehlo.PadOp)
+        or not is_safe_to_replace(producer)
+        or not any(producer.interior_padding)
+    ):
         return conv, []
     sizes = producer.operand.type.shape
     dimensions = _spatial_dimensions(producer.result.type.shape, op.lhs.type.shape, layout.input)
@@ -56,7 +60,7 @@ def absorb_slice(
     value, windows = op.result, list(conv.windows)
     while len(uses := list(value.uses)) == 1 and uses[0].operand_number == 0:
         chain.append(user := uses[0].owner)
-        if keeps_elements(user, constants):
+        if only_changes_unit_axes(user, constants):
             value = user.results[0]
             continue
         if (kept := _kept_ranges(user)) is None:
@@ -80,9 +84,9 @@ def absorb_slice(
 
 def _kept_ranges(op: ir.OpView) -> list[range] | None:
     """The indices that a slice, or a pad that only cuts, keeps of each axis."""
-    if isinstance(op, stablehlo.SliceOp) and is_plain(op):
+    if isinstance(op, stablehlo.SliceOp) and is_safe_to_replace(op):
         return list(map(range, op.start_indices, op.limit_indices, op.strides))
-    if isinstance(op, stablehlo.PadOp) and is_plain(op):
+    if isinstance(op, stablehlo.PadOp) and is_safe_to_replace(op):
         lows, highs = list(op.edge_padding_low), list(op.edge_padding_high)
         if max([*lows, *highs, *op.interior_padding]) <= 0:
             return [

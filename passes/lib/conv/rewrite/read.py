@@ -90,7 +90,7 @@ class SiteReader:
         task = task_for(conv, layout, op, self._run)
         written, written_layout = read_convolution(op)
         is_whole = (conv.kernel_shape, layout.kernel) == (written.kernel_shape, written_layout.kernel)
-        kernel = self.constants.of(op.rhs) if is_whole else None
+        kernel = self.constants.elements(op.rhs) if is_whole else None
         task = replace(
             task,
             in_loop=self._calls.is_in_loop_or_branch(op),
@@ -105,7 +105,7 @@ class SiteReader:
 
 def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run: Run) -> Task:
     """The task of computing `conv` with the element types of `op`."""
-    operand, result = DType.of(op.lhs.type.element_type), DType.of(op.result.type.element_type)
+    operand, result = DType.from_ir(op.lhs.type.element_type), DType.from_ir(op.result.type.element_type)
     operands = math.prod(conv.input_shape) + math.prod(conv.kernel_shape)
     budget = run.options.memory_budget(operands * operand.bytes + math.prod(conv.result_shape) * result.bytes)
     config = op.precision_config
@@ -114,7 +114,7 @@ def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run
 
 
 def why_types_differ(op: stablehlo.ConvolutionOp) -> str | None:
-    x, kernel, y = (DType.of(value.type.element_type) for value in (op.lhs, op.rhs, op.result))
+    x, kernel, y = (DType.from_ir(value.type.element_type) for value in (op.lhs, op.rhs, op.result))
     if x != kernel and not (x.kind == kernel.kind == "float" and x.bits == kernel.bits):
         return f"its operands have different types, {x.name} and {kernel.name}"
     if ("integer", "float", "complex").index(y.kind) < ("integer", "float", "complex").index(x.kind):

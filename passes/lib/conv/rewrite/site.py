@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, is_unused, replace_op
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.problem.task import Task
@@ -39,12 +39,12 @@ class ConvSite:
     def rewrite(self, form: Form) -> None:
         self.replace(lambda x, kernel: self.target.build(self.task, form, x, kernel), is_form=True)
 
-    def replace(self, build: Callable[[Named, Named], Named], is_form: bool = False) -> None:
+    def replace(self, build: Callable[[NamedTensor, NamedTensor], NamedTensor], is_form: bool = False) -> None:
         op, last, problem = self.op, self.ops[-1], self.task.problem
         source = self.before[-1].operands[0] if self.before else op.lhs
         with ir.InsertionPoint(op), op.location:
-            x = Named(Tensor(source), problem.shape(problem.input_order))
-            kernel = Named(Tensor(op.rhs), problem.shape(problem.kernel_order))
+            x = NamedTensor(Tensor(source), problem.shape(problem.input_order))
+            kernel = NamedTensor(Tensor(op.rhs), problem.shape(problem.kernel_order))
             y = build(x, kernel).arrange(problem.result_order).source.reshape(last.result.type.shape)
             copy_frontend_attributes(op, y.value, (source, op.rhs))
             if is_form:

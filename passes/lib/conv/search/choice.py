@@ -110,7 +110,8 @@ def by_model(task: Task, target: Target) -> Choice:
     if task.runs < USUAL_RUNS and saving < _SELDOM_MARGIN * best.compile_seconds and not required:
         return Choice(None, "it runs too seldom to pay for compiling a form")
     if not required and (
-        not target.is_clear_gain(best.form, gain) or not CompileContext.is_worth(stock - best.seconds, task.runs)
+        not target.is_clear_gain(best.form, gain)
+        or not CompileContext.is_worth_planning(stock - best.seconds, task.runs)
     ):
         return Choice(None, f"no form is expected to be clearly faster{_hint(task, target, stock)}")
     return Choice(best.form, message, gain if math.isfinite(gain) else None)
@@ -123,7 +124,9 @@ def _why_not_worth_planning(task: Task, target: Target) -> str | None:
         return "it reads no input"
     if reason := target.why_left_alone(task):
         return reason
-    return None if CompileContext.is_worth(target.stock_seconds(task), task.runs) else "it is too small to gain"
+    return (
+        None if CompileContext.is_worth_planning(target.stock_seconds(task), task.runs) else "it is too small to gain"
+    )
 
 
 def _hint(task: Task, target: Target, expected: float) -> str:

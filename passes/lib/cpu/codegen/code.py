@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hlopass.dialect_utils.ir.dtypes import NARROW
+from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
 
 
 class Value(NamedTuple):
@@ -162,7 +162,7 @@ class Code:
 
     def __init__(self, numbers: Sequence[str] = ()) -> None:
         """`numbers` are the types of the buffers, if any is narrow."""
-        self._narrow = {index: number for index, number in enumerate(numbers) if number in NARROW}
+        self._narrow = {index: number for index, number in enumerate(numbers) if number in HALF_FLOATS}
         self._lines: list[str] = []
         self._stack: list[str] = []
         self._declarations: dict[str, None] = {}

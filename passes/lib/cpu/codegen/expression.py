@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from hlopass.dialect_utils.ir.dtypes import NARROW
+from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
 from hlopass.passes.lib.cpu.codegen import functions
 from hlopass.passes.lib.cpu.codegen.code import Value
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
@@ -27,15 +27,15 @@ FUNCTIONS = {
 _KEEP_NANS = {*ARITHMETIC, "divide", "exponential"}
 # How many each word takes.
 OPERANDS = dict.fromkeys([*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES, "bitand"], 2) | {"select": 3, "fma": 3}
-OPERANDS |= dict.fromkeys([*FUNCTIONS, *NARROW, "negate", "abs"], 1)
+OPERANDS |= dict.fromkeys([*FUNCTIONS, *HALF_FLOATS, "negate", "abs"], 1)
 WORDS = frozenset(OPERANDS)
 
 
 def words_for(number: str, machine: Machine) -> frozenset[str]:
     """Those that a kernel has, if it computes in this type."""
     if number == "f64":
-        return WORDS - {*FUNCTIONS, *NARROW, "bitand"}
-    return WORDS - {narrow for narrow in NARROW if not machine.loads(narrow)}
+        return WORDS - {*FUNCTIONS, *HALF_FLOATS, "bitand"}
+    return WORDS - {narrow for narrow in HALF_FLOATS if not machine.loads(narrow)}
 
 
 def evaluate(vectors: Vectors, program: Sequence[str], leaf: Callable[[int], Value]) -> Value:
@@ -48,7 +48,7 @@ def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int],
     numbers: dict[Value, float] = {}
     for word in program:
         operands = [stack.pop() for _ in range(OPERANDS.get(word, 0))][::-1]
-        if word in NARROW:
+        if word in HALF_FLOATS:
             value = vectors.rounded(operands[0], word, operands[0] in of_narrow)
         elif word in _EXTREMES and numbers.keys() & operands:
             bound, other = sorted(operands, key=lambda value: value not in numbers)
@@ -62,7 +62,7 @@ def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int],
             value = vectors.from_bits(vectors.integers(int(word[1:])))
         else:
             value = given[int(word[1:])] if word[0] == "@" else leaf(int(word))
-        for narrow in NARROW if word in CHOICES else ("bf16",) if word in _KEEP_NANS else ():
+        for narrow in HALF_FLOATS if word in CHOICES else ("bf16",) if word in _KEEP_NANS else ():
             if all(vectors.holds(operand, narrow) for operand in operands[word == "select" :]):
                 vectors.holding(value, narrow) if word in CHOICES else of_narrow.add(value)
         stack.append(value)

@@ -10,8 +10,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import inline, reached_ops
-from hlopass.dialect_utils.ir.ops import ELEMENTWISE, flood, has_static_shape, short_name
+from hlopass.dialect_utils.ir.calls import walk_with_callees
+from hlopass.dialect_utils.ir.inlining import inline_transitively
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE, flood_fill, has_static_shape, short_name
 from hlopass.passes.lib.manager.run import Run
 
 POINTWISE = frozenset({*ELEMENTWISE, "bitcast_convert", "chlo.erf", "chlo.erfc", "fma"})
@@ -25,7 +26,7 @@ def inline_activations(module: ir.Module, starts: Sequence[ir.Value], run: Run) 
 
     @functools.cache
     def is_small(name: str) -> bool:
-        return all(short_name(op) in _INLINED for op in reached_ops(functions[name]))
+        return all(short_name(op) in _INLINED for op in walk_with_callees(functions[name]))
 
     def enter(op: ir.OpView) -> list[ir.Value]:
         values, is_call = [*op.operands, *op.results], isinstance(op, func.CallOp)
@@ -37,7 +38,7 @@ def inline_activations(module: ir.Module, starts: Sequence[ir.Value], run: Run) 
         return [value for value in values if math.prod(value.type.shape) in counts]
 
     counts = {math.prod(value.type.shape) for value in starts}
-    flood(starts, enter)
+    flood_fill(starts, enter)
     if calls:
-        inline(calls, keeps_places=True)
+        inline_transitively(calls, keep_locations=True)
         run._shardings.clear()

@@ -10,8 +10,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import is_op, is_plain, only_user, reducer
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.ops import is_op, is_safe_to_replace, match_reducer, only_user
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 
 # The axes of the whole tensor that the small one has, innermost first: each as its stride, and its stride times its
 # size. So a reshape of either changes nothing.
@@ -28,7 +28,7 @@ def pattern_of(shape: Sequence[int], axes: Collection[int]) -> Pattern:
 
 
 def is_reshape(op: ir.OpView | ir.Block, constants: Constants) -> bool:
-    return (is_op(op, stablehlo.ReshapeOp) and is_plain(op)) or keeps_elements(op, constants)
+    return (is_op(op, stablehlo.ReshapeOp) and is_safe_to_replace(op)) or only_changes_unit_axes(op, constants)
 
 
 def source_of(
@@ -61,14 +61,14 @@ def total_of(op: ir.OpView, constants: Constants) -> Small | None:
 
 
 def _of_broadcast(op: ir.OpView | ir.Block) -> Pattern | None:
-    if not is_op(op, stablehlo.BroadcastInDimOp) or not is_plain(op):
+    if not is_op(op, stablehlo.BroadcastInDimOp) or not is_safe_to_replace(op):
         return None
     axes = [axis for axis, size in zip(op.broadcast_dimensions, op.operand.type.shape, strict=True) if size > 1]
     return pattern_of(op.result.type.shape, axes) if axes == sorted(axes) else None
 
 
 def _of_sum(op: ir.OpView, constants: Constants) -> Pattern | None:
-    if not is_op(op, stablehlo.ReduceOp) or not is_plain(op) or reducer(op) != "stablehlo.add":
+    if not is_op(op, stablehlo.ReduceOp) or not is_safe_to_replace(op) or match_reducer(op) != "stablehlo.add":
         return None
     terms = op.operands[0].type
     if terms.element_type != op.results[0].type.element_type or constants.uniform(op.operands[1]) != 0:

@@ -9,7 +9,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import has_static_shape, is_op
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS
 from hlopass.passes.lib.cpu.fusion.expression import Expression, Extent, read_expression
 from hlopass.passes.lib.cpu.fusion.spelling import MASK, computed_in, number_of, spelling
@@ -42,7 +42,9 @@ def endings_of(root: ir.Value, words: Collection[str], constants: Constants) -> 
 
     def may_enter(value: ir.Value, depth: int) -> bool:
         # A value with no other use is one such as the norm of a residual's shortcut.
-        is_free = number_of(value) == MASK or keeps_elements(value.owner, constants) or len(list(value.uses)) == 1
+        is_free = (
+            number_of(value) == MASK or only_changes_unit_axes(value.owner, constants) or len(list(value.uses)) == 1
+        )
         return value != root and (value in reached or is_free)
 
     # Reading what XLA's own ops have stored, as after a batch norm, made a MobileNet's step 4% slower.
@@ -59,14 +61,14 @@ def is_kept(value: ir.Value, constants: Constants) -> bool:
     return is_buffer(value) or any(
         is_kernel(op)
         or is_op(op, func.ReturnOp, stablehlo.ReturnOp)
-        or (keeps_elements(op, constants) and is_kept(op.results[0], constants))
+        or (only_changes_unit_axes(op, constants) and is_kept(op.results[0], constants))
         for op in (use.owner for use in value.uses)
     )
 
 
 def _may_join(op: ir.OpView, number: str, words: Collection[str], constants: Constants) -> bool:
     return [has_static_shape(result) for result in op.results] == [True] and (
-        is_op(op, func.CallOp) or spelling(op, number, words) is not None or keeps_elements(op, constants)
+        is_op(op, func.CallOp) or spelling(op, number, words) is not None or only_changes_unit_axes(op, constants)
     )
 
 

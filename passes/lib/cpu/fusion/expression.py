@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
+from hlopass.dialect_utils.ir.calls import walk_with_callees
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
-from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_plain
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.ops import has_effect, has_static_shape, is_op, is_safe_to_replace
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.passes.lib.cpu.fusion.broadcasts import Small, source_of
 from hlopass.passes.lib.cpu.fusion.spelling import MASK, computed_in, number_of, spelling
 
@@ -111,14 +111,14 @@ class _Reader:
         return True
 
     def _apply(self, cursor: Cursor, depth: int) -> None:
-        if (op := cursor.op) is None or not is_plain(op):
+        if (op := cursor.op) is None or not is_safe_to_replace(op):
             raise _Refused
-        if (returned := cursor.back()) is not None:
+        if (returned := cursor.through_call()) is not None:
             # With an effect the call would stay, and so would all that it reads.
-            if len(op.results) > 1 or any(map(has_effect, reached_ops(cursor.graph.functions[op.callee.value]))):
+            if len(op.results) > 1 or any(map(has_effect, walk_with_callees(cursor.graph.functions[op.callee.value]))):
                 raise _Refused
             self.read(returned, depth + 1)
-        elif keeps_elements(op, self._constants):
+        elif only_changes_unit_axes(op, self._constants):
             self.read(cursor.operands[0], depth)
         else:
             if (steps := spelling(op, self._number, self._extent.words)) is None:
@@ -132,7 +132,11 @@ class _Reader:
 
     def _is_broadcast(self, value: ir.Value) -> bool:
         op = value.owner
-        return is_op(op, stablehlo.BroadcastInDimOp) and is_plain(op) and not keeps_elements(op, self._constants)
+        return (
+            is_op(op, stablehlo.BroadcastInDimOp)
+            and is_safe_to_replace(op)
+            and not only_changes_unit_axes(op, self._constants)
+        )
 
     def _spread(self, cursor: Cursor) -> bool:
         """Reads a scalar, or a broadcast along all but some neighbouring dimensions."""
@@ -157,7 +161,7 @@ class _Reader:
 def _passed(cursor: Cursor) -> Cursor:
     """What an argument of a called function stands for."""
     while cursor.calls:
-        if (op := cursor.op) is None and (given := cursor.back()) is not None:
+        if (op := cursor.op) is None and (given := cursor.through_call()) is not None:
             cursor = given
         elif isinstance(op, stablehlo.ConvertOp) and op.operand.type == op.result.type:
             cursor = cursor.at(op.operand)

@@ -16,7 +16,7 @@ from collections.abc import Collection
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.dtypes import NARROW
+from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
 from hlopass.dialect_utils.ir.ops import short_name
 
 MASK, BITS = "i1", "i32"
@@ -35,7 +35,7 @@ def number_of(value: ir.Value) -> str:
 
 
 def computed_in(number: str) -> str:
-    return "f32" if number in NARROW else number
+    return "f32" if number in HALF_FLOATS else number
 
 
 def spelling(op: ir.OpView, number: str, words: Collection[str]) -> list[int | str] | None:
@@ -54,13 +54,13 @@ def spelling(op: ir.OpView, number: str, words: Collection[str]) -> list[int | s
         return [0, 1, "bitand"] if "bitand" in words else None
     masks = len(operands) if name in ("and", "or") else name == "select"
     floats = {*operands[masks:], *[result] * (name not in ("and", "or") and not name.isupper())}
-    if set(operands[:masks]) - {MASK} or floats - {number, *(narrow for narrow in NARROW if narrow in words)}:
+    if set(operands[:masks]) - {MASK} or floats - {number, *(narrow for narrow in HALF_FLOATS if narrow in words)}:
         return None
     steps = _COMPOUND.get(name) or [*range(len(operands)), name]
     if not all(step in words for step in steps if isinstance(step, str) and step[0] != "="):
         return None
     is_exact = name in CHOICES or name == "clamp" or (name == "convert" and operands == [result])
-    return [*steps, *[result] * (result in NARROW and not is_exact)]
+    return [*steps, *[result] * (result in HALF_FLOATS and not is_exact)]
 
 
 def _is_accurate(op: ir.OpView) -> bool:

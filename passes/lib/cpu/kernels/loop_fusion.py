@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hlopass.dialect_utils.ir.dtypes import NARROW
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.cpu.codegen.code import Code, Index, Value, Values, digits, least
 from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS, evaluate_all
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
@@ -74,7 +74,7 @@ class LoopFusionKernel(Kernel):
 
 def stretch_for(rows: int, columns: int, program: Sequence[str]) -> int:
     """For so many `rows` in all."""
-    return min(rounded(ceil_div(rows, _wanted_tasks(rows * columns, program)), _CHAIN), _CHAIN**2)
+    return min(round_up(ceil_div(rows, _wanted_tasks(rows * columns, program)), _CHAIN), _CHAIN**2)
 
 
 def _wanted_tasks(count: int, program: Sequence[str]) -> int:
@@ -85,7 +85,7 @@ class _FusionTask:
     def __init__(self, kernel: LoopFusionKernel, code: Code) -> None:
         self._kernel, self._code = kernel, code
         width = lanes.lanes_of(kernel.dtype, kernel.bits, kernel.columns)
-        is_long = any(word in FUNCTIONS or word in NARROW for word in kernel.program)
+        is_long = any(word in FUNCTIONS or word in HALF_FLOATS for word in kernel.program)
         width *= math.gcd(kernel.columns // width, _INTERLEAVED) if is_long and kernel.columns % width == 0 else 1
         self._vectors = Vectors(code, kernel.dtype, width)
         self._buffers = list(map(code.buffer, range(len(kernel.elements))))
@@ -94,7 +94,7 @@ class _FusionTask:
         self._sizes = {axis: code.parameter(size) for axis, size in kernel.sizes.items()}
         self._whole, padded = (
             code.parameter(kernel.columns // width * width),
-            code.parameter(rounded(kernel.columns, width)),
+            code.parameter(round_up(kernel.columns, width)),
         )
         self._chains = {number: code.scratch(self._vectors.scalar, padded) for number in self._results(OF_COLUMNS)}
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
+from hlopass.dialect_utils.indexing.axis_map import AffinePiece, AxisMap
 from hlopass.passes.lib.cpu.codegen.code import Code, Index, Int, Value, Values, choose, digits
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
 from hlopass.passes.lib.cpu.kernels import lanes
@@ -57,14 +57,14 @@ class PadKernel(Kernel):
                 """Adds the source's rows to the result's. Gives whether that is still unwritten."""
                 if axis == len(place):
                     pointers = vectors.at(x, offset * self._inner), vectors.at(y, number * length)
-                    for piece in self.axes[-1].pieces():
+                    for piece in self.axes[-1].segments():
                         self._write(vectors, piece, *pointers, is_first)
                     return _NO
 
                 def inner(index: Index, is_first: Value) -> Value:
                     return sources(axis + 1, (offset + index) * self.shape[axis + 1], is_first)
 
-                return _each_source(code, self.axes[axis].stretches, place[axis], inner, is_first)
+                return _each_source(code, self.axes[axis].pieces, place[axis], inner, is_first)
 
             sources(0, 0, _YES)
 
@@ -83,7 +83,7 @@ class PadKernel(Kernel):
                 functools.reduce(functools.partial(vectors.apply, "fadd"), terms),
                 vectors.at(y, index * self._inner + first),
             )
-            if any(len(piece) > 1 for axis in self.axes[:-1] for piece in axis.pieces()):
+            if any(len(piece) > 1 for axis in self.axes[:-1] for piece in axis.segments()):
                 total = vectors.select(is_first, total, vectors.apply("fadd", total, vectors.load(target, mask)))
             vectors.store(total, target, mask)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hlopass.dialect_utils.indexing.band import Band
+from hlopass.dialect_utils.indexing.band import BandedMatrix
 from hlopass.passes.lib.cpu.codegen.code import Code, Index, digits, least, most
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
 from hlopass.passes.lib.cpu.kernels import lanes
@@ -35,7 +35,7 @@ class ResizeKernel(Kernel):
     def tasks(self) -> int:
         return lanes.task_count(self.taps * self.elements[-1], self.outer * self.length)
 
-    def weights(self, band: Band) -> np.ndarray:
+    def weights(self, band: BandedMatrix) -> np.ndarray:
         firsts = ((band.outputs * self.size + self.shift) // self.length).clip(0, self.size - self.taps)
         weights = np.zeros((self.length, self.taps), f"float{self.dtype[1:]}")
         weights[band.outputs, band.inputs - firsts] = band.weights
@@ -64,7 +64,7 @@ class ResizeKernel(Kernel):
         code.each(first, end, row)
 
 
-def reach_of(band: Band) -> tuple[int, int]:
+def reach_of(band: BandedMatrix) -> tuple[int, int]:
     """The fewest taps, and the shift for them."""
     size, length = band.sizes
     shift = int((band.inputs * length + length - 1 - band.outputs * size).min(initial=length))

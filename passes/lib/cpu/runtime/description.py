@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.dtypes import NARROW
+from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
 from hlopass.dialect_utils.ir.ops import find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.codegen.code import Code
@@ -109,7 +109,7 @@ class Call:
         kernel, sizes = self.kernel, [math.prod(buffer.shape) for buffer in self.buffers]
         if sizes != kernel.elements or len(self.results) != kernel.result_count or len(sizes) > MOST_BUFFERS:
             raise ValueError("its description does not fit its shapes")
-        numbers = {kernel.dtype, *NARROW * (kernel.takes_narrow and kernel.dtype == "f32")}
+        numbers = {kernel.dtype, *HALF_FLOATS * (kernel.takes_narrow and kernel.dtype == "f32")}
         if any(buffer.dtype not in numbers for buffer in self.buffers):
             raise ValueError("its description does not fit its types")
 

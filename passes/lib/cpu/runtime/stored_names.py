@@ -57,7 +57,7 @@ STORED = {
     "Problem": Stored("Problem", "conv input_order kernel_order result_order"),
     "Convolution": Stored("Convolution", "windows batch groups inputs outputs"),
     "Window": Stored("Window", "size taps stride low high input_dilation kernel_dilation reversed"),
-    "AxisMap": Stored("Axis", "size stretches"),
+    "AxisMap": Stored("Axis", "size stretches", {"stretches": "pieces"}),
     "AffinePiece": Stored("Stretch", "start stop source step"),
 }
 _field_types = functools.cache(typing.get_type_hints)

@@ -10,7 +10,7 @@ from typing import Literal
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.problem.task import Problem, Task
 from hlopass.passes.lib.conv.problem.work import Conv, Counts, Dot, Generated, Sweep, Work, rearrangement
@@ -121,8 +121,8 @@ def _dot(dot: Dot) -> Counts:
         return
     kind = "dot" + " transposed" * dot.left_transposed
     yield kind, batch * rows * depth * columns
-    yield f"{kind}: in tiles of 8", batch * rows * depth * rounded(columns, 8)
-    yield f"{kind}: in tiles of 16", batch * rounded(rows, 6) * depth * rounded(columns, 16)
+    yield f"{kind}: in tiles of 8", batch * rows * depth * round_up(columns, 8)
+    yield f"{kind}: in tiles of 16", batch * round_up(rows, 6) * depth * round_up(columns, 16)
     yield f"{kind}: left", batch * rows * depth
     yield f"{kind}: right{' transposed' * dot.right_transposed}", batch * depth * columns
     yield f"{kind}: result", batch * rows * columns
@@ -163,7 +163,7 @@ def _convolution(op: Conv, number: DType) -> Counts:
     visits = positions * math.prod(window.taps for window in windows)
     patches = visits * conv.inputs
     yield kind, patches * conv.outputs
-    yield f"{kind}: in tiles", patches * rounded(conv.outputs, 16 if kind.startswith("ynn") else 4)
+    yield f"{kind}: in tiles", patches * round_up(conv.outputs, 16 if kind.startswith("ynn") else 4)
     yield f"{kind}: patches", patches
     if kind.startswith("ynn") and conv.is_kernel_gradient:
         # YNNPACK then holds all the patches of a group at once.

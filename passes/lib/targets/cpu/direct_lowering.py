@@ -11,7 +11,7 @@ from typing import cast
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
@@ -69,7 +69,7 @@ class GeneratedKernel(BaseLowering):
         copies = [Sweep("copy", size, size, size) for size in sizes] if self.narrow else []
         return [*_work(merged(problem), nest, self.machine, self.dtype), *copies]
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         nest = self.schedule(problem)
         inner, kernel = (
             absorb_reverse(problem, nest.problem, kernel) if nest.vector[0] != "w" else (nest.problem, kernel)
@@ -86,14 +86,16 @@ class GeneratedKernel(BaseLowering):
 
 
 def build_kernel(
-    kernel: Kernel, problem: Problem, inner: Problem, operands: Sequence[Named | Tensor], parts: int
-) -> Named:
+    kernel: Kernel, problem: Problem, inner: Problem, operands: Sequence[NamedTensor | Tensor], parts: int
+) -> NamedTensor:
     """`inner` is `problem` as the kernel sees it. The result is the sum of its `parts`."""
     *orders, order = (unmerged(inner_order, problem) for inner_order in inner.orders)
     pairs = zip(operands, orders, strict=True)
-    tensors = [tensor.flatten(_dimensions(axes)) if isinstance(tensor, Named) else tensor for tensor, axes in pairs]
+    tensors = [
+        tensor.flatten(_dimensions(axes)) if isinstance(tensor, NamedTensor) else tensor for tensor, axes in pairs
+    ]
     y = kernel.call(tensors, [parts] * (parts > 1) + list(map(problem.count, _dimensions(order))))
-    return Named(y.sum([0]) if parts > 1 else y, problem.shape(order))
+    return NamedTensor(y.sum([0]) if parts > 1 else y, problem.shape(order))
 
 
 def kernel_endings(problem: Problem, machine: Machine, number: DType, narrow: str = "") -> Iterator[GeneratedKernel]:
@@ -166,16 +168,16 @@ def _dimensions(order: Order) -> list[Order]:
     return [*zip(order[:place]), order[place : place + 2], *zip(order[place + 2 :])]
 
 
-def absorb_reverse(problem: Problem, inner: Problem, kernel: Named) -> tuple[Problem, Named]:
+def absorb_reverse(problem: Problem, inner: Problem, kernel: NamedTensor) -> tuple[Problem, NamedTensor]:
     """An input gradient's kernel is reversed first. A generated kernel can read it backwards instead."""
     flipped = reversed_taps(problem, kernel)
     whole = {f"w{d}" for d, window in enumerate(inner.conv.windows) if window == problem.conv.windows[d]}
     if not flipped or not flipped <= whole:
         return inner, kernel
-    return with_reversed(inner, flipped), Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
+    return with_reversed(inner, flipped), NamedTensor(Tensor(kernel.source.value.owner.operand), kernel.sizes)
 
 
-def reversed_taps(problem: Problem, kernel: Named) -> set[str]:
+def reversed_taps(problem: Problem, kernel: NamedTensor) -> set[str]:
     """The long axes along which the op that makes the kernel reverses it. Empty for any other op."""
     op, dimensions = kernel.source.value.owner, _dimensions(problem.kernel_order)
     if not isinstance(op, stablehlo.ReverseOp) or tuple(kernel.sizes) != problem.kernel_order:

@@ -10,8 +10,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.dtypes import F32
-from hlopass.dialect_utils.ir.ops import is_op, is_plain
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.ir.ops import is_op, is_safe_to_replace
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
@@ -67,14 +67,14 @@ class PackedPanels(BaseLowering):
             *[Sweep("copy", parts, count)] * bool(parts),
         ]
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         if (call := self.kernel(problem)) is None:
             return self._nest.build(problem, x, kernel, arithmetic)
         inner, kernel = absorb_reverse(problem, call.blocks.problem, kernel)
         call = replace(call, blocks=replace(call.blocks, problem=inner))
         if not isinstance(call, GemmConvKernel):
             return build_kernel(call, problem, inner, [x, kernel], call.parts)
-        kernel = Named(Tensor(_before_rounding(kernel.source.value)), kernel.sizes)
+        kernel = NamedTensor(Tensor(_before_rounding(kernel.source.value)), kernel.sizes)
         # Panels that are packed while compiling are read as they are, so they hold float32, unrounded.
         if not self.narrow and (weights := _constant(kernel, problem, inner)) is not None:
             call = replace(call, is_packed=True)
@@ -94,11 +94,13 @@ def _kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool) 
 def _before_rounding(weights: ir.Value) -> ir.Value:
     """The kernel rounds float32 weights as it packs them."""
     op = weights.owner
-    is_rounded = is_op(op, stablehlo.ConvertOp) and is_plain(op) and str(op.operand.type.element_type) == "f32"
+    is_rounded = (
+        is_op(op, stablehlo.ConvertOp) and is_safe_to_replace(op) and str(op.operand.type.element_type) == "f32"
+    )
     return op.operand if is_rounded else weights
 
 
-def _constant(kernel: Named, problem: Problem, inner: Problem) -> np.ndarray | None:
+def _constant(kernel: NamedTensor, problem: Problem, inner: Problem) -> np.ndarray | None:
     """The weights as `inner` orders them, if they are a constant that nothing else reads, and so is not held twice."""
     op = kernel.source.value.owner
     if not is_op(op, stablehlo.ConstantOp) or len(list(op.result.uses)) > 1:

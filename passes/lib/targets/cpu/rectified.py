@@ -7,7 +7,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import is_op, short_name
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 
 _MOST_OPS = 6
 
@@ -41,5 +41,5 @@ def _rectifies(cursor: Cursor, ops: int) -> bool:
                 is_op(mask.value.owner, stablehlo.CompareOp) and is_zero(mask.operands[1]) for mask in masks
             )
         case name:
-            keeps_zeros = name in ("convert", "pad", "reshape", "transpose") or keeps_elements(op, constants)
+            keeps_zeros = name in ("convert", "pad", "reshape", "transpose") or only_changes_unit_axes(op, constants)
             return keeps_zeros and is_rectified(operands[0], ops)

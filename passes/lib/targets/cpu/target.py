@@ -161,7 +161,7 @@ class NativeCpu(Cpu):
 
     def _narrower(self, task: Task) -> float:
         """What XLA's libraries take longer than with the vectors of 512 bits that their prices were fitted to."""
-        if not _suits_kernel(task) or not CompileContext.is_worth(
+        if not _suits_kernel(task) or not CompileContext.is_worth_planning(
             _MOST_NARROWER * super().stock_seconds(task), task.runs
         ):
             return 0

@@ -18,7 +18,7 @@ import numpy as np
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
@@ -68,25 +68,25 @@ class Winograd(BaseLowering):
             work += rearrangement(problem.sizes, order, wanted)
         return work
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         problem, kernel = self._reading_backwards(problem, kernel)
         inner, (*parts, last) = self._planned(problem)
         operands = []
         for tensor, part, order in zip((x, kernel), parts, inner.orders, strict=False):
             source = tensor.convert(self.dtype.to_ir()).arrange(part.order).source
-            operands.append(Named(part.transform.call([source], [inner.count(order)]), inner.shape(order)))
+            operands.append(NamedTensor(part.transform.call([source], [inner.count(order)]), inner.shape(order)))
         ending = next(kernel_endings(inner, self.machine, self.dtype))
         products = ending.build(inner, operands[0], operands[1], arithmetic).arrange(inner.result_order).source
         sizes = problem.shape(last.order)
-        return Named(last.transform.call([products], [size for size in sizes.values() if size > 1]), sizes)
+        return NamedTensor(last.transform.call([products], [size for size in sizes.values() if size > 1]), sizes)
 
-    def _reading_backwards(self, problem: Problem, kernel: Named) -> tuple[Problem, Named]:
+    def _reading_backwards(self, problem: Problem, kernel: NamedTensor) -> tuple[Problem, NamedTensor]:
         """An input gradient's kernel is reversed first. Its transform can read it backwards instead."""
         flipped, rank = reversed_taps(problem, kernel), problem.conv.rank
         tiled = {f"w{d}" for d in range(rank - len(self.points), rank)}
         if self.is_gradient or not flipped or not flipped <= tiled:
             return problem, kernel
-        return with_reversed(problem, flipped), Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
+        return with_reversed(problem, flipped), NamedTensor(Tensor(kernel.source.value.owner.operand), kernel.sizes)
 
     def _planned(self, problem: Problem) -> tuple[Problem, list[_Part]]:
         """The convolution at the points, whose last dimension runs along the tiles, and the three transforms."""

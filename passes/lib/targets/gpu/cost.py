@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms.form import Form, Stage, needs_guard
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.forms.lowerings.shifts import ShiftedSum
@@ -79,7 +79,7 @@ def _sweep(sweep: Sweep) -> Counts:
 
 def _dot(dot: Dot) -> Counts:
     batch, rows, depth, columns = dot[:4]
-    yield "dot", batch * rounded(rows, 32) * rounded(depth, 8) * rounded(columns, 32)
+    yield "dot", batch * round_up(rows, 32) * round_up(depth, 8) * round_up(columns, 32)
     yield "read elements", batch * (rows * depth + depth * columns + rows * columns)
 
 
@@ -106,8 +106,8 @@ def _conv(op: Conv, reversed_kernel: bool = False) -> Counts:
         kind = ("3-D" if conv.rank == 3 else "2-D") + " kernel gradient" * is_gradient
         inputs, examples = (conv.batch, conv.inputs) if is_gradient else (conv.inputs, conv.batch)
         meetings = examples * pairs / holes
-        yield "convolution", meetings * rounded(inputs, 8) * rounded(conv.outputs, 8)
-        yield f"{kind}: in tiles", meetings * rounded(inputs, 4) * rounded(conv.outputs, 64)
+        yield "convolution", meetings * round_up(inputs, 8) * round_up(conv.outputs, 8)
+        yield f"{kind}: in tiles", meetings * round_up(inputs, 4) * round_up(conv.outputs, 64)
         yield f"{kind}: meetings", meetings
         yield "convolution: in groups", meetings * inputs * conv.outputs * (conv.groups > 1)
         if holes > 1 and taken is CudnnRoutine.FORWARD:

@@ -12,7 +12,7 @@ from hlopass.dialect_utils.ir.cursor import Cursor
 
 def has_reversed_kernel(op: stablehlo.ConvolutionOp, graph: CallGraph) -> bool:
     """Whether the kernel is reversed on all its spatial dimensions, or is a constant that XLA would reverse."""
-    if any(dilation > 1 for dilation in op.lhs_dilation or ()) and Constants(graph).of(op.rhs) is not None:
+    if any(dilation > 1 for dilation in op.lhs_dilation or ()) and Constants(graph).elements(op.rhs) is not None:
         return True
     # For a wider result, XLA puts a conversion between the two ops.
     spatial = set(stablehlo.ConvDimensionNumbers(op.dimension_numbers).kernel_spatial_dimensions)
@@ -54,7 +54,7 @@ def _is_narrowed(cursor: Cursor, bounds: set[str]) -> bool:
     op, number, operand = uses[0]
 
     def is_bound(index: int, bound: int) -> bool:
-        elements = Constants(cursor.graph).of(operand.at(op.operands[index]))
+        elements = Constants(cursor.graph).elements(operand.at(op.operands[index]))
         return elements is not None and bool((elements == bound).all())
 
     if isinstance(op, stablehlo.ConvertOp):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.problem.task import Precision, Task
 from hlopass.passes.lib.conv.problem.work import Conv, Sweep, Work
@@ -35,5 +35,5 @@ def _seconds(item: Work, is_kernel_gradient: bool, passes: int) -> float:
     inputs, examples = (conv.batch, conv.inputs) if is_kernel_gradient else (conv.inputs, conv.batch)
     meetings = examples * conv.groups * math.prod(w.output * w.taps / w.input_dilation for w in conv.windows)
     elements = sum(map(math.prod, (conv.input_shape, conv.kernel_shape, conv.result_shape)))
-    products = meetings * rounded(inputs, LANES) * rounded(conv.outputs, LANES)
+    products = meetings * round_up(inputs, LANES) * round_up(conv.outputs, LANES)
     return passes * products / _PRODUCTS_A_SECOND + elements / _ELEMENTS_A_SECOND

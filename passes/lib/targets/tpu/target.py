@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms import candidates
 from hlopass.passes.lib.conv.forms.candidates import Start
 from hlopass.passes.lib.conv.forms.form import Form, Stage
@@ -82,7 +82,7 @@ class Tpu(Target):
 
         def banded(windows: list[tuple[int, Window]], tile: int) -> Form:
             kind = CrossedBand if is_gradient else Banded
-            moves = (kind(d, min(rounded(tile, period(window)), window.output)) for d, window in reversed(windows))
+            moves = (kind(d, min(round_up(tile, period(window)), window.output)) for d, window in reversed(windows))
             return _ended(functools.reduce(Start.then, moves, start), task)
 
         for count in range(1, min(len(sliding), 2) + 1):

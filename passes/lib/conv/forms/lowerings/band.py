@@ -7,9 +7,9 @@ import math
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.dialect_utils.tensor.unfold import Unfolding, Walk
+from hlopass.dialect_utils.tensor.unfold import UnfoldedAxis, Unfolding
 
 
 def period(window: Window) -> int:
@@ -33,7 +33,10 @@ class BandedWindow:
     def kernel_unfolding(self, dimension: int) -> Unfolding:
         old, taps = self.old, f"w{dimension}"
         start = old.low + self.skip * old.stride - self.new.low * old.input_dilation
-        first, second = Walk(taps, self.new.taps, old.input_dilation), Walk(f"b{dimension}", self.tile, -old.stride)
+        first, second = (
+            UnfoldedAxis(taps, self.new.taps, old.input_dilation),
+            UnfoldedAxis(f"b{dimension}", self.tile, -old.stride),
+        )
         return Unfolding(taps, start, first, second, old.kernel_dilation)
 
     @functools.cached_property
@@ -42,7 +45,7 @@ class BandedWindow:
         first = unfolding.start - unfolding.backwards
         return old.kernel_dilation > 1 or first < 0 or first + unfolding.length > old.taps
 
-    def join(self, y: Named, dimension: int) -> Named:
+    def join(self, y: NamedTensor, dimension: int) -> NamedTensor:
         outputs = f"o{dimension}"
         y = y.merge((outputs, f"b{dimension}"), outputs)
         return y.slice({outputs: range(self.skip, self.skip + self.old.output)})

@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.problem.task import Precision, Problem
 from hlopass.passes.lib.conv.problem.work import Work
 
@@ -59,7 +59,7 @@ class BaseLowering(ABC):
         return False
 
     @abstractmethod
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """The result, in the sum's type and in any order of axes."""
 
     @abstractmethod
@@ -78,8 +78,8 @@ class Zeros(BaseLowering):
     def __str__(self) -> str:
         return "zeros, as no input is read"
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
-        return Named.zeros(problem.shape(problem.result_order), arithmetic.sum_type.to_ir())
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
+        return NamedTensor.zeros(problem.shape(problem.result_order), arithmetic.sum_type.to_ir())
 
     def work(self, problem: Problem) -> list[Work]:
         return []

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
@@ -32,19 +32,19 @@ class Fourier(BaseLowering):
     def __str__(self) -> str:
         return "FFT"
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         windows, sum_type = problem.conv.windows, arithmetic.sum_type.to_ir()
         lengths = {f"o{d}": _length(window) for d, window in enumerate(windows)}
         is_real = arithmetic.sum_type.kind == "float"
 
-        def transform(operand: Named, kind: str) -> Named:
+        def transform(operand: NamedTensor, kind: str) -> NamedTensor:
             outer = [name for name in operand.sizes if name not in lengths]
             tensor = operand.flatten([outer, *([name] for name in lengths)])
             result = Tensor(stablehlo.fft(tensor.value, stablehlo.FftTypeAttr.get(kind), list(lengths.values())))
             sizes = {name: operand.size(name) for name in outer} | dict(zip(lengths, result.shape[1:], strict=True))
-            return Named(result, sizes)
+            return NamedTensor(result, sizes)
 
-        def spectrum(operand: Named, letter: str, starts: list[int], dilations: list[int]) -> Named:
+        def spectrum(operand: NamedTensor, letter: str, starts: list[int], dilations: list[int]) -> NamedTensor:
             operand = operand.convert(sum_type).rename({f"{letter}{name[1:]}": name for name in lengths})
             spans = dict(zip(lengths, zip(starts, lengths.values(), dilations, strict=True), strict=True))
             return transform(operand.view(spans), "RFFT" if is_real else "FFT")

@@ -16,8 +16,8 @@ import math
 import operator
 from collections.abc import Sequence
 
-from hlopass.dialect_utils.tensor.named import Named
-from hlopass.dialect_utils.tensor.unfold import Unfolding, Walk, unfold
+from hlopass.dialect_utils.tensor.named import NamedTensor
+from hlopass.dialect_utils.tensor.unfold import UnfoldedAxis, Unfolding, unfold
 from hlopass.passes.lib.conv.forms.lowerings.band import band
 from hlopass.passes.lib.conv.problem.task import Order, Problem
 from hlopass.passes.lib.conv.problem.work import Sweep, Work, innermost, rearrangement, run_length
@@ -55,13 +55,13 @@ class Geometry:
     def shape(self, order: Sequence[str]) -> dict[str, int]:
         return {name: self.sizes[name] for name in order}
 
-    def input(self, x: Named, order: Order) -> Named:
+    def input(self, x: NamedTensor, order: Order) -> NamedTensor:
         return unfold(x, self._input_unfoldings(), order)
 
-    def kernel(self, kernel: Named, order: Order) -> Named:
+    def kernel(self, kernel: NamedTensor, order: Order) -> NamedTensor:
         return unfold(kernel, self._kernel_unfoldings(), order)
 
-    def result(self, products: Named) -> Named:
+    def result(self, products: NamedTensor) -> NamedTensor:
         y = products
         for d in self.outs:
             y = self._fold(y, d)
@@ -99,14 +99,17 @@ class Geometry:
         unfoldings = []
         for d in self.ins:
             w = self.windows[d]
-            walks = Walk(f"o{d}", self.sizes[f"o{d}"], w.stride), Walk(f"w{d}", w.taps, w.kernel_dilation)
+            walks = (
+                UnfoldedAxis(f"o{d}", self.sizes[f"o{d}"], w.stride),
+                UnfoldedAxis(f"w{d}", w.taps, w.kernel_dilation),
+            )
             unfoldings.append(Unfolding(f"i{d}", -w.low, *walks, w.input_dilation))
         return unfoldings
 
     def _kernel_unfoldings(self) -> list[Unfolding]:
         return [b.kernel_unfolding(d) for d, b in self.bands.items()]
 
-    def _fold(self, products: Named, d: int) -> Named:
+    def _fold(self, products: NamedTensor, d: int) -> NamedTensor:
         window, positions, taps = self.windows[d], f"i{d}", f"w{d}"
         length, products = (window.output - 1) * window.stride + 1, products.reshaped()
         terms = (

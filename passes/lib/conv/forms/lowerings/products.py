@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout, build_convolution
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.forms.lowerings.geometry import Geometry, describe
@@ -23,7 +23,7 @@ PLANNED = "hlopass.planned"
 _INNERMOST = {"c": "features", "w": "taps", "n": "batch", "o": "outputs", "g": "groups"}
 
 
-def crop(x: Named, windows: Mapping[int, Window]) -> Named:
+def crop(x: NamedTensor, windows: Mapping[int, Window]) -> NamedTensor:
     """The input for `Window.cropped`. Given negative padding, XLA:CPU of JAX 0.10 can read outside its input."""
     cropped = {d: window.cropped() for d, window in windows.items()}
     return x.view({f"i{d}": (first, window.size, 1) for d, (first, window) in cropped.items()})
@@ -79,7 +79,7 @@ class LibraryConvolution(Product):
     def __str__(self) -> str:
         return self._describe(f"{self.letters.count('k')}-D convolution")
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         geometry = self.geometry(problem)
         axes, conv = self._axes(geometry), self._convolution(geometry)
         x_order, kernel_order, y_order = axes.orders
@@ -95,7 +95,7 @@ class LibraryConvolution(Product):
             arithmetic.precision_config,
         )
         y.value.owner.attributes[PLANNED] = ir.UnitAttr.get()
-        return geometry.result(Named(y.convert(arithmetic.sum_type.to_ir()), geometry.shape(y_order)))
+        return geometry.result(NamedTensor(y.convert(arithmetic.sum_type.to_ir()), geometry.shape(y_order)))
 
     def work(self, problem: Problem) -> list[Work]:
         geometry = self.geometry(problem)
@@ -139,7 +139,7 @@ class MatrixProduct(Product):
     def __str__(self) -> str:
         return self._describe("matrix product") + ", kernel transposed" * self.flipped
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         geometry = self.geometry(problem)
         axes, depth = self._axes(geometry), self._depth(geometry)
         x_order, kernel_order, y_order = axes.orders
@@ -159,7 +159,7 @@ class MatrixProduct(Product):
             numbers,
             precision_config=arithmetic.precision_config,
         )
-        return geometry.result(Named(Tensor(y), geometry.shape(y_order)))
+        return geometry.result(NamedTensor(Tensor(y), geometry.shape(y_order)))
 
     def work(self, problem: Problem) -> list[Work]:
         geometry = self.geometry(problem)
@@ -186,7 +186,7 @@ class Reduction(Product):
     def __str__(self) -> str:
         return self._describe("multiply and reduce")
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         geometry = self.geometry(problem)
         x_order, kernel_order, order = self._orders(geometry)
         x = geometry.input(x.convert(arithmetic.sum_type.to_ir()), x_order)

@@ -14,7 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.ir.dtypes import index_type
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.band import period
@@ -50,7 +50,7 @@ class ShiftedSum(BaseLowering):
         terms = len(self.terms) if self.terms else problem.conv.inputs * math.prod(w.taps for w in windows)
         return max(terms, math.prod(map(period, windows)))
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         windows, sizes = problem.conv.windows, self._sizes(problem)
         x_order, order, tiled_order = self._orders(problem)
         shape = {name: sizes[name] for name in order if name[0] != "b"}
@@ -60,7 +60,7 @@ class ShiftedSum(BaseLowering):
         kernel = kernel.convert(x.element_type).arrange(self._kernel_order(problem)).reshaped()
         terms = self.terms or list(itertools.product(range(problem.conv.inputs), *(range(w.taps) for w in windows)))
 
-        def product(term: tuple[int, ...], phases: tuple[int, ...]) -> Named | None:
+        def product(term: tuple[int, ...], phases: tuple[int, ...]) -> NamedTensor | None:
             shifted, weight = {"c": range(term[0], term[0] + 1)}, {"c": range(term[0], term[0] + 1)}
             for d, (w, tap, phase) in enumerate(zip(windows, term[1:], phases, strict=True)):
                 index, in_hole = divmod(phase * w.stride + tap * w.kernel_dilation - w.low, w.input_dilation)
@@ -73,11 +73,11 @@ class ShiftedSum(BaseLowering):
                 )
             return x.slice(shifted).broadcast(shape) * kernel.slice(weight).broadcast(shape)
 
-        def stacked(phases: tuple[int, ...]) -> Named:
+        def stacked(phases: tuple[int, ...]) -> NamedTensor:
             if (d := len(phases)) < len(windows):
-                return Named.stack([stacked((*phases, phase)) for phase in range(sizes[f"b{d}"])], f"b{d}", order)
+                return NamedTensor.stack([stacked((*phases, phase)) for phase in range(sizes[f"b{d}"])], f"b{d}", order)
             products = [found for term in terms if (found := product(term, phases))]
-            return functools.reduce(operator.add, products) if products else Named.zeros(shape, x.element_type)
+            return functools.reduce(operator.add, products) if products else NamedTensor.zeros(shape, x.element_type)
 
         y = stacked(()).arrange(tiled_order)
         for d, window in enumerate(windows):
@@ -144,7 +144,7 @@ class Patches(BaseLowering):
     def needs_whole_kernel(self) -> bool:
         return True
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         geometry, terms, order = self._plan(problem)
         patches = geometry.input(x.convert(arithmetic.sum_type.to_ir()), order).merge(terms, "c").rename({"c": "f"})
         picks = self._flat_picks(geometry, terms)
@@ -158,7 +158,7 @@ class Patches(BaseLowering):
             slice_sizes=[1 if name == "f" else patches.size(name) for name in names],
             slice_axes=[other for other in range(tensor.rank) if other != axis],
         )
-        return Named(picked, {**patches.sizes, "f": len(picks)})
+        return NamedTensor(picked, {**patches.sizes, "f": len(picks)})
 
     def work(self, problem: Problem) -> list[Work]:
         geometry, terms, order = self._plan(problem)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
-from hlopass.dialect_utils.tensor.sizes import ceil_div, dilated
+from hlopass.dialect_utils.tensor.named import NamedTensor
+from hlopass.dialect_utils.tensor.sizes import ceil_div, size_after_dilation
 from hlopass.passes.lib.conv.forms.lowerings.band import BandedWindow, band
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import Convolve, Problem
@@ -47,7 +47,7 @@ class _Blocks:
     @property
     def row(self) -> int:
         """The length of a row, with a place for each hole of the input."""
-        return dilated(self.taps * self.block, self.band.old.input_dilation)
+        return size_after_dilation(self.taps * self.block, self.band.old.input_dilation)
 
     @property
     def sweep(self) -> range:
@@ -55,22 +55,22 @@ class _Blocks:
         start = self.band.kernel_unfolding(0).start
         return range(start - (self.band.tile - 1) * self.band.old.stride, start + self.row)
 
-    def input(self, x: Named, axis: str, into: str) -> Named:
+    def input(self, x: NamedTensor, axis: str, into: str) -> NamedTensor:
         x = x.view({axis: (-self.band.new.low, self.window.size * self.block, 1)})
         return x.split(axis, {axis: self.window.size, "phase": self.block}).merge(("phase", into), into)
 
-    def spread(self, kernel: Named, axis: str) -> Named:
+    def spread(self, kernel: NamedTensor, axis: str) -> NamedTensor:
         """The band, with the axes `row` and `phase`. A product with zeros would turn an infinite tap to NaN."""
         old = self.band.old
         rows = kernel.view({axis: (self.sweep.start, len(self.sweep), old.kernel_dilation)})
         for count, more in self._doublings():
             shift, length = more * old.stride, rows.size(axis) - more * old.stride
             lower = rows.slice({"row": range(count - more, count), axis: range(length)})
-            rows = Named.concatenate([rows.slice({axis: range(shift, shift + length)}), lower], "row")
+            rows = NamedTensor.concatenate([rows.slice({axis: range(shift, shift + length)}), lower], "row")
         rows = rows.slice({axis: range(0, self.row, old.input_dilation)})
         return rows.split(axis, {axis: self.taps, "phase": self.block})
 
-    def collect(self, rows: Named, axis: str) -> Named:
+    def collect(self, rows: NamedTensor, axis: str) -> NamedTensor:
         """The transpose of `spread`: each tap is the sum of a diagonal, and all else is cut away."""
         old = self.band.old
         rows = rows.merge((axis, "phase"), axis).view({axis: (0, self.row, old.input_dilation)})
@@ -110,7 +110,7 @@ class Banded(Transform):
         problem = problem.with_window(self.dimension, blocks.window)
         return problem.changed(inputs=conv.inputs * blocks.block, outputs=conv.outputs * blocks.band.tile)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         blocks, d = self._blocks(problem), self.dimension
         kernel = blocks.spread(kernel, f"w{d}").merge(("phase", "c"), "c").merge(("row", "f"), "f")
         y = convolve(blocks.input(x, f"i{d}", "c"), kernel)
@@ -147,7 +147,7 @@ class CrossedBand(Transform):
         problem = problem.with_window(self.dimension, layer_window(blocks.window))
         return problem.changed(batch=conv.batch * blocks.block, outputs=conv.outputs * blocks.band.tile)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         conv, blocks = problem.conv, self._blocks(problem)
         i, w, o = (f"{letter}{self.dimension}" for letter in "iwo")
         tiles, tile = blocks.window.output, blocks.band.tile

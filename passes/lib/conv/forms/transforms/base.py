@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.problem.task import Convolve, Problem
 from hlopass.passes.lib.conv.problem.work import Sweep, Work, run_length
 
@@ -19,7 +19,7 @@ class Transform(ABC):
         """What is left to compute."""
 
     @abstractmethod
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         """The result of `problem`, given a way to compute the inner one."""
 
     @abstractmethod
@@ -41,11 +41,14 @@ class Transform(ABC):
 
 
 def after_moves(
-    moves: Sequence[Transform], problem: Problem, finish: Callable[[Problem, Named, Named], Named], sum_type: DType
+    moves: Sequence[Transform],
+    problem: Problem,
+    finish: Callable[[Problem, NamedTensor, NamedTensor], NamedTensor],
+    sum_type: DType,
 ) -> Convolve:
     """Computes `problem` by the moves, and by `finish` what they leave."""
 
-    def build(x: Named, kernel: Named) -> Named:
+    def build(x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
         if not moves:
             return finish(problem, x, kernel)
         return moves[0].build(problem, x, kernel, after_moves(moves[1:], moves[0].inner(problem), finish, sum_type))

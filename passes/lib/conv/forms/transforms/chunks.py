@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.ir.dtypes import index_type
-from hlopass.dialect_utils.tensor.control import repeat
-from hlopass.dialect_utils.tensor.named import Named
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tensor.control import build_counted_loop
+from hlopass.dialect_utils.tensor.named import NamedTensor
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Convolve, Order, Problem
@@ -66,7 +66,7 @@ class Chunks(Transform):
             return problem.resized(self.axis, self.size)
         return problem.with_window(int(self.axis[1:]), self._window(problem, self.size))
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         axis, inner = self.axis, self.inner(problem)
         x, kernel = x.arrange(inner.input_order), kernel.arrange(inner.kernel_order)
         x_axis, x_step, result_shape = axis, self.size, problem.shape(inner.result_order)
@@ -87,14 +87,14 @@ class Chunks(Transform):
                 x.dynamic_slice(x_axis, start(x_step), inner.sizes[x_axis]) if x_axis in x.sizes else x,
                 kernel.dynamic_slice(axis, start(self.size), self.size) if axis in kernel.sizes else kernel,
             )
-            total = Named(carry, result_shape)
+            total = NamedTensor(carry, result_shape)
             return (total + y if self.adds_results else total.dynamic_update(axis, start(self.size), y)).physical()[0]
 
-        zeros = Named.zeros(result_shape, convolve.sum_type.to_ir())
+        zeros = NamedTensor.zeros(result_shape, convolve.sum_type.to_ir())
         # The last start may lie past its axis, and is moved back only once it has been computed.
         trips, lengths = self.trips(problem), (x.size(x_axis), kernel.size(axis), zeros.size(axis))
         counter = index_type(trips * max(x_step, self.size), *lengths)
-        y = Named(repeat(trips, counter, zeros.source, step), result_shape)
+        y = NamedTensor(build_counted_loop(trips, counter, zeros.source, step), result_shape)
         return y if self.adds_results else y.slice({axis: range(problem.sizes[axis])})
 
     def work(self, problem: Problem) -> list[Work]:
@@ -135,7 +135,7 @@ class Chunks(Transform):
 
     def _whole(self, problem: Problem) -> int:
         period = _period(problem, self.axis)
-        return rounded(problem.sizes[self.axis], period)
+        return round_up(problem.sizes[self.axis], period)
 
     def _window(self, problem: Problem, count: int) -> Window:
         """The window for `count` taps or outputs, on just the stretch of padded input that it reads."""

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Convolve, Order, Problem
 from hlopass.passes.lib.conv.problem.work import Work, rearrangement
@@ -70,7 +70,7 @@ class Drop(Transform):
         orders = (tuple(names.get(name, name) for name in order if name[1:] != str(d)) for order in problem.orders)
         return Problem(conv, *orders)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         window, into = problem.conv.windows[self.dimension], self.into
         i, w, o = (f"{letter}{self.dimension}" for letter in "iwo")
         if into == "g":

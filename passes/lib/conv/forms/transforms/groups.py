@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform
 from hlopass.passes.lib.conv.problem.task import Convolve, Problem
 from hlopass.passes.lib.conv.problem.work import Sweep, Work
@@ -23,7 +23,7 @@ class BlockDiagonal(Transform):
         conv, count = problem.conv, self.count
         return problem.changed(groups=conv.groups // count, inputs=conv.inputs * count, outputs=conv.outputs * count)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         count = self.count
         groups = {"g": problem.conv.groups // count, "member": count}
         kernel = kernel.split("g", groups).view({"member": (0, count * count, count + 1)})
@@ -58,7 +58,7 @@ class CrossGroups(Transform):
         conv, count = problem.conv, self.count
         return problem.changed(groups=conv.groups // count, batch=conv.batch * count, outputs=conv.outputs * count)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         conv, count = problem.conv, self.count
         groups = {"g": conv.groups // count, "member": count}
         y = convolve(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import Convolve, Problem
@@ -34,7 +34,7 @@ class Phases(Transform):
         problem = problem.with_window(self.dimension, Window(output + taps - 1, taps))
         return problem.changed(inputs=conv.inputs * window.stride, batch=conv.batch * window.kernel_dilation)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         window, dense = problem.conv.windows[self.dimension], self.inner(problem).conv.windows[self.dimension]
         i, w, o = (f"{letter}{self.dimension}" for letter in "iwo")
         phases = window.stride * window.kernel_dilation

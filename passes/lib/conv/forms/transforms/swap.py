@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import Convolve, Problem
 from hlopass.passes.lib.conv.problem.work import Work
@@ -29,7 +29,7 @@ class Swap(Transform):
         orders = problem.kernel_order, problem.input_order, problem.result_order
         return Problem(swapped, *(tuple(names.get(name, name) for name in order) for order in orders))
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         names = _names(problem)
         y = convolve(kernel.rename(names), x.rename(names)).rename(names)
         return y.reverse(f"o{d}" for d in range(problem.conv.rank))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import Convolve, Problem
 from hlopass.passes.lib.conv.problem.work import Work
@@ -21,7 +21,7 @@ class Unreverse(Transform):
         windows = tuple(replace(window, reversed=False) for window in problem.conv.windows)
         return Problem(replace(problem.conv, windows=windows), *problem.orders)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: Convolve) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: Convolve) -> NamedTensor:
         return convolve(x, kernel.reverse(f"w{d}" for d, w in enumerate(problem.conv.windows) if w.reversed))
 
     def work(self, problem: Problem) -> list[Work]:

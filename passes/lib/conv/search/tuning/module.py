@@ -14,8 +14,8 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import make_ir_context
 
 from hlopass.dialect_utils.conv.op import build_convolution
-from hlopass.dialect_utils.tensor.control import branch
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.control import build_if_else
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.forms.lowerings.base import precision_config
@@ -42,21 +42,21 @@ def module_text(task: Task, target: Target, form: Form | None) -> str:
         flag_type = ir.RankedTensorType.get([], ir.IntegerType.get_signless(1))
         main = func.FuncOp("main", ([*operand_types, flag_type], [result_type]), ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(main.add_entry_block()):
-            x = Named(Tensor(main.arguments[0]), problem.shape(problem.input_order))
+            x = NamedTensor(Tensor(main.arguments[0]), problem.shape(problem.input_order))
 
             def compute() -> Tensor:
                 given = main.arguments[1]
                 if task.reversed_kernel:
                     # As JAX writes it: XLA sees no reverse behind a reshape, nor one that skips an axis of one tap.
                     given = stablehlo.reverse(given, problem.layout().kernel[:-2])
-                kernel = Named(Tensor(given), problem.shape(problem.kernel_order))
+                kernel = NamedTensor(Tensor(given), problem.shape(problem.kernel_order))
                 y = _as_written(task, x, kernel) if form is None else target.build(task, form, x, kernel)
                 return y.arrange(problem.result_order).source.reshape(result_shape)
 
             def zeros() -> Tensor:
                 return Tensor.full(result_shape, 0, result_type.element_type)
 
-            y = branch(main.arguments[2], result_type, compute, zeros) if task.in_loop else compute()
+            y = build_if_else(main.arguments[2], result_type, compute, zeros) if task.in_loop else compute()
             func.return_([y.value if form is None else target.finisher(module)(task, y.value, list(main.arguments))])
         return module.operation.get_asm()
 
@@ -65,7 +65,7 @@ def _shapes(problem: Problem) -> list[list[int]]:
     return [[problem.count(names) for names in axes] for axes in op_axes(problem.layout())]
 
 
-def _as_written(task: Task, x: Named, kernel: Named) -> Named:
+def _as_written(task: Task, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
     """The op itself, with a pad and a slice for those that the task has taken in."""
     problem, spans, kept = task.problem, {}, {}
     for d, (window, written) in enumerate(
@@ -86,7 +86,7 @@ def _as_written(task: Task, x: Named, kernel: Named) -> Named:
     y = build_convolution(
         problem.conv, problem.layout(), next(operands), next(operands), task.result_type.to_ir(), precision
     )
-    return Named(y, problem.shape(problem.result_order)).slice(kept)
+    return NamedTensor(y, problem.shape(problem.result_order)).slice(kept)
 
 
 class Executable:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.conv.problem.work import Counts
 from hlopass.passes.lib.conv.weights import Weights
@@ -30,7 +30,7 @@ def least_seconds(problem: Problem, vector: str, lanes: int, size: int) -> float
     steps = conv.batch * conv.groups * conv.inputs * conv.outputs * math.prod(map(meetings, conv.windows)) / lanes
     if vector:
         length = problem.count([vector, *"f" * (vector == "g")])
-        steps *= rounded(length, lanes) / length
+        steps *= round_up(length, lanes) / length
     return WEIGHTS.seconds((f"step: {name}, {width}", steps) for name in ("bound", "products"))
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from operator import itemgetter
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.conv.problem.task import Order, Problem
 from hlopass.passes.lib.conv.problem.work import innermost
 from hlopass.passes.lib.cpu.kernels.direct import estimate
@@ -235,7 +235,7 @@ def _in_blocks(nest: Schedule, size: int, room: int = _TASK_BYTES) -> Schedule:
         if (terms := math.prod(blocks.values())) > most:
             unit = nest.lanes if name == nest.vector or (name == "c" and least > 1) else 1
             fitting = max(blocks[name] * most // terms // unit * unit, unit)
-            blocks[name] = min(rounded(_even(problem.sizes[name], fitting), unit), blocks[name])
+            blocks[name] = min(round_up(_even(problem.sizes[name], fitting), unit), blocks[name])
     tiles, columns = (math.prod(grid.values()) for grid in (nest.tile_grid, nest.column_grid))
     return replace(nest, blocks=tuple(blocks.values()), tiles_each=tiles, columns_each=columns)
 

@@ -6,7 +6,7 @@ import math
 import operator
 from dataclasses import replace
 
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.conv.problem.task import Order, Problem
 from hlopass.passes.lib.conv.problem.work import innermost
 from hlopass.passes.lib.cpu.codegen.reach import flops_of
@@ -50,7 +50,7 @@ def dense_kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: b
     choices = [count for count in ((4, 3, 2) if machine.registers == 32 else (2,)) if count * lanes <= conv.outputs]
     if conv.groups > 1 or not choices or not flops_of(conv):
         return None
-    vectors = min(choices, key=lambda count: rounded(conv.outputs, count * lanes) * (1 + 0.2 / count))
+    vectors = min(choices, key=lambda count: round_up(conv.outputs, count * lanes) * (1 + 0.2 / count))
     has_pairs = (
         narrow == "bf16" and machine.has_pairs and (is_gradient or (conv.inputs % 2 == 0 and conv.inputs >= 2 * lanes))
     )
@@ -122,9 +122,9 @@ def _waste(kernel: Dense) -> float:
     blocks, conv = kernel.blocks, kernel.blocks.problem.conv
     rows = conv.batch if isinstance(kernel, GemmGradientKernel) else _positions(blocks.problem)
     covered = (
-        rounded(rows, ROWS)
+        round_up(rows, ROWS)
         if isinstance(kernel, GemmGradientKernel)
-        else min(rounded(rows, ROWS), rounded(rows, ROWS - 1))
+        else min(round_up(rows, ROWS), round_up(rows, ROWS - 1))
     )
     return blocks.all_panels * blocks.width / conv.outputs * covered / rows
 
