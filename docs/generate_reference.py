@@ -19,9 +19,9 @@ INTRODUCTION = """\
 
 <!-- Generated from the docstrings by `python docs/generate_reference.py`. -->
 
-This page lists all that a pass of your own can rely on. A member that is not listed is internal, and may change.
-[writing-a-pass.md](writing-a-pass.md) is the tutorial, and [sharding.md](sharding.md) and [loops.md](loops.md) introduce
-the two analyses. In signatures, `ir` is `jax.extend.mlir.ir`.
+This page lists everything that a pass of your own can rely on. A member that is not listed is internal, and may change.
+[writing-a-pass.md](writing-a-pass.md) is the tutorial, and [sharding.md](sharding.md) and [loops.md](loops.md)
+introduce the two analyses. In signatures, `ir` is `jax.extend.mlir.ir`.
 
 | Name | Found in | Summary |
 |---|---|---|"""

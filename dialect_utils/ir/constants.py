@@ -54,10 +54,14 @@ class Constants:
         # A broadcast does not change the answer, and its result may be too large to evaluate.
         while isinstance(cursor.op, stablehlo.BroadcastInDimOp):
             cursor = cursor.at(cursor.op.operand)
-        elements = self.elements(cursor)
-        if elements is None or not _are_identical(elements, elements.flat[0]):
+        try:
+            compact = _ExactEvaluator().evaluate(cursor)
+        except UnknownValueError:
             return None
-        return elements.flat[0].item()
+        first = compact.flat[0]
+        # Nearly every question is about a scalar, for which comparing arrays would take most of the time.
+        is_uniform = not math.isnan(first) if compact.size == 1 else _are_identical(compact, first)
+        return first.item() if is_uniform else None
 
     def _as_cursor(self, value: ir.Value | Cursor) -> Cursor:
         """Wrap a value in a cursor with an empty call stack, unless it is a cursor already."""

@@ -67,7 +67,8 @@ class Evaluator(ABC, Generic[Elements]):
             op = origin.op
             if op is None or len(op.results) != 1 or not has_static_shape(origin.value):
                 raise UnknownValueError
-            if not all(origin.value.type.shape):
+            # An empty tensor has no element to know.
+            if 0 in origin.value.type.shape:
                 raise UnknownValueError
             candidates.append(self._evaluate_op(origin, op))
         return self._merge(candidates)

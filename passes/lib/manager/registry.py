@@ -78,11 +78,14 @@ def register_pass(name: str, *, needs: Iterable[str] = ()) -> Callable[[PassFunc
     code twice, and JAX then recompiles.
 
     The function's keyword-only parameters, which must have defaults, are the pass's options: `some_option` is set by
-    `name{some-option=3}` in a pipeline. An option's type may be `bool`, `int`, `float`, `str`, a `Literal`, a `tuple[T,
-    ...]` (written `1,2,3`), or one of those `| None` (written `none`).
+    `name{some-option=3}` in a pipeline. An option may have these types:
+
+    - `bool`, `int`, `float`, `str` or a `Literal`;
+    - `tuple[T, ...]`, which is written `1,2,3`;
+    - one of those `| None`, where None is written `none`.
 
     `needs` lists the names of ops, such as `stablehlo.transpose`. A module from JAX that has none of them skips the
-    pass. If it is empty, the pass always runs.
+    pass. If `needs` is empty, the pass always runs.
     """
     if not isinstance(name, str):
         raise TypeError('register_pass takes the name of the pass: write @register_pass("my-pass")')
