@@ -59,9 +59,7 @@ class Window:
         return (self.padded - self.span) // self.stride + 1 if self.padded >= max(self.span, 1) else 0
 
     def with_output(self, output: int) -> Window:
-        """Return this window with the least high padding that gives it `output` outputs. That padding may be
-        negative.
-        """
+        """Return this window with the least high padding, perhaps negative, that gives it `output` outputs."""
         needed = (output - 1) * self.stride + self.span
         return replace(self, high=needed - self.low - size_after_dilation(self.size, self.input_dilation))
 
@@ -82,8 +80,7 @@ class Window:
         return window.with_output(self.output)
 
     def cropped(self) -> tuple[int, Window]:
-        """Turn negative padding into a slice of the input. Return the first input that is kept, and the window on the
-        slice.
+        """Turn negative padding into a slice of the input. Return the slice's start, and the window on the slice.
 
         `Window(size=10, taps=3, low=-2)` gives 2 and `Window(size=8, taps=3)`. At least one input is always kept.
         """

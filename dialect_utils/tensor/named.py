@@ -48,9 +48,7 @@ class NamedTensor:
 
     @staticmethod
     def concatenate(parts: Sequence[NamedTensor], name: str) -> NamedTensor:
-        """Join tensors along the axis `name`, in the first one's layout. If that lacks the axis, it becomes the
-        outermost.
-        """
+        """Join tensors along the axis `name`, in the first one's layout. If it lacks that axis, it goes outermost."""
         first = parts[0]
         order = list(first.sizes) if name in first.sizes else [name, *first.sizes]
         tensors, axis_names = zip(*(part.arrange(order).physical([name]) for part in parts), strict=True)
@@ -82,16 +80,18 @@ class NamedTensor:
         return NamedTensor(self.physical()[0], self.sizes)
 
     def flatten(self, axes: Iterable[Sequence[str]]) -> Tensor:
-        """Return a `Tensor` with one axis for each group of names. `[["n", "h"], ["f"]]` gives an (n * h) x f
-        matrix.
+        """Return a `Tensor` with one axis for each group of names.
+
+        For example, `[["n", "h"], ["f"]]` gives a matrix of `n * h` rows and `f` columns.
         """
         groups = list(axes)
         arranged = self.arrange([name for group in groups for name in group])
         return arranged.source.reshape([math.prod(map(self.size, group)) for group in groups])
 
     def arrange(self, order: Iterable[str]) -> NamedTensor:
-        """Put the axes in `order`, which must name every axis whose size is not 1. Transpose only if those change
-        order.
+        """Put the axes in `order`, which must name every axis whose size is not 1.
+
+        A transpose is built only if those axes change order.
         """
         sizes = {name: self.size(name) for name in order}
         if list(_without_unit_axes(sizes)) == list(_without_unit_axes(self.sizes)):

@@ -125,10 +125,10 @@ class Tensor:
         return Tensor(stablehlo.gather(self.value, starts.value, numbers, list(slice_sizes)))
 
     def pad(self, widths: dict[int, tuple[int, int, int]], value: Tensor | None = None) -> Tensor:
-        """Pad with zeros, or with the scalar `value`. `widths[axis]` is the padding before, after and between the
-        elements.
+        """Pad with zeros, or with the scalar `value`.
 
-        `{0: (1, 2, 1)}` turns `a b` into `0 a 0 b 0 0`. A negative width before or after removes elements.
+        `widths[axis]` is the padding before, after and between the elements, so `{0: (1, 2, 1)}` turns `a b` into `0 a
+        0 b 0 0`. A negative width before or after removes elements.
         """
         if not any(any(width) for width in widths.values()):
             return self

@@ -25,9 +25,7 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 
 @dataclass(frozen=True, slots=True)
 class UnfoldedAxis:
-    """One of the two axes that an unfolding makes. It has `count` indices, and each moves `step` further along the old
-    axis.
-    """
+    """One of the two axes that an unfolding makes: `count` indices that are `step` apart on the old axis."""
 
     name: str
     count: int

@@ -61,10 +61,10 @@ class Options:
     """Whether generated kernels ask the operating system for huge pages under large buffers."""
 
     def memory_budget(self, own_bytes: int) -> int:
-        """Return the temporary bytes that a rewrite may add, on one device, for an op whose operands and results take
-        `own_bytes`.
+        """Return the temporary bytes that a rewrite of one op may add on one device.
 
-        That is `memory_limit` if it is set. Otherwise it is 8 times `own_bytes`, and at least 64 MiB.
+        `own_bytes` is the size of the op's operands and results. The budget is `memory_limit` if that is set. Otherwise
+        it is 8 times `own_bytes`, and at least 64 MiB.
         """
         if self.memory_limit is not None:
             return self.memory_limit

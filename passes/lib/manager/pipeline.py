@@ -111,9 +111,7 @@ class PipelineStep:
     arguments: tuple[tuple[str, Any], ...] = ()
     """The options of a Python pass, as (keyword, value) pairs."""
     needs: frozenset[str] = frozenset()
-    """A module that has none of these ops skips the pass. The set is empty, so that the pass always runs, until
-    `for_jax`.
-    """
+    """The ops that give the pass work, once `for_jax` has set them. While this is empty, the pass always runs."""
     needs_many_devices: bool = False
     """Whether to leave the step out when JAX lowers for one device. That holds only for steps that come from
     `default`.

@@ -121,9 +121,7 @@ class Run:
         self._remark(op, message, rewritten=True, gain=gain)
 
     def left_alone(self, op: ir.OpView, reason: str) -> None:
-        """Record why `op` stays as it is. Use this for a near miss, an op that a user might expect the pass to
-        rewrite.
-        """
+        """Record why `op` stays as it is. Use this for an op that a user might expect the pass to rewrite."""
         self._remark(op, reason, rewritten=False)
 
     def _expect_saving(self, seconds: float) -> None:
