@@ -12,8 +12,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
-from hlopass.dialect_utils.conv.words import keep_role
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.conv.roles import keep_role
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.forms.lowerings.base import Zeros, precision_config
 from hlopass.passes.lib.conv.forms.lowerings.products import crop_input
@@ -68,7 +68,7 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
             )
 
 
-def _build_reduced_op(site: ConvSite, problem: Problem, x: Named, kernel: Named) -> Named:
+def _build_reduced_op(site: ConvSite, problem: Problem, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
     """Build the convolution that is left once the trivial dimensions are gone, with the original op's result dtype."""
     if site.target.wants_batch_groups(problem.conv):
         # Move the groups to just before the batch, which `Problem.layout` reads as batch groups.
@@ -87,4 +87,4 @@ def _build_reduced_op(site: ConvSite, problem: Problem, x: Named, kernel: Named)
         precision_config(site.target.precision(site.task)),
     )
     keep_role(site.op, y.value.owner)
-    return Named(y, problem.shape(problem.result_order))
+    return NamedTensor(y, problem.shape(problem.result_order))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.bounds import Evaluator
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
@@ -46,7 +46,7 @@ def clamp_starts(module: ir.Module, run: Run) -> None:
     if not shardings.is_partitioned:
         return
     constants = Constants(CallGraph(module))
-    evaluator = Evaluator(constants)
+    evaluator = IntervalEvaluator(constants)
 
     # Both analyses describe the module as it is now, so find every clamp before adding the first.
     plans = []

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import callee
-from hlopass.dialect_utils.ir.ops import returned
+from hlopass.dialect_utils.ir.calls import resolve_callee
+from hlopass.dialect_utils.ir.ops import terminator_operands
 
 # Index arithmetic is shallow. The limit keeps a long integer computation from exhausting Python's stack.
 _MAX_DEPTH = 100
@@ -90,14 +90,14 @@ def evaluate_affine(value: ir.Value, trips: range | None, lookup: ArgumentLookup
         if isinstance(value.owner, ir.Block):
             return lookup(value)
         op = value.owner.opview
-        if (function := callee(op)) is not None:
+        if (function := resolve_callee(op)) is not None:
             if len(function.regions[0].blocks) != 1:
                 return None
 
             def lookup_in_caller(argument: ir.Value) -> Affine | None:
                 return visit(op.operands[ir.BlockArgument(argument).arg_number], depth + 1)
 
-            result = returned(function.regions[0].blocks[0])[ir.OpResult(value).result_number]
+            result = terminator_operands(function.regions[0].blocks[0])[ir.OpResult(value).result_number]
             return evaluate_affine(result, trips, lookup_in_caller, depth)
         if len(op.regions) or len(op.operands) > 3:
             return None

@@ -14,8 +14,7 @@ import functools
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import has_effect
-from hlopass.dialect_utils.ir.ops import is_op, reducer
+from hlopass.dialect_utils.ir.ops import has_effect, is_op, match_reducer
 from hlopass.dialect_utils.loops.affine import Affine, evaluate_constant
 from hlopass.dialect_utils.loops.loop import Loop, argument_index, skip_annotations
 
@@ -27,7 +26,7 @@ def batch_predicate(op: ir.OpView) -> ir.Value | None:
     """Return the tensor `predicate` if the condition of the loop `op` is `any(predicate)`, and None otherwise."""
     *_, terminator = op.cond.blocks[0].operations
     test = skip_annotations(terminator.operands[0]).owner
-    if not is_op(test, stablehlo.ReduceOp) or len(test.results) != 1 or reducer(test) != "stablehlo.or":
+    if not is_op(test, stablehlo.ReduceOp) or len(test.results) != 1 or match_reducer(test) != "stablehlo.or":
         return None
     starts_from_false = evaluate_constant(test.operands[1]) == Affine(0)
     return test.operands[0] if starts_from_false else None
@@ -87,7 +86,7 @@ def _equivalence_key(op: ir.OpView) -> tuple[object, ...] | None:
     if is_op(op, stablehlo.ConstantOp):
         # The bindings cannot read every constant's attribute, so compare the printed op without its result's name.
         return (op.get_asm(use_local_scope=True).partition("=")[2],)
-    reduction = reducer(op) if len(op.regions) else ""
+    reduction = match_reducer(op) if len(op.regions) else ""
     if reduction is None:
         return None
     attributes = {name: op.attributes[name] for name in op.attributes}

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.ops import reducer, retype_reducer
+from hlopass.dialect_utils.ir.ops import match_reducer, retype_reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
 
 # For each collective, the names of the attributes that hold its split dimension and its concatenation dimension.
@@ -52,7 +52,7 @@ def collective_kind(op: ir.OpView) -> CollectiveKind:
     ignored = {*COLLECTIVES[op.operation.name], "channel_handle"}
     attributes = tuple((name, op.attributes[name]) for name in sorted(op.attributes) if name not in ignored)
     has_channel = "channel_handle" in op.attributes and stablehlo.ChannelHandle(op.channel_handle).handle > 0
-    reduction = (reducer(op) or op) if len(op.regions) else None
+    reduction = (match_reducer(op) or op) if len(op.regions) else None
     return CollectiveKind(op.operation.name, attributes, has_channel, reduction)
 
 

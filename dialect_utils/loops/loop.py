@@ -11,8 +11,8 @@ from functools import cached_property
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass.dialect_utils.ir.calls import callee, has_effect, inputs, reached_ops
-from hlopass.dialect_utils.ir.ops import ancestors
+from hlopass.dialect_utils.ir.calls import resolve_callee, walk_with_callees
+from hlopass.dialect_utils.ir.ops import ancestors, has_effect, operands_and_captures
 from hlopass.dialect_utils.loops.affine import Affine, ArgumentLookup, evaluate_affine, evaluate_constant
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 
@@ -192,7 +192,7 @@ class Loop:
         changing = {carry for carry in self.carries if not self.is_unchanged(carry)}
         invariants = set(self.carries) - changing
         for op in self.ops:
-            if changing.isdisjoint(inputs(op)) and is_repeatable(op):
+            if changing.isdisjoint(operands_and_captures(op)) and is_repeatable(op):
                 invariants.update(op.results)
             else:
                 changing.update(op.results)
@@ -201,7 +201,7 @@ class Loop:
 
 def is_repeatable(op: ir.OpView) -> bool:
     """Return whether `op` may run anywhere, any number of times, on one device, with the same results."""
-    ops_run = reached_ops(op) if len(op.regions) or callee(op) is not None else [op]
+    ops_run = walk_with_callees(op) if len(op.regions) or resolve_callee(op) is not None else [op]
     return not any(has_effect(inner) or inner.operation.name in _NEVER_INVARIANT for inner in ops_run)
 
 

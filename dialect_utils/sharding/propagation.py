@@ -19,8 +19,7 @@ from typing import Literal
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func, sdy
 
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import returned
+from hlopass.dialect_utils.ir.ops import nested_ops, terminator_operands
 from hlopass.dialect_utils.sharding.annotations import (
     MHLO_SHARDING,
     defined_values,
@@ -218,7 +217,7 @@ class PropagatedClone:
         found: dict[EntryPosition, MeshSharding] = {}
         for index, value in enumerate(main.arguments):
             found["argument", index] = self.mesh_sharding(value) or replicated_sharding(value)
-        results = returned(main.entry_block)
+        results = terminator_operands(main.entry_block)
         result_attributes = main.attributes["res_attrs"] if "res_attrs" in main.attributes else [{}] * len(results)
         for index, (value, attributes) in enumerate(zip(results, result_attributes, strict=True)):
             if not include_uncertain and (

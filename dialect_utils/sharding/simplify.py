@@ -12,12 +12,12 @@ from collections.abc import Callable
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass.dialect_utils.indexing.bounds import Evaluator
-from hlopass.dialect_utils.indexing.numbers import Indexing
-from hlopass.dialect_utils.indexing.origins import Unknown
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
+from hlopass.dialect_utils.indexing.dimension_numbers import GatherScatterDims
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
+from hlopass.dialect_utils.ir.evaluator import UnknownValueError
 from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, ops_between
 from hlopass.dialect_utils.sharding.flatten_calls import STANDS_FOR
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -33,13 +33,13 @@ def simplify_like_xla(clone: ir.OpView) -> None:
     sharding.
     """
     constants = Constants(CallGraph(clone))
-    evaluator = Evaluator(constants)
+    evaluator = IntervalEvaluator(constants)
 
     def constant_integers(value: ir.Value) -> list[int] | None:
         """Return the elements of `value`, or None unless XLA will see that it is a constant."""
         try:
-            found = evaluator.of(Cursor(constants.graph, value))
-        except Unknown:
+            found = evaluator.evaluate(Cursor(constants.graph, value))
+        except UnknownValueError:
             return None
         # XLA:CPU simplifies before it inlines, so it sees no constant through a call.
         if not found.is_exact or any(STANDS_FOR in op.attributes for op in ops_between(value, ())):
@@ -77,7 +77,7 @@ def _constant_window(
             return None
         starts = dict(enumerate(index[0] for index in filter(None, indices)))
         sizes = op.result.type.shape
-    elif is_op(op, stablehlo.GatherOp) and not (indexing := Indexing.of(op)).batch:
+    elif is_op(op, stablehlo.GatherOp) and not (indexing := GatherScatterDims.from_op(op)).batch:
         # A gather without batch dimensions reads a single window.
         components = constant_integers(op.start_indices)
         if components is None:

@@ -12,7 +12,7 @@ from hlopass.dialect_utils.conv.convolution import Window, Windows
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import is_opted_out
-from hlopass.dialect_utils.ir.ops import reducer as reducer_of
+from hlopass.dialect_utils.ir.ops import match_reducer as reducer_of
 from hlopass.dialect_utils.windows.reducers import REDUCERS, reducer_identity
 
 _SUPPORTED_TYPES = {"f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64", "ui8", "ui16", "ui32", "ui64"}
@@ -39,7 +39,7 @@ class WindowedOp:
     @property
     def dtype(self) -> DType:
         """The element type of the operands and the result."""
-        return DType.of(self.source.type.element_type)
+        return DType.from_ir(self.source.type.element_type)
 
 
 def read_windowed_op(op: ir.OpView, constants: Constants, *, absorb: bool) -> WindowedOp | str:
@@ -59,7 +59,7 @@ def read_windowed_op(op: ir.OpView, constants: Constants, *, absorb: bool) -> Wi
         return "its tensors do not all have the same type of 8- to 64-bit integer or 16- to 64-bit float"
 
     is_scatter = isinstance(op, stablehlo.SelectAndScatterOp)
-    dtype = DType.of(values[0].type.element_type)
+    dtype = DType.from_ir(values[0].type.element_type)
     reducer = _pooling_reducer(op) if is_scatter else (reducer_of(op) or "").removeprefix("stablehlo.")
     if reducer not in REDUCERS:
         if is_scatter:

@@ -18,7 +18,7 @@ REDUCERS = "add", "multiply", "maximum", "minimum"
 
 def accumulation_dtype(element_type: ir.Type) -> DType:
     """Return the type in which a reduction is computed: float32 for a smaller float, or else the type itself."""
-    dtype = DType.of(element_type)
+    dtype = DType.from_ir(element_type)
     return F32 if dtype.kind == "float" and dtype.bits < 32 else dtype
 
 
@@ -35,7 +35,7 @@ def reducer_identity(reducer: str, dtype: DType) -> float:
 
 def identity_tensor(reducer: str, shape: tuple[int, ...], element_type: ir.Type) -> Tensor:
     """Build a tensor that holds the identity of `reducer` everywhere."""
-    return Tensor.full(shape, reducer_identity(reducer, DType.of(element_type)), element_type)  # type: ignore[arg-type]
+    return Tensor.full(shape, reducer_identity(reducer, DType.from_ir(element_type)), element_type)  # type: ignore[arg-type]
 
 
 def apply_reducer(reducer: str, first: Tensor, second: Tensor) -> Tensor:

@@ -32,8 +32,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.ops import find_named, find_ops, is_op
+from hlopass.dialect_utils.ir.ops import find_ops, find_ops_by_name, is_op, nested_ops
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.passes.collective_pipeline.accumulate import accumulate_collectives
@@ -120,7 +119,9 @@ def collective_pipeline(
     shardings = shared_shardings(module, run)
     # Predicting the partitioner's collectives takes time, and mostly yields only remarks, which may have no reader.
     predicts_all = run._context.is_explained and shardings.is_partitioned
-    if not predicts_all and not find_named(module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]):
+    if not predicts_all and not find_ops_by_name(
+        module, [*COLLECTIVES, *(kind.OPERATION_NAME for kind in SUMMING_OPS)]
+    ):
         return
 
     # Analyse the loops that are left to XLA's partitioner, while the module is still as it came in.

@@ -13,7 +13,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.calls import copy_ops, inputs
+from hlopass.dialect_utils.ir.copying import copy_ops
+from hlopass.dialect_utils.ir.ops import operands_and_captures
 from hlopass.dialect_utils.loops.loop import InductionVariable, argument_index, is_repeatable
 from hlopass.passes.collective_pipeline.draft import Draft, owners, redirect_uses
 from hlopass.passes.collective_pipeline.loop_rewrite import CannotMove, LoopRewrite
@@ -46,7 +47,7 @@ def is_known_ahead(loop: Draft, site: CommunicationSite) -> bool:
     operand = site.op.operands[0]
     ops = loop.backward_slice([operand])
     counter_carries = {counter.carry for counter in loop.counters}
-    values_read = [operand, *(value for op in ops for value in inputs(op))]
+    values_read = [operand, *(value for op in ops for value in operands_and_captures(op))]
     carries_read = (value for value in values_read if loop.is_carry(value))
     are_carries_known = all(carry in counter_carries or loop.is_unchanged(carry) for carry in carries_read)
     return are_carries_known and all(map(is_repeatable, ops))

@@ -12,8 +12,10 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import copy_ops, inline_calls, inputs
-from hlopass.dialect_utils.ir.ops import is_unused, replace_op
+from hlopass.dialect_utils.ir.copying import copy_ops
+from hlopass.dialect_utils.ir.dead_code import erase_with_producers
+from hlopass.dialect_utils.ir.inlining import inline_calls_in_block
+from hlopass.dialect_utils.ir.ops import operands_and_captures, replace_op
 from hlopass.dialect_utils.loops.loop import Loop, argument_index
 from hlopass.passes.collective_pipeline.locations import keeping_call_sources
 
@@ -31,7 +33,7 @@ class Draft(Loop):
         super().__init__(original.operation.clone(ip=ir.InsertionPoint(original)).opview)
         for block in (self.condition, self.body):
             with keeping_call_sources(block, source):
-                inline_calls(block)
+                inline_calls_in_block(block)
             self.erase_unused(op.opview for op in block.operations)
 
     @property
@@ -93,15 +95,16 @@ class Draft(Loop):
         self.erase_unused(owners([old_following]))
 
     def erase_unused(self, ops: Iterable[ir.OpView]) -> None:
-        """Erases those of `ops` that are unused, and then the ops of the loop that only they read."""
-        pending = dict.fromkeys(ops)
-        while pending:
-            op, _ = pending.popitem()
-            if len(op.results) and is_unused(op) and op.operation.parent == self.op.operation:
-                pending.update(dict.fromkeys(owners(inputs(op))))
-                # A later value may get the address of an erased one, and would then pass for invariant.
-                vars(self).get("_invariants", set()).difference_update(op.results)
-                op.erase()
+        """Erase those of `ops` that are unused, and then the ops of the loop that only they used."""
+
+        def is_directly_in_loop(op: ir.OpView) -> bool:
+            return bool(op.operation.parent == self.op.operation)
+
+        def forget_results(op: ir.OpView) -> None:
+            # A later value may get the address of an erased one, and would then pass for invariant.
+            vars(self).get("_invariants", set()).difference_update(op.results)
+
+        erase_with_producers(ops, can_erase=is_directly_in_loop, before_erase=forget_results)
 
     def backward_slice(self, values: Iterable[ir.Value]) -> list[ir.OpView]:
         """Return the ops of the body that `values` depend on within one trip, each after those that it reads."""
@@ -114,7 +117,7 @@ class Draft(Loop):
                 ordered[op] = None
             elif op not in ordered and op.operation.parent == self.op.operation:
                 pending.append((op, True))
-                pending += [(source, False) for source in owners(inputs(op))]
+                pending += [(source, False) for source in owners(operands_and_captures(op))]
         return list(ordered)
 
     def build_first_trip_value(self, value: ir.Value) -> ir.Value:
@@ -123,7 +126,7 @@ class Draft(Loop):
         For an invariant, that is what it holds in every trip.
         """
         ops = self.backward_slice([value])
-        values_read = [value, *(source for op in ops for source in inputs(op))]
+        values_read = [value, *(source for op in ops for source in operands_and_captures(op))]
         mapping = {source: self.initial(source) for source in values_read if self.is_carry(source)}
         copy_ops(ops, mapping)
         return mapping.get(value, value)

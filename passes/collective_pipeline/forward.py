@@ -14,7 +14,8 @@ from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.calls import copy_ops, inputs, remap
+from hlopass.dialect_utils.ir.copying import copy_ops, remap_operands
+from hlopass.dialect_utils.ir.ops import operands_and_captures
 from hlopass.passes.collective_pipeline.backward import is_known_ahead
 from hlopass.passes.collective_pipeline.draft import Draft, redirect_uses
 from hlopass.passes.collective_pipeline.loop_rewrite import CannotMove, LoopRewrite
@@ -57,7 +58,7 @@ def pipeline_forward(rewrite: LoopRewrite) -> list[ir.OpView]:
 
 def _find_tail(loop: Draft, sites: list[CommunicationSite]) -> _Tail:
     """Return what must be delayed together with `sites`, or raise `CannotMove` if that cannot be delayed."""
-    inputs_of = {op: inputs(op) for op in loop.ops}
+    inputs_of = {op: operands_and_captures(op) for op in loop.ops}
     # Find the values that depend on the sites. A dependence may pass through carries, so iterate to a fixed point.
     delayed = {site.result for site in sites}
     previous_count = 0
@@ -86,7 +87,9 @@ def _delay_tail(loop: Draft, tail: _Tail) -> None:
     tail_ops = set(tail.ops)
     head_ops = [op for op in loop.ops if op not in tail_ops]
     head_carries = [carry for carry in loop.carries if carry not in tail.carries]
-    invariant_ops = loop.backward_slice(value for op in tail.ops for value in inputs(op) if loop.is_invariant(value))
+    invariant_ops = loop.backward_slice(
+        value for op in tail.ops for value in operands_and_captures(op) if loop.is_invariant(value)
+    )
 
     # Run the first head before the loop. It advances the counters, so the loop's own test ends it one trip earlier.
     in_first_trip = {carry: loop.initial(carry) for carry in loop.carries}
@@ -115,4 +118,4 @@ def _delay_tail(loop: Draft, tail: _Tail) -> None:
     from_previous_trip = dict(zip(tail.saved, saving_carries, strict=True))
     for op in tail.ops:
         op.move_before(top)
-        remap(op, from_previous_trip)
+        remap_operands(op, from_previous_trip)

@@ -13,7 +13,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import callee, is_inlinable
+from hlopass.dialect_utils.ir.calls import resolve_callee
+from hlopass.dialect_utils.ir.inlining import is_inlinable
 from hlopass.dialect_utils.ir.ops import ancestors
 from hlopass.passes.collective_pipeline.survey import LoopSurvey
 
@@ -82,7 +83,7 @@ def _locations_after_inlining(block: ir.Block, fallback: ir.Location) -> list[ir
     while pending:
         op, call_location, active = pending.pop()
         location = _with_source(op.location, call_location)
-        function = callee(op, symbol_tables) if isinstance(op, func.CallOp) else None
+        function = resolve_callee(op, symbol_tables) if isinstance(op, func.CallOp) else None
         if function is not None and function not in active and is_inlinable(op, function):
             push_ops(function.regions[0].blocks[0], location, active | {function})
         else:

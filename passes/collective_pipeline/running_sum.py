@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.ir.ops import reducer, short_name
+from hlopass.dialect_utils.ir.ops import match_reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.passes.collective_pipeline.draft import Draft, follow_single_uses
 from hlopass.passes.collective_pipeline.formatting import (
@@ -218,7 +218,7 @@ def _record_factor(loop: Draft, term: SumTerm, op: ir.OpView, term_index: int, *
 def _sums_or_pads_with_zero(loop: Draft, op: ir.OpView) -> bool:
     """Return whether `op` pads with zeros or sums from zero, and so is linear in its first operand."""
     name = short_name(op)
-    if name != "pad" and not (name == "reduce" and reducer(op) == "stablehlo.add"):
+    if name != "pad" and not (name == "reduce" and match_reducer(op) == "stablehlo.add"):
         return False
     return loop.is_invariant(op.operands[1]) and constant_scalar(op.operands[1], loop) == 0
 

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.numbers import Indexing
-from hlopass.dialect_utils.ir.ops import is_op, reducer
+from hlopass.dialect_utils.indexing.dimension_numbers import GatherScatterDims
+from hlopass.dialect_utils.ir.ops import is_op, match_reducer
 from hlopass.dialect_utils.sharding.manual_region import MeshContext
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, Mesh, MeshSharding, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
@@ -157,14 +157,14 @@ def summed_dimensions(op: ir.OpView) -> list[SummedDim]:
         return []
 
     if isinstance(op, stablehlo.ReduceOp | stablehlo.ScatterOp):
-        if reducer(op) != "stablehlo.add" or operand_dtype != result_dtype:
+        if match_reducer(op) != "stablehlo.add" or operand_dtype != result_dtype:
             return []
         if isinstance(op, stablehlo.ReduceOp):
             # Any other initial value would count once in each term.
             return [{0: dim} for dim in sorted(op.dimensions)] if constant_scalar(op.operands[1]) == 0 else []
         # A scatter sums over the dimensions that list its indices (operand 1) and updates (operand 2). Batching
         # dimensions, which the result has too, are not summed.
-        found = Indexing.of(op)
+        found = GatherScatterDims.from_op(op)
         return [{1: index_dim, 2: dim} for dim, index_dim in found.batch.items() if index_dim not in found.paired]
 
     if len(op.operands) != 2:

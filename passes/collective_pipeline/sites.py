@@ -17,7 +17,7 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils import Tensor
-from hlopass.dialect_utils.ir.ops import reducer, short_name
+from hlopass.dialect_utils.ir.ops import match_reducer, short_name
 from hlopass.dialect_utils.loops.collective import (
     COLLECTIVES,
     all_reduce_maximum,
@@ -133,7 +133,7 @@ class CollectiveSite(CommunicationSite):
         self.local_elements = math.prod(self.local_shape)
         self.result_elements = math.prod(self.result.type.shape)
         self.is_reduction = len(op.regions) > 0
-        self.reducer = reducer(op) if self.is_reduction else None
+        self.reducer = match_reducer(op) if self.is_reduction else None
         self.has_left_a_loop = MOVED_MARK in op.attributes
 
     def collective_key(self) -> Hashable:

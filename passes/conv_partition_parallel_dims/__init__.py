@@ -101,8 +101,8 @@ class _PartitionRewrite:
     """How the input, the kernel and the result are sharded now."""
 
 
-# What to do with a convolution at one call site: a rewrite; a `FormChoice` that only tuning can settle; the reason why it
-# cannot be rewritten; or None if it needs no rewrite.
+# What to do with a convolution at one call site: a rewrite; a `FormChoice` that only tuning can settle; the reason
+# why it cannot be rewritten; or None if it needs no rewrite.
 _Decision = _PartitionRewrite | FormChoice | str | None
 
 
@@ -174,7 +174,7 @@ def _is_too_small_for_groups(plan: PartitionPlan, op: stablehlo.ConvolutionOp, r
     """Return whether the target runs a shard faster with its parallel dimensions as they are than as groups."""
     as_groups, _ = plan.local_convolution
     as_spatial, _ = replace(plan, keeps_parallel=True).local_convolution
-    dtype = DType.of(op.lhs.type.element_type)
+    dtype = DType.from_ir(op.lhs.type.element_type)
     return as_groups.groups > as_spatial.groups and target_of(run).is_faster_than_groups(as_spatial, dtype)
 
 

@@ -21,7 +21,7 @@ from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.halo.ranges import TileRange
 from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, count_shards
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.conv.problem.factors import Factor, FactoredTensor, Placement, factor_tensors
 from hlopass.passes.lib.conv.problem.task import Precision
 
@@ -81,7 +81,7 @@ class PartitionPlan:
             if dim in self.factor_axes and dim not in self.parallel_dims:
                 of_taps = dim in self.tap_sharded_dims
                 even = TileRange.even(self.factor_axes[dim], window.taps if of_taps else window.output)
-                shard_size = rounded(even.step, reach(window, of_taps).period)
+                shard_size = round_up(even.step, reach(window, of_taps).period)
                 found[dim] = TileRange(even.axes, shard_size, 0, shard_size)
         return found
 

@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.ir.calls import replace_values
+from hlopass.dialect_utils.ir.dead_code import replace_values
 from hlopass.dialect_utils.ir.dtypes import F32
 from hlopass.dialect_utils.ir.ops import (
     FRONTEND_ATTRIBUTES,
@@ -22,10 +22,10 @@ from hlopass.dialect_utils.ir.ops import (
     has_static_shape,
     is_op,
     is_opted_out,
-    is_plain,
+    is_safe_to_replace,
     only_user,
 )
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.problem.task import Problem
@@ -119,7 +119,7 @@ def _propose(
         lowering = gemm or next(direct_lowerings(problem, Machine.of(run._context.vector_bits), F32))
         with ir.InsertionPoint(op), op.location:
             pairs = zip(layer.operands, problem.orders, strict=False)
-            x, kernel = (Named(Tensor(value), problem.shape(order)) for value, order in pairs)
+            x, kernel = (NamedTensor(Tensor(value), problem.shape(order)) for value, order in pairs)
             y = lowering.build(problem, x, kernel, Arithmetic(F32, F32, None)).arrange(problem.result_order)
             value = y.source.reshape(layer.result.type.shape).convert(layer.result.type.element_type).value
             copy_frontend_attributes(op, value, layer.operands)
@@ -181,7 +181,7 @@ def _read_dense_layer(op: ir.OpView, *, takes_wide: bool) -> _DenseLayer | None:
         return None
     # JAX writes the gradient of the weights the other way round, and then transposes it.
     user = only_user(result)
-    if user and is_op(user, stablehlo.TransposeOp) and is_plain(user) and list(user.permutation) == [1, 0]:
+    if user and is_op(user, stablehlo.TransposeOp) and is_safe_to_replace(user) and list(user.permutation) == [1, 0]:
         operands.reverse()
         result = user.result
     conv = Convolution((Window(rows, rows),), result.type.shape[0], 1, 1, result.type.shape[1])

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.band import Band
-from hlopass.dialect_utils.ir.calls import replace_values
+from hlopass.dialect_utils.indexing.band import BandedMatrix
+from hlopass.dialect_utils.ir.dead_code import replace_values
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu_passes.resize_select_form.read import Resize, find_matmul_resizes, read_nearest_resize
@@ -40,7 +40,7 @@ class _ResizeForm(NamedTuple):
     """What the remark calls this form."""
     seconds: float
     """The estimated time for all axes, without the final transpose."""
-    build_step: Callable[[Tensor, int, Band], Tensor]
+    build_step: Callable[[Tensor, int, BandedMatrix], Tensor]
     """Builds the resize of a tensor along one axis, with the weights of a band."""
     kernel_calls: int = 0
     """How many calls to generated kernels it makes."""
@@ -140,14 +140,14 @@ def _list_forms(resize: Resize, run: Run) -> list[_ResizeForm]:
     return sorted(forms, key=lambda form: form.seconds)
 
 
-def _build_repeat(x: Tensor, axis: int, band: Band) -> Tensor:
+def _build_repeat(x: Tensor, axis: int, band: BandedMatrix) -> Tensor:
     """Repeat each element of `x` along `axis`, by broadcasting to a new axis after it and merging the two."""
     input_size, output_size = band.sizes
     repeated = x.with_axis(axis + 1, output_size // input_size)
     return repeated.reshape([*x.shape[:axis], output_size, *x.shape[axis + 1 :]])
 
 
-def _build_kernel_call(dtype: str, bits: int, x: Tensor, axis: int, band: Band) -> Tensor:
+def _build_kernel_call(dtype: str, bits: int, x: Tensor, axis: int, band: BandedMatrix) -> Tensor:
     """Resize `x` along `axis` with a generated kernel, which computes in `dtype` with vectors of `bits` bits."""
     before = x.shape[:axis]
     after = x.shape[axis + 1 :]

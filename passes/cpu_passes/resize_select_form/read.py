@@ -2,7 +2,7 @@
 
 `jax.image.resize` lowers a linear or cubic resize to one `dot_general` for each axis, with a constant matrix whose
 nonzero weights are close to its diagonal. It lowers a `nearest` enlargement to a gather, whose gradient is a scatter.
-All of these are read as a `Resize`, which has a `Band`, the nonzero weights, for each axis that changes size.
+All of these are read as a `Resize`, which has a `BandedMatrix`, the nonzero weights, for each axis that changes size.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.band import Band, BandedProduct, Bands
-from hlopass.dialect_utils.indexing.bounds import Evaluator
-from hlopass.dialect_utils.indexing.origins import Unknown
-from hlopass.dialect_utils.indexing.taking import Taking
+from hlopass.dialect_utils.indexing.band import BandedMatrix, BandedProduct, BandedProductMatcher
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
+from hlopass.dialect_utils.indexing.constant_indices import ConstantIndexing
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
-from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_plain, only_user, reducer
+from hlopass.dialect_utils.ir.evaluator import UnknownValueError
+from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_safe_to_replace, match_reducer, only_user
 from hlopass.passes.lib.cpu.fusion.spelling import number_of
 
 # The most by which a resize may enlarge or shrink an axis.
@@ -36,7 +36,7 @@ class Resize(NamedTuple):
     ops: list[ir.OpView]
     """The ops in program order. Each but the last is used only by the next."""
     source: ir.Value
-    bands: list[tuple[int, Band]]
+    bands: list[tuple[int, BandedMatrix]]
     """The steps in order: the axis of `source` that each resizes, and its weights."""
     order: list[int]
     """The final transpose: axis `i` of the result is axis `order[i]` of `source`."""
@@ -51,7 +51,7 @@ class Resize(NamedTuple):
         """The result of the last op."""
         return self.ops[-1].results[0]
 
-    def steps(self) -> Iterator[tuple[int, Band, int]]:
+    def steps(self) -> Iterator[tuple[int, BandedMatrix, int]]:
         """Yield each band between the numbers of elements before and after its axis, at the time that it is applied.
 
         Doubling axes 0 and 1 of a 4 x 5 x 3 tensor gives `(1, band, 15)`, and then `(8, band, 3)`.
@@ -73,7 +73,7 @@ class Resize(NamedTuple):
 
 def find_matmul_resizes(module: ir.Module, constants: Constants, is_large: IsLarge) -> list[Resize]:
     """Return the longest chains of products with banded matrices in `module`, each with the transposes around it."""
-    bands = Bands(constants)
+    bands = BandedProductMatcher(constants)
     chains_by_result: dict[ir.Value, Resize] = {}
 
     def read_product(op: ir.OpView) -> BandedProduct | None:
@@ -83,7 +83,7 @@ def find_matmul_resizes(module: ir.Module, constants: Constants, is_large: IsLar
         if not any(len(shape) == 2 and _differ_by_whole_factor(*shape) for shape in shapes):
             return None
         largest_size = max(math.prod(value.type.shape) for value in (*op.operands, *op.results))
-        if not is_plain(op) or not is_large(op, largest_size):
+        if not is_safe_to_replace(op) or not is_large(op, largest_size):
             return None
         product = bands.product(op)
         return product if product and _differ_by_whole_factor(*product.band.sizes) else None
@@ -114,7 +114,12 @@ def read_nearest_resize(op: ir.OpView, constants: Constants, is_large: IsLarge) 
     is_gather = is_op(op, stablehlo.GatherOp)
     small = op.operands[0]
     large = op.results[0] if is_gather else op.operands[-1]
-    if not is_plain(op) or not has_static_shape(large) or len(op.results) > 1 or small.type.rank != large.type.rank:
+    if (
+        not is_safe_to_replace(op)
+        or not has_static_shape(large)
+        or len(op.results) > 1
+        or small.type.rank != large.type.rank
+    ):
         return None
     sizes = list(zip(small.type.shape, large.type.shape, strict=True))
     resized_axes = [axis for axis, (small_size, large_size) in enumerate(sizes) if small_size != large_size]
@@ -131,15 +136,15 @@ def read_nearest_resize(op: ir.OpView, constants: Constants, is_large: IsLarge) 
 
     # The indices must be constants that repeat along the resized axis, copy the other axes, and transpose nothing.
     try:
-        taking = Taking.of(op, Evaluator(constants), Cursor(constants.graph, op.operands[1]))
-    except Unknown:
+        taking = ConstantIndexing.from_op(op, IntervalEvaluator(constants), Cursor(constants.graph, op.operands[1]))
+    except UnknownValueError:
         return None
     expected = [np.arange(length) * size // length for size, length in sizes]
     order = [axis for axis in taking.axes if large.type.shape[axis] > 1]
-    if taking.doubt or order != sorted(order) or not all(map(np.array_equal, taking.indices.values(), expected)):
+    if taking.ambiguous or order != sorted(order) or not all(map(np.array_equal, taking.indices.values(), expected)):
         return None
 
-    band = Band((small_size, large_size), expected[resized_axis], np.arange(large_size), np.ones(large_size))
+    band = BandedMatrix((small_size, large_size), expected[resized_axis], np.arange(large_size), np.ones(large_size))
     resize = Resize.starting_at(small if is_gather else large)
     return resize._replace(ops=[op], bands=[(resized_axis, band if is_gather else band.transposed())])
 
@@ -147,7 +152,7 @@ def read_nearest_resize(op: ir.OpView, constants: Constants, is_large: IsLarge) 
 def _adds_floats_to_zeros(scatter: ir.OpView, constants: Constants) -> bool:
     """Return whether a scatter adds its updates into a float tensor of zeros, as the gradient of a gather does."""
     operand = scatter.operands[0]
-    if reducer(scatter) != "stablehlo.add" or number_of(operand) != number_of(scatter.results[0]):
+    if match_reducer(scatter) != "stablehlo.add" or number_of(operand) != number_of(scatter.results[0]):
         return False
     return number_of(operand) in ("bf16", "f16", "f32", "f64") and constants.uniform(operand) == 0
 
@@ -160,4 +165,4 @@ def _differ_by_whole_factor(one: int, other: int) -> bool:
 
 def _is_transpose(op: ir.OpView | ir.Block) -> bool:
     """Return whether `op` is a transpose that may be absorbed: a static one with no sharding or opt-out."""
-    return is_op(op, stablehlo.TransposeOp) and is_plain(op)
+    return is_op(op, stablehlo.TransposeOp) and is_safe_to_replace(op)

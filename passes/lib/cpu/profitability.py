@@ -20,7 +20,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import find_named, has_static_shape, is_op
+from hlopass.dialect_utils.ir.ops import find_ops_by_name, has_static_shape, is_op
 from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.runtime.description import description_of, kernel_ops
@@ -100,7 +100,7 @@ class Profitability:
 
     def is_negligible(self, op: ir.OpView, seconds: float) -> bool:
         """Tell whether saving this much time in each execution of `op` would not even pay for planning it."""
-        return not CompileContext.is_worth(seconds, self._run._context.runs * self._trips.count_runs(op))
+        return not CompileContext.is_worth_planning(seconds, self._run._context.runs * self._trips.count_runs(op))
 
     def decide(self, choices: Sequence[Sequence[Proposal]]) -> None:
         """Build the first profitable proposal of each op, or leave a remark on why none is.
@@ -222,7 +222,7 @@ class Profitability:
     @functools.cached_property
     def _min_program_seconds(self) -> float:
         """A lower bound on the time of one run of the module in XLA, from its matmuls and other costly ops alone."""
-        ops = find_named(self._module, [f"stablehlo.{name}" for name in ("dot_general", *_COSTLY)])
+        ops = find_ops_by_name(self._module, [f"stablehlo.{name}" for name in ("dot_general", *_COSTLY)])
         return sum(_min_op_seconds(op) * self._trips.count_runs(op) for op in ops if has_static_shape(op.operands[0]))
 
 

@@ -23,7 +23,7 @@ from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor, Use
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.ir.ops import ELEMENTWISE, find_named, is_op, short_name
+from hlopass.dialect_utils.ir.ops import ELEMENTWISE, find_ops_by_name, is_op, short_name
 
 _LAYOUT_OPS = {"broadcast_in_dim", "reshape", "slice", "pad"}
 _LOOP_FUSIBLE = {*ELEMENTWISE, *_LAYOUT_OPS, "concatenate", "dynamic_slice", "gather", "iota", "reverse", "transpose"}
@@ -40,7 +40,7 @@ def size_in_bytes(value: ir.Value | ir.Type) -> int:
     if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
         return 0
     is_number = isinstance(kind.element_type, ir.FloatType | ir.IntegerType | ir.ComplexType)
-    return math.prod(kind.shape) * DType.of(kind.element_type).bytes if is_number else 0
+    return math.prod(kind.shape) * DType.from_ir(kind.element_type).bytes if is_number else 0
 
 
 def suits_library(conv: Convolution) -> bool:
@@ -103,7 +103,7 @@ class Storage:
             outer = outer if cursor.calls else cursor.value
             if len({use.op for use in cursor.uses()}) > 1:
                 found.append(outer)
-            elif (source := cursor.back()) is not None:
+            elif (source := cursor.through_call()) is not None:
                 pending.append((source, outer))
             elif cursor.op is None or not _is_library_fusible(cursor.op):
                 found.append(outer)
@@ -145,7 +145,7 @@ class Storage:
     @functools.cached_property
     def largest(self) -> int:
         """The size in bytes of the largest tensor that the program is sure to hold."""
-        values = [value for op in find_named(self._module, _STORING) for value in (*op.operands, *op.results)]
+        values = [value for op in find_ops_by_name(self._module, _STORING) for value in (*op.operands, *op.results)]
         entries = (function.type for function in self._graph.functions.values() if not self._graph.callers(function))
         kinds = [kind for entry in entries for kind in (*entry.inputs, *entry.results)]
         return max(map(size_in_bytes, [*values, *kinds]), default=0)

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.tensor.control import branch
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.control import build_if_else
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, apply_transforms
@@ -108,7 +108,9 @@ class Form:
             around.append(MemoryPass("scan", inputs, inputs, inputs if converts_operands else 0))
         return [Stage(1, around), *stages]
 
-    def build(self, task: Task, x: Named, kernel: Named, arithmetic: Callable[[Form], Arithmetic]) -> Named:
+    def build(
+        self, task: Task, x: NamedTensor, kernel: NamedTensor, arithmetic: Callable[[Form], Arithmetic]
+    ) -> NamedTensor:
         """Build the form, under its NaN guard if it has a fallback, and return the result in the task's result dtype.
 
         `arithmetic` is a function of a form, because the fallback may need another arithmetic than this form.
@@ -126,9 +128,11 @@ class Form:
         total = x.convert(task.sum_type.to_ir()).sum(x.sizes).physical()[0].value
         is_finite = stablehlo.is_finite(stablehlo.abs(total) if task.sum_type.kind == "complex" else total)
         fallback = self.fallback
-        return Named(branch(is_finite, branch_type, lambda: result_of(self), lambda: result_of(fallback)), shape)
+        return NamedTensor(
+            build_if_else(is_finite, branch_type, lambda: result_of(self), lambda: result_of(fallback)), shape
+        )
 
-    def _build_unguarded(self, task: Task, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def _build_unguarded(self, task: Task, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the transforms and the base lowering, and convert the sums to the result's dtype."""
         build_lowering = functools.partial(self.lowering.build, arithmetic=arithmetic)
         y = apply_transforms(self.transforms, task.problem, build_lowering, task.sum_type)(x, kernel)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms.lowerings.toeplitz import phase_count
 from hlopass.passes.lib.conv.problem.task import Problem
 
@@ -89,4 +89,4 @@ def _block_sizes(window: Window, outputs: int, features: Sequence[int]) -> list[
         if window.output <= 64:
             sizes.append(window.output)
     phases = phase_count(window)
-    return sorted({min(rounded(size, phases), window.output) for size in sizes if size > 1})
+    return sorted({min(round_up(size, phases), window.output) for size in sizes if size > 1})

@@ -16,8 +16,8 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.convolution import Convolution
 from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import is_plain
-from hlopass.dialect_utils.ir.reshapes import keeps_elements
+from hlopass.dialect_utils.ir.ops import is_safe_to_replace
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 
 
 def absorb_pad(
@@ -30,10 +30,14 @@ def absorb_pad(
     """
     chain = []
     producer = op.lhs.owner
-    while keeps_elements(producer, constants):
+    while only_changes_unit_axes(producer, constants):
         chain.append(producer)
         producer = producer.operands[0].owner
-    if not isinstance(producer, stablehlo.PadOp) or not is_plain(producer) or not any(producer.interior_padding):
+    if (
+        not isinstance(producer, stablehlo.PadOp)
+        or not is_safe_to_replace(producer)
+        or not any(producer.interior_padding)
+    ):
         return conv, []
     sizes = producer.operand.type.shape
     dimensions = _spatial_dimensions(producer.result.type.shape, op.lhs.type.shape, layout.input)
@@ -73,7 +77,7 @@ def absorb_slice(
     while len(uses := list(value.uses)) == 1 and uses[0].operand_number == 0:
         user = uses[0].owner
         chain.append(user)
-        if keeps_elements(user, constants):
+        if only_changes_unit_axes(user, constants):
             value = user.results[0]
             continue
         if (kept := _kept_ranges(user)) is None:
@@ -99,9 +103,9 @@ def absorb_slice(
 
 def _kept_ranges(op: ir.OpView) -> list[range] | None:
     """Return the indices that a slice, or a pad that only crops, keeps of each axis. Return None for any other op."""
-    if isinstance(op, stablehlo.SliceOp) and is_plain(op):
+    if isinstance(op, stablehlo.SliceOp) and is_safe_to_replace(op):
         return list(map(range, op.start_indices, op.limit_indices, op.strides))
-    if isinstance(op, stablehlo.PadOp) and is_plain(op):
+    if isinstance(op, stablehlo.PadOp) and is_safe_to_replace(op):
         lows = list(op.edge_padding_low)
         highs = list(op.edge_padding_high)
         if max([*lows, *highs, *op.interior_padding]) <= 0:

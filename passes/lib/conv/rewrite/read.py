@@ -107,7 +107,7 @@ class SiteReader:
         written, written_layout = read_convolution(op)
         # A constant's elements are of no use for a shard or a rearrangement of the kernel.
         has_same_kernel = (conv.kernel_shape, layout.kernel) == (written.kernel_shape, written_layout.kernel)
-        kernel = self.constants.of(op.rhs) if has_same_kernel else None
+        kernel = self.constants.elements(op.rhs) if has_same_kernel else None
         task = replace(
             task,
             in_loop=self._calls.is_in_loop_or_branch(op),
@@ -125,8 +125,8 @@ def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run
 
     It holds nothing of the op's surroundings. `SiteReader.site` adds those.
     """
-    operand = DType.of(op.lhs.type.element_type)
-    result = DType.of(op.result.type.element_type)
+    operand = DType.from_ir(op.lhs.type.element_type)
+    result = DType.from_ir(op.result.type.element_type)
     operands = math.prod(conv.input_shape) + math.prod(conv.kernel_shape)
     budget = run.options.memory_budget(operands * operand.bytes + math.prod(conv.result_shape) * result.bytes)
     config = op.precision_config
@@ -136,7 +136,7 @@ def task_for(conv: Convolution, layout: Layout, op: stablehlo.ConvolutionOp, run
 
 def why_types_differ(op: stablehlo.ConvolutionOp) -> str | None:
     """Return why the op's mix of dtypes is one that no form reproduces, or None if forms can."""
-    x, kernel, y = (DType.of(value.type.element_type) for value in (op.lhs, op.rhs, op.result))
+    x, kernel, y = (DType.from_ir(value.type.element_type) for value in (op.lhs, op.rhs, op.result))
     if x != kernel and not (x.kind == kernel.kind == "float" and x.bits == kernel.bits):
         return f"its operands have different types, {x.name} and {kernel.name}"
     kinds = "integer", "float", "complex"

@@ -150,7 +150,7 @@ def choose_by_model(task: Task, target: Target) -> FormChoice:
         saving = stock_seconds - best.seconds
         if task.runs < USUAL_RUNS and saving * task.runs < _SELDOM_MARGIN * best.compile_seconds:
             return FormChoice(None, "it runs too seldom to pay for compiling a form")
-        if not target.is_clear_gain(best.form, gain) or not CompileContext.is_worth(saving, task.runs):
+        if not target.is_clear_gain(best.form, gain) or not CompileContext.is_worth_planning(saving, task.runs):
             hint = _fft_hint(task, target, stock_seconds)
             return FormChoice(None, f"no form is expected to be clearly faster{hint}")
     return FormChoice(best.form, message, gain if math.isfinite(gain) else None)
@@ -164,7 +164,9 @@ def _why_not_worth_planning(task: Task, target: Target) -> str | None:
         return "it reads no input"
     if reason := target.why_left_alone(task):
         return reason
-    return None if CompileContext.is_worth(target.stock_seconds(task), task.runs) else "it is too small to gain"
+    return (
+        None if CompileContext.is_worth_planning(target.stock_seconds(task), task.runs) else "it is too small to gain"
+    )
 
 
 def _fft_hint(task: Task, target: Target, expected_seconds: float) -> str:

@@ -21,7 +21,7 @@ from typing import NamedTuple, cast
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
@@ -105,7 +105,7 @@ class GeneratedKernel(BaseLowering):
                     work.append(MemoryPass("copy", size, size, size))
         return work
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the call of the kernel, with the transposes and conversions that its schedule needs."""
         schedule = self.schedule(problem)
         inner = schedule.problem
@@ -132,8 +132,8 @@ class GeneratedKernel(BaseLowering):
 
 
 def build_kernel_call(
-    kernel: Kernel, problem: Problem, inner: Problem, operands: Sequence[Named | Tensor], parts: int
-) -> Named:
+    kernel: Kernel, problem: Problem, inner: Problem, operands: Sequence[NamedTensor | Tensor], parts: int
+) -> NamedTensor:
     """Build the call of a kernel, with its operands transposed into the layouts that it expects.
 
     `inner` is `problem` as the kernel sees it, with other layouts and maybe merged dimensions. An operand that is a
@@ -142,12 +142,12 @@ def build_kernel_call(
     """
     *operand_orders, result_order = (unmerge_order(order, problem) for order in inner.orders)
     tensors = [
-        tensor.flatten(_op_dimensions(order)) if isinstance(tensor, Named) else tensor
+        tensor.flatten(_op_dimensions(order)) if isinstance(tensor, NamedTensor) else tensor
         for tensor, order in zip(operands, operand_orders, strict=True)
     ]
     shape = [problem.count(axes) for axes in _op_dimensions(result_order)]
     result = kernel.call(tensors, [parts, *shape]).sum([0]) if parts > 1 else kernel.call(tensors, shape)
-    return Named(result, problem.shape(result_order))
+    return NamedTensor(result, problem.shape(result_order))
 
 
 def direct_lowerings(problem: Problem, machine: Machine, dtype: DType, narrow: str = "") -> Iterator[GeneratedKernel]:
@@ -246,7 +246,7 @@ def _op_dimensions(order: Order) -> list[Order]:
     return [*zip(order[:place]), order[place : place + 2], *zip(order[place + 2 :])]
 
 
-def absorb_reverse(problem: Problem, inner: Problem, kernel: Named) -> tuple[Problem, Named]:
+def absorb_reverse(problem: Problem, inner: Problem, kernel: NamedTensor) -> tuple[Problem, NamedTensor]:
     """Skip a `reverse` of the convolution's kernel, such as an input gradient has, by reading the taps backwards
     instead.
 
@@ -257,10 +257,10 @@ def absorb_reverse(problem: Problem, inner: Problem, kernel: Named) -> tuple[Pro
     unmerged = {f"w{d}" for d, window in enumerate(inner.conv.windows) if window == problem.conv.windows[d]}
     if not flipped or not flipped <= unmerged:
         return inner, kernel
-    return with_reversed(inner, flipped), Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
+    return with_reversed(inner, flipped), NamedTensor(Tensor(kernel.source.value.owner.operand), kernel.sizes)
 
 
-def reversed_taps(problem: Problem, kernel: Named) -> set[str]:
+def reversed_taps(problem: Problem, kernel: NamedTensor) -> set[str]:
     """Return the axes of more than one element that the kernel's defining op reverses, or none if it is no
     `reverse`.
     """

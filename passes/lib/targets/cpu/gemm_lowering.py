@@ -15,8 +15,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.dtypes import F32
-from hlopass.dialect_utils.ir.ops import is_op, is_plain
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.ir.ops import is_op, is_safe_to_replace
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
@@ -79,7 +79,7 @@ class PackedPanels(BaseLowering):
             work.append(MemoryPass("copy", partial_elements, count))
         return work
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the call of the kernel. Constant weights are packed now, so that no run has to."""
         if (call := self.kernel(problem)) is None:
             return self._direct.build(problem, x, kernel, arithmetic)
@@ -87,7 +87,7 @@ class PackedPanels(BaseLowering):
         call = replace(call, blocks=replace(call.blocks, problem=inner))
         if not isinstance(call, GemmConvKernel):
             return build_kernel_call(call, problem, inner, [x, kernel], call.parts)
-        kernel = Named(Tensor(_before_rounding(kernel.source.value)), kernel.sizes)
+        kernel = NamedTensor(Tensor(_before_rounding(kernel.source.value)), kernel.sizes)
         # Panels that are packed while compiling are read as they are, so they hold float32, unrounded.
         if not self.narrow and (weights := _constant_weights(kernel, problem, inner)) is not None:
             call = replace(call, is_packed=True)
@@ -109,11 +109,13 @@ def _gemm_kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: b
 def _before_rounding(weights: ir.Value) -> ir.Value:
     """Look through a conversion of float32 weights to 16 bits, since the kernel rounds them itself as it packs them."""
     op = weights.owner
-    is_rounded = is_op(op, stablehlo.ConvertOp) and is_plain(op) and str(op.operand.type.element_type) == "f32"
+    is_rounded = (
+        is_op(op, stablehlo.ConvertOp) and is_safe_to_replace(op) and str(op.operand.type.element_type) == "f32"
+    )
     return op.operand if is_rounded else weights
 
 
-def _constant_weights(kernel: Named, problem: Problem, inner: Problem) -> np.ndarray | None:
+def _constant_weights(kernel: NamedTensor, problem: Problem, inner: Problem) -> np.ndarray | None:
     """Return the weights in the axis order of `inner` if they are a constant, or else None.
 
     A constant with another user is not taken, since the program would then hold the weights twice.

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
-from hlopass.dialect_utils.ir.dtypes import NARROW
+from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS
 
@@ -168,7 +168,7 @@ def arithmetic(count: int, words: Sequence[str], is_kernel: bool) -> float:
     """Return the time of some elementwise ops on `count` elements, beyond reading and writing, in a kernel or
     in XLA.
     """
-    functions, roundings = (sum(word in kind for word in words) for kind in (FUNCTIONS, NARROW))
+    functions, roundings = (sum(word in kind for word in words) for kind in (FUNCTIONS, HALF_FLOATS))
     each = 0.012 * _NS * len(words) + FUNCTION_SECONDS * functions + 0.04 * _NS * roundings
     return count * (each if is_kernel else each + FUNCTION_SAVING * functions + 0.05 * _NS * roundings)
 

@@ -211,7 +211,7 @@ class NativeCpu(Cpu):
             return 0
         # Asking for the vector width loads LLVM, which an op that is too small to gain should not wait for.
         upper_bound = _MAX_NARROW_SLOWDOWN * super().stock_seconds(task)
-        if not CompileContext.is_worth(upper_bound, task.runs) or not loading.ensure_registered():
+        if not CompileContext.is_worth_planning(upper_bound, task.runs) or not loading.ensure_registered():
             return 0
         size = task.sum_type.bytes
 

@@ -28,7 +28,7 @@ import numpy as np
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
@@ -90,27 +90,27 @@ class Winograd(BaseLowering):
             work += transpose_work(problem.sizes, order, wanted)
         return work
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the transforms of both operands, the convolution at the points, and the inverse transform."""
         problem, kernel = self._reading_backwards(problem, kernel)
         inner, (*parts, last) = self._decompose(problem)
         operands = []
         for tensor, part, order in zip((x, kernel), parts, inner.orders, strict=False):
             source = tensor.convert(self.dtype.to_ir()).arrange(part.order).source
-            operands.append(Named(part.transform.call([source], [inner.count(order)]), inner.shape(order)))
+            operands.append(NamedTensor(part.transform.call([source], [inner.count(order)]), inner.shape(order)))
         lowering = next(direct_lowerings(inner, self.machine, self.dtype))
         products = lowering.build(inner, operands[0], operands[1], arithmetic).arrange(inner.result_order).source
         sizes = problem.shape(last.order)
-        return Named(last.transform.call([products], [size for size in sizes.values() if size > 1]), sizes)
+        return NamedTensor(last.transform.call([products], [size for size in sizes.values() if size > 1]), sizes)
 
-    def _reading_backwards(self, problem: Problem, kernel: Named) -> tuple[Problem, Named]:
+    def _reading_backwards(self, problem: Problem, kernel: NamedTensor) -> tuple[Problem, NamedTensor]:
         """Skip a `reverse` of the kernel, such as an input gradient has, by reversing the matrix that transforms it."""
         flipped = reversed_taps(problem, kernel)
         rank = problem.conv.rank
         tiled = {f"w{d}" for d in range(rank - len(self.points), rank)}
         if self.is_gradient or not flipped or not flipped <= tiled:
             return problem, kernel
-        return with_reversed(problem, flipped), Named(Tensor(kernel.source.value.owner.operand), kernel.sizes)
+        return with_reversed(problem, flipped), NamedTensor(Tensor(kernel.source.value.owner.operand), kernel.sizes)
 
     def _decompose(self, problem: Problem) -> tuple[Problem, list[_TransformedTensor]]:
         """Return the inner convolution, and the transforms of the input, the kernel and the result.

@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection
 
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms.form import Form, Stage, needs_guard
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.forms.lowerings.shifts import ShiftedSum
@@ -112,7 +112,7 @@ def _memory_pass_counts(item: MemoryPass) -> Counts:
 def _dot_counts(dot: DotWork) -> Counts:
     """Yield the counts of a matmul, whose sizes are rounded up to whole tiles."""
     batch, rows, depth, columns = dot[:4]
-    yield "dot", batch * rounded(rows, 32) * rounded(depth, 8) * rounded(columns, 32)
+    yield "dot", batch * round_up(rows, 32) * round_up(depth, 8) * round_up(columns, 32)
     yield "read elements", batch * (rows * depth + depth * columns + rows * columns)
 
 
@@ -147,8 +147,8 @@ def _conv_counts(op: ConvWork, *, reversed_kernel: bool = False) -> Counts:
         inputs, examples = (conv.batch, conv.inputs) if is_gradient else (conv.inputs, conv.batch)
         dilation = math.prod(window.input_dilation for window in conv.windows)
         meetings = examples * pairs / dilation
-        yield "convolution", meetings * rounded(inputs, 8) * rounded(conv.outputs, 8)
-        yield f"{kind}: in tiles", meetings * rounded(inputs, 4) * rounded(conv.outputs, 64)
+        yield "convolution", meetings * round_up(inputs, 8) * round_up(conv.outputs, 8)
+        yield f"{kind}: in tiles", meetings * round_up(inputs, 4) * round_up(conv.outputs, 64)
         yield f"{kind}: meetings", meetings
         yield "convolution: in groups", meetings * inputs * conv.outputs if conv.groups > 1 else 0
         if dilation > 1 and routine is CudnnRoutine.FORWARD:

@@ -20,7 +20,7 @@ def has_reversed_kernel(op: stablehlo.ConvolutionOp, graph: CallGraph) -> bool:
     It does if the kernel is reversed on all its spatial dimensions, or if the input is dilated and the kernel is a
     constant, which XLA reverses itself.
     """
-    if any(dilation > 1 for dilation in op.lhs_dilation or ()) and Constants(graph).of(op.rhs) is not None:
+    if any(dilation > 1 for dilation in op.lhs_dilation or ()) and Constants(graph).elements(op.rhs) is not None:
         return True
     # For a wider result, XLA puts a conversion between the two ops.
     spatial = set(stablehlo.ConvDimensionNumbers(op.dimension_numbers).kernel_spatial_dimensions)
@@ -79,7 +79,7 @@ def _is_only_converted(cursor: Cursor, bounds: set[str]) -> bool:
     op, operand_index, operand = uses[0]
 
     def is_bound(index: int, bound: int) -> bool:
-        elements = Constants(cursor.graph).of(operand.at(op.operands[index]))
+        elements = Constants(cursor.graph).elements(operand.at(op.operands[index]))
         return elements is not None and bool((elements == bound).all())
 
     if isinstance(op, stablehlo.ConvertOp):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.problem.task import Precision, Task
 from hlopass.passes.lib.conv.problem.work import ConvWork, MemoryPass, Work
@@ -42,5 +42,5 @@ def _item_seconds(item: Work, is_kernel_gradient: bool, passes: int) -> float:
     # Each time that a tap meets a real input position, a matrix of weights is multiplied by a vector of features.
     meetings = examples * conv.groups * math.prod(w.output * w.taps / w.input_dilation for w in conv.windows)
     elements = sum(map(math.prod, (conv.input_shape, conv.kernel_shape, conv.result_shape)))
-    products = meetings * rounded(inputs, MATRIX_UNIT_SIZE) * rounded(conv.outputs, MATRIX_UNIT_SIZE)
+    products = meetings * round_up(inputs, MATRIX_UNIT_SIZE) * round_up(conv.outputs, MATRIX_UNIT_SIZE)
     return passes * products / _PRODUCTS_PER_SECOND + elements / _ELEMENTS_PER_SECOND

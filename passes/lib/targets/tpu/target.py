@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.sizes import rounded
+from hlopass.dialect_utils.tensor.sizes import round_up
 from hlopass.passes.lib.conv.forms import candidates
 from hlopass.passes.lib.conv.forms.candidates import FormPrefix
 from hlopass.passes.lib.conv.forms.form import Form, Stage
@@ -103,7 +103,7 @@ class Tpu(Target):
             kind = ToeplitzGradient if is_gradient else ToeplitzBlocks
             blocked = prefix
             for d, window in reversed(dimensions):
-                blocked = blocked.then(kind(d, min(rounded(block_size, phase_count(window)), window.output)))
+                blocked = blocked.then(kind(d, min(round_up(block_size, phase_count(window)), window.output)))
             return _same_rank_convolution(blocked, task)
 
         for count in range(1, min(len(sliding), 2) + 1):

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.problem.task import Precision, Problem
 from hlopass.passes.lib.conv.problem.work import Work
 
@@ -66,7 +66,7 @@ class BaseLowering(ABC):
         return False
 
     @abstractmethod
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the problem's result, in `arithmetic.sum_type` and with its axes in any order."""
 
     @abstractmethod
@@ -85,9 +85,9 @@ class Zeros(BaseLowering):
     def __str__(self) -> str:
         return "zeros, as no input is read"
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the constant."""
-        return Named.zeros(problem.shape(problem.result_order), arithmetic.sum_type.to_ir())
+        return NamedTensor.zeros(problem.shape(problem.result_order), arithmetic.sum_type.to_ir())
 
     def work(self, problem: Problem) -> list[Work]:
         """Return no work."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
@@ -44,22 +44,22 @@ class Fourier(BaseLowering):
     def __str__(self) -> str:
         return "FFT"
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the FFTs of both operands, their product summed over the input features, and its inverse FFT."""
         windows = problem.conv.windows
         sum_type = arithmetic.sum_type.to_ir()
         lengths = {f"o{d}": _fft_length(window) for d, window in enumerate(windows)}
         is_real = arithmetic.sum_type.kind == "float"
 
-        def fft(operand: Named, kind: str) -> Named:
+        def fft(operand: NamedTensor, kind: str) -> NamedTensor:
             """Apply an FFT of this kind to the spatial axes."""
             outer = [name for name in operand.sizes if name not in lengths]
             tensor = operand.flatten([outer, *([name] for name in lengths)])
             result = Tensor(stablehlo.fft(tensor.value, stablehlo.FftTypeAttr.get(kind), list(lengths.values())))
             sizes = {name: operand.size(name) for name in outer} | dict(zip(lengths, result.shape[1:], strict=True))
-            return Named(result, sizes)
+            return NamedTensor(result, sizes)
 
-        def spectrum(operand: Named, axis_kind: str, starts: list[int], dilations: list[int]) -> Named:
+        def spectrum(operand: NamedTensor, axis_kind: str, starts: list[int], dilations: list[int]) -> NamedTensor:
             """Pad and dilate the operand's spatial axes, of the kind "i" or "w", to the FFT's lengths, and transform
             them.
             """

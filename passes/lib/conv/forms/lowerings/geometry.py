@@ -21,8 +21,8 @@ import math
 import operator
 from collections.abc import Sequence
 
-from hlopass.dialect_utils.tensor.named import Named
-from hlopass.dialect_utils.tensor.unfold import Unfolding, Walk, unfold
+from hlopass.dialect_utils.tensor.named import NamedTensor
+from hlopass.dialect_utils.tensor.unfold import UnfoldedAxis, Unfolding, unfold
 from hlopass.passes.lib.conv.forms.lowerings.toeplitz import toeplitz_window
 from hlopass.passes.lib.conv.problem.task import Order, Problem
 from hlopass.passes.lib.conv.problem.work import MemoryPass, Work, innermost, run_length, transpose_work
@@ -78,15 +78,15 @@ class ProductGeometry:
         """Return the size of each of these axes, in their order."""
         return {name: self.sizes[name] for name in order}
 
-    def build_input(self, x: Named, order: Order) -> Named:
+    def build_input(self, x: NamedTensor, order: Order) -> NamedTensor:
         """Apply im2col to the input, and arrange its axes in `order`."""
         return unfold(x, self._input_unfoldings(), order)
 
-    def build_kernel(self, kernel: Named, order: Order) -> Named:
+    def build_kernel(self, kernel: NamedTensor, order: Order) -> NamedTensor:
         """Expand the kernel into its Toeplitz blocks, and arrange its axes in `order`."""
         return unfold(kernel, self._kernel_unfoldings(), order)
 
-    def build_result(self, products: Named) -> Named:
+    def build_result(self, products: NamedTensor) -> NamedTensor:
         """Turn the product's result into the convolution's: apply col2im, and merge the blocks into the outputs."""
         y = products
         for d in self.col2im_dims:
@@ -134,8 +134,8 @@ class ProductGeometry:
         unfoldings = []
         for d in self.im2col_dims:
             window = self.windows[d]
-            along_outputs = Walk(f"o{d}", self.sizes[f"o{d}"], window.stride)
-            along_taps = Walk(f"w{d}", window.taps, window.kernel_dilation)
+            along_outputs = UnfoldedAxis(f"o{d}", self.sizes[f"o{d}"], window.stride)
+            along_taps = UnfoldedAxis(f"w{d}", window.taps, window.kernel_dilation)
             unfoldings.append(Unfolding(f"i{d}", -window.low, along_outputs, along_taps, window.input_dilation))
         return unfoldings
 
@@ -143,7 +143,7 @@ class ProductGeometry:
         """Return the unfolding of the kernel's taps for each dimension that has Toeplitz blocks."""
         return [blocked.kernel_unfolding(d) for d, blocked in self.toeplitz.items()]
 
-    def _col2im(self, products: Named, d: int) -> Named:
+    def _col2im(self, products: NamedTensor, d: int) -> NamedTensor:
         """Add up the products of dimension `d`, in which every input position has met every tap.
 
         With no stride, padding or dilation, `y[o]` is the sum over `t` of `products[o + t, t]`.

@@ -16,7 +16,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout, build_convolution
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.forms.lowerings.geometry import ProductGeometry, describe_strategies
@@ -27,7 +27,7 @@ from hlopass.passes.lib.conv.problem.work import ConvWork, DotWork, MemoryPass, 
 PLANNED = "hlopass.planned"
 
 
-def crop_input(x: Named, windows: Mapping[int, Window]) -> Named:
+def crop_input(x: NamedTensor, windows: Mapping[int, Window]) -> NamedTensor:
     """Slice off what the windows' negative padding removes, to get the input that `Window.cropped` expects.
 
     `windows` maps spatial dimensions to their windows. Given negative padding, XLA:CPU of JAX 0.10 can read outside its
@@ -101,7 +101,7 @@ class LibraryConvolution(ProductLowering):
     def __str__(self) -> str:
         return self._describe(f"{self.strategies.count('k')}-D convolution")
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the data movement and the convolution, and mark the convolution as planned."""
         geometry = self.geometry(problem)
         axes = self._axes(geometry)
@@ -119,7 +119,7 @@ class LibraryConvolution(ProductLowering):
             arithmetic.precision_config,
         )
         y.value.owner.attributes[PLANNED] = ir.UnitAttr.get()
-        return geometry.build_result(Named(y.convert(arithmetic.sum_type.to_ir()), geometry.shape(y_order)))
+        return geometry.build_result(NamedTensor(y.convert(arithmetic.sum_type.to_ir()), geometry.shape(y_order)))
 
     def work(self, problem: Problem) -> list[Work]:
         """Return the work of the data movement and of the convolution."""
@@ -176,7 +176,7 @@ class Matmul(ProductLowering):
         """Whether the input is the left operand. It is so if its innermost axis is a contracted one."""
         return self.minor in "cw"
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the data movement and the `dot_general`."""
         geometry = self.geometry(problem)
         axes = self._axes(geometry)
@@ -200,7 +200,7 @@ class Matmul(ProductLowering):
             numbers,
             precision_config=arithmetic.precision_config,
         )
-        return geometry.build_result(Named(Tensor(y), geometry.shape(y_order)))
+        return geometry.build_result(NamedTensor(Tensor(y), geometry.shape(y_order)))
 
     def work(self, problem: Problem) -> list[Work]:
         """Return the work of the data movement and of the `dot_general`."""
@@ -244,7 +244,7 @@ class MultiplyReduce(ProductLowering):
     def __str__(self) -> str:
         return self._describe("multiply and reduce")
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build im2col, broadcast both operands to all axes, multiply them, and sum over the depth."""
         geometry = self.geometry(problem)
         x_order, kernel_order, order = self._orders(geometry)

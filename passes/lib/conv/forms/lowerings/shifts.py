@@ -19,7 +19,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.ir.dtypes import index_type
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
@@ -60,7 +60,7 @@ class ShiftedSum(BaseLowering):
         terms = len(self.terms) if self.terms else problem.conv.inputs * math.prod(w.taps for w in windows)
         return max(terms, math.prod(map(phase_count, windows)))
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the sum of each phase, and interleave the phases."""
         windows = problem.conv.windows
         sizes = self._sizes(problem)
@@ -73,7 +73,7 @@ class ShiftedSum(BaseLowering):
         kernel = kernel.convert(x.element_type).arrange(self._kernel_order(problem)).reshaped()
         terms = self.terms or list(itertools.product(range(problem.conv.inputs), *(range(w.taps) for w in windows)))
 
-        def product(term: tuple[int, ...], phases: tuple[int, ...]) -> Named | None:
+        def product(term: tuple[int, ...], phases: tuple[int, ...]) -> NamedTensor | None:
             """Build one term's product for the outputs of these phases, or return None if it would read a hole."""
             feature, *taps = term
             x_ranges = {"c": range(feature, feature + 1)}
@@ -88,13 +88,13 @@ class ShiftedSum(BaseLowering):
                 kernel_ranges[f"w{d}"] = range(tap, tap + 1)
             return x.slice(x_ranges).broadcast(shape) * kernel.slice(kernel_ranges).broadcast(shape)
 
-        def stacked(phases: tuple[int, ...]) -> Named:
+        def stacked(phases: tuple[int, ...]) -> NamedTensor:
             """Build the sums for these phases of the first dimensions, stacked over all phases of the others."""
             d = len(phases)
             if d < len(windows):
-                return Named.stack([stacked((*phases, phase)) for phase in range(sizes[f"b{d}"])], f"b{d}", order)
+                return NamedTensor.stack([stacked((*phases, phase)) for phase in range(sizes[f"b{d}"])], f"b{d}", order)
             products = [found for term in terms if (found := product(term, phases))]
-            return functools.reduce(operator.add, products) if products else Named.zeros(shape, x.element_type)
+            return functools.reduce(operator.add, products) if products else NamedTensor.zeros(shape, x.element_type)
 
         # Interleave the phases, and drop the spare outputs that made all phases equally long.
         y = stacked(()).arrange(phased_order)
@@ -195,7 +195,7 @@ class Patches(BaseLowering):
         """True, because `picks` refers to the kernel by index."""
         return True
 
-    def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build im2col on all dimensions, and gather the picked terms from it. The kernel is not read."""
         geometry, terms, order = self._im2col(problem)
         patches = (
@@ -214,7 +214,7 @@ class Patches(BaseLowering):
             slice_sizes=[1 if name == "f" else patches.size(name) for name in names],
             slice_axes=[other for other in range(tensor.rank) if other != axis],
         )
-        return Named(picked, {**patches.sizes, "f": len(picks)})
+        return NamedTensor(picked, {**patches.sizes, "f": len(picks)})
 
     def work(self, problem: Problem) -> list[Work]:
         """Return the work of im2col, and of the gather if one is needed."""

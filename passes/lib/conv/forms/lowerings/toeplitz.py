@@ -19,9 +19,9 @@ import math
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.dialect_utils.tensor.unfold import Unfolding, Walk
+from hlopass.dialect_utils.tensor.unfold import UnfoldedAxis, Unfolding
 
 
 def phase_count(window: Window) -> int:
@@ -54,8 +54,8 @@ class ToeplitzWindow:
         old = self.old
         taps = f"w{dimension}"
         start = old.low + self.skip * old.stride - self.new.low * old.input_dilation
-        along_taps = Walk(taps, self.new.taps, old.input_dilation)
-        along_block = Walk(f"b{dimension}", self.block_size, -old.stride)
+        along_taps = UnfoldedAxis(taps, self.new.taps, old.input_dilation)
+        along_block = UnfoldedAxis(f"b{dimension}", self.block_size, -old.stride)
         return Unfolding(taps, start, along_taps, along_block, old.kernel_dilation)
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class ToeplitzWindow:
         first = unfolding.start - unfolding.backwards
         return self.old.kernel_dilation > 1 or first < 0 or first + unfolding.length > self.old.taps
 
-    def join(self, y: Named, dimension: int) -> Named:
+    def join(self, y: NamedTensor, dimension: int) -> NamedTensor:
         """Merge the block axis of a result back into its outputs, and drop the outputs that the old window lacks."""
         outputs = f"o{dimension}"
         y = y.merge((outputs, f"b{dimension}"), outputs)

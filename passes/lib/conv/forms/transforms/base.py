@@ -1,7 +1,7 @@
 """The interface of a transform: a step of a form that turns a convolution into a simpler one, its *inner* problem.
 
 A new transform needs `inner`, `build`, `work`, a `__str__` for remarks, and a stored name in
-`search/tuning/stored_names.py`. It works on `Named` tensors, whose axes are named as in `problem/task.py`, so one
+`search/tuning/stored_names.py`. It works on `NamedTensor` tensors, whose axes are named as in `problem/task.py`, so one
 `build` serves every layout.
 """
 
@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from hlopass.dialect_utils.ir.dtypes import DType
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
 from hlopass.passes.lib.conv.problem.work import MemoryPass, Work, run_length
 
@@ -24,7 +24,7 @@ class Transform(ABC):
         """Return the simpler problem that is left to compute."""
 
     @abstractmethod
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Build the result of `problem`, calling `convolve` to build that of the inner problem."""
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Transform(ABC):
 def apply_transforms(
     transforms: Sequence[Transform],
     problem: Problem,
-    build_last: Callable[[Problem, Named, Named], Named],
+    build_last: Callable[[Problem, NamedTensor, NamedTensor], NamedTensor],
     sum_type: DType,
 ) -> InnerConvolution:
     """Return a function of the input and the kernel that builds `problem` through the transforms, outermost first.
@@ -56,7 +56,7 @@ def apply_transforms(
     `build_last` builds the problem that the last transform leaves, with a result of the dtype `sum_type`.
     """
 
-    def build(x: Named, kernel: Named) -> Named:
+    def build(x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
         if not transforms:
             return build_last(problem, x, kernel)
         first, *others = transforms

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, InnerConvolution, Order, Problem
 from hlopass.passes.lib.conv.problem.work import Work, transpose_work
@@ -100,7 +100,7 @@ class DropDimension(Transform):
         orders = (tuple(names.get(name, name) for name in order if name[1:] != str(d)) for order in problem.orders)
         return Problem(conv, *orders)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Line up the operands' pairs, merge them into the axis `into`, and split them out of the result again."""
         window = problem.conv.windows[self.dimension]
         into = self.into

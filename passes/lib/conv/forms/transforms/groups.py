@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform
 from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
 from hlopass.passes.lib.conv.problem.work import MemoryPass, Work
@@ -32,7 +32,7 @@ class BlockDiagonal(Transform):
         count = self.count
         return problem.changed(groups=conv.groups // count, inputs=conv.inputs * count, outputs=conv.outputs * count)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Build the block-diagonal kernel, and regroup the features of the input and of the result."""
         count = self.count
         groups = {"g": problem.conv.groups // count, "member": count}
@@ -74,7 +74,7 @@ class BlockDiagonalGradient(Transform):
         count = self.count
         return problem.changed(groups=conv.groups // count, batch=conv.batch * count, outputs=conv.outputs * count)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Convolve all pairs of merged groups, and slice out the pairs of a group with itself."""
         conv = problem.conv
         count = self.count

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
@@ -43,7 +43,7 @@ class SplitPhases(Transform):
         problem = problem.with_window(self.dimension, Window(output + taps - 1, taps))
         return problem.changed(inputs=conv.inputs * window.stride, batch=conv.batch * window.kernel_dilation)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Pad the input and split it into phases. Split the kernel likewise for a stride, or interleave the result for
         a dilation.
         """

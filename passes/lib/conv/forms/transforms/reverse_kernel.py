@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
 from hlopass.passes.lib.conv.problem.work import Work
@@ -25,7 +25,7 @@ class ReverseKernel(Transform):
         windows = tuple(replace(window, reversed=False) for window in problem.conv.windows)
         return Problem(replace(problem.conv, windows=windows), *problem.orders)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Reverse the kernel along the reversed dimensions, and convolve."""
         return convolve(x, kernel.reverse(f"w{d}" for d, w in enumerate(problem.conv.windows) if w.reversed))
 

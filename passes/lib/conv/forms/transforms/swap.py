@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
 from hlopass.passes.lib.conv.problem.work import Work
@@ -38,7 +38,7 @@ class SwapOperands(Transform):
         orders = problem.kernel_order, problem.input_order, problem.result_order
         return Problem(swapped, *(tuple(names.get(name, name) for name in order) for order in orders))
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Convolve the operands the other way round, and reverse the result."""
         names = _swapped_names(problem)
         y = convolve(kernel.rename(names), x.rename(names)).rename(names)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.ir.dtypes import index_type
-from hlopass.dialect_utils.tensor.control import repeat
-from hlopass.dialect_utils.tensor.named import Named
-from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tensor.control import build_counted_loop
+from hlopass.dialect_utils.tensor.named import NamedTensor
+from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.transforms.base import Transform
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, InnerConvolution, Order, Problem
@@ -86,7 +86,7 @@ class TileLoop(Transform):
             return problem.resized(self.axis, self.size)
         return problem.with_window(self._dimension, self._tile_window(problem, self.size))
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Build a loop that slices the operands, convolves the slices, and updates the result that it carries."""
         axis = self.axis
         inner = self.inner(problem)
@@ -114,16 +114,16 @@ class TileLoop(Transform):
                 x.dynamic_slice(x_axis, start(x_step), inner.sizes[x_axis]) if x_axis in x.sizes else x,
                 kernel.dynamic_slice(axis, start(self.size), self.size) if axis in kernel.sizes else kernel,
             )
-            total = Named(carry, result_shape)
+            total = NamedTensor(carry, result_shape)
             total = total + y if self.adds_results else total.dynamic_update(axis, start(self.size), y)
             return total.physical()[0]
 
-        zeros = Named.zeros(result_shape, convolve.sum_type.to_ir())
+        zeros = NamedTensor.zeros(result_shape, convolve.sum_type.to_ir())
         trips = self.trips(problem)
         # The last tile may end past its axis. XLA clamps its start, but the counter must hold the unclamped value.
         lengths = x.size(x_axis), kernel.size(axis), zeros.size(axis)
         counter_type = index_type(trips * max(x_step, self.size), *lengths)
-        y = Named(repeat(trips, counter_type, zeros.source, body), result_shape)
+        y = NamedTensor(build_counted_loop(trips, counter_type, zeros.source, body), result_shape)
         return y if self.adds_results else y.slice({axis: range(problem.sizes[axis])})
 
     def work(self, problem: Problem) -> list[Work]:
@@ -172,7 +172,7 @@ class TileLoop(Transform):
 
     def _aligned_size(self, problem: Problem) -> int:
         """Return the size of the axis, rounded up so that the last tile too starts at the first phase."""
-        return rounded(problem.sizes[self.axis], _tile_alignment(problem, self.axis))
+        return round_up(problem.sizes[self.axis], _tile_alignment(problem, self.axis))
 
     def _tile_window(self, problem: Problem, count: int) -> Window:
         """Return the window for `count` taps or outputs, on just the range of the padded input that it reads.

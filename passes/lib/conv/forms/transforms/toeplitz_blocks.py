@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.tensor.named import Named
-from hlopass.dialect_utils.tensor.sizes import ceil_div, dilated
+from hlopass.dialect_utils.tensor.named import NamedTensor
+from hlopass.dialect_utils.tensor.sizes import ceil_div, size_after_dilation
 from hlopass.passes.lib.conv.forms.lowerings.toeplitz import ToeplitzWindow, toeplitz_window
 from hlopass.passes.lib.conv.forms.transforms.base import Transform, copy_of
 from hlopass.passes.lib.conv.problem.task import InnerConvolution, Problem
@@ -70,7 +70,7 @@ class _BlockedToeplitz:
     @property
     def row_length(self) -> int:
         """The length of a row of the matrix, with a place for each hole of the input."""
-        return dilated(self.taps * self.input_block, self.toeplitz.old.input_dilation)
+        return size_after_dilation(self.taps * self.input_block, self.toeplitz.old.input_dilation)
 
     @property
     def kernel_range(self) -> range:
@@ -78,12 +78,12 @@ class _BlockedToeplitz:
         start = self.toeplitz.kernel_unfolding(0).start
         return range(start - (self.output_block - 1) * self.toeplitz.old.stride, start + self.row_length)
 
-    def split_input(self, x: Named, axis: str, into: str) -> Named:
+    def split_input(self, x: NamedTensor, axis: str, into: str) -> NamedTensor:
         """Pad the input to whole blocks along `axis`, and merge the positions within a block into the axis `into`."""
         x = x.view({axis: (-self.toeplitz.new.low, self.window.size * self.input_block, 1)})
         return x.split(axis, {axis: self.window.size, "phase": self.input_block}).merge(("phase", into), into)
 
-    def expand_kernel(self, kernel: Named, axis: str) -> Named:
+    def expand_kernel(self, kernel: NamedTensor, axis: str) -> NamedTensor:
         """Build the Toeplitz matrix from the taps along `axis`. It has the new axes `row` and `phase`.
 
         The rows are made from one long row, by doubling: each step appends shifted copies of the rows so far. A product
@@ -95,12 +95,12 @@ class _BlockedToeplitz:
             shift = added * old.stride
             length = rows.size(axis) - shift
             lower = rows.slice({"row": range(count - added, count), axis: range(length)})
-            rows = Named.concatenate([rows.slice({axis: range(shift, shift + length)}), lower], "row")
+            rows = NamedTensor.concatenate([rows.slice({axis: range(shift, shift + length)}), lower], "row")
         # Only the columns that meet real inputs are kept.
         rows = rows.slice({axis: range(0, self.row_length, old.input_dilation)})
         return rows.split(axis, {axis: self.taps, "phase": self.input_block})
 
-    def sum_diagonals(self, rows: Named, axis: str) -> Named:
+    def sum_diagonals(self, rows: NamedTensor, axis: str) -> NamedTensor:
         """Build the transpose of `expand_kernel`: each tap is the sum of one diagonal, and the rest is sliced off."""
         old = self.toeplitz.old
         rows = rows.merge((axis, "phase"), axis).view({axis: (0, self.row_length, old.input_dilation)})
@@ -144,7 +144,7 @@ class ToeplitzBlocks(Transform):
         problem = problem.with_window(self.dimension, blocks.window)
         return problem.changed(inputs=conv.inputs * blocks.input_block, outputs=conv.outputs * blocks.output_block)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Build the Toeplitz kernel, convolve the blocked input with it, and merge the blocks back into the outputs."""
         blocks = self._blocks(problem)
         d = self.dimension
@@ -194,7 +194,7 @@ class ToeplitzGradient(Transform):
         problem = problem.with_window(self.dimension, layer_window(blocks.window))
         return problem.changed(batch=conv.batch * blocks.input_block, outputs=conv.outputs * blocks.output_block)
 
-    def build(self, problem: Problem, x: Named, kernel: Named, convolve: InnerConvolution) -> Named:
+    def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Split the input and the cotangent, which is `kernel`, into blocks, convolve them, and sum the diagonals."""
         conv = problem.conv
         blocks = self._blocks(problem)

@@ -17,8 +17,8 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import make_ir_context
 
 from hlopass.dialect_utils.conv.op import build_convolution
-from hlopass.dialect_utils.tensor.control import branch
-from hlopass.dialect_utils.tensor.named import Named
+from hlopass.dialect_utils.tensor.control import build_if_else
+from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.form import Form
 from hlopass.passes.lib.conv.forms.lowerings.base import precision_config
@@ -51,21 +51,21 @@ def module_text(task: Task, target: Target, form: Form | None) -> str:
         flag_type = ir.RankedTensorType.get([], ir.IntegerType.get_signless(1))
         main = func.FuncOp("main", ([*operand_types, flag_type], [result_type]), ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(main.add_entry_block()):
-            x = Named(Tensor(main.arguments[0]), problem.shape(problem.input_order))
+            x = NamedTensor(Tensor(main.arguments[0]), problem.shape(problem.input_order))
 
             def compute() -> Tensor:
                 given = main.arguments[1]
                 if task.reversed_kernel:
                     # As JAX writes it: XLA sees no reverse behind a reshape, nor one that skips an axis of one tap.
                     given = stablehlo.reverse(given, problem.layout().kernel[:-2])
-                kernel = Named(Tensor(given), problem.shape(problem.kernel_order))
+                kernel = NamedTensor(Tensor(given), problem.shape(problem.kernel_order))
                 y = _as_written(task, x, kernel) if form is None else target.build(task, form, x, kernel)
                 return y.arrange(problem.result_order).source.reshape(result_shape)
 
             def zeros() -> Tensor:
                 return Tensor.full(result_shape, 0, result_type.element_type)
 
-            y = branch(main.arguments[2], result_type, compute, zeros) if task.in_loop else compute()
+            y = build_if_else(main.arguments[2], result_type, compute, zeros) if task.in_loop else compute()
             result = y.value
             if form is not None:
                 result = target.make_postprocessor(module)(task, result, list(main.arguments))
@@ -78,7 +78,7 @@ def _shapes(problem: Problem) -> list[list[int]]:
     return [[problem.count(names) for names in axes] for axes in op_axes(problem.layout())]
 
 
-def _as_written(task: Task, x: Named, kernel: Named) -> Named:
+def _as_written(task: Task, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
     """Build the op itself, with a pad and a slice in place of those that the task has absorbed."""
     problem = task.problem
     written_windows = (task.as_written or problem).conv.windows
@@ -97,7 +97,7 @@ def _as_written(task: Task, x: Named, kernel: Named) -> Named:
     rhs = kernel.flatten(kernel_axes)
     precision = precision_config(task.precision)
     y = build_convolution(problem.conv, problem.layout(), lhs, rhs, task.result_type.to_ir(), precision)
-    return Named(y, problem.shape(problem.result_order)).slice(kept_outputs)
+    return NamedTensor(y, problem.shape(problem.result_order)).slice(kept_outputs)
 
 
 class Executable:
