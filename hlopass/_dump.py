@@ -82,7 +82,7 @@ class _Dump:
     def _destiny_flags(self) -> Iterator[str]:
         destiny, target = self.run._context, target_of(self.run)
         if target.is_native and loading.start():
-            yield from ("--kernels", f"--vector-bits={Machine.of(destiny.vector_bits).bits}")
+            yield from ("--kernels", f"--vector-bits={Machine.for_width(destiny.vector_bits).bits}")
             yield from ["--no-huge-pages"] * (not self.run.options.huge_pages)
         elif not target.is_native and target != target_for(self.run.platform):
             yield "--kernels"

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.harness.timing import shortest_times
-from hlopass.passes.lib.cpu.codegen.code import Code
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.machine import Compiled, host
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
+from hlopass.passes.lib.cpu.machine import CompiledCode, host
 
 
 class Bounds(NamedTuple):
@@ -41,13 +41,13 @@ class Bounds(NamedTuple):
 
 def _multiply_adds(trips: int = 5_000_000, sums: int = 12):
     """A function that does nothing but independent multiply-adds in registers, and how many operations that is."""
-    vectors = Vectors(code := Code(), "f32", host().bits // 32)
+    vectors = VectorBuilder(code := CodeBuilder(), "f32", host().bits // 32)
     buffer = code.buffer(0)
     factor, *starts = (vectors.load(vectors.at(buffer, index)) for index in range(sums + 1))
     totals = code.loop(
         0, trips, lambda _, totals: [vectors.multiply_add(factor, factor, total) for total in totals], starts
     )
     vectors.store(functools.reduce(functools.partial(vectors.apply, "fadd"), totals), buffer)
-    compiled, data = Compiled(str(code), host().bits), np.zeros(64, np.float32)
+    compiled, data = CompiledCode(str(code), host().bits), np.zeros(64, np.float32)
     task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(compiled.address("task"))
     return lambda alive=compiled: task(0, (ctypes.c_void_p * 1)(data.ctypes.data)), 2 * trips * sums * vectors.lanes

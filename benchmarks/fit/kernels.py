@@ -1,10 +1,11 @@
-"""Fits the estimate of a generated kernel's time to nests of layers drawn at random.
+"""Fit the direct convolution's cost model to the measured times of schedules for randomly drawn layers.
 
     python -m benchmarks.fit.kernels measure times.jsonl --seed 1 --minutes 5    # on one core
     python -m benchmarks.fit.kernels fit [times.jsonl ...]    # writes passes/lib/cpu/kernels/direct/weights.json
 
-With no file, it fits to those in `measurements/`. A line holds the nests of one problem, each as the fields of its
-kernel, its seconds and the seconds that it took to compile. Set HLOPASS_VECTOR_BITS to measure narrower vectors.
+With no file, `fit` uses those in `measurements/`. A line of a file holds several schedules for one convolution, each as
+the fields of its kernel, its running time and its compile time, in seconds. Set HLOPASS_VECTOR_BITS to measure narrower
+vectors.
 """
 
 from __future__ import annotations
@@ -23,17 +24,20 @@ from benchmarks.fit.cpu import draw_task
 from benchmarks.fit.least_squares import Ranking, expected_seconds, fit, report, total, write_weights
 from benchmarks.fit.records import Contest, Entry
 from hlopass.passes.lib.conv.forms.candidates import Start
-from hlopass.passes.lib.cpu.codegen.code import Code
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
 from hlopass.passes.lib.cpu.kernels.direct import estimate, search
-from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import Schedule
-from hlopass.passes.lib.cpu.machine import Compiled, Machine, host
+from hlopass.passes.lib.cpu.machine import CompiledCode, Machine, host
 from hlopass.passes.lib.cpu.runtime.stored_names import from_json, to_json
 
-NESTS_EACH = 6
-# No fit may make a multiply-add quicker than two in a cycle at 4 GHz, or a load of single lanes cheap.
-FLOORS = {"step: bound, wide": 0.125, "step: bound, narrow": 0.11, "step: loads lane by lane": 0.5}
-ALL_TASKS = """
+SCHEDULES_PER_PROBLEM = 6
+F32_BYTES = 4
+# Lower bounds in nanoseconds. No fit may make multiply-adds quicker than two per cycle at 4 GHz, or make loading a
+# vector lane by lane cheap.
+MIN_WEIGHTS = {"step: bound, wide": 0.125, "step: bound, narrow": 0.11, "step: loads lane by lane": 0.5}
+# LLVM IR that runs all of a kernel's tasks in order, so that no time in Python is measured between them.
+RUN_ALL_TASKS = """
 define void @all(i64 %tasks, ptr %buffers) {
 start:
   br label %next
@@ -49,13 +53,19 @@ done:
 """
 
 
-def timed(kernel: DirectConvKernel, seconds: float = 0.02) -> tuple[float, float]:
-    """The shortest run, on this thread, and the time to compile."""
+def time_kernel(kernel: DirectConvKernel, seconds: float = 0.02) -> tuple[float, float]:
+    """Return the shortest time of a run on this thread, and the time to compile.
+
+    The kernel runs between 2 and 20 times, until the runs have taken `seconds` together.
+    """
     start = time.perf_counter()
-    kernel.generate(code := Code())
-    compiled = Compiled(f"{code}{ALL_TASKS}", kernel.bits)
-    compiling = time.perf_counter() - start
+    code = CodeBuilder()
+    kernel.generate(code)
+    compiled = CompiledCode(f"{code}{RUN_ALL_TASKS}", kernel.bits)
+    compile_seconds = time.perf_counter() - start
+
     run = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(compiled.address("all"))
+    # Each buffer has 64 bytes to spare, so that it can start at a cache line.
     buffers = [np.ones(count + 16, np.float32) for count in kernel.elements]
     pointers = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data + -buffer.ctypes.data % 64 for buffer in buffers))
     times: list[float] = []
@@ -64,56 +74,70 @@ def timed(kernel: DirectConvKernel, seconds: float = 0.02) -> tuple[float, float
         run(kernel.tasks, pointers)
         times.append(time.perf_counter() - start)
     compiled.close()
-    return min(times), compiling
+    return min(times), compile_seconds
 
 
-def rivals(rng: np.random.Generator, machine: Machine) -> list[Schedule]:
-    """For one op: the best nest of each kind of vector, and others that are not hopeless."""
+def draw_schedules(rng: np.random.Generator, machine: Machine) -> list[Schedule]:
+    """Draw one convolution, and return a few schedules for it, all estimated at under three times the best.
+
+    The best schedule for each vector axis comes first, and random others fill the list.
+    """
     start = Start.unreversed(draw_task(rng).problem).without_trivial_dimensions(lambda drop, _: drop.into == "g")
-    problem = search.merged(start.problem)
-    found = [
-        nest
-        for vector in search.vector_axes(problem)
-        for layout in search.layouts(problem, vector, search.lanes_for(problem, vector, machine, 4))
-        for nest in search.nests(layout, vector, machine, 4)
-    ]
-    seconds = {nest: estimate.seconds(nest, machine, 4) for nest in found}
-    ranked = sorted((nest for nest in seconds if seconds[nest] < 3 * min(seconds.values())), key=seconds.__getitem__)
-    leaders = reversed({nest.vector: nest for nest in reversed(ranked)}.values())
-    return list(dict.fromkeys([ranked[0], *leaders, *rng.permutation(ranked)]))[:NESTS_EACH]
+    problem = search.merge_dimensions(start.problem)
+    seconds = {}
+    for axis in search.vector_axes(problem):
+        for layout in search.candidate_layouts(problem, axis, search.lanes_for(problem, axis, machine, F32_BYTES)):
+            for schedule in search.candidate_schedules(layout, axis, machine, F32_BYTES):
+                seconds[schedule] = estimate.seconds(schedule, machine, F32_BYTES)
+    limit = 3 * min(seconds.values())
+    ranked = sorted((schedule for schedule in seconds if seconds[schedule] < limit), key=seconds.__getitem__)
+    # Going from the slowest to the fastest leaves the fastest of each axis in the dictionary.
+    best_by_axis = {schedule.vector_axis: schedule for schedule in reversed(ranked)}
+    distinct = dict.fromkeys([ranked[0], *reversed(best_by_axis.values()), *rng.permutation(ranked)])
+    return list(distinct)[:SCHEDULES_PER_PROBLEM]
 
 
 def measure(path: Path, seed: int, minutes: float) -> None:
-    rng, machine, deadline = np.random.default_rng(seed), host(), time.time() + 60 * minutes
+    """Time drawn convolutions for so many minutes, and append a line for each to the file."""
+    rng = np.random.default_rng(seed)
+    machine = host()
+    deadline = time.time() + 60 * minutes
     with path.open("a", encoding="utf-8") as file:
         while time.time() < deadline:
-            kernels = [DirectConvKernel("f32", machine.bits, nest) for nest in rivals(rng, machine)]
-            rows = [(kernel, *(float(f"{t:.3g}") for t in timed(kernel))) for kernel in kernels]
+            kernels = [DirectConvKernel("f32", machine.bits, schedule) for schedule in draw_schedules(rng, machine)]
+            rows = [(kernel, *(float(f"{seconds:.3g}") for seconds in time_kernel(kernel))) for kernel in kernels]
             print(json.dumps(rows, separators=(",", ":"), default=to_json), file=file, flush=True)
 
 
-def contests(paths: list[Path]) -> Iterator[Contest]:
-    """An entry's one form is a kernel."""
+def read_contests(paths: list[Path]) -> Iterator[Contest]:
+    """Yield each line of the files, or of the stored measurements, as a contest. An entry's only form is its kernel."""
     for path in paths or sorted(records.FOLDER.glob("kernels*.jsonl")):
-        for number, line in enumerate(path.read_text("utf-8-sig").splitlines()):
-            rows = [(from_json(DirectConvKernel, fields), *times) for fields, *times in json.loads(line)]
-            entries = (
-                Entry(f"{kernel.bits} bits, along {kernel.schedule.vector[0]}", (kernel,), *times)
-                for kernel, *times in rows
-            )
-            yield Contest(str(number), path.name, (), tuple(entries))
+        for index, line in enumerate(path.read_text("utf-8-sig").splitlines()):
+            entries = []
+            for fields, *times in json.loads(line):
+                kernel = from_json(DirectConvKernel, fields)
+                entries.append(Entry(f"{kernel.bits} bits, along {kernel.schedule.vector_axis[0]}", (kernel,), *times))
+            yield Contest(str(index), path.name, (), tuple(entries))
 
 
 def counts_of(entry: Entry) -> dict[str, float]:
+    """Return the cost model's counts for the running time of an entry's kernel."""
     (kernel,) = entry.forms
-    return total(estimate.counts(kernel.schedule, Machine(kernel.bits, 32 if kernel.bits == 512 else 16), 4))
+    machine = Machine(kernel.bits, 32 if kernel.bits == 512 else 16)
+    return total(estimate.run_counts(kernel.schedule, machine, F32_BYTES))
 
 
 def refit(found: list[Contest]) -> None:
+    """Fit the weights of running and compile times to all the contests, and write them to `weights.json`.
+
+    First report how well a fit to every other contest predicts the rest, which it has not seen.
+    """
     counts = {entry: counts_of(entry) for contest in found for entry in contest.entries}
 
     def fitted(entries: list[Entry]) -> dict[str, float]:
-        return {"call": 0} | fit([counts[entry] for entry in entries], [entry.seconds for entry in entries], FLOORS)
+        return {"call": 0} | fit(
+            [counts[entry] for entry in entries], [entry.seconds for entry in entries], MIN_WEIGHTS
+        )
 
     half = fitted([entry for contest in found[::2] for entry in contest.entries])
     unseen = [entry for contest in found[1::2] for entry in contest.entries]
@@ -121,10 +145,11 @@ def refit(found: list[Contest]) -> None:
     ranking = Ranking.of(found[1::2], lambda _, kernel: expected_seconds(counts[kernel], half))
     print(f"\nFitted to the other half: {ranking}.")
     compiling = [(total(estimate.compile_counts(entry.forms[0].schedule)), entry.compile_seconds) for entry in counts]
-    write_weights(estimate.WEIGHTS, FLOORS | fitted(list(counts)) | fit(*zip(*compiling, strict=True)))
+    write_weights(estimate.WEIGHTS, MIN_WEIGHTS | fitted(list(counts)) | fit(*zip(*compiling, strict=True)))
 
 
 def main() -> None:
+    """Run the command line."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["measure", "fit"])
     parser.add_argument("files", type=Path, nargs="*")
@@ -132,7 +157,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=5)
     args = parser.parse_args()
     if args.action == "fit":
-        refit(list(contests(args.files)))
+        refit(list(read_contests(args.files)))
     elif len(args.files) == 1:
         measure(args.files[0], args.seed, args.minutes)
     else:

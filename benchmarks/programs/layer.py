@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.passes.lib.cpu.codegen.reach import meetings
+from hlopass.passes.lib.cpu.codegen.footprint import count_input_reads
 
 OPS = "output", "input gradient", "kernel gradient"
 
@@ -108,7 +108,7 @@ class Layer:
         stride, holes = (1, self.stride) if self.transposed else (self.stride, 1)
         sides = zip(self.size, self.window, self.padding, strict=True)
         pairs = math.prod(
-            meetings(Window(size, taps, stride, *edges, holes, self.dilation)) for size, taps, edges in sides
+            count_input_reads(Window(size, taps, stride, *edges, holes, self.dilation)) for size, taps, edges in sides
         )
         return round(3 * 2 * self.batch * pairs * math.prod(self.features) / self.groups)
 

@@ -17,7 +17,7 @@ import jax
 from hlopass._check.devices import DEVICES, device_named
 from hlopass._diagnostics import InputError, Position
 from hlopass._settings import TEXT_TYPES, make_options
-from hlopass.passes.lib.cpu.machine import WIDTHS
+from hlopass.passes.lib.cpu.machine import VECTOR_WIDTHS
 from hlopass.passes.lib.manager.options import Options, checked_platform
 from hlopass.passes.lib.manager.pipeline import COMMON_NATIVE_PASSES, UnknownPassError
 from hlopass.passes.lib.manager.registry import DEFAULT, PASSES, load_installed_plugins
@@ -112,7 +112,7 @@ def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
 
 
 def destiny_of(arguments: argparse.Namespace) -> CompileContext:
-    if arguments.vector_bits not in (None, *WIDTHS):
+    if arguments.vector_bits not in (None, *VECTOR_WIDTHS):
         raise ValueError(f"--vector-bits must be 128, 256 or 512, not {arguments.vector_bits}")
     if arguments.vector_bits and not arguments.kernels:
         raise ValueError("--vector-bits needs --kernels")

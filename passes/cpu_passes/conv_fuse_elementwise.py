@@ -15,12 +15,12 @@ from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS, WORDS, words_fo
 from hlopass.passes.lib.cpu.fusion.epilogues import endings_of, is_buffer, is_kept
 from hlopass.passes.lib.cpu.fusion.expression import Expression, Extent, Leaf, read_expression
 from hlopass.passes.lib.cpu.fusion.spelling import computed_in, number_of
-from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.convolutions import ConvKernel, conv_kernel_calls
 from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Spread, takes_epilogue
-from hlopass.passes.lib.cpu.kernels.direct.store import stores_narrow
+from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.direct.store import can_store_16_bit
 from hlopass.passes.lib.cpu.kernels.gemm.gradient import GemmGradientKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
-from hlopass.passes.lib.cpu.kernels.layers import Layer, layer_calls
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.cpu.runtime.description import is_kernel
@@ -50,7 +50,7 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
     Left alone: every op without generated kernels; a convolution whose own result has another use, as under a batch
     norm in training; cheap ops whose result XLA would fuse into others; the four functions in float64; a small result.
     """
-    gate, replaced, calls = Profitability(module, run), list[ir.OpView](), layer_calls(module)
+    gate, replaced, calls = Profitability(module, run), list[ir.OpView](), conv_kernel_calls(module)
     may_gain = [_may_gain(op, kernel, gate) for op, kernel in calls]
     for op in find_ops(module, stablehlo.CompareOp) if any(may_gain) else ():
         _compare_after_clipping(op, gate.constants, run)
@@ -63,10 +63,12 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
     erase_unused(replaced)
 
 
-def _fuse_ending(op: ir.OpView, kernel: Layer, gate: Profitability, run: Run) -> ir.OpView | None:
+def _fuse_ending(op: ir.OpView, kernel: ConvKernel, gate: Profitability, run: Run) -> ir.OpView | None:
     """The last op that the kernel stands for, if any."""
     assert not isinstance(kernel, GemmGradientKernel)
-    for value, expression in endings_of(op.result, words_for(kernel.dtype, Machine.of(kernel.bits)), gate.constants):
+    for value, expression in endings_of(
+        op.result, words_for(kernel.dtype, Machine.for_width(kernel.bits)), gate.constants
+    ):
         is_storable = number_of(value) == kernel.dtype or _may_store_narrow(kernel)
         if set(expression.program) - {"0", number_of(value)} and is_storable and _is_closed(op, expression):
             spreads = tuple(Spread(leaf.repeats, leaf.size) for leaf in expression.leaves[1:])
@@ -79,10 +81,14 @@ def _fuse_ending(op: ir.OpView, kernel: Layer, gate: Profitability, run: Run) ->
     return None
 
 
-def _fuse_rounding(op: ir.OpView, kernel: Layer, run: Run) -> ir.OpView | None:
+def _fuse_rounding(op: ir.OpView, kernel: ConvKernel, run: Run) -> ir.OpView | None:
     """This always pays. A kernel gradient is widened again at once, if the weights are float32."""
     narrow = _converted(op.result)
-    if narrow is None or number_of(op.result) != "f32" or not Machine.of(kernel.bits).loads(number_of(narrow)):
+    if (
+        narrow is None
+        or number_of(op.result) != "f32"
+        or not Machine.for_width(kernel.bits).can_load(number_of(narrow))
+    ):
         return None
     if not _may_store_narrow(kernel):
         return None
@@ -100,8 +106,8 @@ def _converted(value: ir.Value) -> ir.Value | None:
     return op.result if op and is_op(op, stablehlo.ConvertOp) and is_plain(op) else None
 
 
-def _may_store_narrow(kernel: Layer) -> bool:
-    return stores_narrow(kernel.schedule) if isinstance(kernel, DirectConvKernel) else True
+def _may_store_narrow(kernel: ConvKernel) -> bool:
+    return can_store_16_bit(kernel.schedule) if isinstance(kernel, DirectConvKernel) else True
 
 
 def _pass_seconds(kernel: DirectConvKernel | GemmConvKernel) -> float:
@@ -109,11 +115,12 @@ def _pass_seconds(kernel: DirectConvKernel | GemmConvKernel) -> float:
     return (5 * op_costs.ELEMENT_SECONDS + functions * op_costs.FUNCTION_SAVING) * kernel.elements[-1]
 
 
-def _may_gain(op: ir.OpView, kernel: Layer, gate: Profitability) -> bool:
+def _may_gain(op: ir.OpView, kernel: ConvKernel, gate: Profitability) -> bool:
     if isinstance(kernel, GemmGradientKernel) or kernel.epilogue.program or number_of(op.result) in NARROW:
         return False
     is_long = (
-        isinstance(kernel, DirectConvKernel) and kernel.schedule.problem.count(kernel.schedule.summed) > _MOST_TERMS
+        isinstance(kernel, DirectConvKernel)
+        and kernel.schedule.problem.count(kernel.schedule.reduction_axes) > _MOST_TERMS
     )
     return not is_long and not gate.is_negligible(op, _pass_seconds(kernel))
 
@@ -150,7 +157,7 @@ def _offer(
     return Proposal(call, f"the kernel also applies {', '.join(names)}", stock, ours, build, kernels=0)
 
 
-def _fuse(call: ir.OpView, kernel: Layer, value: ir.Value, operands: list[ir.Value]) -> None:
+def _fuse(call: ir.OpView, kernel: ConvKernel, value: ir.Value, operands: list[ir.Value]) -> None:
     with ir.InsertionPoint(value.owner), call.location:
         y = kernel.call(list(map(Tensor, operands)), call.result.type.shape, value.type.element_type)
         copy_frontend_attributes(call, y.value, operands)

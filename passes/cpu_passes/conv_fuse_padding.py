@@ -12,7 +12,7 @@ from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_sh
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.fusion.spelling import number_of
-from hlopass.passes.lib.cpu.kernels.layers import Layer, layer_calls
+from hlopass.passes.lib.cpu.kernels.convolutions import ConvKernel, conv_kernel_calls
 from hlopass.passes.lib.cpu.kernels.pad import PadKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -42,7 +42,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
         Profitability(module, run),
         dict[ir.Value, tuple[ir.Value, PadKernel, int]](),
     )
-    for call, kernel in layer_calls(module):
+    for call, kernel in conv_kernel_calls(module):
         before = [[_before_reshapes(operand, reader)] for operand in list(call.operands)[:2]]
         for candidates in (*before, _made_of(call.result, reader)):
             repads = ((value, _repad(value, kernel, reader)) for value in candidates)
@@ -89,7 +89,7 @@ def _made_of(root: ir.Value, reader: Movements) -> list[ir.Value]:
     return [op.results[0] for op in reversed(in_order(value.owner for value in found))]
 
 
-def _repad(value: ir.Value, kernel: Layer, reader: Movements) -> tuple[ir.Value, PadKernel, int] | None:
+def _repad(value: ir.Value, kernel: ConvKernel, reader: Movements) -> tuple[ir.Value, PadKernel, int] | None:
     """Its source, its kernel, and how many passes XLA makes for it."""
     source, axes = reader.of(value)
     pieces = [list(map(len, axis.pieces())) for axis in axes]
@@ -98,7 +98,9 @@ def _repad(value: ir.Value, kernel: Layer, reader: Movements) -> tuple[ir.Value,
         return None
     # A sum of narrow floats would be rounded between its rows.
     is_sum, number = max(map(max, pieces)) > 1, number_of(value)
-    if number != kernel.dtype and (is_sum or kernel.dtype != "f32" or not Machine.of(kernel.bits).loads(number)):
+    if number != kernel.dtype and (
+        is_sum or kernel.dtype != "f32" or not Machine.for_width(kernel.bits).can_load(number)
+    ):
         return None
     shape = tuple(source.value.type.shape)
     last = max(index for index, axis in enumerate(axes) if axis != AxisMap.identity(shape[index]))

@@ -25,7 +25,7 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu.fusion.spelling import number_of
-from hlopass.passes.lib.cpu.kernels.layers import layer_calls
+from hlopass.passes.lib.cpu.kernels.convolutions import conv_kernel_calls
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.manager.registry import register_pass
@@ -66,7 +66,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
     if not target_of(run).is_native:
         return
     # With wider vectors, XLA's library has not been timed against packed panels.
-    takes_wide = bool(layer_calls(module)) and Machine.of(run._context.vector_bits).bits == 256
+    takes_wide = bool(conv_kernel_calls(module)) and Machine.for_width(run._context.vector_bits).bits == 256
     found = [(op, layer) for op in find_ops(module, stablehlo.DotGeneralOp) if (layer := _read(op, takes_wide))]
     gate = Profitability(module, run)
     offers = [offer for op, layer in found if (offer := _offer(op, layer, takes_wide, gate, run))]
@@ -84,7 +84,7 @@ def _offer(op: ir.OpView, layer: _Layer, takes_wide: bool, gate: Profitability, 
         return None
 
     def build() -> None:
-        ending = panels or next(kernel_endings(problem, Machine.of(run._context.vector_bits), F32))
+        ending = panels or next(kernel_endings(problem, Machine.for_width(run._context.vector_bits), F32))
         with ir.InsertionPoint(op), op.location:
             pairs = zip(layer.operands, problem.orders, strict=False)
             x, kernel = (Named(Tensor(value), problem.shape(order)) for value, order in pairs)
@@ -106,7 +106,7 @@ def _is_narrow(rows: int, *features: int) -> bool:
 
 
 def _panels(problem: Problem, number: str, run: Run) -> PackedPanels | None:
-    panels = PackedPanels(Machine.of(run._context.vector_bits), "" if number == "f32" else number)
+    panels = PackedPanels(Machine.for_width(run._context.vector_bits), "" if number == "f32" else number)
     return panels if panels.is_best(problem) and not panels.rearranges(problem) else None
 
 

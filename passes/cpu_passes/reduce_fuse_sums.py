@@ -100,7 +100,9 @@ def _offer(
         return source if leaf.size > columns else source.reshape([leaf.size]).broadcast([columns], [0])
 
     def build() -> None:
-        kernel = ColumnSumsKernel(str(op.result.type.element_type), Machine.of(run._context.vector_bits).bits, *fields)
+        kernel = ColumnSumsKernel(
+            str(op.result.type.element_type), Machine.for_width(run._context.vector_bits).bits, *fields
+        )
         with ir.InsertionPoint(op), op.location:
             operands = list(map(operand, expression.leaves))
             y = kernel.call(operands, [kernel.tasks, columns]).sum([0])

@@ -14,7 +14,7 @@ from hlopass.passes.cpu_passes.conv_sink_transposes.region import Region, keeps_
 from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import LoopShape, Piece
 from hlopass.passes.lib.cpu.fusion.activations import inline_activations
 from hlopass.passes.lib.cpu.fusion.broadcasts import pattern_of
-from hlopass.passes.lib.cpu.kernels.layers import layer_calls, problem_of
+from hlopass.passes.lib.cpu.kernels.convolutions import conv_kernel_calls, problem_of
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run, shared_shardings
 from hlopass.passes.lib.targets.cpu.fences import Fences
@@ -32,7 +32,7 @@ def sink_transposes(module: ir.Module, run: Run) -> None:
 
     Left alone: every op without generated kernels; ops that would need as many transposes as they save; sharded ops.
     """
-    layers = [op for op, kernel in layer_calls(module) if not problem_of(kernel).is_kernel_gradient]
+    layers = [op for op, kernel in conv_kernel_calls(module) if not problem_of(kernel).is_kernel_gradient]
     constants, fences, seen = Constants(CallGraph(module)), Fences(module), set[ir.Value]()
     layers = [op for op in layers if _transposed(op.result, constants)]
     inline_activations(module, [_transposed(op.result, constants) for op in layers], run)

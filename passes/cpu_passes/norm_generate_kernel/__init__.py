@@ -11,7 +11,7 @@ from hlopass.passes.cpu_passes.norm_generate_kernel.graph import FusionGraph, Re
 from hlopass.passes.cpu_passes.norm_generate_kernel.plan import FusedLoop, units_of
 from hlopass.passes.lib.cpu.codegen.expression import words_for
 from hlopass.passes.lib.cpu.fusion.activations import inline_activations
-from hlopass.passes.lib.cpu.kernels.layers import layer_calls, problem_of
+from hlopass.passes.lib.cpu.kernels.convolutions import conv_kernel_calls, problem_of
 from hlopass.passes.lib.cpu.kernels.loop_fusion import LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -40,7 +40,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
     makes or reads; sums and broadcasts along axes that no one pass can follow; a small or sharded tensor.
     """
     seeds, gate = defaultdict[tuple[ir.Block, str, int], list[ir.OpView]](list), Profitability(module, run)
-    for op, kernel in layer_calls(module):
+    for op, kernel in conv_kernel_calls(module):
         is_large = not gate.is_negligible(op, _MOST_SECONDS * max(kernel.elements[0], kernel.elements[-1]))
         if is_large and not problem_of(kernel).is_kernel_gradient:
             seeds[op.operation.block, kernel.dtype, kernel.bits].append(op)
@@ -48,7 +48,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         inline_activations(module, _activations(layers), run)
         gate, words, replaced = (
             Profitability(module, run),
-            words_for(number, Machine.of(bits)),
+            words_for(number, Machine.for_width(bits)),
             dict[ir.Value, ir.Value](),
         )
         graph = FusionGraph(

@@ -14,7 +14,7 @@ from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu_passes.resize_select_form.read import Resize, nearest, products
 from hlopass.passes.lib.cpu.fusion.spelling import computed_in, number_of
-from hlopass.passes.lib.cpu.kernels.resize import ResizeKernel, reach_of
+from hlopass.passes.lib.cpu.kernels.resize import ResizeKernel, band_footprint
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.manager.registry import register_pass
@@ -76,7 +76,9 @@ def select_form(module: ir.Module, run: Run) -> None:
 
 
 def _sizes(resize: Resize) -> list[op_costs.Resizing]:
-    return [op_costs.Resizing(outer, *band.sizes, inner, reach_of(band)[0]) for outer, band, inner in resize.steps()]
+    return [
+        op_costs.Resizing(outer, *band.sizes, inner, band_footprint(band)[0]) for outer, band, inner in resize.steps()
+    ]
 
 
 def _stock_seconds(resize: Resize) -> float:
@@ -96,8 +98,8 @@ def _forms(resize: Resize, run: Run) -> list[_Form]:
     if is_op(resize.ops[0], stablehlo.GatherOp):
         return [_Form("a broadcast", op_costs.broadcast_repeat(*sizes), _repeated)]
     forms = [_Form("shifted multiply-adds", op_costs.shifts_resize(sizes), lambda x, axis, band: band.apply(x, axis))]
-    machine = Machine.of(run._context.vector_bits) if target_of(run).is_native else None
-    if machine and (number == computed_in(number) or machine.loads(number)):
+    machine = Machine.for_width(run._context.vector_bits) if target_of(run).is_native else None
+    if machine and (number == computed_in(number) or machine.can_load(number)):
         step = functools.partial(_by_kernel, computed_in(number), machine.bits)
         forms.append(
             _Form("a generated kernel for each axis", sum(map(op_costs.kernel_resize, sizes)), step, len(sizes))
@@ -112,5 +114,5 @@ def _repeated(x: Tensor, axis: int, band: Band) -> Tensor:
 
 def _by_kernel(number: str, bits: int, x: Tensor, axis: int, band: Band) -> Tensor:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    kernel = ResizeKernel(number, bits, math.prod(before), *band.sizes, math.prod(after), *reach_of(band))
+    kernel = ResizeKernel(number, bits, math.prod(before), *band.sizes, math.prod(after), *band_footprint(band))
     return kernel.call([x, Tensor.constant(kernel.weights(band))], [*before, band.sizes[1], *after], x.element_type)

@@ -115,7 +115,7 @@ def _operand_type(element_type: ir.Type, form: WindowForm, run: Run) -> ir.Type:
     """Kernels read and write narrow floats as they are."""
     # Only float16 is worth loading LLVM for, to ask about the CPU.
     name = str(element_type) if form.kernels else ""
-    is_direct = name == "bf16" or (name == "f16" and Machine.of(run._context.vector_bits).loads(name))
+    is_direct = name == "bf16" or (name == "f16" and Machine.for_width(run._context.vector_bits).can_load(name))
     return element_type if is_direct else computed_in(element_type).to_ir()
 
 

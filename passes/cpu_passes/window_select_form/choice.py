@@ -20,7 +20,7 @@ from hlopass.dialect_utils.windows.read import Windowed
 from hlopass.dialect_utils.windows.reducers import computed_in
 from hlopass.passes.cpu_passes.window_select_form import scatter, slide
 from hlopass.passes.lib.cpu.kernels.cumulative import CumulativeKernel
-from hlopass.passes.lib.cpu.kernels.pool import MOST_STRIDE, collapsed
+from hlopass.passes.lib.cpu.kernels.pool import MAX_LANE_STRIDE, collapse_windows
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_of
@@ -53,7 +53,7 @@ def local_forms(found: Windowed, run: Run) -> Forms:
 
     def with_bits(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """LLVM, which knows this CPU, is loaded only for a kernel that is built."""
-        return lambda *operands: build(*operands, bits=Machine.of(run._context.vector_bits).bits)
+        return lambda *operands: build(*operands, bits=Machine.for_width(run._context.vector_bits).bits)
 
     native = with_bits if number.kind == "float" and target_of(run).is_native else None
     if isinstance(found.ops[0], stablehlo.SelectAndScatterOp):
@@ -94,10 +94,10 @@ def _slides(found: Windowed, native: _Native) -> Iterator[WindowForm]:
     windows, reducer, steps = found.windows, found.reducer, slide.steps_of(found.windows)
     words = "short windows, one dimension at a time" if slide.is_large(windows) else ""
     scratch = sum(map(_outputs, steps[:-1]))
-    if native and windows[-1].stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
+    if native and windows[-1].stride <= MAX_LANE_STRIDE and collapse_windows(windows, may_flatten=True)[-1].output > 1:
         build = native(functools.partial(slide.as_kernels, reducer=reducer, windows=windows))
         seconds = sum(
-            op_costs.kernel_slide(collapsed(step, may_flatten=True), reducer, found.dtype.name) for step in steps
+            op_costs.kernel_slide(collapse_windows(step, may_flatten=True), reducer, found.dtype.name) for step in steps
         )
         dilated = math.prod(w.size for w in windows) * windows[-1].input_dilation * (windows[-1].input_dilation > 1)
         words_of_kernels = f"generated kernels for {words}" if words else "generated kernel"

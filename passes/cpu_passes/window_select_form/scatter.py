@@ -16,7 +16,7 @@ from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.reducers import computed_in, identities
-from hlopass.passes.lib.cpu.kernels.pool import WindowScatterKernel, WindowSelectKernel, collapsed
+from hlopass.passes.lib.cpu.kernels.pool import WindowScatterKernel, WindowSelectKernel, collapse_windows
 
 # bfloat16 holds each whole number up to this one.
 _NARROW_WHOLE_NUMBERS = 256
@@ -34,7 +34,7 @@ def as_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windows, bits
     lanes = lane_axis(windows)
     order = sorted(range(x.rank), key=lambda axis: axis == lanes)
     x, gradient, windows = x.transpose(order), gradient.transpose(order), tuple(windows[axis] for axis in order)
-    fields = computed_in(x.element_type).name, bits, reducer, collapsed(windows, may_flatten=False)
+    fields = computed_in(x.element_type).name, bits, reducer, collapse_windows(windows, may_flatten=False)
     holds_taps = math.prod(w.taps for w in windows) <= _NARROW_WHOLE_NUMBERS
     chosen = WindowSelectKernel(*fields, reads_padding=True).call(
         [x], gradient.shape, x.element_type if holds_taps else None

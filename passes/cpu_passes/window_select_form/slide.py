@@ -20,8 +20,8 @@ from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.build import as_op, on_axis
 from hlopass.dialect_utils.windows.reducers import combine, computed_in, identities
-from hlopass.passes.lib.cpu.codegen.reach import Reach
-from hlopass.passes.lib.cpu.kernels.pool import ReduceWindowKernel, collapsed
+from hlopass.passes.lib.cpu.codegen.footprint import WindowFootprint
+from hlopass.passes.lib.cpu.kernels.pool import ReduceWindowKernel, collapse_windows
 
 # A second pass over the tensor costs about as much as this many taps.
 _PASS_TAPS = 6
@@ -92,7 +92,7 @@ def as_kernels(x: Tensor, reducer: str, windows: Windows, bits: int) -> Tensor:
             # The lanes of a vector all take the same taps.
             x = x.pad({x.rank - 1: (0, 0, last.input_dilation - 1)}, identities(reducer, (), x.element_type))
             windows = (*outer, replace(last, size=x.shape[-1], input_dilation=1))
-        kernel = ReduceWindowKernel(number.name, bits, reducer, collapsed(windows, may_flatten=True))
+        kernel = ReduceWindowKernel(number.name, bits, reducer, collapse_windows(windows, may_flatten=True))
         return kernel.call([x], [w.output for w in windows], result_type)
 
     return in_steps(x, windows, step, functools.partial(combine, reducer))
@@ -106,7 +106,9 @@ def counts(windows: Windows, element_type: ir.Type) -> Tensor:
     """How many elements each window holds, which is the divisor of a mean: a product of one count for each axis."""
     shape, factors = [w.output for w in windows], []
     for axis, w in enumerate(windows):
-        spans = (Reach(w).taps(output, 1, 0, w.taps) for output in range(w.output if not is_trivial(w) else 1))
+        spans = (
+            WindowFootprint(w).taps(output, 1, 0, w.taps) for output in range(w.output if not is_trivial(w) else 1)
+        )
         met = np.fromiter((max(0, cast(int, taps.stop - taps.start)) for taps in spans), np.int64)
         if (met != met[0]).any():
             factors.append(

@@ -19,7 +19,7 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters.mlir import make_ir_context
 
 from hlopass.dialect_utils import Tensor
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.runtime.description import Buffer, Call, Kernel, build_call
 from hlopass.passes.lib.cpu.runtime.stored_names import STORED, Stored
@@ -106,7 +106,7 @@ class SumAndProduct(Kernel):
         return [self.count] * 4
 
     def generate(self, code):
-        vectors, (x, y, *results) = Vectors(code, self.dtype, 4), map(code.buffer, range(4))
+        vectors, (x, y, *results) = VectorBuilder(code, self.dtype, 4), map(code.buffer, range(4))
 
         def step(first):
             mask = vectors.mask(0, self.count - first)
@@ -114,7 +114,7 @@ class SumAndProduct(Kernel):
             for name, result in zip(("fadd", "fmul"), results, strict=True):
                 vectors.store(vectors.apply(name, *pair), vectors.at(result, first), mask)
 
-        code.each(0, self.count, step, 4)
+        code.for_each(0, self.count, step, 4)
 
 
 def test_a_kernel_has_several_results_and_a_type_for_each_buffer(monkeypatch):

@@ -8,7 +8,7 @@ from conv_checks import lower, whole_numbers
 
 import hlopass
 from benchmarks.programs.layer import Layer
-from hlopass.passes.lib.cpu.machine import VARIABLE, Machine
+from hlopass.passes.lib.cpu.machine import VECTOR_BITS_VARIABLE, Machine
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 
@@ -44,7 +44,7 @@ def after_a_convolution(x, filters, w, dy):
 @pytest.mark.skipif(Machine.widest().bits < 256, reason="wide layers get kernels only with 256-bit vectors")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_wide_layer_and_its_gradients_in_a_convolutional_network(dtype, monkeypatch):
-    monkeypatch.setenv(VARIABLE, "256")
+    monkeypatch.setenv(VECTOR_BITS_VARIABLE, "256")
     rng = np.random.default_rng(len(dtype))
     for seed in range(2):
         rows, (inputs, outputs) = (seed + 1, int(rng.integers(200, 400))), rng.integers(160, 600, 2).tolist()

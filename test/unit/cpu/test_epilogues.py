@@ -9,7 +9,7 @@ from conv_checks import lower, whole_numbers
 import hlopass
 from benchmarks.programs.layer import Layer
 from hlopass.passes.cpu_passes import conv_fuse_elementwise
-from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 LAYER = Layer(2, (18, 20), (3, 3), (16, 32))

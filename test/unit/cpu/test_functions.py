@@ -1,16 +1,16 @@
-"""A kernel's exp, tanh, erf and erfc against float64, and beside XLA's own."""
+"""The generated exp, tanh, erf and erfc are as accurate as XLA's, and treat infinities, NaNs and zeros correctly."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from guarded import Runner
+from guarded import GuardedRunner
 from scipy import special
 
 from hlopass.passes.lib.cpu.kernels.loop_fusion import WHOLE, LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import host
 
-# The word, the function in float64 and in JAX, and where its results are normal numbers.
+# Each row has an opcode, the function in float64 and in JAX, and a range in which its results are normal numbers.
 FUNCTIONS = [
     ("exponential", np.exp, jnp.exp, -86.9, 88.72),
     ("tanh", np.tanh, jnp.tanh, -12, 12),
@@ -20,7 +20,7 @@ FUNCTIONS = [
 
 
 def computed(words, x):
-    return Runner(LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (WHOLE,), ("0", *words), (WHOLE,)))(x)
+    return GuardedRunner(LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (WHOLE,), ("0", *words), (WHOLE,)))(x)
 
 
 @pytest.mark.parametrize(("word", "exact", "stock", "low", "high"), FUNCTIONS)

@@ -1,4 +1,7 @@
-"""Generated kernels as XLA calls them: threads, caches, errors, and what stays portable."""
+"""Generated kernels work as XLA calls them: on any threads, through caches and serialization, and with clear errors.
+
+Modules that may leave this process, such as exports, must contain no kernels.
+"""
 
 import ctypes
 import functools
@@ -33,18 +36,19 @@ from hlopass.passes.lib.targets.cpu.direct_lowering import kernel_endings
 
 LAYER = Layer(1, (40, 36), (3, 3), (24, 40))
 ARGS = whole_numbers(*(like.shape for like in LAYER.shapes()))
-native = functools.partial(lower, kernels=True)
+lower_with_kernels = functools.partial(lower, kernels=True)
 
 
-def assert_same(fn, *args, calls=1):
-    lowered = native(fn, *args)
+def assert_matches_stock(fn, *args, calls=1):
+    """Assert that `fn` lowers to at least so many kernel calls, and gives exactly the values of stock JAX."""
+    lowered = lower_with_kernels(fn, *args)
     assert lowered.as_text().count(f"@{TARGET}") >= calls
     jax.tree.map(np.testing.assert_array_equal, lowered.compile()(*args), jax.jit(fn)(*args))
 
 
 @pytest.fixture
 def python(command, pytestconfig):
-    """Runs a script that has `layer` and its `arguments`, and gives what it prints."""
+    """Give a function that runs a script in a new process, with `layer` defined, and returns the finished command."""
 
     def run(script, *before, **environment):
         start = f"import sys, jax, hlopass\nfrom benchmarks.programs.layer import Layer\nlayer = {LAYER}\n"
@@ -64,17 +68,17 @@ def test_a_step_is_three_kernels(dtype, channels_first):
     layer = Layer(2, (20, 18), (3, 3), (12, 20), groups=2, dtype=dtype, channels_first=channels_first)
     with jax.enable_x64():
         arguments = [np.sign(array).astype(dtype) for array in whole_numbers(*(like.shape for like in layer.shapes()))]
-        assert_same(layer.step, *arguments, calls=3)
+        assert_matches_stock(layer.step, *arguments, calls=3)
 
 
-def test_other_types_keep_their_forms():
+def test_other_dtypes_get_stablehlo_forms():
     layer = Layer(2, (20, 18), (5, 5), (32, 32), groups=32, dtype="int32")
-    text = native(layer.forward, *layer.shapes()[:2]).as_text()
+    text = lower_with_kernels(layer.forward, *layer.shapes()[:2]).as_text()
     assert TARGET not in text and "stablehlo.convolution" not in text
 
 
 def test_transposes_around_a_kernel_are_not_taken_for_layouts():
-    assert_same(lambda x, kernel: LAYER.forward(x.T, kernel.T).transpose(0, 3, 1, 2) + 1, ARGS[0].T, ARGS[1].T)
+    assert_matches_stock(lambda x, kernel: LAYER.forward(x.T, kernel.T).transpose(0, 3, 1, 2) + 1, ARGS[0].T, ARGS[1].T)
 
 
 def test_in_a_loop_a_branch_and_a_manual_region():
@@ -87,14 +91,14 @@ def test_in_a_loop_a_branch_and_a_manual_region():
     def recur(x):
         return lax.scan(advance, x, np.array([True, False, True]))[0]
 
-    assert_same(jax.shard_map(recur, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d")), x)
+    assert_matches_stock(jax.shard_map(recur, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d")), x)
 
 
 def test_a_long_sum_is_accurate():
     layer = Layer(16, (500, 500), (3, 3), (2, 2))
     x, dy = (np.random.default_rng(seed).random(layer.shapes()[0].shape, np.float32) for seed in (0, 1))
     kernel = np.zeros((3, 3, 2, 2), np.float32)
-    lowered = native(lambda *args: layer.step(*args)[2], x, kernel, dy)
+    lowered = lower_with_kernels(lambda *args: layer.step(*args)[2], x, kernel, dy)
     exact = np.tensordot(x.astype(np.float64), dy.astype(np.float64), [(0, 1, 2)] * 2)
     assert TARGET in lowered.as_text()
     np.testing.assert_allclose(lowered.compile()(x, kernel, dy)[1, 1], exact, rtol=2e-6)
@@ -108,12 +112,12 @@ with hlopass.enable(strict=True):
     step, arguments = jax.jit(layer.step), layer.arguments()
     print({hashlib.sha256(b"".join(np.asarray(y).tobytes() for y in step(*arguments))).hexdigest() for _ in range(50)})
 """
-    compiled = native(LAYER.step, *LAYER.arguments()).compile()
+    compiled = lower_with_kernels(LAYER.step, *LAYER.arguments()).compile()
     digest = hashlib.sha256(b"".join(np.asarray(y).tobytes() for y in compiled(*LAYER.arguments()))).hexdigest()
     assert python(script, "taskset", "-c", "0").text == python(script).text == f"{ {digest} }\n"
 
 
-def test_one_example_is_cut_into_tasks():
+def test_one_example_is_split_into_tasks():
     problem = Problem.of(Convolution((Window(56, 3, low=1, high=1),) * 2, 1, 1, 64, 64), Layout.channels_last(2))
     grid = next(kernel_endings(problem, host(), F32)).schedule(problem).task_grid
     assert np.prod(list(grid.values())) >= 8
@@ -123,33 +127,48 @@ def test_threads_compile_and_run_at_once():
     def run(size):
         layer = Layer(1, (size, 30), (3, 3), (16, 24))
         arguments = whole_numbers(*(like.shape for like in layer.shapes()))
-        assert_same(layer.step, *arguments)
+        assert_matches_stock(layer.step, *arguments)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, [20, 21, 22, 23] * 2))
 
 
-def compiling_threads(monkeypatch):
-    """The list gets the name of the thread of each compilation."""
+def record_compiling_threads(monkeypatch):
+    """Return a list to which each compilation of a kernel, from now on, appends the name of its thread."""
     assert loading.start()
-    threads, compiled = [], loading.Compiled
-    monkeypatch.setattr(loading, "Compiled", lambda *a: threads.append(threading.current_thread().name) or compiled(*a))
+    threads = []
+    compile_code = loading.CompiledCode
+
+    def recording(*arguments):
+        threads.append(threading.current_thread().name)
+        return compile_code(*arguments)
+
+    monkeypatch.setattr(loading, "CompiledCode", recording)
     return threads
 
 
-def test_wide_layers_of_other_sizes_share_their_code(monkeypatch):
-    threads, layers = compiling_threads(monkeypatch), [Layer(1, (24, 2 * n), (3, 3), (8 * n, 192)) for n in (9, 12, 15)]
+def test_gemm_layers_of_different_sizes_share_their_code(monkeypatch):
+    threads = record_compiling_threads(monkeypatch)
+    layers = [Layer(1, (24, 2 * n), (3, 3), (8 * n, 192)) for n in (9, 12, 15)]
     arguments = [whole_numbers(*(like.shape for like in layer.shapes()[:2])) for layer in layers]
-    assert_same(lambda all: [layer.forward(*each) for layer, each in zip(layers, all, strict=True)], arguments, calls=3)
+    assert_matches_stock(
+        lambda operands: [layer.forward(*each) for layer, each in zip(layers, operands, strict=True)],
+        arguments,
+        calls=3,
+    )
     assert len(threads) <= 1
 
 
 def test_the_kernels_of_a_module_are_compiled_together_and_once(monkeypatch):
-    threads = compiling_threads(monkeypatch)
+    threads = record_compiling_threads(monkeypatch)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
     layers = [Layer(1, (size, 29), (3, 3), (16, 24)) for size in range(50, 56)]
     arguments = [whole_numbers(*(like.shape for like in layer.shapes())) for layer in layers]
-    assert_same(lambda all: [layer.step(*given) for layer, given in zip(layers, all, strict=True)], arguments, calls=18)
+    assert_matches_stock(
+        lambda operands: [layer.step(*given) for layer, given in zip(layers, operands, strict=True)],
+        arguments,
+        calls=18,
+    )
     assert 12 <= len(threads) <= 18 and len(set(threads)) in (2, 3)
 
 
@@ -166,12 +185,13 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print(len(lower
 @pytest.mark.slow
 def test_code_that_no_executable_holds_is_freed(monkeypatch):
     monkeypatch.setattr(loading, "_MOST_UNUSED", 2)
-    held, loaded = native(LAYER.forward, *ARGS[:2]).compile(), loading._runtime().loaded
+    held, loaded = lower_with_kernels(LAYER.forward, *ARGS[:2]).compile(), loading._runtime().loaded
     counts = []
     for size in range(40, 48):
         layer = Layer(1, (size, 30), (3, 3), (16, 24))
-        native(layer.forward, *layer.shapes()[:2]).compile()
-        jax.clear_caches(), gc.collect()
+        lower_with_kernels(layer.forward, *layer.shapes()[:2]).compile()
+        jax.clear_caches()
+        gc.collect()
         counts.append(len(loaded))
     assert counts[-1] == counts[3]
     np.testing.assert_array_equal(held(*ARGS[:2]), LAYER.forward(*ARGS[:2]))
@@ -190,7 +210,7 @@ def test_code_that_no_executable_holds_is_freed(monkeypatch):
     ],
 )
 def test_a_call_that_does_not_fit_its_kernel_is_an_error(old, new, cause):
-    text = native(LAYER.forward, *ARGS[:2]).as_text()
+    text = lower_with_kernels(LAYER.forward, *ARGS[:2]).as_text()
     x = ARGS[0].swapaxes(1, 2) if "36x40x24" in new else ARGS[0]
     assert old in text
     with pytest.raises(jax.errors.JaxRuntimeError, match=cause):
@@ -210,7 +230,7 @@ def test_later_minor_versions_of_the_ffi_are_accepted_by_the_sizes_of_their_stru
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("sabotage", "cause"),
     [
         (
             "hlopass.passes.lib.cpu.runtime.abi.installed_version = lambda: (1, 0)",
@@ -220,12 +240,12 @@ def test_later_minor_versions_of_the_ffi_are_accepted_by_the_sizes_of_their_stru
         ("import platform; platform.system = lambda: 'Windows'", "known to work only on Linux"),
     ],
 )
-def test_where_kernels_cannot_run_there_are_forms_and_one_warning(python, spoil, cause):
-    done = python(f"""{spoil}
+def test_where_kernels_cannot_run_there_are_forms_and_one_warning(python, sabotage, cause):
+    done = python(f"""{sabotage}
 import warnings; warnings.simplefilter("always")
 hlopass.enable(strict=True)
-for own in (layer, Layer(2, (20, 18), (5, 5), (32, 32), groups=32)):
-    text = jax.jit(own.step).lower(*own.shapes()).as_text()
+for each in (layer, Layer(2, (20, 18), (5, 5), (32, 32), groups=32)):
+    text = jax.jit(each.step).lower(*each.shapes()).as_text()
     assert "hlopass.kernel" not in text
 assert "stablehlo.multiply" in text
 """)
@@ -277,9 +297,9 @@ print([float(y.sum()) for y in jax.jit(layer.step)(*arguments)])
 """
     cache = {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     outputs = {python(script, HLOPASS_VECTOR_BITS=bits, **cache).text for bits in ("512", "512", "128")}
-    assert len(outputs) == 1 and len(list((tmp_path / "cache").glob("jit_step*cache"))) == 1 + (
-        Machine.widest().bits > 128
-    )
+    distinct_widths = 2 if Machine.widest().bits > 128 else 1
+    assert len(outputs) == 1
+    assert len(list((tmp_path / "cache").glob("jit_step*cache"))) == distinct_widths
 
 
 def test_a_wrong_width_is_an_error(monkeypatch):
@@ -293,7 +313,7 @@ def test_tuning_times_kernels_under_a_key_of_their_own(tmp_path, monkeypatch):
     layer = Layer(2, (16, 14), (3, 3), (16, 16), groups=16)
     lower(layer.forward, *layer.shapes()[:2], tune=True, kernels=False)
     portable = json.loads(file.read_text())["entries"]
-    native(layer.forward, *layer.shapes()[:2], tune=True)
+    lower_with_kernels(layer.forward, *layer.shapes()[:2], tune=True)
     first, second = json.loads(file.read_text())["entries"].items()
     assert dict([first]) == portable and any(name.startswith("generated kernel") for name in second[1]["seconds"])
 
@@ -315,8 +335,10 @@ def test_an_eager_op_is_rewritten_only_if_one_run_pays_for_it(monkeypatch):
     x, taps = whole_numbers((48_000,), (101,))
     heavy = Layer(1, (12,) * 4, (5,) * 4, (16, 16))
     with hlopass.enable(strict=True):
-        jnp.convolve(x, taps), convolve2d(x.reshape(200, -1), taps[:49].reshape(7, 7))
-        jax.jit(jnp.convolve)(x, taps), heavy.forward(*heavy.arguments()[:2])
+        jnp.convolve(x, taps)
+        convolve2d(x.reshape(200, -1), taps[:49].reshape(7, 7))
+        jax.jit(jnp.convolve)(x, taps)
+        heavy.forward(*heavy.arguments()[:2])
     assert [bool(chosen.form) for chosen in choices] == [False, False, True, True]
 
 
@@ -336,7 +358,7 @@ def test_xla_counts_the_flops_of_kernels(program):
         "in a loop": lambda x, kernel, _: lax.fori_loop(0, 5, lambda _, x: layer.forward(x, kernel), x),
         "called twice": lambda x, kernel, _: shared(shared(x, kernel), kernel),
     }[program]
-    ours, stock = native(fn, *layer.shapes()), jax.jit(fn).lower(*layer.shapes())
+    ours, stock = lower_with_kernels(fn, *layer.shapes()), jax.jit(fn).lower(*layer.shapes())
     assert "stablehlo.convolution" not in ours.as_text()
     assert ours.compile().cost_analysis()["flops"] == pytest.approx(stock.compile().cost_analysis()["flops"], rel=0.02)
 
@@ -367,7 +389,7 @@ print(jax.jit(layer.forward)(*arguments).shape)
 
 def test_the_reproducer_shows_the_kernels_of_the_run(opt, tmp_path):
     layer = Layer(4, (40, 36), (5, 5), (32, 32), groups=32)
-    native(layer.forward, *layer.shapes()[:2], dump_to=tmp_path / "dump", huge_pages=False)
+    lower_with_kernels(layer.forward, *layer.shapes()[:2], dump_to=tmp_path / "dump", huge_pages=False)
     (folder,) = (tmp_path / "dump").iterdir()
     flags = shlex.split((folder / "reproducer.mlir").read_text("utf-8").partition("\n")[0].partition("%s")[2])
     again = opt(folder / "reproducer.mlir", *flags).text

@@ -17,8 +17,8 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.passes.cpu_passes import conv_fuse_elementwise
-from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.epilogue import Spread
+from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")

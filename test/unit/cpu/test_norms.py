@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conv_checks import lower, whole_numbers
-from guarded import Runner
+from guarded import GuardedRunner
 from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
@@ -197,7 +197,7 @@ def test_a_norm_and_its_gradient_take_few_passes_and_are_as_accurate_as_stock(no
 def test_long_sums_are_accurate():
     x = np.random.default_rng(0).random((256, 8192), np.float32)
     for kind, axis in ((OF_COLUMNS, 0), (OF_ROWS, 1)):
-        found = Runner(LoopFusionKernel("f32", host().bits, 1, 256, 8192, 256, (WHOLE,), ("0",), (kind,)))(x)
+        found = GuardedRunner(LoopFusionKernel("f32", host().bits, 1, 256, 8192, 256, (WHOLE,), ("0",), (kind,)))(x)
         np.testing.assert_allclose(found, x.sum(axis, np.float64), rtol=4e-7)
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conv_checks import lower, whole_numbers
-from guarded import Runner
+from guarded import GuardedRunner
 
 from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
@@ -105,7 +105,7 @@ def test_the_kernel_equals_numpy_and_stays_in_its_buffers(number):
                     matrix[at, stretch.source_of(at)] += 1
             expected = np.moveaxis(np.tensordot(matrix, expected, (1, place)), 0, place)
         kernel = PadKernel(number, min(host().bits, [128, 256, 512][index % 3]), shape, axes)
-        np.testing.assert_array_equal(Runner(kernel)(x), expected.ravel())
+        np.testing.assert_array_equal(GuardedRunner(kernel)(x), expected.ravel())
 
 
 def test_a_narrow_pad_is_copied_as_it_is_and_its_gradient_is_xlas():

@@ -1,4 +1,7 @@
-"""Running a generated kernel on buffers that have unreadable pages on both sides."""
+"""Run a generated kernel directly, on buffers that have unreadable guard pages on both sides.
+
+A load or a store outside a buffer then crashes the process, where under XLA it would go unnoticed.
+"""
 
 import ctypes
 import math
@@ -7,51 +10,68 @@ import mmap
 import jax.numpy as jnp
 import numpy as np
 
-from hlopass.passes.lib.cpu.codegen.code import Code
-from hlopass.passes.lib.cpu.machine import Compiled
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
+from hlopass.passes.lib.cpu.machine import CompiledCode
 
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 DTYPES = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
-GUARD = 16 * mmap.PAGESIZE
+GUARD_BYTES = 16 * mmap.PAGESIZE
+# The result starts out with this value, so that an element that is never written shows.
+UNWRITTEN = 12345.5
 
 
-def fenced(array, at_end):
-    """A copy that starts right after unreadable pages, or ends right before them."""
+def guarded_copy(array, *, at_end):
+    """Return a copy of the array that starts right after guard pages, or if `at_end`, ends right before them."""
     size = math.ceil(array.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * GUARD), np.uint8)
-    for start in (0, GUARD + size):
-        assert _protect(memory.ctypes.data + start, GUARD, 0) == 0
-    start = GUARD + (size - array.nbytes) * at_end
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * GUARD_BYTES), np.uint8)
+    for guard in (0, GUARD_BYTES + size):
+        assert _mprotect(memory.ctypes.data + guard, GUARD_BYTES, 0) == 0
+    start = GUARD_BYTES + (size - array.nbytes if at_end else 0)
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
 
-class Runner:
-    """A read or a write outside a buffer ends the process."""
+class GuardedRunner:
+    """Compiles a kernel that has one result, and runs it on guarded copies of its operands.
 
-    def __init__(self, kernel, result_dtype=None, numbers=()):
-        kernel.generate(code := Code(numbers))
-        self._kernel, self._result_dtype, self._compiled = kernel, result_dtype, Compiled(str(code), kernel.bits)
-        self._arguments = code.arguments()
-        self._task = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 2)(self._compiled.address("task"))
+    The result has `result_dtype`, or else the first operand's. `dtypes` names the dtype of each buffer, and is needed
+    only if some hold 16-bit floats.
+    """
 
-    def task(self, number, pointers):
-        self._task(number, pointers, self._arguments.address)
+    def __init__(self, kernel, result_dtype=None, dtypes=()):
+        code = CodeBuilder(dtypes)
+        kernel.generate(code)
+        self._kernel = kernel
+        self._result_dtype = result_dtype
+        self._compiled = CompiledCode(str(code), kernel.bits)
+        self._parameters = code.arguments()
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+        self._task = signature(self._compiled.address("task"))
+
+    def task(self, index, pointers):
+        """Run one task on the buffers at these addresses, with no guards."""
+        self._task(index, pointers, self._parameters.address)
 
     @staticmethod
-    def of(call):
-        return Runner(call.kernel, DTYPES[call.results[0].dtype], [buffer.dtype for buffer in call.buffers])
+    def for_call(call):
+        """Return a runner for a kernel as a module calls it."""
+        return GuardedRunner(call.kernel, DTYPES[call.results[0].dtype], [buffer.dtype for buffer in call.buffers])
 
     def __call__(self, *operands):
-        """The flat result. It must be the same whichever end of the buffers is guarded, and in any order of tasks."""
+        """Return the flat result.
+
+        The kernel runs twice, once with each end of the buffers guarded, and the second time with its tasks in reverse
+        order. Both runs must give the same bits.
+        """
         results = []
         for at_end in (False, True):
-            result = np.full(self._kernel.elements[-1], 12345.5, self._result_dtype or operands[0].dtype)
-            buffers = [fenced(array, at_end) for array in (*operands, result)]
+            result = np.full(self._kernel.elements[-1], UNWRITTEN, self._result_dtype or operands[0].dtype)
+            buffers = [guarded_copy(array, at_end=at_end) for array in (*operands, result)]
             pointers = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
-            for task in range(self._kernel.tasks)[:: -1 if at_end else 1]:
+            tasks = range(self._kernel.tasks)
+            for task in reversed(tasks) if at_end else tasks:
                 self.task(task, pointers)
             results.append(buffers[-1])
         np.testing.assert_array_equal(*(result.view(np.uint8) for result in results))

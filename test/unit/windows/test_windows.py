@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import reference
 from conv_checks import execute, lower, rewrites
-from guarded import DTYPES, Runner
+from guarded import DTYPES, GuardedRunner
 from jax import lax
 from jax.extend.mlir.dialects import stablehlo
 from sharded_draws import partitioner  # noqa: F401
@@ -17,7 +17,7 @@ from sharded_draws import partitioner  # noqa: F401
 import hlopass
 from hlopass.dialect_utils import find_ops
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.passes.lib.cpu.machine import VARIABLE
+from hlopass.passes.lib.cpu.machine import VECTOR_BITS_VARIABLE
 from hlopass.passes.lib.cpu.runtime.description import Call
 from hlopass.passes.lib.manager.options import Options
 from hlopass.passes.lib.manager.run import CompileContext, Run
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("every_rewrite_pays", "quick_compiles")
 
 @pytest.fixture(params=[None, 128, 256, 512], ids=lambda bits: f"{bits} bits" if bits else "portable")
 def kernels(request, monkeypatch):
-    monkeypatch.setenv(VARIABLE, str(request.param or ""))
+    monkeypatch.setenv(VECTOR_BITS_VARIABLE, str(request.param or ""))
     return bool(request.param)
 
 
@@ -68,7 +68,7 @@ def same_as_stock(fn, *args, kernels):
     np.testing.assert_array_equal(lowered.compile()(*args), jax.jit(fn)(*args), str(fn))
     for op in find_ops(lowered.compiler_ir(), stablehlo.CustomCallOp):
         call = Call.read(op.backend_config["kernel"].value_bytes)
-        Runner.of(call)(*(np.ones(buffer.shape, DTYPES[buffer.dtype]) for buffer in call.operands))
+        GuardedRunner.for_call(call)(*(np.ones(buffer.shape, DTYPES[buffer.dtype]) for buffer in call.operands))
     return lowered.as_text() != jax.jit(fn).lower(*args).as_text()
 
 

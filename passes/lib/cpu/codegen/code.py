@@ -1,7 +1,14 @@
-"""Writing the LLVM IR of one function as text, which is ten times as quick as llvmlite's builder.
+"""Write the LLVM IR of one function as text, which is ten times as quick as llvmlite's builder.
 
-An `Index` is a Python integer or a value of the function. Arithmetic on indices folds what is known, so one formula
-serves both to plan and to generate code.
+Each kernel's `generate` method is handed a `CodeBuilder`, and writes the function that runs one *task* (one piece of
+the kernel's work). `machine.CompiledCode` then compiles the text.
+
+An `Index` is either a Python integer or a `RuntimeInt`, which the generated function computes when it runs. Arithmetic
+on indices folds whatever is known: `3 * 4` is 12 and emits nothing, while `code.task * 4` emits a `mul`. So one formula
+serves both to plan a kernel and to generate its code.
+
+Loops and branches take Python callbacks. A callback is called while the code is written, not when it runs, and emits
+the body. As with `scf.for` and `scf.if`, it returns the values that it changes, and the builder adds the phi nodes.
 """
 
 from __future__ import annotations
@@ -17,23 +24,31 @@ from hlopass.dialect_utils.ir.dtypes import NARROW
 
 
 class Value(NamedTuple):
+    """An LLVM value. It prints as a typed operand, such as `ptr %v3`."""
+
     type: str
     name: str
-    narrow: str = ""
-    """`bf16` or `f16` if it points to such numbers, which are widened as they are loaded and rounded as stored."""
+    """The name of a register, or the text of a constant."""
+    storage_dtype: str = ""
+    """`bf16` or `f16` for a pointer to such floats, and otherwise empty.
+
+    `VectorBuilder` converts them to float32 when it loads through the pointer, and rounds to them when it stores.
+    """
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
 
 @dataclass(frozen=True, eq=False)
-class Int:
-    """A 64-bit integer of the generated function. Divided by a positive constant, it rounds as Python.
+class RuntimeInt:
+    """A 64-bit integer that is known only when the generated function runs. Its operators emit instructions.
 
-    If the divisor is not a constant, neither may be negative.
+    Division by a positive constant rounds down, as in Python. If the divisor is a `RuntimeInt`, neither operand may be
+    negative. `<` and `>` give an `i1` value for `CodeBuilder.branch` or `index_select`, never for a Python `if`. `==`
+    emits nothing: it compares the Python objects, so `index == 0` means "is known to be zero".
     """
 
-    code: Code
+    code: CodeBuilder
     name: str
 
     def __str__(self) -> str:
@@ -46,39 +61,45 @@ class Int:
         return self if other == 0 else self._apply("sub", other)
 
     def __rsub__(self, other: int) -> Index:
-        return self.code.integer(f"sub i64 {other}, {self}")
+        return self.code.emit_int(f"sub i64 {other}, {self}")
 
     def __neg__(self) -> Index:
         return 0 - self
 
     def __mul__(self, other: Index) -> Index:
-        return 0 if other == 0 else self if other == 1 else self._apply("mul", other)
+        if other == 0:
+            return 0
+        return self if other == 1 else self._apply("mul", other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __floordiv__(self, divisor: Index) -> Index:
-        if isinstance(divisor, Int):
+        if isinstance(divisor, RuntimeInt):
             return self._apply("udiv", divisor)
-        if divisor & (divisor - 1) == 0:
+        is_power_of_two = divisor & (divisor - 1) == 0
+        if is_power_of_two:
             return self if divisor == 1 else self._apply("ashr", divisor.bit_length() - 1)
-        # For a negative number, the quotient is the complement of its complement's.
+        # For a negative x, x // d == ~(~x // d), and ~x is not negative: -7 // 3 == ~(6 // 3) == -3. An xor with the
+        # sign complements only negative numbers.
         sign = self._apply("ashr", 63)
         return self._apply("xor", sign)._apply("udiv", divisor)._apply("xor", sign)
 
-    def __rfloordiv__(self, number: int) -> Index:
-        return self.code.integer(f"udiv i64 {number}, {self}")
+    def __rfloordiv__(self, dividend: int) -> Index:
+        return self.code.emit_int(f"udiv i64 {dividend}, {self}")
 
     def __mod__(self, divisor: Index) -> Index:
         return 0 if divisor == 1 else self - self // divisor * divisor
 
-    def __rmod__(self, number: int) -> Index:
-        return number - number // self * self
+    def __rmod__(self, dividend: int) -> Index:
+        return dividend - dividend // self * self
 
     def __and__(self, other: Index) -> Index:
         return self._apply("and", other)
 
-    def bit_count(self) -> Int:
-        return Int(self.code, self.code.call("i64", "ctpop.i64", Value("i64", self.name)).name)
+    def bit_count(self) -> RuntimeInt:
+        """Return the number of bits that are set."""
+        return RuntimeInt(self.code, self.code.call("i64", "ctpop.i64", Value("i64", self.name)).name)
 
     def __lt__(self, other: Index) -> Value:
         return self.code.emit("i1", f"icmp slt i64 {self}, {other}")
@@ -86,151 +107,203 @@ class Int:
     def __gt__(self, other: Index) -> Value:
         return self.code.emit("i1", f"icmp sgt i64 {self}, {other}")
 
-    def _apply(self, operation: str, other: Index) -> Int:
-        return self.code.integer(f"{operation} i64 {self}, {other}")
+    def _apply(self, opcode: str, other: Index) -> RuntimeInt:
+        """Emit a binary instruction, with no folding."""
+        return self.code.emit_int(f"{opcode} i64 {self}, {other}")
 
 
-Index = int | Int
+Index = int | RuntimeInt
+# A bool if the condition is known while the code is written, and otherwise an `i1` value.
 Condition = bool | Value
 Values = list[Value]
 _Result = TypeVar("_Result")
+# The body of a loop. It maps the index and the carried values to those of the next trip.
 _Trip = Callable[[Index, Values], tuple[Index, Values]]
 
 
 @dataclass(frozen=True)
-class Integers:
-    """An array of 64-bit integers in memory."""
+class IntArray:
+    """An array of 64-bit integers in the generated function's memory. Indexing it emits a load or a store."""
 
-    code: Code
+    code: CodeBuilder
     start: Value
 
-    def __getitem__(self, index: Index) -> Int:
-        return self.code.integer(f"load i64, {self.at(index)}")
+    def __getitem__(self, index: Index) -> RuntimeInt:
+        return self.code.emit_int(f"load i64, {self.at(index)}")
 
-    def __setitem__(self, index: Index, number: Index) -> None:
-        self.code.do(f"store i64 {number}, {self.at(index)}")
+    def __setitem__(self, index: Index, value: Index) -> None:
+        self.code.emit_void(f"store i64 {value}, {self.at(index)}")
 
     def at(self, index: Index) -> Value:
+        """Return a pointer to one element."""
         return self.code.emit("ptr", f"getelementptr i64, {self.start}, i64 {index}")
 
 
-class Arguments(NamedTuple):
-    """What a task's `parameters` point to. It must live as long as the code runs."""
+class TaskParameters(NamedTuple):
+    """The memory that a task's `parameters` argument points to. It must stay alive for as long as the code may run."""
 
-    numbers: np.ndarray
+    values: np.ndarray
+    """The value of each `CodeBuilder.parameter`, in order."""
     tables: list[np.ndarray]
+    """The arrays of `CodeBuilder.table`, whose addresses are among the values."""
 
     @property
     def address(self) -> int:
-        return self.numbers.ctypes.data
+        """Return the pointer to pass to the task."""
+        return self.values.ctypes.data
 
 
-def ceiling(number: Index, divisor: Index) -> Index:
-    return (number + (divisor - 1)) // divisor
+def index_ceil_div(dividend: Index, divisor: Index) -> Index:
+    """Return the quotient of two indices, rounded up."""
+    return (dividend + (divisor - 1)) // divisor
 
 
-def least(first: Index, second: Index) -> Index:
-    return choose(first < second, first, second)
+def index_min(first: Index, second: Index) -> Index:
+    """Return the smaller of two indices."""
+    return index_select(first < second, first, second)
 
 
-def most(first: Index, second: Index) -> Index:
-    return choose(first < second, second, first)
+def index_max(first: Index, second: Index) -> Index:
+    """Return the larger of two indices."""
+    return index_select(first < second, second, first)
 
 
-def choose(condition: Condition, first: Index, second: Index) -> Index:
-    """One of the two must belong to the function, unless the condition is known."""
+def index_select(condition: Condition, if_true: Index, if_false: Index) -> Index:
+    """Return `if_true` where the condition holds, and otherwise `if_false`.
+
+    Unless the condition is a bool or the two are equal, one of them must be a `RuntimeInt`, which supplies the builder.
+    """
     if isinstance(condition, bool):
-        return first if condition else second
-    if isinstance(first, int) and first == second:
-        return first
-    code = next(index.code for index in (first, second) if isinstance(index, Int))
-    return code.integer(f"select {condition}, i64 {first}, i64 {second}")
+        return if_true if condition else if_false
+    if isinstance(if_true, int) and if_true == if_false:
+        return if_true
+    code = next(index.code for index in (if_true, if_false) if isinstance(index, RuntimeInt))
+    return code.emit_int(f"select {condition}, i64 {if_true}, i64 {if_false}")
 
 
-def digits(number: Index, sizes: Mapping[str, Index]) -> dict[str, Index]:
-    """The indices, outermost first, of element `number` of an array of these sizes."""
-    found: dict[str, Index] = dict.fromkeys(sizes, 0)
-    names = [name for name, size in sizes.items() if isinstance(size, Int) or size > 1]
-    for name in reversed(names[1:]):
-        rest = number // sizes[name] if isinstance(number, int) else number._apply("udiv", sizes[name])
-        found[name], number = number - rest * sizes[name], rest
-    return found | dict.fromkeys(names[:1], number)
+def delinearize(flat: Index, sizes: Mapping[str, Index]) -> dict[str, Index]:
+    """Split a flat index into one index for each axis of a row-major grid. `sizes` lists the outermost axis first.
+
+    For example, `delinearize(7, {"row": 4, "column": 3})` is `{"row": 2, "column": 1}`. `flat` must not be negative.
+    """
+    indices: dict[str, Index] = dict.fromkeys(sizes, 0)
+    # An axis that is known to have size 1 needs no division.
+    axes = [axis for axis, size in sizes.items() if isinstance(size, RuntimeInt) or size > 1]
+    for axis in reversed(axes[1:]):
+        quotient = flat // sizes[axis] if isinstance(flat, int) else flat._apply("udiv", sizes[axis])
+        indices[axis] = flat - quotient * sizes[axis]
+        flat = quotient
+    if axes:
+        indices[axes[0]] = flat
+    return indices
 
 
-class Code:
-    """The function `void @task(i64 task, ptr buffers, ptr parameters)`. Loops and branches give what they change."""
+class CodeBuilder:
+    """Builds the function `void @task(i64 task, ptr buffers, ptr parameters)`. `str()` gives its text.
 
-    def __init__(self, numbers: Sequence[str] = ()) -> None:
-        """`numbers` are the types of the buffers, if any is narrow."""
-        self._narrow = {index: number for index, number in enumerate(numbers) if number in NARROW}
+    `task` is the index of the task to run, `buffers` points to the addresses of the operands and then the results, and
+    `parameters` points to a `TaskParameters`.
+    """
+
+    def __init__(self, dtypes: Sequence[str] = ()) -> None:
+        """`dtypes` has the dtype of each buffer. It may be left out if no buffer holds 16-bit floats."""
+        self._storage_dtypes = {index: dtype for index, dtype in enumerate(dtypes) if dtype in NARROW}
         self._lines: list[str] = []
-        self._stack: list[str] = []
+        # Allocations and loads of parameters, which go before everything else.
+        self._prologue: list[str] = []
+        # The intrinsics in use, as an ordered set.
         self._declarations: dict[str, None] = {}
-        self._numbers = itertools.count()
-        self._block, self._is_innermost = "%start", False
-        self.task = Int(self, "%task")
+        self._name_counter = itertools.count()
+        self._current_block = "%start"
+        # True from the start of a loop's body until any loop ends, so a loop can tell if it contains another.
+        self._is_innermost = False
         self._parameters: list[int] = []
         self._tables: list[np.ndarray] = []
-        self.hides_counters = False
-        """Whether innermost loops count in `hidden` steps too. They should then move their own pointers."""
+        self.task = RuntimeInt(self, "%task")
+        """The index of the task that is running."""
+        self.has_opaque_counters = False
+        """Whether the counters of innermost loops are `opaque` too, as those of outer loops always are.
+
+        LLVM then cannot turn indexing into pointer increments, so such loops should advance their own pointers.
+        """
 
     def __str__(self) -> str:
         return self.function("task(i64 %task, ptr %buffers, ptr %parameters)")
 
     def function(self, signature: str) -> str:
+        """Return the text of the function under another signature, such as `name(ptr %argument)`."""
         header = f'define void @{signature} nounwind "probe-stack"="inline-asm" {{\nstart:'
-        return "\n".join([*self._declarations, header, *self._stack, *self._lines, "ret void\n}\n"])
+        return "\n".join([*self._declarations, header, *self._prologue, *self._lines, "ret void\n}\n"])
 
-    def do(self, instruction: str) -> None:
+    def emit_void(self, instruction: str) -> None:
+        """Emit an instruction that has no result."""
         self._lines.append(instruction)
 
-    def emit(self, kind: str, instruction: str) -> Value:
-        self._lines.append(f"{(name := self._name())} = {instruction}")
-        return Value(kind, name)
+    def emit(self, llvm_type: str, instruction: str) -> Value:
+        """Emit an instruction, and return its result."""
+        name = self._new_name()
+        self._lines.append(f"{name} = {instruction}")
+        return Value(llvm_type, name)
 
-    def integer(self, instruction: str) -> Int:
-        return Int(self, self.emit("i64", instruction).name)
+    def emit_int(self, instruction: str) -> RuntimeInt:
+        """Emit an instruction whose result is an `i64`, and return that as an index."""
+        return RuntimeInt(self, self.emit("i64", instruction).name)
 
-    def call(self, kind: str, intrinsic: str, *arguments: Value, flags: str = "") -> Value:
-        self._declarations[
-            f"declare {kind} @llvm.{intrinsic}({', '.join(argument.type for argument in arguments)})"
-        ] = None
-        call = f"call {flags} {kind} @llvm.{intrinsic}({', '.join(map(str, arguments))})"
-        if kind != "void":
-            return self.emit(kind, call)
-        self.do(call)
-        return Value(kind, "")
+    def call(self, llvm_type: str, intrinsic: str, *arguments: Value, flags: str = "") -> Value:
+        """Declare and call `llvm.<intrinsic>`, which returns `llvm_type`. `flags` are fast-math flags."""
+        argument_types = ", ".join(argument.type for argument in arguments)
+        self._declarations[f"declare {llvm_type} @llvm.{intrinsic}({argument_types})"] = None
+        call = f"call {flags} {llvm_type} @llvm.{intrinsic}({', '.join(map(str, arguments))})"
+        if llvm_type != "void":
+            return self.emit(llvm_type, call)
+        self.emit_void(call)
+        return Value(llvm_type, "")
 
-    def hidden(self, index: Index) -> Int:
-        """The same number, which LLVM cannot follow from trip to trip. It spends two fifths of its time on that."""
-        return Int(self, self.call("i64", "expect.i64", Value("i64", str(index)), Value("i64", "0")).name)
+    def opaque(self, index: Index) -> RuntimeInt:
+        """Return the same index, passed through `llvm.expect` so that LLVM's analyses cannot see where it came from.
 
-    def forget_memory(self) -> None:
-        """What is loaded after this is loaded anew."""
-        self.do('call void asm sideeffect "", "~{memory}"()')
+        LLVM otherwise spends two fifths of its compile time on following indices from one trip of a loop to the next.
+        """
+        return RuntimeInt(self, self.call("i64", "expect.i64", Value("i64", str(index)), Value("i64", "0")).name)
 
-    def buffer(self, number: int) -> Value:
-        slot = self.emit("ptr", f"getelementptr ptr, ptr %buffers, i64 {number}")
-        return self.emit("ptr", f"load ptr, {slot}")._replace(narrow=self._narrow.get(number, ""))
+    def compiler_barrier(self) -> None:
+        """Keep LLVM from reusing an earlier load in place of a later one. This costs no instruction."""
+        self.emit_void('call void asm sideeffect "", "~{memory}"()')
 
-    def parameter(self, number: int) -> Int:
-        """A number that the code reads when it runs. Kernels that differ only in these are compiled once."""
-        slot, name = self._name(), self._name()
-        self._stack.append(f"{slot} = getelementptr i64, ptr %parameters, i64 {len(self._parameters)}")
-        self._stack.append(f"{name} = load i64, ptr {slot}")
-        self._parameters.append(number)
-        return Int(self, name)
+    def buffer(self, index: int) -> Value:
+        """Return a pointer to one of the kernel's buffers. The operands come first, and then the results."""
+        slot = self.emit("ptr", f"getelementptr ptr, ptr %buffers, i64 {index}")
+        return self.emit("ptr", f"load ptr, {slot}")._replace(storage_dtype=self._storage_dtypes.get(index, ""))
 
-    def table(self, numbers: np.ndarray) -> Integers:
-        self._tables.append(table := np.ascontiguousarray(numbers, np.int64))
-        return Integers(self, self.emit("ptr", f"inttoptr i64 {self.parameter(table.ctypes.data)} to ptr"))
+    def parameter(self, value: int) -> RuntimeInt:
+        """Return `value` as an integer that the code reads when it runs, so that it does not appear in the text.
 
-    def arguments(self) -> Arguments:
-        return Arguments(np.array(self._parameters, np.int64), self._tables)
+        Kernels that differ only in their parameters have the same text, and so are compiled once.
+        """
+        slot = self._new_name()
+        name = self._new_name()
+        self._prologue.append(f"{slot} = getelementptr i64, ptr %parameters, i64 {len(self._parameters)}")
+        self._prologue.append(f"{name} = load i64, ptr {slot}")
+        self._parameters.append(value)
+        return RuntimeInt(self, name)
 
-    def scratch(self, kind: str, count: Index) -> Value:
-        """`count` is a constant or a `parameter`."""
-        self._stack.append(f"{(name := self._name())} = alloca {kind}, i64 {count}, align 64")
+    def table(self, values: np.ndarray) -> IntArray:
+        """Return an array of integers, flattened in row-major order, whose address the code gets as a `parameter`."""
+        table = np.ascontiguousarray(values, np.int64)
+        self._tables.append(table)
+        return IntArray(self, self.emit("ptr", f"inttoptr i64 {self.parameter(table.ctypes.data)} to ptr"))
+
+    def arguments(self) -> TaskParameters:
+        """Return the parameters and tables that the finished code must be run with."""
+        return TaskParameters(np.array(self._parameters, np.int64), self._tables)
+
+    def alloca(self, llvm_type: str, count: Index) -> Value:
+        """Reserve `count` elements on the stack, aligned to a cache line.
+
+        The allocation goes in the function's prologue, so `count` must be a constant or a `parameter`.
+        """
+        name = self._new_name()
+        self._prologue.append(f"{name} = alloca {llvm_type}, i64 {count}, align 64")
         return Value("ptr", name)
 
     def loop(
@@ -241,92 +314,137 @@ class Code:
         values: Sequence[Value] = (),
         step: int = 1,
     ) -> Values:
-        """`for index in range(start, stop, step): values = body(index, values)`."""
+        """Emit `for index in range(start, stop, step): values = body(index, values)`, and return the last values.
+
+        If the loop is known to have one trip, only its body is emitted. If it is known to have none, nothing is.
+        """
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             return body(start, list(values)) if start < stop else list(values)
-        return self.advance(start, stop, lambda index, carried: (index + step, body(index, carried)), values)
+        return self.while_below(start, stop, lambda index, carried: (index + step, body(index, carried)), values)
 
-    def each(self, start: Index, stop: Index, body: Callable[[Index], Any], step: int = 1) -> None:
-        self.loop(start, stop, lambda index, _: (body(index), [])[1], step=step)
+    def for_each(self, start: Index, stop: Index, body: Callable[[Index], Any], step: int = 1) -> None:
+        """Emit `for index in range(start, stop, step): body(index)`, a loop that carries no values."""
 
-    def advance(self, start: Index, stop: Index, body: _Trip, values: Sequence[Value]) -> Values:
-        """A loop whose body gives the next index."""
-        return self.branch(start < stop, lambda: self._repeat(start, "slt", stop, body, values), lambda: list(values))
+        def trip(index: Index, _: Values) -> Values:
+            body(index)
+            return []
 
-    def each_bit(self, bits: Int, body: Callable[[Index, Values], Values], values: Sequence[Value]) -> Values:
-        """A loop over the places of the bits that are set, lowest first."""
+        self.loop(start, stop, trip, step=step)
 
-        def trip(rest: Index, carried: Values) -> tuple[Index, Values]:
-            place = self.call("i64", "cttz.i64", Value("i64", str(rest)), Value("i1", "true"))
-            return self.integer(f"and i64 {rest}, {rest - 1}"), body(Int(self, place.name), carried)
+    def while_below(self, start: Index, stop: Index, body: _Trip, values: Sequence[Value]) -> Values:
+        """Emit `index = start; while index < stop: index, values = body(index, values)`, and return the last values."""
+        return self.branch(start < stop, lambda: self._do_while(start, "slt", stop, body, values), lambda: list(values))
+
+    def loop_over_set_bits(
+        self, bits: RuntimeInt, body: Callable[[Index, Values], Values], values: Sequence[Value]
+    ) -> Values:
+        """Emit a loop over the positions of the set bits, lowest first. For `0b10110`, the body gets 1, 2 and 4."""
+
+        def trip(remaining: Index, carried: Values) -> tuple[Index, Values]:
+            position = self.call("i64", "cttz.i64", Value("i64", str(remaining)), Value("i1", "true"))
+            without_lowest = self.emit_int(f"and i64 {remaining}, {remaining - 1}")
+            return without_lowest, body(RuntimeInt(self, position.name), carried)
 
         has_any = self.emit("i1", f"icmp ne i64 {bits}, 0")
-        return self.branch(has_any, lambda: self._repeat(bits, "ne", 0, trip, values), lambda: list(values))
+        return self.branch(has_any, lambda: self._do_while(bits, "ne", 0, trip, values), lambda: list(values))
 
-    def _repeat(self, start: Index, test: str, stop: Index, body: _Trip, values: Sequence[Value]) -> Values:
-        """At least once."""
-        before, head, done = self._block, self._name(), self._name()
-        self._enter(head, f"br label {head}")
-        place, firsts = len(self._lines), [Value("i64", str(start)), *values]
-        carried = [value._replace(name=self._name()) for value in firsts]
+    def _do_while(self, start: Index, predicate: str, stop: Index, body: _Trip, values: Sequence[Value]) -> Values:
+        """Emit a loop that runs once, and then again while `icmp <predicate> index, stop` holds."""
+        preheader = self._current_block
+        header = self._new_name()
+        exit_block = self._new_name()
+        self._start_block(header, f"br label {header}")
+        phi_line = len(self._lines)
+        initial = [Value("i64", str(start)), *values]
+        phis = [value._replace(name=self._new_name()) for value in initial]
+
         self._is_innermost = True
-        index, results = body(Int(self, carried[0].name), carried[1:])
-        index = index if self._is_innermost and not self.hides_counters else self.hidden(index)
+        index, results = body(RuntimeInt(self, phis[0].name), phis[1:])
+        if self.has_opaque_counters or not self._is_innermost:
+            index = self.opaque(index)
         self._is_innermost = False
-        again = self.emit("i1", f"icmp {test} i64 {index}, {stop}")
-        self._lines[place:place] = [
-            f"{phi.name} = phi {phi.type} [{first.name}, {before}], [{last.name}, {self._block}]"
-            for phi, first, last in zip(carried, firsts, [Value("i64", str(index)), *results], strict=True)
+        again = self.emit("i1", f"icmp {predicate} i64 {index}, {stop}")
+
+        # The phi nodes open the header, but their second inputs are known only now.
+        self._lines[phi_line:phi_line] = [
+            f"{phi.name} = phi {phi.type} [{first.name}, {preheader}], [{last.name}, {self._current_block}]"
+            for phi, first, last in zip(phis, initial, [Value("i64", str(index)), *results], strict=True)
         ]
-        self._enter(done, f"br {again}, label {head}, label {done}")
+        self._start_block(exit_block, f"br {again}, label {header}, label {exit_block}")
         return results
 
     def interleaved(self, bodies: Sequence[Callable[[], _Result]]) -> list[_Result]:
-        """They take turns, op by op, so that their long chains overlap. None may branch, store or read another's."""
-        lines, parts, results = self._lines, [], []
+        """Emit the instructions of several bodies in turns, and return what each body returns.
+
+        The CPU can then overlap their long dependency chains. No body may branch, store, or use another's values.
+        """
+        outer_lines = self._lines
+        lines_of_bodies = []
+        results = []
         for body in bodies:
             self._lines = []
             results.append(body())
-            parts.append(self._lines)
-        self._lines = lines
-        lines += filter(None, itertools.chain(*itertools.zip_longest(*parts)))
+            lines_of_bodies.append(self._lines)
+        self._lines = outer_lines
+        for turn in itertools.zip_longest(*lines_of_bodies):
+            self._lines.extend(line for line in turn if line)
         return results
 
     def branch(self, condition: Condition, then: Callable[[], Values], otherwise: Callable[[], Values]) -> Values:
+        """Emit an if-else, and return the values of the side that runs. For a bool, only that side is emitted."""
         if isinstance(condition, bool):
             return then() if condition else otherwise()
-        labels = self._name(), self._name()
-        return self._join(f"br {condition}, label {labels[0]}, label {labels[1]}", labels, (then, otherwise))
+        labels = self._new_name(), self._new_name()
+        return self._emit_cases(f"br {condition}, label {labels[0]}, label {labels[1]}", labels, (then, otherwise))
+
+    def if_else(self, condition: Condition, then: Callable[[], Any], otherwise: Callable[[], Any]) -> None:
+        """Emit an if-else that yields no values. Whatever the callbacks return is ignored."""
+
+        def emit_side(side: Callable[[], Any]) -> Values:
+            side()
+            return []
+
+        self.branch(condition, lambda: emit_side(then), lambda: emit_side(otherwise))
 
     def when(self, condition: Condition, then: Callable[[], Any]) -> None:
-        self.branch(condition, lambda: (then(), [])[1], list)
+        """Emit an `if` that has no else, and yields no values."""
+        self.if_else(condition, then, lambda: None)
 
     def switch(self, key: Index, cases: Mapping[int, Callable[[], Values]], otherwise: Callable[[], Values]) -> Values:
+        """Emit a switch, and return the values of the case that runs. Keys with the same callback share its code."""
         if isinstance(key, int):
             return cases.get(key, otherwise)()
-        labels = {body: self._name() for body in (*cases.values(), otherwise)}
-        table = " ".join(f"i64 {number}, label {labels[body]}" for number, body in cases.items())
-        return self._join(f"switch i64 {key}, label {labels[otherwise]} [{table}]", list(labels.values()), list(labels))
+        labels = {body: self._new_name() for body in (*cases.values(), otherwise)}
+        table = " ".join(f"i64 {case}, label {labels[body]}" for case, body in cases.items())
+        terminator = f"switch i64 {key}, label {labels[otherwise]} [{table}]"
+        return self._emit_cases(terminator, list(labels.values()), list(labels))
 
-    def _join(self, jump: str, labels: Sequence[str], bodies: Sequence[Callable[[], Values]]) -> Values:
-        done, ends = self._name(), {}
+    def _emit_cases(self, terminator: str, labels: Sequence[str], bodies: Sequence[Callable[[], Values]]) -> Values:
+        """End the current block with `terminator`, emit each body under its label, and merge the bodies' values."""
+        merge_block = self._new_name()
+        values_by_block = {}
         for label, body in zip(labels, bodies, strict=True):
-            self._enter(label, jump)
-            values, jump = body(), f"br label {done}"
-            ends[self._block] = values
-        self._enter(done, jump)
-        return [self._phi(dict(zip(ends, choices, strict=True))) for choices in zip(*ends.values(), strict=True)]
+            self._start_block(label, terminator)
+            values = body()
+            values_by_block[self._current_block] = values
+            terminator = f"br label {merge_block}"
+        self._start_block(merge_block, terminator)
+        alternatives = zip(*values_by_block.values(), strict=True)
+        return [self._phi(dict(zip(values_by_block, incoming, strict=True))) for incoming in alternatives]
 
-    def _phi(self, choices: Mapping[str, Value]) -> Value:
-        first, *others = choices.values()
+    def _phi(self, incoming: Mapping[str, Value]) -> Value:
+        """Merge the value that each predecessor block gives. If all give the same, no phi node is needed."""
+        first, *others = incoming.values()
         if all(other == first for other in others):
             return first
-        sources = ", ".join(f"[{value.name}, {block}]" for block, value in choices.items())
+        sources = ", ".join(f"[{value.name}, {block}]" for block, value in incoming.items())
         return first._replace(name=self.emit(first.type, f"phi {first.type} {sources}").name)
 
-    def _enter(self, label: str, jump: str) -> None:
-        self._lines += [jump, f"{label[1:]}:"]
-        self._block = label
+    def _start_block(self, label: str, terminator: str) -> None:
+        """End the current basic block with `terminator`, and open the one named `label`."""
+        self._lines += [terminator, f"{label[1:]}:"]
+        self._current_block = label
 
-    def _name(self) -> str:
-        return f"%v{next(self._numbers)}"
+    def _new_name(self) -> str:
+        """Return an unused name for a value or a block."""
+        return f"%v{next(self._name_counter)}"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from hlopass.dialect_utils.ir.dtypes import NARROW
 from hlopass.passes.lib.cpu.codegen import functions
 from hlopass.passes.lib.cpu.codegen.code import Value
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
 from hlopass.passes.lib.cpu.fusion.spelling import CHOICES
 from hlopass.passes.lib.cpu.machine import Machine
 
@@ -35,14 +35,14 @@ def words_for(number: str, machine: Machine) -> frozenset[str]:
     """Those that a kernel has, if it computes in this type."""
     if number == "f64":
         return WORDS - {*FUNCTIONS, *NARROW, "bitand"}
-    return WORDS - {narrow for narrow in NARROW if not machine.loads(narrow)}
+    return WORDS - {narrow for narrow in NARROW if not machine.can_load(narrow)}
 
 
-def evaluate(vectors: Vectors, program: Sequence[str], leaf: Callable[[int], Value]) -> Value:
+def evaluate(vectors: VectorBuilder, program: Sequence[str], leaf: Callable[[int], Value]) -> Value:
     return evaluate_all(vectors, program, leaf)[-1]
 
 
-def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int], Value]) -> list[Value]:
+def evaluate_all(vectors: VectorBuilder, program: Sequence[str], leaf: Callable[[int], Value]) -> list[Value]:
     """What the program leaves on the stack. No two ops are merged, so a value is the same in every kernel."""
     stack, given, of_narrow = list[Value](), list[Value](), set[Value]()
     numbers: dict[Value, float] = {}
@@ -59,18 +59,18 @@ def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int],
             value = vectors.constant(number := float(word[1:]))
             numbers.update({} if math.isnan(number) else {value: number})
         elif word[0] == "#":
-            value = vectors.from_bits(vectors.integers(int(word[1:])))
+            value = vectors.from_bits(vectors.int_constant(int(word[1:])))
         else:
             value = given[int(word[1:])] if word[0] == "@" else leaf(int(word))
         for narrow in NARROW if word in CHOICES else ("bf16",) if word in _KEEP_NANS else ():
-            if all(vectors.holds(operand, narrow) for operand in operands[word == "select" :]):
-                vectors.holding(value, narrow) if word in CHOICES else of_narrow.add(value)
+            if all(vectors.is_exact(operand, narrow) for operand in operands[word == "select" :]):
+                vectors.mark_exact(value, narrow) if word in CHOICES else of_narrow.add(value)
         stack.append(value)
         given.append(value)
     return stack
 
 
-def _apply(vectors: Vectors, word: str, operands: list[Value]) -> Value:
+def _apply(vectors: VectorBuilder, word: str, operands: list[Value]) -> Value:
     if word in FUNCTIONS:
         return FUNCTIONS[word](vectors, *operands)
     if word in _COMPARISONS:
@@ -89,7 +89,7 @@ def _apply(vectors: Vectors, word: str, operands: list[Value]) -> Value:
     return combine(vectors, word, *operands)
 
 
-def combine(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
+def combine(vectors: VectorBuilder, word: str, first: Value, second: Value) -> Value:
     """As in XLA, a maximum or a minimum of a NaN is NaN, and -0 is less than 0."""
     if word in _INSTRUCTIONS:
         return vectors.apply(_INSTRUCTIONS[word], first, second)
@@ -105,29 +105,29 @@ def combine(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
     return vectors.from_bits(either)
 
 
-def _bounded(vectors: Vectors, word: str, bound: Value, number: float, other: Value) -> Value:
+def _bounded(vectors: VectorBuilder, word: str, bound: Value, number: float, other: Value) -> Value:
     """A quicker `combine`, for a `bound` that holds `number`, which is no NaN."""
     wins_ties = number == 0 and (math.copysign(1, number) > 0) == (word == "maximum")
     how = _EXTREMES[word].replace("t", "e") if wins_ties else _EXTREMES[word]
     return vectors.select(vectors.compare(how, bound, other), bound, other)
 
 
-def ranks_of(vectors: Vectors, word: str, value: Value) -> Value:
+def ranks_of(vectors: VectorBuilder, word: str, value: Value) -> Value:
     """Bits that, as integers, are ordered as the floats are. A NaN is the one that wins this `word`."""
     bits = vectors.bits_of(flip_negatives(vectors, value))
-    winner = vectors.integers(2 ** (8 * vectors.size - 1) - (word == "maximum"))
+    winner = vectors.int_constant(2 ** (8 * vectors.element_bytes - 1) - (word == "maximum"))
     return vectors.from_bits(vectors.select(vectors.compare("uno", value, value), winner, bits))
 
 
-def flip_negatives(vectors: Vectors, value: Value) -> Value:
+def flip_negatives(vectors: VectorBuilder, value: Value) -> Value:
     """From floats to their ranks, or back."""
     bits = vectors.bits_of(value)
-    signs = vectors.apply("ashr", bits, vectors.integers(8 * vectors.size - 1))
-    return vectors.from_bits(vectors.apply("xor", bits, vectors.apply("lshr", signs, vectors.integers(1))))
+    signs = vectors.apply("ashr", bits, vectors.int_constant(8 * vectors.element_bytes - 1))
+    return vectors.from_bits(vectors.apply("xor", bits, vectors.apply("lshr", signs, vectors.int_constant(1))))
 
 
-def combine_ranks(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
+def combine_ranks(vectors: VectorBuilder, word: str, first: Value, second: Value) -> Value:
     """A maximum or a minimum in one instruction."""
     one, other = map(vectors.bits_of, (first, second))
-    name = f"s{word[:3]}.v{vectors.lanes}i{8 * vectors.size}"
+    name = f"s{word[:3]}.v{vectors.lanes}i{8 * vectors.element_bytes}"
     return vectors.from_bits(vectors.code.call(one.type, name, one, other))

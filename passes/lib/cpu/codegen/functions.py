@@ -1,4 +1,8 @@
-"""The functions in today's activations, on vectors of float32. Each is a polynomial that interpolates the real one."""
+"""Emit exp, tanh, erf and erfc on vectors of float32. SiLU, the GELUs and the sigmoid are made of these.
+
+`expression.py` calls them for the ops of those names. Each reduces its argument to a short interval, and there
+evaluates a polynomial. The coefficients are not tabulated: they are found on first use, by Chebyshev interpolation.
+"""
 
 from __future__ import annotations
 
@@ -10,112 +14,133 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from hlopass.passes.lib.cpu.codegen.code import Value
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
 
-# Added to a small number, this leaves the nearest whole one in the last bits.
+# Floats of this size are 1 apart. Adding it to a small float leaves the nearest integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2**23
-# Its product with any exponent is exact.
-_SHORT_LOG_2 = 45426 / 2**16
+# The leading 16 bits of log(2). They are so few that their product with any float32 exponent is exact.
+_LOG_2_HIGH = 45426 / 2**16
+_EXPONENT_BIAS = 127
+_MANTISSA_BITS = 23
 
 
-def exponential(vectors: Vectors, x: Value) -> Value:
-    """A result under 1.7e-38 is zero."""
-    x = _capped(vectors, "olt", _capped(vectors, "ogt", x, 89), -87.5)
-    # With half of the power, the largest results have one too.
-    power, rest = _reduced(vectors, x, -1)
-    return vectors.apply("fmul", _polynomial(vectors, [2, 2, *(2 * term for term in _tail_of_exp())], rest), power)
+def exponential(vectors: VectorBuilder, x: Value) -> Value:
+    """Emit exp(x). A result under 1.7e-38 is flushed to zero."""
+    x = _clamp(vectors, "olt", _clamp(vectors, "ogt", x, 89), -87.5)
+    # exp(x) = 2 ** (n - 1) * 2 exp(r). The largest finite results have n = 128, and 2 ** 128 is not a float32.
+    half_power, remainder = _reduce_range(vectors, x, exponent_offset=-1)
+    twice_exp = [2, 2, *(2 * coefficient for coefficient in _exp_tail_coefficients())]
+    return vectors.apply("fmul", _polynomial(vectors, twice_exp, remainder), half_power)
 
 
-def tanh(vectors: Vectors, x: Value) -> Value:
-    """By way of exp(2x) - 1, which keeps the digits of a small x."""
-    size = _capped(vectors, "ogt", absolute(vectors, x), 10)
-    power, rest = _reduced(vectors, vectors.apply("fadd", size, size), 0)
-    small = vectors.multiply_add(vectors.apply("fmul", rest, rest), _polynomial(vectors, _tail_of_exp(), rest), rest)
-    less_one = vectors.multiply_add(power, small, vectors.apply("fsub", power, vectors.constant(1)))
-    return _signed(vectors, vectors.apply("fdiv", less_one, vectors.apply("fadd", less_one, vectors.constant(2))), x)
+def tanh(vectors: VectorBuilder, x: Value) -> Value:
+    """Emit tanh(x) as e / (e + 2), with e = expm1(2 |x|). Unlike exp, expm1 keeps the digits of a small x."""
+    magnitude = _clamp(vectors, "ogt", absolute(vectors, x), 10)
+    power, remainder = _reduce_range(vectors, vectors.apply("fadd", magnitude, magnitude), exponent_offset=0)
+    square = vectors.apply("fmul", remainder, remainder)
+    tail = _polynomial(vectors, _exp_tail_coefficients(), remainder)
+    expm1_of_remainder = vectors.multiply_add(square, tail, remainder)
+    # expm1(n log 2 + r) = 2 ** n * expm1(r) + (2 ** n - 1)
+    expm1 = vectors.multiply_add(power, expm1_of_remainder, vectors.apply("fsub", power, vectors.constant(1)))
+    quotient = vectors.apply("fdiv", expm1, vectors.apply("fadd", expm1, vectors.constant(2)))
+    return vectors.intrinsic("copysign", quotient, x)
 
 
-def erfc(vectors: Vectors, x: Value) -> Value:
-    tail, is_negative = _erfc(vectors, absolute(vectors, x)), vectors.compare("olt", x, vectors.zero)
+def erfc(vectors: VectorBuilder, x: Value) -> Value:
+    """Emit erfc(x). For a negative x, that is 2 - erfc(-x)."""
+    tail = _erfc_of_magnitude(vectors, absolute(vectors, x))
+    is_negative = vectors.compare("olt", x, vectors.zero)
     return vectors.select(is_negative, vectors.apply("fsub", vectors.constant(2), tail), tail)
 
 
-def erf(vectors: Vectors, x: Value) -> Value:
-    size, one = absolute(vectors, x), vectors.constant(1)
-    near = vectors.apply("fmul", x, _polynomial(vectors, _erf_over_x(), vectors.apply("fmul", x, x)))
-    far = _signed(vectors, vectors.apply("fsub", one, _erfc(vectors, size)), x)
-    return vectors.select(vectors.compare("olt", size, one), near, far)
+def erf(vectors: VectorBuilder, x: Value) -> Value:
+    """Emit erf(x): an odd polynomial where |x| < 1, and otherwise 1 - erfc(|x|) with the sign of x."""
+    magnitude = absolute(vectors, x)
+    one = vectors.constant(1)
+    near_zero = vectors.apply("fmul", x, _polynomial(vectors, _erf_coefficients(), vectors.apply("fmul", x, x)))
+    far = vectors.intrinsic("copysign", vectors.apply("fsub", one, _erfc_of_magnitude(vectors, magnitude)), x)
+    return vectors.select(vectors.compare("olt", magnitude, one), near_zero, far)
 
 
-def absolute(vectors: Vectors, x: Value) -> Value:
+def absolute(vectors: VectorBuilder, x: Value) -> Value:
+    """Emit |x|."""
     return vectors.intrinsic("fabs", x)
 
 
-def _erfc(vectors: Vectors, size: Value) -> Value:
-    size = _capped(vectors, "ogt", size, 10)
-    inverse = vectors.apply("fdiv", vectors.constant(1), vectors.apply("fadd", size, vectors.constant(2)))
-    scaled = _polynomial(vectors, _scaled_erfc(), vectors.apply("fsub", inverse, vectors.constant(0.25)))
-    exponent = vectors.apply("fmul", vectors.code.emit(vectors.type, f"fneg {size}"), size)
-    # The exponential magnifies what rounding took from the square. The first half of the digits has an exact one.
-    high = vectors.from_bits(vectors.apply("and", vectors.bits_of(size), vectors.integers(-(1 << 12))))
-    rest = vectors.apply("fsub", size, high), vectors.apply("fadd", size, high)
-    lost = vectors.multiply_add(*rest, vectors.multiply_add(high, high, exponent))
-    factor = vectors.apply(
-        "fmul", vectors.apply("fmul", scaled, inverse), vectors.apply("fsub", vectors.constant(1), lost)
-    )
+def _erfc_of_magnitude(vectors: VectorBuilder, x: Value) -> Value:
+    """Emit erfc(x) for x >= 0, as p(t - 1/4) * t * exp(-x ** 2), where t = 1 / (x + 2) and p is a polynomial."""
+    x = _clamp(vectors, "ogt", x, 10)
+    inverse = vectors.apply("fdiv", vectors.constant(1), vectors.apply("fadd", x, vectors.constant(2)))
+    scaled = _polynomial(vectors, _scaled_erfc_coefficients(), vectors.apply("fsub", inverse, vectors.constant(0.25)))
+    exponent = vectors.apply("fmul", vectors.code.emit(vectors.type, f"fneg {x}"), x)
+
+    # The exponential magnifies the rounding error of the square, so find that error. `high` has the first half of x's
+    # digits, which makes its square exact, and x ** 2 = high ** 2 + (x - high) (x + high).
+    high = vectors.from_bits(vectors.apply("and", vectors.bits_of(x), vectors.int_constant(-(1 << 12))))
+    difference = vectors.apply("fsub", x, high)
+    total = vectors.apply("fadd", x, high)
+    error = vectors.multiply_add(difference, total, vectors.multiply_add(high, high, exponent))
+
+    # The error is tiny, so exp(-error) is 1 - error.
+    factor = vectors.apply("fmul", scaled, inverse)
+    factor = vectors.apply("fmul", factor, vectors.apply("fsub", vectors.constant(1), error))
     return vectors.apply("fmul", factor, exponential(vectors, exponent))
 
 
-def _reduced(vectors: Vectors, x: Value, shift: int) -> tuple[Value, Value]:
-    """With x = n log 2 + r: 2 ** (n + shift), and r."""
-    rounder = vectors.constant(_ROUNDER + 127 + shift)
+def _reduce_range(vectors: VectorBuilder, x: Value, *, exponent_offset: int) -> tuple[Value, Value]:
+    """Split x into n log(2) + r, with an integer n and |r| < 0.35. Return 2 ** (n + exponent_offset), and r."""
+    rounder = vectors.constant(_ROUNDER + _EXPONENT_BIAS + exponent_offset)
     rounded = vectors.multiply_add(x, vectors.constant(1 / math.log(2)), rounder)
-    whole = vectors.apply("fsub", rounded, rounder)
-    for part in (_SHORT_LOG_2, math.log(2) - _SHORT_LOG_2):
-        x = vectors.multiply_add(whole, vectors.constant(-part), x)
-    return vectors.from_bits(vectors.apply("shl", vectors.bits_of(rounded), vectors.integers(23))), x
+    n = vectors.apply("fsub", rounded, rounder)
+    # Subtract n log(2) in two steps, of which the large one is exact.
+    for part in (_LOG_2_HIGH, math.log(2) - _LOG_2_HIGH):
+        x = vectors.multiply_add(n, vectors.constant(-part), x)
+    # The low bits of `rounded` hold the biased exponent, so a shift makes the power of two.
+    power = vectors.from_bits(vectors.apply("shl", vectors.bits_of(rounded), vectors.int_constant(_MANTISSA_BITS)))
+    return power, x
 
 
-def _capped(vectors: Vectors, how: str, x: Value, bound: float) -> Value:
-    """A NaN stays."""
-    return vectors.select(vectors.compare(how, x, limit := vectors.constant(bound)), limit, x)
+def _clamp(vectors: VectorBuilder, predicate: str, x: Value, bound: float) -> Value:
+    """Replace x by `bound` where it is above it (`ogt`) or below it (`olt`). A NaN stays a NaN."""
+    limit = vectors.constant(bound)
+    return vectors.select(vectors.compare(predicate, x, limit), limit, x)
 
 
-def _signed(vectors: Vectors, size: Value, like: Value) -> Value:
-    return vectors.intrinsic("copysign", size, like)
-
-
-def _polynomial(vectors: Vectors, terms: list[float], x: Value) -> Value:
-    """`terms` start with the constant."""
-    *lower, total = map(vectors.constant, terms)
-    for term in reversed(lower):
-        total = vectors.multiply_add(total, x, term)
+def _polynomial(vectors: VectorBuilder, coefficients: list[float], x: Value) -> Value:
+    """Evaluate a polynomial by Horner's rule. The constant term is the first coefficient."""
+    *lower, total = map(vectors.constant, coefficients)
+    for coefficient in reversed(lower):
+        total = vectors.multiply_add(total, x, coefficient)
     return total
 
 
-def _interpolated(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
+def _interpolate(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
+    """Return the coefficients of the polynomial that matches `function` at the Chebyshev points of [low, high]."""
     series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
     return np.asarray(series.convert(kind=Polynomial).coef, float).tolist()
 
 
 @functools.cache
-def _tail_of_exp() -> list[float]:
-    """(exp(r) - 1 - r) / r ** 2."""
-    return _interpolated(lambda r: sum(r**n / math.factorial(n + 2) for n in range(12)), 4, -0.35, 0.35)
+def _exp_tail_coefficients() -> list[float]:
+    """Return a polynomial for (exp(r) - 1 - r) / r ** 2, on the interval that `_reduce_range` leaves."""
+    return _interpolate(lambda r: sum(r**n / math.factorial(n + 2) for n in range(12)), 4, -0.35, 0.35)
 
 
 @functools.cache
-def _scaled_erfc() -> list[float]:
-    """erfc(x) exp(x ** 2) (x + 2), as a function of 1 / (x + 2) - 1 / 4, up to where erfc is zero."""
+def _scaled_erfc_coefficients() -> list[float]:
+    """Return a polynomial in 1 / (x + 2) - 1 / 4 for erfc(x) exp(x ** 2) (x + 2).
+
+    It holds from x = 0 to 9.4, where `exponential` makes the result zero.
+    """
 
     def scaled(shifted: float) -> float:
         x = 1 / (shifted + 0.25) - 2
         return math.erfc(x) * math.exp(x * x) * (x + 2)
 
-    return _interpolated(scaled, 9, 1 / 11.4 - 0.25, 0.25)
+    return _interpolate(scaled, 9, 1 / 11.4 - 0.25, 0.25)
 
 
 @functools.cache
-def _erf_over_x() -> list[float]:
-    """As a function of x ** 2."""
-    return _interpolated(lambda square: math.erf(square**0.5) / square**0.5, 6, 0, 1)
+def _erf_coefficients() -> list[float]:
+    """Return a polynomial in x ** 2 for erf(x) / x, where |x| <= 1."""
+    return _interpolate(lambda square: math.erf(square**0.5) / square**0.5, 6, 0, 1)

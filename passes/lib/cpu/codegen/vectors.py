@@ -1,279 +1,393 @@
-"""Vectors of floats in generated code. No load or store touches an element outside those that it is given."""
+"""Emit operations on SIMD vectors of floats. Every kernel does its arithmetic and its memory accesses through these.
+
+No load or store touches an element outside the lanes that its mask selects, so a kernel can run right up to the end of
+a buffer. Offsets and counts are in elements, never in bytes.
+
+16-bit floats exist only in memory. A pointer's `storage_dtype` says that it points to them: a load then converts them
+to float32, and a store rounds to them.
+"""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from hlopass.passes.lib.cpu.codegen.code import Code, Index, Value, least, most
-from hlopass.passes.lib.cpu.machine import pair_intrinsic, register_kind
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Index, Value, index_max, index_min
+from hlopass.passes.lib.cpu.machine import pair_intrinsic, register_constraint
 
-_LINE_BYTES = 64
-_TYPES = {"f32": ("float", 4), "f64": ("double", 8)}
+_CACHE_LINE_BYTES = 64
+# The name in LLVM, and the size in bytes, of each dtype that kernels compute in.
+_SCALAR_TYPES = {"f32": ("float", 4), "f64": ("double", 8)}
+# The arguments of `llvm.prefetch` after the address: for reading, into the L2 cache, as data.
+_PREFETCH_ARGUMENTS = Value("i32", "0"), Value("i32", "2"), Value("i32", "1")
+# A bfloat16 is the high half of a float32. This mask selects that half.
+_BF16_MASK = -(1 << 16)
+_QUIET_NAN_BITS = 0x7FC00000
 
 
-class Vectors:
-    def __init__(self, code: Code, number: str, lanes: int) -> None:
-        self.code, self.lanes = code, lanes
-        self.scalar, self.size = _TYPES[number]
-        self.type, self.mask_type = f"<{lanes} x {self.scalar}>", f"<{lanes} x i1>"
-        self._suffix, self._bits_type = f"v{lanes}{number}", f"<{lanes} x i{8 * self.size}>"
+class _MemoryType(NamedTuple):
+    """How a vector is stored behind some pointer."""
+
+    llvm_type: str
+    suffix: str
+    """The type as it appears in the name of an intrinsic, such as `v8f32`."""
+    element_bytes: int
+
+
+class VectorBuilder:
+    """Emits instructions into `code` on vectors of `lanes` floats of one dtype, `f32` or `f64`.
+
+    Wherever a method takes a mask, None means all lanes.
+    """
+
+    def __init__(self, code: CodeBuilder, dtype: str, lanes: int) -> None:
+        self.code = code
+        self.lanes = lanes
+        self.scalar, self.element_bytes = _SCALAR_TYPES[dtype]
+        self.type = f"<{lanes} x {self.scalar}>"
+        self.mask_type = f"<{lanes} x i1>"
         self.zero = Value(self.type, "zeroinitializer")
+        self._suffix = f"v{lanes}{dtype}"
+        self._bits_type = f"<{lanes} x i{8 * self.element_bytes}>"
+        # Pairs of a vector and a 16-bit dtype that represents it exactly, so that rounding it can be skipped.
         self._exact: set[tuple[Value, str]] = set()
 
     def at(self, pointer: Value, offset: Index) -> Value:
+        """Return the pointer that is `offset` elements after `pointer`."""
         if offset == 0:
             return pointer
-        address = f"getelementptr {'i16' if pointer.narrow else self.scalar}, {pointer}, i64 {offset}"
+        address = f"getelementptr {'i16' if pointer.storage_dtype else self.scalar}, {pointer}, i64 {offset}"
         return pointer._replace(name=self.code.emit("ptr", address).name)
 
     def load(self, pointer: Value, mask: Value | None = None) -> Value:
-        """Lanes outside the mask are zero."""
-        kind, suffix, size = self._stored(pointer)
+        """Load a vector of consecutive elements. The lanes outside the mask are zero."""
+        llvm_type, suffix, alignment = self._memory_type(pointer)
         if mask is None:
-            value = self.code.emit(kind, f"load {kind}, {pointer}, align {size}")
+            value = self.code.emit(llvm_type, f"load {llvm_type}, {pointer}, align {alignment}")
         else:
-            arguments = pointer, Value("i32", str(size)), mask, Value(kind, "zeroinitializer")
-            value = self.code.call(kind, f"masked.load.{suffix}.p0", *arguments)
-        return self._widened(value, pointer.narrow) if pointer.narrow else value
+            arguments = pointer, Value("i32", str(alignment)), mask, Value(llvm_type, "zeroinitializer")
+            value = self.code.call(llvm_type, f"masked.load.{suffix}.p0", *arguments)
+        return self._from_16_bit(value, pointer.storage_dtype) if pointer.storage_dtype else value
 
     def store(self, value: Value, pointer: Value, mask: Value | None = None) -> None:
-        _, suffix, size = self._stored(pointer)
-        value = self._narrowed(value, pointer.narrow) if pointer.narrow else value
+        """Store the masked lanes of a vector to consecutive elements. With no mask, `value` may also be a scalar."""
+        _, suffix, alignment = self._memory_type(pointer)
+        if pointer.storage_dtype:
+            value = self._to_16_bit(value, pointer.storage_dtype)
         if mask is None:
-            self.code.do(f"store {value}, {pointer}, align {size}")
+            self.code.emit_void(f"store {value}, {pointer}, align {alignment}")
         else:
-            self.code.call("void", f"masked.store.{suffix}.p0", value, pointer, Value("i32", str(size)), mask)
+            self.code.call("void", f"masked.store.{suffix}.p0", value, pointer, Value("i32", str(alignment)), mask)
 
     def load_scalar(self, pointer: Value) -> Value:
+        """Load one element, which must not be a 16-bit float."""
         return self.code.emit(self.scalar, f"load {self.scalar}, {pointer}")
 
     def broadcast(self, pointer: Value) -> Value:
-        if pointer.narrow:
-            return self._widened(self.splat(self.code.emit("i16", f"load i16, {pointer}")), pointer.narrow)
+        """Load one element into every lane."""
+        if pointer.storage_dtype:
+            bits = self.code.emit("i16", f"load i16, {pointer}")
+            return self._from_16_bit(self.splat(bits), pointer.storage_dtype)
         return self.splat(self.load_scalar(pointer))
 
     def bits_of(self, vector: Value) -> Value:
+        """Reinterpret a vector of floats as integers of the same width."""
         return self.code.emit(self._bits_type, f"bitcast {vector} to {self._bits_type}")
 
-    def integers(self, number: int) -> Value:
-        """As wide as the floats."""
-        return self._constant(f"i{8 * self.size}", [number] * self.lanes)
+    def int_constant(self, value: int) -> Value:
+        """Return a vector with `value` in every lane, as integers of the same width as the floats."""
+        return self._literal(f"i{8 * self.element_bytes}", [value] * self.lanes)
 
     def from_bits(self, bits: Value) -> Value:
+        """Reinterpret a vector of integers as floats. This is the inverse of `bits_of`."""
         return self.code.emit(self.type, f"bitcast {bits} to {self.type}")
 
     def prefetch(self, pointer: Value, count: Index) -> None:
-        """Asks for `count` elements to be brought into the second cache. That never faults."""
-        line, arguments = _LINE_BYTES // self._stored(pointer)[2], [Value("i32", digit) for digit in "021"]
-        each = min(count, 4 * line) if isinstance(count, int) else line
+        """Prefetch `count` elements into the L2 cache. A prefetch never faults, so they may be outside any buffer."""
+        per_line = _CACHE_LINE_BYTES // self._memory_type(pointer).element_bytes
+        # If the count is known, each trip takes up to four cache lines.
+        per_trip = min(count, 4 * per_line) if isinstance(count, int) else per_line
 
-        def fetch(first: Index) -> None:
-            for offset in range(0, each, line):
-                self.code.call("void", "prefetch.p0", self.at(pointer, first + offset), *arguments)
+        def prefetch_lines(first: Index) -> None:
+            for offset in range(0, per_trip, per_line):
+                self.code.call("void", "prefetch.p0", self.at(pointer, first + offset), *_PREFETCH_ARGUMENTS)
 
-        self.code.each(0, count, fetch, each)
+        self.code.for_each(0, count, prefetch_lines, per_trip)
 
     def mask(self, start: Index, stop: Index) -> Value | None:
-        """The lanes in this range. None if that is known to be all."""
+        """Return the mask of the lanes in `range(start, stop)`, or None if that is known to be all of them.
+
+        The bounds may be outside the vector: with 4 lanes, `mask(-1, 3)` selects lanes 0 to 2.
+        """
         if isinstance(start, int) and isinstance(stop, int):
             flags = [start <= lane < stop for lane in range(self.lanes)]
-            return None if all(flags) else self._constant("i1", map(int, flags))
-        bounds = []
-        for bound, comparison in ((start, "sge"), (stop, "slt")):
-            if bound != 0 or comparison == "slt":
-                narrow = self.code.emit("i32", f"trunc i64 {least(most(bound, 0), self.lanes)} to i32")
-                lanes = self._constant("i32", range(self.lanes))
-                bounds.append(self.code.emit(self.mask_type, f"icmp {comparison} {lanes}, {self.splat(narrow).name}"))
-        return bounds[0] if len(bounds) == 1 else self.apply("and", *bounds)
+            return None if all(flags) else self._literal("i1", map(int, flags))
+
+        def compare_lanes(predicate: str, bound: Index) -> Value:
+            clamped = self.code.emit("i32", f"trunc i64 {index_min(index_max(bound, 0), self.lanes)} to i32")
+            lane_indices = self._literal("i32", range(self.lanes))
+            return self.code.emit(self.mask_type, f"icmp {predicate} {lane_indices}, {self.splat(clamped).name}")
+
+        if start == 0:
+            return compare_lanes("slt", stop)
+        return self.apply("and", compare_lanes("sge", start), compare_lanes("slt", stop))
 
     def from_index(self, index: Index) -> Value:
+        """Convert an index to a float, in every lane."""
         return self.splat(self.code.emit(self.scalar, f"sitofp i64 {index} to {self.scalar}"))
 
     def convert(self, vector: Value) -> Value:
-        """From the other type of float, or from this one."""
-        how = "fpext" if self.scalar == "double" else "fptrunc"
-        return vector if vector.type == self.type else self.code.emit(self.type, f"{how} {vector} to {self.type}")
+        """Convert a vector of float32 or float64 to this builder's dtype, unless it already has that."""
+        if vector.type == self.type:
+            return vector
+        opcode = "fpext" if self.scalar == "double" else "fptrunc"
+        return self.code.emit(self.type, f"{opcode} {vector} to {self.type}")
 
     def splat(self, value: Value) -> Value:
-        kind = f"<{self.lanes} x {value.type}>"
-        return self.shuffle([self.code.emit(kind, f"insertelement {kind} poison, {value}, i32 0")], [0] * self.lanes)
+        """Return a vector that has a scalar of any type in every lane."""
+        llvm_type = f"<{self.lanes} x {value.type}>"
+        in_lane_zero = self.code.emit(llvm_type, f"insertelement {llvm_type} poison, {value}, i32 0")
+        return self.shuffle([in_lane_zero], [0] * self.lanes)
 
     def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
-        """Lane `i` is element `picks[i]` of the vectors, laid end to end. Lanes past the picks are any of them."""
-        lanes, picks = self.lanes, [*picks, *[picks[-1]] * (self.lanes - len(picks))]
+        """Return the vector whose lane `i` is element `picks[i]` of the concatenated `vectors`.
+
+        If there are fewer picks than lanes, the last pick is repeated.
+        """
+        picks = [*picks, *[picks[-1]] * (self.lanes - len(picks))]
         if len(vectors) > 2:
-            first = self.shuffle(vectors[:-1], [min(pick, (len(vectors) - 1) * lanes - 1) for pick in picks])
-            last = (len(vectors) - 1) * lanes
-            return self.shuffle(
-                [first, vectors[-1]], [i if p < last else p - last + lanes for i, p in enumerate(picks)]
-            )
-        kind = vectors[0].type
-        return self.code.emit(kind, f"shufflevector {vectors[0]}, {vectors[-1]}, {self._constant('i32', picks)}")
+            # LLVM shuffles two vectors at a time. Gather from all but the last, and then blend the last one in.
+            last_start = (len(vectors) - 1) * self.lanes
+            gathered = self.shuffle(vectors[:-1], [min(pick, last_start - 1) for pick in picks])
+            blend = [lane if pick < last_start else pick - last_start + self.lanes for lane, pick in enumerate(picks)]
+            return self.shuffle([gathered, vectors[-1]], blend)
+        instruction = f"shufflevector {vectors[0]}, {vectors[-1]}, {self._literal('i32', picks)}"
+        return self.code.emit(vectors[0].type, instruction)
 
     def transpose(self, rows: list[Value]) -> list[Value]:
-        """Of as many vectors as there are lanes."""
+        """Transpose a square matrix of `lanes` vectors, in log2(lanes) rounds that interleave pairs of rows."""
         half = self.lanes // 2
-        low, high = ([start + lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)] for start in (0, half))
+        # With 4 lanes these are [0, 4, 1, 5] and [2, 6, 3, 7].
+        low_halves = [lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)]
+        high_halves = [half + pick for pick in low_halves]
         for _ in range(self.lanes.bit_length() - 1):
-            rows = [self.shuffle(rows[row::half], picks) for row in range(half) for picks in (low, high)]
+            pairs = [(rows[row], rows[row + half]) for row in range(half)]
+            rows = [self.shuffle(pair, picks) for pair in pairs for picks in (low_halves, high_halves)]
         return rows
 
     def strided_masks(self, step: int, count: int, start: Index, stop: Index) -> list[Value | None]:
-        """For `strided` to read only the elements from `start` to `stop`."""
-        first, end = start * step, (least(stop, count) - 1) * step + 1
+        """Return the masks with which `load_strided` reads only lanes `start` to `stop` of its `count` lanes.
+
+        There is one mask for each consecutive vector that it loads. With 4 lanes and a step of 2, lanes 1 to 3 are
+        elements 2, 4 and 6, so the masks select elements 2 and 3 of the first vector, and 0 to 2 of the second.
+        """
+        first = start * step
+        end = (index_min(stop, count) - 1) * step + 1
         return [self.mask(first - offset, end - offset) for offset in range(0, (count - 1) * step + 1, self.lanes)]
 
-    def strided(self, pointer: Value, step: int, count: int, masks: Sequence[Value | None]) -> Value:
-        """`count` elements that lie `step` apart. Those that are not read, and all other lanes, are zero."""
+    def load_strided(self, pointer: Value, step: int, count: int, masks: Sequence[Value | None]) -> Value:
+        """Load `count` elements that are `step` apart. `masks` come from `strided_masks`.
+
+        The lanes that the masks leave out are zero, and so are those from `count` on.
+        """
         parts = [self.load(self.at(pointer, part * self.lanes), mask) for part, mask in enumerate(masks)]
         if step == 1:
             return parts[0]
-        zero = len(parts) * self.lanes
-        picks = [lane * step if lane < count else zero for lane in range(self.lanes)]
-        return self.shuffle([*parts, *[self.zero] * (count < self.lanes)], picks)
+        picks = [lane * step for lane in range(count)]
+        if count < self.lanes:
+            picks.append(len(parts) * self.lanes)
+            parts.append(self.zero)
+        return self.shuffle(parts, picks)
 
-    def apply(self, operation: str, first: Value, second: Value) -> Value:
-        return self.code.emit(first.type, f"{operation} {first}, {second.name}")
+    def apply(self, opcode: str, first: Value, second: Value) -> Value:
+        """Emit a binary instruction, such as `fadd` or `and`, on two values of one type."""
+        return self.code.emit(first.type, f"{opcode} {first}, {second.name}")
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
+        """Call an elementwise LLVM intrinsic, such as `fabs`."""
         return self.code.call(self.type, f"{name}.{self._suffix}", *operands)
 
-    def compare(self, how: str, first: Value, second: Value) -> Value:
-        return self.code.emit(self.mask_type, f"fcmp {how} {first}, {second.name}")
+    def compare(self, predicate: str, first: Value, second: Value) -> Value:
+        """Return the mask of the lanes in which an `fcmp` predicate, such as `olt`, holds."""
+        return self.code.emit(self.mask_type, f"fcmp {predicate} {first}, {second.name}")
 
-    def constant(self, number: float) -> Value:
-        """`number` is rounded to the vectors' type."""
-        form = "f" if self.size == 4 else "d"
-        (rounded,) = struct.unpack(form, bits := struct.pack(form, number))
+    def constant(self, value: float) -> Value:
+        """Return a vector with `value`, rounded to this builder's dtype, in every lane."""
+        struct_format = "f" if self.element_bytes == 4 else "d"
+        packed = struct.pack(struct_format, value)
+        (rounded,) = struct.unpack(struct_format, packed)
+        # LLVM takes every float constant as the hexadecimal digits of a double.
         vector = self.splat(Value(self.scalar, f"0x{struct.pack('>d', rounded).hex()}"))
-        return vector if any(bits[:2]) else self.holding(vector, "bf16")
+        has_low_bits = any(packed[:2])
+        return vector if has_low_bits else self.mark_exact(vector, "bf16")
 
     def select(self, condition: Value, first: Value, second: Value) -> Value:
+        """Return `first` where the condition holds, and otherwise `second`. The condition is a mask or one `i1`."""
         return self.code.emit(first.type, f"select {condition}, {first}, {second}")
 
     def multiply_add(self, first: Value, second: Value, total: Value) -> Value:
+        """Return `first * second + total`, as one fused instruction if the CPU has it."""
         return self.intrinsic("fmuladd", first, second, total)
 
-    def pinned(self, vector: Value) -> Value:
-        """The same, in a register before anything after this is loaded."""
-        if (kind := register_kind(8 * self.size * self.lanes)) is None:
-            return vector
-        return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "={kind},0,~{{memory}}"({vector})')
+    def pin_to_register(self, vector: Value) -> Value:
+        """Return the same vector, and make LLVM compute it into a register before any later load.
 
-    def rounded(self, vector: Value, narrow: str, is_of_narrow: bool = False) -> Value:
-        """To the nearest number of that type, or the even one. A NaN that `is_of_narrow` operands has no low bits."""
-        if not narrow or self.holds(vector, narrow):
+        This does nothing if the vector is wider than this CPU's registers.
+        """
+        constraint = register_constraint(8 * self.element_bytes * self.lanes)
+        if constraint is None:
             return vector
-        if narrow == "f16":
-            return self._widened(self._narrowed(vector, narrow), narrow)
+        empty_assembly = f'call {self.type} asm sideeffect "", "={constraint},0,~{{memory}}"({vector})'
+        return self.code.emit(self.type, empty_assembly)
+
+    def rounded(self, vector: Value, dtype: str, has_short_nans: bool = False) -> Value:
+        """Round a float32 vector to `bf16` or `f16`, with ties to even, but keep it in float32.
+
+        An empty `dtype` means no rounding. `has_short_nans` promises that any NaN in the vector has zeros in its low 16
+        bits, as it does if it was computed from bfloat16 operands. That saves the test for NaN.
+        """
+        if not dtype or self.is_exact(vector, dtype):
+            return vector
+        if dtype == "f16":
+            return self._from_16_bit(self._to_16_bit(vector, dtype), dtype)
+        # Add just under half of the last kept bit, or exactly half if that bit is odd, and then truncate.
         bits = self.bits_of(vector)
-        is_odd = self.apply("and", self.apply("lshr", bits, self.integers(16)), self.integers(1))
-        nearest = self.apply("add", self.apply("add", bits, is_odd), self.integers(0x7FFF))
-        if not is_of_narrow:
+        is_odd = self.apply("and", self.apply("lshr", bits, self.int_constant(16)), self.int_constant(1))
+        nearest = self.apply("add", self.apply("add", bits, is_odd), self.int_constant(0x7FFF))
+        if not has_short_nans:
             # The carry could turn a NaN into an infinity or a zero.
-            nearest = self.select(self.compare("uno", vector, vector), self.integers(0x7FC00000), nearest)
-        return self.holding(self.from_bits(self.apply("and", nearest, self.integers(-(1 << 16)))), narrow)
+            nearest = self.select(self.compare("uno", vector, vector), self.int_constant(_QUIET_NAN_BITS), nearest)
+        return self.mark_exact(self.from_bits(self.apply("and", nearest, self.int_constant(_BF16_MASK))), dtype)
 
-    def holding(self, vector: Value, narrow: str) -> Value:
-        """Notes that it need not be rounded to that type."""
-        self._exact.add((vector, narrow))
+    def mark_exact(self, vector: Value, dtype: str) -> Value:
+        """Record that a 16-bit dtype represents `vector` exactly, so that `rounded` skips it. Return the vector."""
+        self._exact.add((vector, dtype))
         return vector
 
-    def holds(self, vector: Value, narrow: str) -> bool:
-        return vector == self.zero or (vector, narrow) in self._exact
+    def is_exact(self, vector: Value, dtype: str) -> bool:
+        """Return whether a 16-bit dtype is known to represent `vector` exactly."""
+        return vector == self.zero or (vector, dtype) in self._exact
 
-    def paired(self, first: Value, second: Value) -> Value:
-        """Each lane has the bits of two bfloat16, to which the operands are rounded."""
-        low, high = (self.bits_of(self.rounded(vector, "bf16")) for vector in (first, second))
-        return self.from_bits(self.apply("or", self.apply("lshr", low, self.integers(16)), high))
+    def pack_pairs(self, first: Value, second: Value) -> Value:
+        """Round two vectors to bfloat16, and pack them into one: `first` in each lane's low half, `second` above it."""
+        low = self.bits_of(self.rounded(first, "bf16"))
+        high = self.bits_of(self.rounded(second, "bf16"))
+        return self.from_bits(self.apply("or", self.apply("lshr", low, self.int_constant(16)), high))
 
     def multiply_add_pairs(self, first: Value, second: Value, total: Value) -> Value:
-        """Of `paired` vectors. A stored kernel may be loaded on a CPU that lacks the instruction."""
+        """Add to each lane of `total` the dot product of that lane's bfloat16 pairs, as `pack_pairs` lays them out.
+
+        The instruction is emulated if this CPU lacks it, because a stored kernel may have been planned on another CPU.
+        """
         if intrinsic := pair_intrinsic(32 * self.lanes):
-            kind = f"<{2 * self.lanes} x bfloat>"
-            pairs = (self.code.emit(kind, f"bitcast {vector} to {kind}") for vector in (first, second))
+            pairs_type = f"<{2 * self.lanes} x bfloat>"
+            pairs = [self.code.emit(pairs_type, f"bitcast {vector} to {pairs_type}") for vector in (first, second)]
             return self.code.call(self.type, intrinsic, total, *pairs)
-        for how, number in (("and", -(1 << 16)), ("shl", 16)):
-            one, other = (self.apply(how, self.bits_of(vector), self.integers(number)) for vector in (first, second))
-            total = self.multiply_add(self.from_bits(one), self.from_bits(other), total)
+        # A mask turns the high halves into float32, and a shift the low halves.
+        for opcode, operand in (("and", _BF16_MASK), ("shl", 16)):
+            left = self.apply(opcode, self.bits_of(first), self.int_constant(operand))
+            right = self.apply(opcode, self.bits_of(second), self.int_constant(operand))
+            total = self.multiply_add(self.from_bits(left), self.from_bits(right), total)
         return total
 
-    def total(self, vector: Value) -> Value:
+    def sum_lanes(self, vector: Value) -> Value:
+        """Return the sum of a vector's lanes as a scalar. LLVM chooses the order of the additions."""
         start = Value(self.scalar, "-0.0")
         return self.code.call(self.scalar, f"vector.reduce.fadd.{self._suffix}", start, vector, flags="reassoc")
 
-    def totals(self, vectors: Sequence[Value]) -> Value:
-        """Lane `i` is the sum of the lanes of `vectors[i]`. That takes a third of the shuffles of each `total`."""
-        lanes, found = self.lanes, list(vectors)
-        # Each vector holds `width` partial sums of each of some totals. A round halves that, and joins two vectors.
-        for width in (lanes >> shift for shift in range(lanes.bit_length() - 1)):
-            low = [start + lane for start in range(0, 2 * lanes, width) for lane in range(width // 2)]
-            pairs = [[first, *found[index + 1 : index + 2], self.zero][:2] for index, first in enumerate(found)][::2]
-            halves = (
-                [self.shuffle(pair, [lane + shift for lane in low]) for shift in (0, width // 2)] for pair in pairs
-            )
-            found = [self.apply("fadd", *pair) for pair in halves]
-        return found[0]
+    def sum_lanes_of_each(self, vectors: Sequence[Value]) -> Value:
+        """Return the vector whose lane `i` is the sum of the lanes of `vectors[i]`, for at most `lanes` vectors.
 
-    def _stored(self, pointer: Value) -> tuple[str, str, int]:
-        """The type of a vector in memory, its name in an intrinsic's, and the size of an element."""
-        if pointer.narrow:
-            return f"<{self.lanes} x i16>", f"v{self.lanes}i16", 2
-        return self.type, self._suffix, self.size
+        This takes a third of the shuffles that a `sum_lanes` of each would. Every round merges the vectors two by two,
+        and halves the number of partial sums that each total has. With 4 lanes:
 
-    def _widened(self, words: Value, narrow: str) -> Value:
-        if narrow == "f16":
-            halves = self.code.emit(f"<{self.lanes} x half>", f"bitcast {words} to <{self.lanes} x half>")
-            return self.holding(self.code.emit(self.type, f"fpext {halves} to {self.type}"), narrow)
-        bits = self.code.emit(self._bits_type, f"zext {words} to {self._bits_type}")
-        return self.holding(self.from_bits(self.apply("shl", bits, self.integers(16))), narrow)
+            aaaa bbbb cccc dddd  ->  aabb ccdd  ->  abcd
+        """
+        remaining = list(vectors)
+        partial_sums = self.lanes
+        while partial_sums > 1:
+            half = partial_sums // 2
+            first_halves = [start + lane for start in range(0, 2 * self.lanes, partial_sums) for lane in range(half)]
+            second_halves = [pick + half for pick in first_halves]
+            if len(remaining) % 2:
+                remaining.append(self.zero)
+            remaining = [
+                self.apply("fadd", self.shuffle(pair, first_halves), self.shuffle(pair, second_halves))
+                for pair in zip(remaining[::2], remaining[1::2], strict=True)
+            ]
+            partial_sums = half
+        return remaining[0]
 
-    def _narrowed(self, vector: Value, narrow: str) -> Value:
-        words = f"<{self.lanes} x i16>"
-        if narrow == "f16":
+    def _memory_type(self, pointer: Value) -> _MemoryType:
+        """Return the type of a vector as it is stored behind `pointer`."""
+        if pointer.storage_dtype:
+            return _MemoryType(f"<{self.lanes} x i16>", f"v{self.lanes}i16", 2)
+        return _MemoryType(self.type, self._suffix, self.element_bytes)
+
+    def _from_16_bit(self, stored: Value, dtype: str) -> Value:
+        """Convert a vector of `i16`, which holds the bits of `bf16` or `f16` floats, to float32."""
+        if dtype == "f16":
+            halves = self.code.emit(f"<{self.lanes} x half>", f"bitcast {stored} to <{self.lanes} x half>")
+            return self.mark_exact(self.code.emit(self.type, f"fpext {halves} to {self.type}"), dtype)
+        bits = self.code.emit(self._bits_type, f"zext {stored} to {self._bits_type}")
+        return self.mark_exact(self.from_bits(self.apply("shl", bits, self.int_constant(16))), dtype)
+
+    def _to_16_bit(self, vector: Value, dtype: str) -> Value:
+        """Round a float32 vector to `bf16` or `f16`, and return the bits as a vector of `i16`."""
+        stored_type = f"<{self.lanes} x i16>"
+        if dtype == "f16":
             halves = self.code.emit(f"<{self.lanes} x half>", f"fptrunc {vector} to <{self.lanes} x half>")
-            return self.code.emit(words, f"bitcast {halves} to {words}")
-        high = self.apply("lshr", self.bits_of(self.rounded(vector, narrow)), self.integers(16))
-        return self.code.emit(words, f"trunc {high} to {words}")
+            return self.code.emit(stored_type, f"bitcast {halves} to {stored_type}")
+        high = self.apply("lshr", self.bits_of(self.rounded(vector, dtype)), self.int_constant(16))
+        return self.code.emit(stored_type, f"trunc {high} to {stored_type}")
 
-    def _constant(self, kind: str, elements: Iterable[int]) -> Value:
-        return Value(f"<{self.lanes} x {kind}>", f"<{', '.join(f'{kind} {element}' for element in elements)}>")
+    def _literal(self, element_type: str, elements: Iterable[int]) -> Value:
+        """Return a constant vector of integers. This emits no instruction."""
+        text = ", ".join(f"{element_type} {element}" for element in elements)
+        return Value(f"<{self.lanes} x {element_type}>", f"<{text}>")
 
 
 class LoadCache:
-    """Loads for one stretch of straight code, each made once. `first` and `last` are the ends of all that it reads.
+    """Gathers vectors from constant offsets of a pointer, and emits each load and shuffle only once.
 
-    What lies between two elements of a buffer is in the buffer too, so only a load past `last` needs a mask.
+    One cache serves one piece of straight-line code. `first` and `last` are the lowest and the highest offset that this
+    code needs. Everything between those two is in the buffer too, so only a load that goes past `last` needs a mask.
     """
 
-    def __init__(self, vectors: Vectors, pointer: Value, first: int, last: int) -> None:
-        self._vectors, self._pointer, self._first, self._last = vectors, pointer, first, last
-        self._loaded: dict[object, Value] = {}
+    def __init__(self, vectors: VectorBuilder, pointer: Value, first: int, last: int) -> None:
+        self._vectors = vectors
+        self._pointer = pointer
+        self._first = first
+        self._last = last
+        self._gathered: dict[tuple[int, ...], Value] = {}
+        self._loaded: dict[int, Value] = {}
 
     def get(self, offsets: tuple[int, ...]) -> Value:
-        """The vector with these elements in its first lanes. The other lanes hold anything."""
-        if offsets not in self._loaded:
-            self._loaded[offsets] = self._gather(offsets)
-        return self._loaded[offsets]
+        """Return a vector with the elements at `offsets` in its first lanes. The other lanes may hold anything."""
+        if offsets not in self._gathered:
+            self._gathered[offsets] = self._gather(offsets)
+        return self._gathered[offsets]
 
     def _gather(self, offsets: tuple[int, ...]) -> Value:
-        vectors, start = self._vectors, offsets[0]
+        """Emit a broadcast, a single load, or a shuffle of several loads. The first offset must be the lowest."""
+        vectors = self._vectors
+        start = offsets[0]
         if len(set(offsets)) == 1:
             return vectors.broadcast(vectors.at(self._pointer, start))
         if offsets == tuple(range(start, start + len(offsets))):
-            return self._whole(start)
-        # Neighbouring patterns then share their loads, unless that takes one more.
+            return self._load(start)
+        # Load at multiples of `lanes` from `first`, so that neighbouring gathers share their loads, unless this gather
+        # would then need one load more.
         aligned = start - (start - self._first) % vectors.lanes
         if (max(offsets) - aligned) // vectors.lanes == (max(offsets) - start) // vectors.lanes:
             start = aligned
-        parts = [self._whole(offset) for offset in range(start, max(offsets) + 1, vectors.lanes)]
+        parts = [self._load(offset) for offset in range(start, max(offsets) + 1, vectors.lanes)]
         return vectors.shuffle(parts, [offset - start for offset in offsets])
 
-    def _whole(self, start: int) -> Value:
+    def _load(self, start: int) -> Value:
+        """Return the vector of consecutive elements from `start` on, which is zero past `last`."""
         if start not in self._loaded:
-            vectors = self._vectors
-            self._loaded[start] = vectors.load(
-                vectors.at(self._pointer, start), vectors.mask(0, self._last + 1 - start)
-            )
+            pointer = self._vectors.at(self._pointer, start)
+            self._loaded[start] = self._vectors.load(pointer, self._vectors.mask(0, self._last + 1 - start))
         return self._loaded[start]

@@ -1,1 +1,17 @@
-"""The kinds of kernel."""
+"""The generated kernels. Each is a frozen dataclass that describes one computation, and can write its LLVM IR.
+
+A pass builds a kernel and calls it from the module (see `runtime/description.py`). When XLA compiles the module, the
+kernel's `generate` writes the code of one *task*, and XLA's threads run that code once for each of its `tasks`.
+
+    common.py         what the kernels other than convolutions share: vector widths and the split into tasks
+    resize.py         resizing one axis; the simplest kernel, and a good one to read first
+    pad.py            padding by wrapping, reflecting or repeating the edge, and the gradient of that
+    cumulative.py     running sums, products, maxima and minima
+    pool.py           `reduce_window`, and the two halves of `select_and_scatter`
+    column_sums.py    the column sums of an elementwise graph
+    loop_fusion.py    elementwise ops and sums in one pass over memory, for norms
+    direct/           direct convolution, for any shape and layout
+    gemm/             implicit GEMM, for ungrouped convolutions with many features
+    convolutions.py   what the passes ask of a kernel of either of those two families
+    winograd.py       the transforms around the matrix products of Winograd's algorithm
+"""

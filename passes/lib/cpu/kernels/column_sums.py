@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.lib.cpu.codegen.code import Code, Index, Values, least
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Index, Values, index_min
 from hlopass.passes.lib.cpu.codegen.expression import evaluate
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels import lanes
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
+from hlopass.passes.lib.cpu.kernels import common
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
 _VECTORS = 4
@@ -37,15 +37,15 @@ class ColumnSumsKernel(Kernel):
     @property
     def tasks(self) -> int:
         return max(
-            lanes.task_count(2 * self.rows * self.columns, self.rows), ceil_div(self.rows, _MOST_BLOCKS * self._block)
+            common.task_count(2 * self.rows * self.columns, self.rows), ceil_div(self.rows, _MOST_BLOCKS * self._block)
         )
 
     @property
     def _block(self) -> int:
         return min(max(_BLOCK_BYTES // (4 * self.columns), _LEAST_ROWS), _MOST_ROWS)
 
-    def generate(self, code: Code) -> None:
-        vectors = Vectors(code, self.dtype, lanes.lanes_of(self.dtype, self.bits, self.columns))
+    def generate(self, code: CodeBuilder) -> None:
+        vectors = VectorBuilder(code, self.dtype, common.choose_lanes(self.dtype, self.bits, self.columns))
         *operands, y = map(code.buffer, range(len(self.is_whole) + 1))
         y, width = vectors.at(y, code.task * self.columns), _VECTORS * vectors.lanes
         first, end = ((code.task + edge) * self.rows // self.tasks for edge in (0, 1))
@@ -62,7 +62,7 @@ class ColumnSumsKernel(Kernel):
                 terms = (evaluate(vectors, self.program, values.__getitem__) for values in loaded)
                 return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
 
-            sums = code.loop(start, least(start + self._block, end), row, [vectors.zero] * len(masks))
+            sums = code.loop(start, index_min(start + self._block, end), row, [vectors.zero] * len(masks))
             is_later = start > first
             for (at, mask), partial in zip(masks.items(), sums, strict=True):
                 place = vectors.at(y, column + at)
@@ -71,8 +71,8 @@ class ColumnSumsKernel(Kernel):
 
         def block(start: Index) -> None:
             whole = self.columns - self.columns % width
-            code.each(0, whole, lambda column: strip(start, column, width), width)
+            code.for_each(0, whole, lambda column: strip(start, column, width), width)
             if self.columns > whole:
                 strip(start, whole, self.columns - whole)
 
-        code.each(first, end, block, self._block)
+        code.for_each(first, end, block, self._block)

@@ -1,115 +1,150 @@
-"""The kernel of a running sum and its relatives."""
+"""The kernel of a running sum, product, maximum or minimum, such as `jnp.cumsum` or `lax.cummax`.
+
+JAX lowers those to a `reduce_window` as long as the axis, which `window-select-form` replaces by this kernel.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.lib.cpu.codegen.code import Code, Index, Value, Values, digits
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Index, Value, Values, delinearize
 from hlopass.passes.lib.cpu.codegen.expression import combine, combine_ranks, flip_negatives, ranks_of
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels import lanes
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
+from hlopass.passes.lib.cpu.kernels import common
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
-# The totals of this many columns are kept on the stack.
-_WIDTH = 512
+# The inner dimension is split into strips of this many columns, whose running totals are kept on the stack.
+_STRIP_WIDTH = 512
 
 
 @dataclass(frozen=True)
 class CumulativeKernel(Kernel):
-    """Along the middle one of three dimensions. A sum is kept in float64, since it is added up in order."""
+    """Scans a tensor of the shape `(outer, length, inner)` along its middle dimension.
+
+    A sum is accumulated in float64, because adding in order loses more accuracy than adding in a tree.
+    """
 
     reducer: str
+    """`add`, `multiply`, `maximum` or `minimum`."""
     outer: int
     length: int
     inner: int
     is_backwards: bool
+    """Whether the scan starts from the last element."""
 
     takes_narrow = True
 
     @property
     def elements(self) -> list[int]:
+        """Return the sizes of the input and the result, which are equal."""
         return [self.outer * self.length * self.inner] * 2
 
     @property
     def flops(self) -> int:
+        """Return about what XLA would count, which splits a long scan into windows of 16."""
         return self.elements[0] * min(self.length, 16)
 
     @property
     def tasks(self) -> int:
-        return lanes.task_count(2 * self.elements[0], self.outer * ceil_div(self.inner, _WIDTH))
+        """Return the number of tasks, each of which scans whole strips."""
+        return common.task_count(2 * self.elements[0], self.outer * ceil_div(self.inner, _STRIP_WIDTH))
 
-    def generate(self, code: Code) -> None:
-        count = lanes.lanes_of(self.dtype, self.bits, self.inner if self.inner > 1 else self.length)
-        stored, wide = (
-            Vectors(code, kind, count) for kind in (self.dtype, "f64" if self.reducer == "add" else self.dtype)
-        )
-        buffers, grid = list(map(code.buffer, range(2))), {"outer": self.outer, "strip": ceil_div(self.inner, _WIDTH)}
+    def generate(self, code: CodeBuilder) -> None:
+        """Emit a loop over the task's strips. Vectors run along `inner`, or along the scanned axis if that is last."""
+        lanes = common.choose_lanes(self.dtype, self.bits, self.inner if self.inner > 1 else self.length)
+        vectors = VectorBuilder(code, self.dtype, lanes)
+        accumulators = VectorBuilder(code, "f64" if self.reducer == "add" else self.dtype, lanes)
+        source, result = map(code.buffer, range(2))
+        grid = {"outer": self.outer, "strip": ceil_div(self.inner, _STRIP_WIDTH)}
 
-        def strip(number: Index) -> None:
-            outer, strip = digits(number, grid).values()
-            x, y = (stored.at(buffer, outer * self.length * self.inner + strip * _WIDTH) for buffer in buffers)
+        def emit_strip(flat_index: Index) -> None:
+            outer, strip = delinearize(flat_index, grid).values()
+            x, y = (
+                vectors.at(buffer, outer * self.length * self.inner + strip * _STRIP_WIDTH)
+                for buffer in (source, result)
+            )
             if self.inner == 1:
-                return self._along_lanes(stored, wide, x, y)
+                self._scan_along_lanes(vectors, accumulators, x, y)
+                return
+            is_full_width = self.inner % _STRIP_WIDTH == 0 or strip < self.inner // _STRIP_WIDTH
+            code.if_else(
+                is_full_width,
+                lambda: self._scan_columns(vectors, accumulators, x, y, _STRIP_WIDTH),
+                lambda: self._scan_columns(vectors, accumulators, x, y, self.inner % _STRIP_WIDTH),
+            )
 
-            def down(width: int) -> Values:
-                self._down_columns(stored, wide, x, y, width)
-                return []
+        code.for_each(*common.task_range(code, self.outer * grid["strip"], self.tasks), emit_strip)
 
-            is_whole = self.inner % _WIDTH == 0 or strip < self.inner // _WIDTH
-            code.branch(is_whole, lambda: down(_WIDTH), lambda: down(self.inner % _WIDTH))
+    def _scan_columns(
+        self, vectors: VectorBuilder, accumulators: VectorBuilder, x: Value, y: Value, width: int
+    ) -> None:
+        """Scan a strip of `width` columns from `x` into `y`, row by row. Each lane has a column of its own."""
+        code = vectors.code
+        totals = code.alloca(accumulators.scalar, _STRIP_WIDTH)
+        unmasked_width = width - width % vectors.lanes
 
-        total = self.outer * grid["strip"]
-        code.each(code.task * total // self.tasks, (code.task + 1) * total // self.tasks, strip)
+        def reset(column: Index) -> None:
+            accumulators.store(common.reducer_identity(accumulators, self.reducer), accumulators.at(totals, column))
 
-    def _down_columns(self, stored: Vectors, wide: Vectors, x: Value, y: Value, width: int) -> None:
-        code, step = stored.code, stored.lanes
-        totals, whole = code.scratch(wide.scalar, _WIDTH), width - width % step
-        code.each(0, width, lambda first: wide.store(lanes.identity(wide, self.reducer), wide.at(totals, first)), step)
+        def emit_row(index: Index) -> None:
+            row_start = (self.length - 1 - index if self.is_backwards else index) * self.inner
 
-        def row(index: Index) -> None:
-            start = (self.length - 1 - index if self.is_backwards else index) * self.inner
+            def emit_vector(column: Index, mask: Value | None = None) -> None:
+                value = accumulators.convert(vectors.load(vectors.at(x, row_start + column), mask))
+                slot = accumulators.at(totals, column)
+                total = combine(accumulators, self.reducer, accumulators.load(slot), value)
+                accumulators.store(total, slot)
+                vectors.store(vectors.convert(total), vectors.at(y, row_start + column), mask)
 
-            def advance(first: Index, mask: Value | None = None) -> None:
-                value = wide.convert(stored.load(stored.at(x, start + first), mask))
-                total = combine(wide, self.reducer, wide.load(place := wide.at(totals, first)), value)
-                wide.store(total, place)
-                stored.store(stored.convert(total), stored.at(y, start + first), mask)
+            code.for_each(0, unmasked_width, emit_vector, vectors.lanes)
+            if width > unmasked_width:
+                emit_vector(unmasked_width, vectors.mask(0, width - unmasked_width))
 
-            code.each(0, whole, advance, step)
-            if width > whole:
-                advance(whole, stored.mask(0, width - whole))
+        code.for_each(0, width, reset, vectors.lanes)
+        code.for_each(0, self.length, emit_row)
 
-        code.each(0, self.length, row)
+    def _scan_along_lanes(self, vectors: VectorBuilder, accumulators: VectorBuilder, x: Value, y: Value) -> None:
+        """Scan one contiguous row from `x` into `y`, carrying the total from each vector to the next.
 
-    def _along_lanes(self, stored: Vectors, wide: Vectors, x: Value, y: Value) -> None:
-        """Within a vector, each step reaches twice as far back."""
-        count, sign = stored.lanes, 1 if self.is_backwards else -1
-        vectors, rest = divmod(self.length, count)
-        is_extreme = self.reducer in ("maximum", "minimum")
-        join = combine_ranks if is_extreme else combine
+        Within a vector, each step combines it with a copy that is shifted twice as far as in the step before:
+
+            a b c d  ->  a ab bc cd  ->  a ab abc abcd
+
+        Maxima and minima are taken of *ranks*, integers that are ordered like the floats, which takes one instruction.
+        """
+        lanes = vectors.lanes
+        full_vectors, remainder = divmod(self.length, lanes)
+        direction = 1 if self.is_backwards else -1
+        last_lane = 0 if self.is_backwards else lanes - 1
+        uses_ranks = self.reducer in ("maximum", "minimum")
+        join = combine_ranks if uses_ranks else combine
 
         def ranked(value: Value) -> Value:
-            return ranks_of(stored, self.reducer, value) if is_extreme else value
+            return ranks_of(vectors, self.reducer, value) if uses_ranks else value
 
-        def advance(first: Index, carry: Values, mask: Value | None = None) -> Values:
-            value = ranked(stored.load(stored.at(x, first), mask))
-            for level in range(count.bit_length() - 1):
-                picks = [pick if 0 <= (pick := lane + sign * 2**level) < count else count for lane in range(count)]
-                value = join(stored, self.reducer, stored.shuffle([value, start], picks), value)
-            value = wide.convert(value)
-            totals = stored.convert(join(wide, self.reducer, carry[0], value))
-            stored.store(flip_negatives(stored, totals) if is_extreme else totals, stored.at(y, first), mask)
-            total = wide.shuffle([value], [0 if self.is_backwards else count - 1] * count)
-            return [join(wide, self.reducer, carry[0], total)]
+        identity = ranked(common.reducer_identity(vectors, self.reducer))
 
-        def whole(index: Index, carry: Values) -> Values:
-            return advance(self.length - (index + 1) * count if self.is_backwards else index * count, carry)
+        def scan_vector(offset: Index, carry: Values, mask: Value | None = None) -> Values:
+            value = ranked(vectors.load(vectors.at(x, offset), mask))
+            for level in range(lanes.bit_length() - 1):
+                sources = [lane + direction * 2**level for lane in range(lanes)]
+                # A lane whose source is outside the vector gets the identity.
+                picks = [source if 0 <= source < lanes else lanes for source in sources]
+                value = join(vectors, self.reducer, vectors.shuffle([value, identity], picks), value)
+            value = accumulators.convert(value)
+            totals = vectors.convert(join(accumulators, self.reducer, carry[0], value))
+            vectors.store(flip_negatives(vectors, totals) if uses_ranks else totals, vectors.at(y, offset), mask)
+            vector_total = accumulators.shuffle([value], [last_lane] * lanes)
+            return [join(accumulators, self.reducer, carry[0], vector_total)]
 
-        start = ranked(lanes.identity(stored, self.reducer))
-        carry = stored.code.loop(0, vectors, whole, [start if is_extreme else lanes.identity(wide, self.reducer)])
-        # The lanes that do not exist come last, and so reach none that do.
-        if rest and self.is_backwards:
-            advance(rest - count, carry, stored.mask(count - rest, count))
-        elif rest:
-            advance(vectors * count, carry, stored.mask(0, rest))
+        def scan_full_vector(index: Index, carry: Values) -> Values:
+            return scan_vector(self.length - (index + 1) * lanes if self.is_backwards else index * lanes, carry)
+
+        initial = identity if uses_ranks else common.reducer_identity(accumulators, self.reducer)
+        carry = vectors.code.loop(0, full_vectors, scan_full_vector, [initial])
+        # The masked lanes come last in the order of the scan, so their zeros affect no lane that is stored.
+        if remainder and self.is_backwards:
+            scan_vector(remainder - lanes, carry, vectors.mask(lanes - remainder, lanes))
+        elif remainder:
+            scan_vector(full_vectors * lanes, carry, vectors.mask(0, remainder))

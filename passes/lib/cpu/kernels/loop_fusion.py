@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from hlopass.dialect_utils.ir.dtypes import NARROW
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
-from hlopass.passes.lib.cpu.codegen.code import Code, Index, Value, Values, digits, least
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Index, Value, Values, delinearize, index_min
 from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS, evaluate_all
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels import lanes
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
+from hlopass.passes.lib.cpu.kernels import common
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
 WHOLE, OF_COLUMNS, OF_ROWS = "orc", "osc", "or"
@@ -68,7 +68,7 @@ class LoopFusionKernel(Kernel):
     def sizes(self) -> dict[str, int]:
         return {"o": self.outer, "r": self.rows, "s": ceil_div(self.rows, self.stretch), "c": self.columns}
 
-    def generate(self, code: Code) -> None:
+    def generate(self, code: CodeBuilder) -> None:
         _FusionTask(self, code).emit()
 
 
@@ -82,12 +82,12 @@ def _wanted_tasks(count: int, program: Sequence[str]) -> int:
 
 
 class _FusionTask:
-    def __init__(self, kernel: LoopFusionKernel, code: Code) -> None:
+    def __init__(self, kernel: LoopFusionKernel, code: CodeBuilder) -> None:
         self._kernel, self._code = kernel, code
-        width = lanes.lanes_of(kernel.dtype, kernel.bits, kernel.columns)
+        width = common.choose_lanes(kernel.dtype, kernel.bits, kernel.columns)
         is_long = any(word in FUNCTIONS or word in NARROW for word in kernel.program)
         width *= math.gcd(kernel.columns // width, _INTERLEAVED) if is_long and kernel.columns % width == 0 else 1
-        self._vectors = Vectors(code, kernel.dtype, width)
+        self._vectors = VectorBuilder(code, kernel.dtype, width)
         self._buffers = list(map(code.buffer, range(len(kernel.elements))))
         self._axes, self._first_result = (*kernel.operands, *kernel.results), len(kernel.operands)
         # Kernels of other sizes then share the code.
@@ -96,7 +96,7 @@ class _FusionTask:
             code.parameter(kernel.columns // width * width),
             code.parameter(rounded(kernel.columns, width)),
         )
-        self._chains = {number: code.scratch(self._vectors.scalar, padded) for number in self._results(OF_COLUMNS)}
+        self._chains = {number: code.alloca(self._vectors.scalar, padded) for number in self._results(OF_COLUMNS)}
 
     def emit(self) -> None:
         code, vectors, sizes = self._code, self._vectors, self._sizes
@@ -107,20 +107,20 @@ class _FusionTask:
                 vectors.store(vectors.zero, vectors.at(chain, column))
 
         def stretch(number: Index) -> None:
-            place = digits(number, {axis: sizes[axis] for axis in "os"})
+            place = delinearize(number, {axis: sizes[axis] for axis in "os"})
             first = place["s"] * length
-            end = least(first + length, sizes["r"])
+            end = index_min(first + length, sizes["r"])
 
             def chain(start: Index) -> None:
-                code.each(start, least(start + _CHAIN, end), lambda row: self._row(place | {"r": row}))
+                code.for_each(start, index_min(start + _CHAIN, end), lambda row: self._row(place | {"r": row}))
                 if self._chains:
-                    self._each_vector(functools.partial(self._flush, place, code.hidden(start) > first), [])
+                    self._each_vector(functools.partial(self._flush, place, code.opaque(start) > first), [])
 
-            code.each(first, end, chain, _CHAIN)
+            code.for_each(first, end, chain, _CHAIN)
 
-        code.each(0, sizes["c"] if self._chains else 0, clear, vectors.lanes)
+        code.for_each(0, sizes["c"] if self._chains else 0, clear, vectors.lanes)
         first, end = ((code.task + edge) * sizes["o"] * sizes["s"] // tasks for edge in (0, 1))
-        code.each(first, end, stretch)
+        code.for_each(first, end, stretch)
 
     def _results(self, axes: str) -> list[int]:
         return [number for number in range(self._first_result, len(self._axes)) if self._axes[number] == axes]
@@ -145,7 +145,7 @@ class _FusionTask:
         if sums and self._kernel.columns > step:
             zeros = sums
             sums = code.loop(
-                0, whole, lambda at, sums: added(sums, piece(at, least(at + step, whole), zeros)), sums, step
+                0, whole, lambda at, sums: added(sums, piece(at, index_min(at + step, whole), zeros)), sums, step
             )
         else:
             sums = piece(0, whole, sums)
@@ -175,7 +175,7 @@ class _FusionTask:
 
         sums = self._each_vector(vector, [vectors.zero] * len(self._results(OF_ROWS)))
         for number, total in zip(self._results(OF_ROWS), sums, strict=True):
-            self._code.do(f"store {vectors.total(total)}, {starts[number]}")
+            self._code.emit_void(f"store {vectors.sum_lanes(total)}, {starts[number]}")
 
     def _flush(self, place: dict[str, Index], is_later: Value, column: Index, mask: Value | None) -> Values:
         """Moves the chains' sums to the results."""

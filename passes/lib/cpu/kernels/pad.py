@@ -1,4 +1,9 @@
-"""The kernel that pads a tensor with its own elements, or adds such padding back."""
+"""The kernel that pads a tensor with its own elements, or adds such padding back for the gradient.
+
+`conv-fuse-padding` uses it in place of the slices, reverses and concatenations that `jnp.pad` makes. An `AxisMap` says
+which source indices each result index adds up, as a list of affine pieces. Reflecting `a b c` to `b a b c b` has three
+pieces side by side. In its gradient the pieces overlap, so the result's `b` is a sum of three sources.
+"""
 
 from __future__ import annotations
 
@@ -8,109 +13,142 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
-from hlopass.passes.lib.cpu.codegen.code import Code, Index, Int, Value, Values, choose, digits
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels import lanes
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Index, RuntimeInt, Value, Values, delinearize, index_select
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
+from hlopass.passes.lib.cpu.kernels import common
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
-_NO, _YES = Value("i1", "false"), Value("i1", "true")
+_FALSE = Value("i1", "false")
+_TRUE = Value("i1", "true")
+# This stands for the source index of a piece that does not contain the result index.
+_NO_SOURCE = -1
 
 
 @dataclass(frozen=True)
 class PadKernel(Kernel):
-    """It writes one row at a time, along the last of `axes`. Every element of the result must have a source."""
+    """Writes the result one *row* at a time. A row spans the last of `axes` and all the dimensions after it.
+
+    Every element of the result must have at least one source.
+    """
 
     shape: tuple[int, ...]
-    """Of the source."""
+    """The shape of the source."""
     axes: tuple[AxisMap, ...]
-    """For its first axes. The others stay as they are."""
+    """A map for each of the source's leading dimensions. The remaining dimensions are copied as they are."""
 
     takes_narrow = True
 
     @property
     def elements(self) -> list[int]:
+        """Return the sizes of the source and the result."""
         return [math.prod(self.shape), self._rows * self.axes[-1].size * self._inner]
 
     @property
     def tasks(self) -> int:
-        return lanes.task_count(2 * self.elements[-1], self._rows)
+        """Return the number of tasks, each of which writes whole rows."""
+        return common.task_count(2 * self.elements[-1], self._rows)
 
     @property
     def _rows(self) -> int:
+        """Return the number of rows in the result."""
         return math.prod(axis.size for axis in self.axes[:-1])
 
     @property
     def _inner(self) -> int:
+        """Return the number of elements in the dimensions that have no map."""
         return math.prod(self.shape[len(self.axes) :])
 
-    def generate(self, code: Code) -> None:
-        length = self.axes[-1].size * self._inner
-        vectors = Vectors(code, self.dtype, lanes.lanes_of(self.dtype, self.bits, length))
+    def generate(self, code: CodeBuilder) -> None:
+        """Emit a loop over the task's rows of the result, and in it a loop over the source rows that each adds up."""
+        row_length = self.axes[-1].size * self._inner
+        vectors = VectorBuilder(code, self.dtype, common.choose_lanes(self.dtype, self.bits, row_length))
         x, y = map(code.buffer, range(2))
+        row_grid = {str(axis): axis_map.size for axis, axis_map in enumerate(self.axes[:-1])}
 
-        def row(number: Index) -> None:
-            place = list(
-                digits(number, {str(axis): indices.size for axis, indices in enumerate(self.axes[:-1])}).values()
-            )
+        def emit_row(row: Index) -> None:
+            indices = list(delinearize(row, row_grid).values())
 
-            def sources(axis: int, offset: Index, is_first: Value) -> Value:
-                """Adds the source's rows to the result's. Gives whether that is still unwritten."""
-                if axis == len(place):
-                    pointers = vectors.at(x, offset * self._inner), vectors.at(y, number * length)
-                    for piece in self.axes[-1].pieces():
-                        self._write(vectors, piece, *pointers, is_first)
-                    return _NO
+            def add_sources(axis: int, offset: Index, is_first: Value) -> Value:
+                """Visit the source rows along `axis` and the axes after it, given the `offset` of the axes before.
 
-                def inner(index: Index, is_first: Value) -> Value:
-                    return sources(axis + 1, (offset + index) * self.shape[axis + 1], is_first)
+                `is_first` says that nothing has been written to the result's row yet. Return its new value.
+                """
+                if axis == len(indices):
+                    source_row = vectors.at(x, offset * self._inner)
+                    result_row = vectors.at(y, row * row_length)
+                    for pieces in self.axes[-1].pieces():
+                        self._write_range(vectors, pieces, source_row, result_row, is_first)
+                    return _FALSE
 
-                return _each_source(code, self.axes[axis].stretches, place[axis], inner, is_first)
+                def next_axis(source: Index, is_first: Value) -> Value:
+                    return add_sources(axis + 1, (offset + source) * self.shape[axis + 1], is_first)
 
-            sources(0, 0, _YES)
+                return _loop_over_sources(code, self.axes[axis].stretches, indices[axis], next_axis, is_first)
 
-        first, end = ((code.task + edge) * self._rows // self.tasks for edge in (0, 1))
-        code.each(first, end, row)
+            add_sources(0, 0, _TRUE)
 
-    def _write(self, vectors: Vectors, piece: Sequence[AffinePiece], x: Value, y: Value, is_first: Value) -> None:
-        code, start, stop = vectors.code, piece[0].start, piece[0].stop
-        each = stop - start if all(stretch.step == 1 for stretch in piece) else 1
-        count = each * self._inner
+        code.for_each(*common.task_range(code, self._rows, self.tasks), emit_row)
 
-        def add(index: Index, first: Index, mask: Value | None = None) -> None:
-            places = ((stretch.source + (index - start) * stretch.step) * self._inner + first for stretch in piece)
-            terms = [vectors.load(vectors.at(x, place), mask) for place in places]
-            total, target = (
-                functools.reduce(functools.partial(vectors.apply, "fadd"), terms),
-                vectors.at(y, index * self._inner + first),
-            )
-            if any(len(piece) > 1 for axis in self.axes[:-1] for piece in axis.pieces()):
+    def _write_range(
+        self, vectors: VectorBuilder, pieces: Sequence[AffinePiece], source: Value, result: Value, is_first: Value
+    ) -> None:
+        """Add up `pieces` of the `source` row, which all cover the same range of the `result` row, and store the sum.
+
+        Unless this `is_first` of the result row's source rows, the sum is added to what the result holds.
+        """
+        code = vectors.code
+        start, stop = pieces[0].start, pieces[0].stop
+        # If all pieces run forwards, the range is one contiguous copy. Otherwise each index is a copy of its own.
+        indices_per_copy = stop - start if all(piece.step == 1 for piece in pieces) else 1
+        copy_length = indices_per_copy * self._inner
+        has_several_source_rows = any(len(overlapping) > 1 for axis in self.axes[:-1] for overlapping in axis.pieces())
+
+        def emit_vector(index: Index, offset: Index, mask: Value | None = None) -> None:
+            terms = []
+            for piece in pieces:
+                source_index = piece.source + (index - start) * piece.step
+                terms.append(vectors.load(vectors.at(source, source_index * self._inner + offset), mask))
+            total = functools.reduce(functools.partial(vectors.apply, "fadd"), terms)
+            target = vectors.at(result, index * self._inner + offset)
+            if has_several_source_rows:
                 total = vectors.select(is_first, total, vectors.apply("fadd", total, vectors.load(target, mask)))
             vectors.store(total, target, mask)
 
-        def run(index: Index) -> None:
-            rest = count % vectors.lanes
-            code.each(0, count - rest, functools.partial(add, index), vectors.lanes)
-            if rest:
-                add(index, count - rest, vectors.mask(0, rest))
+        def emit_copy(index: Index) -> None:
+            remainder = copy_length % vectors.lanes
+            code.for_each(0, copy_length - remainder, functools.partial(emit_vector, index), vectors.lanes)
+            if remainder:
+                emit_vector(index, copy_length - remainder, vectors.mask(0, remainder))
 
-        code.each(start, stop, run, each)
+        code.for_each(start, stop, emit_copy, indices_per_copy)
 
 
-def _each_source(
-    code: Code, stretches: Sequence[AffinePiece], index: Index, body: Callable[[Index, Value], Value], carried: Value
+def _loop_over_sources(
+    code: CodeBuilder,
+    pieces: Sequence[AffinePiece],
+    index: Index,
+    body: Callable[[Index, Value], Value],
+    carried: Value,
 ) -> Value:
-    """`carried = body(source, carried)` for each stretch that holds `index`. The body is written once."""
-    index = Int(code, str(index))
-    sources = [stretch.source + (index - stretch.start) * stretch.step for stretch in stretches]
-    if len(stretches) == 1:
-        return body(sources[0], carried)
-    pairs = zip(stretches, sources, strict=True)
-    sources = [choose(index < stretch.stop, choose(index < stretch.start, -1, source), -1) for stretch, source in pairs]
+    """Emit `carried = body(source, carried)` for the source index of each piece that contains the result `index`.
 
-    def visit(number: Index, values: Values) -> Values:
-        source = functools.reduce(
-            lambda last, pair: choose(number < pair[0], last, pair[1]), enumerate(sources), sources[0]
-        )
+    This is a loop at run time, so the body is emitted only once, however many pieces there are.
+    """
+    # `index_select` needs a run-time operand, even if the index is known.
+    index = RuntimeInt(code, str(index))
+    sources = [piece.source + (index - piece.start) * piece.step for piece in pieces]
+    if len(pieces) == 1:
+        return body(sources[0], carried)
+    sources = [
+        index_select(index < piece.stop, index_select(index < piece.start, _NO_SOURCE, source), _NO_SOURCE)
+        for piece, source in zip(pieces, sources, strict=True)
+    ]
+
+    def visit_piece(trip: Index, values: Values) -> Values:
+        # Pick `sources[trip]` with a chain of selects.
+        source = sources[0]
+        for position, candidate in enumerate(sources):
+            source = index_select(trip < position, source, candidate)
         return code.branch(source < 0, lambda: values, lambda: [body(source, values[0])])
 
-    return code.loop(0, len(stretches), visit, [carried])[0]
+    return code.loop(0, len(pieces), visit_piece, [carried])[0]

@@ -21,7 +21,7 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.dtypes import NARROW
 from hlopass.dialect_utils.ir.ops import find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.lib.cpu.codegen.code import Code
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
 from hlopass.passes.lib.cpu.runtime.abi import MOST_BUFFERS
 from hlopass.passes.lib.cpu.runtime.stored_names import STORED, UnknownFieldError, from_json, to_json
 
@@ -69,7 +69,7 @@ class Kernel(ABC):
         """Into how many pieces the work is cut. That must not depend on the number of threads."""
 
     @abstractmethod
-    def generate(self, code: Code) -> None:
+    def generate(self, code: CodeBuilder) -> None:
         """Writes the code of one task."""
 
     def call(self, operands: Sequence[Tensor], shape: Sequence[int], element_type: ir.Type | None = None) -> Tensor:
@@ -117,8 +117,8 @@ class Call:
     def buffers(self) -> tuple[Buffer, ...]:
         return self.operands + self.results
 
-    def code(self) -> Code:
-        code = Code([buffer.dtype for buffer in self.buffers])
+    def code(self) -> CodeBuilder:
+        code = CodeBuilder([buffer.dtype for buffer in self.buffers])
         self.kernel.generate(code)
         return code
 

@@ -17,8 +17,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 from jax.extend.mlir import ir
 
-from hlopass.passes.lib.cpu.codegen.code import Arguments
-from hlopass.passes.lib.cpu.machine import Compiled, Machine, keep_for_ever, why_untested
+from hlopass.passes.lib.cpu.codegen.code import TaskParameters
+from hlopass.passes.lib.cpu.machine import CompiledCode, Machine, keep_for_ever, why_untested
 from hlopass.passes.lib.cpu.runtime import abi, pages
 from hlopass.passes.lib.cpu.runtime.description import TARGET, Call, description_of, kernel_ops
 from hlopass.passes.lib.cpu.runtime.dispatch import dispatcher_text
@@ -86,7 +86,7 @@ class _Code:
     def task(self) -> int:
         with self._lock:
             if not self._task:
-                compiled = Compiled(*self._source)
+                compiled = CompiledCode(*self._source)
                 self._task = compiled.address("task")
                 weakref.finalize(self, compiled.close).atexit = False
         return self._task
@@ -95,12 +95,12 @@ class _Code:
 class _Written(NamedTuple):
     call: Call
     code: _Code
-    arguments: Arguments
+    arguments: TaskParameters
 
     @staticmethod
     def of(description: bytes) -> _Written:
         call = Call.read(description)
-        if any(buffer.dtype == "f16" for buffer in call.buffers) and not Machine.widest().loads("f16"):
+        if any(buffer.dtype == "f16" for buffer in call.buffers) and not Machine.widest().can_load("f16"):
             raise ValueError("it was made for a CPU that converts float16, so lower the function again")
         code = call.code()
         return _Written(call, _Code.of(str(code), call.kernel.bits), code.arguments())
@@ -129,7 +129,7 @@ class _Runtime:
         self.loaded: dict[bytes, _Loaded] = {}
         self._state_type, self._serials = ctypes.c_int64(0), itertools.count(1)
         self._callback = abi.Function(self._instantiate)
-        self._shared = Compiled(
+        self._shared = CompiledCode(
             dispatcher_text(ctypes.addressof(self._state_type))
             + pages.pages_text()
             + handover_text(ctypes.cast(self._callback, ctypes.c_void_p).value or 0)

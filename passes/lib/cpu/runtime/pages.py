@@ -14,7 +14,17 @@ from __future__ import annotations
 
 import mmap
 
-from hlopass.passes.lib.cpu.codegen.code import Code, Index, Int, Value, Values, ceiling, choose, least, most
+from hlopass.passes.lib.cpu.codegen.code import (
+    CodeBuilder,
+    Index,
+    RuntimeInt,
+    Value,
+    Values,
+    index_ceil_div,
+    index_max,
+    index_min,
+    index_select,
+)
 from hlopass.passes.lib.cpu.runtime import abi
 
 # A call is noted if it has a buffer of this size, and only such a result begins a region. Allocators pack smaller
@@ -39,25 +49,25 @@ _SPAN_UNIT, _REACH_LIMIT, _TAG_LIMIT = 1 << 16, 1 << 19, 1 << 25
 class _Record:
     """Named 64-bit integers in memory."""
 
-    def __init__(self, code: Code, base: Value, first: Index, names: tuple[str, ...]) -> None:
+    def __init__(self, code: CodeBuilder, base: Value, first: Index, names: tuple[str, ...]) -> None:
         self._code, self._base, self._first, self._names = code, base, first, names
 
     def pointer(self, name: str) -> Value:
         return self._code.emit("ptr", f"getelementptr i64, {self._base}, i64 {self._first + self._names.index(name)}")
 
-    def __getitem__(self, name: str) -> Int:
-        return self._code.integer(f"load i64, {self.pointer(name)}")
+    def __getitem__(self, name: str) -> RuntimeInt:
+        return self._code.emit_int(f"load i64, {self.pointer(name)}")
 
     def set(self, **fields: Index) -> None:
         for name, number in fields.items():
-            self._code.do(f"store i64 {number}, {self.pointer(name)}")
+            self._code.emit_void(f"store i64 {number}, {self.pointer(name)}")
 
 
 class _Notes:
     """Writes the code that notes the buffers of one call of a kernel."""
 
-    def __init__(self, code: Code) -> None:
-        self._code, self._device, self._number = code, Int(code, "%device"), Int(code, "%number")
+    def __init__(self, code: CodeBuilder) -> None:
+        self._code, self._device, self._number = code, RuntimeInt(code, "%device"), RuntimeInt(code, "%number")
         self._op = _Record(code, Value("ptr", "%op"), 0, abi.field_names(abi.Op))
         self._kernel = _Record(code, self._pointer(self._op["kernel"]), 0, abi.field_names(abi.Loaded))
         self._first = (self._number * 61 + self._device) % _RUNS * _RUN_WORDS
@@ -68,14 +78,14 @@ class _Notes:
 
         def locked() -> None:
             is_same = self._both(self._equal(run["number"], self._number), self._equal(run["device"], self._device))
-            run.set(regions=choose(is_same, run["regions"], 0), number=self._number, device=self._device)
+            run.set(regions=index_select(is_same, run["regions"], 0), number=self._number, device=self._device)
             # The results come first, as only they may begin a region.
             count = self._kernel["operands"] + self._kernel["results"]
-            code.each(0, count, lambda index: self._note_buffer(count - 1 - index))
-            code.do(f"store atomic i64 0, {run.pointer('is_locked')} release, align 8")
+            code.for_each(0, count, lambda index: self._note_buffer(count - 1 - index))
+            code.emit_void(f"store atomic i64 0, {run.pointer('is_locked')} release, align 8")
 
         # No thread waits: one that finds another here does without.
-        code.when(code.integer(f"atomicrmw xchg {run.pointer('is_locked')}, i64 1 acquire") < 1, locked)
+        code.when(code.emit_int(f"atomicrmw xchg {run.pointer('is_locked')}, i64 1 acquire") < 1, locked)
 
     def _note_buffer(self, index: Index) -> None:
         code = self._code
@@ -88,7 +98,7 @@ class _Notes:
             may_begin = self._both(is_result, size > LARGE_BYTES - 1)
             key = self._op["serial"] * abi.MOST_BUFFERS + index
             below, above = self._load_span(key)
-            low, high = start - below, start + most(size, above)
+            low, high = start - below, start + index_max(size, above)
             code.when(self._both(is_result, self._is_new(low, high)), lambda: self._advise(low, high))
             joined, count = self._join(low, high), self._run["regions"]
 
@@ -105,50 +115,50 @@ class _Notes:
 
         def compare(number: Index, is_new: Values) -> Values:
             region = self._region(number)
-            return [self._both(is_new[0], most(region["low"] - low, high - region["high"]) > 0)]
+            return [self._both(is_new[0], index_max(region["low"] - low, high - region["high"]) > 0)]
 
         return self._code.loop(0, self._run["regions"], compare, [Value("i1", "true")])[0]
 
-    def _join(self, low: Index, high: Index) -> Int:
+    def _join(self, low: Index, high: Index) -> RuntimeInt:
         """Add a range to the earliest region that it meets, with all others that it meets. Return which, or -1."""
         code = self._code
 
         def visit(number: Index, carried: Values) -> Values:
-            earliest, region = Int(code, carried[0].name), self._region(number)
-            seam = most(region["low"], low)
-            overlap = least(region["high"], high) - seam
-            meets = overlap > choose(seam % mmap.PAGESIZE > 0, Int(code, "-1"), 0)
+            earliest, region = RuntimeInt(code, carried[0].name), self._region(number)
+            seam = index_max(region["low"], low)
+            overlap = index_min(region["high"], high) - seam
+            meets = overlap > index_select(seam % mmap.PAGESIZE > 0, RuntimeInt(code, "-1"), 0)
 
             def merge() -> Values:
-                union = least(region["low"], low), most(region["high"], high)
+                union = index_min(region["low"], low), index_max(region["high"], high)
                 # The region is emptied first: if it is the earliest, `_extend` fills it again.
-                region.set(low=Int(code, str(2**62)), high=0)
-                self._extend(self._region(target := choose(earliest < 0, number, earliest)), *union)
+                region.set(low=RuntimeInt(code, str(2**62)), high=0)
+                self._extend(self._region(target := index_select(earliest < 0, number, earliest)), *union)
                 return [Value("i64", str(target))]
 
             return code.branch(meets, merge, lambda: carried)
 
-        return Int(code, code.loop(0, self._run["regions"], visit, [Value("i64", "-1")])[0].name)
+        return RuntimeInt(code, code.loop(0, self._run["regions"], visit, [Value("i64", "-1")])[0].name)
 
     def _extend(self, region: _Record, start: Index, end: Index) -> None:
-        low, high = least(region["low"], start), most(region["high"], end)
+        low, high = index_min(region["low"], start), index_max(region["high"], end)
         region.set(low=low, high=high)
         self._store_span(region["key"], region["origin"] - low, high - region["origin"])
 
     def _store_span(self, key: Index, below: Index, above: Index) -> None:
         word = key // _SPANS % _TAG_LIMIT
         for reach in (below, above):
-            word = word * _REACH_LIMIT + least(reach // _SPAN_UNIT, _REACH_LIMIT - 1)
-        self._code.do(f"store atomic i64 {word}, {self._span(key)} unordered, align 8")
+            word = word * _REACH_LIMIT + index_min(reach // _SPAN_UNIT, _REACH_LIMIT - 1)
+        self._code.emit_void(f"store atomic i64 {word}, {self._span(key)} unordered, align 8")
 
     def _load_span(self, key: Index) -> tuple[Index, Index]:
         """Return the bytes below and above a result's address that an earlier run found in its region, or zeros."""
-        stored = self._code.integer(f"load atomic i64, {self._span(key)} unordered, align 8")
-        word = choose(self._equal(stored // _REACH_LIMIT**2, key // _SPANS % _TAG_LIMIT), stored, 0)
+        stored = self._code.emit_int(f"load atomic i64, {self._span(key)} unordered, align 8")
+        word = index_select(self._equal(stored // _REACH_LIMIT**2, key // _SPANS % _TAG_LIMIT), stored, 0)
         return word // _REACH_LIMIT % _REACH_LIMIT * _SPAN_UNIT, word % _REACH_LIMIT * _SPAN_UNIT
 
     def _advise(self, start: Index, end: Index) -> None:
-        first, last = ceiling(start, mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
+        first, last = index_ceil_div(start, mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
         call = f"call i32 @madvise({self._pointer(first)}, i64 {last - first}, i32 {_MADV_HUGEPAGE})"
         self._code.when(end - start > _LEAST_ADVISED - 1, lambda: self._code.emit("i32", call))
 
@@ -171,7 +181,7 @@ class _Notes:
 
 def pages_text() -> str:
     """Return the LLVM IR of `@note_pages`, which a call runs before its tasks."""
-    _Notes(code := Code()).write()
+    _Notes(code := CodeBuilder()).write()
     return f"""
 declare i32 @madvise(ptr, i64, i32)
 @runs = internal global [{_RUNS * _RUN_WORDS} x i64] zeroinitializer

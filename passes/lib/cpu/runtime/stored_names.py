@@ -32,15 +32,23 @@ _DTYPE = {"number": "dtype"}
 # default, which older descriptions then get.
 STORED = {
     "DirectConvKernel": Stored("Convolve", "number bits nest epilogue", _DTYPE | {"nest": "schedule"}),
-    "GemmConvKernel": Stored("DenseLayer", "number bits blocks examples is_packed epilogue", _DTYPE),
-    "GemmGradientKernel": Stored("DenseGradient", "number bits blocks parts rounding", _DTYPE),
-    "WinogradTransformKernel": Stored("Transform", "number bits batch tilings features is_back", _DTYPE),
+    "GemmConvKernel": Stored(
+        "DenseLayer", "number bits blocks examples is_packed epilogue", _DTYPE | {"blocks": "blocking"}
+    ),
+    "GemmGradientKernel": Stored("DenseGradient", "number bits blocks parts rounding", _DTYPE | {"blocks": "blocking"}),
+    "WinogradTransformKernel": Stored(
+        "Transform", "number bits batch tilings features is_back", _DTYPE | {"is_back": "is_backward"}
+    ),
     "ReduceWindowKernel": Stored("Slide", "number bits reducer windows", _DTYPE),
     "WindowSelectKernel": Stored("Choose", "number bits reducer windows reads_padding", _DTYPE),
     "WindowScatterKernel": Stored("Route", "number bits reducer windows", _DTYPE),
     "CumulativeKernel": Stored("Scan", "number bits reducer outer length inner is_backwards", _DTYPE),
     "PadKernel": Stored("Repad", "number bits shape axes", _DTYPE),
-    "ResizeKernel": Stored("Resample", "number bits outer size length inner taps shift", _DTYPE),
+    "ResizeKernel": Stored(
+        "Resample",
+        "number bits outer size length inner taps shift",
+        _DTYPE | {"size": "input_size", "length": "output_size"},
+    ),
     "ColumnSumsKernel": Stored("ColumnSums", "number bits rows columns is_whole program", _DTYPE),
     "LoopFusionKernel": Stored("Sweep", "number bits outer rows columns stretch operands program results", _DTYPE),
     # The values that those kernels hold.
@@ -49,8 +57,28 @@ STORED = {
         "Nest",
         "problem lanes vector rows row_count column_count packed unrolled blocks parts tiles_each chunks_each"
         " columns_each jam",
+        {
+            "vector": "vector_axis",
+            "rows": "row_axis",
+            "packed": "is_packed",
+            "unrolled": "is_unrolled",
+            "blocks": "block_sizes",
+            "tiles_each": "tiles_per_chunk",
+            "chunks_each": "chunks_per_task",
+            "columns_each": "strips_per_task",
+            "jam": "jam_factor",
+        },
     ),
-    "GemmBlocking": Stored("Blocks", "problem lanes vectors tiles panels depth narrow has_pairs skips_zeros"),
+    "GemmBlocking": Stored(
+        "Blocks",
+        "problem lanes vectors tiles panels depth narrow has_pairs skips_zeros",
+        {
+            "vectors": "vectors_per_row",
+            "tiles": "tiles_per_chunk",
+            "panels": "panels_per_group",
+            "narrow": "operand_dtype",
+        },
+    ),
     "WinogradTiling": Stored("Tiling", "size tiles step low matrix"),
     "Epilogue": Stored("Epilogue", "program spreads"),
     "Spread": Stored("Spread", "repeats count"),

@@ -18,10 +18,16 @@ from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowerin
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
 from hlopass.passes.lib.conv.problem.work import Generated, Sweep, Work, rearrangement
 from hlopass.passes.lib.cpu.kernels.direct import estimate
-from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import Schedule
-from hlopass.passes.lib.cpu.kernels.direct.search import best_nest, lanes_for, layouts, merged, vector_axes
-from hlopass.passes.lib.cpu.kernels.direct.store import stores_narrow
+from hlopass.passes.lib.cpu.kernels.direct.search import (
+    best_schedule,
+    candidate_layouts,
+    lanes_for,
+    merge_dimensions,
+    vector_axes,
+)
+from hlopass.passes.lib.cpu.kernels.direct.store import can_store_16_bit
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.cpu.runtime.description import Kernel
@@ -51,28 +57,28 @@ class GeneratedKernel(BaseLowering):
         return f"generated kernel, vectors along the {AXIS_WORDS[self.vector]}"
 
     def schedule(self, problem: Problem) -> Schedule:
-        arguments = merged(problem), self.machine, self.dtype
+        arguments = merge_dimensions(problem), self.machine, self.dtype
         best = cast(Schedule, _fastest(*arguments, ""))
-        return best if best.vector[0] == self.vector else _fastest(*arguments, self.vector) or best
+        return best if best.vector_axis[0] == self.vector else _fastest(*arguments, self.vector) or best
 
     def is_near_peak(self, problem: Problem) -> bool:
         """Whether it has half of the peak, but for a pass over memory. No copies around a product can then pay."""
         nest, size = self.schedule(problem), self.dtype.bytes
         seconds = cost.seconds([Stage(1, self.work(problem))], self.dtype, with_memory=False)
         copying = size * sum(map(problem.count, problem.orders)) * BYTE_SECONDS
-        return seconds - copying < 2 * estimate.least_seconds(nest.problem, "", self.machine.bits // 8 // size, size)
+        return seconds - copying < 2 * estimate.min_seconds(nest.problem, "", self.machine.bits // 8 // size, size)
 
     def work(self, problem: Problem) -> list[Work]:
         nest = self.schedule(problem)
-        is_direct = *self._read_directly(nest), self.machine.loads(self.narrow) and stores_narrow(nest)
+        is_direct = *self._read_directly(nest), self.machine.can_load(self.narrow) and can_store_16_bit(nest)
         sizes = (problem.count(order) for order, direct in zip(problem.orders, is_direct, strict=True) if not direct)
         copies = [Sweep("copy", size, size, size) for size in sizes] if self.narrow else []
-        return [*_work(merged(problem), nest, self.machine, self.dtype), *copies]
+        return [*_work(merge_dimensions(problem), nest, self.machine, self.dtype), *copies]
 
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
         nest = self.schedule(problem)
         inner, kernel = (
-            absorb_reverse(problem, nest.problem, kernel) if nest.vector[0] != "w" else (nest.problem, kernel)
+            absorb_reverse(problem, nest.problem, kernel) if nest.vector_axis[0] != "w" else (nest.problem, kernel)
         )
         pairs = zip((x, kernel), self._read_directly(nest), strict=True)
         operands = [tensor if is_direct else tensor.convert(self.dtype.to_ir()) for tensor, is_direct in pairs]
@@ -81,7 +87,10 @@ class GeneratedKernel(BaseLowering):
 
     def _read_directly(self, nest: Schedule) -> list[bool]:
         """For each operand, whether the nest widens it at the load. A layer's few weights are not worth that."""
-        may_load = self.machine.loads(self.narrow), self.machine.loads(self.narrow) and nest.problem.is_kernel_gradient
+        may_load = (
+            self.machine.can_load(self.narrow),
+            self.machine.can_load(self.narrow) and nest.problem.is_kernel_gradient,
+        )
         return [may and nest.has_whole_vectors(role) for role, may in enumerate(may_load)]
 
 
@@ -98,9 +107,11 @@ def build_kernel(
 
 def kernel_endings(problem: Problem, machine: Machine, number: DType, narrow: str = "") -> Iterator[GeneratedKernel]:
     """One for each kind of vector. The best comes first, and the others are not searched for until they are needed."""
-    flat = merged(problem)
+    flat = merge_dimensions(problem)
     yield (
-        best := GeneratedKernel(machine, number, cast(Schedule, _fastest(flat, machine, number, "")).vector[0], narrow)
+        best := GeneratedKernel(
+            machine, number, cast(Schedule, _fastest(flat, machine, number, "")).vector_axis[0], narrow
+        )
     )
     for kind in (name[0] for name in vector_axes(flat)):
         if kind != best.vector and _fastest(flat, machine, number, kind):
@@ -118,19 +129,19 @@ def _fastest(problem: Problem, machine: Machine, number: DType, kind: str) -> Sc
     candidates = [
         (
             seconds(transposes(problem, arranged)),
-            estimate.least_seconds(arranged, vector, lanes, number.bytes),
+            estimate.min_seconds(arranged, vector, lanes, number.bytes),
             arranged,
             vector,
         )
         for vector in vector_axes(problem)
         if vector.startswith(kind)
         for lanes in [lanes_for(problem, vector, machine, number.bytes)]
-        for arranged in layouts(problem, vector, lanes)
+        for arranged in candidate_layouts(problem, vector, lanes)
     ]
     best, least = None, math.inf
     for moving, computing, arranged, vector in sorted(candidates, key=lambda each: each[0] + each[1]):
         if moving + _NEAR_PEAK * computing + _LEAST_COMPILE_SECONDS / USUAL_RUNS < least:
-            nest = best_nest(arranged, vector, machine, number.bytes)
+            nest = best_schedule(arranged, vector, machine, number.bytes)
             if (found := seconds(_work(problem, nest, machine, number))) < least:
                 best, least = nest, found
     return best

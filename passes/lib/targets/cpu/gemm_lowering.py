@@ -16,9 +16,9 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.conv.problem.work import Generated, Sweep, Work
-from hlopass.passes.lib.cpu.kernels.direct.search import merged
+from hlopass.passes.lib.cpu.kernels.direct.search import merge_dimensions
 from hlopass.passes.lib.cpu.kernels.gemm import blocking
-from hlopass.passes.lib.cpu.kernels.gemm.blocking import Dense
+from hlopass.passes.lib.cpu.kernels.gemm.blocking import GemmKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
@@ -46,14 +46,16 @@ class PackedPanels(BaseLowering):
     def __str__(self) -> str:
         return "generated kernel, packed panels" + ", skipping the input's zeros" * self.skips_zeros
 
-    def kernel(self, problem: Problem) -> Dense | None:
+    def kernel(self, problem: Problem) -> GemmKernel | None:
         return _kernel(problem, self.machine, self.narrow, self.skips_zeros)
 
     def is_best(self, problem: Problem) -> bool:
-        return (kernel := self.kernel(problem)) is not None and blocking.is_best(kernel)
+        return (kernel := self.kernel(problem)) is not None and blocking.beats_direct(kernel)
 
     def rearranges(self, problem: Problem) -> bool:
-        return (kernel := self.kernel(problem)) is not None and bool(transposes(merged(problem), kernel.blocks.problem))
+        return (kernel := self.kernel(problem)) is not None and bool(
+            transposes(merge_dimensions(problem), kernel.blocking.problem)
+        )
 
     def work(self, problem: Problem) -> list[Work]:
         if (kernel := self.kernel(problem)) is None:
@@ -62,7 +64,7 @@ class PackedPanels(BaseLowering):
         parts = kernel.elements[-1] * (kernel.elements[-1] > count)
         generated = Generated(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, parts)
         return [
-            *transposes(merged(problem), kernel.blocks.problem),
+            *transposes(merge_dimensions(problem), kernel.blocking.problem),
             generated,
             *[Sweep("copy", parts, count)] * bool(parts),
         ]
@@ -70,15 +72,15 @@ class PackedPanels(BaseLowering):
     def build(self, problem: Problem, x: Named, kernel: Named, arithmetic: Arithmetic) -> Named:
         if (call := self.kernel(problem)) is None:
             return self._nest.build(problem, x, kernel, arithmetic)
-        inner, kernel = absorb_reverse(problem, call.blocks.problem, kernel)
-        call = replace(call, blocks=replace(call.blocks, problem=inner))
+        inner, kernel = absorb_reverse(problem, call.blocking.problem, kernel)
+        call = replace(call, blocking=replace(call.blocking, problem=inner))
         if not isinstance(call, GemmConvKernel):
             return build_kernel(call, problem, inner, [x, kernel], call.parts)
         kernel = Named(Tensor(_before_rounding(kernel.source.value)), kernel.sizes)
         # Panels that are packed while compiling are read as they are, so they hold float32, unrounded.
         if not self.narrow and (weights := _constant(kernel, problem, inner)) is not None:
             call = replace(call, is_packed=True)
-            return build_kernel(call, problem, inner, [x, Tensor.constant(call.packed(weights))], 1)
+            return build_kernel(call, problem, inner, [x, Tensor.constant(call.pack_weights(weights))], 1)
         return build_kernel(call, problem, inner, [x, kernel], 1)
 
     @property
@@ -87,8 +89,8 @@ class PackedPanels(BaseLowering):
 
 
 @functools.lru_cache(maxsize=4096)
-def _kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool) -> Dense | None:
-    return blocking.dense_kernel(merged(problem), machine, narrow, skips_zeros)
+def _kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool) -> GemmKernel | None:
+    return blocking.plan_gemm_kernel(merge_dimensions(problem), machine, narrow, skips_zeros)
 
 
 def _before_rounding(weights: ir.Value) -> ir.Value:

@@ -167,21 +167,21 @@ class NativeCpu(Cpu):
             return 0
         if not loading.start():
             return 0
-        size, widths = task.sum_type.bytes, (Machine.of(self.vector_bits).bits, 512)
-        here, there = (estimate.least_seconds(task.problem, "", bits // 8 // size, size) for bits in widths)
+        size, widths = task.sum_type.bytes, (Machine.for_width(self.vector_bits).bits, 512)
+        here, there = (estimate.min_seconds(task.problem, "", bits // 8 // size, size) for bits in widths)
         return _LIBRARY_OVERHEAD * (here - there)
 
     def _forms(self, task: Task, start: Start, only_likely: bool = False) -> Iterator[Form]:
         if _suits_kernel(task) and loading.start():
             plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
-            problem, machine = plain.problem, Machine.of(self.vector_bits)
+            problem, machine = plain.problem, Machine.for_width(self.vector_bits)
             narrow = task.operand_type.name if task.operand_type != task.sum_type else ""
             if task.fast_math:
                 yield from map(plain.ending_in, winograd_endings(problem, machine, task.sum_type))
             panels = PackedPanels(machine, narrow)
             if task.is_rectified and (skipping := replace(panels, skips_zeros=True)).is_best(problem):
                 panels = skipping
-            if task.sum_type == F32 and (not narrow or machine.loads(narrow)) and panels.kernel(problem):
+            if task.sum_type == F32 and (not narrow or machine.can_load(narrow)) and panels.kernel(problem):
                 if not only_likely or panels.is_best(problem):
                     yield plain.ending_in(panels)
                 is_lean = _kept(panels, problem, task) <= task.memory_limit

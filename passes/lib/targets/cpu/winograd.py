@@ -62,9 +62,11 @@ class Winograd(BaseLowering):
         work = next(kernel_endings(inner, self.machine, self.dtype)).work(inner)
         for order, (wanted, transform) in zip(problem.orders, parts, strict=True):
             elements, lanes = transform.elements, self.machine.bits // 8 // self.dtype.bytes
-            vectors = elements[not transform.is_back] / lanes * len(self.points)
+            vectors = elements[not transform.is_backward] / lanes * len(self.points)
             seconds = sum(elements) * self.dtype.bytes * BYTE_SECONDS + vectors * _VECTOR_SECONDS
-            work.append(Generated(seconds, _COMPILE_SECONDS * math.prod(self.points), elements[not transform.is_back]))
+            work.append(
+                Generated(seconds, _COMPILE_SECONDS * math.prod(self.points), elements[not transform.is_backward])
+            )
             work += rearrangement(problem.sizes, order, wanted)
         return work
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from hlopass.passes.lib.cpu.codegen.code import Index, Value
 from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS, evaluate
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
 from hlopass.passes.lib.cpu.kernels.direct.schedule import RESULT, Schedule
 from hlopass.passes.lib.cpu.kernels.direct.store import stores_vectors
 
@@ -26,7 +26,7 @@ class Spread:
         """Whether the operand has whole axes of the result, and either all of a vector's lanes or one for them all."""
         sizes = nest.problem.shape(nest.problem.result_order)
         edges = {1, *itertools.accumulate(reversed(sizes.values()), operator.mul)}
-        lanes = nest.problem.count([nest.vector, *"f" * (nest.vector == "g")])
+        lanes = nest.problem.count([nest.vector_axis, *"f" * (nest.vector_axis == "g")])
         is_even = self.count == 1 or self.repeats >= lanes or (self.repeats == 1 and self.count >= lanes)
         return is_even and {self.repeats, self.repeats * self.count} <= edges
 
@@ -54,7 +54,7 @@ class Finisher:
         self,
         epilogue: Epilogue,
         nest: Schedule,
-        vectors: Vectors,
+        vectors: VectorBuilder,
         buffers: Sequence[Value],
         origin: Mapping[str, Index],
         width: int,
@@ -79,7 +79,7 @@ class Finisher:
             for number in wholes:
                 self._vectors.prefetch(self._pointer(number, row, 0), len(nest.lane_offsets(RESULT, self._width)))
 
-        self._vectors.code.each(0, rows if wholes else 0, fetch)
+        self._vectors.code.for_each(0, rows if wholes else 0, fetch)
 
     def finish(self, sums: Value, row: Index, column: int, mask: Value | None) -> Value:
         vectors = self._vectors
@@ -94,5 +94,7 @@ class Finisher:
 
     def _pointer(self, number: int, row: Index, column: int) -> Value:
         nest, spread = self._nest, self._spreads[number]
-        row_step = spread.stride(nest, nest.rows) * (nest.reach(nest.rows).period if nest.rows[0] == "o" else 1)
-        return self._vectors.at(self._starts[number], row * row_step + column * spread.stride(nest, nest.columns))
+        row_step = spread.stride(nest, nest.row_axis) * (
+            nest.footprint(nest.row_axis).period if nest.row_axis[0] == "o" else 1
+        )
+        return self._vectors.at(self._starts[number], row * row_step + column * spread.stride(nest, nest.column_axis))

@@ -1,104 +1,148 @@
-"""Where a tile reads the kernel: in place, or in a panel on the stack that has the output features innermost."""
+"""Give the tiles of a direct convolution their weights: in place, or packed into a *panel* on the stack.
+
+A panel holds the weights of one block of the reduction and one strip. It has a row of `tile_width` output features for
+each term, so a tile reads it as contiguous vectors whatever the weights' own layout is. `kernel.py` prepares it once
+for all the tiles of a chunk. A reversed window needs no copy: its taps get a negative stride.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from hlopass.passes.lib.cpu.codegen.code import Index, Value, least
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
+from hlopass.passes.lib.cpu.codegen.code import Index, Value, index_min
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
 from hlopass.passes.lib.cpu.kernels.direct.schedule import KERNEL, Schedule
 
-# For each axis of the sum, a range.
-Block = Mapping[str, tuple[Index, Index]]
+# A block of the reduction, as the start and the end of its range along each axis.
+BlockBounds = Mapping[str, tuple[Index, Index]]
 
 
-class Panel:
-    def __init__(self, nest: Schedule, vectors: Vectors, kernel: Value) -> None:
-        self._nest, self._vectors, self._kernel = nest, vectors, kernel
-        self._axes = [name for name in nest.problem.kernel_order if name in nest.block]
-        self._stored = nest.strides[KERNEL]
-        if nest.packed:
-            sizes = [nest.block[name] for name in self._axes]
-            inner = {name: math.prod(sizes[place + 1 :]) * nest.width for place, name in enumerate(self._axes)}
-            self._stored = dict.fromkeys(self._stored, 0) | inner | {"f": 1}
-            # A transposition writes whole squares, and so past the end.
-            self._panel = vectors.code.scratch(vectors.scalar, (math.prod(sizes) + nest.lanes) * nest.width)
-        self._backwards = [f"w{d}" for d, window in enumerate(nest.problem.conv.windows) if window.reversed]
-        self.strides = {name: -step if name in self._backwards else step for name, step in self._stored.items()}
+class WeightPanel:
+    """The memory from which tiles read the weights. Unless the schedule packs them, that is the `weights` buffer."""
 
-    def prepare(self, block: Block, origin: Mapping[str, Index], width: int) -> Value:
-        """Where input feature 0 and tap 0 are, or would be."""
-        nest, vectors = self._nest, self._vectors
-        offset: Index = sum((nest.problem.sizes[name] - 1) * self._stored[name] for name in self._backwards)
-        if not nest.packed:
-            return vectors.at(self._kernel, offset)
-        sizes = nest.problem.sizes
-        block = {
-            **block,
-            **{name: (sizes[name] - block[name][1], sizes[name] - block[name][0]) for name in self._backwards},
-        }
-        starts = {**origin, **{name: start for name, (start, _) in block.items()}}
-        source = vectors.at(self._kernel, sum(start * nest.strides[KERNEL][name] for name, start in starts.items()))
-        counts = {name: end - start for name, (start, end) in block.items()}
-        (self._copy if nest.strides[KERNEL]["f"] == 1 else self._transpose)(source, counts, width)
-        return vectors.at(self._panel, offset - sum(start * self._stored[name] for name, (start, _) in block.items()))
+    def __init__(self, schedule: Schedule, vectors: VectorBuilder, weights: Value) -> None:
+        self._schedule = schedule
+        self._vectors = vectors
+        self._weights = weights
+        self._source_strides = schedule.strides[KERNEL]
+        # The axes of the reduction. A panel keeps them in the weights' own order.
+        self._axes = [axis for axis in schedule.problem.kernel_order if axis in schedule.block_shape]
+        # The strides of the memory that tiles read, before any reversal.
+        self._layout = self._source_strides
+        if schedule.is_packed:
+            sizes = [schedule.block_shape[axis] for axis in self._axes]
+            self._layout = dict.fromkeys(self._source_strides, 0) | {"f": 1}
+            for position, axis in enumerate(self._axes):
+                self._layout[axis] = math.prod(sizes[position + 1 :]) * schedule.tile_width
+            # A transposition writes whole squares, so it needs a square's rows to spare at the end.
+            self._panel = vectors.code.alloca(vectors.scalar, (math.prod(sizes) + schedule.lanes) * schedule.tile_width)
+        windows = schedule.problem.conv.windows
+        self._reversed_axes = [f"w{dimension}" for dimension, window in enumerate(windows) if window.reversed]
+        self.strides = {axis: -step if axis in self._reversed_axes else step for axis, step in self._layout.items()}
+        """The strides with which tiles index from the pointer that `prepare` returns."""
 
-    def _copy(self, source: Value, counts: Mapping[str, Index], width: int) -> None:
+    def prepare(self, block: BlockBounds, origin: Mapping[str, Index], width: int) -> Value:
+        """Pack the weights of one block and one strip, if the schedule packs. The strip starts at `origin`.
+
+        Return the address that input feature 0 and tap 0 have. For a later block that is outside the panel, so that
+        tiles can use the same indices either way.
+        """
+        vectors = self._vectors
+        sizes = self._schedule.problem.sizes
+        # Tap 0 of a reversed window is the last one in memory.
+        tap_zero: Index = sum((sizes[axis] - 1) * self._layout[axis] for axis in self._reversed_axes)
+        if not self._schedule.is_packed:
+            return vectors.at(self._weights, tap_zero)
+
+        # Turn the block's taps into ranges of memory: taps 0 to 2 of 5 reversed ones are stored at 3 to 5.
+        stored = dict(block)
+        for axis in self._reversed_axes:
+            start, end = block[axis]
+            stored[axis] = sizes[axis] - end, sizes[axis] - start
+        block_starts = {axis: start for axis, (start, _) in stored.items()}
+        corner = {**origin, **block_starts}
+        source = vectors.at(self._weights, sum(index * self._source_strides[axis] for axis, index in corner.items()))
+        extents = {axis: end - start for axis, (start, end) in stored.items()}
+        if self._source_strides["f"] == 1:
+            self._pack_by_copying(source, extents, width)
+        else:
+            self._pack_by_transposing(source, extents, width)
+        block_offset = sum(start * self._layout[axis] for axis, start in block_starts.items())
+        return vectors.at(self._panel, tap_zero - block_offset)
+
+    def _pack_by_copying(self, source: Value, extents: Mapping[str, Index], width: int) -> None:
+        """Pack weights that already have the output features innermost. The lanes past `width` become zero."""
         vectors = self._vectors
 
-        def row(source: Value, target: Value) -> None:
+        def copy_row(source: Value, target: Value) -> None:
             for first in range(0, width, vectors.lanes):
                 value = vectors.load(vectors.at(source, first), vectors.mask(0, width - first))
                 vectors.store(value, vectors.at(target, first))
 
-        self._each(self._axes, counts, source, self._panel, row)
+        self._loop_over(self._axes, extents, source, self._panel, copy_row)
 
-    def _transpose(self, source: Value, counts: Mapping[str, Index], width: int) -> None:
-        """The innermost axes of the block are one run in memory, which is transposed a square at a time."""
-        nest, vectors, code = self._nest, self._vectors, self._vectors.code
-        outer, whole, length = [name for name in self._axes if nest.problem.sizes[name] > 1], 1, 1
-        while outer and nest.strides[KERNEL][outer[-1]] == whole:
-            name = outer.pop()
-            length = counts[name] * whole  # type: ignore[assignment]
-            if nest.block[name] < nest.problem.sizes[name]:
-                is_even = nest.block[name] * whole % nest.lanes == nest.problem.sizes[name] * whole % nest.lanes == 0
+    def _pack_by_transposing(self, source: Value, extents: Mapping[str, Index], width: int) -> None:
+        """Pack weights that have an axis of the reduction innermost, by transposing squares of `lanes` x `lanes`."""
+        schedule = self._schedule
+        vectors = self._vectors
+        lanes = schedule.lanes
+        sizes = schedule.problem.sizes
+
+        # Merge the innermost axes into one contiguous run of terms. An axis that the block covers only partly ends it.
+        outer_axes = [axis for axis in self._axes if sizes[axis] > 1]
+        run_length: Index = 1
+        inner_size = 1
+        needs_mask = True
+        while outer_axes and self._source_strides[outer_axes[-1]] == inner_size:
+            axis = outer_axes.pop()
+            run_length = extents[axis] * inner_size
+            block_size = schedule.block_shape[axis] * inner_size
+            inner_size *= sizes[axis]
+            needs_mask = block_size % lanes != 0 or inner_size % lanes != 0
+            if block_size < inner_size:
                 break
-            whole = length  # type: ignore[assignment]
-        else:
-            is_even = whole % nest.lanes == 0
 
-        def run(source: Value, target: Value) -> None:
-            def square(first: Index, start: Index) -> None:
-                mask = None if is_even else vectors.mask(0, length - start)
-                # Lanes past the last feature repeat it.
+        def transpose_run(source: Value, target: Value) -> None:
+            def transpose_square(first_feature: Index, first_term: Index) -> None:
+                mask = vectors.mask(0, run_length - first_term) if needs_mask else None
+                # Lanes past the last output feature repeat it, so that nothing outside the weights is read.
                 features = [
-                    least(first + lane, width - 1) if width % nest.lanes else first + lane for lane in range(nest.lanes)
+                    index_min(first_feature + lane, width - 1) if width % lanes else first_feature + lane
+                    for lane in range(lanes)
                 ]
-                rows = [vectors.load(vectors.at(source, f * nest.strides[KERNEL]["f"] + start), mask) for f in features]
-                corner = vectors.at(target, start * nest.width + first)
-                for lane, row in enumerate(vectors.transpose(rows)):
-                    vectors.store(row, vectors.at(corner, lane * nest.width))
+                rows = [
+                    vectors.load(vectors.at(source, feature * self._source_strides["f"] + first_term), mask)
+                    for feature in features
+                ]
+                corner = vectors.at(target, first_term * schedule.tile_width + first_feature)
+                for term, row in enumerate(vectors.transpose(rows)):
+                    vectors.store(row, vectors.at(corner, term * schedule.tile_width))
 
-            code.each(
-                0, width, lambda first: code.each(0, length, lambda start: square(first, start), nest.lanes), nest.lanes
-            )
+            def transpose_features(first_feature: Index) -> None:
+                vectors.code.for_each(0, run_length, lambda term: transpose_square(first_feature, term), lanes)
 
-        self._each(outer, counts, source, self._panel, run)
+            vectors.code.for_each(0, width, transpose_features, lanes)
 
-    def _each(
+        self._loop_over(outer_axes, extents, source, self._panel, transpose_run)
+
+    def _loop_over(
         self,
         axes: Sequence[str],
-        counts: Mapping[str, Index],
+        extents: Mapping[str, Index],
         source: Value,
         target: Value,
         body: Callable[[Value, Value], None],
     ) -> None:
+        """Emit nested loops over `axes`, and call `body` with the matching pointers into the weights and the panel."""
         if not axes:
-            return body(source, target)
-        at, steps = self._vectors.at, (self._nest.strides[KERNEL][axes[0]], self._stored[axes[0]])
-        self._vectors.code.each(
-            0,
-            counts[axes[0]],
-            lambda i: self._each(axes[1:], counts, at(source, i * steps[0]), at(target, i * steps[1]), body),
-        )
+            body(source, target)
+            return
+        axis, *inner_axes = axes
+
+        def trip(index: Index) -> None:
+            inner_source = self._vectors.at(source, index * self._source_strides[axis])
+            inner_target = self._vectors.at(target, index * self._layout[axis])
+            self._loop_over(inner_axes, extents, inner_source, inner_target, body)
+
+        self._vectors.code.for_each(0, extents[axis], trip)

@@ -1,7 +1,8 @@
-"""Fetching what a nest will touch next, in the order in which it lies in memory.
+"""Prefetch what a direct convolution will access next, in the order in which it is laid out in memory.
 
-Tiles visit a chunk in strips, which a CPU's own prefetcher does not follow. Where that is what the time goes to, each
-visit also asks for its share of the next chunk.
+Tiles visit a chunk strip by strip, a pattern that the CPU's own prefetcher does not follow. So if a kernel is bound by
+memory, each visit of a tile also prefetches an equal share of the next chunk. A kernel gradient streams through its
+operands by blocks of the reduction, so it prefetches the next block instead.
 """
 
 from __future__ import annotations
@@ -11,42 +12,63 @@ from collections.abc import Sequence
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.cpu.codegen.code import Index, Value
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, RESULT, Schedule
 
-# A smaller tensor is likely to be in a near cache.
-_LEAST_BYTES = 1 << 20
-# With more multiply-adds than this for each element, the wait for memory is hidden anyway.
-_MOST_REUSE, _MOST_GRADIENT_REUSE = 1024, 128
+# A smaller tensor is likely to be in a cache already.
+_MIN_BYTES = 1 << 20
+# With more multiply-adds than this for each element of a tensor, arithmetic hides the wait for memory anyway.
+_MAX_REUSE = 1024
+_MAX_GRADIENT_REUSE = 128
 
 
-def prefetch(
-    nest: Schedule, vectors: Vectors, buffers: Sequence[Value], chunk: Index, block: Index, visit: Index
+def prefetch_ahead(
+    schedule: Schedule, vectors: VectorBuilder, buffers: Sequence[Value], chunk: Index, block: Index, visit: Index
 ) -> None:
-    problem, conv = nest.problem, nest.problem.conv
-    if conv.is_kernel_gradient:
-        roles, step, grid, steps = (INPUT, KERNEL), block, nest.block_grid, float(math.prod(nest.block_grid.values()))
+    """Emit one tile's share of the prefetches, for each large tensor that the kernel streams through.
+
+    `buffers` are indexed by role. `visit` counts the tiles that the task has done in this `chunk` and `block`.
+    """
+    problem = schedule.problem
+    windows = problem.conv.windows
+    # A *stage* is the unit that is prefetched as a whole: a block or a chunk.
+    if problem.is_kernel_gradient:
+        roles = INPUT, KERNEL
+        grid = schedule.block_grid
+        stage = block
+        stages = float(schedule.block_count)
+        max_reuse = _MAX_GRADIENT_REUSE
     else:
-        roles, step, grid = (INPUT, RESULT), chunk, nest.tile_grid
-        steps = math.prod(grid.values()) / nest.tiles_each
-    products = (
-        problem.count(problem.result_order)
-        * problem.count(nest.summed)
-        / math.prod(w.input_dilation for w in conv.windows)
-    )
-    walked = [name[1:] or name for name, count in grid.items() if count > 1 and " " not in name]
-    most_reuse = _MOST_GRADIENT_REUSE if problem.is_kernel_gradient else _MOST_REUSE
+        roles = INPUT, RESULT
+        grid = schedule.tile_grid
+        stage = chunk
+        stages = schedule.tile_count / schedule.tiles_per_chunk
+        max_reuse = _MAX_REUSE
+    products = problem.count(problem.result_order) * problem.count(schedule.reduction_axes)
+    useful_products = products / math.prod(window.input_dilation for window in windows)
+    traversed = [_dimension(axis) for axis, count in grid.items() if count > 1 and not axis.endswith(" phase")]
+
+    # The windows of a stage read the input beyond the positions of its outputs, by this much along each dimension.
+    halos = [
+        max(window.padded - max(window.output * window.stride, window.span) - window.low + 1, 0)
+        // window.input_dilation
+        for window in windows
+    ]
     for role in roles:
-        order, elements = problem.orders[role], problem.count(problem.orders[role])
-        long = [name for name in order if problem.sizes[name] > 1]
-        is_in_order = walked == [name[1:] or name for name in long[: len(walked)]]
-        if not is_in_order or elements * vectors.size < _LEAST_BYTES or products > most_reuse * elements:
+        order = problem.orders[role]
+        elements = problem.count(order)
+        # A stage is one contiguous piece of the tensor only if the loops traverse its outermost axes, in order.
+        layout = [_dimension(axis) for axis in order if problem.sizes[axis] > 1]
+        if traversed != layout[: len(traversed)]:
             continue
-        # The input's window reaches past the place of the outputs.
-        halos = (
-            max(w.padded - max(w.output * w.stride, w.span) - w.low + 1, 0) // w.input_dilation for w in conv.windows
-        )
-        ahead = sum(halo * nest.strides[role][f"i{d}"] for d, halo in enumerate(halos))
-        region = math.ceil(elements / steps)
-        share = ceil_div(region, nest.tiles_each * nest.columns_each)
-        vectors.prefetch(vectors.at(buffers[role], (step + 1) * region + visit * share + ahead), share)
+        if elements * vectors.element_bytes < _MIN_BYTES or useful_products > max_reuse * elements:
+            continue
+        halo_offset = sum(halo * schedule.strides[role][f"i{dimension}"] for dimension, halo in enumerate(halos))
+        stage_size = math.ceil(elements / stages)
+        share = ceil_div(stage_size, schedule.tiles_per_chunk * schedule.strips_per_task)
+        vectors.prefetch(vectors.at(buffers[role], (stage + 1) * stage_size + visit * share + halo_offset), share)
+
+
+def _dimension(axis: str) -> str:
+    """Return a name that the axes of one spatial dimension share: `i1`, `w1` and `o1` give `1`, and `n` stays `n`."""
+    return axis[1:] or axis

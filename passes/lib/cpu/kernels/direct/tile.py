@@ -1,4 +1,11 @@
-"""The code that adds up one tile's products, over one block of the sum."""
+"""Emit the multiply-adds of one tile of a direct convolution, over one block of the reduction.
+
+`kernel.py` calls this for each tile, and hands the sums to `store.py`. Padding is never multiplied. Rows that would
+read it are left out, by a switch over the possible sets of rows, each of which has a loop nest of its own. Lanes that
+would read it are masked. `codegen/footprint.py` does the arithmetic for both, and defines steps and runs.
+
+The accumulators are a flat list, row by row: row `r` and register `c` of a tile with 2 registers is at `2 * r + c`.
+"""
 
 from __future__ import annotations
 
@@ -6,217 +13,333 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from hlopass.passes.lib.cpu.codegen.code import Index, Value, Values, least, most
-from hlopass.passes.lib.cpu.codegen.reach import Taps
-from hlopass.passes.lib.cpu.codegen.vectors import LoadCache, Vectors
-from hlopass.passes.lib.cpu.kernels.direct.panel import Block
+from hlopass.passes.lib.cpu.codegen.code import Index, Value, Values, index_max, index_min
+from hlopass.passes.lib.cpu.codegen.footprint import TapRange
+from hlopass.passes.lib.cpu.codegen.vectors import LoadCache, VectorBuilder
+from hlopass.passes.lib.cpu.kernels.direct.panel import BlockBounds
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, Schedule
 
-# The products of an innermost loop, each as a step along the rows' taps and a row.
-Pairs = Sequence[tuple[int, int]]
-Range = tuple[Index, Index]
-# From an index, the pointers there and the sums, to the new sums.
-_Body = Callable[[Index, Values, Values], Values]
+# What the body of the innermost loop computes, as pairs of a step along the rows' taps and a row. The step is relative
+# to the loop's own, so it is always 0 unless those taps are unrolled or jammed.
+_StepsAndRows = Sequence[tuple[int, int]]
+_Bounds = tuple[Index, Index]
+# The body of a loop. It takes the index, the two operands' pointers at that index and the sums, and gives the new sums.
+_LoopBody = Callable[[Index, Values, Values], Values]
 
 
-class _Term(NamedTuple):
+class _Product(NamedTuple):
+    """One multiply-add in the body of the innermost loop, by its offsets from that body's pointers."""
+
     feature: int
     step: int
     row: int
     column: int
+    """The register within the row."""
 
 
-class Tile:
-    """`origin` is its first element, and `width` the number of its columns that exist."""
+class DirectTile:
+    """Emits the code of the tile whose first element is at `origin` in the result, and which has `width` columns.
+
+    `weight_strides` are those of the memory that the weights are read from, which may be a panel.
+    """
 
     def __init__(
         self,
-        nest: Schedule,
-        vectors: Vectors,
-        kernel_strides: Mapping[str, int],
+        schedule: Schedule,
+        vectors: VectorBuilder,
+        weight_strides: Mapping[str, int],
         origin: Mapping[str, Index],
         width: int,
     ) -> None:
-        self._nest, self._vectors, self._code, self._origin, self._width = nest, vectors, vectors.code, origin, width
-        self._kernel_strides = kernel_strides
-        self._counts = [min(nest.per_column, width - first) for first in range(0, width, nest.per_column)]
-        self._taps: dict[str, Taps] = {}
-        self.rows: Index = nest.row_count
-        if nest.rows[0] == "o":
-            self.rows = nest.reach(nest.rows).count(origin[nest.rows], nest.row_count)
-        elif len(nest.row_ranges) > 1:
-            self.rows = least(nest.row_count, nest.problem.sizes[nest.rows] - origin[nest.rows])
+        self._schedule = schedule
+        self._vectors = vectors
+        self._code = vectors.code
+        self._weight_strides = weight_strides
+        self._origin = origin
+        self._width = width
+        # How many columns each register of a row holds. The last may not be full.
+        per_register = schedule.columns_per_register
+        self._register_widths = [min(per_register, width - first) for first in range(0, width, per_register)]
+        self._tap_ranges: dict[str, TapRange] = {}
 
-    def sums(self, x: Value, kernel: Value, block: Block) -> list[Values]:
-        """For each row, its registers."""
-        nest, origin = self._nest, self._origin
-        x_offset: Index = sum(origin.get(name, 0) * nest.strides[INPUT][name] for name in "ng")
-        kernel_offset: Index = sum(origin.get(name, 0) * nest.strides[KERNEL][name] for name in "gf" if not nest.packed)
-        for axis in (name for name in nest.summed if name != "c"):
-            output = f"o{axis[1:]}"
-            count = self.rows if output == nest.rows else self._width if output == nest.columns else 1
-            self._taps[axis] = taps = nest.reach(axis).taps(origin[output], count, *block[axis])
-            x_offset += taps.input * nest.strides[INPUT][f"i{axis[1:]}"]
-            kernel_offset += taps.tap * self._kernel_strides[axis]
-        loops = {name: block[name] if name == "c" else self._taps[name][2:] for name in nest.loops}
-        pointers = self._vectors.at(x, x_offset), self._vectors.at(kernel, kernel_offset)
-        columns = len(self._counts)
-        compute = self._by_patterns if nest.unrolled else self._by_runs
-        sums = compute(loops, pointers, [self._vectors.zero] * (nest.row_count * columns))
+        row_axis = schedule.row_axis
+        self.rows: Index = schedule.row_count
+        """How many of the tile's rows exist. The last tile along the rows' axis may be short."""
+        if row_axis[0] == "o":
+            self.rows = schedule.footprint(row_axis).existing_rows(origin[row_axis], schedule.row_count)
+        elif len(schedule.row_ranges) > 1:
+            self.rows = index_min(schedule.row_count, schedule.problem.sizes[row_axis] - origin[row_axis])
+
+    def accumulate(self, x: Value, weights: Value, block: BlockBounds) -> list[Values]:
+        """Emit the products of one block, and return the accumulators of each row.
+
+        `x` points to the start of the input, and `weights` is what `WeightPanel.prepare` returned.
+        """
+        schedule = self._schedule
+        origin = self._origin
+        x_offset: Index = sum(origin.get(axis, 0) * schedule.strides[INPUT][axis] for axis in "ng")
+        weight_offset: Index = 0
+        if not schedule.is_packed:
+            weight_offset = sum(origin.get(axis, 0) * schedule.strides[KERNEL][axis] for axis in "gf")
+
+        # Narrow the block's taps to those at which the tile reads the input, and move both pointers to step 0.
+        tile_shape = {schedule.column_axis: self._width, schedule.row_axis: self.rows}
+        bounds = {"c": block["c"]}
+        for axis in schedule.reduction_axes:
+            if axis == "c":
+                continue
+            output_axis = f"o{axis[1:]}"
+            taps = schedule.footprint(axis).taps(origin[output_axis], tile_shape.get(output_axis, 1), *block[axis])
+            self._tap_ranges[axis] = taps
+            bounds[axis] = taps.start, taps.stop
+            x_offset += taps.input * schedule.strides[INPUT][f"i{axis[1:]}"]
+            weight_offset += taps.tap * self._weight_strides[axis]
+        loops = {axis: bounds[axis] for axis in schedule.loop_axes}
+        pointers = self._vectors.at(x, x_offset), self._vectors.at(weights, weight_offset)
+
+        columns = len(self._register_widths)
+        emit_switch = self._switch_on_pattern if schedule.is_unrolled else self._switch_on_row_range
+        sums = emit_switch(loops, pointers, [self._vectors.zero] * (schedule.row_count * columns))
         return [sums[first : first + columns] for first in range(0, len(sums), columns)]
 
-    def _by_patterns(self, loops: Mapping[str, Range], pointers: Sequence[Value], sums: Values) -> Values:
-        """The tiles at the edges, and those between them, each have code of their own."""
-        nest, patterns = self._nest, self._nest.patterns
-        output, period = self._origin[nest.rows], nest.reach(nest.rows).period
+    def _switch_on_pattern(self, loops: Mapping[str, _Bounds], pointers: Sequence[Value], sums: Values) -> Values:
+        """Emit the tile with its rows' taps unrolled: one case for interior tiles, and one for each kind of edge."""
+        schedule = self._schedule
+        patterns = schedule.patterns
+        # Kinds of tile that have the same pairs get the same callback, and so share their code.
         bodies = {
-            pairs: functools.partial(self._some, loops, pointers, pairs, sums) for pairs in patterns.pairs.values()
+            pairs: functools.partial(self._emit_case, loops, pointers, pairs, sums) for pairs in patterns.pairs.values()
         }
         cases = {kind: bodies[pairs] for kind, pairs in patterns.pairs.items()}
-        return self._code.switch(patterns.kind(output // (nest.row_count * period), output % period), cases, cases[0])
+        output = self._origin[schedule.row_axis]
+        period = schedule.footprint(schedule.row_axis).period
+        kind = patterns.kind(output // (schedule.row_count * period), output % period)
+        return self._code.switch(kind, cases, cases[0])
 
-    def _by_runs(self, loops: Mapping[str, Range], pointers: Sequence[Value], sums: Values) -> Values:
-        """Near an edge only some rows read the input. The taps at which those are the same rows make one run."""
-        nest, base = self._nest, self._nest.row_count + 1
+    def _switch_on_row_range(self, loops: Mapping[str, _Bounds], pointers: Sequence[Value], sums: Values) -> Values:
+        """Emit the tile with a loop over its rows' taps: one case for each range of rows that may read the input.
 
-        def dispatch(first: Index, end: Index, loops: Mapping[str, Range], sums: Values) -> Values:
-            cases = {
-                a * base + b: functools.partial(self._some, loops, pointers, [(0, row) for row in range(a, b)], sums)
-                for a, b in nest.row_ranges
-            }
-            # An empty range may start or end anywhere.
-            return self._code.switch(least(first, nest.row_count) * base + most(end, 0), cases, lambda: sums)
+        With padding, an outer loop splits those taps into runs, during each of which the range stays the same.
+        """
+        schedule = self._schedule
+        # A range is encoded as `first * radix + end`.
+        radix = schedule.row_count + 1
 
-        if nest.rows[0] != "o" or not nest.reach(nest.rows).is_padded:
+        def dispatch(first_row: Index, end_row: Index, loops: Mapping[str, _Bounds], sums: Values) -> Values:
+            cases = {}
+            for first, end in schedule.row_ranges:
+                pairs = [(0, row) for row in range(first, end)]
+                cases[first * radix + end] = functools.partial(self._emit_case, loops, pointers, pairs, sums)
+            # An empty range may start or end anywhere. Clamping keeps its key from colliding with a real one.
+            key = index_min(first_row, schedule.row_count) * radix + index_max(end_row, 0)
+            return self._code.switch(key, cases, lambda: sums)
+
+        if schedule.row_axis[0] != "o" or not schedule.footprint(schedule.row_axis).is_padded:
             return dispatch(0, self.rows, loops, sums)
-        taps = self._taps[nest.row_taps]
+        taps = self._tap_ranges[schedule.row_tap_axis]
 
-        def run(step: Index, sums: Values) -> tuple[Index, Values]:
-            first, end, stop = nest.reach(nest.rows).run(taps, step, self.rows)
-            return stop, dispatch(first, end, {**loops, nest.row_taps: (step, stop)}, sums)
+        def emit_run(step: Index, sums: Values) -> tuple[Index, Values]:
+            run = schedule.footprint(schedule.row_axis).run_from(taps, step, self.rows)
+            run_loops = {**loops, schedule.row_tap_axis: (step, run.end_step)}
+            return run.end_step, dispatch(run.first_row, run.end_row, run_loops, sums)
 
-        return self._code.advance(taps.start, taps.stop, run, sums)
+        return self._code.while_below(taps.start, taps.stop, emit_run, sums)
 
-    def _some(self, loops: Mapping[str, Range], pointers: Sequence[Value], pairs: Pairs, sums: Values) -> Values:
-        """The loops carry only the sums that they change."""
+    def _emit_case(
+        self, loops: Mapping[str, _Bounds], pointers: Sequence[Value], pairs: _StepsAndRows, sums: Values
+    ) -> Values:
+        """Emit the loop nest of one case of the switch. Its loops carry only the sums of the rows that it changes."""
         if not pairs:
             return sums
-        rows, columns = [row for _, row in pairs], len(self._counts)
-        first, end = min(rows) * columns, (max(rows) + 1) * columns
-        return [*sums[:first], *self._loop(list(loops.items()), pointers, pairs, sums[first:end], None), *sums[end:]]
+        rows = [row for _, row in pairs]
+        columns = len(self._register_widths)
+        first = min(rows) * columns
+        end = (max(rows) + 1) * columns
+        changed = self._emit_loops(list(loops.items()), pointers, pairs, sums[first:end], None)
+        return [*sums[:first], *changed, *sums[end:]]
 
-    def _loop(
+    def _emit_loops(
         self,
-        loops: Sequence[tuple[str, Range]],
+        loops: Sequence[tuple[str, _Bounds]],
         pointers: Sequence[Value],
-        pairs: Pairs,
+        pairs: _StepsAndRows,
         sums: Values,
-        lanes: Range | None,
+        valid_lanes: _Bounds | None,
     ) -> Values:
-        """`lanes` are those that may be read, if not all may."""
-        nest, code = self._nest, self._code
-        if not loops or (len(loops) == 1 and nest.unrolls_features):
-            return self._products(pointers, pairs, sums, nest.problem.conv.inputs if loops else 1, lanes)
-        (axis, (start, stop)), *inner = loops
+        """Emit the first of `loops`, with the others nested in it, and return the new sums.
 
-        steps = [self._step(role, axis) for role in (INPUT, KERNEL)]
+        `valid_lanes` is the range of lanes that may be loaded, counted across a row's registers. None means all.
+        """
+        schedule = self._schedule
+        code = self._code
+        if not loops:
+            return self._emit_products(pointers, pairs, sums, 1, valid_lanes)
+        if len(loops) == 1 and schedule.unrolls_features:
+            return self._emit_products(pointers, pairs, sums, schedule.problem.conv.inputs, valid_lanes)
+        (axis, (start, stop)), *inner_loops = loops
+        emit_loop = functools.partial(self._emit_pointer_loop, axis, pointers)
 
-        def moved(index: Index) -> Values:
-            return [self._vectors.at(pointer, index * step) for pointer, step in zip(pointers, steps, strict=True)]
+        def plain_body(_: Index, at: Values, sums: Values, pairs: _StepsAndRows = pairs) -> Values:
+            return self._emit_loops(inner_loops, at, pairs, sums, valid_lanes)
 
-        def plain(_: Index, at: Values, sums: Values, pairs: Pairs = pairs) -> Values:
-            return self._loop(inner, at, pairs, sums, lanes)
-
-        def walk(start: Index, stop: Index, body: _Body, sums: Values, each: int = 1) -> Values:
-            def trip(index: Index, values: Values) -> Values:
-                sums = body(index, values[:2], values[2:])
-                after = (
-                    self._vectors.at(pointer, code.hidden(step * each))
-                    for pointer, step in zip(values[:2], steps, strict=True)
-                )
-                return [*after, *sums]
-
-            return code.loop(start, stop, trip, [*moved(start), *sums], each)[2:]
-
-        if nest.jam > 1 and axis == nest.row_taps and (pairs[0][1], pairs[-1][1] + 1) in nest.jammed_ranges:
-            several = [(step, row) for step in range(nest.jam) for _, row in pairs]
-            end, count = stop - most(stop - start, 0) % nest.jam, len(sums)
-            copies = [*sums, *[self._vectors.zero] * count * (nest.copies - 1)]
-            copies = walk(start, end, functools.partial(plain, pairs=several), copies, nest.jam)
+        row_range = pairs[0][1], pairs[-1][1] + 1
+        if axis == schedule.row_tap_axis and row_range in schedule.jammed_ranges:
+            # Take `jam_factor` taps per trip, add up the copies of the accumulators, and then take the leftover taps.
+            jammed_pairs = [(step, row) for step in range(schedule.jam_factor) for _, row in pairs]
+            jammed_body = functools.partial(plain_body, pairs=jammed_pairs)
+            jammed_stop = stop - index_max(stop - start, 0) % schedule.jam_factor
+            count = len(sums)
+            copies = sums + [self._vectors.zero] * (count * (schedule.accumulator_copies - 1))
+            copies = emit_loop(start, jammed_stop, jammed_body, copies, schedule.jam_factor)
             add = functools.partial(self._vectors.apply, "fadd")
-            return walk(end, stop, plain, [functools.reduce(add, copies[first::count]) for first in range(count)])
-        if axis == nest.vector:
-            rest = (stop - start) % nest.lanes
-            sums = walk(start, stop - rest, plain, sums, nest.lanes)
-            is_left = least(rest, stop - start) > 0
-            return code.branch(
-                is_left, lambda: self._loop(inner, moved(stop - rest), pairs, sums, (0, rest)), lambda: sums
-            )
-        if nest.vector != f"o{axis[1:]}" or not (nest.reach(axis).is_padded or nest.reach(axis).period > 1):
-            return walk(start, stop, plain, sums)
+            sums = [functools.reduce(add, copies[index::count]) for index in range(count)]
+            return emit_loop(jammed_stop, stop, plain_body, sums)
 
-        def at_edge(index: Index, at: Values, sums: Values) -> Values:
-            reach = nest.reach(axis)
-            first, end = reach.rows(self._taps[axis].input + index * reach.input_step, self._width)
-            cut = functools.partial(self._loop, inner, at, pairs, sums, (first, end))
-            if nest.column_grid[nest.columns] == 1 and not nest.problem.is_kernel_gradient:
-                return cut()
-            return code.branch(end - first < self._width, cut, lambda: plain(index, at, sums))
+        if axis == schedule.vector_axis:
+            # The lanes run along this axis, so take whole vectors, and then a masked one for the remainder.
+            remainder = (stop - start) % schedule.lanes
+            sums = emit_loop(start, stop - remainder, plain_body, sums, schedule.lanes)
 
-        return walk(start, stop, at_edge, sums)
+            def masked_tail() -> Values:
+                at = self._advanced(pointers, axis, stop - remainder)
+                return self._emit_loops(inner_loops, at, pairs, sums, (0, remainder))
 
-    def _products(
-        self, pointers: Sequence[Value], pairs: Pairs, sums: Values, features: int, lanes: Range | None
+            return code.branch(index_min(remainder, stop - start) > 0, masked_tail, lambda: sums)
+
+        if schedule.vector_axis != f"o{axis[1:]}":
+            return emit_loop(start, stop, plain_body, sums)
+        footprint = schedule.footprint(axis)
+        if not footprint.is_padded and footprint.period == 1:
+            return emit_loop(start, stop, plain_body, sums)
+
+        # These are the taps of the lanes' own dimension, and at some of them some lanes fall outside the input.
+        def edge_body(step: Index, at: Values, sums: Values) -> Values:
+            first_input = self._tap_ranges[axis].input + step * footprint.input_step
+            first, end = footprint.rows_in_bounds(first_input, self._width)
+            masked = functools.partial(self._emit_loops, inner_loops, at, pairs, sums, (first, end))
+            if schedule.strip_grid[schedule.column_axis] == 1 and not schedule.problem.is_kernel_gradient:
+                # One strip touches both edges, so an unmasked version would seldom run.
+                return masked()
+            return code.branch(end - first < self._width, masked, lambda: plain_body(step, at, sums))
+
+        return emit_loop(start, stop, edge_body, sums)
+
+    def _emit_pointer_loop(
+        self,
+        axis: str,
+        pointers: Sequence[Value],
+        start: Index,
+        stop: Index,
+        body: _LoopBody,
+        sums: Values,
+        step: int = 1,
     ) -> Values:
-        nest, columns, rows = self._nest, len(self._counts), [row for _, row in pairs]
-        first, count, sums = min(rows), (max(rows) + 1 - min(rows)) * columns, list(sums)
-        if nest.unrolled or nest.jam > 1:
-            # An input is used up before the next is loaded, while the kernel stays in registers.
-            reach = nest.reach(nest.rows)
-            pairs = sorted(pairs, key=lambda pair: pair[0] * reach.input_step + pair[1] * reach.row_step)
-        terms = [_Term(c, *pair, column) for c in range(features) for pair in pairs for column in range(columns)]
-        # LLVM would keep the inputs that the features of a group share, and spill them.
-        each = len(terms) // (features if nest.vector == "g" and len(set(rows)) < len(rows) else 1)
-        for start in range(0, len(terms), each):
+        """Emit a loop along `axis` that carries both operands' pointers beside the sums. `pointers` are for index 0."""
+
+        def trip(index: Index, carried: Values) -> Values:
+            at = carried[:2]
+            new_sums = body(index, at, carried[2:])
+            next_pointers = [
+                self._vectors.at(pointer, self._code.opaque(self._step(role, axis) * step))
+                for role, pointer in enumerate(at)
+            ]
+            return [*next_pointers, *new_sums]
+
+        return self._code.loop(start, stop, trip, [*self._advanced(pointers, axis, start), *sums], step)[2:]
+
+    def _advanced(self, pointers: Sequence[Value], axis: str, index: Index) -> Values:
+        """Return the pointers to the input and the weights, moved by `index` steps along `axis`."""
+        return [self._vectors.at(pointer, index * self._step(role, axis)) for role, pointer in enumerate(pointers)]
+
+    def _emit_products(
+        self, pointers: Sequence[Value], pairs: _StepsAndRows, sums: Values, features: int, valid_lanes: _Bounds | None
+    ) -> Values:
+        """Emit the body of the innermost loop: a multiply-add for each of `features`, each pair and each register."""
+        schedule = self._schedule
+        columns = len(self._register_widths)
+        rows = [row for _, row in pairs]
+        first_row = min(rows)
+        sums_per_copy = (max(rows) + 1 - first_row) * columns
+        if schedule.is_unrolled or schedule.jam_factor > 1:
+            # Go in the order of the inputs, so that each is used up before the next is loaded. The weights stay in
+            # registers.
+            footprint = schedule.footprint(schedule.row_axis)
+            pairs = sorted(pairs, key=lambda pair: pair[0] * footprint.input_step + pair[1] * footprint.row_step)
+        products = [
+            _Product(feature, step, row, column)
+            for feature in range(features)
+            for step, row in pairs
+            for column in range(columns)
+        ]
+
+        # The features of a group are shuffled out of the same loads. With several taps, LLVM would keep all those loads
+        # alive and spill them, so each feature loads its own, behind a barrier.
+        has_several_taps = len(set(rows)) < len(rows)
+        batch_size = len(products) // features if schedule.vector_axis == "g" and has_several_taps else len(products)
+        sums = list(sums)
+        for start in range(0, len(products), batch_size):
             if start:
-                self._code.forget_memory()
-            x, kernel = (self._reader(role, pointer, terms, lanes) for role, pointer in enumerate(pointers))
-            for term in terms[start : start + each]:
-                place = ((term.row - first) * columns + term.column + term.step * count) % len(sums)
-                sums[place] = self._vectors.multiply_add(x(term), kernel(term), sums[place])
+                self._code.compiler_barrier()
+            load_input = self._loader(INPUT, pointers[INPUT], products, valid_lanes)
+            load_weights = self._loader(KERNEL, pointers[KERNEL], products, valid_lanes)
+            for product in products[start : start + batch_size]:
+                # Successive steps take turns on the copies of the accumulators, if there are several.
+                index = (product.row - first_row) * columns + product.column
+                index = (index + product.step * sums_per_copy) % len(sums)
+                sums[index] = self._vectors.multiply_add(load_input(product), load_weights(product), sums[index])
         return sums
 
-    def _reader(
-        self, role: int, pointer: Value, terms: Sequence[_Term], lanes: Range | None
-    ) -> Callable[[_Term], Value]:
-        nest, vectors = self._nest, self._vectors
-        steps = [
-            self._step(role, axis) for axis in ("c", nest.row_taps if nest.unrolled or nest.jam > 1 else "c", nest.rows)
-        ]
-        steps.append(self._step(role, nest.columns) * nest.per_column)
-        starts = {term: sum(index * step for index, step in zip(term, steps, strict=True)) for term in terms}
-        counts = [nest.lanes] * len(self._counts) if nest.adds_lanes else self._counts
-        if lanes and (role == INPUT or nest.adds_lanes):
+    def _loader(
+        self, role: int, pointer: Value, products: Sequence[_Product], valid_lanes: _Bounds | None
+    ) -> Callable[[_Product], Value]:
+        """Return a function that gives an operand's vector for one of `products`, and emits each load only once."""
+        schedule = self._schedule
+        vectors = self._vectors
+        has_several_steps = schedule.is_unrolled or schedule.jam_factor > 1
+        feature_step = self._step(role, "c")
+        tap_step = self._step(role, schedule.row_tap_axis) if has_several_steps else 0
+        row_step = self._step(role, schedule.row_axis)
+        column_step = self._step(role, schedule.column_axis) * schedule.columns_per_register
+        starts = {
+            product: product.feature * feature_step
+            + product.step * tap_step
+            + product.row * row_step
+            + product.column * column_step
+            for product in products
+        }
+        # How many indices of the vector's axis each register of a row holds.
+        counts = [schedule.lanes] * len(self._register_widths) if schedule.reduces_lanes else self._register_widths
+
+        # The weights need a mask only if they too run along the lanes.
+        if valid_lanes and (role == INPUT or schedule.reduces_lanes):
+            lane_step = self._step(role, schedule.vector_axis)
 
             @functools.cache
             def masks(column: int) -> list[Value | None]:
-                first, end = (lane - column * nest.lanes for lane in lanes)
-                return vectors.strided_masks(self._step(role, nest.vector), counts[column], first, end)
+                first, end = (lane - column * schedule.lanes for lane in valid_lanes)
+                return vectors.strided_masks(lane_step, counts[column], first, end)
 
             @functools.cache
-            def masked(start: int, column: int) -> Value:
-                return vectors.strided(
-                    vectors.at(pointer, start), self._step(role, nest.vector), counts[column], masks(column)
-                )
+            def masked_load(start: int, column: int) -> Value:
+                return vectors.load_strided(vectors.at(pointer, start), lane_step, counts[column], masks(column))
 
-            return lambda term: masked(starts[term], 0 if nest.adds_lanes else term.column)
-        is_panel = role == KERNEL and nest.packed
-        patterns = [tuple(range(nest.lanes)) if is_panel else nest.lane_offsets(role, count) for count in counts]
-        offsets = {term: tuple(start + offset for offset in patterns[term.column]) for term, start in starts.items()}
-        reader = LoadCache(vectors, pointer, min(starts.values()), max(map(max, offsets.values())))
-        return lambda term: reader.get(offsets[term])
+            # If the lanes are added up, all registers of a row have the same lanes, and so the same masks.
+            return lambda product: masked_load(starts[product], 0 if schedule.reduces_lanes else product.column)
+
+        if role == KERNEL and schedule.is_packed:
+            # A panel's rows are padded to whole vectors.
+            lane_offsets = [tuple(range(schedule.lanes))] * len(counts)
+        else:
+            lane_offsets = [schedule.lane_offsets(role, count) for count in counts]
+        offsets = {
+            product: tuple(start + offset for offset in lane_offsets[product.column])
+            for product, start in starts.items()
+        }
+        cache = LoadCache(vectors, pointer, min(starts.values()), max(map(max, offsets.values())))
+        return lambda product: cache.get(offsets[product])
 
     def _step(self, role: int, axis: str) -> int:
+        """Return `Schedule.step`, but for the weights as they are read: perhaps from a panel, or backwards."""
         if role == KERNEL:
-            return self._kernel_strides[axis] * (self._nest.reach(axis).tap_step if axis[0] == "w" else 1)
-        return self._nest.step(role, axis)
+            return self._weight_strides[axis] * (self._schedule.footprint(axis).tap_step if axis[0] == "w" else 1)
+        return self._schedule.step(role, axis)

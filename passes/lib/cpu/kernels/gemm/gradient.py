@@ -1,6 +1,16 @@
-"""The kernel of a wide layer's kernel gradient: a sum over positions, whose two operands are both packed.
+"""The implicit GEMM kernel for the gradient of a layer's weights.
 
-As a convolution, its batch is the layer's input features, which lie innermost, and its output positions are the taps.
+For each tap of the layer, that gradient is one matrix product:
+
+    gradient[tap, c, f] = sum over examples and positions of  input[position + tap, c] * cotangent[position, f]
+
+So the rows are the layer's input features, the columns its output features, and the terms its examples and positions.
+Both operands are packed. The *left* one is the layer's input, and the *right* one, which forms the panels, is the
+cotangent. The package's docstring has the loops.
+
+JAX states this gradient as a convolution with the roles exchanged, and `blocking.problem` is that convolution. Its
+`batch` is the layer's input features, which must be innermost. Its `inputs` are the layer's examples, its taps are the
+layer's positions, and its output positions are the layer's taps. In this file, "tap" means a tap of the layer.
 """
 
 from __future__ import annotations
@@ -18,236 +28,349 @@ import numpy as np
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu.codegen.code import (
-    Code,
+    CodeBuilder,
     Condition,
     Index,
-    Integers,
+    IntArray,
     Value,
     Values,
-    ceiling,
-    choose,
-    digits,
-    least,
-    most,
+    delinearize,
+    index_ceil_div,
+    index_max,
+    index_min,
+    index_select,
 )
-from hlopass.passes.lib.cpu.codegen.reach import Reach, flops_of
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels.gemm.product import ROWS, GemmBlocking, TileEmitter
-from hlopass.passes.lib.cpu.kernels.gemm.skipping import UNROLL, Skipper, SparseTile
+from hlopass.passes.lib.cpu.codegen.footprint import WindowFootprint, convolution_flops
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
+from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, GemmBlocking, Microkernel
+from hlopass.passes.lib.cpu.kernels.gemm.skipping import TERM_UNROLL, SparseTile, ZeroSkipper
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
-# A tile's rows are packed as one vector of this many.
-PACKED_ROWS = 8
-# So many terms ahead, a row of the input is asked for.
-_AHEAD = 8
+# One term of a tile's rows is packed with a vector of this many lanes, so there must be at least so many rows.
+PACKING_LANES = 8
+# While it is packed, the left operand is prefetched this many terms ahead.
+_PREFETCH_TERMS = 8
+_WORDS_PER_CACHE_LINE = 16
+# The indices of the two operands.
+_LEFT, _RIGHT = range(2)
+# An entry of `_term_boxes` starts with this many offsets, one for each buffer.
+_BOX_OFFSETS = 3
 
 
 @dataclass(frozen=True)
 class GemmGradientKernel(Kernel):
-    blocks: GemmBlocking
+    """Computes the gradient of a layer's weights. Each task works on one tap."""
+
+    blocking: GemmBlocking
     parts: int = 1
-    """How many partial results there are, one after the other."""
+    """Into how many parts the terms are split for separate tasks.
+
+    Each part writes a partial result of its own. These follow each other in the buffer, and the caller adds them up.
+    """
     rounding: str = ""
-    """The narrow type, if any, to which a result in float32 is rounded."""
+    """`bf16` or `f16` if a result that is stored as float32 is first rounded to that dtype, and otherwise empty."""
 
     takes_narrow = True
 
     @property
     def elements(self) -> list[int]:
-        x, kernel, y = map(self.blocks.problem.count, self.blocks.problem.orders)
-        return [x, kernel, y * self.parts]
+        """Return the sizes of the layer's input, the cotangent, and all partial results together."""
+        x, cotangent, gradient = map(self.blocking.problem.count, self.blocking.problem.orders)
+        return [x, cotangent, gradient * self.parts]
 
     @property
     def flops(self) -> int:
-        return flops_of(self.blocks.problem.conv)
+        """Return the convolution's flops."""
+        return convolution_flops(self.blocking.problem.conv)
 
     @property
     def tasks(self) -> int:
+        """Return the number of tasks in `task_grid`."""
         return math.prod(self.task_grid.values())
 
     @property
     def task_grid(self) -> dict[str, int]:
-        blocks, conv = self.blocks, self.blocks.problem.conv
-        chunks, taps = ceil_div(conv.batch, blocks.tiles * ROWS), math.prod(window.output for window in conv.windows)
-        return {"part": self.parts, "chunk": chunks, "group": blocks.groups, "tap": taps}
+        """Return the grid of the tasks: by part of the terms, by chunk of tiles, by group of panels, and by tap."""
+        conv = self.blocking.problem.conv
+        return {
+            "part": self.parts,
+            "chunk": ceil_div(conv.batch, self.blocking.tiles_per_chunk * TILE_ROWS),
+            "group": self.blocking.group_count,
+            "tap": math.prod(window.output for window in conv.windows),
+        }
 
-    def generate(self, code: Code) -> None:
+    def generate(self, code: CodeBuilder) -> None:
+        """Emit the code of one task."""
         _GradientTask(self, code).emit()
 
 
-def _boxes(problem: Problem) -> np.ndarray:
-    """The terms of each tap: where the first lies in each tensor, and how many there are along each dimension."""
-    (x, kernel, y), of_dimension = problem.strides, []
-    for d, w in enumerate(problem.conv.windows):
-        reach, rows = Reach(w), []
-        for output in range(w.output):
-            tap, at, start, stop = cast(tuple[int, ...], reach.taps(output, 1, 0, w.taps))
-            tap, at = tap + start * reach.tap_step, at + start * reach.input_step
-            tap = w.taps - 1 - tap if w.reversed else tap
-            rows.append((at * x[f"i{d}"], tap * kernel[f"w{d}"], output * y[f"o{d}"], max(stop - start, 0)))
-        of_dimension.append(rows)
-    boxes = (np.reshape(rows, (-1, 4)) for rows in itertools.product(*of_dimension))
-    return np.array([[*box[:, :3].sum(0), *box[:, 3]] for box in boxes])
+def _term_boxes(problem: Problem) -> np.ndarray:
+    """Return, for each tap, the box of the positions at which it reads the layer's input and not padding.
+
+    An entry has the offset of the box's first term in each operand, the offset of the tap in the result, and then the
+    box's extent along each dimension. With 8 positions, 3 taps and a padding of 1, the extents are 7, 8 and 7.
+    """
+    left_strides, right_strides, result_strides = problem.strides
+    entries_by_dimension = []
+    for dimension, window in enumerate(problem.conv.windows):
+        footprint = WindowFootprint(window)
+        entries = []
+        for tap in range(window.output):
+            position, input_index, start, stop = cast(tuple[int, ...], footprint.taps(tap, 1, 0, window.taps))
+            position += start * footprint.tap_step
+            input_index += start * footprint.input_step
+            if window.reversed:
+                position = window.taps - 1 - position
+            left_offset = input_index * left_strides[f"i{dimension}"]
+            right_offset = position * right_strides[f"w{dimension}"]
+            entries.append((left_offset, right_offset, tap * result_strides[f"o{dimension}"], max(stop - start, 0)))
+        entries_by_dimension.append(entries)
+    boxes = []
+    for entries_of_tap in itertools.product(*entries_by_dimension):
+        box = np.reshape(entries_of_tap, (-1, _BOX_OFFSETS + 1))
+        boxes.append([*box[:, :_BOX_OFFSETS].sum(0), *box[:, _BOX_OFFSETS]])
+    return np.array(boxes)
 
 
-def _steps(problem: Problem) -> list[tuple[int, int]]:
-    """How far apart two terms lie in the operands: along the batch of the layer, and along each dimension."""
-    x, kernel, _ = problem.strides
-    reaches = enumerate(map(Reach, problem.conv.windows))
-    steps = ((r.input_step * x[f"i{d}"], r.tap_step * kernel[f"w{d}"] * (-1) ** r.window.reversed) for d, r in reaches)
-    return [(x["c"], kernel["c"]), *steps]
+def _term_strides(problem: Problem) -> list[tuple[int, int]]:
+    """Return the distance between neighbouring terms in the two operands: along the examples, and each dimension."""
+    left_strides, right_strides, _ = problem.strides
+    strides = [(left_strides["c"], right_strides["c"])]
+    for dimension, window in enumerate(problem.conv.windows):
+        footprint = WindowFootprint(window)
+        left = footprint.input_step * left_strides[f"i{dimension}"]
+        right = footprint.tap_step * right_strides[f"w{dimension}"]
+        strides.append((left, -right if window.reversed else right))
+    return strides
 
 
 class _GradientTask:
-    def __init__(self, kernel: GemmGradientKernel, code: Code) -> None:
-        self._kernel, self._code, self._blocks = kernel, code, (blocks := kernel.blocks)
-        problem, conv, given = blocks.problem, blocks.problem.conv, code.parameter
-        self._product = TileEmitter(code, blocks, True)
-        self._vectors, self._eights = self._product.vectors, Vectors(code, "f32", PACKED_ROWS)
-        grid = {name: given(size) for name, size in kernel.task_grid.items()}
-        place, boxes = digits(code.task, grid), code.table(_boxes(problem))
-        box = [boxes[place["tap"] * (3 + conv.rank) + field] for field in range(3 + conv.rank)]
-        *self._operands, y = (self._vectors.at(code.buffer(role), box[role]) for role in range(3))
-        self._y = self._vectors.at(y, place["part"] * given(problem.count(problem.result_order)))
-        self._counts, self._steps = box[3:], [list(map(given, steps)) for steps in _steps(problem)]
-        terms = functools.reduce(operator.mul, self._counts, given(conv.inputs))
-        self._terms = [(place["part"] + edge) * terms // grid["part"] for edge in (0, 1)]
+    """Emits the code of one task. The constructor emits the set-up, and `emit` the loops."""
 
-        self._batch, self._row_step = given(conv.batch), given(problem.strides[2]["n"])
-        self._all_tiles = given(ceil_div(conv.batch, ROWS))
-        first, end = ((place["chunk"] + edge) * self._all_tiles // grid["chunk"] for edge in (0, 1))
-        self._tiles, self._panels = (first, end), self._product.panels_of(place["group"])
-        self._share = given(ceil_div(blocks.depth, max(blocks.tiles - 1, 1)))
+    def __init__(self, kernel: GemmGradientKernel, code: CodeBuilder) -> None:
+        self._code = code
+        self._blocking = blocking = kernel.blocking
+        self._rounding = kernel.rounding
+        problem = blocking.problem
+        conv = problem.conv
+        self._microkernel = Microkernel(code, blocking, has_several_blocks=True)
+        self._vectors = self._microkernel.vectors
+        self._packing_vectors = VectorBuilder(code, "f32", PACKING_LANES)
+        grid = {axis: code.parameter(size) for axis, size in kernel.task_grid.items()}
+        task = delinearize(code.task, grid)
 
-        # Where each term of a block lies in the two operands.
-        self._offsets = [Integers(code, code.scratch("i64", blocks.depth + _AHEAD + 1)) for _ in self._operands]
-        words = ceil_div(blocks.depth, blocks.terms_each) + UNROLL
-        # An odd number of lines, so that the tiles do not compete for the same sets of a cache.
-        self._pitch = (ceil_div(words * ROWS + PACKED_ROWS, 16) | 1) * 16
-        self._left = code.scratch("float", given(blocks.tiles * self._pitch))
-        self._right = code.scratch("float", words * blocks.width)
-        self._skipper = Skipper(code, self._product, blocks, 1, ROWS) if blocks.skips_zeros else None
+        # Look up this task's tap, and take its part of that tap's terms.
+        boxes = code.table(_term_boxes(problem))
+        box_size = _BOX_OFFSETS + conv.rank
+        box = [boxes[task["tap"] * box_size + field] for field in range(box_size)]
+        *self._operands, y = (self._vectors.at(code.buffer(index), box[index]) for index in range(_BOX_OFFSETS))
+        self._y = self._vectors.at(y, task["part"] * code.parameter(problem.count(problem.result_order)))
+        self._box_extents = box[_BOX_OFFSETS:]
+        self._term_strides = [list(map(code.parameter, strides)) for strides in _term_strides(problem)]
+        terms = functools.reduce(operator.mul, self._box_extents, code.parameter(conv.inputs))
+        self._first_term = task["part"] * terms // grid["part"]
+        self._end_term = (task["part"] + 1) * terms // grid["part"]
+
+        # This task's tiles and panels.
+        _, _, result_strides = problem.strides
+        self._row_count = code.parameter(conv.batch)
+        self._result_row_stride = code.parameter(result_strides["n"])
+        self._tile_count = code.parameter(ceil_div(conv.batch, TILE_ROWS))
+        self._first_tile = task["chunk"] * self._tile_count // grid["chunk"]
+        self._end_tile = (task["chunk"] + 1) * self._tile_count // grid["chunk"]
+        self._first_panel, self._end_panel = self._microkernel.panel_range(task["group"])
+        self._prefetches_per_tile = code.parameter(ceil_div(blocking.depth, max(blocking.tiles_per_chunk - 1, 1)))
+
+        # For each operand, the offset of every term of the current block, and of the few after it that are prefetched.
+        self._term_offsets = [
+            IntArray(code, code.alloca("i64", blocking.depth + _PREFETCH_TERMS + 1)) for _ in self._operands
+        ]
+        # A packed tile has `TILE_ROWS` adjacent lanes for each word. It takes an odd number of cache lines, so that the
+        # tiles do not compete for the same sets of the cache.
+        max_words = ceil_div(blocking.depth, blocking.terms_per_word) + TERM_UNROLL
+        tile_lines = ceil_div(max_words * TILE_ROWS + PACKING_LANES, _WORDS_PER_CACHE_LINE) | 1
+        self._tile_pitch = tile_lines * _WORDS_PER_CACHE_LINE
+        self._packed_tiles = code.alloca("float", code.parameter(blocking.tiles_per_chunk * self._tile_pitch))
+        self._panel = code.alloca("float", max_words * blocking.panel_width)
+        self._skipper = None
+        if blocking.skips_zeros:
+            self._skipper = ZeroSkipper(code, self._microkernel, blocking, row_stride=1, term_stride=TILE_ROWS)
 
     def emit(self) -> None:
-        code, blocks, (first, end) = self._code, self._blocks, self._terms
-        # With no term at all, an empty block stores the zeros.
-        count = most(ceiling(end - first, blocks.depth), 1)
-        depth = ceiling(end - first, count)
+        """Emit the loops over the task's blocks, panels and tiles. The blocks are of nearly equal length."""
+        code = self._code
+        blocking = self._blocking
+        first, end = self._first_term, self._end_term
+        # With no terms at all, one empty block still stores the zeros.
+        block_count = index_max(index_ceil_div(end - first, blocking.depth), 1)
+        block_length = index_ceil_div(end - first, block_count)
 
-        def of_block(number: Index) -> None:
-            start = first + number * depth
-            length = most(least(depth, end - start), 0)
-            located = choose(length > 0, length + _AHEAD, 0)
-            code.each(0, located, lambda index: self._locate(index, least(start + index, end - 1)))
-            words = ceiling(length, blocks.terms_each * UNROLL) * UNROLL
-            self._pack_left(length, words)
+        def emit_block(block: Index) -> None:
+            start = first + block * block_length
+            terms = index_max(index_min(block_length, end - start), 0)
+            located = index_select(terms > 0, terms + _PREFETCH_TERMS, 0)
+            code.for_each(0, located, lambda index: self._locate_term(index, index_min(start + index, end - 1)))
+            # Packing pads the block with zeros, to whole trips of the microkernel.
+            words = index_ceil_div(terms, blocking.terms_per_word * TERM_UNROLL) * TERM_UNROLL
+            self._pack_tiles(terms, words)
             if skipper := self._skipper:
-                code.each(*self._tiles, lambda tile: skipper.mark(self._tile(tile, words)))
+                self._for_each_tile(lambda tile: skipper.find_nonzeros(self._packed_tile(tile, words)))
 
-            def of_panel(panel: Index) -> None:
-                self._pack_right(length, words, panel)
-                multiply = self._multiplier(words, number < 1)
-                code.each(*self._tiles, lambda tile: self._of_tile(panel, tile, length, multiply, number > count - 2))
+            def emit_panel(panel: Index) -> None:
+                self._pack_panel(terms, words, panel)
+                multiply = self._tile_multiplier(words, block < 1)
+                self._for_each_tile(lambda tile: self._emit_tile(panel, tile, terms, multiply, block > block_count - 2))
 
-            code.each(*self._panels, of_panel)
+            code.for_each(self._first_panel, self._end_panel, emit_panel)
 
-        code.each(0, count, of_block)
+        code.for_each(0, block_count, emit_block)
 
-    def _locate(self, index: Index, term: Index) -> None:
-        sizes = {str(axis): count for axis, count in enumerate((self._batch, *self._counts))}
-        place = list(digits(term, sizes).values())
-        for role, table in enumerate(self._offsets):
-            table[index] = sum(at * steps[role] for at, steps in zip(place, self._steps, strict=True))
+    def _for_each_tile(self, body: Callable[[Index], None]) -> None:
+        """Emit a loop over the tiles of the task's chunk."""
+        self._code.for_each(self._first_tile, self._end_tile, body)
 
-    def _each_word(self, role: int, length: Index, words: Index, body: Callable[[Index, Values], None]) -> None:
-        """`body` gets the starts of the terms that share a lane. Past the block's end there are fewer, or none."""
-        code, each = self._code, self._blocks.terms_each
+    def _locate_term(self, index: Index, term: Index) -> None:
+        """Compute where `term` of the tap is in both operands, and record that as entry `index` of the block."""
+        # The outermost axis is the examples. `delinearize` never divides by its size, so any run-time value will do.
+        sizes = {str(axis): size for axis, size in enumerate((self._row_count, *self._box_extents))}
+        indices = list(delinearize(term, sizes).values())
+        for operand, offsets in enumerate(self._term_offsets):
+            offsets[index] = sum(at * strides[operand] for at, strides in zip(indices, self._term_strides, strict=True))
 
-        def word(index: Index, terms: int) -> None:
-            offsets = (self._offsets[role][index * each + term] for term in range(terms))
-            body(index, [self._vectors.at(self._operands[role], offset) for offset in offsets])
+    def _for_each_word(self, operand: int, terms: Index, words: Index, body: Callable[[Index, Values], None]) -> None:
+        """Emit `body(word, pointers)` for each of a block's `words`, with a pointer to each of the word's terms.
 
-        code.each(0, length // each, lambda index: word(index, each))
-        if each > 1:
-            code.when(length % each > 0, lambda: word(length // each, 1))
-        code.each(ceiling(length, each), words, lambda index: word(index, 0))
+        Past the block's `terms`, a word has fewer pointers than `terms_per_word`, or none.
+        """
+        code = self._code
+        per_word = self._blocking.terms_per_word
 
-    def _word(self, vectors: Vectors, starts: Values, offset: Index) -> Value:
-        return self._product.word([vectors.load(vectors.at(start, offset)) for start in starts], vectors)
+        def emit_word(word: Index, term_count: int) -> None:
+            pointers = [
+                self._vectors.at(self._operands[operand], self._term_offsets[operand][word * per_word + term])
+                for term in range(term_count)
+            ]
+            body(word, pointers)
 
-    def _pack_left(self, length: Index, words: Index) -> None:
-        """Each store writes past a tile's rows, and the next term's store writes over that."""
-        code, eights, (first, end) = self._code, self._eights, self._tiles
-        # The last tile reads the row's last vector, and shifts it. So does the one before, if the last adds one row.
-        shifts = [PACKED_ROWS - ROWS, *[PACKED_ROWS - ROWS - 1] * (self._blocks.problem.conv.batch % ROWS == 1)]
+        code.for_each(0, terms // per_word, lambda word: emit_word(word, per_word))
+        if per_word > 1:
+            code.when(terms % per_word > 0, lambda: emit_word(terms // per_word, 1))
+        code.for_each(index_ceil_div(terms, per_word), words, lambda word: emit_word(word, 0))
 
-        def word(index: Index, starts: Values) -> None:
-            for term in range(len(starts)):
-                ahead = self._offsets[0][index * self._blocks.terms_each + term + _AHEAD] + first * ROWS
-                eights.prefetch(eights.at(self._operands[0], ahead), (end - first) * ROWS)
-            target = eights.at(self._left, index * ROWS - first * self._pitch)
+    def _load_words(self, vectors: VectorBuilder, pointers: Values, feature: Index) -> Value:
+        """Load a vector of features, from `feature` on, of each of a word's terms, and pack them into words."""
+        terms = [vectors.load(vectors.at(pointer, feature)) for pointer in pointers]
+        return self._microkernel.pack_words(terms, vectors)
 
-            def put(tile: Index, shift: int = 0) -> None:
-                vector = self._word(eights, starts, self._batch - PACKED_ROWS if shift else tile * ROWS)
-                vector = eights.shuffle([vector], range(shift, PACKED_ROWS)) if shift else vector
-                eights.store(vector, eights.at(target, tile * self._pitch))
+    def _pack_tiles(self, terms: Index, words: Index) -> None:
+        """Pack one block of the left operand, for all tiles of the chunk.
 
-            code.each(first, least(end, self._all_tiles - len(shifts)), put)
-            for back, shift in enumerate(shifts, 1):
-                tile = self._all_tiles - back
-                code.when(least(end - 1 - tile, tile - first) > -1, functools.partial(put, tile, shift))
+        Each store writes 8 lanes where a tile has 6 rows, and the next word's store overwrites the extra two.
+        """
+        code = self._code
+        vectors = self._packing_vectors
+        first, end = self._first_tile, self._end_tile
+        # A load of 8 from the last tile's first row would pass the last feature. So that tile loads the last 8
+        # features, and shifts them down by 2. If it adds only one new row, the tile before it must shift too, by 1.
+        shifts = [PACKING_LANES - TILE_ROWS]
+        if self._blocking.problem.conv.batch % TILE_ROWS == 1:
+            shifts.append(PACKING_LANES - TILE_ROWS - 1)
 
-        self._each_word(0, length, words, word)
+        def pack_word(word: Index, pointers: Values) -> None:
+            for term in range(len(pointers)):
+                later_term = word * self._blocking.terms_per_word + term + _PREFETCH_TERMS
+                later_offset = self._term_offsets[_LEFT][later_term] + first * TILE_ROWS
+                vectors.prefetch(vectors.at(self._operands[_LEFT], later_offset), (end - first) * TILE_ROWS)
+            # This is where the word of tile 0 would go, so that it can be indexed by any tile of the chunk.
+            target = vectors.at(self._packed_tiles, word * TILE_ROWS - first * self._tile_pitch)
 
-    def _pack_right(self, length: Index, words: Index, panel: Index) -> None:
-        vectors, width, column = self._vectors, self._blocks.width, self._product.column(panel)
+            def pack_tile(tile: Index, shift: int = 0) -> None:
+                if shift:
+                    last_features = self._load_words(vectors, pointers, self._row_count - PACKING_LANES)
+                    rows = vectors.shuffle([last_features], range(shift, PACKING_LANES))
+                else:
+                    rows = self._load_words(vectors, pointers, tile * TILE_ROWS)
+                vectors.store(rows, vectors.at(target, tile * self._tile_pitch))
 
-        def word(index: Index, starts: Values) -> None:
-            for at in range(0, width, vectors.lanes):
-                vectors.store(self._word(vectors, starts, column + at), vectors.at(self._right, index * width + at))
+            code.for_each(first, index_min(end, self._tile_count - len(shifts)), pack_tile)
+            for from_end, shift in enumerate(shifts, 1):
+                tile = self._tile_count - from_end
+                is_in_chunk = index_min(end - 1 - tile, tile - first) > -1
+                code.when(is_in_chunk, functools.partial(pack_tile, tile, shift))
 
-        self._each_word(1, length, words, word)
+        self._for_each_word(_LEFT, terms, words, pack_word)
+
+    def _pack_panel(self, terms: Index, words: Index, panel: Index) -> None:
+        """Pack one block of the right operand, for the columns of one panel."""
+        vectors = self._vectors
+        width = self._blocking.panel_width
+        first_column = self._microkernel.first_column(panel)
+
+        def pack_word(word: Index, pointers: Values) -> None:
+            for column in range(0, width, vectors.lanes):
+                packed = self._load_words(vectors, pointers, first_column + column)
+                vectors.store(packed, vectors.at(self._panel, word * width + column))
+
+        self._for_each_word(_RIGHT, terms, words, pack_word)
 
     def _first_row(self, tile: Index) -> Index:
-        return least(tile * ROWS, self._batch - ROWS)
+        """Return a tile's first row. The last tile overlaps the one before, so with 16 rows they start at 0, 6, 10."""
+        return index_min(tile * TILE_ROWS, self._row_count - TILE_ROWS)
 
-    def _tile(self, tile: Index, words: Index) -> SparseTile:
-        place = tile - self._tiles[0]
-        return SparseTile(place, ROWS, self._vectors.at(self._left, place * self._pitch), words)
+    def _packed_tile(self, tile: Index, words: Index) -> SparseTile:
+        """Return where a tile's packed rows are."""
+        index = tile - self._first_tile
+        return SparseTile(index, TILE_ROWS, self._vectors.at(self._packed_tiles, index * self._tile_pitch), words)
 
-    def _multiplier(self, words: Index, is_first: Condition) -> Callable[[Index, Value], None]:
-        """It adds a tile's products to the sums in a slot."""
-        vectors, product = self._vectors, self._product
+    def _tile_multiplier(self, words: Index, is_first: Condition) -> Callable[[Index, Value], None]:
+        """Return a function that takes a tile and a slot, and adds the tile's product with the panel to the slot."""
+        vectors = self._vectors
+        panel = self._panel
         if skipper := self._skipper:
-            limit = skipper.limit(self._right, words)
-            return lambda tile, slot: skipper.multiply(self._tile(tile, words), self._right, limit, slot, is_first)
+            threshold = skipper.threshold(panel, words)
+            return lambda tile, slot: skipper.multiply(self._packed_tile(tile, words), panel, threshold, slot, is_first)
 
         def multiply(tile: Index, slot: Value) -> None:
-            start, zeros = self._tile(tile, words).start, [vectors.zero] * (ROWS * self._blocks.vectors)
-            rows = [vectors.at(start, row) for row in range(ROWS)]
-            product.keep(product.multiply(rows, ROWS, self._right, words, UNROLL, zeros), ROWS, slot, is_first)
+            start = self._packed_tile(tile, words).start
+            rows = [vectors.at(start, row) for row in range(TILE_ROWS)]
+            zeros = [vectors.zero] * (TILE_ROWS * self._blocking.vectors_per_row)
+            sums = self._microkernel.multiply(rows, TILE_ROWS, panel, words, TERM_UNROLL, zeros)
+            self._microkernel.add_to_slot(sums, TILE_ROWS, slot, is_first)
 
         return multiply
 
-    def _of_tile(
-        self, panel: Index, tile: Index, length: Index, multiply: Callable[[Index, Value], None], is_last: Condition
+    def _emit_tile(
+        self, panel: Index, tile: Index, terms: Index, multiply: Callable[[Index, Value], None], is_last: Condition
     ) -> None:
-        code, vectors, blocks, place = self._code, self._vectors, self._blocks, tile - self._tiles[0]
-        share, coming = self._share, self._product.column(panel + 1)
+        """Multiply one tile by the packed panel. If this `is_last` of the blocks, also store the tile's result."""
+        code = self._code
+        vectors = self._vectors
+        microkernel = self._microkernel
+        width = self._blocking.panel_width
+        index = tile - self._first_tile
 
-        def fetch(term: Index) -> None:
-            vectors.prefetch(vectors.at(self._operands[1], self._offsets[1][term] + coming), blocks.width)
+        # Each tile prefetches the next panel's columns for a share of the block's terms.
+        next_column = microkernel.first_column(panel + 1)
+        share = self._prefetches_per_tile
 
-        code.each(place * share, least((place + 1) * share, length), fetch)
-        step = self._row_step
-        y = vectors.at(self._y, self._first_row(tile) * step + self._product.column(panel))
-        code.when(
-            is_last, lambda: code.each(0, ROWS, lambda row: vectors.prefetch(vectors.at(y, row * step), blocks.width))
-        )
-        multiply(tile, slot := self._product.slot(panel - self._panels[0], place))
+        def prefetch_term(term: Index) -> None:
+            vectors.prefetch(vectors.at(self._operands[_RIGHT], self._term_offsets[_RIGHT][term] + next_column), width)
 
-        def store(row: Index) -> None:
-            rows = self._product.rows
-            rows.store(rows.rounded(self._product.sums_of(slot, row), self._kernel.rounding), rows.at(y, row * step))
+        code.for_each(index * share, index_min((index + 1) * share, terms), prefetch_term)
 
-        code.when(is_last, functools.partial(code.each, 0, ROWS, store))
+        row_stride = self._result_row_stride
+        corner = vectors.at(self._y, self._first_row(tile) * row_stride + microkernel.first_column(panel))
+
+        def prefetch_row(row: Index) -> None:
+            vectors.prefetch(vectors.at(corner, row * row_stride), width)
+
+        code.when(is_last, lambda: code.for_each(0, TILE_ROWS, prefetch_row))
+        slot = microkernel.slot(panel - self._first_panel, index)
+        multiply(tile, slot)
+
+        def store_row(row: Index) -> None:
+            rows = microkernel.row_vectors
+            sums = rows.rounded(microkernel.load_slot_row(slot, row), self._rounding)
+            rows.store(sums, rows.at(corner, row * row_stride))
+
+        code.when(is_last, lambda: code.for_each(0, TILE_ROWS, store_row))

@@ -1,4 +1,4 @@
-"""The kernel of a wide layer's output, or of its input's gradient. The input has its features innermost."""
+"""The implicit GEMM kernel of a layer's output, or of its input's gradient. `layer_task.py` writes its code."""
 
 from __future__ import annotations
 
@@ -8,65 +8,84 @@ from typing import cast
 
 import numpy as np
 
-from hlopass.passes.lib.cpu.codegen.code import Code
-from hlopass.passes.lib.cpu.codegen.reach import flops_of
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
+from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
 from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Spread
-from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerTask, SkippingTask, Sum
-from hlopass.passes.lib.cpu.kernels.gemm.positions import chunk_count, phase_sizes, tap_offsets
-from hlopass.passes.lib.cpu.kernels.gemm.product import GemmBlocking
+from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerTask, ZeroSkippingLayerTask
+from hlopass.passes.lib.cpu.kernels.gemm.microkernel import GemmBlocking
+from hlopass.passes.lib.cpu.kernels.gemm.positions import TAP_WEIGHTS, layer_task_grid, tap_offsets
+from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionSplit
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
 
 @dataclass(frozen=True)
 class GemmConvKernel(Kernel):
-    blocks: GemmBlocking
+    """Computes `blocking.problem`, whose input has its features innermost, and applies `epilogue` to the sums."""
+
+    blocking: GemmBlocking
     examples: int
-    """How many the table of positions covers. It serves again for the next so many."""
+    """How many examples the tables of positions cover. It divides the batch, and the tables are reused for the rest."""
     is_packed: bool = False
-    """Whether the kernel comes as `packed` gives it."""
+    """Whether the weights were packed at compile time, and so arrive as `pack_weights` returns them."""
     epilogue: Epilogue = field(default_factory=Epilogue)
 
     takes_narrow = True
 
     @property
     def elements(self) -> list[int]:
-        blocks, problem = self.blocks, self.blocks.problem
-        x, kernel, y = map(problem.count, problem.orders)
-        kernel = kernel // problem.conv.outputs * blocks.all_panels * blocks.width if self.is_packed else kernel
-        return [x, kernel, *(spread.count for spread in self.epilogue.spreads), y]
+        """Return the sizes of the input, the weights, the epilogue's operands and the result."""
+        problem = self.blocking.problem
+        x, weights, y = map(problem.count, problem.orders)
+        if self.is_packed:
+            # The features in which the last panel overlaps the one before are stored twice.
+            weights = weights // problem.conv.outputs * self.blocking.panel_count * self.blocking.panel_width
+        return [x, weights, *(spread.count for spread in self.epilogue.spreads), y]
 
     @property
     def flops(self) -> int:
-        return flops_of(self.blocks.problem.conv)
+        """Return the convolution's flops, without the epilogue's."""
+        return convolution_flops(self.blocking.problem.conv)
 
     @property
     def tasks(self) -> int:
+        """Return the number of tasks in `task_grid`."""
         return math.prod(self.task_grid.values())
 
     @property
     def task_grid(self) -> dict[str, int]:
-        blocks = self.blocks
-        chunks = sum(chunk_count(rows, blocks.tiles) for rows in phase_sizes(blocks.problem, self.examples))
-        return {"examples": blocks.problem.conv.batch // self.examples, "chunk": chunks, "group": blocks.groups}
+        """Return the grid of the tasks: by range of `examples`, by chunk of tiles, and by group of panels."""
+        return layer_task_grid(self.blocking, self.examples)
 
     @property
     def mean_depth(self) -> float:
-        """How many terms a block of the sum has."""
-        taps, tap_blocks, features, cuts = cast(tuple[int, ...], Sum.of(self.blocks))
-        return taps * features / (tap_blocks * cuts)
+        """Return the mean number of terms in a block."""
+        taps, tap_blocks, features, feature_blocks = cast(tuple[int, ...], ReductionSplit.plan(self.blocking))
+        return taps * features / (tap_blocks * feature_blocks)
 
     def suits(self, spread: Spread) -> bool:
-        """Whether an epilogue's operand has all of a row's features, or one value for them all."""
-        features = self.blocks.problem.conv.outputs
-        return spread.count == 1 or (spread.count if spread.repeats == 1 else spread.repeats) % features == 0
+        """Return whether the epilogue can read an operand that is broadcast like this.
 
-    def packed(self, kernel: np.ndarray) -> np.ndarray:
-        """The panels of a kernel, each with all of its taps and input features."""
-        blocks, strides = self.blocks, self.blocks.problem.strides[1]
-        rows = np.add.outer(tap_offsets(blocks.problem)[:, 1], np.arange(blocks.problem.conv.inputs) * strides["c"])
-        firsts = np.minimum(np.arange(blocks.all_panels) * blocks.width, blocks.problem.conv.outputs - blocks.width)
-        columns = np.add.outer(firsts, np.arange(blocks.width))
-        return kernel.ravel()[rows.reshape(-1, 1) + columns[:, None] * strides["f"]]
+        For each row, the operand must have either a value for every output feature, or one value for them all.
+        """
+        if spread.count == 1:
+            return True
+        run_length = spread.count if spread.repeats == 1 else spread.repeats
+        return run_length % self.blocking.problem.conv.outputs == 0
 
-    def generate(self, code: Code) -> None:
-        (SkippingTask if self.blocks.skips_zeros else LayerTask)(self, code).emit()
+    def pack_weights(self, weights: np.ndarray) -> np.ndarray:
+        """Return constant weights as panels, in the shape `(panels, taps * input features, panel_width)`."""
+        blocking = self.blocking
+        conv = blocking.problem.conv
+        _, strides, _ = blocking.problem.strides
+        term_offsets = np.add.outer(
+            tap_offsets(blocking.problem)[:, TAP_WEIGHTS], np.arange(conv.inputs) * strides["c"]
+        )
+        width = blocking.panel_width
+        first_columns = np.minimum(np.arange(blocking.panel_count) * width, conv.outputs - width)
+        columns = np.add.outer(first_columns, np.arange(width))
+        return weights.ravel()[term_offsets.reshape(-1, 1) + columns[:, None] * strides["f"]]
+
+    def generate(self, code: CodeBuilder) -> None:
+        """Emit the code of one task."""
+        task_class = ZeroSkippingLayerTask if self.blocking.skips_zeros else LayerTask
+        task_class(code, self.blocking, self.examples, self.epilogue, is_packed=self.is_packed).emit()

@@ -1,384 +1,512 @@
-"""The code of one task of a `GemmConvKernel`."""
+"""Emit one task of the implicit GEMM for a layer's output, or for its input's gradient.
+
+`layer.py` has the kernel that calls this, and the package's docstring draws the loops. The rows come from the tables of
+`positions.py`, and the blocks from `reduction.py`. Sizes are read from parameters and tables wherever possible, so that
+layers of different sizes get the same text, and are compiled once.
+
+A tile normally broadcasts its inputs straight from the input buffer. If they must first be converted, or scanned for
+zeros, they are *staged*: copied to the stack once for each block, where all of the task's panels then read them.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.lib.cpu.codegen.code import Code, Condition, Index, Value, Values, choose, digits, least
+from hlopass.passes.lib.cpu.codegen.code import (
+    CodeBuilder,
+    Condition,
+    Index,
+    Value,
+    Values,
+    delinearize,
+    index_min,
+    index_select,
+)
 from hlopass.passes.lib.cpu.codegen.expression import evaluate
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Spread
-from hlopass.passes.lib.cpu.kernels.gemm.positions import tap_offsets, tiles_of
-from hlopass.passes.lib.cpu.kernels.gemm.product import ROWS, GemmBlocking, TileEmitter
-from hlopass.passes.lib.cpu.kernels.gemm.skipping import TERMS, Skipper, SparseTile
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Spread
+from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, GemmBlocking, Microkernel
+from hlopass.passes.lib.cpu.kernels.gemm.positions import (
+    ROW_INPUT,
+    ROW_RESULT,
+    ROW_TAP_MASK,
+    TAP_INPUT,
+    TAP_WEIGHTS,
+    PositionTables,
+    layer_task_grid,
+    position_tables,
+    tap_offsets,
+)
+from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionBlock, ReductionSplit
+from hlopass.passes.lib.cpu.kernels.gemm.skipping import SKIPPING_DEPTH, SparseTile, ZeroSkipper
 
-if TYPE_CHECKING:
-    from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
+_WORDS_PER_CACHE_LINE = 16
+# The microkernel takes up to this many words in each trip.
+_MAX_UNROLL = 4
+
+# Emits the products of one tile over the current block and panel, and adds them to a slot. It takes the tile and slot.
+_MultiplyTile = Callable[[Index, Value], None]
 
 
-class _ReductionBlock(NamedTuple):
-    """Of the sum."""
+class _NextPanel(NamedTuple):
+    """The block and the panel that are multiplied after the current ones, and whose weights are worth prefetching."""
 
-    first_tap: Index
-    end_tap: Index
-    first_feature: Index
-    features: Index
-
-
-class Sum(NamedTuple):
-    """Its blocks each have some whole taps, or one of the `cuts` of one tap's features."""
-
-    taps: Index
-    tap_blocks: Index
-    features: Index
-    cuts: Index
-
-    @staticmethod
-    def of(blocks: GemmBlocking) -> Sum:
-        inputs, taps = blocks.problem.conv.inputs, math.prod(window.taps for window in blocks.problem.conv.windows)
-        cuts = min(ceil_div(inputs, blocks.depth), inputs // (blocks.lanes * blocks.terms_each))
-        return Sum(taps, ceil_div(taps, max(1, blocks.depth // inputs)), inputs, cuts)
-
-    def blocks_with(self, taps: int) -> list[int]:
-        """The numbers of those that have any tap of these bits. With none, a block still has to store the zeros."""
-        blocks = (self.block(number, 1) for number in range(cast(int, self.tap_blocks * self.cuts)))
-        spans = (range(cast(int, block.first_tap), cast(int, block.end_tap)) for block in blocks)
-        return [number for number, span in enumerate(spans) if any(taps >> tap & 1 for tap in span)] or [0]
-
-    def block(self, number: Index, unit: int) -> _ReductionBlock:
-        """All but a tap's last have a multiple of `unit` features."""
-        taps, cut = digits(number, {"taps": self.tap_blocks, "cut": self.cuts}).values()
-        first_tap, end_tap = ((taps + edge) * self.taps // self.tap_blocks for edge in (0, 1))
-        first, end = ((cut + edge) * (self.features // unit) // self.cuts * unit for edge in (0, 1))
-        return _ReductionBlock(first_tap, end_tap, first, choose(cut < self.cuts - 1, end, self.features) - first)
+    block: ReductionBlock
+    panel: Index
 
 
 class LayerTask:
-    def __init__(self, kernel: GemmConvKernel, code: Code) -> None:
-        self._kernel, self._code, self._blocks = kernel, code, (blocks := kernel.blocks)
-        problem, inputs, given = blocks.problem, blocks.problem.conv.inputs, code.parameter
-        x, self._weights, *self._others, self._y = map(code.buffer, range(len(kernel.elements)))
-        tiles, taps = tiles_of(problem, kernel.examples, blocks.tiles), tap_offsets(problem)
-        self._rows, self._firsts, self._met, chunks = map(code.table, tiles)
-        self._taps, self._bits = code.table(taps), code.table(1 << np.arange(len(taps)))
-        self._heights, self._is_padded = tiles.heights, bool((tiles.rows[:, 2] != 2 ** len(taps) - 1).any())
-        self._fetching = 8 if np.diff(tiles.chunks).min() >= 8 else 4
-        self._is_transposed = not kernel.is_packed and problem.strides[1]["f"] > 1
-        self._apart = (
-            blocks.width if kernel.is_packed else given(problem.strides[1]["f" if self._is_transposed else "c"])
-        )
-        """Of the rows of a panel's source."""
+    """Emits the code of one task. The arguments after `code` are the fields of the `GemmConvKernel`.
 
-        self._unit, self._unroll = blocks.lanes * blocks.terms_each, math.gcd(inputs // blocks.terms_each, 4)
-        whole = Sum.of(blocks)
-        cuts, tap_blocks = cast(int, whole.cuts), cast(int, whole.tap_blocks)
-        self._sum = Sum(*(given(cast(int, size)) for size in whole))
-        longest = max(cast(int, whole.block(cut, self._unit).features) for cut in range(cuts)) // blocks.terms_each
-        self._longest, words = given(longest), ceil_div(len(taps), tap_blocks) * longest
+    The constructor emits the set-up, and `emit` the loops. Rows, tiles and panels are counted over the whole layer. A
+    `block_trip` counts only the blocks that the task's chunk needs.
+    """
 
-        self._product = TileEmitter(code, blocks, cuts * tap_blocks > 1)
-        self._vectors = self._product.vectors
-        self._panel = code.scratch("float", given(words * blocks.width))
-        place = digits(code.task, {name: given(size) for name, size in kernel.task_grid.items()})
-        self._x = self._vectors.at(x, place["examples"] * given(kernel.examples * problem.strides[0]["n"]))
-        self._y_offset = place["examples"] * given(kernel.examples * problem.strides[2]["n"])
-        self._tiles = chunks[place["chunk"]], chunks[place["chunk"] + 1]
-        of_chunks = np.bitwise_or.reduceat(tiles.taps, tiles.chunks[:-1])
-        kinds, kind_of = np.unique(of_chunks, return_inverse=True)
-        needed, kind = [whole.blocks_with(int(taps)) for taps in kinds], code.table(kind_of)[place["chunk"]]
-        self._chunk_taps, self._count = code.table(kinds)[kind], code.table(np.array(list(map(len, needed))))[kind]
-        self._needed = code.table(np.concatenate(needed)), code.table(np.cumsum([0, *map(len, needed)]))[kind]
-        self._panels = self._product.panels_of(place["group"])
-        self._is_staged = blocks.skips_zeros or (bool(blocks.narrow) and not (blocks.has_pairs and x.narrow))
-        # With a line more, the rows of a tile do not compete for the same sets of a cache.
-        pitch = TERMS if blocks.skips_zeros else words + 16
-        self._stage_pitch = given(pitch)
-        self._stage = code.scratch("float", given(blocks.tiles * ROWS * pitch * self._is_staged))
-        self._zeros = code.scratch("float", given(longest + blocks.lanes))
+    def __init__(
+        self, code: CodeBuilder, blocking: GemmBlocking, examples: int, epilogue: Epilogue, *, is_packed: bool
+    ) -> None:
+        self._code = code
+        self._blocking = blocking
+        self._epilogue = epilogue
+        self._is_packed = is_packed
+        problem = blocking.problem
+        input_strides, weight_strides, result_strides = problem.strides
+        self._result_size = problem.count(problem.result_order)
+        x, self._weights, *self._epilogue_operands, self._y = map(code.buffer, range(3 + len(epilogue.spreads)))
+
+        # The tables of rows and taps.
+        tables = position_tables(problem, examples, blocking.tiles_per_chunk)
+        taps = tap_offsets(problem)
+        self._rows, self._tile_starts, self._tile_masks, chunk_starts = map(code.table, tables)
+        self._tap_offsets = code.table(taps)
+        self._tap_bits = code.table(1 << np.arange(len(taps)))
+        self._tile_heights = tables.heights
+        # Unless some row misses some tap, the code never tests a mask.
+        self._tests_masks = bool((tables.rows[:, ROW_TAP_MASK] != 2 ** len(taps) - 1).any())
+        # The first so many tiles of a chunk share the prefetching of the next panel.
+        self._prefetching_tiles = 8 if np.diff(tables.chunk_starts).min() >= 8 else 4
+
+        # The weights of one tap are a matrix of input by output features, or its transpose. This is its row stride.
+        self._is_transposed = not is_packed and weight_strides["f"] > 1
+        self._weight_pitch: Index = blocking.panel_width
+        if not is_packed:
+            self._weight_pitch = code.parameter(weight_strides["f" if self._is_transposed else "c"])
+
+        # The blocks, and a panel that has room for the largest.
+        self._features_per_vector = blocking.lanes * blocking.terms_per_word
+        self._unroll = math.gcd(problem.conv.inputs // blocking.terms_per_word, _MAX_UNROLL)
+        split = ReductionSplit.plan(blocking)
+        _, tap_blocks, _, feature_blocks = cast(tuple[int, ...], split)
+        self._split = ReductionSplit(*(code.parameter(cast(int, size)) for size in split))
+        blocks_of_one_tap = (split.block(index, self._features_per_vector) for index in range(feature_blocks))
+        words_per_tap = max(cast(int, block.feature_count) for block in blocks_of_one_tap) // blocking.terms_per_word
+        words_per_block = ceil_div(len(taps), tap_blocks) * words_per_tap
+        self._words_per_tap = code.parameter(words_per_tap)
+        self._microkernel = Microkernel(code, blocking, has_several_blocks=feature_blocks * tap_blocks > 1)
+        self._vectors = self._microkernel.vectors
+        self._panel = code.alloca("float", code.parameter(words_per_block * blocking.panel_width))
+
+        # This task's examples, tiles, blocks and panels.
+        grid = {axis: code.parameter(size) for axis, size in layer_task_grid(blocking, examples).items()}
+        task = delinearize(code.task, grid)
+        self._x = self._vectors.at(x, task["examples"] * code.parameter(examples * input_strides["n"]))
+        self._y_offset = task["examples"] * code.parameter(examples * result_strides["n"])
+        self._first_tile = chunk_starts[task["chunk"]]
+        self._end_tile = chunk_starts[task["chunk"] + 1]
+        self._look_up_needed_blocks(tables, split, task["chunk"])
+        self._first_panel, self._end_panel = self._microkernel.panel_range(task["group"])
+
+        # The staged inputs. An input that holds bfloat16 already consists of pairs, so those need no conversion.
+        needs_conversion = bool(blocking.operand_dtype) and not (blocking.has_pairs and x.storage_dtype)
+        self._is_staged = blocking.skips_zeros or needs_conversion
+        # With one cache line more, the rows of a tile do not compete for the same sets of the cache.
+        stage_pitch = SKIPPING_DEPTH if blocking.skips_zeros else words_per_block + _WORDS_PER_CACHE_LINE
+        stage_size = blocking.tiles_per_chunk * TILE_ROWS * stage_pitch if self._is_staged else 0
+        self._stage_pitch = code.parameter(stage_pitch)
+        self._stage = code.alloca("float", code.parameter(stage_size))
+        # A row reads this at the taps that it misses, but that other rows of its tile use.
+        self._zeros = code.alloca("float", code.parameter(words_per_tap + blocking.lanes))
+
+    def _look_up_needed_blocks(self, tables: PositionTables, split: ReductionSplit, chunk: Index) -> None:
+        """Emit the look-up of the taps that the chunk's rows use, and of the list of the blocks that contain those."""
+        code = self._code
+        # Chunks with the same tap mask are of one kind, and share a list.
+        chunk_masks = np.bitwise_or.reduceat(tables.tile_masks, tables.chunk_starts[:-1])
+        masks, kind_of_chunk = np.unique(chunk_masks, return_inverse=True)
+        block_lists = [split.blocks_using(int(mask)) for mask in masks]
+        lengths = [len(blocks) for blocks in block_lists]
+        kind = code.table(kind_of_chunk)[chunk]
+        self._chunk_mask = code.table(masks)[kind]
+        self._block_trips = code.table(np.array(lengths))[kind]
+        self._block_lists = code.table(np.concatenate(block_lists))
+        self._block_list_start = code.table(np.cumsum([0, *lengths]))[kind]
 
     def emit(self) -> None:
-        code, vectors = self._code, self._vectors
-        if self._is_padded:
-            code.each(
-                0, self._longest, lambda at: vectors.store(vectors.zero, vectors.at(self._zeros, at)), vectors.lanes
-            )
+        """Emit the loops over the chunk's blocks and the group's panels."""
+        code = self._code
+        vectors = self._vectors
 
-        def of_block(number: Index) -> None:
-            block = self._block(number)
+        def clear(word: Index) -> None:
+            vectors.store(vectors.zero, vectors.at(self._zeros, word))
+
+        def emit_block(block_trip: Index) -> None:
+            block = self._block(block_trip)
             if self._is_staged:
                 self._stage_block(block)
-            code.each(*self._panels, functools.partial(self._of_panel, number, block))
+            code.for_each(self._first_panel, self._end_panel, functools.partial(self._emit_panel, block_trip, block))
 
-        code.each(0, self._count, of_block)
+        if self._tests_masks:
+            code.for_each(0, self._words_per_tap, clear, vectors.lanes)
+        code.for_each(0, self._block_trips, emit_block)
 
-    def _block(self, number: Index) -> _ReductionBlock:
-        """Of those that the chunk needs."""
-        numbers, first = self._needed
-        return self._sum.block(numbers[first + number], self._unit)
+    def _block(self, block_trip: Index) -> ReductionBlock:
+        """Return one of the blocks that the chunk needs."""
+        return self._split.block(self._block_lists[self._block_list_start + block_trip], self._features_per_vector)
 
-    def _of_panel(self, number: Index, block: _ReductionBlock, panel: Index) -> None:
-        code, column = self._code, self._product.column(panel)
+    def _emit_panel(self, block_trip: Index, block: ReductionBlock, panel: Index) -> None:
+        """Pack one panel of a block, and multiply every tile by it. After the last block, also store the result."""
+        code = self._code
+        column = self._microkernel.first_column(panel)
 
-        def pack(tap: Index) -> None:
-            # A tile that skips zeros may multiply by all taps.
-            code.when(
-                self._blocks.skips_zeros or self._meets(self._chunk_taps, tap), lambda: self._pack(block, tap, panel)
-            )
+        def pack_if_needed(tap: Index) -> None:
+            # A tile that skips zeros may multiply by all of a block's taps.
+            is_needed = self._blocking.skips_zeros or self._has_tap(self._chunk_mask, tap)
+            code.when(is_needed, lambda: self._pack_tap(block, tap, panel))
 
-        if not self._kernel.is_packed:
-            code.each(block.first_tap, block.end_tap, pack)
-        multiply, is_last = self._multiplier(number, block, panel), number > self._count - 2
+        if not self._is_packed:
+            code.for_each(block.first_tap, block.end_tap, pack_if_needed)
+        multiply_tile = self._tile_multiplier(block_trip, block, panel)
+        is_last_block = block_trip > self._block_trips - 2
 
-        def of_tile(tile: Index) -> None:
-            first, end = self._firsts[tile], self._firsts[tile + 1]
-            slot, stored = (
-                self._product.slot(panel - self._panels[0], tile - self._tiles[0]),
-                choose(is_last, end, first),
-            )
-            code.each(first, stored, lambda row: self._prefetch_result(row, column))
-            multiply(tile, slot)
-            code.each(first, stored, lambda row: self._store(slot, row - first, row, column))
+        def emit_tile(tile: Index) -> None:
+            first_row = self._tile_starts[tile]
+            end_row = self._tile_starts[tile + 1]
+            slot = self._microkernel.slot(panel - self._first_panel, tile - self._first_tile)
+            # Before the last block, the loops over the rows to store are empty.
+            end_stored = index_select(is_last_block, end_row, first_row)
+            code.for_each(first_row, end_stored, lambda row: self._prefetch_result(row, column))
+            multiply_tile(tile, slot)
+            code.for_each(first_row, end_stored, lambda row: self._store_row(slot, row - first_row, row, column))
 
-        code.each(*self._tiles, of_tile)
+        code.for_each(self._first_tile, self._end_tile, emit_tile)
 
-    def _multiplier(self, number: Index, block: _ReductionBlock, panel: Index) -> Callable[[Index, Value], None]:
-        """It adds a tile's products to the sums in a slot."""
-        coming = self._after(number, panel)
+    def _tile_multiplier(self, block_trip: Index, block: ReductionBlock, panel: Index) -> _MultiplyTile:
+        """Emit what all tiles of a panel share, and return the function that emits one tile's products."""
+        upcoming = self._next_panel(block_trip, panel)
 
-        def multiply(tile: Index, slot: Value) -> None:
-            first, end = self._firsts[tile], self._firsts[tile + 1]
+        def multiply_tile(tile: Index, slot: Value) -> None:
+            first_row = self._tile_starts[tile]
+            end_row = self._tile_starts[tile + 1]
 
-            def of_height(height: int) -> Values:
-                rows = [least(first + row, end - 1) for row in range(height)]
-                self._product.keep(self._sums(block, panel, tile, rows, coming), height, slot, number < 1)
-                return []
+            def with_height(height: int) -> None:
+                rows = [index_min(first_row + row, end_row - 1) for row in range(height)]
+                sums = self._multiply_taps(block, panel, tile, rows, upcoming)
+                self._microkernel.add_to_slot(sums, height, slot, block_trip < 1)
 
-            is_low: Condition = len(self._heights) > 1 and end - first < ROWS
-            self._code.branch(is_low, lambda: of_height(self._heights[0]), lambda: of_height(self._heights[-1]))
+            heights = self._tile_heights
+            is_short: Condition = len(heights) > 1 and end_row - first_row < TILE_ROWS
+            self._code.if_else(is_short, lambda: with_height(heights[0]), lambda: with_height(heights[-1]))
 
-        return multiply
+        return multiply_tile
 
-    def _after(self, number: Index, panel: Index) -> tuple[_ReductionBlock, Index]:
-        """The next block and panel. After a task's last come the first of the next task."""
-        first, end = self._panels
-        after = choose(panel + 1 < end, number, number + 1)
-        is_over = after > self._count - 1
-        coming = choose(number < after, choose(is_over, end, first), panel + 1)
-        return self._block(choose(is_over, 0, after)), coming % self._product.all_panels
+    def _next_panel(self, block_trip: Index, panel: Index) -> _NextPanel:
+        """Return the block and the panel after these. After the task's last come the first of the next task."""
+        next_trip = index_select(panel + 1 < self._end_panel, block_trip, block_trip + 1)
+        ends_task = next_trip > self._block_trips - 1
+        ends_block = block_trip < next_trip
+        next_panel = index_select(ends_block, index_select(ends_task, self._end_panel, self._first_panel), panel + 1)
+        next_block = self._block(index_select(ends_task, 0, next_trip))
+        return _NextPanel(next_block, next_panel % self._microkernel.panel_count)
 
-    def _sums(
-        self,
-        block: _ReductionBlock,
-        panel: Index,
-        tile: Index,
-        rows: list[Index],
-        coming: tuple[_ReductionBlock, Index],
+    def _multiply_taps(
+        self, block: ReductionBlock, panel: Index, tile: Index, rows: list[Index], upcoming: _NextPanel
     ) -> Values:
-        code, vectors, blocks = self._code, self._vectors, self._blocks
+        """Run the microkernel for each tap of the block that the tile uses, and return the tile's sums."""
+        code = self._code
+        vectors = self._vectors
+        row_pointer = self._staged_pointer if self._is_staged else self._input_pointer
 
-        def of_tap(tap: Index, sums: Values) -> Values:
-            def multiply() -> Values:
-                start_of = self._staged if self._is_staged else self._input
-                starts = [start_of(block, row, tap)._replace(narrow="") for row in rows]
-                if self._is_padded:
-                    meets = (cast(Value, self._meets(self._rows[3 * row + 2], tap)) for row in rows)
-                    starts = [
-                        vectors.select(is_met, start, self._zeros) for is_met, start in zip(meets, starts, strict=True)
-                    ]
-                right = self._source(block, tap, panel) if self._kernel.is_packed else self._packed(block, tap)
-                fetch = self._fetcher(*coming, tap - block.first_tap, tile - self._tiles[0])
-                return self._product.multiply(
-                    starts, 1, right, block.features // blocks.terms_each, self._unroll, sums, fetch
-                )
+        def add_tap(tap: Index, sums: Values) -> Values:
+            # The microkernel loads whole words, so it must not take a pair of bfloat16 for a single one.
+            starts = [row_pointer(block, row, tap)._replace(storage_dtype="") for row in rows]
+            if self._tests_masks:
+                starts = [
+                    vectors.select(
+                        cast(Value, self._has_tap(self._row_entry(row, ROW_TAP_MASK), tap)), start, self._zeros
+                    )
+                    for row, start in zip(rows, starts, strict=True)
+                ]
+            weights = self._weights_pointer(block, tap, panel) if self._is_packed else self._panel_pointer(block, tap)
+            prefetch = self._weight_prefetcher(upcoming, tap - block.first_tap, tile - self._first_tile)
+            words = block.feature_count // self._blocking.terms_per_word
+            return self._microkernel.multiply(starts, 1, weights, words, self._unroll, sums, prefetch)
 
-            return code.branch(self._meets(self._met[tile], tap), multiply, lambda: sums)
+        def add_tap_if_used(tap: Index, sums: Values) -> Values:
+            return code.branch(self._has_tap(self._tile_masks[tile], tap), lambda: add_tap(tap, sums), lambda: sums)
 
-        return code.loop(block.first_tap, block.end_tap, of_tap, [vectors.zero] * (len(rows) * blocks.vectors))
+        zeros = [vectors.zero] * (len(rows) * self._blocking.vectors_per_row)
+        return code.loop(block.first_tap, block.end_tap, add_tap_if_used, zeros)
 
-    def _meets(self, taps: Index, tap: Index) -> Condition:
-        return not self._is_padded or self._bits[tap] & taps > 0
+    def _row_entry(self, row: Index, column: int) -> Index:
+        """Load `PositionTables.rows[row, column]`."""
+        return self._rows[3 * row + column]
 
-    def _input(self, block: _ReductionBlock, row: Index, tap: Index) -> Value:
-        return self._vectors.at(self._x, self._rows[3 * row] + self._taps[2 * tap] + block.first_feature)
+    def _tap_entry(self, tap: Index, column: int) -> Index:
+        """Load `tap_offsets(problem)[tap, column]`."""
+        return self._tap_offsets[2 * tap + column]
 
-    def _staged(self, block: _ReductionBlock, row: Index, tap: Index) -> Value:
-        offset = (row - self._firsts[self._tiles[0]]) * self._stage_pitch + (tap - block.first_tap) * self._longest
-        return self._vectors.at(self._stage, offset)
+    def _has_tap(self, mask: Index, tap: Index) -> Condition:
+        """Return whether a tap mask has the bit of `tap`. That is simply True if no row of the layer misses a tap."""
+        return not self._tests_masks or (self._tap_bits[tap] & mask) > 0
 
-    def _stage_block(self, block: _ReductionBlock) -> None:
-        first, end = (self._firsts[tile] for tile in self._tiles)
-        self._code.each(first, end, functools.partial(self._stage_row, block))
+    def _input_pointer(self, block: ReductionBlock, row: Index, tap: Index) -> Value:
+        """Return where the block's features of one row and tap start in the input."""
+        offset = self._row_entry(row, ROW_INPUT) + self._tap_entry(tap, TAP_INPUT) + block.first_feature
+        return self._vectors.at(self._x, offset)
 
-    def _stage_row(self, block: _ReductionBlock, row: Index) -> None:
-        """Widens a row's inputs, or rounds them, once for all panels."""
-        code, vectors, each = self._code, self._vectors, self._blocks.terms_each
+    def _staged_pointer(self, block: ReductionBlock, row: Index, tap: Index) -> Value:
+        """Return where the block's features of one row and tap start among the staged inputs."""
+        row_offset = (row - self._tile_starts[self._first_tile]) * self._stage_pitch
+        return self._vectors.at(self._stage, row_offset + (tap - block.first_tap) * self._words_per_tap)
 
-        def copy(tap: Index) -> None:
-            source, target = self._input(block, row, tap), self._staged(block, row, tap)
+    def _stage_block(self, block: ReductionBlock) -> None:
+        """Stage the inputs of all of the chunk's rows, for one block."""
+        first_row = self._tile_starts[self._first_tile]
+        end_row = self._tile_starts[self._end_tile]
+        self._code.for_each(first_row, end_row, functools.partial(self._stage_row, block))
 
-            def piece(at: Index) -> None:
-                vectors.store(self._along_features(vectors.at(source, at)), vectors.at(target, at // each))
+    def _stage_row(self, block: ReductionBlock, row: Index) -> None:
+        """Convert one row's inputs to words, for each tap of the block that the row uses."""
+        code = self._code
+        vectors = self._vectors
 
-            self._each_unit(block, piece)
+        def stage_tap(tap: Index) -> None:
+            source = self._input_pointer(block, row, tap)
+            target = self._staged_pointer(block, row, tap)
 
-        taps = self._rows[3 * row + 2]
-        code.each(block.first_tap, block.end_tap, lambda tap: code.when(self._meets(taps, tap), lambda: copy(tap)))
+            def stage_vector(feature: Index) -> None:
+                words = self._load_words(vectors.at(source, feature))
+                vectors.store(words, vectors.at(target, feature // self._blocking.terms_per_word))
 
-    def _each_unit(self, block: _ReductionBlock, body: Callable[[Index], object]) -> None:
-        """For each vector of a block's features. The last may overlap the one before."""
-        self._code.each(0, block.features, lambda first: body(least(first, block.features - self._unit)), self._unit)
+            self._for_each_feature_vector(block, stage_vector)
 
-    def _along_features(self, start: Value) -> Value:
-        """The terms that lie side by side from `start` on, as many as a vector holds."""
-        vectors, lanes = self._vectors, self._vectors.lanes
-        if not self._blocks.has_pairs:
-            return self._product.word([vectors.load(start)])
-        if start.narrow:
-            return vectors.load(start._replace(narrow=""))
-        halves = [vectors.load(vectors.at(start, offset)) for offset in (0, lanes)]
-        return self._product.word([vectors.shuffle(halves, range(first, 2 * lanes, 2)) for first in (0, 1)])
+        mask = self._row_entry(row, ROW_TAP_MASK)
+        code.for_each(
+            block.first_tap, block.end_tap, lambda tap: code.when(self._has_tap(mask, tap), lambda: stage_tap(tap))
+        )
 
-    def _source(self, block: _ReductionBlock, tap: Index, panel: Index) -> Value:
-        first, column = block.first_feature, self._product.column(panel)
-        if self._kernel.is_packed:
-            return self._vectors.at(
-                self._weights, ((panel * self._sum.taps + tap) * self._sum.features + first) * self._apart
-            )
-        offset = first + column * self._apart if self._is_transposed else first * self._apart + column
-        return self._vectors.at(self._weights, self._taps[2 * tap + 1] + offset)
+    def _for_each_feature_vector(self, block: ReductionBlock, body: Callable[[Index], object]) -> None:
+        """Emit a loop over the block's features, a vector of words at a time. The last may overlap the one before."""
+        step = self._features_per_vector
+        count = block.feature_count
+        self._code.for_each(0, count, lambda feature: body(index_min(feature, count - step)), step)
 
-    def _packed(self, block: _ReductionBlock, tap: Index) -> Value:
-        return self._vectors.at(self._panel, (tap - block.first_tap) * self._longest * self._blocks.width)
+    def _load_words(self, start: Value) -> Value:
+        """Load consecutive input features from the input or the weights, and return them as one vector of words."""
+        vectors = self._vectors
+        lanes = vectors.lanes
+        if not self._blocking.has_pairs:
+            return self._microkernel.pack_words([vectors.load(start)])
+        if start.storage_dtype:
+            # Two neighbouring bfloat16 already are a word.
+            return vectors.load(start._replace(storage_dtype=""))
+        loaded = [vectors.load(vectors.at(start, offset)) for offset in (0, lanes)]
+        even = vectors.shuffle(loaded, range(0, 2 * lanes, 2))
+        odd = vectors.shuffle(loaded, range(1, 2 * lanes, 2))
+        return self._microkernel.pack_words([even, odd])
 
-    def _pack(self, block: _ReductionBlock, tap: Index, panel: Index) -> None:
-        blocks, vectors = self._blocks, self._vectors
-        source, target = self._source(block, tap, panel), self._packed(block, tap)
+    def _weights_pointer(self, block: ReductionBlock, tap: Index, panel: Index) -> Value:
+        """Return where the block's weights of one tap and panel start in the weights' buffer."""
+        feature = block.first_feature
+        column = self._microkernel.first_column(panel)
+        pitch = self._weight_pitch
+        if self._is_packed:
+            term = (panel * self._split.taps + tap) * self._split.features + feature
+            return self._vectors.at(self._weights, term * pitch)
+        offset = feature + column * pitch if self._is_transposed else feature * pitch + column
+        return self._vectors.at(self._weights, self._tap_entry(tap, TAP_WEIGHTS) + offset)
 
-        def row(index: Index) -> None:
-            starts = [vectors.at(source, (index + term) * self._apart) for term in range(blocks.terms_each)]
-            start = vectors.at(target, index * (blocks.width // blocks.terms_each))
-            for column in range(0, blocks.width, vectors.lanes):
-                terms = [vectors.load(vectors.at(term, column)) for term in starts]
-                vectors.store(self._product.word(terms), vectors.at(start, column))
+    def _panel_pointer(self, block: ReductionBlock, tap: Index) -> Value:
+        """Return where one tap's weights start in the panel on the stack."""
+        return self._vectors.at(self._panel, (tap - block.first_tap) * self._words_per_tap * self._blocking.panel_width)
 
-        def square(column: Index, first: Index) -> None:
-            start = vectors.at(source, column * self._apart + first)
-            rows = [self._along_features(vectors.at(start, lane * self._apart)) for lane in range(vectors.lanes)]
-            corner = vectors.at(target, first // blocks.terms_each * blocks.width + column)
-            for lane, vector in enumerate(vectors.transpose(rows)):
-                vectors.store(vector, vectors.at(corner, lane * blocks.width))
+    def _pack_tap(self, block: ReductionBlock, tap: Index, panel: Index) -> None:
+        """Copy one tap's weights into the panel, which has a row of `panel_width` words for each word of a tile."""
+        code = self._code
+        vectors = self._vectors
+        width = self._blocking.panel_width
+        terms_per_word = self._blocking.terms_per_word
+        pitch = self._weight_pitch
+        source = self._weights_pointer(block, tap, panel)
+        target = self._panel_pointer(block, tap)
+
+        def copy_row(feature: Index) -> None:
+            source_rows = [vectors.at(source, (feature + term) * pitch) for term in range(terms_per_word)]
+            target_row = vectors.at(target, feature * (width // terms_per_word))
+            for column in range(0, width, vectors.lanes):
+                terms = [vectors.load(vectors.at(source_row, column)) for source_row in source_rows]
+                vectors.store(self._microkernel.pack_words(terms), vectors.at(target_row, column))
+
+        def transpose_square(column: Index, feature: Index) -> None:
+            source_corner = vectors.at(source, column * pitch + feature)
+            square = [self._load_words(vectors.at(source_corner, lane * pitch)) for lane in range(vectors.lanes)]
+            target_corner = vectors.at(target, feature // terms_per_word * width + column)
+            for row, vector in enumerate(vectors.transpose(square)):
+                vectors.store(vector, vectors.at(target_corner, row * width))
+
+        def transpose_columns(column: Index) -> None:
+            self._for_each_feature_vector(block, functools.partial(transpose_square, column))
 
         if self._is_transposed:
-            self._code.each(
-                0, blocks.width, lambda at: self._each_unit(block, functools.partial(square, at)), vectors.lanes
-            )
+            code.for_each(0, width, transpose_columns, vectors.lanes)
         else:
-            self._code.each(0, block.features, row, blocks.terms_each)
+            code.for_each(0, block.feature_count, copy_row, terms_per_word)
 
-    def _fetcher(self, block: _ReductionBlock, panel: Index, tap: Index, tile: Index) -> Callable[[Index], None]:
-        """The first tiles each ask for a share of the next panel's source, a little in every trip of their loop."""
-        vectors, width, each = self._vectors, self._blocks.width, self._blocks.terms_each
-        source = self._source(block, least(block.first_tap + tap, block.end_tap - 1), panel)
-        first = least(tile, self._fetching - 1) * (block.features // each)
+    def _weight_prefetcher(
+        self, upcoming: _NextPanel, tap_in_block: Index, tile_in_chunk: Index
+    ) -> Callable[[Index], None]:
+        """Return the callback with which a tile's microkernel prefetches a little of the next panel in every trip.
 
-        def fetch(index: Index) -> None:
-            # As many elements as one row of the panel has.
-            row = (first + index) // (self._fetching // each)
-            offset = row % width * (self._apart - 1) + row if self._is_transposed else row * self._apart
-            vectors.prefetch(vectors.at(source, offset), width)
+        One tap's weights are taken as one piece of `panel_width` elements for each input feature. The chunk's first
+        tiles share the pieces: of 256, each of 8 tiles prefetches 32. Later tiles repeat the last share.
+        """
+        width = self._blocking.panel_width
+        terms_per_word = self._blocking.terms_per_word
+        block, panel = upcoming
+        source = self._weights_pointer(block, index_min(block.first_tap + tap_in_block, block.end_tap - 1), panel)
+        share = index_min(tile_in_chunk, self._prefetching_tiles - 1)
+        words_before = share * (block.feature_count // terms_per_word)
 
-        return fetch
+        def prefetch(word: Index) -> None:
+            piece = (words_before + word) // (self._prefetching_tiles // terms_per_word)
+            if self._is_transposed:
+                # This is output feature `piece % width`, from input feature `piece - piece % width` on.
+                offset = piece % width * (self._weight_pitch - 1) + piece
+            else:
+                offset = piece * self._weight_pitch
+            self._vectors.prefetch(self._vectors.at(source, offset), width)
 
-    def _operands(self, row: Index, column: Index) -> tuple[Value, Values]:
-        """Where a row's result starts, and each operand of the epilogue."""
-        start, vectors = self._rows[3 * row + 1] + self._y_offset, self._vectors
-        features, whole = self._blocks.problem.conv.outputs, self._kernel.elements[-1]
+        return prefetch
 
-        def offset(spread: Spread) -> Index:
+    def _result_pointers(self, row: Index, column: Index) -> tuple[Value, Values]:
+        """Return a pointer to one row and column of the result, and the matching one into each epilogue operand."""
+        vectors = self._vectors
+        row_start = self._row_entry(row, ROW_RESULT) + self._y_offset
+
+        def operand_offset(spread: Spread) -> Index:
             if spread.repeats > 1 or spread.count == 1:
-                return start // spread.repeats % spread.count
-            return column + (
-                0 if spread.count == features else start if spread.count == whole else start % spread.count
-            )
+                # The operand has one value for the whole row.
+                return row_start // spread.repeats % spread.count
+            if spread.count == self._blocking.problem.conv.outputs:
+                return column
+            return column + (row_start if spread.count == self._result_size else row_start % spread.count)
 
-        pairs = zip(self._others, self._kernel.epilogue.spreads, strict=True)
-        return vectors.at(self._y, start + column), [vectors.at(other, offset(spread)) for other, spread in pairs]
+        result = vectors.at(self._y, row_start + column)
+        pairs = zip(self._epilogue_operands, self._epilogue.spreads, strict=True)
+        return result, [vectors.at(operand, operand_offset(spread)) for operand, spread in pairs]
 
     def _prefetch_result(self, row: Index, column: Index) -> None:
-        y, others = self._operands(row, column)
-        pairs = zip(others, self._kernel.epilogue.spreads, strict=True)
-        for pointer in (y, *(other for other, spread in pairs if spread.count == self._kernel.elements[-1])):
-            self._vectors.prefetch(pointer, self._blocks.width)
+        """Prefetch one row of a tile's result, and of each epilogue operand that is as large, such as a residual."""
+        result, operands = self._result_pointers(row, column)
+        self._vectors.prefetch(result, self._blocking.panel_width)
+        for operand, spread in zip(operands, self._epilogue.spreads, strict=True):
+            if spread.count == self._result_size:
+                self._vectors.prefetch(operand, self._blocking.panel_width)
 
-    def _store(self, slot: Value, place: Index, row: Index, column: Index) -> None:
-        (y, others), epilogue, vectors = self._operands(row, column), self._kernel.epilogue, self._product.rows
+    def _store_row(self, slot: Value, row_in_tile: Index, row: Index, column: Index) -> None:
+        """Apply the epilogue to one row of the finished sums in `slot`, and store it in the result."""
+        y, operands = self._result_pointers(row, column)
+        epilogue = self._epilogue
+        vectors = self._microkernel.row_vectors
 
         @functools.cache
-        def leaf(number: int) -> Value:
-            if not number:
-                return self._product.sums_of(slot, place)
-            spread = epilogue.spreads[number - 1]
-            return (vectors.load if spread.repeats == 1 < spread.count else vectors.broadcast)(others[number - 1])
+        def leaf(index: int) -> Value:
+            """Load an operand of the epilogue. Operand 0 is the convolution."""
+            if index == 0:
+                return self._microkernel.load_slot_row(slot, row_in_tile)
+            spread = epilogue.spreads[index - 1]
+            varies_with_features = spread.repeats == 1 and spread.count > 1
+            pointer = operands[index - 1]
+            return vectors.load(pointer) if varies_with_features else vectors.broadcast(pointer)
 
         vectors.store(evaluate(vectors, epilogue.program or ["0"], leaf), y)
 
 
-class SkippingTask(LayerTask):
-    """Its input's features are whole vectors."""
+class ZeroSkippingLayerTask(LayerTask):
+    """A task whose tiles skip the zeros of their input, by way of `skipping.py`.
 
-    def __init__(self, kernel: GemmConvKernel, code: Code) -> None:
-        super().__init__(kernel, code)
-        self._skipper = Skipper(code, self._product, kernel.blocks, TERMS, 1)
-        # Most layers then share one code.
-        self._is_padded, self._share = True, code.parameter(TERMS // self._fetching)
+    It stages every row's terms as one contiguous run, over all taps of a block. The input features must therefore be a
+    whole number of vectors.
+    """
 
-    def _tile(self, block: _ReductionBlock, tile: Index) -> SparseTile:
-        first, terms = self._firsts[tile], (block.end_tap - block.first_tap) * block.features
+    def __init__(
+        self, code: CodeBuilder, blocking: GemmBlocking, examples: int, epilogue: Epilogue, *, is_packed: bool
+    ) -> None:
+        super().__init__(code, blocking, examples, epilogue, is_packed=is_packed)
+        self._skipper = ZeroSkipper(code, self._microkernel, blocking, row_stride=SKIPPING_DEPTH, term_stride=1)
+        # Layers with and without padding then get the same code.
+        self._tests_masks = True
+        self._prefetches_per_tile = code.parameter(SKIPPING_DEPTH // self._prefetching_tiles)
+
+    def _sparse_tile(self, block: ReductionBlock, tile: Index) -> SparseTile:
+        """Return a tile's staged inputs, as the skipper takes them."""
+        first_row = self._tile_starts[tile]
+        terms = (block.end_tap - block.first_tap) * block.feature_count
         return SparseTile(
-            tile - self._tiles[0], self._firsts[tile + 1] - first, self._staged(block, first, block.first_tap), terms
+            index_in_chunk=tile - self._first_tile,
+            height=self._tile_starts[tile + 1] - first_row,
+            start=self._staged_pointer(block, first_row, block.first_tap),
+            terms=terms,
         )
 
-    def _stage_block(self, block: _ReductionBlock) -> None:
+    def _stage_block(self, block: ReductionBlock) -> None:
+        """Stage the chunk's inputs for one block, and record which of them are not zero."""
         super()._stage_block(block)
-        self._code.each(*self._tiles, lambda tile: self._skipper.mark(self._tile(block, tile)))
-
-    def _stage_row(self, block: _ReductionBlock, row: Index) -> None:
-        """A tap that it does not meet has zeros."""
-        code, vectors = self._code, self._vectors
-
-        def copy(tap: Index) -> None:
-            source, target = self._input(block, row, tap), self._staged(block, row, tap)
-            vectors.prefetch(vectors.at(source, TERMS), TERMS)
-            is_met = cast(Value, self._meets(self._rows[3 * row + 2], tap))
-            source = source._replace(name=vectors.select(is_met, source, self._zeros).name)
-
-            def piece(at: Index) -> None:
-                vectors.store(self._along_features(vectors.at(source, at)), vectors.at(target, at))
-
-            code.each(0, block.features, piece, vectors.lanes)
-
-        code.each(block.first_tap, block.end_tap, copy)
-
-    def _multiplier(self, number: Index, block: _ReductionBlock, panel: Index) -> Callable[[Index, Value], None]:
-        right = self._source(block, block.first_tap, panel) if self._kernel.is_packed else self._panel
-        limit, (coming, its_panel) = (
-            self._skipper.limit(right, self._tile(block, self._tiles[0]).terms),
-            self._after(number, panel),
+        self._code.for_each(
+            self._first_tile, self._end_tile, lambda tile: self._skipper.find_nonzeros(self._sparse_tile(block, tile))
         )
-        source, width = self._source(coming, coming.first_tap, its_panel), self._blocks.width
 
-        def fetch(row: Index) -> None:
-            self._vectors.prefetch(self._vectors.at(source, row * self._apart), width)
+    def _stage_row(self, block: ReductionBlock, row: Index) -> None:
+        """Stage one row's inputs for every tap of the block. The taps that the row misses get zeros."""
+        code = self._code
+        vectors = self._vectors
 
-        def multiply(tile: Index, slot: Value) -> None:
-            # The first tiles each ask for a share of the next panel's source.
-            first = (tile - self._tiles[0]) * self._share
-            self._code.each(first, least(first + self._share, TERMS), fetch)
-            self._skipper.multiply(self._tile(block, tile), right, limit, slot, number < 1)
+        def stage_tap(tap: Index) -> None:
+            source = self._input_pointer(block, row, tap)
+            target = self._staged_pointer(block, row, tap)
+            # Prefetch the features that follow, which a later block is likely to need.
+            vectors.prefetch(vectors.at(source, SKIPPING_DEPTH), SKIPPING_DEPTH)
+            is_used = cast(Value, self._has_tap(self._row_entry(row, ROW_TAP_MASK), tap))
+            # Replacing only the name keeps the input's storage dtype.
+            source = source._replace(name=vectors.select(is_used, source, self._zeros).name)
 
-        return multiply
+            def stage_vector(feature: Index) -> None:
+                vectors.store(self._load_words(vectors.at(source, feature)), vectors.at(target, feature))
+
+            code.for_each(0, block.feature_count, stage_vector, vectors.lanes)
+
+        code.for_each(block.first_tap, block.end_tap, stage_tap)
+
+    def _tile_multiplier(self, block_trip: Index, block: ReductionBlock, panel: Index) -> _MultiplyTile:
+        """Check the panel for infinities and NaNs, and return the function that emits one tile's products."""
+        vectors = self._vectors
+        weights = self._weights_pointer(block, block.first_tap, panel) if self._is_packed else self._panel
+        threshold = self._skipper.threshold(weights, self._sparse_tile(block, self._first_tile).terms)
+        upcoming = self._next_panel(block_trip, panel)
+        next_weights = self._weights_pointer(upcoming.block, upcoming.block.first_tap, upcoming.panel)
+
+        def prefetch_row(row: Index) -> None:
+            vectors.prefetch(vectors.at(next_weights, row * self._weight_pitch), self._blocking.panel_width)
+
+        def multiply_tile(tile: Index, slot: Value) -> None:
+            # The chunk's first tiles each prefetch a share of the next panel's weights.
+            first = (tile - self._first_tile) * self._prefetches_per_tile
+            self._code.for_each(first, index_min(first + self._prefetches_per_tile, SKIPPING_DEPTH), prefetch_row)
+            self._skipper.multiply(self._sparse_tile(block, tile), weights, threshold, slot, block_trip < 1)
+
+        return multiply_tile

@@ -1,7 +1,12 @@
-"""The output positions of a layer as a table, in tiles whose rows mostly meet the same taps.
+"""Build the tables that tell an implicit GEMM where its rows are. This runs in NumPy, while the code is generated.
 
-So padding and the holes of a dilation cost almost nothing, and a tile may span the rows and examples of small images.
-The rows of a chunk are of one *phase*: they meet the same holes. So a chunk needs only some of the weights.
+Each row is one output position of one example. It has a *tap mask*, with a bit for each tap at which it reads the input
+and not padding or a hole. With 3 taps and a padding of 1, the first position has `0b110`, the last `0b011`, and the
+others `0b111`. A tile multiplies by every tap that any of its rows uses, so rows with similar masks are put together.
+Padding and holes then cost almost nothing, and a tile may span the image rows and the examples of small images.
+
+The rows of a chunk are all of one *phase* (see `codegen/footprint.py`), so the same taps fall on holes for all of them,
+and the chunk never packs those taps' weights.
 """
 
 from __future__ import annotations
@@ -9,120 +14,179 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.conv.problem.task import Problem
-from hlopass.passes.lib.cpu.codegen.reach import Reach
-from hlopass.passes.lib.cpu.kernels.gemm.product import ROWS
+from hlopass.passes.lib.cpu.codegen.footprint import WindowFootprint
+from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, GemmBlocking
 
-# A row has a bit for each.
-MOST_TAPS = 63
-# Up to this many rows, the tiles' heights are chosen to waste the least.
-_FEW_ROWS = 400
+# A tap mask must fit a signed 64-bit integer.
+MAX_TAPS = 63
+# The columns of `PositionTables.rows`.
+ROW_INPUT, ROW_RESULT, ROW_TAP_MASK = range(3)
+# The columns of `tap_offsets`.
+TAP_INPUT, TAP_WEIGHTS = range(2)
+# With up to this many rows, the tiles' heights are chosen to waste the fewest products. With more, tiles are full.
+_MAX_OPTIMISED_ROWS = 400
 
 
-class PositionTiles(NamedTuple):
+class PositionTables(NamedTuple):
+    """The rows of a layer, sorted into chunks and tiles. The generated code reads these arrays as they are."""
+
     rows: np.ndarray
-    """For each position: where its input and its result start, and the bits of the taps that it meets."""
-    firsts: np.ndarray
-    """The first row of each tile, and at last the number of rows."""
-    taps: np.ndarray
-    """The bits of the taps that any row of each tile meets."""
-    chunks: np.ndarray
-    """The first tile of each chunk, and at last the number of tiles."""
+    """For each row: the offset of its window in the input, its offset in the result, and its tap mask."""
+    tile_starts: np.ndarray
+    """The first row of each tile, followed by the number of rows."""
+    tile_masks: np.ndarray
+    """For each tile, the union of its rows' tap masks."""
+    chunk_starts: np.ndarray
+    """The first tile of each chunk, followed by the number of tiles."""
 
     @property
     def heights(self) -> list[int]:
-        """A last tile may have fewer rows than the least of these. It repeats its last row."""
-        return sorted({max(height, ROWS - 1) for height in np.unique(np.diff(self.firsts)).tolist()})
+        """Return the heights of tile that need code: 5, 6 or both. A shorter tile runs as 5, repeating its last row."""
+        return sorted({max(height, TILE_ROWS - 1) for height in np.unique(np.diff(self.tile_starts)).tolist()})
 
 
 def tap_offsets(problem: Problem) -> np.ndarray:
-    """For each tap, how far it reads from a row's start in the input, and where it starts in the kernel."""
-    (x, kernel, _), windows, found = problem.strides, problem.conv.windows, []
+    """Return, for each tap in row-major order, its offset from a row's window in the input, and that of its weights."""
+    input_strides, weight_strides, _ = problem.strides
+    windows = problem.conv.windows
+    offsets = []
     for taps in itertools.product(*(range(window.taps) for window in windows)):
-        each = list(enumerate(zip(taps, windows, strict=True)))
-        read = sum(ceil_div(tap * w.kernel_dilation, w.input_dilation) * x[f"i{d}"] for d, (tap, w) in each)
-        found.append((read, sum((w.taps - 1 - tap if w.reversed else tap) * kernel[f"w{d}"] for d, (tap, w) in each)))
-    return np.array(found)
+        input_offset = weight_offset = 0
+        for dimension, (tap, window) in enumerate(zip(taps, windows, strict=True)):
+            # A window's offset is rounded down to an input and this one up, so for a tap that misses the holes their
+            # sum is exact.
+            distance = ceil_div(tap * window.kernel_dilation, window.input_dilation)
+            stored_tap = window.taps - 1 - tap if window.reversed else tap
+            input_offset += distance * input_strides[f"i{dimension}"]
+            weight_offset += stored_tap * weight_strides[f"w{dimension}"]
+        offsets.append((input_offset, weight_offset))
+    return np.array(offsets)
 
 
 def phase_sizes(problem: Problem, examples: int) -> list[int]:
-    """How many rows each has."""
-    reaches = map(Reach, problem.conv.windows)
-    sizes = ([len(range(first, r.window.output, r.period)) for first in range(r.phases)] for r in reaches)
-    return [examples * math.prod(of_dimensions) for of_dimensions in itertools.product(*sizes)]
+    """Return the number of rows in each phase, for so many examples. Phases of several dimensions are row-major."""
+    sizes_by_dimension = []
+    for window in problem.conv.windows:
+        footprint = WindowFootprint(window)
+        sizes = [len(range(phase, window.output, footprint.period)) for phase in range(footprint.phases)]
+        sizes_by_dimension.append(sizes)
+    return [examples * math.prod(sizes) for sizes in itertools.product(*sizes_by_dimension)]
 
 
-def chunk_count(rows: int, tiles: int) -> int:
-    """Of one phase. One of a chunk's `tiles` is spare, for uneven heights."""
-    return ceil_div(rows, (tiles - 1) * ROWS)
+def layer_task_grid(blocking: GemmBlocking, examples: int) -> dict[str, int]:
+    """Return the grid of a layer's tasks, if its tables cover `examples`: by use of the tables, chunk and group."""
+    chunks = sum(_chunk_count(rows, blocking.tiles_per_chunk) for rows in phase_sizes(blocking.problem, examples))
+    return {"examples": blocking.problem.conv.batch // examples, "chunk": chunks, "group": blocking.group_count}
 
 
-def tiles_of(problem: Problem, examples: int, tiles: int) -> PositionTiles:
-    """For the first `examples`, in chunks of at most so many `tiles`."""
-    x, _, y = problem.strides
-    reads, writes = np.arange(examples) * x["n"], np.arange(examples) * y["n"]
-    taps, phases = np.ones(examples, np.int64), np.zeros(examples, np.int64)
-    for d, w in enumerate(problem.conv.windows):
-        starts = np.arange(w.output) * w.stride - w.low
-        places, holes = np.divmod(starts[:, None] + np.arange(w.taps) * w.kernel_dilation, w.input_dilation)
-        met = ((holes == 0) & (places >= 0) & (places < w.size)) @ (1 << np.arange(w.taps))
-        before = math.prod(window.taps for window in problem.conv.windows[:d])
-        spread = sum((taps >> bit & 1) << (bit * w.taps) for bit in range(before))
-        reads = np.add.outer(reads, starts // w.input_dilation * x[f"i{d}"]).ravel()
-        writes = np.add.outer(writes, np.arange(w.output) * y[f"o{d}"]).ravel()
-        taps = np.multiply.outer(spread, met).ravel()
-        reach = Reach(w)
-        phases = np.add.outer(phases * reach.phases, np.arange(w.output) % reach.period).ravel()
-    ranks, by_phase = _ranks(taps), np.argsort(phases, kind="stable")
-    of_phases = np.split(by_phase, np.cumsum(phase_sizes(problem, examples))[:-1])
-    # Chunks that lie near each other read the same input.
-    chunks = sorted((chunk for rows in of_phases for chunk in _chunks(rows, tiles)), key=lambda chunk: chunk[0])
-    order = np.concatenate([chunk[np.argsort(ranks[chunk], kind="stable")] for chunk in chunks])
-    taps, edges = taps[order], np.cumsum([0, *map(len, chunks)])
+def position_tables(problem: Problem, examples: int, tiles_per_chunk: int) -> PositionTables:
+    """Return the tables for the first `examples` of the batch, with at most `tiles_per_chunk` tiles in a chunk."""
+    rows, phases = _list_rows(problem, examples)
 
-    def firsts_of(start: int, end: int) -> np.ndarray:
-        return (
-            np.add(start, _cheapest(taps[start:end].tolist(), tiles))
-            if len(taps) <= _FEW_ROWS
-            else np.arange(start, end, ROWS)
-        )
+    # Split each phase into chunks. Chunks that start near each other read the same input, so they become neighbours.
+    by_phase = np.split(np.argsort(phases, kind="stable"), np.cumsum(phase_sizes(problem, examples))[:-1])
+    chunks = [chunk for phase in by_phase for chunk in _split_into_chunks(phase, tiles_per_chunk)]
+    chunks.sort(key=lambda chunk: chunk[0])
 
-    firsts = np.concatenate(list(itertools.starmap(firsts_of, itertools.pairwise(edges.tolist()))))
-    rows, met = np.stack([reads[order], writes[order], taps], 1), np.bitwise_or.reduceat(taps, firsts)
-    return PositionTiles(rows, np.append(firsts, len(taps)), met, np.searchsorted(firsts, edges))
+    # Within a chunk, put rows with similar masks next to each other.
+    ranks = _similarity_ranks(rows[:, ROW_TAP_MASK])
+    rows = rows[np.concatenate([chunk[np.argsort(ranks[chunk], kind="stable")] for chunk in chunks])]
+    masks = rows[:, ROW_TAP_MASK]
+
+    chunk_edges = np.cumsum([0, *map(len, chunks)])
+    starts_by_chunk = []
+    for start, end in itertools.pairwise(chunk_edges.tolist()):
+        if len(rows) <= _MAX_OPTIMISED_ROWS:
+            starts_by_chunk.append(np.add(start, _cheapest_tiling(masks[start:end].tolist(), tiles_per_chunk)))
+        else:
+            starts_by_chunk.append(np.arange(start, end, TILE_ROWS))
+    tile_starts = np.concatenate(starts_by_chunk)
+    return PositionTables(
+        rows=rows,
+        tile_starts=np.append(tile_starts, len(rows)),
+        tile_masks=np.bitwise_or.reduceat(masks, tile_starts),
+        chunk_starts=np.searchsorted(tile_starts, chunk_edges),
+    )
 
 
-def _chunks(rows: np.ndarray, tiles: int) -> list[np.ndarray]:
-    count = chunk_count(len(rows), tiles)
-    return np.split(rows, np.arange(1, count) * ceil_div(len(rows), ROWS) // count * ROWS)
+def _list_rows(problem: Problem, examples: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the entries of `PositionTables.rows` in their natural order, and the phase of each row."""
+    input_strides, _, result_strides = problem.strides
+    input_offsets: np.ndarray = np.arange(examples) * input_strides["n"]
+    result_offsets: np.ndarray = np.arange(examples) * result_strides["n"]
+    masks = np.ones(examples, np.int64)
+    phases: np.ndarray = np.zeros(examples, np.int64)
+    outer_taps = 1
+    # Each spatial dimension adds an axis to all four arrays.
+    for dimension, window in enumerate(problem.conv.windows):
+        outputs = np.arange(window.output)
+        starts = outputs * window.stride - window.low
+        input_offsets = np.add.outer(input_offsets, starts // window.input_dilation * input_strides[f"i{dimension}"])
+        result_offsets = np.add.outer(result_offsets, outputs * result_strides[f"o{dimension}"])
+
+        taps = np.arange(window.taps)
+        inputs, holes = np.divmod(starts[:, None] + taps * window.kernel_dilation, window.input_dilation)
+        own_masks = ((holes == 0) & (inputs >= 0) & (inputs < window.size)) @ (1 << taps)
+        # Each set bit of the mask so far becomes a copy of this dimension's mask. With 3 taps, 0b110 is spaced out to
+        # 0b001_001_000, and its product with 0b011 is 0b011_011_000.
+        spaced_masks = sum((masks >> bit & 1) << (bit * window.taps) for bit in range(outer_taps))
+        masks = np.multiply.outer(spaced_masks, own_masks)
+        outer_taps *= window.taps
+
+        footprint = WindowFootprint(window)
+        phases = np.add.outer(phases * footprint.phases, outputs % footprint.period)
+    return np.stack([input_offsets.ravel(), result_offsets.ravel(), masks.ravel()], 1), phases.ravel()
 
 
-def _ranks(taps: np.ndarray) -> np.ndarray:
-    """An order of the kinds of row in which each is like the one before, as an image's corner is like its edge."""
-    kinds, kind_of = np.unique(taps, return_inverse=True)
-    left, order = kinds.tolist(), list[int]()
-    while left:
-        last = order[-1] if order else 0
-        order.append(min(left, key=lambda kind: (kind ^ last).bit_count()))
-        left.remove(order[-1])
-    return np.argsort(order)[kind_of]
+def _chunk_count(rows: int, tiles_per_chunk: int) -> int:
+    """Return the number of chunks for a phase of so many rows. Each keeps one tile spare, so that some may be short."""
+    return ceil_div(rows, (tiles_per_chunk - 1) * TILE_ROWS)
 
 
-def _cheapest(taps: list[int], most: int) -> list[int]:
-    """The first rows of at most so many tiles, of the two heights, that take the fewest products."""
-    # For each number of rows that are covered, the products and the tiles' first rows.
+def _split_into_chunks(rows: np.ndarray, tiles_per_chunk: int) -> list[np.ndarray]:
+    """Split the row indices of one phase into chunks of nearly equal size, at multiples of `TILE_ROWS`."""
+    count = _chunk_count(len(rows), tiles_per_chunk)
+    return np.split(rows, np.arange(1, count) * ceil_div(len(rows), TILE_ROWS) // count * TILE_ROWS)
+
+
+def _similarity_ranks(masks: np.ndarray) -> np.ndarray:
+    """Return a sort key for each row, such that rows with similar tap masks sort next to each other.
+
+    The distinct masks are chained greedily, each followed by the one that differs from it in the fewest bits. So an
+    image's corner comes next to one of its edges.
+    """
+    distinct, index_in_distinct = np.unique(masks, return_inverse=True)
+    remaining = distinct.tolist()
+    chain: list[int] = []
+    while remaining:
+        previous = chain[-1] if chain else 0
+        chain.append(min(remaining, key=lambda mask: (mask ^ previous).bit_count()))
+        remaining.remove(chain[-1])
+    return np.argsort(chain)[index_in_distinct]
+
+
+def _cheapest_tiling(masks: list[int], max_tiles: int) -> list[int]:
+    """Split rows with these tap masks into at most `max_tiles` tiles of 5 or 6 rows, and return their first rows.
+
+    A tile costs its height times the number of taps that any of its rows uses. Dynamic programming keeps the total low.
+    """
+    # For each number of leading rows that tiles can cover: the lowest cost, and the first rows of those tiles.
     best: dict[int, tuple[int, list[int]]] = {0: (0, [])}
-    for first in range(len(taps)):
-        for height in (ROWS, ROWS - 1) if first in best else ():
-            products, firsts = best[first]
-            end = min(first + height, len(taps))
-            products += height * functools.reduce(int.__or__, taps[first:end]).bit_count()
-            fits = len(firsts) + 1 + ceil_div(len(taps) - end, ROWS) <= most
-            if fits and (end not in best or products < best[end][0]):
-                best[end] = products, [*firsts, first]
-    return best[len(taps)][1]
+    for first in range(len(masks)):
+        if first not in best:
+            continue
+        cost_so_far, starts = best[first]
+        for height in (TILE_ROWS, TILE_ROWS - 1):
+            end = min(first + height, len(masks))
+            cost = cost_so_far + height * functools.reduce(operator.or_, masks[first:end]).bit_count()
+            fits = len(starts) + 1 + ceil_div(len(masks) - end, TILE_ROWS) <= max_tiles
+            if fits and (end not in best or cost < best[end][0]):
+                best[end] = cost, [*starts, first]
+    return best[len(masks)][1]

@@ -1,120 +1,184 @@
-"""A tile that skips the zeros of its input, such as a ReLU leaves.
+"""A multiply-add loop that skips the zeros in a tile's input, such as a ReLU leaves. Both GEMM kernels can use it.
 
-Each row has a bit for each term of a block. If few of a tile's bits are set, each row adds up only its own terms,
-across a panel of 8 vectors. Otherwise the tile runs as usual, on two vectors at a time. Both ways add the same terms
-in the same order, so a row's sums do not depend on the other rows.
+Each row gets a 64-bit mask of the terms in the block at which its input is not zero. A tile then runs in one of two
+ways. If it has few non-zeros, it goes row by row: each row visits only its own set bits, across a panel of 8 vectors.
+Otherwise it runs the usual microkernel, on 2 vectors of the panel at a time. Both ways add the same non-zero terms in
+the same order, so a row's sums do not depend on what the other rows hold.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from hlopass.passes.lib.cpu.codegen.code import Code, Condition, Index, Int, Integers, Value, Values, choose
-from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels.gemm.product import ROWS, GemmBlocking, TileEmitter
+from hlopass.passes.lib.cpu.codegen.code import (
+    CodeBuilder,
+    Condition,
+    Index,
+    IntArray,
+    RuntimeInt,
+    Value,
+    Values,
+    index_select,
+)
+from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
+from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, GemmBlocking, Microkernel
 
-# A block has at most so many terms, and a multiple of `UNROLL`.
-TERMS, UNROLL = 64, 4
-# A row's sums: enough to keep two multiply-add units busy.
-VECTORS = 8
-# Of 16 terms. With so many that are not zero, both ways took as long on a Zen 3.
-_MOST_NONZEROS = 11
-_ACROSS, _BITS_EACH = 2, 8
+# A block has at most one term for each bit of a mask.
+SKIPPING_DEPTH = 64
+# The loops over terms take this many in each trip, so a block must have a multiple of it.
+TERM_UNROLL = 4
+# The width of a panel in vectors. A single row then has enough accumulators to keep two multiply-add units busy.
+SKIPPING_VECTORS = 8
+# A tile skips if at most this many of every 16 terms are non-zero. At that share both ways took as long, on a Zen 3.
+_MAX_NONZEROS_IN_16 = 11
+# The width, in vectors, of a tile that does not skip.
+_USUAL_VECTORS = 2
+# The masks that are reserved for each tile: `TILE_ROWS`, rounded up so that one vector store can write them all.
+_MASKS_PER_TILE = 8
 
 
 class SparseTile(NamedTuple):
-    dtype: Index
-    """From the task's first."""
+    """The inputs of one tile for one block, on the stack."""
+
+    index_in_chunk: Index
     height: Index
+    """How many rows exist."""
     start: Value
-    """Of its first row's terms."""
+    """A pointer to the first term of the first row."""
     terms: Index
+    """How many terms each row has."""
 
 
-class Skipper:
-    """The rows of a tile lie `row_step` apart, and their terms `term_step`."""
+class ZeroSkipper:
+    """Emits the code that finds the non-zeros of a task's tiles, and multiplies those tiles by panels.
 
-    def __init__(self, code: Code, product: TileEmitter, blocks: GemmBlocking, row_step: int, term_step: int) -> None:
-        self._code, self._product, self._vectors, self._width = code, product, product.vectors, blocks.width
-        self._row_step, self._term_step = row_step, term_step
-        self._bits = Integers(code, code.scratch("i64", code.parameter(blocks.tiles * _BITS_EACH)))
-        self._counts = Integers(code, code.scratch("i64", code.parameter(blocks.tiles)))
+    In a tile's memory, rows are `row_stride` apart and terms `term_stride`. One of the two must be 1.
+    """
 
-    def mark(self, tile: SparseTile) -> None:
-        """Once for all panels. It reads `TERMS` terms of each row, and ignores those that the tile lacks."""
-        code, first = self._code, tile.dtype * _BITS_EACH
-        present = choose(tile.terms > 0, code.integer(f"lshr i64 -1, {TERMS - tile.terms}"), 0)
-        if self._row_step == 1:
-            code.do(f"store {self._bits_of_rows(tile.start)}, {self._bits.at(first)}, align 8")
-        self._counts[tile.dtype] = 0
+    def __init__(
+        self, code: CodeBuilder, microkernel: Microkernel, blocking: GemmBlocking, *, row_stride: int, term_stride: int
+    ) -> None:
+        self._code = code
+        self._microkernel = microkernel
+        self._vectors = microkernel.vectors
+        self._panel_width = blocking.panel_width
+        self._row_stride = row_stride
+        self._term_stride = term_stride
+        self._masks = IntArray(code, code.alloca("i64", code.parameter(blocking.tiles_per_chunk * _MASKS_PER_TILE)))
+        self._nonzero_counts = IntArray(code, code.alloca("i64", code.parameter(blocking.tiles_per_chunk)))
 
-        def mark_row(row: Index) -> None:
-            bits = self._bits[first + row] if self._row_step == 1 else self._bits_of_row(self._row(tile, row))
-            self._bits[first + row] = bits & present
-            self._counts[tile.dtype] += self._bits[first + row].bit_count()
+    def find_nonzeros(self, tile: SparseTile) -> None:
+        """Record the mask of each row, and the tile's count of non-zeros. One call serves all panels of a block.
 
-        code.each(0, tile.height, mark_row)
+        This reads `SKIPPING_DEPTH` terms of each row, and ignores those past `tile.terms`.
+        """
+        code = self._code
+        first_mask = tile.index_in_chunk * _MASKS_PER_TILE
+        has_terms = tile.terms > 0
+        valid_bits = index_select(has_terms, code.emit_int(f"lshr i64 -1, {SKIPPING_DEPTH - tile.terms}"), 0)
+        rows_are_adjacent = self._row_stride == 1
+        if rows_are_adjacent:
+            code.emit_void(f"store {self._masks_of_all_rows(tile.start)}, {self._masks.at(first_mask)}, align 8")
+        self._nonzero_counts[tile.index_in_chunk] = 0
 
-    def limit(self, panel: Value, terms: Index) -> Index:
-        """A tile with fewer bits skips. None does if the panel has a NaN or an infinity: times zero, that is NaN."""
-        code, rows = self._code, self._product.rows
+        def record_row(row: Index) -> None:
+            mask = self._masks[first_mask + row] if rows_are_adjacent else self._mask_of_row(self._row_start(tile, row))
+            self._masks[first_mask + row] = mask & valid_bits
+            self._nonzero_counts[tile.index_in_chunk] += self._masks[first_mask + row].bit_count()
 
-        def add(term: Index, sums: Values) -> Values:
-            return [rows.multiply_add(rows.load(rows.at(panel, term * self._width)), rows.zero, *sums)]
+        code.for_each(0, tile.height, record_row)
 
-        total = rows.total(*code.loop(0, terms, add, [rows.zero]))
-        return choose(code.emit("i1", f"fcmp uno {total}, 0.0"), 0, terms * (ROWS * _MOST_NONZEROS) // 16 + 1)
+    def threshold(self, panel: Value, terms: Index) -> Index:
+        """Return the count of non-zeros below which a tile skips, for a panel of `terms` rows.
 
-    def multiply(self, tile: SparseTile, panel: Value, limit: Index, slot: Value, is_first: Condition) -> None:
-        """Adds the block's products to the sums in `slot`."""
-        code, vectors, product = self._code, self._vectors, self._product
+        It is 0 if the panel holds a NaN or an infinity. Zero times either is NaN, so then no term may be skipped.
+        """
+        code = self._code
+        rows = self._microkernel.row_vectors
 
-        def of_row(row: Index) -> None:
-            product.keep(self._row_sums(tile, row, panel), 1, vectors.at(slot, row * self._width), is_first)
+        def add_row_times_zero(term: Index, sums: Values) -> Values:
+            return [rows.multiply_add(rows.load(rows.at(panel, term * self._panel_width)), rows.zero, sums[0])]
 
-        def of_columns(first: Index) -> None:
-            rows, zeros = [self._row(tile, row) for row in range(ROWS)], [vectors.zero] * (ROWS * _ACROSS)
-            sums = product.multiply(rows, self._term_step, vectors.at(panel, first), tile.terms, UNROLL, zeros)
-            product.keep(sums, ROWS, vectors.at(slot, first), is_first)
+        (zeros_or_nans,) = code.loop(0, terms, add_row_times_zero, [rows.zero])
+        is_nan = code.emit("i1", f"fcmp uno {rows.sum_lanes(zeros_or_nans)}, 0.0")
+        return index_select(is_nan, 0, terms * (TILE_ROWS * _MAX_NONZEROS_IN_16) // 16 + 1)
 
-        skips = self._counts[tile.dtype] < limit
-        code.each(0, choose(skips, code.hidden(tile.height), 0), of_row)
-        code.each(0, choose(skips, 0, code.hidden(self._width)), of_columns, _ACROSS * vectors.lanes)
+    def multiply(self, tile: SparseTile, panel: Value, threshold: Index, slot: Value, is_first: Condition) -> None:
+        """Add the product of a tile and a panel to `slot`, or overwrite that if this `is_first` of the blocks."""
+        code = self._code
+        vectors = self._vectors
+        microkernel = self._microkernel
 
-    def _row(self, tile: SparseTile, row: Index) -> Value:
-        return self._vectors.at(tile.start, row * self._row_step)
+        def skipping_row(row: Index) -> None:
+            sums = self._multiply_nonzeros(tile, row, panel)
+            microkernel.add_to_slot(sums, 1, vectors.at(slot, row * self._panel_width), is_first)
 
-    def _row_sums(self, tile: SparseTile, row: Index, panel: Value) -> Values:
-        code, vectors, start = self._code, self._vectors, self._row(tile, row)
+        def usual_columns(column: Index) -> None:
+            rows = [self._row_start(tile, row) for row in range(TILE_ROWS)]
+            zeros = [vectors.zero] * (TILE_ROWS * _USUAL_VECTORS)
+            weights = vectors.at(panel, column)
+            sums = microkernel.multiply(rows, self._term_stride, weights, tile.terms, TERM_UNROLL, zeros)
+            microkernel.add_to_slot(sums, TILE_ROWS, vectors.at(slot, column), is_first)
 
-        def add(term: Index, sums: Values) -> Values:
-            factor = vectors.broadcast(vectors.at(start, term * self._term_step))
-            # In one register, as some CPUs split an instruction whose address has two.
-            first = code.emit("ptr", f'call ptr asm "", "=r,0"({vectors.at(panel, term * self._width)})')
-            weights = (vectors.load(vectors.at(first, at)) for at in range(0, self._width, vectors.lanes))
-            return [vectors.multiply_add(factor, *pair) for pair in zip(weights, sums, strict=True)]
+        # Exactly one of the two loops has any trips.
+        skips = self._nonzero_counts[tile.index_in_chunk] < threshold
+        code.for_each(0, index_select(skips, code.opaque(tile.height), 0), skipping_row)
+        usual_width = index_select(skips, 0, code.opaque(self._panel_width))
+        code.for_each(0, usual_width, usual_columns, _USUAL_VECTORS * vectors.lanes)
 
-        return code.each_bit(self._bits[tile.dtype * _BITS_EACH + row], add, [vectors.zero] * VECTORS)
+    def _row_start(self, tile: SparseTile, row: Index) -> Value:
+        """Return a pointer to the first term of one of a tile's rows."""
+        return self._vectors.at(tile.start, row * self._row_stride)
 
-    def _bits_of_row(self, start: Value) -> Int:
-        terms = Vectors(self._code, "f32", TERMS)
-        return self._code.integer(f"bitcast {terms.compare('une', terms.load(start), terms.zero)} to i64")
+    def _multiply_nonzeros(self, tile: SparseTile, row: Index, panel: Value) -> Values:
+        """Emit the loop over one row's non-zero terms, and return its sums across the whole panel."""
+        code = self._code
+        vectors = self._vectors
+        row_start = self._row_start(tile, row)
 
-    def _bits_of_rows(self, start: Value) -> Value:
-        """A vector has a term of each row. Each lane gathers 32 bits, from the highest down."""
-        code, rows, half = self._code, Vectors(self._code, "f32", _BITS_EACH), TERMS // 2
+        def add_term(term: Index, sums: Values) -> Values:
+            factor = vectors.broadcast(vectors.at(row_start, term * self._term_stride))
+            # Force the address into one register, because some CPUs split an instruction whose address uses two.
+            weights = code.emit("ptr", f'call ptr asm "", "=r,0"({vectors.at(panel, term * self._panel_width)})')
+            return [
+                vectors.multiply_add(factor, vectors.load(vectors.at(weights, column * vectors.lanes)), total)
+                for column, total in enumerate(sums)
+            ]
 
-        def shifted_in(bits: Value, term: Index) -> Value:
-            is_set = rows.compare("une", rows.load(rows.at(start, term * self._term_step)), rows.zero)
-            return rows.apply(
-                "sub", rows.apply("add", bits, bits), code.emit(bits.type, f"sext {is_set} to {bits.type}")
-            )
+        mask = self._masks[tile.index_in_chunk * _MASKS_PER_TILE + row]
+        return code.loop_over_set_bits(mask, add_term, [vectors.zero] * SKIPPING_VECTORS)
+
+    def _mask_of_row(self, row_start: Value) -> RuntimeInt:
+        """Return the mask of a row whose terms are contiguous, by one comparison of all of them."""
+        terms = VectorBuilder(self._code, "f32", SKIPPING_DEPTH)
+        return self._code.emit_int(f"bitcast {terms.compare('une', terms.load(row_start), terms.zero)} to i64")
+
+    def _masks_of_all_rows(self, start: Value) -> Value:
+        """Return the masks of a tile whose rows are adjacent in memory, as one vector to store.
+
+        Each load then has one term of every row. Its comparison is shifted into 32-bit lanes, from the last term down.
+        One vector collects the low halves of the masks, and another the high halves.
+        """
+        code = self._code
+        rows = VectorBuilder(code, "f32", _MASKS_PER_TILE)
+        half = SKIPPING_DEPTH // 2
+
+        def shift_in(bits: Value, term: Index) -> Value:
+            is_nonzero = rows.compare("une", rows.load(rows.at(start, term * self._term_stride)), rows.zero)
+            shifted = rows.apply("add", bits, bits)
+            # A true comparison extends to -1, so subtracting it sets the lowest bit.
+            return rows.apply("sub", shifted, code.emit(bits.type, f"sext {is_nonzero} to {bits.type}"))
 
         def trip(done: Index, halves: Values) -> Values:
-            for term in (half - 1 - more - done for more in range(UNROLL)):
-                halves = [shifted_in(bits, term + first) for bits, first in zip(halves, (0, half), strict=True)]
-            return halves
+            low, high = halves
+            for unrolled in range(TERM_UNROLL):
+                term = half - 1 - unrolled - done
+                low = shift_in(low, term)
+                high = shift_in(high, term + half)
+            return [low, high]
 
-        halves = code.loop(0, half, trip, [rows.integers(0)] * 2, UNROLL)
-        kind, picks = f"<{2 * _BITS_EACH} x i32>", (row + at for row in range(_BITS_EACH) for at in (0, _BITS_EACH))
-        return code.emit(kind, f"shufflevector {halves[0]}, {halves[1]}, {kind} <i32 {', i32 '.join(map(str, picks))}>")
+        low, high = code.loop(0, half, trip, [rows.int_constant(0)] * 2, TERM_UNROLL)
+        # Interleave the halves, so that each pair of lanes is one little-endian 64-bit mask.
+        masks_type = f"<{2 * _MASKS_PER_TILE} x i32>"
+        picks = ", ".join(f"i32 {row}, i32 {row + _MASKS_PER_TILE}" for row in range(_MASKS_PER_TILE))
+        return code.emit(masks_type, f"shufflevector {low}, {high}, {masks_type} <{picks}>")

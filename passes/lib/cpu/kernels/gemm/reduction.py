@@ -1,0 +1,72 @@
+"""Split the terms of a layer's implicit GEMM, which are its taps times its input features, into blocks.
+
+A block has about `GemmBlocking.depth` terms, so that its panel stays in the L1 cache. With few features, a block is
+several whole taps: at a depth of 256, 9 taps of 64 features make 3 blocks of 3 taps. With many, it is a slice of one
+tap's features: 9 taps of 512 features make 18 blocks of 256.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, cast
+
+from hlopass.dialect_utils.tensor.sizes import ceil_div
+from hlopass.passes.lib.cpu.codegen.code import Index, delinearize, index_select
+from hlopass.passes.lib.cpu.kernels.gemm.microkernel import GemmBlocking
+
+
+class ReductionBlock(NamedTuple):
+    """One block: a range of taps, counted row-major over the window, and for each the same range of features."""
+
+    first_tap: Index
+    end_tap: Index
+    first_feature: Index
+    feature_count: Index
+
+
+class ReductionSplit(NamedTuple):
+    """The grid of a layer's blocks. Its sizes are Python integers for planning, and parameters in generated code."""
+
+    taps: Index
+    tap_blocks: Index
+    features: Index
+    feature_blocks: Index
+
+    @staticmethod
+    def plan(blocking: GemmBlocking) -> ReductionSplit:
+        """Return the split for a blocking, in Python integers."""
+        conv = blocking.problem.conv
+        taps = math.prod(window.taps for window in conv.windows)
+        taps_per_block = max(1, blocking.depth // conv.inputs)
+        # Every block must have at least one vector of words.
+        max_feature_blocks = conv.inputs // (blocking.lanes * blocking.terms_per_word)
+        feature_blocks = min(ceil_div(conv.inputs, blocking.depth), max_feature_blocks)
+        return ReductionSplit(taps, ceil_div(taps, taps_per_block), conv.inputs, feature_blocks)
+
+    def blocks_using(self, tap_mask: int) -> list[int]:
+        """Return the indices of the blocks that contain any tap of the mask. The sizes must be Python integers.
+
+        For an empty mask this is block 0, because some block must still store the result's zeros.
+        """
+        indices = []
+        for index in range(cast(int, self.tap_blocks * self.feature_blocks)):
+            block = self.block(index, 1)
+            if any(tap_mask >> tap & 1 for tap in range(cast(int, block.first_tap), cast(int, block.end_tap))):
+                indices.append(index)
+        return indices or [0]
+
+    def block(self, index: Index, multiple: int) -> ReductionBlock:
+        """Return one block. Its features start at a multiple of `multiple`, and a tap's last block takes the rest."""
+        tap_block, feature_block = delinearize(
+            index, {"taps": self.tap_blocks, "features": self.feature_blocks}
+        ).values()
+
+        def feature_boundary(boundary: Index) -> Index:
+            return boundary * (self.features // multiple) // self.feature_blocks * multiple
+
+        first_tap = tap_block * self.taps // self.tap_blocks
+        end_tap = (tap_block + 1) * self.taps // self.tap_blocks
+        first_feature = feature_boundary(feature_block)
+        end_feature = feature_boundary(feature_block + 1)
+        end_feature = index_select(feature_block < self.feature_blocks - 1, end_feature, self.features)
+        return ReductionBlock(first_tap, end_tap, first_feature, end_feature - first_feature)
