@@ -13,7 +13,7 @@ from hlopass.dialect_utils.ir.ordering import sort_in_block_order
 from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.fusion.spelling import number_of
-from hlopass.passes.lib.cpu.kernels.layers import Layer, layer_calls
+from hlopass.passes.lib.cpu.kernels.convolutions import ConvKernel, conv_kernel_calls
 from hlopass.passes.lib.cpu.kernels.pad import PadKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -43,7 +43,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
         Profitability(module, run),
         dict[ir.Value, tuple[ir.Value, PadKernel, int]](),
     )
-    for call, kernel in layer_calls(module):
+    for call, kernel in conv_kernel_calls(module):
         before = [[_before_reshapes(operand, reader)] for operand in list(call.operands)[:2]]
         for candidates in (*before, _made_of(call.result, reader)):
             repads = ((value, _repad(value, kernel, reader)) for value in candidates)
@@ -92,7 +92,7 @@ def _made_of(root: ir.Value, reader: MovementReader) -> list[ir.Value]:
     return [op.results[0] for op in reversed(sort_in_block_order(value.owner for value in found))]
 
 
-def _repad(value: ir.Value, kernel: Layer, reader: MovementReader) -> tuple[ir.Value, PadKernel, int] | None:
+def _repad(value: ir.Value, kernel: ConvKernel, reader: MovementReader) -> tuple[ir.Value, PadKernel, int] | None:
     """Its source, its kernel, and how many passes XLA makes for it."""
     source, axes = reader.read(value)
     pieces = [list(map(len, axis.segments())) for axis in axes]
@@ -101,7 +101,9 @@ def _repad(value: ir.Value, kernel: Layer, reader: MovementReader) -> tuple[ir.V
         return None
     # A sum of narrow floats would be rounded between its rows.
     is_sum, number = max(map(max, pieces)) > 1, number_of(value)
-    if number != kernel.dtype and (is_sum or kernel.dtype != "f32" or not Machine.of(kernel.bits).loads(number)):
+    if number != kernel.dtype and (
+        is_sum or kernel.dtype != "f32" or not Machine.for_width(kernel.bits).can_load(number)
+    ):
         return None
     shape = tuple(source.value.type.shape)
     last = max(index for index, axis in enumerate(axes) if axis != AxisMap.identity(shape[index]))

@@ -30,7 +30,7 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu.fusion.spelling import number_of
-from hlopass.passes.lib.cpu.kernels.layers import layer_calls
+from hlopass.passes.lib.cpu.kernels.convolutions import conv_kernel_calls
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.manager.registry import register_pass
@@ -78,7 +78,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
     if not target_of(run).is_native:
         return
     # With wider vectors, XLA's library has not been timed against the implicit GEMM.
-    takes_wide = bool(layer_calls(module)) and Machine.of(run._context.vector_bits).bits == 256
+    takes_wide = bool(conv_kernel_calls(module)) and Machine.for_width(run._context.vector_bits).bits == 256
     found = [
         (op, layer)
         for op in find_ops(module, stablehlo.DotGeneralOp)
@@ -116,7 +116,7 @@ def _propose(
         return None
 
     def build() -> None:
-        lowering = gemm or next(direct_lowerings(problem, Machine.of(run._context.vector_bits), F32))
+        lowering = gemm or next(direct_lowerings(problem, Machine.for_width(run._context.vector_bits), F32))
         with ir.InsertionPoint(op), op.location:
             pairs = zip(layer.operands, problem.orders, strict=False)
             x, kernel = (NamedTensor(Tensor(value), problem.shape(order)) for value, order in pairs)
@@ -142,7 +142,7 @@ def _is_narrow(rows: int, *features: int) -> bool:
 
 def _gemm_lowering(problem: Problem, dtype: str, run: Run) -> PackedPanels | None:
     """Return the implicit GEMM for a problem if it is the best kernel and needs no transposes, or else None."""
-    gemm = PackedPanels(Machine.of(run._context.vector_bits), "" if dtype == "f32" else dtype)
+    gemm = PackedPanels(Machine.for_width(run._context.vector_bits), "" if dtype == "f32" else dtype)
     return gemm if gemm.is_best(problem) and not gemm.rearranges(problem) else None
 
 

@@ -20,7 +20,7 @@ from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu_passes.resize_select_form.read import Resize, find_matmul_resizes, read_nearest_resize
 from hlopass.passes.lib.cpu.fusion.spelling import computed_in, number_of
-from hlopass.passes.lib.cpu.kernels.resize import ResizeKernel, reach_of
+from hlopass.passes.lib.cpu.kernels.resize import ResizeKernel, band_footprint
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.manager.registry import register_pass
@@ -106,7 +106,9 @@ def select_form(module: ir.Module, run: Run) -> None:
 
 def _step_sizes(resize: Resize) -> list[op_costs.AxisResize]:
     """Return the sizes and the tap count of each step of `resize`, as the cost model takes them."""
-    return [op_costs.AxisResize(outer, *band.sizes, inner, reach_of(band)[0]) for outer, band, inner in resize.steps()]
+    return [
+        op_costs.AxisResize(outer, *band.sizes, inner, band_footprint(band)[0]) for outer, band, inner in resize.steps()
+    ]
 
 
 def _stock_seconds(resize: Resize) -> float:
@@ -132,8 +134,8 @@ def _list_forms(resize: Resize, run: Run) -> list[_ResizeForm]:
 
     # A kernel must either compute in the source's type, or be able to convert that type as it loads it.
     dtype = number_of(resize.source)
-    machine = Machine.of(run._context.vector_bits) if target_of(run).is_native else None
-    if machine and (dtype == computed_in(dtype) or machine.loads(dtype)):
+    machine = Machine.for_width(run._context.vector_bits) if target_of(run).is_native else None
+    if machine and (dtype == computed_in(dtype) or machine.can_load(dtype)):
         build_step = functools.partial(_build_kernel_call, computed_in(dtype), machine.bits)
         seconds = sum(map(op_costs.kernel_resize, steps))
         forms.append(_ResizeForm("a generated kernel for each axis", seconds, build_step, kernel_calls=len(steps)))
@@ -151,5 +153,5 @@ def _build_kernel_call(dtype: str, bits: int, x: Tensor, axis: int, band: Banded
     """Resize `x` along `axis` with a generated kernel, which computes in `dtype` with vectors of `bits` bits."""
     before = x.shape[:axis]
     after = x.shape[axis + 1 :]
-    kernel = ResizeKernel(dtype, bits, math.prod(before), *band.sizes, math.prod(after), *reach_of(band))
+    kernel = ResizeKernel(dtype, bits, math.prod(before), *band.sizes, math.prod(after), *band_footprint(band))
     return kernel.call([x, Tensor.constant(kernel.weights(band))], [*before, band.sizes[1], *after], x.element_type)

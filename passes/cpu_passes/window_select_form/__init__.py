@@ -156,7 +156,9 @@ def _operand_type(element_type: ir.Type, form: WindowForm, run: Run) -> ir.Type:
     """
     name = str(element_type)
     # Asking about the CPU loads LLVM, so it is done last, and only for float16.
-    if form.kernel_calls and (name == "bf16" or (name == "f16" and Machine.of(run._context.vector_bits).loads(name))):
+    if form.kernel_calls and (
+        name == "bf16" or (name == "f16" and Machine.for_width(run._context.vector_bits).can_load(name))
+    ):
         return element_type
     return accumulation_dtype(element_type).to_ir()
 

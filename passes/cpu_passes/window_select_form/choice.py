@@ -24,7 +24,7 @@ from hlopass.dialect_utils.windows.read import WindowedOp
 from hlopass.dialect_utils.windows.reducers import accumulation_dtype
 from hlopass.passes.cpu_passes.window_select_form import reduce_window, select_and_scatter
 from hlopass.passes.lib.cpu.kernels.cumulative import CumulativeKernel
-from hlopass.passes.lib.cpu.kernels.pool import MOST_STRIDE, collapsed
+from hlopass.passes.lib.cpu.kernels.pool import MAX_LANE_STRIDE, collapse_windows
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_of
@@ -125,7 +125,7 @@ def _with_vector_bits(build: Callable[..., Tensor], run: Run) -> Callable[..., T
 
     Finding the width loads LLVM, so it is put off until the form has been chosen and is built.
     """
-    return lambda *operands: build(*operands, bits=Machine.of(run._context.vector_bits).bits)
+    return lambda *operands: build(*operands, bits=Machine.for_width(run._context.vector_bits).bits)
 
 
 def _cumulative_forms(
@@ -168,10 +168,10 @@ def _reduce_window_forms(windowed: WindowedOp, run: Run, *, may_generate: bool) 
 
     # A kernel vectorises along the last dimension, which needs a small stride and more than one output there.
     last = windows[-1]
-    if may_generate and last.stride <= MOST_STRIDE and collapsed(windows, may_flatten=True)[-1].output > 1:
+    if may_generate and last.stride <= MAX_LANE_STRIDE and collapse_windows(windows, may_flatten=True)[-1].output > 1:
         build = functools.partial(reduce_window.build_with_kernels, reducer=reducer, windows=windows)
         seconds = sum(
-            op_costs.kernel_reduce_window(collapsed(step, may_flatten=True), reducer, windowed.dtype.name)
+            op_costs.kernel_reduce_window(collapse_windows(step, may_flatten=True), reducer, windowed.dtype.name)
             for step in steps
         )
         scratch_elements = intermediate_elements

@@ -24,8 +24,8 @@ from hlopass.dialect_utils.conv.convolution import Window, Windows, is_trivial
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.build import build_reduce_window, windows_along_axis
 from hlopass.dialect_utils.windows.reducers import accumulation_dtype, apply_reducer, identity_tensor
-from hlopass.passes.lib.cpu.codegen.reach import Reach
-from hlopass.passes.lib.cpu.kernels.pool import ReduceWindowKernel, collapsed
+from hlopass.passes.lib.cpu.codegen.footprint import WindowFootprint
+from hlopass.passes.lib.cpu.kernels.pool import ReduceWindowKernel, collapse_windows
 
 # A second pass over the tensor costs about as much as this many taps.
 _TAPS_PER_PASS = 6
@@ -135,7 +135,7 @@ def build_with_kernels(x: Tensor, reducer: str, windows: Windows, bits: int) -> 
             # All lanes of a vector take the same taps, so the holes along the last dimension must really be there.
             x = x.pad({x.rank - 1: (0, 0, last.input_dilation - 1)}, identity_tensor(reducer, (), x.element_type))
             step = (*outer, replace(last, size=x.shape[-1], input_dilation=1))
-        kernel = ReduceWindowKernel(dtype.name, bits, reducer, collapsed(step, may_flatten=True))
+        kernel = ReduceWindowKernel(dtype.name, bits, reducer, collapse_windows(step, may_flatten=True))
         return kernel.call([x], [w.output for w in step], result_type)
 
     return _reduce_in_steps(x, windows, reduce_step, functools.partial(apply_reducer, reducer))
@@ -150,7 +150,7 @@ def build_window_counts(windows: Windows, element_type: ir.Type) -> Tensor:
     factors = []
     for axis, w in enumerate(windows):
         outputs = range(1 if is_trivial(w) else w.output)
-        tap_ranges = (Reach(w).taps(output, 1, 0, w.taps) for output in outputs)
+        tap_ranges = (WindowFootprint(w).taps(output, 1, 0, w.taps) for output in outputs)
         counts = np.fromiter((max(0, cast(int, taps.stop - taps.start)) for taps in tap_ranges), np.int64)
         if (counts != counts[0]).any():
             constant = Tensor(stablehlo.constant(ir.DenseElementsAttr.get(counts)))

@@ -20,7 +20,7 @@ from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.reducers import accumulation_dtype, identity_tensor
-from hlopass.passes.lib.cpu.kernels.pool import WindowScatterKernel, WindowSelectKernel, collapsed
+from hlopass.passes.lib.cpu.kernels.pool import WindowScatterKernel, WindowSelectKernel, collapse_windows
 
 # bfloat16 holds every integer up to this one exactly.
 _MAX_BFLOAT16_INTEGER = 256
@@ -50,7 +50,7 @@ def build_with_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windo
     gradient = gradient.transpose(order)
     windows = tuple(windows[axis] for axis in order)
 
-    fields = accumulation_dtype(x.element_type).name, bits, reducer, collapsed(windows, may_flatten=False)
+    fields = accumulation_dtype(x.element_type).name, bits, reducer, collapse_windows(windows, may_flatten=False)
     # The index of the chosen tap is stored in the type of `x` if even bfloat16 could hold it, and otherwise in the
     # kernel's own type.
     index_type = x.element_type if math.prod(w.taps for w in windows) <= _MAX_BFLOAT16_INTEGER else None

@@ -25,8 +25,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 from jax.extend.mlir import ir
 
-from hlopass.passes.lib.cpu.codegen.code import Arguments
-from hlopass.passes.lib.cpu.machine import Compiled, Machine, keep_for_ever, why_untested
+from hlopass.passes.lib.cpu.codegen.code import TaskParameters
+from hlopass.passes.lib.cpu.machine import CompiledCode, Machine, keep_for_ever, why_untested
 from hlopass.passes.lib.cpu.runtime import abi, pages
 from hlopass.passes.lib.cpu.runtime.description import TARGET, Call, description_of, kernel_ops
 from hlopass.passes.lib.cpu.runtime.dispatch import dispatcher_text
@@ -114,7 +114,7 @@ class _MachineCode:
         """Compile the text unless that has been done, and return the address of its function `task`."""
         with self._lock:
             if not self._task_address:
-                compiled = Compiled(self._text, self._vector_bits)
+                compiled = CompiledCode(self._text, self._vector_bits)
                 self._task_address = compiled.address("task")
                 # The code is not freed at exit, when XLA's threads may still be running it.
                 weakref.finalize(self, compiled.close).atexit = False
@@ -126,14 +126,14 @@ class _KernelSource(NamedTuple):
 
     call: Call
     code: _MachineCode
-    parameters: Arguments
+    parameters: TaskParameters
     """The values that the code reads at run time."""
 
 
 def _generate_source(description: bytes) -> _KernelSource:
     """Generate the LLVM IR for a description. Raise `ValueError` if this CPU cannot run it."""
     call = Call.read(description)
-    if any(buffer.dtype == "f16" for buffer in call.buffers) and not Machine.widest().loads("f16"):
+    if any(buffer.dtype == "f16" for buffer in call.buffers) and not Machine.widest().can_load("f16"):
         raise ValueError("it was made for a CPU that converts float16, so lower the function again")
     code = call.code()
     return _KernelSource(call, _MachineCode.shared(str(code), call.kernel.bits), code.arguments())
@@ -176,7 +176,7 @@ class _FfiTarget:
         self._state_type = ctypes.c_int64(0)
         self._serials = itertools.count(1)
         self._callback = abi.Function(self._instantiate)
-        self._native_code = Compiled(
+        self._native_code = CompiledCode(
             dispatcher_text(ctypes.addressof(self._state_type))
             + pages.pages_text()
             + handover_text(ctypes.cast(self._callback, ctypes.c_void_p).value or 0)

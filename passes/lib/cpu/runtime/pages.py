@@ -16,7 +16,7 @@ Only the program's own memory may be advised, so an interval must be within one 
 so if they overlap, or if one ends where the other starts and that is inside a page: a large allocation is set off from
 the next by a header or a page boundary. A gap is never bridged, however small, and advice is rounded inwards to pages.
 
-The Python here runs once, to emit that code. Its `Int` and `Index` values stand for integers of the emitted function,
+The Python here runs once, to emit that code. Its `RuntimeInt` and `Index` values stand for integers of the emitted function,
 so each operator on them emits an instruction.
 """
 
@@ -24,7 +24,17 @@ from __future__ import annotations
 
 import mmap
 
-from hlopass.passes.lib.cpu.codegen.code import Code, Index, Int, Value, Values, ceiling, choose, least, most
+from hlopass.passes.lib.cpu.codegen.code import (
+    CodeBuilder,
+    Index,
+    RuntimeInt,
+    Value,
+    Values,
+    index_ceil_div,
+    index_max,
+    index_min,
+    index_select,
+)
 from hlopass.passes.lib.cpu.runtime import abi
 
 # A call is noted if it has a buffer of this size, and only such a result begins an interval. Allocators pack smaller
@@ -62,7 +72,7 @@ def pages_text() -> str:
 
     Its arguments are XLA's ids of the run and the device, the op's `OpState`, and the addresses of its buffers.
     """
-    code = Code()
+    code = CodeBuilder()
     _NotePagesEmitter(code).emit_body()
     return f"""
 declare i32 @madvise(ptr, i64, i32)
@@ -74,7 +84,7 @@ declare i32 @madvise(ptr, i64, i32)
 class _WordStruct:
     """Emits loads and stores of a struct of 64-bit integers, which starts `offset` words after the pointer `base`."""
 
-    def __init__(self, code: Code, base: Value, offset: Index, fields: tuple[str, ...]) -> None:
+    def __init__(self, code: CodeBuilder, base: Value, offset: Index, fields: tuple[str, ...]) -> None:
         self._code = code
         self._base = base
         self._offset = offset
@@ -85,23 +95,23 @@ class _WordStruct:
         word = self._offset + self._fields.index(field)
         return self._code.emit("ptr", f"getelementptr i64, {self._base}, i64 {word}")
 
-    def __getitem__(self, field: str) -> Int:
+    def __getitem__(self, field: str) -> RuntimeInt:
         """Emit a load of a field."""
-        return self._code.integer(f"load i64, {self.pointer(field)}")
+        return self._code.emit_int(f"load i64, {self.pointer(field)}")
 
     def store(self, **values: Index) -> None:
         """Emit a store to each of the named fields."""
         for field, value in values.items():
-            self._code.do(f"store i64 {value}, {self.pointer(field)}")
+            self._code.emit_void(f"store i64 {value}, {self.pointer(field)}")
 
 
 class _NotePagesEmitter:
     """Emits the body of `@note_pages`, which notes and advises the buffers of one call of a kernel."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: CodeBuilder) -> None:
         self._code = code
-        self._device = Int(code, "%device")
-        self._run_id = Int(code, "%number")
+        self._device = RuntimeInt(code, "%device")
+        self._run_id = RuntimeInt(code, "%number")
         self._op = _WordStruct(code, Value("ptr", "%op"), 0, abi.field_names(abi.OpState))
         self._kernel = _WordStruct(code, self._to_pointer(self._op["kernel"]), 0, abi.field_names(abi.KernelState))
         self._run_offset = (self._run_id * _RUN_ID_MULTIPLIER + self._device) % _RUN_SLOTS * _WORDS_PER_RUN
@@ -116,15 +126,15 @@ class _NotePagesEmitter:
             # If the slot belonged to another run, its intervals are dropped.
             is_same = self._and(self._equal(run["run_id"], self._run_id), self._equal(run["device"], self._device))
             run.store(
-                interval_count=choose(is_same, run["interval_count"], 0), run_id=self._run_id, device=self._device
+                interval_count=index_select(is_same, run["interval_count"], 0), run_id=self._run_id, device=self._device
             )
             # The buffers are taken from the last, so that the results come first. Only they may begin an interval.
             buffer_count = self._kernel["operands"] + self._kernel["results"]
-            code.each(0, buffer_count, lambda index: self._note_buffer(buffer_count - 1 - index))
-            code.do(f"store atomic i64 0, {run.pointer('is_locked')} release, align 8")
+            code.for_each(0, buffer_count, lambda index: self._note_buffer(buffer_count - 1 - index))
+            code.emit_void(f"store atomic i64 0, {run.pointer('is_locked')} release, align 8")
 
         # No thread waits: one that finds the slot locked does without advice.
-        was_locked = code.integer(f"atomicrmw xchg {run.pointer('is_locked')}, i64 1 acquire")
+        was_locked = code.emit_int(f"atomicrmw xchg {run.pointer('is_locked')}, i64 1 acquire")
         code.when(was_locked < 1, while_locked)
 
     def _note_buffer(self, index: Index) -> None:
@@ -140,7 +150,7 @@ class _NotePagesEmitter:
             key = self._op["serial"] * abi.MAX_BUFFERS + index
             below, above = self._load_extent(key)
             low = start - below
-            high = start + most(size, above)
+            high = start + index_max(size, above)
             code.when(self._and(is_result, self._is_uncovered(low, high)), lambda: self._advise(low, high))
             merged_into = self._merge_into_intervals(low, high)
             count = self._run["interval_count"]
@@ -159,12 +169,12 @@ class _NotePagesEmitter:
 
         def visit(index: Index, carried: Values) -> Values:
             interval = self._interval(index)
-            sticks_out = most(interval["low"] - low, high - interval["high"]) > 0
+            sticks_out = index_max(interval["low"] - low, high - interval["high"]) > 0
             return [self._and(carried[0], sticks_out)]
 
         return self._code.loop(0, self._run["interval_count"], visit, [Value("i1", "true")])[0]
 
-    def _merge_into_intervals(self, low: Index, high: Index) -> Int:
+    def _merge_into_intervals(self, low: Index, high: Index) -> RuntimeInt:
         """Emit the code that merges a range, and all intervals that it touches, into the earliest of those.
 
         The emitted value is the index of that interval, or -1 if the range touches none. The earliest is kept because
@@ -173,30 +183,30 @@ class _NotePagesEmitter:
         code = self._code
 
         def visit(index: Index, carried: Values) -> Values:
-            earliest = Int(code, carried[0].name)
+            earliest = RuntimeInt(code, carried[0].name)
             interval = self._interval(index)
-            overlap_start = most(interval["low"], low)
-            overlap = least(interval["high"], high) - overlap_start
+            overlap_start = index_max(interval["low"], low)
+            overlap = index_min(interval["high"], high) - overlap_start
             # An overlap of 0, where one ends just as the other starts, counts only inside a page.
-            touches = overlap > choose(overlap_start % mmap.PAGESIZE > 0, Int(code, "-1"), 0)
+            touches = overlap > index_select(overlap_start % mmap.PAGESIZE > 0, RuntimeInt(code, "-1"), 0)
 
             def merge() -> Values:
-                union_low = least(interval["low"], low)
-                union_high = most(interval["high"], high)
+                union_low = index_min(interval["low"], low)
+                union_high = index_max(interval["high"], high)
                 # The interval is emptied first. If it is the earliest, `_extend` fills it again.
-                interval.store(low=Int(code, str(2**62)), high=0)
-                target = choose(earliest < 0, index, earliest)
+                interval.store(low=RuntimeInt(code, str(2**62)), high=0)
+                target = index_select(earliest < 0, index, earliest)
                 self._extend(self._interval(target), union_low, union_high)
                 return [Value("i64", str(target))]
 
             return code.branch(touches, merge, lambda: carried)
 
-        return Int(code, code.loop(0, self._run["interval_count"], visit, [Value("i64", "-1")])[0].name)
+        return RuntimeInt(code, code.loop(0, self._run["interval_count"], visit, [Value("i64", "-1")])[0].name)
 
     def _extend(self, interval: _WordStruct, start: Index, end: Index) -> None:
         """Emit the code that grows `interval` to cover a range, and stores its new extent for the next run."""
-        low = least(interval["low"], start)
-        high = most(interval["high"], end)
+        low = index_min(interval["low"], start)
+        high = index_max(interval["high"], end)
         interval.store(low=low, high=high)
         self._store_extent(interval["key"], interval["origin"] - low, high - interval["origin"])
 
@@ -207,20 +217,20 @@ class _NotePagesEmitter:
         """
         word = self._tag(key)
         for distance in (below, above):
-            word = word * _DISTANCE_LIMIT + least(distance // _EXTENT_UNIT_BYTES, _DISTANCE_LIMIT - 1)
-        self._code.do(f"store atomic i64 {word}, {self._extent_slot(key)} unordered, align 8")
+            word = word * _DISTANCE_LIMIT + index_min(distance // _EXTENT_UNIT_BYTES, _DISTANCE_LIMIT - 1)
+        self._code.emit_void(f"store atomic i64 {word}, {self._extent_slot(key)} unordered, align 8")
 
     def _load_extent(self, key: Index) -> tuple[Index, Index]:
         """Emit the bytes below and above a result's address that an earlier run found in its interval, or zeros."""
-        stored = self._code.integer(f"load atomic i64, {self._extent_slot(key)} unordered, align 8")
-        word = choose(self._equal(stored // _DISTANCE_LIMIT**2, self._tag(key)), stored, 0)
+        stored = self._code.emit_int(f"load atomic i64, {self._extent_slot(key)} unordered, align 8")
+        word = index_select(self._equal(stored // _DISTANCE_LIMIT**2, self._tag(key)), stored, 0)
         below = word // _DISTANCE_LIMIT % _DISTANCE_LIMIT * _EXTENT_UNIT_BYTES
         above = word % _DISTANCE_LIMIT * _EXTENT_UNIT_BYTES
         return below, above
 
     def _advise(self, start: Index, end: Index) -> None:
         """Emit the call of `madvise` for the whole pages within a range, if the range is large enough."""
-        page_start = ceiling(start, mmap.PAGESIZE) * mmap.PAGESIZE
+        page_start = index_ceil_div(start, mmap.PAGESIZE) * mmap.PAGESIZE
         page_end = end // mmap.PAGESIZE * mmap.PAGESIZE
         call = f"call i32 @madvise({self._to_pointer(page_start)}, i64 {page_end - page_start}, i32 {_MADV_HUGEPAGE})"
         self._code.when(end - start > _MIN_ADVISED_BYTES - 1, lambda: self._code.emit("i32", call))
@@ -238,7 +248,7 @@ class _NotePagesEmitter:
         """Emit the number that tells `key` apart from the other keys of its slot."""
         return key // _EXTENT_SLOTS % _TAG_LIMIT
 
-    def _load_word(self, array: Value, index: Index) -> Int:
+    def _load_word(self, array: Value, index: Index) -> RuntimeInt:
         """Emit a load from an array of 64-bit words."""
         return _WordStruct(self._code, array, index, ("word",))["word"]
 

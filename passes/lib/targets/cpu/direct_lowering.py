@@ -28,10 +28,16 @@ from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowerin
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
 from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work, transpose_work
 from hlopass.passes.lib.cpu.kernels.direct import estimate
-from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import Schedule
-from hlopass.passes.lib.cpu.kernels.direct.search import best_nest, lanes_for, layouts, merged, vector_axes
-from hlopass.passes.lib.cpu.kernels.direct.store import stores_narrow
+from hlopass.passes.lib.cpu.kernels.direct.search import (
+    best_schedule,
+    candidate_layouts,
+    lanes_for,
+    merge_dimensions,
+    vector_axes,
+)
+from hlopass.passes.lib.cpu.kernels.direct.store import can_store_16_bit
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.cpu.runtime.description import Kernel
@@ -75,9 +81,9 @@ class GeneratedKernel(BaseLowering):
 
     def schedule(self, problem: Problem) -> Schedule:
         """Return the fastest schedule that vectorises along `vector`, or the fastest of all if none does."""
-        flat = merged(problem)
+        flat = merge_dimensions(problem)
         best = cast(Schedule, _fastest_schedule(flat, self.machine, self.dtype, ""))
-        if best.vector[0] == self.vector:
+        if best.vector_axis[0] == self.vector:
             return best
         return _fastest_schedule(flat, self.machine, self.dtype, self.vector) or best
 
@@ -90,15 +96,15 @@ class GeneratedKernel(BaseLowering):
         size = self.dtype.bytes
         seconds = cost.seconds([Stage(1, self.work(problem))], self.dtype, with_memory=False)
         memory_seconds = size * sum(map(problem.count, problem.orders)) * BYTE_SECONDS
-        peak_seconds = estimate.least_seconds(schedule.problem, "", self.machine.bits // 8 // size, size)
+        peak_seconds = estimate.min_seconds(schedule.problem, "", self.machine.bits // 8 // size, size)
         return seconds - memory_seconds < 2 * peak_seconds
 
     def work(self, problem: Problem) -> list[Work]:
         """Return the kernel's work, and a conversion for each 16-bit tensor that it cannot load or store itself."""
         schedule = self.schedule(problem)
-        work = _schedule_work(merged(problem), schedule, self.machine, self.dtype)
+        work = _schedule_work(merge_dimensions(problem), schedule, self.machine, self.dtype)
         if self.narrow:
-            narrows_result = self.machine.loads(self.narrow) and stores_narrow(schedule)
+            narrows_result = self.machine.can_load(self.narrow) and can_store_16_bit(schedule)
             for order, is_converted in zip(problem.orders, [*self._widens(schedule), narrows_result], strict=True):
                 if not is_converted:
                     size = problem.count(order)
@@ -110,7 +116,7 @@ class GeneratedKernel(BaseLowering):
         schedule = self.schedule(problem)
         inner = schedule.problem
         # Vectors along the taps are loaded forwards, so they cannot read a reversed kernel in place.
-        if schedule.vector[0] != "w":
+        if schedule.vector_axis[0] != "w":
             inner, kernel = absorb_reverse(problem, inner, kernel)
         operands = [
             tensor if is_widened else tensor.convert(self.dtype.to_ir())
@@ -124,7 +130,7 @@ class GeneratedKernel(BaseLowering):
 
         A layer's weights are few, so they are converted beforehand. The second operand of a kernel gradient is large.
         """
-        can_load = self.machine.loads(self.narrow)
+        can_load = self.machine.can_load(self.narrow)
         return [
             can_load and schedule.has_whole_vectors(0),
             can_load and schedule.problem.is_kernel_gradient and schedule.has_whole_vectors(1),
@@ -155,9 +161,9 @@ def direct_lowerings(problem: Problem, machine: Machine, dtype: DType, narrow: s
 
     The fastest comes first. The schedules of the others are not searched for until the caller asks for them.
     """
-    flat = merged(problem)
+    flat = merge_dimensions(problem)
     schedule = cast(Schedule, _fastest_schedule(flat, machine, dtype, ""))
-    best = GeneratedKernel(machine, dtype, schedule.vector[0], narrow)
+    best = GeneratedKernel(machine, dtype, schedule.vector_axis[0], narrow)
     yield best
     for kind in (name[0] for name in vector_axes(flat)):
         if kind != best.vector and _fastest_schedule(flat, machine, dtype, kind):
@@ -181,9 +187,9 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
     for vector in vector_axes(problem):
         if vector.startswith(kind):
             lanes = lanes_for(problem, vector, machine, dtype.bytes)
-            for arranged in layouts(problem, vector, lanes):
+            for arranged in candidate_layouts(problem, vector, lanes):
                 transposing = seconds(layout_work(problem, arranged))
-                computing = estimate.least_seconds(arranged, vector, lanes, dtype.bytes)
+                computing = estimate.min_seconds(arranged, vector, lanes, dtype.bytes)
                 candidates.append(_VectorChoice(transposing, computing, arranged, vector))
 
     # The search for a schedule is slow, so it is skipped where the bound cannot beat the best so far.
@@ -192,7 +198,7 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
     for choice in sorted(candidates, key=lambda choice: choice.transpose_seconds + choice.peak_seconds):
         bound = choice.transpose_seconds + _NEAR_PEAK * choice.peak_seconds + _MIN_COMPILE_SECONDS / USUAL_RUNS
         if bound < best_seconds:
-            schedule = best_nest(choice.problem, choice.vector, machine, dtype.bytes)
+            schedule = best_schedule(choice.problem, choice.vector, machine, dtype.bytes)
             found_seconds = seconds(_schedule_work(problem, schedule, machine, dtype))
             if found_seconds < best_seconds:
                 best = schedule

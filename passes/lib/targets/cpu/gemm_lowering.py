@@ -21,9 +21,9 @@ from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work
-from hlopass.passes.lib.cpu.kernels.direct.search import merged
+from hlopass.passes.lib.cpu.kernels.direct.search import merge_dimensions
 from hlopass.passes.lib.cpu.kernels.gemm import blocking
-from hlopass.passes.lib.cpu.kernels.gemm.blocking import Dense
+from hlopass.passes.lib.cpu.kernels.gemm.blocking import GemmKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
@@ -52,18 +52,18 @@ class PackedPanels(BaseLowering):
     def __str__(self) -> str:
         return "generated kernel, packed panels" + (", skipping the input's zeros" if self.skips_zeros else "")
 
-    def kernel(self, problem: Problem) -> Dense | None:
+    def kernel(self, problem: Problem) -> GemmKernel | None:
         """Return the kernel for a problem, or None if the implicit GEMM cannot take it."""
         return _gemm_kernel(problem, self.machine, self.narrow, self.skips_zeros)
 
     def is_best(self, problem: Problem) -> bool:
         """Tell whether the kernel is known to beat every direct convolution, transposes aside."""
-        return (kernel := self.kernel(problem)) is not None and blocking.is_best(kernel)
+        return (kernel := self.kernel(problem)) is not None and blocking.beats_direct(kernel)
 
     def rearranges(self, problem: Problem) -> bool:
         """Tell whether the kernel needs an operand or its result transposed."""
         return (kernel := self.kernel(problem)) is not None and bool(
-            layout_work(merged(problem), kernel.blocks.problem)
+            layout_work(merge_dimensions(problem), kernel.blocking.problem)
         )
 
     def work(self, problem: Problem) -> list[Work]:
@@ -74,7 +74,7 @@ class PackedPanels(BaseLowering):
         # A kernel gradient may return several partial results, which are then added up.
         partial_elements = kernel.elements[-1] if kernel.elements[-1] > count else 0
         generated = KernelWork(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, partial_elements)
-        work = [*layout_work(merged(problem), kernel.blocks.problem), generated]
+        work = [*layout_work(merge_dimensions(problem), kernel.blocking.problem), generated]
         if partial_elements:
             work.append(MemoryPass("copy", partial_elements, count))
         return work
@@ -83,15 +83,15 @@ class PackedPanels(BaseLowering):
         """Build the call of the kernel. Constant weights are packed now, so that no run has to."""
         if (call := self.kernel(problem)) is None:
             return self._direct.build(problem, x, kernel, arithmetic)
-        inner, kernel = absorb_reverse(problem, call.blocks.problem, kernel)
-        call = replace(call, blocks=replace(call.blocks, problem=inner))
+        inner, kernel = absorb_reverse(problem, call.blocking.problem, kernel)
+        call = replace(call, blocking=replace(call.blocking, problem=inner))
         if not isinstance(call, GemmConvKernel):
             return build_kernel_call(call, problem, inner, [x, kernel], call.parts)
         kernel = NamedTensor(Tensor(_before_rounding(kernel.source.value)), kernel.sizes)
         # Panels that are packed while compiling are read as they are, so they hold float32, unrounded.
         if not self.narrow and (weights := _constant_weights(kernel, problem, inner)) is not None:
             call = replace(call, is_packed=True)
-            return build_kernel_call(call, problem, inner, [x, Tensor.constant(call.packed(weights))], 1)
+            return build_kernel_call(call, problem, inner, [x, Tensor.constant(call.pack_weights(weights))], 1)
         return build_kernel_call(call, problem, inner, [x, kernel], 1)
 
     @property
@@ -101,9 +101,9 @@ class PackedPanels(BaseLowering):
 
 
 @functools.lru_cache(maxsize=4096)
-def _gemm_kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool) -> Dense | None:
+def _gemm_kernel(problem: Problem, machine: Machine, narrow: str, skips_zeros: bool) -> GemmKernel | None:
     """Choose a kernel's blocking. The planner asks for it many times, so it is cached."""
-    return blocking.dense_kernel(merged(problem), machine, narrow, skips_zeros)
+    return blocking.plan_gemm_kernel(merge_dimensions(problem), machine, narrow, skips_zeros)
 
 
 def _before_rounding(weights: ir.Value) -> ir.Value:

@@ -216,9 +216,9 @@ class NativeCpu(Cpu):
         size = task.sum_type.bytes
 
         def seconds_at_peak(bits: int) -> float:
-            return estimate.least_seconds(task.problem, "", bits // 8 // size, size)
+            return estimate.min_seconds(task.problem, "", bits // 8 // size, size)
 
-        return _LIBRARY_OVERHEAD * (seconds_at_peak(Machine.of(self.vector_bits).bits) - seconds_at_peak(512))
+        return _LIBRARY_OVERHEAD * (seconds_at_peak(Machine.for_width(self.vector_bits).bits) - seconds_at_peak(512))
 
     def _forms(self, task: Task, start: FormPrefix, only_likely: bool = False) -> Iterator[Form]:
         """Yield the forms that end in a generated kernel, and then the portable ones.
@@ -229,7 +229,7 @@ class NativeCpu(Cpu):
         if _suits_kernel(task) and loading.ensure_registered():
             plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
             problem = plain.problem
-            machine = Machine.of(self.vector_bits)
+            machine = Machine.for_width(self.vector_bits)
             narrow = task.operand_type.name if task.operand_type != task.sum_type else ""
             if task.fast_math:
                 yield from map(plain.with_lowering, winograd_lowerings(problem, machine, task.sum_type))
@@ -238,7 +238,7 @@ class NativeCpu(Cpu):
             gemm = PackedPanels(machine, narrow)
             if task.is_rectified and (skipping := replace(gemm, skips_zeros=True)).is_best(problem):
                 gemm = skipping
-            if task.sum_type == F32 and (not narrow or machine.loads(narrow)) and gemm.kernel(problem):
+            if task.sum_type == F32 and (not narrow or machine.can_load(narrow)) and gemm.kernel(problem):
                 if not only_likely or gemm.is_best(problem):
                     yield plain.with_lowering(gemm)
                 fits = _temporary_bytes(gemm, problem, task) <= task.memory_limit

@@ -83,7 +83,7 @@ class Winograd(BaseLowering):
             elements = transform.elements
             lanes = self.machine.bits // 8 // self.dtype.bytes
             # The tensor of points is the operand of an inverse transform, and the result of a forward one.
-            point_elements = elements[0] if transform.is_back else elements[1]
+            point_elements = elements[0] if transform.is_backward else elements[1]
             vectors = point_elements / lanes * len(self.points)
             seconds = sum(elements) * self.dtype.bytes * BYTE_SECONDS + vectors * _VECTOR_SECONDS
             work.append(KernelWork(seconds, _COMPILE_SECONDS * math.prod(self.points), point_elements))
@@ -140,7 +140,7 @@ class Winograd(BaseLowering):
                 problem.count(outer),
                 of_tensor,
                 problem.count(features),
-                is_back=letter == "o",
+                is_backward=letter == "o",
             )
             parts.append(
                 _TransformedTensor(
