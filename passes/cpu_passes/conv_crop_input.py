@@ -1,3 +1,8 @@
+"""The pass `conv-crop-input`, which works around an out-of-bounds read in the convolutions of XLA:CPU in JAX 0.10.
+
+It moves the padding of the affected dimensions into a `pad` op, whose negative padding crops the input.
+"""
+
 from __future__ import annotations
 
 import jax
@@ -12,8 +17,8 @@ from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_of
 
-# The first version of JAX that is known not to have the fault.
-_MENDED_JAX = 0, 12
+# The first version of JAX that is known not to have the bug.
+_FIXED_JAX_VERSION = (0, 12)
 
 
 @register_pass("conv-crop-input", needs=["stablehlo.convolution"])
@@ -22,26 +27,32 @@ def crop_input(module: ir.Module, run: Run, *, only_gains: bool = False) -> None
 
         conv(x, k, padding = [-2, 1])  ->  conv(pad(x, [-2, 1]), k, padding = [0, 0])
 
-    The fault needs a dimension with negative low padding and positive high padding. With `only-gains`, as in the
+    The bug needs a dimension with negative low padding and positive high padding. With `only-gains`, as in the
     default pipeline, the pass does nothing from JAX 0.12 on.
 
     Left alone: every op on GPU and TPU; other paddings; a dimension with an input dilation; dynamic shapes, quantized
     types and unknown attributes.
     """
-    if not target_of(run).may_misread_crops or (only_gains and jax.__version_info__ >= _MENDED_JAX):
+    if not target_of(run).may_misread_crops or (only_gains and jax.__version_info__ >= _FIXED_JAX_VERSION):
         return
     for op in find_ops(module, stablehlo.ConvolutionOp):
         if why_untouchable(op):
             continue
         conv, layout = read_convolution(op)
-        faulty = [index for index, w in enumerate(conv.windows) if w.low < 0 < w.high and w.input_dilation == 1]
-        if not faulty or not all(conv.result_shape):
+        # The affected spatial dimensions, each with its window.
+        affected = {
+            index: window
+            for index, window in enumerate(conv.windows)
+            if window.low < 0 < window.high and window.input_dilation == 1
+        }
+        # An empty result reads nothing.
+        if not affected or not all(conv.result_shape):
             continue
         run.rewrote(op, "its input is cropped and padded first, as XLA:CPU of JAX 0.10 would read past its end")
         padding = np.array([(window.low, window.high) for window in conv.windows], np.int64)
         # The input's axes are listed with the batch first, so spatial dimension 0 comes second.
-        widths = {layout.input[1 + index]: (conv.windows[index].low, conv.windows[index].high, 0) for index in faulty}
-        padding[faulty] = 0
+        widths = {layout.input[1 + index]: (window.low, window.high, 0) for index, window in affected.items()}
+        padding[list(affected)] = 0
         with ir.InsertionPoint(op), op.location:
             op.operands[0] = Tensor(op.lhs).pad(widths).value
         op.attributes["padding"] = ir.DenseIntElementsAttr.get(padding)

@@ -1,6 +1,16 @@
+"""The pass `conv-fuse-elementwise`, which gives generated convolution kernels their epilogues.
+
+An epilogue is the elementwise ops that a kernel applies to its sums before it stores them. The pass runs after
+`conv-select-form` has built the kernels' calls, and does three things:
+1. It lets the comparison in a `relu`'s gradient use the `relu`'s result, so that only that result must be stored.
+2. It replaces each call, and the ops after it that `fusion/epilogues.py` finds, by a call with an epilogue.
+3. Where there is no epilogue, it still fuses a conversion of the result to a 16-bit float.
+"""
+
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 
 from jax.extend.mlir import ir
@@ -11,12 +21,23 @@ from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.dtypes import NARROW
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op, is_opted_out, is_plain, only_user
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS, WORDS, words_for
-from hlopass.passes.lib.cpu.fusion.epilogues import endings_of, is_buffer, is_kept
-from hlopass.passes.lib.cpu.fusion.expression import Expression, Extent, Leaf, read_expression
-from hlopass.passes.lib.cpu.fusion.spelling import computed_in, number_of
+from hlopass.passes.lib.cpu.codegen.expression import supported_opcodes
+from hlopass.passes.lib.cpu.elementwise import (
+    ALL_OPCODES,
+    COMPARISONS,
+    ROUNDINGS,
+    TRANSCENDENTALS,
+    ConstantNode,
+    ElementwiseGraph,
+    InputNode,
+    Opcode,
+    OpNode,
+)
+from hlopass.passes.lib.cpu.fusion.epilogues import find_epilogues, is_buffer, is_stored_anyway
+from hlopass.passes.lib.cpu.fusion.expression import Expression, read_expression, repeats_of
+from hlopass.passes.lib.cpu.fusion.tensor_types import compute_dtype_for, dtype_of, element_count
 from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Spread, takes_epilogue
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, OperandBroadcast, takes_epilogue
 from hlopass.passes.lib.cpu.kernels.direct.store import stores_narrow
 from hlopass.passes.lib.cpu.kernels.gemm.gradient import GemmGradientKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
@@ -28,165 +49,226 @@ from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets.cpu import op_costs
 
-# Beside a nest's longer sums, XLA's pass takes under 2% of the time, and a VGG's step lost as much by the fusion.
-_MOST_TERMS = 1024
-# A tile asks for each whole operand's lines.
-_MOST_OPERANDS, _MOST_WHOLE = 12, 5
+# A direct convolution with more terms in each sum gets no epilogue. Beside such sums, XLA's separate pass takes under
+# 2% of the time, and a VGG's step lost as much by the fusion.
+_MAX_SUM_TERMS = 1024
+# The limits on an epilogue's operands. Each tile prefetches its part of every full-size one.
+_MAX_OPERANDS = 12
+_MAX_FULL_SIZE_OPERANDS = 5
+# XLA's separate pass over a convolution's result is counted as this many accesses of each element.
+_STOCK_ACCESSES = 5
+# The operations of a `relu` or a `relu6`, in any float type.
+_CLIPPING_OPCODES = ROUNDINGS | {Opcode.MAXIMUM, Opcode.MINIMUM}
+
+# The kernels that have an `epilogue` field.
+_KernelWithEpilogue = DirectConvKernel | GemmConvKernel
 
 
 @register_pass("conv-fuse-elementwise", needs=["stablehlo.custom_call"])
 def fuse_elementwise(module: ir.Module, run: Run) -> None:
-    """Have a generated convolution kernel apply a bias, a norm and an activation as it stores.
+    """Have a generated convolution kernel apply a bias, a norm and an activation as it stores its result.
 
         silu((kernel(x, k) - mean) * scale + b)  ->  kernel(x, k, mean, scale, b)
         select(z > 0, kernel(dy, k), 0)          ->  kernel(dy, k, relu(z)), if a kernel made relu(z)
         convert(kernel(x, k), bf16)              ->  kernel(x, k), which stores bfloat16
 
-    It takes in arithmetic, minima, maxima, comparisons, selections, `exp`, `tanh`, `erf` and `erfc`, and so SiLU, both
-    GELUs and the sigmoid: with constants, with one value for each feature, and with arguments and other kernels'
-    results, such as a residual. The gradient of a `relu` or `relu6` is masked by its result in place of its argument,
-    which then need not be stored.
+    The fused ops, the kernel's epilogue, may be arithmetic, minima, maxima, comparisons, selections, `exp`, `tanh`,
+    `erf` and `erfc`. That covers SiLU, both GELUs and the sigmoid. Their other operands may be constants, one value for
+    each feature, arguments, and other kernels' results, such as a residual. The gradient of a `relu` or `relu6` is
+    masked by the activation's result in place of its argument, so that the argument need not be stored.
 
     Left alone: every op without generated kernels; a convolution whose own result has another use, as under a batch
-    norm in training; cheap ops whose result XLA would fuse into others; the four functions in float64; a small result.
+    norm in training; cheap ops that XLA would fuse into their users; `exp`, `tanh`, `erf` and `erfc` in float64; a
+    small result.
     """
-    gate, replaced, calls = Profitability(module, run), list[ir.OpView](), layer_calls(module)
-    may_gain = [_may_gain(op, kernel, gate) for op, kernel in calls]
-    for op in find_ops(module, stablehlo.CompareOp) if any(may_gain) else ():
-        _compare_after_clipping(op, gate.constants, run)
-    # One at a time, as a kernel may add what an earlier one has stored.
-    for (op, kernel), is_open in zip(calls, may_gain, strict=True):
-        last = _fuse_ending(op, kernel, gate, run) if is_open else None
-        if last := last or _fuse_rounding(op, kernel, run):
-            replaced += [op, last]
-    # Not sooner, as the gate knows each function's callers.
-    erase_unused(replaced)
+    gate = Profitability(module, run)
+    calls = layer_calls(module)
+    may_gain = [_may_gain_from_epilogue(call, kernel, gate) for call, kernel in calls]
+    if any(may_gain):
+        for comparison in find_ops(module, stablehlo.CompareOp):
+            _compare_after_clipping(comparison, gate.constants, run)
+
+    # The calls are decided one at a time, as an epilogue may use what an earlier kernel now stores.
+    replaced_ops: list[ir.OpView] = []
+    for (call, kernel), tries_epilogue in zip(calls, may_gain, strict=True):
+        last_op = _fuse_epilogue(call, kernel, gate, run) if tries_epilogue else None
+        if last_op is None:
+            last_op = _fuse_rounding(call, kernel, run)
+        if last_op is not None:
+            replaced_ops += [call, last_op]
+    # Erasing comes last, as the profitability check holds the calls of each function.
+    erase_unused(replaced_ops)
 
 
-def _fuse_ending(op: ir.OpView, kernel: Layer, gate: Profitability, run: Run) -> ir.OpView | None:
-    """The last op that the kernel stands for, if any."""
+def _may_gain_from_epilogue(call: ir.OpView, kernel: Layer, gate: Profitability) -> bool:
+    """Tell whether to search for an epilogue: the kernel can still take one, and the saving could matter."""
+    if isinstance(kernel, GemmGradientKernel) or not kernel.epilogue.is_empty or dtype_of(call.result) in NARROW:
+        return False
+    if isinstance(kernel, DirectConvKernel) and kernel.schedule.problem.count(kernel.schedule.summed) > _MAX_SUM_TERMS:
+        return False
+    return not gate.is_negligible(call, _saved_seconds(kernel))
+
+
+def _saved_seconds(kernel: _KernelWithEpilogue) -> float:
+    """Estimate what a kernel's epilogue saves: XLA's pass over the result, and its slower transcendentals."""
+    transcendentals = sum(opcode in TRANSCENDENTALS for opcode in kernel.epilogue.graph.opcodes)
+    per_element = _STOCK_ACCESSES * op_costs.ELEMENT_SECONDS + transcendentals * op_costs.FUNCTION_SAVING
+    return per_element * kernel.elements[-1]
+
+
+def _fuse_epilogue(call: ir.OpView, kernel: Layer, gate: Profitability, run: Run) -> ir.OpView | None:
+    """Fuse the first suitable epilogue into a kernel if that is profitable. Return the last fused op, or else None."""
     assert not isinstance(kernel, GemmGradientKernel)
-    for value, expression in endings_of(op.result, words_for(kernel.dtype, Machine.of(kernel.bits)), gate.constants):
-        is_storable = number_of(value) == kernel.dtype or _may_store_narrow(kernel)
-        if set(expression.program) - {"0", number_of(value)} and is_storable and _is_closed(op, expression):
-            spreads = tuple(Spread(leaf.repeats, leaf.size) for leaf in expression.leaves[1:])
-            fused = replace(kernel, epilogue=Epilogue(tuple(expression.program), spreads))
-            if reason := _why_not(fused):
-                run.left_alone(op, reason)
-                return None
-            gate.decide([[_offer(op, fused, value, expression)]])
-            return None if any(True for _ in value.uses) else value.owner
+    opcodes = supported_opcodes(kernel.dtype, Machine.of(kernel.bits))
+    for value, expression in find_epilogues(call.result, opcodes, gate.constants):
+        stored_dtype = dtype_of(value)
+        # A mere conversion is left to `_fuse_rounding`.
+        only_rounds = all(opcode == stored_dtype for opcode in expression.graph.opcodes)
+        can_store = stored_dtype == kernel.dtype or _can_store_16_bit_result(kernel)
+        if only_rounds or not can_store or not _has_no_outside_users(call, expression):
+            continue
+        broadcasts = [OperandBroadcast(repeats_of(leaf), element_count(leaf.value)) for leaf in expression.leaves[1:]]
+        fused_kernel = replace(kernel, epilogue=Epilogue(expression.graph, tuple(broadcasts)))
+        if reason := _why_unsupported(fused_kernel):
+            run.left_alone(call, reason)
+            return None
+        gate.decide([[_propose(call, fused_kernel, value, expression)]])
+        # If the proposal was accepted, the new call has taken over all uses of the value.
+        was_rejected = any(True for _ in value.uses)
+        return None if was_rejected else value.owner
     return None
 
 
-def _fuse_rounding(op: ir.OpView, kernel: Layer, run: Run) -> ir.OpView | None:
-    """This always pays. A kernel gradient is widened again at once, if the weights are float32."""
-    narrow = _converted(op.result)
-    if narrow is None or number_of(op.result) != "f32" or not Machine.of(kernel.bits).loads(number_of(narrow)):
+def _has_no_outside_users(call: ir.OpView, expression: Expression) -> bool:
+    """Tell whether only the expression uses the convolution's result, and the intermediate values that depend on it."""
+    dependent = set(call.results)
+    for op in expression.ops[:-1]:
+        if not dependent.isdisjoint(op.operands):
+            dependent.update(op.results)
+    return all(use.owner in expression.ops for value in dependent for use in value.uses)
+
+
+def _why_unsupported(kernel: _KernelWithEpilogue) -> str | None:
+    """Return the reason why a kernel cannot apply the epilogue that it has been given, or None if it can."""
+    broadcasts = kernel.epilogue.broadcasts
+    if isinstance(kernel, DirectConvKernel) and not takes_epilogue(kernel.schedule):
+        return "its kernel stores partial sums or single elements, and so cannot apply an epilogue"
+    full_size_operands = sum(broadcast.count == kernel.elements[-1] for broadcast in broadcasts)
+    if len(broadcasts) > _MAX_OPERANDS or full_size_operands > _MAX_FULL_SIZE_OPERANDS:
+        return "the ops after it have too many operands for its kernel to apply them"
+    for broadcast in broadcasts:
+        if not (broadcast.suits(kernel.schedule) if isinstance(kernel, DirectConvKernel) else kernel.suits(broadcast)):
+            return "an operand of the ops after it is broadcast along axes that its kernel cannot follow"
+    return None
+
+
+def _propose(call: ir.OpView, kernel: _KernelWithEpilogue, value: ir.Value, expression: Expression) -> Proposal:
+    """Return the proposal that `kernel`, which has `expression` as its epilogue, replace `call` and compute `value`."""
+    epilogue_operands = [leaf.value for leaf in expression.leaves[1:]]
+    operands = [call.operands[0], call.operands[1], *epilogue_operands]
+    build = functools.partial(_replace_with_call, call, kernel, value, operands)
+    op_names = dict.fromkeys(opcode for opcode in expression.graph.opcodes if opcode not in COMPARISONS)
+    message = f"the kernel also applies {', '.join(op_names)}"
+    # Only the difference between the two costs matters, so the convolution itself is in neither.
+    return Proposal(call, message, Cost(_saved_seconds(kernel)), Cost(0, epilogue_operands), build, kernels=0)
+
+
+def _fuse_rounding(call: ir.OpView, kernel: Layer, run: Run) -> ir.OpView | None:
+    """Fuse a conversion of a kernel's result to 16 bits, which always pays. Return the last fused op, or None."""
+    rounded_value = _only_conversion_of(call.result)
+    if rounded_value is None or dtype_of(call.result) != "f32":
         return None
-    if not _may_store_narrow(kernel):
+    rounded_dtype = dtype_of(rounded_value)
+    machine = Machine.of(kernel.bits)
+    if not machine.loads(rounded_dtype) or not _can_store_16_bit_result(kernel):
         return None
-    value, wide = narrow, _converted(narrow)
-    if isinstance(kernel, GemmGradientKernel) and wide is not None and number_of(wide) == "f32" and not kernel.rounding:
-        value, kernel = wide, replace(kernel, rounding=number_of(narrow))
-    run.rewrote(op, f"the kernel rounds its result to {number_of(narrow)}")
-    _fuse(op, kernel, value, list(op.operands)[: len(kernel.elements) - 1])
+    value = rounded_value
+    # If the weights are kept in float32, their gradient is widened again at once. The kernel can do that too.
+    widened_value = _only_conversion_of(rounded_value)
+    is_widened = widened_value is not None and dtype_of(widened_value) == "f32"
+    if is_widened and isinstance(kernel, GemmGradientKernel) and not kernel.rounding:
+        value = widened_value
+        kernel = replace(kernel, rounding=rounded_dtype)
+    run.rewrote(call, f"the kernel rounds its result to {rounded_dtype}")
+    _replace_with_call(call, kernel, value, list(call.operands)[: len(kernel.elements) - 1])
     return value.owner
 
 
-def _converted(value: ir.Value) -> ir.Value | None:
-    """The result of its only use, if that is a conversion."""
+def _only_conversion_of(value: ir.Value) -> ir.Value | None:
+    """Return the result of a value's only user if that is a conversion, or else None."""
     op = only_user(value)
     return op.result if op and is_op(op, stablehlo.ConvertOp) and is_plain(op) else None
 
 
-def _may_store_narrow(kernel: Layer) -> bool:
+def _can_store_16_bit_result(kernel: Layer) -> bool:
+    """Tell whether a kernel's result may be a 16-bit float. Only some direct convolutions cannot store one."""
     return stores_narrow(kernel.schedule) if isinstance(kernel, DirectConvKernel) else True
 
 
-def _pass_seconds(kernel: DirectConvKernel | GemmConvKernel) -> float:
-    functions = sum(word in FUNCTIONS for word in kernel.epilogue.program)
-    return (5 * op_costs.ELEMENT_SECONDS + functions * op_costs.FUNCTION_SAVING) * kernel.elements[-1]
-
-
-def _may_gain(op: ir.OpView, kernel: Layer, gate: Profitability) -> bool:
-    if isinstance(kernel, GemmGradientKernel) or kernel.epilogue.program or number_of(op.result) in NARROW:
-        return False
-    is_long = (
-        isinstance(kernel, DirectConvKernel) and kernel.schedule.problem.count(kernel.schedule.summed) > _MOST_TERMS
-    )
-    return not is_long and not gate.is_negligible(op, _pass_seconds(kernel))
-
-
-def _is_closed(call: ir.OpView, expression: Expression) -> bool:
-    """Whether nothing else reads the convolution, or what is made of it on the way."""
-    inside = set(call.results)
-    for op in expression.ops[:-1]:
-        inside.update(op.results if inside.intersection(op.operands) else ())
-    return all(use.owner in expression.ops for value in inside for use in value.uses)
-
-
-def _why_not(kernel: DirectConvKernel | GemmConvKernel) -> str | None:
-    spreads = kernel.epilogue.spreads
-    if isinstance(kernel, DirectConvKernel) and not takes_epilogue(kernel.schedule):
-        return "its kernel stores partial sums or single elements, and so applies no other op"
-    if len(spreads) > _MOST_OPERANDS or sum(spread.count == kernel.elements[-1] for spread in spreads) > _MOST_WHOLE:
-        return "the ops after it have too many operands for its kernel to apply them"
-    if not all(
-        spread.suits(kernel.schedule) if isinstance(kernel, DirectConvKernel) else kernel.suits(spread)
-        for spread in spreads
-    ):
-        return "an operand of the ops after it cuts across the axes of its kernel"
-    return None
-
-
-def _offer(
-    call: ir.OpView, kernel: DirectConvKernel | GemmConvKernel, value: ir.Value, expression: Expression
-) -> Proposal:
-    others = [leaf.value for leaf in expression.leaves[1:]]
-    names = dict.fromkeys(word for word in expression.program if word in WORDS and word.islower())
-    build = functools.partial(_fuse, call, kernel, value, [*list(call.operands)[:2], *others])
-    stock, ours = Cost(_pass_seconds(kernel)), Cost(0, others)
-    return Proposal(call, f"the kernel also applies {', '.join(names)}", stock, ours, build, kernels=0)
-
-
-def _fuse(call: ir.OpView, kernel: Layer, value: ir.Value, operands: list[ir.Value]) -> None:
-    with ir.InsertionPoint(value.owner), call.location:
-        y = kernel.call(list(map(Tensor, operands)), call.result.type.shape, value.type.element_type)
-        copy_frontend_attributes(call, y.value, operands)
-        value.replace_all_uses_with(y.reshape(value.type.shape).value)
+def _replace_with_call(old_call: ir.OpView, kernel: Layer, value: ir.Value, operands: list[ir.Value]) -> None:
+    """Replace all uses of `value` by a new call of `kernel`. It is built where `value` is, after all its operands."""
+    with ir.InsertionPoint(value.owner), old_call.location:
+        result = kernel.call(list(map(Tensor, operands)), old_call.result.type.shape, value.type.element_type)
+        copy_frontend_attributes(old_call, result.value, operands)
+        value.replace_all_uses_with(result.reshape(value.type.shape).value)
 
 
 def _compare_after_clipping(op: stablehlo.CompareOp, constants: Constants, run: Run) -> None:
-    """With y = clip(z, low, high): z > c is y > c if low <= c < high, and z < c is y < c if low < c <= high."""
-    z, direction = op.lhs, stablehlo.ComparisonDirectionAttr(op.comparison_direction).value
+    """Let a comparison of `z` with a constant `c` use `y = clip(z, low, high)` instead, if `y` is stored anyway.
+
+    `z > c` equals `y > c` if `low <= c < high`, and `z < c` equals `y < c` if `low < c <= high`. The comparison in
+    the gradient of a `relu` is then no longer a second user of `z`, so the `relu` can become an epilogue.
+    """
+    z = op.lhs
+    direction = stablehlo.ComparisonDirectionAttr(op.comparison_direction).value
     if direction not in ("GT", "LT") or isinstance(z.owner, ir.Block) or "TOTALORDER" in str(op.compare_type):
         return
-    if computed_in(number_of(z)) not in ("f32", "f64") or is_opted_out(op) or is_kept(z, constants):
+    if compute_dtype_for(dtype_of(z)) not in ("f32", "f64") or is_opted_out(op) or is_stored_anyway(z, constants):
         return
-    if (c := constants.uniform(op.rhs)) is None or _is_at_hand(z, constants):
+    threshold = constants.uniform(op.rhs)
+    if threshold is None or _is_cheap_to_recompute(z, constants):
         return
-    for y, expression in endings_of(z, {"maximum", "minimum", *NARROW}, constants):
-        match expression.program:
-            case ["0", low, "maximum"] | [low, "0", "maximum"]:
-                high = "=inf"
-            case ["0", low, "maximum", high, "minimum"] | [low, "0", "maximum", high, "minimum"]:
-                pass
-            case _:
-                continue
-        is_near = y.type == z.type and y.owner.operation.block == op.operation.block
-        if low[0] == high[0] == "=" and is_near and y.owner.operation.is_before_in_block(op.operation):
-            least, most = float(low[1:]), float(high[1:])
-            if least <= c < most if direction == "GT" else least < c <= most:
-                run.rewrote(op, "it reads the activation, which is stored anyway, in place of its argument")
-                op.operands[0] = y
-                return
+    for y, expression in find_epilogues(z, _CLIPPING_OPCODES, constants):
+        bounds = _match_clip(expression.graph)
+        if bounds is None or y.type != z.type or y.owner.operation.block != op.operation.block:
+            continue
+        low, high = bounds
+        is_equivalent = low <= threshold < high if direction == "GT" else low < threshold <= high
+        if is_equivalent and y.owner.operation.is_before_in_block(op.operation):
+            run.rewrote(op, "it compares the activation's result, which is stored anyway, in place of its argument")
+            op.operands[0] = y
+            return
 
 
-def _is_at_hand(z: ir.Value, constants: Constants) -> bool:
-    """Whether it follows from one kernel's result alone, which a norm's gradient reads anyway."""
-    expression = read_expression(z, Extent(WORDS, lambda value, _: not is_buffer(value), is_buffer), constants)
+def _match_clip(graph: ElementwiseGraph) -> tuple[float, float] | None:
+    """Return the constants `low` and `high` if a graph is `minimum(maximum(input 0, low), high)`, or else None.
+
+    Without the minimum, `high` is infinite. The maximum may have its operands in either order.
+    """
+    match graph.nodes[:3]:
+        case (InputNode(0), ConstantNode(low), OpNode(Opcode.MAXIMUM)):
+            pass
+        case (ConstantNode(low), InputNode(0), OpNode(Opcode.MAXIMUM)):
+            pass
+        case _:
+            return None
+    match graph.nodes[3:]:
+        case ():
+            return low, math.inf
+        case (ConstantNode(high), OpNode(Opcode.MINIMUM)):
+            return low, high
+    return None
+
+
+def _is_cheap_to_recompute(z: ir.Value, constants: Constants) -> bool:
+    """Tell whether the only full-size tensor that `z` depends on is a kernel's result that has other users too.
+
+    That is so after a norm, whose gradient loads the convolution's result anyway, and can compute `z` from it.
+    """
+    expression = read_expression(
+        z, ALL_OPCODES, constants, may_enter=lambda value, _: not is_buffer(value), may_stop=is_buffer
+    )
     if expression is None:
         return False
-    wholes = [leaf.value.owner for leaf in expression.leaves if leaf.size == Leaf.whole(z).size]
-    return len(wholes) == 1 and is_kernel(wholes[0]) and not _is_closed(wholes[0], expression)
+    producers = [leaf.value.owner for leaf in expression.leaves if leaf.pattern is None]
+    return len(producers) == 1 and is_kernel(producers[0]) and not _has_no_outside_users(producers[0], expression)

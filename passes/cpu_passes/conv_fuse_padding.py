@@ -1,7 +1,14 @@
+"""The pass `conv-fuse-padding`, which replaces a chain of slices and concatenations by one `PadKernel`.
+
+`dialect_utils/indexing/` reads such a chain as one source tensor and an `AxisMap` for each axis, which says which
+elements of the source each element of the result adds up. A pad has one source for each element, and the gradient of a
+pad has several for some. The pass looks for pads at the operands of each generated convolution, and for their
+gradients after its result.
+"""
+
 from __future__ import annotations
 
-import itertools
-import math
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
@@ -11,7 +18,7 @@ from hlopass.dialect_utils.ir.calls import replace_values
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, has_static_shape, in_order, is_op
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.lib.cpu.fusion.spelling import number_of
+from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of, element_count
 from hlopass.passes.lib.cpu.kernels.layers import Layer, layer_calls
 from hlopass.passes.lib.cpu.kernels.pad import PadKernel
 from hlopass.passes.lib.cpu.machine import Machine
@@ -19,87 +26,122 @@ from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 
-# For each element. XLA:CPU's concatenations and their gradients are not vectorised.
+# The seconds for each element in one of XLA:CPU's passes. Its concatenations and their gradients are not vectorised.
 _PASS_SECONDS = 5e-10
-_MOST_VALUES = 96
+# The search for the gradient of a pad visits about this many values at most.
+_MAX_VALUES = 96
+
+
+class _PadMatch(NamedTuple):
+    """How a kernel could compute a padded value, or the gradient of a pad."""
+
+    source: ir.Value
+    kernel: PadKernel
+    stock_passes: int
+    """The number of passes over memory that XLA makes for it."""
 
 
 @register_pass("conv-fuse-padding", needs=["stablehlo.custom_call"])
 def fuse_padding(module: ir.Module, run: Run) -> None:
-    """Make the periodic or reflected padding before a generated convolution in one pass, and its gradient too.
+    """Compute the periodic or reflected padding before a generated convolution in one pass, and its gradient too.
 
         kernel(concatenate(slices of concatenate(slices of x)), k)  ->  kernel(one copy of x, padded, k)
 
-    `jnp.pad` copies the whole tensor once for each axis that it pads, and XLA:CPU does not vectorise the sum that is
-    its gradient. The pass reads any slices, reversals, concatenations and sums of one tensor that treat each axis
-    apart: the modes `wrap`, `reflect`, `symmetric` and `edge`, and the same written by hand.
+    `jnp.pad` copies the entire tensor once for each axis that it pads, and XLA:CPU does not vectorise the sum that is
+    its gradient. The pass recognises any slices, reversals, concatenations and sums of one tensor that treat each axis
+    independently: the modes `wrap`, `reflect`, `symmetric` and `edge`, and the same written by hand.
 
     Left alone: every op without generated kernels; padding with a constant; a copy along one axis, which XLA makes in
     one pass; a small tensor.
     """
-    reader, gate, found = (
-        Movements(module),
-        Profitability(module, run),
-        dict[ir.Value, tuple[ir.Value, PadKernel, int]](),
-    )
+    reader = Movements(module)
+    gate = Profitability(module, run)
+    matches: dict[ir.Value, _PadMatch] = {}
     for call, kernel in layer_calls(module):
-        before = [[_before_reshapes(operand, reader)] for operand in list(call.operands)[:2]]
-        for candidates in (*before, _made_of(call.result, reader)):
-            repads = ((value, _repad(value, kernel, reader)) for value in candidates)
-            found.update(itertools.islice(((value, repad) for value, repad in repads if repad), 1))
-    copies: dict[ir.Value, ir.Value] = {}
-    gate.decide([[_offer(value, *repad, copies)] for value, repad in found.items()])
-    replace_values(copies)
+        # The first two operands are the convolution's own.
+        for operand in list(call.operands)[:2]:
+            value = _skip_unit_reshapes(operand, reader)
+            if match := _match_pad(value, kernel, reader):
+                matches[value] = match
+        for value in _pad_gradient_candidates(call.result, reader):
+            if match := _match_pad(value, kernel, reader):
+                matches[value] = match
+                break
+    replacements: dict[ir.Value, ir.Value] = {}
+    gate.decide([[_propose(value, match, replacements)] for value, match in matches.items()])
+    replace_values(replacements)
 
 
-def _offer(
-    value: ir.Value, source: ir.Value, repad: PadKernel, passes: int, copies: dict[ir.Value, ir.Value]
-) -> Proposal:
+def _propose(value: ir.Value, match: _PadMatch, replacements: dict[ir.Value, ir.Value]) -> Proposal:
+    """Return the proposal to compute `value` by a kernel. If accepted, it adds the result to `replacements`."""
+    op = value.owner
+
     def build() -> None:
         with ir.InsertionPoint(op), op.location:
-            copies[value] = repad.call([Tensor(source)], value.type.shape, value.type.element_type).value
-            copy_frontend_attributes(op, copies[value], [source])
+            result = match.kernel.call([Tensor(match.source)], value.type.shape, value.type.element_type)
+            copy_frontend_attributes(op, result.value, [match.source])
+        replacements[value] = result.value
 
-    op, seconds = value.owner, _PASS_SECONDS * math.prod(value.type.shape)
-    # Each of XLA's passes reads and writes a buffer.
-    stock, ours = Cost(passes * seconds, [source, value]), Cost(seconds / 2, [source, value])
-    return Proposal(op, "generated kernel that moves each element once", stock, ours, build, code=repad)
+    # Each of XLA's passes reads and writes a buffer, so both ways need the source and the result stored. The kernel's
+    # one pass is taken to be twice as fast as one of those.
+    pass_seconds = _PASS_SECONDS * element_count(value)
+    stock = Cost(match.stock_passes * pass_seconds, [match.source, value])
+    ours = Cost(pass_seconds / 2, [match.source, value])
+    return Proposal(op, "generated kernel that moves each element once", stock, ours, build, code=match.kernel)
 
 
-def _before_reshapes(value: ir.Value, reader: Movements) -> ir.Value:
+def _skip_unit_reshapes(value: ir.Value, reader: Movements) -> ir.Value:
+    """Return the value from before any ops that only add or remove axes of size 1."""
     while keeps_elements(value.owner, reader.constants):
         value = value.owner.operands[0]
     return value
 
 
-def _made_of(root: ir.Value, reader: Movements) -> list[ir.Value]:
-    """The values that may be the gradient of a pad of `root`, the last first."""
+def _pad_gradient_candidates(root: ir.Value, reader: Movements) -> list[ir.Value]:
+    """Return the smaller values of the block that only move and add up the elements of `root`, the last one first.
 
-    def is_of_root(value: ir.Value) -> bool:
-        return _before_reshapes(reader.of(value).source.value, reader) == root
+    If `root` is the gradient of a padded tensor, the last of them is the gradient of the tensor before the pad.
+    """
+
+    def has_root_as_source(value: ir.Value) -> bool:
+        return _skip_unit_reshapes(reader.of(value).source.value, reader) == root
 
     reached = [root]
     for value in reached:
-        for op in (use.owner for use in value.uses):
-            if len(reached) < _MOST_VALUES and (is_op(op, *MOVES) or keeps_elements(op, reader.constants)):
-                results = (result for result in op.results if has_static_shape(result) and result not in reached)
-                reached += list(filter(is_of_root, results))
-    block, size = root.owner.operation.block, math.prod(root.type.shape)
-    found = [value for value in reached if value.owner.operation.block == block and math.prod(value.type.shape) < size]
-    return [op.results[0] for op in reversed(in_order(value.owner for value in found))]
+        for use in value.uses:
+            op = use.owner
+            if len(reached) < _MAX_VALUES and (is_op(op, *MOVES) or keeps_elements(op, reader.constants)):
+                new_values = [result for result in op.results if has_static_shape(result) and result not in reached]
+                reached += filter(has_root_as_source, new_values)
+    block = root.owner.operation.block
+    smaller = [value for value in reached if element_count(value) < element_count(root)]
+    ops = in_order(value.owner for value in smaller if value.owner.operation.block == block)
+    return [op.results[0] for op in reversed(ops)]
 
 
-def _repad(value: ir.Value, kernel: Layer, reader: Movements) -> tuple[ir.Value, PadKernel, int] | None:
-    """Its source, its kernel, and how many passes XLA makes for it."""
+def _match_pad(value: ir.Value, conv_kernel: Layer, reader: Movements) -> _PadMatch | None:
+    """Return how a kernel could compute `value` in fewer passes than XLA, or None if none could.
+
+    The new kernel gets the dtype and the vector width of `conv_kernel`, the convolution next to the value.
+    """
     source, axes = reader.of(value)
-    pieces = [list(map(len, axis.pieces())) for axis in axes]
-    passes = sum(len(axis.stretches) > 1 for axis in axes) + (max(map(max, pieces)) > 1)
-    if source.calls or passes < 2 or min(map(min, pieces)) == 0 or not any(True for _ in value.uses):
+    # For each range of indices along each axis, how many elements of the source are added up.
+    term_counts = [len(terms) for axis in axes for terms in axis.pieces()]
+    is_sum = max(term_counts) > 1
+    has_zeros = min(term_counts) == 0
+    # XLA makes a pass for each axis that is put together from several parts, and one more for any sums.
+    stock_passes = sum(len(axis.stretches) > 1 for axis in axes) + int(is_sum)
+    is_used = any(True for _ in value.uses)
+    if source.calls or stock_passes < 2 or has_zeros or not is_used:
         return None
-    # A sum of narrow floats would be rounded between its rows.
-    is_sum, number = max(map(max, pieces)) > 1, number_of(value)
-    if number != kernel.dtype and (is_sum or kernel.dtype != "f32" or not Machine.of(kernel.bits).loads(number)):
-        return None
+    dtype = dtype_of(value)
+    if dtype != conv_kernel.dtype:
+        # 16-bit floats can only be copied. Their sums would be rounded between the rows.
+        machine = Machine.of(conv_kernel.bits)
+        if is_sum or conv_kernel.dtype != "f32" or not machine.loads(dtype):
+            return None
+    # The axes after the last changed one are copied as they are, and need no map.
     shape = tuple(source.value.type.shape)
-    last = max(index for index, axis in enumerate(axes) if axis != AxisMap.identity(shape[index]))
-    return source.value, PadKernel(kernel.dtype, kernel.bits, shape, axes[: last + 1]), passes
+    last_changed = max(index for index, axis in enumerate(axes) if axis != AxisMap.identity(shape[index]))
+    kernel = PadKernel(conv_kernel.dtype, conv_kernel.bits, shape, axes[: last_changed + 1])
+    return _PadMatch(source.value, kernel, stock_passes)

@@ -24,7 +24,7 @@ from hlopass.dialect_utils.tensor.named import Named
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.problem.task import Problem
-from hlopass.passes.lib.cpu.fusion.spelling import number_of
+from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of
 from hlopass.passes.lib.cpu.kernels.layers import layer_calls
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -75,7 +75,7 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
 
 
 def _offer(op: ir.OpView, layer: _Layer, takes_wide: bool, gate: Profitability, run: Run) -> Proposal | None:
-    problem, conv, number = layer.problem, layer.problem.conv, number_of(layer.operands[0])
+    problem, conv, number = layer.problem, layer.problem.conv, dtype_of(layer.operands[0])
     sizes = conv.windows[0].size, conv.batch * conv.inputs, conv.outputs
     panels = _panels(problem, number, run) if takes_wide else None
     stock_seconds = [op_costs.stock_product(*sizes, conv.is_kernel_gradient)] * (number == "f32" and _is_narrow(*sizes))
@@ -119,7 +119,7 @@ def _read(op: ir.OpView, takes_wide: bool) -> _Layer | None:
     operands, result = list(op.operands), op.results[0]
     if not all(map(has_static_shape, operands)) or is_opted_out(op):
         return None
-    if tuple(map(number_of, (*operands, result))) not in _TYPES:
+    if tuple(map(dtype_of, (*operands, result))) not in _TYPES:
         return None
     numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
     # XLA folds a transpose into its own product, and would have to store it for a kernel.

@@ -1,3 +1,9 @@
+"""The pass `reduce-fuse-sums`, which replaces column sums of elementwise terms by a `ColumnSumsKernel`.
+
+The terms are viewed as a matrix: the last dimension holds the columns, and all others the rows. Unlike
+`norm-generate-kernel`, this pass starts at a `reduce`, and needs no generated convolution next to it.
+"""
+
 from __future__ import annotations
 
 import math
@@ -7,8 +13,10 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_plain, reducer, replace_op, short_name
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.lib.cpu.codegen.expression import ARITHMETIC
-from hlopass.passes.lib.cpu.fusion.expression import Expression, Extent, Leaf, read_expression
+from hlopass.passes.lib.cpu.elementwise import ARITHMETIC, Opcode
+from hlopass.passes.lib.cpu.fusion.expression import Expression, read_expression, repeats_of
+from hlopass.passes.lib.cpu.fusion.reader import Leaf
+from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of, element_count
 from hlopass.passes.lib.cpu.kernels.column_sums import ColumnSumsKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -17,11 +25,14 @@ from hlopass.passes.lib.manager.run import Run, shared_shardings
 from hlopass.passes.lib.targets import target_of
 from hlopass.passes.lib.targets.cpu import op_costs
 
-_LEAST_ROWS, _LEAST_COLUMNS = 64, 8
-# That a kernel can save for each term.
-_MOST_SECONDS = 1e-9
-# That of a batch norm's sums, which then have at most four operands.
-_MOST_DEPTH = 2
+# The smallest matrix of terms that gets a kernel.
+_MIN_ROWS = 64
+_MIN_COLUMNS = 8
+# The most seconds that a kernel can save for each term.
+_MAX_SAVING_PER_TERM = 1e-9
+# How many levels of ops below the sum are fused. That covers a batch norm's sums, with at most four operands.
+_MAX_FUSED_DEPTH = 2
+_OPCODES = ARITHMETIC | {Opcode.NEGATE}
 
 
 @register_pass("reduce-fuse-sums", needs=["stablehlo.reduce"])
@@ -30,85 +41,101 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
 
         reduce((x - mean) * dy, +) over all but the last dimension  ->  a generated kernel of x, mean and dy
 
-    XLA:CPU hands such a sum to a library that is slow on short rows, and first stores each term that another op reads
-    too, such as `x - mean`. The kernel takes in the product at the root, and each negation, square, and operation
-    with one value for each feature.
+    XLA:CPU hands such a sum to a library that is slow on short rows, and first stores each term that another op uses
+    too, such as `x - mean`. The kernel fuses the product just before the sum, and each negation, square, and operation
+    with one value for each feature, up to two ops deep.
 
-    Left alone: every op without generated kernels; a sum of a tensor as it is, or over other dimensions; one for
+    Left alone: every op without generated kernels; a sum with no such op before it, or over other dimensions; one for
     which XLA would have to store more; one that is small or still sharded; dynamic shapes; types other than
     float32 and float64.
     """
     if not target_of(run).is_native:
         return
-    gate, offers = Profitability(module, run), []
-    for op in filter(_sums_columns, find_ops(module, stablehlo.ReduceOp)):
+    gate = Profitability(module, run)
+    proposals = []
+    for op in filter(_is_column_sum, find_ops(module, stablehlo.ReduceOp)):
         terms = op.operands[0]
         if not terms.type.has_static_shape:
             run.left_alone(op, "it has a dynamic shape")
             continue
-        rows, columns = math.prod(terms.type.shape[:-1]), terms.type.shape[-1]
-        if rows < _LEAST_ROWS or columns < _LEAST_COLUMNS or gate.is_negligible(op, _MOST_SECONDS * rows * columns):
+        rows = math.prod(terms.type.shape[:-1])
+        columns = terms.type.shape[-1]
+        if rows < _MIN_ROWS or columns < _MIN_COLUMNS or gate.is_negligible(op, _MAX_SAVING_PER_TERM * rows * columns):
             continue
         if not is_plain(op) or gate.constants.uniform(op.operands[1]) != 0:
             continue
         expression = read_expression(
-            terms, Extent({*ARITHMETIC, "negate"}, _is_worth_entering, lambda _: True), gate.constants
+            terms, _OPCODES, gate.constants, may_enter=_is_worth_fusing, may_stop=lambda _: True
         )
         if expression and _suits_kernel(expression, rows, columns) and shared_shardings(module, run).is_local(op):
-            offers.append(_offer(op, expression, rows, columns, gate, run))
-    gate.decide([[offer] for offer in offers])
+            proposals.append(_propose(op, expression, rows, columns, gate, run))
+    gate.decide([[proposal] for proposal in proposals])
 
 
-def _sums_columns(op: stablehlo.ReduceOp) -> bool:
-    kind = op.operands[0].type
-    if kind.rank < 2 or list(op.dimensions) != list(range(kind.rank - 1)) or len(op.results) != 1:
+def _is_column_sum(op: stablehlo.ReduceOp) -> bool:
+    """Tell whether a reduction adds up float32 or float64, in that type, over all dimensions but the last."""
+    terms = op.operands[0]
+    rank = terms.type.rank
+    if rank < 2 or list(op.dimensions) != list(range(rank - 1)) or len(op.results) != 1:
         return False
-    numbers = {str(kind.element_type), str(op.result.type.element_type)}
-    return numbers in ({"f32"}, {"f64"}) and reducer(op) == "stablehlo.add"
+    dtype = dtype_of(terms)
+    return dtype in ("f32", "f64") and dtype_of(op.result) == dtype and reducer(op) == "stablehlo.add"
 
 
-def _is_worth_entering(value: ir.Value, depth: int) -> bool:
-    if isinstance(op := value.owner, ir.Block) or depth >= _MOST_DEPTH:
+def _is_worth_fusing(value: ir.Value, depth: int) -> bool:
+    """Tell whether the kernel should compute a value, `depth` ops below the terms, rather than load it."""
+    op = value.owner
+    if isinstance(op, ir.Block) or depth >= _MAX_FUSED_DEPTH:
         return False
-    if (name := short_name(op)) not in ARITHMETIC:
+    name = short_name(op)
+    if name not in ARITHMETIC:
         return name in ("negate", "chlo.square")
-    # Deeper down, two whole operands would be read in place of one.
-    return any(map(_is_one_row, op.operands)) or (depth == 0 and name == "multiply")
+    # Apart from the product at the top, an op on two full-size tensors stays out: two would be loaded in place of one.
+    return any(map(_is_broadcast_row, op.operands)) or (depth == 0 and name == "multiply")
 
 
-def _is_one_row(value: ir.Value) -> bool:
-    """Whether it is a broadcast of one value, or of one for each column."""
-    if not isinstance(op := value.owner, stablehlo.BroadcastInDimOp):
+def _is_broadcast_row(value: ir.Value) -> bool:
+    """Tell whether a value is a broadcast of a scalar, or of one element for each column."""
+    op = value.owner
+    if not isinstance(op, stablehlo.BroadcastInDimOp):
         return False
-    pairs = zip(op.operand.type.shape, op.broadcast_dimensions, strict=True)
-    return all(size == 1 or axis == value.type.rank - 1 for size, axis in pairs)
+    sizes_and_axes = zip(op.operand.type.shape, op.broadcast_dimensions, strict=True)
+    return all(size == 1 or axis == value.type.rank - 1 for size, axis in sizes_and_axes)
 
 
 def _suits_kernel(expression: Expression, rows: int, columns: int) -> bool:
-    sizes = {leaf.size if leaf.repeats == 1 else 0 for leaf in expression.leaves}
-    return len(expression.program) > 1 and rows * columns in sizes and sizes <= {1, columns, rows * columns}
+    """Tell whether an expression has an op and a full-size leaf, and its other leaves are scalars or rows."""
+    if not expression.graph.opcodes or any(repeats_of(leaf) > 1 for leaf in expression.leaves):
+        return False
+    sizes = {element_count(leaf.value) for leaf in expression.leaves}
+    return rows * columns in sizes and sizes <= {1, columns, rows * columns}
 
 
-def _offer(
+def _propose(
     op: stablehlo.ReduceOp, expression: Expression, rows: int, columns: int, gate: Profitability, run: Run
 ) -> Proposal:
-    is_whole = tuple(leaf.size > columns for leaf in expression.leaves)
-    fields = rows, columns, is_whole, tuple(expression.program)
+    """Return the proposal to replace a sum, whose terms are `expression`, by a kernel and a sum of its partial sums."""
+    is_full_size = tuple(leaf.pattern is None for leaf in expression.leaves)
+    kernel_fields = (rows, columns, is_full_size, expression.graph)
 
-    def operand(leaf: Leaf) -> Tensor:
+    def operand_for(leaf: Leaf) -> Tensor:
         source = Tensor(leaf.value)
-        return source if leaf.size > columns else source.reshape([leaf.size]).broadcast([columns], [0])
+        if leaf.pattern is None:
+            return source
+        # The kernel takes a scalar as a row too.
+        return source.reshape([element_count(leaf.value)]).broadcast([columns], [0])
 
     def build() -> None:
-        kernel = ColumnSumsKernel(str(op.result.type.element_type), Machine.of(run._context.vector_bits).bits, *fields)
+        kernel = ColumnSumsKernel(dtype_of(op.result), Machine.of(run._context.vector_bits).bits, *kernel_fields)
         with ir.InsertionPoint(op), op.location:
-            operands = list(map(operand, expression.leaves))
-            y = kernel.call(operands, [kernel.tasks, columns]).sum([0])
-            copy_frontend_attributes(op, y.value, [tensor.value for tensor in operands])
-        replace_op(op, y.value)
+            operands = [operand_for(leaf) for leaf in expression.leaves]
+            sums = kernel.call(operands, [kernel.tasks, columns]).sum([0])
+            copy_frontend_attributes(op, sums.value, [operand.value for operand in operands])
+        replace_op(op, sums.value)
 
-    stock = Cost(
-        op_costs.stock_sums(rows, columns, sum(is_whole), len(is_whole)), gate.storage.read_by_library(op.operands[0])
-    )
-    ours = Cost(op_costs.kernel_sums(rows, columns, sum(is_whole)), [leaf.value for leaf in expression.leaves])
-    return Proposal(op, "generated kernel that computes the terms as it adds them", stock, ours, build, code=fields)
+    full_size_operands = sum(is_full_size)
+    stock_seconds = op_costs.stock_sums(rows, columns, full_size_operands, len(expression.leaves))
+    stock = Cost(stock_seconds, gate.storage.read_by_library(op.operands[0]))
+    ours = Cost(op_costs.kernel_sums(rows, columns, full_size_operands), [leaf.value for leaf in expression.leaves])
+    message = "generated kernel that computes the terms as it adds them"
+    return Proposal(op, message, stock, ours, build, code=kernel_fields)

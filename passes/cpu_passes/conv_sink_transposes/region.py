@@ -1,4 +1,10 @@
-"""The elementwise ops between two kernels' transposes, which could as well run in the kernels' layout."""
+"""The region of elementwise ops between two kernels' transposes, which could as well run in the kernels' layout.
+
+A transpose here swaps the rows and the columns of a `LoopShape`. Between NCHW layers, the region's tensors are
+(N, C, H * W) in the *program's layout*, and (N, H * W, C) in the *kernels' layout*. An *entry* is a transpose into
+the program's layout whose result the region uses. An *exit* transposes a result of the region into the kernels' layout.
+This file finds a region and counts the transposes that it would save, and `rebuild.py` rewrites it.
+"""
 
 from __future__ import annotations
 
@@ -6,91 +12,128 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import flood, is_op, is_plain, short_name
-from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import LoopShape, Piece
 from hlopass.passes.lib.cpu.fusion.activations import POINTWISE
-from hlopass.passes.lib.cpu.fusion.broadcasts import Small, is_reshape, source_of, total_of
+from hlopass.passes.lib.cpu.fusion.broadcasts import SmallTensor, is_reshape, match_broadcast, match_sum
+from hlopass.passes.lib.cpu.fusion.loop_shapes import AxisFactor, LoopShape
+from hlopass.passes.lib.cpu.fusion.tensor_types import element_count
 from hlopass.passes.lib.targets.cpu.fences import is_fence
 
 
+class FactoredSmallTensor(NamedTuple):
+    """The source of a broadcast or the result of a sum, with the factors of the region's axes that it has and lacks."""
+
+    value: ir.Value
+    factors: list[AxisFactor]
+
+
 def keeps_order(op: ir.OpView | ir.Block, constants: Constants) -> bool:
+    """Tell whether an op hands on its operand's elements in the same order: it is a reshape or a fusion fence."""
     return is_fence(op) or is_reshape(op, constants)
 
 
-def swap_of(op: ir.OpView | ir.Block) -> LoopShape | None:
-    """Of a transpose that swaps the rows and the columns of its operand."""
+def match_swap(op: ir.OpView | ir.Block) -> LoopShape | None:
+    """If `op` is a transpose that swaps two adjacent, final groups of axes, return its operand's shape in those groups.
+
+    Axes of size 1 are ignored. A transpose of (2, 6, 10, 32) from NHWC to NCHW gives `LoopShape(2, 60, 32)`. Any other
+    op gives None.
+    """
     if not is_op(op, stablehlo.TransposeOp) or not is_plain(op):
         return None
     shape = op.operand.type.shape
-    order = [axis for axis in op.permutation if shape[axis] > 1]
-    axes = sorted(order)
-    for first, second in itertools.combinations(range(len(axes)), 2):
-        if order == axes[:first] + axes[second:] + axes[first:second]:
-            parts = axes[:first], axes[first:second], axes[second:]
-            return LoopShape(*(math.prod(shape[axis] for axis in part) for part in parts))
+    permutation = [axis for axis in op.permutation if shape[axis] > 1]
+    axes = sorted(permutation)
+    for rows_start, columns_start in itertools.combinations(range(len(axes)), 2):
+        outer = axes[:rows_start]
+        rows = axes[rows_start:columns_start]
+        columns = axes[columns_start:]
+        if permutation == outer + columns + rows:
+            return LoopShape(*(math.prod(shape[axis] for axis in group) for group in (outer, rows, columns)))
     return None
 
 
 @dataclass
-class Region:
-    """Its tensors lie as `cut` says, and are to have their rows and columns swapped."""
+class TransposedRegion:
+    """Connected ops on tensors in the program's layout, whose rows and columns are to be swapped.
 
-    cut: LoopShape
+    The dictionaries are ordered sets, which `grow` fills.
+    """
+
+    shape: LoopShape
+    """The shape of its tensors in the program's layout."""
     constants: Constants
     ops: dict[ir.OpView, None] = field(default_factory=dict)
+    """Its elementwise ops, reshapes and fences."""
     inputs: dict[ir.Value, None] = field(default_factory=dict)
-    readers: dict[ir.OpView, None] = field(default_factory=dict)
-    """The other ops that read its results."""
+    """The full-size values from outside that its ops use, including broadcasts."""
+    users: dict[ir.OpView, None] = field(default_factory=dict)
+    """The ops outside that use its results."""
 
     def grow(self, start: ir.Value, is_local: Callable[[ir.OpView], bool]) -> None:
-        def enter(op: ir.OpView) -> list[ir.Value]:
+        """Collect the ops that are connected to `start` in its block, and for which `is_local` holds."""
+
+        def visit(op: ir.OpView) -> list[ir.Value]:
             if op.operation.block != start.owner.operation.block or not is_plain(op):
                 return []
             is_pointwise = short_name(op) in POINTWISE and op.operands[-1].type.rank in (0, op.results[0].type.rank)
-            joins = (is_pointwise and self._is_whole(op.results[0])) or keeps_order(op, self.constants)
-            if not joins or not is_local(op):
+            may_join = (is_pointwise and self._is_full_size(op.results[0])) or keeps_order(op, self.constants)
+            if not may_join or not is_local(op):
                 return []
             self.ops[op] = None
-            return [*op.results, *(value for value in op.operands if self._is_whole(value) and not self.spreads(value))]
+            operands = (value for value in op.operands if self._is_full_size(value) and not self.as_broadcast(value))
+            return [*op.results, *operands]
 
-        flood([start], enter)
+        flood([start], visit)
         for op in self.ops:
-            outside = (value for value in op.operands if self._is_whole(value) and value.owner not in self.ops)
+            outside = (value for value in op.operands if self._is_full_size(value) and value.owner not in self.ops)
             self.inputs.update(dict.fromkeys(outside))
-            self.readers.update(dict.fromkeys(use.owner for use in op.results[0].uses if use.owner not in self.ops))
+            self.users.update(dict.fromkeys(use.owner for use in op.results[0].uses if use.owner not in self.ops))
 
-    @property
-    def saved(self) -> int:
-        """How many transposes fewer the program would have."""
+    def count_saved_transposes(self) -> int:
+        """Return how many transposes fewer the program would have, which may be negative."""
+        # An entry goes if only the region uses it, and every exit goes.
         entries = [value for value in self.inputs if self.is_entry(value)]
-        gone = sum(all(use.owner in self.ops for use in value.uses) for value in entries)
-        added = {value for value in self.inputs if value not in entries and not self.spreads(value)}
-        for op in self.readers:
-            if not self.is_exit(op) and not self.sums(op):
-                added.update(value for value in op.operands if value.owner in self.ops)
-        return gone + sum(map(self.is_exit, self.readers)) - len(added)
+        removed = sum(all(use.owner in self.ops for use in value.uses) for value in entries)
+        removed += sum(map(self.is_exit, self.users))
+        # Each other value that crosses the border needs a new transpose, except for broadcasts and sums.
+        transposed = {value for value in self.inputs if value not in entries and not self.as_broadcast(value)}
+        for user in filter(self.needs_program_layout, self.users):
+            transposed.update(value for value in user.operands if value.owner in self.ops)
+        return removed - len(transposed)
 
     def is_entry(self, value: ir.Value) -> bool:
-        return swap_of(value.owner) == (self.cut.outer, self.cut.columns, self.cut.rows)
+        """Tell whether a value is a transpose from the kernels' layout."""
+        return match_swap(value.owner) == LoopShape(self.shape.outer, self.shape.columns, self.shape.rows)
 
     def is_exit(self, op: ir.OpView) -> bool:
-        return swap_of(op) == self.cut
+        """Tell whether an op transposes into the kernels' layout."""
+        return match_swap(op) == self.shape
 
-    def spreads(self, value: ir.Value) -> tuple[ir.Value, list[Piece]] | None:
-        """Of a broadcast."""
-        small = source_of(value, self.constants)
-        return self._in_pieces(small) if small and not self._is_whole(small.value) else None
+    def needs_program_layout(self, user: ir.OpView) -> bool:
+        """Tell whether a user outside the region needs its operand transposed back, as it is no exit and no sum."""
+        return not self.is_exit(user) and not self.as_sum(user)
 
-    def sums(self, op: ir.OpView) -> tuple[ir.Value, list[Piece]] | None:
-        return self._in_pieces(total) if (total := total_of(op, self.constants)) else None
+    def as_broadcast(self, value: ir.Value) -> FactoredSmallTensor | None:
+        """Return the source of a value that is a broadcast, if it can be broadcast in the other layout too."""
+        small = match_broadcast(value, self.constants)
+        return self._factor(small) if small and not self._is_full_size(small.value) else None
 
-    def _in_pieces(self, small: Small) -> tuple[ir.Value, list[Piece]] | None:
-        return (small.value, pieces) if (pieces := self.cut.pieces(small.pattern)) else None
+    def as_sum(self, op: ir.OpView) -> FactoredSmallTensor | None:
+        """Return the result of an op that is a sum, if it can be computed from the other layout too."""
+        total = match_sum(op, self.constants)
+        return self._factor(total) if total else None
 
-    def _is_whole(self, value: ir.Value) -> bool:
-        return math.prod(value.type.shape) == math.prod(self.cut)
+    def _factor(self, small: SmallTensor) -> FactoredSmallTensor | None:
+        """Express a small tensor's pattern in factors of the region's axes, or return None if that is impossible."""
+        factors = self.shape.factors(small.pattern)
+        return FactoredSmallTensor(small.value, factors) if factors else None
+
+    def _is_full_size(self, value: ir.Value) -> bool:
+        """Tell whether a value has as many elements as the region's tensors."""
+        return element_count(value) == math.prod(self.shape)

@@ -1,15 +1,26 @@
+"""The pass `norm-generate-kernel`, which turns the ops between generated convolutions into loop fusions.
+
+A loop fusion is a generated kernel that makes one pass over memory (`passes/lib/cpu/kernels/loop_fusion.py`). For each
+block with generated convolutions, the pass goes through these files, and this one estimates what the loops save:
+
+region  chooses the elementwise ops and sums around the convolutions, and reads them as one graph
+plan    decides which values to store, and divides the graph into loops
+build   makes each loop's kernel, and builds its call
+"""
+
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.calls import put_in_order, replace_values
-from hlopass.passes.cpu_passes.norm_generate_kernel.build import anchor_of, build, kernel_of
-from hlopass.passes.cpu_passes.norm_generate_kernel.graph import FusionGraph, Result
-from hlopass.passes.cpu_passes.norm_generate_kernel.plan import FusedLoop, units_of
-from hlopass.passes.lib.cpu.codegen.expression import words_for
+from hlopass.passes.cpu_passes.norm_generate_kernel.build import anchor_op, build_loop, make_kernel
+from hlopass.passes.cpu_passes.norm_generate_kernel.plan import FusedLoop, plan_loops
+from hlopass.passes.cpu_passes.norm_generate_kernel.region import FusionResult, read_region
+from hlopass.passes.lib.cpu.codegen.expression import supported_opcodes
 from hlopass.passes.lib.cpu.fusion.activations import inline_activations
 from hlopass.passes.lib.cpu.kernels.layers import layer_calls, problem_of
 from hlopass.passes.lib.cpu.kernels.loop_fusion import LoopFusionKernel
@@ -20,8 +31,18 @@ from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run, shared_shardings
 from hlopass.passes.lib.targets.cpu import op_costs
 
-# The most that the sweeps around a layer save, for each element of its result.
-_MOST_SECONDS = 4e-9
+# The most seconds that the loops around a convolution can save, for each element of its input or result.
+_MAX_SAVING_PER_ELEMENT = 4e-9
+# XLA writes each small operand, and reads each partial sum. An element of those is counted as this many accesses.
+_SMALL_BUFFER_ACCESSES = 3
+
+
+class _RegionKey(NamedTuple):
+    """What the convolutions of one fusion region have in common. The loops get their dtype and vector width."""
+
+    block: ir.Block
+    dtype: str
+    bits: int
 
 
 @register_pass("norm-generate-kernel", needs=["stablehlo.custom_call"])
@@ -31,88 +52,122 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
         y = silu((x - mean(x)) * rsqrt(mean(x * x) - mean(x) ** 2))  ->  a kernel for both sums, and one for y
         its gradient                                                 ->  a kernel for all sums, and one for dx
 
-    It knows no norm by name. It takes the elementwise ops and the sums that are joined to a convolution's input or
-    result, and so batch, group, layer and instance norms, with any order of axes, and squeeze-and-excite. All that can
-    be computed at the same moment from the same tensors shares a kernel. A gradient computes an activation again,
-    which then need not be stored. Small functions, such as `relu`, are inlined first.
+    The pass recognises no norm by name. It takes the elementwise ops and the sums that are connected to a convolution's
+    input or result. That covers batch, group, layer and instance norms, with any order of axes, and squeeze-and-excite
+    blocks. All results that can be computed at the same time from the same tensors share a kernel. A gradient computes
+    an activation again, so that the activation need not be stored. Small functions, such as `relu`, are inlined first.
 
-    Left alone: every op without generated kernels; ops that XLA makes in as few passes; a mask that another kind of op
-    makes or reads; sums and broadcasts along axes that no one pass can follow; a small or sharded tensor.
+    Left alone: every op without generated kernels; ops that XLA computes in as few passes; ops on a mask that another
+    kind of op makes or uses; sums and broadcasts along axes that no single loop can follow; a small or sharded tensor.
     """
-    seeds, gate = defaultdict[tuple[ir.Block, str, int], list[ir.OpView]](list), Profitability(module, run)
+    gate = Profitability(module, run)
+    convolutions = defaultdict[_RegionKey, list[ir.OpView]](list)
     for op, kernel in layer_calls(module):
-        is_large = not gate.is_negligible(op, _MOST_SECONDS * max(kernel.elements[0], kernel.elements[-1]))
+        activation_size = max(kernel.elements[0], kernel.elements[-1])
+        is_large = not gate.is_negligible(op, _MAX_SAVING_PER_ELEMENT * activation_size)
         if is_large and not problem_of(kernel).is_kernel_gradient:
-            seeds[op.operation.block, kernel.dtype, kernel.bits].append(op)
-    for (block, number, bits), layers in seeds.items():
-        inline_activations(module, _activations(layers), run)
-        gate, words, replaced = (
-            Profitability(module, run),
-            words_for(number, Machine.of(bits)),
-            dict[ir.Value, ir.Value](),
-        )
-        graph = FusionGraph(
-            block, _activations(layers), number, words, gate.constants, shared_shardings(module, run).is_local
-        )
-        offers = (_offer(unit, number, bits, replaced, gate, run) for unit in units_of(graph))
-        gate.decide([[offer] for offer in offers if offer])
-        if replaced:
-            replace_values(replaced, graph.ops)
-            put_in_order(block)
+            convolutions[_RegionKey(op.operation.block, kernel.dtype, kernel.bits)].append(op)
+    for key, ops in convolutions.items():
+        _fuse_region(module, key, ops, run)
 
 
-def _activations(layers: list[ir.OpView]) -> list[ir.Value]:
-    """Inlining may replace them."""
-    return [value for op in layers for value in (op.operands[0], op.result)]
+def _fuse_region(module: ir.Module, key: _RegionKey, convolutions: list[ir.OpView], run: Run) -> None:
+    """Plan the loops around the given calls of convolution kernels, and build those that are profitable."""
+    inline_activations(module, _inputs_and_results(convolutions), run)
+    # Inlining has changed the calls, and may have replaced the inputs, so both are looked up again.
+    gate = Profitability(module, run)
+    seeds = _inputs_and_results(convolutions)
+    opcodes = supported_opcodes(key.dtype, Machine.of(key.bits))
+    is_local = shared_shardings(module, run).is_local
+    region = read_region(key.block, seeds, key.dtype, opcodes, gate.constants, is_local)
+
+    replacements: dict[ir.Value, ir.Value] = {}
+    proposals = (_propose(loops, key, replacements, gate, run) for loops in plan_loops(region))
+    gate.decide([[proposal] for proposal in proposals if proposal is not None])
+    if replacements:
+        replace_values(replacements, region.ops)
+        put_in_order(key.block)
 
 
-def _offer(
-    unit: list[FusedLoop], number: str, bits: int, replaced: dict[ir.Value, ir.Value], gate: Profitability, run: Run
+def _inputs_and_results(convolutions: list[ir.OpView]) -> list[ir.Value]:
+    """Return the input and the result of each convolution, but not its weights."""
+    return [value for op in convolutions for value in (op.operands[0], op.result)]
+
+
+def _propose(
+    loops: list[FusedLoop], key: _RegionKey, replacements: dict[ir.Value, ir.Value], gate: Profitability, run: Run
 ) -> Proposal | None:
-    op, count = anchor_of(unit[0]), unit[0].count
-    # What the sweeps compute twice, XLA computes twice too, or stores.
-    words = [node.word for sweep in unit for node in sweep.computed]
-    passes = sum(_stock_seconds(result, sweep) for sweep in unit for result in sweep.results)
-    stock = passes + op_costs.arithmetic(count, words, is_kernel=False)
-    ours = sum(map(_traffic, unit)) + op_costs.arithmetic(count, words, is_kernel=True)
-    if not words or gate.is_negligible(op, stock - ours):
+    """Return the proposal to build a group of loops, or None if it would save too little or cannot be built.
+
+    If the proposal is accepted, it builds the calls and adds their results to `replacements`.
+    """
+    op = anchor_op(loops[0])
+    region = loops[0].region
+    full_size = loops[0].full_size
+    # What the loops compute twice, XLA computes twice too, or stores. So both are charged for the same operations.
+    opcodes = [opcode for loop in loops for opcode in region.opcodes(loop.computed)]
+    stock_seconds = sum(_stock_seconds(result, loop) for loop in loops for result in loop.results)
+    stock_seconds += op_costs.arithmetic(full_size, opcodes, is_kernel=False)
+    our_seconds = sum(map(_memory_seconds, loops)) + op_costs.arithmetic(full_size, opcodes, is_kernel=True)
+    if not opcodes or gate.is_negligible(op, stock_seconds - our_seconds):
         return None
+
     kernels: dict[FusedLoop, LoopFusionKernel] = {}
-    for sweep in unit:
-        if (cut := sweep.cut) is None:
-            run.left_alone(op, "no one pass over memory can follow the axes of its sums and broadcasts")
+    for loop in loops:
+        if loop.shape is None:
+            run.left_alone(op, "no single loop can follow the axes of its sums and broadcasts")
             return None
-        kernels[sweep] = kernel = kernel_of(sweep, cut, number, bits)
-        # XLA writes each small operand, and reads each partial sum.
-        ours += 3 * op_costs.ELEMENT_SECONDS * sum(size for size in kernel.elements if size < count)
+        kernels[loop] = make_kernel(loop, loop.shape, key.dtype, key.bits)
+        small_elements = sum(size for size in kernels[loop].elements if size < full_size)
+        our_seconds += _SMALL_BUFFER_ACCESSES * op_costs.ELEMENT_SECONDS * small_elements
 
-    def build_all() -> None:
-        for sweep, kernel in kernels.items():
-            replaced.update(build(sweep, kernel))
+    def build() -> None:
+        for loop, kernel in kernels.items():
+            replacements.update(build_loop(loop, kernel))
 
-    stored = [leaf.value for sweep in unit for leaf in sweep.leaves if leaf.is_whole_leaf]
-    stored += [
-        result.values[0] for sweep in unit for result in sweep.results if result.values and result.pattern is None
+    sum_count = sum(result.is_sum for loop in loops for result in loop.results)
+    message = (
+        f"{_format_count(len(loops), 'generated kernel')} for the elementwise ops here"
+        f" and {_format_count(sum_count, 'sum')}"
+    )
+    ours = Cost(our_seconds, _values_in_buffers(loops))
+    return Proposal(op, message, Cost(stock_seconds), ours, build, len(loops), tuple(kernels.values()))
+
+
+def _values_in_buffers(loops: list[FusedLoop]) -> list[ir.Value]:
+    """Return the full-size values that a group of loops takes from other ops, or hands to them."""
+    region = loops[0].region
+    loads = [node for loop in loops for node in loop.loads]
+    results = [result for loop in loops for result in loop.results]
+    return [
+        *(region.values[node] for node in loads if region.is_input(node) and region.is_full_size(node)),
+        *(result.replaces[0] for result in results if result.replaces and not result.is_sum),
     ]
-    sums = sum(result.pattern is not None for sweep in unit for result in sweep.results)
-    message = f"{_counted(len(unit), 'generated kernel')} for the elementwise ops here and {_counted(sums, 'sum')}"
-    return Proposal(op, message, Cost(stock), Cost(ours, stored), build_all, len(unit), tuple(kernels.values()))
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count or 'no'} {noun}{'s' * (count > 1)}"
-
-
-def _stock_seconds(result: Result, sweep: FusedLoop) -> float:
-    """XLA makes a pass for each result."""
-    seconds = _traffic(FusedLoop([result], sweep.stored))
-    if result.pattern is None:
+def _stock_seconds(result: FusionResult, loop: FusedLoop) -> float:
+    """Estimate XLA's time for one result of a loop, apart from arithmetic. XLA makes a separate pass for each."""
+    seconds = _memory_seconds(FusedLoop(loop.region, [result], loop.stored))
+    if result.sum_pattern is None:
         return seconds
-    low, high = result.pattern[0] if result.pattern else (result.count, 0)
-    return seconds + op_costs.stock_sum(result.count, low if low > 1 else high)
+    # The speed of XLA's sum depends on the length of its innermost run of axes, be they summed or kept.
+    if result.sum_pattern:
+        low, high = result.sum_pattern[0]
+        innermost_length = low if low > 1 else high
+    else:
+        innermost_length = result.full_size
+    return seconds + op_costs.stock_sum(result.full_size, innermost_length)
 
 
-def _traffic(sweep: FusedLoop) -> float:
-    wholes = [leaf.value for leaf in sweep.leaves if leaf.pattern is None]
-    wholes += [result.node.value for result in sweep.results if result.pattern is None]
-    return math.fsum(map(size_of, wholes)) / 4 * op_costs.ELEMENT_SECONDS
+def _memory_seconds(loop: FusedLoop) -> float:
+    """Estimate the time to load and store a loop's full-size tensors."""
+    nodes = [node for node in loop.loads if loop.region.is_full_size(node)]
+    nodes += [result.node for result in loop.results if not result.is_sum]
+    total_bytes = math.fsum(size_of(loop.region.values[node]) for node in nodes)
+    # The cost is given for an element of four bytes.
+    return total_bytes / 4 * op_costs.ELEMENT_SECONDS
+
+
+def _format_count(count: int, noun: str) -> str:
+    """Return a phrase such as "no sum", "1 sum" or "2 sums"."""
+    return f"{count} {noun}s" if count > 1 else f"{count or 'no'} {noun}"

@@ -1,4 +1,8 @@
-"""A planned pass as a kernel, and as ops."""
+"""Turning a planned loop into a `LoopFusionKernel`, and building its call with the small ops around it.
+
+This is the last step of `norm-generate-kernel`. A kernel's small operands and partial sums have whole axes of its
+`LoopShape`, so XLA expands the former before the call, and finishes the latter after it.
+"""
 
 from __future__ import annotations
 
@@ -6,82 +10,117 @@ from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.cpu_passes.norm_generate_kernel.graph import FusionNode, Result
 from hlopass.passes.cpu_passes.norm_generate_kernel.plan import FusedLoop
-from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import LoopShape
-from hlopass.passes.lib.cpu.kernels.loop_fusion import OF_COLUMNS, OF_ROWS, WHOLE, LoopFusionKernel, stretch_for
+from hlopass.passes.cpu_passes.norm_generate_kernel.region import FusionRegion, FusionResult
+from hlopass.passes.lib.cpu.fusion.broadcasts import Pattern
+from hlopass.passes.lib.cpu.fusion.loop_shapes import AxisFactor, LoopShape
+from hlopass.passes.lib.cpu.kernels.loop_fusion import (
+    COLUMN_SUMS,
+    FULL_SIZE,
+    ROW_SUMS,
+    LoopFusionKernel,
+    choose_strip_rows,
+)
 
 
-def kernel_of(sweep: FusedLoop, cut: LoopShape, number: str, bits: int) -> LoopFusionKernel:
-    leaves, program, places = sweep.leaves, list[str](), dict[FusionNode, int]()
-
-    def write(node: FusionNode) -> None:
-        if sweep.reads(node):
-            program.append(str(leaves.index(node)))
-        elif node.operands and node in places:
-            program.append(f"@{places[node]}")
-        else:
-            for operand in node.operands:
-                write(operand)
-            places[node] = len(program)
-            program.append(node.word)
-
-    for result in sweep.results:
-        write(result.node)
-    operands = tuple(WHOLE if leaf.pattern is None else cut.axes(leaf.pattern) for leaf in leaves)
-    kinds = (
-        WHOLE if r.pattern is None else OF_ROWS if "r" in cut.axes(r.pattern) else OF_COLUMNS for r in sweep.results
-    )
-    stretch = stretch_for(cut.outer * cut.rows, cut.columns, program)
-    return LoopFusionKernel(number, bits, *cut, stretch, operands, tuple(program), tuple(kinds))
+def make_kernel(loop: FusedLoop, shape: LoopShape, dtype: str, bits: int) -> LoopFusionKernel:
+    """Return the kernel that runs a loop over `shape`, computing in `dtype` on vectors of at most `bits` bits."""
+    graph = loop.region.graph.subgraph([result.node for result in loop.results], loop.loads)
+    patterns = loop.region.broadcast_patterns
+    operands = tuple(shape.varying_axes(patterns[node]) if node in patterns else FULL_SIZE for node in loop.loads)
+    results = tuple(_result_layout(result, shape) for result in loop.results)
+    strip_rows = choose_strip_rows(shape.outer * shape.rows, shape.columns, graph)
+    return LoopFusionKernel(dtype, bits, shape.outer, shape.rows, shape.columns, strip_rows, operands, graph, results)
 
 
-def anchor_of(sweep: FusedLoop) -> ir.OpView:
-    """The op that it takes its place and its line of source from."""
-    return _first_value(sweep.results[0]).owner
+def anchor_op(loop: FusedLoop) -> ir.OpView:
+    """Return the op that makes a loop's first result. The call is put before it, and gets its source location."""
+    return _representative(loop.region, loop.results[0]).owner
 
 
-def build(sweep: FusedLoop, kernel: LoopFusionKernel) -> dict[ir.Value, ir.Value]:
-    """What stands for each value. It reads the module's own values, and some of them may come after it."""
-    cut, op, found = LoopShape(kernel.outer, kernel.rows, kernel.columns), anchor_of(sweep), {}
-    with ir.InsertionPoint(op), op.location:
-        operands = [_operand(leaf, axes, cut) for leaf, axes in zip(sweep.leaves, kernel.operands, strict=True)]
-        shapes = [
-            _first_value(result).type.shape if axes == WHOLE else [kernel.sizes[axis] for axis in axes]
-            for result, axes in zip(sweep.results, kernel.results, strict=True)
+def build_loop(loop: FusedLoop, kernel: LoopFusionKernel) -> dict[ir.Value, ir.Value]:
+    """Build the call of a loop's kernel, and return the replacement for each value that it produces.
+
+    The call uses the module's original values, and some of them may be defined after it. The caller must apply the
+    replacements of all loops, and then sort the block.
+    """
+    region = loop.region
+    shape = LoopShape(kernel.outer, kernel.rows, kernel.columns)
+    anchor = anchor_op(loop)
+    replacements: dict[ir.Value, ir.Value] = {}
+    with ir.InsertionPoint(anchor), anchor.location:
+        operands = [
+            _expand_operand(Tensor(region.values[node]), region.broadcast_patterns.get(node), axes, shape)
+            for node, axes in zip(loop.loads, kernel.operands, strict=True)
         ]
-        kinds = [
-            ir.RankedTensorType.get(shape, ir.Type.parse(r.dtype))
-            for shape, r in zip(shapes, sweep.results, strict=True)
+        result_types = [
+            _result_type(region, result, layout, kernel)
+            for result, layout in zip(loop.results, kernel.results, strict=True)
         ]
-        for result, axes, y in zip(sweep.results, kernel.results, kernel.call_for(operands, kinds), strict=True):
-            y = y if axes == WHOLE else _finished(y, axes, result, cut)
-            # Other sweeps read a stored node by its first value.
-            for value in dict.fromkeys([*result.values, *filter(None, [result.node.value] * (axes == WHOLE))]):
-                if value.type.element_type == y.element_type or value not in found:
-                    found[value] = y.reshape(value.type.shape).convert(value.type.element_type).value
-        copy_frontend_attributes(op, y.value, [leaf.value for leaf in sweep.leaves])
-    return found
+        outputs = kernel.call_for(operands, result_types)
+        for result, layout, output in zip(loop.results, kernel.results, outputs, strict=True):
+            if result.sum_pattern is not None:
+                output = _finish_sums(output, layout, result.sum_pattern, shape)
+                values = result.replaces
+            else:
+                # Other loops load a stored node through the node's value, so that is replaced too.
+                values = [*result.replaces, region.values[result.node]]
+            for value in dict.fromkeys(values):
+                # A node may be stored in several dtypes. The one that needs no conversion is preferred.
+                if value.type.element_type == output.element_type or value not in replacements:
+                    replacements[value] = output.reshape(value.type.shape).convert(value.type.element_type).value
+        copy_frontend_attributes(anchor, output.value, [region.values[node] for node in loop.loads])
+    return replacements
 
 
-def _first_value(result: Result) -> ir.Value:
-    return result.values[0] if result.values else result.node.value
+def _representative(region: FusionRegion, result: FusionResult) -> ir.Value:
+    """Return the first value that a result replaces. For a node that only other loops use, that is the node's value."""
+    return result.replaces[0] if result.replaces else region.values[result.node]
 
 
-def _operand(leaf: FusionNode, axes: str, cut: LoopShape) -> Tensor:
-    source = Tensor(leaf.value)
-    pieces = [] if leaf.pattern is None else [piece for piece in cut.pieces(leaf.pattern) or () if piece.axis in axes]
-    if all(piece.is_kept for piece in pieces):
+def _result_layout(result: FusionResult, shape: LoopShape) -> str:
+    """Return the layout in which a kernel of this shape writes a result."""
+    if result.sum_pattern is None:
+        return FULL_SIZE
+    return ROW_SUMS if "r" in shape.varying_axes(result.sum_pattern) else COLUMN_SUMS
+
+
+def _result_type(region: FusionRegion, result: FusionResult, layout: str, kernel: LoopFusionKernel) -> ir.Type:
+    """Return the type of a result of the call. A full-size one keeps its shape, and sums have the kernel's axes."""
+    if layout == FULL_SIZE:
+        sizes = _representative(region, result).type.shape
+    else:
+        sizes = [kernel.axis_sizes[axis] for axis in layout]
+    return ir.RankedTensorType.get(sizes, ir.Type.parse(result.dtype))
+
+
+def _expand_operand(source: Tensor, pattern: Pattern | None, axes: str, shape: LoopShape) -> Tensor:
+    """Broadcast a small operand to the whole of `axes`, the axes of the loop along which it varies.
+
+    If 32 columns are 8 groups of 4 features, a group norm's 8 means are repeated to 32. A full-size operand, whose
+    `pattern` is None, is returned as it is.
+    """
+    if pattern is None:
         return source
-    kept = [axis for axis, piece in enumerate(pieces) if piece.is_kept]
-    return source.reshape([pieces[axis].size for axis in kept]).broadcast([piece.size for piece in pieces], kept)
+    factors = [factor for factor in shape.factors(pattern) or () if factor.axis in axes]
+    if all(factor.is_kept for factor in factors):
+        return source
+    kept = [index for index, factor in enumerate(factors) if factor.is_kept]
+    return source.reshape([factors[index].size for index in kept]).broadcast([factor.size for factor in factors], kept)
 
 
-def _finished(partial: Tensor, axes: str, result: Result, cut: LoopShape) -> Tensor:
-    """XLA adds up what is left, which is small."""
-    pieces = cut.pieces(result.pattern or ()) or []
-    sizes: list[tuple[int, bool]] = []
-    for axis, size in zip(axes, partial.shape, strict=True):
-        sizes += [(size, False)] if axis == "s" else [piece[1:] for piece in pieces if piece.axis == axis]
-    summed = [axis for axis, (_, is_kept) in enumerate(sizes) if not is_kept]
-    return partial.reshape([size for size, _ in sizes]).sum(summed)
+def _finish_sums(partial_sums: Tensor, layout: str, pattern: Pattern, shape: LoopShape) -> Tensor:
+    """Have XLA add up a kernel's partial sums, which are small, over the strips and all factors that `pattern` lacks.
+
+    For a group norm of 8 groups of 4 features, column sums of shape (outer, strips, 32) are reshaped to
+    (outer, strips, 8, 4), and summed over dimensions 1 and 3.
+    """
+    all_factors = shape.factors(pattern) or []
+    factors: list[AxisFactor] = []
+    for axis, size in zip(layout, partial_sums.shape, strict=True):
+        if axis == "s":
+            factors.append(AxisFactor(axis, size, is_kept=False))
+        else:
+            factors += [factor for factor in all_factors if factor.axis == axis]
+    summed = [index for index, factor in enumerate(factors) if not factor.is_kept]
+    return partial_sums.reshape([factor.size for factor in factors]).sum(summed)

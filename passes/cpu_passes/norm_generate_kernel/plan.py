@@ -1,146 +1,199 @@
-"""Which nodes are stored and which are computed again, and which results share a sweep."""
+"""Dividing a fusion region into loops: which nodes are stored, which are computed again, and which share a loop.
+
+This is the second step of `norm-generate-kernel`, and it reads and changes no IR. `region.py` defines nodes and levels.
+The *loads* of a node are the inputs and the stored nodes from which a loop would compute it.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Set
+from typing import NamedTuple
 
-from hlopass.passes.cpu_passes.norm_generate_kernel.graph import FusionGraph, FusionNode, Result
-from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import LoopShape, best_cut
-from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS
-from hlopass.passes.lib.cpu.fusion.spelling import number_of
+from hlopass.passes.cpu_passes.norm_generate_kernel.region import FusionRegion, FusionResult
+from hlopass.passes.lib.cpu.elementwise import TRANSCENDENTALS
+from hlopass.passes.lib.cpu.fusion.loop_shapes import LoopShape, best_loop_shape
+from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of
 from hlopass.passes.lib.cpu.runtime.abi import MOST_BUFFERS
 
-# To store a node for a second sweep costs a write, and saves reading its leaves again.
-_LEAST_LEAVES, _LEAST_COSTLY_LEAVES = 3, 2
-# Of a node that is not stored. More would spill registers, and a long chain would be computed again and again.
-_MOST_LEAVES, _MOST_NODES = 12, 128
-_MOST_SUMS = 6
+# Storing a node for a second loop costs a write, and saves repeating its loads. That pays from this many full-size
+# loads on, or from the second number on if the node needs a transcendental function.
+_MIN_LOADS_TO_STORE = 3
+_MIN_LOADS_TO_STORE_COSTLY = 2
+# A node is stored if it needs more loads or more nodes than this. More loads would spill registers, and a long chain
+# would be computed again and again.
+_MAX_LOADS = 12
+_MAX_NODES = 128
+# The most sums that one loop produces.
+_MAX_SUMS = 6
 
 
-@dataclass(eq=False)
 class FusedLoop:
-    """Over memory: one sweep. `nodes` are those that it computes or reads, each after its operands."""
+    """One planned pass over memory, which will become one `LoopFusionKernel`."""
 
-    results: list[Result]
-    stored: Collection[FusionNode]
-    """The nodes that any sweep stores. One that is not a result of this one is read."""
-    nodes: list[FusionNode] = field(init=False)
-
-    def __post_init__(self) -> None:
-        found: dict[FusionNode, None] = {}
-
-        def visit(node: FusionNode) -> None:
-            if node not in found:
-                for operand in () if self.reads(node) else node.operands:
-                    visit(operand)
-                found[node] = None
-
-        self._own = {result.node for result in self.results if result.pattern is None}
-        for result in self.results:
-            visit(result.node)
-        self.nodes = list(found)
-
-    def reads(self, node: FusionNode) -> bool:
-        return not node.word or (node in self.stored and node not in self._own)
+    def __init__(self, region: FusionRegion, results: list[FusionResult], stored: Set[int]) -> None:
+        """Plan a loop for `results`. `stored` has the nodes that any loop stores. This one loads the others'."""
+        self.region = region
+        self.results = results
+        self.stored = stored
+        # The nodes that the loop loads, in the order of the kernel's operands.
+        self.loads: list[int] = []
+        # The operations that the loop computes, each after its operands.
+        self.computed: list[int] = []
+        # All nodes that the loop uses: those above, and constants.
+        self.nodes: set[int] = set()
+        self._stored_here = {result.node for result in results if not result.is_sum}
+        for result in results:
+            self._collect(result.node)
 
     @property
-    def leaves(self) -> list[FusionNode]:
-        return list(filter(self.reads, self.nodes))
+    def full_size(self) -> int:
+        """The number of elements that the loop runs over."""
+        return self.results[0].full_size
 
-    @property
-    def computed(self) -> list[FusionNode]:
-        return [node for node in self.nodes if node.operands and not self.reads(node)]
-
-    @property
-    def count(self) -> int:
-        return self.results[0].count
-
-    @property
-    def cut(self) -> LoopShape | None:
-        """None if no kernel can make it."""
-        sums = [result.pattern for result in self.results if result.pattern is not None]
-        if len(leaves := self.leaves) + len(self.results) >= MOST_BUFFERS or len(sums) > _MOST_SUMS:
+    @functools.cached_property
+    def shape(self) -> LoopShape | None:
+        """The best shape for the loop, or None if no kernel can run it."""
+        sums = [result.sum_pattern for result in self.results if result.sum_pattern is not None]
+        if len(self.loads) + len(self.results) >= MOST_BUFFERS or len(sums) > _MAX_SUMS:
             return None
-        return best_cut(
-            self.count, frozenset(leaf.pattern for leaf in leaves if leaf.pattern is not None), frozenset(sums)
-        )
+        patterns = self.region.broadcast_patterns
+        operands = frozenset(patterns[node] for node in self.loads if node in patterns)
+        return best_loop_shape(self.full_size, operands, frozenset(sums))
+
+    def _collect(self, node: int) -> None:
+        """Add a node to the loop, after all that the loop needs to compute it."""
+        if node in self.nodes:
+            return
+        self.nodes.add(node)
+        if self.region.is_input(node) or (node in self.stored and node not in self._stored_here):
+            self.loads.append(node)
+        elif operands := self.region.operands(node):
+            for operand in operands:
+                self._collect(operand)
+            self.computed.append(node)
 
 
-def units_of(graph: FusionGraph) -> list[list[FusedLoop]]:
-    """A unit is built whole or not at all, so that XLA never computes a node again: it might round another way."""
-    return _connected(_passes(_with_stores(graph)))
+def plan_loops(region: FusionRegion) -> list[list[FusedLoop]]:
+    """Return the loops that produce a region's results, in groups. Loops that compute a common node are in one group.
+
+    A group is built completely or not at all. So XLA never computes a node that a kernel computes too, which matters
+    because it might round differently.
+    """
+    results = _add_stored_nodes(region)
+    return _group_by_common_nodes(_assign_to_loops(region, results))
 
 
-def _with_stores(graph: FusionGraph) -> list[Result]:
-    """The graph's results and the nodes that are worth storing, each after those that it needs."""
-    results, users, levels = (
-        defaultdict[FusionNode, list[Result]](list),
-        Counter[FusionNode](),
-        defaultdict[FusionNode, set[int]](set),
-    )
-    counts = {}
-    for result in graph.results:
-        results[result.node].append(result)
-    for node in reversed(graph.nodes):
-        users[node] += len(results[node])
-        if results[node]:
-            counts[node] = results[node][0].count
-            levels[node].add(node.level)
-        for operand in set(node.operands) if users[node] else ():
+class _NodeUsage(NamedTuple):
+    """How the nodes of a region contribute to its results. A node that none of them needs is in neither dictionary."""
+
+    full_sizes: dict[int, int]
+    """The number of elements of each node."""
+    is_shared: dict[int, bool]
+    """Whether a node has several users and is needed at several levels, so that several loops would compute it."""
+
+
+def _analyse_usage(region: FusionRegion, results_by_node: dict[int, list[FusionResult]]) -> _NodeUsage:
+    """Propagate sizes and levels backwards from the results to the nodes that they need."""
+    users = Counter[int]()
+    full_sizes: dict[int, int] = {}
+    # Some levels of the loops that would compute each node. Two are enough to know that there are several.
+    loop_levels = defaultdict[int, set[int]](set)
+    for node in reversed(range(len(region.graph.nodes))):
+        results = results_by_node.get(node, [])
+        if results:
+            users[node] += len(results)
+            full_sizes[node] = results[0].full_size
+            loop_levels[node].add(region.levels[node])
+        if not users[node]:
+            continue
+        # Other loops load a stored node, so its operands are needed only at its own level.
+        is_stored = any(not result.is_sum for result in results)
+        needed_at = {region.levels[node]} if is_stored else {min(loop_levels[node]), max(loop_levels[node])}
+        for operand in set(region.operands(node)):
             users[operand] += 1
-            counts[operand] = counts[node]
-            # Two are enough to know that there are several.
-            is_stored = any(result.pattern is None for result in results[node])
-            levels[operand] |= {node.level} if is_stored else {min(levels[node]), max(levels[node])}
-
-    below: dict[FusionNode, set[FusionNode]] = {}
-    for node in filter(users.get, graph.nodes):
-        below[node] = reach = {node}.union(*(below[operand] for operand in node.operands))
-        leaves = [other for other in reach if below[other] == {other} and not other.is_constant]
-        is_costly = any(other.word in FUNCTIONS for other in reach.difference(leaves))
-        is_shared = users[node] > 1 and len(levels[node]) > 1
-        is_worth = is_shared and sum(leaf.pattern is None for leaf in leaves) >= (
-            _LEAST_COSTLY_LEAVES if is_costly else _LEAST_LEAVES
-        )
-        is_large = len(leaves) > _MOST_LEAVES or len(reach) > _MOST_NODES
-        if not any(result.pattern is None for result in results[node]):
-            if not (node.operands and (is_worth or is_large) and node.value):
-                continue
-            results[node].insert(0, Result(node, counts[node], number_of(node.value)))
-        below[node] = {node}
-    found = [sorted(results[node], key=lambda result: result.pattern is not None) for node in graph.nodes]
-    return [result for of_node in found for result in of_node]
+            full_sizes[operand] = full_sizes[node]
+            loop_levels[operand] |= needed_at
+    return _NodeUsage(full_sizes, {node: users[node] > 1 and len(loop_levels[node]) > 1 for node in full_sizes})
 
 
-def _passes(results: list[Result]) -> list[FusedLoop]:
-    """Each comes after those whose results it needs."""
-    stored = {result.node for result in results if result.pattern is None}
-    by_level = defaultdict[int, list[FusedLoop]](list)
+def _add_stored_nodes(region: FusionRegion) -> list[FusionResult]:
+    """Return the region's results, and one for each node that is worth storing, each after those that it needs."""
+    results_by_node = defaultdict[int, list[FusionResult]](list)
+    for result in region.results:
+        results_by_node[result.node].append(result)
+    usage = _analyse_usage(region, results_by_node)
+
+    ordered: list[FusionResult] = []
+    # For each node, the nodes that a loop needs in order to use it. For a stored node that is only the node itself.
+    needed: dict[int, set[int]] = {}
+    loadable: set[int] = set()
+    for node in sorted(usage.full_sizes):
+        operands = region.operands(node)
+        needed[node] = {node}.union(*(needed[operand] for operand in operands))
+        full_size_results = [result for result in results_by_node[node] if not result.is_sum]
+        may_store = not full_size_results and operands and node in region.values
+        if may_store and _is_worth_storing(region, needed[node], loadable, is_shared=usage.is_shared[node]):
+            full_size_results.append(FusionResult(node, usage.full_sizes[node], dtype_of(region.values[node])))
+        if full_size_results or region.is_input(node):
+            needed[node] = {node}
+            loadable.add(node)
+        ordered += full_size_results
+        ordered += [result for result in results_by_node[node] if result.is_sum]
+    return ordered
+
+
+def _is_worth_storing(region: FusionRegion, needed: set[int], loadable: set[int], *, is_shared: bool) -> bool:
+    """Tell whether to store a node that takes the nodes `needed` to compute, of which it loads the `loadable`."""
+    loads = needed & loadable
+    if len(loads) > _MAX_LOADS or len(needed) > _MAX_NODES:
+        return True
+    if not is_shared:
+        return False
+    is_costly = not TRANSCENDENTALS.isdisjoint(region.opcodes(needed - loads))
+    return sum(map(region.is_full_size, loads)) >= (_MIN_LOADS_TO_STORE_COSTLY if is_costly else _MIN_LOADS_TO_STORE)
+
+
+def _assign_to_loops(region: FusionRegion, results: list[FusionResult]) -> list[FusedLoop]:
+    """Put each result into a loop of its level. Each loop comes after those whose results it needs."""
+    stored = {result.node for result in results if not result.is_sum}
+    loops_by_level = defaultdict[int, list[FusedLoop]](list)
     for result in results:
-        passes, alone = by_level[result.node.level], FusedLoop([result], stored)
-        touched = {node for node in alone.nodes if node.pattern is None and not node.is_constant}
-        # It may join no pass before the last one that stores something that it reads.
-        for place, other in reversed(list(enumerate(passes))):
-            if other.count == result.count and not touched.isdisjoint(other.nodes):
-                if (joined := FusedLoop([*other.results, result], stored)).cut:
-                    passes[place] = joined
-                    break
-                if any(earlier.node in touched for earlier in other.results):
-                    passes.append(alone)
-                    break
-        else:
-            passes.append(alone)
-    return [sweep for level in sorted(by_level) for sweep in by_level[level]]
+        loops = loops_by_level[region.levels[result.node]]
+        alone = FusedLoop(region, [result], stored)
+        if not _join_earlier_loop(loops, alone):
+            loops.append(alone)
+    return [loop for level in sorted(loops_by_level) for loop in loops_by_level[level]]
 
 
-def _connected(passes: Iterable[FusedLoop]) -> list[list[FusedLoop]]:
-    units: dict[FusedLoop, list[FusedLoop]] = {}
-    first: dict[FusionNode, FusedLoop] = {}
-    for sweep in passes:
-        units[sweep] = [sweep]
-        for node in sweep.computed:
-            if (other := units[first.setdefault(node, sweep)]) is not units[sweep]:
-                units.update(dict.fromkeys(joined := other + units[sweep], joined))
-    return list({id(unit): unit for unit in units.values()}.values())
+def _join_earlier_loop(loops: list[FusedLoop], new: FusedLoop) -> bool:
+    """Merge `new` into the last of `loops` that uses one of its full-size tensors and can take it. Tell if one did."""
+    tensors = set(filter(new.region.is_full_size, new.nodes))
+    for index in reversed(range(len(loops))):
+        earlier = loops[index]
+        if earlier.full_size != new.full_size or tensors.isdisjoint(earlier.nodes):
+            continue
+        joined = FusedLoop(new.region, [*earlier.results, *new.results], new.stored)
+        if joined.shape is not None:
+            loops[index] = joined
+            return True
+        # It may join no loop before the last one that produces something that it uses.
+        if any(result.node in tensors for result in earlier.results):
+            return False
+    return False
+
+
+def _group_by_common_nodes(loops: Iterable[FusedLoop]) -> list[list[FusedLoop]]:
+    """Return the connected components of the loops, where two loops are connected if they compute a common node."""
+    group_of: dict[FusedLoop, list[FusedLoop]] = {}
+    first_loop_of: dict[int, FusedLoop] = {}
+    for loop in loops:
+        group_of[loop] = [loop]
+        for node in loop.computed:
+            other_group = group_of[first_loop_of.setdefault(node, loop)]
+            if other_group is not group_of[loop]:
+                merged = other_group + group_of[loop]
+                group_of.update(dict.fromkeys(merged, merged))
+    # The loops of a group share one list.
+    return list({id(group): group for group in group_of.values()}.values())

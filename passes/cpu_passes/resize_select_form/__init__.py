@@ -13,7 +13,7 @@ from hlopass.dialect_utils.ir.calls import replace_values
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu_passes.resize_select_form.read import Resize, nearest, products
-from hlopass.passes.lib.cpu.fusion.spelling import computed_in, number_of
+from hlopass.passes.lib.cpu.fusion.tensor_types import compute_dtype_for, dtype_of
 from hlopass.passes.lib.cpu.kernels.resize import ResizeKernel, reach_of
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -92,13 +92,13 @@ def _stock_seconds(resize: Resize) -> float:
 
 def _forms(resize: Resize, run: Run) -> list[_Form]:
     """The fastest first."""
-    sizes, number = _sizes(resize), number_of(resize.source)
+    sizes, number = _sizes(resize), dtype_of(resize.source)
     if is_op(resize.ops[0], stablehlo.GatherOp):
         return [_Form("a broadcast", op_costs.broadcast_repeat(*sizes), _repeated)]
     forms = [_Form("shifted multiply-adds", op_costs.shifts_resize(sizes), lambda x, axis, band: band.apply(x, axis))]
     machine = Machine.of(run._context.vector_bits) if target_of(run).is_native else None
-    if machine and (number == computed_in(number) or machine.loads(number)):
-        step = functools.partial(_by_kernel, computed_in(number), machine.bits)
+    if machine and (number == compute_dtype_for(number) or machine.loads(number)):
+        step = functools.partial(_by_kernel, compute_dtype_for(number), machine.bits)
         forms.append(
             _Form("a generated kernel for each axis", sum(map(op_costs.kernel_resize, sizes)), step, len(sizes))
         )

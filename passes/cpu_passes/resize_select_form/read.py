@@ -17,7 +17,7 @@ from hlopass.dialect_utils.indexing.taking import Taking
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_plain, only_user, reducer
-from hlopass.passes.lib.cpu.fusion.spelling import number_of
+from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of
 
 _MOST_FACTOR = 32
 # Given an op and the elements of its largest tensor, whether it is worth reading.
@@ -96,9 +96,9 @@ def nearest(op: ir.OpView, constants: Constants, is_large: IsLarge) -> Resize | 
         return None
     if not is_large(op, math.prod(large.type.shape)):
         return None
-    is_sum = not is_gather and reducer(op) == "stablehlo.add" and number_of(small) == number_of(op.results[0])
+    is_sum = not is_gather and reducer(op) == "stablehlo.add" and dtype_of(small) == dtype_of(op.results[0])
     if not is_gather and not (
-        is_sum and number_of(small) in ("bf16", "f16", "f32", "f64") and constants.uniform(small) == 0
+        is_sum and dtype_of(small) in ("bf16", "f16", "f32", "f64") and constants.uniform(small) == 0
     ):
         return None
     try:

@@ -20,7 +20,7 @@ from hlopass.dialect_utils.conv.op import Layout
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu import machine as this_machine
 from hlopass.passes.lib.cpu.codegen.code import Code
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Spread
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import OperandBroadcast
 from hlopass.passes.lib.cpu.kernels.gemm.blocking import dense_kernel
 from hlopass.passes.lib.cpu.kernels.gemm.gradient import GemmGradientKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
@@ -193,7 +193,7 @@ def test_an_epilogue_reads_operands_of_any_spread():
 
     arguments = whole_numbers(*shapes, (70,), (9, 1, 1), (3, 1, 1, 1), shapes[2][1:])
     ((_, kernel),) = kernels_of(fn, *arguments, passes=f"{PANELS},conv-fuse-elementwise")
-    assert len(kernel.epilogue.spreads) == 5
+    assert len(kernel.epilogue.broadcasts) == 5
 
 
 @pytest.mark.usefixtures("every_rewrite_pays")
@@ -201,4 +201,8 @@ def test_an_operand_that_cuts_across_the_features_stays_out_of_the_epilogue():
     layer = Layer(3, (9, 7), (3, 3), (24, 72))
     arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]))
     ((_, kernel),) = kernels_of(layer.forward, *arguments, passes=PANELS)
-    assert kernel.suits(Spread(1, 72)) and not kernel.suits(Spread(1, 8)) and not kernel.suits(Spread(8, 9))
+    assert (
+        kernel.suits(OperandBroadcast(1, 72))
+        and not kernel.suits(OperandBroadcast(1, 8))
+        and not kernel.suits(OperandBroadcast(8, 9))
+    )

@@ -99,7 +99,7 @@ def test_a_field_that_a_description_lacks_gets_its_default():
 class SumAndProduct(Kernel):
     count: int
 
-    takes_narrow, result_count, tasks = True, 2, 1
+    accepts_16_bit, result_count, tasks = True, 2, 1
 
     @property
     def elements(self):

@@ -29,7 +29,7 @@ ENDINGS = [
 
 @pytest.fixture(autouse=True)
 def every_kernel_may_gain(monkeypatch, every_rewrite_pays):
-    monkeypatch.setattr(conv_fuse_elementwise, "_MOST_TERMS", 10**6)
+    monkeypatch.setattr(conv_fuse_elementwise, "_MAX_SUM_TERMS", 10**6)
 
 
 def epilogues(fn, *args, form="generated"):

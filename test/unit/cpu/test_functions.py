@@ -7,7 +7,7 @@ import pytest
 from guarded import Runner
 from scipy import special
 
-from hlopass.passes.lib.cpu.kernels.loop_fusion import WHOLE, LoopFusionKernel
+from hlopass.passes.lib.cpu.kernels.loop_fusion import FULL_SIZE, LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import host
 
 # The word, the function in float64 and in JAX, and where its results are normal numbers.
@@ -20,7 +20,7 @@ FUNCTIONS = [
 
 
 def computed(words, x):
-    return Runner(LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (WHOLE,), ("0", *words), (WHOLE,)))(x)
+    return Runner(LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (FULL_SIZE,), ("0", *words), (FULL_SIZE,)))(x)
 
 
 @pytest.mark.parametrize(("word", "exact", "stock", "low", "high"), FUNCTIONS)

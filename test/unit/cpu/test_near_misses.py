@@ -18,7 +18,7 @@ from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.passes.cpu_passes import conv_fuse_elementwise
 from hlopass.passes.lib.cpu.kernels.direct.emit import DirectConvKernel
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Spread
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import OperandBroadcast
 from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
@@ -128,7 +128,7 @@ def test_a_comparison_in_the_total_order(ending):
 
 
 def test_a_sum_in_several_blocks_gets_its_ending_after_the_last(monkeypatch):
-    monkeypatch.setattr(conv_fuse_elementwise, "_MOST_TERMS", 10**9)
+    monkeypatch.setattr(conv_fuse_elementwise, "_MAX_SUM_TERMS", 10**9)
 
     def fn(x, kernel, bias):
         return jax.nn.relu(conv(x, kernel) + bias)
@@ -140,7 +140,7 @@ def test_a_sum_in_several_blocks_gets_its_ending_after_the_last(monkeypatch):
 
 
 def test_a_kernel_that_gives_partial_sums_gets_no_ending(monkeypatch):
-    monkeypatch.setattr(conv_fuse_elementwise, "_MOST_TERMS", 10**9)
+    monkeypatch.setattr(conv_fuse_elementwise, "_MAX_SUM_TERMS", 10**9)
     layer = Layer(16, (64, 64), (3, 3), (16, 16))
     args = whole_numbers(*(like.shape for like in layer.shapes()))
     module = lower(lambda *args: layer.step(*args)[2], *args, kernels=True, passes=PASSES).compiler_ir()
@@ -155,7 +155,9 @@ def test_an_operand_must_have_whole_axes_and_whole_vectors(repeats, count):
     ((_, kernel),) = calls_of(
         lower(layer.forward, *layer.shapes()[:2], kernels=True, passes=passes).compiler_ir(), DirectConvKernel
     )
-    assert Spread(1, 48).suits(kernel.schedule) and not Spread(repeats, count).suits(kernel.schedule)
+    assert OperandBroadcast(1, 48).suits(kernel.schedule) and not OperandBroadcast(repeats, count).suits(
+        kernel.schedule
+    )
 
 
 def test_a_value_for_each_position_of_a_kernel_with_positions_in_its_lanes():

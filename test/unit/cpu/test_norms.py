@@ -17,9 +17,9 @@ from jax.extend.mlir.dialects import stablehlo
 import hlopass
 from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils import find_ops
-from hlopass.passes.cpu_passes.norm_generate_kernel.shapes import best_cut
 from hlopass.passes.lib.cpu.fusion.broadcasts import pattern_of
-from hlopass.passes.lib.cpu.kernels.loop_fusion import OF_COLUMNS, OF_ROWS, WHOLE, LoopFusionKernel
+from hlopass.passes.lib.cpu.fusion.loop_shapes import best_cut
+from hlopass.passes.lib.cpu.kernels.loop_fusion import COLUMN_SUMS, FULL_SIZE, ROW_SUMS, LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import host
 from hlopass.passes.lib.cpu.reuse import reuse_operands
 from hlopass.passes.lib.cpu.runtime.description import calls_of
@@ -104,7 +104,7 @@ def test_drawn_graphs(dtype):
                 return drawn_graph(np.random.default_rng(seed), layer.forward(x, kernel), other)
 
             found += sweeps(fn, x, kernel, other)
-    assert {kind for kernel in found for kind in kernel.results} == {WHOLE, OF_COLUMNS, OF_ROWS}
+    assert {kind for kernel in found for kind in kernel.results} == {FULL_SIZE, COLUMN_SUMS, ROW_SUMS}
     assert max(len(kernel.results) for kernel in found) >= 3
 
 
@@ -196,8 +196,8 @@ def test_a_norm_and_its_gradient_take_few_passes_and_are_as_accurate_as_stock(no
 
 def test_long_sums_are_accurate():
     x = np.random.default_rng(0).random((256, 8192), np.float32)
-    for kind, axis in ((OF_COLUMNS, 0), (OF_ROWS, 1)):
-        found = Runner(LoopFusionKernel("f32", host().bits, 1, 256, 8192, 256, (WHOLE,), ("0",), (kind,)))(x)
+    for kind, axis in ((COLUMN_SUMS, 0), (ROW_SUMS, 1)):
+        found = Runner(LoopFusionKernel("f32", host().bits, 1, 256, 8192, 256, (FULL_SIZE,), ("0",), (kind,)))(x)
         np.testing.assert_allclose(found, x.sum(axis, np.float64), rtol=4e-7)
 
 

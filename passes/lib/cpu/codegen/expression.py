@@ -1,133 +1,220 @@
-"""Elementwise arithmetic on vectors, as XLA does it. `passes/lib/cpu/fusion/spelling.py` describes the programs."""
+"""Generating LLVM IR for elementwise arithmetic on vectors, with the results that XLA's own ops give.
+
+`evaluate` and `evaluate_all` turn an `ElementwiseGraph` into code, for the epilogues of convolutions, for column sums
+and for loop fusions. The rest of the file combines two vectors, which the kernels of pools and cumulative reductions
+need too.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from hlopass.dialect_utils.ir.dtypes import NARROW
 from hlopass.passes.lib.cpu.codegen import functions
 from hlopass.passes.lib.cpu.codegen.code import Value
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.fusion.spelling import CHOICES
+from hlopass.passes.lib.cpu.elementwise import (
+    ALL_OPCODES,
+    ARITHMETIC,
+    EXACT_OPCODES,
+    ROUNDINGS,
+    TRANSCENDENTALS,
+    BitsNode,
+    ConstantNode,
+    ElementwiseGraph,
+    InputNode,
+    Opcode,
+    OpNode,
+)
 from hlopass.passes.lib.cpu.machine import Machine
 
-ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
-_INSTRUCTIONS = ARITHMETIC | {"divide": "fdiv", "and": "and", "or": "or"}
-_COMPARISONS = {"EQ": "oeq", "NE": "une", "GT": "ogt", "GE": "oge", "LT": "olt", "LE": "ole"}
-_EXTREMES = {"maximum": "ogt", "minimum": "olt"}
-# Only for float32 and narrower types.
-FUNCTIONS = {
-    "exponential": functions.exponential,
-    "tanh": functions.tanh,
-    "chlo.erf": functions.erf,
-    "chlo.erfc": functions.erfc,
+# The operations that are one LLVM instruction.
+_INSTRUCTIONS: dict[str, str] = {
+    Opcode.ADD: "fadd",
+    Opcode.SUBTRACT: "fsub",
+    Opcode.MULTIPLY: "fmul",
+    Opcode.DIVIDE: "fdiv",
+    Opcode.AND: "and",
+    Opcode.OR: "or",
 }
-# A NaN that these give has the bits of an operand, or no low bits.
-_KEEP_NANS = {*ARITHMETIC, "divide", "exponential"}
-# How many each word takes.
-OPERANDS = dict.fromkeys([*_INSTRUCTIONS, *_COMPARISONS, *_EXTREMES, "bitand"], 2) | {"select": 3, "fma": 3}
-OPERANDS |= dict.fromkeys([*FUNCTIONS, *NARROW, "negate", "abs"], 1)
-WORDS = frozenset(OPERANDS)
+# The predicate of `fcmp` for each comparison. With a NaN, only "not equal" is true.
+_PREDICATES = {
+    Opcode.EQUAL: "oeq",
+    Opcode.NOT_EQUAL: "une",
+    Opcode.GREATER: "ogt",
+    Opcode.GREATER_EQUAL: "oge",
+    Opcode.LESS: "olt",
+    Opcode.LESS_EQUAL: "ole",
+}
+# The predicate under which the first operand of a maximum or a minimum wins, without ties and with them.
+_WINS: dict[str, str] = {Opcode.MAXIMUM: "ogt", Opcode.MINIMUM: "olt"}
+_WINS_OR_TIES = {Opcode.MAXIMUM: "oge", Opcode.MINIMUM: "ole"}
+# The operations that have a function of their own in `functions.py`.
+_FUNCTIONS = {
+    Opcode.ABS: functions.absolute,
+    Opcode.EXP: functions.exponential,
+    Opcode.TANH: functions.tanh,
+    Opcode.ERF: functions.erf,
+    Opcode.ERFC: functions.erfc,
+}
+# A NaN that these give has either the bits of an operand, or no low bits.
+_NAN_PRESERVING = ARITHMETIC | {Opcode.DIVIDE, Opcode.EXP}
 
 
-def words_for(number: str, machine: Machine) -> frozenset[str]:
-    """Those that a kernel has, if it computes in this type."""
-    if number == "f64":
-        return WORDS - {*FUNCTIONS, *NARROW, "bitand"}
-    return WORDS - {narrow for narrow in NARROW if not machine.loads(narrow)}
+def supported_opcodes(dtype: str, machine: Machine) -> frozenset[Opcode]:
+    """Return the operations that a kernel can compute in `dtype` on this machine."""
+    if dtype == "f64":
+        return ALL_OPCODES - TRANSCENDENTALS - ROUNDINGS - {Opcode.BITWISE_AND}
+    return ALL_OPCODES - {rounding for rounding in ROUNDINGS if not machine.loads(rounding.value)}
 
 
-def evaluate(vectors: Vectors, program: Sequence[str], leaf: Callable[[int], Value]) -> Value:
-    return evaluate_all(vectors, program, leaf)[-1]
+def evaluate(vectors: Vectors, graph: ElementwiseGraph, load_input: Callable[[int], Value]) -> Value:
+    """Emit the code of a graph with one output, and return that output. The arguments are those of `evaluate_all`."""
+    (output,) = evaluate_all(vectors, graph, load_input)
+    return output
 
 
-def evaluate_all(vectors: Vectors, program: Sequence[str], leaf: Callable[[int], Value]) -> list[Value]:
-    """What the program leaves on the stack. No two ops are merged, so a value is the same in every kernel."""
-    stack, given, of_narrow = list[Value](), list[Value](), set[Value]()
-    numbers: dict[Value, float] = {}
-    for word in program:
-        operands = [stack.pop() for _ in range(OPERANDS.get(word, 0))][::-1]
-        if word in NARROW:
-            value = vectors.rounded(operands[0], word, operands[0] in of_narrow)
-        elif word in _EXTREMES and numbers.keys() & operands:
-            bound, other = sorted(operands, key=lambda value: value not in numbers)
-            value = _bounded(vectors, word, bound, numbers[bound], other)
-        elif word in WORDS:
-            value = _apply(vectors, word, operands)
-        elif word[0] == "=":
-            value = vectors.constant(number := float(word[1:]))
-            numbers.update({} if math.isnan(number) else {value: number})
-        elif word[0] == "#":
-            value = vectors.from_bits(vectors.integers(int(word[1:])))
-        else:
-            value = given[int(word[1:])] if word[0] == "@" else leaf(int(word))
-        for narrow in NARROW if word in CHOICES else ("bf16",) if word in _KEEP_NANS else ():
-            if all(vectors.holds(operand, narrow) for operand in operands[word == "select" :]):
-                vectors.holding(value, narrow) if word in CHOICES else of_narrow.add(value)
-        stack.append(value)
-        given.append(value)
-    return stack
+def evaluate_all(vectors: Vectors, graph: ElementwiseGraph, load_input: Callable[[int], Value]) -> list[Value]:
+    """Emit the code of a graph for one vector of elements, and return a vector for each output.
+
+    `load_input(i)` gives the vector of input `i`, and is called once for each input. No two operations are contracted,
+    as into a fused multiply-add, so a value has the same bits in every kernel that computes it.
+    """
+    emitter = _OpEmitter(vectors)
+    values: list[Value] = []
+    for node in graph.nodes:
+        match node:
+            case InputNode(index):
+                values.append(load_input(index))
+            case ConstantNode(constant):
+                values.append(emitter.constant(constant))
+            case BitsNode(bits):
+                values.append(vectors.from_bits(vectors.integers(bits)))
+            case OpNode(opcode, operands):
+                values.append(emitter.apply(opcode, [values[operand] for operand in operands]))
+    return [values[output] for output in graph.outputs]
 
 
-def _apply(vectors: Vectors, word: str, operands: list[Value]) -> Value:
-    if word in FUNCTIONS:
-        return FUNCTIONS[word](vectors, *operands)
-    if word in _COMPARISONS:
-        return vectors.compare(_COMPARISONS[word], *operands)
-    match word:
-        case "negate":
-            return vectors.code.emit(vectors.type, f"fneg {operands[0]}")
-        case "abs":
-            return functions.absolute(vectors, *operands)
-        case "select":
-            return vectors.select(*operands)
-        case "bitand":
-            return vectors.from_bits(vectors.apply("and", *map(vectors.bits_of, operands)))
-        case "fma":
-            return vectors.multiply_add(*operands)
-    return combine(vectors, word, *operands)
+class _OpEmitter:
+    """Emits the operations of one graph, and remembers the facts about their values that allow shorter code."""
+
+    def __init__(self, vectors: Vectors) -> None:
+        self._vectors = vectors
+        # The vectors that hold a constant other than NaN, each with that constant.
+        self._constants: dict[Value, float] = {}
+        # The vectors in which a NaN has its low 16 bits clear, so that rounding to bfloat16 need not test for it.
+        self._with_short_nans: set[Value] = set()
+
+    def constant(self, constant: float) -> Value:
+        """Emit a vector with the constant in every lane."""
+        value = self._vectors.constant(constant)
+        if not math.isnan(constant):
+            self._constants[value] = constant
+        return value
+
+    def apply(self, opcode: Opcode, operands: list[Value]) -> Value:
+        """Emit an operation, and note what it spares a later rounding."""
+        vectors = self._vectors
+        value = self._emit(opcode, operands)
+        if opcode in EXACT_OPCODES:
+            floats = operands[1:] if opcode is Opcode.SELECT else operands
+            for dtype in NARROW:
+                if all(vectors.holds(operand, dtype) for operand in floats):
+                    vectors.holding(value, dtype)
+        elif opcode in _NAN_PRESERVING and all(vectors.holds(operand, "bf16") for operand in operands):
+            self._with_short_nans.add(value)
+        return value
+
+    def _emit(self, opcode: Opcode, operands: list[Value]) -> Value:
+        """Emit the instructions of an operation."""
+        vectors = self._vectors
+        if opcode in ROUNDINGS:
+            return vectors.rounded(operands[0], opcode.value, operands[0] in self._with_short_nans)
+        if opcode in _FUNCTIONS:
+            return _FUNCTIONS[opcode](vectors, *operands)
+        if opcode in _PREDICATES:
+            return vectors.compare(_PREDICATES[opcode], *operands)
+        match opcode:
+            case Opcode.NEGATE:
+                return vectors.code.emit(vectors.type, f"fneg {operands[0]}")
+            case Opcode.SELECT:
+                return vectors.select(*operands)
+            case Opcode.BITWISE_AND:
+                return vectors.from_bits(vectors.apply("and", *map(vectors.bits_of, operands)))
+            case Opcode.MULTIPLY_ADD:
+                return vectors.multiply_add(*operands)
+            case Opcode.MAXIMUM | Opcode.MINIMUM if operands[0] in self._constants:
+                return self._clip(opcode, bound=operands[0], other=operands[1])
+            case Opcode.MAXIMUM | Opcode.MINIMUM if operands[1] in self._constants:
+                return self._clip(opcode, bound=operands[1], other=operands[0])
+        return combine(vectors, opcode, *operands)
+
+    def _clip(self, opcode: Opcode, *, bound: Value, other: Value) -> Value:
+        """Emit a maximum or a minimum with a constant `bound`, as one comparison and one selection.
+
+        A NaN in `other` fails the comparison, and so is the result. Ties matter only between the two zeros: 0.0 wins
+        a maximum, and -0.0 wins a minimum.
+        """
+        vectors = self._vectors
+        constant = self._constants[bound]
+        is_positive = math.copysign(1, constant) > 0
+        wins_ties = constant == 0 and is_positive == (opcode is Opcode.MAXIMUM)
+        predicate = _WINS_OR_TIES[opcode] if wins_ties else _WINS[opcode]
+        return vectors.select(vectors.compare(predicate, bound, other), bound, other)
 
 
-def combine(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
-    """As in XLA, a maximum or a minimum of a NaN is NaN, and -0 is less than 0."""
-    if word in _INSTRUCTIONS:
-        return vectors.apply(_INSTRUCTIONS[word], first, second)
-    # Each is one instruction, which gives its second operand for a tie or a NaN. A NaN's bits survive an `or`.
-    one, other = (
-        vectors.bits_of(vectors.select(vectors.compare(_EXTREMES[word], *pair), *pair))
-        for pair in ((first, second), (second, first))
-    )
-    either = vectors.apply("or", one, other)
-    if word == "maximum":
-        signs = vectors.apply("and", vectors.apply("xor", one, other), vectors.bits_of(vectors.constant(-0.0)))
-        either = vectors.apply("xor", either, signs)
-    return vectors.from_bits(either)
+def combine(vectors: Vectors, op_name: str, first: Value, second: Value) -> Value:
+    """Emit a binary operation, given as an `Opcode` or by its StableHLO name, such as "add" or "maximum".
+
+    As in XLA, the maximum or minimum of a NaN and anything is NaN, and -0.0 is less than 0.0.
+    """
+    if op_name in _INSTRUCTIONS:
+        return vectors.apply(_INSTRUCTIONS[op_name], first, second)
+
+    def winner_bits(left: Value, right: Value) -> Value:
+        # This becomes one instruction, which gives `right` for a tie or a NaN.
+        return vectors.bits_of(vectors.select(vectors.compare(_WINS[op_name], left, right), left, right))
+
+    # The two orders differ only for a NaN, whose bits survive an `or`, and for the two zeros, where `or` gives -0.0.
+    one = winner_bits(first, second)
+    other = winner_bits(second, first)
+    result = vectors.apply("or", one, other)
+    if op_name == Opcode.MAXIMUM:
+        # Clear the sign bit where the two signs differ, so that 0.0 wins.
+        difference = vectors.apply("xor", one, other)
+        sign_difference = vectors.apply("and", difference, vectors.bits_of(vectors.constant(-0.0)))
+        result = vectors.apply("xor", result, sign_difference)
+    return vectors.from_bits(result)
 
 
-def _bounded(vectors: Vectors, word: str, bound: Value, number: float, other: Value) -> Value:
-    """A quicker `combine`, for a `bound` that holds `number`, which is no NaN."""
-    wins_ties = number == 0 and (math.copysign(1, number) > 0) == (word == "maximum")
-    how = _EXTREMES[word].replace("t", "e") if wins_ties else _EXTREMES[word]
-    return vectors.select(vectors.compare(how, bound, other), bound, other)
+def ranks_of(vectors: Vectors, op_name: str, value: Value) -> Value:
+    """Turn floats into their ranks: bit patterns that, read as signed integers, are ordered as the floats are.
 
-
-def ranks_of(vectors: Vectors, word: str, value: Value) -> Value:
-    """Bits that, as integers, are ordered as the floats are. A NaN is the one that wins this `word`."""
+    A chain of maxima or minima is faster on ranks, where each is one integer instruction. A NaN gets the rank that wins
+    `op_name`: the greatest integer for "maximum", and the least for "minimum". Ranks are typed as vectors of floats.
+    """
     bits = vectors.bits_of(flip_negatives(vectors, value))
-    winner = vectors.integers(2 ** (8 * vectors.size - 1) - (word == "maximum"))
-    return vectors.from_bits(vectors.select(vectors.compare("uno", value, value), winner, bits))
+    sign_bit = 2 ** (8 * vectors.size - 1)
+    nan_rank = vectors.integers(sign_bit - 1 if op_name == Opcode.MAXIMUM else sign_bit)
+    return vectors.from_bits(vectors.select(vectors.compare("uno", value, value), nan_rank, bits))
 
 
 def flip_negatives(vectors: Vectors, value: Value) -> Value:
-    """From floats to their ranks, or back."""
+    """Invert all bits but the sign in the negative lanes, which turns floats into their ranks, and ranks back.
+
+    In float32, -1.0 (0xBF800000) becomes 0xC07FFFFF and -2.0 (0xC0000000) becomes 0xBFFFFFFF, the smaller integer.
+    """
     bits = vectors.bits_of(value)
-    signs = vectors.apply("ashr", bits, vectors.integers(8 * vectors.size - 1))
-    return vectors.from_bits(vectors.apply("xor", bits, vectors.apply("lshr", signs, vectors.integers(1))))
+    ones_if_negative = vectors.apply("ashr", bits, vectors.integers(8 * vectors.size - 1))
+    flipped_bits = vectors.apply("lshr", ones_if_negative, vectors.integers(1))
+    return vectors.from_bits(vectors.apply("xor", bits, flipped_bits))
 
 
-def combine_ranks(vectors: Vectors, word: str, first: Value, second: Value) -> Value:
-    """A maximum or a minimum in one instruction."""
-    one, other = map(vectors.bits_of, (first, second))
-    name = f"s{word[:3]}.v{vectors.lanes}i{8 * vectors.size}"
-    return vectors.from_bits(vectors.code.call(one.type, name, one, other))
+def combine_ranks(vectors: Vectors, op_name: str, first: Value, second: Value) -> Value:
+    """Emit the "maximum" or "minimum" of two vectors of ranks, which is one integer instruction."""
+    first_bits = vectors.bits_of(first)
+    second_bits = vectors.bits_of(second)
+    operation = "smax" if op_name == Opcode.MAXIMUM else "smin"
+    intrinsic = f"{operation}.v{vectors.lanes}i{8 * vectors.size}"
+    return vectors.from_bits(vectors.code.call(first_bits.type, intrinsic, first_bits, second_bits))

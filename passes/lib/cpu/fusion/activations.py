@@ -1,9 +1,11 @@
-"""Inlining the small functions between a block's layers, such as `relu` and `jnp.var`."""
+"""Inlining the small functions between a block's layers, such as `relu` and `jnp.var`.
+
+`norm-generate-kernel` and `conv-sink-transposes` rewrite regions of ops within one block, so they call this first.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 
 from jax.extend.mlir import ir
@@ -12,32 +14,43 @@ from jax.extend.mlir.dialects import func
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.calls import inline, reached_ops
 from hlopass.dialect_utils.ir.ops import ELEMENTWISE, flood, has_static_shape, short_name
+from hlopass.passes.lib.cpu.fusion.tensor_types import element_count
 from hlopass.passes.lib.manager.run import Run
 
+# The ops whose result at an index depends only on their operands at that index.
 POINTWISE = frozenset({*ELEMENTWISE, "bitcast_convert", "chlo.erf", "chlo.erfc", "fma"})
-_PASSED = POINTWISE | {"broadcast_in_dim", "reduce", "reshape"}
-_INLINED = _PASSED | {"constant", "return", "func.call", "func.func", "func.return"}
+# The ops through which the search for calls goes on.
+_TRAVERSED_OPS = POINTWISE | {"broadcast_in_dim", "reduce", "reshape"}
+# A function is small if it and its callees have no other ops than these.
+_SMALL_FUNCTION_OPS = _TRAVERSED_OPS | {"constant", "return", "func.call", "func.func", "func.return"}
 
 
 def inline_activations(module: ir.Module, starts: Sequence[ir.Value], run: Run) -> None:
-    """Those that elementwise ops join to `starts`. Other calls stay, as inlining can change what XLA fuses."""
-    functions, calls = CallGraph(module).functions, list[ir.OpView]()
+    """Inline the calls of small functions that elementwise ops connect to any of `starts`, in either direction.
+
+    The search follows only tensors that have as many elements as one of `starts`. Other calls stay, as inlining can
+    change what XLA fuses.
+    """
+    functions = CallGraph(module).functions
+    full_sizes = {element_count(value) for value in starts}
+    calls: list[ir.OpView] = []
 
     @functools.cache
-    def is_small(name: str) -> bool:
-        return all(short_name(op) in _INLINED for op in reached_ops(functions[name]))
+    def is_small(function_name: str) -> bool:
+        return all(short_name(op) in _SMALL_FUNCTION_OPS for op in reached_ops(functions[function_name]))
 
-    def enter(op: ir.OpView) -> list[ir.Value]:
-        values, is_call = [*op.operands, *op.results], isinstance(op, func.CallOp)
-        if not (is_small(op.callee.value) if is_call else short_name(op) in _PASSED):
+    def visit(op: ir.OpView) -> list[ir.Value]:
+        values = [*op.operands, *op.results]
+        is_call = isinstance(op, func.CallOp)
+        is_traversed = is_small(op.callee.value) if is_call else short_name(op) in _TRAVERSED_OPS
+        if not is_traversed or not all(map(has_static_shape, values)):
             return []
-        if not all(map(has_static_shape, values)):
-            return []
-        calls.extend([op] * is_call)
-        return [value for value in values if math.prod(value.type.shape) in counts]
+        if is_call:
+            calls.append(op)
+        return [value for value in values if element_count(value) in full_sizes]
 
-    counts = {math.prod(value.type.shape) for value in starts}
-    flood(starts, enter)
+    flood(starts, visit)
     if calls:
         inline(calls, keeps_places=True)
+        # The cached analysis of the shardings does not know the inlined ops.
         run._shardings.clear()

@@ -1,4 +1,14 @@
-"""How a small tensor lies in a whole one, when it is broadcast to that, or holds sums of it."""
+"""Patterns: how a small tensor relates to a full-size one that it is broadcast to, or that it holds sums of.
+
+A pattern lists the axes of the full-size tensor that the small one also has, innermost first. Each axis is a range
+`(stride, stride * size)`, counted in elements of the full-size tensor, and adjacent axes are merged into one range. So
+a reshape of either tensor leaves the pattern as it is. For a full-size tensor of shape (2, 8, 5):
+
+    one value for each index of the last axis    ((1, 5),)
+    of the last two axes                         ((1, 40),)
+    of the first and the last axis               ((1, 5), (40, 80))
+    a scalar                                     ()
+"""
 
 from __future__ import annotations
 
@@ -13,61 +23,86 @@ from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import is_op, is_plain, only_user, reducer
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 
-# The axes of the whole tensor that the small one has, innermost first: each as its stride, and its stride times its
-# size. So a reshape of either changes nothing.
 Pattern = tuple[tuple[int, int], ...]
 
 
-class Small(NamedTuple):
+class SmallTensor(NamedTuple):
+    """The source of a broadcast or the result of a sum, with its pattern in the full-size tensor."""
+
     value: ir.Value
     pattern: Pattern
 
 
 def pattern_of(shape: Sequence[int], axes: Collection[int]) -> Pattern:
-    return _joined((math.prod(shape[axis + 1 :]), math.prod(shape[axis:])) for axis in sorted(axes, reverse=True))
+    """Return the pattern of a small tensor that has only the given axes of `shape`."""
+    innermost_first = sorted(axes, reverse=True)
+    return _merge_ranges((math.prod(shape[axis + 1 :]), math.prod(shape[axis:])) for axis in innermost_first)
+
+
+def pattern_has_stride(pattern: Pattern, stride: int) -> bool:
+    """Tell whether the small tensor varies along the full-size tensor's axis of this stride."""
+    return any(low <= stride < high for low, high in pattern)
 
 
 def is_reshape(op: ir.OpView | ir.Block, constants: Constants) -> bool:
+    """Tell whether an op keeps all elements in their order: a reshape, or a broadcast or sum over axes of size 1."""
     return (is_op(op, stablehlo.ReshapeOp) and is_plain(op)) or keeps_elements(op, constants)
 
 
-def source_of(
-    value: ir.Value, constants: Constants, may_pass: Callable[[ir.Value], bool] = lambda _: True
-) -> Small | None:
-    """Of a broadcast. Under `vmap` that takes several steps, and each value before the last is asked `may_pass`."""
-    if (pattern := _of_broadcast(value.owner)) is None:
+def match_broadcast(
+    value: ir.Value, constants: Constants, may_look_through: Callable[[ir.Value], bool] = lambda _: True
+) -> SmallTensor | None:
+    """Return the small tensor that `value` is a broadcast of, or None if it is no broadcast.
+
+    Under `vmap` a broadcast takes several steps, so this follows a chain of broadcasts and reshapes to its start. It
+    ends earlier at a value for which `may_look_through` is false.
+    """
+    pattern = _broadcast_pattern(value.owner)
+    if pattern is None:
         return None
     source = value.owner.operand
-    while may_pass(source):
-        inner = pattern if is_reshape(source.owner, constants) else _within(pattern, _of_broadcast(source.owner))
-        if inner is None:
+    while may_look_through(source):
+        op = source.owner
+        earlier_pattern = pattern if is_reshape(op, constants) else _compose(pattern, _broadcast_pattern(op))
+        if earlier_pattern is None:
             break
-        source, pattern = source.owner.operands[0], inner
-    return Small(source, pattern)
+        source = op.operands[0]
+        pattern = earlier_pattern
+    return SmallTensor(source, pattern)
 
 
-def total_of(op: ir.OpView, constants: Constants) -> Small | None:
-    """Of a sum, with the later sums that alone read it."""
-    if (pattern := _of_sum(op, constants)) is None:
+def match_sum(op: ir.OpView, constants: Constants) -> SmallTensor | None:
+    """Return the result of a sum with its pattern in the sum's operand, or None if `op` is no sum.
+
+    If the result is only summed further, with or without reshapes in between, return the result of the last sum.
+    """
+    pattern = _sum_pattern(op, constants)
+    if pattern is None:
         return None
-    found = Small(value := op.results[0], pattern)
-    while (op := only_user(value)) and op.operation.block == value.owner.operation.block and op.operands[0] == value:
-        if not is_reshape(op, constants):
-            if (inner := _within(found.pattern, _of_sum(op, constants))) is None:
+    value = op.results[0]
+    total = SmallTensor(value, pattern)
+    while user := only_user(value):
+        if user.operation.block != value.owner.operation.block or user.operands[0] != value:
+            break
+        if not is_reshape(user, constants):
+            later_pattern = _compose(total.pattern, _sum_pattern(user, constants))
+            if later_pattern is None:
                 break
-            found = Small(op.results[0], inner)
-        value = op.results[0]
-    return found
+            total = SmallTensor(user.results[0], later_pattern)
+        value = user.results[0]
+    return total
 
 
-def _of_broadcast(op: ir.OpView | ir.Block) -> Pattern | None:
+def _broadcast_pattern(op: ir.OpView | ir.Block) -> Pattern | None:
+    """Return the pattern of a broadcast's operand. Return None for another op, or for a broadcast that transposes."""
     if not is_op(op, stablehlo.BroadcastInDimOp) or not is_plain(op):
         return None
     axes = [axis for axis, size in zip(op.broadcast_dimensions, op.operand.type.shape, strict=True) if size > 1]
     return pattern_of(op.result.type.shape, axes) if axes == sorted(axes) else None
 
 
-def _of_sum(op: ir.OpView, constants: Constants) -> Pattern | None:
+def _sum_pattern(op: ir.OpView, constants: Constants) -> Pattern | None:
+    """Return the pattern of a sum's result. Return None unless `op` adds from zero, in the type of its terms."""
     if not is_op(op, stablehlo.ReduceOp) or not is_plain(op) or reducer(op) != "stablehlo.add":
         return None
     terms = op.operands[0].type
@@ -76,25 +111,42 @@ def _of_sum(op: ir.OpView, constants: Constants) -> Pattern | None:
     return pattern_of(terms.shape, set(range(terms.rank)).difference(op.dimensions))
 
 
-def _within(outer: Pattern, inner: Pattern | None) -> Pattern | None:
-    """How a tensor lies in the whole one, if it lies as `inner` in one that lies there as `outer`."""
+def _compose(outer: Pattern, inner: Pattern | None) -> Pattern | None:
+    """Compose two broadcasts, or two sums.
+
+    A small tensor has the pattern `inner` in a middle one, which has the pattern `outer` in the full-size one. Return
+    the small tensor's pattern in the full-size one. Return None if `inner` is None, or if one of its ranges does not
+    divide the axes of `outer` evenly.
+
+    A (2, 1, 5) tensor has the pattern ((1, 5), (40, 80)) in (2, 8, 5). A (2, 1, 1) tensor has ((5, 10),) in the
+    former, and so ((40, 80),) in the latter.
+    """
     if inner is None:
         return None
-    ranges, below = [], 1
+    ranges = []
+    # Each range of `outer` is the range from `middle_low` to `middle_high` in the middle tensor.
+    middle_low = 1
     for low, high in outer:
-        above = below * high // low
-        for start, stop in ((max(a, below), min(b, above)) for a, b in inner):
+        middle_high = middle_low * high // low
+        for inner_low, inner_high in inner:
+            start = max(inner_low, middle_low)
+            stop = min(inner_high, middle_high)
             if start < stop:
-                if start % below or stop % start or above % stop:
+                if start % middle_low or stop % start or middle_high % stop:
                     return None
-                ranges.append((low * start // below, low * stop // below))
-        below = above
-    return _joined(ranges)
+                ranges.append((low * start // middle_low, low * stop // middle_low))
+        middle_low = middle_high
+    return _merge_ranges(ranges)
 
 
-def _joined(ranges: Iterable[tuple[int, int]]) -> Pattern:
-    found: list[tuple[int, int]] = []
+def _merge_ranges(ranges: Iterable[tuple[int, int]]) -> Pattern:
+    """Turn ascending ranges into a pattern: drop those of axes of size 1, and merge those that touch."""
+    merged: list[tuple[int, int]] = []
     for low, high in ranges:
-        if low < high:
-            found.append((found.pop()[0] if found and found[-1][1] == low else low, high))
-    return tuple(found)
+        if low >= high:
+            continue
+        if merged and merged[-1][1] == low:
+            merged[-1] = (merged[-1][0], high)
+        else:
+            merged.append((low, high))
+    return tuple(merged)

@@ -1,166 +1,152 @@
-"""Reading elementwise ops as one expression, through calls such as `relu`. `spelling.py` has a program's words."""
+"""Reading one value as an expression: an elementwise graph with that value, the *root*, as its only output.
+
+Epilogues and column sums are read this way. The caller says which ops to enter and at which tensors to stop. This file
+adds the rules that both kinds of kernel share, and hands the work to the `ElementwiseReader`.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.ops import has_static_shape, is_op, is_plain
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
-from hlopass.passes.lib.cpu.fusion.broadcasts import Small, source_of
-from hlopass.passes.lib.cpu.fusion.spelling import MASK, computed_in, number_of, spelling
-
-# A batch norm, a residual and the exact GELU take about 80 in bfloat16.
-_MOST_WORDS = 120
-_MOST_STEPS = 4 * _MOST_WORDS
-
-
-class Leaf(NamedTuple):
-    """Element `i` of the expression reads element `i // repeats % size` of `value`."""
-
-    value: ir.Value
-    repeats: int
-    size: int
-
-    @staticmethod
-    def whole(value: ir.Value) -> Leaf:
-        return Leaf(value, 1, math.prod(value.type.shape))
+from hlopass.passes.lib.cpu.elementwise import IDENTITY, ConstantNode, ElementwiseGraph, Opcode
+from hlopass.passes.lib.cpu.fusion.broadcasts import SmallTensor, match_broadcast
+from hlopass.passes.lib.cpu.fusion.decompose import decompose
+from hlopass.passes.lib.cpu.fusion.reader import (
+    BroadcastSource,
+    ElementwiseReader,
+    Leaf,
+    ReadPolicy,
+    UnreadableValueError,
+    resolve_call_arguments,
+)
+from hlopass.passes.lib.cpu.fusion.tensor_types import MASK_DTYPE, compute_dtype_for, dtype_of, element_count
 
 
 class Expression(NamedTuple):
-    program: list[str]
+    """A value of the module, as an elementwise function of other values."""
+
+    graph: ElementwiseGraph
     leaves: list[Leaf]
+    """The tensor behind each input of the graph. The pattern of a broadcast one has at most one range."""
     ops: list[ir.OpView]
-    """Those of the first function that it stands for. An op comes after all whose results it reads."""
-
-
-class Extent(NamedTuple):
-    """How far an expression reaches. The two tests are of whole tensors in the first function."""
-
-    words: Collection[str]
-    may_enter: Callable[[ir.Value, int], bool]
-    """Whether the op that makes a value, so many ops below the root, may be a part. That is tried first."""
-    may_stop: Callable[[ir.Value], bool]
-    """Whether a value may be a leaf."""
+    """The ops of the root's function that the graph computes, each after those whose results it uses."""
 
 
 def read_expression(
-    root: ir.Value, extent: Extent, constants: Constants, leaves: Sequence[ir.Value] = ()
+    root: ir.Value,
+    opcodes: Set[Opcode],
+    constants: Constants,
+    *,
+    may_enter: Callable[[ir.Value, int], bool],
+    may_stop: Callable[[ir.Value], bool],
+    first_leaf: ir.Value | None = None,
 ) -> Expression | None:
-    """All its numbers are computed in the same type as `root`. The given `leaves` come first."""
-    expression = Expression([], list(map(Leaf.whole, leaves)), [])
-    try:
-        _Reader(root, extent, constants, expression).read(Cursor(constants.graph, root), 0)
-    except _Refused:
+    """Read `root` as an expression that uses only `opcodes`, or return None if the two predicates allow none.
+
+    Both predicates are asked only about full-size tensors in the root's function. `may_enter(value, depth)` says
+    whether the op that makes `value`, `depth` ops below the root, may be part of the expression. That is tried first.
+    Otherwise, `may_stop(value)` says whether `value` may be a leaf. `first_leaf`, if given, becomes input 0.
+
+    All floats in the expression are computed in the same type as the root.
+    """
+    if not has_static_shape(root):
         return None
-    return expression
+    compute_dtype = compute_dtype_for(dtype_of(root))
+    policy = _ExpressionPolicy(element_count(root), compute_dtype, opcodes, constants, may_enter, may_stop)
+    reader = ElementwiseReader(policy, [] if first_leaf is None else [Leaf(first_leaf)])
+    try:
+        output = reader.read(Cursor(constants.graph, root))
+    except UnreadableValueError:
+        return None
+    return Expression(reader.builder.build(output), reader.leaves, reader.ops)
 
 
-class _Refused(Exception):
-    pass
+def repeats_of(leaf: Leaf) -> int:
+    """Return how many consecutive elements of an expression use the same element of one of its leaves.
+
+    Element `i` of the root uses element `i // repeats % element_count(leaf.value)`. For a root of shape (2, 8, 5), a
+    leaf with one value for each index of the middle axis has 5 repeats, and one for the last axis has 1.
+    """
+    return leaf.pattern[0][0] if leaf.pattern else 1
 
 
-class _Reader:
-    def __init__(self, root: ir.Value, extent: Extent, constants: Constants, into: Expression) -> None:
-        self._type, self._extent, self._constants, self._into = root.type, extent, constants, into
-        self._number = computed_in(number_of(root))
-        self._steps, self._places = 0, dict[Cursor, int]()
+@dataclass
+class _ExpressionPolicy(ReadPolicy):
+    """The rules for all expressions, around the two predicates that `read_expression` is given."""
 
-    def read(self, cursor: Cursor, depth: int) -> None:
-        cursor = _passed(cursor)
-        value, self._steps = cursor.value, self._steps + 1
-        if len(self._into.program) > _MOST_WORDS or self._steps > _MOST_STEPS or not has_static_shape(value):
-            raise _Refused
-        is_number = number_of(value) != MASK
-        if is_number and computed_in(number_of(value)) != self._number:
-            raise _Refused
-        is_whole = math.prod(value.type.shape) == math.prod(self._type.shape)
-        if cursor in self._places:
-            return self._into.program.append(f"@{self._places[cursor]}")
-        if is_number and (not value.type.rank or self._is_broadcast(value)) and self._spread(cursor):
+    full_size: int
+    """The number of elements of the root."""
+    compute_dtype: str
+    opcodes: Set[Opcode]
+    constants: Constants
+    caller_may_enter: Callable[[ir.Value, int], bool]
+    caller_may_stop: Callable[[ir.Value], bool]
+
+    # A batch norm, a residual and the exact GELU have a size of about 80 in bfloat16.
+    max_size = 120
+    max_visits = 4 * max_size
+
+    def admits(self, value: ir.Value) -> bool:
+        """Admit masks, and floats that are computed in the root's type, if their shapes are static."""
+        return has_static_shape(value) and compute_dtype_for(dtype_of(value)) in (MASK_DTYPE, self.compute_dtype)
+
+    def broadcast_source(self, cursor: Cursor) -> BroadcastSource | None:
+        """Accept a scalar, or a broadcast of a tensor whose axes are adjacent in the result. Masks do not qualify."""
+        value = cursor.value
+        is_scalar = value.type.rank == 0
+        if not (is_scalar or self._is_broadcast(value)) or dtype_of(value) == MASK_DTYPE:
             return None
-        if not is_whole:
-            raise _Refused
-        if cursor.calls:
-            return self._apply(cursor, depth)
-        if self._extent.may_enter(value, depth) and self._try(cursor, depth):
+        if (constant := self.constants.uniform(cursor)) is not None:
+            return ConstantNode(constant)
+        small = SmallTensor(value, ()) if is_scalar else self._match_adjacent_axes(value)
+        if small is None:
             return None
-        if not is_number or not self._extent.may_stop(value):
-            raise _Refused
-        return self._leaf(Leaf.whole(value))
+        source = resolve_call_arguments(cursor.at(small.value))
+        if source.calls:
+            # A callee computes it, so it cannot be an operand of a kernel in the root's function.
+            return None
+        return Leaf(source.value, None if element_count(source.value) == self.full_size else small.pattern)
 
-    def _try(self, cursor: Cursor, depth: int) -> bool:
-        """`_apply`, which leaves no trace if it is refused."""
-        parts: list[list[Any]] = [self._into.program, self._into.leaves, self._into.ops]
-        lengths, places = list(map(len, parts)), dict(self._places)
-        try:
-            self._apply(cursor, depth)
-        except _Refused:
-            for part, length in zip(parts, lengths, strict=True):
-                del part[length:]
-            self._places = places
+    def may_enter(self, cursor: Cursor, depth: int) -> bool:
+        """Enter every full-size op inside a call, and ask the caller about the others."""
+        if element_count(cursor.value) != self.full_size:
             return False
-        self._into.ops.append(cursor.op)
-        return True
+        return bool(cursor.calls) or self.caller_may_enter(cursor.value, depth)
 
-    def _apply(self, cursor: Cursor, depth: int) -> None:
-        if (op := cursor.op) is None or not is_plain(op):
-            raise _Refused
-        if (returned := cursor.back()) is not None:
-            # With an effect the call would stay, and so would all that it reads.
-            if len(op.results) > 1 or any(map(has_effect, reached_ops(cursor.graph.functions[op.callee.value]))):
-                raise _Refused
-            self.read(returned, depth + 1)
-        elif keeps_elements(op, self._constants):
-            self.read(cursor.operands[0], depth)
-        else:
-            if (steps := spelling(op, self._number, self._extent.words)) is None:
-                raise _Refused
-            for step in steps:
-                if isinstance(step, str):
-                    self._into.program.append(step)
-                else:
-                    self.read(cursor.operands[step], depth + 1)
-        self._places[cursor] = len(self._into.program) - 1
+    def decompose(self, op: ir.OpView) -> ElementwiseGraph | None:
+        """Decompose elementwise ops. Look through only those reshapes that add or remove axes of size 1."""
+        if not is_plain(op):
+            return None
+        return IDENTITY if keeps_elements(op, self.constants) else decompose(op, self.compute_dtype, self.opcodes)
+
+    def may_stop(self, cursor: Cursor) -> bool:
+        """Stop only at what a kernel can load, a full-size float of the root's function, if the caller agrees."""
+        value = cursor.value
+        is_loadable = not cursor.calls and element_count(value) == self.full_size and dtype_of(value) != MASK_DTYPE
+        return is_loadable and self.caller_may_stop(value)
 
     def _is_broadcast(self, value: ir.Value) -> bool:
+        """Tell whether a value comes from a broadcast that does more than add axes of size 1."""
         op = value.owner
-        return is_op(op, stablehlo.BroadcastInDimOp) and is_plain(op) and not keeps_elements(op, self._constants)
+        return is_op(op, stablehlo.BroadcastInDimOp) and is_plain(op) and not keeps_elements(op, self.constants)
 
-    def _spread(self, cursor: Cursor) -> bool:
-        """Reads a scalar, or a broadcast along all but some neighbouring dimensions."""
-        if (number := self._constants.uniform(cursor)) is not None:
-            self._into.program.append(f"={number!r}")
-            return True
-        # Under `vmap` the last step has the batch too.
-        steps = (source_of(cursor.value, self._constants, may_pass) for may_pass in (lambda _: False, lambda _: True))
-        smalls = steps if cursor.value.type.rank else [Small(cursor.value, ())]
-        small = next((small for small in smalls if small and len(small.pattern) <= 1), None)
-        if small is None or (source := _passed(cursor.at(small.value))).calls:
-            return False
-        ((low, high),) = small.pattern or [(1, 1)]
-        self._leaf(Leaf(source.value, low, high // low))
-        return True
+    def _match_adjacent_axes(self, value: ir.Value) -> SmallTensor | None:
+        """Return a source of a broadcast whose pattern has at most one range, or None.
 
-    def _leaf(self, leaf: Leaf) -> None:
-        self._into.leaves.extend([leaf] * (leaf not in self._into.leaves))
-        self._into.program.append(str(self._into.leaves.index(leaf)))
-
-
-def _passed(cursor: Cursor) -> Cursor:
-    """What an argument of a called function stands for."""
-    while cursor.calls:
-        if (op := cursor.op) is None and (given := cursor.back()) is not None:
-            cursor = given
-        elif isinstance(op, stablehlo.ConvertOp) and op.operand.type == op.result.type:
-            cursor = cursor.at(op.operand)
-        else:
-            break
-    return cursor
+        The broadcast's own operand is preferred. Under `vmap` that one has the batch axis too, so the source of the
+        whole chain of broadcasts is tried next.
+        """
+        for may_look_through in (lambda _: False, lambda _: True):
+            small = match_broadcast(value, self.constants, may_look_through)
+            if small is not None and len(small.pattern) <= 1:
+                return small
+        return None

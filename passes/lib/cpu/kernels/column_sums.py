@@ -1,4 +1,9 @@
-"""The kernel that adds up each column of an elementwise expression."""
+"""The kernel that adds up each column of an elementwise expression, without storing its terms.
+
+`reduce-fuse-sums` builds it for the sums of a batch norm. Each task takes a range of rows and writes one row of partial
+sums, which XLA then adds up. A task goes through its rows in *blocks*. It adds the rows of a block in registers, and
+only then to its result, which keeps a long sum accurate.
+"""
 
 from __future__ import annotations
 
@@ -8,71 +13,104 @@ from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.cpu.codegen.code import Code, Index, Values, least
 from hlopass.passes.lib.cpu.codegen.expression import evaluate
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels import lanes
+from hlopass.passes.lib.cpu.elementwise import ElementwiseGraph
+from hlopass.passes.lib.cpu.kernels.lanes import lanes_of, task_count
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
-_VECTORS = 4
-# The rows of a block are added in a register, and then to the result, which keeps a long sum accurate. They are few,
-# so that the strips of a block are read almost in the order of memory.
-_BLOCK_BYTES, _LEAST_ROWS, _MOST_ROWS = 8 << 10, 8, 16
-# With chains of 64 rows and 256 blocks, a batch norm's gradients had ten times stock's error.
-_MOST_BLOCKS = 16
+# A block is processed in tiles of this many vectors of columns, with one register of sums for each.
+_TILE_VECTORS = 4
+# A block has few rows, so that its tiles are read almost in the order of memory. It has about this many bytes of a
+# float32 operand, within the two limits on its rows.
+_BLOCK_BYTES = 8 << 10
+_MIN_BLOCK_ROWS = 8
+_MAX_BLOCK_ROWS = 16
+# With blocks of 64 rows, and 256 blocks in a task, a batch norm's gradients had ten times stock's error.
+_MAX_BLOCKS_PER_TASK = 16
 
 
 @dataclass(frozen=True)
 class ColumnSumsKernel(Kernel):
-    """Each task gives one row of partial sums."""
+    """Evaluates an elementwise graph on a matrix of elements. The result has a row of column sums for each task."""
 
     rows: int
     columns: int
-    is_whole: tuple[bool, ...]
-    """For each operand, whether it has all rows. Otherwise it has one, which serves for all."""
-    program: tuple[str, ...]
-    """As `evaluate` reads it."""
+    is_full_size: tuple[bool, ...]
+    """For each operand, whether it has all rows. Otherwise it has one row, which is broadcast."""
+    graph: ElementwiseGraph
+    """It has an input for each operand, and its one output is the term to add."""
 
     @property
     def elements(self) -> list[int]:
-        return [*(self.columns * (self.rows if whole else 1) for whole in self.is_whole), self.tasks * self.columns]
+        """The number of elements of each operand, and then of the partial sums."""
+        operands = [self.rows * self.columns if is_full_size else self.columns for is_full_size in self.is_full_size]
+        return [*operands, self.tasks * self.columns]
 
     @property
     def tasks(self) -> int:
-        return max(
-            lanes.task_count(2 * self.rows * self.columns, self.rows), ceil_div(self.rows, _MOST_BLOCKS * self._block)
-        )
+        """As many tasks as the loads are worth, and more if a task would otherwise add up too many blocks."""
+        tasks_for_speed = task_count(2 * self.rows * self.columns, self.rows)
+        tasks_for_accuracy = ceil_div(self.rows, _MAX_BLOCKS_PER_TASK * self.block_rows)
+        return max(tasks_for_speed, tasks_for_accuracy)
 
     @property
-    def _block(self) -> int:
-        return min(max(_BLOCK_BYTES // (4 * self.columns), _LEAST_ROWS), _MOST_ROWS)
+    def block_rows(self) -> int:
+        """The number of rows in a block."""
+        return min(max(_BLOCK_BYTES // (4 * self.columns), _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
 
     def generate(self, code: Code) -> None:
-        vectors = Vectors(code, self.dtype, lanes.lanes_of(self.dtype, self.bits, self.columns))
-        *operands, y = map(code.buffer, range(len(self.is_whole) + 1))
-        y, width = vectors.at(y, code.task * self.columns), _VECTORS * vectors.lanes
-        first, end = ((code.task + edge) * self.rows // self.tasks for edge in (0, 1))
+        _ColumnSumsTask(self, code).emit()
 
-        def strip(start: Index, column: Index, count: int) -> None:
-            masks = {offset: vectors.mask(0, count - offset) for offset in range(0, count, vectors.lanes)}
 
-            def row(index: Index, sums: Values) -> Values:
-                starts = [
-                    vectors.at(operand, index * self.columns * whole + column)
-                    for operand, whole in zip(operands, self.is_whole, strict=True)
-                ]
-                loaded = ([vectors.load(vectors.at(pointer, at), masks[at]) for pointer in starts] for at in masks)
-                terms = (evaluate(vectors, self.program, values.__getitem__) for values in loaded)
-                return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
+class _ColumnSumsTask:
+    """Emits one task: loops over its blocks, each block's tiles, and each tile's rows."""
 
-            sums = code.loop(start, least(start + self._block, end), row, [vectors.zero] * len(masks))
-            is_later = start > first
-            for (at, mask), partial in zip(masks.items(), sums, strict=True):
-                place = vectors.at(y, column + at)
-                total = vectors.apply("fadd", partial, vectors.load(place, mask))
-                vectors.store(vectors.select(is_later, total, partial), place, mask)  # type: ignore[arg-type]
+    def __init__(self, kernel: ColumnSumsKernel, code: Code) -> None:
+        self._kernel = kernel
+        self._code = code
+        self._vectors = Vectors(code, kernel.dtype, lanes_of(kernel.dtype, kernel.bits, kernel.columns))
+        *self._operands, result = map(code.buffer, range(len(kernel.is_full_size) + 1))
+        self._task_sums = self._vectors.at(result, code.task * kernel.columns)
+        self._first_row = code.task * kernel.rows // kernel.tasks
+        self._end_row = (code.task + 1) * kernel.rows // kernel.tasks
 
-        def block(start: Index) -> None:
-            whole = self.columns - self.columns % width
-            code.each(0, whole, lambda column: strip(start, column, width), width)
-            if self.columns > whole:
-                strip(start, whole, self.columns - whole)
+    def emit(self) -> None:
+        """Emit the whole task."""
+        self._code.each(self._first_row, self._end_row, self._emit_block, self._kernel.block_rows)
 
-        code.each(first, end, block, self._block)
+    def _emit_block(self, start_row: Index) -> None:
+        """Emit a loop over the full tiles of a block, and then a narrower tile for the columns that remain."""
+        width = _TILE_VECTORS * self._vectors.lanes
+        remaining_columns = self._kernel.columns % width
+        tiled_columns = self._kernel.columns - remaining_columns
+        self._code.each(0, tiled_columns, lambda column: self._emit_tile(start_row, column, width), width)
+        if remaining_columns:
+            self._emit_tile(start_row, tiled_columns, remaining_columns)
+
+    def _emit_tile(self, start_row: Index, column: Index, width: int) -> None:
+        """Add up `width` columns from `column` on over the rows of one block, and add the totals to the task's sums."""
+        kernel = self._kernel
+        vectors = self._vectors
+        # The mask of each vector, by the vector's offset in the tile.
+        masks = {offset: vectors.mask(0, width - offset) for offset in range(0, width, vectors.lanes)}
+
+        def add_row(row: Index, sums: Values) -> Values:
+            starts = [
+                vectors.at(operand, row * kernel.columns * int(is_full_size) + column)
+                for operand, is_full_size in zip(self._operands, kernel.is_full_size, strict=True)
+            ]
+            new_sums = []
+            for (offset, mask), total in zip(masks.items(), sums, strict=True):
+                inputs = [vectors.load(vectors.at(start, offset), mask) for start in starts]
+                new_sums.append(vectors.apply("fadd", total, evaluate(vectors, kernel.graph, inputs.__getitem__)))
+            return new_sums
+
+        end_row = least(start_row + kernel.block_rows, self._end_row)
+        block_sums = self._code.loop(start_row, end_row, add_row, [vectors.zero] * len(masks))
+
+        # The result starts uninitialised, so the first block overwrites it.
+        is_later_block = start_row > self._first_row
+        assert not isinstance(is_later_block, bool)
+        for (offset, mask), block_sum in zip(masks.items(), block_sums, strict=True):
+            pointer = vectors.at(self._task_sums, column + offset)
+            accumulated = vectors.apply("fadd", block_sum, vectors.load(pointer, mask))
+            vectors.store(vectors.select(is_later_block, accumulated, block_sum), pointer, mask)

@@ -25,7 +25,7 @@ class CumulativeKernel(Kernel):
     inner: int
     is_backwards: bool
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:

@@ -1,53 +1,79 @@
-"""The kernel that makes one pass over some tensors, stores elementwise functions of them, and adds up others."""
+"""The loop fusion: a kernel that makes one pass over memory, stores elementwise results, and adds up others.
+
+`norm-generate-kernel` builds it for norms, activations and their gradients. The kernel views each full-size tensor as
+three axes: outer ("o"), rows ("r") and columns ("c"). The columns are in the lanes of its vectors. The rows are divided
+into *strips* ("s"), which are the units of work for the tasks. The layout of each buffer is the string of its axes.
+
+Sums are added in short *chains*, whose totals are added in turn. That keeps a long sum accurate.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from hlopass.dialect_utils.ir.dtypes import NARROW
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
 from hlopass.passes.lib.cpu.codegen.code import Code, Index, Value, Values, digits, least
-from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS, evaluate_all
+from hlopass.passes.lib.cpu.codegen.expression import evaluate_all
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels import lanes
+from hlopass.passes.lib.cpu.elementwise import ROUNDINGS, ElementwiseGraph
+from hlopass.passes.lib.cpu.kernels.lanes import lanes_of
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
-WHOLE, OF_COLUMNS, OF_ROWS = "orc", "osc", "or"
-# Each sum of columns has a row on the stack.
-MOST_COLUMNS = 8192
-# So many terms are added in a chain, and so many chains' sums. That keeps a long sum accurate.
-_CHAIN = 16
-# LLVM splits a wider vector into so many, whose long chains of ops then overlap. That was up to 1.5 times as fast.
-_INTERLEAVED = 4
-_TASKS, _LEAST_TASK_WORDS = 32, 1 << 20
-# From a column and its mask, to terms.
-_Body = Callable[[Index, Value | None], Values]
+# The layouts of results. Stored descriptions hold these strings, so they must not change.
+FULL_SIZE = "orc"
+# The sum of each column over the rows of each strip.
+COLUMN_SUMS = "osc"
+# The sum of each row.
+ROW_SUMS = "or"
+
+# The limit on the length of a row, as each result of column sums keeps one row on the stack.
+MAX_COLUMNS = 8192
+# A chain has at most this many terms, and a strip has at most this many chains of rows.
+_CHAIN_LENGTH = 16
+# A costly graph is computed on vectors up to this many times as wide as the machine's. LLVM splits them, and the long
+# dependent sequences of the parts then overlap. That was up to 1.5 times as fast.
+_MAX_INTERLEAVED = 4
+_MAX_TASKS = 32
+# The least work that is worth a task, as elements times the size of the graph.
+_MIN_TASK_WORK = 1 << 20
+
+# Emits the code for the vector at a column of a row, under a mask or None, and returns a term for each row sum.
+_VectorBody = Callable[[Index, Value | None], Values]
+# The index along each axis, by the axis's name. A missing axis has index 0.
+_Position = dict[str, Index]
 
 
 @dataclass(frozen=True)
 class LoopFusionKernel(Kernel):
-    """The axes of a whole tensor are `o`, `r` and `c`. The rows come in stretches, `s`."""
+    """Evaluates an elementwise graph over tensors of shape (outer, rows, columns), and stores or sums each output."""
 
     outer: int
     rows: int
     columns: int
-    stretch: int
-    """How many rows one has."""
+    strip_rows: int
+    """The number of rows in a strip. The last strip may have fewer."""
     operands: tuple[str, ...]
-    """The axes that each has."""
-    program: tuple[str, ...]
-    """It leaves a value for each result."""
+    """The axes of each operand, which is broadcast along the others. So "oc" is the same for all rows."""
+    graph: ElementwiseGraph
+    """It has an input for each operand, and an output for each result."""
     results: tuple[str, ...]
-    """Each is `WHOLE`, sums `OF_COLUMNS` over each stretch, or sums `OF_ROWS`."""
+    """The layout of each result: `FULL_SIZE`, `COLUMN_SUMS` or `ROW_SUMS`."""
 
-    takes_narrow = True
+    accepts_16_bit = True
+
+    @property
+    def axis_sizes(self) -> dict[str, int]:
+        """The size of each axis, by its name."""
+        return {"o": self.outer, "r": self.rows, "s": ceil_div(self.rows, self.strip_rows), "c": self.columns}
 
     @property
     def elements(self) -> list[int]:
-        return [math.prod(self.sizes[axis] for axis in axes) for axes in (*self.operands, *self.results)]
+        """The number of elements of each operand, and then of each result."""
+        sizes = self.axis_sizes
+        return [math.prod(sizes[axis] for axis in axes) for axes in (*self.operands, *self.results)]
 
     @property
     def result_count(self) -> int:
@@ -55,134 +81,189 @@ class LoopFusionKernel(Kernel):
 
     @property
     def in_place(self) -> tuple[list[int], list[int]]:
-        operands, results = (
-            [at for at, axes in enumerate(part) if axes == WHOLE] for part in (self.operands, self.results)
-        )
+        """Any full-size result may overwrite any full-size operand, as a vector's loads all precede its stores."""
+        operands = [index for index, axes in enumerate(self.operands) if axes == FULL_SIZE]
+        results = [index for index, axes in enumerate(self.results) if axes == FULL_SIZE]
         return operands, results
 
     @property
     def tasks(self) -> int:
-        return min(_wanted_tasks(self.outer * self.rows * self.columns, self.program), self.outer * self.sizes["s"])
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {"o": self.outer, "r": self.rows, "s": ceil_div(self.rows, self.stretch), "c": self.columns}
+        """As many tasks as the work is worth, but at most one for each strip."""
+        strips = self.outer * self.axis_sizes["s"]
+        return min(_wanted_tasks(self.outer * self.rows * self.columns, self.graph), strips)
 
     def generate(self, code: Code) -> None:
-        _FusionTask(self, code).emit()
+        _LoopFusionTask(self, code).emit()
 
 
-def stretch_for(rows: int, columns: int, program: Sequence[str]) -> int:
-    """For so many `rows` in all."""
-    return min(rounded(ceil_div(rows, _wanted_tasks(rows * columns, program)), _CHAIN), _CHAIN**2)
+def choose_strip_rows(total_rows: int, columns: int, graph: ElementwiseGraph) -> int:
+    """Return the rows of a strip for a kernel with `total_rows = outer * rows`: one task's share, in whole chains.
+
+    With 1000 rows for 8 tasks, a share of 125 rows is rounded up to 128. The limit is 256, which is 16 chains.
+    """
+    rows_per_task = ceil_div(total_rows, _wanted_tasks(total_rows * columns, graph))
+    return min(rounded(rows_per_task, _CHAIN_LENGTH), _CHAIN_LENGTH**2)
 
 
-def _wanted_tasks(count: int, program: Sequence[str]) -> int:
-    return max(1, min(_TASKS, count * len(program) // _LEAST_TASK_WORDS))
+def _wanted_tasks(full_size: int, graph: ElementwiseGraph) -> int:
+    """Return how many tasks it is worth to evaluate a graph on `full_size` elements."""
+    return max(1, min(_MAX_TASKS, full_size * graph.size // _MIN_TASK_WORK))
 
 
-class _FusionTask:
+def _vector_width(kernel: LoopFusionKernel) -> int:
+    """Return the lanes of the kernel's vectors. A costly graph gets wider ones, if a row is a whole number of those."""
+    width = lanes_of(kernel.dtype, kernel.bits, kernel.columns)
+    is_costly = kernel.graph.has_transcendentals or not ROUNDINGS.isdisjoint(kernel.graph.opcodes)
+    if is_costly and kernel.columns % width == 0:
+        width *= math.gcd(kernel.columns // width, _MAX_INTERLEAVED)
+    return width
+
+
+class _LoopFusionTask:
+    """Emits one task: loops over its strips, each strip's chains, each chain's rows, and each row's vectors.
+
+    Buffers are numbered as in the call: the operands, and then the results.
+    """
+
     def __init__(self, kernel: LoopFusionKernel, code: Code) -> None:
-        self._kernel, self._code = kernel, code
-        width = lanes.lanes_of(kernel.dtype, kernel.bits, kernel.columns)
-        is_long = any(word in FUNCTIONS or word in NARROW for word in kernel.program)
-        width *= math.gcd(kernel.columns // width, _INTERLEAVED) if is_long and kernel.columns % width == 0 else 1
+        self._kernel = kernel
+        self._code = code
+        width = _vector_width(kernel)
         self._vectors = Vectors(code, kernel.dtype, width)
-        self._buffers = list(map(code.buffer, range(len(kernel.elements))))
-        self._axes, self._first_result = (*kernel.operands, *kernel.results), len(kernel.operands)
-        # Kernels of other sizes then share the code.
-        self._sizes = {axis: code.parameter(size) for axis, size in kernel.sizes.items()}
-        self._whole, padded = (
-            code.parameter(kernel.columns // width * width),
-            code.parameter(rounded(kernel.columns, width)),
-        )
-        self._chains = {number: code.scratch(self._vectors.scalar, padded) for number in self._results(OF_COLUMNS)}
-
-    def emit(self) -> None:
-        code, vectors, sizes = self._code, self._vectors, self._sizes
-        length, tasks = code.parameter(self._kernel.stretch), code.parameter(self._kernel.tasks)
-
-        def clear(column: Index) -> None:
-            for chain in self._chains.values():
-                vectors.store(vectors.zero, vectors.at(chain, column))
-
-        def stretch(number: Index) -> None:
-            place = digits(number, {axis: sizes[axis] for axis in "os"})
-            first = place["s"] * length
-            end = least(first + length, sizes["r"])
-
-            def chain(start: Index) -> None:
-                code.each(start, least(start + _CHAIN, end), lambda row: self._row(place | {"r": row}))
-                if self._chains:
-                    self._each_vector(functools.partial(self._flush, place, code.hidden(start) > first), [])
-
-            code.each(first, end, chain, _CHAIN)
-
-        code.each(0, sizes["c"] if self._chains else 0, clear, vectors.lanes)
-        first, end = ((code.task + edge) * sizes["o"] * sizes["s"] // tasks for edge in (0, 1))
-        code.each(first, end, stretch)
-
-    def _results(self, axes: str) -> list[int]:
-        return [number for number in range(self._first_result, len(self._axes)) if self._axes[number] == axes]
-
-    def _start(self, number: int, place: dict[str, Index]) -> Value:
-        offset: Index = 0
-        for axis in self._axes[number]:
-            offset = offset * self._sizes[axis] + place.get(axis, 0)
-        return self._vectors.at(self._buffers[number], offset)
-
-    def _each_vector(self, body: _Body, sums: Values) -> Values:
-        """Of a row. `body` gives a term for each of `sums`."""
-        code, vectors, whole = self._code, self._vectors, self._whole
-        rest, step = self._kernel.columns % vectors.lanes, vectors.lanes * _CHAIN
-
-        def added(sums: Values, terms: Values) -> Values:
-            return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
-
-        def piece(start: Index, stop: Index, sums: Values) -> Values:
-            return code.loop(start, stop, lambda at, sums: added(sums, body(at, None)), sums, vectors.lanes)
-
-        if sums and self._kernel.columns > step:
-            zeros = sums
-            sums = code.loop(
-                0, whole, lambda at, sums: added(sums, piece(at, least(at + step, whole), zeros)), sums, step
-            )
-        else:
-            sums = piece(0, whole, sums)
-        if mask := vectors.mask(0, rest) if rest else None:
-            sums = added(sums, [vectors.select(mask, term, vectors.zero) for term in body(whole, mask)])
-        return sums
-
-    def _row(self, place: dict[str, Index]) -> None:
-        kernel, vectors = self._kernel, self._vectors
-        starts = [self._start(number, place) for number in range(len(self._axes))]
-        same = {
-            number: vectors.broadcast(starts[number]) for number, axes in enumerate(kernel.operands) if "c" not in axes
+        self._layouts = (*kernel.operands, *kernel.results)
+        self._buffers = [code.buffer(index) for index in range(len(self._layouts))]
+        self._first_result = len(kernel.operands)
+        # The sizes are run-time parameters, so that kernels of other sizes share the code.
+        self._sizes = {axis: code.parameter(size) for axis, size in kernel.axis_sizes.items()}
+        self._unmasked_columns = code.parameter(kernel.columns // width * width)
+        padded_columns = code.parameter(rounded(kernel.columns, width))
+        # For each result of column sums, a row on the stack that holds the sums of the current chain.
+        self._chain_sums = {
+            buffer: code.scratch(self._vectors.scalar, padded_columns) for buffer in self._results_with(COLUMN_SUMS)
         }
 
-        def vector(column: Index, mask: Value | None) -> Values:
-            @functools.cache
-            def leaf(number: int) -> Value:
-                return same.get(number) or vectors.load(vectors.at(starts[number], column), mask)
-
-            values = dict(enumerate(evaluate_all(vectors, kernel.program, leaf), self._first_result))
-            for number in self._results(WHOLE):
-                vectors.store(values[number], vectors.at(starts[number], column), mask)
-            for number, chain in self._chains.items():
-                at = vectors.at(chain, column)
-                vectors.store(vectors.apply("fadd", vectors.load(at), values[number]), at)
-            return [values[number] for number in self._results(OF_ROWS)]
-
-        sums = self._each_vector(vector, [vectors.zero] * len(self._results(OF_ROWS)))
-        for number, total in zip(self._results(OF_ROWS), sums, strict=True):
-            self._code.do(f"store {vectors.total(total)}, {starts[number]}")
-
-    def _flush(self, place: dict[str, Index], is_later: Value, column: Index, mask: Value | None) -> Values:
-        """Moves the chains' sums to the results."""
+    def emit(self) -> None:
+        """Emit the whole task."""
+        code = self._code
         vectors = self._vectors
-        for number, chain in self._chains.items():
-            source, target = vectors.at(chain, column), vectors.at(self._start(number, place), column)
-            before = vectors.select(is_later, vectors.load(target, mask), vectors.zero)
-            vectors.store(vectors.apply("fadd", before, vectors.load(source)), target, mask)
+        sizes = self._sizes
+        strip_rows = code.parameter(self._kernel.strip_rows)
+        tasks = code.parameter(self._kernel.tasks)
+
+        def clear_chain_sums(column: Index) -> None:
+            for chain_sums in self._chain_sums.values():
+                vectors.store(vectors.zero, vectors.at(chain_sums, column))
+
+        if self._chain_sums:
+            code.each(0, sizes["c"], clear_chain_sums, vectors.lanes)
+        # The strips of all outer indices are numbered in one sequence, of which each task takes an equal part.
+        first_strip = code.task * sizes["o"] * sizes["s"] // tasks
+        end_strip = (code.task + 1) * sizes["o"] * sizes["s"] // tasks
+        code.each(first_strip, end_strip, lambda strip: self._emit_strip(strip, strip_rows))
+
+    def _emit_strip(self, strip: Index, strip_rows: Index) -> None:
+        """Emit the loop over the chains of one strip."""
+        code = self._code
+        position = digits(strip, {axis: self._sizes[axis] for axis in "os"})
+        first_row = position["s"] * strip_rows
+        end_row = least(first_row + strip_rows, self._sizes["r"])
+
+        def emit_chain(start: Index) -> None:
+            code.each(start, least(start + _CHAIN_LENGTH, end_row), lambda row: self._emit_row(position | {"r": row}))
+            if self._chain_sums:
+                is_later_chain = code.hidden(start) > first_row
+                self._for_each_vector(functools.partial(self._flush_chain_sums, position, is_later_chain), [])
+
+        code.each(first_row, end_row, emit_chain, _CHAIN_LENGTH)
+
+    def _emit_row(self, position: _Position) -> None:
+        """Emit the evaluation of the graph along one row, and store or accumulate each output."""
+        kernel = self._kernel
+        vectors = self._vectors
+        row_starts = [self._row_start(buffer, position) for buffer in range(len(self._buffers))]
+        # An operand that has no columns is loaded once for the row.
+        row_constants = {
+            buffer: vectors.broadcast(row_starts[buffer])
+            for buffer, axes in enumerate(kernel.operands)
+            if "c" not in axes
+        }
+        row_sum_buffers = self._results_with(ROW_SUMS)
+
+        def emit_vector(column: Index, mask: Value | None) -> Values:
+            def load_input(buffer: int) -> Value:
+                if buffer in row_constants:
+                    return row_constants[buffer]
+                return vectors.load(vectors.at(row_starts[buffer], column), mask)
+
+            outputs = dict(enumerate(evaluate_all(vectors, kernel.graph, load_input), self._first_result))
+            for buffer in self._results_with(FULL_SIZE):
+                vectors.store(outputs[buffer], vectors.at(row_starts[buffer], column), mask)
+            # The rows on the stack are padded to whole vectors, and so need no mask.
+            for buffer, chain_sums in self._chain_sums.items():
+                pointer = vectors.at(chain_sums, column)
+                vectors.store(vectors.apply("fadd", vectors.load(pointer), outputs[buffer]), pointer)
+            return [outputs[buffer] for buffer in row_sum_buffers]
+
+        row_sums = self._for_each_vector(emit_vector, [vectors.zero] * len(row_sum_buffers))
+        for buffer, lane_sums in zip(row_sum_buffers, row_sums, strict=True):
+            self._code.do(f"store {vectors.total(lane_sums)}, {row_starts[buffer]}")
+
+    def _flush_chain_sums(
+        self, position: _Position, is_later_chain: Value, column: Index, mask: Value | None
+    ) -> Values:
+        """Move one vector of each chain's column sums to the strip's result, and clear it. This is a `_VectorBody`.
+
+        The first chain of a strip overwrites the result, and the later ones add to it.
+        """
+        vectors = self._vectors
+        for buffer, chain_sums in self._chain_sums.items():
+            source = vectors.at(chain_sums, column)
+            target = vectors.at(self._row_start(buffer, position), column)
+            earlier_sums = vectors.select(is_later_chain, vectors.load(target, mask), vectors.zero)
+            vectors.store(vectors.apply("fadd", earlier_sums, vectors.load(source)), target, mask)
             vectors.store(vectors.zero, source)
         return []
+
+    def _for_each_vector(self, body: _VectorBody, zeros: Values) -> Values:
+        """Emit `body` for each vector of a row, and return the lane-wise sums of its terms.
+
+        `zeros` has a vector of zeros for each term that `body` returns.
+        """
+        code = self._code
+        vectors = self._vectors
+        end = self._unmasked_columns
+        chain_columns = vectors.lanes * _CHAIN_LENGTH
+
+        def add(sums: Values, terms: Values) -> Values:
+            return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
+
+        def sum_range(start: Index, stop: Index) -> Values:
+            return code.loop(start, stop, lambda column, sums: add(sums, body(column, None)), zeros, vectors.lanes)
+
+        def add_chain(start: Index, sums: Values) -> Values:
+            return add(sums, sum_range(start, least(start + chain_columns, end)))
+
+        if zeros and self._kernel.columns > chain_columns:
+            sums = code.loop(0, end, add_chain, zeros, chain_columns)
+        else:
+            sums = sum_range(0, end)
+        if remaining_columns := self._kernel.columns % vectors.lanes:
+            # The graph may give anything in the lanes outside the mask, so those are cleared before they are added.
+            mask = vectors.mask(0, remaining_columns)
+            assert mask is not None
+            sums = add(sums, [vectors.select(mask, term, vectors.zero) for term in body(end, mask)])
+        return sums
+
+    def _results_with(self, layout: str) -> list[int]:
+        """Return the buffer numbers of the results that have this layout."""
+        return [buffer for buffer, axes in enumerate(self._kernel.results, self._first_result) if axes == layout]
+
+    def _row_start(self, buffer: int, position: _Position) -> Value:
+        """Return a pointer to a buffer's element at `position`, which has no column.
+
+        In the layout "osc" with 3 strips and 8 columns, outer index 1 and strip 2 give the offset (1 * 3 + 2) * 8.
+        """
+        offset: Index = 0
+        for axis in self._layouts[buffer]:
+            offset = offset * self._sizes[axis] + position.get(axis, 0)
+        return self._vectors.at(self._buffers[buffer], offset)

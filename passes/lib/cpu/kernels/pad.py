@@ -25,7 +25,7 @@ class PadKernel(Kernel):
     axes: tuple[AxisMap, ...]
     """For its first axes. The others stay as they are."""
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:

@@ -61,7 +61,7 @@ class _Walk:
 
     dtype: str
     bits: int
-    takes_narrow: ClassVar[bool] = True
+    accepts_16_bit: ClassVar[bool] = True
 
     @property
     @abstractmethod

@@ -25,7 +25,7 @@ class ResizeKernel(Kernel):
     shift: int
     """Output `j` reads from `(j * size + shift) // length` on, or as near as the input's ends allow."""
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:

@@ -2,7 +2,8 @@
 
 A serialized executable holds a JSON description of each kernel that it calls, and must load in every later release. The
 names in that JSON are therefore frozen. They are all in the table below, so a class or a field can be renamed freely:
-only the table has to follow.
+only the table has to follow. `description.py` is the main user. An elementwise graph is not stored by its fields, but
+as the list of strings that `stored_graphs.py` defines.
 """
 
 from __future__ import annotations
@@ -13,6 +14,9 @@ import types
 import typing
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from hlopass.passes.lib.cpu.elementwise import ElementwiseGraph
+from hlopass.passes.lib.cpu.runtime.stored_graphs import decode_graph, encode_graph
 
 
 class Stored(NamedTuple):
@@ -26,7 +30,9 @@ class Stored(NamedTuple):
     """The name in the code of each stored field that has another name there."""
 
 
+# The renamings that several classes share.
 _DTYPE = {"number": "dtype"}
+_GRAPH = {"program": "graph"}
 
 # Each key is the name of a class in the code. Never change or reorder a stored name. A new field goes last, and needs a
 # default, which older descriptions then get.
@@ -41,8 +47,14 @@ STORED = {
     "CumulativeKernel": Stored("Scan", "number bits reducer outer length inner is_backwards", _DTYPE),
     "PadKernel": Stored("Repad", "number bits shape axes", _DTYPE),
     "ResizeKernel": Stored("Resample", "number bits outer size length inner taps shift", _DTYPE),
-    "ColumnSumsKernel": Stored("ColumnSums", "number bits rows columns is_whole program", _DTYPE),
-    "LoopFusionKernel": Stored("Sweep", "number bits outer rows columns stretch operands program results", _DTYPE),
+    "ColumnSumsKernel": Stored(
+        "ColumnSums", "number bits rows columns is_whole program", _DTYPE | _GRAPH | {"is_whole": "is_full_size"}
+    ),
+    "LoopFusionKernel": Stored(
+        "Sweep",
+        "number bits outer rows columns stretch operands program results",
+        _DTYPE | _GRAPH | {"stretch": "strip_rows"},
+    ),
     # The values that those kernels hold.
     "Buffer": Stored("Buffer", "number shape", _DTYPE),
     "Schedule": Stored(
@@ -52,8 +64,8 @@ STORED = {
     ),
     "GemmBlocking": Stored("Blocks", "problem lanes vectors tiles panels depth narrow has_pairs skips_zeros"),
     "WinogradTiling": Stored("Tiling", "size tiles step low matrix"),
-    "Epilogue": Stored("Epilogue", "program spreads"),
-    "Spread": Stored("Spread", "repeats count"),
+    "Epilogue": Stored("Epilogue", "program spreads", _GRAPH | {"spreads": "broadcasts"}),
+    "OperandBroadcast": Stored("Spread", "repeats count"),
     "Problem": Stored("Problem", "conv input_order kernel_order result_order"),
     "Convolution": Stored("Convolution", "windows batch groups inputs outputs"),
     "Window": Stored("Window", "size taps stride low high input_dilation kernel_dilation reversed"),
@@ -67,13 +79,20 @@ class UnknownFieldError(ValueError):
     """A description has a field that this release does not know, so a later release must have written it."""
 
 
-def to_json(value: Any) -> dict[str, Any]:
-    """Return the fields of a dataclass under their stored names. `json.dumps` takes this function as its `default`."""
+def to_json(value: Any) -> Any:
+    """Return the fields of a dataclass under their stored names, or the tokens of an elementwise graph.
+
+    `json.dumps` takes this function as its `default`, and calls it again for the dataclasses in what it returns.
+    """
+    if isinstance(value, ElementwiseGraph):
+        return encode_graph(value)
     return {stored: getattr(value, name) for stored, name in _field_names(type(value)).items()}
 
 
 def from_json(annotation: Any, value: Any) -> Any:
     """Rebuild a value of the annotated type from what `json.loads` gave for it."""
+    if annotation is ElementwiseGraph:
+        return decode_graph(value)
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         names = _field_names(annotation)
         if isinstance(value, list):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
 from hlopass.dialect_utils.ir.dtypes import NARROW
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS
+from hlopass.passes.lib.cpu.elementwise import TRANSCENDENTALS
 
 _NS = 1e-9
 # To read or write an element of float32, in a pass over a tensor.
@@ -120,7 +120,7 @@ def stock_sum(count: int, run: int) -> float:
 
 def arithmetic(count: int, words: Sequence[str], is_kernel: bool) -> float:
     """Of elementwise ops, beyond reading and writing."""
-    functions, roundings = (sum(word in kind for word in words) for kind in (FUNCTIONS, NARROW))
+    functions, roundings = (sum(word in kind for word in words) for kind in (TRANSCENDENTALS, NARROW))
     each = 0.012 * _NS * len(words) + FUNCTION_SECONDS * functions + 0.04 * _NS * roundings
     return count * (each if is_kernel else each + FUNCTION_SAVING * functions + 0.05 * _NS * roundings)
 

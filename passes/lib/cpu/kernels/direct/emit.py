@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hlopass.passes.lib.cpu.codegen.code import Code, Index, Values, digits, least
 from hlopass.passes.lib.cpu.codegen.reach import flops_of
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Finisher
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, TileEpilogue
 from hlopass.passes.lib.cpu.kernels.direct.panel import Panel
 from hlopass.passes.lib.cpu.kernels.direct.prefetch import prefetch
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, RESULT, Schedule
@@ -24,12 +24,12 @@ class DirectConvKernel(Kernel):
     schedule: Schedule
     epilogue: Epilogue = field(default_factory=Epilogue)
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:
         x, kernel, y = map(self.schedule.problem.count, self.schedule.problem.orders)
-        return [x, kernel, *(spread.count for spread in self.epilogue.spreads), y * self.schedule.parts]
+        return [x, kernel, *(spread.count for spread in self.epilogue.broadcasts), y * self.schedule.parts]
 
     @property
     def flops(self) -> int:
@@ -47,7 +47,7 @@ class DirectConvKernel(Kernel):
 class _DirectTask:
     def __init__(self, nest: Schedule, epilogue: Epilogue, vectors: Vectors) -> None:
         self._nest, self._epilogue, self._vectors, self._code = nest, epilogue, vectors, vectors.code
-        x, kernel, *self._others, y = map(self._code.buffer, range(3 + len(epilogue.spreads)))
+        x, kernel, *self._others, y = map(self._code.buffer, range(3 + len(epilogue.broadcasts)))
         self._buffers = [x, kernel, y]
         self._place, self._panel = digits(self._code.task, nest.task_grid), Panel(nest, vectors, self._buffers[KERNEL])
         part, blocks = self._place["part"], math.prod(nest.block_grid.values())
@@ -64,7 +64,7 @@ class _DirectTask:
         starts = {name: index * nest.block[name] for name, index in digits(number, nest.block_grid).items()}
         block = {name: (at, least(at + nest.block[name], nest.problem.sizes[name])) for name, at in starts.items()}
         is_first = math.prod(nest.block_grid.values()) == nest.parts or number < self._blocks[0] + 1
-        is_last = bool(self._epilogue.program) and number > self._blocks[1] - 2
+        is_last = not self._epilogue.is_empty and number > self._blocks[1] - 2
         columns = _share(self._place["columns"], nest.columns_each, math.prod(nest.column_grid.values()))
         tiles = _share(chunk, nest.tiles_each, math.prod(nest.tile_grid.values()))
 
@@ -79,7 +79,7 @@ class _DirectTask:
                     prefetch(nest, self._vectors, self._buffers, chunk, number, visit)
                     origin = _origin(nest, place | digits(tile_number, nest.tile_grid))
                     tile = Tile(nest, self._vectors, self._panel.strides, origin, width)
-                    finisher = Finisher(self._epilogue, nest, self._vectors, self._others, origin, width)
+                    finisher = TileEpilogue(self._epilogue, nest, self._vectors, self._others, origin, width)
                     code.when(is_last, lambda: finisher.prefetch(tile.rows))
                     sums = tile.sums(self._buffers[INPUT], kernel, block)
                     store = functools.partial(

@@ -1,98 +1,148 @@
-"""The elementwise ops that a kernel applies to a tile's sums as it stores them."""
+"""The epilogue of a convolution: the elementwise ops that its kernel applies to the sums before it stores them.
+
+`conv-fuse-elementwise` gives a kernel its `Epilogue`. Direct and implicit GEMM kernels both hold one, and take its
+operands, such as a bias, as further buffers. `TileEpilogue` emits the code for a direct convolution.
+"""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hlopass.passes.lib.cpu.codegen.code import Index, Value
-from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS, evaluate
+from hlopass.passes.lib.cpu.codegen.expression import evaluate
 from hlopass.passes.lib.cpu.codegen.vectors import Vectors
+from hlopass.passes.lib.cpu.elementwise import IDENTITY, ElementwiseGraph
 from hlopass.passes.lib.cpu.kernels.direct.schedule import RESULT, Schedule
 from hlopass.passes.lib.cpu.kernels.direct.store import stores_vectors
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Element `i` of the result meets element `i // repeats % count` of an operand."""
+class OperandBroadcast:
+    """How an epilogue's operand is broadcast: element `i` of the result uses its element `i // repeats % count`.
+
+    For a result of shape (2, 8, 5), a bias along the last axis is (1, 5), one value for each index of the first axis is
+    (40, 2), a scalar is (1, 1), and a full-size operand, such as a residual, is (1, 80).
+    """
 
     repeats: int
     count: int
+    """The number of elements of the operand."""
 
-    def suits(self, nest: Schedule) -> bool:
-        """Whether the operand has whole axes of the result, and either all of a vector's lanes or one for them all."""
-        sizes = nest.problem.shape(nest.problem.result_order)
-        edges = {1, *itertools.accumulate(reversed(sizes.values()), operator.mul)}
-        lanes = nest.problem.count([nest.vector, *"f" * (nest.vector == "g")])
-        is_even = self.count == 1 or self.repeats >= lanes or (self.repeats == 1 and self.count >= lanes)
-        return is_even and {self.repeats, self.repeats * self.count} <= edges
+    def suits(self, schedule: Schedule) -> bool:
+        """Tell whether a direct convolution can load the operand.
 
-    def stride(self, nest: Schedule, axis: str) -> int:
-        stride = nest.strides[RESULT][axis]
-        return stride // self.repeats if self.repeats <= stride < self.repeats * self.count else 0
+        The operand must consist of whole axes of the result. For each vector of results, it must have either
+        consecutive elements, or one element for all lanes.
+        """
+        problem = schedule.problem
+        sizes = problem.shape(problem.result_order)
+        axis_boundaries = {1, *itertools.accumulate(reversed(sizes.values()), operator.mul)}
+        has_whole_axes = {self.repeats, self.repeats * self.count} <= axis_boundaries
+        # A vector along the groups runs over the features of each group too.
+        vector_extent = problem.count(["g", "f"] if schedule.vector == "g" else [schedule.vector])
+        is_same_in_all_lanes = self.count == 1 or self.repeats >= vector_extent
+        is_consecutive = self.repeats == 1 and self.count >= vector_extent
+        return has_whole_axes and (is_same_in_all_lanes or is_consecutive)
+
+    def stride(self, schedule: Schedule, axis: str) -> int:
+        """Return the operand's stride along an axis of the result, which is 0 if it is broadcast along that axis."""
+        result_stride = schedule.strides[RESULT][axis]
+        has_axis = self.repeats <= result_stride < self.repeats * self.count
+        return result_stride // self.repeats if has_axis else 0
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """In `program`, operand 0 is the convolution, and the others are those of `spreads`."""
+    """What a convolution's kernel computes from its sums. The default is empty: the sums are stored as they are."""
 
-    program: tuple[str, ...] = ()
-    spreads: tuple[Spread, ...] = ()
+    graph: ElementwiseGraph = field(default_factory=ElementwiseGraph)
+    """Input 0 is the convolution, and input `i + 1` is the epilogue's operand `i`. The one output is stored."""
+    broadcasts: tuple[OperandBroadcast, ...] = ()
+    """How each of the epilogue's operands is broadcast to the result."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to apply."""
+        return not self.graph.outputs
+
+    @property
+    def graph_or_identity(self) -> ElementwiseGraph:
+        """The graph from the inputs to the stored value, also for an empty epilogue."""
+        return IDENTITY if self.is_empty else self.graph
 
 
-def takes_epilogue(nest: Schedule) -> bool:
-    return nest.parts == 1 and stores_vectors(nest)
+def takes_epilogue(schedule: Schedule) -> bool:
+    """Tell whether a direct convolution can apply an epilogue: it must store complete sums, as vectors."""
+    return schedule.parts == 1 and stores_vectors(schedule)
 
 
-class Finisher:
-    """For one tile. `buffers` are the epilogue's operands."""
+class TileEpilogue:
+    """Emits the epilogue for one tile of a direct convolution."""
 
     def __init__(
         self,
         epilogue: Epilogue,
-        nest: Schedule,
+        schedule: Schedule,
         vectors: Vectors,
         buffers: Sequence[Value],
         origin: Mapping[str, Index],
         width: int,
     ) -> None:
-        self._program, self._nest, self._vectors, self._width = epilogue.program, nest, vectors, width
-        self._spreads, self.is_long = epilogue.spreads, not FUNCTIONS.keys().isdisjoint(epilogue.program)
-        self._starts = [
-            vectors.at(buffer, sum(index * spread.stride(nest, name) for name, index in origin.items()))
-            for buffer, spread in zip(buffers, epilogue.spreads, strict=True)
+        """Emit a pointer into each of `buffers`, the epilogue's operands, for the tile that starts at `origin`.
+
+        `origin` has an index for each axis of the result, and `width` is the number of the tile's columns.
+        """
+        self._epilogue = epilogue
+        self._schedule = schedule
+        self._vectors = vectors
+        self._width = width
+        self._tile_starts = [
+            vectors.at(buffer, sum(index * broadcast.stride(schedule, axis) for axis, index in origin.items()))
+            for buffer, broadcast in zip(buffers, epilogue.broadcasts, strict=True)
         ]
 
-    def prefetch(self, rows: Index) -> None:
-        """Asks for the whole operands, which then arrive while the sums are computed."""
-        nest = self._nest
-        wholes = [
-            number
-            for number, spread in enumerate(self._spreads)
-            if spread.count == nest.problem.count(nest.problem.result_order)
-        ]
+    @property
+    def is_long(self) -> bool:
+        """Whether the code is too long to repeat for each vector of the tile, and so should be emitted in a loop."""
+        return self._epilogue.graph.has_transcendentals
 
-        def fetch(row: Index) -> None:
-            for number in wholes:
-                self._vectors.prefetch(self._pointer(number, row, 0), len(nest.lane_offsets(RESULT, self._width)))
+    def prefetch(self, row_count: Index) -> None:
+        """Prefetch the tile's part of each full-size operand, which then arrives while the sums are computed."""
+        schedule = self._schedule
+        full_size = schedule.problem.count(schedule.problem.result_order)
+        operands = [index for index, broadcast in enumerate(self._epilogue.broadcasts) if broadcast.count == full_size]
 
-        self._vectors.code.each(0, rows if wholes else 0, fetch)
+        def prefetch_row(row: Index) -> None:
+            for operand in operands:
+                self._vectors.prefetch(self._pointer(operand, row, 0), len(schedule.lane_offsets(RESULT, self._width)))
+
+        if operands:
+            self._vectors.code.each(0, row_count, prefetch_row)
 
     def finish(self, sums: Value, row: Index, column: int, mask: Value | None) -> Value:
+        """Apply the epilogue to the vector of sums at a row and a column of the tile, and return what to store."""
         vectors = self._vectors
 
-        @functools.cache
-        def operand(number: int) -> Value:
-            pointer, spread = self._pointer(number, row, column), self._spreads[number]
-            is_vector = spread.repeats == 1 < spread.count
-            return vectors.load(pointer, mask) if is_vector else vectors.broadcast(pointer)
+        def load_input(index: int) -> Value:
+            if index == 0:
+                return sums
+            pointer = self._pointer(index - 1, row, column)
+            broadcast = self._epilogue.broadcasts[index - 1]
+            is_consecutive = broadcast.repeats == 1 and broadcast.count > 1
+            return vectors.load(pointer, mask) if is_consecutive else vectors.broadcast(pointer)
 
-        return evaluate(vectors, self._program, lambda number: operand(number - 1) if number else sums)
+        return evaluate(vectors, self._epilogue.graph, load_input)
 
-    def _pointer(self, number: int, row: Index, column: int) -> Value:
-        nest, spread = self._nest, self._spreads[number]
-        row_step = spread.stride(nest, nest.rows) * (nest.reach(nest.rows).period if nest.rows[0] == "o" else 1)
-        return self._vectors.at(self._starts[number], row * row_step + column * spread.stride(nest, nest.columns))
+    def _pointer(self, operand: int, row: Index, column: int) -> Value:
+        """Return a pointer to the element of an operand that belongs to a row and a column of the tile."""
+        schedule = self._schedule
+        broadcast = self._epilogue.broadcasts[operand]
+        row_step = broadcast.stride(schedule, schedule.rows)
+        if schedule.rows[0] == "o":
+            # Along a spatial axis, a tile's rows are the outputs of one phase, which are one period apart.
+            row_step *= schedule.reach(schedule.rows).period
+        offset = row * row_step + column * broadcast.stride(schedule, schedule.columns)
+        return self._vectors.at(self._tile_starts[operand], offset)

@@ -50,7 +50,7 @@ class GemmGradientKernel(Kernel):
     rounding: str = ""
     """The narrow type, if any, to which a result in float32 is rounded."""
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hlopass.passes.lib.cpu.codegen.code import Code
 from hlopass.passes.lib.cpu.codegen.reach import flops_of
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Spread
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, OperandBroadcast
 from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerTask, SkippingTask, Sum
 from hlopass.passes.lib.cpu.kernels.gemm.positions import chunk_count, phase_sizes, tap_offsets
 from hlopass.passes.lib.cpu.kernels.gemm.product import GemmBlocking
@@ -26,14 +26,14 @@ class GemmConvKernel(Kernel):
     """Whether the kernel comes as `packed` gives it."""
     epilogue: Epilogue = field(default_factory=Epilogue)
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:
         blocks, problem = self.blocks, self.blocks.problem
         x, kernel, y = map(problem.count, problem.orders)
         kernel = kernel // problem.conv.outputs * blocks.all_panels * blocks.width if self.is_packed else kernel
-        return [x, kernel, *(spread.count for spread in self.epilogue.spreads), y]
+        return [x, kernel, *(spread.count for spread in self.epilogue.broadcasts), y]
 
     @property
     def flops(self) -> int:
@@ -55,7 +55,7 @@ class GemmConvKernel(Kernel):
         taps, tap_blocks, features, cuts = cast(tuple[int, ...], Sum.of(self.blocks))
         return taps * features / (tap_blocks * cuts)
 
-    def suits(self, spread: Spread) -> bool:
+    def suits(self, spread: OperandBroadcast) -> bool:
         """Whether an epilogue's operand has all of a row's features, or one value for them all."""
         features = self.blocks.problem.conv.outputs
         return spread.count == 1 or (spread.count if spread.repeats == 1 else spread.repeats) % features == 0

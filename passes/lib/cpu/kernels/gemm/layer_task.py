@@ -12,7 +12,7 @@ import numpy as np
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.cpu.codegen.code import Code, Condition, Index, Value, Values, choose, digits, least
 from hlopass.passes.lib.cpu.codegen.expression import evaluate
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Spread
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import OperandBroadcast
 from hlopass.passes.lib.cpu.kernels.gemm.positions import tap_offsets, tiles_of
 from hlopass.passes.lib.cpu.kernels.gemm.product import ROWS, GemmBlocking, TileEmitter
 from hlopass.passes.lib.cpu.kernels.gemm.skipping import TERMS, Skipper, SparseTile
@@ -299,19 +299,19 @@ class LayerTask:
         start, vectors = self._rows[3 * row + 1] + self._y_offset, self._vectors
         features, whole = self._blocks.problem.conv.outputs, self._kernel.elements[-1]
 
-        def offset(spread: Spread) -> Index:
+        def offset(spread: OperandBroadcast) -> Index:
             if spread.repeats > 1 or spread.count == 1:
                 return start // spread.repeats % spread.count
             return column + (
                 0 if spread.count == features else start if spread.count == whole else start % spread.count
             )
 
-        pairs = zip(self._others, self._kernel.epilogue.spreads, strict=True)
+        pairs = zip(self._others, self._kernel.epilogue.broadcasts, strict=True)
         return vectors.at(self._y, start + column), [vectors.at(other, offset(spread)) for other, spread in pairs]
 
     def _prefetch_result(self, row: Index, column: Index) -> None:
         y, others = self._operands(row, column)
-        pairs = zip(others, self._kernel.epilogue.spreads, strict=True)
+        pairs = zip(others, self._kernel.epilogue.broadcasts, strict=True)
         for pointer in (y, *(other for other, spread in pairs if spread.count == self._kernel.elements[-1])):
             self._vectors.prefetch(pointer, self._blocks.width)
 
@@ -322,10 +322,10 @@ class LayerTask:
         def leaf(number: int) -> Value:
             if not number:
                 return self._product.sums_of(slot, place)
-            spread = epilogue.spreads[number - 1]
+            spread = epilogue.broadcasts[number - 1]
             return (vectors.load if spread.repeats == 1 < spread.count else vectors.broadcast)(others[number - 1])
 
-        vectors.store(evaluate(vectors, epilogue.program or ["0"], leaf), y)
+        vectors.store(evaluate(vectors, epilogue.graph_or_identity, leaf), y)
 
 
 class SkippingTask(LayerTask):
