@@ -81,17 +81,17 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
     norm in training; cheap ops that XLA would fuse into their users; `exp`, `tanh`, `erf` and `erfc` in float64; a
     small result.
     """
-    gate = Profitability(module, run)
+    profitability = Profitability(module, run)
     calls = layer_calls(module)
-    may_gain = [_may_gain_from_epilogue(call, kernel, gate) for call, kernel in calls]
+    may_gain = [_may_gain_from_epilogue(call, kernel, profitability) for call, kernel in calls]
     if any(may_gain):
         for comparison in find_ops(module, stablehlo.CompareOp):
-            _compare_after_clipping(comparison, gate.constants, run)
+            _compare_after_clipping(comparison, profitability.constants, run)
 
     # The calls are decided one at a time, as an epilogue may use what an earlier kernel now stores.
     replaced_ops: list[ir.OpView] = []
     for (call, kernel), tries_epilogue in zip(calls, may_gain, strict=True):
-        last_op = _fuse_epilogue(call, kernel, gate, run) if tries_epilogue else None
+        last_op = _fuse_epilogue(call, kernel, profitability, run) if tries_epilogue else None
         if last_op is None:
             last_op = _fuse_rounding(call, kernel, run)
         if last_op is not None:
@@ -100,13 +100,13 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
     erase_unused(replaced_ops)
 
 
-def _may_gain_from_epilogue(call: ir.OpView, kernel: Layer, gate: Profitability) -> bool:
+def _may_gain_from_epilogue(call: ir.OpView, kernel: Layer, profitability: Profitability) -> bool:
     """Tell whether to search for an epilogue: the kernel can still take one, and the saving could matter."""
     if isinstance(kernel, GemmGradientKernel) or not kernel.epilogue.is_empty or dtype_of(call.result) in NARROW:
         return False
     if isinstance(kernel, DirectConvKernel) and kernel.schedule.problem.count(kernel.schedule.summed) > _MAX_SUM_TERMS:
         return False
-    return not gate.is_negligible(call, _saved_seconds(kernel))
+    return not profitability.is_negligible(call, _saved_seconds(kernel))
 
 
 def _saved_seconds(kernel: _KernelWithEpilogue) -> float:
@@ -116,11 +116,11 @@ def _saved_seconds(kernel: _KernelWithEpilogue) -> float:
     return per_element * kernel.elements[-1]
 
 
-def _fuse_epilogue(call: ir.OpView, kernel: Layer, gate: Profitability, run: Run) -> ir.OpView | None:
+def _fuse_epilogue(call: ir.OpView, kernel: Layer, profitability: Profitability, run: Run) -> ir.OpView | None:
     """Fuse the first suitable epilogue into a kernel if that is profitable. Return the last fused op, or else None."""
     assert not isinstance(kernel, GemmGradientKernel)
     opcodes = supported_opcodes(kernel.dtype, Machine.of(kernel.bits))
-    for value, expression in find_epilogues(call.result, opcodes, gate.constants):
+    for value, expression in find_epilogues(call.result, opcodes, profitability.constants):
         stored_dtype = dtype_of(value)
         # A mere conversion is left to `_fuse_rounding`.
         only_rounds = all(opcode == stored_dtype for opcode in expression.graph.opcodes)
@@ -132,7 +132,7 @@ def _fuse_epilogue(call: ir.OpView, kernel: Layer, gate: Profitability, run: Run
         if reason := _why_unsupported(fused_kernel):
             run.left_alone(call, reason)
             return None
-        gate.decide([[_propose(call, fused_kernel, value, expression)]])
+        profitability.decide([[_propose(call, fused_kernel, value, expression)]])
         # If the proposal was accepted, the new call has taken over all uses of the value.
         was_rejected = any(True for _ in value.uses)
         return None if was_rejected else value.owner

@@ -55,7 +55,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
     one pass; a small tensor.
     """
     reader = Movements(module)
-    gate = Profitability(module, run)
+    profitability = Profitability(module, run)
     matches: dict[ir.Value, _PadMatch] = {}
     for call, kernel in layer_calls(module):
         # The first two operands are the convolution's own.
@@ -68,7 +68,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
                 matches[value] = match
                 break
     replacements: dict[ir.Value, ir.Value] = {}
-    gate.decide([[_propose(value, match, replacements)] for value, match in matches.items()])
+    profitability.decide([[_propose(value, match, replacements)] for value, match in matches.items()])
     replace_values(replacements)
 
 

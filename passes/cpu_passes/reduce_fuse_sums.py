@@ -51,7 +51,7 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
     """
     if not target_of(run).is_native:
         return
-    gate = Profitability(module, run)
+    profitability = Profitability(module, run)
     proposals = []
     for op in filter(_is_column_sum, find_ops(module, stablehlo.ReduceOp)):
         terms = op.operands[0]
@@ -60,16 +60,20 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
             continue
         rows = math.prod(terms.type.shape[:-1])
         columns = terms.type.shape[-1]
-        if rows < _MIN_ROWS or columns < _MIN_COLUMNS or gate.is_negligible(op, _MAX_SAVING_PER_TERM * rows * columns):
+        if (
+            rows < _MIN_ROWS
+            or columns < _MIN_COLUMNS
+            or profitability.is_negligible(op, _MAX_SAVING_PER_TERM * rows * columns)
+        ):
             continue
-        if not is_plain(op) or gate.constants.uniform(op.operands[1]) != 0:
+        if not is_plain(op) or profitability.constants.uniform(op.operands[1]) != 0:
             continue
         expression = read_expression(
-            terms, _OPCODES, gate.constants, may_enter=_is_worth_fusing, may_stop=lambda _: True
+            terms, _OPCODES, profitability.constants, may_enter=_is_worth_fusing, may_stop=lambda _: True
         )
         if expression and _suits_kernel(expression, rows, columns) and shared_shardings(module, run).is_local(op):
-            proposals.append(_propose(op, expression, rows, columns, gate, run))
-    gate.decide([[proposal] for proposal in proposals])
+            proposals.append(_propose(op, expression, rows, columns, profitability, run))
+    profitability.decide([[proposal] for proposal in proposals])
 
 
 def _is_column_sum(op: stablehlo.ReduceOp) -> bool:
@@ -112,7 +116,7 @@ def _suits_kernel(expression: Expression, rows: int, columns: int) -> bool:
 
 
 def _propose(
-    op: stablehlo.ReduceOp, expression: Expression, rows: int, columns: int, gate: Profitability, run: Run
+    op: stablehlo.ReduceOp, expression: Expression, rows: int, columns: int, profitability: Profitability, run: Run
 ) -> Proposal:
     """Return the proposal to replace a sum, whose terms are `expression`, by a kernel and a sum of its partial sums."""
     is_full_size = tuple(leaf.pattern is None for leaf in expression.leaves)
@@ -135,7 +139,7 @@ def _propose(
 
     full_size_operands = sum(is_full_size)
     stock_seconds = op_costs.stock_sums(rows, columns, full_size_operands, len(expression.leaves))
-    stock = Cost(stock_seconds, gate.storage.read_by_library(op.operands[0]))
+    stock = Cost(stock_seconds, profitability.storage.read_by_library(op.operands[0]))
     ours = Cost(op_costs.kernel_sums(rows, columns, full_size_operands), [leaf.value for leaf in expression.leaves])
     message = "generated kernel that computes the terms as it adds them"
     return Proposal(op, message, stock, ours, build, code=kernel_fields)

@@ -40,7 +40,7 @@ def widen_sums(module: ir.Module, run: Run) -> None:
     """
     if not target_for(run.platform).rewrites_windows:
         return
-    gate = Profitability(module, run)
+    profitability = Profitability(module, run)
     proposals = []
     for op in filter(_is_bfloat16_sum, find_ops(module, stablehlo.ReduceOp)):
         terms = op.operands[0]
@@ -49,15 +49,17 @@ def widen_sums(module: ir.Module, run: Run) -> None:
             continue
         summed_sizes = [terms.type.shape[axis] for axis in op.dimensions]
         term_count = math.prod(terms.type.shape)
-        if math.prod(summed_sizes) <= _MAX_UNROLLED_TERMS or gate.is_negligible(op, _STOCK_SECONDS * term_count):
+        if math.prod(summed_sizes) <= _MAX_UNROLLED_TERMS or profitability.is_negligible(
+            op, _STOCK_SECONDS * term_count
+        ):
             continue
         # A widened sum goes to XLA's library, which needs these values in buffers. Stock stores them only for a long
         # dimension.
-        stored = gate.storage.read_by_library(terms)
+        stored = profitability.storage.read_by_library(terms)
         stock = Cost(_STOCK_SECONDS * term_count, stored if max(summed_sizes) > _MAX_UNROLLED_TERMS else [])
         ours = Cost(_WIDENED_SECONDS * term_count, stored)
         proposals.append(Proposal(op, "added up in float32", stock, ours, functools.partial(_widen, op), kernels=0))
-    gate.decide([[proposal] for proposal in proposals])
+    profitability.decide([[proposal] for proposal in proposals])
 
 
 def _is_bfloat16_sum(op: stablehlo.ReduceOp) -> bool:

@@ -1,6 +1,6 @@
 // RUN: hlopass-opt %s --kernels --vector-bits=256 --conv-select-form='form="along the output features"' --conv-fuse-elementwise --remarks 2>&1 | FileCheck %s
 
-// CHECK: conv-fuse-elementwise: it reads the activation, which is stored anyway
+// CHECK: conv-fuse-elementwise: it compares the activation's result, which is stored anyway
 // CHECK: conv-fuse-elementwise: the kernel also applies add, maximum
 // CHECK: conv-fuse-elementwise: the kernel also applies select
 // CHECK: conv-fuse-elementwise: left alone: the ops after it have too many operands
@@ -17,6 +17,7 @@ func.func private @relu(%z: !y) -> !y {
   return %y : !y
 }
 
+// The comparison uses the relu's result in place of %z. So the first kernel stores only that, and the second loads it.
 // CHECK-LABEL: @bias_relu_and_its_mask
 // CHECK-SAME: (%[[X:[a-z0-9]+]]: {{[^,]+}}, %[[K:[a-z0-9]+]]: {{[^,]+}}, %[[B:[a-z0-9]+]]: {{[^,]+}}, %[[D:[a-z0-9]+]]:
 // CHECK-NEXT: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%[[X]], %[[K]], %[[B]])
@@ -55,6 +56,7 @@ func.func @op_that_xla_fuses_stays(%x: !x, %k: !k) -> !y {
   return %t : !y
 }
 
+// An exponential is worth fusing even if XLA would not have stored its result.
 // CHECK-LABEL: @silu_before_a_sum
 // CHECK: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}negate{{.*}}exponential{{.*}}multiply
 // CHECK-NOT: stablehlo.logistic
@@ -77,6 +79,7 @@ func.func @rounded_as_it_is_stored(%x: !x, %k: !k) -> tensor<2x40x34x32xbf16> {
   return %n : tensor<2x40x34x32xbf16>
 }
 
+// An epilogue has at most five full-size operands.
 // CHECK-LABEL: @six_operands_stay
 // CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {
 // CHECK-COUNT-6: stablehlo.add

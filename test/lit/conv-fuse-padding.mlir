@@ -18,6 +18,7 @@ func.func @periodic(%x: !y, %k: !k) -> !y {
   return %y : !y
 }
 
+// The gradient of a periodic pad adds the last two rows to the first two.
 // CHECK-LABEL: @gradient
 // CHECK-NEXT: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1)
 // CHECK-NEXT: %[[G:.+]] = stablehlo.custom_call @hlopass.kernel(%[[Y]]) {{.*}} -> tensor<2x38x34x16xf32>
@@ -32,6 +33,7 @@ func.func @gradient(%p: tensor<2x42x38x16xf32>, %k: !k) -> tensor<2x38x34x16xf32
   return %g : tensor<2x38x34x16xf32>
 }
 
+// XLA pads one axis in one pass, as a kernel would.
 // CHECK-LABEL: @one_axis_stays
 // CHECK: stablehlo.concatenate
 func.func @one_axis_stays(%x: tensor<2x40x38x16xf32>, %k: !k) -> !y {
@@ -41,6 +43,7 @@ func.func @one_axis_stays(%x: tensor<2x40x38x16xf32>, %k: !k) -> !y {
   return %y : !y
 }
 
+// The second concatenation takes its columns from a second source.
 // CHECK-LABEL: @another_tensor_stays
 // CHECK-COUNT-2: stablehlo.concatenate
 func.func @another_tensor_stays(%x: !y, %left: tensor<2x42x4x16xf32>, %k: !k) -> !y {

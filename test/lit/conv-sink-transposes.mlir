@@ -3,6 +3,7 @@
 !x = tensor<2x48x20x30xf32>
 !k = tensor<48x48x3x3xf32>
 
+// The bias and the sum move into the kernels' layout, so no transpose remains between the two kernels.
 // CHECK-LABEL: @bias_and_sum_between_layers
 // CHECK: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel
 // CHECK: %[[B:.+]] = stablehlo.broadcast_in_dim %arg2, dims = [3] : (tensor<48xf32>) -> tensor<2x20x30x48xf32>

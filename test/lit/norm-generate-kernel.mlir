@@ -3,7 +3,7 @@
 
 // PORTABLE-NOT: custom_call
 // CHECK: norm-generate-kernel: 1 generated kernel for the elementwise ops here and 2 sums
-// CHECK: norm-generate-kernel: left alone: no one pass over memory can follow the axes
+// CHECK: norm-generate-kernel: left alone: no single loop can follow the axes
 
 !x = tensor<6x62x54x16xf32>
 !k = tensor<3x5x16x32xf32>
@@ -11,6 +11,7 @@
 !groups = tensor<6x60x50x8x4xf32>
 !s = tensor<6x8xf32>
 
+// One loop computes both sums. A second, which needs those sums, computes the result.
 // CHECK-LABEL: @group_norm_and_sigmoid
 // CHECK: %[[Y:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1)
 // CHECK: %[[SUMS:.+]]:2 = stablehlo.custom_call @hlopass.kernel(%[[Y]])
@@ -44,6 +45,7 @@ func.func @one_cheap_pass_stays(%x: !x, %k: !k) -> !y {
   return %p : !y
 }
 
+// A kernel cannot load a mask.
 // CHECK-LABEL: @mask_from_outside_stays
 // CHECK: stablehlo.select %arg2
 func.func @mask_from_outside_stays(%x: !x, %k: !k, %mask: tensor<6x60x50x32xi1>) -> !y {
@@ -54,6 +56,7 @@ func.func @mask_from_outside_stays(%x: !x, %k: !k, %mask: tensor<6x60x50x32xi1>)
   return %p : !y
 }
 
+// The sums would need rows of 4 elements, which leave most of a vector empty.
 // CHECK-LABEL: @short_rows_stay
 // CHECK: stablehlo.tanh
 // CHECK: stablehlo.reduce

@@ -5,6 +5,7 @@
 
 !x = tensor<30x400x24xf32>
 
+// The kernel gives a row of partial sums for each task, and XLA adds those up.
 // CHECK-LABEL: @product
 // CHECK: %[[PARTS:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1)
 // CHECK: stablehlo.reduce(%[[PARTS]] {{.*}} dimensions = [0]
@@ -15,9 +16,9 @@ func.func @product(%x: !x, %y: !x) -> tensor<24xf32> {
   return %s : tensor<24xf32>
 }
 
-// CHECK-LABEL: @plain_sum_stays
+// CHECK-LABEL: @sum_of_an_argument_stays
 // CHECK-NOT: custom_call
-func.func @plain_sum_stays(%x: !x) -> tensor<24xf32> {
+func.func @sum_of_an_argument_stays(%x: !x) -> tensor<24xf32> {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
   %s = stablehlo.reduce(%x init: %zero) applies stablehlo.add across dimensions = [0, 1] : (!x, tensor<f32>) -> tensor<24xf32>
   return %s : tensor<24xf32>

@@ -60,11 +60,11 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
     Left alone: every op without generated kernels; ops that XLA computes in as few passes; ops on a mask that another
     kind of op makes or uses; sums and broadcasts along axes that no single loop can follow; a small or sharded tensor.
     """
-    gate = Profitability(module, run)
+    profitability = Profitability(module, run)
     convolutions = defaultdict[_RegionKey, list[ir.OpView]](list)
     for op, kernel in layer_calls(module):
         activation_size = max(kernel.elements[0], kernel.elements[-1])
-        is_large = not gate.is_negligible(op, _MAX_SAVING_PER_ELEMENT * activation_size)
+        is_large = not profitability.is_negligible(op, _MAX_SAVING_PER_ELEMENT * activation_size)
         if is_large and not problem_of(kernel).is_kernel_gradient:
             convolutions[_RegionKey(op.operation.block, kernel.dtype, kernel.bits)].append(op)
     for key, ops in convolutions.items():
@@ -75,15 +75,15 @@ def _fuse_region(module: ir.Module, key: _RegionKey, convolutions: list[ir.OpVie
     """Plan the loops around the given calls of convolution kernels, and build those that are profitable."""
     inline_activations(module, _inputs_and_results(convolutions), run)
     # Inlining has changed the calls, and may have replaced the inputs, so both are looked up again.
-    gate = Profitability(module, run)
+    profitability = Profitability(module, run)
     seeds = _inputs_and_results(convolutions)
     opcodes = supported_opcodes(key.dtype, Machine.of(key.bits))
     is_local = shared_shardings(module, run).is_local
-    region = read_region(key.block, seeds, key.dtype, opcodes, gate.constants, is_local)
+    region = read_region(key.block, seeds, key.dtype, opcodes, profitability.constants, is_local)
 
     replacements: dict[ir.Value, ir.Value] = {}
-    proposals = (_propose(loops, key, replacements, gate, run) for loops in plan_loops(region))
-    gate.decide([[proposal] for proposal in proposals if proposal is not None])
+    proposals = (_propose(loops, key, replacements, profitability, run) for loops in plan_loops(region))
+    profitability.decide([[proposal] for proposal in proposals if proposal is not None])
     if replacements:
         replace_values(replacements, region.ops)
         put_in_order(key.block)
@@ -95,7 +95,11 @@ def _inputs_and_results(convolutions: list[ir.OpView]) -> list[ir.Value]:
 
 
 def _propose(
-    loops: list[FusedLoop], key: _RegionKey, replacements: dict[ir.Value, ir.Value], gate: Profitability, run: Run
+    loops: list[FusedLoop],
+    key: _RegionKey,
+    replacements: dict[ir.Value, ir.Value],
+    profitability: Profitability,
+    run: Run,
 ) -> Proposal | None:
     """Return the proposal to build a group of loops, or None if it would save too little or cannot be built.
 
@@ -109,7 +113,7 @@ def _propose(
     stock_seconds = sum(_stock_seconds(result, loop) for loop in loops for result in loop.results)
     stock_seconds += op_costs.arithmetic(full_size, opcodes, is_kernel=False)
     our_seconds = sum(map(_memory_seconds, loops)) + op_costs.arithmetic(full_size, opcodes, is_kernel=True)
-    if not opcodes or gate.is_negligible(op, stock_seconds - our_seconds):
+    if not opcodes or profitability.is_negligible(op, stock_seconds - our_seconds):
         return None
 
     kernels: dict[FusedLoop, LoopFusionKernel] = {}

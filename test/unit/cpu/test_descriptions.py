@@ -1,6 +1,7 @@
-"""Serialized executables hold kernels' descriptions, so those of every release must load and compute the same.
+"""Checks that the kernel descriptions of every release load and compute the same, as serialized executables hold them.
 
-Each line of `descriptions/` has a weighted sum of the result that its release gave, and a description.
+Each line of the files in `descriptions/` has a checksum, and then a description. The checksum is the `weighted_sum` of
+the result that the description's release gave.
 """
 
 import dataclasses
@@ -33,7 +34,7 @@ RECORDS = [
 
 
 def run(call, build, *operands):
-    """`build` makes the results from the arguments."""
+    """Compile and run a module with the buffers of `call`. `build(arguments, result_types)` builds its results."""
     assert loading.start()
     with make_ir_context(), ir.Location.unknown():
         inputs, outputs = (
@@ -50,6 +51,7 @@ def run(call, build, *operands):
 
 
 def weighted_sum(description):
+    """Run a description on fixed small integers, and return a checksum in which the position of each result counts."""
     call = Call.read(description.encode())
     operands = [
         ((np.arange(np.prod(buffer.shape)) * 7 + index) % 11 % 5 - 2).astype(DTYPES[buffer.dtype]).reshape(buffer.shape)
@@ -68,15 +70,16 @@ def test_every_kind_of_kernel_is_on_record_in_the_format_that_is_written():
     descriptions = [record.values[1] for record in RECORDS]
     written = json.loads(Call.read(descriptions[0].encode()).description())["format"]
     kinds = {
-        plain["kind"]
-        for plain in map(json.loads, descriptions)
-        if isinstance(plain, dict) and plain["format"] == written
+        fields["kind"]
+        for fields in map(json.loads, descriptions)
+        if isinstance(fields, dict) and fields["format"] == written
     }
     assert kinds == {STORED[kernel.__name__].name for kernel in KERNELS}
 
 
 def test_the_table_of_stored_names_has_every_field_of_every_kernel():
-    found, pending = {}, [*KERNELS, Buffer]
+    found = {}
+    pending = [*KERNELS, Buffer]
     while pending:
         annotation = pending.pop()
         pending += typing.get_args(annotation)
@@ -90,23 +93,28 @@ def test_the_table_of_stored_names_has_every_field_of_every_kernel():
 
 def test_a_field_that_a_description_lacks_gets_its_default():
     call = Call.read(RECORDS[1].values[1].encode())
-    plain = json.loads(call.description())
-    del plain["kernel"]["epilogue"]
-    assert Call.read(json.dumps(plain, sort_keys=True).encode()) == call
+    fields = json.loads(call.description())
+    del fields["kernel"]["epilogue"]
+    assert Call.read(json.dumps(fields, sort_keys=True).encode()) == call
 
 
 @dataclasses.dataclass(frozen=True)
 class SumAndProduct(Kernel):
+    """A kernel that stores both the sum and the product of two vectors of `count` elements."""
+
     count: int
 
-    accepts_16_bit, result_count, tasks = True, 2, 1
+    accepts_16_bit = True
+    result_count = 2
+    tasks = 1
 
     @property
     def elements(self):
         return [self.count] * 4
 
     def generate(self, code):
-        vectors, (x, y, *results) = Vectors(code, self.dtype, 4), map(code.buffer, range(4))
+        vectors = Vectors(code, self.dtype, 4)
+        x, y, *results = map(code.buffer, range(4))
 
         def step(first):
             mask = vectors.mask(0, self.count - first)
@@ -123,12 +131,13 @@ def test_a_kernel_has_several_results_and_a_type_for_each_buffer(monkeypatch):
     x = np.arange(3, 1 << 16, dtype=np.uint16).view(jnp.bfloat16)
     y = np.random.default_rng(0).choice([0.5, 1 + 2**-8, 3, 1e38, np.inf], x.size).astype(np.float32)
     y[:2] = np.array([0x7FFFFFFF, 0xFFFFFFFF], np.uint32).view(np.float32)
-    narrow, wide, kernel = Buffer("bf16", x.shape), Buffer("f32", x.shape), SumAndProduct("f32", 128, x.size)
+    buffers = Buffer("bf16", x.shape), Buffer("f32", x.shape)
+    kernel = SumAndProduct("f32", 128, x.size)
 
     def build(given, types):
         return [result.value for result in kernel.call_for(list(map(Tensor, given)), types)]
 
-    total, product = run(Call(kernel, (narrow, wide), (narrow, wide)), build, x, y)
+    total, product = run(Call(kernel, buffers, buffers), build, x, y)
     assert (total.dtype, product.dtype) == (jnp.bfloat16, np.float32)
     np.testing.assert_array_equal(np.float32(total), np.float32(jnp.add(x, y).astype(jnp.bfloat16)))
     np.testing.assert_array_equal(product, jnp.multiply(x, y))

@@ -9,6 +9,7 @@ from scipy import special
 
 from hlopass.passes.lib.cpu.kernels.loop_fusion import FULL_SIZE, LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import host
+from hlopass.passes.lib.cpu.runtime.stored_graphs import decode_graph
 
 # The word, the function in float64 and in JAX, and where its results are normal numbers.
 FUNCTIONS = [
@@ -20,7 +21,9 @@ FUNCTIONS = [
 
 
 def computed(words, x):
-    return Runner(LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (FULL_SIZE,), ("0", *words), (FULL_SIZE,)))(x)
+    return Runner(
+        LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (FULL_SIZE,), decode_graph(["0", *words]), (FULL_SIZE,))
+    )(x)
 
 
 @pytest.mark.parametrize(("word", "exact", "stock", "low", "high"), FUNCTIONS)

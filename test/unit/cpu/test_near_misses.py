@@ -1,4 +1,7 @@
-"""The guards of the passes that join a kernel to the ops around it."""
+"""Checks the guards of the passes that fuse a generated kernel with the ops around it.
+
+Each program is almost one that such a pass rewrites, and would get wrong values if one of the guards were missing.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -23,48 +26,55 @@ from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 PASSES = 'conv-select-form{form="along the output features"},conv-fuse-padding,conv-fuse-elementwise'
-NUMBERS = "NHWC", "HWIO", "NHWC"
+DIMENSION_NUMBERS = "NHWC", "HWIO", "NHWC"
 X, KERNEL, OTHER = whole_numbers((2, 16, 16, 16), (3, 3, 16, 16), (2, 16, 16, 16))
 SIGNED_ZEROS = np.array([0.0, -0.0] * 8, np.float32)
 
 
 def conv(x, kernel, padding="SAME"):
-    return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=NUMBERS)
+    """Convolve with unit strides, and the features last."""
+    return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=DIMENSION_NUMBERS)
 
 
 def constant(number, *dtypes):
-    """Converted by ops of the module."""
+    """Return a constant that ops of the module convert to each of `dtypes` in turn, and then back to float32."""
     value = jnp.full(16, number, np.float32)
     for dtype in (*dtypes, np.float32):
         value = value.astype(dtype)
     return value
 
 
-def spread(value, *dimensions):
+def broadcast(value, *dimensions):
+    """Broadcast a value to the shape of a convolution's result."""
     return lax.broadcast_in_dim(value, X.shape, dimensions)
 
 
 def over_one_element(y, start, reducer):
+    """Reduce over a new axis of size 1, which looks like a reshape."""
     return lax.reduce(y[..., None], np.float32(start), reducer, (4,))
 
 
 def kernel_from(other):
+    """Take the weights of a second convolution from a tensor."""
     return other.reshape(2, 1, 16, 16, 16)[:, 0, :1]
 
 
 def twice_with_other_constants(y, other):
+    """Call one function twice, with constants that differ only in the sign of zero."""
     divide = jax.jit(lambda x, kernel, by: conv(x, kernel) / by)
     return [divide(y, kernel_from(other), jnp.full(16, zero)) for zero in (0.0, -0.0)]
 
 
 def with_a_carry_that_changes(y, other):
+    """Scale a convolution in a loop by a carry that is a constant only in the first trip."""
+
     def trip(_, carry):
         return jnp.sign(carry[0]), conv(jnp.sign(carry[0]), kernel_from(other)) * carry[2], carry[2] + 1
 
     return lax.fori_loop(0, 3, trip, (y, y, np.float32(1)))
 
 
-ENDINGS = {
+OPS_AFTER_A_CONVOLUTION = {
     "zeros of two signs": lambda y, other: y / SIGNED_ZEROS,
     "zeros of two signs from two callers": twice_with_other_constants,
     "a constant that a loop changes": with_a_carry_that_changes,
@@ -73,16 +83,16 @@ ENDINGS = {
     "a constant in a type that NumPy lacks": lambda y, other: y * constant(1.06, jnp.float8_e4m3fn),
     "an op that kernels lack": lambda y, other: jax.jit(lambda y: lax.rem(y, 3.0) + 1)(y),
     "a call that rounds": lambda y, other: jax.jit(lambda y: (y * 301).astype(np.int8).astype(np.float32) + 1)(y),
-    "whole numbers": lambda y, other: jnp.where(other.astype(int) // 2 * 2 > 0, y, 1),
+    "integers": lambda y, other: jnp.where(other.astype(int) // 2 * 2 > 0, y, 1),
     "a comparison of another type": lambda y, other: jnp.where(lax.bitcast_convert_type(other, np.int32) > 0, y, 1),
     "a choice between masks": lambda y, other: jnp.where(jnp.where(y > 0, y > 3, other > 0), y, 7),
     "a comparison of masks": lambda y, other: jnp.where(lax.gt(y > 0, other > 0), y, 7),
-    "a mask for each feature": lambda y, other: jnp.where(spread(other[0, 0, 0] > 0, 3), y, 7),
-    "a broadcast that transposes": lambda y, other: y + spread(other[0, 0], 3, 2),
-    "a broadcast that skips an axis": lambda y, other: y + spread(other[0, 0], 1, 3),
+    "a mask for each feature": lambda y, other: jnp.where(broadcast(other[0, 0, 0] > 0, 3), y, 7),
+    "a broadcast that transposes": lambda y, other: y + broadcast(other[0, 0], 3, 2),
+    "a broadcast that skips an axis": lambda y, other: y + broadcast(other[0, 0], 1, 3),
     "a broadcast of what a call computes": lambda y, other: jax.jit(lambda y, b: y + b * b)(y, other[0, 0, 0]),
-    "a transposing broadcast of the whole": lambda y, other: spread(y, 0, 2, 1, 3) + 1,
-    "a transposing broadcast of another": lambda y, other: y + spread(other, 0, 2, 1, 3),
+    "a transposing broadcast of the result": lambda y, other: broadcast(y, 0, 2, 1, 3) + 1,
+    "a transposing broadcast of another tensor": lambda y, other: y + broadcast(other, 0, 2, 1, 3),
     "a product of one element and 0": lambda y, other: over_one_element(y, 0, lax.mul) + 1,
     "a maximum of one element and 0": lambda y, other: over_one_element(y, 0, lax.max) + 1,
     "a call with two results": lambda y, other: jax.jit(lambda y: (y + 1, y * 2))(y),
@@ -95,9 +105,11 @@ ENDINGS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.parametrize("name", OPS_AFTER_A_CONVOLUTION)
 def test_what_follows_a_convolution(name):
-    assert_values_kept(lambda x, kernel, other: ENDINGS[name](conv(x, kernel), other), X, KERNEL, OTHER, passes=PASSES)
+    assert_values_kept(
+        lambda x, kernel, other: OPS_AFTER_A_CONVOLUTION[name](conv(x, kernel), other), X, KERNEL, OTHER, passes=PASSES
+    )
 
 
 @pytest.mark.parametrize("extreme", [jnp.maximum, jnp.minimum])
@@ -112,11 +124,11 @@ def test_a_maximum_and_a_minimum_order_the_two_zeros(extreme, bound):
 
 
 @pytest.mark.parametrize(
-    "ending", [lambda z: jnp.where(z > 0, z, 7), lambda z: (jax.nn.relu(z), z > 0)], ids=["fused", "after clipping"]
+    "epilogue", [lambda z: jnp.where(z > 0, z, 7), lambda z: (jax.nn.relu(z), z > 0)], ids=["fused", "after clipping"]
 )
-def test_a_comparison_in_the_total_order(ending):
+def test_a_comparison_in_the_total_order(epilogue):
     def fn(x, kernel, other):
-        return ending(conv(x, kernel) * other)
+        return epilogue(conv(x, kernel) * other)
 
     # A NaN is above 0 in that order, unless it is negative.
     other = np.where(OTHER > 1, np.nan, np.where(OTHER < -1, -np.nan, OTHER)).astype(np.float32)
@@ -124,10 +136,10 @@ def test_a_comparison_in_the_total_order(ending):
     line = next(line for line in text.splitlines() if "stablehlo.compare" in line)
     total = line.replace(", FLOAT", "").replace(" : (", ", TOTALORDER : (")
     rewrites = assert_values_kept(fn, X, KERNEL, other, edit=lambda text: text.replace(line, total), passes=PASSES)
-    assert not any("select" in words or "activation" in words for words in rewrites)
+    assert not any("select" in message or "activation" in message for message in rewrites)
 
 
-def test_a_sum_in_several_blocks_gets_its_ending_after_the_last(monkeypatch):
+def test_a_sum_in_several_blocks_gets_its_epilogue_after_the_last(monkeypatch):
     monkeypatch.setattr(conv_fuse_elementwise, "_MAX_SUM_TERMS", 10**9)
 
     def fn(x, kernel, bias):
@@ -136,10 +148,10 @@ def test_a_sum_in_several_blocks_gets_its_ending_after_the_last(monkeypatch):
     args = whole_numbers((8, 32, 32, 256), (3, 3, 256, 64), (64,))
     assert_values_kept(fn, *args, passes=PASSES)
     ((_, kernel),) = calls_of(lower(fn, *args, kernels=True, passes=PASSES).compiler_ir(), DirectConvKernel)
-    assert kernel.epilogue.program and np.prod(list(kernel.schedule.block_grid.values())) > 1
+    assert not kernel.epilogue.is_empty and np.prod(list(kernel.schedule.block_grid.values())) > 1
 
 
-def test_a_kernel_that_gives_partial_sums_gets_no_ending(monkeypatch):
+def test_a_kernel_that_gives_partial_sums_gets_no_epilogue(monkeypatch):
     monkeypatch.setattr(conv_fuse_elementwise, "_MAX_SUM_TERMS", 10**9)
     layer = Layer(16, (64, 64), (3, 3), (16, 16))
     args = whole_numbers(*(like.shape for like in layer.shapes()))
@@ -170,15 +182,17 @@ def test_a_value_for_each_position_of_a_kernel_with_positions_in_its_lanes():
 
 
 def wrapped(x):
+    """Pad both spatial axes periodically."""
     return jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap")
 
 
 def shifted(y, value, *widths):
+    """Add up two pads of the rows with `value`. Each of `widths` is the low, high and interior padding of one."""
     first, second = (lax.pad(y, np.float32(value), [(0, 0, 0), each, (0, 0, 0), (0, 0, 0)]) for each in widths)
     return first + second
 
 
-PADS = {
+OPS_BEFORE_A_CONVOLUTION = {
     "a pad with ones": lambda x: shifted(wrapped(x), 1, (1, 0, 0), (0, 1, 0)),
     "a pad with holes": lambda x: shifted(wrapped(x), 0, (0, 0, 1), (17, 0, 0)),
     "a slice with a stride": lambda x: wrapped(lax.slice(x, (0,) * 4, x.shape, (1, 2, 1, 1))),
@@ -192,9 +206,11 @@ PADS = {
 }
 
 
-@pytest.mark.parametrize("name", PADS)
+@pytest.mark.parametrize("name", OPS_BEFORE_A_CONVOLUTION)
 def test_what_comes_before_a_convolution(name):
-    assert_values_kept(lambda x, kernel: conv(PADS[name](x), kernel, "VALID"), X, KERNEL, passes=PASSES)
+    assert_values_kept(
+        lambda x, kernel: conv(OPS_BEFORE_A_CONVOLUTION[name](x), kernel, "VALID"), X, KERNEL, passes=PASSES
+    )
 
 
 @pytest.mark.parametrize(
@@ -211,7 +227,7 @@ def test_what_is_almost_the_gradient_of_a_pad_with_the_edge(change):
             lambda x: jnp.square(conv(jnp.pad(x, [(0, 0), (2, 2), (2, 2), (0, 0)], "edge"), kernel, "VALID")).sum()
         )(x)
 
-    assert sum("moves each" in words for words in assert_values_kept(fn, X, KERNEL, passes=PASSES)) == 2
+    assert sum("moves each" in message for message in assert_values_kept(fn, X, KERNEL, passes=PASSES)) == 2
     assert_values_kept(fn, X, KERNEL, edit=lambda text: text.replace(*change), passes=PASSES)
 
 
@@ -232,6 +248,7 @@ def test_each_value_of_a_deep_padded_network_is_read_once(monkeypatch):
 
 
 def exempt(fn, *args):
+    """Call a function whose ops the user has asked to be left alone."""
     with hlopass.leave_alone():
         return fn(*args)
 
@@ -257,7 +274,7 @@ def test_products_and_sums_that_stay(fn):
 
 
 @pytest.mark.parametrize(("visibility", "is_known"), [("private", True), ("public", False)])
-def test_others_may_call_a_public_function_with_other_numbers(visibility, is_known):
+def test_others_may_call_a_public_function_with_other_constants(visibility, is_known):
     text = f"""
       func.func {visibility} @callee(%x: tensor<f32>) -> tensor<f32> {{ return %x : tensor<f32> }}
       func.func @main() -> tensor<f32> {{

@@ -1,4 +1,8 @@
-"""`norm-generate-kernel` and `conv-sink-transposes`: drawn graphs, and real norms against float64."""
+"""Checks `norm-generate-kernel` and `conv-sink-transposes`.
+
+Random graphs of elementwise ops and sums, on small integers, must give exactly the values that they give without these
+passes. Real norms are compared with float64, and must take few passes over memory.
+"""
 
 import functools
 import os
@@ -17,8 +21,9 @@ from jax.extend.mlir.dialects import stablehlo
 import hlopass
 from benchmarks.programs.layer import Layer
 from hlopass.dialect_utils import find_ops
+from hlopass.passes.lib.cpu.elementwise import IDENTITY
 from hlopass.passes.lib.cpu.fusion.broadcasts import pattern_of
-from hlopass.passes.lib.cpu.fusion.loop_shapes import best_cut
+from hlopass.passes.lib.cpu.fusion.loop_shapes import best_loop_shape
 from hlopass.passes.lib.cpu.kernels.loop_fusion import COLUMN_SUMS, FULL_SIZE, ROW_SUMS, LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import host
 from hlopass.passes.lib.cpu.reuse import reuse_operands
@@ -26,44 +31,52 @@ from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 16))
-FIRST = 'conv-select-form{form="generated"}'
-LATER = "norm-generate-kernel,kernel-prepare-calls"
-PASSES = f"{FIRST},{LATER}"
+SELECT_FORM = 'conv-select-form{form="generated"}'
+FUSE_LOOPS = "norm-generate-kernel,kernel-prepare-calls"
+PASSES = f"{SELECT_FORM},{FUSE_LOOPS}"
 # XLA may otherwise skip a rounding to bfloat16.
 AS_WRITTEN = {"xla_allow_excess_precision": False}
 LAYER = Layer(2, (6, 10), (1, 1), (4, 24))
 
 
-def checked(fn, *args, first=FIRST, later=LATER):
-    """The lowering, once its values are seen to be those without the `later` passes."""
+def checked_lowering(fn, *args, first=SELECT_FORM, later=FUSE_LOOPS):
+    """Lower `fn` with the passes `first` and `later`, and assert that `later` changes no value. Return the lowering."""
     before, lowered = (lower(fn, *args, kernels=True, passes=passes) for passes in (first, f"{first},{later}"))
-    for ours, stock in zip(
-        *(jax.tree.leaves(each.compile(AS_WRITTEN)(*args)) for each in (lowered, before)), strict=True
-    ):
+    results, expected = (jax.tree.leaves(each.compile(AS_WRITTEN)(*args)) for each in (lowered, before))
+    for ours, stock in zip(results, expected, strict=True):
         assert ours.dtype == stock.dtype
         np.testing.assert_array_equal(np.float64(ours), np.float64(stock))
     return lowered
 
 
-def sweeps(fn, *args):
-    return [kernel for _, kernel in calls_of(checked(fn, *args).compiler_ir(), LoopFusionKernel)]
+def checked_loop_fusions(fn, *args):
+    """Assert that the pass changes no value of `fn`, and return the loop fusions that it makes."""
+    return [kernel for _, kernel in calls_of(checked_lowering(fn, *args).compiler_ir(), LoopFusionKernel)]
 
 
 def drawn_graph(rng, y, other):
-    """Its values stay small whole numbers, or are made so before they are added up."""
-    values, results = [y, other], []
+    """Apply random ops to two tensors of one shape. Return all sums on the way, the last value, and another value.
+
+    The values stay small integers, or are clipped before they are added up, so any order of summation is exact.
+    """
+    values = [y, other]
+    results = []
 
     def pick():
+        """Draw an earlier value, most often a recent one."""
         return values[-1 - min(int(rng.geometric(0.45)) - 1, len(values) - 1)]
 
     def summed(value):
-        """Along any axes, also of features that are split into groups."""
+        """Sum over random axes, with the features split into two groups, and broadcast the sums back."""
         parts = jnp.clip(value, -2, 2).astype(jnp.promote_types(y.dtype, "f")).reshape(*y.shape[:-1], 2, -1)
-        axes = [(0, 1, 2), (1, 2), (1, 2, 4), (3, 4), (0, 2, 3, 4), (2, 3, 4), (0, 1, 2, 3, 4), (1,), (0, 3)][
-            rng.integers(9)
-        ]
-        results.append(total := parts.sum(axes, keepdims=True))
+        choices = [(0, 1, 2), (1, 2), (1, 2, 4), (3, 4), (0, 2, 3, 4), (2, 3, 4), (0, 1, 2, 3, 4), (1,), (0, 3)]
+        total = parts.sum(choices[rng.integers(len(choices))], keepdims=True)
+        results.append(total)
         return jnp.broadcast_to(total % 5 - 2, parts.shape).reshape(y.shape).astype(y.dtype)
+
+    def sum_in_two_steps(a, b):
+        results.append(jnp.clip(b, -1, 1).astype("f").sum(0).reshape(len(b[0]), 2, -1).sum(2))
+        return a
 
     steps = [
         lambda a, b: a + b,
@@ -79,7 +92,7 @@ def drawn_graph(rng, y, other):
         lambda a, b: a + (b < a),
         # As under `vmap`, a broadcast and a sum each take two steps.
         lambda a, b: a + jnp.broadcast_to(jnp.broadcast_to(b[0, :, :1, :1], a.shape[1:])[None], a.shape),
-        lambda a, b: results.append(jnp.clip(b, -1, 1).astype("f").sum(0).reshape(len(b[0]), 2, -1).sum(2)) or a,
+        sum_in_two_steps,
     ]
     for _ in range(rng.integers(5, 16)):
         values.append(steps[rng.integers(len(steps))](pick(), pick()))
@@ -90,7 +103,7 @@ def drawn_graph(rng, y, other):
     "dtype", ["float32", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bfloat16", "float64"))]
 )
 @pytest.mark.usefixtures("quick_compiles")
-def test_drawn_graphs(dtype):
+def test_drawn_graphs_keep_their_values(dtype):
     found = []
     for seed in range(DRAWS // (1 if dtype == "float32" else 2)):
         rng = np.random.default_rng([seed, len(dtype)])
@@ -103,15 +116,16 @@ def test_drawn_graphs(dtype):
             def fn(x, kernel, other, seed=seed, layer=layer):
                 return drawn_graph(np.random.default_rng(seed), layer.forward(x, kernel), other)
 
-            found += sweeps(fn, x, kernel, other)
+            found += checked_loop_fusions(fn, x, kernel, other)
     assert {kind for kernel in found for kind in kernel.results} == {FULL_SIZE, COLUMN_SUMS, ROW_SUMS}
     assert max(len(kernel.results) for kernel in found) >= 3
 
 
-@pytest.mark.parametrize("later", ["", pytest.param(f",conv-fuse-elementwise,{LATER}", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("later", ["", pytest.param(f",conv-fuse-elementwise,{FUSE_LOOPS}", marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("quick_compiles")
 def test_drawn_graphs_between_layers_with_their_features_first(later):
-    first, sunk = 'conv-select-form{form="packed panels"}', 0
+    first = 'conv-select-form{form="packed panels"}'
+    sunk = 0
     for seed in range(DRAWS // 2):
         layer = Layer(2, (6, 14), (1, 1), (32, 32), channels_first=True)
 
@@ -121,15 +135,16 @@ def test_drawn_graphs_between_layers_with_their_features_first(later):
             return sums, [layer.forward(jnp.clip(value, -3, 3), kernel) for value in values]
 
         arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]), seed=seed)
-        sunk += (
-            "2x6x14x32xf32>\n" in checked(fn, *arguments, first=first, later=f"conv-sink-transposes{later}").as_text()
-        )
+        lowered = checked_lowering(fn, *arguments, first=first, later=f"conv-sink-transposes{later}")
+        # Only an elementwise op in the kernels' layout ends its line with this type.
+        sunk += "2x6x14x32xf32>\n" in lowered.as_text()
     assert sunk >= DRAWS // 4
 
 
 @pytest.mark.slow
 def test_a_step_of_equinox_layers_transposes_only_at_its_ends():
-    keys, layers = iter(jax.random.split(jax.random.key(0), 3)), []
+    keys = iter(jax.random.split(jax.random.key(0), 3))
+    layers = []
     for _ in range(3):
         layers += [
             eqx.nn.Conv2d(128, 128, 3, padding=1, key=next(keys)),
@@ -140,15 +155,16 @@ def test_a_step_of_equinox_layers_transposes_only_at_its_ends():
     step = jax.grad(lambda weights, x: jnp.square(jax.vmap(eqx.combine(weights, rest))(x)).mean())
     x = np.random.default_rng(0).standard_normal((4, 128, 14, 12), np.float32)
     lowered = lower(step, weights, x, kernels=True)
-    for ours, stock in zip(
-        *(jax.tree.leaves(run(weights, x)) for run in (lowered.compile(), jax.jit(step))), strict=True
-    ):
+    results, expected = (jax.tree.leaves(run(weights, x)) for run in (lowered.compile(), jax.jit(step)))
+    for ours, stock in zip(results, expected, strict=True):
         np.testing.assert_allclose(ours, stock, 0, 1e-4 * abs(stock).max())
     transposes = find_ops(lowered.compiler_ir(), stablehlo.TransposeOp)
     assert sum(np.prod(op.result.type.shape) == x.size for op in transposes) <= 2
 
 
-class Block(nn.Module):
+class NormBetweenLayers(nn.Module):
+    """Two convolutions with a norm and an activation between them."""
+
     norm: nn.Module
     activation: object
 
@@ -169,7 +185,8 @@ class Block(nn.Module):
     ],
 )
 def test_a_norm_and_its_gradient_take_few_passes_and_are_as_accurate_as_stock(norm, activation, passes):
-    rng, model = np.random.default_rng(0), Block(norm, activation)
+    rng = np.random.default_rng(0)
+    model = NormBetweenLayers(norm, activation)
     x, dy = (rng.standard_normal((3, 24, 20, features), np.float32) for features in (4, 8))
     shapes = jax.eval_shape(model.init, jax.random.key(0), x)
     variables = jax.tree.map(lambda like: rng.standard_normal(like.shape, np.float32), shapes)
@@ -179,6 +196,7 @@ def test_a_norm_and_its_gradient_take_few_passes_and_are_as_accurate_as_stock(no
         return y, back(dy)
 
     def flat(results):
+        """Join all results into one vector, scaled so that each counts the same in its norm."""
         return np.concatenate([np.ravel(leaf) / leaf.size**0.5 for leaf in jax.tree.leaves(results)])
 
     with jax.enable_x64():
@@ -186,28 +204,27 @@ def test_a_norm_and_its_gradient_take_few_passes_and_are_as_accurate_as_stock(no
     lowered = lower(step, variables, x, dy, kernels=True, passes=PASSES)
     ours, stock = (np.linalg.norm(flat(run(variables, x, dy)) - exact) for run in (lowered.compile(), jax.jit(step)))
     assert ours < 4 * stock
-    assert (
-        0
-        < sum(3 * 24 * 20 * 32 in kernel.elements for _, kernel in calls_of(lowered.compiler_ir(), LoopFusionKernel))
-        <= passes
-    )
+    activation_size = 3 * 24 * 20 * 32
+    loop_fusions = calls_of(lowered.compiler_ir(), LoopFusionKernel)
+    assert 0 < sum(activation_size in kernel.elements for _, kernel in loop_fusions) <= passes
     assert "output_operand_aliases" in lowered.as_text()
 
 
 def test_long_sums_are_accurate():
     x = np.random.default_rng(0).random((256, 8192), np.float32)
     for kind, axis in ((COLUMN_SUMS, 0), (ROW_SUMS, 1)):
-        found = Runner(LoopFusionKernel("f32", host().bits, 1, 256, 8192, 256, (FULL_SIZE,), ("0",), (kind,)))(x)
+        found = Runner(LoopFusionKernel("f32", host().bits, 1, 256, 8192, 256, (FULL_SIZE,), IDENTITY, (kind,)))(x)
         np.testing.assert_allclose(found, x.sum(axis, np.float64), rtol=4e-7)
 
 
 def exempt(y):
+    """Apply ops that the user has asked to be left alone."""
     with hlopass.leave_alone():
         return jnp.tanh(y) * y
 
 
 def twice_broadcast(y, b):
-    """The same functions of one bias, and of constants alone, at two sizes."""
+    """Compute the same functions of one bias, and of constants alone, at two sizes. They must not be merged."""
     wide = Layer(4, (6, 10), (1, 1), (24, 24)).forward(jnp.concatenate([y, y]), jnp.ones((1, 1, 24, 24)))
     parts = [(z, jnp.square(jnp.broadcast_to(b, z.shape)), jnp.square(jnp.full(z.shape, 3.0))) for z in (y, wide)]
     return [(jnp.flip(first), jnp.flip(second), (z * first * second).sum(0)) for z, first, second in parts]
@@ -235,33 +252,34 @@ def twice_broadcast(y, b):
 )
 def test_near_misses_keep_their_values(after):
     arguments = whole_numbers(*(like.shape for like in LAYER.shapes()[:2]), (24,))
-    sweeps(lambda x, kernel, b: after(LAYER.forward(x, kernel), b), *arguments)
+    checked_loop_fusions(lambda x, kernel, b: after(LAYER.forward(x, kernel), b), *arguments)
 
 
 def within_a_tolerance(y):
+    """Apply an exponential with an explicit tolerance, which no kernel promises to meet."""
     return y * jax.lax.exp(y, accuracy=jax.lax.Tolerance(ulps=0, atol=1e-12))
 
 
 @pytest.mark.parametrize(("after", "name"), [(exempt, "stablehlo.tanh"), (within_a_tolerance, "TOLERANCE")])
-def test_ops_that_are_to_be_left_alone_are(after, name):
+def test_exempt_ops_and_ops_with_a_tolerance_stay(after, name):
     lowered = lower(lambda x, k: after(LAYER.forward(x, k)), *LAYER.shapes()[:2], kernels=True, passes=PASSES)
     assert name in lowered.as_text()
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_sharded_ops_after_a_replicated_layer_stay(channels_first):
-    layer, mesh = (
-        Layer(8, (6, 10), (1, 1), (32, 32), channels_first=channels_first),
-        jax.sharding.Mesh(jax.devices(), "d"),
-    )
-    whole, cut = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("d")))
+    layer = Layer(8, (6, 10), (1, 1), (32, 32), channels_first=channels_first)
+    mesh = jax.sharding.Mesh(jax.devices(), "d")
+    replicated, sharded = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("d")))
 
     def fn(x, kernel, other):
         y = layer.forward(x, kernel)
-        return jax.lax.with_sharding_constraint(y, whole), jnp.tanh(y * other)
+        return jax.lax.with_sharding_constraint(y, replicated), jnp.tanh(y * other)
 
-    arguments = map(jax.device_put, whole_numbers(*(like.shape for like in layer.shapes())), (whole, whole, cut))
-    text = lower(fn, *arguments, kernels=True, passes=f"{FIRST},conv-sink-transposes,{LATER}").as_text()
+    arguments = map(
+        jax.device_put, whole_numbers(*(like.shape for like in layer.shapes())), (replicated, replicated, sharded)
+    )
+    text = lower(fn, *arguments, kernels=True, passes=f"{SELECT_FORM},conv-sink-transposes,{FUSE_LOOPS}").as_text()
     assert "hlopass.kernel" in text and "stablehlo.tanh" in text
 
 
@@ -271,15 +289,19 @@ def test_an_operand_that_may_be_read_later_is_not_written_over():
         return jnp.tanh(y), Layer(2, (6, 10), (1, 1), (24, 24)).forward(y, jnp.ones((1, 1, 24, 24)))
 
     text = lower(fn, *LAYER.shapes()[:2], kernels=True, passes=PASSES).as_text()
+    # "Sweep" is the stored name of a loop fusion.
     assert "Sweep" in text and "output_operand_aliases" not in text
 
 
-def test_cuts():
+def test_the_loop_shape_follows_the_sums_of_a_norm():
     shape = 4, 30, 20, 8, 4
     features, groups, rows = (frozenset([pattern_of(shape, axes)]) for axes in ((3, 4), (0, 3), (0, 1, 2)))
-    cut = best_cut(76800, features, groups)
-    assert cut.outer == 4 and cut.columns % 32 == 0 and best_cut(76800, features, rows)[1:] == (2400, 32)
-    assert best_cut(76800, frozenset(), frozenset([pattern_of(shape, (0, 1, 2, 3))])) is None
+    group_norm = best_loop_shape(76800, features, groups)
+    assert group_norm.outer == 4 and group_norm.columns % 32 == 0
+    layer_norm = best_loop_shape(76800, features, rows)
+    assert (layer_norm.rows, layer_norm.columns) == (2400, 32)
+    # Sums over the last axis alone would need rows of 4 elements, which are too short.
+    assert best_loop_shape(76800, frozenset(), frozenset([pattern_of(shape, (0, 1, 2, 3))])) is None
 
 
 def test_finding_dead_operands_takes_memory_in_proportion_to_a_blocks_length():

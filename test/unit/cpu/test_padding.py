@@ -1,4 +1,7 @@
-"""`conv-fuse-padding` against stock XLA, and its kernel against NumPy."""
+"""Checks `conv-fuse-padding` against stock XLA, and its kernel against NumPy.
+
+In a module's text, that kernel appears under its stored name, "Repad".
+"""
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +19,15 @@ pytestmark = pytest.mark.usefixtures("every_rewrite_pays", "quick_compiles")
 FORCED = "conv-select-form{form=generated},conv-fuse-padding"
 
 
-def repads(fn, *args):
+def count_checked_pad_kernels(fn, *args):
+    """Assert that `fn` gives stock's values with the pass, and return how many pad kernels it calls."""
     lowered = lower(fn, *args, kernels=True, passes=FORCED)
     jax.tree.map(np.testing.assert_array_equal, lowered.compile()(*args), jax.jit(fn)(*args))
     return lowered.as_text().count("Repad")
 
 
 def step_of(pad, x, channels_first=False):
-    """Of a layer after `pad`, with its arguments."""
+    """Return a function that computes a layer after `pad` and its gradients, followed by arguments for it."""
     shape = jax.eval_shape(pad, x).shape
     batch, *size, features = (shape[0], *shape[2:], shape[1]) if channels_first else shape
     layer = Layer(batch, tuple(size), (2,) * len(size), (features, 3), channels_first=channels_first, padded=False)
@@ -38,15 +42,19 @@ def step_of(pad, x, channels_first=False):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["wrap", "reflect", "symmetric", "edge"])
 def test_pads_and_their_gradients(mode):
-    rng, fused = np.random.default_rng(list(mode.encode())), 0
+    rng = np.random.default_rng(list(mode.encode()))
+    fused = 0
     for rank, is_first in [(2, False), (2, True), (3, False), (3, True), (1, False)]:
         size = rng.integers(*{1: (4100, 5000), 2: (65, 80), 3: (17, 20)}[rank], rank).tolist()
-        widths, (batch, features) = rng.integers(1, 4, (rank, 2)).tolist(), rng.choice([1, 2, 5], 2).tolist()
+        widths = rng.integers(1, 4, (rank, 2)).tolist()
+        batch, features = rng.choice([1, 2, 5], 2).tolist()
         shape = [batch, features, *size] if is_first else [batch, *size, features]
         widths = [[0, 0], [0, 0], *widths] if is_first else [[0, 0], *widths, [0, 0]]
         (x,) = whole_numbers(shape)
         x.flat[0] = np.nan
-        count = repads(*step_of(lambda x, widths=widths: jnp.pad(jax.nn.relu(x), widths, mode), x, is_first))
+        count = count_checked_pad_kernels(
+            *step_of(lambda x, widths=widths: jnp.pad(jax.nn.relu(x), widths, mode), x, is_first)
+        )
         assert count == 2 or rank == 1 or features == 1 or is_first
         fused += count
     assert fused >= 6
@@ -57,7 +65,7 @@ def test_padding_by_hand_under_vmap():
         x = jnp.concatenate([x[-2:], x, x[:1]])
         return jnp.concatenate([x[:, 1::-1], x, x[:, -1:]], 1)
 
-    assert repads(*step_of(jax.vmap(pad), *whole_numbers((3, 30, 28, 16)))) == 2
+    assert count_checked_pad_kernels(*step_of(jax.vmap(pad), *whole_numbers((3, 30, 28, 16)))) == 2
 
 
 @pytest.mark.slow
@@ -73,42 +81,44 @@ def test_padding_by_hand_under_vmap():
 )
 def test_what_is_not_one_copy_along_several_axes_is_left_alone(pad):
     step, *arguments = step_of(pad, *whole_numbers((3, 30, 28, 16)))
-    repads(step, *arguments)
-    assert repads(lambda *args: step(*args)[0], *arguments) == 0
+    count_checked_pad_kernels(step, *arguments)
+    assert count_checked_pad_kernels(lambda *args: step(*args)[0], *arguments) == 0
 
 
-def draw_axis(rng, source):
-    size, stretches, start = int(rng.integers(1, 2 * source + 1)), [], 0
-    while start < size or rng.random() < 0.4:
-        first, length, step = (
-            start if start < size else int(rng.integers(size)),
-            int(rng.integers(1, source + 1)),
-            int(rng.choice([1, 1, -1])),
-        )
-        at = int(rng.integers(source - length + 1)) + (length - 1) * (step < 0)
-        stretches.append(AffinePiece(first, first + length, at, step))
-        start += length
-    return AxisMap.of(size, stretches)
+def draw_axis(rng, source_size):
+    """Draw a map from an axis of `source_size` elements. Its pieces cover the result, and some may overlap."""
+    size = int(rng.integers(1, 2 * source_size + 1))
+    pieces = []
+    covered = 0
+    while covered < size or rng.random() < 0.4:
+        start = covered if covered < size else int(rng.integers(size))
+        length = int(rng.integers(1, source_size + 1))
+        step = int(rng.choice([1, 1, -1]))
+        lowest_source = int(rng.integers(source_size - length + 1))
+        first_source = lowest_source if step > 0 else lowest_source + length - 1
+        pieces.append(AffinePiece(start, start + length, first_source, step))
+        covered += length
+    return AxisMap.of(size, pieces)
 
 
-@pytest.mark.parametrize("number", ["f32", "f64"])
-def test_the_kernel_equals_numpy_and_stays_in_its_buffers(number):
-    rng = np.random.default_rng(int(number[1:]))
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_the_kernel_equals_numpy_and_stays_in_its_buffers(dtype):
+    rng = np.random.default_rng(int(dtype[1:]))
     for index in range(24):
         shape = tuple(rng.choice([1, 2, 5, 19, 40], rng.integers(1, 5)).tolist())
         axes = tuple(draw_axis(rng, size) for size in shape[: rng.integers(1, min(len(shape), 3) + 1)])
-        x = expected = whole_numbers(shape, dtype=f"float{number[1:]}")[0]
-        for place, axis in enumerate(axes):
-            matrix = np.zeros((axis.size, shape[place]))
-            for stretch in axis.stretches:
-                for at in range(stretch.start, stretch.stop):
-                    matrix[at, stretch.source_of(at)] += 1
-            expected = np.moveaxis(np.tensordot(matrix, expected, (1, place)), 0, place)
-        kernel = PadKernel(number, min(host().bits, [128, 256, 512][index % 3]), shape, axes)
+        x = expected = whole_numbers(shape, dtype=f"float{dtype[1:]}")[0]
+        for dimension, axis in enumerate(axes):
+            matrix = np.zeros((axis.size, shape[dimension]))
+            for piece in axis.stretches:
+                for at in range(piece.start, piece.stop):
+                    matrix[at, piece.source_of(at)] += 1
+            expected = np.moveaxis(np.tensordot(matrix, expected, (1, dimension)), 0, dimension)
+        kernel = PadKernel(dtype, min(host().bits, [128, 256, 512][index % 3]), shape, axes)
         np.testing.assert_array_equal(Runner(kernel)(x), expected.ravel())
 
 
-def test_a_narrow_pad_is_copied_as_it_is_and_its_gradient_is_xlas():
+def test_a_bfloat16_pad_gets_a_kernel_and_its_gradient_is_left_to_xla():
     layer = Layer(2, (18, 22), (3, 3), (32, 32), dtype="bfloat16", padded=False)
     arguments = whole_numbers((2, 16, 20, 32), *(like.shape for like in layer.shapes()[1:]), dtype="bfloat16")
 
@@ -122,7 +132,7 @@ def test_a_narrow_pad_is_copied_as_it_is_and_its_gradient_is_xlas():
     assert lowered.as_text().count("Repad") == 1
 
 
-def test_a_narrow_sum_before_a_layer_is_rounded_as_written():
+def test_a_bfloat16_sum_before_a_layer_is_rounded_as_written():
     layer = Layer(2, (16, 20), (1, 1), (32, 32), dtype="bfloat16")
     x, kernel = whole_numbers((2, 18, 22, 32), layer.shapes()[1].shape, dtype="bfloat16")
 
