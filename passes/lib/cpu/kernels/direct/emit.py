@@ -29,7 +29,7 @@ class DirectConvKernel(Kernel):
     @property
     def elements(self) -> list[int]:
         x, kernel, y = map(self.schedule.problem.count, self.schedule.problem.orders)
-        return [x, kernel, *(spread.count for spread in self.epilogue.broadcasts), y * self.schedule.parts]
+        return [x, kernel, *(broadcast.count for broadcast in self.epilogue.broadcasts), y * self.schedule.parts]
 
     @property
     def flops(self) -> int:
@@ -79,13 +79,15 @@ class _DirectTask:
                     prefetch(nest, self._vectors, self._buffers, chunk, number, visit)
                     origin = _origin(nest, place | digits(tile_number, nest.tile_grid))
                     tile = Tile(nest, self._vectors, self._panel.strides, origin, width)
-                    finisher = TileEpilogue(self._epilogue, nest, self._vectors, self._others, origin, width)
-                    code.when(is_last, lambda: finisher.prefetch(tile.rows))
+                    tile_epilogue = TileEpilogue(self._epilogue, nest, self._vectors, self._others, origin, width)
+                    code.when(is_last, lambda: tile_epilogue.prefetch(tile.rows))
                     sums = tile.sums(self._buffers[INPUT], kernel, block)
                     store = functools.partial(
                         store_tile, nest, self._vectors, sums, self._y, origin, tile.rows, width, is_first
                     )
-                    code.branch(is_last, lambda: store(finisher.finish, finisher.is_long) or [], lambda: store() or [])
+                    code.branch(
+                        is_last, lambda: store(tile_epilogue.finish, tile_epilogue.is_long) or [], lambda: store() or []
+                    )
 
                 code.each(*tiles, tile)
                 return []

@@ -33,7 +33,7 @@ class GemmConvKernel(Kernel):
         blocks, problem = self.blocks, self.blocks.problem
         x, kernel, y = map(problem.count, problem.orders)
         kernel = kernel // problem.conv.outputs * blocks.all_panels * blocks.width if self.is_packed else kernel
-        return [x, kernel, *(spread.count for spread in self.epilogue.broadcasts), y]
+        return [x, kernel, *(broadcast.count for broadcast in self.epilogue.broadcasts), y]
 
     @property
     def flops(self) -> int:
@@ -55,10 +55,12 @@ class GemmConvKernel(Kernel):
         taps, tap_blocks, features, cuts = cast(tuple[int, ...], Sum.of(self.blocks))
         return taps * features / (tap_blocks * cuts)
 
-    def suits(self, spread: OperandBroadcast) -> bool:
+    def suits(self, broadcast: OperandBroadcast) -> bool:
         """Whether an epilogue's operand has all of a row's features, or one value for them all."""
         features = self.blocks.problem.conv.outputs
-        return spread.count == 1 or (spread.count if spread.repeats == 1 else spread.repeats) % features == 0
+        return (
+            broadcast.count == 1 or (broadcast.count if broadcast.repeats == 1 else broadcast.repeats) % features == 0
+        )
 
     def packed(self, kernel: np.ndarray) -> np.ndarray:
         """The panels of a kernel, each with all of its taps and input features."""

@@ -299,20 +299,20 @@ class LayerTask:
         start, vectors = self._rows[3 * row + 1] + self._y_offset, self._vectors
         features, whole = self._blocks.problem.conv.outputs, self._kernel.elements[-1]
 
-        def offset(spread: OperandBroadcast) -> Index:
-            if spread.repeats > 1 or spread.count == 1:
-                return start // spread.repeats % spread.count
+        def offset(broadcast: OperandBroadcast) -> Index:
+            if broadcast.repeats > 1 or broadcast.count == 1:
+                return start // broadcast.repeats % broadcast.count
             return column + (
-                0 if spread.count == features else start if spread.count == whole else start % spread.count
+                0 if broadcast.count == features else start if broadcast.count == whole else start % broadcast.count
             )
 
         pairs = zip(self._others, self._kernel.epilogue.broadcasts, strict=True)
-        return vectors.at(self._y, start + column), [vectors.at(other, offset(spread)) for other, spread in pairs]
+        return vectors.at(self._y, start + column), [vectors.at(other, offset(broadcast)) for other, broadcast in pairs]
 
     def _prefetch_result(self, row: Index, column: Index) -> None:
         y, others = self._operands(row, column)
         pairs = zip(others, self._kernel.epilogue.broadcasts, strict=True)
-        for pointer in (y, *(other for other, spread in pairs if spread.count == self._kernel.elements[-1])):
+        for pointer in (y, *(other for other, broadcast in pairs if broadcast.count == self._kernel.elements[-1])):
             self._vectors.prefetch(pointer, self._blocks.width)
 
     def _store(self, slot: Value, place: Index, row: Index, column: Index) -> None:
@@ -322,8 +322,8 @@ class LayerTask:
         def leaf(number: int) -> Value:
             if not number:
                 return self._product.sums_of(slot, place)
-            spread = epilogue.broadcasts[number - 1]
-            return (vectors.load if spread.repeats == 1 < spread.count else vectors.broadcast)(others[number - 1])
+            broadcast = epilogue.broadcasts[number - 1]
+            return (vectors.load if broadcast.repeats == 1 < broadcast.count else vectors.broadcast)(others[number - 1])
 
         vectors.store(evaluate(vectors, epilogue.graph_or_identity, leaf), y)
 
