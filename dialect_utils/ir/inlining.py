@@ -19,15 +19,18 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph, is_private_function
 from hlopass.dialect_utils.ir.calls import SymbolTables, resolve_callee
 from hlopass.dialect_utils.ir.ops import jax_op_name, nested_ops, replace_op
 
+# Given the location of an inlined op and that of its call, it returns the op's new location.
+Relocate = Callable[[ir.Location, ir.Location], ir.Location]
 
-def inline_calls_in_block(block: ir.Block) -> None:
+
+def inline_calls_in_block(block: ir.Block, relocate: Relocate | None = None) -> None:
     """Inline the calls that are directly in `block`, or that inlining puts there. Calls in nested regions stay."""
-    _inline(_top_level_ops(block), _top_level_ops, keep_locations=False)
+    _inline(_top_level_ops(block), _top_level_ops, relocate)
 
 
 def inline_transitively(calls: Iterable[ir.OpView], *, keep_locations: bool = False) -> None:
     """Inline the given calls, and all the calls at any depth in the code that this brings in."""
-    _inline(list(calls), _ops_at_any_depth, keep_locations=keep_locations)
+    _inline(list(calls), _ops_at_any_depth, _location_at_call_site if keep_locations else None)
 
 
 def inline_all(module: ir.Module, *, keep_locations: bool = False) -> int:
@@ -37,12 +40,12 @@ def inline_all(module: ir.Module, *, keep_locations: bool = False) -> int:
         # The calls in such a function are inlined where the function itself is inlined.
         if is_private_function(function) and _is_inlinable_function(function):
             continue
-        count += _inline(nested_ops(function), _ops_at_any_depth, keep_locations=keep_locations)
+        count += _inline(nested_ops(function), _ops_at_any_depth, _location_at_call_site if keep_locations else None)
     passmanager.PassManager.parse("builtin.module(symbol-dce)", module.context).run(module.operation)
     return count
 
 
-def _inline(ops: list[ir.OpView], ops_of_body: Callable[[ir.Block], list[ir.OpView]], *, keep_locations: bool) -> int:
+def _inline(ops: list[ir.OpView], ops_of_body: Callable[[ir.Block], list[ir.OpView]], relocate: Relocate | None) -> int:
     """Inline the calls among `ops`, then those among `ops_of_body` of each inlined body, and return how many."""
     count = 0
     tables: SymbolTables = {}
@@ -65,9 +68,9 @@ def _inline(ops: list[ir.OpView], ops_of_body: Callable[[ir.Block], list[ir.OpVi
         # Moving the ops out of a copy of the whole function is faster than copying each and remapping its operands.
         copy = function.operation.clone(ip=False)
         body = copy.regions[0].blocks[0]
-        if keep_locations:
-            for op in _ops_at_any_depth(body):
-                op.operation.location = _location_at_call_site(op.location, call.location)
+        if relocate is not None:
+            for op in ops_of_body(body):
+                op.operation.location = relocate(op.location, call.location)
         pending += [(op, depth + 1) for op in ops_of_body(body) if isinstance(op, func.CallOp)]
         _replace_call_by_body(call, body)
         copy.erase()

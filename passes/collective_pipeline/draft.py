@@ -14,10 +14,9 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.copying import copy_ops
 from hlopass.dialect_utils.ir.dead_code import erase_with_producers
-from hlopass.dialect_utils.ir.inlining import inline_calls_in_block
 from hlopass.dialect_utils.ir.ops import operands_and_captures, replace_op
 from hlopass.dialect_utils.loops.loop import Loop, argument_index
-from hlopass.passes.collective_pipeline.locations import keeping_call_sources
+from hlopass.passes.collective_pipeline.locations import inline_with_sources
 
 
 class Draft(Loop):
@@ -32,8 +31,7 @@ class Draft(Loop):
         self._original: stablehlo.WhileOp | None = original
         super().__init__(original.operation.clone(ip=ir.InsertionPoint(original)).opview)
         for block in (self.condition, self.body):
-            with keeping_call_sources(block, source):
-                inline_calls_in_block(block)
+            inline_with_sources(block, source)
             self.erase_unused(op.opview for op in block.operations)
 
     @property

@@ -13,8 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from hlopass.dialect_utils.ir.call_graph import CallGraph
-from hlopass.dialect_utils.ir.calls import resolve_callee
-from hlopass.dialect_utils.ir.inlining import is_inlinable
+from hlopass.dialect_utils.ir.inlining import inline_calls_in_block
 from hlopass.dialect_utils.ir.ops import ancestors
 from hlopass.passes.collective_pipeline.survey import LoopSurvey
 
@@ -55,40 +54,15 @@ class SourceLocator:
             op.operation.location = original
 
 
-@contextmanager
-def keeping_call_sources(block: ir.Block, fallback: ir.Location) -> Iterator[None]:
-    """Wrap `inline_calls(block)`, so that each inlined op without a source line gets the line of its call.
+def inline_with_sources(block: ir.Block, fallback: ir.Location) -> None:
+    """Inline the calls in `block`, and give each of its ops that has no source line the line of its call.
 
     `fallback` serves for an op that has no call with a source line around it.
     """
-    locations = _locations_after_inlining(block, fallback)
-    yield
     *ops, _terminator = block.operations
-    for op, location in zip(ops, locations, strict=True):
-        op.operation.location = location
-
-
-def _locations_after_inlining(block: ir.Block, fallback: ir.Location) -> list[ir.Location]:
-    """Return the completed location of each op that `block` will hold after `inline_calls`, but for its terminator."""
-    locations = []
-    symbol_tables: dict[ir.OpView, ir.SymbolTable] = {}
-    # A stack of ops, each with the location of its call and the functions that are being inlined around it.
-    pending: list[tuple[ir.OpView, ir.Location, frozenset[ir.OpView]]] = []
-
-    def push_ops(block: ir.Block, call_location: ir.Location, active: frozenset[ir.OpView]) -> None:
-        *ops, _terminator = block.operations
-        pending.extend((op.opview, call_location, active) for op in reversed(ops))
-
-    push_ops(block, fallback, frozenset())
-    while pending:
-        op, call_location, active = pending.pop()
-        location = _with_source(op.location, call_location)
-        function = resolve_callee(op, symbol_tables) if isinstance(op, func.CallOp) else None
-        if function is not None and function not in active and is_inlinable(op, function):
-            push_ops(function.regions[0].blocks[0], location, active | {function})
-        else:
-            locations.append(location)
-    return locations
+    for op in ops:
+        op.operation.location = _with_source(op.location, fallback)
+    inline_calls_in_block(block, relocate=_with_source)
 
 
 def _with_source(location: ir.Location, source: ir.Location) -> ir.Location:

@@ -19,7 +19,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from hlopass.dialect_utils import Tensor, replace_op
-from hlopass.dialect_utils.ir.inlining import inline_calls_in_block
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, match_reducer, short_name
 from hlopass.dialect_utils.loops.loop import is_annotation
 from hlopass.dialect_utils.sharding.mesh import Axes, Mesh, MeshSharding, count_shards, merge_axes
@@ -30,7 +29,7 @@ from hlopass.passes.collective_pipeline.formatting import (
     constant_scalar,
     is_formatting,
 )
-from hlopass.passes.collective_pipeline.locations import keeping_call_sources
+from hlopass.passes.collective_pipeline.locations import inline_with_sources
 from hlopass.passes.collective_pipeline.loop_rewrite import LoopRewrite
 from hlopass.passes.collective_pipeline.partial_sums import ShardedSumTable
 from hlopass.passes.collective_pipeline.sharded_sum import ShardedSum
@@ -41,8 +40,7 @@ def add_placeholders(rewrite: LoopRewrite, table: ShardedSumTable) -> None:
     for region in rewrite.loop.ops:
         if not isinstance(region, sdy.ManualComputationOp) or FRONTEND_ATTRIBUTES in region.attributes:
             continue
-        with keeping_call_sources(region.body.blocks[0], region.location):
-            inline_calls_in_block(region.body.blocks[0])
+        inline_with_sources(region.body.blocks[0], region.location)
         # The region's results share this list. Reading the attribute again for each would take quadratic time.
         out_shardings = list(sdy.TensorShardingPerValueAttr(region.out_shardings).shardings)
         for result in region.results:

@@ -29,7 +29,7 @@ from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic
 from hlopass.passes.lib.conv.problem.task import Problem
-from hlopass.passes.lib.cpu.fusion.spelling import number_of
+from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of
 from hlopass.passes.lib.cpu.kernels.convolutions import conv_kernel_calls
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -102,7 +102,7 @@ def _propose(
     """Return the proposal to replace a product by a kernel, or None if no kernel is known to beat XLA on it."""
     problem = layer.problem
     conv = problem.conv
-    dtype = number_of(layer.operands[0])
+    dtype = dtype_of(layer.operands[0])
     # The rows, the input features and the output features. A weight gradient has the input features as its batch.
     sizes = conv.windows[0].size, conv.batch * conv.inputs, conv.outputs
     gemm = _gemm_lowering(problem, dtype, run) if takes_wide else None
@@ -161,7 +161,7 @@ def _read_dense_layer(op: ir.OpView, *, takes_wide: bool) -> _DenseLayer | None:
     result = op.results[0]
     if not all(map(has_static_shape, operands)) or is_opted_out(op):
         return None
-    if tuple(map(number_of, (*operands, result))) not in _TYPES:
+    if tuple(map(dtype_of, (*operands, result))) not in _TYPES:
         return None
     numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
     # XLA folds a transpose into its own product, and would have to store it for a kernel.

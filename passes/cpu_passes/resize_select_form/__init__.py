@@ -19,7 +19,7 @@ from hlopass.dialect_utils.ir.dead_code import replace_values
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes, find_ops, is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.cpu_passes.resize_select_form.read import Resize, find_matmul_resizes, read_nearest_resize
-from hlopass.passes.lib.cpu.fusion.spelling import computed_in, number_of
+from hlopass.passes.lib.cpu.fusion.tensor_types import compute_dtype_for, dtype_of
 from hlopass.passes.lib.cpu.kernels.resize import ResizeKernel, band_footprint
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -133,10 +133,10 @@ def _list_forms(resize: Resize, run: Run) -> list[_ResizeForm]:
     ]
 
     # A kernel must either compute in the source's type, or be able to convert that type as it loads it.
-    dtype = number_of(resize.source)
+    dtype = dtype_of(resize.source)
     machine = Machine.for_width(run._context.vector_bits) if target_of(run).is_native else None
-    if machine and (dtype == computed_in(dtype) or machine.can_load(dtype)):
-        build_step = functools.partial(_build_kernel_call, computed_in(dtype), machine.bits)
+    if machine and (dtype == compute_dtype_for(dtype) or machine.can_load(dtype)):
+        build_step = functools.partial(_build_kernel_call, compute_dtype_for(dtype), machine.bits)
         seconds = sum(map(op_costs.kernel_resize, steps))
         forms.append(_ResizeForm("a generated kernel for each axis", seconds, build_step, kernel_calls=len(steps)))
     return sorted(forms, key=lambda form: form.seconds)

@@ -22,7 +22,7 @@ from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.evaluator import UnknownValueError
 from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_op, is_safe_to_replace, match_reducer, only_user
-from hlopass.passes.lib.cpu.fusion.spelling import number_of
+from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of
 
 # The most by which a resize may enlarge or shrink an axis.
 _MAX_FACTOR = 32
@@ -152,9 +152,9 @@ def read_nearest_resize(op: ir.OpView, constants: Constants, is_large: IsLarge) 
 def _adds_floats_to_zeros(scatter: ir.OpView, constants: Constants) -> bool:
     """Return whether a scatter adds its updates into a float tensor of zeros, as the gradient of a gather does."""
     operand = scatter.operands[0]
-    if match_reducer(scatter) != "stablehlo.add" or number_of(operand) != number_of(scatter.results[0]):
+    if match_reducer(scatter) != "stablehlo.add" or dtype_of(operand) != dtype_of(scatter.results[0]):
         return False
-    return number_of(operand) in ("bf16", "f16", "f32", "f64") and constants.uniform(operand) == 0
+    return dtype_of(operand) in ("bf16", "f16", "f32", "f64") and constants.uniform(operand) == 0
 
 
 def _differ_by_whole_factor(one: int, other: int) -> bool:

@@ -107,7 +107,9 @@ class Run:
         default_factory=dict, init=False, repr=False, compare=False
     )
     """The cache of `shared_shardings`."""
-    _before_rewrite: Callable[[], object] = field(default=lambda: None, init=False, repr=False, compare=False)
+    _before_rewrite: Callable[[], object] = field(
+        default_factory=lambda: lambda: None, init=False, repr=False, compare=False
+    )
     """A callback that `rewrote` runs. The runner uses it to note the program's entry shardings before the first
     edit.
     """

@@ -7,8 +7,9 @@ import pytest
 from guarded import GuardedRunner
 from scipy import special
 
-from hlopass.passes.lib.cpu.kernels.loop_fusion import WHOLE, LoopFusionKernel
+from hlopass.passes.lib.cpu.kernels.loop_fusion import FULL_SIZE, LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import host
+from hlopass.passes.lib.cpu.runtime.stored_graphs import decode_graph
 
 # Each row has an opcode, the function in float64 and in JAX, and a range in which its results are normal numbers.
 FUNCTIONS = [
@@ -20,7 +21,9 @@ FUNCTIONS = [
 
 
 def computed(words, x):
-    return GuardedRunner(LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (WHOLE,), ("0", *words), (WHOLE,)))(x)
+    return GuardedRunner(
+        LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (FULL_SIZE,), decode_graph(["0", *words]), (FULL_SIZE,))
+    )(x)
 
 
 @pytest.mark.parametrize(("word", "exact", "stock", "low", "high"), FUNCTIONS)

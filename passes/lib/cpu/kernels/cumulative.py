@@ -33,7 +33,7 @@ class CumulativeKernel(Kernel):
     is_backwards: bool
     """Whether the scan starts from the last element."""
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:

@@ -36,7 +36,7 @@ class PadKernel(Kernel):
     axes: tuple[AxisMap, ...]
     """A map for each of the source's leading dimensions. The remaining dimensions are copied as they are."""
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:

@@ -90,7 +90,7 @@ class _WindowLoops:
 
     dtype: str
     bits: int
-    takes_narrow: ClassVar[bool] = True
+    accepts_16_bit: ClassVar[bool] = True
 
     @property
     @abstractmethod

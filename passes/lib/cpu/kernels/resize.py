@@ -36,7 +36,7 @@ class ResizeKernel(Kernel):
     From 4 to 8 elements, with 2 taps and a shift of -1, the outputs start at inputs 0, 0, 0, 1, 1, 2, 2 and 2.
     """
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:

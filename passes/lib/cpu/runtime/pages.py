@@ -16,8 +16,8 @@ Only the program's own memory may be advised, so an interval must be within one 
 so if they overlap, or if one ends where the other starts and that is inside a page: a large allocation is set off from
 the next by a header or a page boundary. A gap is never bridged, however small, and advice is rounded inwards to pages.
 
-The Python here runs once, to emit that code. Its `RuntimeInt` and `Index` values stand for integers of the emitted function,
-so each operator on them emits an instruction.
+The Python here runs once, to emit that code. Its `RuntimeInt` and `Index` values stand for integers of the emitted
+function, so each operator on them emits an instruction.
 """
 
 from __future__ import annotations

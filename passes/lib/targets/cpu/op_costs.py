@@ -19,7 +19,7 @@ from typing import NamedTuple
 from hlopass.dialect_utils.conv.convolution import Windows, is_trivial
 from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
 from hlopass.dialect_utils.tensor.sizes import ceil_div
-from hlopass.passes.lib.cpu.codegen.expression import FUNCTIONS
+from hlopass.passes.lib.cpu.elementwise import TRANSCENDENTALS
 
 _NS = 1e-9
 # The time to read or write one float32 in a pass over a tensor.
@@ -168,7 +168,7 @@ def arithmetic(count: int, words: Sequence[str], is_kernel: bool) -> float:
     """Return the time of some elementwise ops on `count` elements, beyond reading and writing, in a kernel or
     in XLA.
     """
-    functions, roundings = (sum(word in kind for word in words) for kind in (FUNCTIONS, HALF_FLOATS))
+    functions, roundings = (sum(word in kind for word in words) for kind in (TRANSCENDENTALS, HALF_FLOATS))
     each = 0.012 * _NS * len(words) + FUNCTION_SECONDS * functions + 0.04 * _NS * roundings
     return count * (each if is_kernel else each + FUNCTION_SAVING * functions + 0.05 * _NS * roundings)
 

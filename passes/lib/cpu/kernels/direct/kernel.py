@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Condition, Index, Value, delinearize, index_min
 from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
 from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Finisher
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, TileEpilogue
 from hlopass.passes.lib.cpu.kernels.direct.panel import BlockBounds, WeightPanel
 from hlopass.passes.lib.cpu.kernels.direct.prefetch import prefetch_ahead
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, Schedule
@@ -26,13 +26,13 @@ class DirectConvKernel(Kernel):
     schedule: Schedule
     epilogue: Epilogue = field(default_factory=Epilogue)
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:
         """Return the sizes of the input, the weights, the epilogue's operands, and all partial results together."""
         x, weights, y = map(self.schedule.problem.count, self.schedule.problem.orders)
-        return [x, weights, *(spread.count for spread in self.epilogue.spreads), y * self.schedule.parts]
+        return [x, weights, *(broadcast.count for broadcast in self.epilogue.broadcasts), y * self.schedule.parts]
 
     @property
     def flops(self) -> int:
@@ -59,7 +59,7 @@ class _DirectTask:
         self._epilogue = epilogue
         self._vectors = vectors
         self._code = code = vectors.code
-        x, weights, *self._epilogue_operands, y = map(code.buffer, range(3 + len(epilogue.spreads)))
+        x, weights, *self._epilogue_operands, y = map(code.buffer, range(3 + len(epilogue.broadcasts)))
         self._buffers = [x, weights, y]
         self._task = delinearize(code.task, schedule.task_grid)
         self._panel = WeightPanel(schedule, vectors, weights)
@@ -85,7 +85,7 @@ class _DirectTask:
         code = self._code
         bounds = self._block_bounds(block)
         is_first = schedule.block_count == schedule.parts or block < self._first_block + 1
-        applies_epilogue = bool(self._epilogue.program) and block > self._end_block - 2
+        applies_epilogue = not self._epilogue.is_empty and block > self._end_block - 2
         first_strip, end_strip = _piece_range(self._task["strips"], schedule.strips_per_task, schedule.strip_count)
         first_tile, end_tile = _piece_range(chunk, schedule.tiles_per_chunk, schedule.tile_count)
 
@@ -132,13 +132,15 @@ class _DirectTask:
         The task's first block overwrites the result, and later ones add to it. The last applies any epilogue.
         """
         tile = DirectTile(self._schedule, self._vectors, self._panel.strides, origin, width)
-        finisher = Finisher(self._epilogue, self._schedule, self._vectors, self._epilogue_operands, origin, width)
-        self._code.when(applies_epilogue, lambda: finisher.prefetch(tile.rows))
+        tile_epilogue = TileEpilogue(
+            self._epilogue, self._schedule, self._vectors, self._epilogue_operands, origin, width
+        )
+        self._code.when(applies_epilogue, lambda: tile_epilogue.prefetch(tile.rows))
         sums = tile.accumulate(self._buffers[INPUT], weights, bounds)
         store = TileStore(self._schedule, self._vectors, sums, origin, tile.rows, width, is_first)
         self._code.if_else(
             applies_epilogue,
-            lambda: store.emit(self._partial_result, finisher.finish, is_long=finisher.is_long),
+            lambda: store.emit(self._partial_result, tile_epilogue.finish, is_long=tile_epilogue.is_long),
             lambda: store.emit(self._partial_result),
         )
 

@@ -70,7 +70,7 @@ class GemmGradientKernel(Kernel):
     rounding: str = ""
     """`bf16` or `f16` if a result that is stored as float32 is first rounded to that dtype, and otherwise empty."""
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:

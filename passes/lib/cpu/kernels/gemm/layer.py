@@ -10,7 +10,7 @@ import numpy as np
 
 from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
 from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Spread
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, OperandBroadcast
 from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerTask, ZeroSkippingLayerTask
 from hlopass.passes.lib.cpu.kernels.gemm.microkernel import GemmBlocking
 from hlopass.passes.lib.cpu.kernels.gemm.positions import TAP_WEIGHTS, layer_task_grid, tap_offsets
@@ -29,7 +29,7 @@ class GemmConvKernel(Kernel):
     """Whether the weights were packed at compile time, and so arrive as `pack_weights` returns them."""
     epilogue: Epilogue = field(default_factory=Epilogue)
 
-    takes_narrow = True
+    accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:
@@ -39,7 +39,7 @@ class GemmConvKernel(Kernel):
         if self.is_packed:
             # The features in which the last panel overlaps the one before are stored twice.
             weights = weights // problem.conv.outputs * self.blocking.panel_count * self.blocking.panel_width
-        return [x, weights, *(spread.count for spread in self.epilogue.spreads), y]
+        return [x, weights, *(broadcast.count for broadcast in self.epilogue.broadcasts), y]
 
     @property
     def flops(self) -> int:
@@ -62,14 +62,14 @@ class GemmConvKernel(Kernel):
         taps, tap_blocks, features, feature_blocks = cast(tuple[int, ...], ReductionSplit.plan(self.blocking))
         return taps * features / (tap_blocks * feature_blocks)
 
-    def suits(self, spread: Spread) -> bool:
+    def suits(self, broadcast: OperandBroadcast) -> bool:
         """Return whether the epilogue can read an operand that is broadcast like this.
 
         For each row, the operand must have either a value for every output feature, or one value for them all.
         """
-        if spread.count == 1:
+        if broadcast.count == 1:
             return True
-        run_length = spread.count if spread.repeats == 1 else spread.repeats
+        run_length = broadcast.count if broadcast.repeats == 1 else broadcast.repeats
         return run_length % self.blocking.problem.conv.outputs == 0
 
     def pack_weights(self, weights: np.ndarray) -> np.ndarray:

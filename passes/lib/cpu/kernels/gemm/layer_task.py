@@ -29,7 +29,7 @@ from hlopass.passes.lib.cpu.codegen.code import (
     index_select,
 )
 from hlopass.passes.lib.cpu.codegen.expression import evaluate
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, Spread
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, OperandBroadcast
 from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, GemmBlocking, Microkernel
 from hlopass.passes.lib.cpu.kernels.gemm.positions import (
     ROW_INPUT,
@@ -77,7 +77,7 @@ class LayerTask:
         problem = blocking.problem
         input_strides, weight_strides, result_strides = problem.strides
         self._result_size = problem.count(problem.result_order)
-        x, self._weights, *self._epilogue_operands, self._y = map(code.buffer, range(3 + len(epilogue.spreads)))
+        x, self._weights, *self._epilogue_operands, self._y = map(code.buffer, range(3 + len(epilogue.broadcasts)))
 
         # The tables of rows and taps.
         tables = position_tables(problem, examples, blocking.tiles_per_chunk)
@@ -398,24 +398,24 @@ class LayerTask:
         vectors = self._vectors
         row_start = self._row_entry(row, ROW_RESULT) + self._y_offset
 
-        def operand_offset(spread: Spread) -> Index:
-            if spread.repeats > 1 or spread.count == 1:
+        def operand_offset(broadcast: OperandBroadcast) -> Index:
+            if broadcast.repeats > 1 or broadcast.count == 1:
                 # The operand has one value for the whole row.
-                return row_start // spread.repeats % spread.count
-            if spread.count == self._blocking.problem.conv.outputs:
+                return row_start // broadcast.repeats % broadcast.count
+            if broadcast.count == self._blocking.problem.conv.outputs:
                 return column
-            return column + (row_start if spread.count == self._result_size else row_start % spread.count)
+            return column + (row_start if broadcast.count == self._result_size else row_start % broadcast.count)
 
         result = vectors.at(self._y, row_start + column)
-        pairs = zip(self._epilogue_operands, self._epilogue.spreads, strict=True)
-        return result, [vectors.at(operand, operand_offset(spread)) for operand, spread in pairs]
+        pairs = zip(self._epilogue_operands, self._epilogue.broadcasts, strict=True)
+        return result, [vectors.at(operand, operand_offset(broadcast)) for operand, broadcast in pairs]
 
     def _prefetch_result(self, row: Index, column: Index) -> None:
         """Prefetch one row of a tile's result, and of each epilogue operand that is as large, such as a residual."""
         result, operands = self._result_pointers(row, column)
         self._vectors.prefetch(result, self._blocking.panel_width)
-        for operand, spread in zip(operands, self._epilogue.spreads, strict=True):
-            if spread.count == self._result_size:
+        for operand, broadcast in zip(operands, self._epilogue.broadcasts, strict=True):
+            if broadcast.count == self._result_size:
                 self._vectors.prefetch(operand, self._blocking.panel_width)
 
     def _store_row(self, slot: Value, row_in_tile: Index, row: Index, column: Index) -> None:
@@ -429,12 +429,12 @@ class LayerTask:
             """Load an operand of the epilogue. Operand 0 is the convolution."""
             if index == 0:
                 return self._microkernel.load_slot_row(slot, row_in_tile)
-            spread = epilogue.spreads[index - 1]
-            varies_with_features = spread.repeats == 1 and spread.count > 1
+            broadcast = epilogue.broadcasts[index - 1]
+            varies_with_features = broadcast.repeats == 1 and broadcast.count > 1
             pointer = operands[index - 1]
             return vectors.load(pointer) if varies_with_features else vectors.broadcast(pointer)
 
-        vectors.store(evaluate(vectors, epilogue.program or ["0"], leaf), y)
+        vectors.store(evaluate(vectors, epilogue.graph_or_identity, leaf), y)
 
 
 class ZeroSkippingLayerTask(LayerTask):
