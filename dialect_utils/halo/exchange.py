@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
 from hlopass.dialect_utils.halo.routes import (
     OWN,
     HaloRoute,
@@ -23,9 +22,10 @@ from hlopass.dialect_utils.halo.routes import (
     strips_for,
     terms_of,
 )
-from hlopass.dialect_utils.halo.shards import Shards, dynamic_slice, take
+from hlopass.dialect_utils.halo.shards import CurrentShard, dynamic_slice, take
 from hlopass.dialect_utils.indexing.axis import AxisMap
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange
 
 
 class _ExchangeBuffer(NamedTuple):
@@ -48,7 +48,7 @@ class HaloConsumer:
         return axis in self.routes and axis not in self.pools and self.routes[axis].is_remote
 
 
-def serve(x: Tensor, readers: Sequence[HaloConsumer], shards: Shards) -> dict[Hashable, Tensor]:
+def serve(x: Tensor, readers: Sequence[HaloConsumer], shards: CurrentShard) -> dict[Hashable, Tensor]:
     """One axis is exchanged after the other, so corners come along, but only if some reader needs two axes."""
     served, waiting = {}, []
     for reader in readers:
@@ -87,14 +87,14 @@ def serve(x: Tensor, readers: Sequence[HaloConsumer], shards: Shards) -> dict[Ha
     return served | serve(x, [reader for reader in waiting if reader.key not in served], shards)
 
 
-def redealt(x: Tensor, axis: int, held: TileRange, wanted: TileRange, shards: Shards) -> Tensor:
+def reshard_dimension(x: Tensor, axis: int, held: TileRange, wanted: TileRange, shards: CurrentShard) -> Tensor:
     """For one reader, along one axis. What lies outside the shards is zero."""
     length = held.step * held.shards
     found = route_for(held, False, AxisMap.identity(length), RequiredRange(wanted, range(length), is_filled=True))
     return serve(x, [HaloConsumer(None, ir.Location.current, {axis: found})], shards)[None]
 
 
-def _finish(x: Tensor, reader: HaloConsumer, shards: Shards) -> Tensor:
+def _finish(x: Tensor, reader: HaloConsumer, shards: CurrentShard) -> Tensor:
     for axis, route in sorted(reader.routes.items(), key=lambda item: item[1].size / x.shape[item[0]]):
         strips, starts = reader.pools.get(axis, _ExchangeBuffer())
         x = _assemble({number: (x, start) for number, start in starts.items()}, axis, route, strips, shards)
@@ -102,7 +102,7 @@ def _finish(x: Tensor, reader: HaloConsumer, shards: Shards) -> Tensor:
 
 
 def _receive(
-    x: Tensor, axis: int, routes: list[HaloRoute], shards: Shards
+    x: Tensor, axis: int, routes: list[HaloRoute], shards: CurrentShard
 ) -> tuple[tuple[Strip, ...], dict[int, Tensor]]:
     """The strips, and by their numbers what they bring, with `x` in its place among them."""
     strips, held = tuple(strips_for(tuple(dict.fromkeys(routes)))), routes[0].held
@@ -122,7 +122,7 @@ def _receive(
 _Pieces = Mapping[int, tuple[Tensor, int]]
 
 
-def _assemble(pieces: _Pieces, axis: int, route: HaloRoute, strips: tuple[Strip, ...], shards: Shards) -> Tensor:
+def _assemble(pieces: _Pieces, axis: int, route: HaloRoute, strips: tuple[Strip, ...], shards: CurrentShard) -> Tensor:
     if (segments := segments_of(route, strips)) is None:
         return _gathered(pieces, axis, route, strips, shards)
     like, segments = pieces[OWN][0], _joined(segments, pieces)
@@ -169,7 +169,7 @@ def _joined(segments: list[Segment], pieces: _Pieces) -> list[Segment]:
     return found
 
 
-def _gathered(pieces: _Pieces, axis: int, route: HaloRoute, strips: tuple[Strip, ...], shards: Shards) -> Tensor:
+def _gathered(pieces: _Pieces, axis: int, route: HaloRoute, strips: tuple[Strip, ...], shards: CurrentShard) -> Tensor:
     """By a table of indices for each term of a cell's sum. Index 0 is a zero."""
     sources = list(dict.fromkeys(source for source, _ in pieces.values()))
     origins = dict(zip(sources, np.cumsum([1, *(source.shape[axis] for source in sources)]), strict=False))

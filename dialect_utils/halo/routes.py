@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange, overlap
 from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
+from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange, overlap
 
 # Past these, a table of indices makes less code than slices and selections do.
 _MOST_KINDS, _MOST_SEGMENTS = 8, 40

@@ -9,16 +9,16 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
 from hlopass.dialect_utils.ir.dtypes import index_type
 from hlopass.dialect_utils.sharding.manual_region import Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.sizes import rounded
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange
 
 
-class Shards:
+class CurrentShard:
     def __init__(self, devices: Devices, index: Callable[[Axes], Tensor]) -> None:
         """`index` gives the device's place along some axes, as a scalar of 32 bits."""
         self.devices, self.index = devices, index

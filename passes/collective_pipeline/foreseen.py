@@ -8,7 +8,6 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
@@ -16,10 +15,11 @@ from hlopass.dialect_utils.sharding.manual_region import BORDER, Devices
 from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import IndexMap
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.sites import GATHERS
 from hlopass.passes.lib.sharding_rules import layout, rule_for
-from hlopass.passes.lib.sharding_rules.rule import NoRule
+from hlopass.passes.lib.sharding_rules.rule import NoRuleError
 
 # Their operands reach the ops inside them as they are.
 _HOLDERS = {"while", "case", "if", "optimization_barrier", "func.call", "composite", "sdy.manual_computation"}
@@ -39,7 +39,7 @@ class Foresight:
         self._shardings, self.constants = shardings, Constants(CallGraph(module))
         self._gathers: list[tuple[int, MeshSharding]] = []
 
-    def is_cut(self, value: ir.Value, axis: int | None = None) -> bool:
+    def is_sharded(self, value: ir.Value, axis: int | None = None) -> bool:
         counts = self._shardings.shard_counts(value) or [1] * value.type.rank
         return max(counts, default=1) > 1 if axis is None else counts[axis] > 1
 
@@ -79,9 +79,11 @@ class Foresight:
             return
         try:
             rule = (
-                layout.identity(op.operands[0]) if short_name(op) == "sdy.sharding_constraint" else rule_for(op, self)
+                layout.identity_rule(op.operands[0])
+                if short_name(op) == "sdy.sharding_constraint"
+                else rule_for(op, self)
             )
-        except NoRule:
+        except NoRuleError:
             return
         if len(rule.operands) != len(operands):
             return

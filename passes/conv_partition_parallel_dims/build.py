@@ -13,16 +13,16 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.conv.op import build_convolution
 from hlopass.dialect_utils.conv.words import keep_role
-from hlopass.dialect_utils.halo.exchange import redealt
-from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
-from hlopass.dialect_utils.halo.shards import Shards
-from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, reach
+from hlopass.dialect_utils.halo.exchange import reshard_dimension
+from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.ir.calls import copy_ops
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
 from hlopass.dialect_utils.sharding.manual_region import Devices, Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange
+from hlopass.dialect_utils.tiling.windows import TiledTaps, convolve_tiled_taps, input_footprint
 from hlopass.passes.conv_partition_parallel_dims.plan import INPUT, KERNEL, RESULT, PartitionPlan
 from hlopass.passes.conv_partition_parallel_dims.reversal import erase_if_unused, plan_reversals
 from hlopass.passes.lib.conv.forms.lowerings.base import precision_config
@@ -71,7 +71,7 @@ def localize(op: stablehlo.ConvolutionOp, plan: PartitionPlan, devices: Devices,
 
         def body(*blocks: Tensor) -> Tensor:
             named = dict(zip(operands, blocks, strict=True))
-            shards = Shards(devices, lambda axes: named[str(axes)].reshape(()))
+            shards = CurrentShard(devices, lambda axes: named[str(axes)].reshape(()))
             copies: dict[ir.Value, ir.Value] = {}
             copy_ops(constant, copies)
             if constant:
@@ -113,7 +113,9 @@ def _constant_ops(value: ir.Value) -> list[ir.OpView]:
     return []
 
 
-def _with_halos(op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, kernel: Tensor, shards: Shards) -> Tensor:
+def _with_halos(
+    op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, kernel: Tensor, shards: CurrentShard
+) -> Tensor:
     """From even shares, to even shares."""
 
     def place(role: int, index: int) -> tuple[int, TileRange]:
@@ -122,19 +124,24 @@ def _with_halos(op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, ker
         )
 
     for index, loop in plan.halos.items():
-        x = redealt(x, *place(INPUT, index), reach(plan.conv.windows[index], index in plan.cut_taps).span(loop), shards)
+        x = reshard_dimension(
+            x,
+            *place(INPUT, index),
+            input_footprint(plan.conv.windows[index], index in plan.cut_taps).tensor_tiles(loop),
+            shards,
+        )
         if index in plan.cut_taps:
-            kernel = redealt(kernel, *place(KERNEL, index), loop, shards)
+            kernel = reshard_dimension(kernel, *place(KERNEL, index), loop, shards)
     cut = {}
     for index in sorted(plan.halos.keys() & plan.cut_taps):
         # The kernel has been reversed already.
         window = replace(plan.conv.windows[index], reversed=False)
-        taps = RequiredRange(plan.halos[index], range(window.taps), is_once=True)
-        cut[index] = CutTaps(window, taps, place(INPUT, index)[0], place(KERNEL, index)[0])
-    y = convolve_cut_taps(x, kernel, cut, functools.partial(_convolve, op, plan), shards)
+        taps = RequiredRange(plan.halos[index], range(window.taps), owner_only=True)
+        cut[index] = TiledTaps(window, taps, place(INPUT, index)[0], place(KERNEL, index)[0])
+    y = convolve_tiled_taps(x, kernel, cut, functools.partial(_convolve, op, plan), shards)
     for index in plan.halos.keys() - plan.cut_taps:
         axis, even = place(RESULT, index)
-        y = redealt(y, axis, plan.halos[index], even, shards)
+        y = reshard_dimension(y, axis, plan.halos[index], even, shards)
     return y
 
 

@@ -10,10 +10,10 @@ from functools import cached_property, partial
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.halo.ranges import TileRange
-from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
+from hlopass.dialect_utils.tiling.ranges import TileRange
+from hlopass.dialect_utils.tiling.windows import input_footprint, local_window
 from hlopass.passes.lib.conv.problem.factors import Factor, Factored, Placement, factor
 from hlopass.passes.lib.conv.problem.task import Precision
 
@@ -55,7 +55,9 @@ class PartitionPlan:
             if index in self.axes and index not in self.parallel:
                 of_taps = index in self.cut_taps
                 even = TileRange.even(self.axes[index], window.taps if of_taps else window.output)
-                found[index] = TileRange(even.axes, step := rounded(even.step, reach(window, of_taps).period), 0, step)
+                found[index] = TileRange(
+                    even.axes, step := rounded(even.step, input_footprint(window, of_taps).step_multiple), 0, step
+                )
         return found
 
     @cached_property
@@ -139,7 +141,7 @@ class PartitionPlan:
             total += math.prod(self.block(RESULT, self.cuts(RESULT))) * (1 if is_scattered else 2)
         block = dict(zip(self.tensors[INPUT].factors, self.block(INPUT, self.cuts(INPUT)), strict=True))
         widths = {
-            index: reach(self.conv.windows[index], index in self.cut_taps).span(loop).size
+            index: input_footprint(self.conv.windows[index], index in self.cut_taps).tensor_tiles(loop).size
             for index, loop in self.halos.items()
         }
         return total + sum(math.prod(block.values()) * max(0, width / block[i] - 1) for i, width in widths.items())

@@ -14,11 +14,11 @@ from hlopass.passes.lib.manager.options import ACCELERATORS
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run, shared_shardings
 from hlopass.passes.lib.targets import target_for
-from hlopass.passes.space_partition import control
+from hlopass.passes.space_partition import control_flow
 from hlopass.passes.space_partition.blocks import partition_block
-from hlopass.passes.space_partition.deep import unroll_stencils
+from hlopass.passes.space_partition.context import ModuleContext
+from hlopass.passes.space_partition.deep_halos import unroll_stencils
 from hlopass.passes.space_partition.outcome import PartitionOutcome
-from hlopass.passes.space_partition.program import ModuleContext
 from hlopass.passes.space_partition.survey import (
     SPATIAL,
     contested_result,
@@ -72,7 +72,7 @@ def space_partition(
     if halo_trips > 1:
         unroll_stencils(draft, halo_trips)
     for loop in find_ops(draft, stablehlo.WhileOp):
-        for number in control.invariants_of(loop):
+        for number in control_flow.invariants_of(loop):
             loop.results[number].replace_all_uses_with(loop.operands[number])
     fence = target_for(run.platform).fencer(draft)
     stock = ModuleShardings(draft, on_accelerator=run.platform in ACCELERATORS)

@@ -17,14 +17,14 @@ from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.ir.reshapes import keeps_elements
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.sharding_rules import layout
-from hlopass.passes.lib.sharding_rules.rule import Facts
+from hlopass.passes.lib.sharding_rules.rule import RuleContext
 
 # For each axis, the sizes of the axes that it is split into.
 _Splits = list[list[int]]
 
 
 class Aliases:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: RuleContext) -> None:
         self._facts = facts
         self.sources: dict[ir.Value, ir.Value] = {}
 

@@ -9,15 +9,15 @@ from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.sharding_rules.rule import Kind
-from hlopass.passes.space_partition import communication_cost, control, remarks
-from hlopass.passes.space_partition.choice import RegionSelection, choose
-from hlopass.passes.space_partition.cuts import is_outgrown
-from hlopass.passes.space_partition.gathers import Gathers, place_gathers
+from hlopass.passes.space_partition import communication_cost, control_flow, remarks
+from hlopass.passes.space_partition.context import ModuleContext
+from hlopass.passes.space_partition.gather_placement import Gathers, place_gathers
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node
 from hlopass.passes.space_partition.outcome import Note, PartitionOutcome
-from hlopass.passes.space_partition.program import ModuleContext
+from hlopass.passes.space_partition.propagation import is_outgrown
 from hlopass.passes.space_partition.reader import GraphReader
 from hlopass.passes.space_partition.regions import Rewriter
+from hlopass.passes.space_partition.selection import RegionSelection, choose
 
 
 def partition_block(block: ir.Block, program: ModuleContext, outcome: PartitionOutcome, runs: int = 1) -> None:
@@ -50,7 +50,7 @@ def partition_block(block: ir.Block, program: ModuleContext, outcome: PartitionO
     )
 
     for step in graph.steps:
-        if step.reason and step in choice.staying and is_op(step.op, *control.OPS):
+        if step.reason and step in choice.staying and is_op(step.op, *control_flow.OPS):
             for region in step.op.regions:
                 partition_block(region.blocks[0], program, outcome, runs * communication_cost.runs_of_regions(step.op))
     if first is not None:

@@ -8,13 +8,13 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.halo import exchange
-from hlopass.dialect_utils.halo.ranges import IndexMap, RequiredRange
 from hlopass.dialect_utils.halo.routes import route_for
-from hlopass.dialect_utils.halo.shards import Shards
+from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op, replace_op
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import IndexMap, RequiredRange
 from hlopass.passes.lib.conv.target import Fence
 from hlopass.passes.lib.sharding_rules.rule import Kind, LocalOp
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node, ShardedValue, View, Wants
@@ -22,7 +22,7 @@ from hlopass.passes.space_partition.plan import frame_of, is_pointwise, is_wante
 
 
 class Builder:
-    def __init__(self, shards: Shards, fence: Fence) -> None:
+    def __init__(self, shards: CurrentShard, fence: Fence) -> None:
         self._shards, self._fence = shards, fence
         self._served: dict[ShardedValue, dict[Hashable, Tensor]] = {}
         self._lazy: dict[Hashable, Tensor] = {}

@@ -25,8 +25,8 @@ from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.dialect_utils.sharding.mesh import count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.windows.read import windows_of
+from hlopass.passes.space_partition.context import ModuleContext
 from hlopass.passes.space_partition.graph import View
-from hlopass.passes.space_partition.program import ModuleContext
 from hlopass.passes.space_partition.survey import near_axes
 
 # Where one of these loses a mesh axis, each device fills in its part of the result, and an all-reduce adds them up.

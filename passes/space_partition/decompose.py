@@ -21,7 +21,7 @@ from hlopass.dialect_utils.tensor.control import select
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.windows.cumulative import Cumulative
 from hlopass.dialect_utils.windows.reducers import REDUCERS, combine, identity
-from hlopass.passes.lib.sharding_rules.rule import Facts, NoRule
+from hlopass.passes.lib.sharding_rules.rule import NoRuleError, RuleContext
 
 _NOT_KNOWN = "its indices along a sharded dimension are not constants of a regular pattern"
 
@@ -31,7 +31,7 @@ class Speller:
         {"chlo.scan", "concatenate", "dot_general", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "scatter"}
     )
 
-    def __init__(self, facts: Facts, evaluator: Evaluator, bands: Bands) -> None:
+    def __init__(self, facts: RuleContext, evaluator: Evaluator, bands: Bands) -> None:
         self._facts, self._evaluator, self._bands = facts, evaluator, bands
         self.boxes: dict[ir.OpView, dict[int, range]] = {}
         """For each update that has been spelt, the cells outside which its result equals its first operand."""
@@ -93,7 +93,7 @@ class Speller:
 
     def _number(self, value: ir.Value) -> int:
         if (found := self._evaluator.integer(Cursor(self._facts.constants.graph, value))) is None:
-            raise NoRule(_NOT_KNOWN)
+            raise NoRuleError(_NOT_KNOWN)
         return found
 
     def _indexed(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
@@ -116,7 +116,7 @@ class Speller:
                 return spread if self._facts.is_zero(x.value) else x + spread
             is_written = taking.written()
         except Unknown:
-            raise NoRule(_NOT_KNOWN) from None
+            raise NoRuleError(_NOT_KNOWN) from None
         spread = taking.scatter(updates)
         return select(is_written, spread if name == "set" else combine(name, x, spread), x)
 
@@ -139,11 +139,11 @@ class Speller:
 def _combiner(op: ir.OpView) -> str:
     block = op.regions[0].blocks[0]
     if op.operands[0].type != op.results[0].type:
-        raise NoRule("it combines in another type")
+        raise NoRuleError("it combines in another type")
     if len(block.operations) == 1 and block.operations[0].operands[0] == block.arguments[1]:
         return "set"
     if (name := (reducer(op) or "").removeprefix("stablehlo.")) not in REDUCERS:
-        raise NoRule("it does not set, add, multiply or take an extreme")
+        raise NoRuleError("it does not set, add, multiply or take an extreme")
     return name
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.halo.ranges import DimSharding, RequiredRange, TileRange
 from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
 from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
-from hlopass.passes.lib.sharding_rules.rule import Rule
+from hlopass.dialect_utils.tiling.ranges import DimSharding, RequiredRange, TileRange
+from hlopass.passes.lib.sharding_rules.rule import ShardingRule
 
 Cuts = tuple[DimSharding | None, ...]
 Wants = tuple[RequiredRange, ...]
@@ -117,7 +117,7 @@ class Node:
 
 @dataclass(eq=False, kw_only=True)
 class Computed(Node):
-    rule: Rule
+    rule: ShardingRule
     cuts: dict[Hashable, DimSharding]
     """Of the rule's factors."""
     scattered: dict[int, DimSharding] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.halo.ranges import DimSharding, IndexMap, RequiredRange, TileRange, hull, overlap
+from hlopass.dialect_utils.tiling.ranges import DimSharding, IndexMap, RequiredRange, TileRange, hull, overlap
 from hlopass.passes.lib.sharding_rules.rule import Factor, Kind
 from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node, View, Wants, longest
 

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Mapping
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import DimSharding
 from hlopass.dialect_utils.ir.calls import has_effect, inputs, nested_ops
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, is_numeric, is_op, is_opted_out, reducer, short_name
 from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.sharding.manual_region import BORDER
+from hlopass.dialect_utils.tiling.ranges import DimSharding
 from hlopass.passes.lib.sharding_rules import layout, rule_for, updates
-from hlopass.passes.lib.sharding_rules.rule import NO_RULE, NoRule
-from hlopass.passes.space_partition import control, cuts
+from hlopass.passes.lib.sharding_rules.rule import NO_RULE, NoRuleError
+from hlopass.passes.space_partition import control_flow, propagation
 from hlopass.passes.space_partition.aliases import Aliases
-from hlopass.passes.space_partition.computing import compute
+from hlopass.passes.space_partition.compute_nodes import compute
+from hlopass.passes.space_partition.context import ModuleContext
 from hlopass.passes.space_partition.decompose import Speller
 from hlopass.passes.space_partition.graph import BlockOp, Cuts, Graph, Node, ShardedValue, View
-from hlopass.passes.space_partition.program import ModuleContext
 from hlopass.passes.space_partition.survey import far_axes
 from hlopass.passes.space_partition.views import as_edge, as_view
 
@@ -49,7 +49,7 @@ class GraphReader:
                 self._visit(op)
                 self._check_far(op)
                 self._compare_with_xla(step)
-            except NoRule as error:
+            except NoRuleError as error:
                 self._leave(step, str(error))
 
     def body(self, block: ir.Block, given: Mapping[int, Cuts], invariants: Mapping[int, ir.Value]) -> GraphReader:
@@ -71,7 +71,7 @@ class GraphReader:
                 held, source = self._given(value), None
             else:
                 source = self._outer.view(outer := self._invariants.get(value, value))
-                held = ShardedValue(value, cuts.entering(source.cuts, source.shape, self.program.hint(outer)))
+                held = ShardedValue(value, propagation.entering(source.cuts, source.shape, self.program.hint(outer)))
             self.graph.captures[held], self.graph.views[value] = source, held.view
         return self.graph.views[value]
 
@@ -105,7 +105,7 @@ class GraphReader:
 
     def _given(self, value: ir.Value) -> ShardedValue:
         if not is_numeric(value) or (hint := self.program.hint(value)) is None:
-            raise NoRule("an operand's shape or sharding is not known")
+            raise NoRuleError("an operand's shape or sharding is not known")
         shape = value.type.shape
         return ShardedValue(
             value, tuple(DimSharding.even(axes * all(shape), size) for axes, size in zip(hint, shape, strict=True))
@@ -116,13 +116,13 @@ class GraphReader:
         for value in inputs(step.op):
             try:
                 step.read.append(self.view(value))
-            except NoRule:
+            except NoRuleError:
                 continue
         for result in step.op.results:
             self.graph.views.pop(result, None)
             try:
                 held = self._given(result)
-            except NoRule:
+            except NoRuleError:
                 self.program.unknown.add(result)
                 continue
             step.given.append(held)
@@ -141,15 +141,15 @@ class GraphReader:
                 and not is_lost
                 and self.program.spatial_axes.isdisjoint(part.name for part in cut.axes)
             ):
-                raise NoRule("it moves whole shards, along a mesh axis that no halo crosses")
+                raise NoRuleError("it moves whole shards, along a mesh axis that no halo crosses")
 
     def _compare_with_xla(self, step: BlockOp) -> None:
         """A convolution keeps its grid sharded, where XLA may give way to sharded weights."""
         for result in filter(self.is_cut, step.op.results):
-            if (hint := self.program.sharding(result)) and not cuts.agrees(self.view(result), hint.dimensions):
+            if (hint := self.program.sharding(result)) and not propagation.agrees(self.view(result), hint.dimensions):
                 is_layer = is_op(step.op, stablehlo.ConvolutionOp) and any(node.is_spatial for node in step.nodes)
                 if not is_layer and self._astray.isdisjoint(step.op.operands):
-                    raise NoRule(cuts.DISAGREE)
+                    raise NoRuleError(propagation.DISAGREE)
                 self._astray.add(result)
 
     def _visit(self, op: ir.OpView) -> None:
@@ -157,9 +157,9 @@ class GraphReader:
         if self._as_edge(op) or self._by_alias(op):
             return
         if not self.program.unknown.isdisjoint(op.operands):
-            raise NoRule("an operand's shape or sharding is not known")
-        if is_op(op, *control.OPS):
-            control.read(op, self)
+            raise NoRuleError("an operand's shape or sharding is not known")
+        if is_op(op, *control_flow.OPS):
+            control_flow.read(op, self)
         elif short_name(op) == "sdy.sharding_constraint":
             self._constrain(op)
         elif not self._move(op) and not self._spell(op):
@@ -167,33 +167,33 @@ class GraphReader:
 
     def _check(self, op: ir.OpView) -> None:
         if BORDER in op.attributes:
-            raise NoRule("")
+            raise NoRuleError("")
         if is_opted_out(op):
-            raise NoRule("it was traced inside hlopass.leave_alone()")
+            raise NoRuleError("it was traced inside hlopass.leave_alone()")
         if FRONTEND_ATTRIBUTES in op.attributes:
-            raise NoRule("it has XLA metadata")
+            raise NoRuleError("it has XLA metadata")
         if not self.program.on_host.isdisjoint((*op.operands, *op.results)):
-            raise NoRule("a value lies in the host's memory")
+            raise NoRuleError("a value lies in the host's memory")
         if not len(op.results) or not all(map(is_numeric, (*op.operands, *op.results))):
-            raise NoRule("it has no result, or a value that is no tensor of numbers with a static shape")
-        is_plain = len(op.regions) and not is_op(op, *control.OPS)
+            raise NoRuleError("it has no result, or a value that is no tensor of numbers with a static shape")
+        is_plain = len(op.regions) and not is_op(op, *control_flow.OPS)
         for inner in nested_ops(op) if is_plain else [op]:
             name = inner.operation.name
             is_annotation = name.startswith("sdy.") and not (inner == op and name == "sdy.sharding_constraint")
             if has_effect(inner) or is_annotation or name in COLLECTIVES or short_name(inner) in _OPAQUE:
-                raise NoRule(NO_RULE)
+                raise NoRuleError(NO_RULE)
         if is_plain and set(inputs(op)) - set(op.operands):
-            raise NoRule(NO_RULE)
+            raise NoRuleError(NO_RULE)
 
     def _constrain(self, op: ir.OpView) -> None:
         view, hint = self.view(op.operands[0]), self.program.hint(op.result)
         pairs = list(zip(view.cuts, hint, strict=True)) if hint is not None else None
         if pairs is None or any(cut and cut.axes != axes for cut, axes in pairs):
-            raise NoRule("it asks for another sharding")
+            raise NoRuleError("it asks for another sharding")
         if all(cut or not axes for cut, axes in pairs) and any(view.cuts):
             self.graph.views[op.result] = view
         else:
-            self.name(compute(self, op, layout.identity(op.operands[0]), [op.result]))
+            self.name(compute(self, op, layout.identity_rule(op.operands[0]), [op.result]))
 
     def _as_edge(self, op: ir.OpView) -> bool:
         """The copies of an edge are made from a value that is cut, through some that need not be."""
@@ -206,10 +206,12 @@ class GraphReader:
         if len(op.results) == 1 and any(map(self.is_cut, op.operands)) and (view := as_view(op, self, self.view)):
             self.graph.views[op.results[0]] = view
             pairs = zip(view.cuts, view.shape, strict=True)
-            is_outgrown = not self.expects_crops and any(cut and cuts.is_outgrown(cut, size) for cut, size in pairs)
+            is_outgrown = not self.expects_crops and any(
+                cut and propagation.is_outgrown(cut, size) for cut, size in pairs
+            )
             if is_outgrown and len({use.owner for use in op.results[0].uses}) > 1:
                 # It is sharded anew just once, where each reader would otherwise put a copy together.
-                self.name(compute(self, op, layout.identity(op.results[0]), [op.results[0]]))
+                self.name(compute(self, op, layout.identity_rule(op.results[0]), [op.results[0]]))
             return True
         return False
 
@@ -223,7 +225,7 @@ class GraphReader:
             if spelt is None:
                 return False
             self._visit_all(made, spelt.value, op.results[0])
-        except NoRule:
+        except NoRuleError:
             return False
         if spelt.value.type == op.results[0].type and spelt.value in self.graph.views:
             self.graph.views[op.results[0]] = self.view(spelt.value)
@@ -236,7 +238,7 @@ class GraphReader:
         for op in made:
             try:
                 self._visit(op)
-            except NoRule:
+            except NoRuleError:
                 if op.results[0] != spelt or spelt not in sources:
                     raise
         if spelt in sources or spelt.type != result.type:
@@ -255,7 +257,7 @@ class GraphReader:
             return False
         self._visit_all(made, spelt.value, op.results[0])
         if not self.is_cut(spelt.value) and any(map(wanted, range(spelt.rank))):
-            self.name(compute(self, op, layout.identity(spelt.value), [op.results[0]]))
+            self.name(compute(self, op, layout.identity_rule(spelt.value), [op.results[0]]))
         else:
             self.graph.views[op.results[0]] = self.view(spelt.value)
             self._update_in_place(op, spelt.value)

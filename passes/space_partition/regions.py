@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass.dialect_utils.halo.ranges import TileRange
-from hlopass.dialect_utils.halo.shards import Shards
+from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.ir.calls import inputs, remap
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.sharding.manual_region import Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import TileRange
 from hlopass.passes.space_partition.build import Builder
-from hlopass.passes.space_partition.choice import RegionSelection
+from hlopass.passes.space_partition.context import ModuleContext
 from hlopass.passes.space_partition.graph import BlockOp, Computed, Graph, ShardedValue
-from hlopass.passes.space_partition.program import ModuleContext
+from hlopass.passes.space_partition.selection import RegionSelection
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Rewriter:
 
     def __init__(self, program: ModuleContext, graph: Graph, choice: RegionSelection, location: ir.Location) -> None:
         self._program, self._graph, self._choice, self._location = program, graph, choice, location
-        self._builder = Builder(Shards(program.devices, self._index), program.fence)
+        self._builder = Builder(CurrentShard(program.devices, self._index), program.fence)
         self._region = _Region(program.new_block(), location)
         self._order: list[ir.OpView | _Region] = []
         self._waiting: list[ir.OpView] = []

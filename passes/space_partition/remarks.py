@@ -9,11 +9,11 @@ from jax.extend.mlir.dialects import func
 
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.sharding.mesh import count_shards
-from hlopass.passes.space_partition.choice import RegionSelection
 from hlopass.passes.space_partition.communication_cost import shard_bytes
+from hlopass.passes.space_partition.context import ModuleContext
 from hlopass.passes.space_partition.graph import BlockOp, Control, Graph
 from hlopass.passes.space_partition.outcome import Note
-from hlopass.passes.space_partition.program import ModuleContext
+from hlopass.passes.space_partition.selection import RegionSelection
 from hlopass.passes.space_partition.survey import near_axes
 
 

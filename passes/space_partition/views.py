@@ -10,13 +10,13 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.indexing.axis import AxisMap
 from hlopass.dialect_utils.indexing.read import joined, repeated_or_summed
 from hlopass.dialect_utils.ir.ops import short_name
-from hlopass.passes.lib.sharding_rules.rule import Facts
+from hlopass.passes.lib.sharding_rules.rule import RuleContext
 from hlopass.passes.space_partition.graph import View
 
 _MOST_STRETCHES = 32
 
 
-def as_view(op: ir.OpView, facts: Facts, view: Callable[[ir.Value], View]) -> View | None:
+def as_view(op: ir.OpView, facts: RuleContext, view: Callable[[ir.Value], View]) -> View | None:
     """Of an op with an operand that is cut."""
     name, shape = short_name(op), op.results[0].type.shape
     if name == "slice" and set(op.strides) <= {1}:
@@ -53,7 +53,7 @@ def _rereads(indices: AxisMap) -> bool:
     return any(first[1] >= second[0] for first, second in itertools.pairwise(ends))
 
 
-def as_edge(value: ir.Value, facts: Facts, view: Callable[[ir.Value], View]) -> View | None:
+def as_edge(value: ir.Value, facts: RuleContext, view: Callable[[ir.Value], View]) -> View | None:
     """The copies of an edge in a pad, or their sum in its gradient."""
     if not (found := repeated_or_summed(value, facts.constants)) or not facts.is_cut(found[0]):
         return None

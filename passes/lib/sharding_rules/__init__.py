@@ -7,25 +7,25 @@ from collections.abc import Callable
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.ops import short_name
-from hlopass.passes.lib.sharding_rules import layout, sums, windows
-from hlopass.passes.lib.sharding_rules.rule import Facts, Rule
+from hlopass.passes.lib.sharding_rules import layout, reductions, windows
+from hlopass.passes.lib.sharding_rules.rule import RuleContext, ShardingRule
 
-_RULES: dict[str, Callable[[ir.OpView, Facts], Rule]] = {
+_RULES: dict[str, Callable[[ir.OpView, RuleContext], ShardingRule]] = {
     "broadcast_in_dim": layout.broadcast,
     "concatenate": layout.concatenation,
     "constant": layout.constant,
     "convolution": windows.convolution,
-    "dot_general": sums.product,
+    "dot_general": reductions.product,
     "dynamic_slice": layout.dynamic_slice,
     "dynamic_update_slice": layout.dynamic_update,
-    "gather": sums.gather,
+    "gather": reductions.gather,
     "iota": layout.iota,
     "pad": layout.pad,
-    "reduce": sums.reduction,
+    "reduce": reductions.reduction,
     "reduce_window": windows.sliding,
     "reshape": layout.reshape,
     "reverse": layout.along_others,
-    "scatter": sums.scatter,
+    "scatter": reductions.scatter,
     "select_and_scatter": windows.routed,
     "slice": layout.strided,
     "sort": layout.along_others,
@@ -33,9 +33,9 @@ _RULES: dict[str, Callable[[ir.OpView, Facts], Rule]] = {
 }
 
 
-def rule_for(op: ir.OpView, facts: Facts) -> Rule:
+def rule_for(op: ir.OpView, facts: RuleContext) -> ShardingRule:
     """An op of another kind can only run whole."""
     if layout.is_pointwise(op):
         return layout.pointwise(op)
     rule = _RULES.get(short_name(op))
-    return rule(op, facts) if rule else Rule(list(op.operands), {})
+    return rule(op, facts) if rule else ShardingRule(list(op.operands), {})

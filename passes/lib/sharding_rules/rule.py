@@ -9,16 +9,16 @@ from typing import NamedTuple, Protocol
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.halo.ranges import IndexMap, TileRange
-from hlopass.dialect_utils.halo.shards import Shards
+from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import IndexMap, TileRange
 
 NO_RULE = "there is no rule for it along a sharded dimension"
 
 
-class NoRule(Exception):
+class NoRuleError(Exception):
     """The op is left to XLA, for this reason."""
 
 
@@ -61,7 +61,7 @@ class LocalOp:
     """Those that are cut."""
     shape: list[int]
     """Of the first result."""
-    shards: Shards
+    shards: CurrentShard
 
     def copy(self, **attributes: Sequence[int] | ir.Attribute) -> list[Tensor]:
         op = self.op.operation.clone().opview
@@ -77,7 +77,7 @@ class LocalOp:
 
 
 @dataclass(frozen=True)
-class Rule:
+class ShardingRule:
     """A dimension that no factor touches must be whole."""
 
     operands: Sequence[ir.Value]
@@ -96,7 +96,7 @@ class Rule:
     has_windows: bool = False
 
 
-class Facts(Protocol):
+class RuleContext(Protocol):
     """What is known where an op stands."""
 
     constants: Constants

@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import DimSharding, overlap
 from hlopass.dialect_utils.ir.dtypes import index_type
 from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import DimSharding, overlap
 from hlopass.passes.lib.sharding_rules.layout import alike
-from hlopass.passes.lib.sharding_rules.rule import LocalOp, Rule
+from hlopass.passes.lib.sharding_rules.rule import LocalOp, ShardingRule
 
 Box = Mapping[int, range]
 # An update of more than this share of a shard is a selection over all of it, which XLA fuses with its neighbours.
@@ -40,7 +40,7 @@ def small_boxes(box: Box, shape: Sequence[int], cuts: Sequence[DimSharding | Non
     return [dict(enumerate(ranges)) for ranges in itertools.product(*pieces)] if share <= _MOST_SHARE else []
 
 
-def in_place(old: ir.Value, new: ir.Value, box: Box) -> Rule:
+def in_place(old: ir.Value, new: ir.Value, box: Box) -> ShardingRule:
     """Returns the rule that writes the cells of `new` inside `box` into `old`.
 
     All shards run one program, so each writes the same strip of itself. Where the strip is not in the box, it writes
@@ -66,4 +66,4 @@ def in_place(old: ir.Value, new: ir.Value, box: Box) -> Rule:
         starts = [Tensor.full((), cells.start, index_type(*x.shape)).value for cells in strip.values()]
         return [Tensor(stablehlo.dynamic_update_slice(x.value, patch.value, starts))]
 
-    return Rule([old, new], alike([old, new], range(old.type.rank)), build, boxes={1: box})
+    return ShardingRule([old, new], alike([old, new], range(old.type.rank)), build, boxes={1: box})

@@ -11,14 +11,14 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.conv.convolution import Window, is_trivial
 from hlopass.dialect_utils.conv.op import build_convolution, read_convolution, why_untouchable
 from hlopass.dialect_utils.conv.words import keep_role
-from hlopass.dialect_utils.halo.ranges import IndexMap, RequiredRange, TileRange
-from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps, local_window, reach
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import IndexMap, RequiredRange, TileRange
+from hlopass.dialect_utils.tiling.windows import TiledTaps, convolve_tiled_taps, input_footprint, local_window
 from hlopass.dialect_utils.windows.cumulative import Cumulative
 from hlopass.dialect_utils.windows.read import Windowed, read, windows_of
 from hlopass.dialect_utils.windows.reducers import computed_in
 from hlopass.passes.lib.sharding_rules.layout import alike
-from hlopass.passes.lib.sharding_rules.rule import Factor, Facts, Kind, LocalOp, NoRule, Rule, plain
+from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, LocalOp, NoRuleError, RuleContext, ShardingRule, plain
 
 # With the taps cut, each device holds all outputs. There may be as many as taps, or this many.
 _FEW_OUTPUTS = 32
@@ -30,9 +30,9 @@ def _local(window: Window, factor: Factor, loop: TileRange) -> Window:
     return local_window(window, loop, factor.kind is Kind.SUMMED)
 
 
-def convolution(op: ir.OpView, facts: Facts) -> Rule:
+def convolution(op: ir.OpView, facts: RuleContext) -> ShardingRule:
     if reason := why_untouchable(op):
-        raise NoRule(reason)
+        raise NoRuleError(reason)
     conv, layout = read_convolution(op)
     (x_batch, *x_space, x_features), (y_batch, *y_space, y_features) = layout.input, layout.result
     *taps, inputs, outputs = layout.kernel
@@ -53,14 +53,14 @@ def convolution(op: ir.OpView, facts: Facts) -> Rule:
         if facts.is_cut(op.rhs, tap) or (is_cut and w.taps > w.output):
             if not w.reversed and w.output <= max(w.taps, _FEW_OUTPUTS):
                 factors[index] = Factor(
-                    w.taps, {0: (x, reach(w, of_taps=True)), 1: (tap, IndexMap())}, None, Kind.SUMMED
+                    w.taps, {0: (x, input_footprint(w, of_taps=True)), 1: (tap, IndexMap())}, None, Kind.SUMMED
                 )
         elif is_cut and w.stride == 1 and w.output > w.size * w.input_dilation:
             # The gradient of a layer on a padded input. Its overlaps travel with the gradient of the padding.
             link = IndexMap(w.input_dilation, w.low - w.span + 1, w.low)
             factors[index] = Factor(w.size, {0: (x, IndexMap())}, (y, link), Kind.SPREAD)
         else:
-            factors[index] = Factor(w.output, {0: (x, reach(w))}, (y, IndexMap()))
+            factors[index] = Factor(w.output, {0: (x, input_footprint(w))}, (y, IndexMap()))
 
     def build(site: LocalOp) -> list[Tensor]:
         if not site.loops:
@@ -75,18 +75,20 @@ def convolution(op: ir.OpView, facts: Facts) -> Rule:
             return y
 
         cut = {
-            index: CutTaps(
+            index: TiledTaps(
                 w, RequiredRange(site.loops[index], range(w.taps), is_once=True), x_space[index], taps[index]
             )
             for index, w in enumerate(conv.windows)
             if index in site.loops and factors[index].kind is Kind.SUMMED
         }
-        return [convolve_cut_taps(site.operands[0], site.operands[1], cut, convolve, site.shards)]
+        return [convolve_tiled_taps(site.operands[0], site.operands[1], cut, convolve, site.shards)]
 
-    return Rule(list(op.operands), factors, build, {0: None, 1: None}, is_heavy=True, is_product=True, has_windows=True)
+    return ShardingRule(
+        list(op.operands), factors, build, {0: None, 1: None}, is_heavy=True, is_product=True, has_windows=True
+    )
 
 
-def sliding(op: ir.OpView, facts: Facts) -> Rule:
+def sliding(op: ir.OpView, facts: RuleContext) -> ShardingRule:
     operands, count = list(op.operands), len(op.results)
     found = read(op, facts.constants, absorb=True)
     if isinstance(found, Windowed):
@@ -96,7 +98,7 @@ def sliding(op: ir.OpView, facts: Facts) -> Rule:
     else:
         windows = windows_of(op)
     factors: dict[Hashable, Factor] = {
-        axis: Factor(w.output, dict.fromkeys(range(count), (axis, reach(w))), (axis, IndexMap()))
+        axis: Factor(w.output, dict.fromkeys(range(count), (axis, input_footprint(w))), (axis, IndexMap()))
         for axis, w in enumerate(windows)
         # Only an identity can stand for padding.
         if isinstance(found, Windowed) or (max(w.low, w.high) <= 0 and w.input_dilation == 1)
@@ -111,10 +113,10 @@ def sliding(op: ir.OpView, facts: Facts) -> Rule:
         return site.copy(padding=_padding(local))
 
     fills = {0: None if facts.is_zero(operands[-1]) else 1} if isinstance(found, Windowed) else {}
-    return Rule(operands, factors, build, fills, is_heavy=True, has_windows=True)
+    return ShardingRule(operands, factors, build, fills, is_heavy=True, has_windows=True)
 
 
-def _running(operands: list[ir.Value], running: Cumulative, reducer: str) -> Rule:
+def _running(operands: list[ir.Value], running: Cumulative, reducer: str) -> ShardingRule:
     factors = alike(operands, range(operands[0].type.rank))
     factors[running.axis] = factors[running.axis]._replace(kind=Kind.RUNNING)
 
@@ -125,10 +127,10 @@ def _running(operands: list[ir.Value], running: Cumulative, reducer: str) -> Rul
         y = running.as_cumsum(x.convert(computed_in(x.element_type).to_ir()), reducer)
         return [running.across(y, reducer, shards.devices, loop.axes, shards.index(loop.axes)).convert(x.element_type)]
 
-    return Rule(operands, factors, build, {0: 1}, is_heavy=True, has_windows=True)
+    return ShardingRule(operands, factors, build, {0: 1}, is_heavy=True, has_windows=True)
 
 
-def routed(op: ir.OpView, facts: Facts) -> Rule:
+def routed(op: ir.OpView, facts: RuleContext) -> ShardingRule:
     """Of the gradient of a pool. Each shard routes the gradients of its own windows."""
     windows, is_sum = windows_of(op), isinstance(read(op, facts.constants, absorb=False), Windowed)
     factors: dict[Hashable, Factor] = {}
@@ -136,9 +138,9 @@ def routed(op: ir.OpView, facts: Facts) -> Rule:
         if is_trivial(w):
             factors[axis] = plain(w.size, {0: axis, 1: axis}, axis)
         elif is_sum:
-            link = reach(w)
+            link = input_footprint(w)
             factors[axis] = Factor(w.output, {0: (axis, link), 1: (axis, IndexMap())}, (axis, link), Kind.SPREAD)
-    return Rule(list(op.operands), factors, fills={1: None}, is_heavy=True, has_windows=True)
+    return ShardingRule(list(op.operands), factors, fills={1: None}, is_heavy=True, has_windows=True)
 
 
 def _padding(windows: Sequence[Window]) -> ir.Attribute:

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from hlopass.dialect_utils.halo.ranges import DimSharding, IndexMap, RequiredRange, TileRange
 from hlopass.dialect_utils.halo.routes import route_for, strips_for
-from hlopass.dialect_utils.halo.windows import tap_segments
 from hlopass.dialect_utils.indexing.axis import AxisMap as Indices
 from hlopass.dialect_utils.sharding.mesh import Axis
+from hlopass.dialect_utils.tiling.ranges import DimSharding, IndexMap, RequiredRange, TileRange
+from hlopass.dialect_utils.tiling.windows import tap_segments
 
 
 def axes(shards):

@@ -8,7 +8,7 @@ from jax import lax
 from space_checks import assert_right, field, has_region, placed, reasons
 
 from benchmarks.sharding.space.grids import convolve
-from hlopass.passes.space_partition import blocks, gathers
+from hlopass.passes.space_partition import blocks, gather_placement
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "no_early_gathers")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles", "no_early_gathers")
 @pytest.fixture
 def no_early_gathers(monkeypatch):
     """A region takes in all that it can, so that no price keeps an op from its guard."""
-    monkeypatch.setattr(blocks, "place_gathers", lambda *_: gathers.Gathers())
+    monkeypatch.setattr(blocks, "place_gathers", lambda *_: gather_placement.Gathers())
 
 
 def shifted(u):

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.ir.ops import is_op, short_name
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
-from hlopass.passes.lib.sharding_rules import sums
-from hlopass.passes.lib.sharding_rules.rule import NO_RULE, Factor, Kind, NoRule, Rule
-from hlopass.passes.space_partition import cuts
+from hlopass.dialect_utils.tiling.ranges import IndexMap
+from hlopass.passes.lib.sharding_rules import reductions
+from hlopass.passes.lib.sharding_rules.rule import NO_RULE, Factor, Kind, NoRuleError, ShardingRule
+from hlopass.passes.space_partition import propagation
 from hlopass.passes.space_partition.graph import Computed, View
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _SIMPLE = {"abs", "add", "and", "clamp", "compare", "concatenate", "convert", "m
 _SIMPLE |= {"negate", "not", "or", "pad", "select", "subtract", "xor"}
 
 
-def compute(reader: GraphReader, op: ir.OpView, rule: Rule, results: Sequence[ir.Value]) -> Computed:
+def compute(reader: GraphReader, op: ir.OpView, rule: ShardingRule, results: Sequence[ir.Value]) -> Computed:
     views = [_fitted(reader, op, rule, number, results[0]) for number in range(len(rule.operands))]
     is_cut = any(any(view.held.cuts) for view in views)
     depth = 1 + max((view.held.node.depth for view in views if view.held.node), default=0)
@@ -39,20 +39,22 @@ def compute(reader: GraphReader, op: ir.OpView, rule: Rule, results: Sequence[ir
         if work <= _MOST_REPEATED_OPS or not _is_shared(results[0], reader):
             return _added(reader, Computed(op=op, views=views, depth=depth, work=work, rule=rule, cuts={}), results)
     if rule.is_product:
-        number, axes = cuts.in_the_way(rule, views)
+        number, axes = propagation.in_the_way(rule, views)
         if axes:
-            views[number] = _changed(reader, op, sums.gathering(rule.operands[number], axes), views[number])
+            views[number] = _changed(reader, op, reductions.gathering(rule.operands[number], axes), views[number])
     hint, shape = reader.program.hint(results[0], is_needed=not is_cut), results[0].type.shape
-    loops = cuts.cut_loops(rule, views, hint, expects_crop=reader.expects_crops)
+    loops = propagation.cut_loops(rule, views, hint, expects_crop=reader.expects_crops)
     # XLA shards a stack of probes only because each probe lies on one shard.
     if not loops and not is_op(op, stablehlo.DynamicUpdateSliceOp):
         # No device may compute the whole of what XLA would shard, such as the second result of a random generator.
         hints = (reader.program.hint(result, is_needed=False) for result in results[1:])
         if any(map(_is_sharded, [hint, *hints], (result.type.shape for result in results))):
-            raise NoRule(NO_RULE)
+            raise NoRuleError(NO_RULE)
     if loops and not all(all(value.type.shape) for value in (*rule.operands, *results)):
-        raise NoRule("a tensor is empty")
-    node = Computed(op=op, views=views, rule=rule, cuts=loops, scattered=cuts.scattered(rule, loops, shape, hint))
+        raise NoRuleError("a tensor is empty")
+    node = Computed(
+        op=op, views=views, rule=rule, cuts=loops, scattered=propagation.scattered(rule, loops, shape, hint)
+    )
     node.is_spatial = rule.has_windows and any(_reaches(rule.factors[name]) for name in loops if name != "groups")
     return _added(reader, node, results)
 
@@ -79,7 +81,7 @@ def _reaches(factor: Factor) -> bool:
     return factor.kind in (Kind.RUNNING, Kind.SPREAD) or any(link != IndexMap() for _, link in factor.operands.values())
 
 
-def _fitted(reader: GraphReader, op: ir.OpView, rule: Rule, number: int, result: ir.Value) -> View:
+def _fitted(reader: GraphReader, op: ir.OpView, rule: ShardingRule, number: int, result: ir.Value) -> View:
     """An operand, whole along each axis that the rule cannot cut."""
     view = reader.view(value := rule.operands[number])
     free = {factor.operands[number][0] for factor in rule.factors.values() if number in factor.operands}
@@ -92,22 +94,22 @@ def _fitted(reader: GraphReader, op: ir.OpView, rule: Rule, number: int, result:
     if not (axes := [axis for axis, cut in enumerate(view.held.cuts) if cut and axis not in free]):
         return view
     if any(view.shape[axis] != 1 for axis in axes) or not all(view.shape):
-        raise NoRule(NO_RULE)
-    collected = _changed(reader, op, sums.collection(value, axes), view)
+        raise NoRuleError(NO_RULE)
+    collected = _changed(reader, op, reductions.collection(value, axes), view)
     # In a loop, `collective-pipeline` can then collect it once for all trips.
     reader.graph.steps[-1].nodes[-1].is_spatial = reader.is_body
     return collected
 
 
-def _changed(reader: GraphReader, op: ir.OpView, rule: Rule, view: View) -> View:
+def _changed(reader: GraphReader, op: ir.OpView, rule: ShardingRule, view: View) -> View:
     """The same tensor, as `rule` shards it."""
-    node = Computed(op=op, views=[view], rule=rule, cuts=cuts.cut_loops(rule, [view], None))
+    node = Computed(op=op, views=[view], rule=rule, cuts=propagation.cut_loops(rule, [view], None))
     return _added(reader, node, rule.operands).results[0].view
 
 
 def _added(reader: GraphReader, node: Computed, results: Sequence[ir.Value]) -> Computed:
     factors = (node.rule.factors[name] for name in node.cuts)
     partial = frozenset(factor.result[0] for factor in factors if factor.result and factor.kind is Kind.SPREAD)
-    made = ((value, enumerate(cuts.result_cuts(node.rule, node.cuts, value.type.rank))) for value in results)
+    made = ((value, enumerate(propagation.result_cuts(node.rule, node.cuts, value.type.rank))) for value in results)
     reader.add(node, ((value, tuple(node.scattered.get(a, cut) for a, cut in each)) for value, each in made), partial)
     return node

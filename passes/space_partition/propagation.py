@@ -6,11 +6,11 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from hlopass.dialect_utils.halo.ranges import DimSharding
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.dialect_utils.sharding.mesh import Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
-from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, NoRule, Rule
+from hlopass.dialect_utils.tiling.ranges import DimSharding
+from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, NoRuleError, ShardingRule
 from hlopass.passes.space_partition.graph import Cuts, View, longest
 
 # Shards may overlap by a quarter of their step, or by this many cells, before they are made longer.
@@ -23,7 +23,7 @@ DISAGREE = "its operands and its result are sharded differently"
 
 
 def cut_loops(
-    rule: Rule, views: Sequence[View], hint: Dimensions | None, *, expects_crop: bool = False
+    rule: ShardingRule, views: Sequence[View], hint: Dimensions | None, *, expects_crop: bool = False
 ) -> dict[Hashable, DimSharding]:
     """`hint` is XLA's sharding of the result, which cuts the loops that no operand does.
 
@@ -54,7 +54,7 @@ def _from_operands(factor: Factor, views: Sequence[View], operands: list[Cuts]) 
     if not offers:
         return None
     if len({cut.axes for _, cut in offers}) > 1:
-        raise NoRule(DISAGREE)
+        raise NoRuleError(DISAGREE)
     most, first = max(reversed(offers), key=lambda offer: offer[0])
     lows = [cut.low for cells, cut in offers if cut.step == first.step and 2 * cells >= most]
     return replace(first, low=sum(lows) // len(lows))
@@ -73,7 +73,7 @@ def balanced(cut: DimSharding, length: int, is_heavy: bool, is_apart: bool = Fal
     if not is_long and not is_short:
         return cut
     if is_scattered(cut, length):
-        raise NoRule("it would deal a few shards out to many devices, or the reverse")
+        raise NoRuleError("it would deal a few shards out to many devices, or the reverse")
     return DimSharding(cut.axes, even)
 
 
@@ -92,7 +92,7 @@ def is_scattered(cut: DimSharding, length: int) -> bool:
     return min(max(min(cut.step, length) / even, even / cut.step), shards) > _MOST_PARTNERS
 
 
-def in_the_way(rule: Rule, views: Sequence[View]) -> tuple[int, list[int]]:
+def in_the_way(rule: ShardingRule, views: Sequence[View]) -> tuple[int, list[int]]:
     """The smaller operand of a product, such as sharded weights, and its axes whose cuts clash with the other's."""
     small = min(range(2), key=lambda number: math.prod(views[number].shape))
     ours, theirs = views[small].held.cuts, views[1 - small].held.cuts
@@ -105,7 +105,7 @@ def in_the_way(rule: Rule, views: Sequence[View]) -> tuple[int, list[int]]:
 
 
 def scattered(
-    rule: Rule, loops: dict[Hashable, DimSharding], shape: Sequence[int], hint: Dimensions | None
+    rule: ShardingRule, loops: dict[Hashable, DimSharding], shape: Sequence[int], hint: Dimensions | None
 ) -> dict[int, DimSharding]:
     """The axes of the result along which XLA would have each device keep only a share of a sum."""
     summed = [axis for name, cut in loops.items() if rule.factors[name].kind is Kind.SUMMED for axis in cut.axes]
@@ -117,7 +117,7 @@ def scattered(
     return found
 
 
-def result_cuts(rule: Rule, loops: dict[Hashable, DimSharding], rank: int) -> Cuts:
+def result_cuts(rule: ShardingRule, loops: dict[Hashable, DimSharding], rank: int) -> Cuts:
     cuts: list[DimSharding | None] = [None] * rank
     for name, cut in loops.items():
         if result := rule.factors[name].result:
@@ -139,7 +139,7 @@ def entering(cuts: Cuts, shape: Sequence[int], hint: Dimensions | None) -> Cuts:
 def check_apart(cuts: Sequence[DimSharding | None]) -> None:
     axes = [axis for cut in cuts if cut for axis in cut.axes]
     if len(_names(axes)) < len(axes):
-        raise NoRule(DISAGREE)
+        raise NoRuleError(DISAGREE)
 
 
 def agrees(view: View, hint: Dimensions) -> bool:

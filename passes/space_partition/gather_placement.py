@@ -21,8 +21,8 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.passes.space_partition.communication_cost import exit_bytes, gathered_bytes, may_abort, stock_traffic
+from hlopass.passes.space_partition.context import ModuleContext
 from hlopass.passes.space_partition.graph import BlockOp, Graph
-from hlopass.passes.space_partition.program import ModuleContext
 
 _SOURCE, _SINK = 0, 1
 # SciPy takes capacities of 32 bits. Bytes are scaled so that all of them together stay under this.

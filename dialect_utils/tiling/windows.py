@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.halo.ranges import IndexMap, RequiredRange, TileRange
-from hlopass.dialect_utils.halo.shards import Shards
+from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import IndexMap, RequiredRange, TileRange
 
 
-def reach(window: Window, of_taps: bool = False) -> IndexMap:
+def input_footprint(window: Window, of_taps: bool = False) -> IndexMap:
     """From an output, or from a tap, to the inputs that it reads."""
     step, extent = (window.stride, window.span - 1)
     if of_taps:
@@ -25,12 +25,12 @@ def reach(window: Window, of_taps: bool = False) -> IndexMap:
 
 def local_window(window: Window, loop: TileRange, of_taps: bool = False) -> Window:
     """For the outputs or the taps of `loop`, on the inputs that they reach."""
-    cells = (link := reach(window, of_taps)).span(loop)
+    cells = (link := input_footprint(window, of_taps)).span(loop)
     local = replace(window, size=cells.size, low=cells.low * link.over - loop.low * link.times - link.first)
     return replace(local, taps=loop.size).with_output(window.output) if of_taps else local.with_output(loop.size)
 
 
-class CutTaps(NamedTuple):
+class TiledTaps(NamedTuple):
     """A dimension of a convolution along which each shard has some of the taps, and the inputs that they reach."""
 
     window: Window
@@ -55,12 +55,12 @@ def tap_segments(taps: RequiredRange) -> dict[TileRange, list[int]]:
     }
 
 
-def convolve_cut_taps(
+def convolve_tiled_taps(
     x: Tensor,
     kernel: Tensor,
-    cut: Mapping[int, CutTaps],
+    cut: Mapping[int, TiledTaps],
     convolve: Callable[[Tensor, Tensor, dict[int, Window]], Tensor],
-    shards: Shards,
+    shards: CurrentShard,
 ) -> Tensor:
     """Builds a shard's part of the sum over the taps. `convolve` gets the local window of each dimension of `cut`.
 
@@ -71,7 +71,7 @@ def convolve_cut_taps(
     for segments in itertools.product(*(tap_segments(dimension.taps).items() for dimension in cut.values())):
         inputs, taps, windows = {}, {}, {}
         for (index, dimension), (segment, _) in zip(cut.items(), segments, strict=True):
-            link, whole = reach(dimension.window, of_taps=True), dimension.taps.span
+            link, whole = input_footprint(dimension.window, of_taps=True), dimension.taps.span
             reached, first = link.span(segment), link.span(whole).low
             inputs[dimension.input_axis] = range(reached.low - first, reached.low - first + reached.size)
             taps[dimension.kernel_axis] = range(segment.low - whole.low, segment.low - whole.low + segment.size)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.ops import is_op
-from hlopass.passes.space_partition.cuts import is_scattered
+from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange
 from hlopass.passes.space_partition.graph import BlockOp, Graph, Node, ShardedValue, View, Wants
 from hlopass.passes.space_partition.plan import ask, is_wanted, plan
+from hlopass.passes.space_partition.propagation import is_scattered
 
 
 @dataclass

@@ -10,9 +10,9 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.ops import is_op, returned, short_name
 from hlopass.dialect_utils.loops.lanes import masked_lanes
-from hlopass.passes.lib.sharding_rules.rule import NoRule
-from hlopass.passes.space_partition import cuts
-from hlopass.passes.space_partition.deep import DEEP
+from hlopass.passes.lib.sharding_rules.rule import NoRuleError
+from hlopass.passes.space_partition import propagation
+from hlopass.passes.space_partition.deep_halos import DEEP
 from hlopass.passes.space_partition.graph import BlockOp, Control, Cuts, Graph, ShardedValue, View
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def _loop(op: ir.OpView, reader: GraphReader) -> None:
 
 
 def _carried(initial: View, given: Cuts, following: View) -> Cuts:
-    found = cuts.entering(following.cuts, following.shape, None)
+    found = propagation.entering(following.cuts, following.shape, None)
     return tuple(old if start else new or old for start, old, new in zip(initial.cuts, given, found, strict=True))
 
 
@@ -80,7 +80,9 @@ def _conditional(op: ir.OpView, reader: GraphReader) -> None:
     for result, values in zip(op.results, zip(*given_back, strict=True), strict=True):
         offered = zip(*(branch.view(value).cuts for branch, value in zip(branches, values, strict=True)), strict=True)
         found = tuple(next(filter(None, each), None) for each in offered)
-        results.append(ShardedValue(result, cuts.entering(found, result.type.shape, reader.program.hint(result))))
+        results.append(
+            ShardedValue(result, propagation.entering(found, result.type.shape, reader.program.hint(result)))
+        )
     bodies = [_closed(branch, values, results) for branch, values in zip(branches, given_back, strict=True)]
     _add(op, reader, list(op.operands), [ShardedValue(op.operands[0], ())], bodies, results)
 
@@ -91,16 +93,16 @@ def _kept(reader: GraphReader, operand: ir.Value, result: ir.Value, following: i
     if hint and following is not None and is_op(following.owner, stablehlo.DynamicUpdateSliceOp):
         # A stack is whole along its trips.
         hint = [axes * (size > 1) for axes, size in zip(hint, following.owner.update.type.shape, strict=True)]
-    return ShardedValue(result, cuts.entering(view.cuts, view.shape, hint))
+    return ShardedValue(result, propagation.entering(view.cuts, view.shape, hint))
 
 
 def _closed(inner: GraphReader, values: Sequence[ir.Value], frames: Sequence[ShardedValue]) -> Graph:
     graph = inner.graph
     graph.outputs = [(inner.view(value), held) for value, held in zip(values, frames, strict=True)]
     for view, held in graph.outputs:
-        cuts.check_apart(held.cuts)
+        propagation.check_apart(held.cuts)
         if any(cut and (not kept or kept.axes != cut.axes) for cut, kept in zip(view.cuts, held.cuts, strict=True)):
-            raise NoRule("its body changes the sharding of a value")
+            raise NoRuleError("its body changes the sharding of a value")
     return graph
 
 
@@ -118,7 +120,7 @@ def _add(
         read = [view for view, _ in body.outputs]
         for item in body.live(list(read)):
             if isinstance(item, BlockOp):
-                raise NoRule(f"it holds a {short_name(item.op)} that is left to XLA")
+                raise NoRuleError(f"it holds a {short_name(item.op)} that is left to XLA")
             node.is_spatial |= item.is_spatial
             read += item.views
         node.is_spatial |= any(view.is_moved for view in read)
@@ -127,7 +129,7 @@ def _add(
                 node.views.append(source)
                 node.entering.append(held)
     if not all(all(view.shape) or not any(view.held.cuts) for view in node.views):
-        raise NoRule("a tensor is empty")
+        raise NoRuleError("a tensor is empty")
     reader.add(node, ((held.value, held.cuts) for held in results))
     reader.name(node)
     return node

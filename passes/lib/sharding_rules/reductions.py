@@ -7,20 +7,20 @@ from collections.abc import Hashable
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.ops import reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import IndexMap
 from hlopass.passes.lib.sharding_rules.layout import alike
-from hlopass.passes.lib.sharding_rules.rule import Factor, Facts, Kind, LocalOp, Rule, plain
+from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, LocalOp, RuleContext, ShardingRule, plain
 
 
-def reduction(op: ir.OpView, facts: Facts) -> Rule:
+def reduction(op: ir.OpView, facts: RuleContext) -> ShardingRule:
     operands, reduced, count = list(op.operands), list(op.dimensions), len(op.results)
     shape, name = operands[0].type.shape, (reducer(op) or "").removeprefix("stablehlo.")
     if 0 in shape and count == 1:
         made = {axis: plain(size, {}, axis) for axis, size in enumerate(op.results[0].type.shape)}
-        return Rule(
+        return ShardingRule(
             operands[1:], dict(made.items()), lambda site: [site.operands[0].broadcast(site.shape, ())], is_cheap=True
         )
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
@@ -31,19 +31,19 @@ def reduction(op: ir.OpView, facts: Facts) -> Rule:
     is_zero = facts.is_zero(start := operands[-1])
     is_safe = name in ("maximum", "minimum", "and", "or") or (name == "add" and is_zero)
     if not (is_safe or (name == "multiply" and facts.constants.uniform(start) == 1)):
-        return Rule(operands, factors)
+        return ShardingRule(operands, factors)
     factors |= {axis: plain(shape[axis], {0: axis}, None) for axis in reduced}
-    return Rule(operands, factors, fills={0: None if is_zero else 1}, reducer=name)
+    return ShardingRule(operands, factors, fills={0: None if is_zero else 1}, reducer=name)
 
 
-def collection(value: ir.Value, axes: list[int]) -> Rule:
+def collection(value: ir.Value, axes: list[int]) -> ShardingRule:
     """Gives all shards a tensor that has one cell along these axes."""
     factors = alike([value], range(value.type.rank))
     factors |= {axis: Factor(1, {0: (axis, IndexMap())}, None, Kind.SUMMED) for axis in axes}
-    return Rule([value], factors, lambda site: site.operands, {0: None})
+    return ShardingRule([value], factors, lambda site: site.operands, {0: None})
 
 
-def gathering(value: ir.Value, axes: list[int]) -> Rule:
+def gathering(value: ir.Value, axes: list[int]) -> ShardingRule:
     """Gives all shards the whole of a tensor along these axes."""
     factors, shape = alike([value], range(value.type.rank)), value.type.shape
     factors |= {axis: Factor(shape[axis], {0: (axis, IndexMap())}, None, Kind.GATHERED) for axis in axes}
@@ -54,10 +54,10 @@ def gathering(value: ir.Value, axes: list[int]) -> Rule:
             x = site.shards.devices.all_gather(x, site.loops[axis].axes, axis).slice({axis: range(shape[axis])})
         return [x]
 
-    return Rule([value], factors, build)
+    return ShardingRule([value], factors, build)
 
 
-def product(op: ir.OpView, facts: Facts) -> Rule:
+def product(op: ir.OpView, facts: RuleContext) -> ShardingRule:
     numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
     batch = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
     summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
@@ -69,10 +69,10 @@ def product(op: ir.OpView, facts: Facts) -> Rule:
     factors += [
         plain(operands[0].type.shape[left], {0: left, 1: right}, None) for left, right in zip(*summed, strict=True)
     ]
-    return Rule(operands, dict(enumerate(factors)), fills={0: None, 1: None}, is_heavy=True, is_product=True)
+    return ShardingRule(operands, dict(enumerate(factors)), fills={0: None, 1: None}, is_heavy=True, is_product=True)
 
 
-def gather(op: ir.OpView, facts: Facts) -> Rule:
+def gather(op: ir.OpView, facts: RuleContext) -> ShardingRule:
     found, shape = Indexing.of(op), op.result.type.shape
     factors = {axis: plain(shape[axis], {0: source}, axis) for axis, source in found.whole_windows.items()}
     for axis, place in found.batch.items():
@@ -84,13 +84,15 @@ def gather(op: ir.OpView, facts: Facts) -> Rule:
         local, whole = site.operands[0].shape, found.whole_windows.values()
         return site.copy(slice_sizes=[local[a] if a in whole else size for a, size in enumerate(found.sizes)])
 
-    return Rule(list(op.operands), dict(factors.items()), build, is_heavy=True)
+    return ShardingRule(list(op.operands), dict(factors.items()), build, is_heavy=True)
 
 
-def scatter(op: ir.OpView, facts: Facts) -> Rule:
+def scatter(op: ir.OpView, facts: RuleContext) -> ShardingRule:
     if len(op.results) != 1:
-        return Rule(list(op.operands), {})
+        return ShardingRule(list(op.operands), {})
     found, shape = Indexing.of(op), op.results[0].type.shape
     read = {axis: {2: update} for update, axis in found.whole_windows.items()}
     read |= {found.paired[place]: {1: place, 2: a} for a, place in found.batch.items() if place in found.paired}
-    return Rule(list(op.operands), {axis: plain(shape[axis], {0: axis} | rest, axis) for axis, rest in read.items()})
+    return ShardingRule(
+        list(op.operands), {axis: plain(shape[axis], {0: axis} | rest, axis) for axis, rest in read.items()}
+    )

@@ -20,7 +20,7 @@ from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
 from hlopass.passes.lib.conv.target import Fence
-from hlopass.passes.lib.sharding_rules.rule import NoRule
+from hlopass.passes.lib.sharding_rules.rule import NoRuleError
 
 
 class ModuleContext:
@@ -73,13 +73,13 @@ class ModuleContext:
             return None
         axes, mesh = [axis for axes in sharding.dimensions for axis in axes], sharding.mesh
         if sharding.unreduced:
-            raise NoRule("a value is unreduced")
+            raise NoRuleError("a value is unreduced")
         if axes and self._mesh == Mesh() and mesh.size <= MAX_LISTED_DEVICES:
             self._mesh = mesh
         if mesh in (Mesh(), self._mesh) and all(axis == mesh.axis(axis.name) for axis in axes):
             return sharding.dimensions
         if is_needed:
-            raise NoRule("a value is on another mesh, or is cut by a part of a mesh axis")
+            raise NoRuleError("a value is on another mesh, or is cut by a part of a mesh axis")
         return None
 
     def new_block(self) -> ir.Block:
