@@ -1,4 +1,13 @@
-"""Giving all readers of a tensor the cells that they want, with one exchange between them."""
+"""Building the halo exchange of one tensor, which all its consumers share.
+
+`exchange_halos` takes a device's shard and, for each consumer, the routes that `routes.py` has planned. It builds the
+collective permutes, and returns each consumer's tile. For `roll(x, 1)` and `roll(x, -1)` with shards of 8, it builds:
+
+    before = collective_permute(x[7:8])
+    after = collective_permute(x[0:1])
+    widened = concatenate(before, x, after)
+    tiles = widened[0:8], widened[2:10]
+"""
 
 from __future__ import annotations
 
@@ -12,177 +21,271 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.halo.routes import (
-    OWN,
+    OWN_SHARD,
     HaloRoute,
     Segment,
-    SourceSlice,
+    SliceSum,
     Strip,
-    route_for,
-    segments_of,
-    strips_for,
-    terms_of,
+    locate_sources,
+    plan_route,
+    plan_segments,
+    plan_strips,
 )
-from hlopass.dialect_utils.halo.shards import CurrentShard, dynamic_slice, take
+from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.indexing.axis import AxisMap
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.current_tile import dynamic_slice, take
 from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange
 
 
-class _ExchangeBuffer(NamedTuple):
-    """A shard's own cells and the strips that it has received, side by side along one axis."""
+class _WidenedLayout(NamedTuple):
+    """The layout of a dimension along which a shard has been concatenated with the strips that it received.
+
+    The default describes a dimension with no strips.
+    """
 
     strips: tuple[Strip, ...] = ()
-    starts: Mapping[int, int] = {OWN: 0}
+    starts: Mapping[int, int] = {OWN_SHARD: 0}
+    """The position at which each buffer starts, by the index of its strip or `OWN_SHARD`."""
+
+
+class _BufferPlace(NamedTuple):
+    """Where to find a received strip, or the shard's own elements: in `tensor`, from position `start` on."""
+
+    tensor: Tensor
+    start: int
+
+
+# The place of each buffer, by the index of its strip or `OWN_SHARD`.
+_BufferPlaces = Mapping[int, _BufferPlace]
 
 
 @dataclass(frozen=True)
 class HaloConsumer:
+    """One consumer of a sharded tensor."""
+
     key: Hashable
+    """The key under which `exchange_halos` returns this consumer's tile."""
     location: ir.Location
+    """The location of the ops that are built for this consumer."""
     routes: Mapping[int, HaloRoute]
-    """For each axis that it is yet to be given."""
-    pools: Mapping[int, _ExchangeBuffer] = field(default_factory=dict)
+    """The route for each dimension along which the tile has yet to be assembled. Others are taken as they are."""
+    widened: Mapping[int, _WidenedLayout] = field(default_factory=dict)
+    """The dimensions along which the strips have already arrived. Only `exchange_halos` sets this."""
 
-    def needs(self, axis: int) -> bool:
-        """Whether it waits for cells of other shards along `axis`."""
-        return axis in self.routes and axis not in self.pools and self.routes[axis].is_remote
+    def waiting_dims(self) -> list[int]:
+        """Return the dimensions along which this consumer still waits for elements of other shards."""
+        return [dim for dim, route in self.routes.items() if dim not in self.widened and route.is_remote]
 
 
-def serve(x: Tensor, readers: Sequence[HaloConsumer], shards: CurrentShard) -> dict[Hashable, Tensor]:
-    """One axis is exchanged after the other, so corners come along, but only if some reader needs two axes."""
-    served, waiting = {}, []
-    for reader in readers:
-        if any(map(reader.needs, reader.routes)):
-            waiting.append(reader)
+def exchange_halos(x: Tensor, consumers: Sequence[HaloConsumer], shard: CurrentShard) -> dict[Hashable, Tensor]:
+    """Build the tile of each consumer of the shard `x`, and return the tiles by the consumers' keys.
+
+    Each call exchanges along one dimension, and recurses for the rest. A later exchange may send what an earlier one
+    brought, which is how corners reach a diagonal neighbour. That is done only if a consumer needs both dimensions.
+    """
+    tiles = {}
+    waiting = []
+    for consumer in consumers:
+        if consumer.waiting_dims():
+            waiting.append(consumer)
         else:
-            with reader.location:
-                served[reader.key] = _finish(x, reader, shards)
+            with consumer.location:
+                tiles[consumer.key] = _assemble_tile(x, consumer, shard)
     if not waiting:
-        return served
-    # Along an axis on which the readers agree, they are served at once. What shrinks goes first, so that less is sent.
-    first = waiting[0]
-    agreed = [
-        axis
-        for axis, route in first.routes.items()
-        if (route.is_remote or route.shrinks) and all(r.routes[axis] is route and axis not in r.pools for r in waiting)
+        return tiles
+    dim = _dim_with_common_route(waiting)
+    if dim is not None:
+        return tiles | _exchange_common_route(x, dim, waiting, shard)
+    return tiles | _exchange_different_routes(x, waiting, shard)
+
+
+def reshard_dimension(x: Tensor, axis: int, held: TileRange, wanted: TileRange, shard: CurrentShard) -> Tensor:
+    """Build the exchange that turns the tiles `held` of `x` into the tiles `wanted`, along the dimension `axis`.
+
+    This is the short form of `exchange_halos`, for one consumer. An element outside the shards becomes zero.
+    """
+    length = held.step * held.count
+    required = RequiredRange(wanted, range(length), needs_fill=True)
+    route = plan_route(held, AxisMap.identity(length), required, is_partial=False)
+    return exchange_halos(x, [HaloConsumer(None, ir.Location.current, {axis: route})], shard)[None]
+
+
+def _dim_with_common_route(consumers: Sequence[HaloConsumer]) -> int | None:
+    """Return a dimension along which all consumers have the same route and which is worth doing now, or None.
+
+    A route that only shrinks the tile comes before one that communicates, so that less is sent afterwards.
+    """
+    first = consumers[0]
+    common = [
+        dim
+        for dim, route in first.routes.items()
+        if (route.is_remote or route.shrinks)
+        and all(consumer.routes[dim] is route and dim not in consumer.widened for consumer in consumers)
     ]
-    if agreed:
-        axis = min(agreed, key=first.needs)
-        with first.location:
-            strips, received = _receive(x, axis, [first.routes[axis]], shards)
-            x = _assemble({n: (piece, 0) for n, piece in received.items()}, axis, first.routes[axis], strips, shards)
-        rest = [replace(r, routes={a: route for a, route in r.routes.items() if a != axis}) for r in waiting]
-        return served | serve(x, rest, shards)
+    return min(common, key=lambda dim: first.routes[dim].is_remote, default=None)
 
-    axis = next(filter(first.needs, first.routes))
-    users = [reader for reader in waiting if reader.needs(axis)]
+
+def _exchange_common_route(
+    x: Tensor, dim: int, consumers: Sequence[HaloConsumer], shard: CurrentShard
+) -> dict[Hashable, Tensor]:
+    """Exchange and assemble `dim` just once, as all consumers have the same route there. Then do the rest."""
+    route = consumers[0].routes[dim]
+    with consumers[0].location:
+        strips, buffers = _permute_strips(x, dim, [route], shard)
+        places = {index: _BufferPlace(buffer, 0) for index, buffer in buffers.items()}
+        x = _assemble_dim(places, dim, route, strips, shard)
+    remaining = [
+        replace(consumer, routes={other: each for other, each in consumer.routes.items() if other != dim})
+        for consumer in consumers
+    ]
+    return exchange_halos(x, remaining, shard)
+
+
+def _exchange_different_routes(
+    x: Tensor, consumers: Sequence[HaloConsumer], shard: CurrentShard
+) -> dict[Hashable, Tensor]:
+    """Widen `x` along one dimension with the strips for all consumers, who later slice it. Then do the rest."""
+    first = consumers[0]
+    dim = first.waiting_dims()[0]
+    users: Sequence[HaloConsumer] = [consumer for consumer in consumers if dim in consumer.waiting_dims()]
     with first.location:
-        strips, received = _receive(x, axis, [reader.routes[axis] for reader in users], shards)
-        starts = np.cumsum([0, *(piece.shape[axis] for piece in received.values())]).tolist()
-        pool, pooled = _ExchangeBuffer(strips, dict(zip(received, starts, strict=False))), list(received.values())
-        wide = Tensor.concatenate(pooled, axis)
-    if any(reader.needs(other) for reader in users for other in reader.routes if other != axis):
-        users = waiting
-    served |= serve(wide, [replace(reader, pools={**reader.pools, axis: pool}) for reader in users], shards)
-    return served | serve(x, [reader for reader in waiting if reader.key not in served], shards)
+        strips, buffers = _permute_strips(x, dim, [consumer.routes[dim] for consumer in users], shard)
+        starts = np.cumsum([0, *(buffer.shape[dim] for buffer in buffers.values())]).tolist()
+        layout = _WidenedLayout(strips, dict(zip(buffers, starts, strict=False)))
+        widened = Tensor.concatenate(list(buffers.values()), dim)
+    # If some consumer needs corners, the next exchange must send slices of the widened tensor. Then all consumers
+    # share that exchange. Otherwise, those that do not need this dimension exchange the smaller slices of `x`.
+    if any(len(consumer.waiting_dims()) > 1 for consumer in users):
+        users = consumers
+    users = [replace(consumer, widened={**consumer.widened, dim: layout}) for consumer in users]
+    tiles = exchange_halos(widened, users, shard)
+    return tiles | exchange_halos(x, [consumer for consumer in consumers if consumer.key not in tiles], shard)
 
 
-def reshard_dimension(x: Tensor, axis: int, held: TileRange, wanted: TileRange, shards: CurrentShard) -> Tensor:
-    """For one reader, along one axis. What lies outside the shards is zero."""
-    length = held.step * held.shards
-    found = route_for(held, False, AxisMap.identity(length), RequiredRange(wanted, range(length), is_filled=True))
-    return serve(x, [HaloConsumer(None, ir.Location.current, {axis: found})], shards)[None]
-
-
-def _finish(x: Tensor, reader: HaloConsumer, shards: CurrentShard) -> Tensor:
-    for axis, route in sorted(reader.routes.items(), key=lambda item: item[1].size / x.shape[item[0]]):
-        strips, starts = reader.pools.get(axis, _ExchangeBuffer())
-        x = _assemble({number: (x, start) for number, start in starts.items()}, axis, route, strips, shards)
+def _assemble_tile(x: Tensor, consumer: HaloConsumer, shard: CurrentShard) -> Tensor:
+    """Build the tile of a consumer whose remote elements are all in `x`. The dimension that shrinks most goes first."""
+    for dim, route in sorted(consumer.routes.items(), key=lambda item: item[1].size / x.shape[item[0]]):
+        layout = consumer.widened.get(dim, _WidenedLayout())
+        places = {index: _BufferPlace(x, start) for index, start in layout.starts.items()}
+        x = _assemble_dim(places, dim, route, layout.strips, shard)
     return x
 
 
-def _receive(
-    x: Tensor, axis: int, routes: list[HaloRoute], shards: CurrentShard
+def _permute_strips(
+    x: Tensor, dim: int, routes: list[HaloRoute], shard: CurrentShard
 ) -> tuple[tuple[Strip, ...], dict[int, Tensor]]:
-    """The strips, and by their numbers what they bring, with `x` in its place among them."""
-    strips, held = tuple(strips_for(tuple(dict.fromkeys(routes)))), routes[0].held
-    received = []
-    for number, strip in enumerate(strips):
+    """Build the collective permutes that `routes` need along `dim`.
+
+    Return the strips, and the buffer that each fills, by its index. `x` itself is among the buffers as `OWN_SHARD`,
+    between the strips that belong before it and those that belong after it.
+    """
+    strips = tuple(plan_strips(tuple(dict.fromkeys(routes))))
+    held = routes[0].held
+    buffers = []
+    for index, strip in enumerate(strips):
         if set(strip.starts.values()) == {strip.start}:
-            sent = x.slice({axis: range(strip.start, strip.start + strip.width)})
+            sent = x.slice({dim: range(strip.start, strip.start + strip.width)})
         else:
-            starts = np.array([strip.starts.get(shard, 0) for shard in range(held.shards)])
-            sent = dynamic_slice(x, axis, shards.lookup(held.axes, starts), strip.width)
-        received.append((number, shards.devices.permute(sent, held.axes, strip.senders)))
-    received.insert(sum(strip.is_before for strip in strips), (OWN, x))
-    return strips, dict(received)
+            starts = np.array([strip.starts.get(sender, 0) for sender in range(held.count)])
+            sent = dynamic_slice(x, dim, shard.lookup(held.axes, starts), strip.width)
+        buffers.append((index, shard.devices.permute(sent, held.axes, strip.senders)))
+    buffers.insert(sum(strip.is_before for strip in strips), (OWN_SHARD, x))
+    return strips, dict(buffers)
 
 
-# By its number, the tensor that holds a piece, and where it starts there.
-_Pieces = Mapping[int, tuple[Tensor, int]]
+def _assemble_dim(
+    places: _BufferPlaces, dim: int, route: HaloRoute, strips: tuple[Strip, ...], shard: CurrentShard
+) -> Tensor:
+    """Build a consumer's tile along `dim` from the buffers, as a concatenation of the route's segments."""
+    segments = plan_segments(route, strips)
+    if segments is None:
+        return _assemble_by_table(places, dim, route, strips, shard)
+    segments = _merge_segments(segments, places)
+    own = places[OWN_SHARD].tensor
 
-
-def _assemble(pieces: _Pieces, axis: int, route: HaloRoute, strips: tuple[Strip, ...], shards: CurrentShard) -> Tensor:
-    if (segments := segments_of(route, strips)) is None:
-        return _gathered(pieces, axis, route, strips, shards)
-    like, segments = pieces[OWN][0], _joined(segments, pieces)
-
-    def added(terms: tuple[SourceSlice, ...], size: int) -> Tensor:
+    def build_sum(terms: SliceSum, size: int) -> Tensor:
         parts = []
-        for piece, offset, step in terms:
-            source, start = pieces[piece]
-            first = start + min(offset, offset + (size - 1) * step)
-            parts.append(source.slice({axis: range(first, first + size)}).reverse([axis] * (step < 0)))
+        for term in terms:
+            place = places[term.buffer]
+            first = place.start + min(term.offset, term.offset + (size - 1) * term.step)
+            part = place.tensor.slice({dim: range(first, first + size)})
+            parts.append(part.reverse([dim]) if term.step < 0 else part)
         if parts:
             return functools.reduce(operator.add, parts)
-        return Tensor.full([*like.shape[:axis], size, *like.shape[axis + 1 :]], 0, like.element_type)
+        return Tensor.full([*own.shape[:dim], size, *own.shape[dim + 1 :]], 0, own.element_type)
 
-    def built(segment: Segment) -> Tensor:
+    def build_segment(segment: Segment) -> Tensor:
+        # A segment that no shard needs has no choices, and becomes zeros.
         usual, *others = segment.choices or [()]
-        x = added(usual, segment.size)
+        x = build_sum(usual, segment.size)
         for terms in others:
-            x = shards.choose(route.held.axes, segment.choices[terms], added(terms, segment.size), x)
+            x = shard.choose(route.held.axes, segment.choices[terms], build_sum(terms, segment.size), x)
         return x
 
-    if not (filled := [number for number, segment in enumerate(segments) if any(segment.choices)]):
-        return added((), route.size)
-    before, after = (sum(s.size for s in part) for part in (segments[: filled[0]], segments[filled[-1] + 1 :]))
-    x = Tensor.concatenate(list(map(built, segments[filled[0] : filled[-1] + 1])), axis)
-    return x.pad({axis: (before, after, 0)})
+    # The segments at the two ends that are zero on all shards become a pad.
+    nonzero = [index for index, segment in enumerate(segments) if any(segment.choices)]
+    if not nonzero:
+        return build_sum((), route.size)
+    start = nonzero[0]
+    stop = nonzero[-1] + 1
+    before = sum(segment.size for segment in segments[:start])
+    after = sum(segment.size for segment in segments[stop:])
+    x = Tensor.concatenate([build_segment(segment) for segment in segments[start:stop]], dim)
+    return x.pad({dim: (before, after, 0)})
 
 
-def _joined(segments: list[Segment], pieces: _Pieces) -> list[Segment]:
-    """With one segment for neighbours that are the same slices on all shards."""
+def _merge_segments(segments: list[Segment], places: _BufferPlaces) -> list[Segment]:
+    """Merge each segment into the one before it if, on all shards, it just continues the same slices.
 
-    def places(segment: Segment, skipped: int) -> list[tuple[Tensor, int, int]] | None:
+    In a widened tensor, a strip and the shard's own elements are adjacent, so one slice can cover both.
+    """
+
+    def read_positions(segment: Segment, skipped: int) -> list[tuple[Tensor, int, int]] | None:
+        """Return each term's tensor, position and step after `skipped` positions, or None if the shards differ."""
         if len(segment.choices) != 1:
             return None
-        terms = (term.later(skipped) for term in next(iter(segment.choices)))
-        return [(pieces[piece][0], pieces[piece][1] + offset, step) for piece, offset, step in terms]
+        (terms,) = segment.choices
+        advanced = (term.advanced(skipped) for term in terms)
+        return [(places[term.buffer].tensor, places[term.buffer].start + term.offset, term.step) for term in advanced]
 
-    found = segments[:1]
+    merged = segments[:1]
     for segment in segments[1:]:
-        if (start := places(segment, 0)) is not None and start == places(found[-1], found[-1].size):
-            found[-1] = Segment(found[-1].size + segment.size, found[-1].choices)
+        previous = merged[-1]
+        start = read_positions(segment, 0)
+        if start is not None and start == read_positions(previous, previous.size):
+            merged[-1] = Segment(previous.size + segment.size, previous.choices)
         else:
-            found.append(segment)
-    return found
+            merged.append(segment)
+    return merged
 
 
-def _gathered(pieces: _Pieces, axis: int, route: HaloRoute, strips: tuple[Strip, ...], shards: CurrentShard) -> Tensor:
-    """By a table of indices for each term of a cell's sum. Index 0 is a zero."""
-    sources = list(dict.fromkeys(source for source, _ in pieces.values()))
-    origins = dict(zip(sources, np.cumsum([1, *(source.shape[axis] for source in sources)]), strict=False))
-    tables: list[np.ndarray] = []
-    for shard in range(route.held.shards):
-        for at, (piece, offset, step) in terms_of(route, strips, shard):
-            if (table := next((t for t in tables if not t[shard, at.start : at.stop].any()), None)) is None:
-                tables.append(table := np.zeros((route.held.shards, route.size), np.int32))
-            source, start = pieces[piece]
-            table[shard, at.start : at.stop] = origins[source] + start + offset + step * np.arange(len(at))
-    x = Tensor.concatenate(sources, axis).pad({axis: (1, 0, 0)})
+def _assemble_by_table(
+    places: _BufferPlaces, dim: int, route: HaloRoute, strips: tuple[Strip, ...], shard: CurrentShard
+) -> Tensor:
+    """Build a consumer's tile along `dim` with gathers, for a route that differs too much between the shards.
 
-    def taken(table: np.ndarray) -> Tensor:
-        return take(x, axis, shards.lookup(route.held.axes, table) if route.held.axes else Tensor.constant(table[0]))
+    All buffers are concatenated after one zero. A constant table gives, for each shard and position, the index to read
+    from that, so an entry of 0 reads zero. If a position is a sum, each of its terms is in a table of its own.
+    """
+    tensors = list(dict.fromkeys(place.tensor for place in places.values()))
+    tensor_starts = dict(zip(tensors, np.cumsum([1, *(tensor.shape[dim] for tensor in tensors)]), strict=False))
+    table_shape = route.held.count, route.size
+    tables = [np.zeros(table_shape, np.int32)]
+    for receiver in range(route.held.count):
+        for positions, source in locate_sources(route, strips, receiver):
+            entries = receiver, slice(positions.start, positions.stop)
+            table = next((table for table in tables if not table[entries].any()), None)
+            if table is None:
+                table = np.zeros(table_shape, np.int32)
+                tables.append(table)
+            place = places[source.buffer]
+            first = tensor_starts[place.tensor] + place.start + source.offset
+            table[entries] = first + source.step * np.arange(len(positions))
+    x = Tensor.concatenate(tensors, dim).pad({dim: (1, 0, 0)})
 
-    return functools.reduce(operator.add, map(taken, tables or [np.zeros((route.held.shards, route.size), np.int32)]))
+    def gather(table: np.ndarray) -> Tensor:
+        indices = shard.lookup(route.held.axes, table) if route.held.axes else Tensor.constant(table[0])
+        return take(x, dim, indices)
+
+    return functools.reduce(operator.add, map(gather, tables))

@@ -1,4 +1,16 @@
-"""Which cells of a dimension each shard holds, and which an op reads. These are frozen values, with no IR."""
+"""Index arithmetic for one dimension that is split into tiles. All values here are frozen, and none refers to IR.
+
+All tiles run one program, so they have the same size and start at equal distances. Four types describe that:
+
+- `DimSharding` says roughly where the tiles lie. A forward pass over the ops chooses it.
+- `TileRange` says exactly which elements each tile has. Neighbouring tiles may overlap, and may extend past the ends of
+  the tensor. A backward pass over the ops chooses it.
+- `IndexMap` relates an iteration dimension of an op (a *factor*, as Shardy says) to a dimension of a tensor.
+- `RequiredRange` is what a consumer needs of a tensor: a `TileRange`, and which of its elements must be correct.
+
+Tiles are counted by `axes`, whose sizes multiply to the number of tiles. For shards these are mesh axes. Only their
+names and sizes matter here, so a loop over tiles can make up an axis of its own. With no axes there is just one tile.
+"""
 
 from __future__ import annotations
 
@@ -6,57 +18,86 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 
 
 @dataclass(frozen=True, slots=True)
 class TileRange:
-    """Shard `i` along `axes` has `size` cells from `step * i + low` on. Those outside the tensor hold anything."""
+    """The elements that each tile has along one dimension: tile `i` has `size` of them, from `step * i + low` on.
+
+    For 32 elements in 4 tiles with a halo of 1 on each side, `step=8, low=-1, size=10`. Tile 0 then has the elements
+    -1 to 8, and tile 3 has 23 to 32. An element outside the tensor holds an arbitrary value, unless `period` is set.
+    """
 
     axes: Axes
+    """The axes that count the tiles."""
     step: int
+    """The distance between the starts of two neighbouring tiles."""
     low: int
+    """The first element of tile 0. It may be negative."""
     size: int
+    """The number of elements in each tile."""
     period: int = 0
-    """If it is not 0, it is the tensor's length, and a cell outside holds the one that lies so far away."""
+    """The tensor's size if the tiles wrap around, so that element `i` holds element `i % period`. Otherwise 0."""
 
     @staticmethod
     def even(axes: Axes, length: int) -> TileRange:
-        """XLA's own shares. With no axes, that is the whole dimension."""
+        """Return the equal, disjoint tiles that XLA makes: 30 elements in 4 tiles are tiles of 8.
+
+        With no axes, the one tile is the whole dimension.
+        """
         step = ceil_div(length, count_shards(axes))
         return TileRange(axes, step, 0, step)
 
     @property
-    def shards(self) -> int:
+    def count(self) -> int:
+        """The number of tiles."""
         return count_shards(self.axes)
 
-    def cells(self, shard: int) -> range:
-        return range(start := self.step * shard + self.low, start + self.size)
+    def elements(self, tile: int) -> range:
+        """Return the indices, in the whole tensor, of the elements that `tile` has."""
+        start = self.step * tile + self.low
+        return range(start, start + self.size)
 
-    def owned(self, shard: int) -> range:
-        """Its cells, without those that the next shard has too."""
-        return self.cells(shard)[: None if shard == self.shards - 1 else self.step]
+    def owned(self, tile: int) -> range:
+        """Return the elements of `tile` that the next tile does not have too. This gives each element one owner.
 
-    def around(self, cells: range) -> TileRange:
-        """Returns the narrowest part of this span that still has `cells` on each shard that has them now.
+        With `step=8, low=-1, size=10`, tile 0 owns -1 to 6. The last tile owns all of its elements.
+        """
+        elements = self.elements(tile)
+        return elements if tile == self.count - 1 else elements[: self.step]
 
-        With shards of 8, the cells 10 and 11 lie on shard 1, at its places 2 and 3. So each shard keeps those places.
+    def narrowed_to(self, elements: range) -> TileRange:
+        """Return the narrowest part of these tiles in which each tile keeps those of `elements` that it has now.
+
+        With tiles of 8, the elements 10 and 11 are at the positions 2 and 3 of tile 1. So every tile keeps its
+        positions 2 and 3. Tiles that wrap around are not narrowed.
         """
         if self.period:
             return self
-        starts = (self.cells(shard).start for shard in self.holders(cells))
-        places = hull([overlap(range(cells.start - start, cells.stop - start), range(self.size)) for start in starts])
-        return replace(self, low=self.low + places.start, size=max(len(places), 1))
+        used = []
+        for tile in self.tiles_holding(elements):
+            start = self.elements(tile).start
+            used.append(intersect(range(elements.start - start, elements.stop - start), range(self.size)))
+        positions = hull(used)
+        return replace(self, low=self.low + positions.start, size=max(len(positions), 1))
 
-    def holders(self, cells: range) -> range:
-        first = ceil_div(cells.start - self.low - self.size + 1, self.step)
-        return range(max(first, 0), min(ceil_div(cells.stop - self.low, self.step), self.shards))
+    def tiles_holding(self, elements: range) -> range:
+        """Return the tiles that have at least one of `elements`. With tiles of 8, 7 to 9 are in the tiles 0 and 1."""
+        first = ceil_div(elements.start - self.low - self.size + 1, self.step)
+        stop = ceil_div(elements.stop - self.low, self.step)
+        return range(max(first, 0), min(stop, self.count))
 
 
 @dataclass(frozen=True, slots=True)
 class DimSharding:
-    """Where a dimension's cells lie without moving: shard `i` has those from about `step * i + low` on."""
+    """Where the tiles of a dimension lie if no data moves: tile `i` starts near element `step * i + low`.
+
+    This is a preference, and has no tile size. If `x` has 32 elements in tiles of 8, then `x[1:-1]` has
+    `step=8, low=-1`. The exact `TileRange` is chosen later, when the needs of the consumers are known.
+    """
 
     axes: Axes
     step: int
@@ -64,106 +105,176 @@ class DimSharding:
 
     @staticmethod
     def even(axes: Axes, length: int) -> DimSharding | None:
+        """Return XLA's equal split of `length` elements. With no axes the result is None, which means unsharded."""
         return DimSharding(axes, ceil_div(length, count_shards(axes))) if axes else None
 
     @property
-    def length(self) -> int:
+    def covered_size(self) -> int:
+        """The number of elements that the tiles cover if they do not overlap."""
         return self.step * count_shards(self.axes)
 
-    def fitted(self, length: int) -> DimSharding:
-        """Moved as little as it takes for its shards to lie over a dimension of this length."""
-        slack = length - self.length
+    def fitted_to(self, length: int) -> DimSharding:
+        """Shift the tiles as little as possible, so that they cover as much as they can of `length` elements.
+
+        Four tiles of 8 cover 30 elements if `low` is -2, -1 or 0. So a `low` of -5 becomes -2.
+        """
+        slack = length - self.covered_size
         return replace(self, low=_clamp(self.low, min(slack, 0), max(slack, 0)))
 
-    def cover(self, cells: range) -> TileRange:
-        """The narrowest span with this step that has all of `cells`, as near to this cut as may be."""
-        last = self.length - self.step
-        size = max(self.step, len(cells) - last)
-        low = _clamp(self.low, cells.stop - last - size, cells.start)
-        shard = _clamp((cells[len(cells) // 2] - low) // self.step, 0, count_shards(self.axes) - 1)
-        start = self.step * shard + low
-        if 2 * len(cells) <= self.step or (start <= cells.start and cells.stop <= start + self.step):
-            return TileRange(self.axes, self.step, cells.start - self.step * shard, len(cells))
+    def tiles_covering(self, elements: range) -> TileRange:
+        """Return the narrowest tiles with this step that cover `elements`, starting as near to `low` as possible.
+
+        Four tiles with a step of 8 cover 0 to 31 with a size of 8. To cover 0 to 33 they need a size of 10, and so
+        overlap. The elements 10 and 11 fit in tile 1, so tiles with `low=2, size=2` are enough for them.
+        """
+        last_start = self.covered_size - self.step
+        size = max(self.step, len(elements) - last_start)
+        low = _clamp(self.low, elements.stop - last_start - size, elements.start)
+        # If the elements are few, or all in one tile, the tile that has their middle takes them all.
+        middle = elements[len(elements) // 2]
+        tile = _clamp((middle - low) // self.step, 0, count_shards(self.axes) - 1)
+        start = self.step * tile + low
+        is_in_one_tile = start <= elements.start and elements.stop <= start + self.step
+        if 2 * len(elements) <= self.step or is_in_one_tile:
+            return TileRange(self.axes, self.step, elements.start - self.step * tile, len(elements))
         return TileRange(self.axes, self.step, low, size)
 
 
 class IndexMap(NamedTuple):
-    """Index `i` of an op's loop touches a tensor from `(times * i + first) / over` to `(times * i + last) / over`."""
+    """The elements of a tensor's dimension that each iteration of a factor reads or writes.
 
-    times: int = 1
+    Iteration `i` touches the whole numbers from `(stride * i + first) / divisor` to `(stride * i + last) / divisor`,
+    both included. The default is the identity. A window of 3 taps with a padding of 1 is `IndexMap(1, -1, 1)`, and the
+    slice `x[5::2]` is `IndexMap(2, 5, 5)`.
+    """
+
+    stride: int = 1
     first: int = 0
     last: int = 0
-    over: int = 1
+    divisor: int = 1
+    """The dilation of the tensor, as in the input of a transposed convolution."""
 
     @staticmethod
     def blocks(size: int) -> IndexMap:
+        """Return the map in which iteration `i` touches the `i`-th block of `size` elements."""
         return IndexMap(size, 0, size - 1)
 
     @property
-    def period(self) -> int:
-        """The loop's step must be a multiple of this, for all shards to run one program."""
-        return self.over // math.gcd(self.times, self.over)
+    def step_multiple(self) -> int:
+        """The number that must divide the step of the factor's tiles, so that all tiles can run one program.
 
-    def cells(self, indices: range) -> range:
-        start = ceil_div(indices.start * self.times + self.first, self.over)
-        return range(start, (indices[-1] * self.times + self.last) // self.over + 1)
+        With a dilation of 2, each tile must start at the same phase of the holes, and so the step must be even.
+        """
+        return self.divisor // math.gcd(self.stride, self.divisor)
 
-    def indices(self, cells: range) -> range:
-        """Those that touch any of `cells`."""
-        start = ceil_div(cells.start * self.over - self.last, self.times)
-        return range(start, ((cells.stop - 1) * self.over - self.first) // self.times + 1)
+    def elements(self, iterations: range) -> range:
+        """Return the range of elements that `iterations` touch. With `IndexMap(1, -1, 1)`, 8 to 15 touch 7 to 16."""
+        start = ceil_div(iterations.start * self.stride + self.first, self.divisor)
+        return range(start, (iterations[-1] * self.stride + self.last) // self.divisor + 1)
 
-    def span(self, loop: TileRange) -> TileRange:
-        cells = self.cells(loop.cells(0))
-        return TileRange(loop.axes, loop.step * self.times // self.over, cells.start, max(len(cells), 1), loop.period)
+    def iterations(self, elements: range) -> range:
+        """Return the iterations that touch any of `elements`. With `IndexMap.blocks(4)`, 7 to 9 give 1 and 2."""
+        start = ceil_div(elements.start * self.divisor - self.last, self.stride)
+        return range(start, ((elements.stop - 1) * self.divisor - self.first) // self.stride + 1)
 
-    def cut(self, loop: DimSharding) -> DimSharding:
-        return DimSharding(
-            loop.axes, loop.step * self.times // self.over, (loop.low * self.times + self._middle) // self.over
-        )
+    def tensor_tiles(self, factor_tiles: TileRange) -> TileRange:
+        """Return the tiles of the tensor that the tiles of the factor touch.
 
-    def loop(self, cut: DimSharding) -> DimSharding:
-        """The cut of the loop that reads a tensor where it lies."""
-        low = (cut.low * self.over - self._middle + (self.times - 1) // 2) // self.times
-        return DimSharding(cut.axes, ceil_div(cut.step * self.over, self.times), low)
+        With `IndexMap(1, -1, 1)`, tiles of 8 iterations touch tiles with `step=8, low=-1, size=10`.
+        """
+        elements = self.elements(factor_tiles.elements(0))
+        step = factor_tiles.step * self.stride // self.divisor
+        return TileRange(factor_tiles.axes, step, elements.start, max(len(elements), 1), factor_tiles.period)
+
+    def tensor_sharding(self, factor_sharding: DimSharding) -> DimSharding:
+        """Return where the tensor's tiles lie, given those of the factor. Each is centred on the elements touched."""
+        step = factor_sharding.step * self.stride // self.divisor
+        low = (factor_sharding.low * self.stride + self._centre_offset) // self.divisor
+        return DimSharding(factor_sharding.axes, step, low)
+
+    def factor_sharding(self, tensor_sharding: DimSharding) -> DimSharding:
+        """Return the tiling of the factor that reads the tensor where it lies. This inverts `tensor_sharding`.
+
+        For a pool with windows of 2 and a stride of 2, input tiles with a step of 8 give the factor a step of 4.
+        """
+        step = ceil_div(tensor_sharding.step * self.divisor, self.stride)
+        low = (tensor_sharding.low * self.divisor - self._centre_offset + (self.stride - 1) // 2) // self.stride
+        return DimSharding(tensor_sharding.axes, step, low)
 
     @property
-    def _middle(self) -> int:
-        return (self.first + self.last - self.times + 1) // 2
+    def _centre_offset(self) -> int:
+        """The start of the `stride` elements in the middle of those that iteration 0 touches, before dividing.
+
+        It is 0 for a window of 3 taps with a padding of 1, and 1 for the same window with no padding.
+        """
+        return (self.first + self.last - self.stride + 1) // 2
 
 
 class RequiredRange(NamedTuple):
-    """What a reader asks of one dimension: a span, of which only the `live` cells must be right."""
+    """What a consumer needs along one dimension: some tiles, in which only the live elements must be correct.
 
-    span: TileRange
+    A sum over 30 elements in 4 tiles of 8 has `live=range(30)`. It also sets `needs_fill`, so that the two spare
+    positions of the last tile hold zeros.
+    """
+
+    tiles: TileRange
     live: range
-    is_once: bool = False
-    """Whether a cell counts only on the shard that owns it."""
-    is_filled: bool = False
-    """Whether each cell that does not count must hold the reader's fill."""
+    """The elements of the whole tensor whose values affect the consumer's result."""
+    owner_only: bool = False
+    """Whether an element that several tiles have is live only in the tile that owns it, as a sum requires."""
+    needs_fill: bool = False
+    """Whether each position that is not live must hold the consumer's fill value, such as the zero of a sum."""
 
     @staticmethod
-    def all(span: TileRange, length: int) -> RequiredRange:
-        return RequiredRange(span, range(length))
+    def all_live(tiles: TileRange, length: int) -> RequiredRange:
+        """Return the requirement for `tiles` of a dimension of `length` elements, all of which are live."""
+        return RequiredRange(tiles, range(length))
 
     @staticmethod
-    def whole(length: int) -> RequiredRange:
+    def untiled(length: int) -> RequiredRange:
+        """Return the requirement for a whole dimension of `length` elements, in one piece."""
         return RequiredRange(TileRange((), length, 0, length), range(length))
 
-    def counted(self, shard: int) -> range:
-        if self.span.period:
-            return self.span.cells(shard)
-        return overlap(self.live, self.span.owned(shard) if self.is_once else self.span.cells(shard))
+    def live_in(self, tile: int) -> range:
+        """Return the elements that must be correct in `tile`. If the tiles wrap around, that is all of its elements."""
+        if self.tiles.period:
+            return self.tiles.elements(tile)
+        return intersect(self.live, self.tiles.owned(tile) if self.owner_only else self.tiles.elements(tile))
+
+    def live_positions(self, tile: int) -> range:
+        """Return `live_in(tile)`, counted from the tile's first element."""
+        live = self.live_in(tile)
+        start = self.tiles.elements(tile).start
+        return range(live.start - start, live.stop - start)
 
 
-def overlap(first: range, second: range) -> range:
+def intersect(first: range, second: range) -> range:
+    """Return the indices that are in both ranges, which must have a step of 1."""
     return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
 def hull(ranges: list[range]) -> range:
-    found = list(filter(None, ranges))
-    return range(min(each.start for each in found), max(each.stop for each in found)) if found else range(0)
+    """Return the shortest range that contains all of `ranges`. Empty ranges are ignored."""
+    nonempty = [each for each in ranges if each]
+    if not nonempty:
+        return range(0)
+    return range(min(each.start for each in nonempty), max(each.stop for each in nonempty))
 
 
-def _clamp(number: int, least: int, most: int) -> int:
-    return max(least, min(number, most))
+def source_range(piece: AffinePiece) -> range:
+    """Return the elements of its source that a non-empty `piece` reads, in rising order whichever way it reads them."""
+    ends = piece.source, piece.source_of(piece.stop - 1)
+    return range(min(ends), max(ends) + 1)
+
+
+def longest_piece(axis_map: AxisMap) -> AffinePiece:
+    """Return the piece of `axis_map` that has the most elements, and so decides where the tiles of a view lie.
+
+    For `roll(x, 1)` that is the piece that shifts all elements but one. A map of zeros alone gives an empty piece.
+    """
+    return max(axis_map.stretches, key=lambda piece: piece.stop - piece.start, default=AffinePiece(0, 0, 0))
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    """Return the number from `low` to `high` that is nearest to `value`."""
+    return max(low, min(value, high))

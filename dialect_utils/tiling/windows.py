@@ -1,4 +1,11 @@
-"""One shard's part of a window, when its outputs or its taps are cut."""
+"""One tile of a sliding window, such as a convolution's or a pool's.
+
+A window has two iteration dimensions, its outputs and its taps, and either may be tiled. Usually it is the outputs. The
+taps are tiled when the convolution's kernel is long and its result short, as in the gradient of a kernel. Each tile
+then computes a partial sum for all outputs, and the caller adds the tiles up.
+
+The sharding rules and the pass `conv-partition-parallel-dims` both build their tiles with these functions.
+"""
 
 from __future__ import annotations
 
@@ -10,77 +17,102 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlopass.dialect_utils.conv.convolution import Window
-from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.current_tile import CurrentTile
 from hlopass.dialect_utils.tiling.ranges import IndexMap, RequiredRange, TileRange
 
 
 def input_footprint(window: Window, of_taps: bool = False) -> IndexMap:
-    """From an output, or from a tap, to the inputs that it reads."""
-    step, extent = (window.stride, window.span - 1)
+    """Return the map from an output to the inputs that it reads or, with `of_taps`, from a tap to those that it meets.
+
+    With 3 taps, a stride of 2 and a padding of 1, output `i` reads the inputs `2 * i - 1` to `2 * i + 1`.
+    """
     if of_taps:
-        step, extent = window.kernel_dilation, (window.output - 1) * window.stride
-    return IndexMap(step, -window.low, extent - window.low, window.input_dilation)
+        stride = window.kernel_dilation
+        extent = (window.output - 1) * window.stride
+    else:
+        stride = window.stride
+        extent = window.span - 1
+    return IndexMap(stride, -window.low, extent - window.low, window.input_dilation)
 
 
-def local_window(window: Window, loop: TileRange, of_taps: bool = False) -> Window:
-    """For the outputs or the taps of `loop`, on the inputs that they reach."""
-    cells = (link := input_footprint(window, of_taps)).span(loop)
-    local = replace(window, size=cells.size, low=cells.low * link.over - loop.low * link.times - link.first)
-    return replace(local, taps=loop.size).with_output(window.output) if of_taps else local.with_output(loop.size)
+def local_window(window: Window, tiles: TileRange, of_taps: bool = False) -> Window:
+    """Return the window that computes one tile from just the inputs in that tile's footprint.
+
+    `tiles` splits the outputs or, with `of_taps`, the taps. For 3 taps with a padding of 1, a tile of 8 outputs has a
+    window on 10 inputs with no padding: what was padding is now part of the input tile.
+    """
+    footprint = input_footprint(window, of_taps=of_taps)
+    inputs = footprint.tensor_tiles(tiles)
+    # In a dilated input, a tile's first tap may fall on a hole. The holes before its first input become padding.
+    low = inputs.low * footprint.divisor - tiles.low * footprint.stride - footprint.first
+    local = replace(window, size=inputs.size, low=low)
+    if of_taps:
+        return replace(local, taps=tiles.size).with_output(window.output)
+    return local.with_output(tiles.size)
 
 
 class TiledTaps(NamedTuple):
-    """A dimension of a convolution along which each shard has some of the taps, and the inputs that they reach."""
+    """A spatial dimension of a convolution along which each tile has some taps, and the inputs that they meet."""
 
     window: Window
+    """The window of the whole convolution."""
     taps: RequiredRange
     input_axis: int
+    """The number of this dimension in the input."""
     kernel_axis: int
+    """The number of this dimension in the convolution's kernel."""
 
 
 def tap_segments(taps: RequiredRange) -> dict[TileRange, list[int]]:
-    """Splits a shard's taps into runs that each count whole or not at all, and gives the shards on which each counts.
+    """Split a tile's taps into segments that are either all live or all dead, and give the tiles where each is live.
 
-    With 30 taps in 4 shards of 8, the places 0 to 5 count on all shards, and the places 6 and 7 on the first three.
+    With 30 taps in 4 tiles of 8, the positions 0 to 5 are live in all tiles, and 6 and 7 only in the first three.
     """
-    span, shards = taps.span, range(taps.span.shards)
-    starts = [span.cells(shard).start for shard in shards]
-    counted = [range(taps.counted(s).start - starts[s], taps.counted(s).stop - starts[s]) for s in shards]
-    edges = sorted({edge for places in counted if places for edge in (places.start, places.stop)})
-    return {
-        replace(span, low=span.low + start, size=stop - start): holders
-        for start, stop in itertools.pairwise(edges)
-        if (holders := [shard for shard in shards if start in counted[shard]])
-    }
+    live = [taps.live_positions(tile) for tile in range(taps.tiles.count)]
+    edges = sorted({edge for positions in live if positions for edge in (positions.start, positions.stop)})
+    segments = {}
+    for start, stop in itertools.pairwise(edges):
+        if live_tiles := [tile for tile, positions in enumerate(live) if start in positions]:
+            segments[replace(taps.tiles, low=taps.tiles.low + start, size=stop - start)] = live_tiles
+    return segments
 
 
 def convolve_tiled_taps(
     x: Tensor,
     kernel: Tensor,
-    cut: Mapping[int, TiledTaps],
+    tiled: Mapping[int, TiledTaps],
     convolve: Callable[[Tensor, Tensor, dict[int, Window]], Tensor],
-    shards: CurrentShard,
+    current: CurrentTile,
 ) -> Tensor:
-    """Builds a shard's part of the sum over the taps. `convolve` gets the local window of each dimension of `cut`.
+    """Build the current tile's partial sum over the taps of a convolution.
 
-    An uneven shard has places that hold no tap. A zero there would not do: it would meet real inputs, and 0 * NaN is
-    NaN. So each segment of taps is a convolution of its own, whose result a shard drops if it does not count there.
+    `x` and `kernel` are the operands' tiles. `tiled` has the spatial dimensions whose taps are tiled, by index, and may
+    be empty. `convolve(x, kernel, windows)` builds one convolution, given the local window of each such dimension.
+
+    If the tiles do not divide the taps, some positions of a tile hold no tap. A zero there would not do: it would meet
+    real inputs, and 0 * NaN is NaN. So each segment of taps is a convolution of its own, and a tile in which that
+    segment is dead discards the result.
     """
     terms = []
-    for segments in itertools.product(*(tap_segments(dimension.taps).items() for dimension in cut.values())):
-        inputs, taps, windows = {}, {}, {}
-        for (index, dimension), (segment, _) in zip(cut.items(), segments, strict=True):
-            link, whole = input_footprint(dimension.window, of_taps=True), dimension.taps.span
-            reached, first = link.span(segment), link.span(whole).low
-            inputs[dimension.input_axis] = range(reached.low - first, reached.low - first + reached.size)
-            taps[dimension.kernel_axis] = range(segment.low - whole.low, segment.low - whole.low + segment.size)
+    for segments in itertools.product(*(tap_segments(dimension.taps).items() for dimension in tiled.values())):
+        # Slice this segment's taps, and the inputs that they meet, out of the two tiles.
+        input_slices = {}
+        kernel_slices = {}
+        windows = {}
+        for (index, dimension), (segment, _) in zip(tiled.items(), segments, strict=True):
+            footprint = input_footprint(dimension.window, of_taps=True)
+            inputs = footprint.tensor_tiles(segment)
+            first_input = inputs.low - footprint.tensor_tiles(dimension.taps.tiles).low
+            first_tap = segment.low - dimension.taps.tiles.low
+            input_slices[dimension.input_axis] = range(first_input, first_input + inputs.size)
+            kernel_slices[dimension.kernel_axis] = range(first_tap, first_tap + segment.size)
             windows[index] = local_window(dimension.window, segment, of_taps=True)
-        # A segment that meets only the holes of a dilation may start past the shard's last input.
-        beyond = {axis: (0, max(cells.stop - x.shape[axis], 0), 0) for axis, cells in inputs.items()}
-        term = convolve(x.pad(beyond).slice(inputs), kernel.slice(taps), windows)
-        for segment, holders in segments:
-            if len(holders) < segment.shards:
-                term = shards.choose(segment.axes, holders, term, Tensor.full(term.shape, 0, term.element_type))
+        # A segment that meets only the holes of a dilation may start past the tile's last input.
+        padding = {dim: (0, max(kept.stop - x.shape[dim], 0), 0) for dim, kept in input_slices.items()}
+        term = convolve(x.pad(padding).slice(input_slices), kernel.slice(kernel_slices), windows)
+        for segment, live_tiles in segments:
+            if len(live_tiles) < segment.count:
+                term = current.choose(segment.axes, live_tiles, term, Tensor.full(term.shape, 0, term.element_type))
         terms.append(term)
     return functools.reduce(operator.add, terms)

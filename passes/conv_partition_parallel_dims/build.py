@@ -67,7 +67,7 @@ def localize(op: stablehlo.ConvolutionOp, plan: PartitionPlan, devices: Devices,
         constant = _constant_ops(reversals.sources[KERNEL]) if is_whole else []
         operands = {"input": enter(INPUT)} | ({} if constant else {"kernel": enter(KERNEL)})
         for loop in plan.halos.values():
-            operands[str(loop.axes)] = Tensor.iota([loop.shards], 0, ir.IntegerType.get_signless(32)), [loop.axes]
+            operands[str(loop.axes)] = Tensor.iota([loop.count], 0, ir.IntegerType.get_signless(32)), [loop.axes]
 
         def body(*blocks: Tensor) -> Tensor:
             named = dict(zip(operands, blocks, strict=True))

@@ -1,6 +1,12 @@
-"""Giving regions to one block: read it, place its gathers, plan, price and rewrite."""
+"""Taking one block through all steps of the pass: read it, plan it, count its costs, and build its regions.
+
+The pass calls `partition_block` for the body of each entry function. The costs and the remarks are collected in a
+`PartitionOutcome`, since the regions of all blocks are kept or dropped together.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -8,92 +14,129 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.lib.sharding_rules.rule import Kind
-from hlopass.passes.space_partition import communication_cost, control_flow, remarks
+from hlopass.passes.lib.sharding_rules.rule import FactorKind
+from hlopass.passes.space_partition import communication_cost, remarks
+from hlopass.passes.space_partition.communication_cost import Communication
 from hlopass.passes.space_partition.context import ModuleContext
-from hlopass.passes.space_partition.gather_placement import Gathers, place_gathers
-from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node
-from hlopass.passes.space_partition.outcome import Note, PartitionOutcome
+from hlopass.passes.space_partition.control_flow import CONTROL_FLOW_OPS
+from hlopass.passes.space_partition.gather_placement import GatherPlacement, place_gathers
+from hlopass.passes.space_partition.graph import BlockGraph, ComputeNode, ControlFlowNode, OpNode
+from hlopass.passes.space_partition.outcome import PartitionOutcome, PendingRemark
 from hlopass.passes.space_partition.propagation import is_outgrown
 from hlopass.passes.space_partition.reader import GraphReader
-from hlopass.passes.space_partition.regions import Rewriter
-from hlopass.passes.space_partition.selection import RegionSelection, choose
+from hlopass.passes.space_partition.regions import RegionRewriter
+from hlopass.passes.space_partition.selection import RegionSelection, select_and_plan
 
 
-def partition_block(block: ir.Block, program: ModuleContext, outcome: PartitionOutcome, runs: int = 1) -> None:
-    """Rewrites a block that runs so often, and the bodies of those of its loops and branches that stay with XLA."""
-    graph, gathers, choice = _planned(block, program, expects_crops=True)
-    if any(map(_is_overloaded, graph.nodes())):
-        graph, gathers, choice = _planned(block, program, expects_crops=False)
-    first = remarks.first_in_region(graph, choice) if choice.exits else None
-    if first is not None:
-        words = "with the ops around it, it runs on each device's shard, and only halos are exchanged"
-        outcome.notes.append(Note(first, words, is_rewrite=True))
-    outcome.notes += remarks.on_borders(graph, choice, program)
-    outcome.notes += remarks.on_results(graph, program)
+class _BlockPlan(NamedTuple):
+    """All decisions for one block. They are made before its IR is changed."""
 
-    # The rewrite gives the ops new operands, of which stock's shardings are not known. So all prices come first.
-    replaced = [step.op for step in reversed(graph.steps) if step not in choice.staying] if choice.exits else []
-    early = {
-        step.op: communication_cost.gathered_bytes(step.op, program)
-        for step in gathers.before
-        if step in choice.staying
+    graph: BlockGraph
+    gathers: GatherPlacement
+    selection: RegionSelection
+
+
+def partition_block(block: ir.Block, context: ModuleContext, outcome: PartitionOutcome, runs: int = 1) -> None:
+    """Give regions to `block`, and to the bodies of those of its loops and branches that stay with XLA.
+
+    `runs` is how often the block runs in one run of the program, and scales its costs. The ops that the regions replace
+    are left in the block, and are added to `outcome.replaced_ops`.
+    """
+    graph, gathers, selection = _plan_block(block, context)
+    replaced = []
+    if selection.exits:
+        replaced = [block_op.op for block_op in reversed(graph.ops) if block_op not in selection.staying]
+    # The remark on the regions themselves goes first, but can be worded only when they have been built.
+    first_remark = len(outcome.remarks)
+    outcome.remarks += remarks.on_rejected_ops(graph, selection, context)
+    outcome.remarks += remarks.on_gathered_results(graph, context)
+
+    # The rewrite gives the ops new operands, whose stock shardings are not known. So all estimates are made first.
+    early_gathers = {
+        block_op.op: communication_cost.operand_gather(block_op.op, context)
+        for block_op in gathers.gather_operand_first
+        if block_op in selection.staying
     }
-    gathered = [communication_cost.exit_bytes(value, view, program) for value, (view, _) in choice.exits.items()]
-    gathered += [size for size, _ in early.values()]
-    outcome.stock = outcome.stock.plus(communication_cost.stock_traffic((*replaced, *early), program), runs)
-    inside = [inner for op in replaced for inner in nested_ops(op)]
-    outcome.is_needed |= any(communication_cost.may_abort(op, program) for op in inside)
-    outcome.has_layers |= any(is_op(op, stablehlo.ConvolutionOp, stablehlo.ReduceWindowOp) for op in inside)
-    outcome.regions = outcome.regions.plus(
-        communication_cost.Communication(sum(gathered), sum(map(bool, gathered))), runs
-    )
+    gathered_bytes = [
+        communication_cost.exit_bytes(value, each.view, context) for value, each in selection.exits.items()
+    ]
+    gathered_bytes += [gather.bytes for gather in early_gathers.values()]
+    gather_cost = Communication(sum(gathered_bytes), sum(size > 0 for size in gathered_bytes))
+    outcome.region_cost = outcome.region_cost.plus(gather_cost, runs)
+    stock_cost = communication_cost.estimate_stock([*replaced, *early_gathers], context)
+    outcome.stock_cost = outcome.stock_cost.plus(stock_cost, runs)
+    region_ops = [inner for op in replaced for inner in nested_ops(op)]
+    outcome.avoids_abort |= any(communication_cost.makes_xla_abort(op, context) for op in region_ops)
+    outcome.has_layers |= any(is_op(op, stablehlo.ConvolutionOp, stablehlo.ReduceWindowOp) for op in region_ops)
 
-    for step in graph.steps:
-        if step.reason and step in choice.staying and is_op(step.op, *control_flow.OPS):
-            for region in step.op.regions:
-                partition_block(region.blocks[0], program, outcome, runs * communication_cost.runs_of_regions(step.op))
-    if first is not None:
-        regions = Rewriter(program, graph, choice, first.location).rewrite()
-        outcome.regions = outcome.regions.plus(communication_cost.region_traffic(regions), runs)
-        outcome.gains_otherwise |= _gains_otherwise(graph)
-        outcome.notes += remarks.on_loops(graph)
-        outcome.replaced += replaced
-    for op, (_, dimensions) in early.items():
+    for block_op in graph.ops:
+        if block_op.rejection and block_op in selection.staying and is_op(block_op.op, *CONTROL_FLOW_OPS):
+            for region in block_op.op.regions:
+                partition_block(region.blocks[0], context, outcome, runs * communication_cost.body_runs(block_op.op))
+
+    if selection.exits:
+        first_op = remarks.first_op_in_region(graph, selection)
+        rewriter = RegionRewriter(context, graph, selection, first_op.location)
+        regions = rewriter.rewrite()
+        outcome.region_cost = outcome.region_cost.plus(communication_cost.count_collectives(regions), runs)
+        outcome.has_other_gains |= _has_other_gains(graph)
+        outcome.replaced_ops += replaced
+        remark = remarks.on_regions(
+            first_op, regions, moves_whole_shards=rewriter.moves_whole_shards, gathers_outside=gather_cost.bytes > 0
+        )
+        outcome.remarks.insert(first_remark, remark)
+        outcome.remarks += remarks.on_loops(graph)
+    for op, gather in early_gathers.items():
         with ir.InsertionPoint(op), op.location:
-            op.operands[0] = program.devices.constrain(Tensor(op.operands[0]), dimensions).value
-        outcome.notes.append(Note(op, "its operand is gathered, which moves less than its result", is_rewrite=True))
+            op.operands[0] = context.devices.constrain(Tensor(op.operands[0]), gather.dimensions).value
+        message = "its operand is gathered, which moves less than its result would"
+        outcome.remarks.append(PendingRemark(op, message, is_rewrite=True))
 
 
-def _planned(block: ir.Block, program: ModuleContext, *, expects_crops: bool) -> tuple[Graph, Gathers, RegionSelection]:
-    reader = GraphReader(program, expects_crops=expects_crops)
-    reader.read(list(block.operations))
-    gathers = place_gathers(reader.graph, program)
-    return reader.graph, gathers, choose(reader.graph, gathers.staying)
+def _plan_block(block: ir.Block, context: ModuleContext) -> _BlockPlan:
+    """Read and plan `block`.
+
+    The first attempt does not reshard a tensor that is padded widely, in the hope that a later slice crops it again. If
+    the plan shows that no slice did, the block is read once more without that hope.
+    """
+
+    def attempt(*, expects_crops: bool) -> _BlockPlan:
+        reader = GraphReader(context, expects_crops=expects_crops)
+        reader.read(list(block.operations))
+        gathers = place_gathers(reader.graph, context)
+        return _BlockPlan(reader.graph, gathers, select_and_plan(reader.graph, gathers.after_gather))
+
+    plan = attempt(expects_crops=True)
+    if any(map(_was_not_cropped, plan.graph.nested_nodes())):
+        return attempt(expects_crops=False)
+    return plan
 
 
-def _is_overloaded(node: Node) -> bool:
-    """Whether a planned node computes far more cells than its shards were cut for, because no crop came."""
-    if not isinstance(node, Computed):
+def _was_not_cropped(node: OpNode) -> bool:
+    """Return whether a planned node must compute far more elements than its shards were sized for."""
+    if not isinstance(node, ComputeNode):
         return False
-    return any(is_outgrown(node.cuts[name], len(loop.live)) for name, loop in node.loops.items())
+    return any(is_outgrown(node.factor_shardings[name], len(each.live)) for name, each in node.factor_ranges.items())
 
 
-def _gains_otherwise(graph: Graph, *, is_in_loop: bool = False) -> bool:
-    """Whether a planned node gains more than the bytes that it saves."""
-    for step in graph.steps:
-        for node in (node for node in step.nodes if node.wants):
-            if isinstance(node, Control):
+def _has_other_gains(graph: BlockGraph, *, is_in_loop: bool = False) -> bool:
+    """Return whether a planned node of `graph` gains something from its region other than moving fewer bytes."""
+    for block_op in graph.ops:
+        for node in block_op.nodes:
+            if not node.operand_ranges:
+                continue  # It was not planned, or reads nothing.
+            if isinstance(node, ControlFlowNode):
                 is_loop = is_in_loop or is_op(node.op, stablehlo.WhileOp)
-                gains = node.runs_alone or any(_gains_otherwise(body, is_in_loop=is_loop) for body in node.bodies)
-            else:
-                assert isinstance(node, Computed)
-                # A layer or a pool can get a kernel or a form, and a resize is no longer a dense product.
-                is_heavy = node.rule.is_heavy or is_op(step.op, stablehlo.DotGeneralOp)
-                is_layer = bool(node.loops) and is_heavy and (node.rule.has_windows or node.is_spatial)
-                # `collective-pipeline` can move the all-reduce of a probe out of its loop.
-                is_probe = node.is_spatial and any(node.rule.factors[name].kind is Kind.SUMMED for name in node.loops)
-                gains = is_layer or (is_in_loop and is_probe)
-            if gains:
+                if node.ends_per_device or any(_has_other_gains(body, is_in_loop=is_loop) for body in node.bodies):
+                    return True
+                continue
+            assert isinstance(node, ComputeNode)
+            # A layer or a pool can get a generated kernel or a form, and a resize is no longer a dense product.
+            is_expensive = node.rule.is_expensive or is_op(block_op.op, stablehlo.DotGeneralOp)
+            is_layer = bool(node.factor_ranges) and is_expensive and (node.rule.has_windows or node.starts_region)
+            # A probe reads one row of a sharded tensor. `collective-pipeline` can move its all-reduce out of a loop.
+            has_all_reduce = any(node.rule.factors[name].kind is FactorKind.REDUCTION for name in node.factor_ranges)
+            is_probe = node.starts_region and has_all_reduce
+            if is_layer or (is_in_loop and is_probe):
                 return True
     return False

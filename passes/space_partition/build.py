@@ -1,4 +1,9 @@
-"""Building the nodes of a planned graph, as one shard runs them."""
+"""Building the code that one device runs for the nodes of a planned graph. `regions.py` puts it into regions.
+
+For each node, `ShardBuilder` reads the tiles of the operands, has the sharding rule build the op on them, and completes
+the result with a collective if a reduction was sharded. It then builds the result's halo exchange at once, for all its
+consumers together, and keeps their tiles until they are built.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +12,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo import exchange
-from hlopass.dialect_utils.halo.routes import route_for
+from hlopass.dialect_utils.halo.exchange import HaloConsumer, exchange_halos
+from hlopass.dialect_utils.halo.routes import plan_route
 from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.ops import is_op, replace_op
@@ -16,135 +21,204 @@ from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.tiling.ranges import IndexMap, RequiredRange
 from hlopass.passes.lib.conv.target import Fence
-from hlopass.passes.lib.sharding_rules.rule import Kind, LocalOp
-from hlopass.passes.space_partition.graph import Computed, Control, Graph, Node, ShardedValue, View, Wants
-from hlopass.passes.space_partition.plan import frame_of, is_pointwise, is_wanted, wants_of
+from hlopass.passes.lib.sharding_rules.inference import (
+    FactorRanges,
+    RequiredRanges,
+    is_elementwise_factor,
+    operand_ranges,
+    result_tiles,
+)
+from hlopass.passes.lib.sharding_rules.rule import TileOp
+from hlopass.passes.space_partition.graph import BlockGraph, ComputeNode, ControlFlowNode, OpNode, ShardedValue, View
+from hlopass.passes.space_partition.propagation import reduction_axes
 
 
-class Builder:
-    def __init__(self, shards: CurrentShard, fence: Fence) -> None:
-        self._shards, self._fence = shards, fence
-        self._served: dict[ShardedValue, dict[Hashable, Tensor]] = {}
-        self._lazy: dict[Hashable, Tensor] = {}
+class ShardBuilder:
+    """Builds nodes at the current insertion point, which must be inside a region. Nodes must come in program order."""
 
-    def forget_lazy(self) -> None:
-        self._lazy.clear()
+    def __init__(self, shard: CurrentShard, fence: Fence) -> None:
+        self.moves_whole_shards = False
+        """Whether some exchange so far is more than a halo: it gives a device a whole shard from other devices."""
+        self._shard = shard
+        self._fence = fence
+        # For each value that has been built, the tile for each of its demands.
+        self._exchanged: dict[ShardedValue, dict[Hashable, Tensor]] = {}
+        # The tiles of lazy nodes that have been built, by the node and the ranges of its factors.
+        self._lazy_tiles: dict[Hashable, Tensor] = {}
 
-    def give(self, held: ShardedValue, x: Tensor) -> None:
-        """`x` is the shard's frame of it."""
-        if held.is_updated_in_place and held.node and len(held.demands) > 1:
-            # XLA would otherwise compute it anew for each row that an update reads, and store its inputs for that.
-            x = Tensor(stablehlo.optimization_barrier([x.value]))
-        axes = [
-            axis
-            for axis, (span, unmoved) in enumerate(zip(held.frame, held.view.indices, strict=True))
-            if axis in held.partial
-            or any(
-                d.wants[axis].span != span or d.wants[axis].is_filled or d.indices[axis] != unmoved
-                for d in held.demands
-            )
-        ]
-        readers = [
-            exchange.HaloConsumer(
-                d, place, {a: route_for(held.frame[a], a in held.partial, d.indices[a], d.wants[a]) for a in axes}
-            )
-            for d, place in reversed(held.demands.items())
-        ]
-        self._served[held] = exchange.serve(x, readers, self._shards)
+    def forget_lazy_tiles(self) -> None:
+        """Forget the tiles of lazy nodes, so that the next region computes its own and need not be passed them."""
+        self._lazy_tiles.clear()
 
-    def read(self, view: View, wants: Wants, fill: Tensor | None = None) -> Tensor:
-        """Without a `fill`, what is to be filled gets zeros."""
-        held, node = view.held, view.held.node
-        if isinstance(node, Computed) and node.is_lazy:
-            x, done = self._computed_for(node, wants)
-        else:
-            x = self._served[held][view.demand(wants, fill is None and any(want.is_filled for want in wants))]
-            done = {axis for axis, cut in enumerate(held.cuts) if cut}
-        for axis, want in enumerate(wants):
-            if want.span.axes and axis not in done:
-                x = self._shards.share(x, axis, want.span)
-        for axis, want in enumerate(wants):
-            if want.is_filled and (fill or not held.cuts[axis]):
-                x = self._shards.filled(x, axis, want, fill or Tensor.full((), 0, x.element_type))
-        return x
-
-    def build(self, node: Node) -> None:
-        if node.is_lazy or not is_wanted(node):
+    def build(self, node: OpNode) -> None:
+        """Build `node` and the exchanges of its results. A lazy node is skipped, as its consumers build it."""
+        if node.is_lazy or not node.is_demanded:
             return
         with node.op.location:
-            if isinstance(node, Control):
-                results = self._control(node)
+            if isinstance(node, ControlFlowNode):
+                results = self._build_control_flow(node)
             else:
-                assert isinstance(node, Computed)
-                results = self._computed(node, node.loops, node.wants)
-            for held, x in zip(node.results, results, strict=True):
-                self.give(held, x)
+                assert isinstance(node, ComputeNode)
+                results = self._build_tile(node, node.factor_ranges, node.operand_ranges)
+            for value, x in zip(node.results, results, strict=True):
+                self.define(value, x)
 
-    def _computed_for(self, node: Computed, wants: Wants) -> tuple[Tensor, set[int]]:
-        """A lazy node, and the axes along which it could be cut as wanted."""
-        loops, done = {}, set()
+    def define(self, value: ShardedValue, x: Tensor) -> None:
+        """Take `x` as this device's shard of `value`, and build the halo exchange for all demands on that value."""
+        if value.is_updated_in_place and value.producer and len(value.demands) > 1:
+            # XLA would otherwise compute it anew for each row that an update reads, and store its inputs for that.
+            x = Tensor(stablehlo.optimization_barrier([x.value]))
+        dims = [dim for dim in range(len(value.tiles)) if _needs_assembly(value, dim)]
+        consumers = []
+        for demand, location in reversed(value.demands.items()):
+            routes = {}
+            for dim in dims:
+                required = demand.ranges[dim]
+                route = plan_route(
+                    value.tiles[dim], demand.axis_maps[dim], required, is_partial=dim in value.partial_dims
+                )
+                self.moves_whole_shards |= route.largest_foreign_tile >= max(required.tiles.step, 1)
+                routes[dim] = route
+            consumers.append(HaloConsumer(demand, location, routes))
+        self._exchanged[value] = exchange_halos(x, consumers, self._shard)
+
+    def read(self, view: View, ranges: RequiredRanges, fill: Tensor | None = None) -> Tensor:
+        """Return this device's tile of `view` for a consumer that was planned with `ranges`.
+
+        Where the ranges need a fill, dead positions get the scalar `fill`, or zero if that is None.
+        """
+        source = view.source
+        if isinstance(source.producer, ComputeNode) and source.producer.is_lazy:
+            x, tiled_dims = self._build_lazy(source.producer, ranges)
+        else:
+            fills_with_zeros = fill is None and any(required.needs_fill for required in ranges)
+            x = self._exchanged[source][view.demand(ranges, fills_with_zeros=fills_with_zeros)]
+            tiled_dims = {dim for dim, sharding in enumerate(source.shardings) if sharding}
+        # Where the source is replicated and the consumer is sharded, each device slices out its own tile.
+        for dim, required in enumerate(ranges):
+            if required.tiles.axes and dim not in tiled_dims:
+                x = self._shard.extract(x, dim, required.tiles)
+        # The exchange has filled in zeros along the sharded dimensions. Any other fill takes a select.
+        for dim, required in enumerate(ranges):
+            if required.needs_fill and (fill or not source.shardings[dim]):
+                x = self._shard.mask(x, dim, required, fill or Tensor.full((), 0, x.element_type))
+        return x
+
+    def _build_lazy(self, node: ComputeNode, ranges: RequiredRanges) -> tuple[Tensor, set[int]]:
+        """Build just the tile of a lazy node that `ranges` asks for, as far as the node's rule allows.
+
+        Return the tensor, and the dimensions along which it is that tile. Along the others, it is whole.
+        """
+        shapes = node.operand_shapes
+        factor_ranges = {}
+        tiled_dims = set()
         for name, factor in node.rule.factors.items():
-            span = wants[factor.result[0]].span if factor.result and factor.result[1] == IndexMap() else None
-            if factor.result and span and span.axes and (not span.period or is_pointwise(node, factor)):
-                loops[name] = RequiredRange.all(span, factor.length)
-                done.add(factor.result[0])
-        if (key := (node, *loops.items())) not in self._lazy:
+            if factor.result is None or factor.result.index_map != IndexMap():
+                continue
+            tiles = ranges[factor.result.dim].tiles
+            if tiles.axes and (not tiles.period or is_elementwise_factor(factor, shapes)):
+                factor_ranges[name] = RequiredRange.all_live(tiles, factor.length)
+                tiled_dims.add(factor.result.dim)
+        key = (node, *factor_ranges.items())
+        if key not in self._lazy_tiles:
+            required = operand_ranges(node.rule, factor_ranges, shapes)
             with node.op.location:
-                (self._lazy[key],) = self._computed(node, loops, wants_of(node, loops))
-        return self._lazy[key], done
+                (self._lazy_tiles[key],) = self._build_tile(node, factor_ranges, required)
+        return self._lazy_tiles[key], tiled_dims
 
-    def _computed(
-        self, node: Computed, loops: Mapping[Hashable, RequiredRange], wants: Sequence[Wants]
+    def _build_tile(
+        self, node: ComputeNode, factor_ranges: FactorRanges, required: Sequence[RequiredRanges]
     ) -> list[Tensor]:
-        rule, operands = node.rule, dict[int, Tensor]()
-        # A fill comes after the operand that it is for.
-        for number in reversed(range(len(wants))):
-            fill = rule.fills.get(number)
-            operands[number] = self.read(node.views[number], wants[number], None if fill is None else operands[fill])
-            if number in rule.boxes and node.views[0].held.node:
-                # JAX 0.10 ignores the barrier in `give`. A patch that it cannot fuse has the same effect.
-                operands[number] = self._fence(operands[number])
-        shape = [span.size for span in frame_of(node, loops, node.results[0].shape)]
-        spans = {name: loop.span for name, loop in loops.items()}
-        results = rule.build(LocalOp(node.op, list(reversed(operands.values())), spans, shape, self._shards))
-        summed = {axis for name, span in spans.items() if rule.factors[name].kind is Kind.SUMMED for axis in span.axes}
-        for axis, cut in node.scattered.items():
-            results, summed = [self._shards.devices.reduce_scatter(results[0], cut.axes, axis)], summed - set(cut.axes)
-        return [self._shards.total(x, tuple(sorted(summed)), rule.reducer) if summed else x for x in results]
+        """Build this device's part of the node's results, by its rule. `required` has the ranges of each operand."""
+        rule = node.rule
+        operands: dict[int, Tensor] = {}
+        # The operands are read from last to first, because a fill value comes after the operand that it is for.
+        for index in reversed(range(len(required))):
+            fill_index = rule.fills.get(index)
+            fill = None if fill_index is None else operands[fill_index]
+            operands[index] = self.read(node.operands[index], required[index], fill)
+            if index in rule.boxes and node.operands[0].source.producer:
+                # JAX 0.10 ignores the barrier in `define`. A patch that it cannot fuse has the same effect.
+                operands[index] = self._fence(operands[index])
+        shape = [tiles.size for tiles in result_tiles(rule, factor_ranges, node.results[0].shape)]
+        factor_tiles = {name: iterations.tiles for name, iterations in factor_ranges.items()}
+        tile = TileOp(node.op, list(reversed(operands.values())), factor_tiles, shape, self._shard)
+        return self._combine_across_devices(node, rule.build(tile))
 
-    def _control(self, node: Control) -> list[Tensor]:
-        entered = dict(enumerate(map(self.read, node.views, node.wants)))
-        operands = [entered[number].value for number in range(node.operand_count)]
-        captured = {held: entered[number] for number, held in enumerate(node.entering) if number >= node.operand_count}
-        op = ir.Operation.create(
-            node.op.operation.name, list(map(_local_type, node.results)), operands, regions=len(node.bodies)
-        )
+    def _combine_across_devices(self, node: ComputeNode, results: list[Tensor]) -> list[Tensor]:
+        """Complete the `results` of one tile with collectives, if a reduction or a cumulative factor is sharded.
+
+        Overlapping tiles are not added here, but in the halo exchange of the result.
+        """
+        rule = node.rule
+        shard = self._shard
+        cumulative = rule.cumulative
+        if cumulative is not None and cumulative.axis in node.factor_shardings:
+            axes = node.factor_shardings[cumulative.axis].axes
+            completed = cumulative.across(results[0], rule.reducer, shard.devices, axes, shard.index(axes))
+            return [completed.convert(node.results[0].value.type.element_type)]
+        partial_axes = reduction_axes(rule, node.factor_shardings)
+        for dim, sharding in node.reduce_scatter_dims.items():
+            results = [shard.devices.reduce_scatter(results[0], sharding.axes, dim)]
+            partial_axes -= set(sharding.axes)
+        if not partial_axes:
+            return results
+        return [shard.reduce_across(x, tuple(sorted(partial_axes)), rule.reducer) for x in results]
+
+    def _build_control_flow(self, node: ControlFlowNode) -> list[Tensor]:
+        """Build a loop, a conditional or a barrier on shards, with its bodies."""
+        tiles = [self.read(view, ranges) for view, ranges in zip(node.operands, node.operand_ranges, strict=True)]
+        count = node.operand_count
+        operands = [x.value for x in tiles[:count]]
+        captured = dict(zip(node.entering[count:], tiles[count:], strict=True))
+        result_types = [_shard_type(result) for result in node.results]
+        op = ir.Operation.create(node.op.operation.name, result_types, operands, regions=len(node.bodies))
         for body, region in zip(node.bodies, op.regions, strict=True):
-            with ir.InsertionPoint(block := region.blocks.append(*map(_local_type, body.arguments))):
-                given = dict(zip(body.arguments, map(Tensor, block.arguments), strict=True))
-                self._body(body, given | {held: captured[held] for held in body.captures if held in captured})
-        node.runs_alone = node.has_lanes and _let_run_alone(op.opview)
+            block = region.blocks.append(*map(_shard_type, body.arguments))
+            inputs = dict(zip(body.arguments, map(Tensor, block.arguments), strict=True))
+            inputs |= {value: captured[value] for value in body.captures if value in captured}
+            with ir.InsertionPoint(block):
+                self._build_body(body, inputs)
+        node.ends_per_device = node.has_sharded_lanes and _drop_condition_all_reduce(op.opview)
         return list(map(Tensor, op.results))
 
-    def _body(self, graph: Graph, given: Mapping[ShardedValue, Tensor]) -> None:
-        for held, x in given.items():
-            self.give(held, x)
-        for step in graph.steps:
-            for node in step.nodes:
-                self.build(node)
-        stablehlo.return_([self.read(view, held.cover()).value for view, held in graph.outputs])
+    def _build_body(self, body: BlockGraph, inputs: Mapping[ShardedValue, Tensor]) -> None:
+        """Build the nodes and the terminator of a body. `inputs` has the shards of its arguments and captures."""
+        for value, x in inputs.items():
+            self.define(value, x)
+        for node in body.nodes():
+            self.build(node)
+        stablehlo.return_([self.read(view, target.plan_all_elements()).value for view, target in body.outputs])
 
 
-def _local_type(held: ShardedValue) -> ir.Type:
-    return ir.RankedTensorType.get([span.size for span in held.frame], held.value.type.element_type)
+def _needs_assembly(value: ShardedValue, dim: int) -> bool:
+    """Return whether any consumer of `value` needs something else along `dim` than the shard just as it is."""
+    if dim in value.partial_dims:
+        return True
+    return any(
+        demand.ranges[dim].tiles != value.tiles[dim]
+        or demand.ranges[dim].needs_fill
+        or demand.axis_maps[dim] != value.view.axis_maps[dim]
+        for demand in value.demands
+    )
 
 
-def _let_run_alone(loop: ir.OpView) -> bool:
-    """Drops the all-reduce that ends the condition. Any other collective would wait for devices that have left."""
+def _shard_type(value: ShardedValue) -> ir.Type:
+    """Return the type of one device's shard of a planned `value`."""
+    return ir.RankedTensorType.get([tiles.size for tiles in value.tiles], value.value.type.element_type)
+
+
+def _drop_condition_all_reduce(loop: ir.OpView) -> bool:
+    """Remove the all-reduce that ends the condition of `loop`, so that each device tests only its own batch elements.
+
+    Return whether that was done. It is not if the loop has any other collective, which would wait for ever for the
+    devices that have left.
+    """
     collectives = [op for op in nested_ops(loop) if op.operation.name in COLLECTIVES]
-    *_, end = loop.cond.blocks[0].operations
-    answer = end.operands[0].owner
-    if not is_op(answer, stablehlo.ConvertOp) or collectives != [answer.operand.owner]:
+    *_, terminator = loop.cond.blocks[0].operations
+    # Booleans are all-reduced as integers, so the predicate is a `convert` of the all-reduce.
+    predicate = terminator.operands[0].owner
+    if not is_op(predicate, stablehlo.ConvertOp) or collectives != [predicate.operand.owner]:
         return False
     replace_op(collectives[0], collectives[0].operands[0])
     return True

@@ -1,7 +1,10 @@
-"""The bytes that one device receives in a run: with XLA's partitioner, by estimate, and in a region, by count.
+"""What one device receives in one run of the program: counted for regions, and estimated for XLA's partitioner.
 
-The estimate follows what JAX 0.10.2 and 0.12.2 compile for one op at a time.
-`python -m benchmarks.sharding.drawn` tries it.
+`outcome.py` compares the two to decide whether the regions pay, and `gather_placement.py` uses them as edge weights.
+
+The estimate follows what JAX 0.10.2 and 0.12.2 compile for one op at a time. It has two parts: the gather or the
+all-reduce where a mesh axis shards an operand but not the result, and the rows that an op reads from other shards.
+`python -m benchmarks.sharding.drawn` tests it against the compiler.
 """
 
 from __future__ import annotations
@@ -22,186 +25,240 @@ from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.loops.loop import Loop
 from hlopass.dialect_utils.loops.trips import UNKNOWN_TRIPS
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
-from hlopass.dialect_utils.sharding.mesh import count_shards
+from hlopass.dialect_utils.sharding.mesh import Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.dialect_utils.windows.read import windows_of
 from hlopass.passes.space_partition.context import ModuleContext
 from hlopass.passes.space_partition.graph import View
-from hlopass.passes.space_partition.survey import near_axes
+from hlopass.passes.space_partition.survey import halo_dims
 
-# Where one of these loses a mesh axis, each device fills in its part of the result, and an all-reduce adds them up.
-_SUMMING = {"convolution", "dot_general", "dynamic_slice", "gather", "reduce", "slice"}
-
-
-def shard_bytes(value: ir.Value, dimensions: Dimensions) -> int:
-    """Returns the size of one device's part of `value`, if it is sharded like this."""
-    sizes = (ceil_div(size, count_shards(axes)) for size, axes in zip(value.type.shape, dimensions, strict=True))
-    return math.prod(sizes) * DType.of(value.type.element_type).bytes
-
-
-def exit_bytes(value: ir.Value, view: View, program: ModuleContext) -> int:
-    """Returns what it takes to bring a value from its shards in a region to where stock JAX has it."""
-    wanted = program.exit_dimensions(value)
-    if wanted is None:
-        return 0
-    pairs = zip(view.held.cuts, wanted, view.shape, strict=True)
-    is_there = all(not cut or size == 1 or axes[: len(cut.axes)] == cut.axes for cut, axes, size in pairs)
-    return 0 if is_there else shard_bytes(value, wanted)
+# If the result of one of these lacks a mesh axis of an operand, XLA does not gather the operand. Each device computes
+# its part of the result, and an all-reduce adds the parts up.
+_ALL_REDUCING_OPS = {"convolution", "dot_general", "dynamic_slice", "gather", "reduce", "slice"}
 
 
 class Communication(NamedTuple):
-    """What one device receives."""
+    """The bytes that one device receives, and the number of collectives that bring them."""
 
     bytes: int = 0
     collectives: int = 0
 
     def plus(self, other: Communication, times: int = 1) -> Communication:
+        """Return the sum of this and `times` repetitions of `other`."""
         return Communication(self.bytes + times * other.bytes, self.collectives + times * other.collectives)
 
 
-def region_traffic(ops: Iterable[ir.OpView]) -> Communication:
-    """Counts the collectives among `ops` and inside them, and their results."""
+class OperandGather(NamedTuple):
+    """An all-gather of an op's operand."""
 
-    def of_op(op: ir.OpView) -> Communication:
+    bytes: int
+    """What it costs, or 0 if nothing needs gathering."""
+    dimensions: Dimensions
+    """The operand's sharding afterwards."""
+
+
+def shard_bytes(value: ir.Value, dimensions: Dimensions) -> int:
+    """Return the size of one device's shard of `value`, if `dimensions` are the mesh axes on its dimensions."""
+    sizes = (ceil_div(size, count_shards(axes)) for size, axes in zip(value.type.shape, dimensions, strict=True))
+    return math.prod(sizes) * DType.of(value.type.element_type).bytes
+
+
+def gathered_dims(view: View, dimensions: Dimensions) -> list[int]:
+    """Return the dimensions of `view` that must be gathered to give it the sharding `dimensions`.
+
+    If `dimensions` only adds mesh axes after the view's own, each device has its elements already.
+    """
+    dims = zip(view.source.shardings, dimensions, view.shape, strict=True)
+    return [
+        dim
+        for dim, (sharding, axes, size) in enumerate(dims)
+        if sharding and size != 1 and axes[: len(sharding.axes)] != sharding.axes
+    ]
+
+
+def exit_bytes(value: ir.Value, view: View, context: ModuleContext) -> int:
+    """Return the bytes that it takes to bring `value` from its shards in a region, `view`, to its stock sharding."""
+    stock_dimensions = context.exit_dimensions(value)
+    if stock_dimensions is None or not gathered_dims(view, stock_dimensions):
+        return 0
+    return shard_bytes(value, stock_dimensions)
+
+
+def count_collectives(ops: Iterable[ir.OpView]) -> Communication:
+    """Count the collectives among `ops` and inside them, and the bytes of their results. Loops count for each trip."""
+
+    def count(op: ir.OpView) -> Communication:
         if op.operation.name in COLLECTIVES:
             return Communication(shard_bytes(op.results[0], [()] * op.results[0].type.rank), 1)
-        return _over_regions(op, [region_traffic(region.blocks[0].operations) for region in op.regions])
+        return _combine_bodies(op, [count_collectives(region.blocks[0].operations) for region in op.regions])
 
-    return _total(map(of_op, ops))
+    return _total(map(count, ops))
 
 
-def stock_traffic(ops: Iterable[ir.OpView], program: ModuleContext) -> Communication:
-    """Estimates what XLA's partitioner moves for these ops, with all that is inside them."""
+def estimate_stock(ops: Iterable[ir.OpView], context: ModuleContext) -> Communication:
+    """Estimate what XLA's partitioner moves for `ops`, with all that is inside them."""
 
-    def of_op(op: ir.OpView) -> Communication:
+    def estimate(op: ir.OpView) -> Communication:
         if is_op(op, stablehlo.WhileOp, stablehlo.CaseOp, stablehlo.IfOp):
-            return _over_regions(op, [stock_traffic(region.blocks[0].operations, program) for region in op.regions])
+            return _combine_bodies(op, [estimate_stock(region.blocks[0].operations, context) for region in op.regions])
         values = [*op.operands, *op.results]
         if not len(op.results) or is_op(op, stablehlo.OptimizationBarrierOp) or not all(map(is_numeric, values)):
             return Communication()
-        gathered, reached = _losing_axes(op, program), _reaching(op, program)
-        # A gather or a sum is one collective, and a halo is a permute to each side.
-        return Communication(gathered + reached, bool(gathered) + 2 * bool(reached))
+        lost_axes_bytes = _lost_axes_bytes(op, context)
+        halo_bytes = _halo_bytes(op, context)
+        # A gather or an all-reduce is one collective, and a halo is a permute to each side.
+        collectives = (1 if lost_axes_bytes else 0) + (2 if halo_bytes else 0)
+        return Communication(lost_axes_bytes + halo_bytes, collectives)
 
-    return _total(map(of_op, ops))
-
-
-def _total(parts: Iterable[Communication]) -> Communication:
-    return functools.reduce(Communication.plus, parts, Communication())
+    return _total(map(estimate, ops))
 
 
-def may_abort(op: ir.OpView, program: ModuleContext) -> bool:
-    """Tells whether an op is a pad that crops and makes holes along a sharded dimension, which XLA cannot partition."""
+def makes_xla_abort(op: ir.OpView, context: ModuleContext) -> bool:
+    """Return whether XLA's partitioner may abort the process on `op`.
+
+    It does on a pad that has both negative low padding and interior padding along a sharded dimension.
+    """
     if not is_op(op, stablehlo.PadOp):
         return False
+    operand_axes = _stock_axes(op.operand, context)
+    result_axes = _stock_axes(op.result, context)
     widths = zip(op.edge_padding_low, op.interior_padding, strict=True)
-    layouts = zip(_layout(op.operand, program), _layout(op.result, program), strict=True)
-    return any(low < 0 < holes and any(axes) for (low, holes), axes in zip(widths, layouts, strict=True))
+    return any(low < 0 < holes and (operand_axes[dim] or result_axes[dim]) for dim, (low, holes) in enumerate(widths))
 
 
-def runs_of_regions(op: ir.OpView) -> int:
-    """Returns how often an op runs the blocks inside it."""
+def body_runs(op: ir.OpView) -> int:
+    """Return how often `op` runs the blocks inside it. For a loop with an unknown trip count, this is a guess."""
     trips = Loop(op).trips if is_op(op, stablehlo.WhileOp) else 1
     return UNKNOWN_TRIPS if trips is None else trips
 
 
-def _over_regions(op: ir.OpView, parts: list[Communication]) -> Communication:
-    """A loop runs both of its regions in each trip, and a conditional just one of them."""
+def operand_gather(op: ir.OpView, context: ModuleContext, index: int = 0) -> OperandGather:
+    """Return the all-gather that frees operand `index` of the mesh axes that the op's result lacks in stock JAX."""
+    operand = op.operands[index]
+    result_axes = _all_stock_axes(op.results[0], context)
+    before = _stock_axes(operand, context)
+    after = tuple(axes if result_axes.issuperset(axes) else () for axes in before)
+    return OperandGather(0 if after == before else shard_bytes(operand, after), after)
+
+
+def _total(parts: Iterable[Communication]) -> Communication:
+    """Return the sum of `parts`."""
+    return functools.reduce(Communication.plus, parts, Communication())
+
+
+def _combine_bodies(op: ir.OpView, bodies: list[Communication]) -> Communication:
+    """Return the cost of `op` from those of its bodies. A conditional counts as its most costly branch."""
     if is_op(op, stablehlo.WhileOp):
-        return Communication().plus(_total(parts), runs_of_regions(op))
-    return max(parts, default=Communication())
+        return Communication().plus(_total(bodies), body_runs(op))
+    return max(bodies, default=Communication())
 
 
-def gathered_bytes(op: ir.OpView, program: ModuleContext, number: int = 0) -> tuple[int, Dimensions]:
-    """Returns what it takes to free an operand of the mesh axes that the result lacks, and its sharding then."""
-    operand = op.operands[number]
-    kept = {axis for axes in _layout(op.results[0], program) for axis in axes}
-    dimensions = tuple(axes if kept.issuperset(axes) else () for axes in _layout(operand, program))
-    return (0 if dimensions == _layout(operand, program) else shard_bytes(operand, dimensions)), dimensions
+def _stock_axes(value: ir.Value, context: ModuleContext) -> Dimensions:
+    """Return the mesh axes on each dimension of `value` in stock JAX. An unknown sharding counts as replicated."""
+    # Shardy copies a constant for each consumer, so it has no one sharding, and costs nothing.
+    return context.stock_dimensions(value) or ((),) * value.type.rank
 
 
-def _layout(value: ir.Value, program: ModuleContext) -> Dimensions:
-    # Shardy copies a constant for each reader, so it has no one sharding, and costs nothing.
-    return program.stock_dimensions(value) or ((),) * value.type.rank
+def _all_stock_axes(value: ir.Value, context: ModuleContext) -> set[Axis]:
+    """Return the mesh axes that shard any dimension of `value` in stock JAX."""
+    return {axis for axes in _stock_axes(value, context) for axis in axes}
 
 
-def _losing_axes(op: ir.OpView, program: ModuleContext) -> int:
-    """Prices the mesh axes that shard an operand and not the result."""
-    gathered = sum(gathered_bytes(op, program, number)[0] for number in range(len(op.operands)))
-    if gathered and short_name(op) in _SUMMING:
-        return shard_bytes(op.results[0], _layout(op.results[0], program))
+def _lost_axes_bytes(op: ir.OpView, context: ModuleContext) -> int:
+    """Estimate the bytes that XLA moves because some mesh axes shard an operand of `op` and not its result."""
+    gathered = sum(operand_gather(op, context, index).bytes for index in range(len(op.operands)))
+    if gathered and short_name(op) in _ALL_REDUCING_OPS:
+        return shard_bytes(op.results[0], _stock_axes(op.results[0], context))
     return gathered
 
 
-def _reaching(op: ir.OpView, program: ModuleContext) -> int:
-    """Prices the sharded dimensions along which an op reads other cells than the one that it writes."""
-    name, result = short_name(op), op.results[0]
-    number, axes = near_axes(op, program.bands, with_far=True)
+def _halo_bytes(op: ir.OpView, context: ModuleContext) -> int:
+    """Estimate the bytes that XLA moves because `op` reads other indices than it writes, along sharded dimensions."""
+    name = short_name(op)
+    result = op.results[0]
+    index, dims = halo_dims(op, context.bands, with_resized=True)
     if name in ("dot_general", "gather"):
         # Propagation carries no sharding along the dimension that they index. If the result has the same mesh axes
         # from elsewhere, such as `out_shardings`, the operand is gathered along them.
-        kept = {axis for cut in _layout(result, program) for axis in cut}
-        before = _layout(source := op.operands[number], program)
-        after = tuple(() if axis in axes and kept.issuperset(cut) else cut for axis, cut in enumerate(before))
-        return 0 if after == before else shard_bytes(source, after)
-    if not axes or not all((source := result if name == "concatenate" else op.operands[0]).type.shape):
+        operand = op.operands[index]
+        result_axes = _all_stock_axes(result, context)
+        before = _stock_axes(operand, context)
+        after = tuple(() if dim in dims and result_axes.issuperset(axes) else axes for dim, axes in enumerate(before))
+        return 0 if after == before else shard_bytes(operand, after)
+    if not dims:
         return 0
-    layout = _layout(source if name == "convolution" else result, program)
-    shard, total = shard_bytes(source, layout), 0
-    for axis in (axis for axis in axes if layout[axis]):
-        shards = count_shards(layout[axis])
-        total += shard * _rows(op, axis, shards, program) // ceil_div(source.type.shape[axis], shards)
+    # This is the tensor whose rows move.
+    moved = result if name == "concatenate" else op.operands[0]
+    if 0 in moved.type.shape:
+        return 0
+    dimensions = _stock_axes(moved if name == "convolution" else result, context)
+    total = 0
+    for dim in dims:
+        if dimensions[dim]:
+            shard_count = count_shards(dimensions[dim])
+            rows_per_shard = ceil_div(moved.type.shape[dim], shard_count)
+            total += shard_bytes(moved, dimensions) * _received_rows(op, dim, shard_count, context) // rows_per_shard
     return total
 
 
-def _rows(op: ir.OpView, axis: int, shards: int, program: ModuleContext) -> int:
-    """Returns how many rows along a sharded axis a device receives."""
-    before, after = op.operands[0].type.shape[axis], op.results[0].type.shape[axis]
+def _received_rows(op: ir.OpView, dim: int, shard_count: int, context: ModuleContext) -> int:
+    """Estimate how many rows along the sharded dimension `dim` one device receives when XLA partitions `op`."""
+    operand_size = op.operands[0].type.shape[dim]
+    result_size = op.results[0].type.shape[dim]
     match short_name(op):
         case "slice":
-            return _shifted(before, after * op.strides[axis], op.start_indices[axis], shards)
+            return _rows_for_shift(operand_size, result_size * op.strides[dim], op.start_indices[dim], shard_count)
         case "dynamic_slice":
-            return _shifted(before, after, (before - after) // 2, shards)
+            # The start is unknown, so this assumes the middle.
+            return _rows_for_shift(operand_size, result_size, (operand_size - result_size) // 2, shard_count)
         case "pad":
-            holes = op.interior_padding[axis] + 1
-            return _shifted(before, ceil_div(after, holes), -op.edge_padding_low[axis] // holes, shards)
+            dilation = op.interior_padding[dim] + 1
+            start = -op.edge_padding_low[dim] // dilation
+            return _rows_for_shift(operand_size, ceil_div(result_size, dilation), start, shard_count)
         case "reverse":
-            return ceil_div(before, shards)
+            return ceil_div(operand_size, shard_count)
         case "concatenate":
-            # It knows a roll and a periodic pad, and leaves the cost to their slices. Any other takes all-to-alls.
-            return 0 if _is_roll_or_wrap(op) else 2 * ceil_div(after, shards)
+            # XLA recognises a roll and a periodic pad, whose cost is that of their slices. Others take all-to-alls.
+            return 0 if _is_roll_or_periodic_pad(op) else 2 * ceil_div(result_size, shard_count)
         case "convolution" if not why_untouchable(op):
             conv, layout = read_convolution(op)
-            window = conv.windows[layout.input.index(axis) - 1]
-            return min(window.span, window.output * window.stride) - 1 + _drift(window.size, after, shards)
+            window = conv.windows[layout.input.index(dim) - 1]
+            halo = min(window.span, window.output * window.stride) - 1
+            return halo + _drift_rows(window.size, result_size, shard_count)
         case "reduce_window" | "select_and_scatter":
-            return min(windows_of(op)[axis].span, before)
+            return min(windows_of(op)[dim].span, operand_size)
         case "dynamic_update_slice":
-            is_small = op.update.type.shape[axis] == 1 or not any(_layout(op.update, program))
-            return 0 if is_small else 2 * before
+            is_free = op.update.type.shape[dim] == 1 or not any(_stock_axes(op.update, context))
+            return 0 if is_free else 2 * operand_size
         case "scatter":
-            # One index costs nothing. For more, it gathers the operand or the updates, or runs a slow loop.
-            found = Indexing.of(op)
-            is_one_row = found.sizes[axis] == 1 and math.prod(op.operands[1].type.shape) <= len(found.indexed)
-            return 0 if is_one_row else before
-    return before
+            # One index costs nothing. For more, XLA gathers the operand or the updates, or runs a slow loop.
+            indexing = Indexing.of(op)
+            is_one_row = indexing.sizes[dim] == 1 and math.prod(op.operands[1].type.shape) <= len(indexing.indexed)
+            return 0 if is_one_row else operand_size
+    # For any other op, assume that the whole dimension is gathered.
+    return operand_size
 
 
-def _shifted(before: int, after: int, start: int, shards: int) -> int:
-    """Returns the widest halos, to both sides, if `after` cells from `start` on get even shards of their own.
+def _rows_for_shift(operand_size: int, result_size: int, start: int, shard_count: int) -> int:
+    """Return the widest halos, to both sides, if `result_size` rows from `start` on get even shards of their own.
 
     For `x[4:]` of 64 rows on 4 shards, shard 0 takes the rows 4 to 18, and lacks 3. No shard lacks a lower row.
     """
-    old, new = ceil_div(before, shards), ceil_div(after, shards)
-    offsets = [start + shard * (new - old) for shard in (0, shards - 1)]
-    return min(max(-min(offsets), 0), new) + min(max(max(offsets) + new - old, 0), new)
+    old_rows = ceil_div(operand_size, shard_count)
+    new_rows = ceil_div(result_size, shard_count)
+    # A new shard starts this far after the old one. The first and the last shard are the extremes.
+    offsets = [start + shard * (new_rows - old_rows) for shard in (0, shard_count - 1)]
+    missing_below = max(-min(offsets), 0)
+    missing_above = max(max(offsets) + new_rows - old_rows, 0)
+    return min(missing_below, new_rows) + min(missing_above, new_rows)
 
 
-def _drift(size: int, outputs: int, shards: int) -> int:
-    """Even shards of a layer's input and of its output drift apart, unless one size is a multiple of the other."""
-    return 0 if not size % shards and not outputs % shards else shards // 2
+def _drift_rows(input_size: int, output_size: int, shard_count: int) -> int:
+    """Estimate the extra halo of a layer whose input and output shards drift apart, because they are uneven."""
+    return 0 if input_size % shard_count == 0 and output_size % shard_count == 0 else shard_count // 2
 
 
-def _is_roll_or_wrap(op: ir.OpView) -> bool:
-    sources = {value.owner.operand if is_op(value.owner, stablehlo.SliceOp) else value for value in op.operands}
-    return len(sources) == 1
+def _is_roll_or_periodic_pad(concatenate: ir.OpView) -> bool:
+    """Return whether all operands of a concatenation are one tensor, or slices of it."""
+    operands = concatenate.operands
+    return len({value.owner.operand if is_op(value.owner, stablehlo.SliceOp) else value for value in operands}) == 1

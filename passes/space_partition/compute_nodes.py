@@ -1,10 +1,13 @@
-"""Making the node of an op from its rule."""
+"""Making the `ComputeNode` of an op from its sharding rule. `reader.py` calls this for each op that computes something.
+
+This decides whether the node is lazy, replicates any operand that the rule cannot use as it is sharded, and shards the
+rule's factors with `propagation.py`. If the op cannot run on shards, it raises `NoRuleError`.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -12,104 +15,175 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.ops import is_op, short_name
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.dialect_utils.tiling.ranges import IndexMap
-from hlopass.passes.lib.sharding_rules import reductions
-from hlopass.passes.lib.sharding_rules.rule import NO_RULE, Factor, Kind, NoRuleError, ShardingRule
+from hlopass.passes.lib.sharding_rules import has_rule
+from hlopass.passes.lib.sharding_rules.rule import Factor, FactorKind, NoRuleError, ShardingRule
 from hlopass.passes.space_partition import propagation
-from hlopass.passes.space_partition.graph import Computed, View
+from hlopass.passes.space_partition.collective_rules import all_gather_rule, replicate_row_rule
+from hlopass.passes.space_partition.graph import ComputeNode, ShardedValue, View
+from hlopass.passes.space_partition.scope import BlockScope
 
-if TYPE_CHECKING:
-    from hlopass.passes.space_partition.reader import GraphReader
+# A longer chain of cheap ops is not lazy. It is computed once, where XLA would compute it.
+_MAX_LAZY_DEPTH = 48
+# A lazy value with several consumers is computed again for each, at each shift. An element may take this many ops.
+_MAX_SHARED_LAZY_COST = 4
+# In that count, these ops take nothing, as they only select elements.
+_FREE_OPS = {"broadcast_in_dim", "constant", "iota", "reshape", "reverse", "slice", "transpose"}
+# These count as one op each.
+_SIMPLE_OPS = {"abs", "add", "and", "clamp", "compare", "concatenate", "convert", "maximum", "minimum", "multiply"}
+_SIMPLE_OPS |= {"negate", "not", "or", "pad", "select", "subtract", "xor"}
+# Any other op, such as a division or an exponential, counts as this many.
+_OTHER_OP_COST = 10
 
-# A longer chain of cheap ops is computed once, where XLA would compute it.
-_MOST_LAZY = 48
-# A value with several readers is computed again for each, at each shift, only if a cell takes this few ops.
-_MOST_REPEATED_OPS = 4
-_COSTLY_OPS = 10
-_FREE = {"broadcast_in_dim", "constant", "iota", "reshape", "reverse", "slice", "transpose"}
-_SIMPLE = {"abs", "add", "and", "clamp", "compare", "concatenate", "convert", "maximum", "minimum", "multiply"}
-_SIMPLE |= {"negate", "not", "or", "pad", "select", "subtract", "xor"}
+
+def add_compute_node(scope: BlockScope, op: ir.OpView, rule: ShardingRule, results: Sequence[ir.Value]) -> None:
+    """Add a node that computes `results` by `rule`, and make it the source of those values for all later ops."""
+    operands = [_usable_operand(scope, op, rule, index, results[0]) for index in range(len(rule.operands))]
+    has_sharded_operand = any(view.source.is_sharded for view in operands)
+    node = None
+    if rule.is_cheap and not has_sharded_operand:
+        node = _lazy_node(scope, op, rule, operands, results[0])
+    if node is None:
+        node = _stored_node(scope, op, rule, operands, results)
+    _add_with_results(scope, node, results)
+    scope.bind_results(node)
 
 
-def compute(reader: GraphReader, op: ir.OpView, rule: ShardingRule, results: Sequence[ir.Value]) -> Computed:
-    views = [_fitted(reader, op, rule, number, results[0]) for number in range(len(rule.operands))]
-    is_cut = any(any(view.held.cuts) for view in views)
-    depth = 1 + max((view.held.node.depth for view in views if view.held.node), default=0)
-    if rule.is_cheap and not is_cut and depth <= _MOST_LAZY:
-        work = _ops_per_cell(op, views)
-        if work <= _MOST_REPEATED_OPS or not _is_shared(results[0], reader):
-            return _added(reader, Computed(op=op, views=views, depth=depth, work=work, rule=rule, cuts={}), results)
+def _lazy_node(
+    scope: BlockScope, op: ir.OpView, rule: ShardingRule, operands: list[View], result: ir.Value
+) -> ComputeNode | None:
+    """Return a lazy node for a cheap op with no sharded operand, or None if recomputing it would cost too much."""
+    depth = 1 + max((view.source.producer.lazy_depth for view in operands if view.source.producer), default=0)
+    if depth > _MAX_LAZY_DEPTH:
+        return None
+    cost = _cost_per_element(op, operands)
+    if cost > _MAX_SHARED_LAZY_COST and _has_several_consumers(scope, result):
+        return None
+    return ComputeNode(op=op, operands=operands, lazy_depth=depth, lazy_cost=cost, rule=rule, factor_shardings={})
+
+
+def _stored_node(
+    scope: BlockScope, op: ir.OpView, rule: ShardingRule, operands: list[View], results: Sequence[ir.Value]
+) -> ComputeNode:
+    """Return a node that is computed once, with its factors sharded as its operands are."""
+    context = scope.context
+    has_sharded_operand = any(view.source.is_sharded for view in operands)
     if rule.is_product:
-        number, axes = propagation.in_the_way(rule, views)
-        if axes:
-            views[number] = _changed(reader, op, reductions.gathering(rule.operands[number], axes), views[number])
-    hint, shape = reader.program.hint(results[0], is_needed=not is_cut), results[0].type.shape
-    loops = propagation.cut_loops(rule, views, hint, expects_crop=reader.expects_crops)
-    # XLA shards a stack of probes only because each probe lies on one shard.
-    if not loops and not is_op(op, stablehlo.DynamicUpdateSliceOp):
-        # No device may compute the whole of what XLA would shard, such as the second result of a random generator.
-        hints = (reader.program.hint(result, is_needed=False) for result in results[1:])
-        if any(map(_is_sharded, [hint, *hints], (result.type.shape for result in results))):
-            raise NoRuleError(NO_RULE)
-    if loops and not all(all(value.type.shape) for value in (*rule.operands, *results)):
+        index, dims = propagation.clashing_dims(rule, operands)
+        if dims:
+            gather = all_gather_rule(rule.operands[index], dims, context.devices)
+            operands[index] = _add_collective_node(scope, op, gather, operands[index]).results[0].view
+    hint = context.sharding_hint(results[0], must_be_usable=not has_sharded_operand)
+    shardings = propagation.shard_factors(rule, operands, hint, expects_crop=scope.expects_crops)
+    # No device may compute the whole of what XLA would shard, such as the second result of a random generator. The
+    # exception is a loop's stack of probed values, which XLA shards only because each of them comes from one shard.
+    if not shardings and not is_op(op, stablehlo.DynamicUpdateSliceOp):
+        for index, result in enumerate(results):
+            result_hint = context.sharding_hint(result, must_be_usable=False) if index else hint
+            if sharded_dims := _sharded_dims(result_hint, result.type.shape):
+                raise _cannot_shard(op, sharded_dims[0], "its result")
+    if shardings and any(0 in value.type.shape for value in (*rule.operands, *results)):
         raise NoRuleError("a tensor is empty")
-    node = Computed(
-        op=op, views=views, rule=rule, cuts=loops, scattered=propagation.scattered(rule, loops, shape, hint)
-    )
-    node.is_spatial = rule.has_windows and any(_reaches(rule.factors[name]) for name in loops if name != "groups")
-    return _added(reader, node, results)
+    scattered = propagation.reduce_scatter_dims(rule, shardings, results[0].type.shape, hint)
+    node = ComputeNode(op=op, operands=operands, rule=rule, factor_shardings=shardings, reduce_scatter_dims=scattered)
+    # The groups of a convolution are read in blocks, but no group reads another.
+    sharded_factors = (rule.factors[name] for name in shardings if name != "groups")
+    node.starts_region = rule.has_windows and any(map(_reads_other_indices, sharded_factors))
+    return node
 
 
-def _ops_per_cell(op: ir.OpView, views: Sequence[View]) -> int:
-    """Counts the ops that one cell of a lazy result takes, with all its lazy operands computed anew."""
+def _cost_per_element(op: ir.OpView, operands: Sequence[View]) -> int:
+    """Count the ops that one element of a lazy result takes, if all its lazy operands are computed anew."""
     name = short_name(op)
     if name == "broadcast_in_dim" and math.prod(op.operand.type.shape) < math.prod(op.result.type.shape):
-        return 0  # Its operand is computed once for many cells.
-    own = 0 if name in _FREE else 1 if name in _SIMPLE else _COSTLY_OPS
-    return own + sum(view.held.node.work for view in views if view.held.node)
+        return 0  # Its operand is computed once for many elements.
+    cost = sum(view.source.producer.lazy_cost for view in operands if view.source.producer)
+    if name in _FREE_OPS:
+        return cost
+    return cost + (1 if name in _SIMPLE_OPS else _OTHER_OP_COST)
 
 
-def _is_shared(value: ir.Value, reader: GraphReader) -> bool:
-    """Whether it is a tensor of the module's own with several readers. What an op is spelt in has few."""
-    return len({use.owner for use in value.uses}) > 1 and reader.program.sharding(value) is not None
+def _has_several_consumers(scope: BlockScope, value: ir.Value) -> bool:
+    """Return whether several ops use `value`. The result of a temporary op has few uses, and never counts."""
+    return len({use.owner for use in value.uses}) > 1 and scope.context.stock_sharding(value) is not None
 
 
-def _is_sharded(hint: Dimensions | None, shape: Sequence[int]) -> bool:
-    return hint is not None and any(axes and size > 1 for axes, size in zip(hint, shape, strict=True))
+def _sharded_dims(hint: Dimensions | None, shape: Sequence[int]) -> list[int]:
+    """Return the dimensions of more than one element that `hint` shards."""
+    if hint is None:
+        return []
+    return [dim for dim, (axes, size) in enumerate(zip(hint, shape, strict=True)) if axes and size > 1]
 
 
-def _reaches(factor: Factor) -> bool:
-    return factor.kind in (Kind.RUNNING, Kind.SPREAD) or any(link != IndexMap() for _, link in factor.operands.values())
+def _reads_other_indices(factor: Factor) -> bool:
+    """Return whether a shard of `factor` needs more than the same indices of its operands, such as a halo."""
+    if factor.kind in (FactorKind.CUMULATIVE, FactorKind.OVERLAPPING):
+        return True
+    return any(access.index_map != IndexMap() for access in factor.operands.values())
 
 
-def _fitted(reader: GraphReader, op: ir.OpView, rule: ShardingRule, number: int, result: ir.Value) -> View:
-    """An operand, whole along each axis that the rule cannot cut."""
-    view = reader.view(value := rule.operands[number])
-    free = {factor.operands[number][0] for factor in rule.factors.values() if number in factor.operands}
+def _cannot_shard(op: ir.OpView, dim: int, tensor: str) -> NoRuleError:
+    """Return the error for an op that has no factor for the sharded dimension `dim` of `tensor`, such as "its result".
+
+    If this kind of op has no rule at all, that is the cause, and it does not matter which dimension is sharded.
+    """
+    if not has_rule(op):
+        return NoRuleError(f"there is no sharding rule for {short_name(op)}, along any dimension")
+    return NoRuleError(f"this {short_name(op)} cannot be split along dimension {dim} of {tensor}, which is sharded")
+
+
+def _usable_operand(scope: BlockScope, op: ir.OpView, rule: ShardingRule, index: int, result: ir.Value) -> View:
+    """Return the view of the rule's operand `index`, unsharded along each dimension that the rule has no factor for.
+
+    If such a dimension is sharded and has size 1, its one row is replicated. Any other size raises `NoRuleError`.
+    """
+    value = rule.operands[index]
+    view = scope.view(value)
+    shardable_dims = {factor.operands[index].dim for factor in rule.factors.values() if index in factor.operands}
     if is_op(op, stablehlo.BroadcastInDimOp):
-        # A single row that lies on one shard is needed by all, if the result spreads it along that mesh axis.
-        pairs = zip(reader.program.stock_dimensions(result) or (), result.type.shape, strict=False)
-        spread = {mesh_axis for axes, size in pairs if size > 1 for mesh_axis in axes}
-        rows = ((axis, cut) for axis, cut in enumerate(view.held.cuts) if cut and view.shape[axis] == 1)
-        free -= {axis for axis, cut in rows if not spread.isdisjoint(cut.axes)}
-    if not (axes := [axis for axis, cut in enumerate(view.held.cuts) if cut and axis not in free]):
+        shardable_dims -= _rows_needed_by_all(scope, view, result)
+    dims = [dim for dim, sharding in enumerate(view.source.shardings) if sharding and dim not in shardable_dims]
+    if not dims:
         return view
-    if any(view.shape[axis] != 1 for axis in axes) or not all(view.shape):
-        raise NoRuleError(NO_RULE)
-    collected = _changed(reader, op, reductions.collection(value, axes), view)
-    # In a loop, `collective-pipeline` can then collect it once for all trips.
-    reader.graph.steps[-1].nodes[-1].is_spatial = reader.is_body
-    return collected
+    if 0 in view.shape:
+        raise NoRuleError("a tensor is empty")
+    if long_dims := [dim for dim in dims if view.shape[dim] != 1]:
+        raise _cannot_shard(op, long_dims[0], "an operand")
+    node = _add_collective_node(scope, op, replicate_row_rule(value, dims), view)
+    # In a loop, this is worth a region: `collective-pipeline` can then do one all-reduce for the rows of all trips.
+    node.starts_region = scope.is_body
+    return node.results[0].view
 
 
-def _changed(reader: GraphReader, op: ir.OpView, rule: ShardingRule, view: View) -> View:
-    """The same tensor, as `rule` shards it."""
-    node = Computed(op=op, views=[view], rule=rule, cuts=propagation.cut_loops(rule, [view], None))
-    return _added(reader, node, rule.operands).results[0].view
+def _rows_needed_by_all(scope: BlockScope, operand: View, result: ir.Value) -> set[int]:
+    """Return the sharded dimensions of size 1 of a broadcast's operand whose mesh axes shard a longer one in `result`.
+
+    Such a row is on one shard, and every device along that mesh axis needs it.
+    """
+    stock_axes = scope.context.stock_dimensions(result) or ()
+    result_axes = {axis for axes, size in zip(stock_axes, result.type.shape, strict=False) if size > 1 for axis in axes}
+    return {
+        dim
+        for dim, sharding in enumerate(operand.source.shardings)
+        if sharding and operand.shape[dim] == 1 and not result_axes.isdisjoint(sharding.axes)
+    }
 
 
-def _added(reader: GraphReader, node: Computed, results: Sequence[ir.Value]) -> Computed:
-    factors = (node.rule.factors[name] for name in node.cuts)
-    partial = frozenset(factor.result[0] for factor in factors if factor.result and factor.kind is Kind.SPREAD)
-    made = ((value, enumerate(propagation.result_cuts(node.rule, node.cuts, value.type.rank))) for value in results)
-    reader.add(node, ((value, tuple(node.scattered.get(a, cut) for a, cut in each)) for value, each in made), partial)
+def _add_collective_node(scope: BlockScope, op: ir.OpView, rule: ShardingRule, operand: View) -> ComputeNode:
+    """Add a node that replicates `operand` for `op`, by a rule of `collective_rules.py`. Other ops do not see it."""
+    shardings = propagation.shard_factors(rule, [operand], None)
+    node = ComputeNode(op=op, operands=[operand], rule=rule, factor_shardings=shardings)
+    _add_with_results(scope, node, rule.operands)
     return node
+
+
+def _add_with_results(scope: BlockScope, node: ComputeNode, results: Sequence[ir.Value]) -> None:
+    """Give `node` a `ShardedValue` for each of `results`, and add it to the graph."""
+    sharded_factors = (node.rule.factors[name] for name in node.factor_shardings)
+    partial_dims = frozenset(
+        factor.result.dim for factor in sharded_factors if factor.result and factor.kind is FactorKind.OVERLAPPING
+    )
+    for value in results:
+        from_factors = propagation.result_shardings(node.rule, node.factor_shardings, value.type.rank)
+        shardings = tuple(node.reduce_scatter_dims.get(dim, sharding) for dim, sharding in enumerate(from_factors))
+        node.results.append(ShardedValue(value, shardings, node, partial_dims))
+    scope.add_node(node)

@@ -1,4 +1,4 @@
-"""What the readers of one module's blocks share."""
+"""`ModuleContext`: the analyses and the state that all blocks of one module share while the pass runs."""
 
 from __future__ import annotations
 
@@ -24,77 +24,126 @@ from hlopass.passes.lib.sharding_rules.rule import NoRuleError
 
 
 class ModuleContext:
-    """No op may be erased while it is in use: a later one could take its address, and with that its sharding."""
+    """The module that is being partitioned, with the shardings that stock JAX would give its values.
+
+    All regions of a module use one mesh. It is the mesh of the first sharded value that `sharding_hint` is asked about.
+
+    No op may be erased while the context is in use. Shardings are cached by value, and a new op could take the erased
+    op's address, and with that its sharding.
+    """
 
     def __init__(
-        self, module: ir.Module, shardings: ModuleShardings, spatial_axes: set[str], fence: Fence, *, frees_lanes: bool
+        self,
+        module: ir.Module,
+        shardings: ModuleShardings,
+        halo_axes: set[str],
+        fence: Fence,
+        *,
+        ends_loops_per_device: bool,
     ) -> None:
-        self.spatial_axes, self.fence, self.frees_lanes = spatial_axes, fence, frees_lanes
+        self.halo_axes = halo_axes
+        """The names of the mesh axes that some halo crosses."""
+        self.fence = fence
+        """The target's way to keep XLA from fusing across a value."""
+        self.ends_loops_per_device = ends_loops_per_device
+        """The pass's option `lanes`."""
         self.constants = Constants(CallGraph(module))
-        self.evaluator, self.bands = Evaluator(self.constants), Bands(self.constants)
-        self.unknown: set[ir.Value] = set()
-        """The results that cannot enter a region."""
-        self.on_host = host_values(module)
-        self._module, self._shardings, self._mesh = module, shardings, Mesh()
-        self._known: dict[ir.Value, MeshSharding | None] = {}
+        self.evaluator = Evaluator(self.constants)
+        """The analysis that computes constant indices at compile time."""
+        self.bands = Bands(self.constants)
+        """The analysis that recognises a product with a constant banded matrix."""
+        self.barred_values: set[ir.Value] = set()
+        """The results of rejected ops that cannot enter a region, because their shape or sharding does not allow it."""
+        self.host_values = host_values(module)
+        """The values that are stored in the host's memory."""
+        self._module = module
+        self._shardings = shardings
+        # The mesh stays empty until a sharded value is met.
+        self._mesh = Mesh()
+        self._sharding_cache: dict[ir.Value, MeshSharding | None] = {}
         self._scratch = ir.Module.create()
 
     @property
     def devices(self) -> Devices:
-        """The mesh of the first value that was found to be cut."""
+        """The means to build regions and collectives on the regions' mesh."""
         return Devices.of(self._module, self._shardings, self._mesh, frozenset())
 
     @functools.cached_property
     def unstated_results(self) -> dict[int, MeshSharding]:
-        """By number, the sharding that stock JAX gives each result of `main` that has no `out_shardings`."""
+        """The sharding that stock JAX gives each result of `main` that has no `out_shardings`, by index."""
         main = ir.SymbolTable(self._module.operation)["main"]
-        found = self._shardings.entry_shardings().items()
-        results = {number: sharding for (part, number), sharding in found if part == "result"}
-        return {n: sharding for n, sharding in results.items() if Place(main, "result", n).get(SDY_SHARDING) is None}
+        return {
+            index: sharding
+            for (part, index), sharding in self._shardings.entry_shardings().items()
+            if part == "result" and Place(main, "result", index).get(SDY_SHARDING) is None
+        }
 
-    def sharding(self, value: ir.Value) -> MeshSharding | None:
-        if value not in self._known:
-            self._known[value] = self._shardings.on_mesh(value)
-        return self._known[value]
+    def stock_sharding(self, value: ir.Value) -> MeshSharding | None:
+        """Return the sharding that stock JAX gives `value`, or None if it is unknown, as it is for a temporary op."""
+        if value not in self._sharding_cache:
+            self._sharding_cache[value] = self._shardings.on_mesh(value)
+        return self._sharding_cache[value]
 
     def stock_dimensions(self, value: ir.Value) -> Dimensions | None:
-        """The mesh axes on each dimension in stock JAX, if they are known and lie on the regions' mesh."""
-        sharding = self.sharding(value)
-        is_usable = sharding is not None and sharding.mesh in (Mesh(), self._mesh) and not sharding.unreduced
-        return sharding.dimensions if sharding and is_usable else None
+        """Return the mesh axes on each dimension of `value` in stock JAX.
+
+        The result is None if the sharding is unknown, is on another mesh than the regions', or has unreduced axes.
+        """
+        sharding = self.stock_sharding(value)
+        if sharding is None or sharding.mesh not in (Mesh(), self._mesh) or sharding.unreduced:
+            return None
+        return sharding.dimensions
 
     def exit_dimensions(self, value: ir.Value) -> Dimensions | None:
-        """How a value must be sharded when it leaves a region: as in stock JAX, if that is beyond doubt."""
+        """Return the sharding that `value` must get when it leaves a region: stock's, or None if that is in doubt."""
         return None if self._shardings.is_in_doubt(value) else self.stock_dimensions(value)
 
-    def hint(self, value: ir.Value, is_needed: bool = True) -> Dimensions | None:
-        """How XLA would cut it, if that is known. A cut that no region can make raises if `is_needed`."""
-        if (sharding := self.sharding(value)) is None:
+    def sharding_hint(self, value: ir.Value, *, must_be_usable: bool = True) -> Dimensions | None:
+        """Return stock's mesh axes on each dimension of `value`, for a region to follow, or None if they are unknown.
+
+        A region cannot follow a sharding on another mesh, or one by part of a mesh axis. That raises `NoRuleError` if
+        `must_be_usable`, and otherwise gives None. An unreduced value always raises.
+        """
+        sharding = self.stock_sharding(value)
+        if sharding is None:
             return None
-        axes, mesh = [axis for axes in sharding.dimensions for axis in axes], sharding.mesh
         if sharding.unreduced:
             raise NoRuleError("a value is unreduced")
+        mesh = sharding.mesh
+        axes = [axis for dim_axes in sharding.dimensions for axis in dim_axes]
         if axes and self._mesh == Mesh() and mesh.size <= MAX_LISTED_DEVICES:
             self._mesh = mesh
-        if mesh in (Mesh(), self._mesh) and all(axis == mesh.axis(axis.name) for axis in axes):
+        if mesh not in (Mesh(), self._mesh):
+            is_too_large = mesh.size > MAX_LISTED_DEVICES
+            problem = (
+                f"the mesh has over {MAX_LISTED_DEVICES} devices" if is_too_large else "a value is on another mesh"
+            )
+        elif any(axis != mesh.axis(axis.name) for axis in axes):
+            problem = "a value is sharded by a part of a mesh axis"
+        else:
             return sharding.dimensions
-        if is_needed:
-            raise NoRuleError("a value is on another mesh, or is cut by a part of a mesh axis")
+        if must_be_usable:
+            raise NoRuleError(problem)
         return None
 
     def new_block(self) -> ir.Block:
-        """Outside the module, until it is moved."""
-        holder = func.FuncOp("scratch", ([], []), ip=ir.InsertionPoint(self._scratch.body))
-        return holder.body.blocks.append()
+        """Return an empty block outside the module. Unless it is moved into the module, `close` erases it."""
+        function = func.FuncOp("scratch", ([], []), ip=ir.InsertionPoint(self._scratch.body))
+        return function.body.blocks.append()
 
     @contextlib.contextmanager
-    def scratch(self, op: ir.OpView) -> Iterator[list[ir.OpView]]:
-        """For ops that stand in for `op` while it is read. The list holds them once the block ends."""
-        made: list[ir.OpView] = []
-        with ir.InsertionPoint(block := self.new_block()), op.location:
-            yield made
-        made += block.operations
+    def temporary_ops(self, op: ir.OpView) -> Iterator[list[ir.OpView]]:
+        """Build ops outside the module that stand in for `op` while it is read, such as those that it decomposes into.
+
+        The list that is yielded holds the new ops after the `with` statement has ended.
+        """
+        built: list[ir.OpView] = []
+        block = self.new_block()
+        with ir.InsertionPoint(block), op.location:
+            yield built
+        built += block.operations
 
     def close(self) -> None:
-        for holder in reversed(list(self._scratch.body.operations)):
-            holder.erase()
+        """Erase all temporary ops. The latest go first, as they may use the results of earlier ones."""
+        for function in reversed(list(self._scratch.body.operations)):
+            function.erase()

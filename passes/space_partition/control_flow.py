@@ -1,9 +1,15 @@
-"""Reading loops, conditionals and barriers. One runs inside a region only if each op in it can."""
+"""Making the `ControlFlowNode` of a loop, a conditional or an optimization barrier. `reader.py` calls this.
+
+Such an op runs inside a region only if every live op in its bodies can. Otherwise this raises `NoRuleError`, the op
+stays with XLA, and `blocks.py` gives its bodies regions of their own.
+
+A value that enters or leaves the op has one fixed sharding there, which `propagation.boundary_shardings` chooses. So a
+loop's field stays on its shards from trip to trip.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -12,124 +18,175 @@ from hlopass.dialect_utils.ir.ops import is_op, returned, short_name
 from hlopass.dialect_utils.loops.lanes import masked_lanes
 from hlopass.passes.lib.sharding_rules.rule import NoRuleError
 from hlopass.passes.space_partition import propagation
-from hlopass.passes.space_partition.deep_halos import DEEP
-from hlopass.passes.space_partition.graph import BlockOp, Control, Cuts, Graph, ShardedValue, View
+from hlopass.passes.space_partition.deep_halos import DEEP_HALOS
+from hlopass.passes.space_partition.graph import BlockGraph, BlockOp, ControlFlowNode, DimShardings, ShardedValue, View
+from hlopass.passes.space_partition.scope import BlockScope
 
-if TYPE_CHECKING:
-    from hlopass.passes.space_partition.reader import GraphReader
+# The ops that this file reads.
+CONTROL_FLOW_OPS = stablehlo.WhileOp, stablehlo.CaseOp, stablehlo.IfOp, stablehlo.OptimizationBarrierOp
+# A carry that starts replicated takes the sharding that the body gives it, and that may shard another carry in turn. So
+# the body is read again until the shardings settle, but at most this many times.
+_MAX_BODY_READINGS = 3
 
-OPS = stablehlo.WhileOp, stablehlo.CaseOp, stablehlo.IfOp, stablehlo.OptimizationBarrierOp
-# A carry that starts whole is cut as the body leaves it, which may cut another.
-_MOST_READINGS = 3
 
-
-def read(op: ir.OpView, reader: GraphReader) -> None:
+def add_control_flow_node(scope: BlockScope, op: ir.OpView) -> None:
+    """Add the node of `op`, which is one of `CONTROL_FLOW_OPS`, and make it the source of the op's results."""
     if is_op(op, stablehlo.WhileOp):
-        _loop(op, reader)
+        _add_loop(scope, op)
     elif is_op(op, stablehlo.OptimizationBarrierOp):
-        entering = [_kept(reader, *pair) for pair in zip(op.operands, op.results, strict=True)]
-        _add(op, reader, list(op.operands), entering, [], entering)
+        passed = [_entering_value(scope, *pair) for pair in zip(op.operands, op.results, strict=True)]
+        _add_node(scope, op, list(op.operands), entering=passed, bodies=[], results=passed)
     else:
-        _conditional(op, reader)
+        _add_conditional(scope, op)
 
 
-def invariants_of(op: ir.OpView) -> list[int]:
-    """The numbers of the carries that a loop hands on unchanged."""
-    body = op.body.blocks[0]
-    return [
-        n for n, (carry, following) in enumerate(zip(body.arguments, returned(body), strict=True)) if carry == following
-    ]
+def invariant_carries(loop: ir.OpView) -> list[int]:
+    """Return the indices of the carries that the body of `loop` returns unchanged."""
+    body = loop.body.blocks[0]
+    pairs = zip(body.arguments, returned(body), strict=True)
+    return [index for index, (carry, next_value) in enumerate(pairs) if carry == next_value]
 
 
-def _loop(op: ir.OpView, reader: GraphReader) -> None:
-    condition, body = (region.blocks[0] for region in op.regions)
-    operands, results, following = list(op.operands), list(op.results), returned(body)
-    invariants = {number: operands[number] for number in invariants_of(op)}
-    numbers = [number for number in range(len(operands)) if number not in invariants]
-    given = {number: _kept(reader, operands[number], results[number], following[number]).cuts for number in numbers}
-    for reading in range(_MOST_READINGS):
-        inner = reader.body(body, given, invariants)
-        better = {n: _carried(reader.view(operands[n]), given[n], inner.view(following[n])) for n in numbers}
-        if better == given or reading == _MOST_READINGS - 1:
+def _add_loop(scope: BlockScope, op: ir.OpView) -> None:
+    """Add the node of a `while`. Its invariant carries become values that the bodies capture."""
+    condition_block, body_block = (region.blocks[0] for region in op.regions)
+    initial = list(op.operands)
+    results = list(op.results)
+    next_values = returned(body_block)
+    invariants = {index: initial[index] for index in invariant_carries(op)}
+    carried = [index for index in range(len(initial)) if index not in invariants]
+
+    shardings = {
+        index: _entering_value(scope, initial[index], results[index], next_values[index]).shardings for index in carried
+    }
+    for reading in range(_MAX_BODY_READINGS):
+        body = scope.read_body(body_block, shardings, invariants)
+        refined = {
+            index: _refine_carry(scope.view(initial[index]), shardings[index], body.view(next_values[index]))
+            for index in carried
+        }
+        if refined == shardings or reading == _MAX_BODY_READINGS - 1:
             break
-        given = better
-    carries = [ShardedValue(results[number], given[number]) for number in numbers]
-    test, (answer,) = reader.body(condition, given, invariants), returned(condition)
+        shardings = refined
+
+    carries = [ShardedValue(results[index], shardings[index]) for index in carried]
+    condition = scope.read_body(condition_block, shardings, invariants)
+    (predicate,) = returned(condition_block)
     bodies = [
-        _closed(test, [answer], [ShardedValue(answer, ())]),
-        _closed(inner, [following[number] for number in numbers], carries),
+        _finish_body(condition, [predicate], [ShardedValue(predicate, ())]),
+        _finish_body(body, [next_values[index] for index in carried], carries),
     ]
-    node = _add(op, reader, [operands[number] for number in numbers], carries, bodies, carries)
-    node.is_deep = DEEP in op.attributes
-    if reader.program.frees_lanes and (lanes := masked_lanes(op)) is not None and test.is_cut(lanes):
-        # A lane that two shards held would count for only one of them.
-        node.has_lanes = all(
-            not cut or size <= cut.length for held in carries for cut, size in zip(held.cuts, held.shape, strict=True)
-        )
-        node.is_spatial |= node.has_lanes
+    node = _add_node(scope, op, [initial[index] for index in carried], entering=carries, bodies=bodies, results=carries)
+    node.has_deep_halos = DEEP_HALOS in op.attributes
+
+    # A `vmap` of a loop runs while any batch element is active, and masks the others. If the batch is sharded, a device
+    # could stop as soon as its own elements have finished.
+    is_active = masked_lanes(op) if scope.context.ends_loops_per_device else None
+    if is_active is not None and condition.is_sharded(is_active):
+        # A batch element that two shards held would count in the condition of only one of them.
+        node.has_sharded_lanes = not any(map(_shards_overlap, carries))
+        node.starts_region |= node.has_sharded_lanes
 
 
-def _carried(initial: View, given: Cuts, following: View) -> Cuts:
-    found = propagation.entering(following.cuts, following.shape, None)
-    return tuple(old if start else new or old for start, old, new in zip(initial.cuts, given, found, strict=True))
+def _shards_overlap(value: ShardedValue) -> bool:
+    """Return whether the shards of `value` must overlap to cover it."""
+    dims = zip(value.shardings, value.shape, strict=True)
+    return any(sharding and size > sharding.covered_size for sharding, size in dims)
 
 
-def _conditional(op: ir.OpView, reader: GraphReader) -> None:
+def _refine_carry(initial: View, current: DimShardings, next_value: View) -> DimShardings:
+    """Return a carry's shardings after one reading of the body, in which it had the shardings `current`.
+
+    A dimension that is sharded in the initial value stays as it is. Any other takes the sharding that the body returns.
+    """
+    from_body = propagation.boundary_shardings(next_value.shardings, next_value.shape, None)
+    return tuple(
+        new if new and not at_start else old
+        for at_start, old, new in zip(initial.shardings, current, from_body, strict=True)
+    )
+
+
+def _add_conditional(scope: BlockScope, op: ir.OpView) -> None:
+    """Add the node of a `case` or an `if`. Each dimension of a result follows the first branch that shards it."""
     blocks = [region.blocks[0] for region in op.regions]
-    branches, given_back, results = [reader.body(block, {}, {}) for block in blocks], list(map(returned, blocks)), []
-    for result, values in zip(op.results, zip(*given_back, strict=True), strict=True):
-        offered = zip(*(branch.view(value).cuts for branch, value in zip(branches, values, strict=True)), strict=True)
-        found = tuple(next(filter(None, each), None) for each in offered)
-        results.append(
-            ShardedValue(result, propagation.entering(found, result.type.shape, reader.program.hint(result)))
-        )
-    bodies = [_closed(branch, values, results) for branch, values in zip(branches, given_back, strict=True)]
-    _add(op, reader, list(op.operands), [ShardedValue(op.operands[0], ())], bodies, results)
+    branches = [scope.read_body(block, {}, {}) for block in blocks]
+    branch_outputs = [returned(block) for block in blocks]
+    results = []
+    for index, result in enumerate(op.results):
+        by_branch = [
+            branch.view(outputs[index]).shardings for branch, outputs in zip(branches, branch_outputs, strict=True)
+        ]
+        shardings = tuple(next(filter(None, of_dim), None) for of_dim in zip(*by_branch, strict=True))
+        hint = scope.context.sharding_hint(result)
+        results.append(ShardedValue(result, propagation.boundary_shardings(shardings, result.type.shape, hint)))
+    bodies = [_finish_body(branch, outputs, results) for branch, outputs in zip(branches, branch_outputs, strict=True)]
+    selector = ShardedValue(op.operands[0], ())
+    _add_node(scope, op, list(op.operands), entering=[selector], bodies=bodies, results=results)
 
 
-def _kept(reader: GraphReader, operand: ir.Value, result: ir.Value, following: ir.Value | None = None) -> ShardedValue:
-    view = reader.view(operand)
-    hint = reader.program.hint(result, is_needed=not any(view.cuts)) if all(view.shape) else None
-    if hint and following is not None and is_op(following.owner, stablehlo.DynamicUpdateSliceOp):
-        # A stack is whole along its trips.
-        hint = [axes * (size > 1) for axes, size in zip(hint, following.owner.update.type.shape, strict=True)]
-    return ShardedValue(result, propagation.entering(view.cuts, view.shape, hint))
+def _entering_value(
+    scope: BlockScope, operand: ir.Value, result: ir.Value, next_value: ir.Value | None = None
+) -> ShardedValue:
+    """Return `result` with the shardings that it has inside a loop or a barrier, which it enters as `operand`.
+
+    For a loop's carry, `next_value` is what the body returns for it.
+    """
+    view = scope.view(operand)
+    hint = scope.context.sharding_hint(result, must_be_usable=not any(view.shardings)) if all(view.shape) else None
+    if hint and next_value is not None and is_op(next_value.owner, stablehlo.DynamicUpdateSliceOp):
+        # A `scan` stacks its outputs by writing one row in each trip. That dimension of the stack is not sharded.
+        update_shape = next_value.owner.update.type.shape
+        hint = [axes if size > 1 else () for axes, size in zip(hint, update_shape, strict=True)]
+    return ShardedValue(result, propagation.boundary_shardings(view.shardings, view.shape, hint))
 
 
-def _closed(inner: GraphReader, values: Sequence[ir.Value], frames: Sequence[ShardedValue]) -> Graph:
-    graph = inner.graph
-    graph.outputs = [(inner.view(value), held) for value, held in zip(values, frames, strict=True)]
-    for view, held in graph.outputs:
-        propagation.check_apart(held.cuts)
-        if any(cut and (not kept or kept.axes != cut.axes) for cut, kept in zip(view.cuts, held.cuts, strict=True)):
-            raise NoRuleError("its body changes the sharding of a value")
+def _finish_body(body: BlockScope, outputs: Sequence[ir.Value], targets: Sequence[ShardedValue]) -> BlockGraph:
+    """Record that `body` returns `outputs` sharded as `targets` are, and return its graph.
+
+    An exchange can shift or rebalance shards, and a replicated value can be sliced. A change of mesh axes raises.
+    """
+    graph = body.graph
+    graph.outputs = [(body.view(value), target) for value, target in zip(outputs, targets, strict=True)]
+    for view, target in graph.outputs:
+        propagation.check_distinct_axes(target.shardings)
+        for actual, wanted in zip(view.shardings, target.shardings, strict=True):
+            if actual and (not wanted or wanted.axes != actual.axes):
+                raise NoRuleError("its body changes the sharding of a value")
     return graph
 
 
-def _add(
+def _add_node(
+    scope: BlockScope,
     op: ir.OpView,
-    reader: GraphReader,
     operands: list[ir.Value],
+    *,
     entering: list[ShardedValue],
-    bodies: list[Graph],
+    bodies: list[BlockGraph],
     results: list[ShardedValue],
-) -> Control:
-    views = list(map(reader.view, operands))
-    node = Control(op=op, views=views, entering=list(entering), operand_count=len(views), bodies=bodies)
+) -> ControlFlowNode:
+    """Add and return the node of `op`, or raise `NoRuleError` if a live op in `bodies` was rejected.
+
+    `entering` has the shardings of `operands` inside the op, and `results` has those of its results. The values that
+    the bodies capture are added to the node's operands.
+    """
+    views = [scope.view(operand) for operand in operands]
+    node = ControlFlowNode(op=op, operands=views, entering=list(entering), operand_count=len(views), bodies=bodies)
     for body in bodies:
-        read = [view for view, _ in body.outputs]
-        for item in body.live(list(read)):
+        outputs = [view for view, _ in body.outputs]
+        used_views = list(outputs)
+        for item in body.live(outputs):
             if isinstance(item, BlockOp):
-                raise NoRuleError(f"it holds a {short_name(item.op)} that is left to XLA")
-            node.is_spatial |= item.is_spatial
-            read += item.views
-        node.is_spatial |= any(view.is_moved for view in read)
-        for held in dict.fromkeys(view.held for view in read):
-            if source := body.captures.get(held):
-                node.views.append(source)
-                node.entering.append(held)
-    if not all(all(view.shape) or not any(view.held.cuts) for view in node.views):
+                raise NoRuleError(f"it contains a {short_name(item.op)} that is left to XLA")
+            node.starts_region |= item.starts_region
+            used_views += item.operands
+        node.starts_region |= any(view.moves_elements for view in used_views)
+        for value in dict.fromkeys(view.source for view in used_views):
+            if outer_view := body.captures.get(value):
+                node.operands.append(outer_view)
+                node.entering.append(value)
+    if any(0 in view.shape and view.source.is_sharded for view in node.operands):
         raise NoRuleError("a tensor is empty")
-    reader.add(node, ((held.value, held.cuts) for held in results))
-    reader.name(node)
+    node.results = [ShardedValue(result.value, result.shardings, node) for result in results]
+    scope.add_node(node)
+    scope.bind_results(node)
     return node

@@ -1,11 +1,23 @@
-"""Ops that have no rule along an axis that is cut, spelt in ops that have one."""
+"""Decomposing an op whose sharding rule does not cover a sharded dimension into simpler ops whose rules do.
+
+| Along a sharded dimension | It becomes |
+|---|---|
+| `concatenate` of different tensors | pads and selects |
+| `pad` with interior padding | a pad along a new dimension, a reshape and an edge pad |
+| `dynamic_slice` at constant indices | a slice |
+| `dynamic_update_slice` at constant indices | a pad and a select |
+| `gather` or `scatter` at constant, regular indices | slices, repeats, pads and selects |
+| `dot_general` with a constant banded matrix, as in a linear resize | a stencil |
+| `chlo.scan` that is a cumulative sum, product, maximum or minimum | a `reduce_window` |
+
+The new ops are temporary. `GraphReader._try_decomposing` reads them in place of the op, and they reach the module only
+as the tiles that their rules build.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -23,140 +35,227 @@ from hlopass.dialect_utils.windows.cumulative import Cumulative
 from hlopass.dialect_utils.windows.reducers import REDUCERS, combine, identity
 from hlopass.passes.lib.sharding_rules.rule import NoRuleError, RuleContext
 
-_NOT_KNOWN = "its indices along a sharded dimension are not constants of a regular pattern"
+_IRREGULAR_INDICES = "its indices along a sharded dimension are not constants of a regular pattern"
+# A function that tells whether stock JAX shards the op's result along a dimension.
+_StockShards = Callable[[int], bool]
 
 
-class Speller:
+class OpDecomposer:
+    """Builds the decompositions for the ops of one block."""
+
+    # The names of the ops that may have a decomposition.
     OPS = frozenset(
         {"chlo.scan", "concatenate", "dot_general", "dynamic_slice", "dynamic_update_slice", "gather", "pad", "scatter"}
     )
 
-    def __init__(self, facts: RuleContext, evaluator: Evaluator, bands: Bands) -> None:
-        self._facts, self._evaluator, self._bands = facts, evaluator, bands
-        self.boxes: dict[ir.OpView, dict[int, range]] = {}
-        """For each update that has been spelt, the cells outside which its result equals its first operand."""
+    def __init__(self, context: RuleContext, evaluator: Evaluator, bands: Bands) -> None:
+        self._context = context
+        self._evaluator = evaluator
+        self._bands = bands
+        self.updated_boxes: dict[ir.OpView, dict[int, range]] = {}
+        """For each update that was decomposed, the box outside which its result equals its first operand."""
 
-    def spell(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
-        """Builds its first result, if `op` needs that. `wanted` says whether XLA would cut that along an axis."""
+    def decompose(self, op: ir.OpView, stock_shards: _StockShards) -> Tensor | None:
+        """Build the first result of `op` from simpler ops, or return None if the op's own rule is to be used.
+
+        `stock_shards(dim)` tells whether stock JAX shards the result along `dim`. Such a dimension may call for a
+        decomposition even if no operand is sharded. If the op needs one and has none, this may raise `NoRuleError`.
+        """
         match short_name(op):
             case "concatenate":
-                axis = op.dimension.value
-                is_cut = wanted(axis) or any(self._facts.is_cut(operand, axis) for operand in op.operands)
-                return _concatenated(op) if is_cut else None
+                return self._decompose_concatenate(op, stock_shards)
             case "pad":
-                return self._dilated(op, wanted)
-            case "dynamic_slice" | "dynamic_update_slice":
-                return self._at_constants(op, wanted)
-            case "gather" | "scatter" if len(op.results) == 1:
-                return self._indexed(op, wanted)
-            case "dot_general" if any(map(self._facts.is_cut, op.operands)):
-                found = self._bands.product(op)
-                if found and self._facts.is_cut(found.source, found.axis):
-                    return found.band.apply(Tensor(found.source), found.axis).transpose(found.order)
+                return self._decompose_interior_pad(op, stock_shards)
+            case "dynamic_slice":
+                return self._decompose_dynamic_slice(op)
+            case "dynamic_update_slice":
+                return self._decompose_dynamic_update_slice(op, stock_shards)
+            case "gather":
+                return self._decompose_gather(op)
+            case "scatter" if len(op.results) == 1:
+                return self._decompose_scatter(op, stock_shards)
+            case "dot_general":
+                return self._decompose_banded_product(op)
             case "chlo.scan":
-                return self._running(op)
+                return self._decompose_scan(op)
         return None
 
-    def _dilated(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
-        x, value = map(Tensor, op.operands)
-        widths = dict(enumerate(zip(op.edge_padding_low, op.edge_padding_high, op.interior_padding, strict=True)))
-        axes = [axis for axis, (*_, holes) in widths.items() if holes and (self._is_cut(axis, x) or wanted(axis))]
-        for axis in axes:
-            (low, high, holes), (before, after) = widths[axis], (x.shape[: axis + 1], x.shape[axis + 1 :])
-            x = x.with_axis(axis + 1).pad({axis + 1: (0, holes, 0)}, value)
-            x, widths[axis] = x.reshape([*before[:-1], before[-1] * (holes + 1), *after]), (low, high - holes, 0)
-        return x.pad(widths, value) if axes else None
-
-    def _at_constants(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
-        x, is_update = Tensor(op.operand), short_name(op) == "dynamic_update_slice"
-        part, starts = Tensor(op.update if is_update else op.result), list(op.start_indices)
-        axes = [axis for axis in range(x.rank) if part.shape[axis] < x.shape[axis]]
-        cut = [
-            a
-            for a in axes
-            if self._is_cut(a, x) or (is_update and part.shape[a] > 1 and (self._is_cut(a, part) or wanted(a)))
-        ]
-        if not cut:
+    def _decompose_concatenate(self, op: ir.OpView, stock_shards: _StockShards) -> Tensor | None:
+        """Pad the first operand to the result's size, and select each other operand into its place."""
+        dim = op.dimension.value
+        if not stock_shards(dim) and not any(self._context.is_sharded(operand, dim) for operand in op.operands):
             return None
-        ranges = {}
-        for axis in axes if is_update else cut:
-            start = min(max(self._number(starts[axis]), 0), x.shape[axis] - part.shape[axis])
-            ranges[axis] = range(start, start + part.shape[axis])
-        if is_update:
-            self.boxes[op] = ranges
-            return _overlaid(x, part, ranges)
-        x = x.slice(ranges)
-        return x if x.shape == part.shape else Tensor(stablehlo.dynamic_slice(x.value, starts, list(part.shape)))
+        first, *others = (Tensor(operand) for operand in op.operands if all(operand.type.shape))
+        start = first.shape[dim]
+        x = first.pad({dim: (0, op.result.type.shape[dim] - start, 0)})
+        for part in others:
+            x = _overlay(x, part, {dim: range(start, start + part.shape[dim])})
+            start += part.shape[dim]
+        return x
 
-    def _is_cut(self, axis: int, *tensors: Tensor) -> bool:
-        return any(self._facts.is_cut(tensor.value, axis) for tensor in tensors)
+    def _decompose_interior_pad(self, op: ir.OpView, stock_shards: _StockShards) -> Tensor | None:
+        """Make the holes along each sharded dimension by padding a new dimension after it, and merging the two.
 
-    def _number(self, value: ir.Value) -> int:
-        if (found := self._evaluator.integer(Cursor(self._facts.constants.graph, value))) is None:
-            raise NoRuleError(_NOT_KNOWN)
-        return found
+        With one hole, `[a, b]` becomes `[[a, 0], [b, 0]]` and then `[a, 0, b, 0]`. The edge pad drops the last hole.
+        """
+        x, padding_value = map(Tensor, op.operands)
+        widths = dict(enumerate(zip(op.edge_padding_low, op.edge_padding_high, op.interior_padding, strict=True)))
+        dims = [
+            dim
+            for dim, (_, _, holes) in widths.items()
+            if holes and (self._context.is_sharded(x.value, dim) or stock_shards(dim))
+        ]
+        if not dims:
+            return None
+        for dim in dims:
+            low, high, holes = widths[dim]
+            shape = list(x.shape)
+            shape[dim] *= holes + 1
+            x = x.with_axis(dim + 1).pad({dim + 1: (0, holes, 0)}, padding_value).reshape(shape)
+            widths[dim] = (low, high - holes, 0)
+        return x.pad(widths, padding_value)
 
-    def _indexed(self, op: ir.OpView, wanted: Callable[[int], bool]) -> Tensor | None:
-        found, x, is_gather = Indexing.of(op), Tensor(op.operands[0]), short_name(op) == "gather"
-        free = {*found.whole_windows.values(), *found.paired.values()}
-        is_cut = any(self._is_cut(a, x) or (not is_gather and wanted(a)) for a in range(x.rank) if a not in free)
-        if not is_gather and not is_cut:
-            places = (*found.batch, *(place for place in found.windows if place not in found.whole_windows))
-            is_cut = not found.paired and any(self._facts.is_cut(op.operands[2], place) for place in places)
-        if not is_cut:
+    def _decompose_dynamic_slice(self, op: ir.OpView) -> Tensor | None:
+        """Slice the sharded dimensions statically. The others keep their dynamic start indices."""
+        x = Tensor(op.operand)
+        shape = op.result.type.shape
+        dims = [dim for dim in range(x.rank) if shape[dim] < x.shape[dim] and self._context.is_sharded(x.value, dim)]
+        if not dims:
+            return None
+        x = x.slice({dim: self._constant_range(op, dim, shape[dim]) for dim in dims})
+        if list(x.shape) == shape:
+            return x
+        # Along the dimensions that now have their final size, the start indices are clamped to 0.
+        starts = list(op.start_indices)
+        return Tensor(stablehlo.dynamic_slice(x.value, starts, shape))
+
+    def _decompose_dynamic_update_slice(self, op: ir.OpView, stock_shards: _StockShards) -> Tensor | None:
+        """Select the padded update into the operand. Each dimension that it does not span needs a constant start."""
+        x = Tensor(op.operand)
+        update = Tensor(op.update)
+
+        def is_sharded(dim: int) -> bool:
+            if self._context.is_sharded(x.value, dim):
+                return True
+            # A loop's stack of outputs gets one row in each trip, and stays unsharded along that dimension.
+            return update.shape[dim] > 1 and (self._context.is_sharded(update.value, dim) or stock_shards(dim))
+
+        dims = [dim for dim in range(x.rank) if update.shape[dim] < x.shape[dim]]
+        sharded_dims = [dim for dim in dims if is_sharded(dim)]
+        if not sharded_dims:
+            return None
+        box = {dim: self._constant_range(op, dim, update.shape[dim]) for dim in dims}
+        self.updated_boxes[op] = box
+        return _overlay(x, update, box)
+
+    def _constant_range(self, op: ir.OpView, dim: int, size: int) -> range:
+        """Return the `size` elements along `dim` that a dynamic slice or update touches, or raise `NoRuleError`."""
+        start = self._evaluator.integer(Cursor(self._context.constants.graph, op.start_indices[dim]))
+        if start is None:
+            raise NoRuleError(_IRREGULAR_INDICES)
+        # StableHLO clamps the start, so that the slice lies inside the operand.
+        start = min(max(start, 0), op.operand.type.shape[dim] - size)
+        return range(start, start + size)
+
+    def _decompose_gather(self, op: ir.OpView) -> Tensor | None:
+        """Build a `gather` that indexes a sharded dimension from slices and repeats."""
+        x = Tensor(op.operands[0])
+        if not any(self._context.is_sharded(x.value, dim) for dim in _dims_without_factor(op)):
             return None
         try:
-            taking = Taking.of(op, self._evaluator, Cursor(self._facts.constants.graph, op.operands[1]))
-            if is_gather:
-                return taking.gather(x, op.result.type.shape)
-            updates, name = Tensor(op.operands[2]), _combiner(op)
-            self.boxes[op] = taking.box
-            if name == "add":
-                spread = taking.scatter(updates)
-                return spread if self._facts.is_zero(x.value) else x + spread
-            is_written = taking.written()
+            return self._constant_indices(op).gather(x, op.result.type.shape)
         except Unknown:
-            raise NoRuleError(_NOT_KNOWN) from None
-        spread = taking.scatter(updates)
-        return select(is_written, spread if name == "set" else combine(name, x, spread), x)
+            raise NoRuleError(_IRREGULAR_INDICES) from None
 
-    def _running(self, op: ir.OpView) -> Tensor | None:
-        """As JAX spells it for a CPU."""
+    def _decompose_scatter(self, op: ir.OpView, stock_shards: _StockShards) -> Tensor | None:
+        """Build a `scatter` by padding the updates to the operand's shape, and combining the two elementwise."""
+        x = Tensor(op.operands[0])
+        updates = Tensor(op.operands[2])
+        indexes_sharded_dim = any(
+            self._context.is_sharded(x.value, dim) or stock_shards(dim) for dim in _dims_without_factor(op)
+        )
+        if not indexes_sharded_dim and not self._has_updates_without_factor(op):
+            return None
+        try:
+            indices = self._constant_indices(op)
+            combiner = _scatter_combiner(op)
+            self.updated_boxes[op] = indices.box
+            if combiner == "add":
+                # The padding is zeros, so a sum needs no mask.
+                scattered = indices.scatter(updates)
+                return scattered if self._context.is_zero(x.value) else x + scattered
+            is_written = indices.written()
+        except Unknown:
+            raise NoRuleError(_IRREGULAR_INDICES) from None
+        scattered = indices.scatter(updates)
+        return select(is_written, scattered if combiner == "set" else combine(combiner, x, scattered), x)
+
+    def _has_updates_without_factor(self, op: ir.OpView) -> bool:
+        """Return whether an unbatched scatter has its updates sharded along a dimension that its rule cannot shard."""
+        indexing = Indexing.of(op)
+        dims = (*indexing.batch, *(dim for dim in indexing.windows if dim not in indexing.whole_windows))
+        return not indexing.paired and any(self._context.is_sharded(op.operands[2], dim) for dim in dims)
+
+    def _constant_indices(self, op: ir.OpView) -> Taking:
+        """Evaluate the indices of a gather or a scatter at compile time. It raises if they are not constants."""
+        return Taking.of(op, self._evaluator, Cursor(self._context.constants.graph, op.operands[1]))
+
+    def _decompose_banded_product(self, op: ir.OpView) -> Tensor | None:
+        """Build the stencil that equals a product with a constant banded matrix along a sharded dimension."""
+        if not any(map(self._context.is_sharded, op.operands)):
+            return None
+        product = self._bands.product(op)
+        if product and self._context.is_sharded(product.source, product.axis):
+            return product.band.apply(Tensor(product.source), product.axis).transpose(product.order)
+        return None
+
+    def _decompose_scan(self, op: ir.OpView) -> Tensor | None:
+        """Build a cumulative `chlo.scan` as the `reduce_window` that JAX emits for a CPU.
+
+        The scan must have one input, start from its reducer's identity, and have no use of its final carry.
+        """
         if len(op.operands) != 2 or len(op.results) != 2 or any(True for _ in op.results[1].uses):
             return None
-        (x, start), block = op.operands, op.regions[0].blocks[0]
-        step, *_, end = block.operations
-        is_plain = set(step.operands) == set(block.arguments) and set(end.operands) == set(step.results)
-        name, number = short_name(step), x.type.element_type
-        if not self._facts.is_cut(x) or not is_plain or name not in REDUCERS or isinstance(number, ir.ComplexType):
+        x, initial = op.operands
+        block = op.regions[0].blocks[0]
+        step, *_, terminator = block.operations
+        is_one_op = set(step.operands) == set(block.arguments) and set(terminator.operands) == set(step.results)
+        name = short_name(step)
+        dtype = x.type.element_type
+        if (
+            not self._context.is_sharded(x)
+            or not is_one_op
+            or name not in REDUCERS
+            or isinstance(dtype, ir.ComplexType)
+        ):
             return None
-        if self._facts.constants.uniform(start) != identity(name, DType.of(number)):
+        if self._context.constants.uniform(initial) != identity(name, DType.of(dtype)):
             return None
         is_backwards = "is_reverse" in op.attributes and bool(op.attributes["is_reverse"])
         return Cumulative(op.attributes["dimension"].value, is_backwards).as_cumsum(Tensor(x), name)
 
 
-def _combiner(op: ir.OpView) -> str:
+def _dims_without_factor(op: ir.OpView) -> list[int]:
+    """Return the dimensions of the operand of a gather or a scatter that the op's own rule cannot shard."""
+    indexing = Indexing.of(op)
+    shardable_dims = {*indexing.whole_windows.values(), *indexing.paired.values()}
+    return [dim for dim in range(op.operands[0].type.rank) if dim not in shardable_dims]
+
+
+def _scatter_combiner(op: ir.OpView) -> str:
+    """Return how a scatter combines an update with the old value: "set", or a reducer's name. Else raise."""
     block = op.regions[0].blocks[0]
     if op.operands[0].type != op.results[0].type:
-        raise NoRuleError("it combines in another type")
+        raise NoRuleError("it combines its updates in another dtype than its operand's")
     if len(block.operations) == 1 and block.operations[0].operands[0] == block.arguments[1]:
         return "set"
-    if (name := (reducer(op) or "").removeprefix("stablehlo.")) not in REDUCERS:
-        raise NoRuleError("it does not set, add, multiply or take an extreme")
+    name = (reducer(op) or "").removeprefix("stablehlo.")
+    if name not in REDUCERS:
+        raise NoRuleError("it does not set, add, multiply, or take a maximum or a minimum")
     return name
 
 
-def _overlaid(x: Tensor, part: Tensor, ranges: dict[int, range]) -> Tensor:
-    widths = {axis: (cells.start, x.shape[axis] - cells.stop, 0) for axis, cells in ranges.items()}
-    return select(among(x.shape, {axis: [cells] for axis, cells in ranges.items()}), part.pad(widths), x)
-
-
-def _concatenated(op: ir.OpView) -> Tensor:
-    axis, parts = op.dimension.value, [Tensor(operand) for operand in op.operands if all(operand.type.shape)]
-    edges: Sequence[int] = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist()
-
-    def laid(x: Tensor, number: int) -> Tensor:
-        return _overlaid(x, parts[number], {axis: range(edges[number], edges[number + 1])})
-
-    return functools.reduce(laid, range(1, len(parts)), parts[0].pad({axis: (0, edges[-1] - edges[1], 0)}))
+def _overlay(x: Tensor, part: Tensor, box: dict[int, range]) -> Tensor:
+    """Build `x` with `part` in place of its elements in `box`, as a select between `x` and the padded `part`."""
+    widths = {dim: (elements.start, x.shape[dim] - elements.stop, 0) for dim, elements in box.items()}
+    return select(among(x.shape, {dim: [elements] for dim, elements in box.items()}), part.pad(widths), x)

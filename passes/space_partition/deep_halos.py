@@ -1,6 +1,11 @@
-"""Several trips of a stencil's loop on one deep halo.
+"""Unrolling the loop of a stencil, so that several trips share one exchange of a wider, *deep*, halo.
 
-loop { u = f(halo(u)) }  ->  loop { u = f(f(f(deep halo(u)))) }; the trips that are left over
+This prepares the module for the option `halo-trips`. With `halo-trips=3`, the end result is:
+
+    loop { u = f(halo(u)) }  ->  loop { u = f(f(f(halo 3 times as wide(u)))) }; a loop for the trips left over
+
+This file only unrolls the loop and marks it. In the body of a marked loop, `plan.py` has each op recompute the halos of
+its consumers. So the demands widen from the last op to the first, and only the carry is exchanged.
 """
 
 from __future__ import annotations
@@ -14,44 +19,60 @@ from hlopass.dialect_utils.loops.loop import Loop
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.control import compare
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.passes.space_partition.survey import spatial_axes
+from hlopass.passes.space_partition.survey import find_halo_axes
 
-# It marks an unrolled loop, until that is in a region.
-DEEP = "hlopass.deep_halos"
+# The attribute that marks an unrolled loop. The loop that is built inside a region does not have it.
+DEEP_HALOS = "hlopass.deep_halos"
+# The unrolled loop counts its trips in an i32.
+_MAX_TRIPS = 2**31 - 1
 
 
-def unroll_stencils(module: ir.Module, count: int) -> None:
-    """The innermost counted loops that exchange halos."""
-    shardings, loops = ModuleShardings(module), []
+def unroll_stencil_loops(module: ir.Module, factor: int) -> None:
+    """Unroll, `factor` times, each innermost loop that needs halos and has a known trip count and no side effects."""
+    shardings = ModuleShardings(module)
+    loops: list[Loop] = []
     for op in find_ops(module, stablehlo.WhileOp):
-        is_plain = len(find_named(op, ["stablehlo.while"])) == 1 and not any(map(has_effect, nested_ops(op)))
-        if is_plain and not is_opted_out(op) and count <= (Loop(op).trips or 0) < 2**31:
-            loops += [Loop(op)] * bool(spatial_axes(module, shardings, op))
+        is_innermost = len(find_named(op, ["stablehlo.while"])) == 1
+        if not is_innermost or any(map(has_effect, nested_ops(op))) or is_opted_out(op):
+            continue
+        loop = Loop(op)
+        if factor <= (loop.trips or 0) <= _MAX_TRIPS and find_halo_axes(module, shardings, op):
+            loops.append(loop)
     for loop in loops:
         with ir.InsertionPoint(loop.op), loop.op.location:
-            results = _unrolled(loop, count)
-        if (loop.trips or 0) % count:
-            for number, result in enumerate(results):
-                if loop.following(carry := loop.carries[number]) != carry:
-                    loop.op.operands[number] = result
-        else:
+            results = _build_unrolled_loop(loop, factor)
+        if (loop.trips or 0) % factor == 0:
             replace_op(loop.op, *results)
+            continue
+        # The original loop goes on from the unrolled loop's results, its counter included, and so makes the last trips.
+        for index, result in enumerate(results):
+            carry = loop.carries[index]
+            if loop.following(carry) != carry:
+                loop.op.operands[index] = result
 
 
-def _unrolled(loop: Loop, count: int) -> list[ir.Value]:
-    def number(value: int) -> Tensor:
+def _build_unrolled_loop(loop: Loop, factor: int) -> list[ir.Value]:
+    """Build a loop whose body is `factor` copies of the body of `loop`, and return the final values of the carries.
+
+    It has a counter of its own, and makes `trips // factor` trips.
+    """
+
+    def constant(value: int) -> Tensor:
         return Tensor.full((), value, ir.IntegerType.get_signless(32))
 
-    operands = [number(0).value, *loop.op.operands]
-    op = stablehlo.WhileOp(types := [operand.type for operand in operands], operands)
-    op.attributes[DEEP] = ir.UnitAttr.get()
-    with ir.InsertionPoint(block := op.cond.blocks.append(*types)):
-        stablehlo.return_([compare("LT", Tensor(block.arguments[0]), number((loop.trips or 0) // count))])
-    with ir.InsertionPoint(block := op.body.blocks.append(*types)):
-        counter, *carries = block.arguments
-        for _ in range(count):
+    operands = [constant(0).value, *loop.op.operands]
+    types = [operand.type for operand in operands]
+    op = stablehlo.WhileOp(types, operands)
+    op.attributes[DEEP_HALOS] = ir.UnitAttr.get()
+    condition = op.cond.blocks.append(*types)
+    with ir.InsertionPoint(condition):
+        stablehlo.return_([compare("LT", Tensor(condition.arguments[0]), constant((loop.trips or 0) // factor))])
+    body = op.body.blocks.append(*types)
+    with ir.InsertionPoint(body):
+        counter, *carries = body.arguments
+        for _ in range(factor):
             copies = dict(zip(loop.carries, carries, strict=True))
             copy_ops(loop.ops, copies)
             carries = [copies.get(value, value) for value in loop.terminator.operands]
-        stablehlo.return_([(Tensor(counter) + number(1)).value, *carries])
+        stablehlo.return_([(Tensor(counter) + constant(1)).value, *carries])
     return list(op.results)[1:]

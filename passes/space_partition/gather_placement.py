@@ -1,18 +1,20 @@
-"""Where to gather a tensor that a region has sharded, and that stock JAX has whole.
+"""Choosing where to gather a tensor that a region has sharded, and that stock JAX has replicated.
 
-Propagation loses a sharding at some ops, such as a resize, and stock JAX computes all that follows on every device. A
-region keeps the shards, and has to gather them for whatever reads its results. After a layer that widens the tensor,
-that moves more than stock does. So the gathers go where they move the fewest bytes, and the ops after them stay with
-XLA. That is a minimum cut of this network:
+XLA's propagation loses a sharding at some ops, such as a resize, and stock JAX computes all that follows on every
+device. A region keeps the shards, and has to gather them for whatever uses its results. After a layer that widens the
+tensor, that moves more than stock does. So the gathers go where they move the fewest bytes, and the ops after them stay
+with XLA. That is a minimum cut of this flow network, whose capacities are bytes:
 
-    source --(what XLA moves for the op)--> op --(what it takes to gather it)--> value --> each op that reads it
+    source --(what XLA moves for the op)--> op --(what it takes to gather it)--> value --> each op that uses it
 
-The sink stands for the ops that stay with XLA in any case. An op on its side of the cut stays too.
+The sink stands for the ops that stay with XLA in any case. An op on the sink's side of the cut stays too. This step
+runs after the block has been read, and `selection.py` obeys its result.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -20,73 +22,116 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.ops import is_op
-from hlopass.passes.space_partition.communication_cost import exit_bytes, gathered_bytes, may_abort, stock_traffic
+from hlopass.dialect_utils.tensor.sizes import ceil_div
+from hlopass.passes.space_partition.communication_cost import (
+    estimate_stock,
+    exit_bytes,
+    makes_xla_abort,
+    operand_gather,
+)
 from hlopass.passes.space_partition.context import ModuleContext
-from hlopass.passes.space_partition.graph import BlockOp, Graph
+from hlopass.passes.space_partition.graph import BlockGraph, BlockOp
 
-_SOURCE, _SINK = 0, 1
-# SciPy takes capacities of 32 bits. Bytes are scaled so that all of them together stay under this.
+# The first two vertices of the network. The ops and the values are numbered after them.
+_SOURCE = 0
+_SINK = 1
+# The capacity of an edge that must not be cut. SciPy takes 32-bit capacities, so bytes are scaled to sum to less.
 _UNLIMITED = 1 << 29
-# These only break near ties in bytes. A gather costs this share more, as it often needs a copy in another layout. An op
-# with much arithmetic, which after a gather every device would do in full, costs that share of its tensors more.
-_GATHER_SHARE, _HEAVY_SHARE = 16, 8
-_HEAVY = stablehlo.ConvolutionOp, stablehlo.DotGeneralOp, stablehlo.ReduceWindowOp, stablehlo.WhileOp
+# The next two only break near ties. A gather costs 1/16 more than its bytes, as it often needs a transposed copy.
+_GATHER_SURCHARGE_DIVISOR = 16
+# After a gather, every device does all the arithmetic of an expensive op. That costs 1/8 of the bytes of its tensors.
+_ARITHMETIC_SURCHARGE_DIVISOR = 8
+_EXPENSIVE_OPS = stablehlo.ConvolutionOp, stablehlo.DotGeneralOp, stablehlo.ReduceWindowOp, stablehlo.WhileOp
 
 
 @dataclass(frozen=True)
-class Gathers:
-    staying: set[BlockOp] = field(default_factory=set)
-    """The steps that come after a gather."""
-    before: list[BlockOp] = field(default_factory=list)
-    """Those of them whose first operand is to be gathered, where XLA would sum their larger result."""
+class GatherPlacement:
+    """Where the gathers of one block go. The default puts each at the end, where a value is needed outside a region."""
+
+    after_gather: set[BlockOp] = field(default_factory=set)
+    """The ops that come after a gather. If XLA needs their results, it computes them itself."""
+    gather_operand_first: list[BlockOp] = field(default_factory=list)
+    """The `stablehlo.gather`s among them whose operand is all-gathered. XLA would all-reduce the larger result."""
 
 
-def place_gathers(graph: Graph, program: ModuleContext) -> Gathers:
-    # Only what XLA has sharded less than the region has a price, and so a choice.
-    prices: dict[ir.Value, int] = {}
-    for step in graph.steps:
-        for value in step.op.results if step.reason is None else ():
-            if (view := graph.views.get(value)) and (price := exit_bytes(value, view, program)):
-                prices[value] = price
-    steps = [step for step in graph.steps if not prices.keys().isdisjoint(step.op.results)]
-    # `jnp.pad` leaves dead ops behind that have no rule. They need nothing gathered.
-    fixed = {value for item in graph.live([]) if isinstance(item, BlockOp) for value in inputs(item.op)}
-    if fixed.isdisjoint(prices):
-        return Gathers()
+class _FlowEdge(NamedTuple):
+    """An edge of the flow network, between two numbered vertices."""
 
-    numbers = {item: number for number, item in enumerate([*steps, *prices], _SINK + 1)}
-    edges: list[tuple[int, int, int | None]] = [(numbers[value], _SINK, None) for value in prices if value in fixed]
-    before = set()
-    for step in steps:
-        price = stock_traffic([step.op], program).bytes
-        if is_op(step.op, stablehlo.GatherOp) and 0 < (early := gathered_bytes(step.op, program)[0]) < price:
-            price = early
-            before.add(step)
-        results = [value for value in step.op.results if value in prices]
-        if is_op(step.op, *_HEAVY):
-            price += sum(prices.get(value, 0) for value in (*step.op.operands, *results)) // _HEAVY_SHARE
-        edges.append((_SOURCE, numbers[step], None if may_abort(step.op, program) else price))
-        edges += [(numbers[step], numbers[value], prices[value] + prices[value] // _GATHER_SHARE) for value in results]
-        edges += [(numbers[value], numbers[step], None) for value in set(inputs(step.op)) if value in prices]
-    side = _sink_side(edges, len(numbers) + _SINK + 1)
-    staying, whole = set[BlockOp](), set[ir.Value]()
-    for step in steps:
-        # An op that reads only what is whole already must not be computed on shards and gathered a second time.
-        sources = [value for value in inputs(step.op) if value in prices]
-        if numbers[step] in side or (sources and whole.issuperset(sources)):
-            staying.add(step)
-            whole.update(step.op.results)
-    return Gathers(staying, [step for step in steps if step in before and numbers[step] in side])
+    tail: int
+    head: int
+    bytes: int | None
+    """The cost of cutting the edge, or None if it must not be cut."""
 
 
-def _sink_side(edges: list[tuple[int, int, int | None]], count: int) -> set[int]:
-    """Returns the fewest nodes that a minimum cut leaves with the sink. An edge with no capacity cannot be cut."""
+def place_gathers(graph: BlockGraph, context: ModuleContext) -> GatherPlacement:
+    """Return the placement of gathers in a top-level block that moves the fewest bytes."""
+    gather_costs = _gather_costs(graph, context)
+    # `jnp.pad` leaves dead ops behind that have no rule. They need nothing gathered, so only live ops count.
+    needed_by_xla = {value for item in graph.live() if isinstance(item, BlockOp) for value in inputs(item.op)}
+    if needed_by_xla.isdisjoint(gather_costs):
+        return GatherPlacement()
+
+    ops = [block_op for block_op in graph.ops if not gather_costs.keys().isdisjoint(block_op.op.results)]
+    vertices = {item: vertex for vertex, item in enumerate([*ops, *gather_costs], _SINK + 1)}
+    edges = [_FlowEdge(vertices[value], _SINK, None) for value in gather_costs if value in needed_by_xla]
+    has_smaller_operand = set()
+    for block_op in ops:
+        op = block_op.op
+        results = [value for value in op.results if value in gather_costs]
+        # This is what it costs to leave the op to XLA.
+        cost = estimate_stock([op], context).bytes
+        if is_op(op, stablehlo.GatherOp):
+            operand_cost = operand_gather(op, context).bytes
+            if 0 < operand_cost < cost:
+                cost = operand_cost
+                has_smaller_operand.add(block_op)
+        if is_op(op, *_EXPENSIVE_OPS):
+            cost += (
+                sum(gather_costs.get(value, 0) for value in (*op.operands, *results)) // _ARITHMETIC_SURCHARGE_DIVISOR
+            )
+        edges.append(_FlowEdge(_SOURCE, vertices[block_op], None if makes_xla_abort(op, context) else cost))
+        for value in results:
+            surcharge = gather_costs[value] // _GATHER_SURCHARGE_DIVISOR
+            edges.append(_FlowEdge(vertices[block_op], vertices[value], gather_costs[value] + surcharge))
+        # If the op stays with XLA, so must its operands, or else they must be gathered.
+        edges += [_FlowEdge(vertices[value], vertices[block_op], None) for value in gather_costs.keys() & inputs(op)]
+    sink_side = _sink_side(edges, len(vertices) + _SINK + 1)
+
+    after_gather: set[BlockOp] = set()
+    replicated: set[ir.Value] = set()
+    for block_op in ops:
+        # An op that reads only what is replicated already must not be computed on shards and gathered a second time.
+        operands = [value for value in inputs(block_op.op) if value in gather_costs]
+        if vertices[block_op] in sink_side or (operands and replicated.issuperset(operands)):
+            after_gather.add(block_op)
+            replicated.update(block_op.op.results)
+    return GatherPlacement(after_gather, [op for op in ops if op in has_smaller_operand and vertices[op] in sink_side])
+
+
+def _gather_costs(graph: BlockGraph, context: ModuleContext) -> dict[ir.Value, int]:
+    """Return the bytes that it takes to gather each value that a region would shard more than stock JAX does.
+
+    Any other value can leave a region for free, and so is not part of the network.
+    """
+    costs = {}
+    for block_op in graph.ops:
+        if block_op.rejection is None:
+            for value in block_op.op.results:
+                view = graph.views.get(value)
+                if view and (cost := exit_bytes(value, view, context)):
+                    costs[value] = cost
+    return costs
+
+
+def _sink_side(edges: list[_FlowEdge], vertex_count: int) -> set[int]:
+    """Return the vertices on the sink's side of a minimum cut. Among equal cuts, it takes the one with the fewest."""
     # Importing SciPy takes a tenth of a second, which few programs need to pay.
     from scipy.sparse import csgraph, csr_array
 
     tails, heads, sizes = zip(*edges, strict=True)
-    unit = sum(filter(None, sizes)) // (_UNLIMITED // 2) + 1
-    capacities = np.array([_UNLIMITED if size is None else -(-size // unit) for size in sizes], np.int32)
-    network = csr_array((capacities, np.array([tails, heads], np.int32)), shape=(count, count))
-    unused = (network - csgraph.maximum_flow(network, _SOURCE, _SINK).flow) > 0
-    return set(csgraph.breadth_first_order(unused.T, _SINK, return_predecessors=False).tolist())
+    bytes_per_unit = sum(filter(None, sizes)) // (_UNLIMITED // 2) + 1
+    capacities = np.array([_UNLIMITED if size is None else ceil_div(size, bytes_per_unit) for size in sizes], np.int32)
+    network = csr_array((capacities, np.array([tails, heads], np.int32)), shape=(vertex_count, vertex_count))
+    # After a maximum flow, the sink's side is all that still has a path to the sink along edges with spare capacity.
+    has_spare_capacity = (network - csgraph.maximum_flow(network, _SOURCE, _SINK).flow) > 0
+    return set(csgraph.breadth_first_order(has_spare_capacity.T, _SINK, return_predecessors=False).tolist())

@@ -1,190 +1,267 @@
-"""A block of ops as the pass sees it: tensors that shards hold, views of them, and the nodes that compute them."""
+"""The graph in which the pass holds one block of ops. `reader.py` makes it, and all later steps work on it.
+
+- A `ShardedValue` is a tensor that is stored on the devices, each of which holds a shard of it.
+- A `View` is a `ShardedValue` seen through slices, pads of zeros, reversals and concatenations. Such ops compute
+  nothing and get no node. They only change which elements a consumer asks for in the halo exchange.
+- An `OpNode` computes sharded values from views. It is a `ComputeNode`, which has a sharding rule, or a
+  `ControlFlowNode`, which has graphs of its own.
+- A `BlockOp` ties an op of the original block to its nodes, or says why the op is left to XLA.
+
+A node is *lazy* if it is cheap and has no sharded operand, such as an `iota` or a mask that is computed from one. It is
+not stored or exchanged. Instead, each consumer computes just the tile of it that the consumer needs.
+
+The fields that are described as planned are set by `plan.py`, after the whole block has been read.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from hlopass.dialect_utils.indexing.axis import AffinePiece, AxisMap
+from hlopass.dialect_utils.indexing.axis import AxisMap
 from hlopass.dialect_utils.ir.calls import has_effect, reached_ops
-from hlopass.dialect_utils.tiling.ranges import DimSharding, RequiredRange, TileRange
-from hlopass.passes.lib.sharding_rules.rule import ShardingRule
+from hlopass.dialect_utils.tiling.ranges import DimSharding, RequiredRange, TileRange, longest_piece
+from hlopass.passes.lib.sharding_rules.inference import Demand, RequiredRanges
+from hlopass.passes.lib.sharding_rules.rule import FactorName, ShardingRule
 
-Cuts = tuple[DimSharding | None, ...]
-Wants = tuple[RequiredRange, ...]
-
-
-class Demand(NamedTuple):
-    """A reader of a tensor that is held. Along an axis that is not cut, it takes all."""
-
-    indices: tuple[AxisMap, ...]
-    wants: Wants
+# The sharding of each dimension of a tensor. None means that the dimension is not sharded.
+DimShardings = tuple[DimSharding | None, ...]
 
 
 @dataclass(eq=False)
 class ShardedValue:
-    """A tensor that a node computes or, with none, that a block is given."""
+    """A tensor as the devices hold it. It may also be replicated, in which case all its `shardings` are None."""
 
     value: ir.Value
-    cuts: Cuts
-    node: Node | None = None
-    partial: frozenset[int] = frozenset()
-    """The axes along which a cell is the sum of what all shards have of it."""
-    frame: tuple[TileRange, ...] = ()
-    """What each shard has, once that is planned."""
+    """The value of the original IR, which has the whole tensor's shape."""
+    shardings: DimShardings
+    producer: OpNode | None = None
+    """The node that computes it. None means an input of the block, or the result of an op that is left to XLA."""
+    partial_dims: frozenset[int] = frozenset()
+    """The dimensions along which the shards overlap and hold partial sums: an element is the sum of its copies."""
+    tiles: tuple[TileRange, ...] = ()
+    """Planned: the elements that each device holds, along each dimension."""
     demands: dict[Demand, ir.Location] = field(default_factory=dict)
+    """Planned: what the consumers require, from the last consumer to the first, and the location of each."""
     is_updated_in_place: bool = False
+    """Whether a small update writes into it."""
 
     @cached_property
     def shape(self) -> list[int]:
+        """The shape of the whole tensor."""
         return self.value.type.shape
 
     @cached_property
     def view(self) -> View:
+        """The view that shows this tensor as it is."""
         return View(self, tuple(map(AxisMap.identity, self.shape)))
 
-    def cover(self) -> Wants:
-        """Settles on a frame that has every cell."""
-        pairs = list(zip(self.cuts, self.shape, strict=True))
-        wants = tuple(
-            RequiredRange.all(cut.cover(range(size)), size) if cut else RequiredRange.whole(size) for cut, size in pairs
+    @property
+    def is_sharded(self) -> bool:
+        """Whether any dimension is sharded."""
+        return any(self.shardings)
+
+    def plan_all_elements(self) -> RequiredRanges:
+        """Set `tiles` to cover the whole tensor, whatever the consumers need, and return them as a requirement.
+
+        A value that enters or leaves a loop or a branch is planned so, because its shape there is fixed.
+        """
+        ranges = tuple(
+            RequiredRange.all_live(sharding.tiles_covering(range(size)), size)
+            if sharding
+            else RequiredRange.untiled(size)
+            for sharding, size in zip(self.shardings, self.shape, strict=True)
         )
-        self.frame = tuple(want.span for want in wants)
-        return wants
+        self.tiles = tuple(required.tiles for required in ranges)
+        return ranges
 
 
 class View(NamedTuple):
-    """Slices, pads of zeros, reversals and concatenations of one tensor. They move nothing until they are read."""
+    """A tensor whose elements are those of `source`, rearranged along each dimension. It is never stored."""
 
-    held: ShardedValue
-    indices: tuple[AxisMap, ...]
+    source: ShardedValue
+    axis_maps: tuple[AxisMap, ...]
+    """For each dimension, the elements of `source` that each index of the view stands for."""
 
     @property
     def shape(self) -> list[int]:
-        return [axis.size for axis in self.indices]
+        """The shape of the view."""
+        return [axis_map.size for axis_map in self.axis_maps]
 
     @property
-    def cuts(self) -> Cuts:
-        return tuple(cut and _seen(cut, axis) for cut, axis in zip(self.held.cuts, self.indices, strict=True))
-
-    @property
-    def is_moved(self) -> bool:
-        """Whether its cells lie elsewhere along an axis that is cut. To pick one cell is no move."""
-        triples = zip(self.held.cuts, self.indices, self.held.view.indices, strict=True)
-        return any(cut and axis.size > 1 and axis != unmoved for cut, axis, unmoved in triples)
-
-    def demand(self, wants: Wants, fills_zeros: bool) -> Demand:
-        asked = (
-            want._replace(is_filled=want.is_filled and fills_zeros) if cut else RequiredRange.whole(axis.size)
-            for want, cut, axis in zip(wants, self.held.cuts, self.indices, strict=True)
+    def shardings(self) -> DimShardings:
+        """The shardings of the source, in the view's indices. They say where most of its elements already are."""
+        return tuple(
+            _sharding_of_view(sharding, axis_map) if sharding else None
+            for sharding, axis_map in zip(self.source.shardings, self.axis_maps, strict=True)
         )
-        return Demand(self.indices, tuple(asked))
+
+    @property
+    def moves_elements(self) -> bool:
+        """Whether it slices, shifts or otherwise rearranges a sharded dimension. To pick one index does not count."""
+        dims = zip(self.source.shardings, self.axis_maps, self.source.view.axis_maps, strict=True)
+        return any(sharding and axis_map.size > 1 and axis_map != identity for sharding, axis_map, identity in dims)
+
+    def demand(self, ranges: RequiredRanges, *, fills_with_zeros: bool) -> Demand:
+        """Return the demand on `source` of a consumer that requires `ranges` of this view.
+
+        The demand covers only what the halo exchange does, and `ShardBuilder.read` does the rest. So an unsharded
+        dimension is asked for whole. A fill is asked for only with `fills_with_zeros`, as the exchange has no other.
+        """
+        asked = []
+        for required, sharding, axis_map in zip(ranges, self.source.shardings, self.axis_maps, strict=True):
+            if sharding:
+                asked.append(required._replace(needs_fill=required.needs_fill and fills_with_zeros))
+            else:
+                asked.append(RequiredRange.untiled(axis_map.size))
+        return Demand(self.axis_maps, tuple(asked))
 
 
-def longest(indices: AxisMap) -> AffinePiece:
-    return max(indices.stretches, key=lambda stretch: stretch.stop - stretch.start, default=AffinePiece(0, 0, 0))
+def _sharding_of_view(sharding: DimSharding, axis_map: AxisMap) -> DimSharding:
+    """Translate the sharding of a dimension into the indices of a view of it, following the view's longest piece.
 
-
-def _seen(cut: DimSharding, indices: AxisMap) -> DimSharding:
-    main = longest(indices)
-    low = cut.low - main.source if main.step > 0 else main.source + 1 - cut.low - cut.length
-    return DimSharding(cut.axes, cut.step, main.start + low).fitted(indices.size)
+    If `x` has shards of 8 that start at 0, those of `x[1:-1]` start at -1.
+    """
+    main = longest_piece(axis_map)
+    # In a reversed piece, the last element of the last shard becomes the start of the first shard.
+    last_element = sharding.low + sharding.covered_size - 1
+    low = sharding.low - main.source if main.step > 0 else main.source - last_element
+    return DimSharding(sharding.axes, sharding.step, main.start + low).fitted_to(axis_map.size)
 
 
 @dataclass(eq=False, kw_only=True)
-class Node:
+class OpNode:
+    """A computation that can run on each device's shard."""
+
     op: ir.OpView
-    views: list[View]
+    """An op of the block, or one of the temporary ops that such an op was decomposed into."""
+    operands: list[View]
     results: list[ShardedValue] = field(default_factory=list)
-    is_spatial: bool = False
-    """Whether it reaches along an axis that is cut. Only such a node is a reason for a region."""
-    depth: int = 0
-    """Of a lazy node: how many lie on the longest way to it, with itself."""
-    work: int = 0
-    """Of a lazy node: how many ops each of its cells takes."""
-    wants: list[Wants] = field(default_factory=list)
-    """Of each view, once the node is planned."""
+    starts_region: bool = False
+    """Whether it is a reason to make a region, usually because it reads other indices along a sharded dimension."""
+    lazy_depth: int = 0
+    """For a lazy node, the length of the longest chain of lazy nodes that ends in it. For any other node, 0."""
+    lazy_cost: int = 0
+    """For a lazy node, the number of ops that each element takes, with those of its lazy operands."""
+    operand_ranges: list[RequiredRanges] = field(default_factory=list)
+    """Planned: what it requires of each operand. This stays empty if the node is never planned."""
 
     @property
     def is_lazy(self) -> bool:
-        """Whether it is cheap, and no operand is cut. Each reader then computes the part that it wants."""
-        return self.depth > 0
+        """Whether each consumer computes its own tile of this node. See the module's docstring."""
+        return self.lazy_depth > 0
+
+    @property
+    def is_demanded(self) -> bool:
+        """Whether any consumer has asked for a result of this node."""
+        return any(result.demands for result in self.results)
 
 
 @dataclass(eq=False, kw_only=True)
-class Computed(Node):
+class ComputeNode(OpNode):
+    """A node that is built by a sharding rule. Its `operands` are the views of the rule's operands."""
+
     rule: ShardingRule
-    cuts: dict[Hashable, DimSharding]
-    """Of the rule's factors."""
-    scattered: dict[int, DimSharding] = field(default_factory=dict)
-    """The axes of the result that its sum is cut along."""
-    loops: dict[Hashable, RequiredRange] = field(default_factory=dict)
+    factor_shardings: dict[FactorName, DimSharding]
+    """The sharding of each factor of the rule that is sharded."""
+    reduce_scatter_dims: dict[int, DimSharding] = field(default_factory=dict)
+    """The dimensions of the result that are sharded by completing a sum with a reduce-scatter, and their shardings."""
+    factor_ranges: dict[FactorName, RequiredRange] = field(default_factory=dict)
+    """Planned: the iterations that each device runs, for each factor that is sharded."""
+
+    @property
+    def operand_shapes(self) -> list[list[int]]:
+        """The whole shape of each operand."""
+        return [view.shape for view in self.operands]
 
 
 @dataclass(eq=False, kw_only=True)
-class Control(Node):
-    """A loop, a conditional or a barrier. What crosses its border has a frame that no reader changes."""
+class ControlFlowNode(OpNode):
+    """A `while`, `case`, `if` or `optimization_barrier` that runs inside a region.
+
+    Its `operands` are the op's own operands, without those that a loop never changes. They are followed by the values
+    that its bodies capture from outside.
+    """
 
     entering: list[ShardedValue]
-    """For each view: the op's operands, and then what its bodies capture."""
+    """For each of `operands`, the value as it is sharded inside the op."""
     operand_count: int
-    bodies: list[Graph]
-    has_lanes: bool = False
-    """Whether a trip changes nothing on a shard whose own lanes have all finished."""
-    is_deep: bool = False
-    """Whether its body computes on halos, in place of exchanging them."""
-    runs_alone: bool = False
-    """Once it is built: whether each device ends it on its own."""
+    """The number of `operands` that are passed to the op. The rest are captured."""
+    bodies: list[BlockGraph]
+    """The graph of each of the op's regions."""
+    has_sharded_lanes: bool = False
+    """Whether it is a `vmap` of a loop whose batch is sharded. A trip changes nothing on a device that has finished."""
+    has_deep_halos: bool = False
+    """Whether its body recomputes halos, and does not exchange them between its ops. See `deep_halos.py`."""
+    ends_per_device: bool = False
+    """Whether each device leaves the loop without waiting for the others. This is known once the node is built."""
 
 
 @dataclass(eq=False)
 class BlockOp:
-    """An op of the block. It has no node if it is a view, and several if it is spelt in simpler ops."""
+    """An op of the original block, and what it was read as."""
 
     op: ir.OpView
-    nodes: list[Node] = field(default_factory=list)
-    reason: str | None = None
-    """Why it has no rule."""
-    given: list[ShardedValue] = field(default_factory=list)
-    """Its results, if it has no rule."""
-    read: list[View] = field(default_factory=list)
-    """Its operands, if it has no rule."""
+    nodes: list[OpNode] = field(default_factory=list)
+    """The nodes that compute it: usually one, none for a view, and several for an op that was decomposed."""
+    rejection: str | None = None
+    """The reason why the op cannot run in a region, or None if it can. An empty reason gets no remark."""
+    xla_operands: list[View] = field(default_factory=list)
+    """For a rejected op, the views of the values that it reads."""
+    xla_results: list[ShardedValue] = field(default_factory=list)
+    """For a rejected op, those of its results that can enter a region, sharded as XLA will shard them."""
 
     @property
     def must_run(self) -> bool:
-        return self.reason is not None and (not len(self.op.results) or any(map(has_effect, reached_ops(self.op))))
+        """Whether the op is needed even if nothing uses its results, as it is a terminator or has side effects."""
+        if self.rejection is None:
+            return False
+        return not len(self.op.results) or any(map(has_effect, reached_ops(self.op)))
 
 
 @dataclass(eq=False)
-class Graph:
-    steps: list[BlockOp] = field(default_factory=list)
+class BlockGraph:
+    """The graph of one block.
+
+    It is either a *top-level* block, which stays with XLA and gets regions of its own, or a *body*: a block of a loop
+    or a branch that runs entirely inside a region.
+    """
+
+    ops: list[BlockOp] = field(default_factory=list)
+    """The ops in their order. A top-level block's terminator is among them, and a body's is not."""
     views: dict[ir.Value, View] = field(default_factory=dict)
+    """The view of each value of the IR that has been read."""
     arguments: list[ShardedValue] = field(default_factory=list)
-    """What a body is passed."""
+    """For a body, its block arguments."""
     captures: dict[ShardedValue, View | None] = field(default_factory=dict)
-    """All else that comes from outside the block, and for a body its view in the graph around it."""
+    """All other values that come from outside. In a body, each maps to its view in the enclosing graph."""
     outputs: list[tuple[View, ShardedValue]] = field(default_factory=list)
-    """What a body returns, and a tensor whose frame it must have."""
+    """For a body, each value that it returns, and the value whose tiles it must have, such as the loop's carry."""
 
-    def nodes(self) -> Iterator[Node]:
-        """Yields each node, and then those in its bodies."""
-        for node in (node for step in self.steps for node in step.nodes):
+    def nodes(self) -> list[OpNode]:
+        """Return the nodes of this block in order, without those in their bodies."""
+        return [node for block_op in self.ops for node in block_op.nodes]
+
+    def nested_nodes(self) -> Iterator[OpNode]:
+        """Yield each node, followed by the nodes in its bodies at any depth."""
+        for node in self.nodes():
             yield node
-            for body in node.bodies if isinstance(node, Control) else ():
-                yield from body.nodes()
+            if isinstance(node, ControlFlowNode):
+                for body in node.bodies:
+                    yield from body.nested_nodes()
 
-    def live(self, read: Sequence[View]) -> Iterator[Node | BlockOp]:
-        """Backwards, the nodes and the ops with no rule that `read` or an effect depends on."""
-        needed = {view.held for view in read}
-        for step in reversed(self.steps):
-            if step.must_run or not needed.isdisjoint(step.given):
-                needed.update(view.held for view in step.read)
-                yield step
-            for node in reversed(step.nodes):
+    def live(self, roots: Sequence[View] = ()) -> Iterator[OpNode | BlockOp]:
+        """Yield, from last to first, the nodes and the rejected ops that `roots` or an op that must run depend on."""
+        needed = {view.source for view in roots}
+        for block_op in reversed(self.ops):
+            if block_op.must_run or not needed.isdisjoint(block_op.xla_results):
+                needed.update(view.source for view in block_op.xla_operands)
+                yield block_op
+            for node in reversed(block_op.nodes):
                 if not needed.isdisjoint(node.results):
-                    needed.update(view.held for view in node.views)
+                    needed.update(view.source for view in node.operands)
                     yield node

@@ -1,155 +1,259 @@
-"""Forwards through a block: how each op's loops are cut, from where its operands lie."""
+"""Forward propagation of shardings: from the operands of an op to its factors, and from those to its results.
+
+The reader applies this to each op in order. It differs from Shardy's propagation in two ways. It tracks where the
+shards start, so that `x[1:-1]` keeps the shard boundaries of `x` and nothing has to move. And it is greedy: an op's
+sharding is final once the op has been read. Where two shardings clash, it raises `NoRuleError` and the region ends.
+
+A *hint* is the sharding that stock JAX would give a value, as the mesh axes on each dimension, or None if that is
+unknown. It decides only what the operands leave open.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from hlopass.dialect_utils.sharding.manual_region import Dimensions
 from hlopass.dialect_utils.sharding.mesh import Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, rounded
-from hlopass.dialect_utils.tiling.ranges import DimSharding
-from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, NoRuleError, ShardingRule
-from hlopass.passes.space_partition.graph import Cuts, View, longest
+from hlopass.dialect_utils.tiling.ranges import DimSharding, longest_piece
+from hlopass.passes.lib.sharding_rules.rule import Factor, FactorKind, FactorName, NoRuleError, ShardingRule
+from hlopass.passes.space_partition.graph import DimShardings, View
 
-# Shards may overlap by a quarter of their step, or by this many cells, before they are made longer.
-_FEW_CELLS = 8
-# Work is dealt out anew if even shares would be shorter than this, unless it is light and thin.
-_LEAST_BALANCE = 0.7
-# Each shard that one shard sends to or receives from takes a permute.
-_MOST_PARTNERS = 8
-DISAGREE = "its operands and its result are sharded differently"
+# Shards may overlap by this many elements, or by a quarter of their step if that is more, before they are resharded.
+_MIN_SLACK = 8
+# A dimension is resharded if even shards would be shorter than this fraction of the present ones, so that devices idle.
+_MIN_UTILISATION = 0.7
+# Resharding takes one permute for each shard that a shard sends to or receives from. More are left to XLA.
+_MAX_PARTNERS = 8
+# The reason given for an op whose shardings clash.
+SHARDED_DIFFERENTLY = "its operands and its result are sharded differently"
 
 
-def cut_loops(
-    rule: ShardingRule, views: Sequence[View], hint: Dimensions | None, *, expects_crop: bool = False
-) -> dict[Hashable, DimSharding]:
-    """`hint` is XLA's sharding of the result, which cuts the loops that no operand does.
+def shard_factors(
+    rule: ShardingRule, operands: Sequence[View], hint: Dimensions | None, *, expects_crop: bool = False
+) -> dict[FactorName, DimSharding]:
+    """Return the sharding of each factor of `rule` that is to be sharded.
 
-    With `expects_crop`, a loop that has outgrown its shards keeps them, in the hope that its readers want less of it.
+    A factor follows its sharded operands. If it has none it follows `hint`, which is for the result, provided that
+    those mesh axes are still free. With `expects_crop`, a factor that has outgrown its shards keeps them, in the hope
+    that its consumers need only a part of it.
     """
-    operands, found = [view.cuts for view in views], {}
+    operand_shardings = [view.shardings for view in operands]
+    shardings = {}
     for name, factor in rule.factors.items():
-        if cut := _from_operands(factor, views, operands):
-            if not (expects_crop and factor.kind is Kind.FREE and is_outgrown(cut, factor.length)):
-                cut = balanced(cut, factor.length, rule.is_heavy, factor.kind is Kind.RUNNING)
-            found[name] = _regular(cut, factor)
-    check_apart(list(found.values()))
-    used = _names([axis for cut in found.values() for axis in cut.axes])
+        if sharding := _sharding_from_operands(factor, operands, operand_shardings):
+            awaits_crop = expects_crop and factor.kind is FactorKind.PARALLEL and is_outgrown(sharding, factor.length)
+            if not awaits_crop:
+                may_overlap = factor.kind is not FactorKind.CUMULATIVE
+                sharding = _rebalance(sharding, factor.length, is_expensive=rule.is_expensive, may_overlap=may_overlap)
+            shardings[name] = _fit_to_factor(sharding, factor)
+    check_distinct_axes(shardings.values())
+    used_axes = _axis_names(_mesh_axes(shardings.values()))
     for name, factor in rule.factors.items():
-        axes = hint[factor.result[0]] if hint and factor.result and name not in found else ()
-        if factor.length > 1 and used.isdisjoint(_names(axes)) and (cut := DimSharding.even(axes, factor.length)):
-            found[name] = _regular(cut, factor)
-    return found
+        if hint and factor.result and name not in shardings and factor.length > 1:
+            axes = hint[factor.result.dim]
+            if used_axes.isdisjoint(_axis_names(axes)) and (sharding := DimSharding.even(axes, factor.length)):
+                shardings[name] = _fit_to_factor(sharding, factor)
+    return shardings
 
 
-def _from_operands(factor: Factor, views: Sequence[View], operands: list[Cuts]) -> DimSharding | None:
-    """The operand with the most cells in one stretch decides. Where several do, the loop lies between them."""
-    offers = []
-    for number, (axis, link) in factor.operands.items():
-        if cut := operands[number][axis]:
-            main = longest(views[number].indices[axis])
-            offers.append(((main.stop - main.start) * link.over / link.times, link.loop(cut)))
-    if not offers:
+class _Preference(NamedTuple):
+    """The sharding of a factor that would suit one operand."""
+
+    sharding: DimSharding
+    weight: float
+    """The number of iterations that read the longest piece of the operand's view."""
+
+
+def _sharding_from_operands(
+    factor: Factor, operands: Sequence[View], operand_shardings: Sequence[DimShardings]
+) -> DimSharding | None:
+    """Return the sharding of `factor` that moves the least of its operands, or None if it reads no sharded dimension.
+
+    The operand with the most elements in one piece decides the step. The start is the mean of those of all operands
+    with that step and a similar weight. In `x[2:] + x[:-2]` they prefer -2 and 0, so the shards of the sum start at -1.
+    """
+    preferences = []
+    for index, (dim, index_map) in factor.operands.items():
+        if sharding := operand_shardings[index][dim]:
+            main = longest_piece(operands[index].axis_maps[dim])
+            weight = (main.stop - main.start) * index_map.divisor / index_map.stride
+            preferences.append(_Preference(index_map.factor_sharding(sharding), weight))
+    if not preferences:
         return None
-    if len({cut.axes for _, cut in offers}) > 1:
-        raise NoRuleError(DISAGREE)
-    most, first = max(reversed(offers), key=lambda offer: offer[0])
-    lows = [cut.low for cells, cut in offers if cut.step == first.step and 2 * cells >= most]
-    return replace(first, low=sum(lows) // len(lows))
+    if len({each.sharding.axes for each in preferences}) > 1:
+        raise NoRuleError(SHARDED_DIFFERENTLY)
+    # Among operands of equal weight, the last one decides.
+    best = max(reversed(preferences), key=lambda each: each.weight)
+    lows = [
+        each.sharding.low
+        for each in preferences
+        if each.sharding.step == best.sharding.step and 2 * each.weight >= best.weight
+    ]
+    return replace(best.sharding, low=sum(lows) // len(lows))
 
 
-def _regular(cut: DimSharding, factor: Factor) -> DimSharding:
-    period = math.lcm(*(link.period for _, link in factor.operands.values()))
-    return replace(cut, step=rounded(cut.step, period)).fitted(factor.length)
+def _fit_to_factor(sharding: DimSharding, factor: Factor) -> DimSharding:
+    """Round the step up so that all shards can run one program, and shift the shards to cover the factor."""
+    multiple = math.lcm(*(access.index_map.step_multiple for access in factor.operands.values()))
+    return replace(sharding, step=rounded(sharding.step, multiple)).fitted_to(factor.length)
 
 
-def balanced(cut: DimSharding, length: int, is_heavy: bool, is_apart: bool = False) -> DimSharding:
-    """`cut`, unless it would give some shards too much."""
-    even = ceil_div(length, count_shards(cut.axes))
-    is_long = length > cut.length if is_apart else is_outgrown(cut, length)
-    is_short = length > (1 if is_heavy else _few_cells(cut)) and even < _LEAST_BALANCE * cut.step
-    if not is_long and not is_short:
-        return cut
-    if is_scattered(cut, length):
-        raise NoRuleError("it would deal a few shards out to many devices, or the reverse")
-    return DimSharding(cut.axes, even)
+def _rebalance(sharding: DimSharding, size: int, *, is_expensive: bool, may_overlap: bool = True) -> DimSharding:
+    """Shard a dimension of `size` evenly again, if keeping its operand's shards would load the devices unevenly.
+
+    Keeping them needs no communication, so it wins while the imbalance is small. With 64 rows on 8 devices, `x[1:-1]`
+    keeps shards of 8 rows. A convolution of `x[:16]` would leave six devices idle, so it gets shards of 2.
+    """
+    even_size = ceil_div(size, count_shards(sharding.axes))
+    overflows = is_outgrown(sharding, size) if may_overlap else size > sharding.covered_size
+    # A thin, cheap op is not worth an exchange, however few devices it keeps busy.
+    worth_moving = size > (1 if is_expensive else _slack(sharding))
+    underuses_devices = worth_moving and even_size < _MIN_UTILISATION * sharding.step
+    if not overflows and not underuses_devices:
+        return sharding
+    if needs_many_permutes(sharding, size):
+        raise NoRuleError("it would spread a few shards over many devices, or collect many shards on a few")
+    return DimSharding(sharding.axes, even_size)
 
 
-def is_outgrown(cut: DimSharding, length: int) -> bool:
-    """Whether shards with this step would have to overlap by much, to cover so many cells."""
-    return length - cut.length > _few_cells(cut)
+def is_outgrown(sharding: DimSharding, size: int) -> bool:
+    """Return whether these shards would have to overlap by much to cover `size` elements, as after a wide pad."""
+    return size - sharding.covered_size > _slack(sharding)
 
 
-def _few_cells(cut: DimSharding) -> int:
-    return max(_FEW_CELLS, cut.step // 4)
+def _slack(sharding: DimSharding) -> int:
+    """Return the number of elements that is small beside one shard, and so not worth resharding for."""
+    return max(_MIN_SLACK, sharding.step // 4)
 
 
-def is_scattered(cut: DimSharding, length: int) -> bool:
-    """Whether even shares would take many permutes."""
-    even, shards = ceil_div(length, count_shards(cut.axes)), count_shards(cut.axes)
-    return min(max(min(cut.step, length) / even, even / cut.step), shards) > _MOST_PARTNERS
+def needs_many_permutes(sharding: DimSharding, size: int) -> bool:
+    """Return whether going from `sharding` to even shards of `size` elements would take too many permutes.
+
+    With shards of 64 on 16 devices, `x[:64]` is all on one device, which would have to send 4 elements to each other.
+    """
+    shard_count = count_shards(sharding.axes)
+    even_size = ceil_div(size, shard_count)
+    receivers_per_shard = min(sharding.step, size) / even_size
+    senders_per_shard = even_size / sharding.step
+    return min(max(receivers_per_shard, senders_per_shard), shard_count) > _MAX_PARTNERS
 
 
-def in_the_way(rule: ShardingRule, views: Sequence[View]) -> tuple[int, list[int]]:
-    """The smaller operand of a product, such as sharded weights, and its axes whose cuts clash with the other's."""
-    small = min(range(2), key=lambda number: math.prod(views[number].shape))
-    ours, theirs = views[small].held.cuts, views[1 - small].held.cuts
-    taken, axes = _names([axis for cut in theirs if cut for axis in cut.axes]), []
+def clashing_dims(rule: ShardingRule, operands: Sequence[View]) -> tuple[int, list[int]]:
+    """Return the index of the smaller operand of a product, and its dimensions that must be gathered first.
+
+    Those are the dimensions whose sharding clashes with the larger operand's. For example, the weights of a layer may
+    have their features sharded over the same mesh axis as the input has its rows.
+    """
+    smaller = min(range(2), key=lambda index: math.prod(operands[index].shape))
+    larger = 1 - smaller
+    larger_shardings = operands[larger].source.shardings
+    larger_axes = _axis_names(_mesh_axes(larger_shardings))
+    dims = []
     for factor in rule.factors.values():
-        if small in factor.operands and (cut := ours[axis := factor.operands[small][0]]):
-            facing = theirs[factor.operands[1 - small][0]] if 1 - small in factor.operands else None
-            axes += [axis] * (facing.axes != cut.axes if facing else not taken.isdisjoint(_names(cut.axes)))
-    return small, axes
+        if smaller not in factor.operands:
+            continue
+        dim = factor.operands[smaller].dim
+        sharding = operands[smaller].source.shardings[dim]
+        if not sharding:
+            continue
+        # If the larger operand is sharded along this factor, the axes must match. If not, they must be unused in it.
+        counterpart = larger_shardings[factor.operands[larger].dim] if larger in factor.operands else None
+        if counterpart:
+            clashes = counterpart.axes != sharding.axes
+        else:
+            clashes = not larger_axes.isdisjoint(_axis_names(sharding.axes))
+        if clashes:
+            dims.append(dim)
+    return smaller, dims
 
 
-def scattered(
-    rule: ShardingRule, loops: dict[Hashable, DimSharding], shape: Sequence[int], hint: Dimensions | None
+def reduce_scatter_dims(
+    rule: ShardingRule,
+    factor_shardings: Mapping[FactorName, DimSharding],
+    shape: Sequence[int],
+    hint: Dimensions | None,
 ) -> dict[int, DimSharding]:
-    """The axes of the result along which XLA would have each device keep only a share of a sum."""
-    summed = [axis for name, cut in loops.items() if rule.factors[name].kind is Kind.SUMMED for axis in cut.axes]
-    found, cuts = {}, result_cuts(rule, loops, len(shape))
-    for place, axes in enumerate(hint or ()):
-        is_shared = axes and set(axes) <= set(summed) and not shape[place] % count_shards(axes)
-        if is_shared and not cuts[place] and rule.reducer == "add":
-            found[place] = DimSharding(axes, shape[place] // count_shards(axes))
-    return found
+    """Return the dimensions of a result of `shape` along which a reduce-scatter should complete a sum, with shardings.
+
+    That is so where `hint` shards a dimension evenly over mesh axes that the op sums over, as in the gradient of
+    sharded weights. An all-reduce would bring each device the whole sum, of which it keeps only its shard.
+    """
+    if rule.reducer != "add":
+        return {}
+    summed_axes = reduction_axes(rule, factor_shardings)
+    shardings = result_shardings(rule, factor_shardings, len(shape))
+    dims = {}
+    for dim, axes in enumerate(hint or ()):
+        if axes and summed_axes.issuperset(axes) and shape[dim] % count_shards(axes) == 0 and not shardings[dim]:
+            dims[dim] = DimSharding(axes, shape[dim] // count_shards(axes))
+    return dims
 
 
-def result_cuts(rule: ShardingRule, loops: dict[Hashable, DimSharding], rank: int) -> Cuts:
-    cuts: list[DimSharding | None] = [None] * rank
-    for name, cut in loops.items():
+def reduction_axes(rule: ShardingRule, factor_shardings: Mapping[FactorName, DimSharding]) -> set[Axis]:
+    """Return the mesh axes that shard the reduction factors of `rule`. Along them, devices hold partial results."""
+    reduced = (each for name, each in factor_shardings.items() if rule.factors[name].kind is FactorKind.REDUCTION)
+    return set(_mesh_axes(reduced))
+
+
+def result_shardings(rule: ShardingRule, factor_shardings: Mapping[FactorName, DimSharding], rank: int) -> DimShardings:
+    """Return the shardings of a result with `rank` dimensions that follow from the shardings of the factors."""
+    shardings: list[DimSharding | None] = [None] * rank
+    for name, sharding in factor_shardings.items():
         if result := rule.factors[name].result:
-            cuts[result[0]] = result[1].cut(cut)
-    return tuple(cuts)
+            shardings[result.dim] = result.index_map.tensor_sharding(sharding)
+    return tuple(shardings)
 
 
-def entering(cuts: Cuts, shape: Sequence[int], hint: Dimensions | None) -> Cuts:
-    """Of a tensor that a loop or a branch keeps. What is whole is cut as XLA would cut it."""
-    used = _names([axis for cut in cuts if cut for axis in cut.axes])
-    return tuple(
-        balanced(cut, size, True).fitted(size)
-        if cut
-        else DimSharding.even(axes if size > 1 and used.isdisjoint(_names(axes)) else (), size)
-        for cut, size, axes in zip(cuts, shape, hint or [()] * len(shape), strict=True)
-    )
+def boundary_shardings(shardings: DimShardings, shape: Sequence[int], hint: Dimensions | None) -> DimShardings:
+    """Return the shardings with which a tensor enters or leaves a loop or a branch, given those that it has now.
+
+    A sharded dimension is rebalanced as for an expensive op. An unsharded one follows `hint`, if those axes are free.
+    """
+    used_axes = _axis_names(_mesh_axes(shardings))
+    result: list[DimSharding | None] = []
+    for sharding, size, axes in zip(shardings, shape, hint or [()] * len(shape), strict=True):
+        if sharding:
+            result.append(_rebalance(sharding, size, is_expensive=True).fitted_to(size))
+        elif size > 1 and used_axes.isdisjoint(_axis_names(axes)):
+            result.append(DimSharding.even(axes, size))
+        else:
+            result.append(None)
+    return tuple(result)
 
 
-def check_apart(cuts: Sequence[DimSharding | None]) -> None:
-    axes = [axis for cut in cuts if cut for axis in cut.axes]
-    if len(_names(axes)) < len(axes):
-        raise NoRuleError(DISAGREE)
+def check_distinct_axes(shardings: Iterable[DimSharding | None]) -> None:
+    """Raise `NoRuleError` if two of `shardings` use the same mesh axis."""
+    axes = _mesh_axes(shardings)
+    if len(_axis_names(axes)) < len(axes):
+        raise NoRuleError(SHARDED_DIFFERENTLY)
 
 
-def agrees(view: View, hint: Dimensions) -> bool:
-    """XLA may have lost track of an axis, but must not want it elsewhere."""
-    for place, (cut, size) in enumerate(zip(view.held.cuts, view.shape, strict=True)):
-        others = [axis for other, axes in enumerate(hint) if other != place and view.shape[other] > 1 for axis in axes]
-        if cut and size > 1 and (_names(hint[place]) - _names(cut.axes) or _names(others) & _names(cut.axes)):
+def is_compatible(view: View, hint: Dimensions) -> bool:
+    """Return whether the sharding of `view` fits with `hint`, the sharding that stock JAX gives the same value.
+
+    XLA may have lost track of a mesh axis. But it must not want that axis on another dimension, and must not want other
+    axes on a dimension that the view has sharded. Dimensions of size 1 do not count.
+    """
+    shape = view.shape
+    for dim, sharding in enumerate(view.source.shardings):
+        if not sharding or shape[dim] <= 1:
+            continue
+        used = _axis_names(sharding.axes)
+        elsewhere = [axis for other, axes in enumerate(hint) if other != dim and shape[other] > 1 for axis in axes]
+        if not used.issuperset(_axis_names(hint[dim])) or not used.isdisjoint(_axis_names(elsewhere)):
             return False
     return True
 
 
-def _names(axes: Sequence[Axis]) -> set[str]:
+def _mesh_axes(shardings: Iterable[DimSharding | None]) -> list[Axis]:
+    """Return all mesh axes that `shardings` use, with any repeats."""
+    return [axis for sharding in shardings if sharding for axis in sharding.axes]
+
+
+def _axis_names(axes: Iterable[Axis]) -> set[str]:
+    """Return the names of `axes`."""
     return {axis.name for axis in axes}

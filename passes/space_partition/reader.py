@@ -1,4 +1,18 @@
-"""Reading a block of ops as a graph."""
+"""The first step for each block: reading its ops, in order, into a `BlockGraph` in which each value has a sharding.
+
+`GraphReader._read_op` tries these readings of an op, and takes the first that applies:
+
+1. The copies of an edge in a pad, or their sum in its gradient, are a view (`views.py`).
+2. An op after a reshape that no rule can follow is computed from the value before the reshape (`aliases.py`).
+3. A loop, a conditional or a barrier becomes a node with graphs of its own (`control_flow.py`).
+4. A sharding constraint that the value meets is dropped.
+5. A slice, a pad of zeros, a reversal or a concatenation of one sharded tensor is a view (`views.py`).
+6. An op whose rule does not cover a sharded dimension may be decomposed into ops whose rules do (`decompose.py`).
+7. Any other op becomes a node, by its sharding rule (`compute_nodes.py`).
+
+Any of them may raise `NoRuleError`. The op is then *rejected*: it is left to XLA, and its results enter the graph anew.
+Reading never changes the module. The ops that steps 2 and 6 build are temporary ones outside it.
+"""
 
 from __future__ import annotations
 
@@ -13,75 +27,100 @@ from hlopass.dialect_utils.loops.collective import COLLECTIVES
 from hlopass.dialect_utils.sharding.manual_region import BORDER
 from hlopass.dialect_utils.tiling.ranges import DimSharding
 from hlopass.passes.lib.sharding_rules import layout, rule_for, updates
-from hlopass.passes.lib.sharding_rules.rule import NO_RULE, NoRuleError
-from hlopass.passes.space_partition import control_flow, propagation
-from hlopass.passes.space_partition.aliases import Aliases
-from hlopass.passes.space_partition.compute_nodes import compute
+from hlopass.passes.lib.sharding_rules.rule import NoRuleError
+from hlopass.passes.space_partition import propagation
+from hlopass.passes.space_partition.aliases import ReshapeAliases
+from hlopass.passes.space_partition.compute_nodes import add_compute_node
 from hlopass.passes.space_partition.context import ModuleContext
-from hlopass.passes.space_partition.decompose import Speller
-from hlopass.passes.space_partition.graph import BlockOp, Cuts, Graph, Node, ShardedValue, View
-from hlopass.passes.space_partition.survey import far_axes
-from hlopass.passes.space_partition.views import as_edge, as_view
+from hlopass.passes.space_partition.control_flow import CONTROL_FLOW_OPS, add_control_flow_node
+from hlopass.passes.space_partition.decompose import OpDecomposer
+from hlopass.passes.space_partition.graph import BlockGraph, BlockOp, DimShardings, OpNode, ShardedValue, View
+from hlopass.passes.space_partition.survey import is_callback, resized_dims
+from hlopass.passes.space_partition.views import edge_view, rearranging_view
 
+# How MLIR prints a complex constant that is zero everywhere.
 _COMPLEX_ZERO = "dense<(0.000000e+00,0.000000e+00)>"
-_OPAQUE = {"custom_call", "composite", "func.call", "partition_id", "replica_id"}
+# These ops never enter a region, even on replicated values: their code is unknown, or depends on the device.
+_OPAQUE_OPS = {"custom_call", "composite", "func.call", "partition_id", "replica_id"}
+_UNKNOWN_OPERAND = "an operand's shape or sharding is not known"
 
 
 class GraphReader:
-    """With an `outer` reader, the block is the body of a loop or a branch that is to run inside a region.
+    """Reads one block into `graph`. It is the `BlockScope` that the makers of nodes get, and the rules' context."""
 
-    With `expects_crops`, a tensor that is padded widely is not sharded anew, as a later crop may make that needless.
-    """
+    def __init__(self, context: ModuleContext, outer: GraphReader | None = None, *, expects_crops: bool) -> None:
+        """Start an empty graph. `outer` is the reader of the enclosing block if this block is a body, and else None.
 
-    def __init__(self, program: ModuleContext, outer: GraphReader | None = None, *, expects_crops: bool) -> None:
+        With `expects_crops`, a tensor that is padded widely is not resharded, as a later slice may make that needless.
+        """
+        self.context = context
+        self.constants = context.constants
         self.expects_crops = expects_crops
-        self.program, self.constants, self.graph, self._outer = program, program.constants, Graph(), outer
-        self._speller = Speller(self, program.evaluator, program.bands)
+        self.graph = BlockGraph()
+        self._outer = outer
+        self._decomposer = OpDecomposer(self, context.evaluator, context.bands)
+        self._aliases = ReshapeAliases(self)
+        # For each argument of a loop's body that never changes, the value outside the loop that it equals.
         self._invariants: Mapping[ir.Value, ir.Value] = {}
-        self._aliases = Aliases(self)
-        # The values that are cut otherwise than XLA would cut them. Its choice for what follows them means little.
-        self._astray: set[ir.Value] = set()
+        # The values that are sharded otherwise than XLA would shard them. Its choice for what follows means little.
+        self._diverged_from_stock: set[ir.Value] = set()
 
     def read(self, ops: Iterable[ir.OpView]) -> None:
+        """Add `ops` to the graph, in order. Those that cannot run in a region are recorded with the reason."""
         for op in ops:
-            self.graph.steps.append(step := BlockOp(op))
+            block_op = BlockOp(op)
+            self.graph.ops.append(block_op)
             try:
-                self._visit(op)
-                self._check_far(op)
-                self._compare_with_xla(step)
+                self._read_op(op)
+                self._check_resized_dims(op)
+                self._check_against_stock(block_op)
             except NoRuleError as error:
-                self._leave(step, str(error))
+                self._reject(block_op, str(error))
 
-    def body(self, block: ir.Block, given: Mapping[int, Cuts], invariants: Mapping[int, ir.Value]) -> GraphReader:
-        """Each argument has its cuts, or is always some value of this block."""
-        inner, arguments = GraphReader(self.program, self, expects_crops=self.expects_crops), list(block.arguments)
-        inner._invariants = {arguments[number]: value for number, value in invariants.items()}
-        inner.graph.arguments = [ShardedValue(arguments[number], found) for number, found in given.items()]
-        inner.graph.views = {held.value: held.view for held in inner.graph.arguments}
-        inner.read(list(block.operations)[:-1])
-        return inner
+    def read_body(
+        self, block: ir.Block, arguments: Mapping[int, DimShardings], invariants: Mapping[int, ir.Value]
+    ) -> GraphReader:
+        """Read a nested `block`, without its terminator, with a new reader, and return that. See `BlockScope`."""
+        body = GraphReader(self.context, self, expects_crops=self.expects_crops)
+        block_arguments = list(block.arguments)
+        body._invariants = {block_arguments[index]: value for index, value in invariants.items()}
+        body.graph.arguments = [ShardedValue(block_arguments[index], each) for index, each in arguments.items()]
+        body.graph.views = {argument.value: argument.view for argument in body.graph.arguments}
+        body.read(list(block.operations)[:-1])
+        return body
 
     @property
     def is_body(self) -> bool:
+        """Whether the block belongs to a loop or a branch that is to run inside a region."""
         return self._outer is not None
 
     def view(self, value: ir.Value) -> View:
+        """Return the view of `value`. A value from outside the block is recorded as a capture on its first use."""
         if value not in self.graph.views:
             if self._outer is None:
-                held, source = self._given(value), None
+                outer_view = None
+                captured = self._sharded_as_in_stock(value)
             else:
-                source = self._outer.view(outer := self._invariants.get(value, value))
-                held = ShardedValue(value, propagation.entering(source.cuts, source.shape, self.program.hint(outer)))
-            self.graph.captures[held], self.graph.views[value] = source, held.view
+                outer_value = self._invariants.get(value, value)
+                outer_view = self._outer.view(outer_value)
+                hint = self.context.sharding_hint(outer_value)
+                shardings = propagation.boundary_shardings(outer_view.shardings, outer_view.shape, hint)
+                captured = ShardedValue(value, shardings)
+            self.graph.captures[captured] = outer_view
+            self.graph.views[value] = captured.view
         return self.graph.views[value]
 
-    def is_cut(self, value: ir.Value, axis: int | None = None) -> bool:
-        found = self.view(value).held.cuts
-        return any(found) if axis is None else found[axis] is not None
+    def is_sharded(self, value: ir.Value, dim: int | None = None) -> bool:
+        """Return whether `value` is sharded in this graph along `dim` or, if that is None, along any dimension."""
+        source = self.view(value).source
+        return source.is_sharded if dim is None else source.shardings[dim] is not None
 
     def is_zero(self, value: ir.Value) -> bool:
+        """Return whether `value` is known to be zero everywhere, looking through ops that keep zeros as they are."""
         while not isinstance(op := value.owner, ir.Block):
-            if (name := short_name(op)) == "reduce" and 0 in op.operands[0].type.shape and reducer(op):
+            name = short_name(op)
+            if name == "reduce" and 0 in op.operands[0].type.shape and reducer(op):
+                # The reduction of an empty tensor is its initial value.
                 value = op.operands[1]
             elif name in ("broadcast_in_dim", "reshape", "convert") or (
                 name == "pad" and self.is_zero(op.padding_value)
@@ -90,188 +129,260 @@ class GraphReader:
             elif name != "constant":
                 return False
             elif isinstance(value.type.element_type, ir.ComplexType):
-                # The bindings cannot read its attribute.
+                # The Python bindings cannot read a complex attribute.
                 return _COMPLEX_ZERO in op.get_asm(large_elements_limit=1, use_local_scope=True)
             else:
                 break
         return self.constants.uniform(value) == 0
 
-    def add(self, node: Node, results: Iterable[tuple[ir.Value, Cuts]], partial: frozenset[int] = frozenset()) -> None:
-        node.results = [ShardedValue(value, found, node, partial) for value, found in results]
-        self.graph.steps[-1].nodes.append(node)
+    def add_node(self, node: OpNode) -> None:
+        """Append `node` to the nodes of the op that is being read."""
+        self.graph.ops[-1].nodes.append(node)
 
-    def name(self, node: Node) -> None:
-        self.graph.views |= {held.value: held.view for held in node.results}
+    def bind_results(self, node: OpNode) -> None:
+        """Make the results of `node` the views of their IR values, for all later ops."""
+        self.graph.views |= {result.value: result.view for result in node.results}
 
-    def _given(self, value: ir.Value) -> ShardedValue:
-        if not is_numeric(value) or (hint := self.program.hint(value)) is None:
-            raise NoRuleError("an operand's shape or sharding is not known")
-        shape = value.type.shape
-        return ShardedValue(
-            value, tuple(DimSharding.even(axes * all(shape), size) for axes, size in zip(hint, shape, strict=True))
-        )
-
-    def _leave(self, step: BlockOp, reason: str) -> None:
-        step.reason, step.nodes = reason, []
-        for value in inputs(step.op):
-            try:
-                step.read.append(self.view(value))
-            except NoRuleError:
-                continue
-        for result in step.op.results:
-            self.graph.views.pop(result, None)
-            try:
-                held = self._given(result)
-            except NoRuleError:
-                self.program.unknown.add(result)
-                continue
-            step.given.append(held)
-            self.graph.views[result] = held.view
-
-    def _check_far(self, op: ir.OpView) -> None:
-        for axis in far_axes(op):
-            cut = self.view(op.result).held.cuts[axis]
-            is_thin = min(value.type.shape[axis] for value in (op.operands[0], op.result)) == 1
-            # Where XLA has lost the axis it would not deal the shards out, but gather them.
-            stock = self.program.stock_dimensions(op.operands[0])
-            is_lost = stock is not None and not stock[axis]
-            if (
-                cut
-                and not is_thin
-                and not is_lost
-                and self.program.spatial_axes.isdisjoint(part.name for part in cut.axes)
-            ):
-                raise NoRuleError("it moves whole shards, along a mesh axis that no halo crosses")
-
-    def _compare_with_xla(self, step: BlockOp) -> None:
-        """A convolution keeps its grid sharded, where XLA may give way to sharded weights."""
-        for result in filter(self.is_cut, step.op.results):
-            if (hint := self.program.sharding(result)) and not propagation.agrees(self.view(result), hint.dimensions):
-                is_layer = is_op(step.op, stablehlo.ConvolutionOp) and any(node.is_spatial for node in step.nodes)
-                if not is_layer and self._astray.isdisjoint(step.op.operands):
-                    raise NoRuleError(propagation.DISAGREE)
-                self._astray.add(result)
-
-    def _visit(self, op: ir.OpView) -> None:
-        self._check(op)
-        if self._as_edge(op) or self._by_alias(op):
+    def _read_op(self, op: ir.OpView) -> None:
+        """Give the results of `op` their views, or raise `NoRuleError`. The module's docstring lists the readings."""
+        self._check_may_enter_region(op)
+        if self._try_edge_view(op) or self._try_aliases(op):
             return
-        if not self.program.unknown.isdisjoint(op.operands):
-            raise NoRuleError("an operand's shape or sharding is not known")
-        if is_op(op, *control_flow.OPS):
-            control_flow.read(op, self)
+        if not self.context.barred_values.isdisjoint(op.operands):
+            follows_callback = any(is_callback(operand.owner) for operand in op.operands)
+            raise NoRuleError("it reads the replicated result of a callback" if follows_callback else _UNKNOWN_OPERAND)
+        if is_op(op, *CONTROL_FLOW_OPS):
+            self._read_control_flow(op)
         elif short_name(op) == "sdy.sharding_constraint":
-            self._constrain(op)
-        elif not self._move(op) and not self._spell(op):
-            self.name(compute(self, op, rule_for(op, self), list(op.results)))
+            self._read_constraint(op)
+        elif not self._try_rearranging_view(op) and not self._try_decomposing(op):
+            add_compute_node(self, op, rule_for(op, self), list(op.results))
 
-    def _check(self, op: ir.OpView) -> None:
+    def _check_may_enter_region(self, op: ir.OpView) -> None:
+        """Raise `NoRuleError` if `op` must stay outside all regions, however its operands are sharded."""
         if BORDER in op.attributes:
+            # An earlier run made it, to pad or crop at the border of a region. That is worth no remark.
             raise NoRuleError("")
         if is_opted_out(op):
             raise NoRuleError("it was traced inside hlopass.leave_alone()")
         if FRONTEND_ATTRIBUTES in op.attributes:
             raise NoRuleError("it has XLA metadata")
-        if not self.program.on_host.isdisjoint((*op.operands, *op.results)):
-            raise NoRuleError("a value lies in the host's memory")
-        if not len(op.results) or not all(map(is_numeric, (*op.operands, *op.results))):
-            raise NoRuleError("it has no result, or a value that is no tensor of numbers with a static shape")
-        is_plain = len(op.regions) and not is_op(op, *control_flow.OPS)
-        for inner in nested_ops(op) if is_plain else [op]:
+        if is_callback(op):
+            raise NoRuleError(f"it is {_describe_callback(op)}")
+        values = (*op.operands, *op.results)
+        if not self.context.host_values.isdisjoint(values):
+            raise NoRuleError("a value is stored in the host's memory")
+        if not len(op.results) or not all(map(is_numeric, values)):
+            raise NoRuleError("it has no result, or a value that is not a tensor of numbers with a static shape")
+        # An op such as `reduce` or `sort` is copied into the region with its body, so the body must pass as well. The
+        # bodies of control flow are read op by op later.
+        has_copied_body = len(op.regions) and not is_op(op, *CONTROL_FLOW_OPS)
+        for inner in nested_ops(op) if has_copied_body else [op]:
             name = inner.operation.name
             is_annotation = name.startswith("sdy.") and not (inner == op and name == "sdy.sharding_constraint")
-            if has_effect(inner) or is_annotation or name in COLLECTIVES or short_name(inner) in _OPAQUE:
-                raise NoRuleError(NO_RULE)
-        if is_plain and set(inputs(op)) - set(op.operands):
-            raise NoRuleError(NO_RULE)
+            if has_effect(inner) or is_annotation or name in COLLECTIVES or short_name(inner) in _OPAQUE_OPS:
+                raise NoRuleError(f"there is no sharding rule for {short_name(inner)}")
+        if has_copied_body and set(inputs(op)) - set(op.operands):
+            raise NoRuleError("its body uses a value from outside the op")
 
-    def _constrain(self, op: ir.OpView) -> None:
-        view, hint = self.view(op.operands[0]), self.program.hint(op.result)
-        pairs = list(zip(view.cuts, hint, strict=True)) if hint is not None else None
-        if pairs is None or any(cut and cut.axes != axes for cut, axes in pairs):
+    def _check_resized_dims(self, op: ir.OpView) -> None:
+        """Raise `NoRuleError` for a slice, a pad or a concatenation that XLA reshards as well as a region could.
+
+        That is one that changes a sharded dimension's size by much, on a mesh axis that no halo crosses. A typical case
+        is a split of sharded features.
+        """
+        for dim in resized_dims(op):
+            sharding = self.view(op.result).source.shardings[dim]
+            is_one_row = min(op.operands[0].type.shape[dim], op.result.type.shape[dim]) == 1
+            # Where XLA has lost the sharding, it would not reshard the operand, but gather it.
+            stock_axes = self.context.stock_dimensions(op.operands[0])
+            stock_lost_sharding = stock_axes is not None and not stock_axes[dim]
+            if not sharding or is_one_row or stock_lost_sharding:
+                continue
+            if self.context.halo_axes.isdisjoint(axis.name for axis in sharding.axes):
+                raise NoRuleError("it moves whole shards, along a mesh axis that no halo crosses")
+
+    def _check_against_stock(self, block_op: BlockOp) -> None:
+        """Raise `NoRuleError` if a result is sharded in a way that conflicts with its sharding in stock JAX.
+
+        A convolution with a halo is exempt. It keeps its grid sharded, where XLA may follow sharded weights instead. So
+        are the ops after it, as long as the conflict lasts.
+        """
+        op = block_op.op
+        for result in filter(self.is_sharded, op.results):
+            stock = self.context.stock_sharding(result)
+            if stock and not propagation.is_compatible(self.view(result), stock.dimensions):
+                has_halo = is_op(op, stablehlo.ConvolutionOp) and any(node.starts_region for node in block_op.nodes)
+                if not has_halo and self._diverged_from_stock.isdisjoint(op.operands):
+                    raise NoRuleError(propagation.SHARDED_DIFFERENTLY)
+                self._diverged_from_stock.add(result)
+
+    def _reject(self, block_op: BlockOp, reason: str) -> None:
+        """Leave an op to XLA. Its nodes are dropped, and its results are from now on sharded as in stock JAX."""
+        block_op.rejection = reason
+        block_op.nodes = []
+        for value in inputs(block_op.op):
+            try:
+                block_op.xla_operands.append(self.view(value))
+            except NoRuleError:
+                continue  # This value is never in a region, so the graph need not know of its use.
+        for result in block_op.op.results:
+            self.graph.views.pop(result, None)
+            try:
+                sharded = self._sharded_as_in_stock(result)
+            except NoRuleError:
+                self.context.barred_values.add(result)
+                continue
+            block_op.xla_results.append(sharded)
+            self.graph.views[result] = sharded.view
+
+    def _sharded_as_in_stock(self, value: ir.Value) -> ShardedValue:
+        """Return a value that XLA computes, with the even shards in which it can enter a region."""
+        hint = self.context.sharding_hint(value) if is_numeric(value) else None
+        if hint is None:
+            raise NoRuleError(_UNKNOWN_OPERAND)
+        shape = value.type.shape
+        if 0 in shape:
+            return ShardedValue(value, (None,) * len(shape))
+        return ShardedValue(value, tuple(DimSharding.even(axes, size) for axes, size in zip(hint, shape, strict=True)))
+
+    def _read_control_flow(self, op: ir.OpView) -> None:
+        """Add the node of a loop, a conditional or a barrier. If that fails, blame any callback that is in it."""
+        try:
+            add_control_flow_node(self, op)
+        except NoRuleError:
+            # A callback is placed on a mesh of one device, so the first error is often only a symptom of it.
+            callback = next(filter(is_callback, nested_ops(op)), None)
+            if callback is None:
+                raise
+            raise NoRuleError(f"it contains {_describe_callback(callback)}") from None
+
+    def _read_constraint(self, op: ir.OpView) -> None:
+        """Read a sharding constraint. It may shard further dimensions of its operand, but may change no sharded one."""
+        view = self.view(op.operands[0])
+        wanted = self.context.sharding_hint(op.result)
+        if wanted is None:
             raise NoRuleError("it asks for another sharding")
-        if all(cut or not axes for cut, axes in pairs) and any(view.cuts):
+        dims = list(zip(view.shardings, wanted, strict=True))
+        if any(sharding and sharding.axes != axes for sharding, axes in dims):
+            raise NoRuleError("it asks for another sharding")
+        shards_more_dims = any(axes and not sharding for sharding, axes in dims)
+        if view.source.is_sharded and not shards_more_dims:
             self.graph.views[op.result] = view
         else:
-            self.name(compute(self, op, layout.identity_rule(op.operands[0]), [op.result]))
+            add_compute_node(self, op, layout.identity_rule(op.operands[0]), [op.result])
 
-    def _as_edge(self, op: ir.OpView) -> bool:
-        """The copies of an edge are made from a value that is cut, through some that need not be."""
-        if view := as_edge(op.results[0], self, self.view):
+    def _try_edge_view(self, op: ir.OpView) -> bool:
+        """Read `op` as a view if it ends the ops that repeat the edge of a sharded tensor. Return whether it does.
+
+        This comes first, because the values between the tensor and `op` need not be sharded, or have views at all.
+        """
+        view = edge_view(self, op.results[0])
+        if view is not None:
             self.graph.views[op.results[0]] = view
         return view is not None
 
-    def _move(self, op: ir.OpView) -> bool:
-        """Whether it is read as a view."""
-        if len(op.results) == 1 and any(map(self.is_cut, op.operands)) and (view := as_view(op, self, self.view)):
-            self.graph.views[op.results[0]] = view
-            pairs = zip(view.cuts, view.shape, strict=True)
-            is_outgrown = not self.expects_crops and any(
-                cut and propagation.is_outgrown(cut, size) for cut, size in pairs
-            )
-            if is_outgrown and len({use.owner for use in op.results[0].uses}) > 1:
-                # It is sharded anew just once, where each reader would otherwise put a copy together.
-                self.name(compute(self, op, layout.identity_rule(op.results[0]), [op.results[0]]))
-            return True
-        return False
-
-    def _by_alias(self, op: ir.OpView) -> bool:
-        """Whether it is computed from aliases. If not, its result may get one."""
-        if not self._aliases.has_work(op):
+    def _try_rearranging_view(self, op: ir.OpView) -> bool:
+        """Read `op` as a view if it only rearranges a sharded tensor. Return whether it does."""
+        if len(op.results) != 1 or not any(map(self.is_sharded, op.operands)):
             return False
+        view = rearranging_view(self, op)
+        if view is None:
+            return False
+        result = op.results[0]
+        self.graph.views[result] = view
+        if not self.expects_crops:
+            dims = zip(view.shardings, view.shape, strict=True)
+            is_outgrown = any(sharding and propagation.is_outgrown(sharding, size) for sharding, size in dims)
+            if is_outgrown and len({use.owner for use in result.uses}) > 1:
+                # Reshard a wide pad just once, where each consumer would otherwise assemble a copy of its own.
+                add_compute_node(self, op, layout.identity_rule(result), [result])
+        return True
+
+    def _try_aliases(self, op: ir.OpView) -> bool:
+        """Try to compute `op` from the aliases of its operands, and return whether its result then has a view.
+
+        If not, the result may still have gained an alias of its own, and the op is read in the usual way as well.
+        """
+        if not self._aliases.applies_to(op):
+            return False
+        result = op.results[0]
         try:
-            with self.program.scratch(op) as made:
-                spelt = self._aliases.spell(op)
-            if spelt is None:
+            with self.context.temporary_ops(op) as ops:
+                equivalent = self._aliases.build_equivalent(op)
+            if equivalent is None:
                 return False
-            self._visit_all(made, spelt.value, op.results[0])
+            self._read_temporary_ops(ops, equivalent.value, result)
         except NoRuleError:
             return False
-        if spelt.value.type == op.results[0].type and spelt.value in self.graph.views:
-            self.graph.views[op.results[0]] = self.view(spelt.value)
+        if equivalent.value.type == result.type and equivalent.value in self.graph.views:
+            self.graph.views[result] = self.view(equivalent.value)
             return True
         return False
 
-    def _visit_all(self, made: list[ir.OpView], spelt: ir.Value, result: ir.Value) -> None:
-        """`spelt` has the elements of `result`. It may end with no view, but only an alias."""
-        sources = self._aliases.sources
-        for op in made:
+    def _read_temporary_ops(self, ops: list[ir.OpView], equivalent: ir.Value, result: ir.Value) -> None:
+        """Read the temporary `ops` that compute `equivalent`, which has the same elements as the real value `result`.
+
+        `equivalent` may end up with an alias and no view. In that case, or if it has another shape, `result` gets an
+        alias too.
+        """
+        aliases = self._aliases.aliases
+        for op in ops:
             try:
-                self._visit(op)
+                self._read_op(op)
             except NoRuleError:
-                if op.results[0] != spelt or spelt not in sources:
+                if op.results[0] != equivalent or equivalent not in aliases:
                     raise
-        if spelt in sources or spelt.type != result.type:
-            sources[result] = sources.get(spelt, spelt)
+        if equivalent in aliases or equivalent.type != result.type:
+            aliases[result] = aliases.get(equivalent, equivalent)
 
-    def _spell(self, op: ir.OpView) -> bool:
-        def wanted(axis: int) -> bool:
-            sharding = self.program.sharding(op.results[0])
-            return bool(sharding and sharding.dimensions[axis])
+    def _try_decomposing(self, op: ir.OpView) -> bool:
+        """Read the simpler ops that `op` decomposes into, if it needs that and can be. Return whether it was."""
+        result = op.results[0]
 
-        if short_name(op) not in Speller.OPS or not all(op.results[0].type.shape):
+        def stock_shards(dim: int) -> bool:
+            sharding = self.context.stock_sharding(result)
+            return bool(sharding and sharding.dimensions[dim])
+
+        if short_name(op) not in OpDecomposer.OPS or 0 in result.type.shape:
             return False
-        with self.program.scratch(op) as made:
-            spelt = self._speller.spell(op, wanted)
-        if spelt is None:
+        with self.context.temporary_ops(op) as ops:
+            equivalent = self._decomposer.decompose(op, stock_shards)
+        if equivalent is None:
             return False
-        self._visit_all(made, spelt.value, op.results[0])
-        if not self.is_cut(spelt.value) and any(map(wanted, range(spelt.rank))):
-            self.name(compute(self, op, layout.identity_rule(spelt.value), [op.results[0]]))
+        self._read_temporary_ops(ops, equivalent.value, result)
+        if not self.is_sharded(equivalent.value) and any(map(stock_shards, range(equivalent.rank))):
+            # Temporary ops have no stock sharding to follow, so one more node shards the result as XLA would.
+            add_compute_node(self, op, layout.identity_rule(equivalent.value), [result])
         else:
-            self.graph.views[op.results[0]] = self.view(spelt.value)
-            self._update_in_place(op, spelt.value)
-        is_thin = op.results[0] in self._aliases.sources
-        for node in self.graph.steps[-1].nodes:
-            node.is_spatial |= not is_thin and any(any(held.cuts) for held in node.results)
+            self.graph.views[result] = self.view(equivalent.value)
+            self._update_in_place(op, equivalent.value)
+        # An op that had to be decomposed is a reason for a region. One whose result has an alias is not: it only picks
+        # a row, such as `u[3]`.
+        if result not in self._aliases.aliases:
+            for node in self.graph.ops[-1].nodes:
+                node.starts_region |= any(value.is_sharded for value in node.results)
         return True
 
     def _update_in_place(self, op: ir.OpView, updated: ir.Value) -> None:
-        """Has a small update write just its own cells of `updated`, which is then computed for no others."""
-        old, result = op.operands[0], op.results[0]
-        if op not in self._speller.boxes or not self.is_cut(old):
+        """If the decomposed `op` is a small update, add nodes that write just the changed elements into its operand.
+
+        `updated` is the whole result, as a select. Only the changed elements of it are then ever demanded.
+        """
+        old = op.operands[0]
+        result = op.results[0]
+        box = self._decomposer.updated_boxes.get(op)
+        if box is None or not self.is_sharded(old):
             return
-        for box in updates.small_boxes(self._speller.boxes[op], old.type.shape, self.view(old).cuts):
-            self.view(old).held.is_updated_in_place = True
-            self.name(compute(self, op, updates.in_place(old, updated, box), [result]))
+        for part in updates.in_place_boxes(box, old.type.shape, self.view(old).shardings):
+            self.view(old).source.is_updated_in_place = True
+            add_compute_node(self, op, updates.in_place_update_rule(old, updated, part), [result])
+            # The next part is written into the result of this one.
             old = result
+
+
+def _describe_callback(callback: ir.OpView) -> str:
+    """Return the words for a callback in a remark."""
+    if any(map(is_numeric, callback.results)):
+        return "a callback, whose result is replicated on every device"
+    return "a callback, which cannot run in a region"

@@ -1,9 +1,20 @@
-"""Putting the chosen nodes of a block into manual regions, between the ops that stay."""
+"""Rewriting a top-level block: the selected nodes go into `sdy.manual_computation` ops, between the ops that stay.
+
+One region is open at a time, and the block's ops are visited in order. An op that stays with XLA goes before the open
+region if it can. If it uses a result of that region, it is deferred until after it. The region is closed only when a
+node needs the result of a deferred op, so a block gets as few regions as possible:
+
+    y = stencil(x); z = fft(y); w = stencil(z) + y  ->  region { y }; z = fft(y); region { w }
+
+The regions are built in blocks outside the module, since their operands are not known until the end.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
@@ -14,179 +25,253 @@ from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.sharding.manual_region import Dimensions, at_border
 from hlopass.dialect_utils.sharding.mesh import Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.tiling.ranges import TileRange
-from hlopass.passes.space_partition.build import Builder
+from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange
+from hlopass.passes.space_partition.build import ShardBuilder
 from hlopass.passes.space_partition.context import ModuleContext
-from hlopass.passes.space_partition.graph import BlockOp, Computed, Graph, ShardedValue
+from hlopass.passes.space_partition.graph import BlockGraph, BlockOp, ComputeNode, ShardedValue
 from hlopass.passes.space_partition.selection import RegionSelection
 
 
+class _RegionInput(NamedTuple):
+    """An operand of a region that is still being built."""
+
+    build: Callable[[], Tensor]
+    """The function that builds the whole tensor. It is called just before the region's op is made."""
+    dimensions: Dimensions
+    """The mesh axes that shard each dimension."""
+
+
+class _RegionOutput(NamedTuple):
+    """A result of a region that is still being built."""
+
+    shard: Tensor
+    """The tensor that the region returns on each device."""
+    dimensions: Dimensions
+    """The mesh axes that shard each dimension."""
+    replaces: ir.Value | None = None
+    """The value of the original block that it stands for, or None if only a later region uses it."""
+
+
 @dataclass(eq=False)
-class _Region:
+class _PendingRegion:
+    """A region whose body is being built, and which has no op yet."""
+
     block: ir.Block
     location: ir.Location
-    entries: list[tuple[Callable[[], Tensor], Dimensions]] = field(default_factory=list)
-    """For each argument, what builds its operand."""
-    exits: list[tuple[Tensor, Dimensions]] = field(default_factory=list)
-    replaced: dict[int, ir.Value] = field(default_factory=dict)
-    """By the number of an exit, the block's value that it stands for."""
-    indices: dict[Axes, Tensor] = field(default_factory=dict)
+    inputs: list[_RegionInput] = field(default_factory=list)
+    outputs: list[_RegionOutput] = field(default_factory=list)
+    shard_indices: dict[Axes, Tensor] = field(default_factory=dict)
+    """The device's index along each group of mesh axes that has been asked for."""
     results: list[ir.Value] = field(default_factory=list)
+    """The results of the region's op, once it has been made."""
 
-    def enter(self, operand: Callable[[], Tensor], dimensions: Dimensions, shape: list[int], number: ir.Type) -> Tensor:
-        self.entries.append((operand, dimensions))
-        return Tensor(self.block.add_argument(ir.RankedTensorType.get(shape, number), self.location))
+    def add_input(
+        self, build: Callable[[], Tensor], dimensions: Dimensions, shard_shape: Sequence[int], dtype: ir.Type
+    ) -> Tensor:
+        """Add an operand that `build` will supply, and return the block argument that is one device's shard of it."""
+        self.inputs.append(_RegionInput(build, dimensions))
+        return Tensor(self.block.add_argument(ir.RankedTensorType.get(list(shard_shape), dtype), self.location))
+
+    def result(self, index: int) -> Tensor:
+        """Return a result of the region's op, which must have been made."""
+        return Tensor(self.results[index])
 
 
-class Rewriter:
-    """An op that stays waits for the end of the region whose result it reads. A region ends only when it needs one."""
+class RegionRewriter:
+    """Builds the regions of one planned block, and puts the ops that stay in order around them."""
 
-    def __init__(self, program: ModuleContext, graph: Graph, choice: RegionSelection, location: ir.Location) -> None:
-        self._program, self._graph, self._choice, self._location = program, graph, choice, location
-        self._builder = Builder(CurrentShard(program.devices, self._index), program.fence)
-        self._region = _Region(program.new_block(), location)
-        self._order: list[ir.OpView | _Region] = []
-        self._waiting: list[ir.OpView] = []
-        self._late: set[ir.Value] = set()
+    def __init__(
+        self, context: ModuleContext, graph: BlockGraph, selection: RegionSelection, location: ir.Location
+    ) -> None:
+        """Prepare to rewrite the block of `graph`. `location` is given to the regions and the ops at their borders."""
+        self._context = context
+        self._graph = graph
+        self._selection = selection
+        self._location = location
+        self._builder = ShardBuilder(CurrentShard(context.devices, self._shard_index), context.fence)
+        self._open_region = _PendingRegion(context.new_block(), location)
+        # The new order of the block, as far as it comes before the open region.
+        self._schedule: list[ir.OpView | _PendingRegion] = []
+        # The ops that stay and must come after the open region.
+        self._deferred_ops: list[ir.OpView] = []
+        # The values that exist only after the open region: its exits, and the results of the deferred ops.
+        self._deferred_values: set[ir.Value] = set()
+
+    @property
+    def moves_whole_shards(self) -> bool:
+        """Whether an exchange in the regions gives some device a whole shard from other devices, not just a halo."""
+        return self._builder.moves_whole_shards
 
     def rewrite(self) -> list[ir.OpView]:
-        """Returns the regions. The ops that do not stay are left in the block, with no use but by each other."""
-        *steps, end = self._graph.steps
-        for held in self._graph.captures:
-            self._enter(held)
-        for step in steps:
-            self._step(step)
-        self._close()
-        regions = [item for item in self._order if isinstance(item, _Region)]
-        self._hand_on(regions)
-        for item in self._order:
-            if isinstance(item, _Region):
-                with ir.InsertionPoint(end.op), self._location:
-                    self._finish(item)
+        """Rewrite the block, and return the regions' ops.
+
+        The ops that do not stay are left in the block, where only they use each other. The caller erases them.
+        """
+        *block_ops, terminator = self._graph.ops
+        for value in self._graph.captures:
+            self._pass_in(value)
+        for block_op in block_ops:
+            self._place(block_op)
+        self._close_region()
+        regions = [item for item in self._schedule if isinstance(item, _PendingRegion)]
+        self._connect(regions)
+        for item in self._schedule:
+            if isinstance(item, _PendingRegion):
+                with ir.InsertionPoint(terminator.op), self._location:
+                    self._build_region_op(item)
             else:
-                item.move_before(end.op)
+                item.move_before(terminator.op)
         return [region.results[0].owner for region in regions if region.results]
 
-    def _step(self, step: BlockOp) -> None:
-        if step in self._choice.staying:
-            if self._late.isdisjoint(inputs(step.op)):
-                self._order.append(step.op)
+    def _place(self, block_op: BlockOp) -> None:
+        """Schedule one op if it stays, build its selected nodes in the open region, and return its exits from there."""
+        op = block_op.op
+        if block_op in self._selection.staying:
+            if self._deferred_values.isdisjoint(inputs(op)):
+                self._schedule.append(op)
             else:
-                self._waiting.append(step.op)
-                self._late.update(step.op.results)
-        for held in step.given:
-            self._enter(held)
-        for node in step.nodes:
-            if node in self._choice.chosen:
-                with ir.InsertionPoint(self._region.block):
+                self._deferred_ops.append(op)
+                self._deferred_values.update(op.results)
+        for value in block_op.xla_results:
+            self._pass_in(value)
+        for node in block_op.nodes:
+            if node in self._selection.inside:
+                with ir.InsertionPoint(self._open_region.block):
                     self._builder.build(node)
             else:
-                for held in node.results:
-                    self._enter(held)
-        for value in filter(self._choice.exits.__contains__, step.op.results):
-            view, wants = self._choice.exits[value]
-            self._region.replaced[len(self._region.exits)] = value
-            with ir.InsertionPoint(self._region.block), step.op.location:
-                self._region.exits.append((self._builder.read(view, wants), [want.span.axes for want in wants]))
-            self._late.add(value)
+                for value in node.results:
+                    self._pass_in(value)
+        for result in op.results:
+            if result in self._selection.exits:
+                view, ranges = self._selection.exits[result]
+                with ir.InsertionPoint(self._open_region.block), op.location:
+                    shard = self._builder.read(view, ranges)
+                dimensions = [required.tiles.axes for required in ranges]
+                self._open_region.outputs.append(_RegionOutput(shard, dimensions, result))
+                self._deferred_values.add(result)
 
-    def _enter(self, held: ShardedValue) -> None:
-        if not self._choice.is_entered(held):
+    def _pass_in(self, value: ShardedValue) -> None:
+        """Make a value that XLA computes an operand of the open region, in even shards, if any node needs it.
+
+        If the value exists only after the open region, that region is closed, and the value enters the next one.
+        """
+        if not self._selection.enters_region(value):
             return
-        if held.value in self._late:
-            self._close()
-        pairs = zip(held.cuts, held.shape, strict=True)
-        held.frame = tuple(
-            TileRange.even(cut.axes, size) if cut else TileRange((), size, 0, size) for cut, size in pairs
+        if value.value in self._deferred_values:
+            self._close_region()
+        value.tiles = tuple(
+            TileRange.even(sharding.axes, size) if sharding else RequiredRange.untiled(size).tiles
+            for sharding, size in zip(value.shardings, value.shape, strict=True)
         )
+        dimensions = [tiles.axes for tiles in value.tiles]
+        shard_shape = [tiles.size for tiles in value.tiles]
+        # A manual region needs sizes that the mesh axes divide.
+        padded_shape = [tiles.size * tiles.count for tiles in value.tiles]
 
-        def padded() -> Tensor:
-            return at_border(Tensor(held.value), [span.size * span.shards for span in held.frame])
+        def build_padded() -> Tensor:
+            return at_border(Tensor(value.value), padded_shape)
 
-        dimensions, shape = [span.axes for span in held.frame], [span.size for span in held.frame]
-        with ir.InsertionPoint(self._region.block):
-            x = self._region.enter(padded, dimensions, shape, held.value.type.element_type)
-            is_padded = any(span.size * span.shards != size for span, size in zip(held.frame, held.shape, strict=True))
-            if is_op(held.value.owner, stablehlo.RngBitGeneratorOp) and (is_padded or self._reaches_halo(held)):
-                # XLA makes all the noise and then slices it. Unless that slice has one reader, it stores all of it.
+        with ir.InsertionPoint(self._open_region.block):
+            x = self._open_region.add_input(build_padded, dimensions, shard_shape, value.value.type.element_type)
+            is_noise = is_op(value.value.owner, stablehlo.RngBitGeneratorOp)
+            if is_noise and (padded_shape != value.shape or self._feeds_halo(value)):
+                # XLA makes all the noise and then slices it. Unless that slice has one consumer, it stores all of it.
                 with self._location:
-                    x = self._program.fence(x)
-            self._builder.give(held, x)
+                    x = self._context.fence(x)
+            self._builder.define(value, x)
 
-    def _reaches_halo(self, source: ShardedValue) -> bool:
-        """Tells whether some op of this block reads nearby cells of a tensor that is computed from `source`."""
-        reached = {source}
-        for node in (node for step in self._graph.steps for node in step.nodes if isinstance(node, Computed)):
-            if views := [view for view in node.views if view.held in reached]:
-                if node.is_spatial or any(view.is_moved for view in views):
+    def _feeds_halo(self, source: ShardedValue) -> bool:
+        """Return whether `source`, or a value that this block computes from it, is read with a halo or a shift."""
+        derived = {source}
+        for node in self._graph.nodes():
+            if not isinstance(node, ComputeNode):
+                continue
+            if views := [view for view in node.operands if view.source in derived]:
+                if node.starts_region or any(view.moves_elements for view in views):
                     return True
-                reached.update(node.results)
-        return any(view.is_moved and view.held in reached for view, _ in self._choice.exits.values())
+                derived.update(node.results)
+        return any(view.moves_elements and view.source in derived for view, _ in self._selection.exits.values())
 
-    def _index(self, axes: Axes) -> Tensor:
-        region, number = self._region, ir.IntegerType.get_signless(32)
-        if axes not in region.indices:
-            index = region.enter(lambda: Tensor.iota([count_shards(axes)], 0, number), [axes], [1], number)
-            # It is first asked for inside some op of the region, or of a loop there.
+    def _shard_index(self, axes: Axes) -> Tensor:
+        """Return the device's index along `axes` in the open region. It is the device's shard of a sharded `iota`."""
+        region = self._open_region
+        if axes not in region.shard_indices:
+            i32 = ir.IntegerType.get_signless(32)
+            index = region.add_input(lambda: Tensor.iota([count_shards(axes)], 0, i32), [axes], [1], i32)
+            # The first request may come from inside a loop, and later ones from anywhere in the region.
             with ir.InsertionPoint.at_block_begin(region.block):
-                region.indices[axes] = index.reshape(())
-        return region.indices[axes]
+                region.shard_indices[axes] = index.reshape(())
+        return region.shard_indices[axes]
 
-    def _close(self) -> None:
-        self._order += [self._region, *self._waiting]
-        self._region, self._waiting, self._late = _Region(self._program.new_block(), self._location), [], set()
-        self._builder.forget_lazy()
+    def _close_region(self) -> None:
+        """Schedule the open region and then the deferred ops, and open a new region."""
+        self._schedule += [self._open_region, *self._deferred_ops]
+        self._open_region = _PendingRegion(self._context.new_block(), self._location)
+        self._deferred_ops = []
+        self._deferred_values = set()
+        self._builder.forget_lazy_tiles()
 
-    def _hand_on(self, regions: list[_Region]) -> None:
-        """What a later region reads of an earlier one crosses as it is, with a first dimension for the devices."""
-        mesh, sources = self._program.devices.mesh, {region.block: region for region in regions}
-        handed: dict[ir.Value, int] = {}
+    def _connect(self, regions: list[_PendingRegion]) -> None:
+        """Turn each use of one region's tensor in a later region into a result of the one and an operand of the other.
+
+        Such a tensor may have halos or uneven shards, which no sharding can describe. So it gets a new first dimension
+        with one entry for each device, sharded over the whole mesh. It then crosses as it is, and nothing moves.
+        """
+        mesh = self._context.devices.mesh
+        region_of_block = {region.block: region for region in regions}
+        # For each tensor that crosses, its index among the outputs of the region that computes it.
+        output_indices: dict[ir.Value, int] = {}
         for region in regions[1:]:
-            used = dict.fromkeys([*inputs(region.block.owner), *(x.value for x, _ in region.exits)])
-            copies = {}
+            used = dict.fromkeys([*inputs(region.block.owner), *(output.shard.value for output in region.outputs)])
+            replacements = {}
             for value in used:
                 owner = value.owner
-                if (source := sources[owner if isinstance(owner, ir.Block) else owner.operation.block]) is region:
+                source = region_of_block[owner if isinstance(owner, ir.Block) else owner.operation.block]
+                if source is region:
                     continue
-                x, dimensions = Tensor(value), [mesh.refine([]), *[()] * value.type.rank]
-                if value not in handed:
-                    handed[value] = len(source.exits)
+                x = Tensor(value)
+                dimensions = [mesh.refine([]), *[()] * x.rank]
+                if value not in output_indices:
+                    output_indices[value] = len(source.outputs)
                     with ir.InsertionPoint(source.block), self._location:
-                        source.exits.append((x.reshape([1, *x.shape]), dimensions))
-
-                def result(source: _Region = source, number: int = handed[value]) -> Tensor:
-                    return Tensor(source.results[number])
-
+                        source.outputs.append(_RegionOutput(x.reshape([1, *x.shape]), dimensions))
+                build = functools.partial(source.result, output_indices[value])
                 with ir.InsertionPoint.at_block_begin(region.block), self._location:
-                    copies[value] = (
-                        region.enter(result, dimensions, [1, *x.shape], x.element_type).reshape(x.shape).value
-                    )
-            remap(region.block.owner, copies)
-            region.exits = [(Tensor(copies.get(x.value, x.value)), dimensions) for x, dimensions in region.exits]
+                    argument = region.add_input(build, dimensions, [1, *x.shape], x.element_type)
+                    replacements[value] = argument.reshape(x.shape).value
+            remap(region.block.owner, replacements)
+            region.outputs = [
+                output._replace(shard=Tensor(replacements.get(output.shard.value, output.shard.value)))
+                for output in region.outputs
+            ]
 
-    def _finish(self, region: _Region) -> None:
-        if not region.exits:
+    def _build_region_op(self, region: _PendingRegion) -> None:
+        """Build the `sdy.manual_computation` of `region`, and use its results in place of the values that they replace.
+
+        A region with no results gets no op.
+        """
+        if not region.outputs:
             return
-        results = [
-            (
-                ir.RankedTensorType.get(
-                    [n * count_shards(a) for n, a in zip(x.shape, cut, strict=True)], x.element_type
-                ),
-                cut,
-            )
-            for x, cut in region.exits
-        ]
-        op = self._program.devices.manual_op([(operand().value, cut) for operand, cut in region.entries], results)
+        operands = [(each.build().value, each.dimensions) for each in region.inputs]
+        results = [(_whole_type(output), output.dimensions) for output in region.outputs]
+        op = self._context.devices.manual_op(operands, results)
         region.block.append_to(op.body)
         with ir.InsertionPoint(op.body.blocks[0]):
-            sdy.ReturnOp([x.value for x, _ in region.exits])
+            sdy.ReturnOp([output.shard.value for output in region.outputs])
         region.results = list(op.results)
-        for number, value in region.replaced.items():
-            x, wanted = (
-                at_border(Tensor(region.results[number]), value.type.shape),
-                self._program.exit_dimensions(value),
-            )
-            # The ops that stay are then partitioned as in stock JAX, which is what the prices took for granted.
-            if wanted is not None and list(wanted) != list(region.exits[number][1]):
-                x = self._program.devices.constrain(x, wanted)
-            value.replace_all_uses_with(x.value)
+        for output, result in zip(region.outputs, region.results, strict=True):
+            if output.replaces is None:
+                continue
+            # This drops the padding of uneven shards.
+            x = at_border(Tensor(result), output.replaces.type.shape)
+            # With stock's sharding here, the ops that stay are partitioned as in stock JAX, as the costs assumed.
+            stock_dimensions = self._context.exit_dimensions(output.replaces)
+            if stock_dimensions is not None and list(stock_dimensions) != list(output.dimensions):
+                x = self._context.devices.constrain(x, stock_dimensions)
+            output.replaces.replace_all_uses_with(x.value)
+
+
+def _whole_type(output: _RegionOutput) -> ir.Type:
+    """Return the type of a region's result outside the region, where the shards of all devices are one tensor."""
+    shape = [size * count_shards(axes) for size, axes in zip(output.shard.shape, output.dimensions, strict=True)]
+    return ir.RankedTensorType.get(shape, output.shard.element_type)

@@ -1,9 +1,16 @@
-"""Which nodes of a block run in a region, and which ops stay with XLA."""
+"""Choosing which nodes of a top-level block run in regions, and which ops stay with XLA.
+
+Most ops could run in a region, but only those that are connected to a halo gain from it. This step finds them, and then
+walks the block backwards. A value that XLA needs from a region becomes an *exit*. The exits are the first demands, and
+`plan.py` passes them on from node to node in the same walk. `regions.py` then builds what was selected.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -11,85 +18,135 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.calls import inputs
 from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange
-from hlopass.passes.space_partition.graph import BlockOp, Graph, Node, ShardedValue, View, Wants
-from hlopass.passes.space_partition.plan import ask, is_wanted, plan
-from hlopass.passes.space_partition.propagation import is_scattered
+from hlopass.passes.lib.sharding_rules.inference import RequiredRanges
+from hlopass.passes.space_partition.graph import BlockGraph, BlockOp, OpNode, ShardedValue, View
+from hlopass.passes.space_partition.plan import add_demand, plan_node
+from hlopass.passes.space_partition.propagation import needs_many_permutes
+
+
+class RegionExit(NamedTuple):
+    """A value that a region computes for an op that stays with XLA."""
+
+    view: View
+    ranges: RequiredRanges
+    """The even shards in which the value leaves the region, as those are the only ones that XLA knows."""
 
 
 @dataclass
 class RegionSelection:
-    chosen: set[Node | ShardedValue]
-    """The nodes that run inside, and the tensors that are cut there."""
+    """What runs inside the regions of one block, and what runs outside."""
+
+    inside: set[OpNode | ShardedValue]
+    """The nodes that run in a region if their results are demanded, and the sharded values that connect them."""
     staying: set[BlockOp] = field(default_factory=set)
-    exits: dict[ir.Value, tuple[View, Wants]] = field(default_factory=dict)
-    """The values that a region computes for the ops that stay."""
+    """The ops that XLA still runs. An op may stay and also have nodes in a region, for different consumers."""
+    exits: dict[ir.Value, RegionExit] = field(default_factory=dict)
+    """The values that leave a region. If there are none, the block gets no region."""
 
-    def is_entered(self, held: ShardedValue) -> bool:
-        return bool(held.demands) and not (held.node and (held.node.is_lazy or held.node in self.chosen))
+    def enters_region(self, value: ShardedValue) -> bool:
+        """Return whether a region needs `value` and does not compute it, so that it must be passed in."""
+        producer = value.producer
+        is_computed_inside = producer is not None and (producer.is_lazy or producer in self.inside)
+        return bool(value.demands) and not is_computed_inside
 
 
-def choose(graph: Graph, after_gathers: Collection[BlockOp]) -> RegionSelection:
-    """Also plans the nodes. The graph's last step is the block's terminator.
+def select_and_plan(graph: BlockGraph, after_gather: Collection[BlockOp]) -> RegionSelection:
+    """Select the nodes that run in regions, and plan them. The graph's last op must be the block's terminator.
 
-    No result of the steps `after_gathers` leaves a region: if an op that stays reads one, its step stays too.
+    No result of an op in `after_gather` leaves a region. If an op that stays uses one, then that op stays too.
     """
-    choice, needed, concatenated = RegionSelection(_chosen(graph)), set[ir.Value](), set[ir.Value]()
-    for step in reversed(graph.steps):
-        stays = step.must_run
-        for value in filter(needed.__contains__, step.op.results):
-            # XLA knows a roll only by a concatenation together with its slices.
-            is_kept = step in after_gathers or (is_op(step.op, stablehlo.SliceOp) and value in concatenated)
-            if (view := graph.views.get(value)) and not is_kept and _may_exit(view, choice):
-                pairs = zip(view.held.cuts, view.shape, strict=True)
-                wants = tuple(
-                    RequiredRange.all(TileRange.even(cut.axes, n), n) if cut else RequiredRange.whole(n)
-                    for cut, n in pairs
-                )
-                choice.exits[value] = view, wants
-                ask(view, wants, step.op.location)
+    selection = RegionSelection(_connected_to_halos(graph))
+    needed_by_xla: set[ir.Value] = set()
+    concatenated_by_xla: set[ir.Value] = set()
+    for block_op in reversed(graph.ops):
+        op = block_op.op
+        stays = block_op.must_run
+
+        # Each result that XLA needs either leaves a region, or makes the op stay.
+        for value in op.results:
+            if value not in needed_by_xla:
+                continue
+            view = graph.views.get(value)
+            # XLA recognises a roll only if it sees the concatenation together with its slices.
+            is_part_of_roll = is_op(op, stablehlo.SliceOp) and value in concatenated_by_xla
+            if view and block_op not in after_gather and not is_part_of_roll and _may_exit(view, selection):
+                ranges = _even_ranges(view)
+                selection.exits[value] = RegionExit(view, ranges)
+                add_demand(view, ranges, op.location)
             else:
                 stays = True
-        for node in filter(is_wanted, reversed(step.nodes)):
-            # What an op is spelt in exists nowhere else.
-            choice.chosen.update([node] * (node.op != step.op and not node.is_lazy))
-            if node.is_lazy or node in choice.chosen:
-                plan(node)
+
+        # Each node that a region needs is either planned, or makes the op stay, so that its result is passed in.
+        for node in reversed(block_op.nodes):
+            if not node.is_demanded:
+                continue
+            if node.op != op and not node.is_lazy:
+                # The node is of a temporary op, whose result XLA cannot supply.
+                selection.inside.add(node)
+            if node.is_lazy or node in selection.inside:
+                plan_node(node)
             else:
                 stays = True
-        if stays or any(held.demands for held in step.given):
-            choice.staying.add(step)
-            needed.update(inputs(step.op))
-            if is_op(step.op, stablehlo.ConcatenateOp):
-                concatenated.update(step.op.operands)
-    return choice
+
+        if stays or any(result.demands for result in block_op.xla_results):
+            selection.staying.add(block_op)
+            needed_by_xla.update(inputs(op))
+            if is_op(op, stablehlo.ConcatenateOp):
+                concatenated_by_xla.update(op.operands)
+    return selection
 
 
-def _may_exit(view: View, choice: RegionSelection) -> bool:
-    if not all(view.shape) or any(cut and is_scattered(cut, n) for cut, n in zip(view.cuts, view.shape, strict=True)):
+def _even_ranges(view: View) -> RequiredRanges:
+    """Return the requirement for all of `view`, in even shards over the mesh axes that it has now."""
+    return tuple(
+        RequiredRange.all_live(TileRange.even(sharding.axes, size), size) if sharding else RequiredRange.untiled(size)
+        for sharding, size in zip(view.source.shardings, view.shape, strict=True)
+    )
+
+
+def _may_exit(view: View, selection: RegionSelection) -> bool:
+    """Return whether a region should compute `view` for XLA. It should if it computes or rearranges the elements."""
+    if 0 in view.shape:
         return False
-    return view.held.node in choice.chosen or (view.held in choice.chosen and view.is_moved)
+    for sharding, size in zip(view.shardings, view.shape, strict=True):
+        if sharding and needs_many_permutes(sharding, size):
+            return False
+    return view.source.producer in selection.inside or (view.source in selection.inside and view.moves_elements)
 
 
-def _chosen(graph: Graph) -> set[Node | ShardedValue]:
-    """All that tensors which are cut join to a spatial op, and the whole nodes after those."""
-    neighbours: dict[Node | ShardedValue, list[Node | ShardedValue]] = {}
-    pending: list[Node | ShardedValue] = []
-    for item in (live := list(graph.live([]))):
+def _connected_to_halos(graph: BlockGraph) -> set[OpNode | ShardedValue]:
+    """Return the live nodes and values that are connected, through sharded values, to something that starts a region.
+
+    The nodes on replicated values that follow those are included too, such as the arithmetic on a sum over the grid.
+    """
+    live = list(graph.live())
+    # This is an undirected graph of the nodes and the sharded values that they read or write.
+    neighbours: dict[OpNode | ShardedValue, list[OpNode | ShardedValue]] = defaultdict(list)
+    pending: list[OpNode | ShardedValue] = []
+    for item in live:
         if isinstance(item, BlockOp):
-            pending += [view.held for view in item.read if view.is_moved]
+            pending += [view.source for view in item.xla_operands if view.moves_elements]
             continue
-        pending += [item] * (item.is_spatial or any(view.is_moved for view in item.views))
-        for held in (*item.results, *(view.held for view in item.views)):
-            if any(held.cuts):
-                neighbours.setdefault(held, []).append(item)
-                neighbours.setdefault(item, []).append(held)
-    chosen = set(pending)
+        if item.starts_region or any(view.moves_elements for view in item.operands):
+            pending.append(item)
+        for value in (*item.results, *(view.source for view in item.operands)):
+            if value.is_sharded:
+                neighbours[value].append(item)
+                neighbours[item].append(value)
+
+    connected = set(pending)
     while pending:
-        pending += (found := set(neighbours.get(pending.pop(), ())) - chosen)
-        chosen |= found
-    following = set(chosen)
+        found = set(neighbours.get(pending.pop(), ())) - connected
+        connected |= found
+        pending += found
+
+    # `live` runs backwards, so this visits the nodes in program order. Lazy ones pass the chain on without joining.
+    downstream = set(connected)
     for node in reversed(live):
-        if isinstance(node, Node) and node not in neighbours and any(v.held.node in following for v in node.views):
-            following.add(node)
-            chosen.update([node] * (not node.is_lazy))
-    return chosen
+        if isinstance(node, BlockOp) or node in neighbours:
+            continue
+        if any(view.source.producer in downstream for view in node.operands):
+            downstream.add(node)
+            if not node.is_lazy:
+                connected.add(node)
+    return connected

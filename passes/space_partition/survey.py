@@ -1,8 +1,13 @@
-"""A first look, which spares most sharded programs the whole analysis."""
+"""Cheap checks on a whole module, which spare most sharded programs the copy and the analysis that the pass needs.
+
+A program with only its batch or its features sharded has no op that needs a halo, and the pass stops here. Later steps
+also use `halo_dims`, `resized_dims` and `is_callback`, which classify a single op.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -21,109 +26,192 @@ from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.windows.read import windows_of
 
-_NAMES = "concatenate convolution dot_general dynamic_slice dynamic_update_slice gather pad reduce_window reverse"
-SPATIAL = [*(f"stablehlo.{name}" for name in f"{_NAMES} scatter select_and_scatter slice".split()), "chlo.scan"]
-_FEW_CELLS = 8
+# The ops in which an element of the result may depend on other indices of an operand, and which can so start a region.
+SPATIAL_OPS = [
+    "stablehlo.concatenate",
+    "stablehlo.convolution",
+    "stablehlo.dot_general",
+    "stablehlo.dynamic_slice",
+    "stablehlo.dynamic_update_slice",
+    "stablehlo.gather",
+    "stablehlo.pad",
+    "stablehlo.reduce_window",
+    "stablehlo.reverse",
+    "stablehlo.scatter",
+    "stablehlo.select_and_scatter",
+    "stablehlo.slice",
+    "chlo.scan",
+]
+# A dimension counts as resized if its size changes by more than a quarter plus this many elements.
+_RESIZE_SLACK = 8
 
 
-def spatial_axes(
+class OperandDims(NamedTuple):
+    """Some dimensions of one operand of an op."""
+
+    operand: int
+    """The index of the operand."""
+    dims: list[int]
+
+
+def find_halo_axes(
     module: ir.Module, shardings: ModuleShardings, within: ir.OpView | None = None
 ) -> dict[str, ir.OpView]:
-    """The mesh axes that halos cross, each with the first op that asks for one."""
-    bands, found = Bands(Constants(CallGraph(module))), dict[str, ir.OpView]()
-    for op in find_named(module if within is None else within, SPATIAL):
-        number, axes = near_axes(op, bands)
-        for site in shardings.at_call_sites(op) if axes else ():
-            is_alike = op.results[0].type.rank == op.operands[number].type.rank and short_name(op) != "convolution"
-            known = (site.operands[number], site.results[0] if is_alike else None)
-            for sharding in filter(None, () if site.manual else known):
-                found = {part.name: op for axis in axes for part in sharding.dimensions[axis]} | found
+    """Return the names of the mesh axes that halos cross, each with the first op that needs such a halo.
+
+    With `within`, only the ops inside that op are searched. Ops that are already in a manual region do not count.
+    """
+    bands = Bands(Constants(CallGraph(module)))
+    found: dict[str, ir.OpView] = {}
+    for op in find_named(module if within is None else within, SPATIAL_OPS):
+        index, dims = halo_dims(op, bands)
+        if not dims:
+            continue
+        # The result's sharding counts too if its dimensions are the operand's, as in a pad of a replicated tensor.
+        has_same_dims = op.results[0].type.rank == op.operands[index].type.rank and short_name(op) != "convolution"
+        for site in shardings.at_call_sites(op):
+            if site.manual:
+                continue
+            for sharding in filter(None, (site.operands[index], site.results[0] if has_same_dims else None)):
+                # The entries of earlier ops are on the right, so that they win.
+                found = {axis.name: op for dim in dims for axis in sharding.dimensions[dim]} | found
     return found
 
 
-def waiting_in_loops(module: ir.Module, shardings: ModuleShardings, with_lanes: bool) -> bool:
-    """Whether some loop reads a single cell of a sharded dimension, or tests lanes that are sharded."""
-    graph, read = CallGraph(module), list[tuple[ir.OpView, Iterable[int]]]()
+def has_loop_that_gains(module: ir.Module, shardings: ModuleShardings, *, with_lanes: bool) -> bool:
+    """Return whether a loop could gain from a region even though it needs no halo, as it has a collective in each trip.
+
+    That is so if it probes a single index of a sharded dimension. With `with_lanes`, it is also so for a `vmap` of a
+    `while_loop` whose batch is sharded, where the condition needs an all-reduce.
+    """
+    for op, dims in _reads_in_each_trip(module, with_lanes=with_lanes):
+        for site in shardings.at_call_sites(op):
+            sharding = site.operands[0]
+            if not site.manual and sharding and any(sharding.dimensions[dim] for dim in dims):
+                return True
+    return False
+
+
+def _reads_in_each_trip(module: ir.Module, *, with_lanes: bool) -> Iterator[tuple[ir.OpView, Sequence[int]]]:
+    """Yield each op that `has_loop_that_gains` looks for, with the dimensions of its first operand that matter."""
+    call_graph = CallGraph(module)
     for op in find_ops(module, stablehlo.WhileOp, stablehlo.SliceOp, stablehlo.DynamicSliceOp):
         if not all(map(has_static_shape, op.results)):
             continue
         if not is_op(op, stablehlo.WhileOp):
-            sizes = enumerate(zip(op.operand.type.shape, op.result.type.shape, strict=True))
-            axes = [axis for axis, (size, kept) in sizes if kept == 1 < size]
-            read += [(op, axes)] * (bool(axes) and BORDER not in op.attributes and graph.is_in_loop_or_branch(op))
-        elif with_lanes and (lanes := tested_lanes(op)) is not None:
-            read += [(use.owner, range(lanes.type.rank)) for use in lanes.uses if use.operand_number == 0]
-    sites = ((site, axes) for op, axes in read for site in shardings.at_call_sites(op) if not site.manual)
-    return any((found := site.operands[0]) and found.dimensions[axis] for site, axes in sites for axis in axes)
+            sizes = zip(op.operand.type.shape, op.result.type.shape, strict=True)
+            probed_dims = [dim for dim, (size, kept) in enumerate(sizes) if kept == 1 < size]
+            if probed_dims and BORDER not in op.attributes and call_graph.is_in_loop_or_branch(op):
+                yield op, probed_dims
+        elif with_lanes and (is_active := tested_lanes(op)) is not None:
+            for use in is_active.uses:
+                if use.operand_number == 0:
+                    yield use.owner, range(is_active.type.rank)
 
 
-def near_axes(op: ir.OpView, bands: Bands, *, with_far: bool = False) -> tuple[int, list[int]]:
-    """An operand by its number, and its axes along which an op reads nearby cells, or also those of `far_axes`."""
-    is_static = all(map(has_static_shape, (*op.operands, *op.results)))
-    if op.operation.name not in SPATIAL or BORDER in op.attributes or not is_static:
-        return 0, []
-    (number, axes), far = _reached(op, bands), far_axes(op)
-    return number, [axis for axis in axes if with_far or axis not in far]
+def find_sharded_parallel_convolution(module: ir.Module, shardings: ModuleShardings) -> ir.OpView | None:
+    """Return a convolution that is sharded along a parallel dimension, or None if the module has none.
 
-
-def far_axes(op: ir.OpView) -> list[int]:
-    """Along these it changes a length by much, as a split of features does. XLA deals those out as well as may be."""
-    name = short_name(op)
-    if name not in ("concatenate", "pad", "slice"):
-        return []
-    after = op.result.type.shape
-    before = map(max, zip(*(value.type.shape for value in op.operands if value.type.rank), strict=True))
-    is_plain = [True] * len(after) if name == "concatenate" else _is_dense(op)
-    sizes = enumerate(zip(before, after, is_plain, strict=True))
-    return [axis for axis, (old, new, plain) in sizes if plain and abs(new - old) > max(old, new) // 4 + _FEW_CELLS]
-
-
-def _is_dense(op: ir.OpView) -> list[bool]:
-    return [step == 1 for step in op.strides] if short_name(op) == "slice" else [not n for n in op.interior_padding]
-
-
-def has_parallel_dimension(module: ir.Module, shardings: ModuleShardings) -> bool:
-    """Whether a convolution is sharded along one. Its reversals then cancel, which only its own pass knows."""
+    A parallel dimension is a batch dimension that is encoded as a window. The reversals around such a convolution
+    cancel, which only `conv-partition-parallel-dims` knows. A region would move whole shards for them.
+    """
     for op in find_ops(module, stablehlo.ConvolutionOp):
-        if not why_untouchable(op):
-            conv, layout = read_convolution(op)
-            parallel = [index for index, window in enumerate(conv.windows) if window.parallel()]
-            places = layout.input[1:], layout.kernel, layout.result[1:]
-            for site in shardings.at_call_sites(op) if parallel else ():
-                pairs = zip(site.operands + site.results, places, strict=True)
-                if any(found and found.dimensions[axes[index]] for found, axes in pairs for index in parallel):
-                    return True
-    return False
-
-
-def contested_result(module: ir.Module, shardings: ModuleShardings) -> int | None:
-    """Returns the number of a result whose sharding in stock JAX cannot be foreseen, and so not be kept."""
-    symbols = ir.SymbolTable(module.operation)
-    if "main" not in symbols or len((main := symbols["main"]).body.blocks) != 1:
-        return None
-    for number, value in enumerate(returned(main.entry_block)):
-        if Place(main, "result", number).get(SDY_SHARDING) is None and shardings.is_contested(value):
-            return number
+        if why_untouchable(op):
+            continue
+        conv, layout = read_convolution(op)
+        parallel = [index for index, window in enumerate(conv.windows) if window.parallel()]
+        if not parallel:
+            continue
+        # For the input, the kernel and the result: the tensor's dimension for each index of a window.
+        spatial_dims = layout.input[1:], layout.kernel, layout.result[1:]
+        for site in shardings.at_call_sites(op):
+            for sharding, dims in zip(site.operands + site.results, spatial_dims, strict=True):
+                if sharding and any(sharding.dimensions[dims[index]] for index in parallel):
+                    return op
     return None
 
 
-def _reached(op: ir.OpView, bands: Bands) -> tuple[int, list[int]]:
-    """An operand by its number, and its axes along which cells move."""
-    match short_name(op):
+def find_contested_result(module: ir.Module, shardings: ModuleShardings) -> int | None:
+    """Return the index of a result of `main` whose stock sharding cannot be predicted, and so not be kept, or None.
+
+    That is a result with no stated sharding, on the way to which two shardings conflict, as in `u + u.T`.
+    """
+    symbols = ir.SymbolTable(module.operation)
+    if "main" not in symbols:
+        return None
+    main = symbols["main"]
+    if len(main.body.blocks) != 1:
+        return None
+    for index, value in enumerate(returned(main.entry_block)):
+        if Place(main, "result", index).get(SDY_SHARDING) is None and shardings.is_contested(value):
+            return index
+    return None
+
+
+def halo_dims(op: ir.OpView, bands: Bands, *, with_resized: bool = False) -> OperandDims:
+    """Return the operand, and its dimensions, along which `op` reads other indices than the one that it writes.
+
+    If such a dimension is sharded, the op needs a halo. `resized_dims` are left out, unless `with_resized` is set.
+    """
+    is_static = all(map(has_static_shape, (*op.operands, *op.results)))
+    if op.operation.name not in SPATIAL_OPS or BORDER in op.attributes or not is_static:
+        return OperandDims(0, [])
+    index, dims = _dims_reading_other_indices(op, bands)
+    excluded = [] if with_resized else resized_dims(op)
+    return OperandDims(index, [dim for dim in dims if dim not in excluded])
+
+
+def resized_dims(op: ir.OpView) -> list[int]:
+    """Return the dimensions whose size a slice, a pad or a concatenation changes by much, as a split of features does.
+
+    Whole shards must move there, and XLA does that as well as a region could. A slice from 192 elements to 64 counts,
+    and one from 64 to 62 does not. Nor does a strided slice or an interior pad, whose elements stay near their shards.
+    """
+    name = short_name(op)
+    if name == "concatenate":
+        is_contiguous = [True] * op.result.type.rank
+    elif name == "slice":
+        is_contiguous = [stride == 1 for stride in op.strides]
+    elif name == "pad":
+        is_contiguous = [holes == 0 for holes in op.interior_padding]
+    else:
+        return []
+    operand_shapes = [value.type.shape for value in op.operands if value.type.rank]
+    dims = []
+    for dim, new_size in enumerate(op.result.type.shape):
+        old_size = max(shape[dim] for shape in operand_shapes)
+        if is_contiguous[dim] and abs(new_size - old_size) > max(old_size, new_size) // 4 + _RESIZE_SLACK:
+            dims.append(dim)
+    return dims
+
+
+def is_callback(op: ir.OpView | ir.Block) -> bool:
+    """Return whether `op` calls Python on the host, as `jax.pure_callback` and `jax.debug.print` do."""
+    return isinstance(op, stablehlo.CustomCallOp) and "callback" in op.call_target_name.value
+
+
+def _dims_reading_other_indices(op: ir.OpView, bands: Bands) -> OperandDims:
+    """Return `halo_dims` for one of `SPATIAL_OPS`, with the resized dimensions included."""
+    name = short_name(op)
+    match name:
         case "convolution":
-            return 0, stablehlo.ConvDimensionNumbers(op.dimension_numbers).input_spatial_dimensions
+            return OperandDims(0, stablehlo.ConvDimensionNumbers(op.dimension_numbers).input_spatial_dimensions)
         case "dot_general":
-            found = bands.product(op)
-            return (list(op.operands).index(found.source), [found.axis]) if found else (0, [])
+            # Only a product with a constant banded matrix is a stencil.
+            product = bands.product(op)
+            if not product:
+                return OperandDims(0, [])
+            return OperandDims(list(op.operands).index(product.source), [product.axis])
         case "reverse":
-            return 0, list(op.dimensions)
+            return OperandDims(0, list(op.dimensions))
         case "concatenate" | "chlo.scan":
-            return 0, [op.attributes["dimension"].value]
+            return OperandDims(0, [op.attributes["dimension"].value])
         case "reduce_window" | "select_and_scatter":
-            return 0, [axis for axis, window in enumerate(windows_of(op)) if not is_trivial(window)]
+            return OperandDims(0, [dim for dim, window in enumerate(windows_of(op)) if not is_trivial(window)])
         case "gather" | "scatter":
-            return 0, Indexing.of(op).indexed if len(op.results) == 1 else []
-    part = op.update if short_name(op) == "dynamic_update_slice" else op.results[0]
-    lows = list(op.edge_padding_low) if short_name(op) == "pad" else [0] * part.type.rank
-    sizes = zip(op.operands[0].type.shape, part.type.shape, lows, strict=True)
-    return 0, [axis for axis, (size, other, low) in enumerate(sizes) if size != other or low]
+            return OperandDims(0, Indexing.of(op).indexed if len(op.results) == 1 else [])
+    # What is left are slices, updates and pads. They shift the dimensions whose size changes, or that are padded below.
+    part = op.update if name == "dynamic_update_slice" else op.results[0]
+    low_padding = list(op.edge_padding_low) if name == "pad" else [0] * part.type.rank
+    sizes = zip(op.operands[0].type.shape, part.type.shape, low_padding, strict=True)
+    return OperandDims(0, [dim for dim, (size, part_size, low) in enumerate(sizes) if size != part_size or low])

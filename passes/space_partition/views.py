@@ -1,65 +1,91 @@
-"""Reading the ops that only move cells as views of the tensor that they move."""
+"""Recognising the ops that only rearrange the elements of one sharded tensor. `reader.py` reads those as views.
+
+A view computes nothing and gets no node. `roll(u, 1)`, for example, is two slices and a concatenation, and becomes one
+view of `u`. Its consumer asks the halo exchange of `u` for the elements that it stands for.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.indexing.axis import AxisMap
 from hlopass.dialect_utils.indexing.read import joined, repeated_or_summed
 from hlopass.dialect_utils.ir.ops import short_name
-from hlopass.passes.lib.sharding_rules.rule import RuleContext
+from hlopass.dialect_utils.tiling.ranges import source_range
 from hlopass.passes.space_partition.graph import View
+from hlopass.passes.space_partition.scope import BlockScope
 
-_MOST_STRETCHES = 32
+# A view may consist of this many pieces along one dimension. Each makes the exchange's plan and code longer.
+_MAX_PIECES = 32
 
 
-def as_view(op: ir.OpView, facts: RuleContext, view: Callable[[ir.Value], View]) -> View | None:
-    """Of an op with an operand that is cut."""
-    name, shape = short_name(op), op.results[0].type.shape
+def rearranging_view(scope: BlockScope, op: ir.OpView) -> View | None:
+    """Return the result of `op` as a view, or None if it is not one. Some operand of `op` must be sharded."""
+    name = short_name(op)
+    shape = op.results[0].type.shape
     if name == "slice" and set(op.strides) <= {1}:
-        held, indices = view(op.operand)
-        return View(held, tuple(map(AxisMap.moved, indices, (-start for start in op.start_indices), shape)))
-    if name == "pad" and not any(op.interior_padding) and facts.is_zero(op.padding_value):
-        held, indices = view(op.operand)
-        return View(held, tuple(map(AxisMap.moved, indices, op.edge_padding_low, shape)))
+        source, axis_maps = scope.view(op.operand)
+        shifts = [-start for start in op.start_indices]
+        return View(source, tuple(map(AxisMap.moved, axis_maps, shifts, shape)))
+    if name == "pad" and not any(op.interior_padding) and scope.is_zero(op.padding_value):
+        source, axis_maps = scope.view(op.operand)
+        return View(source, tuple(map(AxisMap.moved, axis_maps, op.edge_padding_low, shape)))
     if name == "reverse":
-        (held, indices), axes = view(op.operand), list(op.dimensions)
-        return View(held, tuple(each.reversed() if axis in axes else each for axis, each in enumerate(indices)))
-    if name not in ("add", "concatenate"):
-        return None
+        source, axis_maps = scope.view(op.operand)
+        dims = list(op.dimensions)
+        return View(source, tuple(each.reversed() if dim in dims else each for dim, each in enumerate(axis_maps)))
+    if name == "concatenate":
+        parts = [scope.view(operand) for operand in op.operands if all(operand.type.shape)]
+        return _combined_view(parts, op.dimension.value)
     if name == "add":
-        views = [view(operand) for operand in op.operands if not facts.is_zero(operand)]
-    else:
-        views = [view(operand) for operand in op.operands if all(operand.type.shape)]
-    if len({each.held for each in views}) != 1 or not any(views[0].held.cuts):
+        # The gradient of a slice or of a periodic pad is a sum of padded slices.
+        terms = [scope.view(operand) for operand in op.operands if not scope.is_zero(operand)]
+        return _combined_view(terms, None)
+    return None
+
+
+def _combined_view(views: list[View], concatenated_dim: int | None) -> View | None:
+    """Return `views` concatenated along a dimension or, if that is None, added up. Return None if that is no view."""
+    if len({view.source for view in views}) != 1 or not views[0].source.is_sharded:
         return None
     if len(views) == 1:
         return views[0]
-    found = joined([each.indices for each in views], op.dimension.value if name == "concatenate" else None)
-    if found is None or any(len(axis.stretches) > _MOST_STRETCHES for axis in found):
+    axis_maps = joined([view.axis_maps for view in views], concatenated_dim)
+    if axis_maps is None or any(len(axis_map.stretches) > _MAX_PIECES for axis_map in axis_maps):
         return None
-    # The gradient of a pad reads each cell once. A stencil does not, and its sums keep their order.
-    is_stencil = name == "add" and any(
-        new != old and _rereads(new) for new, old in zip(found, views[0].indices, strict=True)
-    )
-    return None if is_stencil else View(views[0].held, found)
+    if concatenated_dim is None:
+        # The gradient of a pad reads each element once. A stencil reads some twice, and stays a sum of separate views,
+        # so that its terms are added in the program's order.
+        changed = (new for new, old in zip(axis_maps, views[0].axis_maps, strict=True) if new != old)
+        if any(map(_reads_an_element_twice, changed)):
+            return None
+    return View(views[0].source, axis_maps)
 
 
-def _rereads(indices: AxisMap) -> bool:
-    ends = sorted(sorted((each.source, each.source_of(each.stop - 1))) for each in indices.stretches)
-    return any(first[1] >= second[0] for first, second in itertools.pairwise(ends))
+def _reads_an_element_twice(axis_map: AxisMap) -> bool:
+    """Return whether two pieces of `axis_map` read the same element of the source."""
+    ranges = sorted(map(source_range, axis_map.stretches), key=lambda elements: elements.start)
+    return any(first.stop > second.start for first, second in itertools.pairwise(ranges))
 
 
-def as_edge(value: ir.Value, facts: RuleContext, view: Callable[[ir.Value], View]) -> View | None:
-    """The copies of an edge in a pad, or their sum in its gradient."""
-    if not (found := repeated_or_summed(value, facts.constants)) or not facts.is_cut(found[0]):
+def edge_view(scope: BlockScope, value: ir.Value) -> View | None:
+    """Return `value` as a view if it repeats one row of a sharded tensor a few times, or sums a few rows. Else None.
+
+    `jnp.pad(u, 2, "edge")` repeats the first and the last row, and its gradient sums the copies.
+    """
+    match = repeated_or_summed(value, scope.constants)
+    if not match:
         return None
-    (held, indices), axis = view(found[0]), found[1]
-    count = max(value.type.shape[axis], indices[axis].size)
-    if not 0 < count <= _MOST_STRETCHES or 2 * count > held.shape[axis]:
+    operand, dim = match
+    if not scope.is_sharded(operand):
         return None
-    changed = indices[axis].summed() if value.type.shape[axis] == 1 else indices[axis].repeated(value.type.shape[axis])
-    return View(held, (*indices[:axis], changed, *indices[axis + 1 :]))
+    source, axis_maps = scope.view(operand)
+    size = value.type.shape[dim]
+    row_count = max(size, axis_maps[dim].size)
+    # With more rows than this, it is a real broadcast or reduction, and its sharding rule does better.
+    if not 0 < row_count <= _MAX_PIECES or 2 * row_count > source.shape[dim]:
+        return None
+    axis_map = axis_maps[dim].summed() if size == 1 else axis_maps[dim].repeated(size)
+    return View(source, (*axis_maps[:dim], axis_map, *axis_maps[dim + 1 :]))

@@ -1,165 +1,215 @@
-"""The rules of ops that compute each cell from one cell of each operand."""
+"""The sharding rules of elementwise ops, of constants, and of ops that only rearrange elements.
+
+In all of them each factor is parallel, and is named by the dimension of the result that it writes.
+"""
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Sequence
 
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.ir.ops import ELEMENTWISE, short_name
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.dialect_utils.tiling.ranges import IndexMap
-from hlopass.passes.lib.sharding_rules.rule import Factor, LocalOp, RuleContext, ShardingRule, plain
+from hlopass.passes.lib.sharding_rules.rule import (
+    ZERO_FILL,
+    DimAccess,
+    Factor,
+    FactorName,
+    RuleContext,
+    ShardingRule,
+    TileOp,
+    elementwise_factors,
+    parallel_factor,
+    result_only_factors,
+)
 
-_CHLO = "acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf lgamma next_after "
-_CHLO += "polygamma sinh tan zeta"
-_POINTWISE = {*ELEMENTWISE, "bitcast_convert", "count_leading_zeros", "popcnt", *(f"chlo.{n}" for n in _CHLO.split())}
+# The elementwise ops of the CHLO dialect that JAX emits.
+_CHLO_ELEMENTWISE = (
+    "acos acosh asin asinh atan atanh bessel_i1e conj cosh digamma erf erf_inv erfc is_inf lgamma next_after "
+    "polygamma sinh tan zeta"
+)
+_ALL_ELEMENTWISE = {
+    *ELEMENTWISE,
+    "bitcast_convert",
+    "count_leading_zeros",
+    "popcnt",
+    *(f"chlo.{name}" for name in _CHLO_ELEMENTWISE.split()),
+}
 
 
-def is_pointwise(op: ir.OpView) -> bool:
+def is_elementwise(op: ir.OpView) -> bool:
+    """Return whether each element of the result depends only on the same element of each operand, and on scalars."""
     name = short_name(op)
-    return name in _POINTWISE and (name != "bitcast_convert" or op.operand.type.shape == op.result.type.shape)
+    if name == "bitcast_convert":
+        # Between dtypes of different widths, it adds or removes a dimension.
+        return bool(op.operand.type.shape == op.result.type.shape)
+    return name in _ALL_ELEMENTWISE
 
 
-def alike(values: Iterable[ir.Value], axes: Iterable[int]) -> dict[Hashable, Factor]:
-    """These axes are the same in the result and in each operand that is no scalar."""
-    shapes = {number: shape for number, value in enumerate(values) if (shape := value.type.shape)}
-    return {axis: plain(next(iter(shapes.values()))[axis], dict.fromkeys(shapes, axis), axis) for axis in axes}
-
-
-def pointwise(op: ir.OpView) -> ShardingRule:
+def elementwise_rule(op: ir.OpView) -> ShardingRule:
+    """Return the rule of an elementwise op, which can be tiled along every dimension."""
     operands = list(op.operands)
-    return ShardingRule(operands, alike(operands, range(op.results[0].type.rank)), is_cheap=True)
+    return ShardingRule(operands, elementwise_factors(operands, range(op.results[0].type.rank)), is_cheap=True)
 
 
 def identity_rule(value: ir.Value) -> ShardingRule:
-    return ShardingRule([value], alike([value], range(value.type.rank)), lambda site: site.operands)
+    """Return a rule whose result is `value` itself. A driver uses it to give a value other tiles."""
+    return ShardingRule([value], elementwise_factors([value], range(value.type.rank)), lambda tile: tile.operands)
 
 
-def concatenation(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    along, operands = op.dimension.value, [operand for operand in op.operands if all(operand.type.shape)]
+def concatenate_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `concatenate`, which can be tiled along all dimensions but the one that it joins.
+
+    Empty operands are dropped.
+    """
+    joined_dim = op.dimension.value
+    operands = [operand for operand in op.operands if all(operand.type.shape)]
     if not operands:
         return ShardingRule(list(op.operands), {}, is_cheap=True)
-    factors = alike(operands, (axis for axis in range(op.result.type.rank) if axis != along))
-    return ShardingRule(operands, factors, lambda site: [Tensor.concatenate(site.operands, along)], is_cheap=True)
+    factors = elementwise_factors(operands, (dim for dim in range(op.result.type.rank) if dim != joined_dim))
+    return ShardingRule(operands, factors, lambda tile: [Tensor.concatenate(tile.operands, joined_dim)], is_cheap=True)
 
 
-def along_others(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    """Of a reversal or a sort."""
-    operands, rank, is_sort = list(op.operands), op.results[0].type.rank, short_name(op) == "sort"
-    taken = [op.dimension.value % rank] if is_sort else list(op.dimensions)
-    return ShardingRule(
-        operands, alike(operands, (axis for axis in range(rank) if axis not in taken)), is_cheap=not is_sort
-    )
+def reverse_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `reverse`, which can be tiled along the dimensions that it does not reverse."""
+    operands = list(op.operands)
+    reversed_dims = list(op.dimensions)
+    other_dims = (dim for dim in range(op.results[0].type.rank) if dim not in reversed_dims)
+    return ShardingRule(operands, elementwise_factors(operands, other_dims), is_cheap=True)
 
 
-def _made(shape: list[int]) -> dict[Hashable, Factor]:
-    return {axis: plain(size, {}, axis) for axis, size in enumerate(shape)}
+def sort_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `sort`, which can be tiled along all dimensions but the one that it sorts."""
+    operands = list(op.operands)
+    rank = op.results[0].type.rank
+    sorted_dim = op.dimension.value % rank
+    return ShardingRule(operands, elementwise_factors(operands, (dim for dim in range(rank) if dim != sorted_dim)))
 
 
-def constant(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    kind = op.result.type
-    is_number = isinstance(kind.element_type, ir.FloatType | ir.IntegerType)
-    if not kind.rank or not is_number or not isinstance(op.value, ir.DenseElementsAttr) or not op.value.is_splat:
+def constant_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `constant`. Only a splat of a real number can be tiled: its tile is a smaller splat."""
+    result_type = op.result.type
+    is_real = isinstance(result_type.element_type, ir.FloatType | ir.IntegerType)
+    if not result_type.rank or not is_real or not isinstance(op.value, ir.DenseElementsAttr) or not op.value.is_splat:
         return ShardingRule([], {}, is_cheap=True)
 
-    def build(site: LocalOp) -> list[Tensor]:
-        local = ir.RankedTensorType.get(site.shape, kind.element_type)
-        return site.copy(value=ir.DenseElementsAttr.get_splat(local, op.value.get_splat_value()))
+    def build(tile: TileOp) -> list[Tensor]:
+        tile_type = ir.RankedTensorType.get(tile.shape, result_type.element_type)
+        return tile.clone(value=ir.DenseElementsAttr.get_splat(tile_type, op.value.get_splat_value()))
 
-    return ShardingRule([], _made(kind.shape), build, is_cheap=True)
-
-
-def iota(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    axis, kind = op.iota_dimension.value, op.result.type
-
-    def build(site: LocalOp) -> list[Tensor]:
-        if axis not in site.loops:
-            return site.copy()
-        return [site.shards.cells(site.loops[axis], site.shape, axis).convert(kind.element_type)]
-
-    return ShardingRule([], _made(kind.shape), build, is_cheap=True)
+    return ShardingRule([], result_only_factors(result_type.shape), build, is_cheap=True)
 
 
-def broadcast(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    factors, sizes = _made(shape := op.result.type.shape), op.operand.type.shape
-    for source, axis in enumerate(op.broadcast_dimensions):
-        if sizes[source] == shape[axis]:
-            factors[axis] = plain(shape[axis], {0: source}, axis)
+def iota_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `iota`. If the dimension that it counts along is tiled, each tile starts at its offset."""
+    dim = op.iota_dimension.value
+    result_type = op.result.type
+
+    def build(tile: TileOp) -> list[Tensor]:
+        if dim not in tile.factor_tiles:
+            return tile.clone()
+        indices = tile.current.element_indices(tile.factor_tiles[dim], tile.shape, dim)
+        return [indices.convert(result_type.element_type)]
+
+    return ShardingRule([], result_only_factors(result_type.shape), build, is_cheap=True)
+
+
+def broadcast_in_dim_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `broadcast_in_dim`. Along a new or an expanded dimension, all tiles read the same elements."""
+    shape = op.result.type.shape
+    operand_shape = op.operand.type.shape
+    factors = result_only_factors(shape)
+    for operand_dim, dim in enumerate(op.broadcast_dimensions):
+        if operand_shape[operand_dim] == shape[dim]:
+            factors[dim] = parallel_factor(shape[dim], {0: operand_dim}, dim)
     return ShardingRule([op.operand], factors, is_cheap=True)
 
 
-def transpose(op: ir.OpView, facts: RuleContext) -> ShardingRule:
+def transpose_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `transpose`, which can be tiled along every dimension."""
     shape = op.result.type.shape
-    factors = {axis: plain(shape[axis], {0: source}, axis) for axis, source in enumerate(op.permutation)}
-    return ShardingRule([op.operand], dict(factors.items()), is_cheap=True)
+    factors: dict[FactorName, Factor] = {
+        dim: parallel_factor(shape[dim], {0: operand_dim}, dim) for dim, operand_dim in enumerate(op.permutation)
+    }
+    return ShardingRule([op.operand], factors, is_cheap=True)
 
 
-def reshape(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    factors = reshaping(op.operand.type.shape, op.result.type.shape)
-    return ShardingRule([op.operand], factors, lambda site: [site.operands[0].reshape(site.shape)], is_cheap=True)
+def reshape_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `reshape`, which can be tiled along the dimensions that `reshape_factors` pairs up."""
+    factors = reshape_factors(op.operand.type.shape, op.result.type.shape)
+    return ShardingRule([op.operand], factors, lambda tile: [tile.operands[0].reshape(tile.shape)], is_cheap=True)
 
 
-def reshaping(before: list[int], after: list[int]) -> dict[Hashable, Factor]:
-    """Two dimensions with equally many elements before them can be cut into the same blocks."""
+def reshape_factors(operand_shape: Sequence[int], result_shape: Sequence[int]) -> dict[FactorName, Factor]:
+    """Return a factor for each pair of dimensions, of a reshape's operand and result, that can be tiled together.
 
-    def places(shape: list[int]) -> dict[tuple[int, bool], list[int]]:
-        found = defaultdict(list)
-        for axis, outer in enumerate(itertools.accumulate(shape[:-1], operator.mul, initial=1) if shape else ()):
-            found[outer, shape[axis] == 1].append(axis)
-        return found
-
-    factors, targets = dict[Hashable, Factor](), places(after)
-    for place, sources in places(before).items():
-        for source, axis in zip(sources, targets[place], strict=False):
-            if (blocks := math.gcd(before[source], after[axis])) > 1 or place[1]:
-                read, made = (IndexMap.blocks(size // blocks) for size in (before[source], after[axis]))
-                factors[axis] = Factor(blocks, {0: (source, read)}, (axis, made))
+    Two dimensions pair up if the sizes before them have the same product. They are then split into the same number of
+    blocks, which is the greatest common divisor of their sizes. In `[32, 6] -> [8, 24]`, the first dimensions give a
+    factor of 8 iterations, each of which reads 4 rows and writes 1. The second dimensions cannot be tiled.
+    """
+    factors: dict[FactorName, Factor] = {}
+    result_groups = _dims_by_outer_size(result_shape)
+    for group, operand_dims in _dims_by_outer_size(operand_shape).items():
+        _, has_size_one = group
+        for operand_dim, dim in zip(operand_dims, result_groups[group], strict=False):
+            block_count = math.gcd(operand_shape[operand_dim], result_shape[dim])
+            if block_count > 1 or has_size_one:
+                read = DimAccess(operand_dim, IndexMap.blocks(operand_shape[operand_dim] // block_count))
+                written = DimAccess(dim, IndexMap.blocks(result_shape[dim] // block_count))
+                factors[dim] = Factor(block_count, {0: read}, written)
     return factors
 
 
-def strided(op: ir.OpView, facts: RuleContext) -> ShardingRule:
+def _dims_by_outer_size(shape: Sequence[int]) -> dict[tuple[int, bool], list[int]]:
+    """Group the dimensions by the product of the sizes before them, and by whether their own size is 1."""
+    groups = defaultdict(list)
+    outer_size = 1
+    for dim, size in enumerate(shape):
+        groups[outer_size, size == 1].append(dim)
+        outer_size *= size
+    return groups
+
+
+def slice_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `slice`, with any strides. Iteration `i` reads the element `start + stride * i`."""
     ranges = list(map(range, op.start_indices, op.limit_indices, op.strides))
-    factors: dict[Hashable, Factor] = {
-        axis: Factor(len(kept), {0: (axis, IndexMap(kept.step, kept.start, kept.start))}, (axis, IndexMap()))
-        for axis, kept in enumerate(ranges)
+    factors: dict[FactorName, Factor] = {
+        dim: Factor(len(kept), {0: DimAccess(dim, IndexMap(kept.step, kept.start, kept.start))}, DimAccess(dim))
+        for dim, kept in enumerate(ranges)
     }
 
-    def build(site: LocalOp) -> list[Tensor]:
-        (x,) = site.operands
-        return [x.slice({a: range(0, x.shape[a], r.step) if a in site.loops else r for a, r in enumerate(ranges)})]
+    def build(tile: TileOp) -> list[Tensor]:
+        (x,) = tile.operands
+        # Along a tiled dimension, the operand's tile already has the right ends. Only the stride is left.
+        slices = {
+            dim: range(0, x.shape[dim], kept.step) if dim in tile.factor_tiles else kept
+            for dim, kept in enumerate(ranges)
+        }
+        return [x.slice(slices)]
 
     return ShardingRule([op.operand], factors, build, is_cheap=True, has_windows=True)
 
 
-def pad(op: ir.OpView, facts: RuleContext) -> ShardingRule:
+def pad_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `pad`, which can be tiled along the dimensions that have no interior padding.
+
+    Iteration `i` reads the element `i - low`. Where that is outside the operand, the driver fills in the padding value.
+    So a tile has only its untiled dimensions left to pad.
+    """
     widths = list(zip(op.edge_padding_low, op.edge_padding_high, op.interior_padding, strict=True))
-    factors: dict[Hashable, Factor] = {
-        axis: Factor(size, {0: (axis, IndexMap(1, -low, -low))}, (axis, IndexMap()))
-        for axis, (size, (low, _, holes)) in enumerate(zip(op.result.type.shape, widths, strict=True))
-        if not holes
+    factors: dict[FactorName, Factor] = {
+        dim: Factor(size, {0: DimAccess(dim, IndexMap(1, -low, -low))}, DimAccess(dim))
+        for dim, (size, (low, _, interior)) in enumerate(zip(op.result.type.shape, widths, strict=True))
+        if not interior
     }
 
-    def build(site: LocalOp) -> list[Tensor]:
-        x, value = site.operands
-        return [x.pad({axis: width for axis, width in enumerate(widths) if axis not in site.loops}, value)]
+    def build(tile: TileOp) -> list[Tensor]:
+        x, padding_value = tile.operands
+        return [x.pad({dim: width for dim, width in enumerate(widths) if dim not in tile.factor_tiles}, padding_value)]
 
-    fill = None if facts.is_zero(op.padding_value) else 1
-    return ShardingRule(list(op.operands), factors, build, {0: fill}, is_cheap=True, has_windows=True)
-
-
-def _full_axes(whole: ir.Value, part: ir.Value) -> list[int]:
-    return [axis for axis, size in enumerate(whole.type.shape) if size == part.type.shape[axis]]
-
-
-def dynamic_slice(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    factors = alike(op.operands, _full_axes(op.operand, op.result))
-    return ShardingRule(list(op.operands), factors, lambda site: site.copy(slice_sizes=site.shape), is_cheap=True)
-
-
-def dynamic_update(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    return ShardingRule(list(op.operands), alike(op.operands, _full_axes(op.operand, op.update)))
+    fill = ZERO_FILL if context.is_zero(op.padding_value) else 1
+    return ShardingRule(list(op.operands), factors, build, fills={0: fill}, is_cheap=True, has_windows=True)

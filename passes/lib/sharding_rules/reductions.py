@@ -1,98 +1,84 @@
-"""The rules of reductions and products, and of gathers and scatters along axes that are whole."""
+"""The sharding rules of `reduce` and `dot_general`.
+
+If a dimension that they reduce is tiled, each tile computes a partial result, and the driver combines the tiles.
+"""
 
 from __future__ import annotations
-
-from collections.abc import Hashable
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.indexing.numbers import Indexing
 from hlopass.dialect_utils.ir.ops import reducer
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.tiling.ranges import IndexMap
-from hlopass.passes.lib.sharding_rules.layout import alike
-from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, LocalOp, RuleContext, ShardingRule, plain
+from hlopass.passes.lib.sharding_rules.rule import (
+    ZERO_FILL,
+    Factor,
+    FactorName,
+    RuleContext,
+    ShardingRule,
+    TileOp,
+    parallel_factor,
+    reduction_factor,
+    result_only_factors,
+)
 
 
-def reduction(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    operands, reduced, count = list(op.operands), list(op.dimensions), len(op.results)
-    shape, name = operands[0].type.shape, (reducer(op) or "").removeprefix("stablehlo.")
-    if 0 in shape and count == 1:
-        made = {axis: plain(size, {}, axis) for axis, size in enumerate(op.results[0].type.shape)}
-        return ShardingRule(
-            operands[1:], dict(made.items()), lambda site: [site.operands[0].broadcast(site.shape, ())], is_cheap=True
-        )
-    kept = [axis for axis in range(len(shape)) if axis not in reduced]
-    factors: dict[Hashable, Factor] = {
-        axis: plain(shape[axis], dict.fromkeys(range(count), axis), place) for place, axis in enumerate(kept)
+def reduce_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `reduce`. Each factor is named by the dimension of the operand that it reads.
+
+    The dimensions that are kept can always be tiled. Those that are reduced can be tiled only if the reducer is a known
+    one and the initial value may be applied more than once, because every tile starts from it.
+    """
+    operands = list(op.operands)
+    shape = operands[0].type.shape
+    input_count = len(op.results)
+    if 0 in shape and input_count == 1:
+        return _empty_reduce_rule(op)
+    reduced_dims = list(op.dimensions)
+    kept_dims = [dim for dim in range(len(shape)) if dim not in reduced_dims]
+    factors: dict[FactorName, Factor] = {
+        dim: parallel_factor(shape[dim], dict.fromkeys(range(input_count), dim), result_dim)
+        for result_dim, dim in enumerate(kept_dims)
     }
-    # Each shard starts from the initial value, so that must not count twice.
-    is_zero = facts.is_zero(start := operands[-1])
-    is_safe = name in ("maximum", "minimum", "and", "or") or (name == "add" and is_zero)
-    if not (is_safe or (name == "multiply" and facts.constants.uniform(start) == 1)):
-        return ShardingRule(operands, factors)
-    factors |= {axis: plain(shape[axis], {0: axis}, None) for axis in reduced}
-    return ShardingRule(operands, factors, fills={0: None if is_zero else 1}, reducer=name)
-
-
-def collection(value: ir.Value, axes: list[int]) -> ShardingRule:
-    """Gives all shards a tensor that has one cell along these axes."""
-    factors = alike([value], range(value.type.rank))
-    factors |= {axis: Factor(1, {0: (axis, IndexMap())}, None, Kind.SUMMED) for axis in axes}
-    return ShardingRule([value], factors, lambda site: site.operands, {0: None})
-
-
-def gathering(value: ir.Value, axes: list[int]) -> ShardingRule:
-    """Gives all shards the whole of a tensor along these axes."""
-    factors, shape = alike([value], range(value.type.rank)), value.type.shape
-    factors |= {axis: Factor(shape[axis], {0: (axis, IndexMap())}, None, Kind.GATHERED) for axis in axes}
-
-    def build(site: LocalOp) -> list[Tensor]:
-        (x,) = site.operands
-        for axis in axes:
-            x = site.shards.devices.all_gather(x, site.loops[axis].axes, axis).slice({axis: range(shape[axis])})
-        return [x]
-
-    return ShardingRule([value], factors, build)
-
-
-def product(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    batch = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
-    summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
-    operands, shape = list(op.operands), op.results[0].type.shape
-    read = [dict(enumerate(pair)) for pair in zip(*batch, strict=True)]
-    for side, operand in enumerate(operands):
-        read += [{side: axis} for axis in range(operand.type.rank) if axis not in batch[side] + summed[side]]
-    factors = [plain(shape[axis], axes, axis) for axis, axes in enumerate(read)]
-    factors += [
-        plain(operands[0].type.shape[left], {0: left, 1: right}, None) for left, right in zip(*summed, strict=True)
-    ]
-    return ShardingRule(operands, dict(enumerate(factors)), fills={0: None, 1: None}, is_heavy=True, is_product=True)
-
-
-def gather(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    found, shape = Indexing.of(op), op.result.type.shape
-    factors = {axis: plain(shape[axis], {0: source}, axis) for axis, source in found.whole_windows.items()}
-    for axis, place in found.batch.items():
-        factors[axis] = plain(
-            shape[axis], {1: place} | ({0: found.paired[place]} if place in found.paired else {}), axis
-        )
-
-    def build(site: LocalOp) -> list[Tensor]:
-        local, whole = site.operands[0].shape, found.whole_windows.values()
-        return site.copy(slice_sizes=[local[a] if a in whole else size for a, size in enumerate(found.sizes)])
-
-    return ShardingRule(list(op.operands), dict(factors.items()), build, is_heavy=True)
-
-
-def scatter(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    if len(op.results) != 1:
-        return ShardingRule(list(op.operands), {})
-    found, shape = Indexing.of(op), op.results[0].type.shape
-    read = {axis: {2: update} for update, axis in found.whole_windows.items()}
-    read |= {found.paired[place]: {1: place, 2: a} for a, place in found.batch.items() if place in found.paired}
-    return ShardingRule(
-        list(op.operands), {axis: plain(shape[axis], {0: axis} | rest, axis) for axis, rest in read.items()}
+    reducer_name = (reducer(op) or "").removeprefix("stablehlo.")
+    initial = operands[-1]
+    starts_at_zero = context.is_zero(initial)
+    initial_may_repeat = (
+        reducer_name in ("maximum", "minimum", "and", "or")
+        or (reducer_name == "add" and starts_at_zero)
+        or (reducer_name == "multiply" and context.constants.uniform(initial) == 1)
     )
+    if not initial_may_repeat:
+        return ShardingRule(operands, factors)
+    factors |= {dim: reduction_factor(shape[dim], {0: dim}) for dim in reduced_dims}
+    return ShardingRule(operands, factors, fills={0: ZERO_FILL if starts_at_zero else 1}, reducer=reducer_name)
+
+
+def _empty_reduce_rule(op: ir.OpView) -> ShardingRule:
+    """Return the rule of a `reduce` of an empty tensor. Its result is the initial value, broadcast."""
+
+    def build(tile: TileOp) -> list[Tensor]:
+        return [tile.operands[0].broadcast(tile.shape, ())]
+
+    return ShardingRule([op.operands[1]], result_only_factors(op.results[0].type.shape), build, is_cheap=True)
+
+
+def dot_general_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `dot_general`. Its factors are the result's dimensions, and then the contracted ones."""
+    dimension_numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    batch_dims = dimension_numbers.lhs_batching_dimensions, dimension_numbers.rhs_batching_dimensions
+    contracted_dims = dimension_numbers.lhs_contracting_dimensions, dimension_numbers.rhs_contracting_dimensions
+    operands = list(op.operands)
+    shape = op.results[0].type.shape
+
+    # The result has the batch dimensions, then the free ones of the left operand, and then those of the right one.
+    operand_dims = [{0: lhs_dim, 1: rhs_dim} for lhs_dim, rhs_dim in zip(*batch_dims, strict=True)]
+    for side, operand in enumerate(operands):
+        paired_dims = batch_dims[side] + contracted_dims[side]
+        operand_dims += [{side: dim} for dim in range(operand.type.rank) if dim not in paired_dims]
+    factors = [parallel_factor(shape[dim], dims, dim) for dim, dims in enumerate(operand_dims)]
+    for lhs_dim, rhs_dim in zip(*contracted_dims, strict=True):
+        factors.append(reduction_factor(operands[0].type.shape[lhs_dim], {0: lhs_dim, 1: rhs_dim}))
+    # Both operands need zeros, as a zero in one would not cancel a NaN in the other.
+    fills = {0: ZERO_FILL, 1: ZERO_FILL}
+    return ShardingRule(operands, dict(enumerate(factors)), fills=fills, is_expensive=True, is_product=True)

@@ -1,4 +1,8 @@
-"""The rule of a small update, which each shard makes in place."""
+"""The rule of a small update at constant indices, such as a boundary condition, which each tile makes in place.
+
+The general way to tile `u.at[0].set(row)` is a select between the new and the old values. That reads and writes every
+element of every tile. The rule here writes only a thin strip, with a `dynamic_update_slice`.
+"""
 
 from __future__ import annotations
 
@@ -13,57 +17,68 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.ir.dtypes import index_type
 from hlopass.dialect_utils.tensor.control import compare, select
 from hlopass.dialect_utils.tensor.tensor import Tensor
-from hlopass.dialect_utils.tiling.ranges import DimSharding, overlap
-from hlopass.passes.lib.sharding_rules.layout import alike
-from hlopass.passes.lib.sharding_rules.rule import LocalOp, ShardingRule
+from hlopass.dialect_utils.tiling.ranges import DimSharding, intersect
+from hlopass.passes.lib.sharding_rules.rule import ShardingRule, TileOp, elementwise_factors
 
+# A rectangular part of a tensor: the range of elements, by dimension.
 Box = Mapping[int, range]
-# An update of more than this share of a shard is a selection over all of it, which XLA fuses with its neighbours.
-_MOST_SHARE = 0.25
+# An update of more than this fraction of a tile stays a select over all of it, which XLA fuses with its neighbours.
+_MAX_IN_PLACE_FRACTION = 0.25
 
 
-def small_boxes(box: Box, shape: Sequence[int], cuts: Sequence[DimSharding | None]) -> list[Box]:
-    """Splits the box of a small update where it crosses from one shard to the next. A large update gets no boxes.
+def in_place_boxes(box: Box, shape: Sequence[int], shardings: Sequence[DimSharding | None]) -> list[Box]:
+    """Return the boxes in which to make an update in place, or none if the update is too large for that.
 
-    Every shard writes the same places. Unsplit, the rows 7 and 8 of shards of 8 would take the places 0 to 7.
+    `box` has the elements that change in a tensor of `shape`. A dimension that it lacks changes in full.
+
+    The box is split where it crosses from one tile into the next, because every tile writes the same positions. With
+    tiles of 8, the rows 7 and 8 are at the positions 7 and 0. Unsplit, they would make every tile write all of 0 to 7.
     """
-    pieces, share = [], 1.0
-    for axis, (size, cut) in enumerate(zip(shape, cuts, strict=True)):
-        cells = box.get(axis, range(size))
-        share *= min(len(cells) / (cut.step if cut else size), 1)
-        if cut and len(cells) <= _MOST_SHARE * cut.step:
-            border = cut.low + math.ceil((cells.start + 1 - cut.low) / cut.step) * cut.step
-            sides = overlap(cells, range(border)), overlap(cells, range(border, size))
-            pieces.append([side for side in sides if side])
+    ranges_by_dim = []
+    fraction = 1.0
+    for dim, (size, sharding) in enumerate(zip(shape, shardings, strict=True)):
+        elements = box.get(dim, range(size))
+        fraction *= min(len(elements) / (sharding.step if sharding else size), 1)
+        if sharding and len(elements) <= _MAX_IN_PLACE_FRACTION * sharding.step:
+            next_tile = math.ceil((elements.start + 1 - sharding.low) / sharding.step)
+            border = sharding.low + next_tile * sharding.step
+            sides = intersect(elements, range(border)), intersect(elements, range(border, size))
+            ranges_by_dim.append([side for side in sides if side])
         else:
-            pieces.append([cells])
-    return [dict(enumerate(ranges)) for ranges in itertools.product(*pieces)] if share <= _MOST_SHARE else []
+            ranges_by_dim.append([elements])
+    if fraction > _MAX_IN_PLACE_FRACTION:
+        return []
+    return [dict(enumerate(ranges)) for ranges in itertools.product(*ranges_by_dim)]
 
 
-def in_place(old: ir.Value, new: ir.Value, box: Box) -> ShardingRule:
-    """Returns the rule that writes the cells of `new` inside `box` into `old`.
+def in_place_update_rule(old: ir.Value, new: ir.Value, box: Box) -> ShardingRule:
+    """Return the rule that copies the elements of `new` that are inside `box` into `old`, which has the same shape.
 
-    All shards run one program, so each writes the same strip of itself. Where the strip is not in the box, it writes
-    back what was there.
+    All tiles run one program, so each writes the same strip of positions. Where that strip is outside the box, the tile
+    writes back what was there.
     """
 
-    def build(site: LocalOp) -> list[Tensor]:
-        x, patch = site.operands
-        strip, tests = dict(box), []
-        patch = patch.slice({axis: cells for axis, cells in box.items() if axis not in site.loops})
-        for axis, cells in box.items():
-            if loop := site.loops.get(axis):
-                span = loop.around(cells)
-                strip[axis] = range(span.low - loop.low, span.low - loop.low + span.size)
-                if len(cells) < old.type.shape[axis]:
-                    found = site.shards.cells(span, patch.shape, axis)
-                    first, last = (Tensor.full(patch.shape, end, found.element_type) for end in (cells[0], cells[-1]))
-                    tests += [compare("GE", found, first), compare("LE", found, last)]
-        if tests:
-            patch = select(functools.reduce(stablehlo.and_, tests), patch, x.slice(strip))
-        # XLA:GPU copies the whole shard for an update that is fused with a slice of its own operand.
+    def build(tile: TileOp) -> list[Tensor]:
+        x, patch = tile.operands
+        # Along the tiled dimensions, the driver has already narrowed the patch to the strip: see `boxes` below.
+        patch = patch.slice({dim: elements for dim, elements in box.items() if dim not in tile.factor_tiles})
+        strip = dict(box)
+        is_inside = []
+        for dim, elements in box.items():
+            if tiles := tile.factor_tiles.get(dim):
+                narrowed = tiles.narrowed_to(elements)
+                start = narrowed.low - tiles.low
+                strip[dim] = range(start, start + narrowed.size)
+                if len(elements) < old.type.shape[dim]:
+                    indices = tile.current.element_indices(narrowed, patch.shape, dim)
+                    first = Tensor.full(patch.shape, elements[0], indices.element_type)
+                    last = Tensor.full(patch.shape, elements[-1], indices.element_type)
+                    is_inside += [compare("GE", indices, first), compare("LE", indices, last)]
+        if is_inside:
+            patch = select(functools.reduce(stablehlo.and_, is_inside), patch, x.slice(strip))
+        # XLA:GPU copies the whole tile for an update that is fused with a slice of its own operand.
         patch = Tensor(stablehlo.optimization_barrier([patch.value]))
-        starts = [Tensor.full((), cells.start, index_type(*x.shape)).value for cells in strip.values()]
+        starts = [Tensor.full((), positions.start, index_type(*x.shape)).value for positions in strip.values()]
         return [Tensor(stablehlo.dynamic_update_slice(x.value, patch.value, starts))]
 
-    return ShardingRule([old, new], alike([old, new], range(old.type.rank)), build, boxes={1: box})
+    return ShardingRule([old, new], elementwise_factors([old, new], range(old.type.rank)), build, boxes={1: box})

@@ -1,8 +1,12 @@
-"""The rules of convolutions, pools and running sums."""
+"""The sharding rules of ops with a sliding window: `convolution`, `reduce_window` and `select_and_scatter`.
+
+A tile of such an op reads a *halo*: elements beyond its own tile of the input, as far as the window extends. Where the
+halo lies outside the tensor, it stands for the op's padding, and the driver fills it with the neutral value.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,131 +21,199 @@ from hlopass.dialect_utils.tiling.windows import TiledTaps, convolve_tiled_taps,
 from hlopass.dialect_utils.windows.cumulative import Cumulative
 from hlopass.dialect_utils.windows.read import Windowed, read, windows_of
 from hlopass.dialect_utils.windows.reducers import computed_in
-from hlopass.passes.lib.sharding_rules.layout import alike
-from hlopass.passes.lib.sharding_rules.rule import Factor, Kind, LocalOp, NoRuleError, RuleContext, ShardingRule, plain
+from hlopass.passes.lib.sharding_rules.rule import (
+    ZERO_FILL,
+    DimAccess,
+    Factor,
+    FactorKind,
+    FactorName,
+    NoRuleError,
+    RuleContext,
+    ShardingRule,
+    TileOp,
+    elementwise_factors,
+    parallel_factor,
+    reduction_factor,
+)
 
-# With the taps cut, each device holds all outputs. There may be as many as taps, or this many.
-_FEW_OUTPUTS = 32
+# If a convolution's taps are tiled, each tile holds all outputs. There may be this many, or as many as there are taps.
+_MAX_OUTPUTS_WITH_TILED_TAPS = 32
 
 
-def _local(window: Window, factor: Factor, loop: TileRange) -> Window:
-    if factor.kind is Kind.SPREAD:
-        return replace(window, size=loop.size, low=window.span - 1, high=window.span - 1)
-    return local_window(window, loop, factor.kind is Kind.SUMMED)
+def convolution_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `convolution`.
 
-
-def convolution(op: ir.OpView, facts: RuleContext) -> ShardingRule:
+    The factors "batch", "inputs", "outputs" and "groups" are named after the fields of `Convolution` that they tile.
+    The factor of a spatial dimension is named by its index, and `_spatial_factor` chooses what it iterates over.
+    """
     if reason := why_untouchable(op):
         raise NoRuleError(reason)
     conv, layout = read_convolution(op)
-    (x_batch, *x_space, x_features), (y_batch, *y_space, y_features) = layout.input, layout.result
-    *taps, inputs, outputs = layout.kernel
-    factors: dict[Hashable, Factor] = {
-        "batch": plain(conv.batch, {0: x_batch}, y_batch),
-        "inputs": plain(conv.inputs, {0: x_features, 1: inputs}, None),
-        "outputs": plain(conv.outputs, {1: outputs}, y_features),
+    x_batch, *x_spatial, x_features = layout.input
+    y_batch, *y_spatial, y_features = layout.result
+    *kernel_spatial, kernel_inputs, kernel_outputs = layout.kernel
+    factors: dict[FactorName, Factor] = {
+        "batch": parallel_factor(conv.batch, {0: x_batch}, y_batch),
+        "inputs": reduction_factor(conv.inputs, {0: x_features, 1: kernel_inputs}),
+        "outputs": parallel_factor(conv.outputs, {1: kernel_outputs}, y_features),
     }
     if conv.groups > 1:
-        grouped, made = factors.pop("batch" if layout.batch_grouped else "inputs"), IndexMap.blocks(conv.outputs)
-        read = {0: (grouped.operands[0][0], IndexMap.blocks(grouped.length)), 1: (outputs, made)}
-        factors["groups"] = Factor(conv.groups, read, (y_features, made))
+        # The dimensions that hold the groups can be tiled only by whole groups.
+        grouped = factors.pop("batch" if layout.batch_grouped else "inputs")
         del factors["outputs"]
-    for index, (w, x, tap, y) in enumerate(zip(conv.windows, x_space, taps, y_space, strict=True)):
-        is_cut = facts.is_cut(op.lhs, x)
-        if w.parallel():
-            continue
-        if facts.is_cut(op.rhs, tap) or (is_cut and w.taps > w.output):
-            if not w.reversed and w.output <= max(w.taps, _FEW_OUTPUTS):
-                factors[index] = Factor(
-                    w.taps, {0: (x, input_footprint(w, of_taps=True)), 1: (tap, IndexMap())}, None, Kind.SUMMED
-                )
-        elif is_cut and w.stride == 1 and w.output > w.size * w.input_dilation:
-            # The gradient of a layer on a padded input. Its overlaps travel with the gradient of the padding.
-            link = IndexMap(w.input_dilation, w.low - w.span + 1, w.low)
-            factors[index] = Factor(w.size, {0: (x, IndexMap())}, (y, link), Kind.SPREAD)
-        else:
-            factors[index] = Factor(w.output, {0: (x, input_footprint(w))}, (y, IndexMap()))
+        group_outputs = IndexMap.blocks(conv.outputs)
+        x_access = DimAccess(grouped.operands[0].dim, IndexMap.blocks(grouped.length))
+        kernel_access = DimAccess(kernel_outputs, group_outputs)
+        factors["groups"] = Factor(conv.groups, {0: x_access, 1: kernel_access}, DimAccess(y_features, group_outputs))
+    for index, window in enumerate(conv.windows):
+        if factor := _spatial_factor(op, context, window, x_spatial[index], kernel_spatial[index], y_spatial[index]):
+            factors[index] = factor
 
-    def build(site: LocalOp) -> list[Tensor]:
-        if not site.loops:
-            return site.copy()
-        windows = [_local(w, factors[i], site.loops[i]) if i in site.loops else w for i, w in enumerate(conv.windows)]
-        counts = {name: loop.size for name, loop in site.loops.items() if isinstance(name, str)}
+    def build(tile: TileOp) -> list[Tensor]:
+        if not tile.factor_tiles:
+            return tile.clone()
+        sizes = {name: tiles.size for name, tiles in tile.factor_tiles.items() if isinstance(name, str)}
+        windows = list(conv.windows)
+        tiled_taps = {}
+        for index, window in enumerate(conv.windows):
+            if tiles := tile.factor_tiles.get(index):
+                windows[index] = _tile_window(window, factors[index], tiles)
+                if factors[index].kind is FactorKind.REDUCTION:
+                    taps = RequiredRange(tiles, range(window.taps), owner_only=True)
+                    tiled_taps[index] = TiledTaps(window, taps, x_spatial[index], kernel_spatial[index])
 
-        def convolve(x: Tensor, kernel: Tensor, changed: dict[int, Window]) -> Tensor:
-            local = replace(conv, windows=tuple(changed.get(i, w) for i, w in enumerate(windows)), **counts)
+        def convolve(x: Tensor, kernel: Tensor, segment_windows: dict[int, Window]) -> Tensor:
+            local_windows = tuple(segment_windows.get(index, window) for index, window in enumerate(windows))
+            local = replace(conv, windows=local_windows, **sizes)
             y = build_convolution(local, layout, x, kernel, op.result.type.element_type, op.precision_config)
             keep_role(op, y.value.owner)
             return y
 
-        cut = {
-            index: TiledTaps(
-                w, RequiredRange(site.loops[index], range(w.taps), is_once=True), x_space[index], taps[index]
-            )
-            for index, w in enumerate(conv.windows)
-            if index in site.loops and factors[index].kind is Kind.SUMMED
-        }
-        return [convolve_tiled_taps(site.operands[0], site.operands[1], cut, convolve, site.shards)]
+        return [convolve_tiled_taps(tile.operands[0], tile.operands[1], tiled_taps, convolve, tile.current)]
+
+    fills = {0: ZERO_FILL, 1: ZERO_FILL}
+    return ShardingRule(list(op.operands), factors, build, fills, is_expensive=True, is_product=True, has_windows=True)
+
+
+def _spatial_factor(
+    op: ir.OpView, context: RuleContext, window: Window, x_dim: int, kernel_dim: int, y_dim: int
+) -> Factor | None:
+    """Return the factor of one spatial dimension of a convolution, or None if that dimension cannot be tiled.
+
+    The three `_dim` arguments number that dimension in the input, the convolution's kernel and the result. The factor
+    iterates over the taps, the inputs or the outputs, whichever needs the least data from other tiles.
+    """
+    input_is_sharded = context.is_sharded(op.lhs, x_dim)
+    if window.parallel():
+        # This is a batch dimension that is encoded as a window. The pass `conv-partition-parallel-dims` handles it.
+        return None
+    if context.is_sharded(op.rhs, kernel_dim) or (input_is_sharded and window.taps > window.output):
+        # A long kernel and few outputs, as in a kernel's gradient. Each tile sums over some taps, for all outputs.
+        if window.reversed or window.output > max(window.taps, _MAX_OUTPUTS_WITH_TILED_TAPS):
+            return None
+        operands = {0: DimAccess(x_dim, input_footprint(window, of_taps=True)), 1: DimAccess(kernel_dim)}
+        return Factor(window.taps, operands, None, FactorKind.REDUCTION)
+    if input_is_sharded and window.stride == 1 and window.output > window.size * window.input_dilation:
+        # The input gradient of a layer on a padded input. Each tile computes all outputs that its own inputs affect.
+        # The overlaps of those tiles are added in the same exchange as the gradient of the padding.
+        affected_outputs = IndexMap(window.input_dilation, window.low - window.span + 1, window.low)
+        return Factor(window.size, {0: DimAccess(x_dim)}, DimAccess(y_dim, affected_outputs), FactorKind.OVERLAPPING)
+    # The usual case: each tile computes some outputs, from a tile of the input with its halo.
+    return Factor(window.output, {0: DimAccess(x_dim, input_footprint(window))}, DimAccess(y_dim))
+
+
+def _tile_window(window: Window, factor: Factor, tiles: TileRange) -> Window:
+    """Return the window of one tile, when `factor` is the factor of `window` and is split into `tiles`."""
+    if factor.kind is FactorKind.OVERLAPPING:
+        # With full padding, the tile gives every output that any of its inputs affects.
+        return replace(window, size=tiles.size, low=window.span - 1, high=window.span - 1)
+    return local_window(window, tiles, of_taps=factor.kind is FactorKind.REDUCTION)
+
+
+def reduce_window_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `reduce_window`: a pool, a sliding sum or a cumulative op. Each factor tiles the outputs.
+
+    A padded or dilated dimension can be tiled only if the initial value is the identity of a known reducer, because the
+    halo stands in for the padding. In that case, a `pad` of the identity before the op is taken as part of it.
+    """
+    operands = list(op.operands)
+    input_count = len(op.results)
+    parsed = read(op, context.constants, absorb=True)
+    has_identity = isinstance(parsed, Windowed)
+    absorbs_pad = False
+    if isinstance(parsed, Windowed):
+        operands[0] = parsed.source
+        windows = parsed.windows
+        absorbs_pad = bool(parsed.pad)
+        if cumulative := Cumulative.of(windows):
+            return _cumulative_rule(operands, cumulative, parsed.reducer)
+    else:
+        windows = windows_of(op)
+    factors: dict[FactorName, Factor] = {}
+    for dim, window in enumerate(windows):
+        reads_padding = max(window.low, window.high) > 0 or window.input_dilation != 1
+        if has_identity or not reads_padding:
+            inputs = dict.fromkeys(range(input_count), DimAccess(dim, input_footprint(window)))
+            factors[dim] = Factor(window.output, inputs, DimAccess(dim))
+
+    def build(tile: TileOp) -> list[Tensor]:
+        local_windows = [
+            local_window(window, tile.factor_tiles[dim]) if dim in tile.factor_tiles else window
+            for dim, window in enumerate(windows)
+        ]
+        if not absorbs_pad:
+            return tile.clone(padding=_padding_attribute(local_windows))
+        # The op itself has no padding, so the tile gets a `pad` of its own for what the halo does not replace.
+        widths = {dim: (each.low, each.high, each.input_dilation - 1) for dim, each in enumerate(local_windows)}
+        x, initial = tile.operands
+        return replace(tile, operands=[x.pad(widths, initial), initial]).clone()
+
+    fills: dict[int, int | None] = {}
+    if has_identity:
+        fills[0] = ZERO_FILL if context.is_zero(operands[-1]) else 1
+    return ShardingRule(operands, factors, build, fills, is_expensive=True, has_windows=True)
+
+
+def _cumulative_rule(operands: list[ir.Value], cumulative: Cumulative, reducer: str) -> ShardingRule:
+    """Return the rule of a `reduce_window` that is a cumulative sum, product, maximum or minimum.
+
+    Its window is as long as the tensor, so a halo would be everything. Instead, each tile accumulates only its own
+    elements, and the driver adds in the totals of the earlier tiles: see `ShardingRule.cumulative`.
+    """
+    factors = elementwise_factors(operands, range(operands[0].type.rank))
+    factors[cumulative.axis] = factors[cumulative.axis]._replace(kind=FactorKind.CUMULATIVE)
+
+    def build(tile: TileOp) -> list[Tensor]:
+        x = tile.operands[0]
+        if cumulative.axis in tile.factor_tiles:
+            x = x.convert(computed_in(x.element_type).to_ir())
+        return [cumulative.as_cumsum(x, reducer)]
 
     return ShardingRule(
-        list(op.operands), factors, build, {0: None, 1: None}, is_heavy=True, is_product=True, has_windows=True
+        operands, factors, build, {0: 1}, reducer=reducer, cumulative=cumulative, is_expensive=True, has_windows=True
     )
 
 
-def sliding(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    operands, count = list(op.operands), len(op.results)
-    found = read(op, facts.constants, absorb=True)
-    if isinstance(found, Windowed):
-        operands[0], windows = found.source, found.windows
-        if running := Cumulative.of(windows):
-            return _running(operands, running, found.reducer)
-    else:
-        windows = windows_of(op)
-    factors: dict[Hashable, Factor] = {
-        axis: Factor(w.output, dict.fromkeys(range(count), (axis, input_footprint(w))), (axis, IndexMap()))
-        for axis, w in enumerate(windows)
-        # Only an identity can stand for padding.
-        if isinstance(found, Windowed) or (max(w.low, w.high) <= 0 and w.input_dilation == 1)
-    }
+def select_and_scatter_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
+    """Return the rule of `select_and_scatter`, which is the gradient of a maximum or minimum pool.
 
-    def build(site: LocalOp) -> list[Tensor]:
-        local = [_local(w, factors[a], site.loops[a]) if a in site.loops else w for a, w in enumerate(windows)]
-        if isinstance(found, Windowed) and found.pad:
-            widths = {axis: (w.low, w.high, w.input_dilation - 1) for axis, w in enumerate(local)}
-            site.operands[0] = site.operands[0].pad(widths, site.operands[1])
-            return site.copy()
-        return site.copy(padding=_padding(local))
-
-    fills = {0: None if facts.is_zero(operands[-1]) else 1} if isinstance(found, Windowed) else {}
-    return ShardingRule(operands, factors, build, fills, is_heavy=True, has_windows=True)
+    Operand 0 is the pool's input, and operand 1 has one gradient for each window. A factor iterates over the windows.
+    Each tile sends the gradients of its own windows to the inputs that they chose, which may lie in its halo. So the
+    tiles of the result overlap, and must be added. That is right only if the op adds too, starting from zero. Any other
+    `select_and_scatter` can be tiled only along the dimensions that have no window.
+    """
+    is_pool_gradient = isinstance(read(op, context.constants, absorb=False), Windowed)
+    factors: dict[FactorName, Factor] = {}
+    for dim, window in enumerate(windows_of(op)):
+        if is_trivial(window):
+            factors[dim] = parallel_factor(window.size, {0: dim, 1: dim}, dim)
+        elif is_pool_gradient:
+            inputs = DimAccess(dim, input_footprint(window))
+            factors[dim] = Factor(window.output, {0: inputs, 1: DimAccess(dim)}, inputs, FactorKind.OVERLAPPING)
+    return ShardingRule(list(op.operands), factors, fills={1: ZERO_FILL}, is_expensive=True, has_windows=True)
 
 
-def _running(operands: list[ir.Value], running: Cumulative, reducer: str) -> ShardingRule:
-    factors = alike(operands, range(operands[0].type.rank))
-    factors[running.axis] = factors[running.axis]._replace(kind=Kind.RUNNING)
-
-    def build(site: LocalOp) -> list[Tensor]:
-        x, shards, loop = site.operands[0], site.shards, site.loops.get(running.axis)
-        if loop is None:
-            return [running.as_cumsum(x, reducer)]
-        y = running.as_cumsum(x.convert(computed_in(x.element_type).to_ir()), reducer)
-        return [running.across(y, reducer, shards.devices, loop.axes, shards.index(loop.axes)).convert(x.element_type)]
-
-    return ShardingRule(operands, factors, build, {0: 1}, is_heavy=True, has_windows=True)
-
-
-def routed(op: ir.OpView, facts: RuleContext) -> ShardingRule:
-    """Of the gradient of a pool. Each shard routes the gradients of its own windows."""
-    windows, is_sum = windows_of(op), isinstance(read(op, facts.constants, absorb=False), Windowed)
-    factors: dict[Hashable, Factor] = {}
-    for axis, w in enumerate(windows):
-        if is_trivial(w):
-            factors[axis] = plain(w.size, {0: axis, 1: axis}, axis)
-        elif is_sum:
-            link = input_footprint(w)
-            factors[axis] = Factor(w.output, {0: (axis, link), 1: (axis, IndexMap())}, (axis, link), Kind.SPREAD)
-    return ShardingRule(list(op.operands), factors, fills={1: None}, is_heavy=True, has_windows=True)
-
-
-def _padding(windows: Sequence[Window]) -> ir.Attribute:
-    return ir.DenseIntElementsAttr.get(np.array([(w.low, w.high) for w in windows], np.int64).reshape(-1, 2))
+def _padding_attribute(windows: Sequence[Window]) -> ir.Attribute:
+    """Return the `padding` attribute of a `reduce_window` with these windows."""
+    padding = np.array([(window.low, window.high) for window in windows], np.int64)
+    return ir.DenseIntElementsAttr.get(padding.reshape(-1, 2))

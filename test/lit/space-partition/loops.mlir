@@ -1,5 +1,8 @@
 // RUN: hlopass-opt %s --split-input-file --space-partition=halo-trips=3 --remarks --verify-diagnostics | FileCheck %s
 
+// The options lanes and halo-trips.
+
+// This is a vmap of a while_loop with a sharded batch. Each device stops on its own, so the condition needs no all-reduce.
 // CHECK-LABEL: @lanes
 // CHECK: stablehlo.while{{.*}} : tensor<2xf32>
 // CHECK-NOT: all_reduce
@@ -8,7 +11,7 @@ sdy.mesh @mesh = <["a"=4]>
 func.func @lanes(%start: tensor<8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}]>}) -> tensor<8xf32> {
   %half = stablehlo.constant dense<0.5> : tensor<8xf32>
   // expected-remark @+2 {{each device's shard}}
-  // expected-remark @+1 {{until its own lanes have finished}}
+  // expected-remark @+1 {{when its own batch elements have finished}}
   %r = stablehlo.while(%x = %start) : tensor<8xf32> cond {
     %lanes = stablehlo.compare GT, %x, %half : (tensor<8xf32>, tensor<8xf32>) -> tensor<8xi1>
     %no = stablehlo.constant dense<false> : tensor<i1>
@@ -26,6 +29,7 @@ func.func @lanes(%start: tensor<8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a
 
 // -----
 
+// The body masks with another predicate than the condition tests, so a trip may change a finished batch element.
 // CHECK-LABEL: @another_mask
 // CHECK-NOT: sdy.manual_computation
 module attributes {mhlo.num_partitions = 4 : i32} {
@@ -49,6 +53,7 @@ func.func @another_mask(%start: tensor<8xf32> {sdy.sharding = #sdy.sharding<@mes
 
 // -----
 
+// The body needs a permute in each trip, so no device may leave early.
 // CHECK-LABEL: @lanes_that_meet
 // CHECK: all_reduce
 module attributes {mhlo.num_partitions = 4 : i32} {
@@ -75,7 +80,7 @@ func.func @lanes_that_meet(%start: tensor<8xf32> {sdy.sharding = #sdy.sharding<@
 
 // -----
 
-// Of five trips, three share a halo of three cells. The two that are left over keep their own.
+// Of five trips, three share a halo of three elements. The two that are left over keep their own.
 // CHECK-LABEL: @deep
 // CHECK: stablehlo.while
 // CHECK: collective_permute{{.*}} -> tensor<3xf32>

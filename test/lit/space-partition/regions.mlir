@@ -1,8 +1,10 @@
 // RUN: hlopass-opt %s --split-input-file --space-partition --remarks --verify-diagnostics | FileCheck %s
 
+// What the regions contain, and what their remarks say is moved.
+
 module attributes {mhlo.num_partitions = 8 : i32} {
 sdy.mesh @mesh = <["a"=4, "b"=2]>
-// A periodic pad is the ring's missing link, and the layer after it reads the padded shard.
+// A periodic pad only adds a pair from the last device to the first to each permute. The layer reads the widened shard.
 // CHECK-LABEL: @main
 // CHECK: sdy.manual_computation
 // CHECK: %[[BEFORE:.+]] = "stablehlo.collective_permute"{{.*}}dense<{{\[}}[6, 0], [0, 2], [2, 4], [4, 6], [7, 1], [1, 3], [3, 5], [5, 7]]>{{.*}} -> tensor<1x1x2xf32>
@@ -26,7 +28,7 @@ func.func @main(%x: tensor<1x32x2xf32> {sdy.sharding = #sdy.sharding<@mesh, [{},
 
 module attributes {mhlo.num_partitions = 8 : i32} {
 sdy.mesh @mesh = <["a"=4, "b"=2]>
-// Two readers share one strip, which is as deep as the further one reaches.
+// Two consumers share one permute, which is as wide as the larger of their two halos.
 // CHECK-LABEL: @main
 // CHECK: "stablehlo.collective_permute"{{.*}} -> tensor<2x5xf32>
 // CHECK-NOT: collective_permute
@@ -44,7 +46,7 @@ func.func @main(%x: tensor<32x5xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}
 
 module attributes {mhlo.num_partitions = 8 : i32} {
 sdy.mesh @mesh = <["a"=4, "b"=2]>
-// Writing the inside is a selection, and the loop keeps its field local. Cells past the end count for no sum.
+// An update of the interior becomes a select, and the loop keeps its field sharded. The sum masks the rows past its end.
 // CHECK-LABEL: @main
 // CHECK: sdy.manual_computation
 // CHECK: stablehlo.while{{.*}} : tensor<i32>, tensor<8x3xf32>
@@ -57,7 +59,7 @@ func.func @main(%x: tensor<32x6xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}
   %0 = stablehlo.constant dense<0> : tensor<i32>
   %1 = stablehlo.constant dense<1> : tensor<i32>
   %3 = stablehlo.constant dense<3> : tensor<i32>
-  // expected-remark @+1 {{only halos are exchanged}}
+  // expected-remark @+1 {{where halos are exchanged and values are reduced across devices}}
   %r:2 = stablehlo.while(%i = %0, %u = %x) : tensor<i32>, tensor<32x6xf32> cond {
     %more = stablehlo.compare LT, %i, %3 : (tensor<i32>, tensor<i32>) -> tensor<i1>
     stablehlo.return %more : tensor<i1>
@@ -107,9 +109,9 @@ sdy.mesh @mesh = <["a"=4, "b"=2]>
 // CHECK-NEXT: stablehlo.fft
 // CHECK: sdy.manual_computation
 func.func @main(%x: tensor<4x32xcomplex<f32>> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"a"}]>}) -> (tensor<4x32xcomplex<f32>> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"a"}]>}) {
-  // expected-remark @+1 {{only halos are exchanged}}
+  // expected-remark @+1 {{where whole shards move between devices}}
   %back = stablehlo.reverse %x, dims = [1] : tensor<4x32xcomplex<f32>>
-  // expected-remark @+1 {{it ends a region of shards: there is no rule for it}}
+  // expected-remark @+1 {{it ends a region of shards: there is no sharding rule for fft}}
   %waves = stablehlo.fft %back, type = FFT, length = [32] : (tensor<4x32xcomplex<f32>>) -> tensor<4x32xcomplex<f32>>
   %y = stablehlo.multiply %waves, %back : tensor<4x32xcomplex<f32>>
   return %y : tensor<4x32xcomplex<f32>>

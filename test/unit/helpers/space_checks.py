@@ -1,4 +1,4 @@
-"""What the tests of space-partition share."""
+"""Helpers for the tests of space-partition: sharded inputs on a 4 x 2 mesh, and checks of values and traffic."""
 
 import jax
 import numpy as np
@@ -11,47 +11,56 @@ from hlopass._check.traffic import totals
 
 
 def placed(x, *spec):
+    """Return `x` sharded by `P(*spec)` on a mesh with the axes "x" (4 devices) and "y" (2 devices)."""
     return jax.device_put(x, NamedSharding(Mesh(np.reshape(jax.devices(), (4, 2)), ("x", "y")), P(*spec)))
 
 
 def field(shape=(32, 16), spec=("x", "y"), dtype="float32", seed=0):
-    """Of small whole numbers."""
+    """Return a sharded array of small random integers, whose sums are exact in any order."""
     return placed(np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype), *spec)
 
 
 def lowered(fn, *args, passes="space-partition", results=None, donates=False, **options):
-    """`results` are the `out_shardings`. With no passes, it is stock's program."""
+    """Lower `fn(*args)` with `passes`. `results` are the `out_shardings`. With `passes=""`, it is stock's program."""
     with hlopass.enable(passes=passes, strict=True, **options):
         return jax.jit(fn, out_shardings=results, donate_argnums=(0,) if donates else ()).lower(*args)
 
 
 def compiled(fn, *args, **options):
+    """Compile `fn(*args)`, with the options of `lowered`."""
     return lowered(fn, *args, **options).compile()
 
 
 def has_region(fn, *args, **options):
+    """Return whether the passes give `fn(*args)` a manual region."""
     return "sdy.manual_computation" in lowered(fn, *args, **options).as_text()
 
 
 def temporaries(executable):
+    """Return the bytes of temporary memory that one device needs."""
     return executable.memory_analysis().temp_size_in_bytes
 
 
 def traffic(executable):
-    """The bytes that a device receives, and how many collectives of each kind bring them."""
+    """Return the bytes that a device receives, and how many collectives of each kind bring them."""
     return totals(transfers_of(executable.runtime_executable()))
 
 
 def assert_right(fn, *args, tolerance=0, **options):
-    """Against the unsharded program. Returns the traffic."""
+    """Assert that the partitioned `fn(*args)` equals the unsharded program, and return its `traffic`.
+
+    `tolerance` is relative to the largest element of each result.
+    """
     executable = compiled(fn, *args, **options)
     results = executable(*args), jax.jit(fn)(*jax.device_get(args))
-    for ours, whole in zip(*map(jax.tree.leaves, results), strict=True):
-        assert (ours.shape, ours.dtype) == (whole.shape, whole.dtype)
-        ours, whole = (np.asarray(x, complex) for x in (ours, whole))
-        np.testing.assert_allclose(ours, whole, rtol=0, atol=tolerance and tolerance * np.abs(whole).max())
+    for ours, unsharded in zip(*map(jax.tree.leaves, results), strict=True):
+        assert (ours.shape, ours.dtype) == (unsharded.shape, unsharded.dtype)
+        expected = np.asarray(unsharded, complex)
+        atol = tolerance * np.abs(expected).max() if tolerance else 0
+        np.testing.assert_allclose(np.asarray(ours, complex), expected, rtol=0, atol=atol)
     return traffic(executable)
 
 
 def reasons(fn, *args):
+    """Return the remarks of space-partition on the ops of `fn(*args)` that it leaves alone."""
     return [row.message for row in hlopass.explain(fn, *args, passes="space-partition").rows if not row.rewritten]

@@ -165,7 +165,7 @@ def lanes(shape=(16, 3), spec=(ALL,), seed=0):
 )
 def test_each_device_ends_its_own_lanes(fn, x):
     assert assert_kept(fn, x)[1]["all-reduce"] <= 1
-    assert any("its own lanes" in row.message for row in hlopass.explain(fn, x).rows)
+    assert any("its own batch elements" in row.message for row in hlopass.explain(fn, x).rows)
 
 
 def masked(goes_on, mask, step):

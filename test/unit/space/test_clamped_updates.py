@@ -14,17 +14,17 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 def test_drawn_updates(seed):
     rng = np.random.default_rng(seed)
     spec = [("x",), ("x", "y"), (("x", "y"),), ("y", "x")][seed % 4]
-    part = [(1, 16), (1, 1), (2, 5), (1, 3)][rng.integers(4)]
-    kind = np.dtype(["int32", "uint32", "int8", "uint8"][rng.integers(4)])
+    update_shape = [(1, 16), (1, 1), (2, 5), (1, 3)][rng.integers(4)]
+    dtype = np.dtype(["int32", "uint32", "int8", "uint8"][rng.integers(4)])
 
     def fn(u, row, column):
-        return lax.dynamic_update_slice(u, jnp.full(part, 9.0), (row, column), allow_negative_indices=False)
+        return lax.dynamic_update_slice(u, jnp.full(update_shape, 9.0), (row, column), allow_negative_indices=False)
 
-    u, start = field(spec=spec, seed=seed), kind.type(0)
+    u, start = field(spec=spec, seed=seed), dtype.type(0)
     assert "stablehlo.clamp" in lowered(fn, u, start, start, passes="update-clamp-starts").as_text()
     executable = compiled(fn, u, start, start, passes="update-clamp-starts")
     for starts in [(32, 16), (100, 3), (-5, -1), *rng.integers(-8, 40, (12, 2))]:
-        row, column = np.array(starts).astype(kind)
+        row, column = np.array(starts).astype(dtype)
         np.testing.assert_array_equal(executable(u, row, column), jax.jit(fn)(np.asarray(u), row, column))
 
 

@@ -1,4 +1,4 @@
-"""Drawn programs on a sharded grid give exactly what the unsharded program gives, and cost no more than stock's.
+"""Randomly drawn programs on a sharded grid give exactly what the unsharded program gives, and cost no more than stock's.
 
 `python -m benchmarks.sharding.drawn` tries a thousand.
 """
@@ -16,7 +16,7 @@ from benchmarks.sharding.drawn.ops import OPS
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 SEEDS = range(int(os.environ.get("HLOPASS_DRAWS", 44)))
-# No op of these reads nearby cells along a sharded dimension.
+# The programs of these seeds have no op that needs a halo.
 WITHOUT_REGION = {9, 29}
 
 

@@ -20,23 +20,28 @@ from hlopass.dialect_utils import find_ops
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-def like(shape, *spec):
+def abstract_field(shape, *spec):
+    """Return a sharded float32 argument with no data, for programs that are only lowered or compiled."""
     return jax.ShapeDtypeStruct(shape, "f", sharding=jax.NamedSharding(mesh_of(), P(*spec)))
 
 
 def stock_and_ours(fn, *args, **options):
+    """Return `fn` compiled without hlopass, and with the default pipeline."""
     return [compiled(fn, *args, passes=passes, **options) for passes in ("", "default")]
 
 
 def remarks(fn, *args):
+    """Return all remarks of the default pipeline, in one string."""
     return " | ".join(row.message for row in hlopass.explain(fn, *args).rows)
 
 
 def heat(u):
+    """Apply a periodic five-point stencil."""
     return u + sum(jnp.roll(u, by, axis) for by in (1, -1) for axis in (0, 1))
 
 
 def doubled(u):
+    """Double the size of dimensions 1 and 2. Stock JAX loses their sharding here."""
     return jax.image.resize(u, (*u.shape[:1], *(2 * size for size in u.shape[1:3]), *u.shape[3:]), "nearest")
 
 
@@ -69,16 +74,16 @@ def test_explain_says_how_to_keep_a_result_sharded_and_that_works():
 @pytest.mark.parametrize("method", ["nearest", "linear"])
 @pytest.mark.parametrize("shape", [(1024, 512), (512, 1024), (256, 256)])
 def test_a_resize_with_a_stated_result_exchanges_only_halos(shape, method):
-    u = like((512, 512), "x", "y")
+    u = abstract_field((512, 512), "x", "y")
     executable = compiled(lambda u: jax.image.resize(u, shape, method), u, passes="default", results=u.sharding)
     assert set(traffic(executable)[1]) <= {"collective-permute"}
 
 
-@pytest.mark.parametrize(("features", "most"), [((4, 32), 1), ((32, 1), 0.2)])
-def test_a_replicated_result_is_gathered_where_it_is_narrowest(features, most):
+@pytest.mark.parametrize(("features", "max_ratio"), [((4, 32), 1), ((32, 1), 0.2)])
+def test_a_replicated_result_is_gathered_where_it_is_narrowest(features, max_ratio):
     args = field((1, 64, 64, features[0]), (None, "x", "y")), field((3, 3, *features), ())
     stock, ours = stock_and_ours(lambda x, kernel: convolve(doubled(x), kernel), *args)
-    assert traffic(ours)[0] <= most * traffic(stock)[0]
+    assert traffic(ours)[0] <= max_ratio * traffic(stock)[0]
     np.testing.assert_array_equal(ours(*args), stock(*args))
 
 
@@ -92,7 +97,7 @@ def test_nothing_is_gathered_twice_for_the_empty_parts_of_a_pad():
 
 
 def test_dead_ops_without_a_rule_get_nothing_gathered():
-    """`jnp.pad` leaves such ops behind, and stock has their operand whole after the resize."""
+    """`jnp.pad` leaves such ops behind, and stock has their operand replicated after the resize."""
 
     def fn(x, kernel):
         return convolve(
@@ -112,13 +117,13 @@ def test_dead_ops_without_a_rule_get_nothing_gathered():
     ],
 )
 def test_a_region_that_would_not_pay_is_not_made(fn, shape, reason):
-    u = like(shape, "x", "y")
+    u = abstract_field(shape, "x", "y")
     assert has_region(fn, u) and not has_region(fn, u, passes="default")
     assert reason in remarks(fn, u)
 
 
 def test_many_small_halos_pay_on_a_larger_grid():
-    assert has_region(ROUTINES["tiny_multigrid"].function, like((1024, 1024), "x", "y"), passes="default")
+    assert has_region(ROUTINES["tiny_multigrid"].function, abstract_field((1024, 1024), "x", "y"), passes="default")
 
 
 @pytest.mark.parametrize("rest", [lambda y: y, jnp.sum])
@@ -134,7 +139,7 @@ def test_a_pad_on_which_xla_aborts_gets_a_region_whatever_it_moves(rest):
 @pytest.mark.parametrize("name", ROUTINES)
 def test_a_routine_program_moves_holds_and_writes_no_more_than_stock(name):
     routine = ROUTINES[name]
-    stock, ours = stock_and_ours(routine.function, like(routine.shape, *routine.spec), donates=True)
+    stock, ours = stock_and_ours(routine.function, abstract_field(routine.shape, *routine.spec), donates=True)
     assert traffic(ours)[0] <= 1.01 * traffic(stock)[0]
     assert temporaries(ours) <= 1.05 * temporaries(stock) + 4096
 
@@ -150,13 +155,13 @@ def test_a_routine_program_moves_holds_and_writes_no_more_than_stock(name):
 def test_a_small_update_stays_in_place(fn):
     u = field((1024, 512))
     executable = compiled(fn, u, donates=True)
-    # To pass over the shard would read and write all of its 256 KiB.
+    # A select over the whole shard would read and write all of its 256 KiB.
     assert has_region(fn, u) and executable.cost_analysis()["flops"] < 256 * 256 / 4
     assert temporaries(executable) < 16 << 10 and "dynamic-update-slice" in executable.as_text()
     assert_right(fn, u)
 
 
-def test_a_field_of_iotas_is_not_computed_again_for_each_reader():
+def test_a_field_of_iotas_is_not_computed_again_for_each_consumer():
     def fn(u):
         made = (lax.broadcasted_iota(int, u.shape, 0) * lax.broadcasted_iota(int, u.shape, 1) % 5).astype(u.dtype)
         for _ in range(5):
@@ -179,7 +184,7 @@ def test_a_field_of_iotas_is_not_computed_again_for_each_reader():
     ],
 )
 def test_no_constant_is_as_long_as_the_grid(fn):
-    module = lowered(fn, like((1 << 22,), ("x", "y"))).as_text()
+    module = lowered(fn, abstract_field((1 << 22,), ("x", "y"))).as_text()
     assert "sdy.manual_computation" in module and len(module) < 20_000
 
 
@@ -189,7 +194,7 @@ def test_noise_is_never_stored_whole(rest, rows):
     def fn(u, key):
         return rest(u[:rows] + jax.random.uniform(key, (rows, 512)), u[:rows]).sum(0)
 
-    args = like((512, 512), "x", "y"), jax.random.key(0, impl="rbg")
+    args = abstract_field((512, 512), "x", "y"), jax.random.key(0, impl="rbg")
     assert has_region(fn, *args) and temporaries(compiled(fn, *args)) < 4 * rows * 512
 
 
@@ -212,7 +217,7 @@ def test_an_array_on_the_host_stays_out_of_regions():
     with hlopass.enable(passes="space-partition", strict=True):
         module = (
             jax.jit(jax.grad(lambda u: layer(layer(u)).sum()))
-            .trace(like((64, 8), "x"))
+            .trace(abstract_field((64, 8), "x"))
             .lower(lowering_platforms=("cuda",))
             .compiler_ir()
         )
@@ -221,16 +226,16 @@ def test_an_array_on_the_host_stays_out_of_regions():
         for op in find_ops(module, stablehlo.CustomCallOp)
         if "pinned_host" in str(op.attributes["mhlo.frontend_attributes"])
     ]
-    readers = {use.owner.name for op in placements for use in op.result.uses}
+    users = {use.owner.name for op in placements for use in op.result.uses}
     assert len(placements) == 2 and find_ops(module, sdy.ManualComputationOp)
-    assert readers <= {"stablehlo.optimization_barrier", "stablehlo.custom_call"}
+    assert users <= {"stablehlo.optimization_barrier", "stablehlo.custom_call"}
 
 
 @pytest.mark.parametrize("passes", ["space-partition", "conv-partition-parallel-dims"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize(("length", "taps", "dilation"), [(16, 9, 1), (30, 3, 1), (29, 4, 3), (43, 38, 1)])
 def test_a_nan_or_an_infinity_reaches_only_the_results_that_read_it(length, taps, dilation, poison, passes):
-    """The shards do not divide the sum over the taps: of a long filter forwards, or of a short one's gradient."""
+    """The devices do not divide the taps that are summed over, in a long filter or in a short filter's gradient."""
     time = placed(np.zeros((1, 1, 8)), None, None, ("x", "y")).sharding
 
     def fn(kernel, x, constrain):
@@ -245,5 +250,5 @@ def test_a_nan_or_an_infinity_reaches_only_the_results_that_read_it(length, taps
     sharded = functools.partial(fn, constrain=lambda x: lax.with_sharding_constraint(x, time))
     assert has_region(sharded, kernel, x, passes=passes)
     results = compiled(sharded, kernel, x, passes=passes)(kernel, x), fn(kernel, x, lambda x: x)
-    for ours, whole in zip(*map(jax.tree.leaves, results), strict=True):
-        np.testing.assert_array_equal(ours, whole)
+    for ours, unsharded in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_array_equal(ours, unsharded)

@@ -15,21 +15,22 @@ pytestmark = pytest.mark.usefixtures("quick_compiles", "no_early_gathers")
 
 @pytest.fixture
 def no_early_gathers(monkeypatch):
-    """A region takes in all that it can, so that no price keeps an op from its guard."""
-    monkeypatch.setattr(blocks, "place_gathers", lambda *_: gather_placement.Gathers())
+    """Make a region take in all that it can, so that no cost estimate keeps an op from meeting its guard."""
+    monkeypatch.setattr(blocks, "place_gathers", lambda *_: gather_placement.GatherPlacement())
 
 
 def shifted(u):
-    """It starts a region, and leaves cells past the end on the last shard."""
+    """Drop three rows. This starts a region, in which the shards have positions outside the tensor."""
     return u[3:]
 
 
 def window(u, start, reducer, taps=3, padding="SAME"):
+    """Reduce a sliding window along dimension 0."""
     return lax.reduce_window(u, start, reducer, (taps, 1), (1, 1), padding)
 
 
 def stacked_starts(u, trips, rows):
-    """A loop leaves some rows of a stack as they were."""
+    """Slice `u` at a start that is read from a stack, of which a loop writes only some rows."""
     stack = lax.fori_loop(
         0, trips, lambda i, s: lax.dynamic_update_index_in_dim(s, jnp.int32([2]), rows(i), 0), jnp.int32([[0]] * 3)
     )
@@ -37,19 +38,27 @@ def stacked_starts(u, trips, rows):
 
 
 def band(is_in, size=32):
+    """Return a constant matrix with ones where `is_in(row, column)` holds."""
     return jnp.where(is_in(jnp.arange(size, dtype="f")[:, None], jnp.arange(size, dtype="f")), 1.0, 0.0)
 
 
+# Each program is named for the trap that it sets. Its argument is a 32 x 16 field that is sharded both ways.
 CASES = {
-    "cells past the end count for no sum": lambda u: (shifted(u) + 1).sum(),
-    "nor do their NaNs": lambda u: (0 / (shifted(u + 5) != 0)).sum(),
-    "nor for a product": lambda u: jnp.where(shifted(u) > 3, -1.0, 1.0).prod(0) + (shifted(u) + 1).T @ (shifted(u) + 1),
-    "nor for a maximum": lambda u: (shifted(-abs(u) - 1) - 1).max(0),
-    "nor for a test of all": lambda u: (shifted(u + 5) > 0).all(0) ^ (shifted(u) > 3).any(0),
-    "a cell that two shards hold counts once": lambda u: (jnp.pad(u, 2, "wrap") + 1).sum(),
-    "and once in a maximum's place": lambda u: jnp.where(jnp.pad(u, 1, "wrap") > 3, -1.0, 1.0).prod(0),
+    "elements past the end are left out of a sum": lambda u: (shifted(u) + 1).sum(),
+    "NaNs past the end are left out of a sum": lambda u: (0 / (shifted(u + 5) != 0)).sum(),
+    "elements past the end are left out of a product": lambda u: (
+        jnp.where(shifted(u) > 3, -1.0, 1.0).prod(0) + (shifted(u) + 1).T @ (shifted(u) + 1)
+    ),
+    "elements past the end are left out of a maximum": lambda u: (shifted(-abs(u) - 1) - 1).max(0),
+    "elements past the end are left out of all and any": lambda u: (
+        (shifted(u + 5) > 0).all(0) ^ (shifted(u) > 3).any(0)
+    ),
+    "an element that two shards hold is added once": lambda u: (jnp.pad(u, 2, "wrap") + 1).sum(),
+    "an element that two shards hold is multiplied once": lambda u: jnp.where(
+        jnp.pad(u, 1, "wrap") > 3, -1.0, 1.0
+    ).prod(0),
     "argmax": lambda u: shifted(u).argmax(0),
-    "a sort along the cut": lambda u: jnp.sort(shifted(u), 0),
+    "a sort along a sharded dimension": lambda u: jnp.sort(shifted(u), 0),
     "padding is the identity": lambda u: window(-abs(u) - 1, -jnp.inf, lax.max),
     "a running sum of a padded field": lambda u: jnp.pad(u, ((2, 2), (0, 0)), "wrap").cumsum(0),
     "a running maximum, backwards": lambda u: lax.cummax(shifted(-abs(u) - 1) - 1, 0, reverse=True),
@@ -84,11 +93,11 @@ CASES = {
     "a band from either side": lambda u: u.T @ band(lambda i, j: i == j + 1) + (band(lambda i, j: i == j + 2) @ u).T,
     "a row for all shards": lambda u: shifted(u) - u[9] * u[:, 11:12][3:],
     "a row written as a column": lambda u: u[:16].at[:, 2].set(u[9]) + shifted(u)[:16],
-    "a loop that turns its field": lambda u: lax.fori_loop(0, 3, lambda _, v: jnp.roll(v, 1, 0).T, u[:16]),
-    "a loop that ends by its field": lambda u: lax.while_loop(
+    "a loop that transposes its field": lambda u: lax.fori_loop(0, 3, lambda _, v: jnp.roll(v, 1, 0).T, u[:16]),
+    "a loop whose condition reads its field": lambda u: lax.while_loop(
         lambda v: abs(v).max() < 50, lambda v: v - jnp.roll(v, 1, 0), u
     ),
-    "two axes on one mesh axis": lambda u: shifted(u)[:, None, 0] * u[None, :, 1],
+    "two dimensions on one mesh axis": lambda u: shifted(u)[:, None, 0] * u[None, :, 1],
     "a term from a branch": lambda u: jnp.pad(
         shifted(u), 1, constant_values=lax.cond(u[0, 0] > 0, lambda: 0.0, lambda: 2.0)
     ),
@@ -125,7 +134,7 @@ def test_a_near_miss(name):
     ],
 )
 def test_a_start_that_could_count_twice_or_an_unknown_reducer_is_left_to_xla(fn):
-    assert ["there is no rule for it" in reason for reason in reasons(fn, field())] == [True]
+    assert ["cannot be split along dimension 0" in reason for reason in reasons(fn, field())] == [True]
 
 
 @pytest.mark.parametrize("reduce", [jnp.max, jnp.min])
@@ -137,7 +146,7 @@ def test_an_extreme_keeps_a_nan_of_any_shard(reduce, row):
 @pytest.mark.parametrize(
     "term",
     [
-        lambda whole, _: jnp.zeros((32, 16)).at[jnp.arange(64) // 2].add(whole.repeat(2, 0)),
+        lambda replicated, _: jnp.zeros((32, 16)).at[jnp.arange(64) // 2].add(replicated.repeat(2, 0)),
         lambda _, other: other[5].sum() + other.ravel().max(),
     ],
 )
@@ -145,7 +154,7 @@ def test_a_part_of_an_op_that_no_halo_touches(term):
     assert_right(lambda u, *rest: jnp.roll(u, 1, 0) + term(*rest), field(), field(spec=(), seed=1), field(seed=2))
 
 
-def test_a_kernel_gradient_reads_no_cell_that_is_not_there():
+def test_a_kernel_gradient_reads_no_element_that_is_not_there():
     def loss(kernel, x):
         return convolve(x[:, 1:] / x[:, 1:], kernel, "SAME").sum()
 
@@ -153,7 +162,7 @@ def test_a_kernel_gradient_reads_no_cell_that_is_not_there():
 
 
 @pytest.mark.parametrize("size", [41, 47, 48])
-def test_halving_takes_the_cell_that_xlas_rounding_takes(size):
+def test_halving_takes_the_element_that_xlas_rounding_takes(size):
     def both(u):
         y, pull = jax.vjp(lambda u: jax.image.resize(u, (2, size), "nearest"), u)
         return pull(y)[0]

@@ -1,4 +1,4 @@
-"""What a device receives, in the programs of the benchmark and in the ways that solvers are written."""
+"""The bytes and the collectives that a device receives, in the benchmark's programs and in typical solvers."""
 
 import functools
 import re
@@ -22,7 +22,7 @@ PERMUTES = {"collective-permute"}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_moves_no_more_than_its_hand_form(name):
+def test_a_program_moves_no_more_than_its_hand_written_shard_map(name):
     program, mesh = PROGRAMS[name], mesh_of()
     arguments = program.arguments(mesh)
     ours, by_hand = (compiled(fn, *arguments, passes="default") for fn in (program.plain(mesh), program.by_hand(mesh)))
@@ -46,16 +46,18 @@ def test_a_shard_is_the_same_among_more_devices(name):
 
 
 def nine_points(u):
+    """Apply a periodic stencil that reads the diagonal neighbours too."""
     return sum((3 * a + b + 5) * jnp.roll(u, (a, b), (0, 1)) for a in (-1, 0, 1) for b in (-1, 0, 1))
 
 
 def five_points(u):
+    """Apply a periodic stencil that reads no diagonal neighbour."""
     return sum(jnp.roll(u, by, axis) for by in (-1, 1) for axis in (0, 1))
 
 
-@pytest.mark.parametrize(("stencil", "cells"), [(five_points, 2 * 8 + 2 * 8), (nine_points, 2 * 8 + 2 * 10)])
-def test_all_readers_share_one_exchange_with_corners_only_if_they_are_read(stencil, cells):
-    assert assert_right(stencil, field()) == (4 * cells, {"collective-permute": 4})
+@pytest.mark.parametrize(("stencil", "elements"), [(five_points, 2 * 8 + 2 * 8), (nine_points, 2 * 8 + 2 * 10)])
+def test_all_consumers_share_one_exchange_with_corners_only_if_they_are_read(stencil, elements):
+    assert assert_right(stencil, field()) == (4 * elements, {"collective-permute": 4})
 
 
 def test_boundary_conditions_move_nothing():
@@ -122,7 +124,7 @@ def test_sharded_weights_are_gathered_and_their_gradients_scattered():
     assert "all-to-all" not in kinds and size < x.nbytes / 4
 
 
-def test_a_field_that_the_program_makes_is_never_whole():
+def test_a_field_that_the_program_makes_is_never_replicated():
     tiles = field().sharding
 
     def solve():
@@ -141,7 +143,7 @@ def test_a_loop_with_an_op_that_has_no_rule_gets_regions_around_it():
 
     fn, u = lambda u: lax.scan(step, u, length=2)[0], field()
     assert assert_right(fn, u, tolerance=1e-6)[1]["collective-permute"] <= 8
-    assert any("it ends a region of shards: there is no rule for it" in reason for reason in reasons(fn, u))
+    assert any("it ends a region of shards: there is no sharding rule for fft" in reason for reason in reasons(fn, u))
 
 
 def test_explicit_axes_work_under_auto_axes():
@@ -167,12 +169,12 @@ def test_a_program_with_only_its_batch_or_features_sharded_is_unchanged():
 
 @pytest.mark.slow
 def test_check_shows_the_traffic_of_each_line_with_trips_counted(capsys):
-    def sweeps(u):
+    def relax(u):
         return lax.fori_loop(0, 5, lambda _, u: u.at[1:-1].set(u[2:] + u[:-2]), u)
 
-    result = hlopass.check(sweeps, placed(np.ones((64, 8), "f"), "x"))
+    result = hlopass.check(relax, placed(np.ones((64, 8), "f"), "x"))
     assert (result.rewritten.traffic.bytes, result.rewritten.traffic.collectives) == (320, {"collective-permute": 10})
     assert result.stock.traffic.bytes > 5 * 320
-    line = sweeps.__code__.co_firstlineno + 1
+    line = relax.__code__.co_firstlineno + 1
     assert re.search(rf"test_traffic.py:{line} .* 0.3 KiB: 10 collective-permute", capsys.readouterr().out)
-    assert "receives" not in str(hlopass.check(sweeps, np.ones((64, 8), "f")))
+    assert "receives" not in str(hlopass.check(relax, np.ones((64, 8), "f")))
