@@ -81,8 +81,9 @@ def partition_block(block: ir.Block, context: ModuleContext, outcome: PartitionO
         outcome.region_cost = outcome.region_cost.plus(communication_cost.count_collectives(regions), runs)
         outcome.has_other_gains |= _has_other_gains(graph)
         outcome.replaced_ops += replaced
+        gathers_outside = rewriter.gathers_operands or gather_cost.bytes > 0
         remark = remarks.on_regions(
-            first_op, regions, moves_whole_shards=rewriter.moves_whole_shards, gathers_outside=gather_cost.bytes > 0
+            first_op, regions, moves_whole_shards=rewriter.moves_whole_shards, gathers_outside=gathers_outside
         )
         outcome.remarks.insert(first_remark, remark)
         outcome.remarks += remarks.on_loops(graph)

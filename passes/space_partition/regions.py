@@ -84,6 +84,8 @@ class RegionRewriter:
         self, context: ModuleContext, graph: BlockGraph, selection: RegionSelection, location: ir.Location
     ) -> None:
         """Prepare to rewrite the block of `graph`. `location` is given to the regions and the ops at their borders."""
+        self.gathers_operands = False
+        """Whether XLA must gather an operand of a region on its way in, as it does for sharded weights."""
         self._context = context
         self._graph = graph
         self._selection = selection
@@ -164,6 +166,9 @@ class RegionRewriter:
             for sharding, size in zip(value.shardings, value.shape, strict=True)
         )
         dimensions = [tiles.axes for tiles in value.tiles]
+        if stock_dimensions := self._context.stock_dimensions(value.value):
+            pairs = zip(stock_dimensions, dimensions, strict=True)
+            self.gathers_operands |= any(stock_axes and not axes for stock_axes, axes in pairs)
         shard_shape = [tiles.size for tiles in value.tiles]
         # A manual region needs sizes that the mesh axes divide.
         padded_shape = [tiles.size * tiles.count for tiles in value.tiles]

@@ -36,7 +36,7 @@ def on_regions(
     """Return the remark on `op` that reports a block's `regions`, and what moves between the devices for them.
 
     `moves_whole_shards` says whether some of their permutes carry more than halos. `gathers_outside` says whether a
-    tensor is gathered just outside the regions, to give it the sharding that it has in stock JAX.
+    tensor is gathered on its way into a region, or on its way out to the sharding that it has in stock JAX.
     """
     names = {short_name(inner) for region in regions for inner in nested_ops(region)}
     movements = []
@@ -59,16 +59,18 @@ def on_regions(
 
 
 def on_rejected_ops(graph: BlockGraph, selection: RegionSelection, context: ModuleContext) -> Iterator[PendingRemark]:
-    """Yield a remark for each rejected op that ends a region, or that would have started one. Others get none."""
+    """Yield a remark for each rejected op that ends a region, would have started one, or calls back to Python."""
     for block_op in graph.ops[:-1]:
         if not block_op.rejection or block_op not in selection.staying:
             continue
         values = [*block_op.xla_results, *(view.source for view in block_op.xla_operands)]
-        ends_region = bool(selection.exits) and not selection.inside.isdisjoint(values)
-        # A callback replicates the tensors around it with or without regions, so its remark is kept in either case.
-        if ends_region and not any(map(is_callback, nested_ops(block_op.op))):
+        # A callback has its sharded tensors gathered with or without regions, so its remark is kept in either case.
+        has_sharded_callback = any(value.is_sharded for value in values) and any(
+            map(is_callback, nested_ops(block_op.op))
+        )
+        if selection.exits and not selection.inside.isdisjoint(values) and not has_sharded_callback:
             yield PendingRemark(block_op.op, f"it ends a region of shards: {block_op.rejection}")
-        elif ends_region or _needs_halo(block_op.op, graph, context):
+        elif has_sharded_callback or _needs_halo(block_op.op, graph, context):
             message = f"it stays with XLA's partitioner: {block_op.rejection}"
             yield PendingRemark(block_op.op, message, needs_regions=False)
 

@@ -18,8 +18,8 @@
 module attributes {mhlo.num_partitions = 4 : i32} {
 sdy.mesh @mesh = <["x"=4]>
 func.func @main(%u: tensor<32xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}]>}) -> tensor<32xf32> {
-  // expected-remark @+1 {{only halos are exchanged}}
   %0 = stablehlo.slice %u [31:32] : (tensor<32xf32>) -> tensor<1xf32>
+  // expected-remark @+1 {{only halos are exchanged}}
   %1 = stablehlo.slice %u [0:31] : (tensor<32xf32>) -> tensor<31xf32>
   %right = stablehlo.concatenate %0, %1, dim = 0 : (tensor<1xf32>, tensor<31xf32>) -> tensor<32xf32>
   %sum = stablehlo.add %u, %right : tensor<32xf32>

@@ -1,4 +1,4 @@
-"""Randomly drawn programs on a sharded grid give exactly what the unsharded program gives, and cost no more than stock's.
+"""Random programs on a sharded grid give exactly what the unsharded program gives, and cost no more than stock's.
 
 `python -m benchmarks.sharding.drawn` tries a thousand.
 """
