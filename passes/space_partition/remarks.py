@@ -65,9 +65,8 @@ def on_rejected_ops(graph: BlockGraph, selection: RegionSelection, context: Modu
             continue
         values = [*block_op.xla_results, *(view.source for view in block_op.xla_operands)]
         # A callback has its sharded tensors gathered with or without regions, so its remark is kept in either case.
-        has_sharded_callback = any(value.is_sharded for value in values) and any(
-            map(is_callback, nested_ops(block_op.op))
-        )
+        touches_shards = any(value.is_sharded for value in values)
+        has_sharded_callback = touches_shards and any(map(is_callback, nested_ops(block_op.op)))
         if selection.exits and not selection.inside.isdisjoint(values) and not has_sharded_callback:
             yield PendingRemark(block_op.op, f"it ends a region of shards: {block_op.rejection}")
         elif has_sharded_callback or _needs_halo(block_op.op, graph, context):
