@@ -14,7 +14,6 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.halo.ranges import IndexMap
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import is_numeric, is_op, short_name
@@ -22,10 +21,11 @@ from hlopass.dialect_utils.sharding.manual_region import REGION_BORDER, MeshCont
 from hlopass.dialect_utils.sharding.mesh import Axes, MeshSharding
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import IndexMap
 from hlopass.passes.collective_pipeline.draft import Draft
 from hlopass.passes.collective_pipeline.sites import GATHER_MARK
 from hlopass.passes.lib.sharding_rules import layout, rule_for
-from hlopass.passes.lib.sharding_rules.rule import NoRule
+from hlopass.passes.lib.sharding_rules.rule import NoRuleError
 
 # These ops only pass their operands on, so any collective belongs to the ops that then read them.
 _FORWARDING_OPS = {"while", "case", "if", "optimization_barrier", "func.call", "composite", "sdy.manual_computation"}
@@ -60,7 +60,7 @@ class CollectivePredictor:
         self._shardings = shardings
         self._gathers: list[OperandGather] = []
 
-    def is_cut(self, value: ir.Value, axis: int | None = None) -> bool:
+    def is_sharded(self, value: ir.Value, axis: int | None = None) -> bool:
         """Return whether `value` is sharded along the dimension `axis`, or along any if that is None."""
         counts = self._shardings.shard_counts(value) or [1] * value.type.rank
         return max(counts, default=1) > 1 if axis is None else counts[axis] > 1
@@ -119,8 +119,8 @@ class CollectivePredictor:
             return
         is_constraint = short_name(op) == "sdy.sharding_constraint"
         try:
-            rule = layout.identity(op.operands[0]) if is_constraint else rule_for(op, self)
-        except NoRule:
+            rule = layout.identity_rule(op.operands[0]) if is_constraint else rule_for(op, self)
+        except NoRuleError:
             return
         if len(rule.operands) != len(operands):
             return

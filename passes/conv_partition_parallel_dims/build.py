@@ -22,16 +22,16 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.dialect_utils.conv.op import build_convolution
 from hlopass.dialect_utils.conv.roles import keep_role
-from hlopass.dialect_utils.halo.exchange import redealt
-from hlopass.dialect_utils.halo.ranges import RequiredRange, TileRange
-from hlopass.dialect_utils.halo.shards import Shards
-from hlopass.dialect_utils.halo.windows import CutTaps, convolve_cut_taps
+from hlopass.dialect_utils.halo.exchange import reshard_dimension
+from hlopass.dialect_utils.halo.shards import CurrentShard
 from hlopass.dialect_utils.ir.copying import copy_ops
 from hlopass.dialect_utils.ir.ops import copy_frontend_attributes
 from hlopass.dialect_utils.sharding.annotations import MHLO_SHARDING
 from hlopass.dialect_utils.sharding.manual_region import DimensionAxes, MeshContext, pad_or_crop_at_border
 from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Axes, count_shards
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.dialect_utils.tiling.ranges import RequiredRange, TileRange
+from hlopass.dialect_utils.tiling.windows import TiledTaps, convolve_tiled_taps
 from hlopass.passes.conv_partition_parallel_dims.plan import INPUT, KERNEL, RESULT, PartitionPlan
 from hlopass.passes.conv_partition_parallel_dims.reversal import erase_if_unused, plan_reversals
 from hlopass.passes.lib.conv.forms.lowerings.base import precision_config
@@ -84,12 +84,12 @@ def build_partitioned_convolution(
             operands["kernel"] = prepare_operand(KERNEL)
         # A halo exchange needs each device's shard index. A sharded iota gives every device its own.
         for tile in plan.halo_dims.values():
-            operands[str(tile.axes)] = Tensor.iota([tile.shards], 0, ir.IntegerType.get_signless(32)), [tile.axes]
+            operands[str(tile.axes)] = Tensor.iota([tile.count], 0, ir.IntegerType.get_signless(32)), [tile.axes]
 
         def body(*arguments: Tensor) -> Tensor:
             """Build the inside of the region, from one device's shards of `operands`."""
             local = dict(zip(operands, arguments, strict=True))
-            shards = Shards(devices, lambda axes: local[str(axes)].reshape(()))
+            shards = CurrentShard(devices, lambda axes: local[str(axes)].reshape(()))
             if constant:
                 copies: dict[ir.Value, ir.Value] = {}
                 copy_ops(constant, copies)
@@ -162,7 +162,7 @@ def _constant_kernel_ops(value: ir.Value) -> list[ir.OpView]:
 
 
 def _convolve_with_halos(
-    op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, kernel: Tensor, shards: Shards
+    op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, kernel: Tensor, shards: CurrentShard
 ) -> Tensor:
     """Exchange halos and convolve. The operands arrive, and the result leaves, as even shards in factored shape."""
 
@@ -174,21 +174,21 @@ def _convolve_with_halos(
 
     # Give each device the inputs that it reads, and the taps that it applies.
     for dim, tile in plan.halo_dims.items():
-        x = redealt(x, axis_of(INPUT, dim), even_shards(INPUT, dim), plan.input_range(dim), shards)
+        x = reshard_dimension(x, axis_of(INPUT, dim), even_shards(INPUT, dim), plan.input_range(dim), shards)
         if dim in plan.tap_sharded_dims:
-            kernel = redealt(kernel, axis_of(KERNEL, dim), even_shards(KERNEL, dim), tile, shards)
+            kernel = reshard_dimension(kernel, axis_of(KERNEL, dim), even_shards(KERNEL, dim), tile, shards)
 
     sharded_taps = {}
     for dim in sorted(plan.halo_dims.keys() & plan.tap_sharded_dims):
         # The kernel has been reversed already.
         window = replace(plan.conv.windows[dim], reversed=False)
-        taps = RequiredRange(plan.halo_dims[dim], range(window.taps), is_once=True)
-        sharded_taps[dim] = CutTaps(window, taps, axis_of(INPUT, dim), axis_of(KERNEL, dim))
-    y = convolve_cut_taps(x, kernel, sharded_taps, functools.partial(_convolve_locally, op, plan), shards)
+        taps = RequiredRange(plan.halo_dims[dim], range(window.taps), owner_only=True)
+        sharded_taps[dim] = TiledTaps(window, taps, axis_of(INPUT, dim), axis_of(KERNEL, dim))
+    y = convolve_tiled_taps(x, kernel, sharded_taps, functools.partial(_convolve_locally, op, plan), shards)
 
     # A device may have computed more outputs than an even shard has, so pass those on to their owners.
     for dim in plan.halo_dims.keys() - plan.tap_sharded_dims:
-        y = redealt(y, axis_of(RESULT, dim), plan.halo_dims[dim], even_shards(RESULT, dim), shards)
+        y = reshard_dimension(y, axis_of(RESULT, dim), plan.halo_dims[dim], even_shards(RESULT, dim), shards)
     return y
 
 

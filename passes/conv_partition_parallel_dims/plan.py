@@ -18,10 +18,10 @@ from functools import cached_property
 
 from hlopass.dialect_utils.conv.convolution import Convolution, Window
 from hlopass.dialect_utils.conv.op import Layout
-from hlopass.dialect_utils.halo.ranges import TileRange
-from hlopass.dialect_utils.halo.windows import local_window, reach
 from hlopass.dialect_utils.sharding.mesh import Axes, Axis, count_shards
 from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
+from hlopass.dialect_utils.tiling.ranges import TileRange
+from hlopass.dialect_utils.tiling.windows import input_footprint, local_window
 from hlopass.passes.lib.conv.problem.factors import Factor, FactoredTensor, Placement, factor_tensors
 from hlopass.passes.lib.conv.problem.task import Precision
 
@@ -81,14 +81,14 @@ class PartitionPlan:
             if dim in self.factor_axes and dim not in self.parallel_dims:
                 of_taps = dim in self.tap_sharded_dims
                 even = TileRange.even(self.factor_axes[dim], window.taps if of_taps else window.output)
-                shard_size = round_up(even.step, reach(window, of_taps).period)
+                shard_size = round_up(even.step, input_footprint(window, of_taps).step_multiple)
                 found[dim] = TileRange(even.axes, shard_size, 0, shard_size)
         return found
 
     def input_range(self, dim: int) -> TileRange:
         """Return the inputs that each shard reads along one of the `halo_dims`, with their halo."""
         of_taps = dim in self.tap_sharded_dims
-        return reach(self.conv.windows[dim], of_taps).span(self.halo_dims[dim])
+        return input_footprint(self.conv.windows[dim], of_taps).tensor_tiles(self.halo_dims[dim])
 
     @cached_property
     def summed_axes(self) -> Axes:

@@ -187,7 +187,7 @@ def sharded_batch(shape=(16, 3), spec=(ALL,), seed=0):
 )
 def test_each_device_ends_a_batched_loop_on_its_own(fn, x):
     assert assert_right_by_default(fn, x)[1]["all-reduce"] <= 1
-    assert any("its own lanes" in row.message for row in hlopass.explain(fn, x).rows)
+    assert any("its own batch elements" in row.message for row in hlopass.explain(fn, x).rows)
 
 
 def masked(goes_on, mask, step):

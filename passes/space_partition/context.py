@@ -1,0 +1,149 @@
+"""`ModuleContext`: the analyses and the state that all blocks of one module share while the pass runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+
+from hlopass.dialect_utils.indexing.band import BandedProductMatcher
+from hlopass.dialect_utils.indexing.bounds import IntervalEvaluator
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.constants import Constants
+from hlopass.dialect_utils.sharding.annotations import AttributeSite
+from hlopass.dialect_utils.sharding.manual_region import DimensionAxes, MeshContext
+from hlopass.dialect_utils.sharding.memory_kinds import host_values
+from hlopass.dialect_utils.sharding.mesh import SDY_SHARDING, Mesh, MeshSharding
+from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
+from hlopass.dialect_utils.sharding.tiles import MAX_LISTED_DEVICES
+from hlopass.passes.lib.conv.target import FusionBarrier
+from hlopass.passes.lib.sharding_rules.rule import NoRuleError
+
+
+class ModuleContext:
+    """The module that is being partitioned, with the shardings that stock JAX would give its values.
+
+    All regions of a module use one mesh. It is the mesh of the first sharded value that `sharding_hint` is asked about.
+
+    No op may be erased while the context is in use. Shardings are cached by value, and a new op could take the erased
+    op's address, and with that its sharding.
+    """
+
+    def __init__(
+        self,
+        module: ir.Module,
+        shardings: ModuleShardings,
+        halo_axes: set[str],
+        fence: FusionBarrier,
+        *,
+        ends_loops_per_device: bool,
+    ) -> None:
+        self.halo_axes = halo_axes
+        """The names of the mesh axes that some halo crosses."""
+        self.fence = fence
+        """The target's way to keep XLA from fusing across a value."""
+        self.ends_loops_per_device = ends_loops_per_device
+        """The pass's option `lanes`."""
+        self.constants = Constants(CallGraph(module))
+        self.evaluator = IntervalEvaluator(self.constants)
+        """The analysis that computes constant indices at compile time."""
+        self.bands = BandedProductMatcher(self.constants)
+        """The analysis that recognises a product with a constant banded matrix."""
+        self.barred_values: set[ir.Value] = set()
+        """The results of rejected ops that cannot enter a region, because their shape or sharding does not allow it."""
+        self.host_values = host_values(module)
+        """The values that are stored in the host's memory."""
+        self._module = module
+        self._shardings = shardings
+        # The mesh stays empty until a sharded value is met.
+        self._mesh = Mesh()
+        self._sharding_cache: dict[ir.Value, MeshSharding | None] = {}
+        self._scratch = ir.Module.create()
+
+    @property
+    def devices(self) -> MeshContext:
+        """The means to build regions and collectives on the regions' mesh."""
+        return MeshContext.for_module(self._module, self._shardings, self._mesh, frozenset())
+
+    @functools.cached_property
+    def unstated_results(self) -> dict[int, MeshSharding]:
+        """The sharding that stock JAX gives each result of `main` that has no `out_shardings`, by index."""
+        main = ir.SymbolTable(self._module.operation)["main"]
+        return {
+            index: sharding
+            for (part, index), sharding in self._shardings.entry_shardings().items()
+            if part == "result" and AttributeSite(main, "result", index).get(SDY_SHARDING) is None
+        }
+
+    def stock_sharding(self, value: ir.Value) -> MeshSharding | None:
+        """Return the sharding that stock JAX gives `value`, or None if it is unknown, as it is for a temporary op."""
+        if value not in self._sharding_cache:
+            self._sharding_cache[value] = self._shardings.on_mesh(value)
+        return self._sharding_cache[value]
+
+    def stock_dimensions(self, value: ir.Value) -> DimensionAxes | None:
+        """Return the mesh axes on each dimension of `value` in stock JAX.
+
+        The result is None if the sharding is unknown, is on another mesh than the regions', or has unreduced axes.
+        """
+        sharding = self.stock_sharding(value)
+        if sharding is None or sharding.mesh not in (Mesh(), self._mesh) or sharding.unreduced:
+            return None
+        return sharding.dimensions
+
+    def exit_dimensions(self, value: ir.Value) -> DimensionAxes | None:
+        """Return the sharding that `value` must get when it leaves a region: stock's, or None if that is in doubt."""
+        return None if self._shardings.may_gain_axes(value) else self.stock_dimensions(value)
+
+    def sharding_hint(self, value: ir.Value, *, must_be_usable: bool = True) -> DimensionAxes | None:
+        """Return stock's mesh axes on each dimension of `value`, for a region to follow, or None if they are unknown.
+
+        A region cannot follow a sharding on another mesh, or one by part of a mesh axis. That raises `NoRuleError` if
+        `must_be_usable`, and otherwise gives None. An unreduced value always raises.
+        """
+        sharding = self.stock_sharding(value)
+        if sharding is None:
+            return None
+        if sharding.unreduced:
+            raise NoRuleError("a value is unreduced")
+        mesh = sharding.mesh
+        axes = [axis for dim_axes in sharding.dimensions for axis in dim_axes]
+        if axes and self._mesh == Mesh() and mesh.size <= MAX_LISTED_DEVICES:
+            self._mesh = mesh
+        if mesh not in (Mesh(), self._mesh):
+            is_too_large = mesh.size > MAX_LISTED_DEVICES
+            problem = (
+                f"the mesh has over {MAX_LISTED_DEVICES} devices" if is_too_large else "a value is on another mesh"
+            )
+        elif any(axis != mesh.axis(axis.name) for axis in axes):
+            problem = "a value is sharded by a part of a mesh axis"
+        else:
+            return sharding.dimensions
+        if must_be_usable:
+            raise NoRuleError(problem)
+        return None
+
+    def new_block(self) -> ir.Block:
+        """Return an empty block outside the module. Unless it is moved into the module, `close` erases it."""
+        function = func.FuncOp("scratch", ([], []), ip=ir.InsertionPoint(self._scratch.body))
+        return function.body.blocks.append()
+
+    @contextlib.contextmanager
+    def temporary_ops(self, op: ir.OpView) -> Iterator[list[ir.OpView]]:
+        """Build ops outside the module that stand in for `op` while it is read, such as those that it decomposes into.
+
+        The list that is yielded holds the new ops after the `with` statement has ended.
+        """
+        built: list[ir.OpView] = []
+        block = self.new_block()
+        with ir.InsertionPoint(block), op.location:
+            yield built
+        built += block.operations
+
+    def close(self) -> None:
+        """Erase all temporary ops. The latest go first, as they may use the results of earlier ones."""
+        for function in reversed(list(self._scratch.body.operations)):
+            function.erase()

@@ -1,0 +1,192 @@
+"""Making the `ControlFlowNode` of a loop, a conditional or an optimization barrier. `reader.py` calls this.
+
+Such an op runs inside a region only if every live op in its bodies can. Otherwise this raises `NoRuleError`, the op
+stays with XLA, and `blocks.py` gives its bodies regions of their own.
+
+A value that enters or leaves the op has one fixed sharding there, which `propagation.boundary_shardings` chooses. So a
+loop's field stays on its shards from trip to trip.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from hlopass.dialect_utils.ir.ops import is_op, short_name, terminator_operands
+from hlopass.dialect_utils.loops.batched import masking_batch_predicate
+from hlopass.passes.lib.sharding_rules.rule import NoRuleError
+from hlopass.passes.space_partition import propagation
+from hlopass.passes.space_partition.deep_halos import DEEP_HALOS
+from hlopass.passes.space_partition.graph import BlockGraph, BlockOp, ControlFlowNode, DimShardings, ShardedValue, View
+from hlopass.passes.space_partition.scope import BlockScope
+
+# The ops that this file reads.
+CONTROL_FLOW_OPS = stablehlo.WhileOp, stablehlo.CaseOp, stablehlo.IfOp, stablehlo.OptimizationBarrierOp
+# A carry that starts replicated takes the sharding that the body gives it, and that may shard another carry in turn. So
+# the body is read again until the shardings settle, but at most this many times.
+_MAX_BODY_READINGS = 3
+
+
+def add_control_flow_node(scope: BlockScope, op: ir.OpView) -> None:
+    """Add the node of `op`, which is one of `CONTROL_FLOW_OPS`, and make it the source of the op's results."""
+    if is_op(op, stablehlo.WhileOp):
+        _add_loop(scope, op)
+    elif is_op(op, stablehlo.OptimizationBarrierOp):
+        passed = [_entering_value(scope, *pair) for pair in zip(op.operands, op.results, strict=True)]
+        _add_node(scope, op, list(op.operands), entering=passed, bodies=[], results=passed)
+    else:
+        _add_conditional(scope, op)
+
+
+def invariant_carries(loop: ir.OpView) -> list[int]:
+    """Return the indices of the carries that the body of `loop` returns unchanged."""
+    body = loop.body.blocks[0]
+    pairs = zip(body.arguments, terminator_operands(body), strict=True)
+    return [index for index, (carry, next_value) in enumerate(pairs) if carry == next_value]
+
+
+def _add_loop(scope: BlockScope, op: ir.OpView) -> None:
+    """Add the node of a `while`. Its invariant carries become values that the bodies capture."""
+    condition_block, body_block = (region.blocks[0] for region in op.regions)
+    initial = list(op.operands)
+    results = list(op.results)
+    next_values = terminator_operands(body_block)
+    invariants = {index: initial[index] for index in invariant_carries(op)}
+    carried = [index for index in range(len(initial)) if index not in invariants]
+
+    shardings = {
+        index: _entering_value(scope, initial[index], results[index], next_values[index]).shardings for index in carried
+    }
+    for reading in range(_MAX_BODY_READINGS):
+        body = scope.read_body(body_block, shardings, invariants)
+        refined = {
+            index: _refine_carry(scope.view(initial[index]), shardings[index], body.view(next_values[index]))
+            for index in carried
+        }
+        if refined == shardings or reading == _MAX_BODY_READINGS - 1:
+            break
+        shardings = refined
+
+    carries = [ShardedValue(results[index], shardings[index]) for index in carried]
+    condition = scope.read_body(condition_block, shardings, invariants)
+    (predicate,) = terminator_operands(condition_block)
+    bodies = [
+        _finish_body(condition, [predicate], [ShardedValue(predicate, ())]),
+        _finish_body(body, [next_values[index] for index in carried], carries),
+    ]
+    node = _add_node(scope, op, [initial[index] for index in carried], entering=carries, bodies=bodies, results=carries)
+    node.has_deep_halos = DEEP_HALOS in op.attributes
+
+    # A `vmap` of a loop runs while any batch element is active, and masks the others. If the batch is sharded, a device
+    # could stop as soon as its own elements have finished.
+    is_active = masking_batch_predicate(op) if scope.context.ends_loops_per_device else None
+    if is_active is not None and condition.is_sharded(is_active):
+        # A batch element that two shards held would count in the condition of only one of them.
+        node.has_sharded_lanes = not any(map(_shards_overlap, carries))
+        node.starts_region |= node.has_sharded_lanes
+
+
+def _shards_overlap(value: ShardedValue) -> bool:
+    """Return whether the shards of `value` must overlap to cover it."""
+    dims = zip(value.shardings, value.shape, strict=True)
+    return any(sharding and size > sharding.covered_size for sharding, size in dims)
+
+
+def _refine_carry(initial: View, current: DimShardings, next_value: View) -> DimShardings:
+    """Return a carry's shardings after one reading of the body, in which it had the shardings `current`.
+
+    A dimension that is sharded in the initial value stays as it is. Any other takes the sharding that the body returns.
+    """
+    from_body = propagation.boundary_shardings(next_value.shardings, next_value.shape, None)
+    return tuple(
+        new if new and not at_start else old
+        for at_start, old, new in zip(initial.shardings, current, from_body, strict=True)
+    )
+
+
+def _add_conditional(scope: BlockScope, op: ir.OpView) -> None:
+    """Add the node of a `case` or an `if`. Each dimension of a result follows the first branch that shards it."""
+    blocks = [region.blocks[0] for region in op.regions]
+    branches = [scope.read_body(block, {}, {}) for block in blocks]
+    branch_outputs = [terminator_operands(block) for block in blocks]
+    results = []
+    for index, result in enumerate(op.results):
+        by_branch = [
+            branch.view(outputs[index]).shardings for branch, outputs in zip(branches, branch_outputs, strict=True)
+        ]
+        shardings = tuple(next(filter(None, of_dim), None) for of_dim in zip(*by_branch, strict=True))
+        hint = scope.context.sharding_hint(result)
+        results.append(ShardedValue(result, propagation.boundary_shardings(shardings, result.type.shape, hint)))
+    bodies = [_finish_body(branch, outputs, results) for branch, outputs in zip(branches, branch_outputs, strict=True)]
+    selector = ShardedValue(op.operands[0], ())
+    _add_node(scope, op, list(op.operands), entering=[selector], bodies=bodies, results=results)
+
+
+def _entering_value(
+    scope: BlockScope, operand: ir.Value, result: ir.Value, next_value: ir.Value | None = None
+) -> ShardedValue:
+    """Return `result` with the shardings that it has inside a loop or a barrier, which it enters as `operand`.
+
+    For a loop's carry, `next_value` is what the body returns for it.
+    """
+    view = scope.view(operand)
+    hint = scope.context.sharding_hint(result, must_be_usable=not any(view.shardings)) if all(view.shape) else None
+    if hint and next_value is not None and is_op(next_value.owner, stablehlo.DynamicUpdateSliceOp):
+        # A `scan` stacks its outputs by writing one row in each trip. That dimension of the stack is not sharded.
+        update_shape = next_value.owner.update.type.shape
+        hint = [axes if size > 1 else () for axes, size in zip(hint, update_shape, strict=True)]
+    return ShardedValue(result, propagation.boundary_shardings(view.shardings, view.shape, hint))
+
+
+def _finish_body(body: BlockScope, outputs: Sequence[ir.Value], targets: Sequence[ShardedValue]) -> BlockGraph:
+    """Record that `body` returns `outputs` sharded as `targets` are, and return its graph.
+
+    An exchange can shift or rebalance shards, and a replicated value can be sliced. A change of mesh axes raises.
+    """
+    graph = body.graph
+    graph.outputs = [(body.view(value), target) for value, target in zip(outputs, targets, strict=True)]
+    for view, target in graph.outputs:
+        propagation.check_distinct_axes(target.shardings)
+        for actual, wanted in zip(view.shardings, target.shardings, strict=True):
+            if actual and (not wanted or wanted.axes != actual.axes):
+                raise NoRuleError("its body changes the sharding of a value")
+    return graph
+
+
+def _add_node(
+    scope: BlockScope,
+    op: ir.OpView,
+    operands: list[ir.Value],
+    *,
+    entering: list[ShardedValue],
+    bodies: list[BlockGraph],
+    results: list[ShardedValue],
+) -> ControlFlowNode:
+    """Add and return the node of `op`, or raise `NoRuleError` if a live op in `bodies` was rejected.
+
+    `entering` has the shardings of `operands` inside the op, and `results` has those of its results. The values that
+    the bodies capture are added to the node's operands.
+    """
+    views = [scope.view(operand) for operand in operands]
+    node = ControlFlowNode(op=op, operands=views, entering=list(entering), operand_count=len(views), bodies=bodies)
+    for body in bodies:
+        outputs = [view for view, _ in body.outputs]
+        used_views = list(outputs)
+        for item in body.live(outputs):
+            if isinstance(item, BlockOp):
+                raise NoRuleError(f"it contains a {short_name(item.op)} that is left to XLA")
+            node.starts_region |= item.starts_region
+            used_views += item.operands
+        node.starts_region |= any(view.moves_elements for view in used_views)
+        for value in dict.fromkeys(view.source for view in used_views):
+            if outer_view := body.captures.get(value):
+                node.operands.append(outer_view)
+                node.entering.append(value)
+    if any(0 in view.shape and view.source.is_sharded for view in node.operands):
+        raise NoRuleError("a tensor is empty")
+    node.results = [ShardedValue(result.value, result.shardings, node) for result in results]
+    scope.add_node(node)
+    scope.bind_results(node)
+    return node
