@@ -18,7 +18,7 @@ from hlopass.passes.lib.manager.runner import PassFailure
 IN_MEMORY = "-"
 
 
-class Position(NamedTuple):
+class SourcePosition(NamedTuple):
     file: str
     line: int = 1
     column: int = 1
@@ -29,7 +29,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnostic:
-    position: Position
+    position: SourcePosition
     severity: str
     message: str
 
@@ -45,18 +45,18 @@ class InputError(ValueError):
         self.diagnostics = diagnostics
 
     @classmethod
-    def at(cls, position: Position, message: str) -> InputError:
+    def at(cls, position: SourcePosition, message: str) -> InputError:
         return cls(Diagnostic(position, "error", message))
 
 
-def frames(location: ir.Location) -> Iterator[Position]:
+def source_frames(location: ir.Location) -> Iterator[SourcePosition]:
     """The places in files that a location holds, innermost call first."""
     pending = [location]
     while pending:
         location = pending.pop()
         if location.typeid == ir.FileLineColLoc.static_typeid:
             place = ir.FileLineColLoc(location)
-            yield Position(place.filename, place.start_line, place.start_col)
+            yield SourcePosition(place.filename, place.start_line, place.start_col)
         elif location.typeid == ir.NameLoc.static_typeid:
             pending.append(ir.NameLoc(location).child_loc)
         elif location.typeid == ir.CallSiteLoc.static_typeid:
@@ -66,13 +66,13 @@ def frames(location: ir.Location) -> Iterator[Position]:
             pending += reversed(ir.FusedLoc(location).locations)
 
 
-def position_of(location: ir.Location, file: str) -> Position:
+def position_of(location: ir.Location, file: str) -> SourcePosition:
     """Where to report `location`, of a module that was read from `file`."""
-    position = next(frames(location), Position(file))
+    position = next(source_frames(location), SourcePosition(file))
     if position.file == IN_MEMORY:
         position = position._replace(file=file)
     # An implicit module, and all that is in bytecode, is at line 0.
-    return position if position.line else Position(position.file)
+    return position if position.line else SourcePosition(position.file)
 
 
 def from_mlir(reported: ir.Diagnostic | ir.DiagnosticInfo, file: str) -> Iterator[Diagnostic]:
@@ -89,7 +89,7 @@ def from_error(error: ir.MLIRError | PassError | PassFailure, file: str) -> list
     reported = cause.error_diagnostics if isinstance(cause, ir.MLIRError) else ()
     diagnostics = [diagnostic for one in reported for diagnostic in from_mlir(one, file)]
     if not diagnostics:
-        return [Diagnostic(Position(file), "error", str(error))]
+        return [Diagnostic(SourcePosition(file), "error", str(error))]
     if isinstance(error, PassFailure):
         first = diagnostics[0]
         diagnostics[0] = Diagnostic(first.position, "error", f"{first.message} (in the pass '{error.pass_name}')")
@@ -109,6 +109,6 @@ def describe_crash(returncode: int, log: str = "") -> str:
     return f"crashed ({how})" + (f": {check[1] or check[2]}" if check else "")
 
 
-def briefly(error: Exception) -> str:
+def summarize_error(error: Exception) -> str:
     """XLA's errors go on with whole modules."""
     return textwrap.shorten(str(error)[:2000], 240, placeholder=" ...") or type(error).__name__

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jax.extend.mlir import ir
 
-from hlopass._diagnostics import InputError, Position
+from hlopass._diagnostics import InputError, SourcePosition
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.manager.pipeline import Step
@@ -49,7 +49,7 @@ class _Dump:
             self.folder = self.folder or self._new_folder(module)
             (self.folder / name).write_text(header + module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
         except OSError as error:
-            raise InputError.at(Position(str(self.root)), f"cannot write the dump: {error.strerror}") from None
+            raise InputError.at(SourcePosition(str(self.root)), f"cannot write the dump: {error.strerror}") from None
 
     def _new_folder(self, module: ir.Module) -> Path:
         attributes = module.operation.attributes

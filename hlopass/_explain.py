@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from hlopass._places import layer_of, source_of
-from hlopass._program import Program
-from hlopass._settings import Keywords, effective_options
-from hlopass._table import Table, show
+from hlopass._locations import layer_of, source_of
+from hlopass._program import TracedProgram
+from hlopass._report import Table, show
+from hlopass._settings import OptionKeywords, effective_options
 from hlopass.dialect_utils.ir.ops import name_of
 from hlopass.passes.lib.manager.options import checked_platform
 from hlopass.passes.lib.manager.run import Remark
@@ -77,15 +77,15 @@ class Explanation(Table):
 
 
 def explain(
-    fn: Callable[..., Any], /, *args: Any, platform: str | None = None, **options: Unpack[Keywords]
+    fn: Callable[..., Any], /, *args: Any, platform: str | None = None, **options: Unpack[OptionKeywords]
 ) -> Explanation:
     """Prints and returns a table of what the passes rewrite in `fn(*args)`, and of what they leave alone and why.
 
     It only lowers `fn`, so the arguments may be `jax.ShapeDtypeStruct`s, and `platform` may name a device that this
     machine lacks. The options are those of `enable`, but a pass that fails always raises.
     """
-    pipeline = Pipeline.of(effective_options(options))
-    lowering = Program("explain", fn, args).lower(None if platform is None else checked_platform(platform))
+    pipeline = Pipeline.from_options(effective_options(options))
+    lowering = TracedProgram("explain", fn, args).lower(None if platform is None else checked_platform(platform))
     _, remarks = lowering.rewritten(pipeline)
     explanation = Explanation(lowering.platforms[0], tuple(map(_row, remarks)), bool(pipeline.steps))
     show(explanation)

@@ -16,10 +16,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
 from jax.extend.mlir import ir
 
-from hlopass._diagnostics import frames
+from hlopass._diagnostics import source_frames
 from hlopass._jax_private import deferred_lowerings, is_eager, lowering, on_loading_executable, trace_state_clean
 from hlopass._rewrite import rewrite
-from hlopass._settings import Keywords, effective_options
+from hlopass._settings import OptionKeywords, effective_options
 from hlopass._support import check_jax
 from hlopass.dialect_utils.ir.ops import LEAVE_ALONE, ops_present
 from hlopass.passes.lib.cpu.runtime import loading
@@ -40,7 +40,7 @@ _thread = threading.local()
 _warned: set[str] = set()
 
 
-def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
+def enable(**options: Unpack[OptionKeywords]) -> AbstractContextManager[None]:
     """Runs the passes on every later lowering in the process.
 
     `with hlopass.enable():` restores the earlier state on exit. `HLOPASS_OPTIONS` overrides the options.
@@ -58,7 +58,7 @@ def enable(**options: Unpack[Keywords]) -> AbstractContextManager[None]:
     """
     check_jax()
     refuse_under_trace("enable")
-    pipeline = Pipeline.of(effective_options(options))
+    pipeline = Pipeline.from_options(effective_options(options))
     with _lock:
         _install()
     return Switch(pipeline if pipeline.steps else None)
@@ -166,7 +166,7 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
         if any(remark.rewritten for remark in remarks):
             loading.expect(result.module)
     except Exception as error:
-        place = next(frames(error.location), None) if isinstance(error, PassError) else None
+        place = next(source_frames(error.location), None) if isinstance(error, PassError) else None
         if pipeline.options.strict:
             if place:
                 error.add_note(f"at {place}")

@@ -11,7 +11,7 @@ from hlopass import _reader
 from hlopass._diagnostics import InputError, from_error
 from hlopass._dump import dump_observers
 from hlopass._hook import state
-from hlopass._settings import Keywords, effective_options
+from hlopass._settings import OptionKeywords, effective_options
 from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.passes.lib.manager.options import checked_platform
 from hlopass.passes.lib.manager.run import PassError, Run
@@ -20,14 +20,14 @@ from hlopass.passes.lib.manager.runner import Pipeline
 _FILE = "<module>"
 
 
-def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpack[Keywords]) -> ir.Module:
+def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpack[OptionKeywords]) -> ir.Module:
     """Returns a rewritten copy of `module`: text, bytecode, a portable artifact or an `ir.Module`.
 
     `platform` is `cpu`, `cuda`, `rocm`, `oneapi` or `tpu`, and the options are those of `enable`. A module that cannot
     be read or is invalid raises `ValueError` with its location. A pass that fails always raises.
     """
     run = Run(checked_platform(platform), effective_options(options))
-    pipeline = Pipeline.of(run.options)
+    pipeline = Pipeline.from_options(run.options)
     try:
         if isinstance(module, ir.Module):
             module.operation.verify()

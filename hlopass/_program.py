@@ -17,7 +17,7 @@ from hlopass.passes.lib.manager.run import CompileContext, Remark
 from hlopass.passes.lib.manager.runner import Pipeline
 
 
-class Program:
+class TracedProgram:
     """The arrays among the arguments are traced. All else is static, so `function` may be jitted or not."""
 
     def __init__(self, caller: str, function: Callable[..., Any], args: Sequence[Any]) -> None:
@@ -35,12 +35,12 @@ class Program:
         call.__name__ = getattr(function, "__name__", caller)
         self.traced = jax.jit(call, keep_unused=True).trace(*self.arrays)
 
-    def lower(self, platform: str | None = None) -> Lowering:
+    def lower(self, platform: str | None = None) -> LoweredProgram:
         with state(None):
-            return Lowering(self.traced.lower(lowering_platforms=None if platform is None else (platform,)))
+            return LoweredProgram(self.traced.lower(lowering_platforms=None if platform is None else (platform,)))
 
 
-class Lowering(LoweredParts):
+class LoweredProgram(LoweredParts):
     def __init__(self, lowered: jax.stages.Lowered) -> None:
         super().__init__(lowered)
         self.module: ir.Module = lowered.compiler_ir()

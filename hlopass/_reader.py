@@ -9,7 +9,7 @@ import re
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from hlopass._diagnostics import IN_MEMORY, Diagnostic, InputError, Position, from_error, from_mlir, position_of
+from hlopass._diagnostics import IN_MEMORY, Diagnostic, InputError, SourcePosition, from_error, from_mlir, position_of
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 
 # XLA cannot compile a larger module: its protocol buffers stop there.
@@ -28,7 +28,7 @@ _BRACKETS = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|//.*|->|[<>]=|(?P<open
 
 def check_size(size: int, file: str) -> None:
     if size > MAX_BYTES:
-        raise InputError.at(Position(file), f"the input is larger than the limit of {MAX_BYTES >> 30} GiB")
+        raise InputError.at(SourcePosition(file), f"the input is larger than the limit of {MAX_BYTES >> 30} GiB")
 
 
 def decode(data: str | bytes, file: str) -> str | bytes:
@@ -44,7 +44,7 @@ def decode(data: str | bytes, file: str) -> str | bytes:
             raise InputError.at(position, "the input is neither UTF-8 text nor MLIR bytecode") from None
     text = data.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
-        raise InputError.at(Position(file), "the input is empty")
+        raise InputError.at(SourcePosition(file), "the input is empty")
     if (at := text.find("\0")) >= 0:
         raise InputError.at(_position(text[:at], file), "the input holds a NUL byte: it is not UTF-8 text")
     return text
@@ -115,7 +115,7 @@ def _parse_bytecode(data: bytes, file: str) -> ir.Module:
         try:
             return stablehlo.deserialize_portable_artifact(ir.Context.current, data)
         except (ValueError, MemoryError):
-            damaged = Diagnostic(Position(file), "error", "the bytecode is damaged")
+            damaged = Diagnostic(SourcePosition(file), "error", "the bytecode is damaged")
             raise InputError(*diagnostics or [damaged]) from None
 
 
@@ -148,6 +148,6 @@ def _name_locations(module: ir.Module, file: str) -> None:
     module.operation.walk(visit)
 
 
-def _position(before: str, file: str) -> Position:
+def _position(before: str, file: str) -> SourcePosition:
     """The position of the character that follows the text `before`."""
-    return Position(file, before.count("\n") + 1, len(before) - before.rfind("\n"))
+    return SourcePosition(file, before.count("\n") + 1, len(before) - before.rfind("\n"))

@@ -26,7 +26,7 @@ TEXT_TYPES: dict[str, Any] = {
 }
 
 
-class Keywords(TypedDict, total=False):
+class OptionKeywords(TypedDict, total=False):
     passes: str | Iterable[str] | None
     skip: str | Iterable[str] | None
     tune: bool

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from hlopass._diagnostics import briefly, describe_crash
+from hlopass._diagnostics import describe_crash, summarize_error
 
 
 class JobFailed(Exception):
@@ -84,5 +84,5 @@ def _serve(pipe: Connection, log: Path) -> None:
             try:
                 result = job()
             except Exception as error:
-                result = JobFailed(f"{type(error).__name__}: {briefly(error)}")
+                result = JobFailed(f"{type(error).__name__}: {summarize_error(error)}")
             pipe.send(result)

@@ -22,8 +22,8 @@ from jax.sharding import PartitionSpec as P
 import hlopass
 from benchmarks.harness.timing import peak_bytes
 from benchmarks.programs import training_loops
-from hlopass._check.census import transfers_of
-from hlopass._check.traffic import totals
+from hlopass._check.hlo_stats import transfers_of
+from hlopass._check.traffic import sum_transfers
 
 DEVICES, TRIPS, BATCH = 8, 24, 64
 AXIS = "d"
@@ -190,7 +190,7 @@ def _report_training(scale: int, seconds: float) -> None:
             executables.append(case.by_hand().lower(*arguments).compile())
         for stock, *others in zip(*(jax.tree.leaves(run(*arguments)) for run in executables), strict=True):
             np.testing.assert_allclose(others, [stock] * 2, atol=1e-4 * np.abs(stock).max())
-        counts = (totals(transfers_of(executable.runtime_executable()))[1] for executable in executables)
+        counts = (sum_transfers(transfers_of(executable.runtime_executable()))[1] for executable in executables)
         stock, ours, by_hand = times = _median_seconds(executables, arguments, seconds)
         cells = (
             " / ".join(str(count["all-reduce"] + count["reduce-scatter"]) for count in counts),

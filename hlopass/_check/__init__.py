@@ -9,19 +9,19 @@ from typing import Any, Unpack
 import jax
 import numpy as np
 
-from hlopass._check.absent import compare_compiled, unchecked
-from hlopass._check.comparison import Comparison, Subject, compare
-from hlopass._check.devices import Device, device_named
-from hlopass._check.hot_spots import with_roles
-from hlopass._diagnostics import briefly
-from hlopass._program import Lowering, Program
-from hlopass._settings import Keywords, effective_options
-from hlopass._table import show
+from hlopass._check.comparison import Comparison, ComparisonInput, compare
+from hlopass._check.compile_only import compare_compiled, unchecked
+from hlopass._check.devices import OfflineDevice, device_named
+from hlopass._check.profile import with_roles
+from hlopass._diagnostics import summarize_error
+from hlopass._program import LoweredProgram, TracedProgram
+from hlopass._report import show
+from hlopass._settings import OptionKeywords, effective_options
 from hlopass.passes.lib.manager.runner import Pipeline
 
 
 def check(
-    fn: Callable[..., Any], /, *args: Any, compile_for: str | None = None, **options: Unpack[Keywords]
+    fn: Callable[..., Any], /, *args: Any, compile_for: str | None = None, **options: Unpack[OptionKeywords]
 ) -> Comparison:
     """Runs `fn(*args)` with stock JAX and with hlopass, and prints and returns the error, time and memory of both.
 
@@ -31,9 +31,9 @@ def check(
     `compile_for` names a device that the machine need not have, such as `"h100"`. Both programs are then compiled
     for it, and their values are checked on CPU.
     """
-    pipeline = Pipeline.of(effective_options(options))
+    pipeline = Pipeline.from_options(effective_options(options))
     device = None if compile_for is None else device_named(compile_for)
-    program = Program("check", fn, args)
+    program = TracedProgram("check", fn, args)
     if device:
         lowering = program.lower(device.platform)
         rewritten = lowering.rewritten(pipeline, is_native=False)[0]
@@ -50,21 +50,23 @@ def check(
     return comparison
 
 
-def _on_cpu(program: Program, pipeline: Pipeline, device: Device) -> Comparison:
+def _on_cpu(program: TracedProgram, pipeline: Pipeline, device: OfflineDevice) -> Comparison:
     """Of the module that JAX lowers for CPU, with the rewrites that the device gets."""
     if program.is_abstract:
         return unchecked("an argument is a jax.ShapeDtypeStruct")
     try:
         lowering = program.lower("cpu")
     except (ValueError, NotImplementedError) as error:
-        return unchecked(briefly(error))
+        return unchecked(summarize_error(error))
     lowering.platforms = (device.platform,)
     return compare(replace(_subject(program, lowering, pipeline, is_native=False), platform="cpu", is_timed=False))
 
 
-def _subject(program: Program, lowering: Lowering, pipeline: Pipeline, is_native: bool = True) -> Subject:
+def _subject(
+    program: TracedProgram, lowering: LoweredProgram, pipeline: Pipeline, is_native: bool = True
+) -> ComparisonInput:
     tokens = [np.zeros(0, bool)] * lowering.token_count
-    return Subject(
+    return ComparisonInput(
         stock=lowering.module,
         rewritten=lowering.rewritten(pipeline, is_native)[0],
         stock_for_cpu=lambda: program.lower("cpu").module,

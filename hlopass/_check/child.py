@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import jax
 
 from hlopass._check.execute import CompileJob
-from hlopass._diagnostics import briefly, describe_crash
+from hlopass._diagnostics import describe_crash, summarize_error
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.runtime.description import TARGET
 
@@ -25,20 +25,20 @@ _STARTING = "hlopass: compiling"
 _Result = TypeVar("_Result")
 
 
-class Failure(NamedTuple):
+class ChildFailure(NamedTuple):
     message: str
     is_fatal: bool = False
     """Whether the job ended the process. Otherwise it raised, or the process never came to it."""
 
 
-def in_child(
+def run_in_child(
     work: Callable[[CompileJob], _Result],
     jobs: Iterable[CompileJob],
     environment: Mapping[str, str],
     most_seconds: int = 0,
-) -> dict[CompileJob, _Result | Failure]:
+) -> dict[CompileJob, _Result | ChildFailure]:
     """What `work`, which must pickle, gives for each job. With `most_seconds`, one that takes longer is ended."""
-    found: dict[CompileJob, _Result | Failure] = {}
+    found: dict[CompileJob, _Result | ChildFailure] = {}
     pending = list(dict.fromkeys(jobs))
     while pending:
         with tempfile.TemporaryDirectory() as folder:
@@ -53,11 +53,11 @@ def in_child(
         before, *logs = child.stderr.decode(errors="replace").split(_STARTING)
         if not logs:
             cause = before.strip().rpartition("\n")[2] or describe_crash(child.returncode)
-            return found | dict.fromkeys(pending, Failure(f"a second process did not start: {cause}"))
+            return found | dict.fromkeys(pending, ChildFailure(f"a second process did not start: {cause}"))
         if pending and child.returncode == -signal.SIGALRM:
-            found[pending.pop(0)] = Failure(f"XLA did not finish compiling in {most_seconds} s", True)
+            found[pending.pop(0)] = ChildFailure(f"XLA did not finish compiling in {most_seconds} s", True)
         elif pending:
-            found[pending.pop(0)] = Failure(f"XLA {describe_crash(child.returncode, logs[-1])}", True)
+            found[pending.pop(0)] = ChildFailure(f"XLA {describe_crash(child.returncode, logs[-1])}", True)
     return found
 
 
@@ -74,7 +74,7 @@ def serve(folder: str) -> None:
         try:
             result = work(job)
         except Exception as error:
-            result = Failure(briefly(error))
+            result = ChildFailure(summarize_error(error))
         signal.alarm(0)
         Path(folder, str(number)).write_bytes(pickle.dumps(result))
     # XLA may crash at exit.

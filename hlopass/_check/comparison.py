@@ -18,17 +18,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 
-from hlopass._check.census import Census
-from hlopass._check.execute import CompileJob, Loaded
-from hlopass._check.hot_spots import HotSpots, Labelled, hot_spots
-from hlopass._check.probe import crashes
+from hlopass._check.accuracy import Difference, Precise, absolute_error, judge
+from hlopass._check.execute import CompileJob, LoadedProgram
+from hlopass._check.hlo_stats import CompiledStats
+from hlopass._check.profile import HotSpots, Labelled, hot_spots
 from hlopass._check.reference import cpu_seconds, may_abort, without_library
 from hlopass._check.traffic import Traffic, TrafficTable
+from hlopass._check.trial_compile import find_crashes
 from hlopass._check.unshard import unsharded
-from hlopass._check.verdict import Difference, Precise, absolute_error, judge
 from hlopass._check.widen import widened
-from hlopass._diagnostics import briefly
-from hlopass._table import Table
+from hlopass._diagnostics import summarize_error
+from hlopass._report import Table
 
 _TIMING_SECONDS = 0.5
 _MOST_TIMED_RUNS = 20
@@ -39,7 +39,7 @@ _LEAST_NUDGED_RUNS, _MOST_NUDGED_RUNS, _NUDGING_SECONDS = 3, 31, 30
 
 
 @dataclass(frozen=True)
-class Subject:
+class ComparisonInput:
     stock: ir.Module
     rewritten: ir.Module
     stock_for_cpu: Callable[[], ir.Module]
@@ -58,7 +58,7 @@ class Outcome:
     seconds: float | None = None
     memory: int | None = None
     problem: str | None = None
-    compiled: Census | None = None
+    compiled: CompiledStats | None = None
     differences: tuple[Difference, ...] = ()
     traffic: Traffic | None = None
 
@@ -112,15 +112,15 @@ class Comparison(Table):
         return [f"{name}: {difference}" for name, outcome in sides for difference in outcome.differences]
 
 
-def compare(subject: Subject) -> Comparison:
+def compare(subject: ComparisonInput) -> Comparison:
     platform, runner = subject.platform, _Runner(subject)
     sides = [Labelled(module) for module in (subject.stock, subject.rewritten)]
-    stock, rewritten = (CompileJob.of(side.module, platform) for side in sides)
+    stock, rewritten = (CompileJob.from_module(side.module, platform) for side in sides)
     module = unsharded(subject.stock) if stock.device_count > 1 else sides[0].module
-    whole = CompileJob.of(module, platform)
+    whole = CompileJob.from_module(module, platform)
     suspects = [job for job in (stock, whole) if job != rewritten and may_abort(module, platform, job.device_count)]
     with _progress("trying whether XLA aborts"):
-        runner.problems |= crashes([stock, rewritten, whole], suspects)
+        runner.problems |= find_crashes([stock, rewritten, whole], suspects)
     with _progress("running the reference"):
         reference = _reference(subject, runner, module)
     with _progress("compiling and running both programs"):
@@ -166,13 +166,13 @@ class _Reference(NamedTuple):
     platform: str = "cpu"
 
 
-def _reference(subject: Subject, runner: _Runner, whole: ir.Module) -> _Reference:
+def _reference(subject: ComparisonInput, runner: _Runner, whole: ir.Module) -> _Reference:
     """The first way of running stock that works."""
 
     def run(words: str, module: ir.Module, platform: str) -> _Reference | None:
         if platform == "cpu":
             _announce(module)
-        job = CompileJob.of(module, platform)
+        job = CompileJob.from_module(module, platform)
         outputs = runner.outputs(job if module is whole else runner.tried(job))
         return None if outputs is None else _Reference(f"stock on {platform}, {words}", outputs, module, platform)
 
@@ -186,11 +186,11 @@ def _reference(subject: Subject, runner: _Runner, whole: ir.Module) -> _Referenc
     try:
         on_cpu = unsharded(subject.stock_for_cpu())
     except (ValueError, NotImplementedError) as error:
-        return _Reference(f"none, as stock runs neither on {platform} nor on cpu: {briefly(error)}")
+        return _Reference(f"none, as stock runs neither on {platform} nor on cpu: {summarize_error(error)}")
     return run("unsharded", on_cpu, "cpu") or nothing
 
 
-def _precise(subject: Subject, runner: _Runner, reference: _Reference) -> Precise | None:
+def _precise(subject: ComparisonInput, runner: _Runner, reference: _Reference) -> Precise | None:
     """None if the program does not run in float64."""
     if reference.module is None or reference.outputs is None:
         return None
@@ -209,10 +209,10 @@ def _precise(subject: Subject, runner: _Runner, reference: _Reference) -> Precis
         wide = _Runner(
             replace(subject, inputs=changed(lambda array: array.astype(complex if array.dtype.kind == "c" else float)))
         )
-        exact = wide.outputs(wide.tried(CompileJob.of(widened(reference.module), reference.platform)))
+        exact = wide.outputs(wide.tried(CompileJob.from_module(widened(reference.module), reference.platform)))
     if not exact:
         return None
-    stock = runner.loaded[CompileJob.of(reference.module, reference.platform)]
+    stock = runner.loaded[CompileJob.from_module(reference.module, reference.platform)]
     errors = list(map(absolute_error, reference.outputs, exact))
     times: list[float] = []
 
@@ -238,26 +238,26 @@ def _announce(module: ir.Module) -> None:
 class _Runner:
     """Runs each job that is safe to run, compiled once, and notes why the others fail."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ComparisonInput) -> None:
         self.subject = subject
         self.problems: dict[CompileJob, str] = {}
-        self.loaded: dict[CompileJob, Loaded] = {}
+        self.loaded: dict[CompileJob, LoadedProgram] = {}
         self._outputs: dict[CompileJob, list[np.ndarray]] = {}
         results = ir.SymbolTable(subject.stock.operation)["main"].type.results
         self.shapes = [kind.shape if isinstance(kind, ir.RankedTensorType) else None for kind in results]
 
     def tried(self, job: CompileJob) -> CompileJob:
         if job not in self.problems:
-            self.problems |= crashes([job])
+            self.problems |= find_crashes([job])
         return job
 
     def outputs(self, job: CompileJob) -> list[np.ndarray] | None:
         if job not in self.problems and job not in self._outputs:
             try:
-                self.loaded[job] = Loaded(job.compile(self.subject.host_callbacks), self.subject.inputs)
+                self.loaded[job] = LoadedProgram(job.compile(self.subject.host_callbacks), self.subject.inputs)
                 self._outputs[job] = self.loaded[job].outputs(self.shapes)
             except (jax.errors.JaxRuntimeError, ValueError, ir.MLIRError) as error:
-                self.problems[job] = f"cannot run: {briefly(error)}"
+                self.problems[job] = f"cannot run: {summarize_error(error)}"
         return self._outputs.get(job)
 
     def times(self, jobs: Sequence[CompileJob]) -> dict[CompileJob, float]:

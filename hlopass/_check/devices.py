@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 
 from jax.experimental import topologies
 
-from hlopass._check.census import Census, census_of
-from hlopass._check.child import Failure, in_child
+from hlopass._check.child import ChildFailure, run_in_child
 from hlopass._check.execute import CompileJob
+from hlopass._check.hlo_stats import CompiledStats, compiled_stats_of
 from hlopass.passes.lib.manager.syntax import suggestion
 
 _MOST_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Device:
+class OfflineDevice:
     name: str
 
     platform: ClassVar[str]
@@ -35,12 +35,12 @@ class Device:
 
     def compile(
         self, jobs: Iterable[CompileJob], most_seconds: int = _MOST_SECONDS
-    ) -> dict[CompileJob, Census | Failure]:
-        return in_child(self._census, jobs, self._ENVIRONMENT, most_seconds)
+    ) -> dict[CompileJob, CompiledStats | ChildFailure]:
+        return run_in_child(self._census, jobs, self._ENVIRONMENT, most_seconds)
 
-    def _census(self, job: CompileJob) -> Census:
+    def _census(self, job: CompileJob) -> CompiledStats:
         devices = self._describe(job.device_count)[: job.device_count]
-        return census_of(devices[0].client.compile(*job.arguments_for(devices)), self.platform)
+        return compiled_stats_of(devices[0].client.compile(*job.arguments_for(devices)), self.platform)
 
     def _describe(self, count: int) -> Sequence[Any]:
         """At least `count` devices, which can compile and cannot run."""
@@ -48,7 +48,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class _Gpu(Device):
+class _Gpu(OfflineDevice):
     data_sheet: str
     """XLA's GpuTargetConfigProto, as text."""
 
@@ -81,10 +81,10 @@ gpu_device_info {
 }
 """
 
-DEVICES: dict[str, Device] = {device.name: device for device in [_Gpu("h100", _H100_SXM)]}
+DEVICES: dict[str, OfflineDevice] = {device.name: device for device in [_Gpu("h100", _H100_SXM)]}
 
 
-def device_named(name: str) -> Device:
+def device_named(name: str) -> OfflineDevice:
     """Raises `ValueError` for an unknown name, and `ImportError` if the compiler is missing."""
     if (device := DEVICES.get(str(name).lower())) is None:
         hint = suggestion(str(name), DEVICES) or f"; choose one of {', '.join(DEVICES)}"

@@ -14,7 +14,7 @@ from jax.extend import backend
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
-from hlopass._check.census import Transfer, transfers_of
+from hlopass._check.hlo_stats import Transfer, transfers_of
 from hlopass._jax_private import DeviceList, GSPMDSharding
 from hlopass._reader import device_count
 
@@ -31,7 +31,7 @@ class CompileJob:
     free_outputs: tuple[bool, ...]
 
     @classmethod
-    def of(cls, module: ir.Module, platform: str) -> CompileJob:
+    def from_module(cls, module: ir.Module, platform: str) -> CompileJob:
         main = ir.SymbolTable(module.operation)["main"]
         stream = io.BytesIO()
         module.operation.write_bytecode(stream)
@@ -54,7 +54,7 @@ class CompileJob:
         return ir.Module.parse(self.bytecode, make_ir_context()), DeviceList(tuple(devices)), options
 
 
-class Loaded:
+class LoadedProgram:
     """A compiled module, with its inputs on the devices."""
 
     def __init__(self, executable: Any, inputs: Sequence[np.ndarray]) -> None:
@@ -62,8 +62,8 @@ class Loaded:
         self._host_inputs = inputs
         self.memory: int = executable.get_compiled_memory_stats().temp_size_in_bytes
 
-    def on(self, inputs: Sequence[np.ndarray]) -> Loaded:
-        return Loaded(self._executable, inputs)
+    def on(self, inputs: Sequence[np.ndarray]) -> LoadedProgram:
+        return LoadedProgram(self._executable, inputs)
 
     def instructions(self) -> list[Any]:
         computations = self._executable.hlo_modules()[0].make_nonfusion_computations()

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from hlopass._check.census import Transfer
-from hlopass._check.hot_spots import Labelled
-from hlopass._table import Table
+from hlopass._check.hlo_stats import Transfer
+from hlopass._check.profile import Labelled
+from hlopass._report import Table
 
 _ROWS = 12
 
@@ -28,13 +28,15 @@ class Traffic:
         for transfer in transfers:
             source, _, op = labelled.spot(transfer.labels)
             sources.setdefault(source or op, []).append(transfer)
-        return Traffic(*totals(transfers), {source: Traffic(*totals(its)) for source, its in sources.items()})
+        return Traffic(
+            *sum_transfers(transfers), {source: Traffic(*sum_transfers(its)) for source, its in sources.items()}
+        )
 
     def __str__(self) -> str:
         return f"{self.bytes / 1024:,.1f} KiB: {listed(self.collectives)}" if self.collectives else "nothing"
 
 
-def totals(transfers: Iterable[Transfer]) -> tuple[int, Counter[str]]:
+def sum_transfers(transfers: Iterable[Transfer]) -> tuple[int, Counter[str]]:
     size, counts = 0, Counter[str]()
     for transfer in transfers:
         size += transfer.bytes * transfer.times

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import jax
 
 from hlopass._check.devices import DEVICES, device_named
-from hlopass._diagnostics import InputError, Position
+from hlopass._diagnostics import InputError, SourcePosition
 from hlopass._settings import TEXT_TYPES, make_options
 from hlopass.passes.lib.cpu.machine import WIDTHS
 from hlopass.passes.lib.manager.options import Options, checked_platform
@@ -111,7 +111,7 @@ def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
         raise ValueError(f"unknown pass or flag '{error.name}'{suggestion(error.name, known)}") from None
 
 
-def destiny_of(arguments: argparse.Namespace) -> CompileContext:
+def compile_context_of(arguments: argparse.Namespace) -> CompileContext:
     if arguments.vector_bits not in (None, *WIDTHS):
         raise ValueError(f"--vector-bits must be 128, 256 or 512, not {arguments.vector_bits}")
     if arguments.vector_bits and not arguments.kernels:
@@ -205,7 +205,7 @@ def _load_plugin(path: str) -> None:
     name = f"hlopass_plugin_{Path(path).stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
-        raise InputError.at(Position(path), "a pass plugin must be a Python file")
+        raise InputError.at(SourcePosition(path), "a pass plugin must be a Python file")
     sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(sys.modules[name])
@@ -213,4 +213,4 @@ def _load_plugin(path: str) -> None:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         message = f"cannot load the pass plugin: {type(error).__name__}: {error}"
-        raise InputError.at(Position(path, line or 1), message) from None
+        raise InputError.at(SourcePosition(path, line or 1), message) from None

@@ -14,9 +14,9 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func
 from jax.interpreters.mlir import dtype_to_ir_type
 
-from hlopass._check.absent import compare_compiled
-from hlopass._check.comparison import Subject, compare
-from hlopass._check.devices import Device
+from hlopass._check.comparison import ComparisonInput, compare
+from hlopass._check.compile_only import compare_compiled
+from hlopass._check.devices import OfflineDevice
 from hlopass._diagnostics import Diagnostic, position_of
 from hlopass.dialect_utils.ir.modules import copy_module
 
@@ -33,7 +33,7 @@ def prepare_devices() -> None:
 
 
 def check_functions(
-    before: ir.Module, after: ir.Module, platform: str, file: str, device: Device | None = None
+    before: ir.Module, after: ir.Module, platform: str, file: str, device: OfflineDevice | None = None
 ) -> Iterator[Diagnostic]:
     """Prints a comparison for each public function, and yields an error for each that fails it."""
     if device or platform not in backend.backends():
@@ -52,7 +52,9 @@ def check_functions(
             continue
         names = [f"result {index}" for index in range(len(function.type.results))]
         stock, rewritten = _entered_at(before, name), _entered_at(after, name)
-        comparison = compare(Subject(stock, rewritten, lambda: stock, platform, inputs, names, is_timed=not device))  # noqa: B023
+        comparison = compare(
+            ComparisonInput(stock, rewritten, lambda: stock, platform, inputs, names, is_timed=not device)
+        )  # noqa: B023
         if device:
             comparison = compare_compiled(device, stock, rewritten, comparison)
         print(f"@{name}\n{comparison}\n", file=sys.stderr)

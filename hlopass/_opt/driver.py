@@ -16,13 +16,13 @@ from jax.interpreters.mlir import make_ir_context
 
 from hlopass import _reader
 from hlopass._check.devices import device_named
-from hlopass._diagnostics import Diagnostic, InputError, Position, from_error, from_mlir, from_remark
+from hlopass._diagnostics import Diagnostic, InputError, SourcePosition, from_error, from_mlir, from_remark
 from hlopass._dump import dump_observers
-from hlopass._opt.arguments import destiny_of, parse_arguments, resolve_arguments
+from hlopass._opt.arguments import compile_context_of, parse_arguments, resolve_arguments
 from hlopass._opt.checking import check_functions, prepare_devices
 from hlopass._opt.expectations import mismatches
 from hlopass._opt.isolation import reading_deadline, run_isolated
-from hlopass._opt.printing import Printer, Timer
+from hlopass._opt.printing import ModulePrinter, PassTimer
 from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.dialect_utils.sharding.picture import draw_shardings
 from hlopass.passes.lib.manager.run import PassError, Run
@@ -61,11 +61,11 @@ class _Invocation:
         if self.checks:
             prepare_devices()
         self.platform, options = resolve_arguments(arguments)
-        self.pipeline, self.destiny = Pipeline.of(options), destiny_of(arguments)
+        self.pipeline, self.destiny = Pipeline.from_options(options), compile_context_of(arguments)
         self.arguments = arguments
         self.file = file
-        self.printer = Printer(arguments)
-        self.timer = Timer()
+        self.printer = ModulePrinter(arguments)
+        self.timer = PassTimer()
 
     def run(self) -> int:
         source = _reader.decode(self._read(), self.file)
@@ -99,7 +99,7 @@ class _Invocation:
             with open(self.file, "rb") as stream:
                 return stream.read(_reader.MAX_BYTES + 1)
         except OSError as error:
-            raise InputError.at(Position(self.file), f"cannot read the input: {error.strerror}") from None
+            raise InputError.at(SourcePosition(self.file), f"cannot read the input: {error.strerror}") from None
 
     def _transform(self, source: str | bytes, diagnostics: list[Diagnostic]) -> bytes:
         """The output for one input, empty if it fails."""
@@ -161,4 +161,4 @@ def _write_whole(path: str, data: bytes) -> None:
                 shutil.copymode(target, draft)
             os.replace(draft, target)
     except OSError as error:
-        raise InputError.at(Position(path), f"cannot write the output: {error.strerror}") from None
+        raise InputError.at(SourcePosition(path), f"cannot write the output: {error.strerror}") from None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from hlopass._diagnostics import Diagnostic, InputError, Position
+from hlopass._diagnostics import Diagnostic, InputError, SourcePosition
 
 _EXPECTATION = re.compile(
     r"expected-(?P<severity>error|warning|remark|note)(?P<regex>-re)? *"
@@ -16,7 +16,7 @@ _EXPECTATION = re.compile(
 
 @dataclass(frozen=True)
 class _Expectation:
-    written_at: Position
+    written_at: SourcePosition
     line: int | None
     severity: str
     text: str
@@ -53,7 +53,7 @@ def _expectations(text: str, file: str) -> Iterator[_Expectation]:
     lines = enumerate(text.split("\n"), start=1)
     comments = {number: comment for number, line in lines if (comment := _EXPECTATION.search(line))}
     for number, comment in comments.items():
-        written_at = Position(file, number, comment.start() + 1)
+        written_at = SourcePosition(file, number, comment.start() + 1)
         line: int | None
         if comment["where"] == "unknown":
             line = None

@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from hlopass._diagnostics import InputError, Position, describe_crash
+from hlopass._diagnostics import InputError, SourcePosition, describe_crash
 
 _CHILD = "hlopass-opt"
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -43,9 +43,9 @@ def run_isolated(job: Callable[[], int], file: str) -> int:
     if -status in (signal.SIGPIPE, signal.SIGINT, signal.SIGTERM):
         return 128 - status
     if status == -signal.SIGPROF:
-        raise InputError.at(Position(file), "the bytecode is damaged: reading it does not end")
+        raise InputError.at(SourcePosition(file), "the bytecode is damaged: reading it does not end")
     if status < 0:
-        raise InputError.at(Position(file), f"MLIR {describe_crash(status)} on this input, which may be damaged")
+        raise InputError.at(SourcePosition(file), f"MLIR {describe_crash(status)} on this input, which may be damaged")
     return status
 
 

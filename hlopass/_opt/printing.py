@@ -16,7 +16,7 @@ from jax.extend.mlir import ir
 from hlopass.passes.lib.manager.pipeline import Step
 
 
-class Printer:
+class ModulePrinter:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
 
@@ -48,7 +48,7 @@ class Printer:
         return text.rstrip("\n") + "\n"
 
 
-class Timer:
+class PassTimer:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = collections.defaultdict(float)
 

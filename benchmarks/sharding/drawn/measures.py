@@ -11,8 +11,8 @@ import numpy as np
 
 import hlopass
 from benchmarks.sharding.drawn.graphs import DEVICES, Program, draw_program
-from hlopass._check.census import transfers_of
-from hlopass._check.traffic import totals
+from hlopass._check.hlo_stats import transfers_of
+from hlopass._check.traffic import sum_transfers
 
 MOST_RATIO = 1.5
 # Smaller amounts are counted as this much, so that a few scalars beside none are no regression.
@@ -45,7 +45,7 @@ def measure(program: Program, options: dict[str, Any] | None, expected: list[np.
         executable = lowered.compile()
     arguments = [jax.device_put(x, shape.sharding) for x, shape in zip(program.arguments, shapes, strict=True)]
     results = jax.tree.leaves(executable(*arguments))
-    moved, counts = totals(transfers_of(executable.runtime_executable()))
+    moved, counts = sum_transfers(transfers_of(executable.runtime_executable()))
     return Measures(
         all(map(_agrees, results, expected)),
         zlib.crc32(b"".join(np.nan_to_num(np.asarray(y) + 0.0, nan=0.5).tobytes() for y in results)),

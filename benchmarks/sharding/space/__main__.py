@@ -21,11 +21,11 @@ import hlopass
 from benchmarks.harness.timing import settle_allocator, shortest_times
 from benchmarks.sharding.space.programs import PROGRAMS, USUAL_MESH, Program, mesh_of
 from benchmarks.sharding.space.routine import ROUTINES
-from hlopass._check.census import transfers_of
-from hlopass._check.child import Failure
+from hlopass._check.child import ChildFailure
 from hlopass._check.devices import device_named
 from hlopass._check.execute import CompileJob
-from hlopass._check.traffic import totals
+from hlopass._check.hlo_stats import transfers_of
+from hlopass._check.traffic import sum_transfers
 
 MESHES = USUAL_MESH, (8, 8), (16, 16)
 
@@ -40,7 +40,7 @@ def _lowered(program: Program, platform: str) -> list[Any]:
 
 
 def _traffic(executable: Any) -> tuple[int, Any]:
-    return totals(transfers_of(executable.runtime_executable()))
+    return sum_transfers(transfers_of(executable.runtime_executable()))
 
 
 def _row(name: str, columns: Iterable[tuple[Sequence[Any], str]]) -> None:
@@ -109,11 +109,12 @@ def _compiled_for(names: list[str], device_name: str) -> None:
     print("Each cell: stock JAX / hlopass / by hand.\n\n| Program | KiB received | Temporary KiB |\n|---|---|---|")
     for name in names:
         jobs = [
-            CompileJob.of(each.compiler_ir(), device.platform) for each in _lowered(PROGRAMS[name], device.platform)
+            CompileJob.from_module(each.compiler_ir(), device.platform)
+            for each in _lowered(PROGRAMS[name], device.platform)
         ]
         results = device.compile(jobs)
-        found = [None if isinstance(results[job], Failure) else results[job] for job in jobs]
-        figures["Bytes"].append([census and totals(census.transfers)[0] / 1024 for census in found])
+        found = [None if isinstance(results[job], ChildFailure) else results[job] for job in jobs]
+        figures["Bytes"].append([census and sum_transfers(census.transfers)[0] / 1024 for census in found])
         figures["Memory"].append([census and census.memory / 1024 for census in found])
         _row(name, [(rows[-1], ",.0f") for rows in figures.values()])
     _summary(figures)

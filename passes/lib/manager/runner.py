@@ -37,7 +37,7 @@ class Pipeline:
     steps: tuple[Step, ...]
 
     @classmethod
-    def of(cls, options: Options) -> Pipeline:
+    def from_options(cls, options: Options) -> Pipeline:
         return cls(options, resolve_pipeline(options))
 
     @property

@@ -4,8 +4,8 @@ import os
 import random
 import re
 
-import door_passes  # noqa: F401
 import pytest
+import sine_passes  # noqa: F401
 from jax.interpreters.mlir import make_ir_context
 from test_opt import SINES, portable_artifact
 

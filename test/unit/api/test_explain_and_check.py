@@ -3,11 +3,11 @@ import math
 import os
 import sys
 
-import door_passes  # noqa: F401
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sine_passes  # noqa: F401
 from jax.extend.mlir.dialects import stablehlo
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -15,11 +15,11 @@ from jax.sharding import PartitionSpec as P
 import hlopass
 from benchmarks.programs.layer import GPU_LAYERS, Layer
 from hlopass._check import comparison as comparing
+from hlopass._check.accuracy import relative_error
 from hlopass._check.execute import CompileJob
-from hlopass._check.hot_spots import Labelled
-from hlopass._check.probe import crashes
+from hlopass._check.profile import Labelled
+from hlopass._check.trial_compile import find_crashes
 from hlopass._check.unshard import unsharded
-from hlopass._check.verdict import relative_error
 from hlopass.dialect_utils import apply_patterns
 
 X = np.arange(1, 9, dtype=np.float32)
@@ -185,7 +185,7 @@ def with_constraint(x):
 @pytest.mark.parametrize(("function", "devices"), [(with_constraint, 1), (with_manual_region, 4)])
 def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_probe):
     x = jax.device_put(X, NamedSharding(MESH, P("d")))
-    job = CompileJob.of(unsharded(jax.jit(function).lower(x).compiler_ir()), "cpu")
+    job = CompileJob.from_module(unsharded(jax.jit(function).lower(x).compiler_ir()), "cpu")
     assert job.device_count == devices
     assert "f32[8]" in job.compile().hlo_modules()[0].to_string().partition("\n")[0].partition("->")[0]
     comparison = hlopass.check(function, x)
@@ -196,11 +196,11 @@ def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_p
 def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypatch):
     stock = jax.jit(lambda x: x * 2).lower(X).compiler_ir()
     rewritten = jax.jit(lambda x: x + x).lower(X).compiler_ir()
-    aborting = CompileJob.of(Labelled(stock).module, "cuda")
+    aborting = CompileJob.from_module(Labelled(stock).module, "cuda")
     monkeypatch.setattr(comparing, "crashes", lambda jobs, *_: {job: "XLA crashed" for job in jobs if job == aborting})
     cpu = jax.extend.backend.get_backend("cpu")
     monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
-    comparison = comparing.compare(comparing.Subject(stock, rewritten, lambda: stock, "cuda", [X], ["result"]))
+    comparison = comparing.compare(comparing.ComparisonInput(stock, rewritten, lambda: stock, "cuda", [X], ["result"]))
     assert (comparison.ok, comparison.stock.problem) == (True, "XLA crashed")
     assert comparison.reference == "stock on cpu, unsharded"
 
@@ -211,15 +211,15 @@ def test_the_probe_goes_on_after_a_crash():
         def __reduce__(self):
             return eval, ("__import__('types').SimpleNamespace(compile=__import__('os').abort, **%r)" % vars(self),)  # noqa: UP031
 
-    good = CompileJob.of(jax.jit(jnp.cos).lower(X).compiler_ir(), "cpu")
+    good = CompileJob.from_module(jax.jit(jnp.cos).lower(X).compiler_ir(), "cpu")
     bad = Aborting(b"", "cpu", 1, (), ())
     unreadable = CompileJob(b"no module", "cpu", 1, (), ())
-    assert crashes([good, bad, unreadable]) == {bad: "XLA crashed (Aborted)"}
+    assert find_crashes([good, bad, unreadable]) == {bad: "XLA crashed (Aborted)"}
 
 
 def test_a_suspect_is_not_run_when_the_trial_cannot_open_the_device():
-    suspect, other = (CompileJob.of(jax.jit(fn).lower(X).compiler_ir(), "cuda") for fn in (jnp.cos, jnp.sin))
-    (problem,) = (found := crashes([suspect, other], [suspect])).values()
+    suspect, other = (CompileJob.from_module(jax.jit(fn).lower(X).compiler_ir(), "cuda") for fn in (jnp.cos, jnp.sin))
+    (problem,) = (found := find_crashes([suspect, other], [suspect])).values()
     assert suspect in found and problem.startswith("not run, as XLA may abort on it") and "cuda" in problem
 
 
@@ -242,14 +242,14 @@ def test_a_gpus_reference_for_a_4d_gradient_stays_on_the_device(gpu_that_aborts)
     layer = Layer(1, (4, 5, 3, 6), (3,) * 4, (2, 3))
     stock = jax.jit(layer.step).lower(*layer.shapes()).compiler_ir()
     ours, inputs = hlopass.optimize(stock, platform="cuda"), jax.device_get(layer.arguments())
-    comparison = comparing.compare(comparing.Subject(stock, ours, unlowerable, "cuda", inputs, "yxk"))
+    comparison = comparing.compare(comparing.ComparisonInput(stock, ours, unlowerable, "cuda", inputs, "yxk"))
     assert comparison and comparison.stock.problem == "abort" and "with loop nests" in comparison.reference
 
 
 def test_a_program_that_cpu_cannot_lower_has_no_reference(gpu_that_aborts):
     stock, ours = (jax.jit(fn).lower(X).compiler_ir() for fn in (lambda x: x * 2, lambda x: x + x))
-    gpu_that_aborts.append(CompileJob.of(Labelled(stock).module, "cuda"))
-    comparison = comparing.compare(comparing.Subject(stock, ours, unlowerable, "cuda", [X], ["result"]))
+    gpu_that_aborts.append(CompileJob.from_module(Labelled(stock).module, "cuda"))
+    comparison = comparing.compare(comparing.ComparisonInput(stock, ours, unlowerable, "cuda", [X], ["result"]))
     assert not comparison and comparison.reference.endswith("Only interpret mode is supported on CPU backend.")
 
 
@@ -293,7 +293,7 @@ def test_a_shard_has_the_role_of_its_layer(spec, groups):
 
 
 def test_the_profile_has_a_row_for_each_gradient(monkeypatch):
-    monkeypatch.setattr("hlopass._check.hot_spots._ROWS", 100)
+    monkeypatch.setattr("hlopass._check.profile._ROWS", 100)
 
     def loss(x, kernel, weights):
         return jnp.square(Layer(8, (32, 32), (3, 3), (32, 32)).forward(x, kernel) @ weights).sum()

@@ -5,11 +5,11 @@ import sys
 import threading
 import warnings
 
-import door_passes
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sine_passes
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.mlir.dialects import stablehlo
 from jax.sharding import Mesh, NamedSharding
@@ -109,7 +109,7 @@ def test_threads_keep_their_own_options_and_leave_none_behind():
 
 
 def test_registering_a_pass_again_serves_no_stale_executable():
-    for body, expected in [(door_passes.sine_to_negate, -X), (door_passes.sine_to_multiple, 2 * X)]:
+    for body, expected in [(sine_passes.sine_to_negate, -X), (sine_passes.sine_to_multiple, 2 * X)]:
         hlopass.register_pass("edited")(body)
         with hlopass.enable(passes="edited", strict=True):
             close(sine(X), expected)
@@ -117,7 +117,7 @@ def test_registering_a_pass_again_serves_no_stale_executable():
 
 def test_the_persistent_cache_tells_on_from_off(tmp_path):
     script = f"""
-import os, door_passes, hlopass, jax
+import os, sine_passes, hlopass, jax
 
 jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -128,7 +128,7 @@ for on in (False, True, False, True):
     print(sum("sin" in name and "cache" in name for name in os.listdir({str(tmp_path)!r})))
 """
     output = subprocess.check_output(
-        [sys.executable, "-c", script], text=True, cwd=os.path.dirname(door_passes.__file__)
+        [sys.executable, "-c", script], text=True, cwd=os.path.dirname(sine_passes.__file__)
     )
     assert output.split() == ["0.84", "1", "-1.0", "2", "0.84", "2", "-1.0", "2"]
 

@@ -5,8 +5,8 @@ import shlex
 import subprocess
 import sys
 
-import door_passes  # noqa: F401
 import pytest
+import sine_passes  # noqa: F401
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context

@@ -4,10 +4,10 @@ import os
 import shlex
 from typing import Literal
 
-import door_passes
 import jax
 import numpy as np
 import pytest
+import sine_passes
 
 import hlopass
 from hlopass._settings import effective_options
@@ -116,7 +116,7 @@ def test_an_unchanged_script_runs_with_an_installed_plugin(command, tmp_path):
     metadata = tmp_path / "site" / "sines-1.dist-info"
     metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: sines\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[hlopass.passes]\nsines = door_passes\n")
+    (metadata / "entry_points.txt").write_text("[hlopass.passes]\nsines = sine_passes\n")
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "neighbour.py").write_text("X = 2.0")
     (tmp_path / "work" / "script.py").write_text(
@@ -125,6 +125,6 @@ def test_an_unchanged_script_runs_with_an_installed_plugin(command, tmp_path):
     result = command(
         *["python", "-m", "hlopass", "work/script.py", "-m", "--help"],
         HLOPASS_OPTIONS="passes=sine-to-negate strict",
-        PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), os.path.dirname(door_passes.__file__)]),
+        PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), os.path.dirname(sine_passes.__file__)]),
     )
     assert result == (3, b"__main__ work/script.py -m --help -2.0\n", "")

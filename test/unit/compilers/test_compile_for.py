@@ -1,10 +1,10 @@
 """`check(compile_for=...)` and `--compile-for`."""
 
-import door_passes  # noqa: F401
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sine_passes  # noqa: F401
 from compilers import compiled, needs
 from conv_checks import execute, whole_numbers
 
@@ -12,8 +12,8 @@ import hlopass
 from benchmarks.programs.layer import GPU_LAYERS, Layer
 from benchmarks.sharding import loops
 from hlopass._check import devices
-from hlopass._check.census import LOOP_NEST
 from hlopass._check.execute import CompileJob
+from hlopass._check.hlo_stats import LOOP_NEST
 from hlopass._check.reference import without_library
 
 pytestmark = pytest.mark.slow
@@ -91,7 +91,7 @@ def test_the_reference_without_the_library_compiles_where_stock_cannot():
         1: jax.jit(integers.forward).lower(*integers.shapes()[:2]),
     }
     jobs = {
-        count: CompileJob.of(without_library(program.compiler_ir(), "cuda"), "cuda")
+        count: CompileJob.from_module(without_library(program.compiler_ir(), "cuda"), "cuda")
         for count, program in lowered.items()
     }
     for count, census in compiled("h100", jobs).items():

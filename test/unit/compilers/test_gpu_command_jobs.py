@@ -7,7 +7,7 @@ from jax.interpreters.mlir import make_ir_context
 
 from benchmarks.gpu import jobs
 from benchmarks.gpu.measures import JaxStep, Op
-from hlopass._check.child import Failure
+from hlopass._check.child import ChildFailure
 from hlopass._check.execute import CompileJob
 from hlopass.passes.lib.targets import target_for
 
@@ -26,6 +26,6 @@ def test_only_stocks_4d_steps_fail_to_compile(part, tmp_path):
         elif isinstance(job.measure, JaxStep):
             modules[name] = job.measure.lowered().compiler_ir()
             aborting |= {name} if job.system == jobs.STOCK and job.measure.work.rank > 3 else set()
-    found = compiled("h100", {name: CompileJob.of(module, "cuda") for name, module in modules.items()})
-    failures = {name: result for name, result in found.items() if isinstance(result, Failure)}
+    found = compiled("h100", {name: CompileJob.from_module(module, "cuda") for name, module in modules.items()})
+    failures = {name: result for name, result in found.items() if isinstance(result, ChildFailure)}
     assert set(failures) <= aborting and len(found) > 40, failures

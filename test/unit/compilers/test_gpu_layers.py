@@ -17,8 +17,8 @@ from jax.interpreters.mlir import make_ir_context
 from benchmarks.cpu import windows
 from benchmarks.programs.draws import draw_layer, tasks_of
 from benchmarks.programs.layer import GPU_LAYERS, OPS, Layer
-from hlopass._check.census import LONG_WINDOW, LOOP_NEST
 from hlopass._check.execute import CompileJob
+from hlopass._check.hlo_stats import LONG_WINDOW, LOOP_NEST
 from hlopass.passes.lib.conv.search.tuning import module as timed_module
 from hlopass.passes.lib.manager.options import Options
 from hlopass.passes.lib.targets import target_for
@@ -75,7 +75,7 @@ def test_ops_with_any_attributes_compile_and_leave_no_loop_nest():
     for number in range(28):
         conv, layout = reference.draw(rng, number % 7)
         text = module_text(conv, layout, TYPES[number % len(TYPES)])
-        jobs[text] = CompileJob.of(rewrite(text, "cuda")[0], "cuda")
+        jobs[text] = CompileJob.from_module(rewrite(text, "cuda")[0], "cuda")
     for text, census in compiled("h100", jobs).items():
         assert hasattr(census, "routines") and not census.routines[LOOP_NEST], (text, census)
 
@@ -84,7 +84,7 @@ def test_the_routes_are_those_that_the_target_expects():
     rng, jobs, expected = np.random.default_rng(3), {}, {}
     for number in range(30):
         conv, layout = reference.draw(rng, 1 + number % 3)
-        jobs[conv] = CompileJob.of(ir.Module.parse(module_text(conv, layout), make_ir_context()), "cuda")
+        jobs[conv] = CompileJob.from_module(ir.Module.parse(module_text(conv, layout), make_ir_context()), "cuda")
         expected[conv] = route(conv, layout.batch_grouped)
     for name, layer in GPU_LAYERS.items():
         for op, task in enumerate(tasks_of(layer, "cuda") if layer.rank <= 3 else ()):
@@ -191,6 +191,6 @@ def test_windowed_ops_compile_as_they_are():
 def test_the_original_that_is_timed_takes_stocks_routine(layer):
     cuda, tasks = target_for("cuda"), tasks_of(layer, "cuda")
     modules = [ir.Module.parse(timed_module.module_text(task, cuda, None), make_ir_context()) for task in tasks]
-    timed = compiled("h100", {op: CompileJob.of(module, "cuda") for op, module in enumerate(modules)})
+    timed = compiled("h100", {op: CompileJob.from_module(module, "cuda") for op, module in enumerate(modules)})
     stock = compiled("h100", {op: job("h100", *op_of(layer, op)) for op in range(3)})
     assert [outcome.routines for outcome in timed.values()] == [outcome.routines for outcome in stock.values()]

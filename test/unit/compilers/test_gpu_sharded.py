@@ -8,8 +8,8 @@ from benchmarks.programs.sharded_convolutions import WORKLOADS
 from benchmarks.sharding import loops
 from benchmarks.sharding.space.programs import PROGRAMS, mesh_of
 from benchmarks.sharding.space.routine import ROUTINES
-from hlopass._check.census import LONG_WINDOW, LOOP_NEST
-from hlopass._check.traffic import totals
+from hlopass._check.hlo_stats import LONG_WINDOW, LOOP_NEST
+from hlopass._check.traffic import sum_transfers
 
 pytestmark = [needs("h100"), pytest.mark.slow]
 
@@ -37,7 +37,7 @@ def test_programs_with_sharded_space_move_no_more_than_their_hand_forms(half):
     }
     results = compiled("h100", jobs)
     for name in names:
-        (size, kinds), (by_hand, _) = (totals(results[name, is_ours].transfers) for is_ours in (True, False))
+        (size, kinds), (by_hand, _) = (sum_transfers(results[name, is_ours].transfers) for is_ours in (True, False))
         assert 0 < size <= 1.02 * by_hand and set(kinds) <= {"collective-permute", "all-reduce"}, name
         assert not results[name, True].routines[LOOP_NEST], name
 
@@ -65,5 +65,5 @@ def test_training_loops_have_no_more_sums_than_they_need():
     cases = list(training_loops.cases())
     results = compiled("h100", {case.name: job("h100", case.plain, *case.arguments(), strict=True) for case in cases})
     for case in cases:
-        counts = totals(results[case.name].transfers)[1]
+        counts = sum_transfers(results[case.name].transfers)[1]
         assert counts["all-reduce"] + counts["reduce-scatter"] <= case.sums, case.name

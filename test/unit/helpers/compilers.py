@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import hlopass
-from hlopass._check.child import Failure
+from hlopass._check.child import ChildFailure
 from hlopass._check.devices import DEVICES
 from hlopass._check.execute import CompileJob
 
@@ -21,7 +21,7 @@ def job(device, fn, *args, **options):
     platform = DEVICES[device].platform
     with hlopass.enable(**options) if options else contextlib.nullcontext(), jax.enable_x64(_is_wide(args)):
         traced = (fn if hasattr(fn, "trace") else jax.jit(fn)).trace(*args)
-        return CompileJob.of(traced.lower(lowering_platforms=(platform,)).compiler_ir(), platform)
+        return CompileJob.from_module(traced.lower(lowering_platforms=(platform,)).compiler_ir(), platform)
 
 
 def compiled(device, jobs):
@@ -34,8 +34,8 @@ def stock_and_ours(device, programs, **options):
     """For a dict of (function, *arguments), a dict of pairs. Ours must compile; stock's is None if it does not."""
     stock = compiled(device, {name: job(device, *program) for name, program in programs.items()})
     ours = compiled(device, {name: job(device, *program, strict=True, **options) for name, program in programs.items()})
-    assert not {name: result for name, result in ours.items() if isinstance(result, Failure)}
-    return {name: (None if isinstance(stock[name], Failure) else stock[name], ours[name]) for name in programs}
+    assert not {name: result for name, result in ours.items() if isinstance(result, ChildFailure)}
+    return {name: (None if isinstance(stock[name], ChildFailure) else stock[name], ours[name]) for name in programs}
 
 
 def _is_wide(args):

@@ -57,7 +57,7 @@ def rewrite(text, platform, destiny=None, **options):
         ir.Module.parse(text, make_ir_context()),
         Run(platform, Options(**options), _context=destiny or CompileContext()),
     )
-    Pipeline.of(run.options).run(module, run)
+    Pipeline.from_options(run.options).run(module, run)
     return module, [remark.message for remark in run.remarks if remark.rewritten]
 
 

@@ -27,7 +27,7 @@ def assert_values_kept(fn, *args, edit=None, signs=False, kernels=True, **option
         ir.Module.parse(text, make_ir_context()),
         Run("cpu", Options(**options), _context=CompileContext(kernels)),
     )
-    Pipeline.of(run.options).for_jax(1).run(module, run)
+    Pipeline.from_options(run.options).for_jax(1).run(module, run)
     for ours, stock in zip(_results(module, args), _results(text, args), strict=True):
         np.testing.assert_array_equal(ours, stock, strict=True)
         if signs:

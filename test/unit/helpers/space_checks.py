@@ -6,8 +6,8 @@ from jax import P
 from jax.sharding import Mesh, NamedSharding
 
 import hlopass
-from hlopass._check.census import transfers_of
-from hlopass._check.traffic import totals
+from hlopass._check.hlo_stats import transfers_of
+from hlopass._check.traffic import sum_transfers
 
 
 def placed(x, *spec):
@@ -39,7 +39,7 @@ def temporaries(executable):
 
 def traffic(executable):
     """The bytes that a device receives, and how many collectives of each kind bring them."""
-    return totals(transfers_of(executable.runtime_executable()))
+    return sum_transfers(transfers_of(executable.runtime_executable()))
 
 
 def assert_right(fn, *args, tolerance=0, **options):

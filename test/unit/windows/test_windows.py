@@ -118,7 +118,7 @@ def test_a_scatter_with_a_padding_attribute_stays(is_native):
       return %y : tensor<9x8x20xf32>
     }"""
     module = hlopass.optimize(text, platform="cpu", passes="")
-    Pipeline.of(Options()).run(module, Run("cpu", _context=CompileContext(is_native)))
+    Pipeline.from_options(Options()).run(module, Run("cpu", _context=CompileContext(is_native)))
     assert "select_and_scatter" in str(module)
     np.testing.assert_array_equal(execute(module, x, dy), execute(text, x, dy))
 

@@ -33,7 +33,7 @@ class Transfer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Census:
+class CompiledStats:
     """The counters count each op once, wherever it stands."""
 
     memory: int
@@ -47,7 +47,7 @@ class Census:
     transfers: tuple[Transfer, ...] = ()
 
 
-def census_of(executable: Any, platform: str) -> Census:
+def compiled_stats_of(executable: Any, platform: str) -> CompiledStats:
     module = _Module(executable.hlo_modules()[0])
     routines, outside, inside = Counter[str](), Counter[str](), Counter[str]()
     for op, in_loop, fusion in module.walk(module.entry):
@@ -57,7 +57,7 @@ def census_of(executable: Any, platform: str) -> Census:
             routines[routine] += 1
     memory = executable.get_compiled_memory_stats().temp_size_in_bytes
     transfers = tuple(module.transfers(module.entry, 1))
-    return Census(memory, routines, outside, inside, module.kernels(module.entry), transfers)
+    return CompiledStats(memory, routines, outside, inside, module.kernels(module.entry), transfers)
 
 
 def transfers_of(executable: Any) -> tuple[Transfer, ...]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from jax.extend.mlir import ir
 
-from hlopass._check.census import Census
-from hlopass._check.child import Failure
+from hlopass._check.child import ChildFailure
 from hlopass._check.comparison import Comparison, Outcome
-from hlopass._check.devices import Device
+from hlopass._check.devices import OfflineDevice
 from hlopass._check.execute import CompileJob
-from hlopass._check.hot_spots import Labelled
+from hlopass._check.hlo_stats import CompiledStats
+from hlopass._check.profile import Labelled
 from hlopass._check.traffic import Traffic, listed
 
 
@@ -25,7 +25,7 @@ class CompiledComparison(Comparison):
     _HEADER = ("", "stock", "hlopass")
 
     def _cells(self) -> list[Sequence[str]]:
-        rows: dict[str, Callable[[Census], str]] = {
+        rows: dict[str, Callable[[CompiledStats], str]] = {
             "temporary memory": lambda census: f"{census.memory / 2**20:.2f} MiB",
             "kernels launched": lambda census: str(census.kernels),
             "routines": lambda census: listed(census.routines),
@@ -52,14 +52,16 @@ class CompiledComparison(Comparison):
         )
 
 
-def compare_compiled(device: Device, stock: ir.Module, rewritten: ir.Module, values: Comparison) -> CompiledComparison:
+def compare_compiled(
+    device: OfflineDevice, stock: ir.Module, rewritten: ir.Module, values: Comparison
+) -> CompiledComparison:
     """`values` is the comparison of the same two programs on CPU."""
     sides = Labelled(stock), Labelled(rewritten)
-    jobs = [CompileJob.of(side.module, device.platform) for side in sides]
+    jobs = [CompileJob.from_module(side.module, device.platform) for side in sides]
     results = device.compile(jobs)
 
     def outcome(job: CompileJob, labelled: Labelled, on_cpu: Outcome) -> Outcome:
-        if isinstance(result := results[job], Failure):
+        if isinstance(result := results[job], ChildFailure):
             return Outcome(
                 on_cpu.error, problem=result.message if result.is_fatal else f"cannot compile: {result.message}"
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jax.extend.mlir import ir
 
-from hlopass._diagnostics import frames
+from hlopass._diagnostics import source_frames
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 # What JAX puts in a name for its own transformations and control flow.
@@ -18,7 +18,7 @@ _NOT_A_LAYER = re.compile(r"\b(jit|pjit)\([^()]*\)|\w+\(|\)|\b(while|body|cond|b
 
 def source_of(location: ir.Location) -> str:
     """The innermost line of the user's own code: the one that calls a library's layer, not one inside the layer."""
-    places = list(frames(location))
+    places = list(source_frames(location))
     users_places = [place for place in places if _LIBRARY_FOLDERS.isdisjoint(Path(place.file).parts)]
     if not places:
         return "unknown"

@@ -14,11 +14,11 @@ import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from hlopass._check.census import labels_of
-from hlopass._check.execute import Loaded
-from hlopass._diagnostics import frames
-from hlopass._places import layer_of, source_of
-from hlopass._table import Table
+from hlopass._check.execute import LoadedProgram
+from hlopass._check.hlo_stats import labels_of
+from hlopass._diagnostics import source_frames
+from hlopass._locations import layer_of, source_of
+from hlopass._report import Table
 from hlopass.dialect_utils.conv.words import role_of
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.modules import copy_module
@@ -69,7 +69,7 @@ class Labelled:
     def spot(self, labels: Sequence[str]) -> Spot:
         return _spot([self._locations[int(label)] for label in labels])
 
-    def time_spent(self, loaded: Loaded) -> Mapping[Spot, float]:
+    def time_spent(self, loaded: LoadedProgram) -> Mapping[Spot, float]:
         """Seconds, on all devices together. Empty if the profiler is in use, or has nothing to say."""
         labels = {
             instruction.name: _labels(instruction)
@@ -97,13 +97,13 @@ def _spot(locations: Sequence[ir.Location]) -> Spot:
         return Spot("", "", "added by XLA")
     name = "/".join(map(name_of, locations))
     # The ops inside one of JAX's own functions have no line.
-    place = next((location for location in reversed(locations) if any(frames(location))), locations[-1])
+    place = next((location for location in reversed(locations) if any(source_frames(location))), locations[-1])
     op, _, role = name.rpartition("/")[2].partition(_ROLE_MARK)
     direction = role if role.endswith("gradient") else "backward"
     return Spot(source_of(place), layer_of(name), op + f", {direction}" * ("transpose(" in name))
 
 
-def _profile(loaded: Loaded) -> Mapping[str, float]:
+def _profile(loaded: LoadedProgram) -> Mapping[str, float]:
     runs: dict[str, list[tuple[float, float]]] = defaultdict(list)
     ends: dict[str, list[float]] = defaultdict(list)
     options = jax.profiler.ProfileOptions()
