@@ -30,7 +30,7 @@ except _support.UnsupportedJaxError:
 
 else:
     from hlopass import dialect_utils
-    from hlopass._check import check
+    from hlopass._check.api import check
     from hlopass._explain import explain
     from hlopass._hook import disable, enable, leave_alone
     from hlopass._optimize import optimize

@@ -1,4 +1,8 @@
-"""Errors and remarks with their place in the source: `file:line:col: error: cause`."""
+"""Format errors and remarks as a compiler does: `file:line:col: error: cause`.
+
+`hlopass-opt` and `optimize` convert what MLIR and the passes report into `Diagnostic`s. The last two functions describe
+the failures of XLA in one line, for `check` and the benchmarks.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,8 @@ IN_MEMORY = "-"
 
 
 class SourcePosition(NamedTuple):
+    """A place in a file. A fault that has no place of its own is reported at 1:1."""
+
     file: str
     line: int = 1
     column: int = 1
@@ -29,8 +35,11 @@ class SourcePosition(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """One message about a place in a file."""
+
     position: SourcePosition
     severity: str
+    """`error`, `warning`, `remark` or `note`."""
     message: str
 
     def __str__(self) -> str:
@@ -38,7 +47,7 @@ class Diagnostic:
 
 
 class InputError(ValueError):
-    """A module cannot be read, or is invalid."""
+    """A file cannot be read or written, or the module in it is invalid. The message has a line for each diagnostic."""
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__("\n".join(map(str, diagnostics)))
@@ -46,11 +55,12 @@ class InputError(ValueError):
 
     @classmethod
     def at(cls, position: SourcePosition, message: str) -> InputError:
+        """Build an error with a single diagnostic."""
         return cls(Diagnostic(position, "error", message))
 
 
 def source_frames(location: ir.Location) -> Iterator[SourcePosition]:
-    """The places in files that a location holds, innermost call first."""
+    """Yield the places in files that a location holds, innermost call first."""
     pending = [location]
     while pending:
         location = pending.pop()
@@ -67,15 +77,16 @@ def source_frames(location: ir.Location) -> Iterator[SourcePosition]:
 
 
 def position_of(location: ir.Location, file: str) -> SourcePosition:
-    """Where to report `location`, of a module that was read from `file`."""
+    """Return where to report `location`, which belongs to a module that was read from `file`."""
     position = next(source_frames(location), SourcePosition(file))
     if position.file == IN_MEMORY:
         position = position._replace(file=file)
-    # An implicit module, and all that is in bytecode, is at line 0.
+    # An implicit module, and everything in bytecode, is at line 0.
     return position if position.line else SourcePosition(position.file)
 
 
 def from_mlir(reported: ir.Diagnostic | ir.DiagnosticInfo, file: str) -> Iterator[Diagnostic]:
+    """Convert a diagnostic of MLIR's and its notes, without the notes that dump the op or list the dialects."""
     yield Diagnostic(position_of(reported.location, file), reported.severity.name.lower(), reported.message.strip())
     for note in reported.notes:
         if not note.message.startswith(("see current operation", "Available dialects")):
@@ -83,32 +94,48 @@ def from_mlir(reported: ir.Diagnostic | ir.DiagnosticInfo, file: str) -> Iterato
 
 
 def from_error(error: ir.MLIRError | PassError | PassFailure, file: str) -> list[Diagnostic]:
+    """Convert an exception from parsing `file`, or from running passes on it, into at least one diagnostic."""
     if isinstance(error, PassError):
         return [Diagnostic(position_of(error.location, file), "error", str(error))]
-    cause = error.__cause__ if isinstance(error, PassFailure) else error
-    reported = cause.error_diagnostics if isinstance(cause, ir.MLIRError) else ()
-    diagnostics = [diagnostic for one in reported for diagnostic in from_mlir(one, file)]
-    if not diagnostics:
-        return [Diagnostic(SourcePosition(file), "error", str(error))]
     if isinstance(error, PassFailure):
-        first = diagnostics[0]
-        diagnostics[0] = Diagnostic(first.position, "error", f"{first.message} (in the pass '{error.pass_name}')")
+        return _from_pass_failure(error, file)
+    return _mlir_diagnostics(error, file) or [Diagnostic(SourcePosition(file), "error", str(error))]
+
+
+def _from_pass_failure(failure: PassFailure, file: str) -> list[Diagnostic]:
+    """Report a failed pass at the op that MLIR complains of, if it does, and otherwise at the line of the pass."""
+    in_pass = SourcePosition(*failure.source_line) if failure.source_line else None
+    diagnostics = _mlir_diagnostics(failure.__cause__, file)
+    if not diagnostics:
+        return [Diagnostic(in_pass or SourcePosition(file), "error", failure.description)]
+    first, *others = diagnostics
+    diagnostics = [Diagnostic(first.position, "error", f"{first.message} (in the pass '{failure.pass_name}')"), *others]
+    if in_pass:
+        diagnostics.append(Diagnostic(in_pass, "note", f"the pass '{failure.pass_name}' is here"))
     return diagnostics
 
 
+def _mlir_diagnostics(error: BaseException | None, file: str) -> list[Diagnostic]:
+    """Return the diagnostics that an `MLIRError` carries. Any other exception has none."""
+    reported = error.error_diagnostics if isinstance(error, ir.MLIRError) else ()
+    return [diagnostic for each in reported for diagnostic in from_mlir(each, file)]
+
+
 def from_remark(remark: Remark, file: str) -> Diagnostic:
+    """Convert the remark of a pass, for `hlopass-opt --remarks`."""
     message = remark.message if remark.rewritten else f"left alone: {remark.message}"
     gain = "" if remark.gain is None else f" (expected gain {remark.gain:.1f}x)"
     return Diagnostic(position_of(remark.location, file), "remark", f"{remark.pass_name}: {message}{gain}")
 
 
 def describe_crash(returncode: int, log: str = "") -> str:
-    """How a process ended, with the failed check that its `log` reports, if any."""
+    """Describe how a process ended, with the failed check or the LLVM error that its `log` reports, if there is one."""
     how = signal.strsignal(-returncode) if returncode < 0 else f"exit status {returncode}"
-    check = re.search(r"^F\d{4} [^\]]*\] (.*)|^(LLVM ERROR: .*)", log, re.MULTILINE)
-    return f"crashed ({how})" + (f": {check[1] or check[2]}" if check else "")
+    # XLA logs a fatal error as `F0131 12:00:00.000000 1234 file.cc:56] Check failed: ...`.
+    fatal = re.search(r"^F\d{4} [^\]]*\] (.*)|^(LLVM ERROR: .*)", log, re.MULTILINE)
+    return f"crashed ({how}): {fatal[1] or fatal[2]}" if fatal else f"crashed ({how})"
 
 
 def summarize_error(error: Exception) -> str:
-    """XLA's errors go on with whole modules."""
+    """Return the start of an error's message on one line. The errors of XLA go on to print whole modules."""
     return textwrap.shorten(str(error)[:2000], 240, placeholder=" ...") or type(error).__name__

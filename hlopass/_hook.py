@@ -29,7 +29,7 @@ from hlopass.passes.lib.manager.runner import Pipeline
 
 # The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
 # It is made here because making one is not safe once other threads use JAX.
-state = jax.make_user_context(None)
+active_pipeline = jax.make_user_context(None)
 
 # The location of an op is the user's code, not the frames of hlopass around it.
 source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
@@ -115,12 +115,12 @@ class Switch(AbstractContextManager[None]):
 
 
 def _apply_switches() -> None:
-    state.set_global(_switches[-1]._pipeline if _switches else None)
+    active_pipeline.set_global(_switches[-1]._pipeline if _switches else None)
     stack = vars(_thread).setdefault("stack", contextlib.ExitStack())
     stack.close()
     of_thread = [switch for switch in _switches if switch._thread == threading.get_ident()]
     if any(switch._entered for switch in of_thread):
-        stack.enter_context(state(of_thread[-1]._pipeline))
+        stack.enter_context(active_pipeline(of_thread[-1]._pipeline))
 
 
 class _Platforms(tuple[str, ...]):
@@ -140,7 +140,7 @@ def _install() -> None:
     @functools.wraps(lower)
     def lower_and_rewrite(*args: Any, **kwargs: Any) -> Any:
         platforms = kwargs.get("platforms")
-        pipeline = platforms.pipeline if isinstance(platforms, _Platforms) else state.value
+        pipeline = platforms.pipeline if isinstance(platforms, _Platforms) else active_pipeline.value
         call = functools.partial(lower, *args, **kwargs)
         result = call() if pipeline is None else _rewritten(call, pipeline)
         for context in deferred_lowerings(result):
@@ -161,7 +161,7 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
         if result.shape_poly_state.uses_dim_vars and not is_export:
             result = result._replace(module=_with_static_shapes(result.module, pipeline.for_jax(device_count).needs))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.
-        with state(None):
+        with active_pipeline(None):
             remarks = rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, destiny)
         if any(remark.rewritten for remark in remarks):
             loading.expect(result.module)

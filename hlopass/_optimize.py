@@ -10,7 +10,7 @@ from jax.interpreters.mlir import make_ir_context
 from hlopass import _reader
 from hlopass._diagnostics import InputError, from_error
 from hlopass._dump import dump_observers
-from hlopass._hook import state
+from hlopass._hook import active_pipeline
 from hlopass._settings import OptionKeywords, effective_options
 from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.passes.lib.manager.options import checked_platform
@@ -39,7 +39,7 @@ def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpac
             raise TypeError(
                 f"optimize takes text, bytes or an ir.Module of jax.extend.mlir, not {type(module).__name__}"
             )
-        with state(None):
+        with active_pipeline(None):
             pipeline.run(result, run, dump_observers(pipeline, run))
     except (PassError, ir.MLIRError) as error:
         raise InputError(*from_error(error, _FILE)) from None

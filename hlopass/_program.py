@@ -1,4 +1,4 @@
-"""A JAX function with its arguments, lowered by stock JAX, for `explain` and `check`."""
+"""Trace and lower a JAX function with stock JAX, so that `explain` and `check` can run the passes on a copy."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-from hlopass._hook import refuse_under_trace, state
+from hlopass._hook import active_pipeline, refuse_under_trace
 from hlopass._jax_private import LoweredParts, lowering
 from hlopass._rewrite import rewrite
 from hlopass.dialect_utils.ir.modules import copy_module
@@ -18,14 +18,19 @@ from hlopass.passes.lib.manager.runner import Pipeline
 
 
 class TracedProgram:
-    """The arrays among the arguments are traced. All else is static, so `function` may be jitted or not."""
+    """A function that has been traced for its arguments, and can be lowered for any platform.
+
+    The arrays among the arguments are traced, and all other leaves are static. So the function may be jitted or not.
+    """
 
     def __init__(self, caller: str, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        """Trace `function(*args)`. `caller` is the name of the public function to mention in errors."""
         refuse_under_trace(caller)
         if not callable(function):
             raise TypeError(f"{caller} takes a function and then its arguments, not {type(function).__name__}")
         leaves, tree = jax.tree.flatten(args)
         self.arrays = [leaf for leaf in leaves if _is_array(leaf)]
+        # An abstract program can be lowered and compiled, but has no values to run on.
         self.is_abstract = any(isinstance(array, jax.ShapeDtypeStruct) for array in self.arrays)
 
         def call(*arrays: Any) -> Any:
@@ -33,14 +38,24 @@ class TracedProgram:
             return function(*jax.tree.unflatten(tree, [next(traced) if _is_array(leaf) else leaf for leaf in leaves]))
 
         call.__name__ = getattr(function, "__name__", caller)
+        # Unused arguments are kept, so that the module's parameters line up with `self.arrays`.
         self.traced = jax.jit(call, keep_unused=True).trace(*self.arrays)
 
     def lower(self, platform: str | None = None) -> LoweredProgram:
-        with state(None):
+        """Lower the function with hlopass off. None stands for the platform that JAX would choose."""
+        with active_pipeline(None):
             return LoweredProgram(self.traced.lower(lowering_platforms=None if platform is None else (platform,)))
+
+    def lower_for_cpu_as(self, platform: str) -> LoweredProgram:
+        """Lower the function for CPU, but have the passes rewrite it as they would for `platform`."""
+        lowered = self.lower("cpu")
+        lowered.platforms = (platform,)
+        return lowered
 
 
 class LoweredProgram(LoweredParts):
+    """The stock module of a function, with what is needed to call it and to name its results."""
+
     def __init__(self, lowered: jax.stages.Lowered) -> None:
         super().__init__(lowered)
         self.module: ir.Module = lowered.compiler_ir()
@@ -48,13 +63,18 @@ class LoweredProgram(LoweredParts):
             self.module = lowering.refine_polymorphic_shapes(self.module)
         self.output_paths = [path for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
 
-    def rewritten(self, pipeline: Pipeline, is_native: bool = True) -> tuple[ir.Module, list[Remark]]:
-        """`is_native` says that it is meant for this process's own devices."""
-        # JAX caches the module that it lowered, so the passes get a copy.
+    def rewritten(self, pipeline: Pipeline, *, in_process: bool = True) -> tuple[ir.Module, list[Remark]]:
+        """Run the pipeline on a copy of the module, and return the copy and the remarks.
+
+        `in_process` says that the result is meant for this process's own devices, so it may call generated kernels.
+        """
+        # JAX caches the module that it lowered, so that one must not change.
         module = copy_module(self.module)
-        with state(None):
-            return module, rewrite(pipeline, module, self.platforms, self.device_count, CompileContext(is_native))
+        with active_pipeline(None):
+            remarks = rewrite(pipeline, module, self.platforms, self.device_count, CompileContext(in_process))
+        return module, remarks
 
 
 def _is_array(leaf: Any) -> bool:
+    """Return whether a leaf of the arguments is to be traced."""
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)

@@ -1,4 +1,8 @@
-"""Comparing the stock module and the rewritten one for a device that the machine lacks."""
+"""Compare the stock module and the rewritten one for a device that the machine lacks: `check(compile_for=...)`.
+
+Both are compiled by XLA's real compiler for the device (`devices.py`), but cannot run there. So the report shows the
+structure of the compiled programs in place of times, and takes its errors from a comparison on CPU.
+"""
 
 from __future__ import annotations
 
@@ -8,70 +12,86 @@ from dataclasses import dataclass, replace
 from jax.extend.mlir import ir
 
 from hlopass._check.child import ChildFailure
-from hlopass._check.comparison import Comparison, Outcome
 from hlopass._check.devices import OfflineDevice
 from hlopass._check.execute import CompileJob
 from hlopass._check.hlo_stats import CompiledStats
-from hlopass._check.profile import Labelled
-from hlopass._check.traffic import Traffic, listed
+from hlopass._check.labels import LabelledModule
+from hlopass._check.results import Comparison, Outcome, format_optional
+from hlopass._check.traffic import CompiledSide, count_traffic, format_counts
+from hlopass._check.whole_fields import FieldSurvey, find_whole_fields
+from hlopass._report import TextTable, format_bytes, join_lines
+from hlopass.passes.lib.manager.run import Remark
+
+# The rows of the table that come from the compiled program: the title of each, and how to format it.
+_STATS_ROWS: dict[str, Callable[[CompiledStats], str]] = {
+    "temporary memory": lambda stats: format_bytes(stats.memory),
+    "kernels launched": lambda stats: str(stats.kernels),
+    "routines": lambda stats: format_counts(stats.routines),
+    "collectives in loops": lambda stats: format_counts(stats.collectives_in_loops),
+    "other collectives": lambda stats: format_counts(stats.collectives),
+}
 
 
 @dataclass(frozen=True, repr=False)
 class CompiledComparison(Comparison):
-    """True if the rewritten program compiles, and its values, if they were checked, are right."""
+    """The result of `check(compile_for=...)`.
+
+    It is true if the rewritten program compiles, and its values, if they were checked, are right.
+    """
 
     device: str = ""
 
-    _HEADER = ("", "stock", "hlopass")
-
-    def _cells(self) -> list[Sequence[str]]:
-        rows: dict[str, Callable[[CompiledStats], str]] = {
-            "temporary memory": lambda census: f"{census.memory / 2**20:.2f} MiB",
-            "kernels launched": lambda census: str(census.kernels),
-            "routines": lambda census: listed(census.routines),
-            "collectives in loops": lambda census: listed(census.collectives_in_loops),
-            "other collectives": lambda census: listed(census.collectives),
-        }
-        sides = self.stock, self.rewritten
-        return [
-            ("compiles", *("yes" if side.compiled else "no" for side in sides)),
-            *((name, *(cell(side.compiled) if side.compiled else "" for side in sides)) for name, cell in rows.items()),
-            ("error on CPU", *("" if side.error is None else f"{side.error:.1e}" for side in sides)),
-        ]
-
     def _summary(self) -> str:
-        problems = [("stock", self.stock.problem), ("hlopass", self.rewritten.problem)]
-        lines = [f"{name}: {problem}" for name, problem in problems if problem]
-        return "\n".join(
-            [
-                *lines,
-                *self._differences(),
-                f"Compiled for {self.device}, and not run there. Reference: {self.reference}.",
-                *self._tables(),
-            ]
-        )
+        verdict = "hlopass passes the check" if self.ok else "hlopass FAILS the check"
+        opening = f"{verdict}. Compiled for {self.device}, and not run there."
+        return join_lines([opening, f"Reference: {self.reference}.", *self._problems()])
+
+    def _figures(self) -> TextTable:
+        sides = [self.stock, self.rewritten]
+        rows = [["compiles", *("yes" if side.compiled else "no" for side in sides)]]
+        for title, format_stats in _STATS_ROWS.items():
+            rows.append([title, *(format_optional(side.compiled, format_stats) for side in sides)])
+        rows.append(["error on CPU", *(format_optional(side.error, "{:.1e}".format) for side in sides)])
+        return TextTable(("", "stock", "hlopass"), rows)
 
 
 def compare_compiled(
-    device: OfflineDevice, stock: ir.Module, rewritten: ir.Module, values: Comparison
+    device: OfflineDevice, stock: ir.Module, rewritten: ir.Module, values: Comparison, remarks: Sequence[Remark] = ()
 ) -> CompiledComparison:
-    """`values` is the comparison of the same two programs on CPU."""
-    sides = Labelled(stock), Labelled(rewritten)
-    jobs = [CompileJob.from_module(side.module, device.platform) for side in sides]
-    results = device.compile(jobs)
+    """Compile both modules for `device`, and combine what that shows with `values`, their comparison on CPU.
 
-    def outcome(job: CompileJob, labelled: Labelled, on_cpu: Outcome) -> Outcome:
-        if isinstance(result := results[job], ChildFailure):
-            return Outcome(
-                on_cpu.error, problem=result.message if result.is_fatal else f"cannot compile: {result.message}"
-            )
-        problem = on_cpu.problem and f"on CPU, {on_cpu.problem}"
-        traffic = Traffic.of(result.transfers, labelled)
-        return replace(on_cpu, seconds=None, memory=result.memory, problem=problem, compiled=result, traffic=traffic)
+    `remarks` are those of the passes that produced `rewritten`.
+    """
+    modules = [LabelledModule(stock), LabelledModule(rewritten)]
+    jobs = [CompileJob.from_module(labelled.module, device.platform) for labelled in modules]
+    by_job = device.compile(jobs)
+    results = [by_job[job] for job in jobs]
+    traffic = count_traffic(
+        [
+            None if isinstance(result, ChildFailure) else CompiledSide(result.transfers, labelled)
+            for result, labelled in zip(results, modules, strict=True)
+        ]
+    )
+    survey = FieldSurvey(stock) if jobs[0].device_count > 1 else None
 
-    outcomes = map(outcome, jobs, sides, (values.stock, values.rewritten))
-    return CompiledComparison(next(outcomes), next(outcomes), values.reference, device=device.name)
+    def outcome(side: int, on_cpu: Outcome, its_remarks: Sequence[Remark]) -> Outcome:
+        result = results[side]
+        if isinstance(result, ChildFailure):
+            problem = result.message if result.is_fatal else f"cannot compile: {result.message}"
+            return Outcome(on_cpu.error, problem=problem)
+        return replace(
+            on_cpu,
+            memory=result.memory,
+            problem=f"on CPU, {on_cpu.problem}" if on_cpu.problem else None,
+            compiled=result,
+            traffic=traffic[side],
+            whole_fields=find_whole_fields(survey, modules[side], result.large_arrays, its_remarks) if survey else None,
+        )
+
+    outcomes = outcome(0, values.stock, ()), outcome(1, values.rewritten, remarks)
+    return CompiledComparison(*outcomes, values.reference, device=device.name)
 
 
-def unchecked(reason: str) -> Comparison:
+def unchecked_comparison(reason: str) -> Comparison:
+    """Return a stand-in for the comparison on CPU, for a program that cannot run there."""
     return Comparison(Outcome(), Outcome(), f"none, so the values are not checked: {reason}")

@@ -40,7 +40,7 @@ class OfflineDevice:
 
     def _census(self, job: CompileJob) -> CompiledStats:
         devices = self._describe(job.device_count)[: job.device_count]
-        return compiled_stats_of(devices[0].client.compile(*job.arguments_for(devices)), self.platform)
+        return compiled_stats_of(devices[0].client.compile(*job.arguments_for(devices)), job.device_count)
 
     def _describe(self, count: int) -> Sequence[Any]:
         """At least `count` devices, which can compile and cannot run."""

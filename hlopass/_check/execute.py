@@ -14,7 +14,6 @@ from jax.extend import backend
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
-from hlopass._check.hlo_stats import Transfer, transfers_of
 from hlopass._jax_private import DeviceList, GSPMDSharding
 from hlopass._reader import device_count
 
@@ -58,34 +57,27 @@ class LoadedProgram:
     """A compiled module, with its inputs on the devices."""
 
     def __init__(self, executable: Any, inputs: Sequence[np.ndarray]) -> None:
-        self._executable = executable
+        self.executable = executable
         self._host_inputs = inputs
         self.memory: int = executable.get_compiled_memory_stats().temp_size_in_bytes
 
-    def on(self, inputs: Sequence[np.ndarray]) -> LoadedProgram:
-        return LoadedProgram(self._executable, inputs)
-
-    def instructions(self) -> list[Any]:
-        computations = self._executable.hlo_modules()[0].make_nonfusion_computations()
-        return [instruction for computation in computations for instruction in computation.instructions()]
-
-    def transfers(self) -> tuple[Transfer, ...]:
-        return transfers_of(self._executable)
+    def with_inputs(self, inputs: Sequence[np.ndarray]) -> LoadedProgram:
+        return LoadedProgram(self.executable, inputs)
 
     def run(self) -> tuple[list[list[jax.Array]], float]:
         """The shards of each output, and the seconds that they took."""
         # A module may consume its inputs, so each run has fresh ones.
-        shardings = self._shardings(self._executable.get_parameter_shardings(), len(self._host_inputs))
+        shardings = self._shardings(self.executable.get_parameter_shardings(), len(self._host_inputs))
         with jax.enable_x64():
             inputs = jax.block_until_ready(jax.device_put([array.copy() for array in self._host_inputs], shardings))
         start = time.perf_counter()
-        outputs = self._executable.execute_sharded(inputs).disassemble_into_single_device_arrays()
+        outputs = self.executable.execute_sharded(inputs).disassemble_into_single_device_arrays()
         return jax.block_until_ready(outputs), time.perf_counter() - start
 
     def outputs(self, shapes: Sequence[Sequence[int] | None]) -> list[np.ndarray]:
         """A token, which has no shape, comes back as an empty array."""
         shards, _ = self.run()
-        shardings = self._shardings(self._executable.get_output_shardings(), len(shards))
+        shardings = self._shardings(self.executable.get_output_shardings(), len(shards))
         with jax.enable_x64():
             return [
                 np.zeros(0)
@@ -95,7 +87,7 @@ class LoadedProgram:
             ]
 
     def _shardings(self, protos: Sequence[Any] | None, count: int) -> list[jax.sharding.Sharding]:
-        devices = self._executable.local_devices()
+        devices = self.executable.local_devices()
         if len(devices) == 1 or not protos:
             return [GSPMDSharding.get_replicated(devices)] * count
         return [GSPMDSharding(devices, proto) for proto in protos]

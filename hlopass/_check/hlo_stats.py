@@ -1,154 +1,171 @@
-"""What a program consists of, once XLA has compiled it for an accelerator."""
+"""Count what a compiled program consists of: its collectives, its library routines and its kernel launches.
+
+`traffic.py` turns the collectives into the traffic table. The other counts are for `check(compile_for=...)`, where the
+program cannot run, and so its structure is all that there is to show.
+"""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-LONG_WINDOW, LOOP_NEST = "long window", "loop nest"
-_COLLECTIVES = {
-    "kAllGather": "all-gather",
-    "kAllReduce": "all-reduce",
-    "kAllToAll": "all-to-all",
-    "kCollectiveBroadcast": "collective-broadcast",
-    "kCollectivePermute": "collective-permute",
-    "kReduceScatter": "reduce-scatter",
-}
-_LAUNCHED = "kFusion", "kCustomCall", "kCopy", "kConvolution"
+from hlopass._check.hlo_graph import COLLECTIVE_NAMES, HloGraph, HloInstruction
+from hlopass._check.labels import Labels
+from hlopass._check.large_arrays import LargeArray, large_arrays_of
+
+# The two slow ways in which XLA:GPU runs a convolution. See `_has_long_window` for the first. The second is XLA's own
+# loop nest, which it uses where cuDNN does not take the convolution.
+LONG_WINDOW = "long window"
+LOOP_NEST = "loop nest"
+
+# Each instruction with one of these opcodes launches a kernel.
+_LAUNCHING_OPCODES = ("kFusion", "kCustomCall", "kCopy", "kConvolution")
+# A window is long if it has this many times as many taps as the output has positions.
+_LONG_WINDOW_RATIO = 4
+
+
+class EnclosingLoop(NamedTuple):
+    """A `while` instruction around a collective."""
+
+    labels: Labels
+    trips: int | None
+    """The trip count, or None if it is not known."""
 
 
 class Transfer(NamedTuple):
-    """A collective of a compiled program."""
+    """One collective instruction of a compiled program."""
 
     kind: str
-    labels: list[str]
+    """The name of the collective, such as `all-gather`."""
+    labels: Labels
     bytes: int
-    """Of its results on one device, each time."""
-    times: int
-    """In one run. A loop of unknown length counts once."""
+    """The size of its results on one device, each time that it runs."""
+    loops: tuple[EnclosingLoop, ...] = ()
+    """The loops around it, outermost first."""
+
+    @property
+    def times(self) -> int:
+        """How often it runs in one run of the program, if each loop of unknown length makes one trip."""
+        return math.prod(1 if loop.trips is None else loop.trips for loop in self.loops)
 
 
 @dataclass(frozen=True)
 class CompiledStats:
-    """The counters count each op once, wherever it stands."""
+    """The structure of a compiled program. The counters count each instruction once, even if it is in a loop."""
 
     memory: int
-    """Temporary bytes on one device, without a library's scratch space."""
+    """The temporary bytes on one device, without the scratch space of libraries."""
     routines: Counter[str]
-    """What the products became: cuDNN's routines by name, `matmul`, `LONG_WINDOW` or `LOOP_NEST`."""
+    """What the convolutions and matmuls became: cuDNN's routines by name, `matmul`, `LONG_WINDOW` or `LOOP_NEST`."""
     collectives: Counter[str]
+    """The collectives outside loops, by name."""
     collectives_in_loops: Counter[str]
     kernels: int
-    """The launches of one run: each trip of a loop counts, and of a conditional the shortest branch."""
+    """The launches in one run. Each trip of a loop counts, and the branch of a conditional that has the fewest."""
     transfers: tuple[Transfer, ...] = ()
+    large_arrays: tuple[LargeArray, ...] = ()
+    """The arrays that may be whole fields. They are collected only for a program on several devices."""
 
 
-def compiled_stats_of(executable: Any, platform: str) -> CompiledStats:
-    module = _Module(executable.hlo_modules()[0])
-    routines, outside, inside = Counter[str](), Counter[str](), Counter[str]()
-    for op, in_loop, fusion in module.walk(module.entry):
-        if collective := _COLLECTIVES.get(op.opcode.name.removesuffix("Start")):
-            (inside if in_loop else outside)[collective] += 1
-        elif routine := _routine(op, fusion):
-            routines[routine] += 1
-    memory = executable.get_compiled_memory_stats().temp_size_in_bytes
-    transfers = tuple(module.transfers(module.entry, 1))
-    return CompiledStats(memory, routines, outside, inside, module.kernels(module.entry), transfers)
+def compiled_stats_of(executable: Any, device_count: int) -> CompiledStats:
+    """Count the instructions of an executable that was compiled for `device_count` devices."""
+    graph = HloGraph(executable)
+    routines = Counter[str]()
+    outside_loops = Counter[str]()
+    inside_loops = Counter[str]()
+
+    def count(instructions: Sequence[HloInstruction], fusion: HloInstruction | None, *, in_loop: bool) -> None:
+        for instruction in instructions:
+            if collective := COLLECTIVE_NAMES.get(instruction.opcode.removesuffix("Start")):
+                counter = inside_loops if in_loop else outside_loops
+                counter[collective] += 1
+            elif routine := _routine_name(instruction, fusion):
+                routines[routine] += 1
+            inner_fusion = instruction if instruction.opcode == "kFusion" else fusion
+            for callee in instruction.callees:
+                count(callee, inner_fusion, in_loop=in_loop or instruction.opcode == "kWhile")
+
+    count(graph.entry, None, in_loop=False)
+    return CompiledStats(
+        memory=executable.get_compiled_memory_stats().temp_size_in_bytes,
+        routines=routines,
+        collectives=outside_loops,
+        collectives_in_loops=inside_loops,
+        kernels=_count_launches(graph.entry),
+        transfers=tuple(_transfers(graph.entry, ())),
+        large_arrays=large_arrays_of(executable) if device_count > 1 else (),
+    )
 
 
 def transfers_of(executable: Any) -> tuple[Transfer, ...]:
-    """Of a conditional, those of the branch that moves the most."""
-    module = _Module(executable.hlo_modules()[0])
-    return tuple(module.transfers(module.entry, 1))
+    """Return the collectives of an executable. In a conditional, only the branch that moves the most counts."""
+    return tuple(_transfers(HloGraph(executable).entry, ()))
 
 
-def labels_of(op: Any) -> list[str]:
-    """The numbers that `Labelled` gave the calls that lead to an op, and then the op."""
-    name = op.to_string().partition("op_name=")[2].partition(" ")[0].partition(";")[0]
-    return re.findall(r"hlopass_(\d+)_", name)
+def _transfers(instructions: Sequence[HloInstruction], loops: tuple[EnclosingLoop, ...]) -> Iterator[Transfer]:
+    """Yield the collectives of a computation that runs inside `loops`, and those of the computations that it calls."""
+    for instruction in instructions:
+        if kind := instruction.finished_collective:
+            yield Transfer(kind, instruction.labels, sum(array.bytes for array in instruction.arrays), loops)
+        inner_loops = loops
+        if instruction.opcode == "kWhile":
+            inner_loops += (EnclosingLoop(instruction.labels, instruction.known_trips),)
+        by_callee = [list(_transfers(callee, inner_loops)) for callee in instruction.callees]
+        if instruction.opcode == "kConditional":
+            by_callee = [max(by_callee, key=lambda branch: sum(each.bytes * each.times for each in branch))]
+        for transfers in by_callee:
+            yield from transfers
 
 
-class _Module:
-    """jaxlib gives an instruction's opcode as a value, and the rest, in some versions, only as text."""
-
-    def __init__(self, module: Any) -> None:
-        self._computations = {computation.name: computation for computation in module.computations()}
-        self.entry = module.make_nonfusion_computations()[-1]
-
-    def walk(self, computation: Any, in_loop: bool = False, fusion: Any = None) -> Iterator[tuple[Any, bool, Any]]:
-        """Each instruction, whether it is in a loop, and the fusion that holds it."""
-        for op in self._instructions(computation):
-            yield op, in_loop, fusion
-            for callee in self._callees(op):
-                kind = op.opcode.name
-                yield from self.walk(callee, in_loop or kind == "kWhile", op if kind == "kFusion" else fusion)
-
-    def kernels(self, computation: Any) -> int:
-        total = 0
-        for op in self._instructions(computation):
-            if op.opcode.name in _LAUNCHED:
-                total += 1
-            elif counts := [self.kernels(callee) for callee in self._callees(op)]:
-                total += min(counts) if op.opcode.name == "kConditional" else sum(counts) * _trips(op)
-        return total
-
-    def transfers(self, computation: Any, times: int) -> Iterator[Transfer]:
-        for op in self._instructions(computation):
-            # The start of a collective has its operands among its results, and its end does not.
-            if kind := _COLLECTIVES.get(op.opcode.name.removesuffix("Done")):
-                yield Transfer(kind, labels_of(op), _result_bytes(op), times)
-            inner = [list(self.transfers(callee, times * _trips(op))) for callee in self._callees(op)]
-            if op.opcode.name == "kConditional":
-                inner = [max(inner, key=lambda branch: sum(each.bytes * each.times for each in branch))]
-            yield from (transfer for transfers in inner for transfer in transfers)
-
-    def _instructions(self, computation: Any) -> Iterator[Any]:
-        for op in computation.instructions():
-            if op.opcode.name == "kAsyncStart":
-                yield op.async_wrapped_root()
-            elif op.opcode.name not in ("kAsyncUpdate", "kAsyncDone"):
-                yield op
-
-    def _callees(self, op: Any) -> list[Any]:
-        if op.opcode.name not in ("kFusion", "kWhile", "kConditional", "kCall"):
-            return []
-        found = re.findall(r"(?:calls|to_apply|body|condition|_computations?)=(\{[^}]*|%[^\s,]+)", op.to_string())
-        return [self._computations[name] for names in found for name in re.findall(r"%([^\s,]+)", names)]
+def _count_launches(instructions: Sequence[HloInstruction]) -> int:
+    """Count the kernel launches in one run of a computation. A loop of unknown length counts for one trip."""
+    total = 0
+    for instruction in instructions:
+        if instruction.opcode in _LAUNCHING_OPCODES:
+            total += 1
+            continue
+        by_callee = [_count_launches(callee) for callee in instruction.callees]
+        if instruction.opcode == "kConditional":
+            total += min(by_callee)
+        elif instruction.opcode == "kWhile" and instruction.known_trips is not None:
+            total += sum(by_callee) * instruction.known_trips
+        else:
+            total += sum(by_callee)
+    return total
 
 
-def _result_bytes(op: Any) -> int:
-    result = re.split(r"[)}\]] [a-z-]+\(", op.to_string().partition(" = ")[2])[0] + "]"
-    arrays = re.findall(r"(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", result)
-    return sum(math.ceil(int(bits or 8) / 8) * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in arrays)
+def _routine_name(instruction: HloInstruction, fusion: HloInstruction | None) -> str | None:
+    """Return how XLA:GPU runs a convolution or a matmul, or None for any other instruction.
 
-
-def _trips(op: Any) -> int:
-    if op.opcode.name != "kWhile":
-        return 1
-    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', op.to_string())
-    return int(known[1]) if known else 1
-
-
-def _routine(op: Any, fusion: Any) -> str | None:
-    if op.opcode.name == "kDot":
+    `fusion` is the fusion that contains the instruction, if there is one.
+    """
+    if instruction.opcode == "kDot":
         return "matmul"
-    if op.opcode.name == "kConvolution":
-        return "cuDNN fusion" if fusion and "__cudnn$fusion" in fusion.to_string() else LOOP_NEST
-    if op.opcode.name != "kCustomCall":
+    if instruction.opcode == "kConvolution":
+        return "cuDNN fusion" if fusion and "__cudnn$fusion" in fusion.text else LOOP_NEST
+    if instruction.opcode != "kCustomCall":
         return None
-    target = re.search(r'custom_call_target="__(cudnn|cublas)\$(\w+)', text := op.to_string())
-    if not target or target[1] == "cublas":
-        return target and "matmul"
-    return LONG_WINDOW if target[2].endswith("Forward") and _has_long_window(text) else target[2]
+    target = re.search(r'custom_call_target="__(cudnn|cublas)\$(\w+)', instruction.text)
+    if target is None:
+        return None
+    library, routine = target.groups()
+    if library == "cublas":
+        return "matmul"
+    return LONG_WINDOW if routine.endswith("Forward") and _has_long_window(instruction.text) else routine
 
 
 def _has_long_window(text: str) -> bool:
-    """Whether it is a kernel gradient that runs as a forward convolution: few outputs, each of which walks an image."""
-    taps = re.findall(r"window=\{size=([\dx]+)", text)
-    shape, labels = re.findall(r" = \(?\w+\[([\d,]+)\].*dim_labels=\w+->(\w+)", text)[0]
-    outputs = math.prod(int(size) for size, label in zip(shape.split(","), labels, strict=True) if label.isdigit())
-    return bool(taps) and math.prod(map(int, taps[0].split("x"))) > 4 * outputs
+    """Return whether a forward convolution is really a kernel gradient: it has few outputs, and each reads an image.
+
+    The gradient of a 3x3 kernel on a 56x56 image has 9 output positions and a window of 3,136 taps.
+    """
+    windows = re.findall(r"window=\{size=([\dx]+)", text)
+    shape, dimension_labels = re.findall(r" = \(?\w+\[([\d,]+)\].*dim_labels=\w+->(\w+)", text)[0]
+    # In `dim_labels`, the spatial dimensions are the digits.
+    sizes = zip(shape.split(","), dimension_labels, strict=True)
+    positions = math.prod(int(size) for size, label in sizes if label.isdigit())
+    return bool(windows) and math.prod(map(int, windows[0].split("x"))) > _LONG_WINDOW_RATIO * positions

@@ -1,154 +1,237 @@
-"""Which ops take a program's time, by the lines and the layers that they come from."""
+"""Find out where a program's time goes, by kind of op and by line of source.
+
+JAX's profiler gives the time of each HLO instruction in one run. Instructions overlap, on several threads and devices,
+and the profiler slows them down, so their times do not add up to the time that `check` measures. They are used as
+shares only: `profile_program` scales them so that, with the time between the instructions, they add up to that total.
+"""
 
 from __future__ import annotations
 
+import re
 import tempfile
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func, stablehlo
 
 from hlopass._check.execute import LoadedProgram
-from hlopass._check.hlo_stats import labels_of
-from hlopass._diagnostics import source_frames
-from hlopass._locations import layer_of, source_of
-from hlopass._report import Table
-from hlopass.dialect_utils.conv.words import role_of
-from hlopass.dialect_utils.ir.calls import nested_ops
-from hlopass.dialect_utils.ir.modules import copy_module
-from hlopass.dialect_utils.ir.ops import find_ops, is_op, name_of
+from hlopass._check.hlo_graph import COLLECTIVE_NAMES, CONTROL_FLOW_OPCODES, HloGraph, HloInstruction
+from hlopass._check.labels import LabelledModule, Labels
+from hlopass._locations import OpOrigin, format_source
+from hlopass._report import VERBOSE_HINT, TextTable, format_seconds, split_ranked
 
-_ROWS = 5
-_ROLE_MARK = " as "
-# Their time is that of the ops inside them.
-_HOLDERS = "kWhile", "kConditional", "kCall"
+# This kind takes the time that belongs to no instruction, and that of the kinds that a table has no room for.
+REST = "the rest"
 
 
-class Spot(NamedTuple):
-    source: str
-    layer: str
-    op: str
+class _OpKind(NamedTuple):
+    """A row of the table of times, and how to recognise the instructions that belong to it."""
+
+    name: str
+    primitives: str
+    """A regular expression for the names of the JAX primitives."""
+    opcodes: tuple[str, ...]
 
 
-def with_roles(original: ir.Module) -> ir.Module:
-    """A copy in which a layer's two gradients have different names, which the ops that replace them inherit."""
-    module = copy_module(original)
-    with module.context:
-        for op in find_ops(module, stablehlo.ConvolutionOp, stablehlo.DotGeneralOp):
-            if role := role_of(op) if is_op(op, stablehlo.ConvolutionOp) else _role_of_product(op):
-                op.operation.location = ir.Location.name(f"{name_of(op.location)}{_ROLE_MARK}{role}", op.location)
-    return module
+# The kinds that do real work, in the order in which they claim a fusion that holds several.
+_OP_KINDS = (
+    _OpKind("convolutions", r"conv_general_dilated", ("kConvolution",)),
+    _OpKind("matmuls", r"dot_general|ragged_dot.*", ("kDot",)),
+    _OpKind("FFTs", r"fft", ("kFft",)),
+    _OpKind("sorts", r"sort|top_k", ("kSort",)),
+    _OpKind("pooling and scans", r"reduce_window.*|select_and_.*|cum\w+", ("kSelectAndScatter",)),
+    # XLA:CPU splits a long reduction into a `reduce-window` and a `reduce`.
+    _OpKind("reductions and norms", r"reduce(_(sum|max|min|prod|and|or))?|argm..", ("kReduce", "kReduceWindow")),
+    _OpKind("gathers and scatters", r"gather|scatter.*", ("kGather", "kScatter")),
+)
+# An instruction that consists of these alone computes nothing.
+_MOVEMENT_OPCODES = {
+    *("kBitcast", "kBroadcast", "kConcatenate", "kConstant", "kCopy", "kDynamicSlice", "kDynamicUpdateSlice"),
+    *("kFusion", "kGetTupleElement", "kPad", "kParameter", "kReshape", "kReverse", "kSlice", "kTranspose", "kTuple"),
+}
+# A kind with less than this share of the time on both sides is part of the rest, unless the report is verbose.
+_MIN_SHARE = 0.01
+# How many kinds are shown even if the report is short of room, and how many of the slowest ops at most.
+_MIN_KINDS = 4
+_MAX_HOT_SPOTS = 5
 
 
-def _role_of_product(op: ir.OpView) -> str | None:
-    """If it is a gradient of a dense layer."""
-    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    if numbers.lhs_batching_dimensions:
+@dataclass(frozen=True)
+class TimeProfile:
+    """The seconds of one run of one side, divided in two ways."""
+
+    by_kind: Mapping[str, float]
+    """The seconds of each kind of op, and of `REST`. They add up to the time of a run."""
+    by_origin: Mapping[OpOrigin, float]
+
+
+class HotSpot(NamedTuple):
+    """The seconds that the ops of one origin take on each side."""
+
+    origin: OpOrigin
+    stock: float
+    rewritten: float
+
+
+@dataclass(frozen=True)
+class HotSpots:
+    """The time of every op on both sides. `rows` is sorted by the time that remains with hlopass, largest first."""
+
+    rows: tuple[HotSpot, ...]
+
+    def table(self, limit: int | None) -> TextTable:
+        """Return the table of the slowest ops."""
+        shown, folded = split_ranked(self.rows, limit, at_most=_MAX_HOT_SPOTS)
+        rows = [
+            (format_source(origin.source), origin.layer, origin.op, *map(_format_time, seconds))
+            for origin, *seconds in shown
+        ]
+        note = "A fusion counts for its last op."
+        if folded:
+            note = f"and {len(folded)} more ({VERBOSE_HINT}). {note}"
+        return TextTable(("source", "layer", "slowest ops with hlopass", "stock", "hlopass"), rows, note)
+
+
+def profile_program(loaded: LoadedProgram, labelled: LabelledModule, total_seconds: float) -> TimeProfile | None:
+    """Profile one run, and divide `total_seconds` among its ops. Return None if the profiler is in use or saw no op."""
+    spans, run_seconds = _record_spans(loaded)
+    # The time of a loop, a conditional or a call is that of the instructions inside it.
+    instructions = [
+        instruction
+        for instruction in HloGraph(loaded.executable).unfused_instructions()
+        if instruction.name in spans and instruction.opcode not in CONTROL_FLOW_OPCODES
+    ]
+    seconds = {each: sum(stop - start for start, stop in spans[each.name]) for each in instructions}
+    if sum(seconds.values()) <= 0:
         return None
-    return "input gradient" if op.operands[0].type.rank - 1 in numbers.lhs_contracting_dimensions else "kernel gradient"
+    # If some instruction was running for 90% of the profiled run, the instructions share 90% of the total.
+    busy_seconds = _length_of_union(span for instruction in instructions for span in spans[instruction.name])
+    scale = total_seconds * min(1.0, busy_seconds / run_seconds) / sum(seconds.values())
+
+    by_kind: dict[str, float] = defaultdict(float)
+    by_origin: dict[OpOrigin, float] = defaultdict(float)
+    for instruction in instructions:
+        origin = labelled.origin(_labels_for_timing(instruction))
+        by_kind[_kind_of(instruction, origin)] += scale * seconds[instruction]
+        by_origin[origin] += scale * seconds[instruction]
+    by_kind[REST] += max(0.0, total_seconds - sum(by_kind.values()))
+    return TimeProfile(dict(by_kind), dict(by_origin))
 
 
-class Labelled:
-    """A copy of a module in which each op is named by a number, which XLA hands on to what it makes of the op."""
-
-    def __init__(self, original: ir.Module) -> None:
-        self.module, self._locations = copy_module(original), list[ir.Location]()
-        with self.module.context:
-            for op in nested_ops(self.module)[:-1]:
-                if not isinstance(op, func.FuncOp):
-                    label = ir.Location.name(f"hlopass_{len(self._locations)}_", op.location)
-                    self._locations.append(op.location)
-                    op.operation.location = label
-
-    def spot(self, labels: Sequence[str]) -> Spot:
-        return _spot([self._locations[int(label)] for label in labels])
-
-    def time_spent(self, loaded: LoadedProgram) -> Mapping[Spot, float]:
-        """Seconds, on all devices together. Empty if the profiler is in use, or has nothing to say."""
-        labels = {
-            instruction.name: _labels(instruction)
-            for instruction in loaded.instructions()
-            if instruction.opcode.name not in _HOLDERS
-        }
-        spent: dict[Spot, float] = defaultdict(float)
-        for name, seconds in _profile(loaded).items():
-            if name in labels:
-                spent[self.spot(labels[name])] += seconds
-        return spent
+def find_hot_spots(stock: TimeProfile | None, rewritten: TimeProfile | None) -> HotSpots | None:
+    """Pair the times of each origin on the two sides. Return None if neither side has a profile."""
+    before = stock.by_origin if stock else {}
+    after = rewritten.by_origin if rewritten else {}
+    rows = [HotSpot(origin, before.get(origin, 0.0), after.get(origin, 0.0)) for origin in {**before, **after}]
+    rows.sort(key=lambda row: (row.rewritten, row.stock), reverse=True)
+    return HotSpots(tuple(rows)) if rows else None
 
 
-def _labels(instruction: Any) -> list[str]:
-    found = labels_of(instruction)
-    # When XLA lays a convolution out anew, the transpose after it keeps the name.
-    if not found and instruction.opcode.name in ("kConvolution", "kBitcast") and instruction.users():
-        return _labels(instruction.users()[0])
-    return found
+def time_table(
+    sides: Sequence[Mapping[str, float]], totals: Sequence[float | None], limit: int | None
+) -> TextTable | None:
+    """Return the table of time by kind of op, or None if no side has a profile.
+
+    `sides` has the `by_kind` of stock and of hlopass, which is empty where there is no profile. The printed rows add
+    up to the printed `totals` exactly.
+    """
+    largest_shares = Counter[str]()
+    for side in filter(None, sides):
+        largest_shares |= {kind: seconds / sum(side.values()) for kind, seconds in side.items() if kind != REST}
+    if not largest_shares:
+        return None
+    kinds = [kind for kind, share in largest_shares.most_common() if limit is None or share >= _MIN_SHARE]
+    shown, _ = split_ranked(kinds, None if limit is None else max(limit, _MIN_KINDS))
+
+    columns = []
+    for side, total in zip(sides, totals, strict=True):
+        if not side or total is None:
+            columns.append([""] * (len(shown) + 2))
+            continue
+        # Rounding down to whole microseconds leaves a remainder that is never negative, and the rest takes it.
+        microseconds = [int(side.get(kind, 0.0) * 1e6) for kind in shown]
+        total_microseconds = round(float(format_seconds(total).split()[0]) * 1e3)
+        microseconds += [total_microseconds - sum(microseconds), total_microseconds]
+        columns.append([format_seconds(count / 1e6) for count in microseconds])
+    rows = list(zip([*shown, REST, "in all"], *columns, strict=True))
+    return TextTable(("time by kind of op", "stock", "hlopass"), rows)
 
 
-def _spot(locations: Sequence[ir.Location]) -> Spot:
-    """`locations` are those of the calls that lead to an op, and then its own."""
-    if not locations:
-        return Spot("", "", "added by XLA")
-    name = "/".join(map(name_of, locations))
-    # The ops inside one of JAX's own functions have no line.
-    place = next((location for location in reversed(locations) if any(source_frames(location))), locations[-1])
-    op, _, role = name.rpartition("/")[2].partition(_ROLE_MARK)
-    direction = role if role.endswith("gradient") else "backward"
-    return Spot(source_of(place), layer_of(name), op + f", {direction}" * ("transpose(" in name))
+def _kind_of(instruction: HloInstruction, origin: OpOrigin) -> str:
+    """Return the kind of op that an instruction counts for.
+
+    The primitive that it came from decides first, so that a convolution is still one after a rewrite into matmuls and
+    transposes. Otherwise the opcodes inside the instruction decide.
+    """
+    opcodes = {part.opcode for part in instruction.walk()}
+    if instruction.opcode.startswith((*COLLECTIVE_NAMES, "kAsync")):
+        return "collectives"
+    for kind in _OP_KINDS:
+        if re.fullmatch(kind.primitives, origin.primitive):
+            return kind.name
+    for kind in _OP_KINDS:
+        if opcodes.intersection(kind.opcodes):
+            return kind.name
+    if instruction.opcode == "kCustomCall":
+        # A generated kernel that is named after none of the primitives above is a loop fusion of a norm.
+        is_generated = 'custom_call_target="hlopass' in instruction.text
+        return "reductions and norms" if is_generated else "library calls and callbacks"
+    return "data movement" if opcodes <= _MOVEMENT_OPCODES else "elementwise"
 
 
-def _profile(loaded: LoadedProgram) -> Mapping[str, float]:
-    runs: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    ends: dict[str, list[float]] = defaultdict(list)
+def _labels_for_timing(instruction: HloInstruction) -> Labels:
+    """Return an instruction's labels. When XLA changes a convolution's layout, only the transpose after it has them."""
+    if not instruction.labels and instruction.opcode in ("kConvolution", "kBitcast") and instruction.users:
+        return _labels_for_timing(instruction.users[0])
+    return instruction.labels
+
+
+def _record_spans(loaded: LoadedProgram) -> tuple[dict[str, list[tuple[float, float]]], float]:
+    """Run the program under the profiler, and return when each instruction ran and how long the run took.
+
+    An instruction has a (start, stop) pair in seconds for each device and each trip. There are none if the profiler is
+    already in use.
+    """
+    spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    end_events: dict[str, list[float]] = defaultdict(list)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
             with jax.profiler.trace(folder, profiler_options=options):
-                loaded.run()
+                _, run_seconds = loaded.run()
         except RuntimeError:
-            return {}
+            return {}, 0.0
         for file in Path(folder).rglob("*.xplane.pb"):
             data = jax.profiler.ProfileData.from_file(str(file))
             for event in (event for plane in data.planes for line in plane.lines for event in line.events):
+                start = 1e-9 * event.start_ns
                 if name := dict(event.stats).get("hlo_op"):
-                    runs[name].append((event.start_ns, event.start_ns + event.duration_ns))
+                    spans[name].append((start, start + 1e-9 * event.duration_ns))
                 elif event.name.startswith("end: "):
-                    ends[event.name.removeprefix("end: ")].append(event.start_ns)
-    seconds = {}
-    for name, spans in runs.items():
-        starts, stops = zip(*spans, strict=True)
-        # An op that hands its work to other threads returns at once, and its end is an event of its own.
-        seconds[name] = 1e-9 * (sum(ends[name] if len(ends[name]) == len(spans) else stops) - sum(starts))
-    return seconds
+                    end_events[event.name.removeprefix("end: ")].append(start)
+    # An instruction that hands its work to other threads returns at once, and its end is an event of its own.
+    for name, stops in end_events.items():
+        if len(stops) == len(spans.get(name, ())):
+            starts = sorted(start for start, _ in spans[name])
+            spans[name] = list(zip(starts, sorted(stops), strict=True))
+    return spans, run_seconds
 
 
-@dataclass(frozen=True, repr=False)
-class HotSpots(Table):
-    """Each row has a spot, and its seconds in stock and with hlopass."""
-
-    rows: tuple[tuple[Spot, float, float], ...]
-
-    _HEADER = ("source", "layer", "op", "stock", "hlopass")
-
-    def _cells(self) -> list[Sequence[str]]:
-        return [
-            (*spot, *(f"{taken * 1e3:.3f} ms" if taken else "" for taken in seconds)) for spot, *seconds in self.rows
-        ]
-
-    def _summary(self) -> str:
-        return (
-            "These ops take most of one profiled run, and may overlap. What XLA fuses counts for the fusion's last op."
-        )
+def _length_of_union(spans: Iterable[tuple[float, float]]) -> float:
+    """Return the time that at least one span covers: 5 for (0, 3), (1, 4) and (6, 7)."""
+    length = 0.0
+    covered_until = float("-inf")
+    for start, stop in sorted(spans):
+        length += max(0.0, stop - max(start, covered_until))
+        covered_until = max(covered_until, stop)
+    return length
 
 
-def hot_spots(stock: Mapping[Spot, float], rewritten: Mapping[Spot, float]) -> HotSpots | None:
-    """The largest of each side, stock's first."""
-    spots = dict.fromkeys(spot for side in (stock, rewritten) for spot, _ in Counter(side).most_common(_ROWS))
-    return HotSpots(tuple((spot, stock.get(spot, 0), rewritten.get(spot, 0)) for spot in spots)) if spots else None
+def _format_time(seconds: float) -> str:
+    """Return the time of an op, or an empty string if it does not exist on that side."""
+    return format_seconds(seconds) if seconds else ""

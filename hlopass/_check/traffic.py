@@ -1,79 +1,159 @@
-"""What one device receives from the others, by the lines of source that ask for it."""
+"""Count what one device receives from the others, by the lines of source that cause it.
+
+A collective in a loop counts once for each trip. If the trip count is not known, it is shown per trip, apart from the
+rest. Both sides of a comparison must count a loop in the same way, or their ratio means nothing: XLA may find the trip
+count of stock's loop and miss that of the rewritten one. `count_traffic` therefore takes both sides at once.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from hlopass._check.hlo_stats import Transfer
-from hlopass._check.profile import Labelled
-from hlopass._report import Table
+from jax.extend.mlir.dialects import stablehlo
 
-_ROWS = 12
+from hlopass._check.hlo_stats import EnclosingLoop, Transfer
+from hlopass._check.labels import LabelledModule
+from hlopass._locations import OpOrigin, format_source
+from hlopass._report import VERBOSE_HINT, TextTable, format_count, split_ranked
+from hlopass.dialect_utils import Loop
+
+# How many lines of source the table shows, unless the report is verbose.
+_MAX_ROWS = 6
+
+
+class _TrafficRow(NamedTuple):
+    """What identifies a row of the table."""
+
+    source: str
+    is_per_trip: bool
+    """Whether the row is for collectives inside a loop whose trip count is not known."""
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """Of one device in one run, with each trip of a loop counted."""
+    """What one device receives in one run. A loop counts for all its trips, or for one if their number is not known."""
 
     bytes: int
-    """Of the results of its collectives."""
+    """The total size of the results of the collectives."""
     collectives: Counter[str]
-    _by_source: dict[str, Traffic] = field(default_factory=dict, repr=False)
-
-    @staticmethod
-    def of(transfers: Sequence[Transfer], labelled: Labelled) -> Traffic:
-        sources: dict[str, list[Transfer]] = {}
-        for transfer in transfers:
-            source, _, op = labelled.spot(transfer.labels)
-            sources.setdefault(source or op, []).append(transfer)
-        return Traffic(
-            *sum_transfers(transfers), {source: Traffic(*sum_transfers(its)) for source, its in sources.items()}
-        )
+    """How often each kind of collective runs."""
+    per_trip: Traffic | None = None
+    """What the device receives in one trip of each loop of unknown length, or None if no such loop communicates."""
+    _rows: dict[_TrafficRow, list[Transfer]] = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.bytes / 1024:,.1f} KiB: {listed(self.collectives)}" if self.collectives else "nothing"
+        return f"{self.bytes / 1024:,.1f} KiB: {format_counts(self.collectives)}" if self.collectives else "nothing"
+
+
+class CompiledSide(NamedTuple):
+    """The collectives of one side of a comparison, and the module that was compiled."""
+
+    transfers: Sequence[Transfer]
+    labelled: LabelledModule
+
+
+def count_traffic(sides: Sequence[CompiledSide | None]) -> list[Traffic | None]:
+    """Return the traffic of each side, or None for a side that is None because it did not compile.
+
+    A loop whose trip count is unknown on one side is treated as unknown on all.
+    """
+    completed = [None if side is None else _with_trips_from_stablehlo(side) for side in sides]
+    unknown_loops: set[OpOrigin] = set()
+    for side in filter(None, completed):
+        for transfer in side.transfers:
+            unknown_loops.update(side.labelled.origin(loop.labels) for loop in transfer.loops if loop.trips is None)
+    return [None if side is None else _traffic_of(side, unknown_loops) for side in completed]
 
 
 def sum_transfers(transfers: Iterable[Transfer]) -> tuple[int, Counter[str]]:
-    size, counts = 0, Counter[str]()
+    """Return the bytes that the transfers move in one run, and how often each kind of collective runs."""
+    size = 0
+    counts = Counter[str]()
     for transfer in transfers:
         size += transfer.bytes * transfer.times
         counts += {transfer.kind: transfer.times}
     return size, counts
 
 
-def listed(counts: Counter[str]) -> str:
+def format_counts(counts: Counter[str]) -> str:
+    """Return a counter as text, such as `4 all-gather, 8 all-reduce`."""
     return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "none"
 
 
-@dataclass(frozen=True, repr=False)
-class TrafficTable(Table):
-    """A side is None if its program does not compile."""
+def traffic_table(sides: Sequence[Traffic | None], limit: int | None) -> TextTable | None:
+    """Return the table of what stock and hlopass receive, largest first, or None if neither has a collective."""
+    sizes = Counter[_TrafficRow]()
+    for side in filter(None, sides):
+        sizes.update({row: sum_transfers(transfers)[0] for row, transfers in side._rows.items()})
+    if not sizes:
+        return None
+    ranked = [row for row, _ in sizes.most_common()]
+    shown, folded = split_ranked(ranked, limit, at_most=_MAX_ROWS)
 
-    sides: tuple[Traffic | None, Traffic | None]
+    def table_row(title: str, rows: Sequence[_TrafficRow], if_empty: str = "") -> list[str]:
+        entries = [title]
+        for side in sides:
+            if side is None:
+                entries.append("")
+                continue
+            traffic = Traffic(*sum_transfers(transfer for row in rows for transfer in side._rows.get(row, ())))
+            entries.append(str(traffic) if traffic.collectives else if_empty)
+        return entries
 
-    _HEADER = ("source", "stock receives", "hlopass receives")
+    table = []
+    for row in shown:
+        source = format_source(row.source)
+        table.append(table_row(f"{source}, per trip" if row.is_per_trip else source, [row]))
+    note = "This is for one device in one run, with every trip of a loop counted."
+    if per_trip := [row for row in ranked if row.is_per_trip]:
+        table.append(table_row("in all, once", [row for row in ranked if not row.is_per_trip], "nothing"))
+        table.append(table_row("in all, per trip", per_trip, "nothing"))
+        note = "This is for one device. A loop whose trip count is not known is counted per trip, on both sides."
+    else:
+        table.append(table_row("in all", ranked, "nothing"))
+    if folded:
+        note += f" The total includes {format_count(len(folded), 'more line')} ({VERBOSE_HINT})."
+    return TextTable(("source", "stock receives", "hlopass receives"), table, note)
 
-    def __bool__(self) -> bool:
-        return any(side and side.collectives for side in self.sides)
 
-    @property
-    def _sources(self) -> list[str]:
-        sizes = Counter[str]()
-        for side in filter(None, self.sides):
-            sizes.update({source: traffic.bytes for source, traffic in side._by_source.items()})
-        return [source for source, _ in sizes.most_common()]
+def _with_trips_from_stablehlo(side: CompiledSide) -> CompiledSide:
+    """Fill in the trip counts that XLA has not found, but that the `stablehlo.while` ops show."""
 
-    def _cells(self) -> list[Sequence[str]]:
-        rows = [
-            (source, *(str(side._by_source.get(source, "")) if side else "" for side in self.sides))
-            for source in self._sources[:_ROWS]
-        ]
-        return [*rows, ("in all", *(str(side or "") for side in self.sides))]
+    def complete(loop: EnclosingLoop) -> EnclosingLoop:
+        op = side.labelled.op(loop.labels)
+        if loop.trips is None and isinstance(op, stablehlo.WhileOp):
+            return loop._replace(trips=Loop(op).trips)
+        return loop
 
-    def _summary(self) -> str:
-        more = len(self._sources) - _ROWS
-        hidden = f" Lines that receive less are left out: {more}." * (more > 0)
-        return f"On one device, in one run. Each trip of a loop counts, or one if their number is not known.{hidden}"
+    completed = {loop: complete(loop) for loop in {loop for transfer in side.transfers for loop in transfer.loops}}
+    transfers = [each._replace(loops=tuple(completed[loop] for loop in each.loops)) for each in side.transfers]
+    return CompiledSide(transfers, side.labelled)
+
+
+def _traffic_of(side: CompiledSide, unknown_loops: set[OpOrigin]) -> Traffic:
+    """Sum the transfers of one side, and ignore the trip counts of `unknown_loops`.
+
+    Take a collective in a loop of 4 trips, in a loop of unknown length, in a loop of 10 trips. It counts 4 times per
+    trip of the unknown loop, and 40 times in `Traffic.bytes`.
+    """
+    rows: dict[_TrafficRow, list[Transfer]] = defaultdict(list)
+    in_one_run = []
+    in_one_trip = []
+    for transfer in side.transfers:
+        loops = tuple(
+            loop._replace(trips=None) if side.labelled.origin(loop.labels) in unknown_loops else loop
+            for loop in transfer.loops
+        )
+        counted = transfer._replace(loops=loops)
+        in_one_run.append(counted)
+        unknown_depths = [depth for depth, loop in enumerate(loops) if loop.trips is None]
+        if unknown_depths:
+            counted = transfer._replace(loops=loops[unknown_depths[-1] :])
+            in_one_trip.append(counted)
+        origin = side.labelled.origin(transfer.labels)
+        rows[_TrafficRow(origin.source or origin.op, is_per_trip=bool(unknown_depths))].append(counted)
+    per_trip = Traffic(*sum_transfers(in_one_trip)) if in_one_trip else None
+    return Traffic(*sum_transfers(in_one_run), per_trip, dict(rows))

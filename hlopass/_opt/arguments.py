@@ -44,6 +44,7 @@ _SWITCHES = {
     "tune": "time the best forms on this machine's device",
     "remarks": "report what each pass rewrote, and what it left alone",
     "check": "run the module before and after the passes on random inputs, and compare",
+    "verbose": "with --check or --compile-for, show every entry of the report, not one screen",
     "print-shardings": "draw which device holds which tile of each value, in comments above the output",
     "split-input-file": "treat the pieces between '// -----' lines as separate inputs",
     "verify-diagnostics": "match diagnostics with the input's expected-* comments",

@@ -1,4 +1,4 @@
-"""What `hlopass-opt` does with its input: read, run the passes, report, write."""
+"""Carry out one `hlopass-opt` command: read the input, run the passes, report diagnostics and write the output."""
 
 from __future__ import annotations
 
@@ -28,25 +28,31 @@ from hlopass.dialect_utils.sharding.picture import draw_shardings
 from hlopass.passes.lib.manager.run import PassError, Run
 from hlopass.passes.lib.manager.runner import PassFailure, Pipeline
 
+# With `--split-input-file`, a line that holds only this separates the inputs.
 _SPLIT_MARKER = "// -----"
 
 
-def run_command(words: Sequence[str], isolate: bool = False) -> int:
-    """Runs `hlopass-opt` with the given command line, and returns its exit status."""
+def run_command(words: Sequence[str], *, isolate: bool = False) -> int:
+    """Run `hlopass-opt` with the given command line, and return its exit status.
+
+    With `isolate`, the work is done in a child process, so that a crash in MLIR becomes an error message.
+    """
 
     def start() -> int:
         arguments = parse_arguments(words)
         file = "<stdin>" if arguments.input == "-" else arguments.input
 
         def work() -> int:
-            return _reporting(lambda: _Invocation(arguments, file).run())
+            return _report_errors(lambda: _Invocation(arguments, file).run())
 
         return run_isolated(work, file) if isolate else work()
 
-    return _reporting(start)
+    # An exception cannot leave the child process, so both processes report their own.
+    return _report_errors(start)
 
 
-def _reporting(action: Callable[[], int]) -> int:
+def _report_errors(action: Callable[[], int]) -> int:
+    """Return the exit status of `action`. If it raises an error that the user can fix, print that and return 1."""
     try:
         return action()
     except (ValueError, OSError, MemoryError, ImportError) as error:
@@ -55,23 +61,29 @@ def _reporting(action: Callable[[], int]) -> int:
 
 
 class _Invocation:
+    """One run of the command. `file` is the name of the input in diagnostics."""
+
     def __init__(self, arguments: argparse.Namespace, file: str) -> None:
         self.device = None if arguments.compile_for is None else device_named(arguments.compile_for)
-        self.checks = arguments.check or self.device
-        if self.checks:
+        self.should_check = arguments.check or self.device is not None
+        # This comes before the plugins are loaded, as one of them may start JAX's backend.
+        if self.should_check:
             prepare_devices()
         self.platform, options = resolve_arguments(arguments)
-        self.pipeline, self.destiny = Pipeline.from_options(options), compile_context_of(arguments)
+        self.pipeline = Pipeline.from_options(options)
+        self.compile_context = compile_context_of(arguments)
         self.arguments = arguments
         self.file = file
         self.printer = ModulePrinter(arguments)
         self.timer = PassTimer()
 
     def run(self) -> int:
-        source = _reader.decode(self._read(), self.file)
+        """Process each piece of the input, write the output, and return the exit status."""
+        source = _reader.decode(self._read_input(), self.file)
+        is_split = self.arguments.split_input_file
         outputs = []
         failed = False
-        for piece in _split(source) if self.arguments.split_input_file and isinstance(source, str) else [source]:
+        for piece in _split_input(source) if is_split and isinstance(source, str) else [source]:
             diagnostics: list[Diagnostic] = []
             outputs.append(self._transform(piece, diagnostics))
             if self.arguments.verify_diagnostics:
@@ -88,10 +100,11 @@ class _Invocation:
             sys.stdout.buffer.write(output)
             sys.stdout.buffer.flush()
         elif not failed:
-            _write_whole(self.arguments.output, output)
+            _write_atomically(self.arguments.output, output)
         return int(failed)
 
-    def _read(self) -> bytes:
+    def _read_input(self) -> bytes:
+        """Return the bytes of the input. At most one byte beyond the limit is read, which `decode` then refuses."""
         try:
             if self.arguments.input == "-":
                 return sys.stdin.buffer.read(_reader.MAX_BYTES + 1)
@@ -102,9 +115,9 @@ class _Invocation:
             raise InputError.at(SourcePosition(self.file), f"cannot read the input: {error.strerror}") from None
 
     def _transform(self, source: str | bytes, diagnostics: list[Diagnostic]) -> bytes:
-        """The output for one input, empty if it fails."""
+        """Return the output for one piece of input, which is empty if it fails. Add its messages to `diagnostics`."""
         arguments = self.arguments
-        run = Run(self.platform, self.pipeline.options, _context=self.destiny)
+        run = Run(self.platform, self.pipeline.options, _context=self.compile_context)
         context = make_ir_context()
         context.allow_unregistered_dialects = arguments.allow_unregistered_dialect
 
@@ -116,38 +129,46 @@ class _Invocation:
             with context.attach_diagnostic_handler(collect):
                 with self.timer.measure("Parser"), reading_deadline(source):
                     module = _reader.parse(source, self.file, context)
-                original = copy_module(module) if self.checks else None
+                original = copy_module(module) if self.should_check else None
                 observers = [*dump_observers(self.pipeline, run), self.printer.observe, self.timer.observe]
                 self.pipeline.run(module, run, observers)
                 if original is not None:
-                    diagnostics += check_functions(original, module, run.platform, self.file, self.device)
-                picture = draw_shardings(module) if arguments.print_shardings else ""
-                with self.timer.measure("Output"):
-                    if arguments.emit_bytecode:  # Bytecode has no comments.
-                        print(picture, end="", file=sys.stderr)
-                        return self.printer.serialize(module)
-                    return picture.encode() + self.printer.serialize(module)
+                    verbose = arguments.verbose
+                    diagnostics += check_functions(original, module, run, self.file, self.device, verbose=verbose)
+                return self._serialize(module)
         except InputError as error:
             diagnostics += error.diagnostics
         except (PassError, PassFailure) as error:
             diagnostics += from_error(error, self.file)
         finally:
+            # The remarks come first, and are shown even if a later pass fails.
             if arguments.remarks:
                 diagnostics[:0] = [from_remark(remark, self.file) for remark in run.remarks]
         return b""
 
+    def _serialize(self, module: ir.Module) -> bytes:
+        """Return the module as text or bytecode, below the picture of `--print-shardings`."""
+        picture = draw_shardings(module) if self.arguments.print_shardings else ""
+        with self.timer.measure("Output"):
+            # The picture consists of comments, which bytecode cannot hold.
+            if self.arguments.emit_bytecode:
+                print(picture, end="", file=sys.stderr)
+                return self.printer.serialize(module)
+            return picture.encode() + self.printer.serialize(module)
 
-def _split(text: str) -> Iterator[str]:
-    """The pieces between the markers, each after as many newlines as keep its line numbers."""
+
+def _split_input(text: str) -> Iterator[str]:
+    """Yield the pieces between the markers. Each starts with enough newlines to keep its original line numbers."""
     lines_before = 0
     for piece in re.split(rf"^[ \t]*{_SPLIT_MARKER}[ \t]*$", text, flags=re.MULTILINE):
         yield "\n" * lines_before + piece
         lines_before += piece.count("\n")
 
 
-def _write_whole(path: str, data: bytes) -> None:
-    """Replaces the file in one step, so that a failure leaves the old one."""
+def _write_atomically(path: str, data: bytes) -> None:
+    """Replace the file in one step, so that a failure leaves the old one. Its mode and the links to it are kept."""
     try:
+        # A device or a pipe, such as /dev/null, cannot be replaced.
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "wb") as stream:
                 stream.write(data)

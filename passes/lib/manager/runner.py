@@ -1,11 +1,19 @@
-"""Running a pipeline. The hook, `explain`, `check`, `optimize` and `hlopass-opt` all come through here."""
+"""Run a pipeline of passes on a module.
+
+This is the only runner: the JAX hook, `explain`, `check`, `optimize` and `hlopass-opt` all come through
+`Pipeline.run`. It skips the passes that have no work, verifies the module after each change, and keeps the shardings of
+the program's arguments and results as they were. `pipeline.py` has already turned the options into a list of steps.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
@@ -18,83 +26,114 @@ from hlopass.passes.lib.manager.options import Options
 from hlopass.passes.lib.manager.pipeline import RESHARDING_PASSES, Step, native_manager, resolve_pipeline
 from hlopass.passes.lib.manager.run import PassError, Run, shared_shardings
 
+# An observer returns a context that is entered before a pass and left after it, to print, dump or time the pass.
 Observer = Callable[[Step, ir.Module], AbstractContextManager[None]]
 
 
-class PassFailure(Exception):
-    """A pass raised `__cause__`, or left the module invalid."""
+class PassSourceLine(NamedTuple):
+    """A line in the Python file of a user's pass."""
 
-    def __init__(self, pass_name: str, what: str) -> None:
-        super().__init__(f"the pass '{pass_name}' {what}")
+    file: str
+    line: int
+
+
+class PassFailure(Exception):
+    """A pass raised an exception, which is the `__cause__` of this one, or left the module invalid.
+
+    `description` says what happened. For a user's pass, `source_line` says where, and the message ends with it.
+    """
+
+    def __init__(self, pass_name: str, what: str, source_line: PassSourceLine | None = None) -> None:
         self.pass_name = pass_name
+        self.description = f"the pass '{pass_name}' {what}"
+        self.source_line = source_line
+        where = f" (at {source_line.file}:{source_line.line})" if source_line else ""
+        super().__init__(self.description + where)
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """All that decides how a module is rewritten, and so a part of the key of JAX's caches."""
+    """The passes to run and their options. This decides how a module is rewritten, so JAX keys its caches by it."""
 
     options: Options
     steps: tuple[Step, ...]
 
     @classmethod
     def from_options(cls, options: Options) -> Pipeline:
+        """Build the pipeline that the options ask for. Raise `ValueError` if a pass or a pass option is unknown."""
         return cls(options, resolve_pipeline(options))
 
     @property
     def needs(self) -> frozenset[str]:
-        """The ops that give some pass work."""
+        """The names of the ops whose presence gives some pass work."""
         return frozenset(name for step in self.steps for name in step.needs)
 
     def for_jax(self, device_count: int) -> Pipeline:
-        """Without the work that a module of JAX's, for so many devices, cannot need."""
+        """Return the pipeline for a module that JAX has lowered for `device_count` devices.
+
+        Each pass is then skipped unless the module has an op that it needs, and on one device the default passes on
+        shardings and collectives are left out.
+        """
         steps = (step.for_jax() for step in self.steps if device_count > 1 or not step.needs_many_devices)
         return Pipeline(self.options, tuple(steps))
 
     def has_work(self, module: ir.Module) -> bool:
+        """Return whether any pass would run on the module."""
         present = ops_present(module, self.needs)
         return any(step.has_work(present) for step in self.steps)
 
     def run(self, module: ir.Module, run: Run, observers: Sequence[Observer] = ()) -> None:
-        """Runs the passes in place, each inside the observers.
+        """Run the passes on the module in place, each inside the contexts of the observers.
 
-        Raises `PassError` if the module is at fault and `PassFailure` if a pass is. The module is then of no use.
+        Raises `PassError` if the module is at fault, and `PassFailure` if a pass is. The module may then be half
+        rewritten, and must not be used.
         """
-        present, entry = ops_present(module, self.needs), _EntryShardings(module, run)
+        present = ops_present(module, self.needs)
+        entry_shardings = _EntryShardings(module, run)
         for step in self.steps:
             with module.context, ir.Location.unknown(), contextlib.ExitStack() as stack:
                 for observer in observers:
                     stack.enter_context(observer(step, module))
-                keeps_entry = step.name in RESHARDING_PASSES
-                run._before_rewrite = entry.record if keeps_entry else lambda: None
+                may_reshard = step.name in RESHARDING_PASSES
+                run._before_rewrite = entry_shardings.record if may_reshard else lambda: None
                 if step.has_work(present) and _run_step(step, module, run):
+                    # The module has changed, so what is known about it is stale.
                     run._shardings.clear()
-                    entry.restore()
+                    entry_shardings.restore()
                     present = ops_present(module, self.needs)
 
 
 class _EntryShardings:
-    """Keeps a pass from changing how the program's arguments and results are sharded."""
+    """Keeps a pass from changing how the program's arguments and results are sharded.
+
+    Where the entry point states no sharding, XLA finds one by propagation. A rewrite can change what propagation
+    finds, and the caller would then get its arrays laid out differently.
+    """
 
     def __init__(self, module: ir.Module, run: Run) -> None:
-        self._module, self._run = module, run
+        self._module = module
+        self._run = run
+        # The shardings before the current pass, or None if it has rewritten nothing yet.
         self._original: dict[EntryPlace, MeshSharding] | None = None
 
     def record(self) -> None:
-        """It is called as late as may be, just before the first edit, so a pass with no work propagates nothing."""
+        """Remember the shardings. This is called just before a pass's first edit, so an idle pass costs no propagation."""
         if self._original is None:
             self._original = shared_shardings(self._module, self._run).entry_shardings()
 
     def restore(self) -> None:
-        original, self._original = self._original, None
-        # A sharding that is stated propagates too, and so may change another.
-        for _ in range(len(original or ())):
-            if not restore_entry_shardings(self._module, original or {}, shared_shardings(self._module, self._run)):
+        """State the recorded sharding on each argument and result for which propagation now finds another."""
+        original = self._original or {}
+        self._original = None
+        # A sharding that is stated propagates too, and may change another one. Each round states at least one.
+        for _ in range(len(original)):
+            if not restore_entry_shardings(self._module, original, shared_shardings(self._module, self._run)):
                 break
             self._run._shardings.clear()
 
 
 def _run_step(step: Step, module: ir.Module, run: Run) -> bool:
-    """Whether the pass may have changed the module."""
+    """Run one pass, verify its result, and return whether it may have changed the module."""
     earlier_remarks = len(run.remarks)
     run._pass_name = step.name
     try:
@@ -105,14 +144,32 @@ def _run_step(step: Step, module: ir.Module, run: Run) -> bool:
     except PassError:
         raise
     except Exception as error:
-        raise PassFailure(step.name, f"failed: {type(error).__name__}: {error}") from error
+        what = f"failed: {type(error).__name__}: {error}"
+        raise PassFailure(step.name, what, _line_at_fault(step, error)) from error
+    # A built-in pass leaves a remark for every rewrite. A user's pass need not.
     changed = step.registered.is_plugin or any(remark.rewritten for remark in run.remarks[earlier_remarks:])
     if changed:
         try:
             module.operation.verify()
         except ir.MLIRError as error:
-            raise PassFailure(step.name, f"left the module invalid: {error}") from error
-    # The built-in passes erase what they replace.
+            raise PassFailure(step.name, f"left the module invalid: {error}", _line_at_fault(step, error)) from error
+    # The built-in passes erase what they replace, and a user's pass may leave that to the runner.
     if step.registered.is_plugin:
         erase_dead(module)
     return changed
+
+
+def _line_at_fault(step: Step, error: Exception) -> PassSourceLine | None:
+    """Return the line of a user's pass to blame for an error, or None if the pass is not a user's.
+
+    That is the innermost line of the traceback in the pass's own file, even if a library raised the error further in.
+    If the traceback has none, as when the verifier raised it, it is the line that defines the pass.
+    """
+    if step.registered is None or not step.registered.is_plugin:
+        return None
+    code = getattr(inspect.unwrap(step.registered.function), "__code__", None)
+    if code is None:
+        return None
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_code.co_filename == code.co_filename]
+    return PassSourceLine(code.co_filename, lines[-1] if lines else code.co_firstlineno)

@@ -17,7 +17,7 @@ from benchmarks.programs.layer import GPU_LAYERS, Layer
 from hlopass._check import comparison as comparing
 from hlopass._check.accuracy import relative_error
 from hlopass._check.execute import CompileJob
-from hlopass._check.profile import Labelled
+from hlopass._check.labels import LabelledModule
 from hlopass._check.trial_compile import find_crashes
 from hlopass._check.unshard import unsharded
 from hlopass.dialect_utils import apply_patterns
@@ -196,7 +196,7 @@ def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_p
 def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypatch):
     stock = jax.jit(lambda x: x * 2).lower(X).compiler_ir()
     rewritten = jax.jit(lambda x: x + x).lower(X).compiler_ir()
-    aborting = CompileJob.from_module(Labelled(stock).module, "cuda")
+    aborting = CompileJob.from_module(LabelledModule(stock).module, "cuda")
     monkeypatch.setattr(comparing, "crashes", lambda jobs, *_: {job: "XLA crashed" for job in jobs if job == aborting})
     cpu = jax.extend.backend.get_backend("cpu")
     monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
@@ -248,7 +248,7 @@ def test_a_gpus_reference_for_a_4d_gradient_stays_on_the_device(gpu_that_aborts)
 
 def test_a_program_that_cpu_cannot_lower_has_no_reference(gpu_that_aborts):
     stock, ours = (jax.jit(fn).lower(X).compiler_ir() for fn in (lambda x: x * 2, lambda x: x + x))
-    gpu_that_aborts.append(CompileJob.from_module(Labelled(stock).module, "cuda"))
+    gpu_that_aborts.append(CompileJob.from_module(LabelledModule(stock).module, "cuda"))
     comparison = comparing.compare(comparing.ComparisonInput(stock, ours, unlowerable, "cuda", [X], ["result"]))
     assert not comparison and comparison.reference.endswith("Only interpret mode is supported on CPU backend.")
 
