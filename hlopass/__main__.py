@@ -1,4 +1,4 @@
-"""`python -m hlopass script.py`: runs an unchanged script with the passes on."""
+"""`python -m hlopass script.py`: run an unchanged script with the passes on."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import hlopass
 
 
 def main() -> None:
+    """Enable hlopass, and run the script or module of the command line as Python itself would."""
     parser = argparse.ArgumentParser(
         prog="python -m hlopass",
         usage="%(prog)s [-m] SCRIPT [ARGUMENT ...]",
@@ -37,6 +38,7 @@ def main() -> None:
     if arguments.m:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
+        # Python puts a script's folder first on the path, so that the script can import its neighbours.
         if not sys.flags.safe_path:
             sys.path[0] = os.path.dirname(os.path.realpath(script))
         runpy.run_path(script, run_name="__main__")

@@ -1,4 +1,8 @@
-"""The `dump_to` option: the module around each pass, and a reproducer."""
+"""The `dump_to` option: write the module before and after each pass, and a reproducer for `hlopass-opt`.
+
+Each run of a pipeline gets a numbered folder, such as `0003-jit_step-cpu/`. The files are written by an observer, which
+the runner enters around each pass.
+"""
 
 from __future__ import annotations
 
@@ -21,23 +25,27 @@ from hlopass.passes.lib.targets import target_for, target_of
 
 
 def dump_observers(pipeline: Pipeline, run: Run) -> list[Observer]:
+    """Return the observer that writes the dump, or an empty list if the pipeline's options ask for none."""
     root = pipeline.options.dump_to
-    return [] if root is None else [_Dump(Path(root), pipeline, run).observe]
+    return [] if root is None else [_DumpWriter(Path(root), pipeline, run).observe]
 
 
-class _Dump:
-    """Writes one run of a pipeline into a folder of its own, made when the first pass starts."""
+class _DumpWriter:
+    """Writes one run of a pipeline into a folder of its own, which is made when the first pass starts."""
 
     def __init__(self, root: Path, pipeline: Pipeline, run: Run) -> None:
         self.root = root
         self.pipeline = pipeline
         self.run = run
         self.folder: Path | None = None
-        self.numbers = itertools.count(1)
+        self.pass_numbers = itertools.count(1)
 
     @contextlib.contextmanager
     def observe(self, step: Step, module: ir.Module) -> Iterator[None]:
-        number = next(self.numbers)
+        """Write the module before and after one pass. The reproducer is written first, so it exists even if a pass
+        fails.
+        """
+        number = next(self.pass_numbers)
         if number == 1:
             self._write("reproducer.mlir", module, header=f"// RUN: hlopass-opt %s {shlex.join(self._flags())}\n\n")
         self._write(f"{number:02}-{step.name}.0-before.mlir", module)
@@ -45,6 +53,7 @@ class _Dump:
         self._write(f"{number:02}-{step.name}.1-after.mlir", module)
 
     def _write(self, name: str, module: ir.Module, header: str = "") -> None:
+        """Write the module, with its locations, to the file `name` of this run's folder."""
         try:
             self.folder = self.folder or self._new_folder(module)
             (self.folder / name).write_text(header + module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
@@ -52,6 +61,7 @@ class _Dump:
             raise InputError.at(SourcePosition(str(self.root)), f"cannot write the dump: {error.strerror}") from None
 
     def _new_folder(self, module: ir.Module) -> Path:
+        """Create a folder that is named after the module and the platform, with the first number that is free."""
         attributes = module.operation.attributes
         name = ir.StringAttr(attributes["sym_name"]).value if "sym_name" in attributes else "module"
         stem = re.sub(r"\W", "_", name)[:100]
@@ -66,25 +76,34 @@ class _Dump:
             number += 1
 
     def _flags(self) -> list[str]:
-        options, steps = self.pipeline.options, self.pipeline.steps
+        """Return the flags with which `hlopass-opt` repeats this run."""
+        options = self.pipeline.options
+        steps = self.pipeline.steps
         plugins = [step.registered.function for step in steps if step.registered and step.registered.is_plugin]
         files = dict.fromkeys(function.__code__.co_filename for function in plugins if hasattr(function, "__code__"))
-        return [
-            *(f"--load-pass-plugin={file}" for file in files),
-            f"--platform={self.run.platform}",
-            *self._destiny_flags(),
-            *(["--fast-math"] if options.fast_math else []),
-            *(["--tune"] if options.tune else []),
-            *([] if options.memory_limit is None else [f"--memory-limit={options.memory_limit}"]),
-            f"--pass-pipeline={','.join(str(step.entry) for step in steps)}",
-        ]
+        flags = [f"--load-pass-plugin={file}" for file in files]
+        flags += [f"--platform={self.run.platform}", *self._compile_context_flags()]
+        if options.fast_math:
+            flags.append("--fast-math")
+        if options.tune:
+            flags.append("--tune")
+        if options.memory_limit is not None:
+            flags.append(f"--memory-limit={options.memory_limit}")
+        flags.append(f"--pass-pipeline={','.join(str(step.entry) for step in steps)}")
+        return flags
 
-    def _destiny_flags(self) -> Iterator[str]:
-        destiny, target = self.run._context, target_of(self.run)
+    def _compile_context_flags(self) -> Iterator[str]:
+        """Yield the flags that say how the module will be compiled: with generated kernels or not, and for how many
+        runs.
+        """
+        context = self.run._context
+        target = target_of(self.run)
         if target.is_native and loading.start():
-            yield from ("--kernels", f"--vector-bits={Machine.of(destiny.vector_bits).bits}")
-            yield from ["--no-huge-pages"] * (not self.run.options.huge_pages)
+            yield from ("--kernels", f"--vector-bits={Machine.of(context.vector_bits).bits}")
+            if not self.run.options.huge_pages:
+                yield "--no-huge-pages"
         elif not target.is_native and target != target_for(self.run.platform):
+            # The plan was made for the GPU of this machine, and not for the platform's default one.
             yield "--kernels"
-        if destiny.runs != USUAL_RUNS:
-            yield f"--runs={destiny.runs}"
+        if context.runs != USUAL_RUNS:
+            yield f"--runs={context.runs}"

@@ -1,7 +1,8 @@
 """`hlopass.explain`: report what the passes do to a function, by the lines of its source.
 
 It lowers the function, runs the passes on a copy of the module, and turns each remark into a row. A sharded program is
-also compiled, because only the partitioned program shows whether a device holds a whole field (`_check/whole_fields.py`).
+also compiled, because only the partitioned program shows whether a device holds a whole field, that is, an array of
+the full size of one that should be sharded (see `_check/whole_fields.py`).
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ class ExplanationRow:
     message: str
     """What the op becomes, or why it stays."""
     gain: float | None
-    """How many times faster the op should become. Unless tuning timed it, this is a rough estimate, and is not shown."""
+    """How many times faster the op should become. Unless tuning timed it, this is a rough guess and not shown."""
     layer: str = ""
     details: str = ""
     """The role and the settings of a convolution: `input gradient, stride 2, 8 groups`."""
@@ -156,7 +157,7 @@ def explain(
 def _whole_fields_on_cpu(
     program: TracedProgram, lowered: LoweredProgram, pipeline: Pipeline, rewritten: ir.Module, remarks: Sequence[Remark]
 ) -> WholeFields | None:
-    """Compile the rewritten program for CPU, and find its whole fields. Return None if none of its arrays is sharded."""
+    """Compile the rewritten program for CPU, and return its whole fields, or None if it shards no array."""
     platform = lowered.platforms[0]
     if platform != "cpu":
         # A module for another platform may call routines that the CPU lacks, so the function is lowered again.

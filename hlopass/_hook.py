@@ -1,4 +1,9 @@
-"""Runs the passes on every module that JAX lowers."""
+"""`enable`, `disable` and `leave_alone`: run the passes on every module that JAX lowers.
+
+JAX has no public hook between lowering and partitioning. So the first `enable` wraps the private function
+`lower_jaxpr_to_module`, for good. The wrapper looks up the pipeline that is active, and passes the new module to
+`_rewrite.py`. Calls of `enable` and `disable` only change which pipeline is active.
+"""
 
 from __future__ import annotations
 
@@ -27,21 +32,24 @@ from hlopass.passes.lib.cpu.runtime.description import TARGET
 from hlopass.passes.lib.manager.run import USUAL_RUNS, CompileContext, PassError
 from hlopass.passes.lib.manager.runner import Pipeline
 
-# The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable.
-# It is made here because making one is not safe once other threads use JAX.
+# The `Pipeline` in force, or None. JAX keys its caches by this value, so no switch can serve a stale executable. It is
+# made at import, because making one is not safe once other threads use JAX.
 active_pipeline = jax.make_user_context(None)
 
-# The location of an op is the user's code, not the frames of hlopass around it.
+# This keeps the frames of hlopass out of the locations of ops, which should point to the user's code.
 source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
+# This guards `_switches` and the installation of the hook.
 _lock = threading.Lock()
-_switches: list[Switch] = []
+# The calls of `enable` and `disable` that are still in force, oldest first.
+_switches: list[PipelineSwitch] = []
 _thread = threading.local()
+# The causes of failure that have had their warning.
 _warned: set[str] = set()
 
 
 def enable(**options: Unpack[OptionKeywords]) -> AbstractContextManager[None]:
-    """Runs the passes on every later lowering in the process.
+    """Run the passes on every later lowering in the process.
 
     `with hlopass.enable():` restores the earlier state on exit. `HLOPASS_OPTIONS` overrides the options.
 
@@ -60,22 +68,27 @@ def enable(**options: Unpack[OptionKeywords]) -> AbstractContextManager[None]:
     refuse_under_trace("enable")
     pipeline = Pipeline.from_options(effective_options(options))
     with _lock:
-        _install()
-    return Switch(pipeline if pipeline.steps else None)
+        _install_hook()
+    return PipelineSwitch(pipeline if pipeline.steps else None)
 
 
 def disable() -> AbstractContextManager[None]:
-    """Gives every later lowering in the process back to stock JAX. Like `enable`, it also works with `with`."""
+    """Give every later lowering in the process back to stock JAX. Like `enable`, this also works in a `with`
+    statement.
+    """
     refuse_under_trace("disable")
-    return Switch(None)
+    return PipelineSwitch(None)
 
 
 def leave_alone() -> AbstractContextManager[None]:
-    """Ops that are traced inside this context, and their gradients, are never rewritten."""
+    """Return a context in which traced ops are marked, so that neither they nor their gradients are ever rewritten."""
     return set_xla_metadata(**{LEAVE_ALONE: "true"})
 
 
 def refuse_under_trace(name: str) -> None:
+    """Raise if JAX is tracing. The passes run when the outermost `jit` is lowered, so `hlopass.<name>` would have no
+    effect.
+    """
     if not trace_state_clean():
         raise RuntimeError(
             f"hlopass.{name}() was called while JAX traces a function, where it can do nothing: "
@@ -83,14 +96,15 @@ def refuse_under_trace(name: str) -> None:
         )
 
 
-class Switch(AbstractContextManager[None]):
-    """One call of `enable` or `disable`.
+class PipelineSwitch(AbstractContextManager[None]):
+    """One call of `enable` or `disable`. It takes effect when it is made, and is undone when its `with` block ends.
 
-    The latest switch rules the process. A thread that is inside a `with` block follows only its own switches, so
-    that threads with different options can run at once, and their blocks can end in any order.
+    The latest switch rules the process. A thread that is inside a `with` block follows only its own switches, so that
+    threads with different options can run at once, and their blocks can end in any order.
     """
 
     def __init__(self, pipeline: Pipeline | None) -> None:
+        """Make `pipeline` the active one. None turns hlopass off."""
         self._pipeline = pipeline
         self._thread = threading.get_ident()
         self._entered = False
@@ -99,6 +113,7 @@ class Switch(AbstractContextManager[None]):
             _apply_switches()
 
     def __enter__(self) -> None:
+        """Mark this switch as a block, so that its thread stops following the switches of other threads."""
         with _lock:
             if self._entered or self not in _switches or self._thread != threading.get_ident():
                 raise RuntimeError("call hlopass.enable() or hlopass.disable() anew for each with statement")
@@ -106,7 +121,10 @@ class Switch(AbstractContextManager[None]):
             _apply_switches()
 
     def __exit__(self, *exception: object) -> None:
-        """Undoes the plain calls inside the block too. Blocks of one thread may overlap, as in asyncio."""
+        """Undo this switch, and the calls without a `with` that its thread made inside the block.
+
+        A later block that is still open stays in force, because the blocks of one thread may overlap, as in asyncio.
+        """
         with _lock:
             later = [switch for switch in _switches[_switches.index(self) + 1 :] if switch._thread == self._thread]
             for switch in (self, *itertools.takewhile(lambda switch: not switch._entered, later)):
@@ -115,7 +133,9 @@ class Switch(AbstractContextManager[None]):
 
 
 def _apply_switches() -> None:
+    """Set the active pipeline of the process and of the calling thread from `_switches`. The caller holds the lock."""
     active_pipeline.set_global(_switches[-1]._pipeline if _switches else None)
+    # The thread's own override of the global value is a context that stays entered until the next switch.
     stack = vars(_thread).setdefault("stack", contextlib.ExitStack())
     stack.close()
     of_thread = [switch for switch in _switches if switch._thread == threading.get_ident()]
@@ -123,46 +143,57 @@ def _apply_switches() -> None:
         stack.enter_context(active_pipeline(of_thread[-1]._pipeline))
 
 
-class _Platforms(tuple[str, ...]):
-    """JAX lowers the body of a `custom_partitioning` only while XLA compiles the module around it.
+class _PlatformsWithPipeline(tuple[str, ...]):
+    """A module's tuple of platforms, which also carries the pipeline that the module was lowered under.
 
-    It hands that lowering the module's platforms, which so carry the pipeline that the module was lowered under.
+    JAX lowers the body of a `custom_partitioning` only while XLA compiles the module around it, when another pipeline
+    may be active. It hands that lowering the module's platforms, so the right pipeline can travel with them.
     """
 
     pipeline: Pipeline | None
 
 
 @functools.cache
-def _install() -> None:
-    """JAX has no hook between lowering and partitioning, so this wraps the function that makes every module."""
+def _install_hook() -> None:
+    """Wrap the function of JAX's that makes every module, and the one that loads a serialised executable. This runs
+    once.
+    """
     lower = lowering.lower_jaxpr_to_module
 
     @functools.wraps(lower)
     def lower_and_rewrite(*args: Any, **kwargs: Any) -> Any:
         platforms = kwargs.get("platforms")
-        pipeline = platforms.pipeline if isinstance(platforms, _Platforms) else active_pipeline.value
+        pipeline = platforms.pipeline if isinstance(platforms, _PlatformsWithPipeline) else active_pipeline.value
         call = functools.partial(lower, *args, **kwargs)
-        result = call() if pipeline is None else _rewritten(call, pipeline)
+        result = call() if pipeline is None else _lower_and_run_passes(call, pipeline)
         for context in deferred_lowerings(result):
-            context.platforms = _Platforms(context.platforms)
+            context.platforms = _PlatformsWithPipeline(context.platforms)
             context.platforms.pipeline = pipeline
         return result
 
     lowering.lower_jaxpr_to_module = lower_and_rewrite
-    # An executable from another process may call kernels before this one has lowered any.
+    # An executable from another process may call generated kernels before this process has lowered any, so their
+    # runtime must start when one is loaded.
     on_loading_executable(lambda data: TARGET.encode() in data and loading.start())
 
 
-def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
-    result, device_count = lower(), lower.keywords.get("num_partitions", 1)
+def _lower_and_run_passes(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
+    """Call `lower`, which is JAX's lowering with its arguments bound, and rewrite the module in its result.
+
+    If a pass fails, this warns and returns an untouched lowering, or raises if the option `strict` is set.
+    """
+    result = lower()
+    device_count = lower.keywords.get("num_partitions", 1)
     try:
         is_export = lower.keywords["lowering_parameters"].for_export
-        destiny = CompileContext(not is_export, 1 if is_eager(lower.args[1]) else USUAL_RUNS, is_explained=False)
+        jaxpr = lower.args[1]
+        # An export must stay portable, and an eager op is expected to run only once for its shapes.
+        context = CompileContext(not is_export, 1 if is_eager(jaxpr) else USUAL_RUNS, is_explained=False)
         if result.shape_poly_state.uses_dim_vars and not is_export:
             result = result._replace(module=_with_static_shapes(result.module, pipeline.for_jax(device_count).needs))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.
         with active_pipeline(None):
-            remarks = rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, destiny)
+            remarks = rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, context)
         if any(remark.rewritten for remark in remarks):
             loading.expect(result.module)
     except Exception as error:
@@ -172,13 +203,16 @@ def _rewritten(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
                 error.add_note(f"at {place}")
             raise
         _warn_once(f"{place}: {error}" if place else str(error))
-        # Lowering again, on this rare path, spares every other module a copy.
+        # The module may be half rewritten. Lowering again on this rare path spares every other module a backup copy.
         return lower()
     return result
 
 
 def _with_static_shapes(module: ir.Module, needs: frozenset[str]) -> ir.Module:
-    """Refines the shapes of an artifact that is being called, which JAX would do only after the passes."""
+    """Resolve the symbolic shapes of an exported artifact that is being called. JAX would do so only after the passes.
+
+    That takes time, so it is done only if the module has one of the ops in `needs`, or a dynamic convolution.
+    """
     if ops_present(module, needs | {"stablehlo.dynamic_conv"}):
         # JAX reports a failed shape assertion itself, when it compiles.
         with contextlib.suppress(ValueError):
@@ -187,6 +221,7 @@ def _with_static_shapes(module: ir.Module, needs: frozenset[str]) -> ir.Module:
 
 
 def _warn_once(cause: str) -> None:
+    """Warn that a module was not rewritten, unless the same cause has been reported before."""
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(f"hlopass left a module as it was (strict=True raises instead): {cause}", stacklevel=2)

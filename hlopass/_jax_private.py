@@ -1,4 +1,7 @@
-"""Every use of a private name of JAX or jaxlib."""
+"""Every use of a private name of JAX or jaxlib, so that a new version of JAX can break only this file.
+
+Any layer may import it. `_support.py` turns a failure to import it into a message about versions.
+"""
 
 from __future__ import annotations
 
@@ -31,36 +34,44 @@ __all__ = [
     "trace_state_clean",
 ]
 
+# The folder of JAX's own sources, `jax/_src`.
 _JAX = os.path.dirname(xla_bridge.__file__)
 
 
 def canonical_platform(name: str) -> str:
-    """JAX lowers for `gpu` as for the kind of GPU that is present."""
+    """Return the specific name of a platform: `gpu` becomes the kind of GPU that is present, such as `cuda`."""
     return xla_bridge.canonicalize_platform(name)
 
 
 def deferred_lowerings(result: Any) -> list[Any]:
-    """The module contexts in which JAX will lower the bodies of a lowered module's `custom_partitioning` calls."""
+    """Return the module contexts in which JAX will later lower the bodies of a module's `custom_partitioning` calls.
+
+    `result` is what `lower_jaxpr_to_module` returned.
+    """
     return [kept.module_context for kept in result.keepalive or () if hasattr(kept, "module_context")]
 
 
 def distributed_client() -> Any:
-    """The key-value store that the hosts of a job share, or None outside `jax.distributed`."""
+    """Return the key-value store that the hosts of a job share, or None outside `jax.distributed`."""
     return distributed.global_state.client
 
 
 def is_eager(jaxpr: Any) -> bool:
-    """Whether it is a function of JAX's own that was called outside `jit`, which JAX compiles for each new shape."""
+    """Return whether the jaxpr is one of JAX's own functions, called outside `jit`.
+
+    JAX compiles such an op for each new shape, and it may run only once, so planning it seldom pays.
+    """
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     file = jaxpr.debug_info.func_filename or ""
-    # The functions of `jax.numpy` have a `jit` of their own. Under the user's, that is all that is left of them.
+    # The functions of `jax.numpy` have a `jit` of their own. If the user wraps one in another `jit`, the jaxpr
+    # consists of just a call of the same name, and is not eager.
     is_wrapped = [eqn.params.get("name") for eqn in jaxpr.eqns] == [jaxpr.debug_info.func_name]
     is_numpy = file.startswith(os.path.join(_JAX, "numpy")) and not is_wrapped
     return is_numpy or file == os.path.join(_JAX, "dispatch.py")
 
 
 def on_loading_executable(action: Callable[[bytes], object]) -> None:
-    """Calls `action` with the bytes of each executable that `deserialize_and_load` is about to load."""
+    """Have `action` called with the bytes of each executable that `deserialize_and_load` is about to load."""
     unpickler = serialize_executable._JaxPjrtUnpickler
     load = unpickler.persistent_load
 
@@ -73,11 +84,12 @@ def on_loading_executable(action: Callable[[bytes], object]) -> None:
 
 
 def to_hlo_sharding(sharding: Any, rank: int) -> Any:
+    """Convert a `jax.sharding.Sharding` into XLA's `HloSharding`, for an array with `rank` dimensions."""
     return sharding._to_xla_hlo_sharding(rank)
 
 
 class LoweredParts:
-    """What a `jax.stages.Lowered` knows beside its module."""
+    """What a `jax.stages.Lowered` knows beside its module, and what is needed to run that module without it."""
 
     def __init__(self, lowered: Any) -> None:
         computation = lowered._lowering

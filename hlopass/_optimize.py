@@ -1,4 +1,4 @@
-"""Running the passes on a module, with no JAX function around it."""
+"""`hlopass.optimize`: run the passes on a module, with no JAX function around it."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from hlopass.passes.lib.manager.options import checked_platform
 from hlopass.passes.lib.manager.run import PassError, Run
 from hlopass.passes.lib.manager.runner import Pipeline
 
+# The file name in errors, since the module comes from no file.
 _FILE = "<module>"
 
 
 def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpack[OptionKeywords]) -> ir.Module:
-    """Returns a rewritten copy of `module`: text, bytecode, a portable artifact or an `ir.Module`.
+    """Return a rewritten copy of `module`, which is text, bytecode, a portable artifact or an `ir.Module`.
 
     `platform` is `cpu`, `cuda`, `rocm`, `oneapi` or `tpu`, and the options are those of `enable`. A module that cannot
     be read or is invalid raises `ValueError` with its location. A pass that fails always raises.
@@ -39,6 +40,7 @@ def optimize(module: str | bytes | ir.Module, *, platform: str, **options: Unpac
             raise TypeError(
                 f"optimize takes text, bytes or an ir.Module of jax.extend.mlir, not {type(module).__name__}"
             )
+        # A pass that uses JAX itself, to time a form for example, gets stock JAX.
         with active_pipeline(None):
             pipeline.run(result, run, dump_observers(pipeline, run))
     except (PassError, ir.MLIRError) as error:

@@ -1,4 +1,8 @@
-"""Reading a module from text, bytecode or a StableHLO portable artifact."""
+"""Read a module from text, bytecode or a StableHLO portable artifact, for `hlopass-opt` and `optimize`.
+
+Callers use `decode` and then `parse`. Input that would crash MLIR or exhaust memory is refused first, by the limits
+below. Every fault is raised as an `InputError` with a line and a column.
+"""
 
 from __future__ import annotations
 
@@ -14,25 +18,31 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 
 # XLA cannot compile a larger module: its protocol buffers stop there.
 MAX_BYTES = 2 << 30
-# MLIR's parser recurses for each bracket, and overflows the stack some thousands deep.
+# MLIR's parser recurses for each bracket, and overflows the stack some thousands of brackets deep.
 MAX_NESTING = 1000
-# Shardy lists the devices of a mesh one by one.
+# Shardy lists the devices of a mesh one by one, so a huge mesh would exhaust memory.
 MAX_DEVICES = 1 << 20
-# Far beyond what Python's own limit on recursion lets JAX trace.
+# This is far deeper than Python's own limit on recursion lets JAX trace.
 MAX_CALL_DEPTH = 10_000
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _HLO_TEXT = re.compile(r"^\s*(HloModule\s|ENTRY\s)", re.MULTILINE)
+# This finds opening and closing brackets. It first matches, and so skips, what may contain a bracket that does not
+# nest: a string, a comment, an arrow and a comparison.
 _BRACKETS = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|//.*|->|[<>]=|(?P<open>[(\[{<])|(?P<close>[)\]}>])')
 
 
 def check_size(size: int, file: str) -> None:
+    """Raise if an input of `size` bytes is over the limit."""
     if size > MAX_BYTES:
         raise InputError.at(SourcePosition(file), f"the input is larger than the limit of {MAX_BYTES >> 30} GiB")
 
 
 def decode(data: str | bytes, file: str) -> str | bytes:
-    """Bytecode as it is, and text as a string with plain newlines."""
+    r"""Return bytecode unchanged, and text as a string with `\n` for line ends and no byte-order mark.
+
+    `file` is the name to use in errors.
+    """
     check_size(len(data), file)
     if isinstance(data, bytes):
         if data.startswith(_BYTECODE_MAGIC):
@@ -40,18 +50,18 @@ def decode(data: str | bytes, file: str) -> str | bytes:
         try:
             data = data.decode()
         except UnicodeDecodeError as error:
-            position = _position(error.object[: error.start].decode(), file)
+            position = _position_after(error.object[: error.start].decode(), file)
             raise InputError.at(position, "the input is neither UTF-8 text nor MLIR bytecode") from None
     text = data.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise InputError.at(SourcePosition(file), "the input is empty")
-    if (at := text.find("\0")) >= 0:
-        raise InputError.at(_position(text[:at], file), "the input holds a NUL byte: it is not UTF-8 text")
+    if (nul_index := text.find("\0")) >= 0:
+        raise InputError.at(_position_after(text[:nul_index], file), "the input holds a NUL byte: it is not UTF-8 text")
     return text
 
 
 def parse(source: str | bytes, file: str, context: ir.Context) -> ir.Module:
-    """The verified module in `source`, which came from `decode`."""
+    """Parse and verify the module in `source`, which came from `decode`, and check it against the limits."""
     try:
         with context, ir.Location.unknown():
             module = _parse_text(source, file) if isinstance(source, str) else _parse_bytecode(source, file)
@@ -61,21 +71,27 @@ def parse(source: str | bytes, file: str, context: ir.Context) -> ir.Module:
         meshes = [op for op in module.body.operations if isinstance(op, sdy.MeshOp) and _mesh_size(op) > MAX_DEVICES]
         position = position_of((meshes or [module.operation])[0].location, file)
         raise InputError.at(position, f"the module is for more devices than the limit of {MAX_DEVICES}")
-    _check_calls(module, file)
+    _check_call_depth(module, file)
     return module
 
 
-def _check_calls(module: ir.Module, file: str) -> None:
-    graph, depths = CallGraph(module), dict[ir.OpView, int]()
-    for function in graph.callers_first if len(graph.functions) > MAX_CALL_DEPTH else ():
-        depths[function] = max((depths.get(holder, 0) + 1 for holder in graph.holders(function)), default=0)
+def _check_call_depth(module: ir.Module, file: str) -> None:
+    """Raise if some chain of calls is longer than the limit."""
+    graph = CallGraph(module)
+    if len(graph.functions) <= MAX_CALL_DEPTH:
+        return
+    depths: dict[ir.OpView, int] = {}
+    for function in graph.callers_first:
+        depths[function] = max((depths.get(caller, 0) + 1 for caller in graph.holders(function)), default=0)
         if depths[function] > MAX_CALL_DEPTH:
             message = f"calls are nested deeper than the limit of {MAX_CALL_DEPTH}"
             raise InputError.at(position_of(function.location, file), message)
 
 
 def device_count(module: ir.Module) -> int:
-    """The number of partitions that the module, or its largest mesh, states."""
+    """Return how many devices the module is for: its stated number of partitions or its largest mesh, and at
+    least 1.
+    """
     attributes = module.operation.attributes
     stated = attributes["mhlo.num_partitions"] if "mhlo.num_partitions" in attributes else None  # noqa: SIM401
     sizes = [_mesh_size(op) for op in module.body.operations if isinstance(op, sdy.MeshOp)]
@@ -83,17 +99,19 @@ def device_count(module: ir.Module) -> int:
 
 
 def _mesh_size(mesh: ir.OpView) -> int:
+    """Return the number of devices of an `sdy.mesh` op."""
     return math.prod(sdy.MeshAxisAttr(axis).size for axis in sdy.MeshAttr(mesh.mesh).axes)
 
 
 def _parse_text(text: str, file: str) -> ir.Module:
+    """Parse MLIR text. HLO text is a common mistake, so it gets a message of its own."""
     _check_nesting(text, file)
     try:
         module = ir.Module.parse(text)
     except ir.MLIRError:
         if hlo := _HLO_TEXT.search(text):
             raise InputError.at(
-                _position(text[: hlo.start(1)], file),
+                _position_after(text[: hlo.start(1)], file),
                 "this is HLO text, not StableHLO: in JAX, use lowered.as_text(), not compiled.as_text()",
             ) from None
         raise
@@ -102,7 +120,11 @@ def _parse_text(text: str, file: str) -> ir.Module:
 
 
 def _parse_bytecode(data: bytes, file: str) -> ir.Module:
-    """StableHLO's reader takes plain bytecode too. That of the bindings aborts on an error that is not UTF-8."""
+    """Parse bytecode or a portable artifact.
+
+    StableHLO's reader takes both. The reader of MLIR's bindings is not used, because it aborts the process if an error
+    message is not valid UTF-8.
+    """
     diagnostics: list[Diagnostic] = []
 
     def collect(reported: ir.Diagnostic) -> bool:
@@ -120,17 +142,20 @@ def _parse_bytecode(data: bytes, file: str) -> ir.Module:
 
 
 def _check_nesting(text: str, file: str) -> None:
+    """Raise if brackets are nested so deeply that MLIR's parser could overflow the stack."""
     depth = 0
     for token in _BRACKETS.finditer(text):
         if token.lastgroup == "close":
             depth = max(depth - 1, 0)
-        elif token.lastgroup == "open" and (depth := depth + 1) > MAX_NESTING:
-            position = _position(text[: token.start()], file)
+        elif token.lastgroup == "open":
+            depth += 1
+        if depth > MAX_NESTING:
+            position = _position_after(text[: token.start()], file)
             raise InputError.at(position, f"brackets are nested deeper than the limit of {MAX_NESTING}")
 
 
 def _name_locations(module: ir.Module, file: str) -> None:
-    """Puts the file's name into the locations, as the bindings cannot name text that is parsed from memory."""
+    """Put the file's name into the locations, since the bindings cannot name text that they parse from memory."""
 
     def named(location: ir.Location) -> ir.Location:
         if isinstance(location, ir.FileLineColLoc) and location.filename == IN_MEMORY:
@@ -148,6 +173,6 @@ def _name_locations(module: ir.Module, file: str) -> None:
     module.operation.walk(visit)
 
 
-def _position(before: str, file: str) -> SourcePosition:
-    """The position of the character that follows the text `before`."""
+def _position_after(before: str, file: str) -> SourcePosition:
+    r"""Return the position of the character that follows the text `before`: line 2, column 3 for `"abc\nde"`."""
     return SourcePosition(file, before.count("\n") + 1, len(before) - before.rfind("\n"))

@@ -1,4 +1,9 @@
-"""Running a pipeline on a module that JAX has lowered, for one platform or several."""
+"""Run a pipeline on a module that JAX has lowered, for one platform or for several.
+
+The hook, `explain` and `check` call this. An export for several platforms is a single module, whose `main` takes the
+index of the platform as its first argument. Each platform needs rewrites of its own, so each gets a copy of the module,
+a *variant*. The variants are then joined by a `stablehlo.case` on that index.
+"""
 
 from __future__ import annotations
 
@@ -17,32 +22,36 @@ from hlopass.passes.lib.manager.runner import Pipeline
 
 
 def rewrite(
-    pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], device_count: int, destiny: CompileContext
+    pipeline: Pipeline, module: ir.Module, platforms: Sequence[str], device_count: int, context: CompileContext
 ) -> list[Remark]:
-    """Rewrites `module` in place. For several platforms, its `main` takes the platform's index first."""
+    """Rewrite `module` in place, and return the remarks of the passes for all platforms."""
     pipeline = pipeline.for_jax(device_count)
     if not pipeline.has_work(module):
         return []
     variants = [module] if len(platforms) == 1 else [copy_module(module) for _ in platforms]
-    # A module for several platforms is meant to run elsewhere too.
-    destiny, remarks = replace(destiny, is_native=destiny.is_native and len(platforms) == 1), []
+    # A module for several platforms is meant to run elsewhere too, so it must not call generated kernels.
+    context = replace(context, is_native=context.is_native and len(platforms) == 1)
+    remarks = []
     for platform, variant in zip(map(canonical_platform, platforms), variants, strict=True):
-        run = Run(platform, pipeline.options, _context=destiny)
+        run = Run(platform, pipeline.options, _context=context)
         pipeline.run(variant, run, dump_observers(pipeline, run))
         remarks += run.remarks
     if len(platforms) > 1:
         with module.context, module.operation.location:
-            _combine(module, variants)
+            _dispatch_by_platform(module, variants)
     return remarks
 
 
-def _combine(module: ir.Module, variants: Sequence[ir.Module]) -> None:
-    """Makes `module` compute what `variants[i]` does on platform `i`."""
+def _dispatch_by_platform(module: ir.Module, variants: Sequence[ir.Module]) -> None:
+    """Make `module` compute on platform `i` what `variants[i]` computes. If all variants are equal, it needs no
+    `case`.
+    """
     texts = [variant.operation.get_asm(assume_verified=True) for variant in variants]
     if len(set(texts)) == 1:
         fill_module(module, variants[0])
         return
 
+    # Only the meshes and an empty `main` remain of the original.
     main = ir.SymbolTable(module.operation)["main"]
     for op in list(module.body.operations):
         if isinstance(op, func.FuncOp) and op != main:
@@ -50,10 +59,11 @@ def _combine(module: ir.Module, variants: Sequence[ir.Module]) -> None:
     for op in reversed(list(main.entry_block.operations)):
         op.erase()
 
+    # Platforms whose variants are equal share one function.
     callees: dict[str, str] = {}
     for index, (text, variant) in enumerate(zip(texts, variants, strict=True)):
         if text not in callees:
-            callees[text] = _merge(module, variant, f"main_for_platform_{index}")
+            callees[text] = _merge_variant(module, variant, f"main_for_platform_{index}")
     with ir.InsertionPoint(main.entry_block):
         index_type = ir.RankedTensorType.get([], ir.IntegerType.get_signless(32))
         platform_index = stablehlo.convert(index_type, main.arguments[0])
@@ -65,14 +75,17 @@ def _combine(module: ir.Module, variants: Sequence[ir.Module]) -> None:
     module.operation.verify()
 
 
-def _merge(module: ir.Module, variant: ir.Module, name: str) -> str:
-    """Moves the functions of `variant` into `module`, and returns the new name of its `main`."""
+def _merge_variant(module: ir.Module, variant: ir.Module, name: str) -> str:
+    """Move the functions of `variant` into `module`, and return the new name of its `main`, which is based on
+    `name`.
+    """
     # Shardy cannot propagate between two copies of a mesh.
     shared = {str(op) for op in module.body.operations if not isinstance(op, func.FuncOp)}
     for op in list(variant.body.operations):
         if not isinstance(op, func.FuncOp) and str(op) in shared:
             op.erase()
-    # Aliasing, layouts and shardings are the entry point's to state. Shape refinement needs to know the constants.
+    # Only the entry point may state aliasing, layouts and shardings. Shape refinement still needs to know which
+    # arguments are constants.
     main = ir.SymbolTable(variant.operation)["main"]
     if "res_attrs" in main.attributes:
         del main.attributes["res_attrs"]

@@ -1,4 +1,8 @@
-"""The options of the Python API: keyword arguments, checked, under the environment's overrides."""
+"""Turn the keyword arguments of the Python API into `Options`: check them, and apply the overrides of
+`HLOPASS_OPTIONS`.
+
+`hlopass-opt` uses `make_options` too, but ignores the environment.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,8 @@ from hlopass.passes.lib.manager.syntax import parse_options, suggestion
 
 ENVIRONMENT_VARIABLE = "HLOPASS_OPTIONS"
 
-# How each option is read from text. A memory limit may have a unit, so `make_options` reads it.
+# The type as which each option is read from text. A memory limit may have a unit, so it stays a string for
+# `make_options` to read.
 TEXT_TYPES: dict[str, Any] = {
     "passes": str,
     "skip": tuple[str, ...],
@@ -27,6 +32,8 @@ TEXT_TYPES: dict[str, Any] = {
 
 
 class OptionKeywords(TypedDict, total=False):
+    """The options that `enable`, `explain`, `check` and `optimize` take, for type checkers. `enable` documents them."""
+
     passes: str | Iterable[str] | None
     skip: str | Iterable[str] | None
     tune: bool
@@ -39,7 +46,9 @@ class OptionKeywords(TypedDict, total=False):
 
 
 def effective_options(keywords: Mapping[str, Any]) -> Options:
-    """The options that a call asked for, overridden by the environment. Turned off, the pipeline is empty."""
+    """Return the options that a call asked for, overridden by the environment. `HLOPASS_OPTIONS=off` gives an empty
+    pipeline.
+    """
     options = make_options(keywords)
     text = os.environ.get(ENVIRONMENT_VARIABLE, "")
     overrides = parse_options(text, {**TEXT_TYPES, "off": bool}, ENVIRONMENT_VARIABLE)
@@ -54,7 +63,11 @@ def effective_options(keywords: Mapping[str, Any]) -> Options:
 
 
 def make_options(keywords: Mapping[str, Any]) -> Options:
-    """Checks the keywords, pass names included, and brings each value to its one hashable form."""
+    """Check the keywords, including the names of passes, and return them as `Options`.
+
+    Each value is brought into one hashable form, so that equal options hit the same entries of JAX's caches. None
+    stands for an option's default.
+    """
     values: dict[str, Any] = {}
     for name, value in keywords.items():
         if name not in TEXT_TYPES:
@@ -67,9 +80,9 @@ def make_options(keywords: Mapping[str, Any]) -> Options:
         elif value is None:
             continue
         elif name == "passes":
-            values[name] = _joined(name, value)
+            values[name] = _join_pass_names(name, value)
         elif name == "skip":
-            values[name] = tuple(_joined(name, value).replace(",", " ").split())
+            values[name] = tuple(_join_pass_names(name, value).replace(",", " ").split())
         elif name == "memory_limit":
             values[name] = parse_size(str(value))
         elif isinstance(value, str | os.PathLike):
@@ -77,11 +90,13 @@ def make_options(keywords: Mapping[str, Any]) -> Options:
         else:
             raise TypeError(f"the option '{name}' takes the path of a directory, not {value!r}")
     options = Options(**values)
+    # This raises if a pass or one of its options does not exist.
     resolve_pipeline(options)
     return options
 
 
-def _joined(name: str, value: Any) -> str:
+def _join_pass_names(name: str, value: Any) -> str:
+    """Return the value of the option `name`, a string or a list of strings, as one string with commas."""
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"the option '{name}' takes pass names, as a string or a list of strings, not {value!r}")

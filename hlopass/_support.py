@@ -1,4 +1,7 @@
-"""Whether the installed JAX is one that hlopass can plug into. Safe to import under any JAX."""
+"""Check whether the installed JAX is one that hlopass can plug into.
+
+This module is safe to import under any JAX, so the package and the commands can use it before anything else.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,20 @@ import jax
 OLDEST_JAX = "0.10.2"
 NEWEST_TESTED_JAX = "0.12.2"
 
+# The hook reads these keyword arguments of JAX's `lower_jaxpr_to_module`.
 _LOWERING_PARAMETERS = {"platforms", "num_partitions", "lowering_parameters"}
 
 
 class UnsupportedJaxError(RuntimeError):
-    pass
+    """The installed JAX is too old, or has changed the private parts that hlopass uses."""
 
 
 def check_jax() -> None:
-    """A JAX newer than the tested ones is accepted as long as the private parts that hlopass uses are there."""
-    if _numbers(jax.__version__) < _numbers(OLDEST_JAX):
+    """Raise `UnsupportedJaxError` unless hlopass can work with this JAX.
+
+    A JAX that is newer than the tested ones is accepted, as long as the private parts that hlopass uses are there.
+    """
+    if _version_numbers(jax.__version__) < _version_numbers(OLDEST_JAX):
         raise UnsupportedJaxError(
             f"hlopass needs JAX {OLDEST_JAX} or later, and found {jax.__version__}: run pip install --upgrade jax"
         )
@@ -35,5 +42,6 @@ def check_jax() -> None:
         ) from error
 
 
-def _numbers(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
+    """Return the first three numbers of a version, for comparing: [0, 12, 2] for `0.12.2.dev20260101`."""
     return [int(number) for number in re.findall(r"\d+", version)[:3]]

@@ -1,4 +1,8 @@
-"""The devices that XLA can compile for on a machine that lacks them."""
+"""The devices that XLA can compile for on a machine that lacks them.
+
+JAX can describe a topology of devices that compile but do not run. That needs the compiler's plugin, and for a GPU its
+specifications. `compile_only.py` uses these devices for `check(compile_for=...)`.
+"""
 
 from __future__ import annotations
 
@@ -14,51 +18,63 @@ from hlopass._check.execute import CompileJob
 from hlopass._check.hlo_stats import CompiledStats, compiled_stats_of
 from hlopass.passes.lib.manager.syntax import suggestion
 
-_MOST_SECONDS = 300
+# The time that the compiler gets for one program.
+_MAX_COMPILE_SECONDS = 300
 
 
 @dataclass(frozen=True)
 class OfflineDevice:
+    """A kind of device to compile for, with the name that `compile_for` takes. There is a subclass for each
+    platform.
+    """
+
     name: str
 
     platform: ClassVar[str]
     _PACKAGES: ClassVar[tuple[str, ...]]
-    """Any one of these holds the compiler."""
+    """The Python packages that hold the compiler. Any one of them will do."""
     _REQUIREMENT: ClassVar[str]
+    """What to `pip install` if none of the packages is there."""
     _ENVIRONMENT: ClassVar[Mapping[str, str]] = {"JAX_PLATFORMS": "cpu"}
+    """The variables of the child process. By default they keep JAX from looking for a real device."""
 
     @property
     def why_missing(self) -> str | None:
+        """A message that says how to install the compiler, or None if it is installed."""
         if any(map(importlib.util.find_spec, self._PACKAGES)):
             return None
         return f'XLA\'s compiler for {self.name} is not installed: pip install "{self._REQUIREMENT}"'
 
     def compile(
-        self, jobs: Iterable[CompileJob], most_seconds: int = _MOST_SECONDS
+        self, jobs: Iterable[CompileJob], max_seconds: int = _MAX_COMPILE_SECONDS
     ) -> dict[CompileJob, CompiledStats | ChildFailure]:
-        return run_in_child(self._census, jobs, self._ENVIRONMENT, most_seconds)
+        """Compile each job in a child process, and return the structure of its program or why it failed."""
+        return run_in_child(self._compile_in_child, jobs, self._ENVIRONMENT, max_seconds)
 
-    def _census(self, job: CompileJob) -> CompiledStats:
-        devices = self._describe(job.device_count)[: job.device_count]
+    def _compile_in_child(self, job: CompileJob) -> CompiledStats:
+        """Compile one job, and count what it consists of. The executable itself cannot leave the child process."""
+        devices = self._fake_devices(job.device_count)[: job.device_count]
         return compiled_stats_of(devices[0].client.compile(*job.arguments_for(devices)), job.device_count)
 
-    def _describe(self, count: int) -> Sequence[Any]:
-        """At least `count` devices, which can compile and cannot run."""
+    def _fake_devices(self, count: int) -> Sequence[Any]:
+        """Return at least `count` devices of this kind, which can compile and cannot run."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class _Gpu(OfflineDevice):
-    data_sheet: str
-    """XLA's GpuTargetConfigProto, as text."""
+class _OfflineGpu(OfflineDevice):
+    """An NVIDIA GPU, which XLA knows only by its specifications."""
+
+    target_config: str
+    """The specifications, as the text of XLA's `GpuTargetConfigProto`."""
 
     platform = "cuda"
     _REQUIREMENT = "jax[cuda13]"
     _PACKAGES = "jax_cuda13_plugin", "jax_cuda12_plugin"
 
-    def _describe(self, count: int) -> Sequence[Any]:
+    def _fake_devices(self, count: int) -> Sequence[Any]:
         return topologies.get_topology_desc(
-            platform="cuda", target_config=self.data_sheet, topology=f"1x1x{count}"
+            platform="cuda", target_config=self.target_config, topology=f"1x1x{count}"
         ).devices
 
 
@@ -81,11 +97,14 @@ gpu_device_info {
 }
 """
 
-DEVICES: dict[str, OfflineDevice] = {device.name: device for device in [_Gpu("h100", _H100_SXM)]}
+# The devices by name.
+DEVICES: dict[str, OfflineDevice] = {device.name: device for device in [_OfflineGpu("h100", _H100_SXM)]}
 
 
 def device_named(name: str) -> OfflineDevice:
-    """Raises `ValueError` for an unknown name, and `ImportError` if the compiler is missing."""
+    """Return the device of this name. Raise `ValueError` if there is none, and `ImportError` if its compiler is
+    missing.
+    """
     if (device := DEVICES.get(str(name).lower())) is None:
         hint = suggestion(str(name), DEVICES) or f"; choose one of {', '.join(DEVICES)}"
         raise ValueError(f"cannot compile for the unknown device '{name}'{hint}")

@@ -1,7 +1,7 @@
 """Read the optimised HLO of a compiled executable.
 
 This is the program after partitioning, so every shape in it is the shape on one device. jaxlib gives the opcode, the
-operands and the users of an instruction as values. In some versions it gives the rest only as text, which is parsed here.
+operands and the users of an instruction as values. Some versions give the rest only as text, which is parsed here.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class HloArray(NamedTuple):
     """The type of one array in the result of an instruction."""
 
     dtype: str
-    """As HLO spells it: `f32`, `bf16`, `pred`."""
+    """The name in HLO text: `f32`, `bf16`, `pred`."""
     shape: tuple[int, ...]
 
     @property

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 import tempfile
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -139,12 +139,14 @@ def time_table(
     `sides` has the `by_kind` of stock and of hlopass, which is empty where there is no profile. The printed rows add
     up to the printed `totals` exactly.
     """
-    largest_shares = Counter[str]()
+    largest_shares: dict[str, float] = defaultdict(float)
     for side in filter(None, sides):
-        largest_shares |= {kind: seconds / sum(side.values()) for kind, seconds in side.items() if kind != REST}
+        for kind in side.keys() - {REST}:
+            largest_shares[kind] = max(largest_shares[kind], side[kind] / sum(side.values()))
     if not largest_shares:
         return None
-    kinds = [kind for kind, share in largest_shares.most_common() if limit is None or share >= _MIN_SHARE]
+    kinds = [kind for kind, share in largest_shares.items() if limit is None or share >= _MIN_SHARE]
+    kinds.sort(key=lambda kind: largest_shares[kind], reverse=True)
     shown, _ = split_ranked(kinds, None if limit is None else max(limit, _MIN_KINDS))
 
     columns = []

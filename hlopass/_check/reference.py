@@ -1,4 +1,8 @@
-"""What is known of a stock module's convolutions, for running it as the reference."""
+"""Handle the convolutions that make a stock module hard to run as the reference.
+
+On a GPU, XLA aborts on some convolutions and cuDNN refuses others. On CPU, some take minutes. `comparison.py` asks here
+what to expect, and for a variant of the module that a GPU can run.
+"""
 
 from __future__ import annotations
 
@@ -15,27 +19,32 @@ from hlopass.passes.lib.targets import target_for
 
 
 def may_abort(module: ir.Module, platform: str, device_count: int) -> bool:
-    """Whether the module has a convolution of a kind on which an accelerator's compiler is known to abort."""
-    tasks, target = _tasks(module, platform).values(), target_for(platform)
+    """Return whether the module has a convolution of a kind on which an accelerator's compiler is known to abort.
+
+    That is any convolution in a program for several devices, and otherwise one that the platform does not support.
+    """
+    tasks = _convolution_tasks(module, platform).values()
+    target = target_for(platform)
     return platform != "cpu" and any(device_count > 1 or target.must_change(task) for task in tasks)
 
 
 def cpu_seconds(module: ir.Module) -> float:
-    """How long its convolutions are expected to take on one core, each run once."""
-    return sum(map(target_for("cpu").stock_seconds, _tasks(module, "cpu").values()))
+    """Return how long the module's convolutions are expected to take on one CPU core, if each runs once."""
+    return sum(map(target_for("cpu").stock_seconds, _convolution_tasks(module, "cpu").values()))
 
 
 def without_library(original: ir.Module, platform: str) -> ir.Module:
-    """A copy in which XLA:GPU runs as a plain loop nest each convolution that its library cannot take.
+    """Return a copy in which each convolution that cuDNN cannot take is left to XLA:GPU's own loop nest.
 
-    XLA offers the library no window that is reversed on just one dimension. The kernel is reversed to match.
+    XLA does not offer cuDNN a window that is reversed on just one dimension. So each such convolution gets that
+    reversal, and its kernel is reversed to match, which keeps the values.
     """
     module = copy_module(original)
-    for op, task in _tasks(module, platform).items():
+    for op, task in _convolution_tasks(module, platform).items():
         if spatial_rank(op) and target_for(platform).must_change(task):
             reversal = list(op.window_reversal or [False] * spatial_rank(op))
             axes = stablehlo.ConvDimensionNumbers(op.dimension_numbers).kernel_spatial_dimensions
-            # A dimension of one tap may be removed, and its reversal with it.
+            # XLA may remove a dimension of one tap, and its reversal with it, so the longest one is reversed.
             longest = max(axes, key=op.rhs.type.shape.__getitem__)
             with module.context, ir.InsertionPoint(op), op.location:
                 flipped = [axis for axis, was in zip(axes, reversal, strict=True) if was != (axis == longest)]
@@ -44,10 +53,18 @@ def without_library(original: ir.Module, platform: str) -> ir.Module:
     return module
 
 
-def _tasks(module: ir.Module, platform: str) -> dict[ir.OpView, Task]:
-    def is_plain(value: ir.Value) -> bool:
-        numbers = ir.FloatType | ir.IntegerType | ir.ComplexType
-        return value.type.has_static_shape and isinstance(value.type.element_type, numbers) and all(value.type.shape)
+def _convolution_tasks(module: ir.Module, platform: str) -> dict[ir.OpView, Task]:
+    """Return each convolution as the planner sees it. Those with dynamic shapes, empty tensors or quantised types are
+    left out.
+    """
 
-    ops = [op for op in find_ops(module, stablehlo.ConvolutionOp) if all(map(is_plain, (*op.operands, op.result)))]
+    def is_static_and_numeric(value: ir.Value) -> bool:
+        numeric = ir.FloatType | ir.IntegerType | ir.ComplexType
+        return value.type.has_static_shape and isinstance(value.type.element_type, numeric) and all(value.type.shape)
+
+    ops = [
+        op
+        for op in find_ops(module, stablehlo.ConvolutionOp)
+        if all(map(is_static_and_numeric, (*op.operands, op.result)))
+    ]
     return {op: task_for(*read_convolution(op), op, Run(platform)) for op in ops}

@@ -1,4 +1,8 @@
-"""The reference that `check` compares with: the same program with nothing left for XLA to partition."""
+"""Derive the reference of a sharded program: the same module with nothing left for XLA to partition.
+
+Since the reference does not go through XLA's partitioner, `check` finds the faults of that partitioner too, in stock's
+row.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +13,24 @@ from hlopass.dialect_utils import find_ops, replace_op
 from hlopass.dialect_utils.ir.modules import copy_module
 from hlopass.dialect_utils.ir.ops import ancestors, find_named
 
-# Shardy's ops that change only where a value lies.
-_IDENTITIES = [
+# These ops of Shardy's change only how a value is sharded, so each can be replaced by its operand.
+_RESHARDING_OPS = [
     f"sdy.{name}"
     for name in ("sharding_constraint", "reshard", "all_slice", "all_gather", "all_to_all", "collective_permute")
 ]
-_SHARDINGS = ("sdy.sharding", "mhlo.sharding")
+_SHARDING_ATTRIBUTES = ("sdy.sharding", "mhlo.sharding")
 
 
 def unsharded(original: ir.Module) -> ir.Module:
-    """A copy for one device. A `shard_map` needs its devices: then all values outside it are replicated on them."""
+    """Return a copy of the module for one device.
+
+    A `shard_map` needs its devices. A module that has one keeps them, and all values outside it are replicated.
+    """
     module = copy_module(original)
     with module.context, ir.Location.unknown():
         calls = find_ops(module, stablehlo.CustomCallOp)
-        # GSPMD spells a manual region with the very annotations that would go, so only the signatures lose theirs.
+        # GSPMD marks a manual region with the same annotations that are removed below. A module that has one loses
+        # only the shardings of its functions' signatures.
         has_gspmd_region = any(call.call_target_name.value == "SPMDFullToShardShape" for call in calls)
         for function in find_ops(module, func.FuncOp):
             _strip_signature(function)
@@ -32,13 +40,13 @@ def unsharded(original: ir.Module) -> ir.Module:
         for op in find_ops(module, sdy.ShardingGroupOp):
             op.erase()
         annotations = [call for call in calls if call.call_target_name.value == "Sharding"]
-        for op in annotations + find_named(module, _IDENTITIES):
+        for op in annotations + find_named(module, _RESHARDING_OPS):
             replace_op(op, op.operands[0])
         module.operation.walk(_strip_op)
 
         regions = find_ops(module, sdy.ManualComputationOp)
         for region in regions:
-            _fence(region)
+            _replicate_around(region)
         if not regions:
             for mesh in find_ops(module, sdy.MeshOp):
                 mesh.erase()
@@ -47,25 +55,30 @@ def unsharded(original: ir.Module) -> ir.Module:
 
 
 def _strip_signature(function: ir.OpView) -> None:
+    """Remove the shardings from a function's arguments and results."""
     for name in ("arg_attrs", "res_attrs"):
         if name in function.attributes:
             kept = [
-                {item.name: item.attr for item in entry if item.name not in _SHARDINGS}
+                {item.name: item.attr for item in entry if item.name not in _SHARDING_ATTRIBUTES}
                 for entry in function.attributes[name]
             ]
             function.attributes[name] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in kept])
 
 
 def _strip_op(op: ir.Operation) -> ir.WalkResult:
-    for name in _SHARDINGS:
+    """Remove the sharding attributes of an op. This is a callback for `walk`."""
+    for name in _SHARDING_ATTRIBUTES:
         if name in op.attributes:
             del op.attributes[name]
     return ir.WalkResult.ADVANCE
 
 
-def _fence(region: ir.OpView) -> None:
-    """Keeps the shardings of an outermost manual region from spreading to the ops around it."""
-    if any(isinstance(holder, sdy.ManualComputationOp) for holder in ancestors(region)):
+def _replicate_around(region: ir.OpView) -> None:
+    """Constrain the operands and results of an outermost manual region to be replicated.
+
+    Otherwise the region's shardings would propagate to the ops around it.
+    """
+    if any(isinstance(parent, sdy.ManualComputationOp) for parent in ancestors(region)):
         return
 
     def replicated(value: ir.Value, sharding: ir.Attribute) -> ir.Value:
@@ -81,5 +94,5 @@ def _fence(region: ir.OpView) -> None:
     with ir.InsertionPoint.after(region):
         out_shardings = sdy.TensorShardingPerValueAttr(region.out_shardings).shardings
         for result, sharding in zip(region.results, out_shardings, strict=True):
-            if (fenced := replicated(result, sharding)) != result:
-                result.replace_all_uses_except(fenced, fenced.owner.operation)
+            if (constrained := replicated(result, sharding)) != result:
+                result.replace_all_uses_except(constrained, constrained.owner.operation)

@@ -154,6 +154,9 @@ class WholeFields:
         return join_lines(lines)
 
 
+_UNKNOWN_SHARDINGS = WholeFields(problem="Shardy cannot propagate the shardings of this module")
+
+
 class _FieldShape(NamedTuple):
     """The unsharded shape of a field, and into how many shards each dimension is split."""
 
@@ -254,10 +257,8 @@ def find_whole_fields(
 
     `arrays` come from compiling `labelled`, and `remarks` from the passes that produced it.
     """
-    if not survey.is_known:
-        return WholeFields(problem="Shardy cannot propagate the shardings of this module")
     if not survey.fields:
-        return None
+        return None if survey.is_known else _UNKNOWN_SHARDINGS
     return _FieldFinder(survey, labelled, remarks).find(arrays)
 
 
@@ -269,8 +270,8 @@ def compile_and_find_whole_fields(
     XLA aborts on some modules, so a child process compiles. If that fails, the result has a `problem`.
     """
     survey = FieldSurvey(stock)
-    if survey.is_known and not survey.fields:
-        return None
+    if not survey.fields:
+        return None if survey.is_known else _UNKNOWN_SHARDINGS
     if survey.device_count > _MAX_CPU_DEVICES:
         return WholeFields(problem=f"the program is for more than {_MAX_CPU_DEVICES} devices")
     labelled = LabelledModule(rewritten)

@@ -1,4 +1,7 @@
-"""The reference of higher precision: the same program in float64."""
+"""Derive the reference of higher precision: the same module in float64.
+
+`accuracy.py` uses its outputs to tell rounding noise from a wrong value.
+"""
 
 from __future__ import annotations
 
@@ -8,41 +11,70 @@ from jax.extend.mlir.dialects import func, stablehlo
 from hlopass.dialect_utils.ir.calls import nested_ops
 from hlopass.dialect_utils.ir.modules import copy_module
 
-# These depend on a type's bits, or are not ours to retype. They keep their types, between conversions.
-_FIXED = {"constant", "bitcast_convert", "custom_call", "rng_bit_generator", "infeed", "outfeed", "send", "recv"}
+# These ops depend on the bits of a type, or exchange data with code outside the module. They keep their types, and get
+# conversions before and after them.
+_OPS_WITH_FIXED_TYPES = {
+    "constant",
+    "bitcast_convert",
+    "custom_call",
+    "rng_bit_generator",
+    "infeed",
+    "outfeed",
+    "send",
+    "recv",
+}
 
 
 def widened(original: ir.Module) -> ir.Module:
-    """A copy that takes and gives float64 and complex128 where `original` has narrower types."""
+    """Return a copy that computes in float64 and complex128 wherever `original` has floats or complex numbers."""
     module = copy_module(original)
     with module.context, ir.Location.unknown():
         ops = nested_ops(module)
+        # The original operand types of each op that keeps its types.
         fixed = {
-            op: [operand.type for operand in op.operands] for op in ops if op.operation.name.partition(".")[2] in _FIXED
+            op: [operand.type for operand in op.operands]
+            for op in ops
+            if op.operation.name.partition(".")[2] in _OPS_WITH_FIXED_TYPES
         }
         for op in ops:
-            for value in [*(arg for region in op.regions for block in region for arg in block.arguments), *op.results]:
-                if op not in fixed:
-                    value.set_type(_wide(value.type))
-            if isinstance(op, func.FuncOp):
-                kind = ir.FunctionType.get(*([*map(_wide, kinds)] for kinds in (op.type.inputs, op.type.results)))
-                op.attributes["function_type"] = ir.TypeAttr.get(kind)
-            if "algorithm" in op.attributes and op.operation.name == "stablehlo.dot_general":
-                del op.attributes["algorithm"]
-        for op, types in fixed.items():
-            for result in (result for result in op.results if _wide(result.type) != result.type):
-                wide = stablehlo.ConvertOp(_wide(result.type), result, ip=ir.InsertionPoint.after(op))
-                result.replace_all_uses_except(wide.result, wide.operation)
-            for index, kind in enumerate(types):
-                if _wide(kind) != kind:
-                    op.operands[index] = stablehlo.convert(kind, op.operands[index], ip=ir.InsertionPoint(op))
+            if op not in fixed:
+                _widen_types(op)
+        for op, operand_types in fixed.items():
+            _convert_around(op, operand_types)
     return module
 
 
-def _wide(kind: ir.Type) -> ir.Type:
-    if not isinstance(kind, ir.RankedTensorType) or not isinstance(kind.element_type, ir.FloatType | ir.ComplexType):
-        return kind
+def _widen_types(op: ir.OpView) -> None:
+    """Widen the results and the block arguments of an op in place, and the attributes that depend on their types."""
+    block_arguments = [argument for region in op.regions for block in region for argument in block.arguments]
+    for value in [*block_arguments, *op.results]:
+        value.set_type(_wide_type(value.type))
+    if isinstance(op, func.FuncOp):
+        signature = ir.FunctionType.get([*map(_wide_type, op.type.inputs)], [*map(_wide_type, op.type.results)])
+        op.attributes["function_type"] = ir.TypeAttr.get(signature)
+    # A dot algorithm names the low-precision types to multiply in.
+    if "algorithm" in op.attributes and op.operation.name == "stablehlo.dot_general":
+        del op.attributes["algorithm"]
+
+
+def _convert_around(op: ir.OpView, operand_types: list[ir.Type]) -> None:
+    """Let an op keep its types: widen its results after it, and convert its operands back to `operand_types`."""
+    for result in op.results:
+        if _wide_type(result.type) != result.type:
+            wide = stablehlo.ConvertOp(_wide_type(result.type), result, ip=ir.InsertionPoint.after(op))
+            result.replace_all_uses_except(wide.result, wide.operation)
+    for index, type_ in enumerate(operand_types):
+        if _wide_type(type_) != type_:
+            op.operands[index] = stablehlo.convert(type_, op.operands[index], ip=ir.InsertionPoint(op))
+
+
+def _wide_type(type_: ir.Type) -> ir.Type:
+    """Return a tensor type with its floats as float64 or its complex numbers as complex128, and any other type as it
+    is.
+    """
+    if not isinstance(type_, ir.RankedTensorType) or not isinstance(type_.element_type, ir.FloatType | ir.ComplexType):
+        return type_
     double = ir.F64Type.get()
     return ir.RankedTensorType.get(
-        kind.shape, ir.ComplexType.get(double) if isinstance(kind.element_type, ir.ComplexType) else double
+        type_.shape, ir.ComplexType.get(double) if isinstance(type_.element_type, ir.ComplexType) else double
     )

@@ -1,4 +1,9 @@
-"""The command line of `hlopass-opt`."""
+"""Parse the command line of `hlopass-opt`.
+
+As in `mlir-opt`, a flag takes one dash or two, and any flag that is not known names a pass. `argparse` can do neither,
+so the passes are separated from the other words first. `parse_arguments` only reads the words. `resolve_arguments` then
+loads the plugins and checks the passes, which the driver does in its child process.
+"""
 
 from __future__ import annotations
 
@@ -32,11 +37,12 @@ from hlopass.passes.lib.manager.syntax import (
 )
 
 _PIPELINE_FLAG = "hlopass-pipeline"
+# The options that `--hlopass-pipeline="..."` takes, with their types. Each is also a flag of its own, except `strict`.
 _PIPELINE_OPTIONS = {"platform": str} | {
     name: TEXT_TYPES[name] for name in TEXT_TYPES if name not in ("passes", "kernels", "huge_pages")
 }
 
-# Flags that are on or off.
+# The flags that are on or off, with their help.
 _SWITCHES = {
     "fast-math": "allow forms that may spread a NaN or lose more precision",
     "kernels": "plan as JAX's hook does, for this process: on CPU with generated kernels, which are not portable",
@@ -62,7 +68,7 @@ _SWITCHES = {
     "version": "print the versions of hlopass and JAX",
     "help": "print this help",
 }
-# Flags with a value: its name in the help, and the help.
+# The flags that take a value, each with the value's name in the help, and the help.
 _VALUES = {
     "platform": ("NAME", "cpu (the default), cuda, rocm, oneapi or tpu"),
     "compile-for": ("DEVICE", f"as --check, compiled for a device that need not be here: {', '.join(DEVICES)}"),
@@ -76,35 +82,41 @@ _VALUES = {
     "mlir-print-ir-after": ("PASS,...", "print the module after these passes"),
     "mlir-elide-elementsattrs-if-larger": ("N", "leave out constants of more than N elements"),
 }
+# These flags take lists with commas, and may be given several times.
 _REPEATABLE = {"skip", "load-pass-plugin", "mlir-print-ir-before", "mlir-print-ir-after"}
 
 
 class _ArgumentParser(argparse.ArgumentParser):
+    """A parser that raises `ValueError` instead of printing its usage and exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
-    """The flags by name, and the passes as `entries`. Raises `ValueError` for a wrong command line."""
-    flags, entries = _sort_words(words)
-    return _parser().parse_args(flags, argparse.Namespace(entries=entries))
+    """Return the flags by name, and the passes in order as `entries`. Raise `ValueError` for a wrong command line."""
+    flags, entries = _separate_flags_and_passes(words)
+    return _make_parser().parse_args(flags, argparse.Namespace(entries=entries))
 
 
 def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
-    """Loads the plugins, and returns the platform and the options. Exits after `--help` and `--version`."""
+    """Load the plugins, and return the platform and the options. For `--help` and `--version`, print and exit
+    instead.
+    """
     for path in arguments.load_pass_plugin:
         _load_plugin(path)
     if arguments.help or arguments.version:
-        print(_help() if arguments.help else _versions())
+        print(_help_text() if arguments.help else _versions())
         raise SystemExit(0)
 
+    # The options of `--hlopass-pipeline` override the flags of the same names, and hold for the whole run.
     keywords: dict[str, Any] = {name: getattr(arguments, name, False) for name in _PIPELINE_OPTIONS}
     passes = []
     for entry in arguments.entries:
         if entry.name == _PIPELINE_FLAG:
             keywords |= parse_options(entry.options, _PIPELINE_OPTIONS, f"--{_PIPELINE_FLAG}")
         passes.append(DEFAULT if entry.name == _PIPELINE_FLAG else str(entry))
-    platform = _platform(keywords.pop("platform"), arguments.compile_for)
+    platform = _choose_platform(keywords.pop("platform"), arguments.compile_for)
     try:
         return platform, make_options({**keywords, "passes": passes, "huge_pages": not arguments.no_huge_pages})
     except UnknownPassError as error:
@@ -113,6 +125,7 @@ def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
 
 
 def compile_context_of(arguments: argparse.Namespace) -> CompileContext:
+    """Return how the module is to be compiled, as `--kernels`, `--runs` and `--vector-bits` say."""
     if arguments.vector_bits not in (None, *WIDTHS):
         raise ValueError(f"--vector-bits must be 128, 256 or 512, not {arguments.vector_bits}")
     if arguments.vector_bits and not arguments.kernels:
@@ -122,7 +135,10 @@ def compile_context_of(arguments: argparse.Namespace) -> CompileContext:
     return CompileContext(arguments.kernels, arguments.runs or USUAL_RUNS, arguments.vector_bits)
 
 
-def _platform(named: str | None, device: str | None) -> str:
+def _choose_platform(named: str | None, device: str | None) -> str:
+    """Return the platform that `--platform` names or that the device of `--compile-for` implies. The default is
+    `cpu`.
+    """
     if device is None:
         return checked_platform("cpu" if named is None else named)
     platform = device_named(device).platform
@@ -131,8 +147,8 @@ def _platform(named: str | None, device: str | None) -> str:
     return platform
 
 
-def _sort_words(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
-    """Parts the words for argparse, spelt its way, from the passes, whose order counts."""
+def _separate_flags_and_passes(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
+    """Return the words for `argparse`, normalised to `--name` or `--name=value`, and the passes in their order."""
     flags: list[str] = []
     entries: list[Entry] = []
     rest = iter(words)
@@ -158,12 +174,14 @@ def _sort_words(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
 
 
 def _next_word(words: Iterator[str], flag: str) -> str:
+    """Take the next word as the value of `flag`."""
     if (word := next(words, None)) is None:
         raise ValueError(f"{flag} needs a value")
     return word
 
 
-def _parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
+    """Build the parser for everything but the passes."""
     parser = _ArgumentParser(
         prog="hlopass-opt",
         usage="hlopass-opt [FILE] [-o FILE] [passes] [flags]",
@@ -173,36 +191,40 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("input", nargs="?", default="-", metavar="FILE", help="text, bytecode or a portable artifact")
     parser.add_argument("-o", dest="output", default="-", metavar="FILE", help="where to write the result")
     for name, (metavar, text) in _VALUES.items():
-        how: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         if name in _REPEATABLE:
-            how = {"action": "extend", "default": [], "type": lambda value: value.split(",")}
+            settings = {"action": "extend", "default": [], "type": lambda value: value.split(",")}
         elif metavar == "N":
-            how = {"type": int}
-        parser.add_argument(f"--{name}", metavar=metavar, help=text, **how)
+            settings = {"type": int}
+        parser.add_argument(f"--{name}", metavar=metavar, help=text, **settings)
     for name, text in _SWITCHES.items():
         parser.add_argument(f"--{name}", action="store_true", help=text)
     return parser
 
 
-def _help() -> str:
+def _help_text() -> str:
+    """Return the help: the flags, and then every registered pass with its options and its summary."""
     load_installed_plugins()
     rows = {
         f'{_PIPELINE_FLAG}="platform=cuda fast-math ..."': "The default pipeline.",
         'pass-pipeline="builtin.module(a,b{option=1})"': "The passes of a pipeline, in MLIR's syntax.",
     }
     for name, registered in sorted(PASSES.items()):
-        options = " ".join(f"{k.replace('_', '-')}={format_value(v)}" for k, v in registered.defaults.items())
+        defaults = registered.defaults.items()
+        options = " ".join(f"{option.replace('_', '-')}={format_value(value)}" for option, value in defaults)
         rows[f'{name}="{options}"' if options else name] = registered.summary
     rows[", --".join(COMMON_NATIVE_PASSES[:4]) + " ..."] = "Any pass that is built into jaxlib."
     lines = [f"  --{flag}\n{textwrap.indent(textwrap.fill(text), ' ' * 8)}" for flag, text in rows.items()]
-    return "\n".join([_parser().format_help(), "passes, which run in the order given:", *lines])
+    return "\n".join([_make_parser().format_help(), "passes, which run in the order given:", *lines])
 
 
 def _versions() -> str:
+    """Return the line that `--version` prints."""
     return f"hlopass {importlib.metadata.version('hlopass')}, JAX {jax.__version__}"
 
 
 def _load_plugin(path: str) -> None:
+    """Import a Python file, which registers its passes. Raise an `InputError` at the line of the file that fails."""
     name = f"hlopass_plugin_{Path(path).stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
@@ -211,6 +233,7 @@ def _load_plugin(path: str) -> None:
     try:
         spec.loader.exec_module(sys.modules[name])
     except Exception as error:
+        # Blame the innermost line of the plugin. A syntax error has no frame there, but carries its line.
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         message = f"cannot load the pass plugin: {type(error).__name__}: {error}"

@@ -1,9 +1,12 @@
-"""`--verify-diagnostics`: matching diagnostics with the `// expected-error @+1 {{text}}` comments of a file."""
+"""`--verify-diagnostics`: match diagnostics with the `// expected-error @+1 {{text}}` comments of a file.
+
+The syntax is that of `mlir-opt`. The lit tests use it to check the remarks of the passes.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from hlopass._diagnostics import Diagnostic, InputError, SourcePosition
@@ -16,22 +19,28 @@ _EXPECTATION = re.compile(
 
 @dataclass(frozen=True)
 class _Expectation:
+    """One `expected-*` comment."""
+
     written_at: SourcePosition
     line: int | None
+    """The line at which the diagnostic is expected, or None if it may be anywhere."""
     severity: str
     text: str
+    """The text between the double braces, as it was written."""
     pattern: re.Pattern[str]
+    """What the diagnostic's message must contain."""
 
     def matches(self, diagnostic: Diagnostic) -> bool:
+        """Return whether the diagnostic is the one that this comment expects."""
         file, line, _ = diagnostic.position
-        here = self.line is None or (file, line) == (self.written_at.file, self.line)
-        return here and diagnostic.severity == self.severity and bool(self.pattern.search(diagnostic.message))
+        is_here = self.line is None or (file, line) == (self.written_at.file, self.line)
+        return is_here and diagnostic.severity == self.severity and bool(self.pattern.search(diagnostic.message))
 
 
 def mismatches(text: str, file: str, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """One error for each diagnostic that `text` does not expect, and for each that it expects in vain."""
+    """Return an error for each diagnostic that `text` does not expect, and for each expectation that is not met."""
     try:
-        expectations = list(_expectations(text, file))
+        expectations = list(_parse_expectations(text, file))
     except InputError as error:
         return list(error.diagnostics)
     met = set()
@@ -49,25 +58,37 @@ def mismatches(text: str, file: str, diagnostics: Iterable[Diagnostic]) -> list[
     return errors
 
 
-def _expectations(text: str, file: str) -> Iterator[_Expectation]:
+def _parse_expectations(text: str, file: str) -> Iterator[_Expectation]:
+    """Yield the expectations in the text of a file. Raise `InputError` for an invalid regular expression."""
     lines = enumerate(text.split("\n"), start=1)
     comments = {number: comment for number, line in lines if (comment := _EXPECTATION.search(line))}
     for number, comment in comments.items():
         written_at = SourcePosition(file, number, comment.start() + 1)
-        line: int | None
-        if comment["where"] == "unknown":
-            line = None
-        elif comment["where"] in ("above", "below"):
-            line = number
-            while line in comments:
-                line += 1 if comment["where"] == "below" else -1
-        else:
-            line = number + int(comment["where"] or 0)
-        # In the `-re` form, the odd pieces are the regular expressions between inner double braces.
-        pieces = re.split(r"\{\{(.*?)\}\}", comment["text"]) if comment["regex"] else [comment["text"]]
-        source = "".join(f"(?:{piece})" if index % 2 else re.escape(piece) for index, piece in enumerate(pieces))
+        line = _expected_line(comment["where"], number, comments)
         try:
-            pattern = re.compile(source)
+            pattern = _message_pattern(comment["text"], is_regex=bool(comment["regex"]))
         except re.error as error:
             raise InputError.at(written_at, f"invalid regular expression: {error.msg}") from None
         yield _Expectation(written_at, line, comment["severity"], comment["text"], pattern)
+
+
+def _expected_line(where: str | None, comment_line: int, comment_lines: Container[int]) -> int | None:
+    """Return the line that a comment refers to, or None for `@unknown`. `where` is the text after its `@`.
+
+    `@above` and `@below` mean the nearest line that holds no expectation itself.
+    """
+    if where == "unknown":
+        return None
+    if where not in ("above", "below"):
+        return comment_line + int(where or 0)
+    line = comment_line
+    while line in comment_lines:
+        line += 1 if where == "below" else -1
+    return line
+
+
+def _message_pattern(text: str, *, is_regex: bool) -> re.Pattern[str]:
+    """Compile the text of an expectation. It is literal, except in the `-re` form between inner double braces."""
+    # Splitting at a group puts what the group matched at the odd indices.
+    pieces = re.split(r"\{\{(.*?)\}\}", text) if is_regex else [text]
+    return re.compile("".join(f"(?:{piece})" if index % 2 else re.escape(piece) for index, piece in enumerate(pieces)))

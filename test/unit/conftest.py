@@ -62,6 +62,12 @@ def command(tmp_path):
     return run
 
 
+@pytest.fixture(autouse=True)
+def explain_compiles_nothing(monkeypatch):
+    """Spare each `explain` of a sharded program a child process. The tests of whole fields override this."""
+    monkeypatch.setattr("hlopass._explain._whole_fields_on_cpu", lambda *_: None)
+
+
 @pytest.fixture
 def quick_compiles():
     """LLVM does not optimise XLA's loops, which saves a quarter of the time of a test that compiles many programs."""

@@ -117,7 +117,7 @@ class _EntryShardings:
         self._original: dict[EntryPlace, MeshSharding] | None = None
 
     def record(self) -> None:
-        """Remember the shardings. This is called just before a pass's first edit, so an idle pass costs no propagation."""
+        """Remember the shardings. This runs just before a pass's first edit, so an idle pass propagates nothing."""
         if self._original is None:
             self._original = shared_shardings(self._module, self._run).entry_shardings()
 
