@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 from jax.extend.mlir import ir
@@ -92,11 +92,14 @@ class Explanation(Report):
         return summary
 
     def _rewrite_table(self, limit: int | None) -> TextTable | None:
-        """Return the table of the ops that are rewritten or could be tuned, with equal rows merged."""
+        """Return the table of the ops that are rewritten or could be tuned.
+
+        Equal rows are merged. So are rows that differ only in their layer, unless there is no limit.
+        """
         copies: dict[ExplanationRow, list[ExplanationRow]] = defaultdict(list)
         for row in self.rows:
             if row.rewritten or row.tunable:
-                copies[row].append(row)
+                copies[row if limit is None else replace(row, layer="")].append(row)
         if not copies:
             return None
         shown, folded = split_ranked(_ranked(copies.values()), limit)
@@ -203,7 +206,7 @@ def _ranked(groups: Iterable[list[ExplanationRow]]) -> list[list[ExplanationRow]
 
 
 def _table_row(copies: Sequence[ExplanationRow]) -> tuple[str, ...]:
-    """Return the entries of the table for a group of equal rows."""
+    """Return the entries of the table for a group of rows that are equal but for their layers."""
     row = copies[0]
     op = row.op.replace("convolution", f"{row.details}:", 1)
     if len(copies) > 1:
@@ -211,7 +214,8 @@ def _table_row(copies: Sequence[ExplanationRow]) -> tuple[str, ...]:
     outcome = row.message if row.rewritten else f"stays; {row.message}"
     if row.gain is not None and outcome.endswith(_TIMED_SUFFIX):
         outcome = f"{outcome.removesuffix(_TIMED_SUFFIX)}(timed: {row.gain:.1f}x)"
-    return format_source(row.source), row.layer, op, outcome
+    layer = row.layer if all(copy.layer == row.layer for copy in copies) else f"{row.layer}, ..."
+    return format_source(row.source), layer, op, outcome
 
 
 def _places(rows: Sequence[ExplanationRow], limit: int | None) -> str:

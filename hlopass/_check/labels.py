@@ -12,6 +12,7 @@ import re
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
+from hlopass._diagnostics import SourcePosition, source_frames
 from hlopass._locations import ROLE_SEPARATOR, OpOrigin, library_source_of, origin_of
 from hlopass.dialect_utils.conv.words import role_of
 from hlopass.dialect_utils.ir.calls import nested_ops
@@ -41,6 +42,10 @@ class LabelledModule:
     def origin(self, labels: Labels) -> OpOrigin:
         """Return the source line, the layer and the primitive that an instruction came from."""
         return origin_of([self._locations[label] for label in labels])
+
+    def position(self, labels: Labels) -> SourcePosition | None:
+        """Return the innermost file, line and column that an instruction came from, or None if it has none."""
+        return next(source_frames(self._locations[labels[-1]]), None) if labels else None
 
     def library_source(self, labels: Labels) -> str:
         """Return the line of an installed package that an instruction came from, or an empty string."""

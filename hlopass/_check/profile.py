@@ -1,6 +1,6 @@
 """Find out where a program's time goes, by kind of op and by line of source.
 
-JAX's profiler gives the time of each HLO instruction in one run. Instructions overlap, on several threads and devices,
+JAX's profiler gives the time of each HLO instruction. Instructions overlap, on several threads and devices,
 and the profiler slows them down, so their times do not add up to the time that `check` measures. They are used as
 shares only: `profile_program` scales them so that, with the time between the instructions, they add up to that total.
 """
@@ -8,6 +8,7 @@ shares only: `profile_program` scales them so that, with the time between the in
 from __future__ import annotations
 
 import re
+import statistics
 import tempfile
 import warnings
 from collections import defaultdict
@@ -53,6 +54,9 @@ _MOVEMENT_OPCODES = {
     *("kBitcast", "kBroadcast", "kConcatenate", "kConstant", "kCopy", "kDynamicSlice", "kDynamicUpdateSlice"),
     *("kFusion", "kGetTupleElement", "kPad", "kParameter", "kReshape", "kReverse", "kSlice", "kTranspose", "kTuple"),
 }
+# A single interruption can make a short op seem the slowest, so several runs are profiled, unless a run is long.
+_PROFILED_RUNS = 5
+_LONG_RUN_SECONDS = 2
 # A kind with less than this share of the time on both sides is part of the rest, unless the report is verbose.
 _MIN_SHARE = 0.01
 # How many kinds are shown even if the report is short of room, and how many of the slowest ops at most.
@@ -97,18 +101,19 @@ class HotSpots:
 
 
 def profile_program(loaded: LoadedProgram, labelled: LabelledModule, total_seconds: float) -> TimeProfile | None:
-    """Profile one run, and divide `total_seconds` among its ops. Return None if the profiler is in use or saw no op."""
-    spans, run_seconds = _record_spans(loaded)
+    """Divide `total_seconds`, the time of one run, among the ops. Return None if the profiler is in use or saw none."""
+    runs = _PROFILED_RUNS if total_seconds < _LONG_RUN_SECONDS else 1
+    spans, run_seconds = _record_spans(loaded, runs)
     # The time of a loop, a conditional or a call is that of the instructions inside it.
     instructions = [
         instruction
         for instruction in HloGraph(loaded.executable).unfused_instructions()
         if instruction.name in spans and instruction.opcode not in CONTROL_FLOW_OPCODES
     ]
-    seconds = {each: sum(stop - start for start, stop in spans[each.name]) for each in instructions}
+    seconds = {each: _median_seconds(spans[each.name], runs) for each in instructions}
     if sum(seconds.values()) <= 0:
         return None
-    # If some instruction was running for 90% of the profiled run, the instructions share 90% of the total.
+    # If some instruction was running for 90% of the profiled runs, the instructions share 90% of the total.
     busy_seconds = _length_of_union(span for instruction in instructions for span in spans[instruction.name])
     scale = total_seconds * min(1.0, busy_seconds / run_seconds) / sum(seconds.values())
 
@@ -192,11 +197,11 @@ def _labels_for_timing(instruction: HloInstruction) -> Labels:
     return instruction.labels
 
 
-def _record_spans(loaded: LoadedProgram) -> tuple[dict[str, list[tuple[float, float]]], float]:
-    """Run the program under the profiler, and return when each instruction ran and how long the run took.
+def _record_spans(loaded: LoadedProgram, runs: int) -> tuple[dict[str, list[tuple[float, float]]], float]:
+    """Run the program `runs` times under the profiler, and return when each instruction ran and the total time.
 
-    An instruction has a (start, stop) pair in seconds for each device and each trip. There are none if the profiler is
-    already in use.
+    An instruction has a (start, stop) pair in seconds for each run, device and trip. There are none if the profiler
+    is already in use.
     """
     spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
     end_events: dict[str, list[float]] = defaultdict(list)
@@ -205,7 +210,7 @@ def _record_spans(loaded: LoadedProgram) -> tuple[dict[str, list[tuple[float, fl
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
             with jax.profiler.trace(folder, profiler_options=options):
-                _, run_seconds = loaded.run()
+                run_seconds = sum(loaded.run()[1] for _ in range(runs))
         except RuntimeError:
             return {}, 0.0
         for file in Path(folder).rglob("*.xplane.pb"):
@@ -222,6 +227,16 @@ def _record_spans(loaded: LoadedProgram) -> tuple[dict[str, list[tuple[float, fl
             starts = sorted(start for start, _ in spans[name])
             spans[name] = list(zip(starts, sorted(stops), strict=True))
     return spans, run_seconds
+
+
+def _median_seconds(spans: Sequence[tuple[float, float]], runs: int) -> float:
+    """Return the median time of an instruction in one run, given its spans in `runs` runs one after another."""
+    durations = [stop - start for start, stop in sorted(spans)]
+    per_run, uneven = divmod(len(durations), runs)
+    # If the runs took different branches or trips, the spans cannot be told apart, and the mean has to do.
+    if uneven:
+        return sum(durations) / runs
+    return statistics.median(sum(durations[run * per_run : (run + 1) * per_run]) for run in range(runs))
 
 
 def _length_of_union(spans: Iterable[tuple[float, float]]) -> float:

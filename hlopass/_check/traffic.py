@@ -16,12 +16,16 @@ from jax.extend.mlir.dialects import stablehlo
 
 from hlopass._check.hlo_stats import EnclosingLoop, Transfer
 from hlopass._check.labels import LabelledModule
-from hlopass._locations import OpOrigin, format_source
+from hlopass._diagnostics import SourcePosition
+from hlopass._locations import format_source
 from hlopass._report import VERBOSE_HINT, TextTable, format_count, split_ranked
 from hlopass.dialect_utils import Loop
 
 # How many lines of source the table shows, unless the report is verbose.
 _MAX_ROWS = 6
+
+# This identifies a loop on both sides: the user's line, and the exact place that made the loop, perhaps in a library.
+_LoopKey = tuple[str, SourcePosition | None]
 
 
 class _TrafficRow(NamedTuple):
@@ -61,10 +65,10 @@ def count_traffic(sides: Sequence[CompiledSide | None]) -> list[Traffic | None]:
     A loop whose trip count is unknown on one side is treated as unknown on all.
     """
     completed = [None if side is None else _with_trips_from_stablehlo(side) for side in sides]
-    unknown_loops: set[OpOrigin] = set()
+    unknown_loops: set[_LoopKey] = set()
     for side in filter(None, completed):
         for transfer in side.transfers:
-            unknown_loops.update(side.labelled.origin(loop.labels) for loop in transfer.loops if loop.trips is None)
+            unknown_loops.update(_loop_key(side, loop) for loop in transfer.loops if loop.trips is None)
     return [None if side is None else _traffic_of(side, unknown_loops) for side in completed]
 
 
@@ -119,6 +123,11 @@ def traffic_table(sides: Sequence[Traffic | None], limit: int | None) -> TextTab
     return TextTable(("source", "stock receives", "hlopass receives"), table, note)
 
 
+def _loop_key(side: CompiledSide, loop: EnclosingLoop) -> _LoopKey:
+    """Return what a loop has in common with the loop that replaces it, which inherits its location."""
+    return side.labelled.origin(loop.labels).source, side.labelled.position(loop.labels)
+
+
 def _with_trips_from_stablehlo(side: CompiledSide) -> CompiledSide:
     """Fill in the trip counts that XLA has not found, but that the `stablehlo.while` ops show."""
 
@@ -133,7 +142,7 @@ def _with_trips_from_stablehlo(side: CompiledSide) -> CompiledSide:
     return CompiledSide(transfers, side.labelled)
 
 
-def _traffic_of(side: CompiledSide, unknown_loops: set[OpOrigin]) -> Traffic:
+def _traffic_of(side: CompiledSide, unknown_loops: set[_LoopKey]) -> Traffic:
     """Sum the transfers of one side, and ignore the trip counts of `unknown_loops`.
 
     Take a collective in a loop of 4 trips, in a loop of unknown length, in a loop of 10 trips. It counts 4 times per
@@ -144,8 +153,7 @@ def _traffic_of(side: CompiledSide, unknown_loops: set[OpOrigin]) -> Traffic:
     in_one_trip = []
     for transfer in side.transfers:
         loops = tuple(
-            loop._replace(trips=None) if side.labelled.origin(loop.labels) in unknown_loops else loop
-            for loop in transfer.loops
+            loop._replace(trips=None) if _loop_key(side, loop) in unknown_loops else loop for loop in transfer.loops
         )
         counted = transfer._replace(loops=loops)
         in_one_run.append(counted)

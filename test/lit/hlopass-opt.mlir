@@ -1,3 +1,5 @@
+// The command takes the flags of `mlir-opt`, mixes jaxlib's passes with hlopass's, and goes on after an expected error.
+
 // RUN: hlopass-opt -split-input-file -verify-diagnostics -cse --hlopass-pipeline="platform=cuda" < %s | FileCheck %s
 
 // CHECK-LABEL: @common_subexpression

@@ -1,4 +1,4 @@
-"""What `hlopass-opt` says about input that it cannot use, and that its parsers survive anything."""
+"""`hlopass-opt` reports input that it cannot use with a file and a line, and its parsers survive fuzzed text."""
 
 import os
 import random
@@ -16,6 +16,7 @@ from hlopass.passes.lib.manager.options import parse_size
 from hlopass.passes.lib.manager.syntax import parse_options, split_pipeline
 
 HLO = "HloModule jit_f\n\nENTRY main {\n  ROOT x = f32[] parameter(0)\n}\n"
+# For each case: the content of the file, and how the error starts after the file's name.
 CASES = {
     "empty": (b"", "1:1: error: the input is empty"),
     "truncated": (SINES[:75], "2:"),
@@ -57,13 +58,34 @@ def test_bad_input_gets_a_located_error_and_stays_as_it_was(case, opt, tmp_path)
         (["."], ".:1:1: error: cannot read the input: Is a directory"),
         (["-o", "no/out.mlir"], "no/out.mlir:1:1: error: cannot write the output: No such file or directory"),
         (["--refuse-sines"], "<stdin>:2:8: error: sines are not welcome"),
-        (["--fail-half-way"], "<stdin>:1:1: error: the pass 'fail-half-way' failed: KeyError: 'no luck'"),
+        (["--fail-half-way"], ":1: error: the pass 'fail-half-way' failed: KeyError: 'no luck'"),
         (["--break-types"], "(in the pass 'break-types')"),
         (["--load-pass-plugin", "missing.py"], "missing.py:1:1: error: cannot load the pass plugin"),
     ],
 )
-def test_other_failures(words, message, opt):
+def test_a_missing_file_or_a_failing_pass_gets_a_located_error(words, message, opt):
     status, output, errors = opt(*words, stdin=SINES)
+    assert (status, output) == (1, b"")
+    assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("helper(module)", "mine.py:3:1: error: the pass 'mine' failed: AttributeError"),
+        ("sine_passes.break_types(module, run)", "mine.py:4:1: note: the pass 'mine' is here"),
+    ],
+    ids=["raises", "leaves the module invalid"],
+)
+def test_a_fault_in_a_users_pass_names_its_file_and_line(body, message, opt, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import hlopass, sine_passes\n"
+        "def helper(module):\n"
+        "    return module.functions\n"
+        "@hlopass.register_pass('mine')\n"
+        f"def mine(module, run): {body}\n"
+    )
+    status, output, errors = opt("--load-pass-plugin=mine.py", "--mine", stdin=SINES)
     assert (status, output) == (1, b"")
     assert message in errors
 
@@ -112,6 +134,7 @@ def test_files_as_people_save_them(save, opt):
 
 
 def mutations(sample, count):
+    """Yield `count` copies of the text `sample`, each with a few random insertions and deletions."""
     generator = random.Random(0)
     pieces = [*"{}()<>[]\"'=,@-+. \n\\\0\ufeffé9", "{{", "}}", "9" * 5000, "->", "//"]
     for _ in range(count):

@@ -1,4 +1,7 @@
-"""The default pipeline through each door, on convolutions that stock JAX runs slowly, wrongly or not at all."""
+"""The default pipeline through each entry point, on convolutions that stock JAX runs slowly, wrongly or not at all.
+
+The inputs are small integers, so every order of summation gives exactly the same values.
+"""
 
 import functools
 import re
@@ -19,10 +22,12 @@ MESH = Mesh(jax.devices(), ("d",))
 
 
 def layer(x, k):
+    """Apply a convolution with four spatial dimensions, which XLA:GPU cannot compile."""
     return jax.lax.conv_general_dilated(x, k, (1,) * 4, "SAME", dimension_numbers=("NWXYZC", "WXYZIO", "NWXYZC"))
 
 
 def output_and_gradients(function, x, k):
+    """Return a layer's output, its input gradient and its kernel gradient."""
     y, pullback = jax.vjp(function, x, k)
     return y, *pullback(jnp.sign(y))
 
@@ -30,16 +35,17 @@ def output_and_gradients(function, x, k):
 step = jax.jit(functools.partial(output_and_gradients, layer))
 
 
-def four_dimensional(text):
+def count_4d_convolutions(text):
+    """Count the convolutions with four spatial dimensions in the text of a module."""
     return len(re.findall(r"stablehlo\.convolution.*dim_numbers = \[(?:\w, ){5}\w\]", text))
 
 
 @pytest.mark.slow
 def test_an_export_for_cpu_and_cuda_runs_without_hlopass(command, tmp_path):
-    assert four_dimensional(step.lower(X, K).as_text()) == 3
+    assert count_4d_convolutions(step.lower(X, K).as_text()) == 3
     with hlopass.enable(strict=True):
         exported = jax.export.export(step, platforms=["cpu", "cuda"])(X, K)
-    assert four_dimensional(exported.mlir_module()) == 0
+    assert count_4d_convolutions(exported.mlir_module()) == 0
     (tmp_path / "artifact").write_bytes(exported.serialize())
     np.savez(tmp_path / "arrays.npz", X, K, *step(X, K))
     script = """
@@ -60,8 +66,8 @@ def test_a_polymorphic_artifact_is_rewritten_once_its_shapes_are_known():
     with hlopass.enable(strict=True):
         call = jax.jit(jax.export.export(jax.jit(layer), platforms=["cpu", "cuda"])(spec, K).call)
         lowered = call.trace(X, K).lower(lowering_platforms=("cuda",))
-    assert four_dimensional(call.lower(X, K).as_text()) > 0
-    assert four_dimensional(lowered.as_text()) == 0
+    assert count_4d_convolutions(call.lower(X, K).as_text()) > 0
+    assert count_4d_convolutions(lowered.as_text()) == 0
     np.testing.assert_array_equal(lowered.compile()(X, K), layer(X, K))
     assert any(row.rewritten for row in hlopass.explain(call, X, K, platform="cuda").rows)
 
@@ -94,7 +100,7 @@ def test_leave_alone_holds_for_a_layer_and_its_gradients(platform):
         lowered = (
             jax.jit(output_and_gradients, static_argnums=0).trace(marked, X, K).lower(lowering_platforms=(platform,))
         )
-    assert four_dimensional(lowered.as_text()) == 3
+    assert count_4d_convolutions(lowered.as_text()) == 3
 
 
 @pytest.mark.slow

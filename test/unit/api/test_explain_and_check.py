@@ -1,3 +1,8 @@
+"""What `explain` and `check` find: the rows, the verdict on each output, the reference, and the profile.
+
+The layout of their reports is in test_reports.py, and their answer on sharded fields in test_whole_fields.py.
+"""
+
 import inspect
 import math
 import os
@@ -27,12 +32,13 @@ MESH = Mesh(jax.devices()[:4], ("d",))
 
 
 @pytest.fixture
-def no_probe(monkeypatch):
-    """Spares a second of start-up to the tests in which XLA does not abort."""
-    monkeypatch.setattr(comparing, "crashes", lambda *jobs: {})
+def no_trial_compile(monkeypatch):
+    """Spare a second of start-up to the tests in which XLA does not abort."""
+    monkeypatch.setattr(comparing, "find_crashes", lambda *jobs: {})
 
 
 def two_sines(x):
+    """Compute one sine that a pass may rewrite, and one that it must leave alone."""
     y = jnp.sin(x)
     with hlopass.leave_alone():
         return jnp.sin(y)
@@ -43,11 +49,11 @@ def test_explain_gives_the_line_the_op_the_form_and_the_reason(capsys):
     start = inspect.getsourcelines(two_sines)[1]
     rows = [(os.path.basename(r.source), r.op, r.rewritten, r.message, r.gain) for r in explanation.rows]
     assert rows == [
-        (f"test_explain_and_check.py:{start + 1}", "sine 2x3xf32", True, "swapped", 2.0),
-        (f"test_explain_and_check.py:{start + 3}", "sine 2x3xf32", False, "it is marked", None),
+        (f"test_explain_and_check.py:{start + 2}", "sine 2x3xf32", True, "swapped", 2.0),
+        (f"test_explain_and_check.py:{start + 4}", "sine 2x3xf32", False, "it is marked", None),
     ]
     printed = capsys.readouterr().out
-    assert "2.0x  swapped" in printed
+    assert "swapped" in printed and "2.0x" not in printed
     assert "left alone: it is marked" in printed
     assert "For cpu: 1 rewritten, 1 left alone." in printed
 
@@ -74,7 +80,7 @@ def test_explain_takes_static_arguments_and_changes_nothing():
     np.testing.assert_allclose(function(X, "sin"), np.sin(X), rtol=1e-5)
 
 
-def test_check_reports_a_wrong_rewrite_and_names_the_output(no_probe, capsys):
+def test_check_reports_a_wrong_rewrite_and_names_the_output(no_trial_compile, capsys):
     comparison = hlopass.check(lambda x: {"fine": x + 1, "bad": jnp.sin(x)}, X, passes="sine-to-negate")
     assert not comparison
     assert comparison.stock.ok
@@ -83,13 +89,13 @@ def test_check_reports_a_wrong_rewrite_and_names_the_output(no_probe, capsys):
 
 
 def noise_and_signal(x):
-    """The first output is zero but for rounding. The second is as small, and exact."""
+    """Return one output that is zero but for rounding, and one that is as small but has no such noise."""
     return jnp.sum(jnp.sin(x) - jnp.sin(x).mean()), jnp.cos(x) * 1e-9
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
-def test_rounding_noise_is_not_wrong_but_a_small_wrong_output_is(seed, no_probe, capsys):
+def test_rounding_noise_is_not_wrong_but_a_small_wrong_output_is(seed, no_trial_compile, capsys):
     def replacing(name, kind, build):
         hlopass.register_pass(name)(lambda module, run: apply_patterns(module, {kind: build}))
 
@@ -107,7 +113,7 @@ def test_rounding_noise_is_not_wrong_but_a_small_wrong_output_is(seed, no_probe,
     assert not wrong and wrong.rewritten.problem == "WRONG: result[1] differs from the reference"
 
 
-def test_noise_that_was_small_by_chance_in_the_first_runs_is_not_wrong(no_probe):
+def test_noise_that_was_small_by_chance_in_the_first_runs_is_not_wrong(no_trial_compile):
     """Each output is one number that is zero but for rounding. Among so many, some are almost exact in a few runs."""
 
     def residues(x, factor):
@@ -125,7 +131,7 @@ def test_noise_that_was_small_by_chance_in_the_first_runs_is_not_wrong(no_probe)
     assert comparison and len(comparison.rewritten.differences) > 150
 
 
-def test_check_lists_every_wrong_output(no_probe):
+def test_check_lists_every_wrong_output(no_trial_compile):
     comparison = hlopass.check(lambda x: (jnp.sin(x), x, jnp.sin(x[:3])), X, passes="sine-to-negate")
     assert [(difference.name, difference.shape) for difference in comparison.rewritten.differences] == [
         ("result[0]", (8,)),
@@ -133,7 +139,7 @@ def test_check_lists_every_wrong_output(no_probe):
     ]
 
 
-def test_check_names_the_line_and_the_layer_of_an_op_that_no_pass_handles(no_probe):
+def test_check_names_the_line_and_the_layer_of_an_op_that_no_pass_handles(no_trial_compile):
     def function(x):
         with jax.named_scope("ranking"):
             return jnp.sort(x)
@@ -159,7 +165,7 @@ def test_explain_names_each_op_of_a_layer_in_120_columns(channels_first):
     assert max(map(len, str(explanation).splitlines())) <= 120
 
 
-def test_check_takes_what_jit_takes(no_probe):
+def test_check_takes_what_jit_takes(no_trial_compile):
     table = jnp.arange(8.0)
 
     @jax.jit
@@ -183,7 +189,7 @@ def with_constraint(x):
 
 
 @pytest.mark.parametrize(("function", "devices"), [(with_constraint, 1), (with_manual_region, 4)])
-def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_probe):
+def test_the_reference_of_a_sharded_program_is_unsharded(function, devices, no_trial_compile):
     x = jax.device_put(X, NamedSharding(MESH, P("d")))
     job = CompileJob.from_module(unsharded(jax.jit(function).lower(x).compiler_ir()), "cpu")
     assert job.device_count == devices
@@ -197,7 +203,9 @@ def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypat
     stock = jax.jit(lambda x: x * 2).lower(X).compiler_ir()
     rewritten = jax.jit(lambda x: x + x).lower(X).compiler_ir()
     aborting = CompileJob.from_module(LabelledModule(stock).module, "cuda")
-    monkeypatch.setattr(comparing, "crashes", lambda jobs, *_: {job: "XLA crashed" for job in jobs if job == aborting})
+    monkeypatch.setattr(
+        comparing, "find_crashes", lambda jobs, *_: {job: "XLA crashed" for job in jobs if job == aborting}
+    )
     cpu = jax.extend.backend.get_backend("cpu")
     monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
     comparison = comparing.compare(comparing.ComparisonInput(stock, rewritten, lambda: stock, "cuda", [X], ["result"]))
@@ -206,7 +214,7 @@ def test_the_reference_comes_from_cpu_when_the_device_cannot_run_stock(monkeypat
 
 
 @pytest.mark.slow
-def test_the_probe_goes_on_after_a_crash():
+def test_the_trial_compile_goes_on_after_a_crash():
     class Aborting(CompileJob):
         def __reduce__(self):
             return eval, ("__import__('types').SimpleNamespace(compile=__import__('os').abort, **%r)" % vars(self),)  # noqa: UP031
@@ -219,29 +227,35 @@ def test_the_probe_goes_on_after_a_crash():
 
 def test_a_suspect_is_not_run_when_the_trial_cannot_open_the_device():
     suspect, other = (CompileJob.from_module(jax.jit(fn).lower(X).compiler_ir(), "cuda") for fn in (jnp.cos, jnp.sin))
-    (problem,) = (found := find_crashes([suspect, other], [suspect])).values()
+    found = find_crashes([suspect, other], [suspect])
+    (problem,) = found.values()
     assert suspect in found and problem.startswith("not run, as XLA may abort on it") and "cuda" in problem
 
 
 @pytest.fixture
 def gpu_that_aborts(monkeypatch):
-    """A CPU that stands in for a GPU whose trial compiles rule out the jobs in the returned list."""
-    ruled_out, cpu = [], jax.extend.backend.get_backend("cpu")
+    """Let the CPU stand in for a GPU on which XLA aborts for every suspect job, and for the jobs in the
+    returned list.
+    """
+    ruled_out = []
+    cpu = jax.extend.backend.get_backend("cpu")
     monkeypatch.setattr(
-        comparing, "crashes", lambda jobs, suspects=(): dict.fromkeys({*suspects, *ruled_out} & {*jobs}, "abort")
+        comparing, "find_crashes", lambda jobs, suspects=(): dict.fromkeys({*suspects, *ruled_out} & {*jobs}, "abort")
     )
     monkeypatch.setattr(jax.extend.backend, "get_backend", lambda platform: cpu)
     return ruled_out
 
 
 def unlowerable():
+    """Fail as JAX does when it lowers a GPU-only function for CPU."""
     raise ValueError("Only interpret mode is supported on CPU backend.")
 
 
 def test_a_gpus_reference_for_a_4d_gradient_stays_on_the_device(gpu_that_aborts):
     layer = Layer(1, (4, 5, 3, 6), (3,) * 4, (2, 3))
     stock = jax.jit(layer.step).lower(*layer.shapes()).compiler_ir()
-    ours, inputs = hlopass.optimize(stock, platform="cuda"), jax.device_get(layer.arguments())
+    ours = hlopass.optimize(stock, platform="cuda")
+    inputs = jax.device_get(layer.arguments())
     comparison = comparing.compare(comparing.ComparisonInput(stock, ours, unlowerable, "cuda", inputs, "yxk"))
     assert comparison and comparison.stock.problem == "abort" and "with loop nests" in comparison.reference
 
@@ -256,7 +270,7 @@ def test_a_program_that_cpu_cannot_lower_has_no_reference(gpu_that_aborts):
 def test_a_long_reference_is_announced(capsys):
     for name in ("unet3d_up", "ncnet_middle"):
         layer = GPU_LAYERS[name]
-        comparing._announce(jax.jit(layer.forward).lower(*layer.shapes()[:2]).compiler_ir())
+        comparing._announce_slow_reference(jax.jit(layer.forward).lower(*layer.shapes()[:2]).compiler_ir())
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("hlopass: the reference runs on CPU, where one core needs about")
 
@@ -285,16 +299,14 @@ def test_a_shard_has_the_role_of_its_layer(spec, groups):
     rows = hlopass.explain(
         layer.step, x, kernel, dy, passes='conv-partition-parallel-dims,conv-select-form{form=" "}'
     ).rows
-    whole, shards = (
+    unsharded_roles, shard_roles = (
         [row.details for row in rows if row.pass_name == name and row.rewritten]
         for name in ("conv-partition-parallel-dims", "conv-select-form")
     )
-    assert shards == whole and any(role.startswith("input gradient") for role in shards)
+    assert shard_roles == unsharded_roles and any(role.startswith("input gradient") for role in shard_roles)
 
 
-def test_the_profile_has_a_row_for_each_gradient(monkeypatch):
-    monkeypatch.setattr("hlopass._check.profile._ROWS", 100)
-
+def test_the_profile_has_a_row_for_each_gradient():
     def loss(x, kernel, weights):
         return jnp.square(Layer(8, (32, 32), (3, 3), (32, 32)).forward(x, kernel) @ weights).sum()
 

@@ -1,3 +1,8 @@
+"""`enable`, `disable` and `leave_alone`: every way of lowering sees the passes, in any thread, cache and export.
+
+The passes of `sine_passes` change the value of a sine, so a result shows whether they ran.
+"""
+
 import concurrent.futures
 import os
 import subprocess
@@ -25,7 +30,7 @@ MESH = Mesh(jax.devices()[:4], ("d",))
 sine = jax.jit(lambda x: jnp.sin(x))
 
 
-def close(actual, expected):
+def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
 
@@ -34,7 +39,8 @@ def without_jit(x):
         return sine(x)
 
 
-WAYS = {
+# Each of these computes a sine, and reaches JAX's lowering in another way.
+WAYS_TO_CALL = {
     "jit": sine,
     "eager jnp": jnp.sin,
     "eager lax": jax.lax.sin,
@@ -50,46 +56,48 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_off_on_off(way):
-    close(WAYS[way](X), np.sin(X))
+@pytest.mark.parametrize("way", WAYS_TO_CALL)
+def test_each_way_of_calling_follows_the_switch(way):
+    assert_close(WAYS_TO_CALL[way](X), np.sin(X))
     with hlopass.enable(**NEGATE):
-        close(WAYS[way](X), -X)
-    close(WAYS[way](X), np.sin(X))
+        assert_close(WAYS_TO_CALL[way](X), -X)
+    assert_close(WAYS_TO_CALL[way](X), np.sin(X))
 
 
 def test_enable_lasts_until_disable():
     with hlopass.disable():
         hlopass.enable(**NEGATE)
-        close(sine(X), -X)
+        assert_close(sine(X), -X)
         hlopass.disable()
-        close(sine(X), np.sin(X))
+        assert_close(sine(X), np.sin(X))
         hlopass.enable(**NEGATE)
-    close(sine(X), np.sin(X))
+    assert_close(sine(X), np.sin(X))
 
 
 def test_blocks_nest_and_end_on_an_exception():
     with hlopass.enable(**NEGATE):
         with pytest.raises(ZeroDivisionError), hlopass.enable(passes="sine-to-multiple{times-over=3}"):
-            close(sine(X), 3 * X)
+            assert_close(sine(X), 3 * X)
             raise ZeroDivisionError
         with hlopass.disable():
-            close(sine(X), np.sin(X))
-        close(sine(X), -X)
+            assert_close(sine(X), np.sin(X))
+        assert_close(sine(X), -X)
 
 
 def test_blocks_of_one_thread_may_overlap():
-    (first := hlopass.enable(passes="sine-to-multiple")).__enter__()
-    (second := hlopass.enable(passes="sine-to-negate")).__enter__()
+    first = hlopass.enable(passes="sine-to-multiple")
+    first.__enter__()
+    second = hlopass.enable(passes="sine-to-negate")
+    second.__enter__()
     first.__exit__(None, None, None)
-    close(jax.jit(jnp.sin)(X), -X)
+    assert_close(jax.jit(jnp.sin)(X), -X)
     second.__exit__(None, None, None)
-    close(jax.jit(jnp.sin)(X), np.sin(X))
+    assert_close(jax.jit(jnp.sin)(X), np.sin(X))
 
 
 def test_a_new_thread_follows_the_process():
     with hlopass.enable(**NEGATE), concurrent.futures.ThreadPoolExecutor(1) as pool:
-        close(pool.submit(sine, X).result(), -X)
+        assert_close(pool.submit(sine, X).result(), -X)
 
 
 def test_threads_keep_their_own_options_and_leave_none_behind():
@@ -104,15 +112,15 @@ def test_threads_keep_their_own_options_and_leave_none_behind():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for times, result in enumerate(pool.map(work, range(1, 5)), start=1):
-            close(result, times * X)
-    close(sine(X), np.sin(X))
+            assert_close(result, times * X)
+    assert_close(sine(X), np.sin(X))
 
 
 def test_registering_a_pass_again_serves_no_stale_executable():
     for body, expected in [(sine_passes.sine_to_negate, -X), (sine_passes.sine_to_multiple, 2 * X)]:
         hlopass.register_pass("edited")(body)
         with hlopass.enable(passes="edited", strict=True):
-            close(sine(X), expected)
+            assert_close(sine(X), expected)
 
 
 def test_the_persistent_cache_tells_on_from_off(tmp_path):
@@ -143,7 +151,7 @@ def test_switching_under_a_trace_raises(switch):
 def test_lowering_for_another_platform(platform, expected):
     with hlopass.enable(passes="sine-by-platform", strict=True):
         lowered = sine.trace(X).lower(lowering_platforms=(platform,))
-    close(lowered.compile()(X), expected)
+    assert_close(lowered.compile()(X), expected)
 
 
 def test_locations_hold_no_frame_of_the_hook():
@@ -153,12 +161,13 @@ def test_locations_hold_no_frame_of_the_hook():
 
 
 def call_on(platform, exported, *args):
-    """Runs on CPU what the artifact holds for `platform`."""
+    """Run on CPU what an exported artifact holds for `platform`."""
     restored = jax.export.deserialize(exported.serialize())
     return jax.jit(restored.call).trace(*args).lower(lowering_platforms=(platform,)).compile()(*args)
 
 
 def nested_sine(x):
+    """Compute a sine in a called function, so that the module has more than `main`."""
     return jnp.where(x > 0, sine(x), 0)
 
 
@@ -170,24 +179,24 @@ def test_an_export_holds_the_rewrite_of_each_platform(form):
     with hlopass.enable(passes="sine-by-platform", strict=True):
         exported = jax.export.export(function, platforms=["cuda", "cpu", "rocm"])(spec)
     assert "stablehlo.sine" not in exported.mlir_module()
-    close(call_on("cpu", exported, x), -X)
-    close(call_on("cuda", exported, x), X * X)
-    close(call_on("rocm", exported, x), X * X)
+    assert_close(call_on("cpu", exported, x), -X)
+    assert_close(call_on("cuda", exported, x), X * X)
+    assert_close(call_on("rocm", exported, x), X * X)
 
 
 def test_an_export_that_is_alike_on_all_platforms_has_no_dispatch():
     with hlopass.enable(**NEGATE):
         exported = jax.export.export(sine, platforms=["cpu", "cuda"])(X)
     assert "stablehlo.case" not in exported.mlir_module()
-    close(exported.call(X), -X)
+    assert_close(exported.call(X), -X)
 
 
 @pytest.mark.parametrize("shape", ["8", "n"])
 def test_a_stock_artifact_is_rewritten_when_it_is_called(shape):
     exported = jax.export.export(sine)(jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype))
     with hlopass.enable(**NEGATE):
-        close(exported.call(X), -X)
-    close(exported.call(X), np.sin(X))
+        assert_close(exported.call(X), -X)
+    assert_close(exported.call(X), np.sin(X))
 
 
 @pytest.mark.parametrize(
@@ -202,9 +211,21 @@ def test_a_failing_pass_warns_once_or_raises(passes, cause):
     with hlopass.enable(passes=passes), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            close(jax.jit(lambda x: jax.lax.sin(x))(X), np.sin(X))
+            assert_close(jax.jit(lambda x: jax.lax.sin(x))(X), np.sin(X))
     assert [cause in str(warning.message) for warning in caught] == [True]
     with hlopass.enable(passes=passes, strict=True), pytest.raises(Exception, match=cause):
+        sine(X)
+
+
+def test_the_warning_and_the_error_name_the_line_of_a_failing_pass():
+    @hlopass.register_pass("slip")
+    def slip(module, run):
+        np.reshape(X, 3)  # NumPy raises, and this line is to blame.
+
+    place = rf"test_hook\.py:{slip.__code__.co_firstlineno + 2}\b"
+    with hlopass.enable(passes="slip"), pytest.warns(UserWarning, match=place):
+        sine(X)
+    with hlopass.enable(passes="slip", strict=True), pytest.raises(Exception, match=place):
         sine(X)
 
 
@@ -220,7 +241,7 @@ def test_a_pass_runs_only_where_an_op_that_it_needs_is_or_appears():
 
 
 def test_looking_for_ops_sees_into_regions_and_changes_nothing():
-    module = jax.jit(WAYS["scan"]).lower(X).compiler_ir()
+    module = jax.jit(WAYS_TO_CALL["scan"]).lower(X).compiler_ir()
     before = str(module)
     assert ops_present(module, ["stablehlo.sine", "stablehlo.tan", "no.such"]) == {"stablehlo.sine"}
     assert str(module) == before
@@ -228,11 +249,13 @@ def test_looking_for_ops_sees_into_regions_and_changes_nothing():
 
 def test_one_device_pays_for_no_pass_on_shardings_or_collectives(tmp_path):
     with hlopass.enable(strict=True, dump_to=tmp_path):
-        jax.jit(WAYS["scan"]).lower(X)
+        jax.jit(WAYS_TO_CALL["scan"]).lower(X)
     assert not list(tmp_path.iterdir())
 
 
 def marked(function):
+    """Wrap a function so that its ops are traced under `leave_alone`."""
+
     def call(x):
         with hlopass.leave_alone():
             return function(x)
@@ -244,15 +267,15 @@ def marked(function):
 @pytest.mark.parametrize("way", ["jit", "eager jnp", "eager lax", "scan", "vmap", "shard_map"])
 def test_leave_alone(way, outer):
     with hlopass.enable(**NEGATE):
-        close(outer(lambda x: marked(WAYS[way])(x) + WAYS[way](x))(X), np.sin(X) - X)
+        assert_close(outer(lambda x: marked(WAYS_TO_CALL[way])(x) + WAYS_TO_CALL[way](x))(X), np.sin(X) - X)
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "remat"])
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint], ids=["unwrapped", "jit", "remat"])
 def test_gradients_keep_leave_alone(inner, outer):
     with hlopass.enable(**NEGATE):
         gradient = outer(jax.grad(lambda x: -(inner(marked(jnp.cos))(x) + jnp.cos(x)).sum()))
-        close(gradient(X), np.sin(X) - X)
+        assert_close(gradient(X), np.sin(X) - X)
 
 
 def test_an_old_jax_is_refused(monkeypatch):
@@ -274,9 +297,12 @@ def test_a_custom_partitioning_body_follows_the_switch_of_its_lowering(is_on_whe
     sine = custom_partitioning(lambda x: jnp.sin(x))
     sine.def_partition(lambda mesh, args, result: (mesh, jnp.sin, rows, (rows,)), sharding_rule="i -> i")
     x = jax.device_put(np.arange(4, dtype=np.float32), rows)
-    switches = [hlopass.disable, lambda: hlopass.enable(passes="sine-to-negate")]
-    with switches[1](), switches[is_on_when_lowered]():
+
+    def switch(*, on):
+        return hlopass.enable(passes="sine-to-negate") if on else hlopass.disable()
+
+    with switch(on=True), switch(on=is_on_when_lowered):
         lowered = jax.jit(lambda x: sine(x)).lower(x)
-    with switches[not is_on_when_lowered]():
+    with switch(on=not is_on_when_lowered):
         y = lowered.compile()(x)
     np.testing.assert_allclose(y, -np.arange(4) if is_on_when_lowered else np.sin(np.arange(4)), rtol=1e-6)

@@ -1,4 +1,4 @@
-"""The package as users install it: from a wheel or a git URL, into an environment that has only JAX."""
+"""The package works as users install it: from a wheel or a git URL, into an environment that has only JAX."""
 
 import importlib.metadata
 import shutil
@@ -14,7 +14,9 @@ from packaging.requirements import Requirement
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
+# The folders of the repository, and the packages that they are installed as.
 SOURCES = {"hlopass": "hlopass", "passes": "hlopass.passes", "dialect_utils": "hlopass.dialect_utils"}
+# The script that the new environment runs. It also saves a module for `hlopass-opt`.
 JOB = """
 import importlib.resources, sys
 import jax, numpy as np, hlopass
@@ -42,7 +44,9 @@ def test_every_folder_is_listed_as_a_package():
 
 
 def link_distribution(name, site):
-    """Gives the new environment an installed distribution and those that it requires, with no download."""
+    """Link an installed distribution, and those that it requires, into the folder `site`, so that nothing is
+    downloaded.
+    """
     distribution = importlib.metadata.distribution(name)
     for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
         if not (site / top).exists():

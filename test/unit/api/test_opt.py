@@ -1,4 +1,4 @@
-"""The flags of `hlopass-opt`."""
+"""The flags of `hlopass-opt`, and `hlopass.optimize`, on valid input. test_bad_input.py has the invalid input."""
 
 import os
 import shlex
@@ -119,6 +119,7 @@ def test_printing_flags(opt, tmp_path):
 
 
 def portable_artifact():
+    """Return `SINES` as a StableHLO portable artifact."""
     with make_ir_context():
         return stablehlo.serialize_portable_artifact(ir.Module.parse(SINES), stablehlo.get_minimum_version())
 
@@ -142,7 +143,7 @@ def test_optimize_takes_every_form_and_leaves_its_argument(opt):
 
 
 def test_check_runs_each_public_function(opt, monkeypatch):
-    monkeypatch.setattr(comparison, "crashes", lambda *jobs: {})
+    monkeypatch.setattr(comparison, "find_crashes", lambda *jobs: {})
     other = SINES.replace("@main", "@other").replace("subtract", "add")
     result = opt("--sine-to-negate", "--check", stdin=SINES + other)
     assert result.status == 1

@@ -1,4 +1,7 @@
-"""Options, the environment, dumps, registering passes, and `python -m hlopass`."""
+"""Options are checked and reach the passes, from keywords and from `HLOPASS_OPTIONS`.
+
+This also covers dumps, registering a pass, and `python -m hlopass`.
+"""
 
 import os
 import shlex
@@ -36,7 +39,7 @@ def test_a_wrong_option_raises_at_once(options, error, message):
         hlopass.enable(**options)
 
 
-def test_equal_options_are_equal_however_they_are_spelt():
+def test_equal_options_are_equal_however_they_are_written():
     expected = Options(passes="cse,inline", skip=("cse", "inline"), memory_limit=10**9)
     assert effective_options({"passes": ["cse", "inline"], "skip": "cse, inline", "memory_limit": 1e9}) == expected
     assert effective_options({"passes": "cse,inline", "skip": ["cse", "inline"], "memory_limit": "1GB"}) == expected

@@ -1,4 +1,6 @@
-"""`check(compile_for=...)` and `--compile-for`."""
+"""`check(compile_for=...)` and `--compile-for` compile both programs for an absent GPU, and check their values
+on CPU.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ from hlopass._check.reference import without_library
 
 pytestmark = pytest.mark.slow
 
+# A layer with four spatial dimensions, on which XLA:GPU aborts.
 LAYER = Layer(2, (5, 6, 7, 8), (3, 3, 3, 3), (3, 4))
 X = np.arange(1, 9, dtype=np.float32)
 
@@ -56,7 +59,15 @@ def test_collectives_are_counted_in_and_out_of_loops():
 
 
 @needs("h100")
-def test_the_flag(command, tmp_path):
+def test_whole_fields_are_found_in_the_program_for_the_device():
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    field = jax.ShapeDtypeStruct((64, 48), "float32", sharding=rows)
+    comparison = hlopass.check(lambda u: jnp.fft.fft2(u + jnp.roll(u, 1, 0)), field, compile_for="h100")
+    assert {whole.op for whole in comparison.rewritten.whole_fields.found} == {"fft"}
+
+
+@needs("h100")
+def test_the_flag_compiles_a_file_and_fails_if_the_output_does_not_compile(command, tmp_path):
     (tmp_path / "step.mlir").write_text(jax.jit(LAYER.step).lower(*LAYER.shapes()).as_text())
     result = command("hlopass-opt", "step.mlir", "--hlopass-pipeline", "--compile-for=h100")
     assert result.status == 0 and "hlopass.planned" in result.text
@@ -78,9 +89,9 @@ def test_the_flag_names_its_platform(opt):
 def test_the_reference_without_the_library_has_the_same_values(layer):
     arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]), dtype=layer.dtype)
     stock = jax.jit(layer.forward).lower(*arguments).compiler_ir()
-    plain = without_library(stock, "cuda")
-    assert str(plain) != str(stock)
-    np.testing.assert_array_equal(execute(plain, *arguments), execute(stock, *arguments))
+    with_loop_nest = without_library(stock, "cuda")
+    assert str(with_loop_nest) != str(stock)
+    np.testing.assert_array_equal(execute(with_loop_nest, *arguments), execute(stock, *arguments))
 
 
 @needs("h100")
@@ -94,8 +105,8 @@ def test_the_reference_without_the_library_compiles_where_stock_cannot():
         count: CompileJob.from_module(without_library(program.compiler_ir(), "cuda"), "cuda")
         for count, program in lowered.items()
     }
-    for count, census in compiled("h100", jobs).items():
-        assert census.routines == {LOOP_NEST: count}
+    for count, stats in compiled("h100", jobs).items():
+        assert stats.routines == {LOOP_NEST: count}
 
 
 def test_a_missing_compiler_gives_the_command_that_installs_it(monkeypatch, opt):

@@ -1,4 +1,8 @@
-"""Passes that change values on purpose, so that a result shows whether the hook ran, and for which platform."""
+"""Passes for testing the entry points. Importing this module registers them.
+
+Some change the value of a sine on purpose, so that a result shows whether the hook ran, and for which platform. The
+others fail in each of the ways in which a pass can.
+"""
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -8,6 +12,7 @@ from hlopass.dialect_utils import find_ops, is_opted_out, replace_op
 
 
 def _swap_sines(module, run, build):
+    """Replace each `sin(x)` that is not under `leave_alone` by `build(x)`, with a remark."""
     for sine in find_ops(module, stablehlo.SineOp):
         if is_opted_out(sine):
             run.left_alone(sine, "it is marked")
@@ -45,17 +50,20 @@ def sine_by_platform(module, run):
 
 @hlopass.register_pass("fail-half-way")
 def fail_half_way(module, run, *, cause="no luck"):
+    """Raise after changing the module, which must then not be used."""
     _swap_sines(module, run, stablehlo.negate)
     raise KeyError(cause)
 
 
 @hlopass.register_pass("break-types")
 def break_types(module, run):
+    """Leave the module invalid."""
     for sine in find_ops(module, stablehlo.SineOp):
         sine.result.set_type(ir.RankedTensorType.get([7, 7], ir.F32Type.get()))
 
 
 @hlopass.register_pass("refuse-sines")
 def refuse_sines(module, run):
+    """Blame the module for its first sine."""
     for sine in find_ops(module, stablehlo.SineOp):
         raise hlopass.PassError(sine, "sines are not welcome")
