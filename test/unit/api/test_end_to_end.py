@@ -76,7 +76,7 @@ def test_explain_shows_a_layer_and_its_gradients_at_the_line_of_the_layer():
     rows = hlopass.explain(step, X, K, platform="cuda").rows
     assert [row.rewritten for row in rows] == [True] * 3
     assert {row.source.rpartition("/")[2] for row in rows} == {
-        f"test_end_to_end.py:{layer.__code__.co_firstlineno + 1}"
+        f"test_end_to_end.py:{layer.__code__.co_firstlineno + 2}"
     }
 
 
