@@ -199,8 +199,11 @@ class FieldSurvey:
         self.requested_ops: set[OpOrigin] = set()
         self.requested_sizes: set[int] = set()
 
+        main = ir.SymbolTable(module.operation)["main"]
+        # JAX puts a token for each ordered effect before the results that the user sees.
+        self.token_count = sum(str(type_) == "!stablehlo.token" for type_ in main.type.results)
         sharded_input_sizes = []
-        for argument in ir.SymbolTable(module.operation)["main"].arguments:
+        for argument in main.arguments:
             if field := _field_shape(argument, shardings):
                 self.fields.add(field)
                 sharded_input_sizes.append(_size(argument))
@@ -346,7 +349,7 @@ class _FieldFinder:
             labels, cause = known[0]
             return _Blame(self._op_name(labels), labels, cause)
         if large.result_index is not None:
-            return _Blame(f"result {large.result_index}", large.labels, _RESULT)
+            return _Blame(f"result {large.result_index - self._survey.token_count}", large.labels, _RESULT)
         labels = suspects[0] if suspects else large.labels
         return _Blame(self._op_name(labels), labels, _OTHER)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -61,6 +62,11 @@ CAUSES = {
     "callback's operand": (lambda u: jax.debug.callback(print, blur(u)), "debug_callback", "all-gather"),
     "callback's result": (lambda u: -jax.pure_callback(np.ones, u, u.sum()), "pure_callback", "all-reduce"),
     "result that the mesh does not divide": (lambda u: (u, blur(u)[1:-1]), "result 1", "all-gather"),
+    "result after a token": (
+        lambda u: (io_callback(print, None, u.sum(), ordered=True), blur(u)[1:-1]),
+        "result 0",
+        "all-gather",
+    ),
     "result that nothing shards": (lambda u: (blur(u), jnp.ones(u.shape)), "result 1", "computed"),
 }
 
