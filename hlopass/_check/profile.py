@@ -191,9 +191,14 @@ def _kind_of(instruction: HloInstruction, origin: OpOrigin) -> str:
 
 
 def _labels_for_timing(instruction: HloInstruction) -> Labels:
-    """Return an instruction's labels. When XLA changes a convolution's layout, only the transpose after it has them."""
-    if not instruction.labels and instruction.opcode in ("kConvolution", "kBitcast") and instruction.users:
-        return _labels_for_timing(instruction.users[0])
+    """Return the labels of the op that an instruction's time counts for.
+
+    When XLA changes the layout of a convolution, the convolution loses its labels, and only an op after it, such as
+    the transpose back, keeps them.
+    """
+    if not instruction.labels and any(part.opcode == "kConvolution" for part in instruction.walk()):
+        while not instruction.labels and instruction.users:
+            instruction = instruction.users[0]
     return instruction.labels
 
 
