@@ -15,12 +15,26 @@ LAYERS = [
     "hlopass._jax_private",
     *(
         f"hlopass.dialect_utils.{name}"
-        for name in ("ir", "tensor", "conv", "loops", "indexing", "sharding", "windows", "halo")
+        for name in ("ir", "tensor", "conv", "loops", "indexing", "sharding", "windows", "tiling", "halo")
     ),
     "hlopass.dialect_utils",
     "hlopass.passes.lib.manager",
     "hlopass.passes.lib.sharding_rules",
     *(f"hlopass.passes.lib.conv.{name}" for name in ("problem", "forms", "weights", "target", "rewrite", "search")),
+    *(
+        f"hlopass.passes.lib.cpu.{name}"
+        for name in (
+            "elementwise",
+            "machine",
+            "codegen",
+            "runtime",
+            "kernels",
+            "fusion",
+            "reuse",
+            "storage",
+            "profitability",
+        )
+    ),
     "hlopass.passes.lib.cpu",
     "hlopass.passes.lib.targets",
     "hlopass.passes.lib",

@@ -1,13 +1,16 @@
-"""Options, the environment, dumps, registering passes, and `python -m hlopass`."""
+"""Options are checked and reach the passes, from keywords and from `HLOPASS_OPTIONS`.
+
+This also covers dumps, registering a pass, and `python -m hlopass`.
+"""
 
 import os
 import shlex
 from typing import Literal
 
-import door_passes
 import jax
 import numpy as np
 import pytest
+import sine_passes
 
 import hlopass
 from hlopass._settings import effective_options
@@ -36,7 +39,7 @@ def test_a_wrong_option_raises_at_once(options, error, message):
         hlopass.enable(**options)
 
 
-def test_equal_options_are_equal_however_they_are_spelt():
+def test_equal_options_are_equal_however_they_are_written():
     expected = Options(passes="cse,inline", skip=("cse", "inline"), memory_limit=10**9)
     assert effective_options({"passes": ["cse", "inline"], "skip": "cse, inline", "memory_limit": 1e9}) == expected
     assert effective_options({"passes": "cse,inline", "skip": ["cse", "inline"], "memory_limit": "1GB"}) == expected
@@ -116,7 +119,7 @@ def test_an_unchanged_script_runs_with_an_installed_plugin(command, tmp_path):
     metadata = tmp_path / "site" / "sines-1.dist-info"
     metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: sines\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[hlopass.passes]\nsines = door_passes\n")
+    (metadata / "entry_points.txt").write_text("[hlopass.passes]\nsines = sine_passes\n")
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "neighbour.py").write_text("X = 2.0")
     (tmp_path / "work" / "script.py").write_text(
@@ -125,6 +128,6 @@ def test_an_unchanged_script_runs_with_an_installed_plugin(command, tmp_path):
     result = command(
         *["python", "-m", "hlopass", "work/script.py", "-m", "--help"],
         HLOPASS_OPTIONS="passes=sine-to-negate strict",
-        PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), os.path.dirname(door_passes.__file__)]),
+        PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), os.path.dirname(sine_passes.__file__)]),
     )
     assert result == (3, b"__main__ work/script.py -m --help -2.0\n", "")

@@ -56,7 +56,7 @@ def rewrite(text, platform, context=None, **options):
     """Run the pipeline on a module's text. Return the new module, and the remark of each op that was rewritten."""
     module = ir.Module.parse(text, make_ir_context())
     run = Run(platform, Options(**options), _context=context or CompileContext())
-    Pipeline.of(run.options).run(module, run)
+    Pipeline.from_options(run.options).run(module, run)
     return module, [remark.message for remark in run.remarks if remark.rewritten]
 
 
