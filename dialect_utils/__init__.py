@@ -10,6 +10,7 @@ it:
 - `indexing/` works out which elements a pad, a gather or a resize reads.
 - `sharding/` reads, converts and propagates shardings.
 - `windows/` reads and builds pooling and cumulative reductions.
+- `tiling/` has the arithmetic of tiles and of the index ranges that they need, with no collectives.
 - `halo/` plans and builds halo exchanges between shards.
 """
 
