@@ -1,7 +1,10 @@
 """The public `ModuleShardings` class, which tells a pass how XLA's partitioner will shard any value of a module.
 
 A module states the shardings of only a few values, and propagation finds the rest. `propagation.py` runs it; this file
-turns its results into answers. The built-in passes share one instance, which they get from `shared_shardings`.
+turns its results into answers. Propagation runs on a clone with its calls inlined, so an op or a value has one *copy*
+there for each chain of calls that reaches it. Each copy has a *scope*, the mesh axes that are manual around it.
+
+The built-in passes share one instance, which they get from `shared_shardings` in `passes/lib/manager/run.py`.
 """
 
 from __future__ import annotations
@@ -104,11 +107,16 @@ class ModuleShardings:
             ops = nested_ops(self._module)
             for site in sites_with_attribute(MHLO_SHARDING, ops):
                 with contextlib.suppress(ShardingError):  # sharding-verify reports it.
+                    # The leaves are the elements of a tuple sharding, or else the sharding itself.
                     for leaf in site.sharding()._leaves:
-                        counts.append(leaf._tiles.size if leaf._tiles else (leaf.unique_device or 0) + 1)
+                        if leaf._tiles:
+                            counts.append(leaf._tiles.size)
+                        elif leaf.unique_device is not None:
+                            counts.append(leaf.unique_device + 1)
             for value in (value for op in ops for value in defined_values(op)):
                 if (attribute := sdy_sharding_of(value)) is not None:
                     meshes.append(MeshSharding.read(attribute, {}).mesh)
+        # A mesh needs all devices up to its highest id. If it lists no ids, they run from 0 to `size - 1`.
         counts += [max(mesh.device_ids, default=mesh.size - 1) + 1 for mesh in meshes]
         return max(counts)
 
@@ -161,6 +169,8 @@ class ModuleShardings:
         An `mhlo.sharding` that fully determines it is returned as written, and raises `ShardingError` if it is
         malformed. Return None if the sharding is unknown, or differs between the call sites of the enclosing function.
         """
+        # The site is the op or function argument whose attribute would state the sharding. An op with several results
+        # states a tuple, in which `index` is this value's place. Open dimensions are those left to propagation.
         site, index = sharding_site_of(value) or (None, 0)
         if site and site.get(MHLO_SHARDING) is not None and not site.open_dimensions():
             stated = site.sharding()
@@ -170,20 +180,24 @@ class ModuleShardings:
                 return stated
         if not self.is_partitioned:
             return Sharding.replicate()
-        found = {self._propagated.full_sharding(*copy) for copy in self._propagated.copies_of_value(value)}
+        found = {self._propagated.full_sharding(copy, scope) for copy, scope in self._propagated.copies_of_value(value)}
         return found.pop() if len(found) == 1 else None
 
     def may_gain_axes(self, value: ir.Value) -> bool:
         """Return whether XLA may shard `value` along more axes than this analysis finds.
 
-        That happens after an op at which propagation loses an axis here, but which XLA may simplify away first.
+        An op *loses* a mesh axis if the axis shards an operand but not the result. XLA may replace such an op before it
+        propagates, and so keep the axis on the result and on all that is computed from it.
         """
         return any(
             copy in self._propagated.values_that_may_gain_axes for copy, _ in self._propagated.copies_of_value(value)
         )
 
     def depends_on_conflict(self, value: ir.Value) -> bool:
-        """Return whether the sharding of `value` depends on a conflict, which XLA may resolve differently."""
+        """Return whether the sharding of `value` depends on a conflict, which XLA may resolve differently.
+
+        A *conflict* is an op whose operands ask for different shardings, as in `u + u.T`.
+        """
         return any(
             copy in self._propagated.values_after_conflicts for copy, _ in self._propagated.copies_of_value(value)
         )
@@ -204,7 +218,8 @@ class ModuleShardings:
     def at_call_sites(self, op: ir.OpView) -> list[OpShardings]:
         """Return each distinct way in which `op` is sharded, over all chains of calls that reach it.
 
-        The list is empty if the op is dead or shardings are unknown.
+        On several partitions, the list is empty if the op is dead or shardings are unknown. On one, it always has a
+        single entry, in which everything is replicated.
         """
         if not self.is_partitioned:
             return [

@@ -2,10 +2,13 @@
 
     total = total + transpose(collective(x)) / 8
 
+The *site* is the op that communicates, here the collective, and `x` is its *local value*. If it matches, each device
+can add up its local values in a *partial sum*, so that the collective runs only once, on that sum, after the loop.
+
 A *running sum* is a carry that the loop only adds to, and never reads otherwise. It may also be a running maximum,
 minimum, `and` or `or`. Each op between the site and the carry must commute with that operation. A negation or a
-constant factor, like the `/ 8`, is a *scaling*, and will be applied to the local value in the loop. The other ops, like
-the transpose, are *deferred*: they follow the collective out of the loop.
+constant float factor, like the `/ 8`, is a *scaling*, and will be applied to the local value in the loop. The other
+ops, like the transpose, are *deferred*: they follow the collective out of the loop.
 """
 
 from __future__ import annotations
@@ -67,7 +70,7 @@ class SumTerm:
     path: list[ir.OpView]
     """All ops from the site's result to the end of the trip, including the additions."""
     scalings: list[TermScaling] = field(default_factory=list)
-    """These stay in the loop, so that the partial sum of a mean is no larger than the true sum, and cannot overflow."""
+    """These stay in the loop. If the division of a mean were deferred, the undivided partial sum could overflow."""
     deferred_ops: list[DeferredOp] = field(default_factory=list)
 
     def group_key(self) -> Hashable:
@@ -75,7 +78,8 @@ class SumTerm:
         steps: list[Hashable] = []
         for op, _ in self.deferred_ops:
             if short_name(op) in ("multiply", "divide"):
-                steps.append(op)  # Factors are not compared, so such a term is only grouped with those under this op.
+                # Factors are not compared, so the key holds the op itself. Only terms that flow through it can match.
+                steps.append(op)
             elif not is_annotation(op):
                 steps.append((short_name(op), op.results[0].type, *(op.attributes[name] for name in op.attributes)))
         return self.site.collective_key(), *steps
@@ -86,6 +90,8 @@ def match_term(loop: Draft, site: CommunicationSite, *, fast_math: bool) -> SumT
 
     Raise `CannotMove` for a near miss: the result is added to a carry, but the addition cannot be put off.
     """
+    # `final_carry` is the carry that the path's last result is handed on as. It is None if the path stops short of the
+    # body's terminator, as it does at a value with a second use.
     path, final_carry = follow_single_uses(loop, site.result)
     steps = _with_incoming_values(site.result, path)
 
@@ -103,6 +109,7 @@ def match_term(loop: Draft, site: CommunicationSite, *, fast_math: bool) -> SumT
     if not matches:
         return None
 
+    # All matches have the same carry. If their operations differ, the checks below refuse the term.
     carry, operation = matches[0]
     term = SumTerm(site, carry, operation, path)
     _check_carry(loop, term)
@@ -160,9 +167,11 @@ def _check_collective(loop: Draft, term: SumTerm, *, fast_math: bool) -> None:
         return
     if isinstance(site.element_type, ir.ComplexType):
         raise CannotMove(f"the `{term.operation}` of complex numbers has no neutral element to start from")
-    # Across devices a NaN may lose to a number, and on one device it wins: it would hide that device's other trips.
+    # On one device, a NaN wins a maximum or minimum, so one NaN would replace that device's values from all trips. The
+    # collective may then prefer another device's number to the NaN, and those values would be lost without a trace.
     if site.is_reduction and isinstance(site.element_type, ir.FloatType) and not fast_math:
         raise CannotMove(f"a `{term.operation}` across devices may drop a NaN; fast_math=True allows the move")
+    # A loop with an unknown trip count may run no trips, but the moved collective would still run once.
     if short_name(site.op) == "collective_permute" and loop.trips is None:
         raise CannotMove("a device that is sent nothing gets zeros, which would count even if the loop ran no trips")
 
@@ -170,13 +179,16 @@ def _check_collective(loop: Draft, term: SumTerm, *, fast_math: bool) -> None:
 def _record_op(loop: Draft, term: SumTerm, op: ir.OpView, term_index: int, *, fast_math: bool) -> None:
     """Add an op of the term's path to its scalings or deferred ops, or raise `CannotMove` if it is not linear.
 
-    `term_index` is the index of the operand through which the term enters `op`.
+    `term_index` is the index of the operand through which the term enters `op`. Additions and harmless conversions need
+    no record.
     """
     name = short_name(op)
     is_sum = term.operation == "add"
     not_linear = CannotMove(f"`{name}`, between it and the running sum, is not a linear op that can be moved")
+    # A formatting op is a cheap op that `formatting.py` can build again after the loop.
     if not is_formatting(op):
         raise not_linear
+    # A division is linear only in its dividend, and only if it does not round to an integer.
     is_float_division = name == "divide" and term_index == 0 and not _is_integer(op.results[0])
     if ACCUMULATING_OPS.get(name) == term.operation:
         if name == "subtract" and term_index == 1:
@@ -198,18 +210,21 @@ def _record_op(loop: Draft, term: SumTerm, op: ir.OpView, term_index: int, *, fa
 
 
 def _record_factor(loop: Draft, term: SumTerm, op: ir.OpView, term_index: int, *, fast_math: bool) -> None:
-    """Add a `multiply` or `divide` to the term: as a scaling if its factor is a constant, and otherwise deferred."""
+    """Add a `multiply` or `divide` to the term: as a scaling if its factor is a finite, nonzero float constant.
+
+    Any other invariant factor is deferred. That is exact for integers, and needs `fast_math` for floats.
+    """
     factor = op.operands[1 - term_index]
     if not loop.is_invariant(factor):
         raise CannotMove("its result is scaled by a factor that changes from trip to trip")
     constant = None if _is_integer(factor) else constant_scalar(factor, loop)
-    if constant and math.isfinite(constant):
+    if constant is not None and constant != 0 and math.isfinite(constant):
         term.scalings.append(TermScaling(short_name(op), constant))
     elif _is_integer(factor) or fast_math:
         # The factor may differ between the devices, so it can only be applied after the collective.
         term.deferred_ops.append(DeferredOp(op, term_index))
     else:
-        # An infinite factor makes a NaN of a term that is zero, but not of the terms' sum.
+        # An infinite factor, or a divisor of zero, makes a NaN of a term that is zero, but not of the terms' sum.
         raise CannotMove(
             "its result is scaled by a factor that may be zero or not finite; fast_math=True allows the move"
         )
@@ -224,7 +239,10 @@ def _sums_or_pads_with_zero(loop: Draft, op: ir.OpView) -> bool:
 
 
 def _keeps_precision(convert: ir.OpView, carry: ir.Value) -> bool:
-    """Return whether `convert` is exact, or rounds no more than adding to `carry` does anyway."""
+    """Return whether `convert` is known to be exact, or to round no more than adding to `carry` does anyway.
+
+    Unless all three dtypes are floats, only a conversion to the same dtype counts.
+    """
     source = convert.operands[0].type.element_type
     target = convert.results[0].type.element_type
     carried = carry.type.element_type

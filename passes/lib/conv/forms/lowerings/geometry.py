@@ -1,13 +1,15 @@
 """Im2col and col2im: the shapes of a product lowering, and the data movement before and after its product.
 
-The lowerings of `products.py` give each spatial dimension a *strategy*, written as one character:
+The lowerings of `products.py` compute a convolution with one *product*: a matmul, a library convolution, or a multiply
+and reduce. They give each spatial dimension a *strategy*, written as one character:
 
     k  keep     the dimension stays a dimension of a convolution
     i  im2col   shifted copies of the input are stacked, so that the taps join the input features
     o  col2im   the taps join the output features, and the products are then shifted and added
 
-A dimension may first be put into Toeplitz blocks (see `toeplitz.py`), which adds the axis `b0`, `b1`, ... to the output
-features. A block size of 0 means no blocks.
+A dimension may first be put into *Toeplitz blocks* (see `toeplitz.py`): a wider window computes a block of neighbouring
+outputs at once, as extra output features. The axis `b0`, `b1`, ... then counts the outputs within a block, and `o0`,
+`o1`, ... counts the blocks. A block size of 0 means no blocks.
 
 For example, take a 10x10 input with 4 features, a 3x3 window and 5 output features. With the strategies "io", the
 product has 8 * 10 rows (o0, i1), a depth of 3 * 4 (w0, c), and 3 * 5 columns (w1, f). Col2im then adds three shifted
@@ -48,6 +50,7 @@ class ProductGeometry:
 
     def __init__(self, problem: Problem, strategies: str, block_sizes: Sequence[int]) -> None:
         self.problem = problem
+        # For each dimension that has blocks, its `old` window and the `new` one that computes a block at a time.
         self.toeplitz = {d: toeplitz_window(problem.conv.windows[d], n) for d, n in enumerate(block_sizes) if n}
         # The windows and the axes' sizes once the Toeplitz blocks are applied.
         self.windows = list(problem.conv.windows)
@@ -115,7 +118,9 @@ class ProductGeometry:
             taps = self.sizes[f"w{d}"]
             # The sum takes a buffer, and so does each of its terms if there are several.
             buffers = 1 + taps if taps > 1 else 1
-            work.append(MemoryPass("fold", elements * taps, row_length, elements * buffers, taps))
+            work.append(
+                MemoryPass("fold", elements * taps, row_length, temporary_elements=elements * buffers, terms=taps)
+            )
         work += transpose_work(self.sizes, order, self._blocked_result_order())
         if any(blocked.block_size * blocked.new.output != blocked.old.output for blocked in self.toeplitz.values()):
             # The blocks hold spare outputs, which a slice drops.
@@ -126,8 +131,8 @@ class ProductGeometry:
 
     def _blocked_result_order(self) -> Order:
         """Return the result's order with each block axis just inside its outputs, so that a reshape merges the two."""
-        order = self.problem.result_order
-        return tuple(part for name in order for part in (name, f"b{name[1:]}") if part in self.sizes)
+        with_block_axis = {f"o{d}": (f"o{d}", f"b{d}") for d in self.toeplitz}
+        return tuple(part for name in self.problem.result_order for part in with_block_axis.get(name, (name,)))
 
     def _input_unfoldings(self) -> list[Unfolding]:
         """Return, for each im2col dimension, the unfolding of the input's positions into outputs and taps."""
@@ -146,13 +151,18 @@ class ProductGeometry:
     def _col2im(self, products: NamedTensor, d: int) -> NamedTensor:
         """Add up the products of dimension `d`, in which every input position has met every tap.
 
-        With no stride, padding or dilation, `y[o]` is the sum over `t` of `products[o + t, t]`.
+        With no stride, padding or dilation, `y[o]` is the sum over `t` of `products[o + t, t]`. In general, tap
+        `t` of output `o` is at position `o * stride + t * kernel_dilation - low` of the dilated input.
         """
         window = self.windows[d]
         positions = f"i{d}"
         taps = f"w{d}"
+        # This is the span of positions that one tap reads, from the first output to the last.
         length = (window.output - 1) * window.stride + 1
+        # Build any pending reshape now, so that the slices of all taps share it.
         products = products.reshaped()
+        # For each tap, `view` dilates the positions and takes (start, length) of them, with zeros for the padding. The
+        # last slice then keeps one position for each output.
         terms = (
             products.slice({taps: range(tap, tap + 1)})
             .view({positions: (tap * window.kernel_dilation - window.low, length, window.input_dilation)})
@@ -162,21 +172,25 @@ class ProductGeometry:
         return functools.reduce(operator.add, terms).without(taps).rename({positions: f"o{d}"})
 
     def _unfold_work(self, before: Order, unfoldings: list[Unfolding], after: Order) -> list[Work]:
-        """Return the work of `unfold`, from a tensor in the order `before` to one in the order `after`."""
+        """Return the work of `unfold`, from a tensor in the order `before` to one in the order `after`.
+
+        Each unfolding replaces one axis by two, such as the input's positions by outputs and taps.
+        """
         old_sizes = self.problem.sizes
         source_elements = self.problem.count(before)
         work: list[Work] = []
 
-        # First the source is padded, sliced or dilated to just the range that the unfoldings read.
-        if any(u.start != u.backwards or u.length != old_sizes[u.axis] or u.dilation > 1 for u in unfoldings):
+        # First the source is padded, sliced or dilated to just the range that the unfoldings read. That range begins at
+        # `start - backwards`, so there is nothing to do if it begins at 0 and covers the whole, undilated axis.
+        if any(u.start - u.backwards != 0 or u.length != old_sizes[u.axis] or u.dilation > 1 for u in unfoldings):
             padded = old_sizes | {u.axis: u.length for u in unfoldings}
             source_elements = math.prod([padded[name] for name in before])
             kind = "dilate" if any(u.dilation > 1 for u in unfoldings) else "copy"
             work.append(MemoryPass(kind, source_elements, run_length(padded, before), source_elements))
 
-        # If no element is read twice, a reshape and a transpose do the rest.
+        # If the windows neither overlap nor leave gaps, a reshape into (outer, inner) axes and a transpose do the rest.
         if all(u.as_reshape() for u in unfoldings):
-            split = {u.axis: [walk.name for walk in u.as_reshape() or ()] for u in unfoldings}
+            split = {u.axis: [new_axis.name for new_axis in u.as_reshape() or ()] for u in unfoldings}
             reshaped = [part for name in before for part in split.get(name, [name])]
             return work + transpose_work(self.sizes, reshaped, after)
 
@@ -185,11 +199,12 @@ class ProductGeometry:
         row_length = self.sizes[last]
         rows_are_contiguous = last == innermost(old_sizes, before)
         for u in unfoldings:
-            for walk in (u.first, u.second):
-                if walk.name == last:
+            for new_axis in (u.first, u.second):
+                if new_axis.name == last:
                     # A row that runs backwards is gathered one element at a time.
-                    row_length = row_length if walk.step > 0 else 1
-                    rows_are_contiguous = u.axis == innermost(old_sizes, before) and abs(walk.step) == 1
+                    row_length = row_length if new_axis.step > 0 else 1
+                    rows_are_contiguous = u.axis == innermost(old_sizes, before) and abs(new_axis.step) == 1
+        # The gather copies contiguous slices, so `unfold` first transposes a source in which the rows are scattered.
         if not rows_are_contiguous and row_length > 1:
             work.append(MemoryPass("transpose", source_elements, row_length, source_elements))
         elements = self.count(after)
