@@ -43,7 +43,8 @@ source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 _lock = threading.Lock()
 # The calls of `enable` and `disable` that are still in force, oldest first.
 _switches: list[PipelineSwitch] = []
-_thread = threading.local()
+# Its attribute `override` is the `ExitStack` that holds a thread's own value of `active_pipeline`.
+_thread_state = threading.local()
 # The causes of failure that have had their warning.
 _warned: set[str] = set()
 
@@ -127,7 +128,9 @@ class PipelineSwitch(AbstractContextManager[None]):
         """
         with _lock:
             later = [switch for switch in _switches[_switches.index(self) + 1 :] if switch._thread == self._thread]
-            for switch in (self, *itertools.takewhile(lambda switch: not switch._entered, later)):
+            # The calls that come after a later block's start belong to that block, and end with it.
+            bare_calls = itertools.takewhile(lambda switch: not switch._entered, later)
+            for switch in (self, *bare_calls):
                 _switches.remove(switch)
             _apply_switches()
 
@@ -135,12 +138,14 @@ class PipelineSwitch(AbstractContextManager[None]):
 def _apply_switches() -> None:
     """Set the active pipeline of the process and of the calling thread from `_switches`. The caller holds the lock."""
     active_pipeline.set_global(_switches[-1]._pipeline if _switches else None)
-    # The thread's own override of the global value is a context that stays entered until the next switch.
-    stack = vars(_thread).setdefault("stack", contextlib.ExitStack())
-    stack.close()
+    # JAX sets a value for one thread only through a context manager. So leave the context that this thread entered at
+    # its last switch, and enter a new one if the thread is inside a `with` block.
+    if not hasattr(_thread_state, "override"):
+        _thread_state.override = contextlib.ExitStack()
+    _thread_state.override.close()
     of_thread = [switch for switch in _switches if switch._thread == threading.get_ident()]
     if any(switch._entered for switch in of_thread):
-        stack.enter_context(active_pipeline(of_thread[-1]._pipeline))
+        _thread_state.override.enter_context(active_pipeline(of_thread[-1]._pipeline))
 
 
 class _PlatformsWithPipeline(tuple[str, ...]):
@@ -171,10 +176,14 @@ def _install_hook() -> None:
             context.platforms.pipeline = pipeline
         return result
 
+    def start_runtime_if_needed(executable: bytes) -> None:
+        # An executable from another process may call generated kernels before this process has lowered any. If it
+        # does, its bytes contain `TARGET`, the name of their custom call.
+        if TARGET.encode() in executable:
+            loading.ensure_registered()
+
     lowering.lower_jaxpr_to_module = lower_and_rewrite
-    # An executable from another process may call generated kernels before this process has lowered any, so their
-    # runtime must start when one is loaded.
-    on_loading_executable(lambda data: TARGET.encode() in data and loading.ensure_registered())
+    on_loading_executable(start_runtime_if_needed)
 
 
 def _lower_and_run_passes(lower: functools.partial[Any], pipeline: Pipeline) -> Any:
@@ -188,13 +197,14 @@ def _lower_and_run_passes(lower: functools.partial[Any], pipeline: Pipeline) -> 
         is_export = lower.keywords["lowering_parameters"].for_export
         jaxpr = lower.args[1]
         # An export must stay portable, and an eager op is expected to run only once for its shapes.
-        context = CompileContext(not is_export, 1 if is_eager(jaxpr) else USUAL_RUNS, is_explained=False)
+        context = CompileContext(is_native=not is_export, runs=1 if is_eager(jaxpr) else USUAL_RUNS, is_explained=False)
         if result.shape_poly_state.uses_dim_vars and not is_export:
             result = result._replace(module=_with_static_shapes(result.module, pipeline.for_jax(device_count).needs))
         # A pass that uses JAX itself, to time a form for example, gets stock JAX.
         with active_pipeline(None):
             remarks = rewrite(pipeline, result.module, lower.keywords["platforms"], device_count, context)
         if any(remark.rewritten for remark in remarks):
+            # XLA asks for generated kernels one at a time. Listing them now lets them be compiled in parallel.
             loading.expect_kernels(result.module)
     except Exception as error:
         place = next(source_frames(error.location), None) if isinstance(error, PassError) else None
@@ -211,7 +221,8 @@ def _lower_and_run_passes(lower: functools.partial[Any], pipeline: Pipeline) -> 
 def _with_static_shapes(module: ir.Module, needs: frozenset[str]) -> ir.Module:
     """Resolve the symbolic shapes of an exported artifact that is being called. JAX would do so only after the passes.
 
-    That takes time, so it is done only if the module has one of the ops in `needs`, or a dynamic convolution.
+    That takes time, so it is done only if the module has one of the ops in `needs`, which are those that give some
+    pass work, or a `dynamic_conv`, which becomes a `convolution` once its shapes are known.
     """
     if ops_present(module, needs | {"stablehlo.dynamic_conv"}):
         # JAX reports a failed shape assertion itself, when it compiles.

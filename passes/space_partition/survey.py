@@ -75,21 +75,24 @@ def find_halo_axes(
         if not dims:
             continue
         # The result's sharding counts too if its dimensions are the operand's, as in a pad of a replicated tensor.
+        # A convolution's result may have another layout than its input.
         has_same_dims = op.results[0].type.rank == op.operands[index].type.rank and short_name(op) != "convolution"
         for site in shardings.at_call_sites(op):
             if site.manual:
                 continue
             for sharding in filter(None, (site.operands[index], site.results[0] if has_same_dims else None)):
-                # The entries of earlier ops are on the right, so that they win.
-                found = {axis.name: op for dim in dims for axis in sharding.dimensions[dim]} | found
+                crossed = {axis.name: op for dim in dims for axis in sharding.dimensions[dim]}
+                # `found` is on the right, so an axis that is already there keeps its earlier op.
+                found = crossed | found
     return found
 
 
 def has_loop_that_gains(module: ir.Module, shardings: ModuleShardings, *, with_lanes: bool) -> bool:
     """Return whether a loop could gain from a region even though it needs no halo, as it has a collective in each trip.
 
-    That is so if it probes a single index of a sharded dimension. With `with_lanes`, it is also so for a `vmap` of a
-    `while_loop` whose batch is sharded, where the condition needs an all-reduce.
+    That is so if it has a *probe*: a slice that reads a single index of a sharded dimension, as `u[i]` does. A probe in
+    a branch counts too. With `with_lanes`, which is the pass's option `lanes`, it is also so for a `vmap` of a
+    `while_loop` whose batch is sharded. There the condition needs an all-reduce, to ask if any element is still active.
     """
     for op, dims in _reads_in_each_trip(module, with_lanes=with_lanes):
         for site in shardings.at_call_sites(op):
@@ -100,17 +103,21 @@ def has_loop_that_gains(module: ir.Module, shardings: ModuleShardings, *, with_l
 
 
 def _reads_in_each_trip(module: ir.Module, *, with_lanes: bool) -> Iterator[tuple[ir.OpView, Sequence[int]]]:
-    """Yield each op that `has_loop_that_gains` looks for, with the dimensions of its first operand that matter."""
+    """Yield each op that `has_loop_that_gains` looks for, with some dimensions of its first operand.
+
+    The op needs a collective if one of those dimensions is sharded.
+    """
     call_graph = CallGraph(module)
     for op in find_ops(module, stablehlo.WhileOp, stablehlo.SliceOp, stablehlo.DynamicSliceOp):
         if not all(map(has_static_shape, op.results)):
             continue
         if not is_op(op, stablehlo.WhileOp):
             sizes = zip(op.operand.type.shape, op.result.type.shape, strict=True)
-            probed_dims = [dim for dim, (size, kept) in enumerate(sizes) if kept == 1 < size]
+            probed_dims = [dim for dim, (size, kept) in enumerate(sizes) if kept == 1 and size > 1]
             if probed_dims and REGION_BORDER not in op.attributes and call_graph.is_in_loop_or_branch(op):
                 yield op, probed_dims
         elif with_lanes and (is_active := batch_predicate(op)) is not None:
+            # The condition is `any(is_active)`. Shardings are looked up by op, so yield the ops that read `is_active`.
             for use in is_active.uses:
                 if use.operand_number == 0:
                     yield use.owner, range(is_active.type.rank)
@@ -119,8 +126,9 @@ def _reads_in_each_trip(module: ir.Module, *, with_lanes: bool) -> Iterator[tupl
 def find_sharded_parallel_convolution(module: ir.Module, shardings: ModuleShardings) -> ir.OpView | None:
     """Return a convolution that is sharded along a parallel dimension, or None if the module has none.
 
-    A parallel dimension is a batch dimension that is encoded as a window. The reversals around such a convolution
-    cancel, which only `conv-partition-parallel-dims` knows. A region would move whole shards for them.
+    Along a parallel dimension, each output reads only its own input and its own tap (see `Window.parallel`). If it
+    runs backwards, as it may in a gradient, that can cancel against a `reverse` next to the convolution. Only
+    `conv-partition-parallel-dims` knows that. This pass would move whole shards for the `reverse`.
     """
     for op in find_ops(module, stablehlo.ConvolutionOp):
         if why_untouchable(op):
@@ -129,7 +137,7 @@ def find_sharded_parallel_convolution(module: ir.Module, shardings: ModuleShardi
         parallel = [index for index, window in enumerate(conv.windows) if window.parallel()]
         if not parallel:
             continue
-        # For the input, the kernel and the result: the tensor's dimension for each index of a window.
+        # These map a window's index to a dimension of the input, the kernel and the result. `[1:]` skips the batch.
         spatial_dims = layout.input[1:], layout.kernel, layout.result[1:]
         for site in shardings.at_call_sites(op):
             for sharding, dims in zip(site.operands + site.results, spatial_dims, strict=True):
@@ -159,6 +167,8 @@ def halo_dims(op: ir.OpView, bands: BandedProductMatcher, *, with_resized: bool 
     """Return the operand, and its dimensions, along which `op` reads other indices than the one that it writes.
 
     If such a dimension is sharded, the op needs a halo. `resized_dims` are left out, unless `with_resized` is set.
+    All spatial dimensions of a convolution count, even those with one tap. An op that is marked `REGION_BORDER` has
+    none, since it only pads or crops a tensor at the border of a region, which moves no data between devices.
     """
     is_static = all(map(has_static_shape, (*op.operands, *op.results)))
     if op.operation.name not in SPATIAL_OPS or REGION_BORDER in op.attributes or not is_static:

@@ -71,7 +71,10 @@ class VectorBuilder:
         return self._from_16_bit(value, pointer.storage_dtype) if pointer.storage_dtype else value
 
     def store(self, value: Value, pointer: Value, mask: Value | None = None) -> None:
-        """Store the masked lanes of a vector to consecutive elements. With no mask, `value` may also be a scalar."""
+        """Store the masked lanes of a vector to consecutive elements.
+
+        With no mask, `value` may also be a scalar, unless the pointer is to 16-bit floats.
+        """
         _, suffix, alignment = self._memory_type(pointer)
         if pointer.storage_dtype:
             value = self._to_16_bit(value, pointer.storage_dtype)
@@ -177,10 +180,11 @@ class VectorBuilder:
         return rows
 
     def strided_masks(self, step: int, count: int, start: Index, stop: Index) -> list[Value | None]:
-        """Return the masks with which `load_strided` reads only lanes `start` to `stop` of its `count` lanes.
+        """Return the masks with which `load_strided` fills only the lanes in `range(start, stop)`, out of `count`.
 
-        There is one mask for each consecutive vector that it loads. With 4 lanes and a step of 2, lanes 1 to 3 are
-        elements 2, 4 and 6, so the masks select elements 2 and 3 of the first vector, and 0 to 2 of the second.
+        There is one mask for each consecutive vector that it loads. Together they select everything from the first
+        wanted element to the last, with the gaps. With 4 lanes and a step of 2, `range(1, 4)` wants the elements 2, 4
+        and 6, so the masks select elements 2 and 3 of the first vector, and 0 to 2 of the second.
         """
         first = start * step
         end = (index_min(stop, count) - 1) * step + 1
@@ -196,6 +200,7 @@ class VectorBuilder:
             return parts[0]
         picks = [lane * step for lane in range(count)]
         if count < self.lanes:
+            # Pick a zero from one more vector. `shuffle` repeats this last pick in all the remaining lanes.
             picks.append(len(parts) * self.lanes)
             parts.append(self.zero)
         return self.shuffle(parts, picks)
@@ -219,6 +224,8 @@ class VectorBuilder:
         (rounded,) = struct.unpack(struct_format, packed)
         # LLVM takes every float constant as the hexadecimal digits of a double.
         vector = self.splat(Value(self.scalar, f"0x{struct.pack('>d', rounded).hex()}"))
+        # A float32 is exactly a bfloat16 if its low two bytes, which come first in memory, are zero. The mark means
+        # nothing for a float64, since `rounded` is only for float32.
         has_low_bits = any(packed[:2])
         return vector if has_low_bits else self.mark_exact(vector, "bf16")
 
@@ -233,11 +240,13 @@ class VectorBuilder:
     def pin_to_register(self, vector: Value) -> Value:
         """Return the same vector, and make LLVM compute it into a register before any later load.
 
-        This does nothing if the vector is wider than this CPU's registers.
+        In an unrolled loop, LLVM would otherwise do the later loads early, run out of registers, and spill. This does
+        nothing if the vector is wider than this CPU's registers.
         """
         constraint = register_constraint(8 * self.element_bytes * self.lanes)
         if constraint is None:
             return vector
+        # The result is tied to the operand's register (`0`), and no load may move across the clobber of `memory`.
         empty_assembly = f'call {self.type} asm sideeffect "", "={constraint},0,~{{memory}}"({vector})'
         return self.code.emit(self.type, empty_assembly)
 
