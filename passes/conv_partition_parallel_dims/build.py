@@ -5,7 +5,12 @@
     outside the region   crop, reshape back, reverse, constrain
 
 Tensors cross the border of the region in *factored* shape, with one dimension for each factor, so that groups and
-features can be sharded separately. `plan.py` defines factors, placements and roles.
+features can be sharded separately. A *factor* is one loop of the convolution: "batch", "groups", "inputs" or "outputs"
+(the features of a group), or a spatial dimension, by its index. A *role* is `INPUT`, `KERNEL` or `RESULT`.
+
+A *placement* gives the mesh axes that shard each factor, and each tensor has three: the *outside* one in the program
+around the op, the *border* one at the region's edge, and the *local* one at the convolution. The last two differ only
+for a result that is reduce-scattered.
 """
 
 from __future__ import annotations
@@ -57,6 +62,8 @@ def build_partitioned_convolution(
     `shardings` has the sharding of each role's tensor before the rewrite. The operands and the result keep those, so
     the rest of the program is partitioned as before.
     """
+    # The program's reverses next to `op` are replaced too, since they may cancel those that the region needs. So the
+    # rewrite starts from the values `reversals.sources`, and ends at the op `reversals.last`.
     reversals = plan_reversals(op, plan)
     factored_shapes = [[tensor.sizes[name] for name in tensor.factors] for tensor in plan.tensors]
     padded_shapes = [_padded_shape(plan, role) for role in (INPUT, KERNEL, RESULT)]
@@ -78,9 +85,9 @@ def build_partitioned_convolution(
     with ir.InsertionPoint(op), op.location:
         # A constant kernel is rebuilt inside the region, where later passes can see its values and exploit them.
         is_kernel_replicated = not any(plan.border_placement(KERNEL).values())
-        constant = _constant_kernel_ops(reversals.sources[KERNEL]) if is_kernel_replicated else []
+        constant_ops = _constant_kernel_ops(reversals.sources[KERNEL]) if is_kernel_replicated else []
         operands = {"input": prepare_operand(INPUT)}
-        if not constant:
+        if not constant_ops:
             operands["kernel"] = prepare_operand(KERNEL)
         # A halo exchange needs each device's shard index. A sharded iota gives every device its own.
         for tile in plan.halo_dims.values():
@@ -90,9 +97,9 @@ def build_partitioned_convolution(
             """Build the inside of the region, from one device's shards of `operands`."""
             local = dict(zip(operands, arguments, strict=True))
             shards = CurrentShard(devices, lambda axes: local[str(axes)].reshape(()))
-            if constant:
+            if constant_ops:
                 copies: dict[ir.Value, ir.Value] = {}
-                copy_ops(constant, copies)
+                copy_ops(constant_ops, copies)
                 local["kernel"] = Tensor(copies[reversals.sources[KERNEL]]).reverse(sorted(reversals.axes[KERNEL]))
             kernel = local["kernel"].reshape(plan.shard_shape(KERNEL, plan.local_placement(KERNEL)))
             y = _convolve_with_halos(op, plan, local["input"], kernel, shards)
@@ -109,7 +116,9 @@ def build_partitioned_convolution(
         y = y.reverse(sorted(reversals.axes[RESULT]))
         y = keep_sharding(RESULT, y, is_reversed=bool(reversals.axes[RESULT]))
     reversals.last.results[0].replace_all_uses_with(y.value)
-    erase_if_unused(reversals.last, list(reversals.sources[: 1 if constant else 2]))
+    # Erase the old ops, back to the sources. A kernel that was copied into the region goes too, if it is now unused.
+    kept_roles = [INPUT] if constant_ops else [INPUT, KERNEL]
+    erase_if_unused(reversals.last, [reversals.sources[role] for role in kept_roles])
 
 
 def _padded_shape(plan: PartitionPlan, role: int) -> list[int]:
@@ -164,7 +173,11 @@ def _constant_kernel_ops(value: ir.Value) -> list[ir.OpView]:
 def _convolve_with_halos(
     op: stablehlo.ConvolutionOp, plan: PartitionPlan, x: Tensor, kernel: Tensor, shards: CurrentShard
 ) -> Tensor:
-    """Exchange halos and convolve. The operands arrive, and the result leaves, as even shards in factored shape."""
+    """Exchange halos and convolve. The operands arrive, and the result leaves, as even shards in factored shape.
+
+    `plan.halo_dims` has the sharded spatial dimensions that are not parallel. Along each, a device has a tile of the
+    outputs or, if it is in `plan.tap_sharded_dims`, a tile of the taps, which gives a partial sum for all outputs.
+    """
 
     def axis_of(role: int, dim: int) -> int:
         return plan.tensors[role].factors.index(dim)
@@ -182,11 +195,12 @@ def _convolve_with_halos(
     for dim in sorted(plan.halo_dims.keys() & plan.tap_sharded_dims):
         # The kernel has been reversed already.
         window = replace(plan.conv.windows[dim], reversed=False)
+        # Each tap must count in exactly one device's sum, and the spare positions of the last tiles in none.
         taps = RequiredRange(plan.halo_dims[dim], range(window.taps), owner_only=True)
         sharded_taps[dim] = TiledTaps(window, taps, axis_of(INPUT, dim), axis_of(KERNEL, dim))
     y = convolve_tiled_taps(x, kernel, sharded_taps, functools.partial(_convolve_locally, op, plan), shards)
 
-    # A device may have computed more outputs than an even shard has, so pass those on to their owners.
+    # With an input dilation, a tile may have more outputs than an even shard has, so pass those on to their owners.
     for dim in plan.halo_dims.keys() - plan.tap_sharded_dims:
         y = reshard_dimension(y, axis_of(RESULT, dim), plan.halo_dims[dim], even_shards(RESULT, dim), shards)
     return y
@@ -200,6 +214,7 @@ def _convolve_locally(
     `windows` overrides the plan's window for some spatial dimensions, namely those whose taps are sharded.
     """
     conv, layout = plan.local_convolution
+    # Parallel dimensions usually become groups, so the local convolution may have fewer spatial dimensions than `op`.
     spatial_dims = [dim for dim in range(plan.conv.rank) if dim not in plan.dims_as_groups]
     planned_windows = zip(spatial_dims, conv.windows, strict=True)
     conv = replace(conv, windows=tuple(windows.get(dim, window) for dim, window in planned_windows))
@@ -214,11 +229,12 @@ def _convolve_locally(
         shape = [math.prod(tensor.shape[axis_of(name)] for name in names) for names in dimensions]
         return tensor.transpose([axis_of(name) for names in dimensions for name in names]).reshape(shape)
 
-    # List the factors in each dimension of the op's tensors. The groups go with the input's batch or its features.
+    # List the factors in each dimension of the local op's tensors. The groups go with the input's batch or features.
     groups: list[Factor] = list(plan.dims_as_groups)
     if plan.conv.groups > 1:
         groups.append("groups")
     spatial: list[list[Factor]] = [[dim] for dim in spatial_dims]
+    # If a device has one group, its factors have size 1 and may go on either side, so they stay where `op` has them.
     is_batch_grouped = layout.batch_grouped if conv.groups > 1 else plan.layout.batch_grouped
     on_batch, on_features = (groups, []) if is_batch_grouped else ([], groups)
     input_factors = in_layout_order(layout.input, [[*on_batch, "batch"], *spatial, [*on_features, "inputs"]])
@@ -231,6 +247,7 @@ def _convolve_locally(
     for name in op.attributes:
         if name.startswith("hlopass."):
             y.value.owner.attributes[name] = op.attributes[name]
+    # This is another sense of "role": whether remarks call the op a layer's output or one of its gradients.
     keep_role(op, y.value.owner)
     if plan.keeps_parallel:
         # Otherwise a later pass would turn the parallel dimensions into groups after all.
@@ -240,6 +257,7 @@ def _convolve_locally(
     order = [name for names in result_factors for name in names]
     shard_shape = plan.shard_shape(RESULT, plan.local_placement(RESULT))
     sizes = dict(zip(plan.tensors[RESULT].factors, shard_shape, strict=True))
+    # Where the outputs are sharded, the device has computed its whole tile, which may be longer than an even shard.
     sizes |= {dim: tile.size for dim, tile in plan.halo_dims.items() if dim not in plan.tap_sharded_dims}
     return y.reshape([sizes[name] for name in order]).transpose([order.index(name) for name in sizes])
 

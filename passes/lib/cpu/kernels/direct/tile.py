@@ -1,8 +1,13 @@
 """Emit the multiply-adds of one tile of a direct convolution, over one block of the reduction.
 
-`kernel.py` calls this for each tile, and hands the sums to `store.py`. Padding is never multiplied. Rows that would
-read it are left out, by a switch over the possible sets of rows, each of which has a loop nest of its own. Lanes that
-would read it are masked. `codegen/footprint.py` does the arithmetic for both, and defines steps and runs.
+`kernel.py` calls this for each tile, and hands the sums to `store.py`. A *tile* is a small 2-D piece of the result
+that is summed in registers. Each of its rows is a few vector registers, which together hold its columns. `schedule.py`
+draws the whole loop nest, and defines blocks, strips and the names of the axes. An operand's *role* is `INPUT` or
+`KERNEL` (the weights), which is also its index in every pair of `pointers` here.
+
+Padding is never loaded. Rows that would read it are left out, by a switch over the possible sets of rows, each of which
+has a loop nest of its own. Lanes that would read it are masked, so they multiply a zero. `codegen/footprint.py` does
+the arithmetic for both. A loop over taps counts *steps*, which skip the taps that fall on the holes of a dilation.
 
 The accumulators are a flat list, row by row: row `r` and register `c` of a tile with 2 registers is at `2 * r + c`.
 """
@@ -20,7 +25,7 @@ from hlopass.passes.lib.cpu.kernels.direct.panel import BlockBounds
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, Schedule
 
 # What the body of the innermost loop computes, as pairs of a step along the rows' taps and a row. The step is relative
-# to the loop's own, so it is always 0 unless those taps are unrolled or jammed.
+# to the loop's own, so it is always 0 unless those taps are unrolled, fully or by unroll-and-jam ("jammed").
 _StepsAndRows = Sequence[tuple[int, int]]
 _Bounds = tuple[Index, Index]
 # The body of a loop. It takes the index, the two operands' pointers at that index and the sums, and gives the new sums.
@@ -28,7 +33,7 @@ _LoopBody = Callable[[Index, Values, Values], Values]
 
 
 class _Product(NamedTuple):
-    """One multiply-add in the body of the innermost loop, by its offsets from that body's pointers."""
+    """One multiply-add in the body of the innermost loop, by its indices relative to that body's pointers."""
 
     feature: int
     step: int
@@ -68,6 +73,7 @@ class DirectTile:
         if row_axis[0] == "o":
             self.rows = schedule.footprint(row_axis).existing_rows(origin[row_axis], schedule.row_count)
         elif len(schedule.row_ranges) > 1:
+            # These rows have no padding, so a second range can only be that of a short last tile.
             self.rows = index_min(schedule.row_count, schedule.problem.sizes[row_axis] - origin[row_axis])
 
     def accumulate(self, x: Value, weights: Value, block: BlockBounds) -> list[Values]:
@@ -79,10 +85,12 @@ class DirectTile:
         origin = self._origin
         x_offset: Index = sum(origin.get(axis, 0) * schedule.strides[INPUT][axis] for axis in "ng")
         weight_offset: Index = 0
+        # A panel holds only this tile's group and output features, so it needs no such offset.
         if not schedule.is_packed:
             weight_offset = sum(origin.get(axis, 0) * schedule.strides[KERNEL][axis] for axis in "gf")
 
         # Narrow the block's taps to those at which the tile reads the input, and move both pointers to step 0.
+        # That step may be in the padding, in which case its loop starts at a later one.
         tile_shape = {schedule.column_axis: self._width, schedule.row_axis: self.rows}
         bounds = {"c": block["c"]}
         for axis in schedule.reduction_axes:
@@ -103,7 +111,10 @@ class DirectTile:
         return [sums[first : first + columns] for first in range(0, len(sums), columns)]
 
     def _switch_on_pattern(self, loops: Mapping[str, _Bounds], pointers: Sequence[Value], sums: Values) -> Values:
-        """Emit the tile with its rows' taps unrolled: one case for interior tiles, and one for each kind of edge."""
+        """Emit the tile with its rows' taps unrolled: one case for interior tiles, and one for each kind of edge.
+
+        A case's *pattern* is the list of the (step, row) pairs that read the input and not its padding.
+        """
         schedule = self._schedule
         patterns = schedule.patterns
         # Kinds of tile that have the same pairs get the same callback, and so share their code.
@@ -113,7 +124,11 @@ class DirectTile:
         cases = {kind: bodies[pairs] for kind, pairs in patterns.pairs.items()}
         output = self._origin[schedule.row_axis]
         period = schedule.footprint(schedule.row_axis).period
-        kind = patterns.kind(output // (schedule.row_count * period), output % period)
+        # With an input dilation, a tile's rows are `period` outputs apart, so that many phases of tiles interleave.
+        tile_in_phase = output // (schedule.row_count * period)
+        phase = output % period
+        kind = patterns.kind(tile_in_phase, phase)
+        # Every kind has a case, so any of them can be the default.
         return self._code.switch(kind, cases, cases[0])
 
     def _switch_on_row_range(self, loops: Mapping[str, _Bounds], pointers: Sequence[Value], sums: Values) -> Values:
@@ -185,6 +200,7 @@ class DirectTile:
         row_range = pairs[0][1], pairs[-1][1] + 1
         if axis == schedule.row_tap_axis and row_range in schedule.jammed_ranges:
             # Take `jam_factor` taps per trip, add up the copies of the accumulators, and then take the leftover taps.
+            # A small tile has several copies, one after another, so that a multiply-add need not wait for the last.
             jammed_pairs = [(step, row) for step in range(schedule.jam_factor) for _, row in pairs]
             jammed_body = functools.partial(plain_body, pairs=jammed_pairs)
             jammed_stop = stop - index_max(stop - start, 0) % schedule.jam_factor
@@ -204,8 +220,11 @@ class DirectTile:
                 at = self._advanced(pointers, axis, stop - remainder)
                 return self._emit_loops(inner_loops, at, pairs, sums, (0, remainder))
 
-            return code.branch(index_min(remainder, stop - start) > 0, masked_tail, lambda: sums)
+            # An empty range may have `stop < start`, and then its remainder may still be positive.
+            has_tail = index_min(remainder, stop - start) > 0
+            return code.branch(has_tail, masked_tail, lambda: sums)
 
+        # Any other loop needs masks only if the lanes run along output positions, and it runs over their taps.
         if schedule.vector_axis != f"o{axis[1:]}":
             return emit_loop(start, stop, plain_body, sums)
         footprint = schedule.footprint(axis)
@@ -215,10 +234,12 @@ class DirectTile:
         # These are the taps of the lanes' own dimension, and at some of them some lanes fall outside the input.
         def edge_body(step: Index, at: Values, sums: Values) -> Values:
             first_input = self._tap_ranges[axis].input + step * footprint.input_step
+            # The footprint calls a tile's outputs along its dimension rows. Here they are the lanes.
             first, end = footprint.rows_in_bounds(first_input, self._width)
             masked = functools.partial(self._emit_loops, inner_loops, at, pairs, sums, (first, end))
             if schedule.strip_grid[schedule.column_axis] == 1 and not schedule.problem.is_kernel_gradient:
-                # One strip touches both edges, so an unmasked version would seldom run.
+                # The only strip touches both edges, so an unmasked version would seldom run. A kernel gradient has far
+                # more taps than outputs, so most of its steps need no mask even then.
                 return masked()
             return code.branch(end - first < self._width, masked, lambda: plain_body(step, at, sums))
 
@@ -234,7 +255,10 @@ class DirectTile:
         sums: Values,
         step: int = 1,
     ) -> Values:
-        """Emit a loop along `axis` that carries both operands' pointers beside the sums. `pointers` are for index 0."""
+        """Emit a loop along `axis` that carries both operands' pointers beside the sums. `pointers` are for index 0.
+
+        The index advances by `step` on each trip. The pointers' increments are opaque to LLVM, to save compile time.
+        """
 
         def trip(index: Index, carried: Values) -> Values:
             at = carried[:2]
@@ -259,7 +283,9 @@ class DirectTile:
         columns = len(self._register_widths)
         rows = [row for _, row in pairs]
         first_row = min(rows)
+        # `sums` starts at `first_row`. In a jammed loop it may hold several copies of the accumulators.
         sums_per_copy = (max(rows) + 1 - first_row) * columns
+        copy_count = len(sums) // sums_per_copy
         if schedule.is_unrolled or schedule.jam_factor > 1:
             # Go in the order of the inputs, so that each is used up before the next is loaded. The weights stay in
             # registers.
@@ -272,8 +298,9 @@ class DirectTile:
             for column in range(columns)
         ]
 
-        # The features of a group are shuffled out of the same loads. With several taps, LLVM would keep all those loads
-        # alive and spill them, so each feature loads its own, behind a barrier.
+        # With lanes along the groups, all input features are shuffled out of the same loads. With several taps, LLVM
+        # would keep all those loads alive and spill them. So each feature's products are then a batch with loads of its
+        # own, behind a barrier. A row occurs in `pairs` once for each of its taps.
         has_several_taps = len(set(rows)) < len(rows)
         batch_size = len(products) // features if schedule.vector_axis == "g" and has_several_taps else len(products)
         sums = list(sums)
@@ -284,8 +311,8 @@ class DirectTile:
             load_weights = self._loader(KERNEL, pointers[KERNEL], products, valid_lanes)
             for product in products[start : start + batch_size]:
                 # Successive steps take turns on the copies of the accumulators, if there are several.
-                index = (product.row - first_row) * columns + product.column
-                index = (index + product.step * sums_per_copy) % len(sums)
+                copy = product.step % copy_count
+                index = copy * sums_per_copy + (product.row - first_row) * columns + product.column
                 sums[index] = self._vectors.multiply_add(load_input(product), load_weights(product), sums[index])
         return sums
 
@@ -300,6 +327,7 @@ class DirectTile:
         tap_step = self._step(role, schedule.row_tap_axis) if has_several_steps else 0
         row_step = self._step(role, schedule.row_axis)
         column_step = self._step(role, schedule.column_axis) * schedule.columns_per_register
+        # The offset from `pointer` of each product's first lane, in elements.
         starts = {
             product: product.feature * feature_step
             + product.step * tap_step
@@ -335,11 +363,15 @@ class DirectTile:
             product: tuple(start + offset for offset in lane_offsets[product.column])
             for product, start in starts.items()
         }
-        cache = LoadCache(vectors, pointer, min(starts.values()), max(map(max, offsets.values())))
+        last_offset = max(max(of_product) for of_product in offsets.values())
+        cache = LoadCache(vectors, pointer, min(starts.values()), last_offset)
         return lambda product: cache.get(offsets[product])
 
     def _step(self, role: int, axis: str) -> int:
-        """Return `Schedule.step`, but for the weights as they are read: perhaps from a panel, or backwards."""
+        """Return how many elements an operand's pointer moves for one step along `axis`.
+
+        This is `Schedule.step`, except that the weights may be read from a panel, or backwards.
+        """
         if role == KERNEL:
             return self._weight_strides[axis] * (self._schedule.footprint(axis).tap_step if axis[0] == "w" else 1)
         return self._schedule.step(role, axis)
