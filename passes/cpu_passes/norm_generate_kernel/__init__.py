@@ -6,6 +6,9 @@ block with generated convolutions, the pass goes through these files, and this o
 region  chooses the elementwise ops and sums around the convolutions, and reads them as one graph
 plan    decides which values to store, and divides the graph into loops
 build   makes each loop's kernel, and builds its call
+
+A *region* here is such a set of ops, and not an MLIR or a manual region. A tensor is *full-size* if it has an element
+for each iteration of its loop. It is *small* if the loop broadcasts it or sums into it, as with a norm's means.
 """
 
 from __future__ import annotations
@@ -34,16 +37,18 @@ from hlopass.passes.lib.targets.cpu import op_costs
 
 # The most seconds that the loops around a convolution can save, for each element of its input or result.
 _MAX_SAVING_PER_ELEMENT = 4e-9
-# XLA writes each small operand, and reads each partial sum. An element of those is counted as this many accesses.
+# XLA prepares a kernel's small operands before the call, and adds up its partial sums afterwards. So each element of
+# those buffers is charged as this many memory accesses.
 _SMALL_BUFFER_ACCESSES = 3
 
 
 class _RegionKey(NamedTuple):
-    """What the convolutions of one fusion region have in common. The loops get their dtype and vector width."""
+    """What the convolutions of one fusion region have in common. Its loops use the same dtype and vector width."""
 
     block: ir.Block
     dtype: str
     bits: int
+    """The width of a SIMD vector."""
 
 
 @register_pass("norm-generate-kernel", needs=["stablehlo.custom_call"])
@@ -64,8 +69,11 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
     profitability = Profitability(module, run)
     convolutions = defaultdict[_RegionKey, list[ir.OpView]](list)
     for op, kernel in conv_kernel_calls(module):
-        activation_size = max(kernel.elements[0], kernel.elements[-1])
+        # These are the sizes of the buffers. The last counts all partial results, if the kernel writes several.
+        input_size, *_, result_size = kernel.elements
+        activation_size = max(input_size, result_size)
         is_large = not profitability.is_negligible(op, _MAX_SAVING_PER_ELEMENT * activation_size)
+        # The result of a kernel gradient has the shape of the weights, so it is no activation and no norm follows it.
         if is_large and not problem_of(kernel).is_kernel_gradient:
             convolutions[_RegionKey(op.operation.block, kernel.dtype, kernel.bits)].append(op)
     for key, ops in convolutions.items():
@@ -75,7 +83,8 @@ def generate_kernel(module: ir.Module, run: Run) -> None:
 def _fuse_region(module: ir.Module, key: _RegionKey, convolutions: list[ir.OpView], run: Run) -> None:
     """Plan the loops around the given calls of convolution kernels, and build those that are profitable."""
     inline_activations(module, _inputs_and_results(convolutions), run)
-    # Inlining has changed the calls, and may have replaced the inputs, so both are looked up again.
+    # Inlining may have changed the call graph, which `Profitability` analyses, and replaced the convolutions' inputs.
+    # So both are read again.
     profitability = Profitability(module, run)
     seeds = _inputs_and_results(convolutions)
     opcodes = supported_opcodes(key.dtype, Machine.for_width(key.bits))
@@ -84,8 +93,10 @@ def _fuse_region(module: ir.Module, key: _RegionKey, convolutions: list[ir.OpVie
 
     replacements: dict[ir.Value, ir.Value] = {}
     proposals = (_propose(loops, key, replacements, profitability, run) for loops in plan_loops(region))
+    # `decide` takes a list of alternatives for each op. A group of loops has only one.
     profitability.decide([[proposal] for proposal in proposals if proposal is not None])
     if replacements:
+        # A new call may stand before the ops that define its operands, so the block must be sorted afterwards.
         replace_values(replacements, region.ops)
         sort_block_topologically(key.block)
 
@@ -104,6 +115,7 @@ def _propose(
 ) -> Proposal | None:
     """Return the proposal to build a group of loops, or None if it would save too little or cannot be built.
 
+    `loops` is one group from `plan_loops`. Its loops compute some values in common, and so are built all or not at all.
     If the proposal is accepted, it builds the calls and adds their results to `replacements`.
     """
     op = anchor_op(loops[0])
@@ -144,6 +156,8 @@ def _values_in_buffers(loops: list[FusedLoop]) -> list[ir.Value]:
     region = loops[0].region
     loads = [node for loop in loops for node in loop.loads]
     results = [result for loop in loops for result in loop.results]
+    # All values that one result replaces are the same tensor, so the first stands for them all. A result that replaces
+    # nothing is stored only for other loops.
     return [
         *(region.values[node] for node in loads if region.is_input(node) and region.is_full_size(node)),
         *(result.replaces[0] for result in results if result.replaces and not result.is_sum),
@@ -157,9 +171,13 @@ def _stock_seconds(result: FusionResult, loop: FusedLoop) -> float:
         return seconds
     # The speed of XLA's sum depends on the length of its innermost run of axes, be they summed or kept.
     if result.sum_pattern:
-        low, high = result.sum_pattern[0]
-        innermost_length = low if low > 1 else high
+        # The pattern lists the runs of kept axes, innermost first, each as (stride, stride * size). A stride above 1
+        # means that summed axes lie further in. For the shape (2, 8, 5), keeping only the middle axis gives (5, 40),
+        # and the innermost run is 5 summed elements. Keeping the last two gives (1, 40), and a run of 40 kept ones.
+        kept_stride, kept_extent = result.sum_pattern[0]
+        innermost_length = kept_stride if kept_stride > 1 else kept_extent
     else:
+        # No axis is kept, so the whole tensor is one run.
         innermost_length = result.full_size
     return seconds + op_costs.stock_sum(result.full_size, innermost_length)
 

@@ -1,7 +1,8 @@
 """The sharding rules of ops with a sliding window: `convolution`, `reduce_window` and `select_and_scatter`.
 
 A tile of such an op reads a *halo*: elements beyond its own tile of the input, as far as the window extends. Where the
-halo lies outside the tensor, it stands for the op's padding, and the driver fills it with the neutral value.
+halo lies outside the tensor, it stands for the op's padding. The *driver*, which is the pass that uses the rule, fills
+that part with the neutral value that the rule's `fills` names.
 """
 
 from __future__ import annotations
@@ -36,8 +37,11 @@ from hlopass.passes.lib.sharding_rules.rule import (
     reduction_factor,
 )
 
-# If a convolution's taps are tiled, each tile holds all outputs. There may be this many, or as many as there are taps.
+# If a convolution's taps are tiled, each tile holds partial sums for all outputs. So the taps are not tiled if the
+# outputs outnumber both the taps and this limit.
 _MAX_OUTPUTS_WITH_TILED_TAPS = 32
+# The index of the initial value among the operands of a `reduce_window` of one tensor.
+_INITIAL_VALUE_OPERAND = 1
 
 
 def convolution_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
@@ -58,7 +62,8 @@ def convolution_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
         "outputs": parallel_factor(conv.outputs, {1: kernel_outputs}, y_features),
     }
     if conv.groups > 1:
-        # The dimensions that hold the groups can be tiled only by whole groups.
+        # The groups lie end to end in the input's batch or features, and in the output features of the kernel and the
+        # result. Those dimensions can be tiled only by whole groups, so "groups" replaces the factors that they had.
         grouped = factors.pop("batch" if layout.batch_grouped else "inputs")
         del factors["outputs"]
         group_outputs = IndexMap.blocks(conv.outputs)
@@ -72,20 +77,26 @@ def convolution_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
     def build(tile: TileOp) -> list[Tensor]:
         if not tile.factor_tiles:
             return tile.clone()
-        sizes = {name: tiles.size for name, tiles in tile.factor_tiles.items() if isinstance(name, str)}
+        tiled_fields = {name: tiles.size for name, tiles in tile.factor_tiles.items() if isinstance(name, str)}
         windows = list(conv.windows)
         tiled_taps = {}
         for index, window in enumerate(conv.windows):
             if tiles := tile.factor_tiles.get(index):
                 windows[index] = _tile_window(window, factors[index], tiles)
                 if factors[index].kind is FactorKind.REDUCTION:
+                    # A tap that lies in several tiles must be summed in only one of them.
                     taps = RequiredRange(tiles, range(window.taps), owner_only=True)
                     tiled_taps[index] = TiledTaps(window, taps, x_spatial[index], kernel_spatial[index])
 
         def convolve(x: Tensor, kernel: Tensor, segment_windows: dict[int, Window]) -> Tensor:
+            """Build the tile's convolution or, if taps are tiled, its term for one *segment*: a range of those taps.
+
+            `segment_windows` has the segment's window for each spatial dimension whose taps are tiled.
+            """
             local_windows = tuple(segment_windows.get(index, window) for index, window in enumerate(windows))
-            local = replace(conv, windows=local_windows, **sizes)
+            local = replace(conv, windows=local_windows, **tiled_fields)
             y = build_convolution(local, layout, x, kernel, op.result.type.element_type, op.precision_config)
+            # If the op is a layer's gradient, remarks should still call it that.
             keep_role(op, y.value.owner)
             return y
 
@@ -101,7 +112,8 @@ def _spatial_factor(
     """Return the factor of one spatial dimension of a convolution, or None if that dimension cannot be tiled.
 
     The three `_dim` arguments number that dimension in the input, the convolution's kernel and the result. The factor
-    iterates over the taps, the inputs or the outputs, whichever needs the least data from other tiles.
+    usually iterates over the outputs. In two cases, which are typical of gradients, it iterates over the taps or the
+    inputs instead, so that less data moves between tiles.
     """
     input_is_sharded = context.is_sharded(op.lhs, x_dim)
     if window.parallel():
@@ -109,13 +121,17 @@ def _spatial_factor(
         return None
     if context.is_sharded(op.rhs, kernel_dim) or (input_is_sharded and window.taps > window.output):
         # A long kernel and few outputs, as in a kernel's gradient. Each tile sums over some taps, for all outputs.
+        # A reversed kernel moves backwards over the input, which the index map below does not describe.
         if window.reversed or window.output > max(window.taps, _MAX_OUTPUTS_WITH_TILED_TAPS):
             return None
         operands = {0: DimAccess(x_dim, input_footprint(window, of_taps=True)), 1: DimAccess(kernel_dim)}
         return Factor(window.taps, operands, None, FactorKind.REDUCTION)
     if input_is_sharded and window.stride == 1 and window.output > window.size * window.input_dilation:
-        # The input gradient of a layer on a padded input. Each tile computes all outputs that its own inputs affect.
-        # The overlaps of those tiles are added in the same exchange as the gradient of the padding.
+        # There are more outputs than inputs, as in the input gradient of a layer whose input was padded by another op.
+        # Each tile computes all outputs that its own inputs affect, so the tiles of the result overlap. The gradient of
+        # that padding op needs a halo exchange anyway, and the same exchange adds up the overlaps.
+        # Input `i` lies at `i * input_dilation + low` after dilation and padding. With a stride of 1, it affects the
+        # output of that index and at most the `span - 1` outputs before it.
         affected_outputs = IndexMap(window.input_dilation, window.low - window.span + 1, window.low)
         return Factor(window.size, {0: DimAccess(x_dim)}, DimAccess(y_dim, affected_outputs), FactorKind.OVERLAPPING)
     # The usual case: each tile computes some outputs, from a tile of the input with its halo.
@@ -170,7 +186,8 @@ def reduce_window_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
 
     fills: dict[int, int | None] = {}
     if has_identity:
-        fills[0] = ZERO_FILL if context.is_zero(operands[-1]) else 1
+        # A zero is named as such, because the halo exchange can supply zeros itself.
+        fills[0] = ZERO_FILL if context.is_zero(operands[-1]) else _INITIAL_VALUE_OPERAND
     return ShardingRule(operands, factors, build, fills, is_expensive=True, has_windows=True)
 
 
@@ -186,11 +203,14 @@ def _cumulative_rule(operands: list[ir.Value], cumulative: CumulativeReduction, 
     def build(tile: TileOp) -> list[Tensor]:
         x = tile.operands[0]
         if cumulative.axis in tile.factor_tiles:
+            # The driver converts back once it has added the earlier totals, so the result is rounded only once.
             x = x.convert(accumulation_dtype(x.element_type).to_ir())
+        # The op is built as *unplanned*, so that `window-select-form` can still choose a form for it.
         return [cumulative.build_unplanned(x, reducer)]
 
+    fills = {0: _INITIAL_VALUE_OPERAND}
     return ShardingRule(
-        operands, factors, build, {0: 1}, reducer=reducer, cumulative=cumulative, is_expensive=True, has_windows=True
+        operands, factors, build, fills, reducer=reducer, cumulative=cumulative, is_expensive=True, has_windows=True
     )
 
 
@@ -210,6 +230,8 @@ def select_and_scatter_rule(op: ir.OpView, context: RuleContext) -> ShardingRule
         elif is_pool_gradient:
             inputs = DimAccess(dim, input_footprint(window))
             factors[dim] = Factor(window.output, {0: inputs, 1: DimAccess(dim)}, inputs, FactorKind.OVERLAPPING)
+    # A pool's gradient has no `padding` of its own, since JAX pads the operand instead. So a plain copy of the op is
+    # right for a tile. Only the gradients need a fill: a window past the end then adds zero, whatever it selects.
     return ShardingRule(list(op.operands), factors, fills={1: ZERO_FILL}, is_expensive=True, has_windows=True)
 
 
