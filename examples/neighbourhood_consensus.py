@@ -43,6 +43,7 @@ model, optimizer = Consensus(), optax.adam(3e-3)
 
 @jax.jit
 def train(parameters, state, scores, truth):
+    """Take one optimiser step, and return the new state with the loss and the share of right matches."""
     def loss_of(parameters):
         logits = model.apply(parameters, scores).reshape(*truth.shape, -1)
         accuracy = jnp.mean(logits.argmax(-1) == truth)
@@ -54,6 +55,7 @@ def train(parameters, state, scores, truth):
 
 
 def step_milliseconds(*arguments):
+    """Time one training step, after one that compiles it."""
     jax.block_until_ready(train(*arguments))
     start = time.perf_counter()
     jax.block_until_ready(train(*arguments))

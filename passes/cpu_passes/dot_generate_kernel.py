@@ -38,7 +38,7 @@ from hlopass.passes.lib.manager.run import Run, shared_shardings
 from hlopass.passes.lib.targets import target_of
 from hlopass.passes.lib.targets.cpu import op_costs
 from hlopass.passes.lib.targets.cpu.direct_lowering import direct_lowerings
-from hlopass.passes.lib.targets.cpu.gemm_lowering import PackedPanels
+from hlopass.passes.lib.targets.cpu.gemm_lowering import ImplicitGemm
 
 # Within these bounds a direct convolution was up to 2.5 times as fast as XLA's library. Beyond them the two were level.
 _MIN_ROWS = 2048
@@ -140,9 +140,9 @@ def _is_narrow(rows: int, *features: int) -> bool:
     return rows >= _MIN_ROWS and _MIN_FEATURES <= min(features) <= _MAX_NARROW_SIDE and max(features) <= _MAX_WIDE_SIDE
 
 
-def _gemm_lowering(problem: Problem, dtype: str, run: Run) -> PackedPanels | None:
+def _gemm_lowering(problem: Problem, dtype: str, run: Run) -> ImplicitGemm | None:
     """Return the implicit GEMM for a problem if it is the best kernel and needs no transposes, or else None."""
-    gemm = PackedPanels(Machine.for_width(run._context.vector_bits), "" if dtype == "f32" else dtype)
+    gemm = ImplicitGemm(Machine.for_width(run._context.vector_bits), "" if dtype == "f32" else dtype)
     return gemm if gemm.is_best(problem) and not gemm.rearranges(problem) else None
 
 

@@ -1,4 +1,4 @@
-// RUN: hlopass-opt %s --kernels --vector-bits=256 --conv-select-form='form="packed panels"' --conv-sink-transposes | FileCheck %s
+// RUN: hlopass-opt %s --kernels --vector-bits=256 --conv-select-form='form="implicit GEMM"' --conv-sink-transposes | FileCheck %s
 
 !x = tensor<2x48x20x30xf32>
 !k = tensor<48x48x3x3xf32>

@@ -51,15 +51,15 @@ func.func @full_matrix_stays(%x: !x) -> tensor<30x200x128xf32> {
 // CHECK: stablehlo.broadcast_in_dim %arg0, dims = [0, 1] : (tensor<90000x3xf32>) -> tensor<90000x3x2xf32>
 // CHECK-NOT: stablehlo.gather
 func.func @repeated(%x: tensor<90000x3xf32>) -> tensor<90000x6xf32> {
-  %cells = stablehlo.constant dense<[[0], [0], [1], [1], [2], [2]]> : tensor<6x1xi32>
-  %y = "stablehlo.gather"(%x, %cells) <{dimension_numbers = #stablehlo.gather<offset_dims = [0], collapsed_slice_dims = [1], start_index_map = [1], index_vector_dim = 1>, slice_sizes = array<i64: 90000, 1>}> : (tensor<90000x3xf32>, tensor<6x1xi32>) -> tensor<90000x6xf32>
+  %indices = stablehlo.constant dense<[[0], [0], [1], [1], [2], [2]]> : tensor<6x1xi32>
+  %y = "stablehlo.gather"(%x, %indices) <{dimension_numbers = #stablehlo.gather<offset_dims = [0], collapsed_slice_dims = [1], start_index_map = [1], index_vector_dim = 1>, slice_sizes = array<i64: 90000, 1>}> : (tensor<90000x3xf32>, tensor<6x1xi32>) -> tensor<90000x6xf32>
   return %y : tensor<90000x6xf32>
 }
 
 // CHECK-LABEL: @other_indices_stay
 // CHECK: stablehlo.gather
 func.func @other_indices_stay(%x: tensor<90000x3xf32>) -> tensor<90000x6xf32> {
-  %cells = stablehlo.constant dense<[[0], [1], [2], [0], [1], [2]]> : tensor<6x1xi32>
-  %y = "stablehlo.gather"(%x, %cells) <{dimension_numbers = #stablehlo.gather<offset_dims = [0], collapsed_slice_dims = [1], start_index_map = [1], index_vector_dim = 1>, slice_sizes = array<i64: 90000, 1>}> : (tensor<90000x3xf32>, tensor<6x1xi32>) -> tensor<90000x6xf32>
+  %indices = stablehlo.constant dense<[[0], [1], [2], [0], [1], [2]]> : tensor<6x1xi32>
+  %y = "stablehlo.gather"(%x, %indices) <{dimension_numbers = #stablehlo.gather<offset_dims = [0], collapsed_slice_dims = [1], start_index_map = [1], index_vector_dim = 1>, slice_sizes = array<i64: 90000, 1>}> : (tensor<90000x3xf32>, tensor<6x1xi32>) -> tensor<90000x6xf32>
   return %y : tensor<90000x6xf32>
 }

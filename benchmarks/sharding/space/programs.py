@@ -150,18 +150,18 @@ def _burgers(grid: GlobalOps, _: list[Array], u: Array) -> Array:
 def _jacobi(grid: GlobalOps, _: list[Array], u: Array) -> Array:
     """Compute the gradient of ten Jacobi iterations over the interior of a box."""
 
-    def sweep(_: Array, u: Array) -> Array:
+    def iteration(_: Array, u: Array) -> Array:
         if not isinstance(grid, ShardOps):
             return u.at[1:-1, 1:-1].set((u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) / 4)
         total, is_inside = 0, True
         for axis, name in enumerate(MESH_AXES):
             wide, size = grid.pad(u, [axis], 1, 1, "constant"), u.shape[axis]
-            cells = lax.broadcasted_iota(np.int32, u.shape, axis) + size * lax.axis_index(name)
+            indices = lax.broadcasted_iota(np.int32, u.shape, axis) + size * lax.axis_index(name)
             total += trim(wide, axis, 0, 2) + trim(wide, axis, 2, 0)
-            is_inside &= (cells > 0) & (cells < size * lax.axis_size(name) - 1)
+            is_inside &= (indices > 0) & (indices < size * lax.axis_size(name) - 1)
         return jnp.where(is_inside, total / 4, u)
 
-    return jax.grad(lambda u: grid.mean(jnp.square(lax.fori_loop(0, 10, sweep, u))))(u)
+    return jax.grad(lambda u: grid.mean(jnp.square(lax.fori_loop(0, 10, iteration, u))))(u)
 
 
 def _finite_volumes(grid: GlobalOps, _: list[Array], u: Array) -> Array:

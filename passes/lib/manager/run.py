@@ -118,7 +118,7 @@ class Run:
         """Record that the pass rewrites `op`, for `hlopass.explain` and `--remarks`. Call this before erasing `op`.
 
         `message` says what the op becomes. `gain` is how many times faster that is expected to be, if the pass has an
-        estimate.
+        estimate. `--remarks` prints it, and `explain` has it in its `rows`.
         """
         self._before_rewrite()
         self._shardings.clear()

@@ -49,3 +49,21 @@ def test_every_flag_option_and_public_name_is_documented():
     api = (DOCS / "api.md").read_text()
     assert [name for name in [*_SWITCHES, *_VALUES] if f"`--{name}" not in flags] == []
     assert [name for name in [*TEXT_TYPES, *hlopass.__all__] if f"`{name}" not in api] == []
+
+
+def test_every_link_and_every_path_in_the_docs_exists():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    root = DOCS.parent
+    broken = []
+    for page in [*root.glob("*.md"), *DOCS.glob("*.md")]:
+        text = page.read_text("utf-8")
+        for file, anchor in re.findall(r"(?<!\w)\[[^\[\]]+\]\(([\w./-]*)#?([\w-]*)\)", text):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, file, anchor))
+        paths = re.findall(r"`((?:benchmarks|dialect_utils|docs|examples|hlopass|passes|test)/[\w./-]*)`", text)
+        broken += [(page.name, path) for path in paths if not (root / path).exists()]
+    assert broken == []

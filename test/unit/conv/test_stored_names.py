@@ -17,8 +17,8 @@ from hlopass.passes.lib.conv.forms.lowerings.products import ProductLowering
 from hlopass.passes.lib.conv.forms.transforms.base import Transform
 from hlopass.passes.lib.conv.search.tuning.stored_names import STORED_NAMES, op_key, stored_name
 from hlopass.passes.lib.targets import target_for
-from hlopass.passes.lib.targets.cpu.direct_lowering import GeneratedKernel
-from hlopass.passes.lib.targets.cpu.gemm_lowering import PackedPanels
+from hlopass.passes.lib.targets.cpu.direct_lowering import DirectConvolution
+from hlopass.passes.lib.targets.cpu.gemm_lowering import ImplicitGemm
 from hlopass.passes.lib.targets.cpu.winograd import Winograd
 
 
@@ -48,14 +48,14 @@ def test_forms_keep_their_stored_names():
 @pytest.mark.parametrize(
     ("lowering", "name"),
     [
-        (GeneratedKernel(None, F32, "n"), "generated kernel, vectors along the batch"),
-        (GeneratedKernel(None, F32, "g"), "generated kernel, vectors along the groups"),
-        (GeneratedKernel(None, F32, "c"), "generated kernel, vectors along the input features"),
-        (GeneratedKernel(None, F32, "f", "bf16"), "generated kernel, vectors along the output features"),
-        (GeneratedKernel(None, F32, "o"), "generated kernel, vectors along the outputs"),
-        (GeneratedKernel(None, F32, "w"), "generated kernel, vectors along the taps"),
-        (PackedPanels(None, "bf16"), "generated kernel, packed panels"),
-        (PackedPanels(None, "", True), "generated kernel, packed panels, skipping the input's zeros"),
+        (DirectConvolution(None, F32, "n"), "generated kernel, vectors along the batch"),
+        (DirectConvolution(None, F32, "g"), "generated kernel, vectors along the groups"),
+        (DirectConvolution(None, F32, "c"), "generated kernel, vectors along the input features"),
+        (DirectConvolution(None, F32, "f", "bf16"), "generated kernel, vectors along the output features"),
+        (DirectConvolution(None, F32, "o"), "generated kernel, vectors along the outputs"),
+        (DirectConvolution(None, F32, "w"), "generated kernel, vectors along the taps"),
+        (ImplicitGemm(None, "bf16"), "generated kernel, packed panels"),
+        (ImplicitGemm(None, "", True), "generated kernel, packed panels, skipping the input's zeros"),
         (Winograd(None, F32, (6,), True), "Winograd's algorithm at 6 points, in generated kernels"),
         (Winograd(None, F32, (4, 4), False), "Winograd's algorithm at 4x4 points, in generated kernels"),
     ],

@@ -32,7 +32,7 @@ from hlopass.passes.lib.cpu.machine import Machine, host, pair_intrinsic
 from hlopass.passes.lib.cpu.runtime.description import Call, description_of
 
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 20))
-FORCE_GEMM = 'conv-select-form{form="packed panels"}'
+FORCE_GEMM = 'conv-select-form{form="implicit GEMM"}'
 
 
 def draw(rng, machine, operand_dtype, *, is_gradient, skips_zeros):

@@ -182,4 +182,4 @@ print("llvmlite" in sys.modules)
 def test_large_weights_are_not_read_again_for_each_few_outputs(side, features, monkeypatch):
     monkeypatch.setenv("HLOPASS_VECTOR_BITS", "256")
     layer = Layer(8, (side, side), (3, 3), (features, features))
-    assert messages(layer.forward, *layer.shapes()[:2]) == [(True, "generated kernel, packed panels")]
+    assert messages(layer.forward, *layer.shapes()[:2]) == [(True, "generated kernel, implicit GEMM")]

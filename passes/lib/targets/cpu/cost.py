@@ -123,15 +123,15 @@ def compile_counts(stages: Sequence[Stage]) -> Counts:
             yield f"compile {kind}: more terms", terms - 1
 
 
-def _memory_pass_counts(sweep: MemoryPass) -> Counts:
+def _memory_pass_counts(memory_pass: MemoryPass) -> Counts:
     """Yield the counts of one pass over a tensor."""
-    rows = sweep.elements / sweep.row_length
-    yield sweep.kind, sweep.elements
-    yield f"{sweep.kind}: rows", rows
-    yield f"{sweep.kind}: terms", sweep.terms
+    rows = memory_pass.elements / memory_pass.row_length
+    yield memory_pass.kind, memory_pass.elements
+    yield f"{memory_pass.kind}: rows", rows
+    yield f"{memory_pass.kind}: terms", memory_pass.terms
     # LLVM often gives up vectorising a long sum. The weight is fitted to this ramp, from 24 terms to 72.
-    yield f"{sweep.kind}: long sums", sweep.elements * min(1, max(0, sweep.terms - 24) / 48)
-    yield f"{sweep.kind}: left over from vectors", rows * (sweep.row_length % 8)
+    yield f"{memory_pass.kind}: long sums", memory_pass.elements * min(1, max(0, memory_pass.terms - 24) / 48)
+    yield f"{memory_pass.kind}: left over from vectors", rows * (memory_pass.row_length % 8)
 
 
 def _dot_counts(dot: DotWork) -> Counts:

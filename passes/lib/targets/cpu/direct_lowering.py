@@ -63,7 +63,7 @@ class _VectorChoice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GeneratedKernel(BaseLowering):
+class DirectConvolution(BaseLowering):
     """A direct convolution kernel that vectorises along one kind of axis."""
 
     machine: Machine
@@ -156,14 +156,14 @@ def build_kernel_call(
     return NamedTensor(result, problem.shape(result_order))
 
 
-def direct_lowerings(problem: Problem, machine: Machine, dtype: DType, narrow: str = "") -> Iterator[GeneratedKernel]:
+def direct_lowerings(problem: Problem, machine: Machine, dtype: DType, narrow: str = "") -> Iterator[DirectConvolution]:
     """Yield a lowering for each kind of axis that can be vectorised.
 
     The fastest comes first. The schedules of the others are not searched for until the caller asks for them.
     """
     flat = merge_dimensions(problem)
     schedule = cast(Schedule, _fastest_schedule(flat, machine, dtype, ""))
-    best = GeneratedKernel(machine, dtype, schedule.vector_axis[0], narrow)
+    best = DirectConvolution(machine, dtype, schedule.vector_axis[0], narrow)
     yield best
     for kind in (name[0] for name in vector_axes(flat)):
         if kind != best.vector and _fastest_schedule(flat, machine, dtype, kind):

@@ -28,7 +28,7 @@ from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.targets.cpu.direct_lowering import (
-    GeneratedKernel,
+    DirectConvolution,
     absorb_reverse,
     build_kernel_call,
     layout_work,
@@ -37,7 +37,7 @@ from hlopass.passes.lib.targets.cpu.direct_lowering import (
 
 
 @dataclass(frozen=True)
-class PackedPanels(BaseLowering):
+class ImplicitGemm(BaseLowering):
     """An implicit GEMM kernel. If tiling leaves too few features for one, a direct convolution stands in."""
 
     machine: Machine
@@ -50,7 +50,7 @@ class PackedPanels(BaseLowering):
     is_tiled_for_caches = False
 
     def __str__(self) -> str:
-        return "generated kernel, packed panels" + (", skipping the input's zeros" if self.skips_zeros else "")
+        return "generated kernel, implicit GEMM" + (", skipping the input's zeros" if self.skips_zeros else "")
 
     def kernel(self, problem: Problem) -> GemmKernel | None:
         """Return the kernel for a problem, or None if the implicit GEMM cannot take it."""
@@ -95,9 +95,9 @@ class PackedPanels(BaseLowering):
         return build_kernel_call(call, problem, inner, [x, kernel], 1)
 
     @property
-    def _direct(self) -> GeneratedKernel:
+    def _direct(self) -> DirectConvolution:
         """The direct convolution that stands in, which vectorises along the output features."""
-        return GeneratedKernel(self.machine, F32, "f", self.narrow)
+        return DirectConvolution(self.machine, F32, "f", self.narrow)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -164,12 +164,15 @@ def stock_sum(count: int, run: int) -> float:
     return (0.05 + 4 / run) * _NS * count
 
 
-def arithmetic(count: int, words: Sequence[str], is_kernel: bool) -> float:
-    """Return the time of some elementwise ops on `count` elements, beyond reading and writing, in a kernel or
-    in XLA.
+def arithmetic(count: int, opcodes: Sequence[str], *, is_kernel: bool) -> float:
+    """Return the time of some elementwise ops on `count` elements, beyond reading and writing them.
+
+    It is that of a generated kernel if `is_kernel`, and otherwise XLA's.
     """
-    functions, roundings = (sum(word in kind for word in words) for kind in (TRANSCENDENTALS, HALF_FLOATS))
-    each = 0.012 * _NS * len(words) + FUNCTION_SECONDS * functions + 0.04 * _NS * roundings
+    functions = sum(opcode in TRANSCENDENTALS for opcode in opcodes)
+    # An opcode that names a 16-bit type rounds to it.
+    roundings = sum(opcode in HALF_FLOATS for opcode in opcodes)
+    each = 0.012 * _NS * len(opcodes) + FUNCTION_SECONDS * functions + 0.04 * _NS * roundings
     return count * (each if is_kernel else each + FUNCTION_SAVING * functions + 0.05 * _NS * roundings)
 
 

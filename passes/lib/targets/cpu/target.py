@@ -39,9 +39,9 @@ from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.storage import fuses_in_library, size_in_bytes
 from hlopass.passes.lib.manager.run import CompileContext, Run
 from hlopass.passes.lib.targets.cpu import cost
-from hlopass.passes.lib.targets.cpu.direct_lowering import GeneratedKernel, direct_lowerings
+from hlopass.passes.lib.targets.cpu.direct_lowering import DirectConvolution, direct_lowerings
 from hlopass.passes.lib.targets.cpu.fences import Fences
-from hlopass.passes.lib.targets.cpu.gemm_lowering import PackedPanels
+from hlopass.passes.lib.targets.cpu.gemm_lowering import ImplicitGemm
 from hlopass.passes.lib.targets.cpu.rectified import is_rectified
 from hlopass.passes.lib.targets.cpu.winograd import Winograd, winograd_lowerings
 
@@ -69,7 +69,7 @@ _FUSED_SHARE = 0.65
 _READ_SECONDS = 1e-10
 # Breaking that fusion takes memory where stock takes none, so it must gain at least this much.
 _MIN_UNFUSING_GAIN = 1.15
-_KERNELS = GeneratedKernel, PackedPanels, Winograd
+_KERNELS = DirectConvolution, ImplicitGemm, Winograd
 
 
 @dataclass(frozen=True)
@@ -191,10 +191,9 @@ class NativeCpu(Cpu):
 
     def form_cost(self, task: Task, form: Form, with_memory: bool = True) -> FormCost:
         """Return a form's cost, with XLA's matmuls slowed down to this CPU's vector width."""
-        price = super().form_cost(task, form, with_memory)
-        return price._replace(
-            seconds=price.seconds + self._narrow_vector_penalty(task) * form.lowering.multiplies_matrices
-        )
+        estimated = super().form_cost(task, form, with_memory)
+        penalty = self._narrow_vector_penalty(task)
+        return estimated._replace(seconds=estimated.seconds + (penalty if form.lowering.multiplies_matrices else 0))
 
     def stock_seconds(self, task: Task) -> float:
         """Return the expected time of the op as it is written, at this CPU's vector width."""
@@ -235,7 +234,7 @@ class NativeCpu(Cpu):
                 yield from map(plain.with_lowering, winograd_lowerings(problem, machine, task.sum_type))
 
             # The implicit GEMM, which may skip the zeros of a ReLU.
-            gemm = PackedPanels(machine, narrow)
+            gemm = ImplicitGemm(machine, narrow)
             if task.is_rectified and (skipping := replace(gemm, skips_zeros=True)).is_best(problem):
                 gemm = skipping
             if task.sum_type == F32 and (not narrow or machine.can_load(narrow)) and gemm.kernel(problem):

@@ -133,8 +133,8 @@ STORED_NAMES: dict[str, Callable[[Any], str]] = {
     "WideConvolution": _convolution,
     "Zeros": lambda part: "zeros, as no input is read",
     # Base lowerings that call generated kernels, from `passes/lib/targets/cpu/`.
-    "GeneratedKernel": lambda part: f"generated kernel, vectors along the {_AXES[part.vector]}",
-    "PackedPanels": lambda part: (
+    "DirectConvolution": lambda part: f"generated kernel, vectors along the {_AXES[part.vector]}",
+    "ImplicitGemm": lambda part: (
         "generated kernel, packed panels" + _suffix(", skipping the input's zeros", part.skips_zeros)
     ),
     "Winograd": lambda part: f"Winograd's algorithm at {'x'.join(map(str, part.points))} points, in generated kernels",
