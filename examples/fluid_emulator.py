@@ -15,7 +15,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import hlopass
 
-SIZE, ROLLOUT, SOLVER_STEPS = 128, 4, 4
+SIZE = 128
+ROLLOUT = 4
+SOLVER_STEPS = 4
 
 
 class Emulator(nn.Module):
@@ -35,7 +37,8 @@ def solved(velocity):
     def step(_, u):
         change = 0
         for axis in (1, 2):
-            ahead, behind = jnp.roll(u, -1, axis), jnp.roll(u, 1, axis)
+            ahead = jnp.roll(u, -1, axis)
+            behind = jnp.roll(u, 1, axis)
             change += 0.2 * (ahead + behind - 2 * u) - 0.1 * u[..., axis - 1, None] * (ahead - behind)
         return u + change
 
@@ -49,7 +52,8 @@ def eddies(rng):
     return np.float32(0.3 * field / field.std()).transpose(0, 2, 3, 1)
 
 
-model, optimizer = Emulator(), optax.adam(3e-3)
+model = Emulator()
+optimizer = optax.adam(3e-3)
 
 
 def train(parameters, state, start):
@@ -57,7 +61,8 @@ def train(parameters, state, start):
 
     def loss_of(parameters):
         def step(fields, _):
-            guess, truth = model.apply(parameters, fields[0]), solved(fields[1])
+            guess = model.apply(parameters, fields[0])
+            truth = solved(fields[1])
             return (guess, truth), jnp.square(guess - truth).mean()
 
         return jax.lax.scan(step, (start, start), length=ROLLOUT)[1].mean()
@@ -73,7 +78,8 @@ def main():
     steps = parser.parse_args().steps
     jax.config.update("jax_num_cpu_devices", 8)
     mesh = Mesh(np.reshape(jax.devices(), (-1, 2 - jax.device_count() % 2)), ("rows", "columns"))
-    tiles, whole = NamedSharding(mesh, PartitionSpec(None, "rows", "columns")), NamedSharding(mesh, PartitionSpec())
+    tiles = NamedSharding(mesh, PartitionSpec(None, "rows", "columns"))
+    whole = NamedSharding(mesh, PartitionSpec())
 
     hlopass.enable()  # The one line.
 
@@ -90,7 +96,8 @@ def main():
 
     print()
     result = hlopass.check(train_step, parameters, state, jax.device_put(eddies(rng), tiles))
-    stock, ours = result.stock.traffic.bytes, result.rewritten.traffic.bytes
+    stock = result.stock.traffic.bytes
+    ours = result.rewritten.traffic.bytes
     print(
         f"\nIn a step, a device receives {stock / 1024:,.0f} KiB without hlopass, and {ours / 1024:,.0f} KiB with it."
     )

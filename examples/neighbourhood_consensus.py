@@ -15,7 +15,8 @@ import optax
 
 import hlopass
 
-SIZE, BATCH = 8, 4
+SIZE = 8
+BATCH = 4
 
 
 class Consensus(nn.Module):
@@ -38,12 +39,14 @@ def matches(rng):
     return scores.reshape(BATCH, *[SIZE] * 4).astype(np.float32), truth
 
 
-model, optimizer = Consensus(), optax.adam(3e-3)
+model = Consensus()
+optimizer = optax.adam(3e-3)
 
 
 @jax.jit
 def train(parameters, state, scores, truth):
     """Take one optimiser step, and return the new state with the loss and the share of right matches."""
+
     def loss_of(parameters):
         logits = model.apply(parameters, scores).reshape(*truth.shape, -1)
         accuracy = jnp.mean(logits.argmax(-1) == truth)

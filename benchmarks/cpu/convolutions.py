@@ -53,7 +53,8 @@ def measure(
     layer: Layer, arguments: Any, options: dict[str, Any], rivals: Sequence[Any], *, stock_trains: bool
 ) -> dict[str, Figures]:
     """Check and time one layer on each system. `rivals` are PyTorch's variants of it, of which the fastest counts."""
-    figures, exact = {STOCK: Figures(), HLOPASS: Figures()}, layer.exact_step(*arguments)
+    figures = {STOCK: Figures(), HLOPASS: Figures()}
+    exact = layer.exact_step(*arguments)
     forwards: dict[Any, Callable[[], Any]] = {rival: rival.forward for rival in rivals}
     steps: dict[Any, Callable[[], Any]] = {rival: rival.step for rival in rivals}
     trained = {STOCK: {}, HLOPASS: options} if stock_trains else {HLOPASS: options}
@@ -65,19 +66,24 @@ def measure(
     # After the step, whose time to compile would otherwise lack this kernel's.
     for system, settings in ((STOCK, {}), (HLOPASS, options)):
         forwards[system] = functools.partial(compiled(layer.forward, arguments[:2], **settings)[0], *arguments[:2])
-    forward_times, step_times = shortest_times(forwards, 0.2), shortest_times(steps, 0.6)
+    forward_times = shortest_times(forwards, 0.2)
+    step_times = shortest_times(steps, 0.6)
     for system, settings in figures.items():
-        settings.forward, settings.step = forward_times[system], step_times.get(system)
+        settings.forward = forward_times[system]
+        settings.step = step_times.get(system)
     if rivals:
         best = min(rivals, key=step_times.__getitem__)
-        forward, error = min(forward_times[rival] for rival in rivals), relative_error(best.results(), exact)
+        forward = min(forward_times[rival] for rival in rivals)
+        error = relative_error(best.results(), exact)
         figures[PYTORCH] = Figures(forward, step_times[best], None, best.peak_bytes(), error)
     return figures
 
 
 def measure_layer(layer: Layer, options: dict[str, Any]) -> dict[str, Figures]:
     """Draw a layer's arguments, build its PyTorch variants if PyTorch is installed, and measure all systems."""
-    arguments, on_gpu, rivals = layer.arguments(), jax.default_backend() == "gpu", []
+    arguments = layer.arguments()
+    on_gpu = jax.default_backend() == "gpu"
+    rivals = []
     if importlib.util.find_spec("torch"):
         from benchmarks.programs.torch_layer import TorchLayer
 
@@ -94,7 +100,8 @@ def print_row(name: str, figures: dict[str, Figures], layer: Layer, bounds: Roof
         values = (getattr(figure, field) for figure in figures.values())
         return " / ".join("-" if value is None else format(value * scale, spec) for value in values)
 
-    ours, rival = figures[HLOPASS].step, figures.get(PYTORCH, Figures()).step
+    ours = figures[HLOPASS].step
+    rival = figures.get(PYTORCH, Figures()).step
     cells = [cell("step", 1e3, ".1f"), f"{rival / ours:.2f}" if rival else "-", cell("forward", 1e3, ".1f")]
     cells += [cell("compiling", 1, ".2f"), cell("memory", 2**-20, ".0f"), cell("error", 1e7, ".1f")]
     # Each of the three ops reads two of the tensors and writes the third.
@@ -112,7 +119,8 @@ def print_means(title: str, results: Results) -> None:
         pairs = [(figures.get(baseline), figures.get(system)) for figures in results.values()]
         if pairs and all(a and b and a.step for a, b in pairs):
             gains = [a.step / b.step for a, b in pairs]
-            mean, least = statistics.geometric_mean(gains), min(gains)
+            mean = statistics.geometric_mean(gains)
+            least = min(gains)
             print(
                 f"- {title} ({len(pairs)}): {system} is {mean:.2f} times as fast as {baseline}, "
                 f"and {least:.2f} at least."
@@ -162,7 +170,8 @@ def main() -> None:
     }
 
     settle_allocator()
-    bounds, options = Roofline.measured(), {"strict": True, "tune": args.tune}
+    bounds = Roofline.measured()
+    options = {"strict": True, "tune": args.tune}
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, which does {bounds.flops / 1e9:.0f} GFLOP/s")
     print(f"and moves {bounds.bytes / 1e9:.0f} GB/s. Each cell: {' / '.join(SYSTEMS)}.\n")
     titles = (

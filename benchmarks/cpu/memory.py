@@ -27,7 +27,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "huge_pages=False": {"huge_pages": False},
     "default": {"strict": True},
 }
-STEPS, REST_SECONDS = 4, 0.5
+STEPS = 4
+REST_SECONDS = 0.5
 
 
 def resident(field: str) -> float:
@@ -42,7 +43,8 @@ def measure(name: str, options: dict[str, Any]) -> tuple[float, ...]:
     run = functools.partial(compiled(step, arguments, **options)[0], *arguments)
     time.sleep(REST_SECONDS)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
-    before, seconds = resident("VmRSS"), shortest_times({name: run}, 1)[name]
+    before = resident("VmRSS")
+    seconds = shortest_times({name: run}, 1)[name]
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     for _ in range(STEPS):
         jax.block_until_ready(run())

@@ -68,7 +68,8 @@ def convolutions(padding: str) -> Program:
 
 def bottlenecks() -> Program:
     """Return the training step of three bottlenecks of a ResNet's third stage, in Equinox, which has channels first."""
-    keys, layers = iter(jax.random.split(jax.random.key(0), 9)), []
+    keys = iter(jax.random.split(jax.random.key(0), 9))
+    layers = []
     for inputs, outputs, taps in ((1024, 256, 1), (256, 256, 3), (256, 1024, 1)) * 3:
         conv = eqx.nn.Conv2d(inputs, outputs, taps, padding=taps // 2, key=next(keys))
         layers += [conv, eqx.nn.GroupNorm(32, outputs), eqx.nn.Lambda(nn.relu)]

@@ -65,7 +65,8 @@ def programs(
     rng = np.random.default_rng(0)
 
     def draw(path: Any, like: Any) -> jax.Array:
-        name, fan_in = path[-1].key, np.prod(like.shape[:-1])
+        name = path[-1].key
+        fan_in = np.prod(like.shape[:-1])
         scale = (2 / fan_in) ** 0.5 if name == "kernel" else 0.1
         return jnp.asarray(scale * rng.standard_normal(like.shape, np.float32) + (name in ("scale", "var")), np.float32)
 

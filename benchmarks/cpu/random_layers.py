@@ -32,7 +32,10 @@ def main() -> None:
     parser.add_argument("--tune", action="store_true", help="also time tune=True, which takes several seconds a layer")
     args = parser.parse_args()
     settle_allocator()
-    rng, rows, delays, names = np.random.default_rng(args.seed), [], [], list(VARIANTS)[: 3 + args.tune]
+    rng = np.random.default_rng(args.seed)
+    rows = []
+    delays = []
+    names = list(VARIANTS)[: 3 + args.tune]
     print(f"| Layer | Step, ms: {' / '.join(names)} | Compile, s |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HLOPASS_TUNING_FILE"] = os.path.join(folder, "tuning.json")

@@ -31,7 +31,8 @@ class Roofline(NamedTuple):
             matrix = jnp.ones((8192, 8192))
             times = shortest_times({"product": lambda: matrix @ matrix, "sum": lambda: matrix + 1}, 1)
             return Roofline(2 * 8192**3 / times["product"], 2 * matrix.nbytes / times["sum"])
-        cores, (multiply, flops) = len(os.sched_getaffinity(0)), _multiply_adds()
+        cores = len(os.sched_getaffinity(0))
+        (multiply, flops) = _multiply_adds()
         # As large as the tensors of the largest layer, so that it meets the same caches.
         pairs = [np.ones((2, (16 << 20) // 4 // cores), np.float32) for _ in range(cores)]
         with ThreadPoolExecutor(cores) as pool:
@@ -53,6 +54,7 @@ def _multiply_adds(trips: int = 5_000_000, sums: int = 12):
         0, trips, lambda _, totals: [vectors.multiply_add(factor, factor, total) for total in totals], starts
     )
     vectors.store(functools.reduce(functools.partial(vectors.apply, "fadd"), totals), buffer)
-    compiled, data = CompiledCode(str(code), host().bits), np.zeros(64, np.float32)
+    compiled = CompiledCode(str(code), host().bits)
+    data = np.zeros(64, np.float32)
     task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(compiled.address("task"))
     return lambda alive=compiled: task(0, (ctypes.c_void_p * 1)(data.ctypes.data)), 2 * trips * sums * vectors.lanes

@@ -29,12 +29,14 @@ def main() -> None:
     print("|---" * 6 + "|")
     growths = []
     for name, small in LAYERS.items():
-        steps, memory = {}, {}
+        steps = {}
+        memory = {}
         for factor in (1, 10):
             layer = dataclasses.replace(small, batch=factor * small.batch)
             arguments = layer.arguments()
             executable, _ = compiled(layer.step, arguments, strict=True)
-            steps[factor], memory[factor] = functools.partial(executable, *arguments), peak_bytes(executable)
+            steps[factor] = functools.partial(executable, *arguments)
+            memory[factor] = peak_bytes(executable)
         # Ten small steps make one sample. The shortest of many short runs would dodge more noise than a long one can.
         times = shortest_times({1: functools.partial(repeated, steps[1]), 10: steps[10]}, 1.5, rounds=10)
         times[1] /= 10

@@ -35,11 +35,13 @@ def output_and_gradient(layer: Layer, activation: Callable[..., Any], x: Any, ke
 def main() -> None:
     """Print a row for each layer, with a column for each share of zeros."""
     settle_allocator()
-    rng, titles = np.random.default_rng(0), " | ".join(f"{share:.0%} zeros" for share in ZEROS)
+    rng = np.random.default_rng(0)
+    titles = " | ".join(f"{share:.0%} zeros" for share in ZEROS)
     print("Each cell is the speed over stock JAX / over hlopass after `abs`.\n")
     print(f"| Layer | {titles} |\n|---{'|--:' * len(ZEROS)}|")
     for name, layer in LAYERS.items():
-        (x, *others), cells = layer.arguments(), []
+        (x, *others) = layer.arguments()
+        cells = []
         after_relu, after_abs = (functools.partial(output_and_gradient, layer, f) for f in (jax.nn.relu, jnp.abs))
         executables = {
             "stock": compiled(after_relu, (x, *others))[0],

@@ -45,7 +45,8 @@ FLOORS = {"ynn: fresh patches": 2.8}
 
 def draw_task(rng: np.random.Generator) -> Task:
     """Draw one op of a layer's training step. Some are under `vmap`, as in an ensemble or in per-example gradients."""
-    layer, kind = draw_layer(rng), rng.choice(["plain", "ensemble", "examples"], p=MIX)
+    layer = draw_layer(rng)
+    kind = rng.choice(["plain", "ensemble", "examples"], p=MIX)
     if kind == "plain" or layer.batch == 1:
         return tasks_of(layer)[rng.choice(3, p=(0.3, 0.3, 0.4))]
     if kind == "examples":
@@ -70,7 +71,9 @@ def forms_to_measure(rng: np.random.Generator, task: Task) -> list[Form | None]:
 
 def measure(path: Path, seed: int, minutes: float) -> None:
     """Time random ops and their forms for so many minutes, and append each op's times to a file."""
-    rng, device, deadline = np.random.default_rng(seed), jax.devices("cpu")[0], time.time() + 60 * minutes
+    rng = np.random.default_rng(seed)
+    device = jax.devices("cpu")[0]
+    deadline = time.time() + 60 * minutes
     settle_allocator()
     with path.open("a", encoding="utf-8") as file:
         for number in itertools.takewhile(lambda _: time.time() < deadline, itertools.count()):
@@ -80,7 +83,8 @@ def measure(path: Path, seed: int, minutes: float) -> None:
             x, kernel = (jax.device_put(rng.random(shape, np.float32)) for shape in operand_shapes(task))
             entries = []
             for form in forms_to_measure(rng, task):
-                text, start = module_text(task, CPU, form), time.perf_counter()
+                text = module_text(task, CPU, form)
+                start = time.perf_counter()
                 executable = Executable(text, device)
                 compiling = time.perf_counter() - start
                 name = type(form.lowering).__name__ if form else "stock"

@@ -42,8 +42,10 @@ def fit(counts: Sequence[Counts], seconds: Sequence[float], floors: Counts | Non
     repeated with each row rescaled by the previous prediction.
     """
     names = sorted({name for row in counts for name, count in row.items() if count})
-    matrix, times = np.array([[row.get(name, 0.0) for name in names] for row in counts]), 1e9 * np.array(seconds)
-    least, scale = np.array([(floors or {}).get(name, 0.0) for name in names]), times
+    matrix = np.array([[row.get(name, 0.0) for name in names] for row in counts])
+    times = 1e9 * np.array(seconds)
+    least = np.array([(floors or {}).get(name, 0.0) for name in names])
+    scale = times
     for _ in range(12):
         weighted = matrix / scale[:, None]
         norms = np.linalg.norm(weighted, axis=0)
@@ -83,12 +85,15 @@ class Ranking:
     @staticmethod
     def of(contests: Iterable[Contest], expected: Callable[[Contest, Entry], float]) -> Ranking:
         """Compare the order of each contest's measured times with that of the `expected` ones."""
-        right, pairs, losses = 0, 0, {}
+        right = 0
+        pairs = 0
+        losses = {}
         for contest in contests:
             times = [(expected(contest, entry), entry.seconds) for entry in contest.entries]
             for (guess, seconds), (other_guess, other_seconds) in itertools.permutations(times, 2):
                 if seconds * 1.25 <= other_seconds:
-                    pairs, right = pairs + 1, right + (guess < other_guess)
+                    pairs = pairs + 1
+                    right = right + (guess < other_guess)
             if len(times) > 1:
                 losses[f"{contest.name}, {contest.source}"] = min(times)[1] / min(seconds for _, seconds in times)
         return Ranking(right, pairs, losses)

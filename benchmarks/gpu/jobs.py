@@ -23,8 +23,13 @@ from hlopass.passes.lib.conv.search.choice import choose_by_model, forms_to_time
 from hlopass.passes.lib.conv.target import Target
 from hlopass.passes.lib.targets import target_for
 
-STOCK, BY_HAND, HLOPASS, PYTORCH = "stock", "stock, in 3-D pieces", "hlopass", "PyTorch"
-FAST_MATH, DEFAULT, TUNED = "hlopass, fast_math", "default", "tuned"
+STOCK = "stock"
+BY_HAND = "stock, in 3-D pieces"
+HLOPASS = "hlopass"
+PYTORCH = "PyTorch"
+FAST_MATH = "hlopass, fast_math"
+DEFAULT = "default"
+TUNED = "tuned"
 # On an accelerator, a network's batch is this many times that on CPU.
 _LARGER_BATCH = 16
 
@@ -71,7 +76,8 @@ def workloads(is_small: bool, folder: Path) -> dict[str, Workload]:
     layers: dict[str, Workload] = {
         name: LayerWork(layer) for name, layer in (LAYERS if is_small else GPU_LAYERS).items()
     }
-    example, networks = {}, {}
+    example = {}
+    networks = {}
     if importlib.util.find_spec("flax"):
         from benchmarks.gpu.networks import NetworkWork
         from benchmarks.programs.architectures import EXAMPLE, NETWORKS

@@ -28,7 +28,8 @@ from hlopass.passes.lib.conv.search.tuning import timed
 from hlopass.passes.lib.conv.search.tuning.module import Executable, module_text, operand_shapes
 from hlopass.passes.lib.conv.target import Target
 
-_STEP_SECONDS, _OP_SECONDS = 0.3, 0.05
+_STEP_SECONDS = 0.3
+_OP_SECONDS = 0.05
 
 
 class Accuracy(NamedTuple):
@@ -125,7 +126,8 @@ class JaxStep:
     def __call__(self) -> JobResult:
         start = time.perf_counter()
         step = self.lowered().compile()
-        compile_seconds, arguments = time.perf_counter() - start, self.work.arguments()
+        compile_seconds = time.perf_counter() - start
+        arguments = self.work.arguments()
         run = functools.partial(step, *jax.device_put(arguments))
         if self.is_reference:
             self.work.keep_reference(step, arguments, self.target.default_precision)

@@ -23,7 +23,9 @@ from hlopass.passes.lib.conv.target import Target
 _NUDGED_RUNS = 3
 # A result may be off by this many times what rounding does to stock's, and by shares of its size and of the largest.
 # Rounding flips a few ReLUs, and one flip changes the gradients of all layers before it.
-_NOISE_FACTOR, _SHARE, _SHARE_OF_LARGEST = 4, 2e-2, 1e-4
+_NOISE_FACTOR = 4
+_SHARE = 2e-2
+_SHARE_OF_LARGEST = 1e-4
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class NetworkWork:
 
         The noise is how far the result moves when the arguments change in the last bit of the device's `precision`.
         """
-        rng, last_bit = np.random.default_rng(0), float(jnp.finfo(precision).eps)
+        rng = np.random.default_rng(0)
+        last_bit = float(jnp.finfo(precision).eps)
 
         def nudged(array: np.ndarray) -> np.ndarray:
             return array * (1 + last_bit * rng.integers(-1, 2, array.shape, np.int8)).astype(array.dtype)
@@ -70,8 +73,10 @@ class NetworkWork:
         with np.load(self.file) as kept:
             noise, *expected = kept.values()
         count = len(jax.tree.leaves(results))
-        noise, expected = noise[:count], expected[:count]
-        distances, sizes = _distances(results, expected), np.array([np.linalg.norm(array) for array in expected])
+        noise = noise[:count]
+        expected = expected[:count]
+        distances = _distances(results, expected)
+        sizes = np.array([np.linalg.norm(array) for array in expected])
         allowed = _NOISE_FACTOR * noise + _SHARE * sizes + _SHARE_OF_LARGEST * sizes.max()
         return Accuracy(float(np.linalg.norm(distances) / np.linalg.norm(sizes)), not (distances <= allowed).all())
 
@@ -90,7 +95,8 @@ def _distances(results: Any, expected: Sequence[np.ndarray]) -> np.ndarray:
 
 def _sum_over_first_taps(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **_: Any) -> jax.Array:
     """Compute an ungrouped, unstrided, channels-last 4-D convolution as a sum of 3-D ones."""
-    padded, rows = jnp.pad(x, [(0, 0), padding[0], *[(0, 0)] * 4]), x.shape[1] + sum(padding[0]) - len(kernel) + 1
+    padded = jnp.pad(x, [(0, 0), padding[0], *[(0, 0)] * 4])
+    rows = x.shape[1] + sum(padding[0]) - len(kernel) + 1
     slabs = (padded[:, tap : tap + rows].reshape(-1, *x.shape[2:]) for tap in range(len(kernel)))
     numbers = "NDHWC", "DHWIO", "NDHWC"
     y = sum(

@@ -16,7 +16,9 @@ from hlopass.dialect_utils.conv.convolution import Window
 from hlopass.passes.lib.conv.problem.task import Problem
 
 INPUT, KERNEL, RESULT = range(3)
-_MIN_SAMPLES, _MAX_SAMPLES, _MAX_PRODUCTS = 8, 256, 20_000_000
+_MIN_SAMPLES = 8
+_MAX_SAMPLES = 256
+_MAX_PRODUCTS = 20_000_000
 # TF32 and bfloat16 both round this to 1, so narrow products make every result too small by 7e-4 of itself.
 _UNIT = 1 + 3 * 2.0**-13
 
@@ -42,7 +44,10 @@ def sampled_error(problem: Problem, role: int, tensors: Sequence[np.ndarray]) ->
     """
     if not np.isfinite(tensors[role]).all():
         return math.inf
-    rng, found, expected, products = np.random.default_rng(0), [], [], 0
+    rng = np.random.default_rng(0)
+    found = []
+    expected = []
+    products = 0
     named = [
         array.reshape(list(problem.shape(order).values())) for array, order in zip(tensors, problem.orders, strict=True)
     ]
@@ -68,7 +73,8 @@ def step_error(problem: Problem, arguments: Sequence[np.ndarray], results: Seque
     ]
     if math.isinf(max(errors)):
         return math.inf
-    products, norm = [_inner(*pair) for pair in pairs], sum(_inner(result, result) for _, result in pairs) ** 0.5
+    products = [_inner(*pair) for pair in pairs]
+    norm = sum(_inner(result, result) for _, result in pairs) ** 0.5
     return max(*errors, (max(products) - min(products)) / max(norm, 1))
 
 

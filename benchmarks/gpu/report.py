@@ -85,7 +85,8 @@ def _means(results: Results, steps: Times) -> Iterator[str]:
         for baseline in dict.fromkeys(job.system for job, _ in results if not job.forms and not job.is_hlopass):
             pairs = {name: [steps.get(name, {}).get(system) for system in (baseline, HLOPASS)] for name in names}
             if gains := {name: pair[0] / pair[1] for name, pair in pairs.items() if all(pair)}:
-                mean, worst = statistics.geometric_mean(gains.values()), min(gains, key=gains.__getitem__)
+                mean = statistics.geometric_mean(gains.values())
+                worst = min(gains, key=gains.__getitem__)
                 yield (
                     f"- {kind}, {len(gains)} of {len(names)}: {mean:.2f} times as fast as {baseline}; "
                     f"the worst is {worst}, {gains[worst]:.2f}."

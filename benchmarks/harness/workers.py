@@ -67,7 +67,8 @@ class Worker:
 
     def _start(self) -> None:
         """Start the process, with a pipe for jobs and results, and a file for its standard error."""
-        context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("spawn")
+        self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._log.touch()
         self._pipe, far_end = context.Pipe()

@@ -71,7 +71,8 @@ def hook_share(function: Function, x: jax.Array, repeats: int) -> tuple[float, f
     Both are taken in the same lowering, as the difference of two lowerings would drown in their noise.
     """
     rewrite = _hook.rewrite
-    hook_seconds, stock_seconds = [], []
+    hook_seconds = []
+    stock_seconds = []
 
     def timed(*args: Any) -> Any:
         start = time.process_time()
@@ -132,10 +133,8 @@ def print_accumulation() -> None:
 
     print("| Layers | Stock lowering, s | With hlopass, s |\n|--:|--:|--:|")
     for layers in (50, 200, 800):
-        traced, seconds = (
-            jax.jit(step).trace([np.ones((16, 16), np.float32)] * layers, np.ones((4, 16, 16), np.float32)),
-            [],
-        )
+        traced = jax.jit(step).trace([np.ones((16, 16), np.float32)] * layers, np.ones((4, 16, 16), np.float32))
+        seconds = []
         for switch in (hlopass.disable, lambda: hlopass.enable(strict=True)):
             with switch():
                 start = time.process_time()

@@ -25,7 +25,9 @@ class FlaxLayers:
     silu, sigmoid = map(staticmethod, (nn.silu, nn.sigmoid))
 
     def __init__(self, is_training: bool, convolve: Callable[..., Any] | None = None, dtype: Any = None) -> None:
-        self._is_training, self._convolve, self._dtype = is_training, convolve, dtype
+        self._is_training = is_training
+        self._convolve = convolve
+        self._dtype = dtype
 
     def conv(
         self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False, pads: bool = True
@@ -70,12 +72,14 @@ class FlaxLayers:
 
 
 def resnet18(net: Any, x: Any) -> Any:
-    x, width = net.max_pool(net.relu(net.batch_norm(net.conv(x, 64, 7, 2))), 3), 64
+    x = net.max_pool(net.relu(net.batch_norm(net.conv(x, 64, 7, 2))), 3)
+    width = 64
     for features in (64, 64, 128, 128, 256, 256, 512, 512):
         stride = features // width
         h = net.relu(net.batch_norm(net.conv(x, features, 3, stride)))
         h = net.batch_norm(net.conv(h, features, 3))
-        x, width = net.relu(h + (net.batch_norm(net.conv(x, features, 1, 2)) if stride > 1 else x)), features
+        x = net.relu(h + (net.batch_norm(net.conv(x, features, 1, 2)) if stride > 1 else x))
+        width = features
     return net.dense(net.mean(x), CLASSES)
 
 
@@ -88,7 +92,8 @@ def vgg11(net: Any, x: Any) -> Any:
 
 
 def mobilenet_v2(net: Any, x: Any) -> Any:
-    x, width = net.relu6(net.batch_norm(net.conv(x, 32, 3, 2))), 32
+    x = net.relu6(net.batch_norm(net.conv(x, 32, 3, 2)))
+    width = 32
     stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
     for expansion, features, blocks, first_stride in stages:
         for stride in (first_stride, *[1] * (blocks - 1)):
@@ -96,7 +101,8 @@ def mobilenet_v2(net: Any, x: Any) -> Any:
             h = net.relu6(net.batch_norm(net.conv(x, wide, 1))) if expansion > 1 else x
             h = net.relu6(net.batch_norm(net.conv(h, wide, 3, stride, wide)))
             h = net.batch_norm(net.conv(h, features, 1))
-            x, width = x + h if stride == 1 and width == features else h, features
+            x = x + h if stride == 1 and width == features else h
+            width = features
     return net.dense(net.mean(net.relu6(net.batch_norm(net.conv(x, 1280, 1)))), CLASSES)
 
 
@@ -142,7 +148,8 @@ def resnet50(net: Any, x: Any) -> Any:
 
 
 def efficientnet_b0(net: Any, x: Any) -> Any:
-    x, width = net.silu(net.batch_norm(net.conv(x, 32, 3, 2))), 32
+    x = net.silu(net.batch_norm(net.conv(x, 32, 3, 2)))
+    width = 32
     stages = (16, 1, 3, 1), (24, 2, 3, 2), (40, 2, 5, 2), (80, 3, 3, 2), (112, 3, 5, 1), (192, 4, 5, 2), (320, 1, 3, 1)
     for features, blocks, taps, first_stride in stages:
         for stride in (first_stride, *[1] * (blocks - 1)):
@@ -151,18 +158,21 @@ def efficientnet_b0(net: Any, x: Any) -> Any:
             h = net.silu(net.batch_norm(net.conv(h, wide, taps, stride, wide)))
             squeezed = net.silu(net.conv(net.mean(h, keepdims=True), width // 4, 1, bias=True))
             h = net.batch_norm(net.conv(h * net.sigmoid(net.conv(squeezed, wide, 1, bias=True)), features, 1))
-            x, width = x + h if stride == 1 and width == features else h, features
+            x = x + h if stride == 1 and width == features else h
+            width = features
     return net.dense(net.mean(net.silu(net.batch_norm(net.conv(x, 1280, 1)))), 1000)
 
 
 def diffusion_decoder(net: Any, x: Any) -> Any:
     """Decode the latents of a diffusion model to an image, by residual blocks with group norms between doublings."""
-    x, width = net.conv(x, 256, 3, bias=True), 256
+    x = net.conv(x, 256, 3, bias=True)
+    width = 256
     for features in (256, 128, 64, 32):
         h = x = net.doubled(x) if features < width else x
         for _ in range(2):
             h = net.conv(net.silu(net.group_norm(h, 32 if features > 32 else 8)), features, 3, bias=True)
-        x, width = h + (net.conv(x, features, 1, bias=True) if features < width else x), features
+        x = h + (net.conv(x, features, 1, bias=True) if features < width else x)
+        width = features
     return net.conv(net.silu(net.group_norm(x, 8)), 3, 3, bias=True)
 
 

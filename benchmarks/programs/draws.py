@@ -51,10 +51,8 @@ def draw_layer(
     def features() -> int:
         return pick(between(1, 12), 8 * between(1, 32), 8 * between(1, 16), between(1, 100))
 
-    rank, kind = (
-        rank or pick(1, 1, 2, 2, 2, 2, 2, 3, 3, 4),
-        pick("dense", "dense", "dense", "grouped", "depthwise", "filter"),
-    )
+    rank = rank or pick(1, 1, 2, 2, 2, 2, 2, 3, 3, 4)
+    kind = pick("dense", "dense", "dense", "grouped", "depthwise", "filter")
     while True:
         groups, inputs, outputs = {
             "dense": (1, features(), features()),

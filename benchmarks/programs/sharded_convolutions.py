@@ -51,7 +51,8 @@ class ShardedConvolution:
 
     def shardings(self) -> tuple[tuple[NamedSharding, ...], Any]:
         """Return the shardings of the arguments and of the results."""
-        operands, result = tuple(map(self._named, self.operand_specs)), self._named(self.result_spec)
+        operands = tuple(map(self._named, self.operand_specs))
+        result = self._named(self.result_spec)
         return ((*operands, result), operands) if self.gradients else (operands, result)
 
     def sharded(self) -> Any:
@@ -117,7 +118,10 @@ def _per_example_gradients(images: jax.Array, kernel: jax.Array) -> jax.Array:
     return jax.vmap(loss, in_axes=(None, 0))(kernel, images)
 
 
-FIRST, SECOND, LAST, WHOLE = P("d"), P(None, "d"), P(None, None, None, "d"), P()
+FIRST = P("d")
+SECOND = P(None, "d")
+LAST = P(None, None, None, "d")
+WHOLE = P()
 
 
 def _rows(encoding: str, height: int = 16, **changes: Any) -> ShardedConvolution:

@@ -23,13 +23,15 @@ class TorchLayers:
     silu, sigmoid = map(staticmethod, (functional.silu, torch.sigmoid))
 
     def __init__(self, weights: dict[str, dict[str, torch.Tensor]], is_training: bool) -> None:
-        self._weights, self._is_training = weights, is_training
+        self._weights = weights
+        self._is_training = is_training
         self._counts: dict[str, int] = collections.defaultdict(int)
 
     def conv(
         self, x: Any, features: int, taps: int, stride: int = 1, groups: int = 1, bias: bool = False, pads: bool = True
     ) -> Any:
-        weights, padding = self._next("Conv"), taps // 2 if pads and taps != stride else 0
+        weights = self._next("Conv")
+        padding = taps // 2 if pads and taps != stride else 0
         if x.ndim == 6:
             return conv4d(x, weights["kernel"], [(taps // 2,) * 2] * 4) + weights["bias"].reshape(-1, 1, 1, 1, 1)
         convolve = getattr(functional, f"conv{x.ndim - 2}d")
@@ -112,7 +114,8 @@ class TorchNetwork:
                 else converted.contiguous()
             )
 
-        self._x, weights = tensor(np.moveaxis(np.array(x), -1, 1)), collections.defaultdict(dict)
+        self._x = tensor(np.moveaxis(np.array(x), -1, 1))
+        weights = collections.defaultdict(dict)
         self._parameters = {}
         for collection, layers in variables.items():
             for layer, arrays in layers.items():
@@ -152,7 +155,9 @@ class TorchNetwork:
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()
-        module, file, options = torch.nn.Module(), io.BytesIO(), onnxruntime.SessionOptions()
+        module = torch.nn.Module()
+        file = io.BytesIO()
+        options = onnxruntime.SessionOptions()
         module.forward = lambda x: self._apply(x, False)
         weights = [weight.requires_grad_(False) for weight in self._parameters.values()]
         with warnings.catch_warnings(action="ignore"):

@@ -20,7 +20,8 @@ def conv4d(x: torch.Tensor, kernel: torch.Tensor, padding: Sequence[tuple[int, i
     dimension.
     """
     rows = functional.pad(x.movedim(2, 0), [0, 0] * 5 + list(padding[0]))
-    taps, others = kernel.shape[2], [high for _, high in padding[1:]]
+    taps = kernel.shape[2]
+    others = [high for _, high in padding[1:]]
     slabs = (rows[tap : len(rows) - taps + 1 + tap].flatten(0, 1) for tap in range(taps))
     y = sum(functional.conv3d(slab, kernel[:, :, tap], padding=others) for tap, slab in enumerate(slabs))
     return y.unflatten(0, (-1, len(x))).movedim(0, 2)
@@ -30,7 +31,8 @@ class TorchLayer:
     """A channels-last `Layer` and its arguments, converted to PyTorch's conventions."""
 
     def __init__(self, layer: Layer, arguments: list, device: str, channels_last: bool) -> None:
-        self.layer, self.device = layer, device
+        self.layer = layer
+        self.device = device
         x, kernel, cotangent = self._mirrored([np.array(argument, np.float32) for argument in arguments], (1, 0, 1))
         kernel = np.moveaxis(kernel, (-1, -2), (0, 1))
         if layer.transposed:
@@ -92,7 +94,9 @@ class TorchLayer:
 
     def _convolve(self) -> torch.Tensor:
         """Compute the output with PyTorch's op for this kind of layer."""
-        layer, x, kernel = self.layer, self.x, self.kernel
+        layer = self.layer
+        x = self.x
+        kernel = self.kernel
         if layer.transposed:
             padding = [taps - 1 - low for taps, (low, _) in zip(layer.window, layer.padding, strict=True)]
             return getattr(functional, f"conv_transpose{layer.rank}d")(x, kernel, None, layer.stride, padding)

@@ -17,7 +17,8 @@ from jax.sharding import NamedSharding
 from benchmarks.sharding.space.grids import MESH_AXES, GlobalOps, ShardOps, trim
 from benchmarks.sharding.space.programs import mesh_of
 
-ALL, TRIPS = MESH_AXES, 12
+ALL = MESH_AXES
+TRIPS = 12
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,8 @@ def _cube_roots(cubes: Array) -> Array:
 
 def cases(scale: int = 1) -> Iterator[Case]:
     """Yield the loops, with their widths multiplied by `scale`."""
-    rng, tiles = np.random.default_rng(0), P(None, *ALL)
+    rng = np.random.default_rng(0)
+    tiles = P(None, *ALL)
 
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)
@@ -137,7 +139,8 @@ def cases(scale: int = 1) -> Iterator[Case]:
     def kernel(*shape: int) -> np.ndarray:
         return normal(*shape) / math.sqrt(math.prod(shape[:-1]))
 
-    narrow, wide = 96 * scale, 160 * scale
+    narrow = 96 * scale
+    wide = 160 * scale
     arrays = [kernel(narrow, wide), kernel(wide, narrow)], normal(TRIPS, 64, narrow)
     yield Case(
         "sharded_optimiser", _in_shares(_perceptron, P(ALL)), _shares_by_hand, arrays, (P(), P(None, ALL)), P(ALL), 2

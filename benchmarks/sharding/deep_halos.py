@@ -17,7 +17,10 @@ from jax import P, lax
 
 import hlopass
 
-SIDES, DEPTHS, TRIPS, ROUNDS = (64, 256, 1024, 2048), (1, 2, 4, 8), 64, 5
+SIDES = (64, 256, 1024, 2048)
+DEPTHS = (1, 2, 4, 8)
+TRIPS = 64
+ROUNDS = 5
 
 
 def diffused(u: jax.Array) -> jax.Array:
@@ -40,7 +43,8 @@ def host(address: str, index: int) -> None:
     )
     rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("x",)), P("x"))
     for side in SIDES:
-        u, runs = jax.make_array_from_callback((side, side), rows, np.ones((side, side), "f").__getitem__), []
+        u = jax.make_array_from_callback((side, side), rows, np.ones((side, side), "f").__getitem__)
+        runs = []
         for depth in DEPTHS:
             with hlopass.enable(passes=f"default{{space-partition.halo-trips={depth}}}", strict=True):
                 runs.append(jax.jit(diffused).lower(u).compile())

@@ -31,9 +31,13 @@ from benchmarks.programs import training_loops
 from hlopass._check.hlo_stats import transfers_of
 from hlopass._check.traffic import sum_transfers
 
-DEVICES, TRIPS, BATCH = 8, 24, 64
+DEVICES = 8
+TRIPS = 24
+BATCH = 64
 AXIS = "d"
-WHOLE, BY_ROW, BY_ROW_OF_STACK = P(), P(AXIS), P(None, AXIS)
+WHOLE = P()
+BY_ROW = P(AXIS)
+BY_ROW_OF_STACK = P(None, AXIS)
 OVERLAP = "collective-pipeline{hoist=false accumulate=false sink=false forward backward}"
 _COLLECTIVE = re.compile(r" (?:all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 

@@ -164,7 +164,8 @@ class _ShardingParser:
 
     def _parse_enclosed(self, brackets: str, parse_item: Callable[[], _Item]) -> list[_Item]:
         """Parse a list, which may be empty, between a pair of `brackets` such as "[]"."""
-        opening, closing = brackets[0], brackets[1]
+        opening = brackets[0]
+        closing = brackets[1]
         self._expect(opening)
         items = [] if self.token == closing else self._parse_list(parse_item)
         self._expect(closing)

@@ -24,7 +24,9 @@ def main() -> None:
     """Print a row for each program that hlopass rewrites, and then a summary."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run only the programs whose names hold one of these words")
-    words, changed, unchanged = parser.parse_args().names or [""], {}, {}
+    words = parser.parse_args().names or [""]
+    changed = {}
+    unchanged = {}
     print(f"JAX {jax.__version__}. Each cell: stock JAX / hlopass.\n")
     print("| Program | Time, ms | Gain | Temporary MiB | Compile, s | Harm |\n|---|---|--:|---|---|---|")
     for name in (name for name in PROGRAMS if any(word in name for word in words)):
@@ -43,7 +45,8 @@ def main() -> None:
     if unchanged:
         print(f"- {len(unchanged)} are unchanged. The passes add at most {max(unchanged.values()):.3f} s to lowering.")
     if gains := [found.gain for found in changed.values()]:
-        mean, harmed = statistics.geometric_mean(gains), sum(bool(found.harms()) for found in changed.values())
+        mean = statistics.geometric_mean(gains)
+        harmed = sum(bool(found.harms()) for found in changed.values())
         print(f"- {len(gains)} are rewritten: {mean:.2f} times as fast, and {min(gains):.2f} at least.")
         print(f"- {harmed} are harmed.")
 

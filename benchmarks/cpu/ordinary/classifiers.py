@@ -53,7 +53,8 @@ def _classifier(
             x = activation(x @ matrix)
         return x @ matrices[-1]
 
-    x, layers = normal(*image), [(normal(*shape, scale=0.1), normal(shape[-1], scale=0.1)) for shape in kernels]
+    x = normal(*image)
+    layers = [(normal(*shape, scale=0.1), normal(shape[-1], scale=0.1)) for shape in kernels]
     sizes = [jax.eval_shape(features, x, layers).shape[1], *widths]
     return classify, (x, layers, [normal(*pair, scale=0.1) for pair in zip(sizes, widths, strict=False)])
 

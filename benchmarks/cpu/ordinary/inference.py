@@ -67,7 +67,8 @@ def gaussian_mixture() -> Program:
 @program()
 def sinkhorn() -> Program:
     def plan(costs: jax.Array) -> Any:
-        kernel, ones = jnp.exp(-jnp.square(costs)), jnp.ones(len(costs))
+        kernel = jnp.exp(-jnp.square(costs))
+        ones = jnp.ones(len(costs))
         return lax.fori_loop(0, 30, lambda _, u: 1 / (kernel * (1 / (u[:, None] * kernel).sum(0))).sum(1), ones)
 
     return plan, (normal(600, 600),)

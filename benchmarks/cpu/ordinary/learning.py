@@ -72,7 +72,8 @@ def decoding_with_top_p() -> Program:
     bfloat16=(8192, 64, "bfloat16"),
 )
 def mlp_with_adam(batch: int, width: int, dtype: str) -> Program:
-    optimizer, layers = optax.adam(1e-3), _dense_layers([8, width, width, width, 1], dtype)
+    optimizer = optax.adam(1e-3)
+    layers = _dense_layers([8, width, width, width, 1], dtype)
 
     def step(layers: Any, state: Any, x: jax.Array) -> Any:
         updates, state = optimizer.update(jax.grad(lambda layers: jnp.square(_mlp(layers, x)).mean())(layers), state)
@@ -147,7 +148,8 @@ def recurrent_network(batch: int, width: int) -> Program:
 @program(float32=("float32",), bfloat16=("bfloat16",))
 def linear_attention(dtype: str) -> Program:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        q, k = jax.nn.elu(q) + 1, jax.nn.elu(k) + 1
+        q = jax.nn.elu(q) + 1
+        k = jax.nn.elu(k) + 1
         memory = jnp.cumsum(k[..., None] * v[..., None, :], 1)
         return (q[..., None] * memory).sum(-2) / (q * jnp.cumsum(k, 1)).sum(-1, keepdims=True)
 

@@ -18,7 +18,8 @@ def _lorenz(u: jax.Array, _: Any = None) -> jax.Array:
 
 @program(one=(1, 50000), ensemble=(4096, 200))
 def runge_kutta(members: int, steps: int) -> Program:
-    tableau, weights = jnp.diag(jnp.array([0.5, 0.5, 1]), -1), jnp.array([1, 2, 2, 1]) / 6
+    tableau = jnp.diag(jnp.array([0.5, 0.5, 1]), -1)
+    weights = jnp.array([1, 2, 2, 1]) / 6
 
     def step(_: int, u: jax.Array) -> jax.Array:
         slopes = jnp.zeros((4, *u.shape))
@@ -102,7 +103,8 @@ def smoothed_particle_density() -> Program:
 def kalman_filter() -> Program:
     def run(motion: jax.Array, seen: jax.Array) -> jax.Array:
         def step(state: Any, y: jax.Array) -> Any:
-            mean, spread = motion @ state[0], motion @ state[1] @ motion.T + jnp.eye(4)
+            mean = motion @ state[0]
+            spread = motion @ state[1] @ motion.T + jnp.eye(4)
             gain = spread[:, 0] / (spread[0, 0] + 1)
             return (mean + gain * (y - mean[0]), spread - jnp.outer(gain, spread[0])), mean
 

@@ -53,7 +53,9 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="draw grids whose shards may be thinner than halos")
     given = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    worker, counts, all_ratios = Worker(), Counter[str](), list[dict[str, float]]()
+    worker = Worker()
+    counts = Counter[str]()
+    all_ratios = list[dict[str, float]]()
 
     def run(seed: int, options: dict[str, object] | None) -> Measures | None:
         # XLA's partitioner aborts on some of these programs, so none runs in this process.
@@ -64,7 +66,8 @@ def main() -> None:
             return None
 
     for seed in range(given.first, given.first + given.count):
-        stock, ours = run(seed, None), run(seed, {})
+        stock = run(seed, None)
+        ours = run(seed, {})
         if found := _findings(stock, ours):
             print(f"{', '.join(found)} | {draw_program(seed, not given.small).words}", flush=True)
         counts.update(found)

@@ -27,7 +27,8 @@ _SPECS = {
     3: [P("c", "a", "b"), P(None, ("a", "c"), "b"), P(None, "a", ("b", "c"))],
 }
 # On a small grid, shards are thinner than halos. On a large one, bytes and memory are more than rounding.
-_SMALL_SIDES, _LARGE_SIDES = (8, 12, 16, 24, 24, 32, 48), (96, 120, 128, 192, 240, 256)
+_SMALL_SIDES = (8, 12, 16, 24, 24, 32, 48)
+_LARGE_SIDES = (96, 120, 128, 192, 240, 256)
 _JOINS = {
     "add": jnp.add,
     "multiply": jnp.multiply,
@@ -99,7 +100,8 @@ def draw_program(seed: int, is_large: bool = True, names: Sequence[str] = OPS) -
         return values[rng.integers(len(values))]
 
     rank = pick([1, 2, 2, 2, 3])
-    sizes, spec = pick(_MESHES[rank]), pick(_SPECS[rank])
+    sizes = pick(_MESHES[rank])
+    spec = pick(_SPECS[rank])
     devices = np.array(jax.devices())[rng.permutation(DEVICES) if rng.random() < 0.3 else np.arange(DEVICES)]
     sharding = NamedSharding(Mesh(devices[: math.prod(sizes)].reshape(sizes), tuple("abc"[:rank])), spec)
     sides = _LARGE_SIDES if is_large else _SMALL_SIDES
@@ -151,19 +153,24 @@ def _draw_graph(
     """
     steps: list[Callable[[list[Array], Array], Array]] = []
     shapes, unread = list(shapes), set(range(len(shapes)))
-    kinds, words = set[str](), list[str]()
+    kinds = set[str]()
+    words = list[str]()
     for _ in range(rng.integers(1, 7)):
         source = len(shapes) - 1 if rng.random() < 0.7 else int(rng.integers(len(shapes)))
         unread.discard(source)
         if steps and rng.random() < 0.25:
-            other, name = int(rng.integers(len(shapes))), str(rng.choice(list(_JOINS)))
+            other = int(rng.integers(len(shapes)))
+            name = str(rng.choice(list(_JOINS)))
             unread.discard(other)
             steps.append(lambda v, _, a=source, b=other, f=_JOINS[name]: shrunk(f(v[a], fitted(v[b], v[a].shape))))
-            shape, text = shapes[source], f"{name} with v{other}"
+            shape = shapes[source]
+            text = f"{name} with v{other}"
         else:
             op = draw_op(rng, shapes[source], names, shapes[0])
             steps.append(lambda v, weight, a=source, f=op.function: f(v[a], weight))
-            name, shape, text = op.name, op.shape, op.words
+            name = op.name
+            shape = op.shape
+            text = op.words
         kinds.add(name)
         words.append(f"v{len(shapes)} = v{source} {text}")
         unread.add(len(shapes))

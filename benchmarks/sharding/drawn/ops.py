@@ -22,7 +22,10 @@ class OpSampler:
 
     def __init__(self, rng, shape, names):
         """Pick the axis. The body of a loop or a branch is drawn from the ops with these `names`."""
-        self.rng, self.shape, self.names, self.words = rng, shape, names, ""
+        self.rng = rng
+        self.shape = shape
+        self.names = names
+        self.words = ""
         self.axis = self.pick(1, 2)
         self.size = shape[self.axis]
 
@@ -59,21 +62,22 @@ class OpSampler:
 
     def wide_padding(self):
         """A stencil on a grid that is padded by a good part of a shard, and cropped again."""
-        width, mode = max(1, self.size // self.pick(4, 8, 16)), self.pick("constant", "constant", "wrap")
-        widths, inside = self.on_axis((width, width), (0, 0)), self.at(slice(width, -width))
+        width = max(1, self.size // self.pick(4, 8, 16))
+        mode = self.pick("constant", "constant", "wrap")
+        widths = self.on_axis((width, width), (0, 0))
+        inside = self.at(slice(width, -width))
         stencil = self.stencil()
         return lambda x: stencil(jnp.pad(x, widths, mode))[inside]
 
     def holes(self):
         """Draw a `lax.pad` with interior padding, which may also crop."""
-        widths, value = (
-            self.on_axis((self.between(-1, 2), self.between(0, 2), self.between(0, 2)), (0, 0, 0)),
-            self.pick(0, 1),
-        )
+        widths = self.on_axis((self.between(-1, 2), self.between(0, 2), self.between(0, 2)), (0, 0, 0))
+        value = self.pick(0, 1)
         return lambda x: lax.pad(x, np.float32(value), widths)
 
     def roll(self):
-        by, axes = self.pick(1, -1, 2, -3, self.size // 2, self.size - 1), self.pick(self.axis, (1, 2))
+        by = self.pick(1, -1, 2, -3, self.size // 2, self.size - 1)
+        axes = self.pick(self.axis, (1, 2))
         return lambda x: jnp.roll(x, by, axes) - x
 
     def stencil(self):
@@ -92,7 +96,8 @@ class OpSampler:
         return lambda x: x[self.at(slice(None, None, step))]
 
     def concatenation(self):
-        first, second = self.at(self.some(self.size)), self.at(slice(self.between(1, 2)))
+        first = self.at(self.some(self.size))
+        second = self.at(slice(self.between(1, 2)))
         return self.pick(
             lambda x: jnp.concatenate([x[second] * 2, x, jnp.ones_like(x[second])], self.axis),
             lambda x: jnp.concatenate([x, -x[first]], self.axis),
@@ -112,7 +117,8 @@ class OpSampler:
         return lambda x: x
 
     def update(self):
-        index, kind = (slice(None), self.some(self.shape[1]), self.some(self.shape[2])), self.pick("set", "add", "set")
+        index = (slice(None), self.some(self.shape[1]), self.some(self.shape[2]))
+        kind = self.pick("set", "add", "set")
         row, other = (self.at(self.pick(0, 1 % self.size, -1, self.size // 2)) for _ in range(2))
         start = self.on_axis(self.between(0, 1), 0)
         return self.pick(
@@ -125,13 +131,15 @@ class OpSampler:
     def point(self):
         """A point source, or a small patch."""
         row, column = (self.between(0, size - 1) for size in self.shape[1:3])
-        side, kind = self.pick(1, 1, 3), self.pick("set", "add")
+        side = self.pick(1, 1, 3)
+        kind = self.pick("set", "add")
         index = slice(None), slice(row, row + side), slice(column, column + side)
         return lambda x: getattr(x.at[index], kind)(2.0)
 
     def moving_update(self):
         """Draw an update whose start is known only at run time. It may lie past the end, where it is clamped."""
-        start, rows = self.between(0, self.size + 3), self.at(slice(self.pick(1, 1, 2)))
+        start = self.between(0, self.size + 3)
+        rows = self.at(slice(self.pick(1, 1, 2)))
 
         def update(x, weight):
             at = start * lax.stop_gradient(weight).astype(np.int32)
@@ -154,7 +162,8 @@ class OpSampler:
         return lambda x: jax.image.resize(x, shape, method) * 4
 
     def convolution(self):
-        features, taps = self.shape[3], [self.between(1, 4) for _ in "hw"]
+        features = self.shape[3]
+        taps = [self.between(1, 4) for _ in "hw"]
         groups = self.pick(1, 1, features)
         kernel = self.numbers(*taps, features // groups, groups * self.between(1, 2))
         strides, spread, dilation = ([self.pick(1, 1, 1, 2, self.pick(1, 3)) for _ in "hw"] for _ in range(3))
@@ -227,7 +236,8 @@ class OpSampler:
         shape.
         """
         body = chain(self.rng, self.shape, self.between(1, 2), [name for name in self.names if name != "control"])
-        self.words, trips = f" of {body.words}", self.between(1, 3)
+        self.words = f" of {body.words}"
+        trips = self.between(1, 3)
 
         def step(x, weight):
             return fitted(body(x, weight), x.shape)
@@ -280,7 +290,8 @@ OPS = [*COVERED, "moving_update", "noise", "sort"]
 # These only move or select elements, so their results need no `shrunk` to stay small.
 _MOVING = {"padding", "holes", "slices", "flip", "repeat", "shuffle", "point", "moving_update", "taken"}
 _MOVING |= {"position", "transposition"}
-_MAX_GROWTH, _SMALL_ELEMENTS = 4, 40_000
+_MAX_GROWTH = 4
+_SMALL_ELEMENTS = 40_000
 
 
 def fitted(x, shape):
@@ -298,7 +309,8 @@ def shrunk(x):
 def draw_op(rng, shape, names, first_shape):
     """Draws until an op fits `shape`, and leaves a grid that is not much larger than the program's first."""
     while True:
-        draw, name = OpSampler(rng, shape, names), names[rng.integers(len(names))]
+        draw = OpSampler(rng, shape, names)
+        name = names[rng.integers(len(names))]
         drawn = getattr(draw, name)()
 
         def function(x, weight, drawn=drawn, name=name):

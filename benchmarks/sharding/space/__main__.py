@@ -34,7 +34,8 @@ MESHES = USUAL_MESH, (8, 8), (16, 16)
 
 def _lowered(program: GridProgram, platform: str) -> list[Any]:
     """Lower a program three ways: in stock JAX, with hlopass, and written by hand."""
-    mesh, found = mesh_of(), []
+    mesh = mesh_of()
+    found = []
     for function, switch in ((program.plain(mesh), False), (program.plain(mesh), True), (program.by_hand(mesh), True)):
         with hlopass.enable(strict=True) if switch else hlopass.disable():
             found.append(function.trace(*program.shapes(mesh)).lower(lowering_platforms=(platform,)))
@@ -72,9 +73,11 @@ def _timed(names: list[str]) -> None:
         for ours, by_hand in zip(*(jax.tree.leaves(run()) for run in runs[1:]), strict=True):
             np.testing.assert_allclose(ours, by_hand, atol=1e-4 * np.abs(by_hand).max())
         sizes, counts = zip(*map(_traffic, executables), strict=True)
-        received, times = [size / 1024 for size in sizes], list(shortest_times(dict(enumerate(runs)), 0.7).values())
+        received = [size / 1024 for size in sizes]
+        times = list(shortest_times(dict(enumerate(runs)), 0.7).values())
         memory = [executable.memory_analysis().temp_size_in_bytes / 1024 for executable in executables]
-        launched, milliseconds = [count.total() for count in counts], [1e3 * taken for taken in times]
+        launched = [count.total() for count in counts]
+        milliseconds = [1e3 * taken for taken in times]
         _row(name, [(received, ",.0f"), (launched, "d"), (milliseconds, ".0f"), (memory, ",.0f")])
         for rows, row in zip(figures.values(), (received, times, memory), strict=True):
             rows.append(row)
@@ -87,7 +90,8 @@ def _timed_routines(names: list[str]) -> None:
     print("| Program | Rewritten | KiB received | Temporary KiB | Time, ms | Over stock's |\n" + "|---" * 6 + "|")
     ratios = []
     for name in names:
-        routine, lowered = ROUTINES[name], []
+        routine = ROUTINES[name]
+        lowered = []
         for switch in (hlopass.disable, functools.partial(hlopass.enable, strict=True)):
             with switch():
                 lowered.append(routine.jitted().lower(routine.field(mesh_of())))
@@ -113,7 +117,8 @@ def _timed_routines(names: list[str]) -> None:
 
 def _compiled_for(names: list[str], device_name: str) -> None:
     """Compile the named programs for an accelerator, without running them, and print their bytes and memory."""
-    device, figures = device_named(device_name), dict[str, list[Any]](Bytes=[], Memory=[])
+    device = device_named(device_name)
+    figures = dict[str, list[Any]](Bytes=[], Memory=[])
     print("Each cell: stock JAX / hlopass / by hand.\n\n| Program | KiB received | Temporary KiB |\n|---|---|---|")
     for name in names:
         jobs = [
@@ -135,7 +140,8 @@ def _scaled(names: list[str]) -> None:
     for name in names:
         rows = []
         for shape in MESHES:
-            program, seconds = PROGRAMS[name], []
+            program = PROGRAMS[name]
+            seconds = []
             for passes in ("", "space-partition", "default"):
                 with hlopass.enable(passes=passes, strict=True):
                     traced = program.plain(mesh_of(shape)).trace(*program.shapes(mesh_of(shape)))

@@ -25,7 +25,8 @@ def trim(x: Array, axis: int, low: int, high: int) -> Array:
 def convolve(x: Array, kernel: Array, padding: str = "VALID") -> Array:
     """Apply a convolution of any rank, with no stride."""
     space = tuple(range(1, x.ndim - 1))
-    data, weights = (0, x.ndim - 1, *space), (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2))
+    data = (0, x.ndim - 1, *space)
+    weights = (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2))
     numbers = lax.ConvDimensionNumbers(data, weights, data)
     return lax.conv_general_dilated(x, kernel, (1,) * len(space), padding, dimension_numbers=numbers)
 
@@ -80,7 +81,9 @@ class ShardOps(GlobalOps):
             if not (name := [*self.spec, *[None] * x.ndim][axis]):
                 x = alone
                 continue
-            count, size, parts = lax.axis_size(name), x.shape[axis], [x]
+            count = lax.axis_size(name)
+            size = x.shape[axis]
+            parts = [x]
             for width, turn, end in ((low, 1, 0), (high, -1, count - 1)):
                 if width:
                     ends = (size - width, 0) if turn > 0 else (0, size - width)

@@ -88,7 +88,8 @@ def mesh_of(shape: tuple[int, int] = USUAL_MESH) -> Mesh:
 
 def _normed(grid: GlobalOps, x: Array) -> Array:
     """Apply a group norm with four groups."""
-    grouped, axes = x.reshape(*x.shape[:-1], 4, -1), (*range(1, x.ndim - 1), x.ndim)
+    grouped = x.reshape(*x.shape[:-1], 4, -1)
+    axes = (*range(1, x.ndim - 1), x.ndim)
     deviation = grouped - grid.mean(grouped, axes)
     return (deviation * lax.rsqrt(grid.mean(jnp.square(deviation), axes) + 1e-5)).reshape(x.shape)
 
@@ -99,7 +100,8 @@ def _unet(shape: tuple[int, ...], spec: P, mode: str, taps: int, method: str) ->
     """
 
     def model(grid: GlobalOps, weights: list[Array], x: Array) -> Array:
-        kernels, space = iter(weights), range(1, x.ndim - 1)
+        kernels = iter(weights)
+        space = range(1, x.ndim - 1)
         levels = [jax.nn.silu(_normed(grid, grid.layer(x, next(kernels), mode)))]
         for _ in range(2):
             levels.append(jax.nn.silu(grid.layer(grid.halved(levels[-1], taps), next(kernels), mode)))
@@ -134,14 +136,16 @@ def _burgers(grid: GlobalOps, _: list[Array], u: Array) -> Array:
     """Advance Burgers' equation by 20 steps, with fourth-order differences."""
 
     def step(_: Array, u: Array) -> Array:
-        spread, slope = -4 * u, 0
+        spread = -4 * u
+        slope = 0
         for axis in range(2):
             if isinstance(grid, ShardOps):
                 wide = grid.pad(u, [axis], 2, 2, "wrap")
                 at = {by: trim(wide, axis, 2 + by, 2 - by) for by in (-2, -1, 1, 2)}
             else:
                 at = {by: jnp.roll(u, -by, axis) for by in (-2, -1, 1, 2)}
-            spread, slope = spread + at[1] + at[-1], slope + (8 * (at[1] - at[-1]) - at[2] + at[-2]) / 12
+            spread = spread + at[1] + at[-1]
+            slope = slope + (8 * (at[1] - at[-1]) - at[2] + at[-2]) / 12
         return u + 0.01 * (spread - u * slope)
 
     return lax.fori_loop(0, 20, step, u)
@@ -153,9 +157,11 @@ def _jacobi(grid: GlobalOps, _: list[Array], u: Array) -> Array:
     def iteration(_: Array, u: Array) -> Array:
         if not isinstance(grid, ShardOps):
             return u.at[1:-1, 1:-1].set((u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) / 4)
-        total, is_inside = 0, True
+        total = 0
+        is_inside = True
         for axis, name in enumerate(MESH_AXES):
-            wide, size = grid.pad(u, [axis], 1, 1, "constant"), u.shape[axis]
+            wide = grid.pad(u, [axis], 1, 1, "constant")
+            size = u.shape[axis]
             indices = lax.broadcasted_iota(np.int32, u.shape, axis) + size * lax.axis_index(name)
             total += trim(wide, axis, 0, 2) + trim(wide, axis, 2, 0)
             is_inside &= (indices > 0) & (indices < size * lax.axis_size(name) - 1)
@@ -186,7 +192,8 @@ def _lattice(grid: GlobalOps, weights: list[Array], x: Array) -> Array:
     return functools.reduce(lambda x, kernel: jnp.tanh(grid.layer(x, kernel, "wrap")), weights, x)
 
 
-_IMAGE, _TILES = (1, 256, 256, 4), P(None, "x", "y")
+_IMAGE = (1, 256, 256, 4)
+_TILES = P(None, "x", "y")
 _DECODING = [(3, 3, 3, *pair) for pair in ((16, 16), (16, 8), (8, 3))]
 PROGRAMS = {
     "unet_zero_padded": _unet(_IMAGE, _TILES, "constant", 2, "repeat"),

@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array, P, lax
 from jax.sharding import Mesh, NamedSharding
 
-_TILES, _ROWS = P("x", "y"), P(("x", "y"))
+_TILES = P("x", "y")
+_ROWS = P(("x", "y"))
 _TRIPS = 20
 
 

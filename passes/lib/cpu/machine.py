@@ -102,7 +102,8 @@ def why_untested() -> str | None:
 
     Windows probes its stack in another way, and the runtime around the kernels needs Linux's threads and `madvise`.
     """
-    system, architecture = platform.system(), platform.machine()
+    system = platform.system()
+    architecture = platform.machine()
     if (system, architecture) in _TESTED:
         return None
     return f"they are known to work only on Linux for x86-64 and ARM64, not on {system} for {architecture}"

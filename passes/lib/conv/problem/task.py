@@ -187,7 +187,8 @@ class Task:
     @cached_property
     def sum_type(self) -> DType:
         """The dtype in which products are accumulated: at least float32 for floats, and an exact one for integers."""
-        operand, result = self.operand_type, self.result_type
+        operand = self.operand_type
+        result = self.result_type
         if result.kind != "integer":
             return max((t for t in (result, operand, F32) if t.kind == result.kind), key=lambda t: t.bits)
         # Float32 holds every whole number up to 2**24, and its matrix products are the fastest.

@@ -97,7 +97,8 @@ class PadKernel(Kernel):
         Unless this `is_first` of the result row's source rows, the sum is added to what the result holds.
         """
         code = vectors.code
-        start, stop = pieces[0].start, pieces[0].stop
+        start = pieces[0].start
+        stop = pieces[0].stop
         # If all pieces run forwards, the range is one contiguous copy. Otherwise each index is a copy of its own.
         indices_per_copy = stop - start if all(piece.step == 1 for piece in pieces) else 1
         copy_length = indices_per_copy * self._inner

@@ -312,7 +312,8 @@ class WindowSelectKernel(_ForwardPool, Kernel):
         predicate = "oge" if self.reducer == "maximum" else "ole"
 
         def visit_tap(inputs: list[Index], taps: list[Index], carried: Values) -> Values:
-            best_values, best_taps = carried[:count], carried[count:]
+            best_values = carried[:count]
+            best_taps = carried[count:]
             # This is positive if the tap falls on padding along any dimension.
             overhang: Index = 0
             for index, window in zip(inputs, self.windows[:-1], strict=True):

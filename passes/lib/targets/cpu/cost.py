@@ -177,7 +177,9 @@ def _convolution_counts(op: ConvWork, dtype: DType) -> Counts:
     if simpler := simplified_kind(conv):
         rows = conv.batch * math.prod(window.size for window in conv.windows)
         if simpler == "dot":
-            yield from _dot_counts(DotWork(1, rows, conv.inputs, conv.outputs, False, False))
+            yield from _dot_counts(
+                DotWork(1, rows, conv.inputs, conv.outputs, left_transposed=False, right_transposed=False)
+            )
         else:
             yield "fill", rows * conv.groups * conv.outputs
         return

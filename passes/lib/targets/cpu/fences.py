@@ -72,7 +72,8 @@ class Fences:
 
     def fenced(self, value: ir.Value) -> ir.Value:
         """Build a fence at the insertion point, and return a value with the same elements and shape as `value`."""
-        shape, element_type = value.type.shape, value.type.element_type
+        shape = value.type.shape
+        element_type = value.type.element_type
         flat = ir.RankedTensorType.get([math.prod(shape)], element_type)
         name = f"{_PREFIX}{'x'.join(map(str, shape))}x{str(element_type).replace('<', '_').rstrip('>')}"
         if name not in self._symbols:

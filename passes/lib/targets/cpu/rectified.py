@@ -29,7 +29,8 @@ def _rectifies(cursor: Cursor, ops: int) -> bool:
     """Tell whether a value's defining op makes zeros as a ReLU does, or keeps those of a rectified operand."""
     if (op := cursor.op) is None:
         return False
-    constants, operands = Constants(cursor.graph), cursor.operands
+    constants = Constants(cursor.graph)
+    operands = cursor.operands
 
     def is_zero(operand: Cursor) -> bool:
         return constants.uniform(operand) == 0

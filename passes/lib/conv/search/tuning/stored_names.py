@@ -74,7 +74,8 @@ def _suffix(text: str, condition: object) -> str:
 
 def _tile_loop(loop: Any) -> str:
     """Return a name such as `loop over the outputs of dimension 0 in 2s`."""
-    kind, dimension = loop.axis[0], loop.axis[1:]
+    kind = loop.axis[0]
+    dimension = loop.axis[1:]
     verb = "sum" if kind in "cw" else "loop"
     return f"{verb} over the {_AXES[kind]}{_suffix(f' of dimension {dimension}', dimension)} in {loop.size}s"
 

@@ -204,7 +204,8 @@ def compile_counts(schedule: Schedule) -> Counts:
 def _average_tile(schedule: Schedule) -> _AverageTile:
     """Return the mean size of the schedule's tiles, and the mean trips of their loops."""
     conv = schedule.problem.conv
-    row_axis, column_axis = schedule.row_axis, schedule.column_axis
+    row_axis = schedule.row_axis
+    column_axis = schedule.column_axis
     rows = schedule.length(row_axis) / schedule.tile_grid[row_axis]
     columns = ceil_div(schedule.length(column_axis), schedule.columns_per_register) / schedule.strip_grid[column_axis]
 

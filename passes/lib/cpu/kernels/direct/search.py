@@ -139,7 +139,8 @@ def merge_dimensions(problem: Problem) -> Problem:
         return problem
     orders: list[Order] = []
     for kind, order in zip("iwo", problem.orders, strict=True):
-        outer, inner = f"{kind}{last - 1}", f"{kind}{last}"
+        outer = f"{kind}{last - 1}"
+        inner = f"{kind}{last}"
         if order.index(inner) != order.index(outer) + 1:
             return problem
         orders.append(tuple(axis for axis in order if axis != inner))

@@ -200,7 +200,8 @@ class _GradientTask:
         """Emit the loops over the task's blocks, panels and tiles. The blocks are of nearly equal length."""
         code = self._code
         blocking = self._blocking
-        first, end = self._first_term, self._end_term
+        first = self._first_term
+        end = self._end_term
         # With no terms at all, one empty block still stores the zeros.
         block_count = index_max(index_ceil_div(end - first, blocking.depth), 1)
         block_length = index_ceil_div(end - first, block_count)
@@ -269,7 +270,8 @@ class _GradientTask:
         """
         code = self._code
         vectors = self._packing_vectors
-        first, end = self._first_tile, self._end_tile
+        first = self._first_tile
+        end = self._end_tile
         # A load of 8 from the last tile's first row would pass the last feature. So that tile loads the last 8
         # features, and shifts them down by 2. If it adds only one new row, the tile before it must shift too, by 1.
         shifts = [PACKING_LANES - TILE_ROWS]
