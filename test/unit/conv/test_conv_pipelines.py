@@ -28,7 +28,7 @@ def every_op_is_rewritten(monkeypatch):
     monkeypatch.setattr(NativeCpu, "is_clear_gain", Target.is_clear_gain)
     monkeypatch.setattr(Cuda, "why_never_rewritten", Target.why_never_rewritten)
     monkeypatch.setattr(Cuda, "trusts", Target.trusts)
-    monkeypatch.setattr(choice.CompileContext, "is_worth", staticmethod(lambda seconds, runs: True))
+    monkeypatch.setattr(choice.CompileContext, "is_worth_planning", staticmethod(lambda seconds, runs: True))
     choice.choose_by_model.cache_clear()
     choice.best_plans.cache_clear()
     yield
