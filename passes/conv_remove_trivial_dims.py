@@ -1,6 +1,8 @@
 """The pass `conv-remove-trivial-dims`, which applies the planner's `DropDimension` transform with no cost model.
 
-What is left is an ordinary convolution in the op's own layout, which `conv-select-form` may go on to plan.
+What is left is an ordinary convolution in the op's own layout, which `conv-select-form` may go on to plan. A *site*
+is a convolution op together with what the planner has read of it (`lib/conv/rewrite/site.py`). In an order of axes, `n`
+is the batch and `g` the groups.
 """
 
 from __future__ import annotations
@@ -48,8 +50,10 @@ def remove_trivial_dims(module: ir.Module, run: Run, *, only_gains: bool = False
     target = target_of(run)
 
     def is_slow(op: stablehlo.ConvolutionOp) -> bool:
-        is_readable = is_unplanned(op) and not why_untouchable(op)
-        return is_readable and target.is_slow_with_trivial_dimensions(read_convolution(op)[0])
+        if not is_unplanned(op) or why_untouchable(op):
+            return False
+        conv, _ = read_convolution(op)
+        return target.is_slow_with_trivial_dimensions(conv)
 
     for site in find_conv_sites(module, run, target, is_slow if only_gains else is_unplanned, absorb=False):
         problem = site.task.problem
@@ -78,8 +82,10 @@ def _build_reduced_op(site: ConvSite, problem: Problem, x: NamedTensor, kernel: 
     windows = problem.conv.windows
     layout = problem.layout()
     x_axes, kernel_axes, _ = op_axes(layout)
+    # XLA:CPU can read out of bounds with negative padding, so `crop_input` turns that into a slice of the input.
+    cropped_windows = tuple(cropped for _, cropped in (window.cropped() for window in windows))
     y = build_convolution(
-        replace(problem.conv, windows=tuple(window.cropped()[1] for window in windows)),
+        replace(problem.conv, windows=cropped_windows),
         layout,
         crop_input(x, dict(enumerate(windows))).flatten(x_axes),
         kernel.flatten(kernel_axes),

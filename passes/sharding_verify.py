@@ -58,6 +58,7 @@ def _mesh_fault(mesh: Mesh, devices: int | None) -> str | None:
         return None
     if max(mesh.device_ids, default=0) >= devices:
         return f"it uses device {max(mesh.device_ids)}, but there are only {devices} devices"
+    # A mesh of size 1 is empty or names a single device, and is valid with any number of devices.
     if mesh.size not in (1, devices):
         return f"it has {mesh.size} devices, but there are {devices}"
     return None
@@ -71,6 +72,7 @@ def _sharding_faults(site: AttributeSite, devices: int | None) -> Iterator[str]:
         yield str(error)
         return
     types = leaf_types(site.types)
+    # There is no shape to check an unranked tensor's sharding against.
     if any(isinstance(leaf_type, ir.UnrankedTensorType) for leaf_type in types):
         return
     shapes = list(map(shape_of, types))
@@ -78,7 +80,8 @@ def _sharding_faults(site: AttributeSite, devices: int | None) -> Iterator[str]:
         # An op with no results, such as a callback, stands for a tuple that XLA fills in.
         yield from sharding.faults(shapes or [()] * len(sharding.elements), devices)
     else:
-        # One sharding on an op with several results holds for each of them.
+        # One sharding on an op with several results holds for each of them, and a fault that they share is reported
+        # once. With no results, a made-up shape of the right rank lets the devices still be checked.
         shapes = shapes or [(1,) * len(sharding.tile_counts)]
         yield from dict.fromkeys(fault for shape in shapes for fault in sharding.faults(shape, devices))
     if sharding.kind == "tiled":

@@ -28,6 +28,7 @@ def role_of(op: stablehlo.ConvolutionOp) -> str:
     # JAX names the ops of a backward pass after the transformation. The ops of a called function lack that name, so
     # the layout is a second clue.
     is_in_backward_pass = "transpose(" in jax_op_name(op.location)
+    # A layer usually has its batch first. Its kernel gradient sums over that axis, and so calls it the input features.
     has_swapped_batch = numbers.input_feature_dimension == 0 and numbers.output_batch_dimension != 0
     if has_swapped_batch or (is_in_backward_pass and not has_reversed_kernel):
         return "kernel gradient"
@@ -51,7 +52,7 @@ def keep_role(op: stablehlo.ConvolutionOp, successor: stablehlo.ConvolutionOp) -
 def describe_convolution(op: stablehlo.ConvolutionOp) -> str:
     """Describe `op` in the terms of the layer that the user wrote, such as `input gradient, stride 2, 8 groups`."""
     role = role_of(op)
-    # Each gradient swaps the layer's stride with one of its two dilations.
+    # Each gradient swaps the layer's stride with one of its two dilations, so swap them back.
     stride = op.window_strides
     upsampling = op.lhs_dilation
     dilation = op.rhs_dilation
@@ -64,6 +65,7 @@ def describe_convolution(op: stablehlo.ConvolutionOp) -> str:
     for name, attribute in (("stride", stride), ("upsampling", upsampling), ("dilation", dilation)):
         factors = list(attribute or ())
         if max(factors, default=1) > 1:
+            # Equal factors are shown once: "stride 2", but "stride 2x1".
             shown = factors if len(set(factors)) > 1 else factors[:1]
             phrases.append(f"{name} {'x'.join(map(str, shown))}")
     groups = op.feature_group_count.value * op.batch_group_count.value

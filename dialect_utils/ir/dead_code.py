@@ -61,7 +61,7 @@ def erase_unused_arithmetic(ops: Iterable[ir.OpView]) -> None:
     """Erase those of `ops` that are unused, and the ops that only they used, to clean up after a rewrite.
 
     These stay: ops with side effects, Shardy's ops, and ops with regions (such as loops) other than a reduce or a
-    scatter.
+    scatter, whose region only combines two elements.
     """
 
     def can_erase(op: ir.OpView) -> bool:

@@ -121,6 +121,8 @@ class MeshContext:
 
         A shard with no sender receives zeros.
         """
+        # Each row lists the devices that differ only along `axes`, by shard. The pairs hold partition ids, which apply
+        # within each replica.
         groups = self.mesh.groups(axes)
         sources = groups[:, list(senders.values())].ravel()
         targets = groups[:, list(senders)].ravel()
@@ -161,12 +163,16 @@ class MeshContext:
 
 
 def pad_or_crop_at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Pad `x` at its end with zeros, or crop it, to `shape`, and mark the new op with `REGION_BORDER`."""
+    """Pad `x` at its end with zeros, or crop it, to `shape`, and mark the new op with `REGION_BORDER`.
+
+    Only one op is built, so `shape` must not be longer than `x` in one dimension and shorter in another.
+    """
     if tuple(shape) == x.shape:
         return x
     if any(size < old for size, old in zip(shape, x.shape, strict=True)):
-        x = x.slice(dict(enumerate(map(range, shape))))
+        x = x.slice({axis: range(size) for axis, size in enumerate(shape)})
     else:
+        # The widths are (low, high, interior).
         x = x.pad({axis: (0, size - x.shape[axis], 0) for axis, size in enumerate(shape)})
     x.value.owner.attributes[REGION_BORDER] = ir.UnitAttr.get()
     return x
@@ -174,6 +180,7 @@ def pad_or_crop_at_border(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _channel_handle() -> ir.Attribute:
     """Return the channel handle that JAX uses. Any positive one marks a collective as being between partitions."""
+    # The arguments are the channel's id, and its type, in which 1 means from device to device.
     return stablehlo.ChannelHandle.get(1, 1)
 
 

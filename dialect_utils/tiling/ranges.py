@@ -10,6 +10,8 @@ All tiles run one program, so they have the same size and start at equal distanc
 
 Tiles are counted by `axes`, whose sizes multiply to the number of tiles. For shards these are mesh axes. Only their
 names and sizes matter here, so a loop over tiles can make up an axis of its own. With no axes there is just one tile.
+
+In the examples, "7 to 9" includes both ends, and so is `range(7, 10)`.
 """
 
 from __future__ import annotations
@@ -73,7 +75,8 @@ class TileRange:
         """Return the narrowest part of these tiles in which each tile keeps those of `elements` that it has now.
 
         With tiles of 8, the elements 10 and 11 are at the positions 2 and 3 of tile 1. So every tile keeps its
-        positions 2 and 3. Tiles that wrap around are not narrowed.
+        positions 2 and 3. Tiles that wrap around are not narrowed. If no tile has any of `elements`, each keeps its
+        first position, since a tile is never empty.
         """
         if self.period:
             return self
@@ -86,6 +89,7 @@ class TileRange:
 
     def tiles_holding(self, elements: range) -> range:
         """Return the tiles that have at least one of `elements`. With tiles of 8, 7 to 9 are in the tiles 0 and 1."""
+        # `first` is the first tile that ends in or after `elements`, and `stop` is the first that starts after them.
         first = ceil_div(elements.start - self.low - self.size + 1, self.step)
         stop = ceil_div(elements.stop - self.low, self.step)
         return range(max(first, 0), min(stop, self.count))
@@ -122,15 +126,17 @@ class DimSharding:
         return replace(self, low=_clamp(self.low, min(slack, 0), max(slack, 0)))
 
     def tiles_covering(self, elements: range) -> TileRange:
-        """Return the narrowest tiles with this step that cover `elements`, starting as near to `low` as possible.
+        """Return tiles with this step that cover the non-empty `elements`, starting as near to `low` as possible.
 
         Four tiles with a step of 8 cover 0 to 31 with a size of 8. To cover 0 to 33 they need a size of 10, and so
         overlap. The elements 10 and 11 fit in tile 1, so tiles with `low=2, size=2` are enough for them.
         """
-        last_start = self.covered_size - self.step
-        size = max(self.step, len(elements) - last_start)
-        low = _clamp(self.low, elements.stop - last_start - size, elements.start)
-        # If the elements are few, or all in one tile, the tile that has their middle takes them all.
+        first_to_last_tile = self.covered_size - self.step
+        # Tiles that share the elements must leave no gaps, so each is at least one step long.
+        size = max(self.step, len(elements) - first_to_last_tile)
+        # The last tile must reach the end of the elements, and the first must not start after their start.
+        low = _clamp(self.low, elements.stop - first_to_last_tile - size, elements.start)
+        # If the elements are at most half a step, or all in one tile, the tile that has their middle takes them all.
         middle = elements[len(elements) // 2]
         tile = _clamp((middle - low) // self.step, 0, count_shards(self.axes) - 1)
         start = self.step * tile + low
@@ -180,7 +186,8 @@ class IndexMap(NamedTuple):
     def tensor_tiles(self, factor_tiles: TileRange) -> TileRange:
         """Return the tiles of the tensor that the tiles of the factor touch.
 
-        With `IndexMap(1, -1, 1)`, tiles of 8 iterations touch tiles with `step=8, low=-1, size=10`.
+        With `IndexMap(1, -1, 1)`, tiles of 8 iterations touch tiles with `step=8, low=-1, size=10`. Iterations that
+        touch only the holes of a dilation still get tiles of one element, since a tile is never empty.
         """
         elements = self.elements(factor_tiles.elements(0))
         step = factor_tiles.step * self.stride // self.divisor
@@ -193,8 +200,9 @@ class IndexMap(NamedTuple):
         return DimSharding(factor_sharding.axes, step, low)
 
     def factor_sharding(self, tensor_sharding: DimSharding) -> DimSharding:
-        """Return the tiling of the factor that reads the tensor where it lies. This inverts `tensor_sharding`.
+        """Return the tiling of the factor that reads the tensor where it lies.
 
+        This inverts `tensor_sharding`, with the step rounded up and the start rounded to the nearest iteration.
         For a pool with windows of 2 and a stride of 2, input tiles with a step of 8 give the factor a step of 4.
         """
         step = ceil_div(tensor_sharding.step * self.divisor, self.stride)
@@ -262,7 +270,10 @@ def hull(ranges: list[range]) -> range:
 
 
 def source_range(piece: AffinePiece) -> range:
-    """Return the elements of its source that a non-empty `piece` reads, in rising order whichever way it reads them."""
+    """Return the elements of its source that a non-empty `piece` reads, in rising order whichever way it reads them.
+
+    A *piece* is a run of a view's indices that read consecutive elements of its source (see `indexing/axis_map.py`).
+    """
     ends = piece.source, piece.source_of(piece.stop - 1)
     return range(min(ends), max(ends) + 1)
 

@@ -27,7 +27,8 @@ class LabelledModule:
 
     def __init__(self, original: ir.Module) -> None:
         self.module = copy_module(original)
-        # The label of an op is its index in these lists. The last of the nested ops is the module itself.
+        # The label of an op is its index in these lists. Functions become no instruction, so they get none, and nor
+        # does the module itself, which is the last of the nested ops.
         self._ops = [op for op in nested_ops(self.module)[:-1] if not isinstance(op, func.FuncOp)]
         self._locations = [op.location for op in self._ops]
         with self.module.context:
@@ -53,8 +54,11 @@ class LabelledModule:
 
 def parse_labels(instruction_text: str) -> Labels:
     """Return the labels in the text of an HLO instruction. Where XLA has merged several ops, the first one counts."""
-    name = instruction_text.partition("op_name=")[2].partition(" ")[0].partition(";")[0]
-    return tuple(map(int, re.findall(r"hlopass_(\d+)_", name)))
+    # The metadata looks like `op_name="hlopass_7_/hlopass_3_;hlopass_5_" source_file=...`, which gives (7, 3).
+    _, _, from_names_on = instruction_text.partition("op_name=")
+    merged_names, _, _ = from_names_on.partition(" ")
+    first_name, _, _ = merged_names.partition(";")
+    return tuple(map(int, re.findall(r"hlopass_(\d+)_", first_name)))
 
 
 def with_roles(original: ir.Module) -> ir.Module:

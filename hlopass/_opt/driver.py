@@ -83,10 +83,12 @@ class _Invocation:
         is_split = self.arguments.split_input_file
         outputs = []
         failed = False
+        # Bytecode stays `bytes`. It has no comments, and so neither split markers nor expected diagnostics.
         for piece in _split_input(source) if is_split and isinstance(source, str) else [source]:
             diagnostics: list[Diagnostic] = []
             outputs.append(self._transform(piece, diagnostics))
             if self.arguments.verify_diagnostics:
+                # Only the differences from the input's `expected-...` comments are then reported.
                 diagnostics = mismatches(piece if isinstance(piece, str) else "", self.file, diagnostics)
             for diagnostic in diagnostics:
                 print(diagnostic, file=sys.stderr)
@@ -123,7 +125,7 @@ class _Invocation:
 
         def collect(reported: ir.Diagnostic) -> bool:
             diagnostics.extend(from_mlir(reported, self.file))
-            return True
+            return True  # This tells MLIR that the diagnostic is handled.
 
         try:
             with context.attach_diagnostic_handler(collect):
@@ -166,7 +168,7 @@ def _split_input(text: str) -> Iterator[str]:
 
 
 def _write_atomically(path: str, data: bytes) -> None:
-    """Replace the file in one step, so that a failure leaves the old one. Its mode and the links to it are kept."""
+    """Replace the file in one step, so that a failure leaves the old one. Its mode and symlinks to it are kept."""
     try:
         # A device or a pipe, such as /dev/null, cannot be replaced.
         if os.path.exists(path) and not os.path.isfile(path):

@@ -2,6 +2,10 @@
 
 The rewrites match ops directly in a loop's body, so its calls must be inlined first. That is done on a copy, so that a
 loop with nothing to move is never touched.
+
+As in `dialect_utils/loops/loop.py`, a carry is identified by its argument of the body. Its *initial* value is the
+loop's operand, its *following* value is what the body returns for the next trip, and its *final* value is the loop's
+result. An *invariant* is a value that is the same in every trip.
 """
 
 from __future__ import annotations
@@ -52,15 +56,17 @@ class Draft(Loop):
             return
         kept = []
         for carry in self.carries:
+            # The one use is then the body's terminator.
             is_only_passed_on = self.following(carry) == carry and len(users(carry)) == 1
             if is_only_passed_on and not self.is_read_by_condition(carry):
                 self.final(carry).replace_all_uses_with(self.initial(carry))
             else:
                 kept.append(carry)
-        self._replace_carries(kept, [])
+        self._replace_carries(kept, added=[])
 
     def invalidate_analysis(self) -> None:
         """Forget the answers that `Loop` has cached, so that the next ones take in the edits so far."""
+        # These are its cached properties, whose values live in the instance's dictionary once they are computed.
         for name in ("counters", "trips", "_counter_lookup", "_invariants"):
             vars(self).pop(name, None)
 
@@ -163,6 +169,7 @@ class Draft(Loop):
         for index in sorted(set(range(len(old_operands))).difference(kept_indices), reverse=True):
             self.condition.erase_argument(index)
             self.body.erase_argument(index)
+        # The results of the added carries come last, and replace nothing.
         for index, result in zip(kept_indices, self.op.results, strict=False):
             old_results[index].replace_all_uses_with(result)
         old_op.erase()

@@ -6,6 +6,10 @@ sharding is final once the op has been read. Where two shardings clash, it raise
 
 A *hint* is the sharding that stock JAX would give a value, as the mesh axes on each dimension, or None if that is
 unknown. It decides only what the operands leave open.
+
+A *factor* is an iteration dimension of an op (`lib/sharding_rules/rule.py`). An operand is a `View` (`graph.py`): a
+sharded value that may be sliced, shifted or reversed, in *pieces* that each read consecutive elements. In a
+`DimSharding` (`dialect_utils/tiling/ranges.py`), shard `i` starts near element `step * i + low`.
 """
 
 from __future__ import annotations
@@ -47,6 +51,7 @@ def shard_factors(
         if sharding := _sharding_from_operands(factor, operands, operand_shardings):
             awaits_crop = expects_crop and factor.kind is FactorKind.PARALLEL and is_outgrown(sharding, factor.length)
             if not awaits_crop:
+                # A cumulative op adds in the totals of the earlier shards, so those must be disjoint.
                 may_overlap = factor.kind is not FactorKind.CUMULATIVE
                 sharding = _rebalance(sharding, factor.length, is_expensive=rule.is_expensive, may_overlap=may_overlap)
             shardings[name] = _fit_to_factor(sharding, factor)
@@ -73,8 +78,9 @@ def _sharding_from_operands(
 ) -> DimSharding | None:
     """Return the sharding of `factor` that moves the least of its operands, or None if it reads no sharded dimension.
 
-    The operand with the most elements in one piece decides the step. The start is the mean of those of all operands
-    with that step and a similar weight. In `x[2:] + x[:-2]` they prefer -2 and 0, so the shards of the sum start at -1.
+    The operand with the greatest `_Preference.weight` decides the step. The start is the mean of those of all
+    operands with that step and at least half its weight. In `x[2:] + x[:-2]` they prefer -2 and 0, so the shards of
+    the sum start at -1.
     """
     preferences = []
     for index, (dim, index_map) in factor.operands.items():
@@ -86,7 +92,7 @@ def _sharding_from_operands(
         return None
     if len({each.sharding.axes for each in preferences}) > 1:
         raise NoRuleError(SHARDED_DIFFERENTLY)
-    # Among operands of equal weight, the last one decides.
+    # `max` keeps the first of equals, so among operands of equal weight, the last one decides.
     best = max(reversed(preferences), key=lambda each: each.weight)
     lows = [
         each.sharding.low
@@ -107,6 +113,9 @@ def _rebalance(sharding: DimSharding, size: int, *, is_expensive: bool, may_over
 
     Keeping them needs no communication, so it wins while the imbalance is small. With 64 rows on 8 devices, `x[1:-1]`
     keeps shards of 8 rows. A convolution of `x[:16]` would leave six devices idle, so it gets shards of 2.
+
+    Shards that cover fewer than `size` elements must overlap to reach the rest. A little of that is accepted, unless
+    `may_overlap` is false.
     """
     even_size = ceil_div(size, count_shards(sharding.axes))
     overflows = is_outgrown(sharding, size) if may_overlap else size > sharding.covered_size
@@ -148,6 +157,7 @@ def clashing_dims(rule: ShardingRule, operands: Sequence[View]) -> tuple[int, li
     Those are the dimensions whose sharding clashes with the larger operand's. For example, the weights of a layer may
     have their features sharded over the same mesh axis as the input has its rows.
     """
+    # A product, such as a matmul or a convolution, has the operands 0 and 1.
     smaller = min(range(2), key=lambda index: math.prod(operands[index].shape))
     larger = 1 - smaller
     larger_shardings = operands[larger].source.shardings

@@ -6,6 +6,9 @@ others, in reading order:
     choice.py               which forms an op may take, and what they cost
     reduce_window.py        building the forms of pooling and sliding windows
     select_and_scatter.py   building the forms of the gradient of max or min pooling
+
+An op is read as a `WindowedOp` (`dialect_utils/windows/read.py`). Its `ops[0]` is the op itself, and its `ops[-1]`
+gives the result: that is the op again, or a slice after it that was absorbed together with a `pad` before it.
 """
 
 from __future__ import annotations
@@ -55,6 +58,7 @@ def select_form(module: ir.Module, run: Run) -> None:
     if not target_of(run).rewrites_windows:
         return
     ops = find_ops(module, stablehlo.ReduceWindowOp, stablehlo.SelectAndScatterOp)
+    # An op with this mark is itself part of a form that was chosen earlier.
     ops = [op for op in ops if PLANNED not in op.attributes]
     if not ops:
         return
@@ -75,6 +79,7 @@ def _propose_forms(
 ) -> list[Proposal] | str:
     """Return a proposal for each form of `op`, best first, or the reason why it is left alone."""
     call_sites = shardings.at_call_sites(op)
+    # A local op is sharded at none of the calls of its function, so each device runs it on the shapes in the IR.
     is_local = bool(call_sites) and all(site.is_local for site in call_sites)
     windowed = read_windowed_op(op, profitability.constants, absorb=is_local)
     if isinstance(windowed, str):
@@ -124,6 +129,8 @@ def _propose(
     """Describe one of the `candidates` to the profitability check: its time and memory, and those of XLA's code."""
     op = windowed.ops[0]
     element_type = windowed.source.type.element_type
+    # These values must be in buffers, so XLA cannot fuse them away. Its library needs only the inputs of the arithmetic
+    # that it takes in.
     stored = [*_tensor_operands(windowed), windowed.ops[-1].result]
     if _runs_in_xla_library(windowed):
         stock = Cost(candidates.stock_seconds, profitability.storage.reduction_inputs(op.operands[0]))
@@ -135,7 +142,9 @@ def _propose(
     if _operand_type(element_type, form, run) != element_type:
         converted_elements = sum(math.prod(value.type.shape) for value in stored) // candidates.shards
     scratch_bytes = (form.scratch_elements + converted_elements) * accumulation_dtype(element_type).bytes
-    ours = Cost(form.seconds + 2 * converted_elements * op_costs.ELEMENT_SECONDS, stored, scratch_bytes)
+    # A conversion reads each element and writes it.
+    conversion_seconds = 2 * converted_elements * op_costs.ELEMENT_SECONDS
+    ours = Cost(form.seconds + conversion_seconds, stored, scratch_bytes)
 
     # Ops with the same key share their kernels, which are compiled once.
     kernel_key = op.operation.name, windowed.reducer, windowed.windows, element_type
@@ -145,7 +154,9 @@ def _propose(
 
 def _tensor_operands(windowed: WindowedOp) -> list[ir.Value]:
     """Return what a form is built from: the source, and for a `select_and_scatter` also the gradient."""
-    return [windowed.source, *list(windowed.ops[0].operands)[1:-1]]
+    # `source` stands in for the op's first operand, which may be an absorbed pad.
+    _operand, *gradient, _initial_value = windowed.ops[0].operands
+    return [windowed.source, *gradient]
 
 
 def _operand_type(element_type: ir.Type, form: WindowForm, run: Run) -> ir.Type:

@@ -1,6 +1,7 @@
 """The kernel of a running sum, product, maximum or minimum, such as `jnp.cumsum` or `lax.cummax`.
 
-JAX lowers those to a `reduce_window` as long as the axis, which `window-select-form` replaces by this kernel.
+JAX lowers those to a `reduce_window` as long as the axis, which `window-select-form` replaces by this kernel. A
+*task* is the part of the work that one of XLA's threads runs in one call.
 """
 
 from __future__ import annotations
@@ -48,14 +49,15 @@ class CumulativeKernel(Kernel):
     @property
     def tasks(self) -> int:
         """Return the number of tasks, each of which scans whole strips."""
-        return common.task_count(2 * self.elements[0], self.outer * ceil_div(self.inner, _STRIP_WIDTH))
+        # Each element is read once and written once.
+        return common.task_count(loads=2 * self.elements[0], pieces=self.outer * ceil_div(self.inner, _STRIP_WIDTH))
 
     def generate(self, code: CodeBuilder) -> None:
         """Emit a loop over the task's strips. Vectors run along `inner`, or along the scanned axis if that is last."""
         lanes = common.choose_lanes(self.dtype, self.bits, self.inner if self.inner > 1 else self.length)
         vectors = VectorBuilder(code, self.dtype, lanes)
         accumulators = VectorBuilder(code, "f64" if self.reducer == "add" else self.dtype, lanes)
-        source, result = map(code.buffer, range(2))
+        source, result = code.buffer(0), code.buffer(1)
         grid = {"outer": self.outer, "strip": ceil_div(self.inner, _STRIP_WIDTH)}
 
         def emit_strip(flat_index: Index) -> None:
@@ -67,6 +69,7 @@ class CumulativeKernel(Kernel):
             if self.inner == 1:
                 self._scan_along_lanes(vectors, accumulators, x, y)
                 return
+            # Only the last strip can be narrower. If it is not, this is a Python bool, and no test is emitted.
             is_full_width = self.inner % _STRIP_WIDTH == 0 or strip < self.inner // _STRIP_WIDTH
             code.if_else(
                 is_full_width,
@@ -115,6 +118,7 @@ class CumulativeKernel(Kernel):
         """
         lanes = vectors.lanes
         full_vectors, remainder = divmod(self.length, lanes)
+        # The way from a lane to those that come before it in the scan.
         direction = 1 if self.is_backwards else -1
         last_lane = 0 if self.is_backwards else lanes - 1
         uses_ranks = self.reducer in ("maximum", "minimum")
@@ -127,13 +131,15 @@ class CumulativeKernel(Kernel):
 
         def scan_vector(offset: Index, carry: Values, mask: Value | None = None) -> Values:
             value = ranked(vectors.load(vectors.at(x, offset), mask))
+            # There are log2(lanes) steps.
             for level in range(lanes.bit_length() - 1):
                 sources = [lane + direction * 2**level for lane in range(lanes)]
-                # A lane whose source is outside the vector gets the identity.
+                # A lane whose source is outside the vector gets the identity: index `lanes` is the first lane of that.
                 picks = [source if 0 <= source < lanes else lanes for source in sources]
                 value = join(vectors, self.reducer, vectors.shuffle([value, identity], picks), value)
             value = accumulators.convert(value)
             totals = vectors.convert(join(accumulators, self.reducer, carry[0], value))
+            # `flip_negatives` turns ranks back into floats.
             vectors.store(flip_negatives(vectors, totals) if uses_ranks else totals, vectors.at(y, offset), mask)
             vector_total = accumulators.shuffle([value], [last_lane] * lanes)
             return [join(accumulators, self.reducer, carry[0], vector_total)]
@@ -145,6 +151,7 @@ class CumulativeKernel(Kernel):
         carry = vectors.code.loop(0, full_vectors, scan_full_vector, [initial])
         # The masked lanes come last in the order of the scan, so their zeros affect no lane that is stored.
         if remainder and self.is_backwards:
+            # This vector starts before the row, so that its highest lanes hold the row's first elements.
             scan_vector(remainder - lanes, carry, vectors.mask(lanes - remainder, lanes))
         elif remainder:
             scan_vector(full_vectors * lanes, carry, vectors.mask(0, remainder))

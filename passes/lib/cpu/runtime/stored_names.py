@@ -4,6 +4,8 @@ A serialized executable holds a JSON description of each kernel that it calls, a
 names in that JSON are therefore frozen. They are all in the table below, so a class or a field can be renamed freely:
 only the table has to follow. `description.py` is the main user. An elementwise graph is not stored by its fields, but
 as the list of strings that `stored_graphs.py` defines.
+
+In format 2, a dataclass is a JSON object with its stored field names as keys. In the older format 1, it is a list.
 """
 
 from __future__ import annotations
@@ -134,6 +136,7 @@ def from_json(annotation: Any, value: Any) -> Any:
         # The only containers in a kernel are of the type `tuple[T, ...]`.
         item_type = typing.get_args(annotation)[0]
         return tuple(from_json(item_type, item) for item in value)
+    # What is left is a scalar, such as an `int` or a `str`.
     return annotation(value)
 
 

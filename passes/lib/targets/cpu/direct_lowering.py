@@ -7,7 +7,10 @@ themselves are in `passes/lib/cpu/kernels/direct/`. The helpers for building a c
 
 Axes have the planner's names: `n` is the batch, `g` the groups, `c` and `f` the input and output features, and `i0`,
 `w0` and `o0` the input positions, taps and output positions of spatial dimension 0. An *order* lists a tensor's axes
-from major to minor.
+from major to minor. An axis's *kind* is its first letter.
+
+A *schedule* (`kernels/direct/schedule.py`) is the kernel's loop nest: its layouts, its vectorised axis and its tiles.
+"Kernel" means the generated code, except beside the input `x` or in `kernel_order`, where it is the second operand.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
 from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work, transpose_work
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
-from hlopass.passes.lib.cpu.kernels.direct.schedule import Schedule
+from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, Schedule
 from hlopass.passes.lib.cpu.kernels.direct.search import (
     best_schedule,
     candidate_layouts,
@@ -82,7 +85,7 @@ class DirectConvolution(BaseLowering):
     def schedule(self, problem: Problem) -> Schedule:
         """Return the fastest schedule that vectorises along `vector`, or the fastest of all if none does."""
         flat = merge_dimensions(problem)
-        best = cast(Schedule, _fastest_schedule(flat, self.machine, self.dtype, ""))
+        best = cast(Schedule, _fastest_schedule(flat, self.machine, self.dtype, kind=""))
         if best.vector_axis[0] == self.vector:
             return best
         return _fastest_schedule(flat, self.machine, self.dtype, self.vector) or best
@@ -93,10 +96,12 @@ class DirectConvolution(BaseLowering):
         No form that copies data around a matmul can then be faster.
         """
         schedule = self.schedule(problem)
-        size = self.dtype.bytes
-        seconds = cost.seconds([Stage(1, self.work(problem))], self.dtype, with_memory=False)
-        memory_seconds = size * sum(map(problem.count, problem.orders)) * BYTE_SECONDS
-        peak_seconds = estimate.min_seconds(schedule.problem, "", self.machine.bits // 8 // size, size)
+        element_bytes = self.dtype.bytes
+        lanes = self.machine.bits // 8 // element_bytes
+        seconds = cost.seconds([Stage(times=1, work=self.work(problem))], self.dtype, with_memory=False)
+        memory_seconds = element_bytes * sum(map(problem.count, problem.orders)) * BYTE_SECONDS
+        # With no vector axis, all lanes count as full.
+        peak_seconds = estimate.min_seconds(schedule.problem, vector_axis="", lanes=lanes, element_bytes=element_bytes)
         return seconds - memory_seconds < 2 * peak_seconds
 
     def work(self, problem: Problem) -> list[Work]:
@@ -105,10 +110,11 @@ class DirectConvolution(BaseLowering):
         work = _schedule_work(merge_dimensions(problem), schedule, self.machine, self.dtype)
         if self.narrow:
             narrows_result = self.machine.can_load(self.narrow) and can_store_16_bit(schedule)
-            for order, is_converted in zip(problem.orders, [*self._widens(schedule), narrows_result], strict=True):
-                if not is_converted:
+            converted_by_kernel = [*self._widens(schedule), narrows_result]
+            for order, is_converted_by_kernel in zip(problem.orders, converted_by_kernel, strict=True):
+                if not is_converted_by_kernel:
                     size = problem.count(order)
-                    work.append(MemoryPass("copy", size, size, size))
+                    work.append(MemoryPass("copy", elements=size, row_length=size, temporary_elements=size))
         return work
 
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
@@ -132,8 +138,8 @@ class DirectConvolution(BaseLowering):
         """
         can_load = self.machine.can_load(self.narrow)
         return [
-            can_load and schedule.has_whole_vectors(0),
-            can_load and schedule.problem.is_kernel_gradient and schedule.has_whole_vectors(1),
+            can_load and schedule.has_whole_vectors(INPUT),
+            can_load and schedule.problem.is_kernel_gradient and schedule.has_whole_vectors(KERNEL),
         ]
 
 
@@ -162,7 +168,7 @@ def direct_lowerings(problem: Problem, machine: Machine, dtype: DType, narrow: s
     The fastest comes first. The schedules of the others are not searched for until the caller asks for them.
     """
     flat = merge_dimensions(problem)
-    schedule = cast(Schedule, _fastest_schedule(flat, machine, dtype, ""))
+    schedule = cast(Schedule, _fastest_schedule(flat, machine, dtype, kind=""))
     best = DirectConvolution(machine, dtype, schedule.vector_axis[0], narrow)
     yield best
     for kind in (name[0] for name in vector_axes(flat)):
@@ -179,7 +185,7 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
     """
 
     def seconds(work: list[Work]) -> float:
-        stages = [Stage(1, work)]
+        stages = [Stage(times=1, work=work)]
         return cost.seconds(stages, dtype, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
 
     # A choice of vector axis and layouts has a cheap lower bound: its transposes, and its multiply-adds at the peak.
@@ -223,7 +229,7 @@ def _schedule_work(problem: Problem, schedule: Schedule, machine: Machine, dtype
     generated = KernelWork(seconds, estimate.compile_seconds(schedule), partial_elements)
     work = [*layout_work(problem, schedule.problem), generated]
     if partial_elements:
-        work.append(MemoryPass("copy", partial_elements, count))
+        work.append(MemoryPass("copy", elements=partial_elements, row_length=count))
     return work
 
 
@@ -232,12 +238,14 @@ def unmerge_order(order: Order, problem: Problem) -> Order:
 
     If the two dimensions of a pointwise layer are merged, (n, i0, g, c) becomes (n, i0, i1, g, c).
     """
-    # Three of a tensor's axes are not spatial.
-    last = len(order) - 4
+    # Three of a tensor's axes are not spatial. A spatial axis is named by its kind and its dimension, as in "i0".
+    merged_rank = len(order) - 3
+    last = merged_rank - 1
     unmerged: list[str] = []
     for name in order:
-        if name[1:] == str(last):
-            unmerged += [f"{name[0]}{dimension}" for dimension in range(last, problem.conv.rank)]
+        kind, number = name[0], name[1:]
+        if number == str(last):
+            unmerged += [f"{kind}{dimension}" for dimension in range(last, problem.conv.rank)]
         else:
             unmerged.append(name)
     return tuple(unmerged)
@@ -249,12 +257,13 @@ def _op_dimensions(order: Order) -> list[Order]:
     (n, i0, g, c) gives [(n,), (i0,), (g, c)]. A tensor that needs no transpose is then not even reshaped.
     """
     place = order.index("g")
-    return [*zip(order[:place]), order[place : place + 2], *zip(order[place + 2 :])]
+    before = [(name,) for name in order[:place]]
+    after = [(name,) for name in order[place + 2 :]]
+    return [*before, order[place : place + 2], *after]
 
 
 def absorb_reverse(problem: Problem, inner: Problem, kernel: NamedTensor) -> tuple[Problem, NamedTensor]:
-    """Skip a `reverse` of the convolution's kernel, such as an input gradient has, by reading the taps backwards
-    instead.
+    """Skip a `reverse` of the convolution's kernel, such as an input gradient has, by reading the taps backwards.
 
     Return the new inner problem and kernel. They are unchanged if there is no such op, or if it reverses anything but
     the taps of unmerged dimensions.
@@ -267,8 +276,10 @@ def absorb_reverse(problem: Problem, inner: Problem, kernel: NamedTensor) -> tup
 
 
 def reversed_taps(problem: Problem, kernel: NamedTensor) -> set[str]:
-    """Return the axes of more than one element that the kernel's defining op reverses, or none if it is no
-    `reverse`.
+    """Return the axes of more than one element that the kernel's defining op reverses. They need not all be taps.
+
+    The set is empty if that op is no `reverse`. It is also empty if the op's dimensions are not those of
+    `problem.kernel_order`, as after a reshape that is still pending, since they cannot then be matched with axes.
     """
     op = kernel.source.value.owner
     dimensions = _op_dimensions(problem.kernel_order)

@@ -2,7 +2,8 @@
 
 The winner comes from the tuning file if it is there. Otherwise the candidates are compiled and timed, and the winner is
 stored. The hosts of a distributed job then agree on one winner, since they must all build the same module. Throughout
-this module, a candidate's name is its stored name.
+this module, a candidate's name is its *stored name*, the frozen text that stands for it in the tuning file
+(`stored_names.py`).
 """
 
 from __future__ import annotations
@@ -106,6 +107,7 @@ def _find_or_time(site: ConvSite, forms: dict[str, Form | None], op_hash: str) -
         return None
     if not times:
         return None
+    # The op itself gets a head start.
     winner = min(times, key=lambda name: times[name] / (_MIN_TIMED_GAIN if name == ORIGINAL else 1))
     listed = ", ".join(
         f"{seconds * 1e3:.3g} ms" + (" (original)" if name == ORIGINAL else "") for name, seconds in times.items()
@@ -129,7 +131,9 @@ def _agree_across_hosts(key: str, name: str) -> str:
     except jax.errors.JaxRuntimeError as error:
         if "ALREADY_EXISTS" not in str(error):
             raise
-    return client.blocking_key_value_get(shared, 60_000)
+    # The key is set by now, so this does not wait for another host.
+    timeout_ms = 60_000
+    return client.blocking_key_value_get(shared, timeout_ms)
 
 
 def _time_candidates(site: ConvSite, forms: dict[str, Form | None], device: Any) -> dict[str, float]:
@@ -141,6 +145,7 @@ def _time_candidates(site: ConvSite, forms: dict[str, Form | None], device: Any)
     x, kernel = (rng.integers(-1, 2, shape, np.int8).astype(dtype) for shape in operand_shapes(task))
     if site.kernel is not None:
         # Forms may rely on a constant kernel's zeros, so the real one is used, as it was before any reverse.
+        # A layout lists the kernel's spatial axes, and then its two feature axes.
         reversed_dims = task.problem.layout().kernel[:-2] if task.reversed_kernel else ()
         kernel = np.flip(site.kernel, reversed_dims).astype(dtype)
     x, kernel = jax.device_put((x, kernel), device)
@@ -153,13 +158,14 @@ def _time_candidates(site: ConvSite, forms: dict[str, Form | None], device: Any)
             executable = Executable(module_text(task, site.target, form), device)
             start = time.perf_counter()
             y = np.asarray(executable(x, kernel))
-            first = time.perf_counter() - start
+            first_run_seconds = time.perf_counter() - start
         except jax.errors.JaxRuntimeError as error:
             warnings.warn(f"hlopass: '{description}' does not run on {device.device_kind}: {error}", stacklevel=2)
             continue
         expected = y if expected is None else expected
         if _results_match(y, expected, task):
-            times[name] = first if first > _LONG_RUN_SECONDS else executable.seconds(x, kernel, _SECONDS_EACH)
+            is_long = first_run_seconds > _LONG_RUN_SECONDS
+            times[name] = first_run_seconds if is_long else executable.seconds(x, kernel, _SECONDS_EACH)
         else:
             baseline = _describe(forms[next(iter(times))])
             warnings.warn(f"hlopass: '{description}' disagrees with '{baseline}', and is not used", stacklevel=2)
@@ -175,6 +181,7 @@ def _results_match(y: np.ndarray, expected: np.ndarray, task: Task) -> bool:
     """Return whether two candidates' results are the same: exactly for integers, and but for rounding otherwise."""
     if task.result_type.kind == "integer":
         return np.array_equal(y, expected)
+    # One type serves both real and complex results.
     y = y.astype(np.complex64)
     expected = expected.astype(np.complex64)
     # A library may round, with an FFT or in a low-precision result.
@@ -185,5 +192,6 @@ def _results_match(y: np.ndarray, expected: np.ndarray, task: Task) -> bool:
 
 def _numpy_dtype(element_type: ir.Type) -> np.dtype:
     """Return the NumPy dtype of an MLIR element type."""
+    # JAX converts only from dtypes to MLIR types, so try each of its scalar types, such as `jnp.float32`.
     scalars = (value for value in vars(jnp).values() if isinstance(value, type(jnp.float32)))
     return next(dtype for dtype in map(np.dtype, scalars) if dtype_to_ir_type(dtype) == element_type)

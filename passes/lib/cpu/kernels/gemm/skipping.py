@@ -4,6 +4,10 @@ Each row gets a 64-bit mask of the terms in the block at which its input is not 
 ways. If it has few non-zeros, it goes row by row: each row visits only its own set bits, across a panel of 8 vectors.
 Otherwise it runs the usual microkernel, on 2 vectors of the panel at a time. Both ways add the same non-zero terms in
 the same order, so a row's sums do not depend on what the other rows hold.
+
+The *terms* are what the product sums over, and a *block* is a run of them. A *tile* is `TILE_ROWS` rows of the input, a
+*chunk* is the tiles of one task, and a *panel* is the weights of a few vectors of columns. A *slot* is where a tile's
+sums wait on the stack between blocks. The package's docstring and `microkernel.py` have the rest.
 """
 
 from __future__ import annotations
@@ -74,6 +78,7 @@ class ZeroSkipper:
         """
         code = self._code
         first_mask = tile.index_in_chunk * _MASKS_PER_TILE
+        # The lowest `tile.terms` bits are valid. No terms is a special case, as LLVM does not define a shift by 64.
         has_terms = tile.terms > 0
         valid_bits = index_select(has_terms, code.emit_int(f"lshr i64 -1, {SKIPPING_DEPTH - tile.terms}"), 0)
         rows_are_adjacent = self._row_stride == 1
@@ -100,8 +105,10 @@ class ZeroSkipper:
             return [rows.multiply_add(rows.load(rows.at(panel, term * self._panel_width)), rows.zero, sums[0])]
 
         (zeros_or_nans,) = code.loop(0, terms, add_row_times_zero, [rows.zero])
+        # "Unordered" is true only for a NaN.
         is_nan = code.emit("i1", f"fcmp uno {rows.sum_lanes(zeros_or_nans)}, 0.0")
-        return index_select(is_nan, 0, terms * (TILE_ROWS * _MAX_NONZEROS_IN_16) // 16 + 1)
+        max_nonzeros = terms * (TILE_ROWS * _MAX_NONZEROS_IN_16) // 16
+        return index_select(is_nan, 0, max_nonzeros + 1)
 
     def multiply(self, tile: SparseTile, panel: Value, threshold: Index, slot: Value, is_first: Condition) -> None:
         """Add the product of a tile and a panel to `slot`, or overwrite that if this `is_first` of the blocks."""
@@ -111,7 +118,7 @@ class ZeroSkipper:
 
         def skipping_row(row: Index) -> None:
             sums = self._multiply_nonzeros(tile, row, panel)
-            microkernel.add_to_slot(sums, 1, vectors.at(slot, row * self._panel_width), is_first)
+            microkernel.add_to_slot(sums, rows=1, slot=vectors.at(slot, row * self._panel_width), is_first=is_first)
 
         def usual_columns(column: Index) -> None:
             rows = [self._row_start(tile, row) for row in range(TILE_ROWS)]
@@ -120,7 +127,7 @@ class ZeroSkipper:
             sums = microkernel.multiply(rows, self._term_stride, weights, tile.terms, TERM_UNROLL, zeros)
             microkernel.add_to_slot(sums, TILE_ROWS, vectors.at(slot, column), is_first)
 
-        # Exactly one of the two loops has any trips.
+        # Exactly one of the two loops has any trips. `opaque` hides their bounds from LLVM, which then compiles faster.
         skips = self._nonzero_counts[tile.index_in_chunk] < threshold
         code.for_each(0, index_select(skips, code.opaque(tile.height), 0), skipping_row)
         usual_width = index_select(skips, 0, code.opaque(self._panel_width))
@@ -165,7 +172,7 @@ class ZeroSkipper:
 
         def shift_in(bits: Value, term: Index) -> Value:
             is_nonzero = rows.compare("une", rows.load(rows.at(start, term * self._term_stride)), rows.zero)
-            shifted = rows.apply("add", bits, bits)
+            shifted = rows.apply("add", bits, bits)  # Doubling shifts left by one bit.
             # A true comparison extends to -1, so subtracting it sets the lowest bit.
             return rows.apply("sub", shifted, code.emit(bits.type, f"sext {is_nonzero} to {bits.type}"))
 
