@@ -131,6 +131,7 @@ def _resolve_gspmd_groups(ops: list[ir.OpView], shardings: ModuleShardings, run:
 def _find_gspmd_groups(ops: list[ir.OpView]) -> dict[int, list[_GspmdMember]]:
     """Return the members of each group by its id, with function arguments first. A malformed sharding is an error."""
     groups: dict[int, list[_GspmdMember]] = defaultdict(list)
+    # The order matters because the first `shard_like` member that states a sharding may decide its group's.
     for site in sorted(sites_with_attribute(MHLO_SHARDING, ops), key=lambda site: site.part != "argument"):
         try:
             leaves = site.sharding()._leaves
@@ -166,6 +167,7 @@ def _common_gspmd_sharding(group_id: int, members: list[_GspmdMember], shardings
         return common
     if stating:
         return stating[0].sharding
+    # Propagation decides only if it gives the same tiled sharding to all the members that are ops.
     results = (member.site.op.results[0] for member in members if member.site.part == "op")
     propagated = {shardings.sharding(value) for value in results}
     only = propagated.pop() if len(propagated) == 1 else None
@@ -181,8 +183,8 @@ def _join_gspmd(
         return common, open_dimensions & member_open_dimensions
     # Open dimensions are joined in terms of mesh axes.
     try:
-        first = common._to_any_mesh_sharding(len(member.shape), [])
-        second = member.sharding._to_any_mesh_sharding(len(member.shape), [])
+        first = common._to_any_mesh_sharding(rank=len(member.shape), meshes=[])
+        second = member.sharding._to_any_mesh_sharding(rank=len(member.shape), meshes=[])
     except ShardingError:
         return None
     joined = _OpenSharding(first, open_dimensions).join(_OpenSharding(second, member_open_dimensions))
@@ -198,6 +200,7 @@ def _set_gspmd_sharding(member: _GspmdMember, sharding: Sharding) -> None:
         elements[member.leaf_index] = sharding
         sharding = Sharding.tuple_of(elements)
     member.site.set(MHLO_SHARDING, ir.StringAttr.get(sharding.to_text()))
+    # A `@Sharding` call lists its open dimensions in its `backend_config`, so clearing that closes them.
     if member.site.open_dimensions():
         member.site.set("backend_config", ir.StringAttr.get(""))
 
@@ -239,7 +242,8 @@ def _resolve_shardy_groups(ops: list[sdy.ShardingGroupOp], shardings: ModuleShar
                 message = f"this member has {to_attribute(stated)}, which conflicts with {to_attribute(common)}"
                 raise PassError(op, f"{message} in group {group_id}")
             common = joined
-        # A value with several group ops gets one constraint.
+        # A member is outdated if the group's sharding adds anything to its own. The keys are the values, so that a
+        # value with several group ops gets one constraint.
         outdated = {op.input: op for op, stated in own_shardings.items() if not stated or stated.join(common) != stated}
         changes += [(op, to_attribute(common)) for op in outdated.values()]
 

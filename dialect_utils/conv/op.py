@@ -124,7 +124,9 @@ def build_convolution(
     The input `x`, the kernel and the result are in `layout`. `result_type` is the result's element type. `precision` is
     the `precision_config` attribute of an op, or None for the default.
     """
-    sizes = (*conv.result_shape[:-2], conv.groups * conv.outputs)
+    # These are the result's sizes in the order of `Layout.result`. The groups have no axis of their own in the op.
+    *batch_and_spatial, groups, outputs = conv.result_shape
+    sizes = (*batch_and_spatial, groups * outputs)
     windows = conv.windows
     window_attributes = {
         "window_strides": [window.stride for window in windows],

@@ -50,7 +50,8 @@ class Cursor(NamedTuple):
         """Take one step towards the value's definition, into or out of a call. Return None if there is no such step.
 
         From the result of a call, step to the value that the callee returns. From an argument of a function that was
-        entered that way, step to the operand of its call. This never leaves the function in which the walk began.
+        entered that way, step to the operand of its call. The arguments of the function in which the
+        walk began have no such step, since it is not known which call is meant.
         """
         owner = self.value.owner
         if isinstance(owner, ir.Block):
@@ -123,7 +124,8 @@ class Cursor(NamedTuple):
             return [Cursor(self.graph, body.arguments[index], (*self.calls, user))]
         if not isinstance(user, func.ReturnOp):
             return []
-        calls = self.calls[-1:] if self.calls else self._all_callers(user.operation.parent.opview)
+        # Leave through the call that was entered last. If none was entered, the value returns to every caller.
+        calls = [self.calls[-1]] if self.calls else self._all_callers(user.operation.parent.opview)
         return [Cursor(self.graph, call.results[index], self.calls[:-1]) for call in calls]
 
     def _callee_body(self, op: ir.OpView) -> ir.Block | None:

@@ -1,6 +1,8 @@
 """Translating GSPMD's annotations into Shardy's, because only Shardy's propagation can be run on its own.
 
 `PropagatedClone` applies this to its clone of a GSPMD module. The result is only ever analysed, and never compiled.
+
+A *site* is an op, or one argument or result of a function, that can carry a sharding. See `annotations.py`.
 """
 
 from __future__ import annotations
@@ -29,8 +31,8 @@ _FULLY_MANUAL = "hlopass.fully_manual"
 def translate_to_shardy(module: ir.OpView, sites: list[AttributeSite], partitions: int) -> None:
     """Replace the `mhlo.sharding` at each of `sites` with an `sdy` sharding, in place.
 
-    The shardings are put on a mesh with one axis of `partitions` devices, where that can express them. Manual regions
-    stay between their custom calls, which are opaque to Shardy.
+    The shardings are put on a mesh with one axis of `partitions` devices, where that can express them, and otherwise
+    on meshes of their own. Manual regions stay between their custom calls, which are opaque to Shardy.
     """
     mesh = flat_mesh(partitions)
     body = module.regions[0].blocks[0]
@@ -67,12 +69,14 @@ def translate_to_shardy(module: ir.OpView, sites: list[AttributeSite], partition
             with ir.InsertionPoint(op):
                 constraint = sdy.ShardingConstraintOp(op.operands[0], attributes[0])
                 if sharding.shard_group:
-                    sdy.ShardingGroupOp(op.operands[0], sharding.shard_group[1])
+                    _relation, group_id = sharding.shard_group
+                    sdy.ShardingGroupOp(op.operands[0], group_id)
             for name in op.attributes:
                 if name.startswith("hlopass."):
                     constraint.attributes[name] = op.attributes[name]
             replace_op(op, constraint.result)
         elif site.part != "op":
+            # An argument or a result of a function has one sharding, and an op has a list with one for each result.
             site.set(SDY_SHARDING, attributes[0])
         elif attributes and not op.operation.name.startswith("sdy."):
             site.set(SDY_SHARDING, sdy.TensorShardingPerValueAttr.get(attributes))
@@ -96,7 +100,8 @@ def find_manual_values(ops: list[ir.OpView]) -> dict[ir.Value, bool]:
         for user in (use.owner for use in value.uses):
             if call_target(user) in (FULL_TO_SHARD, SHARD_TO_FULL):
                 continue
-            # Follow the value into the callee or the regions of its user, and out of a region through its return.
+            # Follow the value into the callee or the regions of its user, and out of a region through its return. All
+            # results and block arguments count as reached, whichever operand the value is.
             entered = functions[user.callee.value] if isinstance(user, func.CallOp) else user
             arguments = [argument for region in entered.regions for block in region for argument in block.arguments]
             results = user.operation.parent.results if user.operation.name == "stablehlo.return" else user.results

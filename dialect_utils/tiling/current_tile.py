@@ -3,6 +3,9 @@
 All tiles run one program, so whatever differs between them is computed at run time from the tile's index. The sharding
 rules and `windows.py` do that through `CurrentTile`, and so need not know where the index comes from. For shards on
 devices, `dialect_utils/halo/shards.py` supplies it. A loop over tiles would supply its counter.
+
+A *tile* is the part of a tensor that one device or one loop step computes. In a `TileRange` (`ranges.py`), tile `i` has
+`size` elements from `step * i + low` on. So tiles may overlap, and may extend past the ends of the tensor.
 """
 
 from __future__ import annotations
@@ -36,7 +39,8 @@ class CurrentTile(abc.ABC):
         """Build this tile's entry of a constant `table`, which has one entry for each tile. Integers become i32."""
         if table.dtype != bool:
             table = table.astype(np.int32)
-        return dynamic_slice(Tensor.constant(table), 0, self.index(axes), 1).reshape(table.shape[1:])
+        entry = dynamic_slice(Tensor.constant(table), dim=0, start=self.index(axes), size=1)
+        return entry.reshape(table.shape[1:])
 
     def choose(self, axes: Axes, tiles: Collection[int], chosen: Tensor, other: Tensor) -> Tensor:
         """Build a select that gives `chosen` if this tile is one of `tiles`, and `other` if it is not."""
@@ -67,13 +71,17 @@ class CurrentTile(abc.ABC):
         return Tensor(stablehlo.remainder((indices + periods).value, full_like(indices, tiles.period).value))
 
     def extract(self, x: Tensor, dim: int, tiles: TileRange) -> Tensor:
-        """Build this tile of `x`, which has all its elements along `dim`."""
+        """Build this tile of `x`, which has all its elements along `dim`.
+
+        Unless the tiles wrap around, a position outside `x` may hold anything.
+        """
         if tiles.period:
-            return take(x, dim, self.element_indices(tiles, [tiles.size], 0))
+            return take(x, dim, self.element_indices(tiles, [tiles.size], dim=0))
+        # A slice may not be longer than its operand, so pad the end of `x` if it is shorter than a tile.
         x = x.pad({dim: (0, max(tiles.size - x.shape[dim], 0), 0)})
         length = x.shape[dim]
         start = self.start(tiles)
-        # Find how far the tiles that have any element of `x` extend past its two ends.
+        # Find how far the tiles that have any element of `x` extend past its two ends. If none has, tile 0 will do.
         nonempty = tiles.tiles_holding(range(length)) or range(1)
         before = max(0, -tiles.elements(nonempty[0]).start)
         after = max(0, tiles.elements(nonempty[-1]).stop - length)
@@ -91,14 +99,17 @@ class CurrentTile(abc.ABC):
     def mask(self, x: Tensor, dim: int, required: RequiredRange, fill: Tensor) -> Tensor:
         """Build a copy of the tile `x` that has the scalar `fill` at each position along `dim` that is not live.
 
-        This is a select and not a multiplication, because such a position may hold a NaN.
+        A position is *live* if its index in the whole tensor is in `required.live`. With `required.owner_only`, an
+        element that several tiles have is live only in the last of them, its owner, so that a sum counts it once.
+
+        This is a select and not a multiplication, because a position that is not live may hold a NaN.
         """
         tiles = required.tiles
         conditions = []
         masks_start = required.live.start > tiles.low
         masks_end = required.live.stop < tiles.elements(tiles.count - 1).stop
         if masks_start or masks_end:
-            indices = self.element_indices(tiles, [tiles.size], 0)
+            indices = self.element_indices(tiles, [tiles.size], dim=0)
             if masks_start:
                 conditions.append(compare("GE", indices, full_like(indices, required.live.start)))
             if masks_end:
@@ -118,7 +129,14 @@ def take(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     """Build `jnp.take(x, indices, dim)` for a vector of `indices`."""
     other_dims = [other for other in range(x.rank) if other != dim]
     slice_sizes = [*x.shape[:dim], 1, *x.shape[dim + 1 :]]
-    dimension_numbers = stablehlo.GatherDimensionNumbers.get(other_dims, [dim], [], [], [dim], 1)
+    dimension_numbers = stablehlo.GatherDimensionNumbers.get(
+        offset_dims=other_dims,
+        collapsed_slice_dims=[dim],
+        operand_batching_dims=[],
+        start_indices_batching_dims=[],
+        start_index_map=[dim],
+        index_vector_dim=1,
+    )
     return Tensor(stablehlo.gather(x.value, indices.with_axis(1).value, dimension_numbers, slice_sizes))
 
 

@@ -2,6 +2,8 @@
 
 `traffic.py` turns the collectives into the traffic table. The other counts are for `check(compile_for=...)`, where the
 program cannot run, and so its structure is all that there is to show.
+
+An instruction's *labels* are numbers that lead back to the StableHLO op that it came from. See `labels.py`.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ LOOP_NEST = "loop nest"
 
 # Each instruction with one of these opcodes launches a kernel.
 _LAUNCHING_OPCODES = ("kFusion", "kCustomCall", "kCopy", "kConvolution")
-# A window is long if it has this many times as many taps as the output has positions.
+# A window is long if it has more than this many times as many taps as the output has positions.
 _LONG_WINDOW_RATIO = 4
 
 
@@ -80,6 +82,7 @@ def compiled_stats_of(executable: Any, device_count: int) -> CompiledStats:
 
     def count(instructions: Sequence[HloInstruction], fusion: HloInstruction | None, *, in_loop: bool) -> None:
         for instruction in instructions:
+            # An asynchronous collective is a pair of instructions, `...Start` and `...Done`. Only the first counts.
             if collective := COLLECTIVE_NAMES.get(instruction.opcode.removesuffix("Start")):
                 counter = inside_loops if in_loop else outside_loops
                 counter[collective] += 1
@@ -89,7 +92,7 @@ def compiled_stats_of(executable: Any, device_count: int) -> CompiledStats:
             for callee in instruction.callees:
                 count(callee, inner_fusion, in_loop=in_loop or instruction.opcode == "kWhile")
 
-    count(graph.entry, None, in_loop=False)
+    count(graph.entry, fusion=None, in_loop=False)
     return CompiledStats(
         memory=executable.get_compiled_memory_stats().temp_size_in_bytes,
         routines=routines,
@@ -164,6 +167,7 @@ def _has_long_window(text: str) -> bool:
     The gradient of a 3x3 kernel on a 56x56 image has 9 output positions and a window of 3,136 taps.
     """
     windows = re.findall(r"window=\{size=([\dx]+)", text)
+    # In `%y = (f32[8,3,3,16]{...}, ...) custom-call(...), dim_labels=b01f_01io->b01f`, find `8,3,3,16` and `b01f`.
     shape, dimension_labels = re.findall(r" = \(?\w+\[([\d,]+)\].*dim_labels=\w+->(\w+)", text)[0]
     # In `dim_labels`, the spatial dimensions are the digits.
     sizes = zip(shape.split(","), dimension_labels, strict=True)

@@ -46,6 +46,8 @@ def check_functions(
 
     `run` is the run of the passes that turned `before` into `after`. `device` is that of `--compile-for`, if any.
     """
+    # The CPU stands in for a platform that this machine lacks, and for the device of `--compile-for`, which cannot run
+    # anything. For that device, only values are compared on the CPU, and `compare_compiled` supplies the rest.
     platform = "cpu" if device or run.platform not in backend.backends() else run.platform
     for function in before.body.operations:
         if not isinstance(function, func.FuncOp) or function.is_external or _is_private(function):

@@ -3,6 +3,7 @@
     a = collective(x); b = collective(y)  ->  a, b = split(collective(concatenate(x, y)))
 
 This is the last step of the pass. It takes only the collectives that accumulating and sinking have put after a loop.
+`accumulate.py` moves a collective out of a loop that sums its results, and `sink.py` out of one that stacks them.
 """
 
 from __future__ import annotations
@@ -24,14 +25,14 @@ _MAX_COMBINED_BYTES = 4 << 20
 
 
 def combine_collectives(module: ir.Module, moved: list[ir.OpView], run: Run) -> None:
-    """Merge those of `moved` that are in one block, and do the same to the same dtype among the same devices.
+    """Merge those of `moved` that share a block, an element type, a kind of collective and a set of devices.
 
     `moved` must be in program order.
     """
     groups: dict[Hashable, list[ir.OpView]] = defaultdict(list)
     for op in moved:
         groups[op.operation.block, collective_kind(op), op.operands[0].type.element_type].append(op)
-    max_bytes = min(_MAX_COMBINED_BYTES, run.options.memory_budget(0))
+    max_bytes = min(_MAX_COMBINED_BYTES, run.options.memory_budget(own_bytes=0))
     shardings = shared_shardings(module, run)
     batches = []
     for ops in groups.values():

@@ -1,8 +1,11 @@
 """Making a convolution run forwards along its parallel dimensions, with as few reverses as possible.
 
-In some encodings of a parallel dimension, output `i` reads input or tap `n - 1 - i`. The local convolution always runs
-forwards, so `build.py` reverses such a tensor outside the region. But reversing a sharded dimension moves every shard
-to another device, so this file cancels those reverses against the ones that the program has next to the op.
+Along a *parallel dimension*, each output reads only its own input and its own tap. In some encodings of one, a tensor
+*runs backwards*: output `i` of `n` reads input or tap `n - 1 - i`. The local convolution always runs forwards, so
+`build.py` reverses such a tensor outside the region. But reversing a sharded dimension moves every shard to another
+device, so this file cancels those reverses against the ones that the program has next to the op.
+
+The *roles* `INPUT`, `KERNEL` and `RESULT` index each tuple that has an entry for each of the three tensors.
 """
 
 from __future__ import annotations
@@ -23,8 +26,11 @@ from hlopass.passes.conv_partition_parallel_dims.plan import INPUT, KERNEL, RESU
 class Reversals:
     """The reverses to build around a convolution that runs forwards along its parallel dimensions and its sharded taps.
 
-    last == reverse(conv(reverse(sources[INPUT], axes[INPUT]), reverse(sources[KERNEL], axes[KERNEL])),
-    axes[RESULT])
+    With `conv` for that forward convolution, the result of `last` equals `y` in:
+
+        x = reverse(sources[INPUT], axes[INPUT])
+        kernel = reverse(sources[KERNEL], axes[KERNEL])
+        y = reverse(conv(x, kernel), axes[RESULT])
     """
 
     sources: tuple[ir.Value, ...]
@@ -50,8 +56,12 @@ def plan_reversals(op: stablehlo.ConvolutionOp, plan: PartitionPlan) -> Reversal
         axes = (input_axes, kernel_axes, result_axes)
 
     for dim in plan.parallel_dims:
+        # In a layout, the input and the result list their batch before the spatial dimensions, and the kernel does not.
         axis_in_tensor = (layout.input[1 + dim], layout.kernel[dim], layout.result[1 + dim])
+        # `parallel` says whether the input and the kernel run backwards. It is never None for a parallel dimension.
+        # Directions are relative to the result, so that runs forwards.
         runs_backwards = (*(plan.conv.windows[dim].parallel() or ()), False)
+        # A tensor that runs backwards needs a reverse, and so does one whose reverse was absorbed. The two cancel.
         needs_reverse = [
             runs_backwards[role] != (axis_in_tensor[role] in axes[role]) for role in (INPUT, KERNEL, RESULT)
         ]

@@ -3,6 +3,10 @@
 `selection.py` calls `plan_node` from the last node to the first. Planning a node fixes the tiles of its results, and
 adds a demand to each of its operands. The arithmetic is in `sharding_rules/inference.py`. This file applies it to the
 graph, and handles loops and branches. `build.py` later turns the demands on each value into one halo exchange.
+
+A *demand* says which elements of a value one consumer needs on each device. A *tile* is the part of a tensor that one
+device holds, and a *factor* is one iteration dimension of an op. `graph.py` defines nodes and views, and marks the
+fields that this file sets as "planned".
 """
 
 from __future__ import annotations
@@ -18,8 +22,11 @@ from hlopass.passes.space_partition.graph import BlockGraph, ComputeNode, Contro
 def add_demand(view: View, ranges: RequiredRanges, location: ir.Location, *, fills_with_zeros: bool = False) -> None:
     """Record that a consumer at `location` requires `ranges` of `view`.
 
-    Equal demands are merged. Consumers come from last to first, so the first one in the program gives its location to
-    the exchange. `fills_with_zeros` says whether the consumer's fill value is zero, which the exchange can supply.
+    Equal demands are merged. Consumers come from last to first, and each overwrites the location of an equal demand, so
+    the first one in the program gives its location to the exchange.
+
+    A consumer's *fill value* is what it needs at the positions that must not affect its result, such as 0 for a sum.
+    `fills_with_zeros` says whether the consumer's fill value is zero, which the exchange can supply.
     """
     view.source.demands[view.demand(ranges, fills_with_zeros=fills_with_zeros)] = location
 
@@ -46,6 +53,7 @@ def _plan_compute_node(node: ComputeNode, *, recomputes_halos: bool) -> None:
     }
     for result in node.results:
         tiles = list(result_tiles(rule, node.factor_ranges, result.shape))
+        # The rule gives each device partial sums for all of such a dimension. The reduce-scatter leaves an even share.
         for dim, sharding in node.reduce_scatter_dims.items():
             tiles[dim] = TileRange.even(sharding.axes, tiles[dim].size)
         result.tiles = tuple(tiles)
@@ -59,6 +67,7 @@ def _plan_control_flow_node(node: ControlFlowNode) -> None:
     """Plan a loop, a conditional or a barrier. All that enters or leaves it does so in full, whatever is demanded."""
     for result in node.results:
         result.plan_all_elements()
+    # A loop with deep halos exchanges wider halos, from which the ops of its body recompute theirs (`deep_halos.py`).
     for body in node.bodies:
         _plan_body(body, node.op.location, recomputes_halos=node.has_deep_halos)
     node.operand_ranges = [value.plan_all_elements() for value in node.entering]
@@ -70,6 +79,7 @@ def _plan_body(body: BlockGraph, location: ir.Location, *, recomputes_halos: boo
     """Plan the nodes of a body backwards, starting from the values that it returns."""
     for argument in body.arguments:
         argument.plan_all_elements()
+    # Each returned value must have the tiles of its target, such as the loop's carry.
     for view, target in body.outputs:
         add_demand(view, target.plan_all_elements(), location)
     for node in reversed(body.nodes()):

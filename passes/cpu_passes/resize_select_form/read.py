@@ -59,7 +59,8 @@ class Resize(NamedTuple):
         shape = list(self.source.type.shape)
         for axis, band in self.bands:
             yield math.prod(shape[:axis]), band, math.prod(shape[axis + 1 :])
-            shape[axis] = band.sizes[1]
+            _input_size, output_size = band.sizes
+            shape[axis] = output_size
 
     def then_transpose(self, op: ir.OpView) -> Resize:
         """Return this chain, extended by the transpose `op`."""
@@ -112,6 +113,7 @@ def read_nearest_resize(op: ir.OpView, constants: Constants, is_large: IsLarge) 
     """
     # A gather goes from the small tensor to the large one, and a scatter adds the large one into the small one.
     is_gather = is_op(op, stablehlo.GatherOp)
+    # The operands of a gather are (operand, indices), and those of a scatter are (operand, indices, updates).
     small = op.operands[0]
     large = op.results[0] if is_gather else op.operands[-1]
     if (
@@ -135,16 +137,26 @@ def read_nearest_resize(op: ir.OpView, constants: Constants, is_large: IsLarge) 
         return None
 
     # The indices must be constants that repeat along the resized axis, copy the other axes, and transpose nothing.
+    indices = Cursor(constants.graph, op.operands[1])
     try:
-        taking = ConstantIndexing.from_op(op, IntervalEvaluator(constants), Cursor(constants.graph, op.operands[1]))
+        indexing = ConstantIndexing.from_op(op, IntervalEvaluator(constants), indices)
     except UnknownValueError:
         return None
-    expected = [np.arange(length) * size // length for size, length in sizes]
-    order = [axis for axis in taking.axes if large.type.shape[axis] > 1]
-    if taking.ambiguous or order != sorted(order) or not all(map(np.array_equal, taking.indices.values(), expected)):
+    # For each axis, this is the index in the small tensor of each position in the large one.
+    expected = [np.arange(large_length) * small_length // large_length for small_length, large_length in sizes]
+    # An axis of size 1 may be anywhere in the order. `ambiguous` means that some index depends on how a float rounds.
+    order = [axis for axis in indexing.axes if large.type.shape[axis] > 1]
+    if indexing.ambiguous or order != sorted(order):
+        return None
+    if not all(map(np.array_equal, indexing.indices.values(), expected)):
         return None
 
-    band = BandedMatrix((small_size, large_size), expected[resized_axis], np.arange(large_size), np.ones(large_size))
+    band = BandedMatrix(
+        sizes=(small_size, large_size),
+        inputs=expected[resized_axis],
+        outputs=np.arange(large_size),
+        weights=np.ones(large_size),
+    )
     resize = Resize.starting_at(small if is_gather else large)
     return resize._replace(ops=[op], bands=[(resized_axis, band if is_gather else band.transposed())])
 

@@ -48,7 +48,7 @@ class ColumnSumsKernel(Kernel):
     @property
     def tasks(self) -> int:
         """As many tasks as the loads are worth, and more if a task would otherwise add up too many blocks."""
-        tasks_for_speed = task_count(2 * self.rows * self.columns, self.rows)
+        tasks_for_speed = task_count(loads=2 * self.rows * self.columns, pieces=self.rows)
         tasks_for_accuracy = ceil_div(self.rows, _MAX_BLOCKS_PER_TASK * self.block_rows)
         return max(tasks_for_speed, tasks_for_accuracy)
 
@@ -90,10 +90,12 @@ class _ColumnSumsTask:
         """Add up `width` columns from `column` on over the rows of one block, and add the totals to the task's sums."""
         kernel = self._kernel
         vectors = self._vectors
-        # The mask of each vector, by the vector's offset in the tile.
+        # The mask of each vector, by the vector's offset in the tile. It leaves out the lanes beyond `width`.
         masks = {offset: vectors.mask(0, width - offset) for offset in range(0, width, vectors.lanes)}
 
         def add_row(row: Index, sums: Values) -> Values:
+            """Emit the terms of one row of the tile, and return `sums` with those added."""
+            # A broadcast operand has only one row, so its row stride is 0.
             starts = [
                 vectors.at(operand, row * kernel.columns * int(is_full_size) + column)
                 for operand, is_full_size in zip(self._operands, kernel.is_full_size, strict=True)
@@ -109,7 +111,7 @@ class _ColumnSumsTask:
 
         # The result starts uninitialised, so the first block overwrites it.
         is_later_block = start_row > self._first_row
-        assert not isinstance(is_later_block, bool)
+        assert not isinstance(is_later_block, bool)  # Both rows are known only at run time.
         for (offset, mask), block_sum in zip(masks.items(), block_sums, strict=True):
             pointer = vectors.at(self._task_sums, column + offset)
             accumulated = vectors.apply("fadd", block_sum, vectors.load(pointer, mask))

@@ -66,8 +66,9 @@ class UnknownOpcodeError(ValueError):
 def encode_graph(graph: ElementwiseGraph) -> list[str]:
     """Return the tokens of a graph.
 
-    The nodes are written depth first from the outputs, with operands from left to right. The reader and `subgraph` list
-    nodes in that same order, so `decode_graph` gives back an equal graph for theirs, and an equivalent one for others.
+    The nodes are written depth first from the outputs, with operands from left to right. `decode_graph` gives back an
+    equal graph if its nodes were in that order, and otherwise an equivalent one. Graphs from `fusion/reader.py` and
+    from `ElementwiseGraph.subgraph` are in that order.
     """
     tokens: list[str] = []
     token_of_node: dict[int, int] = {}

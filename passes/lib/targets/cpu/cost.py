@@ -4,6 +4,9 @@ A form lists its work: passes over memory, matmuls and library convolutions. Thi
 *counts*, such as its multiply-adds or its rows. The time is the sum of the counts, each times its weight in
 `weights.json`. `benchmarks/fit/cpu.py` fits those weights to times from an AMD EPYC with AVX2, and the names of the
 counts are that file's keys. A generated kernel brings its own estimate.
+
+A `Stage` is the work of one part of a form, which the loops around that part repeat `times` times. The items of work
+are defined in `passes/lib/conv/problem/work.py`. XLA's *libraries* for convolutions are YNNPACK ("ynn") and Eigen.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ from hlopass.passes.lib.cpu.storage import suits_library
 WEIGHTS = Weights(__package__)
 # `malloc` maps fresh pages for a larger buffer on every call, and each page then faults.
 _MMAP_THRESHOLD_BYTES = 32 << 20
-# About where a step's temporaries outgrow the second and the third level of cache.
+# About where a stage's temporaries outgrow the second and the third level of cache.
 _CACHE_BYTES = 1 << 19, 1 << 23
 # The name of XLA's fallback for a convolution that none of its libraries takes.
 _LOOP_NEST = "loop nest"
@@ -71,24 +74,27 @@ def counts(stages: Sequence[Stage], dtype: DType, with_memory: bool = True) -> C
         if with_memory:
             # This rises smoothly from almost nothing, for temporaries that fit a cache, to all their bytes.
             kept = stage.temporary_elements * dtype.bytes
-            for level, size in enumerate(_CACHE_BYTES, 2):
+            for level, size in enumerate(_CACHE_BYTES, start=2):
                 yield f"overhead: bytes past level {level}", stage.times * kept * kept / (kept + 4 * size)
-    if (
-        with_memory
-        and (total := sum(stage.temporary_elements for stage in stages) * dtype.bytes) > _MMAP_THRESHOLD_BYTES
-    ):
-        yield "fresh bytes", total * min(1, total / _MMAP_THRESHOLD_BYTES - 1)
+    if with_memory:
+        total = sum(stage.temporary_elements for stage in stages) * dtype.bytes
+        if total > _MMAP_THRESHOLD_BYTES:
+            # The share of the bytes that count rises from none at the threshold to all at twice the threshold.
+            yield "fresh bytes", total * min(1, total / _MMAP_THRESHOLD_BYTES - 1)
 
 
 def stock_counts(task: Task) -> Counts:
-    """Yield the counts of the op as it is written, with the transposes into the library's channels-last layout."""
+    """Yield the counts of the op as it is written, with the transposes into the library's channels-last layout.
+
+    XLA adds no such transposes in a loop or a branch.
+    """
     problem = task.as_written or task.problem
     work: list[Work] = [_stock_op(task)]
     if not task.in_loop:
         library = Problem.from_layout(problem.conv, Layout.channels_last(problem.conv.rank))
         for order, wanted in zip(problem.orders, library.orders, strict=True):
             work += transpose_work(problem.sizes, order, wanted)
-    return counts([Stage(1, work)], _stock_dtype(task), with_memory=False)
+    return counts([Stage(times=1, work=work)], _stock_dtype(task), with_memory=False)
 
 
 def is_loop_nest(task: Task) -> bool:
@@ -102,12 +108,13 @@ def _stock_op(task: Task) -> ConvWork:
     layout = problem.layout()
     is_channels_last = replace(layout, batch_grouped=False) == Layout.channels_last(problem.conv.rank)
     # XLA moves an op into its library's layout only in the entry computation.
-    return ConvWork(problem.conv, layout.batch_grouped, is_channels_last or not task.in_loop)
+    return ConvWork(problem.conv, layout.batch_grouped, in_library_layout=is_channels_last or not task.in_loop)
 
 
 def _stock_dtype(task: Task) -> DType:
-    """Return the type by which XLA picks the op's implementation. Of the integers, its library takes only int8 to
-    int32.
+    """Return the type by which XLA picks the op's implementation.
+
+    The only integer op that its library takes has int8 operands and an int32 result.
     """
     if task.operand_type.kind != "integer":
         return task.sum_type
@@ -136,7 +143,7 @@ def _memory_pass_counts(memory_pass: MemoryPass) -> Counts:
 
 def _dot_counts(dot: DotWork) -> Counts:
     """Yield the counts of a matmul. XLA has separate code for a matrix times a vector."""
-    batch, rows, depth, columns = dot[:4]
+    batch, rows, depth, columns = dot.batch, dot.rows, dot.depth, dot.columns
     if rows == 1 or columns == 1:
         # The sum runs along the matrix's contiguous rows, or else across them.
         along_rows = not dot.left_transposed if columns == 1 else dot.right_transposed
@@ -168,6 +175,8 @@ def simplified_kind(conv: Convolution) -> Literal["dot", "fill"] | None:
         return None
     if conv.groups == 1 and conv.inputs > 1:
         return "dot"
+    # Nothing is summed if each group has one input feature. XLA simplifies that only for an op without groups, or for
+    # a 1-D op with one output feature in each group.
     return "fill" if conv.inputs == conv.groups == 1 or conv.inputs == conv.outputs == conv.rank == 1 else None
 
 
@@ -186,14 +195,15 @@ def _convolution_counts(op: ConvWork, dtype: DType) -> Counts:
     kind = _xla_implementation(conv, dtype, in_library_layout=op.in_library_layout)
     windows = conv.windows
     if conv.groups == 1 and math.prod(w.taps for w in windows) > math.prod(w.size for w in windows):
-        # XLA makes the smaller operand the kernel.
-        windows = tuple(Window(w.taps, w.size).with_output(w.output) for w in windows)
+        # XLA makes the smaller operand the kernel. The batch and the output features then change places too.
+        windows = tuple(Window(size=w.taps, taps=w.size).with_output(w.output) for w in windows)
         conv = replace(conv, windows=windows, batch=conv.outputs, outputs=conv.batch)
         if not kind.startswith(_LOOP_NEST):
             kind = "swapped 3-D" if conv.rank == 3 else "swapped"
             if op.batch_grouped:
                 kind += " for batch groups"
     elif conv.rank > op.conv.rank and kind.startswith("eigen"):
+        # The expansion of batch groups has added a spatial dimension.
         kind = f"eigen {max(conv.rank, 2)}-D for batch groups"
     # One implementation multiplies each input by the whole kernel and scatters the products, so its work follows the
     # input's positions. All others follow the output's.
@@ -206,7 +216,7 @@ def _convolution_counts(op: ConvWork, dtype: DType) -> Counts:
     yield f"{kind}: in tiles", patches * round_up(conv.outputs, 16 if kind.startswith("ynn") else 4)
     yield f"{kind}: patches", patches
     if kind.startswith("ynn") and conv.is_kernel_gradient:
-        # YNNPACK then holds all the patches of a group at once.
+        # YNNPACK then holds all the patches of a group at once, at 4 bytes for each element.
         yield "ynn: fresh patches", patches * (4 * patches / conv.groups > _MMAP_THRESHOLD_BYTES)
     yield f"{kind}: ragged patches", patches * (conv.inputs % 8 != 0)
     yield f"{kind}: taps", visits
@@ -224,7 +234,7 @@ def _xla_implementation(conv: Convolution, dtype: DType, *, in_library_layout: b
     """Return the name of the implementation that XLA picks: YNNPACK, Eigen or a plain loop nest.
 
     The name also has the traits that change its speed. "with holes" is an input dilation, and "long" is a kernel
-    gradient.
+    gradient. "scattering" multiplies each real input by the whole kernel, and so skips the holes.
     """
     windows = conv.windows
     holes = any(window.input_dilation > 1 for window in windows)
@@ -245,11 +255,13 @@ def _xla_implementation(conv: Convolution, dtype: DType, *, in_library_layout: b
 
 
 def _without_batch_groups(conv: Convolution) -> Convolution:
-    """Return the convolution into which XLA expands batch groups: an ungrouped one, or one with another spatial
-    dimension.
+    """Return the convolution into which XLA expands batch groups.
+
+    It has no groups. If each group has one batch element and one output feature, it computes all pairs of groups.
+    Otherwise the groups become one more spatial dimension, along which output `i` reads only input `i` and tap `i`.
     """
     groups = conv.groups
     if conv.batch == conv.outputs == 1:
         return replace(conv, batch=groups, groups=1, outputs=groups)
-    parallel = Window(groups, groups, max(1, groups - 1), input_dilation=groups)
+    parallel = Window(size=groups, taps=groups, stride=max(1, groups - 1), input_dilation=groups)
     return replace(conv, windows=(*conv.windows, parallel), groups=1)

@@ -1,7 +1,11 @@
 """The transforms that merge small groups into larger ones.
 
 A group of few features fills neither a vector nor a matrix unit. Merging `count` groups takes `count` times as many
-multiplications, but runs them much faster. The temporary axis `member` is an old group's place in the new one.
+multiplications, but runs them much faster.
+
+The axis `g` is the groups, `n` the batch, and `c` and `f` the input and output features of a group. The temporary axis
+`member` is an old group's place in the new one. Where members are paired, `row` is the member of the input, and
+`member` that of the output.
 """
 
 from __future__ import annotations
@@ -37,6 +41,7 @@ class BlockDiagonal(Transform):
         count = self.count
         groups = {"g": problem.conv.groups // count, "member": count}
         # Interior padding puts the members `count + 1` apart, which is the diagonal of a `count` by `count` matrix.
+        # `view` takes (start, length, dilation).
         kernel = kernel.split("g", groups).view({"member": (0, count * count, count + 1)})
         kernel = kernel.split("member", {"row": count, "member": count})
         y = convolve(
@@ -48,7 +53,7 @@ class BlockDiagonal(Transform):
     def work(self, problem: Problem) -> list[Work]:
         """Return the work of building the block-diagonal kernel."""
         elements = problem.count(problem.kernel_order) * self.count
-        return [MemoryPass("transpose", elements, self.count, 2 * elements)]
+        return [MemoryPass("transpose", elements, row_length=self.count, temporary_elements=2 * elements)]
 
     def adds_zeros(self, problem: Problem) -> bool:
         """Return True, since each input meets the zeros of the other merged groups."""
@@ -59,6 +64,7 @@ class BlockDiagonal(Transform):
 class BlockDiagonalGradient(Transform):
     """Computes a kernel gradient as that of a `BlockDiagonal` layer, and keeps its diagonal blocks.
 
+    In a kernel gradient, the op's kernel is the layer's cotangent, and its batch holds the layer's input features.
     Within `count` merged groups, each group's input meets each group's cotangent. The results of unlike groups are
     sliced off, and not multiplied by zero, so no NaN spreads.
     """
@@ -90,4 +96,4 @@ class BlockDiagonalGradient(Transform):
     def work(self, problem: Problem) -> list[Work]:
         """Return the work of slicing out the diagonal blocks."""
         elements = problem.count(problem.result_order)
-        return [MemoryPass("transpose", elements, 1, elements * (self.count + 1))]
+        return [MemoryPass("transpose", elements, row_length=1, temporary_elements=elements * (self.count + 1))]

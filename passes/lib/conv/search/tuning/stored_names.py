@@ -74,21 +74,29 @@ def _suffix(text: str, condition: object) -> str:
 
 def _tile_loop(loop: Any) -> str:
     """Return a name such as `loop over the outputs of dimension 0 in 2s`."""
+    # An axis is named by a letter for its kind, and then by its spatial dimension if it has one, as in `o0` or `n`.
     kind = loop.axis[0]
     dimension = loop.axis[1:]
+    # A convolution sums over its input features and its taps, so the tiles of those are added up.
     verb = "sum" if kind in "cw" else "loop"
     return f"{verb} over the {_AXES[kind]}{_suffix(f' of dimension {dimension}', dimension)} in {loop.size}s"
 
 
 def _dropped_dimension(drop: Any) -> str:
     """Return a name such as `dimension 1 joins the batch`."""
+    # A dimension with one index that matters leaves the axis that it joins as long as it was.
     if len(drop.indices) == 1:
         return f"dimension {drop.dimension} is dropped"
     return f"dimension {drop.dimension} joins the {_AXES[drop.into]}"
 
 
 def _product(name: str, lowering: Any) -> str:
-    """Return a name such as `matrix product (taps in on 0+1, band of 16 on 1), taps innermost`."""
+    """Return a name such as `matrix product (taps in on 0+1, band of 16 on 1), taps innermost`.
+
+    For each spatial dimension, `lowering.strategies` has "i" for im2col ("taps in"), "o" for col2im ("taps out") or "k"
+    to keep the dimension, and `lowering.block_sizes` has the size of its Toeplitz blocks ("band"), or 0 for none.
+    `lowering.minor` is the kind of the innermost axis. Its default, the input features, is not named.
+    """
     block_sizes = "x".join(str(size) for size in lowering.block_sizes if size)
     dimensions = {
         "taps in": [d for d, strategy in enumerate(lowering.strategies) if strategy == "i"],
@@ -101,12 +109,13 @@ def _product(name: str, lowering: Any) -> str:
 
 
 def _convolution(lowering: Any) -> str:
-    """Return a name such as `2-D convolution (taps in on 0)`."""
+    """Return a name such as `2-D convolution (taps in on 0)`. Its rank is the number of kept ("k") dimensions."""
     return _product(f"{lowering.strategies.count('k')}-D convolution", lowering)
 
 
 def _shifted_sum(lowering: Any) -> str:
     """Return a name such as `shifted multiply-adds, outputs innermost`."""
+    # `terms` is set only if the sum leaves out the zeros of a constant kernel.
     sparse = _suffix(" of the non-zero taps", lowering.terms)
     return "shifted multiply-adds" + sparse + _suffix(", outputs innermost", lowering.minor == "o")
 

@@ -3,6 +3,10 @@
 A block has about `GemmBlocking.depth` terms, so that its panel stays in the L1 cache. With few features, a block is
 several whole taps: at a depth of 256, 9 taps of 64 features make 3 blocks of 3 taps. With many, it is a slice of one
 tap's features: 9 taps of 512 features make 18 blocks of 256.
+
+A *term* is one product in the sum for an output. A block's *panel* is the packed copy of its weights for a few vectors
+of output features. A *word* is one 32-bit lane of that copy, and holds one term, or two in bfloat16. The package's
+docstring has the other definitions.
 """
 
 from __future__ import annotations
@@ -38,7 +42,7 @@ class ReductionSplit(NamedTuple):
         conv = blocking.problem.conv
         taps = math.prod(window.taps for window in conv.windows)
         taps_per_block = max(1, blocking.depth // conv.inputs)
-        # Every block must have at least one vector of words.
+        # Every block must have at least one vector of words. `blocking.py` refuses a layer with fewer features.
         max_feature_blocks = conv.inputs // (blocking.lanes * blocking.terms_per_word)
         feature_blocks = min(ceil_div(conv.inputs, blocking.depth), max_feature_blocks)
         return ReductionSplit(taps, ceil_div(taps, taps_per_block), conv.inputs, feature_blocks)
@@ -46,11 +50,12 @@ class ReductionSplit(NamedTuple):
     def blocks_using(self, tap_mask: int) -> list[int]:
         """Return the indices of the blocks that contain any tap of the mask. The sizes must be Python integers.
 
-        For an empty mask this is block 0, because some block must still store the result's zeros.
+        Bit `t` of `tap_mask` stands for tap `t`. For an empty mask the answer is block 0, because some block must still
+        store the result's zeros.
         """
         indices = []
         for index in range(cast(int, self.tap_blocks * self.feature_blocks)):
-            block = self.block(index, 1)
+            block = self.block(index, multiple=1)  # Only its taps matter here, and they do not depend on `multiple`.
             if any(tap_mask >> tap & 1 for tap in range(cast(int, block.first_tap), cast(int, block.end_tap))):
                 indices.append(index)
         return indices or [0]
@@ -62,6 +67,7 @@ class ReductionSplit(NamedTuple):
         ).values()
 
         def feature_boundary(boundary: Index) -> Index:
+            """Return where feature block `boundary` starts, if runs of `multiple` features are shared out evenly."""
             return boundary * (self.features // multiple) // self.feature_blocks * multiple
 
         first_tap = tap_block * self.taps // self.tap_blocks
