@@ -9,8 +9,11 @@ The plan has three steps. The example is `roll(x, 1)` for 32 elements on 4 shard
 3. `plan_segments` says how to put the consumer's tile together, in one program for all shards: as a concatenation of
    `Segment`s. Here these are the strip, and then 7 of the shard's own elements.
 
-An *element* is an index in the whole tensor, and a *position* is an index in one shard's buffer. All three steps are
-cached, because the layers of a network ask for the same exchanges again and again.
+An *element* is an index in the whole tensor, and a *position* is an index in one shard's buffer. A *consumer* is an op
+that reads the tensor, and its *tile* is the part that it needs on one shard. Shards may overlap, but each element has
+one *owner*. `tiling/ranges.py` has the types that describe tiles.
+
+All three steps are cached, because the layers of a network ask for the same exchanges again and again.
 """
 
 from __future__ import annotations
@@ -108,6 +111,7 @@ def plan_route(held: TileRange, axis_map: AxisMap, required: RequiredRange, *, i
             for sender, elements in _senders(held, shard, source_range(part), is_partial=is_partial):
                 if elements:
                     first_read = elements[0] if part.step > 0 else elements[-1]
+                    # Each step away from the part's first source, in either direction, is one step on in the view.
                     position = part.start + abs(first_read - part.source) - tile_start
                     offset = first_read - held.elements(sender).start
                     yield RoutePiece(range(position, position + len(elements)), sender, offset, part.step)
@@ -153,6 +157,7 @@ def _prefer_local_copy(part: AffinePiece, held: TileRange, shard: int) -> Affine
     If 32 elements wrap around and shard 0 holds -2 to 9, then it has element 31 already, as its element -1.
     """
     if held.period:
+        # Of all copies of the source, try the one that is nearest to where the consumer wants it.
         periods = round((part.start - part.source) / held.period)
         shifted = replace(part, source=part.source + periods * held.period)
         local = held.elements(shard)
@@ -193,12 +198,16 @@ def plan_strips(routes: tuple[HaloRoute, ...]) -> list[Strip]:
     An element that several routes need is sent only once. The strips are sorted as their elements usually lie in the
     tensor. So when they are concatenated around the shard's own buffer, most consumers need just one slice of that.
     """
+
+    def widest_first(transfer: tuple[tuple[range, int], dict[int, int]]) -> tuple[int, int]:
+        (positions, _), senders = transfer
+        return -len(positions), -len(senders)
+
     held = routes[0].held
     transfers = _group_transfers(routes)
     strips: list[Strip] = []
     # The widest transfers go first and fix the widths of the strips. Narrower ones join a strip that has room.
-    widest_first = sorted(transfers.items(), key=lambda item: (-len(item[0][0]), -len(item[1])))
-    for (positions, distance), senders in widest_first:
+    for (positions, distance), senders in sorted(transfers.items(), key=widest_first):
         with_room = [strip for strip in strips if strip.has_room_for(senders)]
         containing = [strip for strip in with_room if strip.contains(positions)]
         if containing:
@@ -209,10 +218,12 @@ def plan_strips(routes: tuple[HaloRoute, ...]) -> list[Strip]:
                 strip = with_room[0]
             else:
                 # The upper end of a sender's buffer comes before the receiver's elements, and the lower end after them.
+                # Positions that are exactly central come before them if the sender does.
                 off_centre = positions.start + positions.stop - held.size
                 is_before = off_centre > 0 if off_centre else distance < 0
                 strip = Strip(len(positions), positions.start, is_before, distance)
                 strips.append(strip)
+            # The strip may be wider than these positions, and its slice must still end within the buffer.
             start = min(positions.start, held.size - strip.width)
         strip.senders |= senders
         strip.starts |= dict.fromkeys(senders.values(), start)
@@ -234,6 +245,7 @@ def _group_transfers(routes: tuple[HaloRoute, ...]) -> dict[tuple[range, int], d
     count = routes[0].held.count
     transfers: dict[tuple[range, int], dict[int, int]] = defaultdict(dict)
     for (receiver, sender), ranges in needed.items():
+        # Go the short way round the ring. On 4 shards, the distances are -2, -1, 0 and 1.
         distance = (sender - receiver + count // 2) % count - count // 2
         for positions in _merge_ranges(ranges):
             transfers[positions, distance][receiver] = sender
@@ -296,6 +308,7 @@ def locate_sources(route: HaloRoute, strips: tuple[Strip, ...], shard: int) -> t
         for index, strip in enumerate(strips):
             if strip.senders.get(shard) == piece.sender:
                 start = strip.starts[piece.sender]
+                # One sender may fill several strips, so check that this one's slice has the whole piece.
                 if 0 <= piece.sender_positions.start - start <= strip.width - len(piece.positions):
                     return SourceSlice(index, piece.offset - start, piece.step)
         raise AssertionError("the strips were not planned for this route")
@@ -324,7 +337,7 @@ def plan_segments(route: HaloRoute, strips: tuple[Strip, ...]) -> list[Segment] 
 
 
 def _plan_segment(kinds: dict[_ShardKind, list[int]], start: int, stop: int) -> Segment:
-    """Return the segment from position `start` to `stop`, with as few choices as possible: each more costs a select.
+    """Return the segment of the positions `range(start, stop)`, with few choices, as each extra one costs a select.
 
     A shard can use another's sum if the extra terms are zeros for it. In a convolution with zero padding, shard 0 has
     no left neighbour. It can still read the left strip like all others, because it receives zeros there.

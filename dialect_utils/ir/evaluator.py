@@ -132,7 +132,7 @@ class Evaluator(ABC, Generic[Elements]):
 
 
 def apply_layout_op(op: ir.OpView, *operands: np.ndarray) -> np.ndarray:
-    """Return the compact result of a layout op. The operands of a reshape or a concatenate must not be compact.
+    """Return the compact result of a layout op. A reshape or a concatenate needs operands of full shape.
 
     For example, a broadcast of 3 elements to `tensor<5x3x7xf32>` with `dims = [1]` gives an array of shape (1, 3, 1).
     """

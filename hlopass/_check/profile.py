@@ -3,6 +3,10 @@
 JAX's profiler gives the time of each HLO instruction. Instructions overlap, on several threads and devices,
 and the profiler slows them down, so their times do not add up to the time that `check` measures. They are used as
 shares only: `profile_program` scales them so that, with the time between the instructions, they add up to that total.
+
+A *side* is the stock program or the rewritten one. An instruction's *labels* name the StableHLO op that it came from
+(`labels.py`), and that op's *origin* is its source line, layer and JAX primitive. A table's `limit` is the most entries
+that the report shows in one list, or None in a verbose report.
 """
 
 from __future__ import annotations
@@ -71,6 +75,7 @@ class TimeProfile:
     by_kind: Mapping[str, float]
     """The seconds of each kind of op, and of `REST`. They add up to the time of a run."""
     by_origin: Mapping[OpOrigin, float]
+    """The seconds of the ops of each origin. The time between instructions is left out."""
 
 
 class HotSpot(NamedTuple):
@@ -157,11 +162,14 @@ def time_table(
     columns = []
     for side, total in zip(sides, totals, strict=True):
         if not side or total is None:
+            # Leave a blank for each kind, for the rest and for the total.
             columns.append([""] * (len(shown) + 2))
             continue
         # Rounding down to whole microseconds leaves a remainder that is never negative, and the rest takes it.
         microseconds = [int(side.get(kind, 0.0) * 1e6) for kind in shown]
-        total_microseconds = round(float(format_seconds(total).split()[0]) * 1e3)
+        # The total is read back from its printed form, such as "1.234 ms", so that it is rounded in the same way.
+        printed_milliseconds = float(format_seconds(total).removesuffix(" ms"))
+        total_microseconds = round(printed_milliseconds * 1e3)
         microseconds += [total_microseconds - sum(microseconds), total_microseconds]
         columns.append([format_seconds(count / 1e6) for count in microseconds])
     rows = list(zip([*shown, REST, "in all"], *columns, strict=True))
@@ -215,6 +223,7 @@ def _record_spans(loaded: LoadedProgram, runs: int) -> tuple[dict[str, list[tupl
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
             with jax.profiler.trace(folder, profiler_options=options):
+                # A run returns its outputs and its seconds.
                 run_seconds = sum(loaded.run()[1] for _ in range(runs))
         except RuntimeError:
             return {}, 0.0

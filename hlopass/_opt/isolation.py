@@ -36,6 +36,7 @@ def run_isolated(job: Callable[[], int], file: str) -> int:
     def child() -> None:
         # The child dies with a parent that is killed, so it never writes the output after the command has ended.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        # The parent may have died before that request was made.
         if os.getppid() != parent:
             sys.exit(1)
         # A closed pipe or an interrupt ends a command silently.
@@ -49,11 +50,13 @@ def run_isolated(job: Callable[[], int], file: str) -> int:
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())
     signal.signal(signal.SIGINT, lambda *_: process.terminate())
     process.join()
+    # The status is -n if the signal n ended the child.
     status = process.exitcode or 0
     if -status in (signal.SIGPIPE, signal.SIGINT, signal.SIGTERM):
         # A shell reports death by signal n as 128 + n.
         return 128 - status
     if status == -signal.SIGPROF:
+        # The timer of `reading_deadline` ran out.
         raise InputError.at(SourcePosition(file), "the bytecode is damaged: reading it does not end")
     if status < 0:
         raise InputError.at(SourcePosition(file), f"MLIR {describe_crash(status)} on this input, which may be damaged")

@@ -6,6 +6,9 @@
 The *tail* of the body is the delayed collectives and all that depends on them, in this trip or a later one. The *head*
 is the rest, so within one trip of the new loop neither waits for the other. The name is that of XLA's
 `CollectivePipeliner`.
+
+A *site* is one collective of the body (`sites.py`). The loop is a `Draft`, an editable copy (`draft.py`). A carry's
+`initial`, `following` and `final` values are what it holds in the first trip, in the next trip, and after the loop.
 """
 
 from __future__ import annotations
@@ -87,6 +90,7 @@ def _delay_tail(loop: Draft, tail: _Tail) -> None:
     tail_ops = set(tail.ops)
     head_ops = [op for op in loop.ops if op not in tail_ops]
     head_carries = [carry for carry in loop.carries if carry not in tail.carries]
+    # The tail needs these ops wherever it goes. They give the same values in every trip, so those are not saved.
     invariant_ops = loop.backward_slice(
         value for op in tail.ops for value in operands_and_captures(op) if loop.is_invariant(value)
     )
@@ -95,6 +99,7 @@ def _delay_tail(loop: Draft, tail: _Tail) -> None:
     in_first_trip = {carry: loop.initial(carry) for carry in loop.carries}
     with ir.InsertionPoint(loop.op):
         copy_ops(head_ops, in_first_trip)
+    # `copy_ops` has added the copies to the mapping. A value that it still lacks is defined outside the loop.
     initial_values = [in_first_trip.get(value, value) for value in map(loop.following, head_carries)]
     saving_carries = loop.add_carries([in_first_trip[value] for value in tail.saved])
     for carry, value in zip(head_carries, initial_values, strict=True):
@@ -105,13 +110,14 @@ def _delay_tail(loop: Draft, tail: _Tail) -> None:
     # Run the last tail after the loop.
     in_last_trip = {carry: loop.final(carry) for carry in loop.carries}
     in_last_trip.update(zip(tail.saved, map(loop.final, saving_carries), strict=True))
+    # Note the uses before the tail is copied, because the copy must go on reading the loop's own results.
     uses = [loop.uses_after_loop(carry) for carry in tail.carries]
     with ir.InsertionPoint.after(loop.op):
         copy_ops([*invariant_ops, *tail.ops], in_last_trip)
     for carry, carry_uses in zip(tail.carries, uses, strict=True):
         redirect_uses(carry_uses, in_last_trip[loop.following(carry)])
 
-    # In the body the tail now reads only carries and invariants, so it can come first.
+    # In the body the tail now reads only carries and invariants, so it can come first, after the invariants' ops.
     top = next(op for op in head_ops if op not in invariant_ops)
     for op in invariant_ops:
         op.move_before(top)

@@ -5,6 +5,10 @@ An epilogue is the elementwise ops that a kernel applies to its sums before it s
 1. It lets the comparison in a `relu`'s gradient use the `relu`'s result, so that only that result must be stored.
 2. It replaces each call, and the ops after it that `fusion/epilogues.py` finds, by a call with an epilogue.
 3. Where there is no epilogue, it still fuses a conversion of the result to a 16-bit float.
+
+An `Expression` is a graph of elementwise ops, and its *leaves* are the tensors that it reads. In an epilogue, leaf 0 is
+the convolution's result, and the other leaves become operands of the kernel, after the input and the weights. A
+kernel's `elements` has the size of each operand, and last that of the result.
 """
 
 from __future__ import annotations
@@ -123,7 +127,8 @@ def _saved_seconds(kernel: _KernelWithEpilogue) -> float:
     """Estimate what a kernel's epilogue saves: XLA's pass over the result, and its slower transcendentals."""
     transcendentals = sum(opcode in TRANSCENDENTALS for opcode in kernel.epilogue.graph.opcodes)
     per_element = _STOCK_ACCESSES * op_costs.ELEMENT_SECONDS + transcendentals * op_costs.FUNCTION_SAVING
-    return per_element * kernel.elements[-1]
+    result_elements = kernel.elements[-1]
+    return per_element * result_elements
 
 
 def _fuse_epilogue(call: ir.OpView, kernel: ConvKernel, profitability: Profitability, run: Run) -> ir.OpView | None:
@@ -152,6 +157,7 @@ def _fuse_epilogue(call: ir.OpView, kernel: ConvKernel, profitability: Profitabi
 def _has_no_outside_users(call: ir.OpView, expression: Expression) -> bool:
     """Tell whether only the expression uses the convolution's result, and the intermediate values that depend on it."""
     dependent = set(call.results)
+    # The last op gives the value that the kernel will store, which anything may use.
     for op in expression.ops[:-1]:
         if not dependent.isdisjoint(op.operands):
             dependent.update(op.results)
@@ -163,7 +169,8 @@ def _why_unsupported(kernel: _KernelWithEpilogue) -> str | None:
     broadcasts = kernel.epilogue.broadcasts
     if isinstance(kernel, DirectConvKernel) and not takes_epilogue(kernel.schedule):
         return "its kernel stores partial sums or single elements, and so cannot apply an epilogue"
-    full_size_operands = sum(broadcast.count == kernel.elements[-1] for broadcast in broadcasts)
+    result_elements = kernel.elements[-1]
+    full_size_operands = sum(broadcast.count == result_elements for broadcast in broadcasts)
     if len(broadcasts) > _MAX_OPERANDS or full_size_operands > _MAX_FULL_SIZE_OPERANDS:
         return "the ops after it have too many operands for its kernel to apply them"
     for broadcast in broadcasts:
@@ -180,7 +187,10 @@ def _propose(call: ir.OpView, kernel: _KernelWithEpilogue, value: ir.Value, expr
     op_names = dict.fromkeys(opcode for opcode in expression.graph.opcodes if opcode not in COMPARISONS)
     message = f"the kernel also applies {', '.join(op_names)}"
     # Only the difference between the two costs matters, so the convolution itself is in neither.
-    return Proposal(call, message, Cost(_saved_seconds(kernel)), Cost(0, epilogue_operands), build, kernels=0)
+    stock = Cost(seconds=_saved_seconds(kernel))
+    ours = Cost(seconds=0, stored=epilogue_operands)
+    # The new call takes the place of the old one, so no kernel is added.
+    return Proposal(call, message, stock, ours, build, kernels=0)
 
 
 def _fuse_rounding(call: ir.OpView, kernel: ConvKernel, run: Run) -> ir.OpView | None:
@@ -200,7 +210,9 @@ def _fuse_rounding(call: ir.OpView, kernel: ConvKernel, run: Run) -> ir.OpView |
         value = widened_value
         kernel = replace(kernel, rounding=rounded_dtype)
     run.rewrote(call, f"the kernel rounds its result to {rounded_dtype}")
-    _replace_with_call(call, kernel, value, list(call.operands)[: len(kernel.elements) - 1])
+    # Leave out any operand that the kernel does not read, such as the one that `kernel-prepare-calls` adds.
+    operand_count = len(kernel.elements) - 1
+    _replace_with_call(call, kernel, value, list(call.operands)[:operand_count])
     return value.owner
 
 
@@ -231,6 +243,7 @@ def _compare_after_clipping(op: stablehlo.CompareOp, constants: Constants, run: 
     """
     z = op.lhs
     direction = stablehlo.ComparisonDirectionAttr(op.comparison_direction).value
+    # A total order tells -0 from 0 and ranks NaNs, and clipping does not preserve that.
     if direction not in ("GT", "LT") or isinstance(z.owner, ir.Block) or "TOTALORDER" in str(op.compare_type):
         return
     if compute_dtype_for(dtype_of(z)) not in ("f32", "f64") or is_opted_out(op) or is_stored_anyway(z, constants):
@@ -280,5 +293,6 @@ def _is_cheap_to_recompute(z: ir.Value, constants: Constants) -> bool:
     )
     if expression is None:
         return False
+    # A leaf with no broadcast pattern has the full size.
     producers = [leaf.value.owner for leaf in expression.leaves if leaf.pattern is None]
     return len(producers) == 1 and is_kernel(producers[0]) and not _has_no_outside_users(producers[0], expression)

@@ -68,6 +68,8 @@ class ReshapeAliases:
         operand = op.operands[0]
         shape = op.results[0].type.shape
         source = Tensor(self.aliases.get(operand, operand))
+        # Each factor pairs a dimension of the source with one of the result. A dimension of size 1 counts as lost even
+        # if it has a partner. It is a row such as `u[1:2]`, which should stay on its shard.
         kept_dims = {factor.operands[0].dim for factor in layout.reshape_factors(source.shape, shape).values()}
         lost_dims = (dim for dim, size in enumerate(source.shape) if dim not in kept_dims or size == 1)
         if any(self._context.is_sharded(source.value, dim) for dim in lost_dims):
@@ -78,6 +80,7 @@ class ReshapeAliases:
         """Build an elementwise op in the shape of the first alias among its operands.
 
         Each operand is reshaped to that shape. When the reader meets those reshapes, it finds the aliases behind them.
+        A scalar operand, such as the predicate of a `select`, stays a scalar.
         """
         shape = op.results[0].type.shape
         alias_shape = next(self.aliases[operand].type.shape for operand in op.operands if operand in self.aliases)
@@ -104,7 +107,8 @@ class ReshapeAliases:
         else:
             return None
         reduced_shape = [size for dim, size in enumerate(x.shape) if dim not in reduced_dims]
-        y = _clone_with(op, [x, Tensor(op.operands[1])], reduced_shape)
+        initial_value = Tensor(op.operands[1])
+        y = _clone_with(op, [x, initial_value], reduced_shape)
         y.value.owner.attributes["dimensions"] = ir.DenseI64ArrayAttr.get(reduced_dims)
         return y.reshape(op.results[0].type.shape)
 
@@ -125,6 +129,7 @@ class ReshapeAliases:
         rhs_paired = rhs_batch + rhs_contracted
         for lhs_dim, rhs_dim in zip(lhs_paired, rhs_paired, strict=True):
             lhs_splits[lhs_dim] = rhs_splits[rhs_dim] = max(lhs_splits[lhs_dim], rhs_splits[rhs_dim], key=len)
+        # The result has the batch dimensions, then the other dimensions of the lhs, and then those of the rhs.
         shape = [size for dim in lhs_batch for size in lhs_splits[dim]]
         shape += [size for dim, sizes in enumerate(lhs_splits) if dim not in lhs_paired for size in sizes]
         shape += [size for dim, sizes in enumerate(rhs_splits) if dim not in rhs_paired for size in sizes]
@@ -154,6 +159,7 @@ class ReshapeAliases:
             points = sorted({start, stop, *(point for point in alias_boundaries if start < point < stop)})
             if any(inner % outer for outer, inner in itertools.pairwise(points)):
                 return [[size] for size in shape]
+            # A dimension of size 1 starts where it stops, and so has only one point.
             splits.append([inner // outer for outer, inner in itertools.pairwise(points)] or [1])
         return splits
 

@@ -6,6 +6,9 @@ node needs the result of a deferred op, so a block gets as few regions as possib
 
     y = stencil(x); z = fft(y); w = stencil(z) + y  ->  region { y }; z = fft(y); region { w }
 
+A *node* is a computation that can run on shards (`graph.py`). `selection.py` has decided which nodes run in a region,
+which ops *stay* for XLA to partition, and which values are *exits*, which a region returns for those ops.
+
 The regions are built in blocks outside the module, since their operands are not known until the end.
 """
 
@@ -181,6 +184,7 @@ class RegionRewriter:
             is_noise = is_op(value.value.owner, stablehlo.RngBitGeneratorOp)
             if is_noise and (padded_shape != value.shape or self._feeds_halo(value)):
                 # XLA makes all the noise and then slices it. Unless that slice has one consumer, it stores all of it.
+                # A fence is the target's way to keep XLA from fusing across a value.
                 with self._location:
                     x = self._context.fence(x)
             self._builder.define(value, x)
@@ -202,7 +206,9 @@ class RegionRewriter:
         region = self._open_region
         if axes not in region.shard_indices:
             i32 = ir.IntegerType.get_signless(32)
-            index = region.add_input(lambda: Tensor.iota([count_shards(axes)], 0, i32), [axes], [1], i32)
+            index = region.add_input(
+                lambda: Tensor.iota([count_shards(axes)], axis=0, element_type=i32), [axes], shard_shape=[1], dtype=i32
+            )
             # The first request may come from inside a loop, and later ones from anywhere in the region.
             with ir.InsertionPoint.at_block_begin(region.block):
                 region.shard_indices[axes] = index.reshape(())
@@ -226,7 +232,9 @@ class RegionRewriter:
         region_of_block = {region.block: region for region in regions}
         # For each tensor that crosses, its index among the outputs of the region that computes it.
         output_indices: dict[ir.Value, int] = {}
+        # The first region has none before it.
         for region in regions[1:]:
+            # The block still belongs to a scratch function, whose captures are the values from other regions.
             used = dict.fromkeys(
                 [*operands_and_captures(region.block.owner), *(output.shard.value for output in region.outputs)]
             )
@@ -237,7 +245,8 @@ class RegionRewriter:
                 if source is region:
                     continue
                 x = Tensor(value)
-                dimensions = [mesh.refine([]), *[()] * x.rank]
+                all_mesh_axes = mesh.refine([])
+                dimensions = [all_mesh_axes, *[()] * x.rank]
                 if value not in output_indices:
                     output_indices[value] = len(source.outputs)
                     with ir.InsertionPoint(source.block), self._location:

@@ -38,7 +38,8 @@ _MAX_SPLIT_WORK = 0.6
 def is_worth_splitting(windows: Windows) -> bool:
     """Return whether reducing in several steps is clearly less work than reducing the whole window at once.
 
-    Work is counted in taps for each final output. A 3 x 3 window takes 9 at once, and 2 * (3 + 6) = 18 in steps.
+    Work is counted in taps for each final output. A 3 x 3 window takes 9 at once, and 2 * (3 + 6) = 18 in steps, where
+    6 is `_TAPS_PER_PASS`. Taps that fall on the holes of an input dilation are not counted.
     """
     extended = [w for w in windows if w.taps > 1]
     work_at_once = math.prod(w.taps / w.input_dilation for w in extended)
@@ -83,6 +84,7 @@ def _reduce_in_steps(
         y = reduce_along(y, axis, Window(positions, short_count, w.stride, kernel_dilation=spacing))
         if not leftover_taps:
             return y
+        # Less low padding moves the window forwards, past the taps that the short windows have covered.
         leftover = replace(w, taps=leftover_taps, low=w.low - short_count * spacing).with_output(w.output)
         return combine(y, reduce_step(x, windows_along_axis(x, axis, leftover)))
 
@@ -149,8 +151,10 @@ def build_window_counts(windows: Windows, element_type: ir.Type) -> Tensor:
     shape = [w.output for w in windows]
     factors = []
     for axis, w in enumerate(windows):
+        # A trivial window has the same count for every output, so one output is enough.
         outputs = range(1 if is_trivial(w) else w.output)
-        tap_ranges = (WindowFootprint(w).taps(output, 1, 0, w.taps) for output in outputs)
+        tap_ranges = (WindowFootprint(w).taps(output, rows=1, first_tap=0, end_tap=w.taps) for output in outputs)
+        # A window that holds only padding may stop before it starts.
         counts = np.fromiter((max(0, cast(int, taps.stop - taps.start)) for taps in tap_ranges), np.int64)
         if (counts != counts[0]).any():
             constant = Tensor(stablehlo.constant(ir.DenseElementsAttr.get(counts)))

@@ -46,7 +46,9 @@ class PadKernel(Kernel):
     @property
     def tasks(self) -> int:
         """Return the number of tasks, each of which writes whole rows."""
-        return common.task_count(2 * self.elements[-1], self._rows)
+        # Each element of the result takes about one load and one store.
+        _, result_elements = self.elements
+        return common.task_count(loads=2 * result_elements, pieces=self._rows)
 
     @property
     def _rows(self) -> int:
@@ -71,6 +73,7 @@ class PadKernel(Kernel):
             def add_sources(axis: int, offset: Index, is_first: Value) -> Value:
                 """Visit the source rows along `axis` and the axes after it, given the `offset` of the axes before.
 
+                `offset` is the flat index in `shape[: axis + 1]` at which `axis` starts.
                 `is_first` says that nothing has been written to the result's row yet. Return its new value.
                 """
                 if axis == len(indices):
@@ -94,7 +97,8 @@ class PadKernel(Kernel):
     ) -> None:
         """Add up `pieces` of the `source` row, which all cover the same range of the `result` row, and store the sum.
 
-        Unless this `is_first` of the result row's source rows, the sum is added to what the result holds.
+        `is_first` tells at run time whether this is the result row's first source row. If not, the sum is added to what
+        the result holds.
         """
         code = vectors.code
         start = pieces[0].start
@@ -141,6 +145,7 @@ def _loop_over_sources(
     index = RuntimeInt(code, str(index))
     sources = [piece.source + (index - piece.start) * piece.step for piece in pieces]
     if len(pieces) == 1:
+        # Every index has a source, so a lone piece needs no test.
         return body(sources[0], carried)
     sources = [
         index_select(index < piece.stop, index_select(index < piece.start, _NO_SOURCE, source), _NO_SOURCE)

@@ -3,6 +3,9 @@
 Such a kernel packs its operands into panels, as a BLAS does, and suits ungrouped layers with many features or with
 16-bit floats. This file tells the convolution planner what it costs, and builds its call. The kernels, and the choice
 of their blocking, are in `passes/lib/cpu/kernels/gemm/`.
+
+In `build` and `_constant_weights`, `kernel` is the convolution's second operand, and the generated kernel is `call`.
+The `inner` problem is the one that the generated kernel sees, with its own layouts and perhaps merged dimensions.
 """
 
 from __future__ import annotations
@@ -72,11 +75,12 @@ class ImplicitGemm(BaseLowering):
             return self._direct.work(problem)
         count = problem.count(problem.result_order)
         # A kernel gradient may return several partial results, which are then added up.
-        partial_elements = kernel.elements[-1] if kernel.elements[-1] > count else 0
+        returned_elements = kernel.elements[-1]
+        partial_elements = returned_elements if returned_elements > count else 0
         generated = KernelWork(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, partial_elements)
         work = [*layout_work(merge_dimensions(problem), kernel.blocking.problem), generated]
         if partial_elements:
-            work.append(MemoryPass("copy", partial_elements, count))
+            work.append(MemoryPass("copy", partial_elements, row_length=count))
         return work
 
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
@@ -86,13 +90,14 @@ class ImplicitGemm(BaseLowering):
         inner, kernel = absorb_reverse(problem, call.blocking.problem, kernel)
         call = replace(call, blocking=replace(call.blocking, problem=inner))
         if not isinstance(call, GemmConvKernel):
+            # This is a kernel gradient, whose second operand is not weights.
             return build_kernel_call(call, problem, inner, [x, kernel], call.parts)
         kernel = NamedTensor(Tensor(_before_rounding(kernel.source.value)), kernel.sizes)
         # Panels that are packed while compiling are read as they are, so they hold float32, unrounded.
         if not self.narrow and (weights := _constant_weights(kernel, problem, inner)) is not None:
             call = replace(call, is_packed=True)
-            return build_kernel_call(call, problem, inner, [x, Tensor.constant(call.pack_weights(weights))], 1)
-        return build_kernel_call(call, problem, inner, [x, kernel], 1)
+            return build_kernel_call(call, problem, inner, [x, Tensor.constant(call.pack_weights(weights))], parts=1)
+        return build_kernel_call(call, problem, inner, [x, kernel], parts=1)
 
     @property
     def _direct(self) -> DirectConvolution:
@@ -129,4 +134,5 @@ def _constant_weights(kernel: NamedTensor, problem: Problem, inner: Problem) -> 
     order = unmerge_order(inner.kernel_order, problem)
     weights = np.asarray(op.value).reshape(list(kernel.sizes.values()))
     # An axis that `order` lacks goes last.
-    return weights.transpose(sorted(range(len(names)), key=lambda axis: (*order, names[axis]).index(names[axis])))
+    places = [order.index(name) if name in order else len(order) for name in names]
+    return weights.transpose(sorted(range(len(names)), key=lambda axis: places[axis]))

@@ -2,6 +2,13 @@
 
 It bounds the size of the temporaries: for the memory limit, for a cache, or for a library's index type.
 `forms/loop_tiling.py` chooses the axes and the sizes.
+
+A *tile* here is the part of one axis that a trip covers. Axes have the names of `problem/task.py`: `n`, `g`, `c` and
+`f`, and `i0`, `w0` and `o0` for the inputs, taps and outputs of spatial dimension 0. So `axis[0]` is the kind of an
+axis, and `axis[1:]` its dimension, which is empty unless it is spatial. The kinds `c` and `w` are summed over.
+
+With an input dilation, a tile's *phase* is where its first window starts among the holes. All trips run the same
+convolution, so all tiles must have the same phase.
 """
 
 from __future__ import annotations
@@ -27,7 +34,8 @@ def best_tile_size(problem: Problem, axis: str, max_size: int) -> int | None:
     """Return the best tile size of at most about `max_size`, or None if the axis cannot be split into several tiles.
 
     A divisor of the axis is preferred, unless it is at most half of the limit. For 100 outputs and a limit of 30 the
-    size is 25. For 101 it is 26, and the last of four tiles overlaps the one before.
+    size is 25. For 101 it is 26, and the last of four tiles overlaps the one before. An axis that is summed over
+    always gets a divisor.
     """
     total = problem.sizes[axis]
     # The search counts in units of the alignment.
@@ -39,7 +47,9 @@ def best_tile_size(problem: Problem, axis: str, max_size: int) -> int | None:
     if axis[0] in "cw":
         # Tiles whose results are added up must not overlap, so only a divisor will do.
         return divisor * unit if divisor < units and total % unit == 0 else None
-    size = divisor if 2 * divisor > max_units else ceil_div(units, ceil_div(units, max_units))
+    # Without a large divisor, take the fewest tiles that fit the limit, and make them as small as possible.
+    fewest_tiles = ceil_div(units, max_units)
+    size = divisor if 2 * divisor > max_units else ceil_div(units, fewest_tiles)
     return size * unit if size < units else None
 
 
@@ -101,7 +111,9 @@ class TileLoop(Transform):
             dilated_step = self.size * (window.kernel_dilation if self.adds_results else window.stride)
             x_step = dilated_step // window.input_dilation
             # The input is padded once, before the loop, so that every tile has the same window.
-            x = x.view({x_axis: (-window.low // window.input_dilation, self._padded_input_size(problem), 1)})
+            # The padding counts in dilated positions, and this view in the input's own. Its dilation is 1.
+            first_input = -window.low // window.input_dilation
+            x = x.view({x_axis: (first_input, self._padded_input_size(problem), 1)})
         result_shape = problem.shape(inner.result_order)
         if not self.adds_results:
             result_shape[axis] = self._aligned_size(problem)
@@ -116,7 +128,8 @@ class TileLoop(Transform):
             )
             total = NamedTensor(carry, result_shape)
             total = total + y if self.adds_results else total.dynamic_update(axis, start(self.size), y)
-            return total.physical()[0]
+            next_carry, _ = total.physical()
+            return next_carry
 
         zeros = NamedTensor.zeros(result_shape, convolve.sum_type.to_ir())
         trips = self.trips(problem)
@@ -136,17 +149,21 @@ class TileLoop(Transform):
             # Each trip copies a tile of each tensor that has the axis, and always updates the result.
             if self._tiled_axis_in(after) or before is problem.result_order:
                 elements = inner.count(after)
-                work.append(MemoryPass("piece", elements * trips, run_length(inner.sizes, after), elements))
+                row_length = run_length(inner.sizes, after)
+                work.append(MemoryPass("piece", elements * trips, row_length, temporary_elements=elements))
         # The result starts as zeros. If it has spare outputs to slice off, it is a temporary too.
         result = problem.count(problem.result_order)
         has_spare_outputs = not self.adds_results and self._aligned_size(problem) != problem.sizes[self.axis]
-        work.append(MemoryPass("fill", result, result, result if has_spare_outputs else 0))
+        work.append(
+            MemoryPass("fill", result, row_length=result, temporary_elements=result if has_spare_outputs else 0)
+        )
         if self._is_spatial:
             window = problem.conv.windows[self._dimension]
             padded_size = self._padded_input_size(problem)
             if (window.low, window.size) != (0, padded_size):
                 elements = problem.count(problem.input_order) // window.size * padded_size
-                work.append(MemoryPass("copy", elements, run_length(problem.sizes, problem.input_order), elements))
+                row_length = run_length(problem.sizes, problem.input_order)
+                work.append(MemoryPass("copy", elements, row_length, temporary_elements=elements))
         return work
 
     @property
@@ -161,6 +178,7 @@ class TileLoop(Transform):
 
     def _tiled_axis_in(self, order: Order) -> str | None:
         """Return the axis along which the loop slices a tensor of this order, or None if it does not slice it."""
+        # The input has neither taps nor outputs, and is sliced along its positions in the same dimension.
         return next((name for name in (self.axis, f"i{self.axis[1:]}") if name in order), None)
 
     def _order_in_loop(self, problem: Problem, order: Order) -> Order:
@@ -171,7 +189,7 @@ class TileLoop(Transform):
         return name, *(other for other in order if other != name)
 
     def _aligned_size(self, problem: Problem) -> int:
-        """Return the size of the axis, rounded up so that the last tile too starts at the first phase."""
+        """Return the size of the axis, rounded up so that the last tile has the phase of the first."""
         return round_up(problem.sizes[self.axis], _tile_alignment(problem, self.axis))
 
     def _tile_window(self, problem: Problem, count: int) -> Window:
@@ -184,7 +202,10 @@ class TileLoop(Transform):
         taps = count if self.adds_results else window.taps
         output = window.output if self.adds_results else count
         # The padding is now part of the input. Only the offset of the window among the holes is left.
-        window = replace(window, taps=taps, low=-(-window.low % dilation))
+        # With a dilation of 3, a padding of 1 becomes one more input, and the window starts 2 positions after that.
+        offset = -window.low % dilation
+        window = replace(window, taps=taps, low=-offset)
+        # This is the last position of the dilated input that the tile reads.
         last = (output - 1) * window.stride + window.span - 1 - window.low
         return replace(window, size=last // dilation + 1).with_output(output)
 

@@ -4,7 +4,15 @@ Each estimate is a weighted sum of named *counts*, such as the number of shuffle
 file does the counting. `benchmarks/fit/kernels.py` fits a weight to each name, and writes them to `weights.json`, so a
 name must not change without that file. In the names, "wide" means 512-bit vectors and "narrow" any others, and the
 "second cache" is L2. A *step* is one multiply-add for each accumulator of a tile, and a *visit* is one tile's work on
-one block of the reduction. `schedule.py` defines the other terms.
+one block of the reduction. The method `Schedule.step` is something else: the elements by which a tensor advances along
+an axis.
+
+`schedule.py` draws the loop nest and defines the other terms. In short:
+
+- A *tile* is the rows x columns of results that are held in registers, and a *strip* is all tiles of the same columns.
+- A *panel* is a packed copy of the weights of one strip and block.
+- A *jammed* loop takes `jam_factor` taps in each trip. An *unrolled* schedule has no loop over the rows' taps at all.
+- `axis[0]` is the kind of an axis, such as `o` for outputs and `w` for taps, and `axis[1:]` is its spatial dimension.
 """
 
 from __future__ import annotations
@@ -104,13 +112,16 @@ def _loop_counts(schedule: Schedule, tile: _AverageTile, visits: int) -> Counts:
     row_taps = schedule.row_tap_axis
     runs = 1.0
     if schedule.row_axis[0] == "o" and not schedule.is_unrolled and schedule.row_ranges:
+        # Each range of rows but the full one adds about one run, which is averaged over the tiles and the blocks.
         runs += (len(schedule.row_ranges) - 1) / schedule.tile_grid[schedule.row_axis] / schedule.block_grid[row_taps]
         yield "tile: runs", visits * runs
 
     # Go inwards through the loops. Each is entered once for every trip of the loop around it.
     entries = visits * runs
     jammed_entries = 0.0
-    for axis in schedule.loop_axes[:-1] if schedule.unrolls_features else schedule.loop_axes:
+    # Unrolled features are the innermost axis, and are no loop.
+    loop_axes = schedule.loop_axes[:-1] if schedule.unrolls_features else schedule.loop_axes
+    for axis in loop_axes:
         yield "tile: loops", entries if schedule.block_shape[axis] > 1 else 0
         trips = tile.trips[axis] / schedule.block_grid[axis]
         if axis == row_taps:
@@ -134,7 +145,7 @@ def _store_count(schedule: Schedule, registers: float) -> tuple[str, float]:
 
 
 def _memory_counts(schedule: Schedule, element_bytes: int, tile: _AverageTile) -> Counts:
-    """Yield the bytes that are packed, and those that are moved, once more for each pattern of access that is slow."""
+    """Yield the bytes that are packed and moved. Bytes count again for each slow pattern of access that they meet."""
     problem = schedule.problem
     input_bytes, weight_bytes, result_bytes = (element_bytes * problem.count(order) for order in problem.orders)
     if schedule.is_packed:
@@ -167,6 +178,7 @@ def _memory_counts(schedule: Schedule, element_bytes: int, tile: _AverageTile) -
 def emitted_products(schedule: Schedule) -> int:
     """Return about how many multiply-add instructions the schedule's code contains."""
     if schedule.is_unrolled:
+        # Each distinct kind of tile has code for every pair of a tap and a row that reads the input.
         rows = sum(map(len, set(schedule.patterns.pairs.values())))
     else:
         rows = sum(end - first for first, end in schedule.row_ranges)
@@ -234,6 +246,8 @@ def _average_tile(schedule: Schedule) -> _AverageTile:
             rows *= used / visited
         else:
             padded_taps = (max(window.low, 0) + max(window.high, 0)) / window.kernel_dilation
+            # Two rough bounds apply: the taps that reach padding, spread over the strips, and the taps during which a
+            # tile crosses either of the input's two edges.
             masked_share = min(1, padded_taps / window.taps / schedule.strip_grid[axis], 2 * (extra_taps + 1) / visited)
 
     if schedule.reduces_lanes:
@@ -280,6 +294,7 @@ def _step_counts(
 
     # Count the instructions that bring each operand into registers.
     broadcasts = loads = shuffles = 0.0
+    # This is how many indices of the vector's axis one vector holds.
     indices = lanes
     if not schedule.reduces_lanes:
         indices = min(schedule.columns_per_register, schedule.length(schedule.column_axis))
@@ -290,6 +305,7 @@ def _step_counts(
         count = _vectors_per_step(schedule, role, tile)
         is_panel = role == KERNEL and schedule.is_packed
         offsets = tuple(range(lanes)) if is_panel else schedule.lane_offsets(role, indices)
+        # The offsets rise, so the last one tells how far apart the lanes' elements lie. If it is 0, they are all one.
         if offsets[-1] == 0:
             broadcasts += count
             continue
