@@ -32,6 +32,7 @@ class CurrentShard(CurrentTile):
         Unlike a bare all-reduce, this accepts booleans, and never drops a NaN from a maximum or a minimum.
         """
         if str(x.element_type) == "i1":
+            # On the integers 0 and 1, "and" is a minimum and "or" a maximum. StableHLO's `add` of booleans is "or".
             extreme = "minimum" if reducer in ("and", "minimum", "multiply") else "maximum"
             return self.reduce_across(x.convert(ir.IntegerType.get_signless(32)), axes, extreme).convert(x.element_type)
         if reducer in ("maximum", "minimum") and isinstance(x.element_type, ir.FloatType):

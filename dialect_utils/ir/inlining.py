@@ -1,8 +1,8 @@
 """Replace `func.call` ops by the ops of their callees.
 
 JAX lowers each inner `jit` to a call, which hides ops from a pass. MLIR's own inliner inlines nothing in jaxlib, so
-the `inline` pass, `apply_patterns` and the built-in passes use this one. Two kinds of call always stay: a recursive
-call, and one for which inlining would lose an attribute, such as a sharding.
+the `inline` pass, `apply_patterns` and the built-in passes use this one. Three kinds of call always stay: a recursive
+call, one whose callee is not a single block, and one for which inlining would lose an attribute, such as a sharding.
 
 With `keep_locations`, an inlined op's name is prefixed by that of its call, and its location records the call site.
 Remarks and profiles can then point to the user's line even for an op that has no source line of its own.
@@ -55,6 +55,7 @@ def _inline(ops: list[ir.OpView], ops_of_body: Callable[[ir.Block], list[ir.OpVi
     call_chain: dict[ir.OpView, None] = {}
     while pending:
         call, depth = pending.pop()
+        # Forget the callees of the calls that the search has finished with, which leaves only those around this call.
         while len(call_chain) > depth:
             call_chain.popitem()
         function = resolve_callee(call, tables)
@@ -119,4 +120,5 @@ def _top_level_ops(block: ir.Block) -> list[ir.OpView]:
 
 def _ops_at_any_depth(body: ir.Block) -> list[ir.OpView]:
     """Return all the ops in a function's only block, with those in nested regions."""
-    return nested_ops(body.owner)[:-1]
+    *ops, _function = nested_ops(body.owner)
+    return ops

@@ -61,8 +61,10 @@ def draw_tiles(sharding: Sharding, shape: Sequence[int]) -> list[str]:
     texts = [[format_numbers(np.sort(devices)) for devices in row] for row in grid]
     width = max(map(len, itertools.chain(columns, *texts)))
     margin = max(map(len, rows))
-    rule = f"{'':{margin}} +" + f"{'-' * (width + 2)}+" * len(columns)
-    lines = [f"{'':{margin}}  " + "".join(f" {column:^{width}}  " for column in columns), rule]
+    indent = " " * margin
+    cell_border = "-" * (width + 2) + "+"
+    rule = f"{indent} +{cell_border * len(columns)}"
+    lines = [f"{indent}  " + "".join(f" {column:^{width}}  " for column in columns), rule]
     for name, row in zip(rows, texts, strict=True):
         lines += [f"{name:>{margin}} |" + "".join(f" {text:^{width}} |" for text in row), rule]
     return [line.rstrip() for line in lines]
@@ -78,6 +80,7 @@ def draw_shardings(module: ir.Module) -> str:
     for function in find_ops(module, func.FuncOp):
         state = ir.AsmState(function.operation)
         names: dict[tuple[Sharding | str, ir.Type], list[str]] = defaultdict(list)
+        # `nested_ops` ends with the function itself. It is moved to the front, so that its arguments are listed first.
         for op in [function, *nested_ops(function)[:-1]]:
             for value in defined_values(op):
                 if not shape_of(value.type):

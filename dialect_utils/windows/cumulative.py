@@ -49,7 +49,10 @@ class CumulativeReduction(NamedTuple):
         return Window(size, taps=size, low=size - 1)
 
     def build(self, x: Tensor, reducer: str) -> Tensor:
-        """Build the `reduce_window` that JAX would, marked as `PLANNED`. XLA turns it into a tree of short windows."""
+        """Build the `reduce_window` that JAX would. XLA turns a long one into a tree of short windows.
+
+        The op is marked as `PLANNED`, which keeps `window-select-form` from rewriting it.
+        """
         return build_reduce_window(x, reducer, windows_along_axis(x, self.axis, self.window(x.shape[self.axis])))
 
     def build_unplanned(self, x: Tensor, reducer: str) -> Tensor:
@@ -66,8 +69,8 @@ class CumulativeReduction(NamedTuple):
         """Complete `y`, the cumulative reduction of one shard alone, with the totals of all shards before that one.
 
         This is built inside a manual region. The axis is sharded along `axes`, and `shard` is this device's index
-        along them. If three shards have the sums `[1, 3]`, `[3, 7]` and `[5, 11]`, their totals are 3, 7 and 11. The
-        last shard adds 3 + 7, and returns `[15, 21]`.
+        along them. If three shards have the running sums `[1, 3]`, `[3, 7]` and `[5, 11]`, their totals are 3, 7 and
+        11. The last shard adds 3 + 7, and returns `[15, 21]`.
         """
         axis = self.axis
         shard_count = count_shards(axes)
@@ -86,6 +89,6 @@ class CumulativeReduction(NamedTuple):
 
         # Reduce the totals of the earlier shards to one value, and apply that to every element.
         earlier = select(is_earlier, totals, identity_tensor(reducer, shape, y.element_type))
-        all_slots = windows_along_axis(earlier, axis, Window(shard_count, shard_count))
+        all_slots = windows_along_axis(earlier, axis, Window(shard_count, taps=shard_count))
         offset = build_reduce_window(earlier, reducer, all_slots)
         return apply_reducer(reducer, offset.broadcast(y.shape, all_dimensions), y)

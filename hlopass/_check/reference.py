@@ -46,10 +46,12 @@ def without_library(original: ir.Module, platform: str) -> ir.Module:
             axes = stablehlo.ConvDimensionNumbers(op.dimension_numbers).kernel_spatial_dimensions
             # XLA may remove a dimension of one tap, and its reversal with it, so the longest one is reversed.
             longest = max(axes, key=op.rhs.type.shape.__getitem__)
+            new_reversal = [axis == longest for axis in axes]
             with module.context, ir.InsertionPoint(op), op.location:
-                flipped = [axis for axis, was in zip(axes, reversal, strict=True) if was != (axis == longest)]
+                # The kernel is reversed wherever the window's reversal changes, so that the two changes cancel.
+                flipped = [axis for axis, old, new in zip(axes, reversal, new_reversal, strict=True) if old != new]
                 op.operands[1] = stablehlo.reverse(op.rhs, flipped)
-                op.window_reversal = ir.DenseBoolArrayAttr.get([axis == longest for axis in axes])
+                op.window_reversal = ir.DenseBoolArrayAttr.get(new_reversal)
     return module
 
 

@@ -39,6 +39,7 @@ class ModulePrinter:
         flags = self.arguments
         if flags.mlir_print_ir_before_all or step.name in flags.mlir_print_ir_before:
             print(f"// -----// IR Dump Before {step.name} //----- //\n{self._text(module)}", file=sys.stderr)
+        # No text equals None, so without `--mlir-print-ir-after-change` even an unchanged module is printed.
         before = self._text(module) if flags.mlir_print_ir_after_change else None
         yield
         wanted = flags.mlir_print_ir_after_all or step.name in flags.mlir_print_ir_after

@@ -22,7 +22,7 @@ class SourceLocator:
     """Gives an op that has no source line the line of the nearest op or call around it.
 
     The calls are read at once, since rewriting a loop erases the calls in it. If a function is called from several
-    places, the first call that is in a loop stands for all.
+    places, one call stands for all: the first that is in a loop, or else the very first.
     """
 
     def __init__(self, graph: CallGraph, survey: LoopSurvey) -> None:
@@ -30,6 +30,7 @@ class SourceLocator:
             return any(isinstance(op, stablehlo.WhileOp) for op in survey.enclosing_ops(call))
 
         self._call_locations: dict[ir.OpView, ir.Location] = {}
+        # Callers go first, because `locate` completes a call's location from the entry of the function that holds it.
         for function in graph.callers_first:
             if calls := graph.callers(function):
                 self._call_locations[function] = self.locate(next(filter(is_in_loop, calls), calls[0]))

@@ -59,7 +59,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
     profitability = Profitability(module, run)
     matches: dict[ir.Value, _PadMatch] = {}
     for call, kernel in conv_kernel_calls(module):
-        # The first two operands are the convolution's own.
+        # The first two operands are the input and the weights. Any others feed the fused elementwise ops.
         for operand in list(call.operands)[:2]:
             value = _skip_unit_reshapes(operand, reader)
             if match := _match_pad(value, kernel, reader):
@@ -99,14 +99,16 @@ def _skip_unit_reshapes(value: ir.Value, reader: MovementReader) -> ir.Value:
 
 
 def _pad_gradient_candidates(root: ir.Value, reader: MovementReader) -> list[ir.Value]:
-    """Return the smaller values of the block that only move and add up the elements of `root`, the last one first.
+    """Return the smaller values of the block that only move and add up the elements of `root`, the latest first.
 
-    If `root` is the gradient of a padded tensor, the last of them is the gradient of the tensor before the pad.
+    If `root` is the gradient of a padded tensor, the latest is the gradient of the tensor before the pad. The others
+    are steps on the way to it, so the caller takes the first value in the list that a kernel can compute.
     """
 
     def has_root_as_source(value: ir.Value) -> bool:
         return _skip_unit_reshapes(reader.read(value).source.value, reader) == root
 
+    # This is a breadth-first search through the uses: the loop also visits the values that it appends.
     reached = [root]
     for value in reached:
         for use in value.uses:
@@ -135,11 +137,14 @@ def _match_pad(value: ir.Value, conv_kernel: ConvKernel, reader: MovementReader)
     # XLA makes a pass for each axis that is put together from several parts, and one more for any sums.
     stock_passes = sum(len(axis.pieces) > 1 for axis in axes) + int(is_sum)
     is_used = any(True for _ in value.uses)
-    if source.calls or stock_passes < 2 or has_zeros or not is_used:
+    # A source that was reached by entering a call belongs to the callee, and cannot be an operand here.
+    is_in_callee = bool(source.calls)
+    if is_in_callee or stock_passes < 2 or has_zeros or not is_used:
         return None
     dtype = dtype_of(value)
     if dtype != conv_kernel.dtype:
-        # 16-bit floats can only be copied. Their sums would be rounded between the rows.
+        # The one other case is a tensor of 16-bit floats next to a convolution that computes in float32. It can only
+        # be copied, since a sum would be rounded to 16 bits each time the kernel adds a row to it.
         machine = Machine.for_width(conv_kernel.bits)
         if is_sum or conv_kernel.dtype != "f32" or not machine.can_load(dtype):
             return None

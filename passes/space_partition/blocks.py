@@ -2,6 +2,9 @@
 
 The pass calls `partition_block` for the body of each entry function. The costs and the remarks are collected in a
 `PartitionOutcome`, since the regions of all blocks are kept or dropped together.
+
+`selection.py` decides what goes into the regions. Its *exits* are the values that leave a region, so a block without
+any gets no region. An op is *staying* if XLA still runs it, and *rejected* if it cannot run in a region at all.
 """
 
 from __future__ import annotations
@@ -44,6 +47,7 @@ def partition_block(block: ir.Block, context: ModuleContext, outcome: PartitionO
     graph, gathers, selection = _plan_block(block, context)
     replaced = []
     if selection.exits:
+        # Users come before the ops that they use, which is the order in which they can be erased.
         replaced = [block_op.op for block_op in reversed(graph.ops) if block_op not in selection.staying]
     # The remark on the regions themselves goes first, but can be worded only when they have been built.
     first_remark = len(outcome.remarks)
@@ -51,6 +55,7 @@ def partition_block(block: ir.Block, context: ModuleContext, outcome: PartitionO
     outcome.remarks += remarks.on_gathered_results(graph, context)
 
     # The rewrite gives the ops new operands, whose stock shardings are not known. So all estimates are made first.
+    # These are the `stablehlo.gather`s that stay with XLA, and whose operand will be all-gathered in front of them.
     early_gathers = {
         block_op.op: communication_cost.operand_gather(block_op.op, context)
         for block_op in gathers.gather_operand_first
@@ -60,7 +65,8 @@ def partition_block(block: ir.Block, context: ModuleContext, outcome: PartitionO
         communication_cost.exit_bytes(value, each.view, context) for value, each in selection.exits.items()
     ]
     gathered_bytes += [gather.bytes for gather in early_gathers.values()]
-    gather_cost = Communication(sum(gathered_bytes), sum(size > 0 for size in gathered_bytes))
+    gather_count = sum(size > 0 for size in gathered_bytes)
+    gather_cost = Communication(sum(gathered_bytes), gather_count)
     outcome.region_cost = outcome.region_cost.plus(gather_cost, runs)
     stock_cost = communication_cost.estimate_stock([*replaced, *early_gathers], context)
     outcome.stock_cost = outcome.stock_cost.plus(stock_cost, runs)
@@ -116,6 +122,7 @@ def _was_not_cropped(node: OpNode) -> bool:
     """Return whether a planned node must compute far more elements than its shards were sized for."""
     if not isinstance(node, ComputeNode):
         return False
+    # `live` is the iterations of a sharded factor that some consumer needs, over all devices.
     return any(is_outgrown(node.factor_shardings[name], len(each.live)) for name, each in node.factor_ranges.items())
 
 

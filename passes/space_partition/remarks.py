@@ -1,6 +1,10 @@
 """Wording the remarks on one block: what its regions exchange, which ops end them, and which results are gathered.
 
-`blocks.py` collects these in the `PartitionOutcome`, which reports those that are still true at the end.
+`blocks.py` collects these in the `PartitionOutcome`, which reports those that are still true at the end. A
+remark with `needs_regions=False` is true whether or not the regions are kept.
+
+`selection.py` decides what goes into the regions. Its *exits* are the values that leave a region, so a block without
+any gets no region. An op is *staying* if XLA still runs it, and *rejected* if it cannot run in a region at all.
 """
 
 from __future__ import annotations
@@ -59,7 +63,8 @@ def on_regions(
 
 def on_rejected_ops(graph: BlockGraph, selection: RegionSelection, context: ModuleContext) -> Iterator[PendingRemark]:
     """Yield a remark for each rejected op that ends a region, would have started one, or calls back to Python."""
-    for block_op in graph.ops[:-1]:
+    *ops, _terminator = graph.ops
+    for block_op in ops:
         if not block_op.rejection or block_op not in selection.staying:
             continue
         values = [*block_op.xla_results, *(view.source for view in block_op.xla_operands)]
@@ -74,8 +79,12 @@ def on_rejected_ops(graph: BlockGraph, selection: RegionSelection, context: Modu
 
 
 def on_loops(graph: BlockGraph) -> Iterator[PendingRemark]:
-    """Yield the remarks for the options `lanes` and `halo-trips`, on the loops that have been built in regions."""
+    """Yield the remarks for the options `lanes` and `halo-trips`, on the loops that have been built in regions.
+
+    The *lanes* are the batch elements of a loop under `vmap`. A *deep halo* is wide enough to last for several trips.
+    """
     for node in graph.nested_nodes():
+        # A node without `operand_ranges` was never planned, and so was not built.
         if not isinstance(node, ControlFlowNode) or not node.operand_ranges:
             continue
         if node.ends_per_device:
@@ -95,6 +104,7 @@ def on_gathered_results(graph: BlockGraph, context: ModuleContext) -> Iterator[P
     for index, value in enumerate(terminator.operands):
         view = graph.views.get(value)
         stock = context.unstated_results.get(index)
+        # `stock` is None if the user stated the result's sharding. A returned argument has no op to hold a remark.
         if view is None or stock is None or isinstance(value.owner, ir.Block):
             continue
         dims = [dim for dim in gathered_dims(view, stock.dimensions) if view.shape[dim] > 1]
@@ -116,6 +126,6 @@ def _starts_region(block_op: BlockOp, graph: BlockGraph) -> bool:
 
 def _needs_halo(op: ir.OpView, graph: BlockGraph, context: ModuleContext) -> bool:
     """Return whether `op` reads other indices than it writes along a dimension that is sharded."""
-    index, dims = halo_dims(op, context.bands)
-    view = graph.views.get(op.operands[index]) if dims else None
+    operand_index, dims = halo_dims(op, context.bands)
+    view = graph.views.get(op.operands[operand_index]) if dims else None
     return view is not None and any(view.source.shardings[dim] for dim in dims)

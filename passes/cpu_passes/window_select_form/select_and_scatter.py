@@ -43,20 +43,23 @@ def build_with_kernels(x: Tensor, gradient: Tensor, reducer: str, windows: Windo
 
     `gradient` is the gradient of the pooled tensor, and the result has the shape of `x`.
     """
-    # Move the vector axis to the end.
+    # Move the vector axis to the end. The sort is stable, so the other axes keep their order.
     vector_axis = choose_vector_axis(windows)
     order = sorted(range(x.rank), key=lambda axis: axis == vector_axis)
     x = x.transpose(order)
     gradient = gradient.transpose(order)
     windows = tuple(windows[axis] for axis in order)
 
-    fields = accumulation_dtype(x.element_type).name, bits, reducer, collapse_windows(windows, may_flatten=False)
-    # The index of the chosen tap is stored in the type of `x` if even bfloat16 could hold it, and otherwise in the
-    # kernel's own type.
+    dtype = accumulation_dtype(x.element_type).name
+    collapsed = collapse_windows(windows, may_flatten=False)
+    # The index of the chosen tap is stored in the type of `x` if even bfloat16 could hold it, and otherwise in
+    # `dtype`, which is what None asks for.
     index_type = x.element_type if math.prod(w.taps for w in windows) <= _MAX_BFLOAT16_INTEGER else None
-    chosen = WindowSelectKernel(*fields, reads_padding=True).call([x], gradient.shape, index_type)
-    y = WindowScatterKernel(*fields).call([chosen, gradient], x.shape, x.element_type)
-    return y.transpose([order.index(axis) for axis in range(x.rank)])
+    select_kernel = WindowSelectKernel(dtype, bits, reducer, collapsed, reads_padding=True)
+    chosen = select_kernel.call([x], gradient.shape, index_type)
+    y = WindowScatterKernel(dtype, bits, reducer, collapsed).call([chosen, gradient], x.shape, x.element_type)
+    inverse_order = [order.index(axis) for axis in range(x.rank)]
+    return y.transpose(inverse_order)
 
 
 def build_with_masks(x: Tensor, gradient: Tensor, reducer: str, windows: Windows) -> Tensor:
@@ -115,6 +118,7 @@ def _scatter_along_axis(per_tap: list[Tensor], axis: int, w: Window) -> Tensor:
     columns = []
     for phase in range(w.stride):
         taps = per_tap[phase :: w.stride]
+        # The widths of a pad are (before, after, between). With fewer taps than the stride, some phases get no term.
         terms = [tap.pad({axis: (shift, rows - shift - w.output, 0)}) for shift, tap in enumerate(taps)]
         if terms:
             columns.append(functools.reduce(operator.add, terms).reshape(column_shape))

@@ -179,7 +179,11 @@ def _options_by_pass(text: str) -> dict[str, str]:
 
 
 def _registered_step(entry: PipelineEntry, registered: RegisteredPass) -> PipelineStep:
-    """Return the step for a Python pass, with the entry's options parsed. The entry's anchors are dropped."""
+    """Return the step for a Python pass, with the entry's options parsed.
+
+    A Python pass always runs on the whole module, so the entry's anchors are dropped. Those are the ops that it was
+    nested under, such as `func.func` in `func.func(cse)`.
+    """
     arguments = parse_options(entry.options, registered.option_types, f"the pass '{entry.name}'")
     return PipelineStep(PipelineEntry(entry.name, entry.options), registered, tuple(arguments.items()))
 

@@ -189,7 +189,9 @@ def delinearize(flat: Index, sizes: Mapping[str, Index]) -> dict[str, Index]:
     indices: dict[str, Index] = dict.fromkeys(sizes, 0)
     # An axis that is known to have size 1 needs no division.
     axes = [axis for axis, size in sizes.items() if isinstance(size, RuntimeInt) or size > 1]
+    # Peel the axes off from the innermost. The outermost needs no division either, as it takes what is left.
     for axis in reversed(axes[1:]):
+        # A bare `udiv` saves the instructions that `//` spends on negative numbers.
         quotient = flat // sizes[axis] if isinstance(flat, int) else flat._apply("udiv", sizes[axis])
         indices[axis] = flat - quotient * sizes[axis]
         flat = quotient
@@ -232,6 +234,7 @@ class CodeBuilder:
 
     def function(self, signature: str) -> str:
         """Return the text of the function under another signature, such as `name(ptr %argument)`."""
+        # Stack probes touch each page of a large `alloca` in turn, so that it cannot jump over the stack's guard page.
         header = f'define void @{signature} nounwind "probe-stack"="inline-asm" {{\nstart:'
         return "\n".join([*self._declarations, header, *self._prologue, *self._lines, "ret void\n}\n"])
 
@@ -341,6 +344,7 @@ class CodeBuilder:
         """Emit a loop over the positions of the set bits, lowest first. For `0b10110`, the body gets 1, 2 and 4."""
 
         def trip(remaining: Index, carried: Values) -> tuple[Index, Values]:
+            # The loop's index is the bits that remain. The flag of `cttz` promises LLVM that they are not all zero.
             position = self.call("i64", "cttz.i64", Value("i64", str(remaining)), Value("i1", "true"))
             without_lowest = self.emit_int(f"and i64 {remaining}, {remaining - 1}")
             return without_lowest, body(RuntimeInt(self, position.name), carried)
@@ -426,6 +430,7 @@ class CodeBuilder:
         for label, body in zip(labels, bodies, strict=True):
             self._start_block(label, terminator)
             values = body()
+            # A body that branches ends in another block than `label`, and the phi nodes must name that one.
             values_by_block[self._current_block] = values
             terminator = f"br label {merge_block}"
         self._start_block(merge_block, terminator)
@@ -442,7 +447,7 @@ class CodeBuilder:
 
     def _start_block(self, label: str, terminator: str) -> None:
         """End the current basic block with `terminator`, and open the one named `label`."""
-        self._lines += [terminator, f"{label[1:]}:"]
+        self._lines += [terminator, f"{label.removeprefix('%')}:"]
         self._current_block = label
 
     def _new_name(self) -> str:

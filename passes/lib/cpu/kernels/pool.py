@@ -37,6 +37,7 @@ _BLOCK_VECTORS = 4
 _PATCH_SIZE = 64
 # Fewer features than this do not fill the widest vector.
 _MIN_FEATURES = 16
+# LLVM writes the constants of every float type with the bits of a double.
 _NAN = "0x7FF8000000000000"
 
 
@@ -47,6 +48,8 @@ def collapse_windows(windows: Windows, *, may_flatten: bool) -> Windows:
     merged into the windowed dimension before them: 3 taps over 100 positions with 2 features become 3 taps, dilated
     by 2, over 200 elements.
     """
+    # `Window(1, 1)` is a dimension of size 1 with no window. One gives the first dimension a neighbour to merge with,
+    # and a second is put in front afterwards, so that there are always two.
     merged = [Window(1, 1)]
     for window in windows:
         if is_trivial(window) and is_trivial(merged[-1]):
@@ -56,6 +59,7 @@ def collapse_windows(windows: Windows, *, may_flatten: bool) -> Windows:
     *outer, rows, last = [Window(1, 1), *merged]
 
     has_few_features = is_trivial(last) and last.size < _MIN_FEATURES
+    # `outer` is empty if no dimension has a window. Flattening would then leave only one dimension.
     if may_flatten and has_few_features and rows.stride == rows.input_dilation == 1 and outer:
         # A few features fill no vector, but the features of several positions do.
         features = last.size
@@ -124,7 +128,7 @@ class _WindowLoops:
     def _taps(self, axis: int, output: Index) -> TapRange:
         """Return the taps that one output visits along `axis`: those that read the input."""
         window = self.loop_windows[axis]
-        return WindowFootprint(window).taps(output, 1, 0, window.taps)
+        return WindowFootprint(window).taps(output, rows=1, first_tap=0, end_tap=window.taps)
 
     def _emit_loops(self, code: CodeBuilder, operand_count: int) -> None:
         """Emit the loops over the task's patches, rows and blocks, and store each block."""
@@ -154,6 +158,7 @@ class _WindowLoops:
                 code.for_each(
                     start, stop, lambda column: emit_block((*outer, row, column), taps, block_width), block_width
                 )
+                # The narrower block that ends a row belongs to the one patch that reaches past the full blocks.
                 if remainder:
                     is_last_patch = start + _PATCH_SIZE * block_width > full_blocks_end
                     code.when(is_last_patch, lambda: emit_block((*outer, row, full_blocks_end), taps, remainder))
@@ -257,6 +262,7 @@ class ReduceWindowKernel(_ForwardPool, Kernel):
         def reduce(*, reads_padding: bool) -> Values:
             def load(inputs: list[Index], count: int) -> Value:
                 """Load one tap for `count` outputs. The lanes that fall on padding get the identity."""
+                # This is the half-open range of the lanes that read the input. The footprint calls them rows.
                 valid = footprint.rows_in_bounds(inputs[-1], count) if reads_padding else (0, count)
                 masks = vectors.strided_masks(window.stride, count, *valid)
                 pointer = self._pointer(block, operands[0], inputs)
@@ -281,6 +287,7 @@ class ReduceWindowKernel(_ForwardPool, Kernel):
 
         if not footprint.is_padded:
             return reduce(reads_padding=False)
+        # These count the places by which the block's windows reach into the padding at each end, if they are positive.
         before_start = -first_input
         past_end = first_input + (sum(block.lane_counts) - 1) * window.stride + window.span - window.size
         overhangs = index_max(before_start, past_end) > 0
@@ -332,7 +339,9 @@ class WindowSelectKernel(_ForwardPool, Kernel):
 
         # A comparison with a NaN is false, so the first tap always replaces this.
         nan = vectors.splat(Value(vectors.scalar, _NAN))
-        return self._loop_over_taps(block, visit_tap, [nan] * (2 * count))[count:]
+        carried = self._loop_over_taps(block, visit_tap, [nan] * (2 * count))
+        best_taps = carried[count:]
+        return best_taps
 
 
 @dataclass(frozen=True)
@@ -369,13 +378,14 @@ class WindowScatterKernel(_WindowLoops, Kernel):
     def _compute_block(self, block: _OutputBlock, operands: Sequence[Value]) -> Values:
         """Add up, for one block of the pool's inputs, the gradients of the windows that selected them."""
         vectors = block.vectors
+        selected_taps_buffer, gradient_buffer = operands
         window_shape = [window.taps for window in self.windows[:-1]]
 
         def visit_window(outputs: list[Index], taps: list[Index], totals: Values) -> Values:
             # The transposed taps run backwards, so count from the end to get the pool's own tap.
             this_tap = vectors.from_index(math.prod(window_shape) - 1 - _linearize(taps, window_shape))
-            selected_taps = self._load_block(block, operands[0], outputs)
-            gradients = self._load_block(block, operands[1], outputs)
+            selected_taps = self._load_block(block, selected_taps_buffer, outputs)
+            gradients = self._load_block(block, gradient_buffer, outputs)
             updated = []
             for total, selected, gradient in zip(totals, selected_taps, gradients, strict=True):
                 received = vectors.select(vectors.compare("oeq", selected, this_tap), gradient, vectors.zero)

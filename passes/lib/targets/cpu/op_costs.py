@@ -1,9 +1,10 @@
 """Measured costs of pools, cumulative ops, sums, resizes and matmuls on one core, in XLA's code and in a generated
 kernel.
 
-The CPU passes put these into their proposals to the profitability check. Every function returns seconds. Those named
-`stock_*` are for XLA's code, and give about the least time that was measured. Those named `kernel_*` give about the
-most, so that in doubt the op is left alone.
+The CPU passes put these into their proposals to the profitability check. All times are returned in seconds. The
+functions named `stock_*` are for XLA's code, and give about the least time that was measured. Those named `kernel_*`
+give about the most, so that in doubt the op is left alone. XLA's *library* is the ready-made vectorised routines that
+XLA:CPU calls for some reductions, in place of a loop that LLVM compiles.
 
 The bare numbers are nanoseconds, for each element or each tap that is visited. They were timed op by op, on tensors of
 about 2 MiB, on an AMD EPYC with AVX2. `benchmarks.cpu.ordinary` checks them on whole programs.
@@ -24,8 +25,9 @@ from hlopass.passes.lib.cpu.elementwise import TRANSCENDENTALS
 _NS = 1e-9
 # The time to read or write one float32 in a pass over a tensor.
 ELEMENT_SECONDS = 0.08 * _NS
-# A kernel takes this long for `exp` or `tanh` of an element, and XLA takes so much longer.
+# The time that a kernel takes for `exp` or `tanh` of one element.
 FUNCTION_SECONDS = 0.25 * _NS
+# The time that XLA takes for it on top of that.
 FUNCTION_SAVING = 0.3 * _NS
 # The float32 lanes of an AVX2 vector.
 _LANES = 8
@@ -42,9 +44,10 @@ _EXTREMES = "maximum", "minimum"
 
 def is_in_library(windows: Windows, reducer: str, dtype: str) -> bool:
     """Tell whether XLA gives a `reduce_window` to its library, which also fuses the arithmetic before it."""
-    is_taken = reducer in _EXTREMES if dtype == "bf16" else reducer != "multiply" and dtype in ("f32", "f64")
-    is_apart = all(w.stride == w.taps and w.input_dilation == w.kernel_dilation == 1 for w in windows)
-    return is_taken and is_apart and _inputs(windows) >= _MIN_LIBRARY_ELEMENTS
+    is_supported = (dtype in ("f32", "f64") and reducer != "multiply") or (dtype == "bf16" and reducer in _EXTREMES)
+    # Each window starts where the one before ends.
+    are_back_to_back = all(w.stride == w.taps and w.input_dilation == w.kernel_dilation == 1 for w in windows)
+    return is_supported and are_back_to_back and _inputs(windows) >= _MIN_LIBRARY_ELEMENTS
 
 
 def stock_reduce_window(windows: Windows, reducer: str, dtype: str) -> float:
@@ -96,6 +99,7 @@ def kernel_reduce_window(windows: Windows, reducer: str, dtype: str) -> float:
     masked = min(vectors, 4 * ((last.low > 0) + (last.high > 0)))
     is_ragged = last.output % _LANES > 0
     taps = math.prod(ceil_div(w.taps, w.input_dilation) for w in windows)
+    # A row is one run of outputs along the last dimension. `each` is the time of one tap for one vector.
     row = taps * (vectors * each + masked * 1.5 * last.stride + 0.8 * is_ragged) + 2 * is_ragged
     return _MARGIN * (rows * row * _NS + ELEMENT_SECONDS * (_inputs(windows) + _outputs(windows)))
 
@@ -108,6 +112,7 @@ def stock_cumulative(outer: int, length: int, inner: int, dtype: str) -> float:
         slope = 0.12
     else:
         slope = 0.19
+    # Without a tree, each output visits all `length` taps, and `slope` is the time of one.
     each = 5 if length >= _TREE_LENGTH else slope * length
     return each * (3 if dtype == "bf16" else 1) * _NS * outer * length * inner
 
@@ -129,6 +134,7 @@ def kernel_select_and_scatter(windows: Windows, length: int, transposed: int) ->
     Their vectors run along an axis of this `length`. `transposed` is the number of elements that XLA must transpose to
     make that axis the innermost.
     """
+    # This is the fraction of the vectors' lanes that hold an element.
     filled = length / (ceil_div(length, _LANES) * _LANES)
     return _MARGIN * ((0.1 * _visits(windows) + 0.2 * _inputs(windows)) / filled + 0.4 * transposed) * _NS
 
@@ -146,6 +152,7 @@ def stock_column_sums(rows: int, columns: int, whole: int, operands: int) -> flo
     The expression has this many `operands`, of which `whole` have the full shape, and the rest are broadcast.
     """
     if rows * columns < _MIN_LIBRARY_ELEMENTS:
+        # XLA compiles a loop of its own for so small a sum, which is taken to be as fast as a kernel.
         return kernel_column_sums(rows, columns, whole)
     each = 0.07 + 5 / columns if operands > 1 else (0.15 if columns % _LANES else 0) + 0.02
     return (0.1 * whole + each) * _NS * rows * columns
@@ -232,7 +239,9 @@ def shifted_sum_resize(steps: Sequence[AxisResize]) -> float:
 
 def kernel_resize(step: AxisResize) -> float:
     """Return a kernel's time to resize one axis. Its vectors run along `inner`."""
-    vectors = ceil_div(step.inner, min(_LANES, 1 << step.inner.bit_length() - 1))
+    # A short `inner` gets narrower vectors, whose lanes are the largest power of two that it fills.
+    lanes = min(_LANES, 1 << (step.inner.bit_length() - 1))
+    vectors = ceil_div(step.inner, lanes)
     rows = step.outer * step.length * (0.6 + 0.25 * step.taps * vectors) * _NS
     return rows + ELEMENT_SECONDS * (step.inputs + step.outputs)
 

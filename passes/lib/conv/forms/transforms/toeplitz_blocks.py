@@ -11,6 +11,9 @@ With the taps (a, b, c) and blocks of 2, the new op has 2 taps, each a matrix of
     row 1     0 a     b c
 
 The temporary axis `row` is an output's place in its block, and `phase` is an input's place in its block.
+
+`x.view({axis: (start, length, dilation)})` dilates an axis and takes `length` places of it from `start`, with zeros
+wherever `x` has no element. So a negative `start` pads in front.
 """
 
 from __future__ import annotations
@@ -45,6 +48,7 @@ class _BlockedToeplitz:
     """
 
     toeplitz: ToeplitzWindow
+    """Its `old` is the layer's window. Its `new` has one output for each block of outputs, and reads single inputs."""
 
     @property
     def input_block(self) -> int:
@@ -75,7 +79,8 @@ class _BlockedToeplitz:
     @property
     def kernel_range(self) -> range:
         """The positions in the dilated kernel that some row holds. Those outside the kernel are zeros."""
-        start = self.toeplitz.kernel_unfolding(0).start
+        # Row 0 starts here, and each later row a stride earlier. The dimension only names axes, so any will do.
+        start = self.toeplitz.kernel_unfolding(dimension=0).start
         return range(start - (self.output_block - 1) * self.toeplitz.old.stride, start + self.row_length)
 
     def split_input(self, x: NamedTensor, axis: str, into: str) -> NamedTensor:
@@ -88,14 +93,19 @@ class _BlockedToeplitz:
 
         The rows are made from one long row, by doubling: each step appends shifted copies of the rows so far. A product
         with a matrix of zeros and ones would be simpler, but would turn an infinite tap into NaNs.
+
+        In the module's example, the long row is `0 a b c 0`. One step cuts the front off it, which leaves row 0,
+        `a b c 0`, and appends a copy with the end cut off, which is row 1, `0 a b c`.
         """
         old = self.toeplitz.old
         rows = kernel.view({axis: (self.kernel_range.start, len(self.kernel_range), old.kernel_dilation)})
         for count, added in self._doublings():
             shift = added * old.stride
             length = rows.size(axis) - shift
+            # Each new row is the one `added` rows above it, shifted right. All rows become shorter by that shift.
             lower = rows.slice({"row": range(count - added, count), axis: range(length)})
-            rows = NamedTensor.concatenate([rows.slice({axis: range(shift, shift + length)}), lower], "row")
+            upper = rows.slice({axis: range(shift, shift + length)})
+            rows = NamedTensor.concatenate([upper, lower], "row")
         # Only the columns that meet real inputs are kept.
         rows = rows.slice({axis: range(0, self.row_length, old.input_dilation)})
         return rows.split(axis, {axis: self.taps, "phase": self.input_block})
@@ -107,17 +117,22 @@ class _BlockedToeplitz:
         for count, added in reversed(list(self._doublings())):
             shift = added * old.stride
             length = rows.size(axis) + shift
+            # Undo one doubling: pad the older rows in front and the added ones at the end, and add each of the added
+            # rows to the row that it was copied from.
             upper = rows.view({"row": (0, count, 1), axis: (-shift, length, 1)})
             lower = rows.slice({"row": range(count, count + added)})
             rows = upper + lower.view({"row": (added - count, count, 1), axis: (0, length, 1)})
+        # One long row is left, which covers `kernel_range`. Take the dilated kernel from it, and then drop the holes.
         taps = rows.without("row").view({axis: (-self.kernel_range.start, old.span, 1)})
         return taps.slice({axis: range(0, old.span, old.kernel_dilation)})
 
     def matrix_work(self, elements_per_tap: int) -> MemoryPass:
-        """Return the work of `expand_kernel` or of `sum_diagonals`."""
+        """Return the work of `expand_kernel` or of `sum_diagonals`, if each tap has `elements_per_tap` weights."""
         rows = elements_per_tap * self.output_block
         elements = rows * self.taps * self.input_block
-        return MemoryPass("copy", elements, self.input_block, elements + 2 * rows * len(self.kernel_range))
+        # The number of rows doubles in each step, so all steps together hold about twice the rows of the last.
+        temporary_elements = elements + 2 * rows * len(self.kernel_range)
+        return MemoryPass("copy", elements, row_length=self.input_block, temporary_elements=temporary_elements)
 
     def _doublings(self) -> Iterator[tuple[int, int]]:
         """Yield, for each step, how many rows there are and how many it adds. Six rows take (1, 1), (2, 2), (4, 2)."""
@@ -150,6 +165,7 @@ class ToeplitzBlocks(Transform):
         d = self.dimension
         kernel = blocks.expand_kernel(kernel, f"w{d}").merge(("phase", "c"), "c").merge(("row", "f"), "f")
         y = convolve(blocks.split_input(x, f"i{d}", "c"), kernel)
+        # `join` expects the axis that is called `row` here under the name `b<d>`.
         return blocks.toeplitz.join(y.split("f", {f"b{d}": blocks.output_block, "f": problem.conv.outputs}), d)
 
     def work(self, problem: Problem) -> list[Work]:
@@ -201,6 +217,7 @@ class ToeplitzGradient(Transform):
         inputs, taps, outputs = (f"{kind}{self.dimension}" for kind in "iwo")
         count = blocks.window.output
         size = blocks.output_block
+        # The first block starts `skip` outputs before the layer's first real one, so the cotangent gets zeros there.
         kernel = kernel.view({taps: (-blocks.toeplitz.skip, count * size, 1)}).split(taps, {taps: count, "row": size})
         y = convolve(blocks.split_input(x, inputs, "n"), kernel.merge(("row", "f"), "f"))
         y = y.split("n", {"phase": blocks.input_block, "n": conv.batch}).split("f", {"row": size, "f": conv.outputs})

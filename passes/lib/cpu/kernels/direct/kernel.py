@@ -1,4 +1,10 @@
-"""The direct convolution kernel, and the loops of one task down to a single tile. `schedule.py` draws those loops."""
+"""The direct convolution kernel, and the loops of one task down to a single tile. `schedule.py` draws those loops.
+
+A *tile* is the rows and columns of results that are held in registers. A *strip* is all tiles that have the same
+columns, and a *chunk* is a run of a strip's tiles that fits a cache. The *reduction*, over input features and taps, is
+cut into *blocks*. Tasks may share it out in *parts* of whole blocks, each of which writes a partial result of its own.
+A *panel* is the weights of one block and strip. The *epilogue* is the elementwise ops that are applied to the sums.
+"""
 
 from __future__ import annotations
 
@@ -59,6 +65,7 @@ class _DirectTask:
         self._epilogue = epilogue
         self._vectors = vectors
         self._code = code = vectors.code
+        # The epilogue has one entry in `broadcasts` for each of its operands.
         x, weights, *self._epilogue_operands, y = map(code.buffer, range(3 + len(epilogue.broadcasts)))
         self._buffers = [x, weights, y]
         self._task = delinearize(code.task, schedule.task_grid)
@@ -84,7 +91,10 @@ class _DirectTask:
         schedule = self._schedule
         code = self._code
         bounds = self._block_bounds(block)
-        is_first = schedule.block_count == schedule.parts or block < self._first_block + 1
+        # Run-time integers have only `<` and `>`, so these test for the task's first and last block without `==`. The
+        # left operand of `or` and `and` is a Python bool. Where it decides, no comparison is emitted.
+        has_one_block = schedule.block_count == schedule.parts
+        is_first = has_one_block or block < self._first_block + 1
         applies_epilogue = not self._epilogue.is_empty and block > self._end_block - 2
         first_strip, end_strip = _piece_range(self._task["strips"], schedule.strips_per_task, schedule.strip_count)
         first_tile, end_tile = _piece_range(chunk, schedule.tiles_per_chunk, schedule.tile_count)
@@ -96,6 +106,7 @@ class _DirectTask:
                 weights = self._panel.prepare(bounds, _tile_origin(schedule, strip_indices), width)
 
                 def visit_tile(tile: Index) -> None:
+                    # This numbers the tiles in the order of their visits, so that each prefetches its own share.
                     visit = (strip - first_strip) * schedule.tiles_per_chunk + tile - first_tile
                     prefetch_ahead(schedule, self._vectors, self._buffers, chunk, block, visit)
                     origin = _tile_origin(schedule, strip_indices | delinearize(tile, schedule.tile_grid))
@@ -155,11 +166,14 @@ def _piece_range(index: Index, size: int, total: int) -> tuple[Index, Index]:
 def _tile_origin(schedule: Schedule, grid_indices: Mapping[str, Index]) -> dict[str, Index]:
     """Return the result's indices of a tile's first element, from its indices in `strip_grid` and `tile_grid`.
 
+    With an input dilation, only outputs that are a *period* apart use the same taps, so a tile's outputs are that far
+    apart. Their index modulo the period is their *phase*, which the grids hold in an extra axis such as `"o0 phase"`.
     With 4 rows along `o0` and a period of 2, `{"o0": 1, "o0 phase": 1}` starts at output 9, and has 9, 11, 13 and 15.
     """
     origin = {axis: index for axis, index in grid_indices.items() if not axis.endswith(" phase")}
     for axis, size in ((schedule.row_axis, schedule.row_count), (schedule.column_axis, schedule.tile_width)):
         if axis in origin:
-            period = schedule.footprint(axis).period if axis[0] == "o" else 1
+            is_output_position = axis.startswith("o")
+            period = schedule.footprint(axis).period if is_output_position else 1
             origin[axis] = origin[axis] * (size * period) + grid_indices.get(f"{axis} phase", 0)
     return origin
