@@ -15,7 +15,7 @@ from hlopass._jax_private import rewrite
 FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 # `hlopass.leave_alone()` marks ops with this key in that dictionary.
 LEAVE_ALONE = "hlopass_leave_alone"
-# The elementwise ops, named as `short_name` names them.
+# The ops that passes treat as elementwise, named as `short_name` names them. A few, such as `popcnt`, are not listed.
 ELEMENTWISE = {
     *("abs", "add", "and", "atan2", "cbrt", "ceil", "clamp", "compare", "complex", "convert", "cosine", "divide"),
     *("exponential", "exponential_minus_one", "floor", "imag", "is_finite", "log", "log_plus_one", "logistic"),

@@ -5,7 +5,8 @@ This is the engine behind `ModuleShardings`. The clone is prepared so that Shard
 1. Each op of the clone is tagged with the index of the original op.
 2. `gspmd.py` translates GSPMD's annotations into Shardy's.
 3. `flatten_calls.py` inlines calls. One original op may then have several *copies*, one for each chain of calls.
-4. `simplify.py` repeats the simplifications of XLA that change what propagation finds.
+   Where a function's argument or a call's result was, it leaves a *stand-in*: an identity op that marks the value.
+4. `simplify.py` repeats the simplifications of XLA that change what propagation finds. GSPMD's modules skip this step.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ class PropagatedClone:
         # The id of each original op, and the copies of the op with each id.
         self._ids: dict[ir.Operation, int] = {}
         self._copies: dict[int, list[tuple[ir.OpView, _ManualScope]]] = defaultdict(list)
-        # The values that inlining has left in place of a call's result or a function's argument, by (id, index).
+        # The results of the stand-ins, by the id of the call or function and the index of its result or argument.
         self._stand_ins: dict[tuple[int, int], list[tuple[ir.Value, _ManualScope]]] = defaultdict(list)
 
         ops = nested_ops(self._clone)
@@ -106,7 +107,8 @@ class PropagatedClone:
     def _index_copies(self, ops: list[ir.OpView]) -> None:
         """Record the copies and stand-ins of each original op, with the manual scope of each.
 
-        The walk starts at the functions that nothing calls. It enters a callee once for each scope that calls it.
+        The walk starts at the functions that nothing calls. Some calls cannot be inlined, and it enters such a callee
+        once for each scope that calls it.
         """
         functions = {op.sym_name.value: op for op in _children(self._clone) if isinstance(op, func.FuncOp)}
         called = {op.callee.value for op in ops if isinstance(op, func.CallOp)}
@@ -129,13 +131,14 @@ class PropagatedClone:
         """Return the manual scope in the regions of `op`, given the scope around it."""
         if op.operation.name != "sdy.manual_computation":
             return outer
+        # A region names its mesh only in the shardings of its results and arguments, so the first of those is read.
         stated = map(sdy_sharding_of, defined_values(op))
         mesh = next((MeshSharding.read(attribute, self._meshes).mesh for attribute in stated), outer.mesh)
         axes = sdy.ManualAxesAttr(op.attributes["manual_axes"])
         return _ManualScope(mesh, outer.manual | {axes[index] for index in range(len(axes))})
 
     def copies_of(self, op: ir.OpView) -> list[tuple[ir.OpView, _ManualScope]]:
-        """Return the copies of an original op, each with its scope. A dead op or a newer one has none."""
+        """Return the copies of an original op, each with its scope. A dead op has none, nor has one built since."""
         return self._copies.get(self._ids.get(op.operation, -1), [])
 
     def copies_of_value(self, value: ir.Value) -> list[tuple[ir.Value, _ManualScope]]:
@@ -167,9 +170,11 @@ class PropagatedClone:
 
         Return None inside a GSPMD region that is manual on only some axes, about which propagation knows nothing.
         """
+        # A stand-in has the sharding of the value that it marks.
         while not isinstance(value.owner, ir.Block) and STANDS_FOR in value.owner.attributes:
             value = value.owner.operands[0]
-        if not self._gspmd_manual.get(value, True):
+        is_partly_manual = value in self._gspmd_manual and not self._gspmd_manual[value]
+        if is_partly_manual:
             return None
         if (attribute := sdy_sharding_of(value)) is None:
             return replicated_sharding(value)
@@ -252,6 +257,7 @@ def _chlo_rule(op: ir.OpView) -> ir.Attribute | None:
     result_type = op.results[0].type
     if not isinstance(result_type, ir.RankedTensorType) or not result_type.has_static_shape:
         return None
+    # An op counts as elementwise if all its types are equal. A product such as `ragged_dot` is not, even then.
     if any(result_type != operand.type for operand in op.operands) or "dot" in op.operation.name:
         return None
     identity = sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([axis]) for axis in range(result_type.rank)])

@@ -65,11 +65,12 @@ def read_windowed_op(op: ir.OpView, constants: Constants, *, absorb: bool) -> Wi
         if is_scatter:
             return "it is not the gradient of a maximum or a minimum"
         return "its reducer is not +, *, max or min"
+    initial_value = op.operands[-1]
     # A `select_and_scatter` adds the gradients to its initial value, whichever element it selects.
-    if constants.uniform(op.operands[-1]) != reducer_identity("add" if is_scatter else reducer, dtype):
+    if constants.uniform(initial_value) != reducer_identity("add" if is_scatter else reducer, dtype):
         return "its initial value is not known to be its reducer's identity"
 
-    windowed = WindowedOp(reducer, read_windows(op), op.operands[0], [op])
+    windowed = WindowedOp(reducer, read_windows(op), source=op.operands[0], ops=[op])
     if is_scatter and any(window.low or window.high for window in windowed.windows):
         # JAX never sets that attribute: it pads the operand instead.
         return "it has a padding attribute, with which XLA does not always choose the first of equal elements"
@@ -83,19 +84,16 @@ def read_windows(op: ir.OpView) -> Windows:
     def per_dimension(name: str) -> list[int]:
         return list(op.attributes[name]) if name in op.attributes else [1] * len(shape)
 
+    # The padding has a row (low, high) for each dimension. For a scalar it has no rows, and the attribute is not read.
     padding = np.array(op.padding) if op.padding is not None and shape else np.zeros((len(shape), 2), int)
     lows, highs = padding.T.tolist()
+    taps = per_dimension("window_dimensions")
+    strides = per_dimension("window_strides")
+    input_dilations = per_dimension("base_dilations")
+    kernel_dilations = per_dimension("window_dilations")
     return tuple(
-        map(
-            Window,
-            shape,
-            per_dimension("window_dimensions"),
-            per_dimension("window_strides"),
-            lows,
-            highs,
-            per_dimension("base_dilations"),
-            per_dimension("window_dilations"),
-        )
+        Window(size, taps[dim], strides[dim], lows[dim], highs[dim], input_dilations[dim], kernel_dilations[dim])
+        for dim, size in enumerate(shape)
     )
 
 
@@ -109,6 +107,7 @@ def _absorb_pad(windowed: WindowedOp, constants: Constants) -> WindowedOp:
         return windowed
     if constants.uniform(pad.padding_value) != reducer_identity(windowed.reducer, windowed.dtype):
         return windowed
+    # The pad's widths will replace the op's own padding and input dilation, so the op must have neither.
     if any(window.low or window.high or window.input_dilation > 1 for window in windowed.windows):
         return windowed
 
@@ -134,9 +133,11 @@ def _pooling_reducer(op: stablehlo.SelectAndScatterOp) -> str | None:
     """
     comparison, *rest = op.select.blocks[0].operations
     first, second = op.select.blocks[0].arguments
-    if reducer_of(op, 1) != "stablehlo.add" or not isinstance(comparison, stablehlo.CompareOp) or len(rest) != 1:
+    scatter_reducer = reducer_of(op, region=1)
+    if scatter_reducer != "stablehlo.add" or not isinstance(comparison, stablehlo.CompareOp) or len(rest) != 1:
         return None
-    if list(comparison.operands) != [first, second] or rest[0].operands[0] != comparison.result:
+    (terminator,) = rest
+    if list(comparison.operands) != [first, second] or terminator.operands[0] != comparison.result:
         return None
     # A total order treats NaNs and signed zeros differently.
     if comparison.compare_type and stablehlo.ComparisonTypeAttr(comparison.compare_type).value == "TOTALORDER":
@@ -150,6 +151,7 @@ def _find_unpadding_slice(op: ir.OpView, windows: Windows) -> ir.OpView | None:
     users = [use.owner for use in op.result.uses]
     if len(users) != 1 or not isinstance(user := users[0], stablehlo.SliceOp):
         return None
+    # A slice with unit strides cannot remove holes, nor restore the elements that negative padding has cut off.
     if any(window.input_dilation != 1 or window.high < 0 for window in windows):
         return None
     kept = list(zip(user.start_indices, user.limit_indices, user.strides, strict=True))

@@ -2,6 +2,11 @@
 
 The report opens with the verdict. Then come the wrong outputs, the figures of both sides, the whole fields and the
 traffic of a sharded program, and where the time goes.
+
+The two *sides* are the stock program and the rewritten one. An output that misses the tolerance is *noise* if it is off
+by about as much as stock's own rounding, and *wrong* otherwise (`accuracy.py`). A *whole field* is an array that should
+be sharded, but that one device holds or receives in full (`whole_fields.py`). Throughout, `limit` is roughly the most
+entries that a ranked list shows, and None asks for the verbose report.
 """
 
 from __future__ import annotations
@@ -87,7 +92,7 @@ class Comparison(Report):
     def _sections(self, limit: int | None) -> list[Section]:
         sides = [self.stock, self.rewritten]
         traffic = traffic_table([side.traffic for side in sides], limit)
-        # In a sharded program, the traffic takes the room of the slowest ops.
+        # In a sharded program, the traffic takes the room of the slowest ops. Only the verbose report has both.
         shows_hot_spots = limit is None or traffic is None
         return [
             join_lines([self._summary(), *self._wrong_outputs(limit), *self._noise(limit)]),
@@ -146,7 +151,10 @@ class Comparison(Report):
         return TextTable(("", "error", "time", "temporary memory", "verdict"), rows)
 
     def _whole_fields(self, limit: int | None) -> str:
-        """Describe the whole fields with hlopass. Those of stock get one line, unless there is no limit."""
+        """Describe the whole fields with hlopass. Those of stock get one line, unless there is no limit.
+
+        Stock is not mentioned if its whole fields could not be determined.
+        """
         lines = []
         if self.rewritten.whole_fields is not None:
             lines.append(self.rewritten.whole_fields.describe(limit, lead="with hlopass, "))

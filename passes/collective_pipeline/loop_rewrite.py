@@ -1,5 +1,9 @@
 """The state that the rewrites of one loop share: its sites, its memory budget, and why each site was refused.
 
+A *site* is an op at which the loop communicates (`sites.py`). It is an explicit collective, or a *sharded sum*: an op
+that sums over sharded dimensions, for which XLA will add a collective (`sharded_sum.py`). A site *leaves* when its
+collective moves out of the loop. A *round* tries each rewrite once, and rounds repeat until none applies.
+
 Every rewrite follows one protocol, so that a refusal leaves no trace in the IR:
 
     with rewrite.considering(site):
@@ -44,7 +48,8 @@ class LoopRewrite:
         refusals: for the op of each site, why the rewrites have refused it in the latest round.
         rewritten_sites: how many sites have been accepted so far.
         saves_memory: whether a sharded sum should leave only over the mesh axes for which that takes no memory. That
-            is the default. With a stated `memory_limit`, the whole sum is tried first.
+            is the default. With a stated `memory_limit`, the whole sum is tried first, and this is set only once no
+            more rewrites apply.
         has_kept_reduce_scatter: whether a sharded sum has left only in part, so that a reduce-scatter remains.
     """
 
@@ -65,7 +70,10 @@ class LoopRewrite:
 
     @cached_property
     def _budget_bytes(self) -> int:
-        """The memory that all rewrites of the loop may add on one device: the budget of its largest site."""
+        """The memory that all rewrites of the loop may add on one device: the budget of its largest site.
+
+        It is cached, so that it does not shrink as sites leave.
+        """
         return self.run.options.memory_budget(max(site.local_bytes + site.result_bytes for site in self.sites()))
 
     @property
@@ -123,7 +131,8 @@ class LoopRewrite:
     def reserve_memory(self, extra_bytes: int, purpose: str) -> None:
         """Take memory from the budget, or raise `CannotMove` with a message that starts with `purpose`.
 
-        The sites of a loop share one budget, as all that they add is live at once.
+        The sites of a loop share one budget, as all that they add is live at once. A rewrite that saves memory has
+        negative `extra_bytes`. It always fits, but adds nothing to the budget of the others.
         """
         left = max(self._budget_bytes - self._spent_bytes, 0)
         if extra_bytes > left:
@@ -148,6 +157,7 @@ class LoopRewrite:
         if KEPT_REDUCE_SCATTER_MARK in op.attributes:
             return "its result is sharded, so moving it would take more memory, which a memory_limit may grant"
         reason = "; ".join(self.refusals[op])
+        # Only the message of `reserve_memory` has these words. Such a refusal also names a limit that would do.
         if "the memory limit" not in reason:
             return reason
         needed_kib = ceil_div(self._spent_bytes + self._refused_bytes, 1 << 10)

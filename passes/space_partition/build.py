@@ -3,6 +3,11 @@
 For each node, `ShardBuilder` reads the tiles of the operands, has the sharding rule build the op on them, and completes
 the result with a collective if a reduction was sharded. It then builds the result's halo exchange at once, for all its
 consumers together, and keeps their tiles until they are built.
+
+A *demand* is the tile that one consumer has asked of a value. A *lazy* node, such as an `iota`, is cheap and has no
+sharded operand, so each consumer computes its own tile of it (`graph.py`). A position of a tile is *dead* if the
+consumer's result must not depend on it, as past the end of the tensor. A sum or a window reads it all the same, and so
+needs a *fill* there, such as zero (`dialect_utils/tiling/ranges.py`).
 """
 
 from __future__ import annotations
@@ -69,6 +74,7 @@ class ShardBuilder:
             x = Tensor(stablehlo.optimization_barrier([x.value]))
         dims = [dim for dim in range(len(value.tiles)) if _needs_assembly(value, dim)]
         consumers = []
+        # The demands were recorded from the last consumer to the first.
         for demand, location in reversed(value.demands.items()):
             routes = {}
             for dim in dims:
@@ -112,9 +118,11 @@ class ShardBuilder:
         factor_ranges = {}
         tiled_dims = set()
         for name, factor in node.rule.factors.items():
+            # The consumer's tile is also the factor's only if iteration `i` writes element `i` of the result.
             if factor.result is None or factor.result.index_map != IndexMap():
                 continue
             tiles = ranges[factor.result.dim].tiles
+            # Only a sharded dimension is tiled. Tiles with a period wrap around, which needs an elementwise factor.
             if tiles.axes and (not tiles.period or is_elementwise_factor(factor, shapes)):
                 factor_ranges[name] = RequiredRange.all_live(tiles, factor.length)
                 tiled_dims.add(factor.result.dim)
@@ -137,11 +145,14 @@ class ShardBuilder:
             fill = None if fill_index is None else operands[fill_index]
             operands[index] = self.read(node.operands[index], required[index], fill)
             if index in rule.boxes and node.operands[0].source.producer:
-                # JAX 0.10 ignores the barrier in `define`. A patch that it cannot fuse has the same effect.
+                # This is an in-place update: operand 0 is written into, and this operand has the patch for a small box.
+                # If a node computes operand 0, `define` may have put a barrier on it, but JAX 0.10 ignores that. A
+                # patch that XLA cannot fuse has the same effect.
                 operands[index] = self._fence(operands[index])
         shape = [tiles.size for tiles in result_tiles(rule, factor_ranges, node.results[0].shape)]
         factor_tiles = {name: iterations.tiles for name, iterations in factor_ranges.items()}
-        tile = TileOp(node.op, list(reversed(operands.values())), factor_tiles, shape, self._shard)
+        operands_in_order = [operands[index] for index in range(len(required))]
+        tile = TileOp(node.op, operands_in_order, factor_tiles, shape, self._shard)
         return self._combine_across_devices(node, rule.build(tile))
 
     def _combine_across_devices(self, node: ComputeNode, results: list[Tensor]) -> list[Tensor]:
@@ -169,6 +180,7 @@ class ShardBuilder:
     def _build_control_flow(self, node: ControlFlowNode) -> list[Tensor]:
         """Build a loop, a conditional or a barrier on shards, with its bodies."""
         tiles = [self.read(view, ranges) for view, ranges in zip(node.operands, node.operand_ranges, strict=True)]
+        # The node's operands are the op's own, followed by the values that its bodies capture.
         count = node.operand_count
         operands = [x.value for x in tiles[:count]]
         captured = dict(zip(node.entering[count:], tiles[count:], strict=True))
@@ -180,7 +192,10 @@ class ShardBuilder:
             inputs |= {value: captured[value] for value in body.captures if value in captured}
             with ir.InsertionPoint(block):
                 self._build_body(body, inputs)
-        node.ends_per_device = node.has_sharded_lanes and _drop_condition_all_reduce(op.opview)
+        node.ends_per_device = False
+        if node.has_sharded_lanes:
+            # In a `vmap` of a loop, a trip changes nothing on a device whose batch elements have all finished.
+            node.ends_per_device = _drop_condition_all_reduce(op.opview)
         return list(map(Tensor, op.results))
 
     def _build_body(self, body: BlockGraph, inputs: Mapping[ShardedValue, Tensor]) -> None:

@@ -2,6 +2,9 @@
 
 `reader.py` hands each op to `compute_nodes.py` or `control_flow.py`, and those need the reader in turn, to look up
 operands and to read nested blocks. They depend on this protocol and not on the reader, so imports point one way.
+
+A *node* computes on each device's shard. A *view* is a sharded value seen through slices, pads and the like, which
+compute nothing. `graph.py` defines both.
 """
 
 from __future__ import annotations

@@ -5,6 +5,9 @@ after such a kernel, and moves the elementwise ops that follow into the kernel's
 
 region   finds those ops, and counts the transposes that moving them would save
 rebuild  copies them in the kernels' layout
+
+A *region* here is such a group of ops, and not a manual region. A *swap* is a transpose that exchanges the last two
+groups of axes, as from N(HW)(C) to N(C)(HW). See `match_swap`.
 """
 
 from __future__ import annotations
@@ -55,7 +58,8 @@ def sink_transposes(module: ir.Module, run: Run) -> None:
             continue
         kernel_layout = match_swap(start.owner)
         assert kernel_layout is not None
-        program_layout = LoopShape(kernel_layout.outer, kernel_layout.columns, kernel_layout.rows)
+        # The ops after the swap see the kernel's rows and columns exchanged.
+        program_layout = LoopShape(kernel_layout.outer, rows=kernel_layout.columns, columns=kernel_layout.rows)
         region = TransposedRegion(program_layout, constants)
         region.grow(start, is_local)
         region_inputs.update(region.inputs)
@@ -70,7 +74,7 @@ def sink_transposes(module: ir.Module, run: Run) -> None:
 
 
 def _transposed_result(call: ir.OpView, constants: Constants) -> ir.Value | None:
-    """Return the result of the swapping transpose that alone uses a kernel's result, past any reshapes, or None."""
+    """Return the result of the swap that alone uses a kernel's result, past reshapes and fusion fences, or None."""
     value = call.result
     while user := only_user(value):
         if not keeps_order(user, constants):

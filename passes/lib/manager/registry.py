@@ -30,7 +30,7 @@ class RegisteredPass:
     function: Callable[..., None]
     """The pass itself, which is called as `function(module, run, **options)`."""
     needs: frozenset[str]
-    """The names of the ops that give the pass work in a module from JAX. If there are none, it always runs."""
+    """The names of the ops that give the pass work in a module from JAX. If this set is empty, it always runs."""
 
     @property
     def documentation(self) -> str:
@@ -97,6 +97,7 @@ def register_pass(name: str, *, needs: Iterable[str] = ()) -> Callable[[PassFunc
 
     def register(function: PassFunction) -> PassFunction:
         try:
+            # The strings are placeholders. This only checks that a call with two arguments is possible.
             inspect.signature(function).bind("module", "run")
         except TypeError:
             raise TypeError(

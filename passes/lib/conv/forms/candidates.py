@@ -4,7 +4,12 @@ Each function here yields the forms of one family that suit a problem. A target'
 platform runs well, and passes its own limits: `ranks` are the ranks of convolution that its library may be given, and
 `features` are the feature counts that Toeplitz blocks and merged groups should aim at.
 
-`lowerings/geometry.py` explains the strategy codes, such as "iik", and `problem/task.py` the names of axes.
+`strategies` has a letter for each spatial dimension: "k" keeps it in a convolution, "i" is im2col and "o" is col2im.
+`block_sizes` says, for each, how many neighbouring outputs a *Toeplitz block* computes at once as extra features, and 0
+means no blocks. `lowerings/geometry.py` explains both.
+
+`minor` is the kind of axis that is innermost in a lowering's input: "n" batch, "g" groups, "c" input features, "w" taps
+or "o" output positions (`problem/task.py`). A *term* is one pair of an input feature and a tap.
 """
 
 from __future__ import annotations
@@ -85,21 +90,27 @@ def keeping_shards(prefix: FormPrefix, sharded: frozenset[str], *, in_library: b
     """Return the one form for an op that XLA has yet to partition along the axes `sharded`.
 
     XLA partitions a convolution's own dimensions with halos, but a merged axis only along its outermost part. So the
-    sharded dimensions stay dimensions of a convolution, up to three of them, and im2col takes the first of the others.
+    sharded dimensions stay dimensions of a convolution, up to three of them. If they are fewer than two, the last
+    unsharded dimensions stay too, to make two. Im2col takes all the others.
+
     If the library does not take the op's dtype (`in_library`), the form multiplies and reduces instead.
     """
     rank = prefix.problem.conv.rank
     if not in_library:
-        return prefix.with_lowering(MultiplyReduce("i" * rank, (0,) * rank, "w"))
+        return prefix.with_lowering(MultiplyReduce("i" * rank, block_sizes=(0,) * rank, minor="w"))
     sharded_dims = [d for d in range(rank) if {f"i{d}", f"w{d}", f"o{d}"} & sharded]
     by_preference = list(dict.fromkeys([*sharded_dims, *reversed(range(rank))]))
-    kept = by_preference[: min(max(len(sharded_dims), 2), 3)]
+    kept_count = min(max(len(sharded_dims), 2), 3)
+    kept = by_preference[:kept_count]
     strategies = "".join("k" if d in kept else "i" for d in range(rank))
-    return prefix.with_lowering(LibraryConvolution(strategies, (0,) * rank, "w"))
+    return prefix.with_lowering(LibraryConvolution(strategies, block_sizes=(0,) * rank, minor="w"))
 
 
 def extracts_patches(task: Task) -> bool:
-    """Return whether the kernel is one-hot, with an output feature for at least half of the window's terms."""
+    """Return whether the kernel is one-hot, with an output feature for at least half of the window's terms.
+
+    Each output feature then copies one term, which is its *pick*. So the op is an im2col, and needs no arithmetic.
+    """
     if not task.sparsity or not task.sparsity.picks:
         return False
     conv = task.problem.conv
@@ -118,7 +129,7 @@ def for_constant_kernel(prefix: FormPrefix, task: Task) -> Iterator[Form]:
 
 def matrix_products(prefix: FormPrefix, features: Sequence[int]) -> Iterator[Form]:
     """Yield the forms that lower every spatial dimension and end in one matmul, in each likely operand layout."""
-    for strategies, block_sizes in strategy_choices(prefix.problem, 0, features):
+    for strategies, block_sizes in strategy_choices(prefix.problem, kept=0, features=features):
         for minor in _matmul_minors(prefix.problem, strategies, block_sizes):
             for transposes_kernel in _kernel_transposes(prefix.problem, minor, block_sizes):
                 yield prefix.with_lowering(Matmul(strategies, block_sizes, minor, transposes_kernel))
@@ -134,6 +145,7 @@ def elementwise(prefix: FormPrefix) -> Iterator[Form]:
             shifted = ShiftedSum(minor)
             if shifted.term_count(problem) <= max_terms:
                 yield prefix.with_lowering(shifted)
+    # In a kernel gradient, the op's batch is the layer's input features.
     if conv.is_kernel_gradient and conv.batch * conv.outputs <= _FEW_FEATURES:
         for minor in ("g", "w") if conv.groups > 1 else ("w",):
             yield prefix.with_lowering(MultiplyReduce("i" * conv.rank, (0,) * conv.rank, minor))
@@ -165,7 +177,9 @@ def group_merges(conv: Convolution, features: Sequence[int]) -> list[Transform]:
 def merged_groups(prefix: FormPrefix, ranks: Sequence[int], features: Sequence[int]) -> Iterator[Form]:
     """Yield the forms that merge small groups, and then end in a matmul or a library convolution."""
     conv = prefix.problem.conv
+    # Blocks serve only to skip the holes of a dilated input here.
     block_sizes = tuple(map(phase_block_size, conv.windows))
+    # The layer's input features go innermost. In a kernel gradient they are the op's batch.
     minor = "n" if conv.is_kernel_gradient else "c"
     matmul = Matmul("i" * conv.rank, block_sizes, minor, transposes_kernel=conv.is_kernel_gradient)
     for merge in group_merges(conv, features):
@@ -183,7 +197,7 @@ def sums_over_taps(prefix: FormPrefix, ranks: Iterable[int]) -> Iterator[Form]:
     for kept in ranks:
         looped = windows[: len(windows) - kept]
         if looped and not any(window.input_dilation > 1 for window in looped):
-            loops = (TileLoop(f"o{d}" if w.taps > w.output else f"w{d}", 1) for d, w in enumerate(looped))
+            loops = (TileLoop(f"o{d}" if w.taps > w.output else f"w{d}", size=1) for d, w in enumerate(looped))
             strategies = "i" * len(looped) + "k" * kept
             yield prefix.with_lowering(LibraryConvolution(strategies, tuple(map(phase_block_size, windows))), *loops)
 
@@ -212,7 +226,14 @@ def fft_forms(prefix: FormPrefix, task: Task) -> Iterator[Form]:
 
 def _is_better_dropped(drop: DropDimension, window: Window) -> bool:
     """Return whether the drop is a mere slice, or im2col would multiply by padding or holes that the drop skips."""
-    return drop.into in "gf" or len(drop.indices) == 1 or len(drop.indices) < max(window.taps, window.output)
+    # A dimension that joins the groups is parallel, and one that joins the output features has a single input. Either
+    # way, each output meets a real input with at most one of its taps.
+    if drop.into in ("g", "f"):
+        return True
+    # The dimension has one tap or one output. `drop.indices` are the outputs or the taps that read a real input.
+    is_slice = len(drop.indices) == 1
+    skips_zeros = len(drop.indices) < max(window.taps, window.output)
+    return is_slice or skips_zeros
 
 
 def _matmul_minors(problem: Problem, strategies: str, block_sizes: tuple[int, ...]) -> list[str]:
@@ -230,6 +251,7 @@ def _matmul_minors(problem: Problem, strategies: str, block_sizes: tuple[int, ..
     minors = [feature_axis] if features >= _MIN_ROW else []
     if features < _LONG_ROW or not is_channels_last:
         last = conv.windows[-1]
+        # A block of more outputs than the dilation has phases widens the window, which gives it more taps.
         has_many_taps = block_sizes[-1] > phase_count(last) or last.taps > last.output
         minors.append("w" if strategies[-1] == "i" and has_many_taps else "o")
     return minors
@@ -241,10 +263,11 @@ def _kernel_transposes(problem: Problem, minor: str, block_sizes: tuple[int, ...
     if not features_last or (any(block_sizes) and problem.conv.outputs < _FEW_FEATURES):
         # The output features are not innermost now, or they are too few to make a row.
         return (True,)
-    if minor in "cw":
-        # The kernel is the right operand, and keeps its features innermost.
+    if minor in ("c", "w"):
+        # An input with a contracted axis innermost is the left operand. The kernel, on the right, stays as it is.
         return (False,)
-    # The left operand must be transposed to take the fastest path. For a kernel gradient's large one that may not pay.
+    # The kernel is the left operand, which must be transposed to take the fastest path. In a kernel gradient the op's
+    # kernel is as large as the layer's output, so that may not pay.
     return (False, True) if problem.conv.is_kernel_gradient else (True,)
 
 

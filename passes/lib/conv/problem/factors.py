@@ -57,13 +57,14 @@ def _split_mesh_axes(axes: Axes, groups: int, features: int) -> tuple[Axes, Axes
     """
     shards = count_shards(axes)
     if shards > groups and shards % groups == 0 and features % (shards // groups) == 0:
+        # The groups take whole axes, major first, until one axis has room for the rest of them. That axis is split.
         groups_left = groups
         for index, axis in enumerate(axes):
             if axis.size % groups_left == 0:
                 major, minor = axis.split(groups_left)
                 return (*axes[:index], major), tuple(part for part in (minor, *axes[index + 1 :]) if part.size > 1)
             if groups_left % axis.size:
-                break
+                break  # Neither size divides the other, so the groups do not end on a sub-axis.
             groups_left //= axis.size
     return axes, ()
 
@@ -74,16 +75,21 @@ def factor_tensors(conv: Convolution, layout: Layout) -> tuple[FactoredTensor, F
     spatial: list[tuple[Factor, ...]] = [(index,) for index in range(conv.rank)]
 
     def tensor(axes: Sequence[int], factors: list[tuple[Factor, ...]], lengths: Sequence[int]) -> FactoredTensor:
+        # `factors[i]` are those of the dimension `axes[i]`, and `lengths` are the tensor's spatial sizes.
         sizes: dict[Factor, int] = {"batch": conv.batch, "groups": conv.groups}
         sizes |= {"inputs": conv.inputs, "outputs": conv.outputs}
         sizes.update(enumerate(lengths))
         return FactoredTensor(tuple(factors[axes.index(axis)] for axis in range(len(axes))), sizes)
 
+    input_lengths = [window.size for window in conv.windows]
+    kernel_lengths = [window.taps for window in conv.windows]
+    result_lengths = [window.output for window in conv.windows]
+    # The input has its groups either in its batch or in its features.
     on_batch, on_features = (groups, ()) if layout.batch_grouped else ((), groups)
     return (
-        tensor(layout.input, [(*on_batch, "batch"), *spatial, (*on_features, "inputs")], conv.input_shape[1:-2]),
-        tensor(layout.kernel, [*spatial, ("inputs",), (*groups, "outputs")], conv.kernel_shape[:-3]),
-        tensor(layout.result, [("batch",), *spatial, (*groups, "outputs")], conv.result_shape[1:-2]),
+        tensor(layout.input, [(*on_batch, "batch"), *spatial, (*on_features, "inputs")], input_lengths),
+        tensor(layout.kernel, [*spatial, ("inputs",), (*groups, "outputs")], kernel_lengths),
+        tensor(layout.result, [("batch",), *spatial, (*groups, "outputs")], result_lengths),
     )
 
 
@@ -97,7 +103,8 @@ def parallel_rule(op: ir.OpView) -> ir.Attribute | None:
     conv, layout = read_convolution(op)
     if not any(window.parallel() for window in conv.windows) or 0 in conv.input_shape + conv.kernel_shape:
         return None
-    # The size of each of the rule's factors. Its position in this dict is its index in the rule.
+    # The size of each of the rule's factors, by (name, is_separate). Its position in this dict is its index in the
+    # rule. A shared factor takes its size from the last tensor that has it.
     sizes: dict[tuple[Factor, bool], int] = {}
 
     def factor_index(name: Factor, role: int, tensor: FactoredTensor) -> int:

@@ -58,14 +58,17 @@ _FUNCTIONS = {
     Opcode.ERF: functions.erf,
     Opcode.ERFC: functions.erfc,
 }
-# A NaN that these give has either the bits of an operand, or no low bits.
+# A NaN that these give is either an operand's NaN, or a new one whose low 16 bits are clear. So if their operands fit
+# in bfloat16, any NaN in their result does too.
 _NAN_PRESERVING = ARITHMETIC | {Opcode.DIVIDE, Opcode.EXP}
 
 
 def supported_opcodes(dtype: str, machine: Machine) -> frozenset[Opcode]:
     """Return the operations that a kernel can compute in `dtype` on this machine."""
     if dtype == "f64":
+        # The code for these is written for float32 only.
         return ALL_OPCODES - TRANSCENDENTALS - ROUNDINGS - {Opcode.BITWISE_AND}
+    # The value of a rounding's opcode is the type that it rounds to, which the machine must be able to convert.
     return ALL_OPCODES - {rounding for rounding in ROUNDINGS if not machine.can_load(rounding.value)}
 
 
@@ -114,10 +117,15 @@ class _OpEmitter:
         return value
 
     def apply(self, opcode: Opcode, operands: list[Value]) -> Value:
-        """Emit an operation, and note what it spares a later rounding."""
+        """Emit an operation, and record what makes a later rounding of its result to 16 bits cheaper.
+
+        A vector is *exact* in a 16-bit type if that type represents it, so that it needs no rounding at all. An op that
+        only picks an operand or changes its sign keeps that property.
+        """
         vectors = self._vectors
         value = self._emit(opcode, operands)
         if opcode in EXACT_OPCODES:
+            # The first operand of a select is its condition.
             floats = operands[1:] if opcode is Opcode.SELECT else operands
             for dtype in HALF_FLOATS:
                 if all(vectors.is_exact(operand, dtype) for operand in floats):
@@ -130,7 +138,7 @@ class _OpEmitter:
         """Emit the instructions of an operation."""
         vectors = self._vectors
         if opcode in ROUNDINGS:
-            return vectors.rounded(operands[0], opcode.value, operands[0] in self._with_short_nans)
+            return vectors.rounded(operands[0], opcode.value, has_short_nans=operands[0] in self._with_short_nans)
         if opcode in _FUNCTIONS:
             return _FUNCTIONS[opcode](vectors, *operands)
         if opcode in _PREDICATES:
@@ -197,7 +205,8 @@ def ranks_of(vectors: VectorBuilder, op_name: str, value: Value) -> Value:
     bits = vectors.bits_of(flip_negatives(vectors, value))
     sign_bit = 2 ** (8 * vectors.element_bytes - 1)
     nan_rank = vectors.int_constant(sign_bit - 1 if op_name == Opcode.MAXIMUM else sign_bit)
-    return vectors.from_bits(vectors.select(vectors.compare("uno", value, value), nan_rank, bits))
+    is_nan = vectors.compare("uno", value, value)
+    return vectors.from_bits(vectors.select(is_nan, nan_rank, bits))
 
 
 def flip_negatives(vectors: VectorBuilder, value: Value) -> Value:

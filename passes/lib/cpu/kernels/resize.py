@@ -47,21 +47,24 @@ class ResizeKernel(Kernel):
     @property
     def tasks(self) -> int:
         """Return the number of tasks, each of which writes whole rows of `inner` elements."""
-        return common.task_count(self.taps * self.elements[-1], self.outer * self.output_size)
+        rows = self.outer * self.output_size
+        return common.task_count(loads=self.taps * rows * self.inner, pieces=rows)
 
     def weights(self, band: BandedMatrix) -> np.ndarray:
         """Return the second operand, from the non-zero entries of the banded matrix."""
         first_inputs = (band.outputs * self.input_size + self.shift) // self.output_size
         first_inputs = first_inputs.clip(0, self.input_size - self.taps)
-        weights = np.zeros((self.output_size, self.taps), f"float{self.dtype[1:]}")
+        element_bits = int(self.dtype.removeprefix("f"))
+        weights = np.zeros((self.output_size, self.taps), f"float{element_bits}")
         weights[band.outputs, band.inputs - first_inputs] = band.weights
         return weights
 
     def generate(self, code: CodeBuilder) -> None:
         """Emit a loop over the task's rows of the result."""
+        element_bits = int(self.dtype.removeprefix("f"))
         # A vector is no longer than a row, so that no access needs a mask.
         largest_power_of_two = 1 << (self.inner.bit_length() - 1)
-        lanes = min(self.bits // int(self.dtype[1:]), largest_power_of_two)
+        lanes = min(self.bits // element_bits, largest_power_of_two)
         vectors = VectorBuilder(code, self.dtype, lanes)
         x, weights, y = map(code.buffer, range(3))
 
@@ -83,7 +86,7 @@ class ResizeKernel(Kernel):
                     total = vectors.multiply_add(factor, value, total)
                 vectors.store(total, vectors.at(target, column))
 
-            code.for_each(0, self.inner, emit_vector, lanes)
+            code.for_each(0, self.inner, emit_vector, step=lanes)
 
         code.for_each(*common.task_range(code, self.outer * self.output_size, self.tasks), emit_row)
 
@@ -91,9 +94,11 @@ class ResizeKernel(Kernel):
 def band_footprint(band: BandedMatrix) -> tuple[int, int]:
     """Return the fewest `taps` with which a `ResizeKernel` covers a banded matrix, and the `shift` for them."""
     input_size, output_size = band.sizes
-    # Take the largest shift with which no output starts after an input that it needs.
+    # Take the largest shift with which no output starts after an input that it needs. If output `j` needs input `i`,
+    # then `(j * input_size + shift) // output_size <= i`, and so `j * input_size + shift < (i + 1) * output_size`.
     allowed_shifts = band.inputs * output_size + output_size - 1 - band.outputs * input_size
     shift = int(allowed_shifts.min(initial=output_size))
     first_inputs = (band.outputs * input_size + shift) // output_size
     taps = int((band.inputs - first_inputs).max(initial=0)) + 1
+    # `first_inputs` is not clamped here, so it may be negative, and `taps` may exceed the whole input.
     return min(taps, input_size), shift

@@ -39,7 +39,8 @@ def _rectifies(cursor: Cursor, ops: int) -> bool:
         case "maximum":
             return any(map(is_zero, operands))
         case "clamp":
-            return is_zero(operands[0])
+            lower_bound, _, _ = operands
+            return is_zero(lower_bound)
         case "minimum":
             # This is the upper bound of a ReLU6.
             return any(is_rectified(operand, ops) for operand in operands)
@@ -47,8 +48,10 @@ def _rectifies(cursor: Cursor, ops: int) -> bool:
             return all(is_rectified(operand, ops) for operand in operands)
         case "select":
             # The gradient of a ReLU is `select(x > 0, gradient, 0)`.
-            masks = operands[0].origins()
-            return is_zero(operands[2]) and all(
+            # Any comparison whose right operand is zero is taken for that mask.
+            condition, _, if_false = operands
+            masks = condition.origins()
+            return is_zero(if_false) and all(
                 is_op(mask.value.owner, stablehlo.CompareOp) and is_zero(mask.operands[1]) for mask in masks
             )
         case name:

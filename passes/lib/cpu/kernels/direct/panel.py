@@ -3,6 +3,10 @@
 A panel holds the weights of one block of the reduction and one strip. It has a row of `tile_width` output features for
 each term, so a tile reads it as contiguous vectors whatever the weights' own layout is. `kernel.py` prepares it once
 for all the tiles of a chunk. A reversed window needs no copy: its taps get a negative stride.
+
+`schedule.py` has the loop nest behind these words. A *tile* is the piece of the result that is held in registers, and a
+*chunk* is a group of tiles that fits a cache. A *strip* is all the tiles that have the same columns, which for a panel
+are output features (the axis "f"). A *term* is one input feature and tap, and a *block* is a box of terms.
 """
 
 from __future__ import annotations
@@ -32,6 +36,8 @@ class WeightPanel:
         self._layout = self._source_strides
         if schedule.is_packed:
             sizes = [schedule.block_shape[axis] for axis in self._axes]
+            # A panel is row-major, with the output features innermost. Any other axis, such as the groups, is the same
+            # throughout a strip, and gets a stride of 0.
             self._layout = dict.fromkeys(self._source_strides, 0) | {"f": 1}
             for position, axis in enumerate(self._axes):
                 self._layout[axis] = math.prod(sizes[position + 1 :]) * schedule.tile_width
@@ -43,7 +49,9 @@ class WeightPanel:
         """The strides with which tiles index from the pointer that `prepare` returns."""
 
     def prepare(self, block: BlockBounds, origin: Mapping[str, Index], width: int) -> Value:
-        """Pack the weights of one block and one strip, if the schedule packs. The strip starts at `origin`.
+        """Pack the weights of one block and one strip, if the schedule packs.
+
+        The strip starts at the result's indices `origin`, and has `width` columns.
 
         Return the address that input feature 0 and tap 0 have. For a later block that is outside the panel, so that
         tiles can use the same indices either way.
@@ -55,7 +63,7 @@ class WeightPanel:
         if not self._schedule.is_packed:
             return vectors.at(self._weights, tap_zero)
 
-        # Turn the block's taps into ranges of memory: taps 0 to 2 of 5 reversed ones are stored at 3 to 5.
+        # Turn the block's taps into ranges of memory: of 5 reversed taps, those in 0:2 are stored at 3:5.
         stored = dict(block)
         for axis in self._reversed_axes:
             start, end = block[axis]
@@ -92,15 +100,17 @@ class WeightPanel:
         # Merge the innermost axes into one contiguous run of terms. An axis that the block covers only partly ends it.
         outer_axes = [axis for axis in self._axes if sizes[axis] > 1]
         run_length: Index = 1
-        inner_size = 1
+        # How many terms the whole weights have along the merged axes. An axis with this stride continues the run.
+        merged_terms = 1
         needs_mask = True
-        while outer_axes and self._source_strides[outer_axes[-1]] == inner_size:
+        while outer_axes and self._source_strides[outer_axes[-1]] == merged_terms:
             axis = outer_axes.pop()
-            run_length = extents[axis] * inner_size
-            block_size = schedule.block_shape[axis] * inner_size
-            inner_size *= sizes[axis]
-            needs_mask = block_size % lanes != 0 or inner_size % lanes != 0
-            if block_size < inner_size:
+            run_length = extents[axis] * merged_terms
+            full_run_length = schedule.block_shape[axis] * merged_terms
+            merged_terms *= sizes[axis]
+            # The last block has whatever the full ones leave. So all runs are whole vectors if both counts are.
+            needs_mask = full_run_length % lanes != 0 or merged_terms % lanes != 0
+            if full_run_length < merged_terms:
                 break
 
         def transpose_run(source: Value, target: Value) -> None:
@@ -120,9 +130,9 @@ class WeightPanel:
                     vectors.store(row, vectors.at(corner, term * schedule.tile_width))
 
             def transpose_features(first_feature: Index) -> None:
-                vectors.code.for_each(0, run_length, lambda term: transpose_square(first_feature, term), lanes)
+                vectors.code.for_each(0, run_length, lambda term: transpose_square(first_feature, term), step=lanes)
 
-            vectors.code.for_each(0, width, transpose_features, lanes)
+            vectors.code.for_each(0, width, transpose_features, step=lanes)
 
         self._loop_over(outer_axes, extents, source, self._panel, transpose_run)
 
