@@ -82,7 +82,8 @@ class Window:
     def cropped(self) -> tuple[int, Window]:
         """Turn negative padding into a slice of the input. Return the slice's start, and the window on the slice.
 
-        `Window(size=10, taps=3, low=-2)` gives 2 and `Window(size=8, taps=3)`. At least one input is always kept.
+        `Window(size=10, taps=3, low=-2)` gives 2 and `Window(size=8, taps=3)`. The slice has `size` inputs. That is at
+        least 1, so negative padding remains if it removes every input.
         """
         window = self
         # Negative high padding needs no slice if it removes only inputs that no output would read anyway.
@@ -90,6 +91,7 @@ class Window:
             window = replace(self, high=0)
         if min(window.low, window.high) >= 0:
             return 0, window
+        # Start at the first input that the low padding leaves. If the cut falls among holes, those become padding.
         first = max(0, ceil_div(-self.low, self.input_dilation))
         low = self.low + first * self.input_dilation
         inputs_that_fit = (self.padded - 1 - low) // self.input_dilation + 1
@@ -110,20 +112,25 @@ class Window:
         if self.size < 2 or self.taps != self.size or self.output != self.size:
             return None
         last = self.size - 1
+        # Within one window, the pairs of a tap and an input that meet are this many taps and this many inputs apart.
+        # An output has just one pair if the neighbouring pairs are out of range.
+        common = math.gcd(self.input_dilation, self.kernel_dilation)
+        tap_gap = self.input_dilation // common
+        input_gap = self.kernel_dilation // common
         for input_backwards, kernel_backwards in itertools.product((False, True), repeat=2):
-            # The class's formula must hold with the first output's own input and tap, and go on holding in each step.
+            # The class's formula must hold with the first output's own input and tap, and from each output to the next.
             first_input, input_step = (last, -1) if input_backwards else (0, 1)
             first_tap, tap_step = (last, -1) if kernel_backwards else (0, 1)
             first_matches = first_tap * self.kernel_dilation - self.low == first_input * self.input_dilation
             step_matches = self.stride + tap_step * self.kernel_dilation == input_step * self.input_dilation
-            # The next tap that meets an input is input_dilation / gcd taps and kernel_dilation / gcd inputs away. For
-            # every output, that tap or that input must be out of range.
             if input_backwards == kernel_backwards:
-                distance = max(self.input_dilation, self.kernel_dilation)
+                # Some output has tap 0 and input 0, so its next pair is in range unless one of the gaps is too long.
+                other_taps_miss = max(tap_gap, input_gap) > last
             else:
-                distance = self.input_dilation + self.kernel_dilation
-            other_taps_miss = distance >= self.size * math.gcd(self.input_dilation, self.kernel_dilation)
+                # Tap `i` goes with input `last - i`. The next pair is in range if `input_gap <= i <= last - tap_gap`.
+                other_taps_miss = tap_gap + input_gap > last
             if first_matches and step_matches and other_taps_miss:
+                # So far taps were counted along the window. A reversed window stores them in the opposite order.
                 return input_backwards, kernel_backwards != self.reversed
         return None
 
@@ -177,5 +184,9 @@ Windows = tuple[Window, ...]
 
 
 def is_trivial(window: Window) -> bool:
-    """Return whether output `i` reads just input `i`: one tap, stride 1, and no padding, input dilation or reversal."""
-    return replace(window, kernel_dilation=1) == Window(window.size, 1)
+    """Return whether output `i` reads just input `i`: one tap, stride 1, and no padding, input dilation or reversal.
+
+    This is narrower than the "trivial dimension" that the planner drops, which is any along which no window slides.
+    """
+    # A single tap is the same at any dilation.
+    return replace(window, kernel_dilation=1) == Window(window.size, taps=1)

@@ -1,8 +1,8 @@
 """Inlining the calls of the clone that Shardy propagates on, as XLA does before it propagates.
 
 This matters because Shardy carries a sharding across a call later than across an op, so with the call in place another
-sharding could win a conflict. `PropagatedClone` runs this step, and uses the two attributes below to find the
-original's values afterwards.
+sharding could win a conflict. `PropagatedClone` (`propagation.py`) runs this step, and uses the two attributes below
+to find the original's values afterwards.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ def flatten_calls(module: ir.OpView) -> bool:
     """Inline the calls of `module` in place, and leave its remaining functions under a single entry point.
 
     A call stays if it has attributes of its own, or if its callee states shardings, since inlining would lose those.
-    Return False for a module on which Shardy would abort: one with recursion, an undefined callee, or a function that
-    is not a single block.
+    Return False for a module on which Shardy would abort: one with no function, recursion, an undefined callee, or a
+    function that is not a single block. Otherwise return True.
     """
     _replace_composites_with_calls(module)
     functions = {op.sym_name.value: op for op in module.regions[0].blocks[0] if isinstance(op, func.FuncOp)}
@@ -49,6 +49,7 @@ def flatten_calls(module: ir.OpView) -> bool:
     for name in callers_first:
         if name in called:
             functions[name].attributes["sym_visibility"] = ir.StringAttr.get("private")
+        # All callers have been visited, so a function that is not kept by now is dead, and its calls do not matter.
         pending = find_ops(functions[name], func.CallOp) if name in kept else []
         while pending:
             call = pending.pop()
@@ -61,8 +62,11 @@ def flatten_calls(module: ir.OpView) -> bool:
         functions.pop(name).erase()
 
     roots = [op for name, op in functions.items() if name not in called]
-    if len(callees) > 1 and roots != [functions.get("main")]:
-        _add_main(module, roots, functions.get("main"))
+    # A lone function is its own entry point, whatever its name. Among several, the only entry point must be `@main`.
+    had_several_functions = len(callees) > 1
+    main = functions.get("main")
+    if had_several_functions and roots != [main]:
+        _add_main(module, roots, old_main=main)
     return True
 
 
@@ -94,7 +98,10 @@ def _inline(call: func.CallOp, function: func.FuncOp) -> list[func.CallOp]:
 
 
 def _build_stand_ins(original: ir.OpView, values: Iterable[ir.Value]) -> list[ir.Value]:
-    """Wrap tensor `i` of `values` in a stand-in for argument or result `i` of `original`."""
+    """Wrap each of `values` in a stand-in for the matching argument of a function, or result of a call, `original`.
+
+    A stand-in is a `convert` to the same type. A value that is no tensor, such as a token, is returned as it is.
+    """
     found = []
     for index, value in enumerate(values):
         if isinstance(value.type, ir.RankedTensorType):

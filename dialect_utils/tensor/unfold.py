@@ -93,6 +93,7 @@ def unfold(x: NamedTensor, unfoldings: Sequence[Unfolding], order: Sequence[str]
     for unfolding in unfoldings:
         for new_axis in (unfolding.first, unfolding.second):
             sizes[new_axis.name] = new_axis.count
+    # As everywhere in a `NamedTensor`, a name in `order` that the tensor lacks is an axis of size 1.
     innermost = next((name for name in reversed(order) if sizes.get(name, 1) > 1), None)
     gathered = {each: each.sliced_and_indexed(innermost) for each in unfoldings if not each.as_reshape()}
 
@@ -101,12 +102,13 @@ def unfold(x: NamedTensor, unfoldings: Sequence[Unfolding], order: Sequence[str]
     for unfolding in unfoldings:
         length = unfolding.length
         if unfolding in gathered:
-            # `_gather` splits the axis into as many phases as the sliced axis's step.
+            # `_gather` reshapes the axis to `(length / step, step)`, so the step must divide the length.
             sliced, _ = gathered[unfolding]
             length = round_up(length, sliced.step)
         spans[unfolding.axis] = (unfolding.start - unfolding.backwards, length, unfolding.dilation)
     x = x.view(spans)
 
+    # Make the unfoldings that need no gather. In each, the positions that are read are `abs(inner.step)` apart.
     for unfolding in unfoldings:
         if new_axes := unfolding.as_reshape():
             outer, inner = new_axes
@@ -154,9 +156,11 @@ def _gather(
     integer_type = index_type(*unsplit_lengths, *source.shape, math.prod(grid.values()))
     starts = _build_slice_starts(gathered, grid, integer_type)
 
+    # The gather's tensors have no axes of size 1. A phase axis is not in `sizes`, so a slice takes just one phase.
     result_names = [name for name, size in sizes.items() if size > 1]
+    index_vector_axis = len(grid)
     result = source.gather(
-        Tensor.concatenate(list(starts.values()), len(grid)),
+        Tensor.concatenate(list(starts.values()), index_vector_axis),
         indexed_axes=[source_names.index(name) for name in starts],
         slice_sizes=[sizes.get(name, 1) for name in source_names],
         slice_axes=[axis for axis, name in enumerate(result_names) if name not in grid],
@@ -178,6 +182,7 @@ def _build_slice_starts(
         if indexed.step != 1:
             position = position * Tensor.full(shape, indexed.step, integer_type)
         if unfolding.backwards:
+            # The source begins at the lowest position, and an axis with a negative step counts down towards that.
             position = position + Tensor.full(shape, unfolding.backwards, integer_type)
         if sliced.step > 1:
             step = Tensor.full(shape, sliced.step, integer_type)

@@ -2,6 +2,9 @@
 
 This is the program after partitioning, so every shape in it is the shape on one device. jaxlib gives the opcode, the
 operands and the users of an instruction as values. Some versions give the rest only as text, which is parsed here.
+
+A *label* is a number that `labels.py` gives to a StableHLO op before compiling, and that XLA copies into the metadata
+of the instructions that it makes of the op.
 """
 
 from __future__ import annotations
@@ -72,7 +75,10 @@ class HloInstruction:
     def arrays(self) -> list[HloArray]:
         """The arrays of the result. A tuple has several."""
         # The result type stands between ` = ` and the opcode: `%x = (f32[2,3]{1,0}, s32[]) all-reduce(...)`.
-        result_type = re.split(r"[)}\]] [a-z-]+\(", self.text.partition(" = ")[2])[0] + "]"
+        _, _, definition = self.text.partition(" = ")
+        # The split takes away the type's last bracket. If that closed a shape, as in `f32[2]`, it must be put back. A
+        # spare one does no harm.
+        result_type = re.split(r"[)}\]] [a-z-]+\(", definition)[0] + "]"
         matches = re.findall(r"(pred|[a-z]+\d+\w*)\[([\d,]*)\]", result_type)
         return [HloArray(dtype, tuple(map(int, re.findall(r"\d+", shape)))) for dtype, shape in matches]
 
@@ -111,6 +117,7 @@ class HloInstruction:
         """The instructions of each computation that a fusion, a loop, a conditional or a call runs."""
         if self.opcode != "kFusion" and self.opcode not in CONTROL_FLOW_OPCODES:
             return []
+        # An attribute names one computation, as in `body=%a`, or several, as in `branch_computations={%a, %b}`.
         attributes = re.findall(r"(?:calls|to_apply|body|condition|_computations?)=(\{[^}]*|%[^\s,]+)", self.text)
         names = [name for attribute in attributes for name in re.findall(r"%([^\s,]+)", attribute)]
         return [self._graph.computation(name) for name in names]
@@ -131,6 +138,7 @@ class HloGraph:
         self._module = executable.hlo_modules()[0]
         self._computations = {computation.name: computation for computation in self._module.computations()}
         self._wrapped: dict[str, HloInstruction] = {}
+        # The computations are listed with callees before their callers, so the entry computation is last.
         self.entry = self.computation(self._module.make_nonfusion_computations()[-1].name)
 
     def wrap(self, instruction: Any) -> HloInstruction:
@@ -140,7 +148,10 @@ class HloGraph:
         return self._wrapped[instruction.name]
 
     def computation(self, name: str) -> list[HloInstruction]:
-        """Return the instructions of a computation. An `async-start` is replaced by the instruction that it wraps."""
+        """Return the instructions of a computation.
+
+        An `async-start` is replaced by the instruction that it wraps. Its `async-update` and `async-done` are left out.
+        """
         instructions = []
         for instruction in self._computations[name].instructions():
             if instruction.opcode.name == "kAsyncStart":
@@ -174,5 +185,6 @@ class HloGraph:
     @cached_property
     def results(self) -> list[HloInstruction]:
         """The instruction that yields each result of the program."""
+        # The root is missing from `entry` if it is an `async-done`. The last instruction then stands in for it.
         root = next((instruction for instruction in self.entry if instruction.name in self._root_names), self.entry[-1])
         return root.operands if root.opcode == "kTuple" else [root]

@@ -38,6 +38,7 @@ from hlopass.passes.lib.manager.syntax import (
 
 _PIPELINE_FLAG = "hlopass-pipeline"
 # The options that `--hlopass-pipeline="..."` takes, with their types. Each is also a flag of its own, except `strict`.
+# They are those of `hlopass.enable`, less the three that only the pass flags, `--kernels` and `--no-huge-pages` set.
 _PIPELINE_OPTIONS = {"platform": str} | {
     name: TEXT_TYPES[name] for name in TEXT_TYPES if name not in ("passes", "kernels", "huge_pages")
 }
@@ -110,6 +111,7 @@ def resolve_arguments(arguments: argparse.Namespace) -> tuple[str, Options]:
         raise SystemExit(0)
 
     # The options of `--hlopass-pipeline` override the flags of the same names, and hold for the whole run.
+    # `strict` has no flag, so it starts as False.
     keywords: dict[str, Any] = {name: getattr(arguments, name, False) for name in _PIPELINE_OPTIONS}
     passes = []
     for entry in arguments.entries:
@@ -155,10 +157,12 @@ def _separate_flags_and_passes(words: Sequence[str]) -> tuple[list[str], list[Pi
     for word in rest:
         name, equals, value = word.lstrip("-").partition("=")
         if word == "--":
+            # All further words are file names. This uses up `rest`, and so ends the loop.
             flags += [word, *rest]
         elif not word.startswith("-") or word == "-":
             flags.append(word)
         elif name in _SWITCHES or name == "h":
+            # A switch may have a value, as in `--tune=false`. One that is off is not passed on.
             try:
                 if parse_value(value if equals else None, bool):
                     flags.append("--help" if name == "h" else f"--{name}")
@@ -213,7 +217,9 @@ def _help_text() -> str:
         defaults = registered.defaults.items()
         options = " ".join(f"{option.replace('_', '-')}={format_value(value)}" for option, value in defaults)
         rows[f'{name}="{options}"' if options else name] = registered.summary
-    rows[", --".join(COMMON_NATIVE_PASSES[:4]) + " ..."] = "Any pass that is built into jaxlib."
+    # Four of jaxlib's passes share one row, as examples. The first gets its dashes below, like every other row.
+    examples = ", --".join(COMMON_NATIVE_PASSES[:4])
+    rows[f"{examples} ..."] = "Any pass that is built into jaxlib."
     lines = [f"  --{flag}\n{textwrap.indent(textwrap.fill(text), ' ' * 8)}" for flag, text in rows.items()]
     return "\n".join([_make_parser().format_help(), "passes, which run in the order given:", *lines])
 

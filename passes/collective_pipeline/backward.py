@@ -5,6 +5,10 @@
 
 This prefetches, for example, the next layer's weights in a `scan` over layers. The operand must be computable a trip
 ahead. The last trip is peeled off, since it has nothing to prefetch. The name is that of XLA's `CollectivePipeliner`.
+
+A *site* (`sites.py`) is here one collective op of the loop's body. The loop is a `Draft` (`draft.py`), an editable copy
+with its calls inlined. For a carry, `following` is its value in the next trip, and `final` its value after the loop. A
+*counter* is an induction variable: an integer carry to which each trip adds the same constant.
 """
 
 from __future__ import annotations
@@ -24,7 +28,8 @@ from hlopass.passes.collective_pipeline.sites import CommunicationSite
 def pipeline_backward(rewrite: LoopRewrite) -> list[ir.OpView]:
     """Issue one trip early each collective whose operand is known by then, and return those collectives."""
     loop = rewrite.loop
-    # The shortened loop needs a new condition, and so a counter whose value is known in every trip.
+    # The shortened loop needs a new condition, and so a counter whose value is known in every trip. `index` is
+    # None for one that may overflow.
     known_counters = (each for each in loop.counters if each.start is not None and loop.index(each.carry) is not None)
     counter = next(known_counters, None)
     chosen: list[CommunicationSite] = []
@@ -54,7 +59,10 @@ def is_known_ahead(loop: Draft, site: CommunicationSite) -> bool:
 
 
 def _issue_early(loop: Draft, sites: list[CommunicationSite], counter: InductionVariable) -> None:
-    """Rewrite the loop so that each trip issues the collectives of `sites` for the next. `counter` will end it."""
+    """Rewrite the loop so that each trip issues the collectives of `sites` for the next, and peel off the last trip.
+
+    The new condition tests `counter`.
+    """
     assert loop.trips is not None and counter.start is not None
     value_in_last_trip = counter.start + counter.step * (loop.trips - 1)
     counters = loop.counters
@@ -71,6 +79,7 @@ def _issue_early(loop: Draft, sites: list[CommunicationSite], counter: Induction
 
     # At the top of the body, advance the counters, and compute the next trip's operands from them.
     operands = [site.op.operands[0] for site in sites]
+    # The sites are moved to just before `top`, so it must not be one of them.
     top = next(op for op in (*loop.ops, loop.terminator) if all(op != site.op for site in sites))
     in_next_trip: dict[ir.Value, ir.Value] = {}
     with ir.InsertionPoint(top), sites[0].op.location:
@@ -79,17 +88,22 @@ def _issue_early(loop: Draft, sites: list[CommunicationSite], counter: Induction
             copies: dict[ir.Value, ir.Value] = {}
             copy_ops(loop.backward_slice([advanced]), copies)
             in_next_trip[each.carry] = copies[advanced]
+        # All counters were advanced. The copies for those that no operand reads are erased below.
         advancing_ops = owners(in_next_trip.values())
         copy_ops(loop.backward_slice(operands), in_next_trip)
     for site, carry, operand in zip(sites, prefetched, operands, strict=True):
         site.op.move_before(top)
+        # An operand that was not copied is the same in every trip.
         site.op.operands[0] = in_next_trip.get(operand, operand)
         loop.set_following(carry, site.result)
     loop.erase_unused([*owners(operands), *advancing_ops])
 
 
 def _copy_last_trip(loop: Draft, carries: list[ir.Value]) -> None:
-    """Build one more update of `carries` after the loop, and make the users of the loop's results read that."""
+    """Build one more update of `carries` after the loop, and make the users of the loop's results read that.
+
+    The copy reads the prefetched results too, but their carries are not among `carries`, so it has none of the sites.
+    """
     in_last_trip = {carry: loop.final(carry) for carry in loop.carries}
     uses = [loop.uses_after_loop(carry) for carry in carries]
     results = [loop.following(carry) for carry in carries]

@@ -73,8 +73,8 @@ class PartitionPlan:
     def halo_dims(self) -> dict[int, TileRange]:
         """The ordinary spatial dimensions that are sharded, each with the outputs or the taps that a shard computes.
 
-        All shards run one program, so each must start at the same phase of the input's dilation. With 10 outputs on 2
-        devices and an input dilation of 2, a shard therefore has 6 outputs, and not 5.
+        All shards run one program, so the holes of a dilated input must fall at the same places in each. With 10
+        outputs at stride 1 on 2 devices, and an input dilation of 2, a shard therefore has 6 outputs, and not 5.
         """
         found = {}
         for dim, window in enumerate(self.conv.windows):
@@ -82,7 +82,7 @@ class PartitionPlan:
                 of_taps = dim in self.tap_sharded_dims
                 even = TileRange.even(self.factor_axes[dim], window.taps if of_taps else window.output)
                 shard_size = round_up(even.step, input_footprint(window, of_taps).step_multiple)
-                found[dim] = TileRange(even.axes, shard_size, 0, shard_size)
+                found[dim] = TileRange(even.axes, step=shard_size, low=0, size=shard_size)
         return found
 
     def input_range(self, dim: int) -> TileRange:
@@ -150,19 +150,20 @@ class PartitionPlan:
             window = local_window(windows[dim], tile, of_taps)
             windows[dim] = replace(window, reversed=window.reversed and not of_taps)
         for dim in self.parallel_dims:
-            # This is encoding A of docs/sharding.md, whichever encoding came in.
+            # Several windows can express a parallel dimension. Whichever came in, this is encoding A of
+            # docs/sharding.md: output `o` and tap `t` meet an input only if `t = o`, and that is input `o`.
             size = shard_size(dim, windows[dim].size)
-            windows[dim] = Window(size, size, stride=max(1, size - 1), input_dilation=size)
+            windows[dim] = Window(size, taps=size, stride=max(1, size - 1), input_dilation=size)
         local = Convolution(
             tuple(window for dim, window in enumerate(windows) if dim not in self.dims_as_groups),
-            shard_size("batch", conv.batch),
-            shard_size("groups", conv.groups) * math.prod(windows[dim].size for dim in self.dims_as_groups),
-            shard_size("inputs", conv.inputs),
-            shard_size("outputs", conv.outputs),
+            batch=shard_size("batch", conv.batch),
+            groups=shard_size("groups", conv.groups) * math.prod(windows[dim].size for dim in self.dims_as_groups),
+            inputs=shard_size("inputs", conv.inputs),
+            outputs=shard_size("outputs", conv.outputs),
         )
         layout = self.layout
         if self.dims_as_groups:
-            # A kernel gradient's groups are batch groups everywhere else, and the libraries expect them there.
+            # JAX gives a kernel gradient batch groups, and not feature groups, so that is what the libraries expect.
             is_gradient = any(window.taps > window.output for window in local.windows)
             layout = replace(Layout.channels_last(local.rank), batch_grouped=is_gradient)
         return local, replace(layout, batch_grouped=layout.batch_grouped and local.groups > 1)
@@ -213,7 +214,8 @@ def choose_plan(conv: Convolution, layout: Layout, shardings: Sequence[Sequence[
 def _split_axes(axes: Axes, others: Sequence[Axis]) -> Axes:
     """Split `axes` wherever one of `others` starts or ends, so that sub-axes can be compared by equality.
 
-    If another tensor uses `"a":(1)2`, then an axis "a" of size 8 becomes `"a":(1)2, "a":(2)4`.
+    If another tensor uses `"a":(1)2`, then an axis "a" of size 8 becomes `"a":(1)2, "a":(2)4`. In this notation of
+    Shardy's, `(pre_size)size` is the part of an axis that comes after major parts whose sizes multiply to `pre_size`.
     """
     parts = []
     for axis in axes:
@@ -223,6 +225,7 @@ def _split_axes(axes: Axes, others: Sequence[Axis]) -> Axes:
                 boundaries |= {other.pre_size, other.pre_size * other.size}
         rest = axis
         for boundary in sorted(boundaries):
+            # A boundary counts only if it is strictly inside `rest`, and cuts it into two whole sub-axes.
             major_size, remainder = divmod(boundary, rest.pre_size)
             if not remainder and 1 < major_size < rest.size and rest.size % major_size == 0:
                 major, rest = rest.split(major_size)
@@ -247,6 +250,7 @@ def _plan_by_priority(
             free = _free_prefix(axes[len(before) :], used)
             if not free:
                 continue
+            # A factor whose name is an integer is a spatial dimension.
             if isinstance(name, int) and not (window := conv.windows[name]).parallel():
                 # A sharded kernel asks for taps to be divided, and a sharded result for outputs. The input goes along
                 # with either, and on its own picks the longer. The first role to ask decides.

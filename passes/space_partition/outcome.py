@@ -14,10 +14,10 @@ from jax.extend.mlir import ir
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.space_partition.communication_cost import Communication
 
-# XLA fuses a region otherwise than its own code, and may store another shard. So a region must save this fraction of
-# the bytes.
+# XLA fuses a region's ops differently from those that it partitions itself, and may store one more shard. So a region
+# must save this fraction of the bytes.
 _MIN_SAVING = 0.1
-# A region that has other gains may move this many times stock's bytes, and then some, as the estimate is rough.
+# A region that has other gains may move this many times stock's bytes, plus the slack, as the estimate is rough.
 _MAX_RATIO_WITH_GAINS = 1.25
 _SLACK_BYTES = 1 << 10
 # Halos take more, smaller messages than a gather. With more extra collectives than this, their latency counts.

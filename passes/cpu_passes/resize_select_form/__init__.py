@@ -2,6 +2,10 @@
 
 `read.py` finds the resizes. This file lists the forms of each, and proposes them to the profitability check, which
 builds the first that pays.
+
+A resize has one *step* for each axis that it changes. A step's weights are a *band* (`dialect_utils/indexing/band.py`):
+a constant matrix that is zero except near its diagonal. A *fence* (`passes/lib/targets/cpu/fences.py`) is a call that
+XLA:CPU cannot fuse across.
 """
 
 from __future__ import annotations
@@ -29,7 +33,7 @@ from hlopass.passes.lib.targets import target_of
 from hlopass.passes.lib.targets.cpu import op_costs
 from hlopass.passes.lib.targets.cpu.fences import Fences
 
-# The most time that any form can save for each element. An op for which even that is negligible is not analysed.
+# The most seconds that any form can save for each element. An op for which even that is negligible is not analysed.
 _MAX_SAVING_PER_ELEMENT = 5e-9
 
 
@@ -93,7 +97,9 @@ def select_form(module: ir.Module, run: Run) -> None:
         # Resizes with the same key share their kernels, which are compiled once.
         kernel_key = resize.source.type, resize.result.type
         build_form = functools.partial(build, resize, form)
-        return Proposal(resize.ops[-1], form.description, stock, ours, build_form, form.kernel_calls, kernel_key)
+        return Proposal(
+            resize.ops[-1], form.description, stock, ours, build_form, kernels=form.kernel_calls, code=kernel_key
+        )
 
     resizes = find_matmul_resizes(module, profitability.constants, is_large)
     for op in find_ops(module, stablehlo.GatherOp, stablehlo.ScatterOp):
@@ -106,15 +112,19 @@ def select_form(module: ir.Module, run: Run) -> None:
 
 def _step_sizes(resize: Resize) -> list[op_costs.AxisResize]:
     """Return the sizes and the tap count of each step of `resize`, as the cost model takes them."""
-    return [
-        op_costs.AxisResize(outer, *band.sizes, inner, band_footprint(band)[0]) for outer, band, inner in resize.steps()
-    ]
+    sizes = []
+    for outer, band, inner in resize.steps():
+        input_size, output_size = band.sizes
+        taps, _ = band_footprint(band)
+        sizes.append(op_costs.AxisResize(outer, input_size, output_size, inner, taps))
+    return sizes
 
 
 def _stock_seconds(resize: Resize) -> float:
     """Estimate the time of XLA's own code for `resize`: a gather, a scatter, or a matrix product for each axis."""
     steps = _step_sizes(resize)
     if is_op(resize.ops[0], stablehlo.GatherOp):
+        # A gather repeats along one axis, so there is just one step.
         return op_costs.stock_repeat(*steps)
     if is_op(resize.ops[0], stablehlo.ScatterOp):
         return sum(map(op_costs.stock_repeat_gradient, steps))
@@ -153,5 +163,7 @@ def _build_kernel_call(dtype: str, bits: int, x: Tensor, axis: int, band: Banded
     """Resize `x` along `axis` with a generated kernel, which computes in `dtype` with vectors of `bits` bits."""
     before = x.shape[:axis]
     after = x.shape[axis + 1 :]
-    kernel = ResizeKernel(dtype, bits, math.prod(before), *band.sizes, math.prod(after), *band_footprint(band))
-    return kernel.call([x, Tensor.constant(kernel.weights(band))], [*before, band.sizes[1], *after], x.element_type)
+    input_size, output_size = band.sizes
+    taps, shift = band_footprint(band)
+    kernel = ResizeKernel(dtype, bits, math.prod(before), input_size, output_size, math.prod(after), taps, shift)
+    return kernel.call([x, Tensor.constant(kernel.weights(band))], [*before, output_size, *after], x.element_type)

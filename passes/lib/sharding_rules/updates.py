@@ -2,6 +2,10 @@
 
 The general way to tile `u.at[0].set(row)` is a select between the new and the old values. That reads and writes every
 element of every tile. The rule here writes only a thin strip, with a `dynamic_update_slice`.
+
+A *tile* is the part of a tensor that one device or one loop step computes. Along a dimension, tile `i` starts at
+element `step * i + low` (`dialect_utils/tiling/ranges.py`). An *element* is an index into the whole tensor, and a
+*position* is one into a tile. The *driver* is the pass that applies a rule (`rule.py`) to the operands' tiles.
 """
 
 from __future__ import annotations
@@ -33,6 +37,7 @@ def in_place_boxes(box: Box, shape: Sequence[int], shardings: Sequence[DimShardi
 
     The box is split where it crosses from one tile into the next, because every tile writes the same positions. With
     tiles of 8, the rows 7 and 8 are at the positions 7 and 0. Unsplit, they would make every tile write all of 0 to 7.
+    Only a dimension in which the box is thin is split, so there is at most one border to split it at.
     """
     ranges_by_dim = []
     fraction = 1.0
@@ -40,6 +45,7 @@ def in_place_boxes(box: Box, shape: Sequence[int], shardings: Sequence[DimShardi
         elements = box.get(dim, range(size))
         fraction *= min(len(elements) / (sharding.step if sharding else size), 1)
         if sharding and len(elements) <= _MAX_IN_PLACE_FRACTION * sharding.step:
+            # This is the first tile that starts after the box's first element.
             next_tile = math.ceil((elements.start + 1 - sharding.low) / sharding.step)
             border = sharding.low + next_tile * sharding.step
             sides = intersect(elements, range(border)), intersect(elements, range(border, size))
@@ -62,6 +68,7 @@ def in_place_update_rule(old: ir.Value, new: ir.Value, box: Box) -> ShardingRule
         x, patch = tile.operands
         # Along the tiled dimensions, the driver has already narrowed the patch to the strip: see `boxes` below.
         patch = patch.slice({dim: elements for dim, elements in box.items() if dim not in tile.factor_tiles})
+        # The positions that are written. In a dimension that is not tiled, they are the box's elements.
         strip = dict(box)
         is_inside = []
         for dim, elements in box.items():
@@ -69,6 +76,7 @@ def in_place_update_rule(old: ir.Value, new: ir.Value, box: Box) -> ShardingRule
                 narrowed = tiles.narrowed_to(elements)
                 start = narrowed.low - tiles.low
                 strip[dim] = range(start, start + narrowed.size)
+                # A box that spans the dimension needs no test, since a position outside the tensor may hold anything.
                 if len(elements) < old.type.shape[dim]:
                     indices = tile.current.element_indices(narrowed, patch.shape, dim)
                     first = Tensor.full(patch.shape, elements[0], indices.element_type)
@@ -81,4 +89,6 @@ def in_place_update_rule(old: ir.Value, new: ir.Value, box: Box) -> ShardingRule
         starts = [Tensor.full((), positions.start, index_type(*x.shape)).value for positions in strip.values()]
         return [Tensor(stablehlo.dynamic_update_slice(x.value, patch.value, starts))]
 
-    return ShardingRule([old, new], elementwise_factors([old, new], range(old.type.rank)), build, boxes={1: box})
+    factors = elementwise_factors([old, new], range(old.type.rank))
+    new_index = 1  # Of `new`, only the box is read.
+    return ShardingRule([old, new], factors, build, boxes={new_index: box})

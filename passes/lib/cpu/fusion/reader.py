@@ -7,6 +7,10 @@ them. Where it stops, the value becomes a *leaf*: an input of the graph, which t
 A `ReadPolicy` says where to stop. There are two kinds:
 - `expression.py` reads one value within a size limit, for epilogues and column sums;
 - `norm_generate_kernel/region.py` reads a whole region of ops that it has chosen beforehand, for loop fusions.
+
+A `Cursor` is a value together with the calls that were entered to reach it. A graph's `size` (`elementwise.py`) counts
+the uses of its nodes, as operands or as outputs. The *full size* is something else: the element count of the value
+that is being read, as opposed to that of a scalar or of a tensor that is broadcast to it.
 """
 
 from __future__ import annotations
@@ -109,6 +113,7 @@ class ElementwiseReader:
         self._input_indices: dict[Hashable, int] = {
             self._leaf_key(leaf, leaf.value): index for index, leaf in enumerate(first_leaves)
         }
+        # The node of each value whose op has been entered.
         self._entered: dict[Cursor, int] = {}
         # The `size` that the graph has so far. It grows by one for each use of a node.
         self._size = 0
@@ -162,7 +167,7 @@ class ElementwiseReader:
                 node = OpNode(node.opcode, tuple(copies[operand] for operand in node.operands))
             copies.append(self.builder.add(node, key=node if self._policy.merges_duplicates else None))
             self._size += 1
-        # Each node has been counted once, but `square` uses its operand twice.
+        # Each node has been counted as one use. Add the further uses, such as the second of `x` in `square(x) = x * x`.
         self._size += decomposition.size - len(decomposition.nodes)
 
         result = copies[decomposition.outputs[0]]
@@ -185,8 +190,8 @@ class ElementwiseReader:
     def _leaf_key(self, source: BroadcastSource, value: ir.Value) -> Hashable:
         """Return what two uses of a source must have in common to share a node.
 
-        When duplicates are merged, that includes the size. Otherwise the square of one bias, broadcast to the sizes of
-        two layers, would be one node with two sizes.
+        When duplicates are merged, that includes the element count of `value`. Without that, the square of one bias,
+        broadcast to the shapes of two layers, would be one node with two element counts.
         """
         return (source, element_count(value)) if self._policy.merges_duplicates else source
 
@@ -207,7 +212,8 @@ class ElementwiseReader:
 def resolve_call_arguments(cursor: Cursor) -> Cursor:
     """Follow an argument of a called function to the value that its caller passes, through any number of calls.
 
-    Inside a callee, this also skips a conversion to the same type. Any other value is returned as it is.
+    Inside a callee, this also skips a conversion to the same type, which JAX emits for a weakly typed argument. Any
+    other value is returned as it is.
     """
     while cursor.calls:
         op = cursor.op

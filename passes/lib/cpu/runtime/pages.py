@@ -17,7 +17,7 @@ so if they overlap, or if one ends where the other starts and that is inside a p
 the next by a header or a page boundary. A gap is never bridged, however small, and advice is rounded inwards to pages.
 
 The Python here runs once, to emit that code. Its `RuntimeInt` and `Index` values stand for integers of the emitted
-function, so each operator on them emits an instruction.
+function, so each operator on them emits an instruction. They have no `>=`, so `a > b - 1` stands for `a >= b`.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ from hlopass.passes.lib.cpu.codegen.code import (
 )
 from hlopass.passes.lib.cpu.runtime import abi
 
-# A call is noted if it has a buffer of this size, and only such a result begins an interval. Allocators pack smaller
-# blocks side by side.
+# A kernel's call runs `@note_pages` if it has a buffer of at least this size, and only such a result begins an
+# interval. Allocators pack smaller blocks side by side.
 LARGE_BUFFER_BYTES = 1 << 18
 # A smaller range gets no advice. NumPy advises from the same size.
 _MIN_ADVISED_BYTES = 4 << 20
@@ -147,6 +147,7 @@ class _NotePagesEmitter:
             # An operand may be the caller's own array. It has no extent, begins no interval and gets no advice.
             is_result = index > self._kernel["operands"] - 1
             may_be_origin = self._and(is_result, size > LARGE_BUFFER_BYTES - 1)
+            # `serial` numbers the op. A buffer with no stored extent gets zeros, and so stands for just its own bytes.
             key = self._op["serial"] * abi.MAX_BUFFERS + index
             below, above = self._load_extent(key)
             low = start - below
@@ -188,12 +189,15 @@ class _NotePagesEmitter:
             overlap_start = index_max(interval["low"], low)
             overlap = index_min(interval["high"], high) - overlap_start
             # An overlap of 0, where one ends just as the other starts, counts only inside a page.
-            touches = overlap > index_select(overlap_start % mmap.PAGESIZE > 0, RuntimeInt(code, "-1"), 0)
+            is_inside_page = overlap_start % mmap.PAGESIZE > 0
+            overlap_to_exceed = index_select(is_inside_page, RuntimeInt(code, "-1"), 0)
+            touches = overlap > overlap_to_exceed
 
             def merge() -> Values:
                 union_low = index_min(interval["low"], low)
                 union_high = index_max(interval["high"], high)
-                # The interval is emptied first. If it is the earliest, `_extend` fills it again.
+                # The interval is emptied first: with `low` above every address and `high` below, it touches nothing.
+                # If it is the earliest, `_extend` fills it again.
                 interval.store(low=RuntimeInt(code, str(2**62)), high=0)
                 target = index_select(earliest < 0, index, earliest)
                 self._extend(self._interval(target), union_low, union_high)
@@ -201,7 +205,9 @@ class _NotePagesEmitter:
 
             return code.branch(touches, merge, lambda: carried)
 
-        return RuntimeInt(code, code.loop(0, self._run["interval_count"], visit, [Value("i64", "-1")])[0].name)
+        # The loop carries the index of the earliest interval that has been touched so far.
+        merged_into = code.loop(0, self._run["interval_count"], visit, [Value("i64", "-1")])[0]
+        return RuntimeInt(code, merged_into.name)
 
     def _extend(self, interval: _WordStruct, start: Index, end: Index) -> None:
         """Emit the code that grows `interval` to cover a range, and stores its new extent for the next run."""

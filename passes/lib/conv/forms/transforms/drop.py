@@ -5,8 +5,10 @@
     one input    each output uses one tap          the pairs join the output features (f)
     parallel     output j is input j times tap j   the dimension joins the groups     (g)
 
-Pairs that meet only padding or holes are left out. `conv-remove-trivial-dims` applies this transform alone, and the
-planner starts most forms with it.
+A *pair* is the two indices that go together in a row of this table, such as a tap and the input that it meets. Pairs
+that meet only padding or holes are left out. In dimension `d`, the axes `i<d>`, `w<d>` and `o<d>` are the inputs, the
+taps and the outputs. `conv-remove-trivial-dims` applies this transform alone, and the planner starts most forms with
+it.
 """
 
 from __future__ import annotations
@@ -37,7 +39,8 @@ def _real_elements(count: int, step: int, offset: int, dilation: int, size: int)
     -1, 0, ..., 4 give the `j` 1, 3 and 5, and the elements 0, 1 and 2.
     """
     period = dilation // math.gcd(step, dilation)
-    first = max(0, -(offset // step))
+    # From `first` to `last` inclusive, the positions are within the axis, though some may be holes.
+    first = max(0, -(offset // step))  # This is `-offset / step`, rounded up.
     last = min(count - 1, ((size - 1) * dilation - offset) // step)
     # The hits repeat with the period, so the first one gives them all.
     for start in range(first, min(first + period, last + 1)):
@@ -52,12 +55,22 @@ def _real_elements(count: int, step: int, offset: int, dilation: int, size: int)
 def _pairing(w: Window) -> _Pairing | None:
     """Return how the window's dimension can be removed, or None if it is not trivial."""
     if w.output == 1:
-        return _Pairing("c", *_real_elements(w.taps, w.kernel_dilation, -w.low, w.input_dilation, w.size))
+        taps, inputs = _real_elements(
+            count=w.taps, step=w.kernel_dilation, offset=-w.low, dilation=w.input_dilation, size=w.size
+        )
+        return _Pairing("c", taps, inputs)
     if w.taps == 1:
-        return _Pairing("n", *_real_elements(w.output, w.stride, -w.low, w.input_dilation, w.size))
+        outputs, inputs = _real_elements(
+            count=w.output, step=w.stride, offset=-w.low, dilation=w.input_dilation, size=w.size
+        )
+        return _Pairing("n", outputs, inputs)
     if w.size == 1:
-        # Later outputs meet the one input with earlier taps, so the taps are counted from the end.
-        return _Pairing("f", *_real_elements(w.output, w.stride, w.span - 1 - w.low, w.kernel_dilation, w.taps))
+        # Later outputs meet the one input with earlier taps, so the taps are counted from the end. Output 0 meets
+        # it at position `low` of the dilated kernel, which is `span - 1 - low` from the end.
+        outputs, taps = _real_elements(
+            count=w.output, step=w.stride, offset=w.span - 1 - w.low, dilation=w.kernel_dilation, size=w.taps
+        )
+        return _Pairing("f", outputs, taps)
     if w.parallel():
         return _Pairing("g", range(w.size), range(w.size))
     return None
@@ -97,7 +110,8 @@ class DropDimension(Transform):
         conv = problem.resized(self.into, problem.sizes[self.into] * len(self.indices)).conv
         conv = replace(conv, windows=conv.windows[:d] + conv.windows[d + 1 :])
         names = self._renumbering(problem)
-        orders = (tuple(names.get(name, name) for name in order if name[1:] != str(d)) for order in problem.orders)
+        dropped = self._axes
+        orders = (tuple(names.get(name, name) for name in order if name not in dropped) for order in problem.orders)
         return Problem(conv, *orders)
 
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
@@ -115,9 +129,9 @@ class DropDimension(Transform):
             x = x.reverse([inputs])
         if kernel_backwards:
             kernel = kernel.reverse([taps])
-        if into in "cn":
+        if into in ("c", "n"):
             x = x.slice({inputs: self.partners})
-        if into in "cf":
+        if into in ("c", "f"):
             kernel = kernel.slice({taps: self.indices if into == "c" else self.partners})
 
         names = self._renumbering(problem)
@@ -126,24 +140,31 @@ class DropDimension(Transform):
         kernel = kernel.merge(kernel_parts, into) if kernel_parts else kernel.without(taps)
         y = convolve(x.rename(names), kernel.rename(names)).rename({new: old for old, new in names.items()})
         if not result_parts:
+            # The dimension joined "c" and was summed over. Its one output needs no axis.
             return y
         y = y.split(into, {name: problem.sizes[into] if name == into else len(self.indices) for name in result_parts})
-        # The outputs that read only padding or holes become zeros.
-        return y.view({outputs: (-self.indices[0], window.output, self.indices.step)})
+        # The outputs that read only padding or holes become zeros: result `j` goes to output `indices[j]`.
+        start, length, dilation = -self.indices[0], window.output, self.indices.step
+        return y.view({outputs: (start, length, dilation)})
 
     def work(self, problem: Problem) -> list[Work]:
-        """Return, for each tensor, a transpose if the merged axes are apart, or else a copy if it is sliced."""
+        """Return, for each tensor, a transpose if the merged axes are apart, or else perhaps a copy.
+
+        A copy is counted for a tensor that is sliced or padded, and for the kernel of a reversed window.
+        """
         window = problem.conv.windows[self.dimension]
         inner = self.inner(problem)
+        _, taps, _ = self._axes
         work: list[Work] = []
         tensors = zip(self._axes, problem.orders, inner.orders, self._merged_axes(problem), strict=True)
         for name, order, inner_order, parts in tensors:
             if not parts:
                 continue
+            # The tensor's order once the dimension's axis has moved next to `into`.
             merged = [part for axis in order if axis != name for part in (parts if axis == self.into else [axis])]
             if transposes := transpose_work({**problem.sizes, name: len(self.indices)}, order, merged):
                 work += transposes
-            elif problem.sizes[name] != len(self.indices) or (window.reversed and name[0] == "w"):
+            elif problem.sizes[name] != len(self.indices) or (window.reversed and name == taps):
                 work.append(copy_of(inner, inner_order))
         return work
 
@@ -155,8 +176,9 @@ class DropDimension(Transform):
     def _merged_axes(self, problem: Problem) -> list[Order]:
         """Return the two axes that merge in the input, in the kernel and in the result, the outer one first.
 
-        All three must agree on which is outer, so they follow the tensor that would cost most to transpose. One tensor
-        may lack the axis `into`. The dimension has size 1 there, and its entry is empty.
+        All three must agree on which is outer, so they follow the tensor that is likely to cost most to transpose: the
+        input, or the result if `into` is "f". Unless `into` is "g", one tensor lacks that axis. The dimension has size
+        1 there, and its entry is empty.
         """
         inputs, _, outputs = self._axes
         axis, order = (outputs, problem.result_order) if self.into == "f" else (inputs, problem.input_order)

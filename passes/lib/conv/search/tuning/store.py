@@ -36,7 +36,8 @@ def put(key: str, entry: Entry, replacing: Entry | None) -> Entry:
     """Store `entry` under `key`, and return the entry that now stands.
 
     `replacing` is what `lookup` gave before the op was timed. If another process has stored a different entry since,
-    that one stands, so that all processes use the same form.
+    that one stands, so that all processes use the same form. If the file is unusable or cannot be written, `entry` is
+    kept for this process only.
     """
     from filelock import FileLock  # Here, so that a clone runs with nothing installed but JAX.
 
@@ -61,7 +62,7 @@ def put(key: str, entry: Entry, replacing: Entry | None) -> Entry:
 
 
 def _read(file: Path) -> dict[str, Entry] | None:
-    """Return the file's entries, which are none if it does not exist. Warn and return None if it is unusable."""
+    """Return the file's entries, or `{}` if it does not exist. Warn and return None if it is unusable."""
     try:
         content = json.loads(file.read_bytes())
         if content["version"] != _VERSION:

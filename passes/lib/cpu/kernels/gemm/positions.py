@@ -5,8 +5,10 @@ and not padding or a hole. With 3 taps and a padding of 1, the first position ha
 others `0b111`. A tile multiplies by every tap that any of its rows uses, so rows with similar masks are put together.
 Padding and holes then cost almost nothing, and a tile may span the image rows and the examples of small images.
 
-The rows of a chunk are all of one *phase* (see `codegen/footprint.py`), so the same taps fall on holes for all of them,
-and the chunk never packs those taps' weights.
+A *tile* is up to `TILE_ROWS` (6) rows whose sums are held in registers together, and a *chunk* is the tiles of one
+task. With an input dilation, the taps that fall on holes repeat every few outputs, and the outputs at the same place in
+that cycle are a *phase* (`codegen/footprint.py`). The rows of a chunk are all of one phase, so the chunk never packs
+the weights of its holes' taps. `__init__.py` shows the whole loop nest.
 """
 
 from __future__ import annotations
@@ -81,7 +83,11 @@ def phase_sizes(problem: Problem, examples: int) -> list[int]:
 
 
 def layer_task_grid(blocking: GemmBlocking, examples: int) -> dict[str, int]:
-    """Return the grid of a layer's tasks, if its tables cover `examples`: by use of the tables, chunk and group."""
+    """Return the size of each axis of the grid of a layer's tasks.
+
+    The tables cover `examples` examples, and serve each such part of the batch in turn. A task computes one part, one
+    chunk of its rows, and one group of the output features.
+    """
     chunks = sum(_chunk_count(rows, blocking.tiles_per_chunk) for rows in phase_sizes(blocking.problem, examples))
     return {"examples": blocking.problem.conv.batch // examples, "chunk": chunks, "group": blocking.group_count}
 
@@ -91,7 +97,9 @@ def position_tables(problem: Problem, examples: int, tiles_per_chunk: int) -> Po
     rows, phases = _list_rows(problem, examples)
 
     # Split each phase into chunks. Chunks that start near each other read the same input, so they become neighbours.
-    by_phase = np.split(np.argsort(phases, kind="stable"), np.cumsum(phase_sizes(problem, examples))[:-1])
+    # A phase or a chunk is an array of row indices here, in ascending order.
+    phase_ends = np.cumsum(phase_sizes(problem, examples))
+    by_phase = np.split(np.argsort(phases, kind="stable"), phase_ends[:-1])
     chunks = [chunk for phase in by_phase for chunk in _split_into_chunks(phase, tiles_per_chunk)]
     chunks.sort(key=lambda chunk: chunk[0])
 
@@ -133,7 +141,9 @@ def _list_rows(problem: Problem, examples: int) -> tuple[np.ndarray, np.ndarray]
 
         taps = np.arange(window.taps)
         inputs, holes = np.divmod(starts[:, None] + taps * window.kernel_dilation, window.input_dilation)
-        own_masks = ((holes == 0) & (inputs >= 0) & (inputs < window.size)) @ (1 << taps)
+        reads_input = (holes == 0) & (inputs >= 0) & (inputs < window.size)
+        # The product packs each output's booleans into an integer, with tap `t` at bit `t`.
+        own_masks = reads_input @ (1 << taps)
         # Each set bit of the mask so far becomes a copy of this dimension's mask. With 3 taps, 0b110 is spaced out to
         # 0b001_001_000, and its product with 0b011 is 0b011_011_000.
         spaced_masks = sum((masks >> bit & 1) << (bit * window.taps) for bit in range(outer_taps))
@@ -153,7 +163,10 @@ def _chunk_count(rows: int, tiles_per_chunk: int) -> int:
 def _split_into_chunks(rows: np.ndarray, tiles_per_chunk: int) -> list[np.ndarray]:
     """Split the row indices of one phase into chunks of nearly equal size, at multiples of `TILE_ROWS`."""
     count = _chunk_count(len(rows), tiles_per_chunk)
-    return np.split(rows, np.arange(1, count) * ceil_div(len(rows), TILE_ROWS) // count * TILE_ROWS)
+    tiles = ceil_div(len(rows), TILE_ROWS)
+    # The first tile of each chunk but the first.
+    first_tiles = np.arange(1, count) * tiles // count
+    return np.split(rows, first_tiles * TILE_ROWS)
 
 
 def _similarity_ranks(masks: np.ndarray) -> np.ndarray:
@@ -169,13 +182,16 @@ def _similarity_ranks(masks: np.ndarray) -> np.ndarray:
         previous = chain[-1] if chain else 0
         chain.append(min(remaining, key=lambda mask: (mask ^ previous).bit_count()))
         remaining.remove(chain[-1])
-    return np.argsort(chain)[index_in_distinct]
+    # `distinct` is sorted, so sorting the chain tells where in the chain each distinct mask is.
+    place_in_chain = np.argsort(chain)
+    return place_in_chain[index_in_distinct]
 
 
 def _cheapest_tiling(masks: list[int], max_tiles: int) -> list[int]:
     """Split rows with these tap masks into at most `max_tiles` tiles of 5 or 6 rows, and return their first rows.
 
     A tile costs its height times the number of taps that any of its rows uses. Dynamic programming keeps the total low.
+    The last tile may have fewer rows, and costs as much as one of 5.
     """
     # For each number of leading rows that tiles can cover: the lowest cost, and the first rows of those tiles.
     best: dict[int, tuple[int, list[int]]] = {0: (0, [])}
@@ -186,6 +202,7 @@ def _cheapest_tiling(masks: list[int], max_tiles: int) -> list[int]:
         for height in (TILE_ROWS, TILE_ROWS - 1):
             end = min(first + height, len(masks))
             cost = cost_so_far + height * functools.reduce(operator.or_, masks[first:end]).bit_count()
+            # The tiles so far, this one, and full tiles for the remaining rows must be within the limit.
             fits = len(starts) + 1 + ceil_div(len(masks) - end, TILE_ROWS) <= max_tiles
             if fits and (end not in best or cost < best[end][0]):
                 best[end] = cost, [*starts, first]
