@@ -7,6 +7,10 @@ collective permutes, and returns each consumer's tile. For `roll(x, 1)` and `rol
     after = collective_permute(x[0:1])
     widened = concatenate(before, x, after)
     tiles = widened[0:8], widened[2:10]
+
+`routes.py` defines the terms in full. A *route* says, along one dimension, which shards hold the elements of a
+consumer's tile. A *strip* is one collective permute, such as `before`. A *buffer* is what one strip brings, or the
+shard itself. A *segment* is a run of the tile's positions, which each shard computes as one sum of slices of buffers.
 """
 
 from __future__ import annotations
@@ -69,7 +73,10 @@ class HaloConsumer:
     location: ir.Location
     """The location of the ops that are built for this consumer."""
     routes: Mapping[int, HaloRoute]
-    """The route for each dimension along which the tile has yet to be assembled. Others are taken as they are."""
+    """The route for each dimension along which the tile has yet to be assembled. Others are taken as they are.
+
+    All consumers in one exchange must have routes for the same dimensions.
+    """
     widened: Mapping[int, _WidenedLayout] = field(default_factory=dict)
     """The dimensions along which the strips have already arrived. Only `exchange_halos` sets this."""
 
@@ -114,7 +121,8 @@ def reshard_dimension(x: Tensor, axis: int, held: TileRange, wanted: TileRange, 
 def _dim_with_common_route(consumers: Sequence[HaloConsumer]) -> int | None:
     """Return a dimension along which all consumers have the same route and which is worth doing now, or None.
 
-    A route that only shrinks the tile comes before one that communicates, so that less is sent afterwards.
+    A route is worth doing now if it communicates, or if it does not enlarge the tile. One that does not communicate
+    comes first, so that less is sent afterwards. Equal routes are one object, so they are compared by identity.
     """
     first = consumers[0]
     common = [
@@ -123,7 +131,8 @@ def _dim_with_common_route(consumers: Sequence[HaloConsumer]) -> int | None:
         if (route.is_remote or route.shrinks)
         and all(consumer.routes[dim] is route and dim not in consumer.widened for consumer in consumers)
     ]
-    return min(common, key=lambda dim: first.routes[dim].is_remote, default=None)
+    local = [dim for dim in common if not first.routes[dim].is_remote]
+    return next(iter(local or common), None)
 
 
 def _exchange_common_route(
@@ -184,13 +193,17 @@ def _permute_strips(
     held = routes[0].held
     buffers = []
     for index, strip in enumerate(strips):
-        if set(strip.starts.values()) == {strip.start}:
+        is_same_slice_for_all_senders = set(strip.starts.values()) == {strip.start}
+        if is_same_slice_for_all_senders:
             sent = x.slice({dim: range(strip.start, strip.start + strip.width)})
         else:
+            # A shard that sends nothing runs the slice too, so it needs some valid start.
             starts = np.array([strip.starts.get(sender, 0) for sender in range(held.count)])
             sent = dynamic_slice(x, dim, shard.lookup(held.axes, starts), strip.width)
         buffers.append((index, shard.devices.permute(sent, held.axes, strip.senders)))
-    buffers.insert(sum(strip.is_before for strip in strips), (OWN_SHARD, x))
+    # `plan_strips` lists the strips that belong before the shard first.
+    count_before = sum(strip.is_before for strip in strips)
+    buffers.insert(count_before, (OWN_SHARD, x))
     return strips, dict(buffers)
 
 
@@ -200,14 +213,17 @@ def _assemble_dim(
     """Build a consumer's tile along `dim` from the buffers, as a concatenation of the route's segments."""
     segments = plan_segments(route, strips)
     if segments is None:
+        # The shards differ so much that slices and selects would make too much code.
         return _assemble_by_table(places, dim, route, strips, shard)
     segments = _merge_segments(segments, places)
     own = places[OWN_SHARD].tensor
 
     def build_sum(terms: SliceSum, size: int) -> Tensor:
+        """Build the sum of some slices of `size` positions. The sum of no terms is zeros."""
         parts = []
         for term in terms:
             place = places[term.buffer]
+            # A term with a step of -1 is read backwards from its offset, so its slice ends there.
             first = place.start + min(term.offset, term.offset + (size - 1) * term.step)
             part = place.tensor.slice({dim: range(first, first + size)})
             parts.append(part.reverse([dim]) if term.step < 0 else part)
@@ -216,6 +232,7 @@ def _assemble_dim(
         return Tensor.full([*own.shape[:dim], size, *own.shape[dim + 1 :]], 0, own.element_type)
 
     def build_segment(segment: Segment) -> Tensor:
+        """Build each sum that some shard needs for this segment, and select the current shard's."""
         # A segment that no shard needs has no choices, and becomes zeros.
         usual, *others = segment.choices or [()]
         x = build_sum(usual, segment.size)
@@ -223,7 +240,7 @@ def _assemble_dim(
             x = shard.choose(route.held.axes, segment.choices[terms], build_sum(terms, segment.size), x)
         return x
 
-    # The segments at the two ends that are zero on all shards become a pad.
+    # The segments at the two ends that are zero on all shards become a pad. Their choices, if any, have no terms.
     nonzero = [index for index, segment in enumerate(segments) if any(segment.choices)]
     if not nonzero:
         return build_sum((), route.size)
@@ -275,6 +292,7 @@ def _assemble_by_table(
     for receiver in range(route.held.count):
         for positions, source in locate_sources(route, strips, receiver):
             entries = receiver, slice(positions.start, positions.stop)
+            # Use the first table that has no term at these positions yet.
             table = next((table for table in tables if not table[entries].any()), None)
             if table is None:
                 table = np.zeros(table_shape, np.int32)
@@ -285,6 +303,7 @@ def _assemble_by_table(
     x = Tensor.concatenate(tensors, dim).pad({dim: (1, 0, 0)})
 
     def gather(table: np.ndarray) -> Tensor:
+        # If no mesh axis shards this dimension, the table has just one row.
         indices = shard.lookup(route.held.axes, table) if route.held.axes else Tensor.constant(table[0])
         return take(x, dim, indices)
 

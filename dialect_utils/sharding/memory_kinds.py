@@ -55,8 +55,10 @@ def _values_in_same_memory(op: ir.OpView, index: int) -> Iterator[ir.Value]:
             yield from (receiver.operands[index], receiver.results[index])
             yield from (region.blocks[0].arguments[index] for region in receiver.regions)
     elif is_op(op, stablehlo.OptimizationBarrierOp) or (is_return and index < len(receiver.results)):
+        # A barrier, or the return of a branch, hands each operand to the result with the same index.
         yield receiver.results[index]
     elif call_target(op) != _TRANSFER:
+        # A transfer ends the search. If it is to the host, `host_values` starts from its result anyway.
         yield from op.results
         if is_op(op, stablehlo.DynamicUpdateSliceOp):
             # The update is in place, so the buffer that it writes to is on the host too.

@@ -4,6 +4,9 @@ A window has two iteration dimensions, its outputs and its taps, and either may 
 taps are tiled when the convolution's kernel is long and its result short, as in the gradient of a kernel. Each tile
 then computes a partial sum for all outputs, and the caller adds the tiles up.
 
+A tile's *footprint* is the range of inputs that it reads. A position of a tile is *live* if it holds a tap that this
+tile must add, and *dead* if not, as past the end of the kernel. `ranges.py` has the types for both.
+
 The sharding rules and the pass `conv-partition-parallel-dims` both build their tiles with these functions.
 """
 
@@ -25,15 +28,16 @@ from hlopass.dialect_utils.tiling.ranges import IndexMap, RequiredRange, TileRan
 def input_footprint(window: Window, of_taps: bool = False) -> IndexMap:
     """Return the map from an output to the inputs that it reads or, with `of_taps`, from a tap to those that it meets.
 
-    With 3 taps, a stride of 2 and a padding of 1, output `i` reads the inputs `2 * i - 1` to `2 * i + 1`.
+    With 3 taps, a stride of 2 and a padding of 1, output `i` reads the inputs `2 * i - 1`, `2 * i` and `2 * i + 1`.
     """
+    # `extent` is the distance, in the dilated input, from the first position that one output or tap meets to the last.
     if of_taps:
         stride = window.kernel_dilation
         extent = (window.output - 1) * window.stride
     else:
         stride = window.stride
         extent = window.span - 1
-    return IndexMap(stride, -window.low, extent - window.low, window.input_dilation)
+    return IndexMap(stride=stride, first=-window.low, last=extent - window.low, divisor=window.input_dilation)
 
 
 def local_window(window: Window, tiles: TileRange, of_taps: bool = False) -> Window:
@@ -45,8 +49,10 @@ def local_window(window: Window, tiles: TileRange, of_taps: bool = False) -> Win
     footprint = input_footprint(window, of_taps=of_taps)
     inputs = footprint.tensor_tiles(tiles)
     # In a dilated input, a tile's first tap may fall on a hole. The holes before its first input become padding.
-    low = inputs.low * footprint.divisor - tiles.low * footprint.stride - footprint.first
-    local = replace(window, size=inputs.size, low=low)
+    # Both positions below count in the dilated input.
+    first_input = inputs.low * footprint.divisor
+    first_read = tiles.low * footprint.stride + footprint.first
+    local = replace(window, size=inputs.size, low=first_input - first_read)
     if of_taps:
         return replace(local, taps=tiles.size).with_output(window.output)
     return local.with_output(tiles.size)
@@ -58,6 +64,7 @@ class TiledTaps(NamedTuple):
     window: Window
     """The window of the whole convolution."""
     taps: RequiredRange
+    """The tiles of the taps, and which of their positions are live."""
     input_axis: int
     """The number of this dimension in the input."""
     kernel_axis: int
@@ -65,9 +72,10 @@ class TiledTaps(NamedTuple):
 
 
 def tap_segments(taps: RequiredRange) -> dict[TileRange, list[int]]:
-    """Split a tile's taps into segments that are either all live or all dead, and give the tiles where each is live.
+    """Split a tile's taps into segments, and map each segment to the tiles in which it is live.
 
-    With 30 taps in 4 tiles of 8, the positions 0 to 5 are live in all tiles, and 6 and 7 only in the first three.
+    In any one tile, a segment is all live or all dead. One that is dead in every tile is left out. With 30 taps in 4
+    tiles of 8, the positions `0:6` are live in all tiles, and `6:8` only in the first three.
     """
     live = [taps.live_positions(tile) for tile in range(taps.tiles.count)]
     edges = sorted({edge for positions in live if positions for edge in (positions.start, positions.stop)})
@@ -108,7 +116,8 @@ def convolve_tiled_taps(
             input_slices[dimension.input_axis] = range(first_input, first_input + inputs.size)
             kernel_slices[dimension.kernel_axis] = range(first_tap, first_tap + segment.size)
             windows[index] = local_window(dimension.window, segment, of_taps=True)
-        # A segment that meets only the holes of a dilation may start past the tile's last input.
+        # A segment that meets only the holes of a dilation may start past the tile's last input. The tile is then
+        # padded at its end, just so that the slice is in bounds.
         padding = {dim: (0, max(kept.stop - x.shape[dim], 0), 0) for dim, kept in input_slices.items()}
         term = convolve(x.pad(padding).slice(input_slices), kernel.slice(kernel_slices), windows)
         for segment, live_tiles in segments:

@@ -4,6 +4,9 @@ A device can come to hold a whole field in four ways: by an all-gather, by an al
 broadcast the result of a callback), by computing it from much smaller operands, or as a constant. This module lists all
 such arrays with their consumers. It knows nothing of the original program, and returns plain data, so it can run in the
 child process that compiles. `whole_fields.py` then decides which of the arrays are fields.
+
+An instruction's *labels* are the numbers of the StableHLO op that it came from, and of the calls that lead to that op.
+See `labels.py`.
 """
 
 from __future__ import annotations
@@ -72,15 +75,17 @@ def _how_it_grows(instruction: HloInstruction) -> str | None:
     """Return the `made_by` of the instruction's results, or None if they cannot be the first copy of a whole field."""
     if instruction.finished_collective in ("all-gather", "all-reduce"):
         return instruction.finished_collective
+    # The result of an asynchronous op's `start` holds its operands too, so such an op is judged at its `done`.
     if instruction.opcode in _FORWARDING_OPCODES or instruction.opcode.endswith("Start"):
         return None
-    # If an operand is about as large as the result, the array became large earlier.
+    # If an operand is at least half as large as the result, the array became large earlier.
     largest_operand = max((operand.largest_size for operand in instruction.operands), default=0)
     return COMPUTED if 2 * largest_operand < instruction.largest_size else None
 
 
 def _shard_count(all_gather: HloInstruction, index: int) -> int:
     """Return how many shards are joined in result `index` of an all-gather."""
+    # The shards of an asynchronous all-gather are the operands of its `start`, which is the operand of its `done`.
     start = all_gather.operands[0] if all_gather.opcode.endswith("Done") else all_gather
     shard_size = start.operands[index].largest_size
     return all_gather.arrays[index].size // max(shard_size, 1)
@@ -91,7 +96,14 @@ def _instructions_yielding(instruction: HloInstruction, index: int) -> list[HloI
     if len(instruction.arrays) == 1:
         return [instruction]
     unpacking = [user for user in instruction.users if user.opcode == "kGetTupleElement"]
-    return [user for user in unpacking if f"{user.text},".partition("index=")[2].startswith(f"{index},")]
+
+    def unpacks_array(user: HloInstruction) -> bool:
+        # The text is like `get-tuple-element(%t), index=1, metadata=...`, or ends after the index.
+        _, _, after_key = user.text.partition("index=")
+        written_index, _, _ = after_key.partition(",")
+        return written_index == str(index)
+
+    return [user for user in unpacking if unpacks_array(user)]
 
 
 def _producers(instruction: HloInstruction, size: int) -> tuple[Labels, ...]:
@@ -107,7 +119,7 @@ def _producers(instruction: HloInstruction, size: int) -> tuple[Labels, ...]:
 def _follow_users(
     graph: HloGraph, sources: list[HloInstruction], size: int, result_indices: dict[HloInstruction, int]
 ) -> tuple[tuple[Labels, ...], int | None]:
-    """Follow an array of `size` elements through its users, breadth first, for as long as it stays about that large.
+    """Follow an array of `size` elements through its users, breadth first, while it keeps over half that size.
 
     Return the `consumers` and the `result_index` of a `LargeArray`. All ops inside a fusion, a loop or a conditional
     that takes or returns the array count as its consumers.
@@ -120,6 +132,7 @@ def _follow_users(
         instruction = pending.popleft()
         if result_index is None:
             result_index = result_indices.get(instruction)
+        # The root of a loop's body or of a branch has no users. Its value goes on as the result of the op around it.
         caller = graph.callers_by_root.get(instruction)
         for user in instruction.users if caller is None else [caller]:
             if user in seen:

@@ -2,7 +2,10 @@
 
 A *formatting op* is a cheap op between a collective and the carry that its result goes to: a layout op, an elementwise
 op, a pad, a concatenation or a simple reduction. When the collective leaves the loop, these ops must follow it.
-Accumulating rebuilds them on a wider dtype, and sinking on a stack that has a new dimension for the trips.
+
+Two rewrites do that. *Accumulating* (`accumulate.py`) adds up the collective's operands over the trips, and rebuilds
+the ops on a wider dtype. *Sinking* (`sink.py`) stacks those operands, and rebuilds the ops on the stack, which has a
+new dimension for the trips.
 """
 
 from __future__ import annotations
@@ -34,9 +37,13 @@ def is_formatting(op: ir.OpView) -> bool:
     if {FRONTEND_ATTRIBUTES, "mhlo.sharding", "sdy.sharding"}.intersection(op.attributes):
         return False
     if name == SHARDING_CONSTRAINT:
+        # A constraint with unreduced axes is more than a hint: it says that the value is a sum over the devices.
         return is_annotation(op)
     if name == "reduce":
-        return match_reducer(op) is not None and op.operands[1].type.element_type == op.result.type.element_type
+        if match_reducer(op) is None:
+            return False
+        initial_value = op.operands[1]
+        return bool(initial_value.type.element_type == op.result.type.element_type)
     return True
 
 
@@ -56,6 +63,7 @@ def rebuild_formatting(
     old_result = Tensor(op.results[0])
     element_type = operands[0].element_type if widen else old_result.element_type
     copy = op.operation.clone().opview
+    # The mark identifies the original op in the pass's table of sharded sums, so the copy must not have it.
     if SHARDED_SUM_MARK in copy.attributes:
         del copy.attributes[SHARDED_SUM_MARK]
     for index, operand in enumerate(operands):
@@ -110,6 +118,7 @@ def constant_scalar(value: ir.Value, loop: Loop | None = None, max_depth: int = 
     """
     element_type = value.type.element_type
     if not isinstance(element_type, ir.FloatType):
+        # The answer is `start + step * trip`, which is a constant if its step is 0.
         integer = loop.index(value) if loop else evaluate_constant(value)
         return float(integer.start) if integer and not integer.step else None
     if loop and loop.is_carry(value) and loop.is_unchanged(value):
@@ -129,6 +138,7 @@ def constant_scalar(value: ir.Value, loop: Loop | None = None, max_depth: int = 
         case "divide", [float(a), float(b)] if b != 0:
             exact = a / b
         case _, [float(a)]:
+            # A layout op or a conversion passes its one operand on.
             exact = a
         case _:
             return None

@@ -50,7 +50,7 @@ def crop_input(module: ir.Module, run: Run, *, only_gains: bool = False) -> None
             continue
         run.rewrote(op, "its input is cropped and padded first, as XLA:CPU of JAX 0.10 would read past its end")
         padding = np.array([(window.low, window.high) for window in conv.windows], np.int64)
-        # The input's axes are listed with the batch first, so spatial dimension 0 comes second.
+        # `layout.input` has the axes of (batch, *spatial, feature). A width is (low, high, interior).
         widths = {layout.input[1 + index]: (window.low, window.high, 0) for index, window in affected.items()}
         padding[list(affected)] = 0
         with ir.InsertionPoint(op), op.location:

@@ -82,7 +82,9 @@ def space_partition(
     halo_axes = survey.find_halo_axes(module, shardings)
     if not halo_axes and not survey.has_loop_that_gains(module, shardings, with_lanes=lanes):
         return
-    if not _accepts_module(module, run, shardings, next(iter(halo_axes.values()), None), only_gains=only_gains):
+    # `halo_axes` maps each mesh axis that a halo crosses to an op that needs such a halo.
+    first_halo_op = next(iter(halo_axes.values()), None)
+    if not _accepts_module(module, run, shardings, first_halo_op, only_gains=only_gains):
         return
 
     draft = _prepared_copy(module, halo_trips)
@@ -96,7 +98,7 @@ def space_partition(
             # A function that still has callers could not be inlined, and may be called with different shardings.
             if len(function.body.blocks) == 1 and not call_graph.callers(function):
                 partition_block(function.entry_block, context, outcome)
-        # Deep halos move more bytes on purpose, so they are not checked for profit.
+        # The wide halos of `halo-trips` move more bytes on purpose, so they are not checked for profit.
         refusal = outcome.why_unprofitable() if only_gains and halo_trips == 1 else None
         outcome.report(run, refusal)
     finally:

@@ -1,17 +1,21 @@
 """The first step for each block: reading its ops, in order, into a `BlockGraph` in which each value has a sharding.
 
+A *view* is a sharded tensor seen through slices, pads of zeros, reversals and concatenations, and a *node* computes
+sharded tensors from views (`graph.py`). An *alias* of a reshape's result has the same elements, in a shape that still
+has the sharded dimensions (`aliases.py`). A *hint* is the mesh axes that stock JAX gives each dimension of a value.
+
 `GraphReader._read_op` tries these readings of an op, and takes the first that applies:
 
-1. The copies of an edge in a pad, or their sum in its gradient, are a view (`views.py`).
+1. A few copies of one row, as in an edge pad, or the sum of a few rows, as in its gradient, are a view (`views.py`).
 2. An op after a reshape that no rule can follow is computed from the value before the reshape (`aliases.py`).
 3. A loop, a conditional or a barrier becomes a node with graphs of its own (`control_flow.py`).
-4. A sharding constraint that the value meets is dropped.
+4. A sharding constraint that a sharded value meets is dropped. Other constraints that a region can meet become nodes.
 5. A slice, a pad of zeros, a reversal or a concatenation of one sharded tensor is a view (`views.py`).
 6. An op whose rule does not cover a sharded dimension may be decomposed into ops whose rules do (`decompose.py`).
 7. Any other op becomes a node, by its sharding rule (`compute_nodes.py`).
 
 Any of them may raise `NoRuleError`. The op is then *rejected*: it is left to XLA, and its results enter the graph anew.
-Reading never changes the module. The ops that steps 2 and 6 build are temporary ones outside it.
+Reading never changes the module. The ops that readings 2 and 6 build are temporary ones outside it.
 """
 
 from __future__ import annotations
@@ -141,6 +145,7 @@ class GraphReader:
                 # The Python bindings cannot read a complex attribute.
                 return _COMPLEX_ZERO in op.get_asm(large_elements_limit=1, use_local_scope=True)
             else:
+                # This is a real constant, which is evaluated below.
                 break
         return self.constants.uniform(value) == 0
 
@@ -157,6 +162,7 @@ class GraphReader:
         self._check_may_enter_region(op)
         if self._try_edge_view(op) or self._try_aliases(op):
             return
+        # A barred value is the result of a rejected op, with a shape or a sharding that no region can take.
         if not self.context.barred_values.isdisjoint(op.operands):
             follows_callback = any(is_callback(operand.owner) for operand in op.operands)
             raise NoRuleError("it reads the replicated result of a callback" if follows_callback else _UNKNOWN_OPERAND)
@@ -188,6 +194,7 @@ class GraphReader:
         has_copied_body = len(op.regions) and not is_op(op, *CONTROL_FLOW_OPS)
         for inner in nested_ops(op) if has_copied_body else [op]:
             name = inner.operation.name
+            # Of Shardy's ops, only a constraint can be read, and only if it is not inside a copied body.
             is_annotation = name.startswith("sdy.") and not (inner == op and name == "sdy.sharding_constraint")
             if has_effect(inner) or is_annotation or name in COLLECTIVES or short_name(inner) in _OPAQUE_OPS:
                 raise NoRuleError(f"there is no sharding rule for {short_name(inner)}")
@@ -198,7 +205,8 @@ class GraphReader:
         """Raise `NoRuleError` for a slice, a pad or a concatenation that XLA reshards as well as a region could.
 
         That is one that changes a sharded dimension's size by much, on a mesh axis that no halo crosses. A typical case
-        is a split of sharded features.
+        is a split of sharded features. The op is accepted all the same if its first operand or its result has just one
+        row along that dimension, or if XLA has lost the operand's sharding there.
         """
         for dim in resized_dims(op):
             sharding = self.view(op.result).source.shardings[dim]
@@ -282,7 +290,7 @@ class GraphReader:
             add_compute_node(self, op, layout.identity_rule(op.operands[0]), [op.result])
 
     def _try_edge_view(self, op: ir.OpView) -> bool:
-        """Read `op` as a view if it ends the ops that repeat the edge of a sharded tensor. Return whether it does.
+        """Read `op` as a view if it is the last of the ops that repeat or sum an edge's rows. Return whether it is.
 
         This comes first, because the values between the tensor and `op` need not be sharded, or have views at all.
         """
@@ -376,7 +384,8 @@ class GraphReader:
     def _update_in_place(self, op: ir.OpView, updated: ir.Value) -> None:
         """If the decomposed `op` is a small update, add nodes that write just the changed elements into its operand.
 
-        `updated` is the whole result, as a select. Only the changed elements of it are then ever demanded.
+        `updated` is the whole result, as a select. Only the changed elements of it are then ever demanded. A *box* has
+        the range of those elements along each dimension.
         """
         old = op.operands[0]
         result = op.results[0]

@@ -2,6 +2,9 @@
 
 `__init__.py` turns these into proposals for the profitability check, which takes the first that pays. The IR of the
 forms is built in `reduce_window.py` and `select_and_scatter.py`, and the time estimates come from `op_costs`.
+
+A `WindowedOp` is a `reduce_window` or a `select_and_scatter`, with a window for every dimension of its source. If it
+has a `pad`, that is a separate op before it, which the windows already include as padding.
 """
 
 from __future__ import annotations
@@ -60,13 +63,13 @@ class WindowCandidates(NamedTuple):
     stock_seconds: float
     """The estimated time of XLA's own code, on one device."""
     forms: list[WindowForm]
-    """The forms, best first. There may be none."""
+    """The forms, in a fixed order of preference, with generated kernels first. There may be none."""
     shards: int = 1
     """The number of shards into which the op's tensors are split."""
 
 
 def local_forms(windowed: WindowedOp, run: Run) -> WindowCandidates:
-    """Return the forms of an op that each device runs on exactly the shapes of its windows."""
+    """Return the forms of an op that is local to a device: its windows have the sizes that one device computes on."""
     windows = windowed.windows
     may_generate = windowed.dtype.kind == "float" and target_of(run).is_native
     if isinstance(windowed.ops[0], stablehlo.SelectAndScatterOp):
@@ -84,7 +87,8 @@ def sharded_forms(
     """Return the forms of a sharded op, or the reason why it has none.
 
     Each form is a local form inside a manual region. That needs no communication, so all of the op's tensors must be
-    sharded alike, evenly, and only along dimensions that have no window.
+    sharded alike, evenly, and only along dimensions that have no window. `call_sites` has the op's shardings for the
+    calls of the function that holds it.
     """
     op = windowed.ops[0]
     # The last operand is the scalar initial value.
@@ -133,6 +137,7 @@ def _cumulative_forms(
 ) -> WindowCandidates:
     """Return the forms of a `cumsum` or its kin. `may_generate` says whether generated kernels are possible."""
     reducer = windowed.reducer
+    # The sizes before, along and after the dimension of the running total.
     sizes = cumulative.collapsed_shape([w.size for w in windowed.windows])
     forms = []
     if may_generate:
@@ -158,15 +163,20 @@ def _build_cumulative_kernel(x: Tensor, cumulative: CumulativeReduction, reducer
 
 
 def _reduce_window_forms(windowed: WindowedOp, run: Run, *, may_generate: bool) -> Iterator[WindowForm]:
-    """Yield the forms of a pooling or a sliding window: generated kernels, and StableHLO steps if it is large."""
+    """Yield the forms of a pooling or a sliding window: generated kernels, and StableHLO ops if it is large.
+
+    Both forms reduce a large window in several *steps*, each of which is a reduction over short windows.
+    """
     windows = windowed.windows
     reducer = windowed.reducer
     steps = reduce_window.list_steps(windows)
     is_split = reduce_window.is_worth_splitting(windows)
     split_description = "short windows, one dimension at a time"
+    # The last step writes the op's result, and each of the others writes a temporary.
     intermediate_elements = sum(map(_count_outputs, steps[:-1]))
 
     # A kernel vectorises along the last dimension, which needs a small stride and more than one output there.
+    # The outputs are counted as the kernel sees them, after it has merged the dimensions that it can.
     last = windows[-1]
     if may_generate and last.stride <= MAX_LANE_STRIDE and collapse_windows(windows, may_flatten=True)[-1].output > 1:
         build = functools.partial(reduce_window.build_with_kernels, reducer=reducer, windows=windows)
@@ -203,15 +213,17 @@ def _select_and_scatter_forms(windowed: WindowedOp, run: Run, *, may_generate: b
         transposed = 0 if vector_axis == len(windows) - 1 else 2 * inputs + outputs
         seconds = op_costs.kernel_select_and_scatter(windows, windows[vector_axis].size, transposed)
         description = "generated kernels that choose a tap and route the gradient"
-        yield WindowForm(description, _with_vector_bits(build, run), seconds, outputs + transposed, kernel_calls=2)
+        # The first kernel stores the index of the chosen tap for each output.
+        scratch_elements = outputs + transposed
+        yield WindowForm(description, _with_vector_bits(build, run), seconds, scratch_elements, kernel_calls=2)
 
+    # One dimension other than the last has all the taps.
     is_along_one_outer_axis = max((w.taps for w in windows[:-1]), default=0) == taps
     overlaps = any(w.taps > w.stride for w in windows)
     if taps <= _MAX_MASK_TAPS and (not overlaps or (is_along_one_outer_axis and taps <= _MAX_OVERLAPPING_MASK_TAPS)):
         build = functools.partial(select_and_scatter.build_with_masks, reducer=reducer, windows=windows)
-        yield WindowForm(
-            "masks of the chosen tap", build, op_costs.masked_select_and_scatter(windows), outputs + inputs
-        )
+        seconds = op_costs.masked_select_and_scatter(windows)
+        yield WindowForm("masks of the chosen tap", build, seconds, scratch_elements=outputs + inputs)
 
 
 def _count_outputs(windows: Windows) -> int:

@@ -2,6 +2,9 @@
 
 The planner and the passes never name a platform. They ask a `Target` which ops it cannot run, which forms it offers,
 what those cost, and in which arithmetic they run. The subclasses are in `passes/lib/targets/`.
+
+A `Task` (`problem/task.py`) is all that the planner knows of one op: its shapes, layouts, dtypes and options. A
+`FormPrefix` (`forms/candidates.py`) is the first transforms of some forms, with the problem that they leave.
 """
 
 from __future__ import annotations
@@ -36,8 +39,8 @@ _MIN_MATRIX_UNIT_FEATURES = 16
 Postprocessor = Callable[[Task, ir.Value, Collection[ir.Value]], ir.Value]
 # Builds a tensor with the same elements, which XLA stores and does not fuse with its neighbours.
 FusionBarrier = Callable[[Tensor], Tensor]
-# Takes an op, its task and the expected gain of a form. It returns why the form must not be built, or None. After None
-# the form must be built, since the check may have counted its saving.
+# Takes an op, its task and the expected gain of a form. It returns why the form must not be built, or None. If it
+# returns None, the caller must build the form, since the check may already have counted its saving.
 ProfitabilityCheck = Callable[[ir.OpView, Task, float], str | None]
 
 
@@ -58,7 +61,7 @@ class Target(ABC):
     platform: str
     """JAX's name for the platform."""
     default_precision: str = "float16"
-    """A dtype with as many digits as the platform's float32 products keep by default."""
+    """A dtype with as many digits as the platform's float32 products keep by default. TF32 has those of float16."""
     has_float64: bool = False
     """Whether all of its devices compute in float64, and can sum that across devices."""
 
@@ -67,7 +70,7 @@ class Target(ABC):
     max_timed_forms: ClassVar[int] = 3
     """How many forms tuning times. XLA:GPU times its library's algorithms for each one, which can take 20 s."""
     library_rank: ClassVar[float] = LIBRARY_RANK
-    """The most spatial dimensions that the platform runs well."""
+    """The most spatial dimensions that the platform runs well. It is infinite if there is no limit."""
     needs_tuning: ClassVar[bool] = False
     """Whether the cost model is too rough to act on, so that only timing may pick a form."""
     is_native: ClassVar[bool] = False
@@ -144,11 +147,13 @@ class Target(ABC):
         """
         prefix = FormPrefix.unreversed(task.problem)
         if task.sharded:
+            # XLA has yet to partition this op, so it gets the one form that keeps its sharded axes.
             in_library = self._library_has(task.sum_type) and task.operand_type.kind != "integer"
             return [candidates.keeping_shards(prefix, task.sharded, in_library=in_library)]
         constant = list(candidates.for_constant_kernel(prefix, task))
         if candidates.extracts_patches(task):
             # Extracting patches is a copy, which any product would round at an accelerator's default precision.
+            # So only the first form for a one-hot kernel is offered, which just copies.
             return constant[:1]
         offered = self._likely_forms(task, prefix) if only_likely else self._forms(task, prefix)
         return [*constant, *offered, *candidates.fft_forms(prefix.without_trivial_dimensions(), task)]

@@ -46,7 +46,8 @@ def size_in_bytes(value: ir.Value | ir.Type) -> int:
 def suits_library(conv: Convolution) -> bool:
     """Tell whether YNNPACK takes a convolution of this shape. Its type and its layout must suit as well."""
     fits = all(max(w.output, w.taps) <= w.size and w.input_dilation == 1 and not w.reversed for w in conv.windows)
-    return conv.rank == 2 and fits and conv.groups * max(conv.inputs, conv.outputs) > 16
+    features_on_wider_side = conv.groups * max(conv.inputs, conv.outputs)
+    return conv.rank == 2 and fits and features_on_wider_side > 16
 
 
 def fuses_in_library(op: ir.OpView | None) -> bool:
@@ -54,7 +55,7 @@ def fuses_in_library(op: ir.OpView | None) -> bool:
     if op is None or not is_op(op, stablehlo.ConvolutionOp) or why_untouchable(op):
         return False
     conv, layout = read_convolution(op)
-    # In another layout, a transpose of the result ends the fusion.
+    # `layout.result` has the axes of (batch, *spatial, feature). In another layout, a transpose ends the fusion.
     is_channels_last = layout.result == (0, 1, 2, 3)
     is_float = isinstance(op.result.type.element_type, ir.FloatType)
     return is_float and is_channels_last and conv.groups == 1 and suits_library(conv)
@@ -70,7 +71,8 @@ class Storage:
     def is_stored(self, value: ir.Value, apart_from: ir.OpView) -> bool:
         """Tell whether a value has a buffer whatever becomes of the op `apart_from`, which reads or defines it.
 
-        That is so if an op that cannot be fused defines it, or if another consumer cannot fuse its producer.
+        That is so if it is an argument, or if another op that no loop fusion takes in defines it, unless it stays
+        inside a library fusion. Any other value is stored if a consumer besides `apart_from` cannot fuse its producer.
         """
         cursor = Cursor(self._graph, value)
         if value.owner != apart_from and all(map(_makes_buffer, _origins(cursor))):
@@ -83,11 +85,13 @@ class Storage:
 
         For `(a * b + c).sum()` they are `a`, `b` and `c`. All are values of the function that holds `operand`.
         """
-        return self._library_fusion(operand)[0]
+        inputs, _ = self._library_fusion(operand)
+        return inputs
 
     def has_fused_convolution(self, operand: ir.Value) -> bool:
         """Tell whether the library computes a convolution as part of its reduction of `operand`."""
-        return any(map(fuses_in_library, self._library_fusion(operand)[1]))
+        _, products = self._library_fusion(operand)
+        return any(map(fuses_in_library, products))
 
     def _library_fusion(self, operand: ir.Value) -> tuple[list[ir.Value], list[ir.OpView]]:
         """Walk back from a reduction's operand, and return the fusion's inputs, and its matmuls and convolutions."""
@@ -102,12 +106,15 @@ class Storage:
             cursor, outer = pending.pop()
             outer = outer if cursor.calls else cursor.value
             if len({use.op for use in cursor.uses()}) > 1:
+                # The library does not take in an op that has a second consumer.
                 found.append(outer)
             elif (source := cursor.through_call()) is not None:
                 pending.append((source, outer))
             elif cursor.op is None or not _is_library_fusible(cursor.op):
                 found.append(outer)
             elif is_op(cursor.op, stablehlo.DotGeneralOp, stablehlo.ConvolutionOp):
+                # The walk ends at a product. Its operands are inputs, but inside a call they cannot be reported, as
+                # they are values of another function.
                 products.append(cursor.op)
                 if not cursor.calls:
                     found += cursor.op.operands
@@ -146,6 +153,7 @@ class Storage:
     def largest(self) -> int:
         """The size in bytes of the largest tensor that the program is sure to hold."""
         values = [value for op in find_ops_by_name(self._module, _STORING) for value in (*op.operands, *op.results)]
+        # The arguments and results of the entry points, which are the functions that have no caller, are stored too.
         entries = (function.type for function in self._graph.functions.values() if not self._graph.callers(function))
         kinds = [kind for entry in entries for kind in (*entry.inputs, *entry.results)]
         return max(map(size_in_bytes, [*values, *kinds]), default=0)

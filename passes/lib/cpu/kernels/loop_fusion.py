@@ -113,8 +113,10 @@ def _wanted_tasks(full_size: int, graph: ElementwiseGraph) -> int:
 def _vector_width(kernel: LoopFusionKernel) -> int:
     """Return the lanes of the kernel's vectors. A costly graph gets wider ones, if a row is a whole number of those."""
     width = choose_lanes(kernel.dtype, kernel.bits, kernel.columns)
+    # The roundings are those to bfloat16 and float16.
     is_costly = kernel.graph.has_transcendentals or not ROUNDINGS.isdisjoint(kernel.graph.opcodes)
     if is_costly and kernel.columns % width == 0:
+        # Widen by the largest factor that divides both the limit and the number of vectors in a row.
         width *= math.gcd(kernel.columns // width, _MAX_INTERLEAVED)
     return width
 
@@ -135,6 +137,7 @@ class _LoopFusionTask:
         self._first_result = len(kernel.operands)
         # The sizes are run-time parameters, so that kernels of other sizes share the code.
         self._sizes = {axis: code.parameter(size) for axis, size in kernel.axis_sizes.items()}
+        # These columns fill whole vectors. Any that remain are one more vector, under a mask.
         self._unmasked_columns = code.parameter(kernel.columns // width * width)
         padded_columns = code.parameter(round_up(kernel.columns, width))
         # For each result of column sums, a row on the stack that holds the sums of the current chain.
@@ -173,8 +176,9 @@ class _LoopFusionTask:
                 start, index_min(start + _CHAIN_LENGTH, end_row), lambda row: self._emit_row(position | {"r": row})
             )
             if self._chain_sums:
+                # `opaque` leaves the value as it is. It only saves LLVM the time of analysing the index.
                 is_later_chain = code.opaque(start) > first_row
-                self._for_each_vector(functools.partial(self._flush_chain_sums, position, is_later_chain), [])
+                self._for_each_vector(functools.partial(self._flush_chain_sums, position, is_later_chain), zeros=[])
 
         code.for_each(first_row, end_row, emit_chain, _CHAIN_LENGTH)
 
@@ -197,7 +201,8 @@ class _LoopFusionTask:
                     return row_constants[buffer]
                 return vectors.load(vectors.at(row_starts[buffer], column), mask)
 
-            outputs = dict(enumerate(evaluate_all(vectors, kernel.graph, load_input), self._first_result))
+            # The graph's outputs, by the buffer numbers of their results.
+            outputs = dict(enumerate(evaluate_all(vectors, kernel.graph, load_input), start=self._first_result))
             for buffer in self._results_with(FULL_SIZE):
                 vectors.store(outputs[buffer], vectors.at(row_starts[buffer], column), mask)
             # The rows on the stack are padded to whole vectors, and so need no mask.
@@ -245,6 +250,7 @@ class _LoopFusionTask:
         def add_chain(start: Index, sums: Values) -> Values:
             return add(sums, sum_range(start, index_min(start + chain_columns, end)))
 
+        # A row is split into chains only if there are row sums, and if it is longer than one chain.
         if zeros and self._kernel.columns > chain_columns:
             sums = code.loop(0, end, add_chain, zeros, chain_columns)
         else:

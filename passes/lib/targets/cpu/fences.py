@@ -51,16 +51,20 @@ class Fences:
         # that merges dimensions. Then fence the results of transposes, and values that several slices read.
         ops = ops_between(result, operands, _usual_regions)
         for op in ops:
-            if isinstance(op, stablehlo.GatherOp) or (isinstance(op, stablehlo.ReshapeOp) and _merges_axes(op)):
+            is_gather = isinstance(op, stablehlo.GatherOp)
+            if is_gather or (isinstance(op, stablehlo.ReshapeOp) and _merges_axes(op)):
                 source = _before_reshapes(op.operands[0])
-                if _is_worth_fencing(source) and (isinstance(op, stablehlo.GatherOp) or source not in operands):
+                # One of the form's own operands is fenced only for a gather. A reshape may fuse with its producer.
+                if _is_worth_fencing(source) and (is_gather or source not in operands):
                     with ir.InsertionPoint(op), op.location:
                         op.operands[0] = self.fenced(op.operands[0])
         for op in ops:
             value = op.results[0]
+            # A call is a fence already, such as one from the loop above.
             uses = [use for use in value.uses if not isinstance(use.owner, func.CallOp)]
             # What is fused into a sum of slices is computed again for each of them.
             is_shifted = sum(isinstance(use.owner, stablehlo.SliceOp) for use in uses) > 1
+            # A transpose with no such uses needs no fence, unless it is the result, whose users come later.
             is_transposed = isinstance(op, stablehlo.TransposeOp) and (uses or value == result)
             if (is_shifted or is_transposed) and _is_worth_fencing(_before_reshapes(value)):
                 with ir.InsertionPoint.after(op), op.location:
@@ -75,7 +79,9 @@ class Fences:
         shape = value.type.shape
         element_type = value.type.element_type
         flat = ir.RankedTensorType.get([math.prod(shape)], element_type)
-        name = f"{_PREFIX}{'x'.join(map(str, shape))}x{str(element_type).replace('<', '_').rstrip('>')}"
+        # For `tensor<2x3xcomplex<f32>>`, the name is `hlopass.flatten.2x3xcomplex_f32`.
+        type_name = str(element_type).replace("<", "_").rstrip(">")
+        name = f"{_PREFIX}{'x'.join(map(str, shape))}x{type_name}"
         if name not in self._symbols:
             with ir.InsertionPoint(self._module.body), ir.Location.unknown():
                 function = func.FuncOp(name, ([value.type], [flat]), visibility="private")
@@ -99,6 +105,7 @@ def is_fence(op: ir.OpView | ir.Block) -> bool:
 
 def _usual_regions(op: ir.OpView) -> list[ir.Region]:
     """Return the regions to put fences into. A NaN guard's fallback seldom runs, and compiles faster with none."""
+    # An `if` in a form is a NaN guard, whose false branch is the fallback.
     return [op.true_branch] if isinstance(op, stablehlo.IfOp) else list(op.regions)
 
 
@@ -119,5 +126,9 @@ def _merges_axes(op: stablehlo.ReshapeOp) -> bool:
     """Tell whether a reshape removes a boundary between dimensions: (2, 3) to (6,) does, and (6,) to (2, 3)
     does not.
     """
-    before, after = ({1, *itertools.accumulate(value.type.shape, operator.mul)} for value in (op.operand, op.result))
-    return not before <= after
+
+    def boundaries(value: ir.Value) -> set[int]:
+        """Return the products of the leading dimensions: {1, 2, 6} for the shape (2, 3)."""
+        return {1, *itertools.accumulate(value.type.shape, operator.mul)}
+
+    return not boundaries(op.operand) <= boundaries(op.result)

@@ -1,6 +1,9 @@
 """The transform that exchanges the input and the kernel.
 
 It turns the kernel gradient of a transposed layer into that of a strided one, for which cuDNN has a routine.
+
+Axes are named as in `problem/task.py`: `n` is the batch and `f` the output features, and `i0`, `w0` and `o0` are the
+input positions, the taps and the output positions of spatial dimension 0.
 """
 
 from __future__ import annotations
@@ -28,6 +31,7 @@ class SwapOperands(Transform):
         """Return the problem whose input is this one's kernel, and whose kernel is this one's input."""
         conv = problem.conv
         names = _swapped_names(problem)
+        # `inputs` and `outputs` count the features of a group.
         swapped = Convolution(
             tuple(map(Window.swapped, conv.windows)),
             batch=conv.outputs,
@@ -35,8 +39,16 @@ class SwapOperands(Transform):
             inputs=conv.inputs,
             outputs=conv.batch,
         )
-        orders = problem.kernel_order, problem.input_order, problem.result_order
-        return Problem(swapped, *(tuple(names.get(name, name) for name in order) for order in orders))
+
+        def renamed(order: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(names.get(name, name) for name in order)
+
+        return Problem(
+            swapped,
+            input_order=renamed(problem.kernel_order),
+            kernel_order=renamed(problem.input_order),
+            result_order=renamed(problem.result_order),
+        )
 
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, convolve: InnerConvolution) -> NamedTensor:
         """Convolve the operands the other way round, and reverse the result."""

@@ -2,6 +2,10 @@
 
 `conv-fuse-elementwise` gives a kernel its `Epilogue`. Direct and implicit GEMM kernels both hold one, and take its
 operands, such as a bias, as further buffers. `TileEpilogue` emits the code for a direct convolution.
+
+A *tile* is the block of results that is held in registers. Its rows run along one axis of the result, and its columns
+along another. Axes have names: `g` is the groups, `f` the output features, and `o0` the output positions of spatial
+dimension 0. `schedule.py` has the rest.
 """
 
 from __future__ import annotations
@@ -23,11 +27,12 @@ from hlopass.passes.lib.cpu.kernels.direct.store import stores_vectors
 class OperandBroadcast:
     """How an epilogue's operand is broadcast: element `i` of the result uses its element `i // repeats % count`.
 
-    For a result of shape (2, 8, 5), a bias along the last axis is (1, 5), one value for each index of the first axis is
-    (40, 2), a scalar is (1, 1), and a full-size operand, such as a residual, is (1, 80).
+    For a result of shape (2, 8, 5), `(repeats, count)` is (1, 5) for a bias along the last axis, (40, 2) for one value
+    at each index of the first axis, (1, 1) for a scalar, and (1, 80) for a full-size operand, such as a residual.
     """
 
     repeats: int
+    """How many consecutive elements of the result use the same element of the operand."""
     count: int
     """The number of elements of the operand."""
 
@@ -39,6 +44,7 @@ class OperandBroadcast:
         """
         problem = schedule.problem
         sizes = problem.shape(problem.result_order)
+        # These are the strides of the result's axes, and its size: {1, 5, 40, 80} for the shape (2, 8, 5).
         axis_boundaries = {1, *itertools.accumulate(reversed(sizes.values()), operator.mul)}
         has_whole_axes = {self.repeats, self.repeats * self.count} <= axis_boundaries
         # A vector along the groups runs over the features of each group too.
@@ -76,6 +82,7 @@ class Epilogue:
 
 def takes_epilogue(schedule: Schedule) -> bool:
     """Tell whether a direct convolution can apply an epilogue: it must store complete sums, as vectors."""
+    # With several parts, the reduction is split between tasks, each of which stores only a partial sum.
     return schedule.parts == 1 and stores_vectors(schedule)
 
 
@@ -129,8 +136,11 @@ class TileEpilogue:
         def load_input(index: int) -> Value:
             if index == 0:
                 return sums
-            pointer = self._pointer(index - 1, row, column)
-            broadcast = self._epilogue.broadcasts[index - 1]
+            # The graph's inputs after the sums are the epilogue's operands.
+            operand = index - 1
+            pointer = self._pointer(operand, row, column)
+            broadcast = self._epilogue.broadcasts[operand]
+            # `suits` has ensured that an operand is either consecutive or, like a scalar, the same in all lanes.
             is_consecutive = broadcast.repeats == 1 and broadcast.count > 1
             return vectors.load(pointer, mask) if is_consecutive else vectors.broadcast(pointer)
 
@@ -141,8 +151,9 @@ class TileEpilogue:
         schedule = self._schedule
         broadcast = self._epilogue.broadcasts[operand]
         row_step = broadcast.stride(schedule, schedule.row_axis)
-        if schedule.row_axis[0] == "o":
-            # Along a spatial axis, a tile's rows are the outputs of one phase, which are one period apart.
+        if schedule.row_axis.startswith("o"):
+            # The rows are output positions. With holes in the input, only every `period`-th output uses the same taps,
+            # and a tile has only such outputs. Without holes, the period is 1.
             row_step *= schedule.footprint(schedule.row_axis).period
         offset = row * row_step + column * broadcast.stride(schedule, schedule.column_axis)
         return self._vectors.at(self._tile_starts[operand], offset)
