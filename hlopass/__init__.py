@@ -34,7 +34,8 @@ try:
     _support.check_jax()
 except _support.UnsupportedJaxError:
     # The commands import this package before they can print an error message. So under an unsupported JAX the import
-    # succeeds, and the first use of a public name raises.
+    # succeeds, and the first use of a public name raises. Type checkers must not see this `__getattr__`, or they would
+    # accept any misspelt name.
     if not TYPE_CHECKING:
 
         def __getattr__(name: str) -> None:

@@ -166,6 +166,7 @@ class _BandEvaluator(IntervalEvaluator):
     Each tensor that has the matrix's shape is kept in *band storage*. A column keeps only its rows near the diagonal.
     One more entry before them bounds all the earlier rows of the column, and one after them all the later rows.
     Elementwise ops work on that storage as it is. If those two entries end up as exactly zero, the matrix is banded.
+    As in `bounds.py`, each entry has a lower bound, an estimate and an upper bound, since XLA's rounding may vary.
 
     For a 100x200 matrix, column 60 meets the diagonal at row 30. Its 11 entries stand for the rows up to 25 together,
     each of the rows 26 to 34, and the rows from 35 on together.
@@ -178,7 +179,10 @@ class _BandEvaluator(IntervalEvaluator):
             raise UnknownValueError
         self._shape = shape
         row_count, column_count = shape
+        # The diagonal crosses the middle of column `j` in the row `(j + 0.5) * row_count / column_count`, rounded down.
         diagonal = (2 * np.arange(column_count) + 1) * row_count // (2 * column_count)
+        # The 1 is for the entry at each end that stands for all the rows beyond. Where the rows are the finer axis, an
+        # element of the coarser one is several rows wide.
         half_width = (_MAX_HALF_WIDTH + 1) * max(1, row_count // column_count)
         # This is the row of the matrix for each entry of the band storage. Near the corners, some do not exist.
         self._rows = np.arange(-half_width, half_width + 1)[:, None] + diagonal
@@ -196,6 +200,7 @@ class _BandEvaluator(IntervalEvaluator):
     def _evaluate_banded(self, cursor: Cursor) -> ElementBounds:
         """Return a tensor in band storage. Raise `UnknownValueError` unless it is surely zero outside the band."""
         bounds = self.evaluate(cursor).map(lambda array: np.where(self._row_exists, array, 0))
+        # The first and the last entry of each column stand for the rows outside the band.
         if any(array[[0, -1]].any() for array in bounds):
             raise UnknownValueError
         return bounds
@@ -209,9 +214,11 @@ class _BandEvaluator(IntervalEvaluator):
         bounds = super()._evaluate_op(cursor, op)
         if cursor.value.type.shape != self._shape:
             return bounds
-        # The operands of an elementwise op are in band storage already, and a single repeated row broadcasts to it.
+        # The operands of an elementwise op are in band storage already, and so is its result. A tensor whose rows are
+        # all equal is held as a single row, which broadcasts to band storage as it does to the matrix.
         if name in ELEMENTWISE or len(bounds.value) == 1:
             return bounds
+        # Outside the band only the bounds matter, so either extreme would do for the estimate, `value`.
         return ElementBounds(
             self._to_band_storage(bounds.low, np.minimum),
             self._to_band_storage(bounds.value, np.minimum),
@@ -220,6 +227,7 @@ class _BandEvaluator(IntervalEvaluator):
 
     def _to_band_storage(self, array: np.ndarray, extreme: np.ufunc) -> np.ndarray:
         """Keep each column's rows near the diagonal, between the `extreme` of those before and of those after."""
+        # An entry for a row that does not exist reads the nearest row. `_evaluate_banded` later sets it to zero.
         rows = self._rows.clip(0, self._shape[0] - 1)
         extreme_up_to_row = extreme.accumulate(array)
         extreme_from_row = extreme.accumulate(array[::-1])[::-1]
@@ -234,7 +242,7 @@ class _BandEvaluator(IntervalEvaluator):
         return self._evaluate_banded(operand) if sums_each_column else super()._terms_of_sum(operand, reduce)
 
     def _expand(self, cursor: Cursor) -> ElementBounds:
-        """Refuse a tensor in band storage, from which the full one cannot be recovered."""
+        """Return every element of a tensor, as a reshape needs. Refuse one in band storage, which has lost most."""
         if cursor.value.type.shape == self._shape:
             raise UnknownValueError
         return super()._expand(cursor)

@@ -42,9 +42,11 @@ def read_proto(proto: Any) -> ShardingFields:
     """Return the fields of an `OpSharding`."""
 
     def kind_name(enum_value: Any) -> Any:
+        """Return the name, in lower case, of a member of the enum `OpSharding.Type` or of its number."""
         return type(proto.type)(enum_value).name.lower()
 
     wire_fields = list(_decode_wire_fields(proto.SerializeToString()))
+    # A sharding over a named mesh has no accessors, so it is read from the text that jaxlib prints for it.
     if any(number == _NAMED_SHARDING_FIELD for number, _ in wire_fields):
         return parse_sharding(str(HloSharding.from_proto(proto)))
 
@@ -105,6 +107,7 @@ def _decode_wire_fields(data: bytes) -> Iterator[tuple[int, Any]]:
         return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(data[start:position]))
 
     while position < len(data):
+        # A field starts with a tag, whose low three bits are the wire type, and whose other bits are the field number.
         number, wire_type = divmod(read_varint(), 8)
         if wire_type == _VARINT:
             yield number, read_varint()

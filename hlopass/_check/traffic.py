@@ -3,6 +3,9 @@
 A collective in a loop counts once for each trip. If the trip count is not known, it is shown per trip, apart from the
 rest. Both sides of a comparison must count a loop in the same way, or their ratio means nothing: XLA may find the trip
 count of stock's loop and miss that of the rewritten one. `count_traffic` therefore takes both sides at once.
+
+A *side* is the program as stock JAX compiles it, or as hlopass does. A `Transfer` is one collective instruction of a
+compiled side (`hlo_stats.py`). Its *labels* lead back to the StableHLO ops that it came from (`labels.py`).
 """
 
 from __future__ import annotations
@@ -88,7 +91,10 @@ def format_counts(counts: Counter[str]) -> str:
 
 
 def traffic_table(sides: Sequence[Traffic | None], limit: int | None) -> TextTable | None:
-    """Return the table of what stock and hlopass receive, largest first, or None if neither has a collective."""
+    """Return the table of what stock and hlopass receive, largest first, or None if neither has a collective.
+
+    With a `limit`, at most that many lines of source are shown, and never more than `_MAX_ROWS`. None shows them all.
+    """
     sizes = Counter[_TrafficRow]()
     for side in filter(None, sides):
         sizes.update({row: sum_transfers(transfers)[0] for row, transfers in side._rows.items()})
@@ -98,6 +104,7 @@ def traffic_table(sides: Sequence[Traffic | None], limit: int | None) -> TextTab
     shown, folded = split_ranked(ranked, limit, at_most=_MAX_ROWS)
 
     def table_row(title: str, rows: Sequence[_TrafficRow], if_empty: str = "") -> list[str]:
+        """Return the title, and each side's total over `rows`. A side that did not compile gets an empty cell."""
         entries = [title]
         for side in sides:
             if side is None:
@@ -159,6 +166,8 @@ def _traffic_of(side: CompiledSide, unknown_loops: set[_LoopKey]) -> Traffic:
         in_one_run.append(counted)
         unknown_depths = [depth for depth, loop in enumerate(loops) if loop.trips is None]
         if unknown_depths:
+            # The loops are listed outermost first. For one trip of the innermost unknown loop, drop those around it.
+            # That loop itself counts as one trip. The table's row shows this count, in place of that for a whole run.
             counted = transfer._replace(loops=loops[unknown_depths[-1] :])
             in_one_trip.append(counted)
         origin = side.labelled.origin(transfer.labels)

@@ -9,6 +9,11 @@ the op is split in two. With the 64 rows of `x` and `y` sharded over 8 devices:
 
 The new dimension of `terms` has one entry for each device, and is sharded, so the first op needs no communication. The
 rewrites move the sum over that dimension as they would an all-reduce, and the partitioner's all-reduce goes with it.
+
+A *site* is an op as the rewrites see it: a *local value* that each device computes alone, and then a collective
+(`sites.py`). The *summed axes* are the mesh axes that the terms are summed over, and the *scattered axes* are those of
+them over which the result is sharded. A *placeholder* is a reshape that changes nothing, and that stands for a `psum`
+inside a `shard_map` (`shard_maps.py`). Only a placeholder's `ShardedSum` has a `build_terms` function.
 """
 
 from __future__ import annotations
@@ -34,6 +39,10 @@ from hlopass.passes.collective_pipeline.formatting import LAYOUT_OPS, constant_s
 from hlopass.passes.collective_pipeline.sharded_sum import ShardedSum, count_summands, restrict_axes, summed_dimensions
 from hlopass.passes.collective_pipeline.sites import SHARDED_SUM_MARK, CommunicationSite, summing_type
 
+# The positions of a scatter's operands.
+_SCATTER_INDICES = 1
+_SCATTER_UPDATES = 2
+
 
 class ShardedSumTable:
     """The sharded sums in the loops of a module. `op in table` says whether `op` is one.
@@ -55,7 +64,7 @@ class ShardedSumTable:
         self.meshes = shardings.meshes
         self.shardings = shardings
         ops = list(ops)
-        sums = {op: _read_sharded_sum(op, shardings, shardings) for op in ops}
+        sums = {op: _read_sharded_sum(op, for_operands=shardings, for_result=shardings) for op in ops}
 
         # A sharded accumulator, as with a sharded optimiser, propagates its sharding back into the ops that compute its
         # terms, and so may hide that they sum over a mesh axis. Read those ops again as if it did not.
@@ -63,12 +72,14 @@ class ShardedSumTable:
         for op in ops:
             is_sharded = max(shardings.shard_counts(op.results[0]) or [1]) > 1
             if is_sharded and _is_only_added(op, graph):
-                found = _read_sharded_sum(op, isolated, shardings)
+                found = _read_sharded_sum(op, for_operands=isolated, for_result=shardings)
                 if found and found.scattered_axes:
                     isolated_sums[op] = found
+        # Only if that reveals a hidden axis are all ops read by the isolated analysis. Those in `isolated_sums` keep
+        # their usual result sharding, which is the accumulator's.
         if any(_count_summed_axes(found) > _count_summed_axes(sums[op]) for op, found in isolated_sums.items()):
             self.shardings = isolated
-            sums = {op: _read_sharded_sum(op, isolated, isolated) for op in ops} | isolated_sums
+            sums = {op: _read_sharded_sum(op, for_operands=isolated, for_result=isolated) for op in ops} | isolated_sums
 
         self._sums: list[ShardedSum] = []
         for op, found in sums.items():
@@ -195,6 +206,7 @@ def _read_sharded_sum(op: ir.OpView, for_operands: ModuleShardings, for_result: 
 def _find_obstacle(op: ir.OpView, sharded_sum: ShardedSum) -> str | None:
     """Return why `op` cannot be split into one term for each device, as the end of a remark, or None if it can."""
     for summed, axes in zip(summed_dimensions(op), sharded_sum.dim_axes, strict=True):
+        # The dimension has the same size in every operand that has it, so any one will do.
         index, dim = next(iter(summed.items()))
         size = op.operands[index].type.shape[dim]
         shard_count = count_shards(axes)
@@ -246,11 +258,14 @@ class _ShardedSumSite(CommunicationSite):
         self.keeps_reduce_scatter = keeps_reduce_scatter
         self.undoes_sharding = bool(found.scattered_axes) and not keeps_reduce_scatter
         self.has_left_a_loop = found.has_left_a_loop
+        # A placeholder adds up nothing itself, and a sum that has left a loop has one term on each device. Both keep
+        # the default of one summand.
         if not found.build_terms and not found.has_left_a_loop:
             self.summands = count_summands(op) // math.prod(map(count_shards, found.dim_axes))
 
         # The summed dimensions that are sharded, with their mesh axes, in the order of the first operand that has them.
         # A placeholder sums over no dimension of its own, so a dummy entry holds its axes.
+        # Each dimension is a `SummedDim`, which maps the index of each operand that has it to its position there.
         summed_dims = [{0: 0}] if found.build_terms else summed_dimensions(op)
         self._sharded_dims = [(dim, axes) for dim, axes in zip(summed_dims, found.dim_axes, strict=True) if axes]
         self._sharded_dims.sort(key=lambda dim_and_axes: list(dim_and_axes[0].values()))
@@ -287,21 +302,20 @@ class _ShardedSumSite(CommunicationSite):
         # To scatter straight into a wider sum, all updates are converted. If they outnumber its elements, it is
         # cheaper to scatter them as they are, and to convert the result.
         is_widened = partial_sum.element_type != summing_type([self.element_type])
-        has_many_updates = math.prod(self.op.operands[2].type.shape) > math.prod(partial_sum.shape)
+        has_many_updates = math.prod(self.op.operands[_SCATTER_UPDATES].type.shape) > math.prod(partial_sum.shape)
         return None if is_widened and has_many_updates else self._build_scatter(partial_sum)
 
     def build_collective(self, local: Tensor) -> Tensor:
         """Build the sum over the device dimensions. `local` may have one more dimension in front, for the trips."""
-        stack_rank = local.rank - len(self.local_shape)
-        device_dims = range(stack_rank, stack_rank + len(self._local_axes))
+        trip_rank = local.rank - len(self.local_shape)  # This is 1 with a dimension for the trips, and 0 without.
+        device_dims = range(trip_rank, trip_rank + len(self._local_axes))
         total = local.convert(summing_type([local.element_type])).sum(device_dims)
         old_sharding = self._sum.result_sharding
-        sharding = replace(old_sharding, dimensions=((),) * stack_rank + old_sharding.dimensions)
+        sharding = replace(old_sharding, dimensions=((),) * trip_rank + old_sharding.dimensions)
         # The new op is a sharded sum itself, which an enclosing loop may move further.
         if summed_dimensions(total.value.owner):
-            moved = ShardedSum(
-                self._local_axes, replace(sharding, mesh=self._sum.mesh), has_left_a_loop=stack_rank == 0
-            )
+            # `has_left_a_loop` marks the total of a loop's running sums, and not a sum with a result for each trip.
+            moved = ShardedSum(self._local_axes, replace(sharding, mesh=self._sum.mesh), has_left_a_loop=trip_rank == 0)
             self._table.add(total.value.owner, moved)
         if self._sum.scattered_axes:
             total = self._devices.constrain(total, sharding.dimensions)
@@ -325,8 +339,12 @@ class _ShardedSumSite(CommunicationSite):
         if isinstance(self.op, stablehlo.ScatterOp):
             return self._build_scatter(Tensor.full(self._terms_shape, 0, self.element_type))
         summed_dims = summed_dimensions(self.op)
-        copy = self._clone_with([self._split_off_device_dims(index) for index in summed_dims[0]])
+        # The op is a reduce or a `dot_general`. All its summed dimensions are in the same operands: the input of the
+        # reduce, or both sides of the product.
+        summed_operands = summed_dims[0].keys()
+        copy = self._clone_with([self._split_off_device_dims(index) for index in summed_operands])
         if isinstance(copy, stablehlo.ReduceOp):
+            # `summed[0]` is the dimension's position in operand 0, the input.
             reduced = self._shift_dims([summed[0] for summed in summed_dims])
             copy.attributes["dimensions"] = ir.DenseI64ArrayAttr.get(reduced)
         else:
@@ -341,8 +359,8 @@ class _ShardedSumSite(CommunicationSite):
 
     def _build_scatter(self, target: Tensor) -> Tensor:
         """Build a batched scatter by which each device adds its own updates to its own entry of `target`."""
-        indices = self._split_off_device_dims(1)
-        updates = self._split_off_device_dims(2).convert(target.element_type)
+        indices = self._split_off_device_dims(_SCATTER_INDICES)
+        updates = self._split_off_device_dims(_SCATTER_UPDATES).convert(target.element_type)
         copy = self._clone_with([target, indices, updates])
         copy.results[0].set_type(target.value.type)
         retype_reducer(copy, target.element_type)

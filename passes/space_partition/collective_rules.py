@@ -2,6 +2,10 @@
 
 `compute_nodes.py` inserts them before an op that cannot use an operand as it is sharded. They are here and not with the
 other rules because they communicate, which that library never does.
+
+A rule lists *factors*, the iteration dimensions of its op (`passes/lib/sharding_rules/rule.py`). Both rules here have
+one for each dimension of their only operand, whose index is 0. The factors of `dims` index no dimension of the result,
+so it is not sharded along those.
 """
 
 from __future__ import annotations
@@ -29,7 +33,7 @@ def replicate_row_rule(value: ir.Value, dims: list[int]) -> ShardingRule:
     the builder completes it with an all-reduce.
     """
     factors = elementwise_factors([value], range(value.type.rank))
-    factors |= {dim: reduction_factor(1, {0: dim}) for dim in dims}
+    factors |= {dim: reduction_factor(length=1, operand_dims={0: dim}) for dim in dims}
     return ShardingRule([value], factors, lambda tile: tile.operands, fills={0: ZERO_FILL})
 
 
@@ -37,7 +41,9 @@ def all_gather_rule(value: ir.Value, dims: list[int], devices: MeshContext) -> S
     """Return the rule that gives all devices the whole of `value` along `dims`, with one all-gather for each."""
     shape = value.type.shape
     factors = elementwise_factors([value], range(value.type.rank))
-    factors |= {dim: Factor(shape[dim], {0: DimAccess(dim)}, None, FactorKind.CONCATENATED) for dim in dims}
+    factors |= {
+        dim: Factor(shape[dim], operands={0: DimAccess(dim)}, result=None, kind=FactorKind.CONCATENATED) for dim in dims
+    }
 
     def build(tile: TileOp) -> list[Tensor]:
         (x,) = tile.operands

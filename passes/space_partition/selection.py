@@ -3,6 +3,11 @@
 Most ops could run in a region, but only those that are connected to a halo gain from it. This step finds them, and then
 walks the block backwards. A value that XLA needs from a region becomes an *exit*. The exits are the first demands, and
 `plan.py` passes them on from node to node in the same walk. `regions.py` then builds what was selected.
+
+`graph.py` defines the graph. A *node* is a computation that can run on shards, and a *view* is a stored value seen
+through slices, pads and the like. A *demand* says which elements of a value a consumer needs on each device. A *lazy*
+node, such as an `iota`, is never stored: each consumer computes its own tile of it. A *top-level* block is one that
+stays with XLA, as opposed to the body of a loop that runs inside a region.
 """
 
 from __future__ import annotations
@@ -52,7 +57,8 @@ class RegionSelection:
 def select_and_plan(graph: BlockGraph, after_gather: Collection[BlockOp]) -> RegionSelection:
     """Select the nodes that run in regions, and plan them. The graph's last op must be the block's terminator.
 
-    No result of an op in `after_gather` leaves a region. If an op that stays uses one, then that op stays too.
+    `after_gather` has the ops that `gather_placement.py` has put after the point where a tensor is gathered. No result
+    of such an op leaves a region. If an op that stays with XLA uses one, then the op that computes it stays too.
     """
     selection = RegionSelection(_connected_to_halos(graph))
     needed_by_xla: set[ir.Value] = set()
@@ -80,13 +86,14 @@ def select_and_plan(graph: BlockGraph, after_gather: Collection[BlockOp]) -> Reg
             if not node.is_demanded:
                 continue
             if node.op != op and not node.is_lazy:
-                # The node is of a temporary op, whose result XLA cannot supply.
+                # The op was decomposed, and this node is one of the parts. XLA cannot supply the result of a part.
                 selection.inside.add(node)
             if node.is_lazy or node in selection.inside:
                 plan_node(node)
             else:
                 stays = True
 
+        # An op that cannot run in a region has no nodes. It stays if a region demands one of its results.
         if stays or any(result.demands for result in block_op.xla_results):
             selection.staying.add(block_op)
             needed_by_xla.update(operands_and_captures(op))
@@ -104,7 +111,10 @@ def _even_ranges(view: View) -> RequiredRanges:
 
 
 def _may_exit(view: View, selection: RegionSelection) -> bool:
-    """Return whether a region should compute `view` for XLA. It should if it computes or rearranges the elements."""
+    """Return whether a region should compute `view` for XLA. It should if it computes or rearranges the elements.
+
+    The exceptions are an empty view, and one whose elements would take too many permutes to reach even shards.
+    """
     if 0 in view.shape:
         return False
     for sharding, size in zip(view.shardings, view.shape, strict=True):
@@ -123,6 +133,7 @@ def _connected_to_halos(graph: BlockGraph) -> set[OpNode | ShardedValue]:
     neighbours: dict[OpNode | ShardedValue, list[OpNode | ShardedValue]] = defaultdict(list)
     pending: list[OpNode | ShardedValue] = []
     for item in live:
+        # This is an op that is left to XLA. A region may still do the slices and shifts of its operands.
         if isinstance(item, BlockOp):
             pending += [view.source for view in item.xla_operands if view.moves_elements]
             continue
@@ -142,6 +153,7 @@ def _connected_to_halos(graph: BlockGraph) -> set[OpNode | ShardedValue]:
     # `live` runs backwards, so this visits the nodes in program order. Lazy ones pass the chain on without joining.
     downstream = set(connected)
     for node in reversed(live):
+        # A node in `neighbours` touches a sharded value, so the search above has decided on it.
         if isinstance(node, BlockOp) or node in neighbours:
             continue
         if any(view.source.producer in downstream for view in node.operands):

@@ -1,4 +1,12 @@
-"""Building a copy of a `TransposedRegion` in the kernels' layout. `region.py` defines the terms.
+"""Building a copy of a `TransposedRegion` in the kernels' layout.
+
+The region is a set of elementwise ops between the transposes of generated kernels; `region.py` finds it. Its
+*full-size* tensors are viewed as (outer, rows, columns) in the *program's layout*, such as (N, C, H * W), and as
+(outer, columns, rows) in the *kernels' layout*, which is also called *swapped* here. An *entry* is a transpose from the
+kernels' layout into the region, and an *exit* is a transpose from the region back into that layout.
+
+A *small* tensor is the source of a broadcast or the result of a sum. To describe it, the three axes "o", "r" and "c"
+are split into *factors* (`AxisFactor`), each of which the small tensor either has (it is *kept*) or lacks.
 
 The copy bypasses entries and exits. Its broadcasts and sums are rebuilt for the new layout, so that only their small
 tensors are transposed. Every other value that enters or leaves the region gets a new transpose.
@@ -48,7 +56,7 @@ class RegionRebuilder:
         users = [use.owner for use in value.uses if use.owner in region.users]
         replacements = {}
         if any(map(region.needs_program_layout, users)):
-            restored = self._transpose(copy, region.shape.columns, region.shape.rows)
+            restored = self._transpose(copy, rows=region.shape.columns, columns=region.shape.rows)
             replacements[value] = restored.reshape(value.type.shape).value
         for user in users:
             if region.is_exit(user):
@@ -76,6 +84,7 @@ class RegionRebuilder:
         if value in self._swapped_values:
             return self._swapped_values[value]
         if region.is_entry(value):
+            # The transpose's operand is in the kernels' layout already. The reshapes and fences before it are skipped.
             source = value.owner.operand
             while keeps_order(source.owner, region.constants):
                 source = source.owner.operands[0]
@@ -83,9 +92,8 @@ class RegionRebuilder:
         elif small := region.as_broadcast(value):
             swapped = _broadcast_swapped(Tensor(small.value), small.factors, self._kernel_shape)
         else:
-            swapped = self._transpose(Tensor(value), region.shape.rows, region.shape.columns).reshape(
-                self._kernel_shape
-            )
+            transposed = self._transpose(Tensor(value), rows=region.shape.rows, columns=region.shape.columns)
+            swapped = transposed.reshape(self._kernel_shape)
         self._swapped_values[value] = swapped
         return swapped
 
@@ -107,7 +115,8 @@ def _broadcast_swapped(small: Tensor, factors: Sequence[AxisFactor], shape: Sequ
     swapped = [factors[index] for index in _swap_permutation(factors)]
     sizes = [factor.size for factor in swapped]
     axes = [index for index, factor in enumerate(swapped) if factor.is_kept]
-    # An epilogue takes only a broadcast straight to the kernel's shape, so that is used if it gives the same pattern.
+    # A kernel can take in the elementwise ops after it, but only with broadcasts straight to its own shape. So use such
+    # a broadcast if it has the same *pattern*, that is, the same strides along which the small tensor varies.
     pattern = pattern_of(sizes, axes)
     shape_axes = [axis for axis in range(len(shape)) if pattern_has_stride(pattern, math.prod(shape[axis + 1 :]))]
     if pattern_of(shape, shape_axes) == pattern:

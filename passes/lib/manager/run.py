@@ -4,6 +4,9 @@ An entry point makes a `Run` for each module, and `runner.py` hands it to the pa
 pass rewrote an op or left it alone, and why. `hlopass.explain` and `hlopass-opt --remarks` print the remarks. The
 members of `Run` that start with an underscore are hidden from users' passes, but the runner and the built-in passes use
 them.
+
+A `Run` is one application of the pipeline. In `runs`, and in "one run of the module", a run is instead one execution of
+the compiled program.
 """
 
 from __future__ import annotations
@@ -107,11 +110,12 @@ class Run:
         default_factory=dict, init=False, repr=False, compare=False
     )
     """The cache of `shared_shardings`."""
+    # The default does nothing. It comes from a factory, since a function stored on the class would become a method.
     _before_rewrite: Callable[[], object] = field(
         default_factory=lambda: lambda: None, init=False, repr=False, compare=False
     )
-    """A callback that `rewrote` runs. The runner uses it to note the program's entry shardings before the first
-    edit.
+    """A callback that `rewrote` runs. The runner uses it to note the shardings of the program's arguments and results
+    before the first edit.
     """
 
     def rewrote(self, op: ir.OpView, message: str, gain: float | None = None) -> None:

@@ -1,5 +1,9 @@
 """A form: a sequence of transforms, and then a base lowering.
 
+A *transform*, such as tiling, leaves a simpler convolution, and the *base lowering*, such as a matmul, computes what
+is left. A `Problem` is a convolution with the order of its tensors' axes, and a `Task` adds the dtypes and the options
+(`problem/task.py`). The products are added up in the task's `sum_type`, which may be wider than its other dtypes.
+
 A form has two uses that mirror each other. `stages` lists its work for a cost model, without IR, and `build` emits it.
 
 Some forms multiply real inputs by zeros of their own, as a Toeplitz or block-diagonal kernel does. Since 0 * NaN is
@@ -94,18 +98,21 @@ class Form:
         converts_operands = task.operand_type != task.sum_type
         if converts_operands and not self.lowering.counts_conversions:
             operands = last.count(last.input_order) + last.count(last.kernel_order)
-            work.append(MemoryPass("copy", operands, operands, operands))
+            work.append(MemoryPass("copy", operands, row_length=operands, temporary_elements=operands))
         stages.append(Stage(times, work))
 
         around: list[Work] = []
-        # Outside a loop, such a lowering has already counted the rounding of its sums to the operands' dtype.
+        # The sums must be converted to the result's dtype. A lowering that `counts_conversions` has counted that
+        # already, but only if it is in no loop, and the result has the operands' dtype.
         is_counted = self.lowering.counts_conversions and times == 1 and task.result_type == task.operand_type
         if task.result_type != task.sum_type and not is_counted:
             result = task.problem.count(task.problem.result_order)
-            around.append(MemoryPass("copy", result, result, result))
+            around.append(MemoryPass("copy", result, row_length=result, temporary_elements=result))
         if needs_guard(self, task):
             inputs = task.problem.count(task.problem.input_order)
-            around.append(MemoryPass("scan", inputs, inputs, inputs if converts_operands else 0))
+            # The guard sums the input in `sum_type`, so it needs a converted copy if the operands have another type.
+            converted = inputs if converts_operands else 0
+            around.append(MemoryPass("scan", inputs, row_length=inputs, temporary_elements=converted))
         return [Stage(1, around), *stages]
 
     def build(
@@ -118,6 +125,7 @@ class Form:
         if not self.fallback:
             return self._build_unguarded(task, x, kernel, arithmetic(self))
         shape = task.problem.shape(task.problem.result_order)
+        # The branches return plain tensors. `physical()` gives one, without the axes of size 1, and the axes' names.
         lengths = [length for length in shape.values() if length != 1]
         branch_type = ir.RankedTensorType.get(lengths, task.result_type.to_ir())
 

@@ -21,8 +21,8 @@ _MAX_TERMS = 1024
 class Sparsity:
     """Where a constant kernel is not zero.
 
-    A *term* is an input feature and a tap, `(c, w0, w1, ...)`. The 1-D kernel [1, 0, -1] has the terms (0, 0) and (0,
-    2).
+    A *term* is an input feature of a group and a tap, `(c, w0, w1, ...)`. The 1-D kernel [1, 0, -1] has the terms
+    (0, 0) and (0, 2). A kernel is *one-hot* if each output feature has a weight of 1 for one term, and 0 for the rest.
     """
 
     terms: tuple[tuple[int, ...], ...]
@@ -36,12 +36,13 @@ class Sparsity:
 def sparsity_of(kernel: np.ndarray | None, conv: Convolution, layout: Layout) -> Sparsity | None:
     """Return the sparsity of a kernel, whose elements are given in the op's layout.
 
-    Return None if the kernel is not constant (`kernel` is None), or if it is not one-hot and has no unused term or too
-    many used ones.
+    Return None if the kernel is not constant (`kernel` is None). Also return None if it uses every term, or more than
+    `_MAX_TERMS` of them, unless it is one-hot and the same in every group.
     """
     if kernel is None:
         return None
     reversed_dims = tuple(d for d, window in enumerate(conv.windows) if window.reversed)
+    # The axes become (*taps, input feature, output feature), with the taps in the order in which they meet the input.
     kernel = np.flip(kernel.transpose(layout.kernel), reversed_dims)
     # The axes become (input feature, *taps, group, output feature), so that the leading ones index a term.
     weights = np.moveaxis(kernel, -2, 0).reshape(conv.inputs, *kernel.shape[:-2], conv.groups, conv.outputs)
@@ -53,9 +54,13 @@ def sparsity_of(kernel: np.ndarray | None, conv: Convolution, layout: Layout) ->
 
 
 def _one_hot_picks(weights: np.ndarray, outputs: int) -> tuple[tuple[int, ...], ...] | None:
-    """Return the term that each output feature copies, or None unless all groups have the same one-hot kernel."""
+    """Return the term that each output feature copies, or None unless all groups have the same one-hot kernel.
+
+    The axes of `weights` are (*term, group, output feature), and a group has `outputs` output features.
+    """
     first_group = np.moveaxis(weights[..., 0, :], -1, 0)
-    # Each row is (output feature, *term).
+    # Each row is (output feature, *term). The rows are sorted, so with one weight for each output feature, the first
+    # column counts 0, 1, 2 and so on.
     non_zeros = np.argwhere(first_group)
     is_one_hot = non_zeros[:, 0].tolist() == list(range(outputs)) and np.isin(first_group, (0, 1)).all()
     if not is_one_hot or not (weights == weights[..., :1, :]).all():

@@ -91,6 +91,8 @@ class WindowFootprint:
 
         # Find the first tap that misses the holes, by solving
         # position + tap * kernel_dilation = 0 (mod input_dilation).
+        # Divided by the gcd, that is position / gcd + tap * input_step = 0 (mod tap_step), where `input_step` has a
+        # modular inverse.
         tap = first_tap
         if self.tap_step > 1:
             solution = -position // self._dilation_gcd * pow(self.input_step, -1, self.tap_step)
@@ -123,6 +125,7 @@ class WindowFootprint:
         first_input = taps.input + step * self.input_step
         first, end = self.rows_in_bounds(first_input, rows)
         # The run ends when its last row passes the end of the input, or when the row before its first enters the input.
+        # These count the steps until each happens. If no row is before the first, only the exit can end the run.
         until_exit = (self.window.size - 1 - first_input - (end - 1) * self.row_step) // self.input_step + 1
         has_row_before = first > 0
         until_entry = index_ceil_div(-(first_input + (first - 1) * self.row_step), self.input_step)
@@ -150,6 +153,7 @@ def row_ranges(window: Window, rows: int) -> frozenset[tuple[int, int]]:
                     first, end, step = footprint.run_from(taps, step, count)
                     if first < end:
                         ranges.add((cast(int, first), cast(int, end)))
+                # These are the first and the last position of the dilated input that a full tile's windows cover.
                 position = output * window.stride - window.low
                 last_position = position + (rows - 1) * footprint.period * window.stride + window.span - 1
                 if count == rows and position >= 0 and last_position <= (window.size - 1) * window.input_dilation:
@@ -174,9 +178,14 @@ class TilePatterns(NamedTuple):
     phases: int
 
     def kind(self, tile: Index, phase: Index) -> Index:
-        """Return a tile's key in `pairs`. Of 6 tiles, with 1 leading and 2 trailing, the kinds are 0, 1, 1, 1, 2, 3."""
+        """Return the key in `pairs` of the tile that has the index `tile` within its phase.
+
+        With one phase of 6 tiles, of which 1 is leading and 2 are trailing, the kinds are 0, 1, 1, 1, 2, 3.
+        """
         if self.leading + self.trailing < self.tiles:
-            tile = index_min(tile, self.leading) + index_max(0, tile - (self.tiles - self.trailing - 1))
+            # All interior tiles get the number of the first one, and the trailing tiles count on from there.
+            last_interior = self.tiles - self.trailing - 1
+            tile = index_min(tile, self.leading) + index_max(0, tile - last_interior)
         return tile * self.phases + phase
 
 
@@ -221,7 +230,8 @@ def count_input_reads(window: Window) -> float:
     if outputs <= _MAX_SAMPLES:
         sample = list(range(outputs))
     else:
-        # Adding `index` keeps evenly spaced samples from all falling into one phase.
+        # Adding `index` lengthens the spacing by 1, which spreads the samples over the phases if the even spacing is a
+        # multiple of the period. If the longer spacing is such a multiple instead, they may all fall into one phase.
         sample = [(index * outputs // _MAX_SAMPLES + index) % outputs for index in range(_MAX_SAMPLES)]
     tap_ranges = (footprint.taps(output, 1, 0, window.taps) for output in sample)
     return sum(len(_known_range(taps.start, taps.stop)) for taps in tap_ranges) * outputs / len(sample)

@@ -3,6 +3,8 @@
 Winograd's algorithm takes tiles of both operands to their values at a few interpolation *points*, does one matrix
 product for each point, and transforms the products back. `targets/cpu/winograd.py` chooses the matrices, and calls this
 kernel for each of the three transforms. Vectors run along the features, which the transforms do not mix.
+
+A *tile* here is Winograd's: a small patch of the spatial dimensions, which may overlap its neighbours.
 """
 
 from __future__ import annotations
@@ -30,7 +32,8 @@ class WinogradTiling:
     """How one dimension of `size` elements is split into `tiles` tiles, and the matrix that transforms each.
 
     Tile `t` starts at `t * step - low`. Elements outside the dimension are read as zero, and are not written. With a
-    step of 4, a `low` of 1 and a matrix of 6 columns, tile 0 has elements -1 to 4, and tile 1 has 3 to 8.
+    step of 4, a `low` of 1 and a matrix of 6 columns, tile 0 has the elements in `range(-1, 5)`, and tile 1 those in
+    `range(3, 9)`.
     """
 
     size: int
@@ -77,7 +80,8 @@ class WinogradTransformKernel(Kernel):
     @property
     def _lanes(self) -> int:
         """Return the number of features in a vector."""
-        return self.bits // int(self.dtype[1:])
+        element_bits = int(self.dtype.removeprefix("f"))
+        return self.bits // element_bits
 
     @property
     def _grid(self) -> dict[str, int]:
@@ -87,11 +91,14 @@ class WinogradTransformKernel(Kernel):
 
     def generate(self, code: CodeBuilder) -> None:
         """Emit a loop over the task's pieces, and in it a loop over vectors of features."""
+        # This keeps LLVM from turning the innermost loop's counter into a pointer increment for each load and store.
         code.has_opaque_counters = True
         vectors = VectorBuilder(code, self.dtype, self._lanes)
         block_size = _BLOCK_VECTORS * self._lanes
+        # Buffer 0 is the operand, and buffer 1 the result.
         spatial, transformed = map(code.buffer, (1, 0) if self.is_backward else (0, 1))
         # Every element outside the spatial tensor is redirected here, where loads find zeros and stores do no harm.
+        # A forward transform only loads from it, and a backward one only stores, so no load sees what was stored.
         dummy = code.alloca(vectors.scalar, block_size)
         code.for_each(0, block_size, lambda at: vectors.store(vectors.zero, vectors.at(dummy, at)), vectors.lanes)
 
@@ -99,6 +106,7 @@ class WinogradTransformKernel(Kernel):
             example, *tiles, block = delinearize(piece, self._grid).values()
             first_feature = block * block_size
             elements = self._element_pointers(vectors, vectors.at(spatial, first_feature), dummy, example, tiles)
+            # The blocks of features are innermost in the grid, so the quotient is the flat index of (example, *tiles).
             first_point = vectors.at(transformed, piece // self._grid["features"] * self.features + first_feature)
             points = [vectors.at(first_point, point * self._elements_per_point) for point in range(self._point_count)]
             sources, targets = (points, elements) if self.is_backward else (elements, points)
@@ -125,6 +133,7 @@ class WinogradTransformKernel(Kernel):
             bounds_checks = []
             for start, index, tiling in zip(starts, element, self.tilings, strict=True):
                 offset = offset * tiling.size + start + index
+                # This element of a tile needs a check only if it is out of bounds in the first tile or in the last.
                 in_last_tile = (tiling.tiles - 1) * tiling.step - tiling.low + index
                 if index < tiling.low or in_last_tile >= tiling.size:
                     # The comparison is unsigned, so a negative index fails it too.
@@ -143,6 +152,7 @@ class WinogradTransformKernel(Kernel):
         for tiling in self.tilings:
             matrix = list(zip(*tiling.matrix, strict=True)) if self.is_backward else tiling.matrix
             stride = len(values) // len(matrix[0])
+            # A line is the values that differ only in their index along the outermost dimension.
             lines = [values[first::stride] for first in range(stride)]
             values = [_linear_combination(vectors, row, line) for line in lines for row in matrix]
         return values

@@ -3,6 +3,9 @@
 `Cpu` offers only portable StableHLO, and serves exports and `hlopass-opt`. `NativeCpu` also offers generated kernels,
 and serves modules that this process compiles. The methods override those of `Target`, in `passes/lib/conv/target.py`,
 whose docstrings say when the planner calls them.
+
+A *fence* is a call that XLA may not inline, so that no fusion crosses it (`fences.py`). A `FormPrefix` is the
+transforms chosen so far, with the problem that they leave (`passes/lib/conv/forms/candidates.py`).
 """
 
 from __future__ import annotations
@@ -105,7 +108,8 @@ class Cpu(Target):
         conv = task.problem.conv
         if conv.rank > LIBRARY_RANK or any(window.reversed for window in conv.windows):
             return []
-        return [Form((), LibraryConvolution("k" * conv.rank, (0,) * conv.rank))]
+        # Every spatial dimension is kept ("k"), and none has Toeplitz blocks.
+        return [Form((), LibraryConvolution(strategies="k" * conv.rank, block_sizes=(0,) * conv.rank))]
 
     def cache_tile_bytes(self, task: Task) -> tuple[int, ...]:
         """Return the tile sizes that may gain by staying in a cache. A sharded op is not tiled."""
@@ -114,11 +118,13 @@ class Cpu(Target):
     def form_cost(self, task: Task, form: Form, with_memory: bool = True) -> FormCost:
         """Return a form's time to run and to compile, and the page faults that its temporaries cost the program."""
         stages = form.stages(task)
-        kept = sum(stage.temporary_elements for stage in stages) * task.sum_type.bytes
+        temporary_bytes = sum(stage.temporary_elements for stage in stages) * task.sum_type.bytes
+        # Temporaries are free up to the size of the largest tile, and without `with_memory` they are taken to fit.
+        charged_bytes = max(0, temporary_bytes - max(_STEP_BYTES)) if with_memory else 0
         return FormCost(
             cost.seconds(stages, task.sum_type, with_memory),
             cost.compile_seconds(stages),
-            max(0, kept - _STEP_BYTES[-1]) * _PAGE_FAULT_SECONDS * with_memory,
+            charged_bytes * _PAGE_FAULT_SECONDS,
         )
 
     def stock_seconds(self, task: Task) -> float:
@@ -141,11 +147,10 @@ class Cpu(Target):
 
         def veto(op: ir.OpView, task: Task, gain: float) -> str | None:
             # The gain already counts the form's kernel calls, and the planner has checked its temporaries against the
-            # limit.
+            # memory limit. So the proposal lists no kernels and no scratch memory.
             seconds = self.stock_seconds(task)
-            proposal = Proposal(
-                op, "", _stock_cost(op, task, seconds, profitability), Cost(seconds / gain, _buffers(op)), kernels=0
-            )
+            stock = _stock_cost(op, task, seconds, profitability)
+            proposal = Proposal(op, message="", stock=stock, ours=Cost(seconds / gain, _buffers(op)), kernels=0)
             if (reason := profitability.refusal(proposal)) is None:
                 profitability.credit(proposal)
             return reason
@@ -159,7 +164,7 @@ class Cpu(Target):
         start = start.without_trivial_dimensions()
         # In the library, a kernel gradient took twice as long as a matrix product.
         in_library = self._library_has(task.sum_type) and not start.problem.conv.is_kernel_gradient
-        ranks = candidates.library_ranks(start.problem, 2) if in_library else ()
+        ranks = candidates.library_ranks(start.problem, max_rank=2) if in_library else ()
         yield from candidates.library_convolutions(start, ranks, _FEATURES)
         yield from candidates.merged_groups(start, ranks, _FEATURES)
         yield from candidates.sums_over_taps(start, ranks)
@@ -215,7 +220,8 @@ class NativeCpu(Cpu):
         size = task.sum_type.bytes
 
         def seconds_at_peak(bits: int) -> float:
-            return estimate.min_seconds(task.problem, "", bits // 8 // size, size)
+            """Return the time of the multiply-adds alone. With no vector axis named, every lane counts as full."""
+            return estimate.min_seconds(task.problem, vector_axis="", lanes=bits // 8 // size, element_bytes=size)
 
         return _LIBRARY_OVERHEAD * (seconds_at_peak(Machine.for_width(self.vector_bits).bits) - seconds_at_peak(512))
 
@@ -226,9 +232,11 @@ class NativeCpu(Cpu):
         is expected to beat.
         """
         if _suits_kernel(task) and loading.ensure_registered():
+            # Only parallel dimensions are dropped, which join the groups ("g"). Other trivial dimensions stay.
             plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
             problem = plain.problem
             machine = Machine.for_width(self.vector_bits)
+            # This names the operands' type if it is narrower than that of the sums, as "bf16" is. If not, it is empty.
             narrow = task.operand_type.name if task.operand_type != task.sum_type else ""
             if task.fast_math:
                 yield from map(plain.with_lowering, winograd_lowerings(problem, machine, task.sum_type))
@@ -270,13 +278,16 @@ def _stock_cost(op: ir.OpView, task: Task, seconds: float, profitability: Profit
     alone.
     """
     kind = cost.simplified_kind(task.problem.conv)
-    # An elementwise product joins any loop fusion, and needs no buffer.
+    # XLA makes a pointwise convolution an elementwise product ("fill") or a matmul ("dot"). The former joins any loop
+    # fusion, and needs no buffer.
     if kind == "fill":
         return Cost(seconds)
     if kind == "dot" and profitability.storage.is_fused_into_reduction(op.result):
         return Cost(seconds, list(op.operands))
     if fuses_in_library(op) and profitability.storage.is_fused_into_reduction(op.result):
-        # The input may come out of the same fusion, so it is no measure of what the program holds.
+        # The time is lowered to what a form must beat: the fused op's, less the margin that unfusing must gain, and
+        # less the time to read the form's result again. Only the kernel is listed as stored: the input may come out of
+        # the same fusion, so it is no measure of what the program holds.
         return Cost(seconds * _FUSED_SHARE / _MIN_UNFUSING_GAIN - size_in_bytes(op.result) * _READ_SECONDS, [op.rhs])
     return Cost(seconds, _buffers(op))
 
@@ -296,16 +307,20 @@ def _is_dense_2d(task: Task) -> bool:
     well.
     """
     conv = task.problem.conv
+    # `as_written` is set if the problem has absorbed a pad or a slice, and `sparsity` if a form can skip zero weights.
     if conv.rank != 2 or conv.groups > 1 or task.as_written or task.sparsity:
         return False
+    # In a kernel gradient, the op's batch is the layer's input features, its output positions are the layer's taps, and
+    # its kernel dilation is the layer's stride.
     if conv.is_kernel_gradient:
-        # With ragged features or many patches, XLA took 2 to 18 times as long as a matrix product.
+        # With feature counts that 16 does not divide, or many patches, XLA took 2 to 18 times as long as a matmul.
         patches = math.prod(conv.input_shape) * math.prod(window.output for window in conv.windows)
         dilations = math.prod(window.kernel_dilation for window in conv.windows)
         if conv.batch % 16 or conv.outputs % 16 or patches // dilations > _MAX_FAST_PATCHES:
             return False
     plain = all(w.input_dilation == 1 and w.stride <= 2 for w in conv.windows)
     features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
+    # The layer's window is the smaller of the op's window and its output, and may be as large as 7x7.
     small_window = math.prod(min(w.taps, w.output) for w in conv.windows) <= 49
     # Int8 is left alone wherever float32 is.
     as_typed = replace(task, operand_type=F32, result_type=F32) if task.operand_type.name == "i8" else task

@@ -3,6 +3,10 @@
 Tiles visit a chunk strip by strip, a pattern that the CPU's own prefetcher does not follow. So if a kernel is bound by
 memory, each visit of a tile also prefetches an equal share of the next chunk. A kernel gradient streams through its
 operands by blocks of the reduction, so it prefetches the next block instead.
+
+`schedule.py` has the loop nest. A *tile* is the piece of the result that is held in registers, a *strip* is all tiles
+with the same columns, and a *chunk* is as many tiles as fit into a cache. A *block* is a part of the reduction over the
+input features and the taps. A tensor's *role* is `INPUT`, `KERNEL` (the weights) or `RESULT`.
 """
 
 from __future__ import annotations
@@ -46,9 +50,14 @@ def prefetch_ahead(
         max_reuse = _MAX_REUSE
     products = problem.count(problem.result_order) * problem.count(schedule.reduction_axes)
     useful_products = products / math.prod(window.input_dilation for window in windows)
+    # These are the dimensions along which the stages advance, outermost first. A grid's axis such as "o1 phase" only
+    # interleaves the tiles along `o1`, and is no axis of a tensor.
     traversed = [_dimension(axis) for axis, count in grid.items() if count > 1 and not axis.endswith(" phase")]
 
-    # The windows of a stage read the input beyond the positions of its outputs, by this much along each dimension.
+    # The windows of a stage read the input beyond the stage's own positions, so the prefetches run ahead by about as
+    # much along each dimension. The stages advance over the outputs, or over the taps in a kernel gradient, hence the
+    # inner `max`. What the padded input has beyond those, less the low padding, is the overhang. One position more is
+    # added, so 3 taps with a padding of 1 give 2.
     halos = [
         max(window.padded - max(window.output * window.stride, window.span) - window.low + 1, 0)
         // window.input_dilation
@@ -63,6 +72,7 @@ def prefetch_ahead(
             continue
         if elements * vectors.element_bytes < _MIN_BYTES or useful_products > max_reuse * elements:
             continue
+        # Only the input has the axes `i0`, `i1` and so on. In the other tensors their strides, and this offset, are 0.
         halo_offset = sum(halo * schedule.strides[role][f"i{dimension}"] for dimension, halo in enumerate(halos))
         stage_size = math.ceil(elements / stages)
         share = ceil_div(stage_size, schedule.tiles_per_chunk * schedule.strips_per_task)
