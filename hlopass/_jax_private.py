@@ -67,6 +67,7 @@ def is_eager(jaxpr: Any) -> bool:
     # consists of just a call of the same name, and is not eager.
     is_wrapped = [eqn.params.get("name") for eqn in jaxpr.eqns] == [jaxpr.debug_info.func_name]
     is_numpy = file.startswith(os.path.join(_JAX, "numpy")) and not is_wrapped
+    # A primitive that is called outside `jit` is compiled as a small function that `dispatch.py` defines.
     return is_numpy or file == os.path.join(_JAX, "dispatch.py")
 
 
@@ -76,6 +77,7 @@ def on_loading_executable(action: Callable[[bytes], object]) -> None:
     load = unpickler.persistent_load
 
     def act_and_load(self: Any, item: Any) -> Any:
+        # `item` is a pickle's persistent id: a tuple that starts with a tag. An executable's is `("exec", its bytes)`.
         if item[0] == "exec":
             action(item[1])
         return load(self, item)

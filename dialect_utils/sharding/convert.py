@@ -5,6 +5,9 @@ On the mesh `["a"=4, "b"=2]`, device `2 * a + b` has the coordinates `(a, b)`. S
     [{"b"}, {"a"}]    {devices=[2,4]<=[4,2]T(1,0)}
     [{"a"}, {}]       {devices=[4,1,2]<=[8] last_tile_dim_replicate}
 
+A *subgroup* is a trailing dimension of the array that belongs to no dimension of the tensor, like the replicas above.
+A *digit* is the `(size, stride)` of one axis of a transposed iota: `[4,2]T(1,0)` has `(2, 1), (4, 2)`. See `tiles.py`.
+
 Every sharding on a mesh has an array of devices, but a given mesh cannot express every array. `Sharding` in `value.py`
 calls these functions, and so does the parser for text that is written over a named mesh.
 """
@@ -44,11 +47,12 @@ def from_mesh_sharding(sharding: MeshSharding, manual: Axes = ()) -> ShardingFie
     axes_per_dimension.append(tuple(axis for axis in mesh_axes if axis not in used))
 
     # Arrange the devices with one dimension for each mesh axis, and then reorder and merge those dimensions.
+    # `refine` leaves out axes of size 1, so a mesh of one device has none, and gets a single dimension of size 1.
     sizes = [axis.size for axis in mesh_axes] or [1]
     if mesh.device_ids:
         tiles = TileAssignment.from_list(sizes, mesh.device_ids)
     else:
-        tiles = TileAssignment.from_iota(sizes, [mesh.size], [0])
+        tiles = TileAssignment.from_iota(sizes, reshape=[mesh.size], order=[0])
     order = [mesh_axes.index(axis) for axes in axes_per_dimension for axis in axes]
     tiles = tiles.transpose(order or [0]).reshape([count_shards(axes) for axes in axes_per_dimension])
     return ShardingFields("tiled", tiles, ("manual", "unreduced", "replicated"))
@@ -62,7 +66,8 @@ def to_mesh_sharding(sharding: ShardingFields, rank: int, mesh: Mesh) -> MeshSha
     if sharding.kind == "replicated":
         return MeshSharding(mesh, ((),) * rank)
     if sharding.kind == "unreduced":
-        return MeshSharding(mesh, ((),) * rank, unreduced=mesh.refine(()))
+        all_axes = mesh.refine(())
+        return MeshSharding(mesh, ((),) * rank, unreduced=all_axes)
     tiles = sharding.tiles
     if tiles is None or tiles.size != mesh.size or not {"replicated", "unreduced"}.issuperset(sharding.subgroups):
         return None
@@ -75,6 +80,7 @@ def to_mesh_sharding(sharding: ShardingFields, rank: int, mesh: Mesh) -> MeshSha
             return None
         tiles = TileAssignment.from_list(tiles.shape, [positions[device] for device in devices])
     if "replicated" in sharding.subgroups:
+        # Replicas hold the same data, so their order is free. XLA's, by device id, need not be that of the positions.
         tiles = tiles.sort_last_dimension()
 
     # The positions must form a transposed iota, each of whose digits is made of mesh axes or sub-axes.
@@ -90,7 +96,8 @@ def to_mesh_sharding(sharding: ShardingFields, rank: int, mesh: Mesh) -> MeshSha
             return None
         axes_per_dimension.append(merge_axes(axes))
 
-    # In normal form the unreduced subgroup comes first. Shardy wants its axes in the order of the mesh.
+    # The subgroups follow the tensor's `rank` dimensions, and in normal form the unreduced one comes before the
+    # replicated one. Shardy wants its axes in the order of the mesh.
     unreduced = axes_per_dimension[rank] if "unreduced" in sharding.subgroups else ()
     in_mesh_order = (axis for axis in mesh.refine(unreduced) if axis in unreduced)
     return MeshSharding(mesh, tuple(axes_per_dimension[:rank]), merge_axes(in_mesh_order))
@@ -107,7 +114,8 @@ def to_any_mesh_sharding(sharding: ShardingFields, rank: int, meshes: Sequence[M
     if tiles := sharding.tiles:
         candidates.append(flat_mesh(tiles.size))
         if tiles.listed or split_digits(tiles.digits or (), tiles.shape) is None:
-            # The last resort is a mesh that lists the devices in the sharding's own order.
+            # The devices are listed one by one, or their digits do not line up with the array's dimensions, so the flat
+            # mesh may not do. The last resort is a mesh that lists the devices in the sharding's own order.
             candidates.append(replace(flat_mesh(tiles.size), device_ids=tuple(tiles.array().ravel().tolist())))
     elif sharding.kind == "replicated":
         candidates.append(Mesh())
@@ -136,15 +144,16 @@ def to_named_sharding(
 def _axes_of_digit(digit: Digit, mesh: Mesh) -> Iterator[Axis]:
     """Yield the mesh axes and sub-axes that `digit` runs along, major first.
 
-    A digit covers the strides from `stride` up to `size * stride`, and so does each mesh axis. Yield the overlaps.
-    On `["a"=4, "b"=2]`, "a" covers the strides from 2 to 8, and "b" those from 1 to 2. The digit of size 4 and stride 1
-    covers 1 to 4, which is the minor half of "a" and all of "b".
+    A digit covers the interval of strides `[stride, size * stride)`, and so does each mesh axis. Yield the overlaps.
+    On `["a"=4, "b"=2]`, "a" covers `[2, 8)` and "b" covers `[1, 2)`. The digit of size 4 and stride 1 covers `[1, 4)`,
+    which is the minor half of "a" and all of "b".
 
     An overlap that does not divide evenly is skipped. The caller notices, as the sizes then fall short of the digit's.
     """
     size, stride = digit
     axis_end = mesh.size
     for name, axis_size in mesh.shape:
+        # This axis covers `[axis_stride, axis_end)`, and the overlap is `[low, high)`.
         axis_stride = axis_end // axis_size
         high = min(axis_end, size * stride)
         low = max(axis_stride, stride)

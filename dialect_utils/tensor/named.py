@@ -51,7 +51,7 @@ class NamedTensor:
         """Join tensors along the axis `name`, in the first one's layout. If it lacks that axis, it goes outermost."""
         first = parts[0]
         order = list(first.sizes) if name in first.sizes else [name, *first.sizes]
-        tensors, axis_names = zip(*(part.arrange(order).physical([name]) for part in parts), strict=True)
+        tensors, axis_names = zip(*(part.arrange(order).physical(keep=[name]) for part in parts), strict=True)
         joined = Tensor.concatenate(tensors, axis_names[0].index(name))
         sizes = {axis: first.size(axis) for axis in order}
         sizes[name] = sum(part.size(name) for part in parts)
@@ -112,6 +112,7 @@ class NamedTensor:
 
         Splitting "f" of {"h": 8, "f": 6} into {"g": 2, "c": 3} gives {"h": 8, "g": 2, "c": 3}.
         """
+        # An axis that has no name yet has size 1, and its parts go outermost.
         sizes: dict[str, int] = {} if name in self.sizes else dict(parts)
         for other, size in self.sizes.items():
             sizes.update(parts if other == name else {other: size})
@@ -153,7 +154,9 @@ class NamedTensor:
         widths = {}
         for name, (start, length, dilation) in spans.items():
             # These are the elements whose dilated positions fall within the span.
-            kept = range(max(0, ceil_div(start, dilation)), min(self.size(name), (start + length - 1) // dilation + 1))
+            first = ceil_div(start, dilation)
+            last = (start + length - 1) // dilation
+            kept = range(max(0, first), min(self.size(name), last + 1))
             if not kept:
                 return NamedTensor.zeros(sizes, self.element_type)
             ranges[name] = kept
@@ -165,7 +168,7 @@ class NamedTensor:
         sliced = self.slice(ranges)
         if not widths:
             return sliced
-        tensor, names = sliced.physical(widths)
+        tensor, names = sliced.physical(keep=widths)
         return NamedTensor(tensor.pad({names.index(name): width for name, width in widths.items()}), sizes)
 
     def reverse(self, axes: Iterable[str]) -> NamedTensor:
@@ -196,7 +199,7 @@ class NamedTensor:
         """Take `length` elements along an axis, from the scalar `start` on. XLA clamps `start` so that the
         slice fits.
         """
-        tensor, names = self.physical([name])
+        tensor, names = self.physical(keep=[name])
         sizes = {**self.sizes, name: length}
         slice_sizes = [sizes[axis] for axis in names]
         value = stablehlo.dynamic_slice(tensor.value, _start_indices(names, name, start), slice_sizes)
@@ -206,7 +209,7 @@ class NamedTensor:
         """Overwrite the elements from the scalar `start` on, along one axis, with `update`, which may be in any
         layout.
         """
-        tensor, names = self.physical([name])
+        tensor, names = self.physical(keep=[name])
         piece = update.flatten([axis] for axis in names)
         value = stablehlo.dynamic_update_slice(tensor.value, piece.value, _start_indices(names, name, start))
         return NamedTensor(Tensor(value), self.sizes)

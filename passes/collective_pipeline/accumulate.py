@@ -5,8 +5,14 @@
 The initial value stays in `total` and never meets the collective, so it counts once and may differ between devices.
 "Sum" also covers a running maximum, minimum, `and` or `or`.
 
-`running_sum.py` recognises each site that is a *term* of a running sum. This file then plans the partial sums of each
-carry, and rewrites the loop. `accumulators.py` chooses how many digits a partial sum needs.
+A *site* is an op at which the loop communicates, and its *local value* is what a device computes before that, here `x`
+(`sites.py`). `running_sum.py` recognises each site that is a *term* of a running sum. A term's *path* is the ops from
+the site to the end of the trip. Of those, the *scalings* (negations and constant factors) are applied to the local
+value in the loop, and the *deferred ops*, such as a transpose, follow the collective out of it.
+
+This file plans the partial sums of each carry, and rewrites the loop. `accumulators.py` chooses the *accumulator*,
+which is a partial sum's format. Its *state* is one tensor, or two if it is *compensated*: the second then collects the
+rounding errors of the first.
 """
 
 from __future__ import annotations
@@ -141,6 +147,7 @@ def _plan_accumulation(rewrite: LoopRewrite, carry: ir.Value, terms: list[SumTer
     widens_rest = False
     if terms[0].operation == "add" and not rewrite.run.options.fast_math and (has_rest or _may_cancel(terms)):
         accumulator = _choose_accurate_accumulator(rewrite, accumulator.element_type, terms, has_rest=has_rest)
+        # If the accumulator is no wider than the carry, the rest can stay in the carry.
         widens_rest = has_rest and accumulator != Accumulator(carry.type.element_type)
     plan = _AccumulationPlan(carry, list(groups.values()), accumulator, has_rest=has_rest, widens_rest=widens_rest)
     rewrite.reserve_memory(_extra_bytes(rewrite.loop, plan), "the partial sums")
@@ -166,6 +173,8 @@ def _extra_bytes(loop: Draft, plan: _AccumulationPlan) -> int:
 
 def _has_rest(loop: Draft, carry: ir.Value, terms: list[SumTerm]) -> bool:
     """Return whether the loop adds anything but `terms` to `carry`."""
+    # These ops lead from the carry and from the terms to the end of the trip. An addition among them that has an
+    # operand from anywhere else adds a rest.
     ops = {*follow_single_uses(loop, carry).ops, *(op for term in terms for op in term.path)}
     accounted_for = {carry, *(term.site.result for term in terms), *(op.results[0] for op in ops)}
     return not all(accounted_for.issuperset(op.operands) for op in ops if short_name(op) in ACCUMULATING_OPS)
@@ -249,6 +258,7 @@ def _build_identity(operation: str, shape: tuple[int, ...], element_type: ir.Typ
 def _apply_plan(loop: Draft, plan: _AccumulationPlan, partial_sums: list[_SumCarries]) -> None:
     """Rewrite the loop as planned. `partial_sums` has the new carries, in the order of `plan.partial_sum_shapes`."""
     # In the loop, add each term's local value to its group's partial sum.
+    # The rest's partial sum, if there is one, comes last and has no group.
     for group, carries in zip(plan.groups, partial_sums, strict=False):
         for term in group:
             _add_to_partial_sum(loop, plan, term, carries)
@@ -273,7 +283,9 @@ def _apply_plan(loop: Draft, plan: _AccumulationPlan, partial_sums: list[_SumCar
 def _add_to_partial_sum(loop: Draft, plan: _AccumulationPlan, term: SumTerm, carries: _SumCarries) -> None:
     """Make each trip add the scaled local value of `term` to the partial sum in `carries`."""
     with ir.InsertionPoint(loop.terminator), term.site.op.location:
+        # Start from what the body returns so far, which includes the earlier terms of the group.
         state = [Tensor(loop.following(carry)) for carry in carries]
+        # Some sites can add straight into the partial sum. That leaves no local value to scale or to compensate for.
         in_place = None
         if not term.scalings and not plan.accumulator.is_compensated:
             in_place = term.site.add_in_place(state[0])
@@ -318,7 +330,7 @@ def _build_total(loop: Draft, plan: _AccumulationPlan, partial_sums: list[_SumCa
     accumulator = plan.accumulator
     final_states = [[Tensor(loop.final(carry)) for carry in carries] for carries in partial_sums]
 
-    # The terms of a group are alike, so the first stands for all.
+    # The terms of a group are alike, so the first stands for all. The rest's state, which has no group, is added below.
     results: list[tuple[SumTerm, Tensor]] = []
     for (term, *_), final_state in zip(plan.groups, final_states, strict=False):
         for piece in accumulator.split_for_collective(final_state, term.site.build_maximum):
@@ -334,6 +346,7 @@ def _build_total(loop: Draft, plan: _AccumulationPlan, partial_sums: list[_SumCa
     if plan.widens_rest:
         for rest in final_states[-1]:
             state = plan.add_term(state, rest)
+    # A compensated sum ends by adding its collected rounding errors.
     return functools.reduce(Tensor.__add__, state)
 
 
@@ -352,7 +365,7 @@ def _apply_deferred_ops(loop: Draft, term: SumTerm, value: Tensor) -> Tensor:
 
 
 def _remove_term(loop: Draft, term: SumTerm) -> None:
-    """Replace the first addition that `term` flows into by its other operand.
+    """Replace the first addition that `term` flows into by its other operand. `term - other` becomes `-other`.
 
     The path is followed afresh, since removing other terms may have changed it.
     """

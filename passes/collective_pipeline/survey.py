@@ -98,12 +98,14 @@ def ops_run_by(loop: ir.OpView) -> Iterator[ir.OpView]:
 
 
 def why_not_in_body(op: ir.OpView, loop: Loop) -> str | None:
-    """Return where a site among `ops_run_by(loop)` is, as the end of a remark, or None if it is directly in the body.
+    """Return where `op` is, as the end of a remark, or None if it is directly in the loop's body.
 
+    `op` is one of the ops that `ops_run_by` yields for the loop, and one at which the loop communicates.
     The rewrites only look at the ops directly in the body.
     """
     if op.operation.block == loop.body:
         return None
+    # Keep the ancestors that are inside the loop. An op in a called function does not have the loop as an ancestor.
     parents = list(ancestors(op))
     if loop.op in parents:
         parents = parents[: parents.index(loop.op)]

@@ -2,6 +2,9 @@
 
 The terms are viewed as a matrix: the last dimension holds the columns, and all others the rows. Unlike
 `norm-generate-kernel`, this pass starts at a `reduce`, and needs no generated convolution next to it.
+
+The terms are read as an `Expression` (`lib/cpu/fusion/expression.py`), whose *leaves* are the tensors that the kernel
+loads. A leaf is *full-size* if it has an element for each term, and its `pattern` is then None. Others are broadcast.
 """
 
 from __future__ import annotations
@@ -61,7 +64,7 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
     profitability = Profitability(module, run)
     proposals = []
     for op in filter(_is_column_sum, find_ops(module, stablehlo.ReduceOp)):
-        terms = op.operands[0]
+        terms, initial = op.operands
         if not terms.type.has_static_shape:
             run.left_alone(op, "it has a dynamic shape")
             continue
@@ -73,13 +76,14 @@ def fuse_sums(module: ir.Module, run: Run) -> None:
             or profitability.is_negligible(op, _MAX_SAVING_PER_TERM * rows * columns)
         ):
             continue
-        if not is_safe_to_replace(op) or profitability.constants.uniform(op.operands[1]) != 0:
+        if not is_safe_to_replace(op) or profitability.constants.uniform(initial) != 0:
             continue
         expression = read_expression(
             terms, _OPCODES, profitability.constants, may_enter=_is_worth_fusing, may_stop=lambda _: True
         )
         if expression and _suits_kernel(expression, rows, columns) and shared_shardings(module, run).is_local(op):
             proposals.append(_propose(op, expression, rows, columns, profitability, run))
+    # `decide` takes a list of alternatives for each op, and a sum has only one.
     profitability.decide([[proposal] for proposal in proposals])
 
 
@@ -116,6 +120,7 @@ def _is_broadcast_row(value: ir.Value) -> bool:
 
 def _suits_kernel(expression: Expression, rows: int, columns: int) -> bool:
     """Tell whether an expression has an op and a full-size leaf, and its other leaves are scalars or rows."""
+    # A leaf whose elements repeat does not run along the columns, even if it happens to have `columns` elements.
     if not expression.graph.opcodes or any(repeats_of(leaf) > 1 for leaf in expression.leaves):
         return False
     sizes = {element_count(leaf.value) for leaf in expression.leaves}

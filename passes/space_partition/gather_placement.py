@@ -7,8 +7,12 @@ with XLA. That is a minimum cut of this flow network, whose capacities are bytes
 
     source --(what XLA moves for the op)--> op --(what it takes to gather it)--> value --> each op that uses it
 
-The sink stands for the ops that stay with XLA in any case. An op on the sink's side of the cut stays too. This step
-runs after the block has been read, and `selection.py` obeys its result.
+The sink stands for the ops that stay with XLA in any case. An op on the sink's side of the cut stays too, and one on
+the source's side may run in a region. A value is gathered if the cut separates it from its op. This step runs after the
+block has been read, and `selection.py` obeys its result.
+
+A *gather* here is the communication that brings a value from a region's shards to its stock sharding. The indexing op
+is always written `stablehlo.gather`.
 """
 
 from __future__ import annotations
@@ -119,7 +123,8 @@ def _gather_costs(graph: BlockGraph, context: ModuleContext) -> dict[ir.Value, i
     """
     costs = {}
     for block_op in graph.ops:
-        if block_op.rejection is None:
+        can_run_in_region = block_op.rejection is None
+        if can_run_in_region:
             for value in block_op.op.results:
                 view = graph.views.get(value)
                 if view and (cost := exit_bytes(value, view, context)):
@@ -128,11 +133,12 @@ def _gather_costs(graph: BlockGraph, context: ModuleContext) -> dict[ir.Value, i
 
 
 def _sink_side(edges: list[_FlowEdge], vertex_count: int) -> set[int]:
-    """Return the vertices on the sink's side of a minimum cut. Among equal cuts, it takes the one with the fewest."""
+    """Return the vertices on the sink's side of a minimum cut. Of equal cuts, it takes the smallest such side."""
     # Importing SciPy takes a tenth of a second, which few programs need to pay.
     from scipy.sparse import csgraph, csr_array
 
     tails, heads, sizes = zip(*edges, strict=True)
+    # Scale the finite capacities to sum to at most about half of `_UNLIMITED`, so that cutting them all is cheaper.
     bytes_per_unit = sum(filter(None, sizes)) // (_UNLIMITED // 2) + 1
     capacities = np.array([_UNLIMITED if size is None else ceil_div(size, bytes_per_unit) for size in sizes], np.int32)
     network = csr_array((capacities, np.array([tails, heads], np.int32)), shape=(vertex_count, vertex_count))

@@ -1,6 +1,8 @@
 """The sharding rules of `reduce` and `dot_general`.
 
-If a dimension that they reduce is tiled, each tile computes a partial result, and the driver combines the tiles.
+If a dimension that they reduce is tiled, each tile computes a partial result, and the pass that uses the rule combines
+the tiles. A *factor* is one iteration dimension of an op. It names the dimensions that it reads in a mapping from an
+operand's index to a dimension of that operand. `rule.py` defines these types.
 """
 
 from __future__ import annotations
@@ -51,7 +53,10 @@ def reduce_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
     if not initial_may_repeat:
         return ShardingRule(operands, factors)
     factors |= {dim: reduction_factor(shape[dim], {0: dim}) for dim in reduced_dims}
-    return ShardingRule(operands, factors, fills={0: ZERO_FILL if starts_at_zero else 1}, reducer=reducer_name)
+    # Where a tile has no element of the input, it is filled with the initial value, which may repeat.
+    input_index, initial_index = 0, 1
+    fills = {input_index: ZERO_FILL if starts_at_zero else initial_index}
+    return ShardingRule(operands, factors, fills=fills, reducer=reducer_name)
 
 
 def _empty_reduce_rule(op: ir.OpView) -> ShardingRule:
@@ -60,7 +65,8 @@ def _empty_reduce_rule(op: ir.OpView) -> ShardingRule:
     def build(tile: TileOp) -> list[Tensor]:
         return [tile.operands[0].broadcast(tile.shape, ())]
 
-    return ShardingRule([op.operands[1]], result_only_factors(op.results[0].type.shape), build, is_cheap=True)
+    _, initial = op.operands
+    return ShardingRule([initial], result_only_factors(op.results[0].type.shape), build, is_cheap=True)
 
 
 def dot_general_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
@@ -79,6 +85,6 @@ def dot_general_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
     factors = [parallel_factor(shape[dim], dims, dim) for dim, dims in enumerate(operand_dims)]
     for lhs_dim, rhs_dim in zip(*contracted_dims, strict=True):
         factors.append(reduction_factor(operands[0].type.shape[lhs_dim], {0: lhs_dim, 1: rhs_dim}))
-    # Both operands need zeros, as a zero in one would not cancel a NaN in the other.
+    # Past the tensor's end, both operands need zeros, as a zero in one would not cancel a NaN in the other.
     fills = {0: ZERO_FILL, 1: ZERO_FILL}
     return ShardingRule(operands, dict(enumerate(factors)), fills=fills, is_expensive=True, is_product=True)

@@ -1,6 +1,11 @@
 """Which mixes of im2col, col2im and Toeplitz blocks are worth trying on a problem.
 
-A product lowering has a strategy and a block size for each spatial dimension: `lowerings/geometry.py` defines them.
+A product lowering computes a convolution with one product, such as a matmul. It gives each spatial dimension a
+*strategy*: "i" for im2col, "o" for col2im, or "k" to keep it as a dimension of a convolution. It also gives each a
+*block size*: how many neighbouring outputs one *Toeplitz block* computes at once, as extra output features, or 0 for no
+blocks. `lowerings/geometry.py` has the details. With an input dilation, the taps meet the holes in a way that repeats
+every few outputs, and each place in that cycle is a *phase*.
+
 There are too many combinations to cost, so this module lists a few for `candidates.py` to make forms of.
 """
 
@@ -29,7 +34,8 @@ def strategy_choices(problem: Problem, kept: int, features: Sequence[int]) -> li
 
     The col2im dimensions come all before the im2col ones, or all after. With three dimensions of which one is kept,
     that gives "iik", "iok", "oik" and "ook". If the op has few output features, each choice also has variants with
-    Toeplitz blocks on the last dimension, such as "iki", which aim at each count of output features in `features`.
+    Toeplitz blocks on the last dimension, such as "iki". A block multiplies the product's output features by its size,
+    and `features` lists the counts of them to aim at.
     """
     conv = problem.conv
     windows = conv.windows
@@ -88,5 +94,6 @@ def _block_sizes(window: Window, outputs: int, features: Sequence[int]) -> list[
         sizes = [count // outputs for count in wanted]
         if window.output <= 64:
             sizes.append(window.output)
+    # A block is a whole number of cycles of phases, but no longer than the output.
     phases = phase_count(window)
     return sorted({min(round_up(size, phases), window.output) for size in sizes if size > 1})

@@ -1,10 +1,11 @@
 """Ranking the forms of a task by their expected time. `choice.py` then decides whether to use the best.
 
-The search has three steps:
+A *task* is all that the planner knows of one convolution (`problem/task.py`), and a form's *temporaries* are the
+intermediate tensors that it stores. The search has three steps:
 
 1. Cost every candidate form roughly, as if its temporaries fitted into a cache.
 2. For the best few, the *finalists*, add tile loops for the caches and for the memory limit, and cost each variant.
-3. Give the forms that need a NaN guard a fallback.
+3. Give the forms that need a NaN guard a *fallback*: the form that runs instead if the input is not finite.
 """
 
 from __future__ import annotations
@@ -86,7 +87,10 @@ def best_plans(task: Task, target: Target, *, trusted: bool = True, words: str =
 
 
 def plan_for(task: Task, target: Target, form: Form, *, with_memory: bool = True) -> FormPlan:
-    """Cost one form. Its memory is estimated as if all its temporaries were live at once."""
+    """Cost one form. Its memory is estimated as if all its temporaries were live at once.
+
+    Without `with_memory`, the cost is the rough one of step 1, as if the temporaries fitted into a cache.
+    """
     temporary_bytes = sum(stage.temporary_elements for stage in form.stages(task)) * task.sum_type.bytes
     return FormPlan(form, *target.form_cost(task, form, with_memory), temporary_bytes)
 
@@ -97,7 +101,8 @@ def _best_fallback(task: Task, target: Target, rough: list[FormPlan]) -> FormPla
     options += [plan_for(task, target, form, with_memory=False) for form in target.fallbacks(task)]
     # The fallback's buffers are allocated on every run, so they must be small.
     tighter = replace(task, memory_limit=task.memory_limit // target.fallback_memory_divisor)
-    finalists = _finalists(tighter, target, options, 1, _FALLBACK_RUNS)
+    finalists = _finalists(tighter, target, options, min_count=1, runs=_FALLBACK_RUNS)
+    # All small plans tie here, and `min` then takes the first of them, which is the cheapest.
     return min(finalists, key=lambda plan: max(plan.temporary_bytes, _SMALL_FALLBACK_BYTES))
 
 

@@ -2,6 +2,11 @@
 
 Epilogues and column sums are read this way. The caller says which ops to enter and at which tensors to stop. This file
 adds the rules that both kinds of kernel share, and hands the work to the `ElementwiseReader`.
+
+The reader (`reader.py`) works backwards from the root. To *enter* an op is to put it into the graph, and a value at
+which the reader stops is a *leaf*, which the kernel loads. A tensor is *full-size* if it has as many elements as the
+root, and a *mask* if they are booleans. A broadcast leaf has a *pattern* (`broadcasts.py`): for each run of adjacent
+axes of the root along which it varies, a *range* `(stride, stride * size)`, counted in the root's elements.
 """
 
 from __future__ import annotations
@@ -76,7 +81,11 @@ def repeats_of(leaf: Leaf) -> int:
     Element `i` of the root uses element `i // repeats % element_count(leaf.value)`. For a root of shape (2, 8, 5), a
     leaf with one value for each index of the middle axis has 5 repeats, and one for the last axis has 1.
     """
-    return leaf.pattern[0][0] if leaf.pattern else 1
+    if not leaf.pattern:
+        # The leaf is full-size, or a scalar.
+        return 1
+    stride, _ = leaf.pattern[0]
+    return stride
 
 
 @dataclass
@@ -91,6 +100,7 @@ class _ExpressionPolicy(ReadPolicy):
     caller_may_enter: Callable[[ir.Value, int], bool]
     caller_may_stop: Callable[[ir.Value], bool]
 
+    # These limit the graph's `size`, which counts the uses of its nodes, and the reader's backtracking.
     # A batch norm, a residual and the exact GELU have a size of about 80 in bfloat16.
     max_size = 120
     max_visits = 4 * max_size

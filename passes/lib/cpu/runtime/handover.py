@@ -1,5 +1,7 @@
 """The native code of the instantiate stage, by which XLA has Python load a kernel.
 
+That is the stage of XLA's FFI that prepares a custom call, before the execute stage (`dispatch.py`) runs it.
+
 XLA could call a Python callback directly, but for Ctrl-C. Python raises `KeyboardInterrupt` in its main thread, between
 any two instructions, and a callback that ends in an exception returns garbage to XLA. So this code hands the callback
 over to a thread that it starts for the purpose. Ctrl-C then takes effect when XLA has finished compiling, as it does in
@@ -16,7 +18,10 @@ def handover_text(callback: int) -> str:
 
     `callback` is the address of a function that takes the frame, and returns an error of XLA's or null.
     `@instantiate` runs it on a new thread, releases the GIL while it waits, and returns the callback's result. If no
-    thread can be started, it runs the callback on the calling thread.
+    thread can be started, it runs the callback on the calling thread. If XLA only asks which version of the FFI is
+    needed, `@answer_version` replies, and the callback does not run.
+
+    The calling thread may or may not hold the GIL. So it first makes sure that it does, and only then releases it.
     """
 
     def python_api(name: str) -> str:

@@ -4,6 +4,12 @@
 `positions.py`, and the blocks from `reduction.py`. Sizes are read from parameters and tables wherever possible, so that
 layers of different sizes get the same text, and are compiled once.
 
+The product has a *row* for each output position, a *column* for each output feature, and sums over *terms*, which are
+the taps times the input features. A *tile* is a few rows whose sums are held in registers, and a *panel* is the weights
+of a few vectors of columns. A task takes one *chunk* of tiles and one *group* of panels, one *block* of terms at a
+time. Between blocks, a tile's sums wait in a *slot* on the stack. A *word* is 32 bits of an operand: one term, or a
+*pair* of bfloat16 terms. A row *misses* a tap that falls on padding or a hole, and its *tap mask* has the others' bits.
+
 A tile normally broadcasts its inputs straight from the input buffer. If they must first be converted, or scanned for
 zeros, they are *staged*: copied to the stack once for each block, where all of the task's panels then read them.
 """
@@ -63,8 +69,11 @@ class _NextPanel(NamedTuple):
 class LayerTask:
     """Emits the code of one task. The arguments after `code` are the fields of the `GemmConvKernel`.
 
-    The constructor emits the set-up, and `emit` the loops. Rows, tiles and panels are counted over the whole layer. A
-    `block_trip` counts only the blocks that the task's chunk needs.
+    The tables of rows cover `examples` examples, and serve each such part of the batch. With `is_packed`, the weights
+    arrive as panels already. Otherwise the task *packs* each panel, by copying its weights to the stack.
+
+    The constructor emits the set-up, and `emit` the loops. Rows and tiles are counted from the start of the tables, and
+    panels from the layer's first. A `block_trip` counts only the blocks that the task's chunk needs.
     """
 
     def __init__(
@@ -77,6 +86,7 @@ class LayerTask:
         problem = blocking.problem
         input_strides, weight_strides, result_strides = problem.strides
         self._result_size = problem.count(problem.result_order)
+        # The buffers are the input, the weights, the epilogue's operands and the result.
         x, self._weights, *self._epilogue_operands, self._y = map(code.buffer, range(3 + len(epilogue.broadcasts)))
 
         # The tables of rows and taps.
@@ -181,6 +191,7 @@ class LayerTask:
         if not self._is_packed:
             code.for_each(block.first_tap, block.end_tap, pack_if_needed)
         multiply_tile = self._tile_multiplier(block_trip, block, panel)
+        # Run-time integers compare only by `<` and `>`. This is `block_trip >= self._block_trips - 1`.
         is_last_block = block_trip > self._block_trips - 2
 
         def emit_tile(tile: Index) -> None:
@@ -204,10 +215,12 @@ class LayerTask:
             end_row = self._tile_starts[tile + 1]
 
             def with_height(height: int) -> None:
+                # A tile with fewer rows than `height` repeats its last. The extra sums never reach the result.
                 rows = [index_min(first_row + row, end_row - 1) for row in range(height)]
                 sums = self._multiply_taps(block, panel, tile, rows, upcoming)
-                self._microkernel.add_to_slot(sums, height, slot, block_trip < 1)
+                self._microkernel.add_to_slot(sums, height, slot, is_first=block_trip < 1)
 
+            # Code is needed for one height or for two, `TILE_ROWS - 1` and `TILE_ROWS`, in that order.
             heights = self._tile_heights
             is_short: Condition = len(heights) > 1 and end_row - first_row < TILE_ROWS
             self._code.if_else(is_short, lambda: with_height(heights[0]), lambda: with_height(heights[-1]))
@@ -215,7 +228,11 @@ class LayerTask:
         return multiply_tile
 
     def _next_panel(self, block_trip: Index, panel: Index) -> _NextPanel:
-        """Return the block and the panel after these. After the task's last come the first of the next task."""
+        """Return the block and the panel after these.
+
+        After the task's last come this chunk's first block and the next group's first panel, as a guess at what the
+        next task needs. The first group follows the last.
+        """
         next_trip = index_select(panel + 1 < self._end_panel, block_trip, block_trip + 1)
         ends_task = next_trip > self._block_trips - 1
         ends_block = block_trip < next_trip
@@ -244,7 +261,9 @@ class LayerTask:
             weights = self._weights_pointer(block, tap, panel) if self._is_packed else self._panel_pointer(block, tap)
             prefetch = self._weight_prefetcher(upcoming, tap - block.first_tap, tile - self._first_tile)
             words = block.feature_count // self._blocking.terms_per_word
-            return self._microkernel.multiply(starts, 1, weights, words, self._unroll, sums, prefetch)
+            return self._microkernel.multiply(
+                starts, word_stride=1, panel=weights, words=words, unroll=self._unroll, sums=sums, prefetch=prefetch
+            )
 
         def add_tap_if_used(tap: Index, sums: Values) -> Values:
             return code.branch(self._has_tap(self._tile_masks[tile], tap), lambda: add_tap(tap, sums), lambda: sums)
@@ -326,6 +345,7 @@ class LayerTask:
         column = self._microkernel.first_column(panel)
         pitch = self._weight_pitch
         if self._is_packed:
+            # Packed weights have the shape (panels, taps, input features, panel_width).
             term = (panel * self._split.taps + tap) * self._split.features + feature
             return self._vectors.at(self._weights, term * pitch)
         offset = feature + column * pitch if self._is_transposed else feature * pitch + column
@@ -336,7 +356,7 @@ class LayerTask:
         return self._vectors.at(self._panel, (tap - block.first_tap) * self._words_per_tap * self._blocking.panel_width)
 
     def _pack_tap(self, block: ReductionBlock, tap: Index, panel: Index) -> None:
-        """Copy one tap's weights into the panel, which has a row of `panel_width` words for each word of a tile."""
+        """Copy one tap's weights into the panel, which has a row of `panel_width` words for each word of terms."""
         code = self._code
         vectors = self._vectors
         width = self._blocking.panel_width
@@ -383,6 +403,7 @@ class LayerTask:
         words_before = share * (block.feature_count // terms_per_word)
 
         def prefetch(word: Index) -> None:
+            # The tiles take `_prefetching_tiles` times the tap's words in all. Scale that to its number of features.
             piece = (words_before + word) // (self._prefetching_tiles // terms_per_word)
             if self._is_transposed:
                 # This is output feature `piece % width`, from input feature `piece - piece % width` on.
@@ -403,7 +424,9 @@ class LayerTask:
                 # The operand has one value for the whole row.
                 return row_start // broadcast.repeats % broadcast.count
             if broadcast.count == self._blocking.problem.conv.outputs:
+                # The operand has one value for each output feature, as a bias does.
                 return column
+            # The operand has the result's innermost axes, or all of them, in which case no remainder is needed.
             return column + (row_start if broadcast.count == self._result_size else row_start % broadcast.count)
 
         result = vectors.at(self._y, row_start + column)
@@ -507,6 +530,6 @@ class ZeroSkippingLayerTask(LayerTask):
             # The chunk's first tiles each prefetch a share of the next panel's weights.
             first = (tile - self._first_tile) * self._prefetches_per_tile
             self._code.for_each(first, index_min(first + self._prefetches_per_tile, SKIPPING_DEPTH), prefetch_row)
-            self._skipper.multiply(self._sparse_tile(block, tile), weights, threshold, slot, block_trip < 1)
+            self._skipper.multiply(self._sparse_tile(block, tile), weights, threshold, slot, is_first=block_trip < 1)
 
         return multiply_tile
