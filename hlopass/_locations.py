@@ -24,7 +24,8 @@ ROLE_SEPARATOR = " as "
 
 # A file below a folder of one of these names belongs to an installed package.
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
-# This matches what JAX puts into a name for its own transformations and control flow.
+# This matches what JAX puts into a name for its own transformations and control flow. The alternatives are: a
+# whole `jit(step)`; the opening of a wrapper such as `jvp(`, and its `)`, but not the scope inside; and single words.
 _NOT_A_LAYER = re.compile(r"\b(jit|pjit)\([^()]*\)|\w+\(|\)|\b(while|body|cond|branch_\w+|checkpoint|shard_map)\b")
 # A longer source is shown without its folders, to leave room for the other columns of a table.
 _MAX_SOURCE_LENGTH = 24
@@ -36,6 +37,7 @@ class OpOrigin(NamedTuple):
     source: str
     """The `file:line` in the user's code, or an empty string for an op that XLA added."""
     layer: str
+    """The innermost scopes of the op's name, such as `Net/Conv_0`. See `layer_of`."""
     op: str
     """The JAX primitive, with a suffix in the backward pass: `add, backward` or `dot_general, input gradient`."""
 
@@ -58,7 +60,9 @@ def origin_of(locations: Sequence[ir.Location]) -> OpOrigin:
     if not locations:
         return OpOrigin("", "", "added by XLA")
     name = "/".join(map(jax_op_name, locations))
-    op, _, role = name.rpartition("/")[2].partition(ROLE_SEPARATOR)
+    last_part = name.rpartition("/")[2]
+    op, _, role = last_part.partition(ROLE_SEPARATOR)
+    # JAX wraps the scopes of a backward pass in `transpose(...)`.
     if "transpose(" in name:
         op += f", {role}" if role.endswith("gradient") else ", backward"
     return OpOrigin(source_of(*locations), layer_of(name), op)

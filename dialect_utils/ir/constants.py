@@ -3,6 +3,8 @@
 Passes ask whether a pad fills with zeros, where a reduction starts, or what a constant kernel holds. JAX seldom gives
 such an operand as a bare `stablehlo.constant`: it is broadcast, converted, transposed, passed to a function or carried
 by a loop. This file runs the walk of `evaluator.py` in exact arithmetic, so it follows no op that could round.
+
+The walk returns *compact* arrays, which may have size 1 along an axis on which the tensor only repeats.
 """
 
 from __future__ import annotations
@@ -79,6 +81,7 @@ def constant_of(value: ir.Value) -> np.ndarray | None:
         # The evaluator's limit on sizes need not apply to a last broadcast, which takes no memory in NumPy.
         source = constant_of(owner.operand)
         return None if source is None else expand_array(apply_layout_op(owner, source), value.type.shape)
+    # The owner of a block argument is its block, whose owner is an op.
     op = owner.owner if isinstance(owner, ir.Block) else owner
     *_, module = ancestors(op)
     return Constants(CallGraph(module)).elements(value)
@@ -139,7 +142,7 @@ class _ExactEvaluator(Evaluator[np.ndarray]):
 
 
 def _are_identical(first: np.ndarray, second: np.ndarray) -> bool:
-    """Return whether all elements are equal and have equal signs, so that 0.0 differs from -0.0."""
+    """Return whether all elements are equal, after broadcasting. Here 0.0 differs from -0.0, and NaN from itself."""
     return bool(((first == second) & (np.signbit(first) == np.signbit(second))).all())
 
 

@@ -100,6 +100,7 @@ class Tensor:
         kept = [ranges.get(axis, range(size)) for axis, size in enumerate(self.shape)]
         if tuple(map(len, kept)) == self.shape:
             return self
+        # A range's own `stop` may lie past the axis, so the limit comes from its last index. An empty range is 0:0.
         starts = [indices[0] if indices else 0 for indices in kept]
         limits = [indices[-1] + 1 if indices else 0 for indices in kept]
         strides = [indices.step if len(indices) > 1 else 1 for indices in kept]

@@ -59,7 +59,9 @@ class CompileJob:
 
     def arguments_for(self, devices: Sequence[Any]) -> tuple[ir.Module, Any, Any]:
         """Return the module, the devices and the options that a client's `compile` takes."""
-        options = backend.get_compile_options(1, self.device_count, np.array([devices]))
+        options = backend.get_compile_options(
+            num_replicas=1, num_partitions=self.device_count, device_assignment=np.array([devices])
+        )
         options.executable_build_options.allow_spmd_sharding_propagation_to_parameters = self.free_inputs or [False]
         options.executable_build_options.allow_spmd_sharding_propagation_to_output = self.free_outputs or [False]
         return ir.Module.parse(self.bytecode, make_ir_context()), DeviceList(tuple(devices)), options

@@ -60,11 +60,11 @@ class Accumulator:
         return [total, state[1] + _where_finite(error, otherwise=_zeros_like(error))]
 
     def split_for_collective(self, state: Sequence[Tensor], build_maximum: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """Build tensors that add up to the running sum, and that can each be summed across devices with no loss.
+        """Build tensors that add up to the running sum, and that lose little when each is summed across devices.
 
         A collective cannot compensate its own additions. So a compensated sum is split into its leading digits and the
         remainder. All devices split at the same digit, which they derive from `build_maximum`, the greatest element on
-        any device. The leading digits then add up exactly.
+        any device. The leading digits then add up exactly, and only the sum of the small remainders is rounded.
 
         With six decimal digits and a maximum of 123.456, adding and subtracting 123456 rounds to whole numbers. One
         device splits 123.456 into 123 and 0.456, and another splits -122.987 into -123 and 0.013.
@@ -93,8 +93,8 @@ def accurate_accumulator(
         summands: how many numbers a device adds up for each element of a term.
         has_float64: whether the platform may use float64.
     """
-    terms_are_long_sums = trips <= _MAX_TRIPS_UNWIDENED and summands >= _MIN_SUMMANDS_UNWIDENED
-    if isinstance(base_type, ir.IntegerType) or terms_are_long_sums or _has_enough_bits(base_type, term_type, trips):
+    has_few_long_sums = trips <= _MAX_TRIPS_UNWIDENED and summands >= _MIN_SUMMANDS_UNWIDENED
+    if isinstance(base_type, ir.IntegerType) or has_few_long_sums or _has_enough_bits(base_type, term_type, trips):
         return Accumulator(base_type)
     is_complex = isinstance(base_type, ir.ComplexType)
     if has_float64 and _significand_bits(term_type) < _SIGNIFICAND_BITS["f64"]:
@@ -104,7 +104,7 @@ def accurate_accumulator(
 
 
 def _has_enough_bits(sum_type: ir.Type, term_type: ir.Type, trips: float) -> bool:
-    """Return whether `sum_type` is so much wider than `term_type` that a partial sum over `trips` loses nothing.
+    """Return whether `sum_type` is wide enough for a partial sum over `trips` to be as accurate as the original loop.
 
     At worst a partial sum's error grows with `trips**2`, and the original loop's with `trips**0.5`. The extra bits must
     cover the ratio, `trips**1.5`. Float32 has 16 more bits than bfloat16, which is enough for 1,625 trips.

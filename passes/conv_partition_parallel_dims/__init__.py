@@ -7,6 +7,9 @@ to a device. This file decides which convolutions to take. The others, in readin
     reversal.py     making parallel dimensions run forwards
     build.py        emitting the region
     call_sites.py   copying a function that is called with different shardings
+
+A *factor* is one loop of the convolution, and is named by a word, such as "batch", or by the index of a spatial
+dimension. A *role* is the index of the input, the kernel or the result. `plan.py` has the rest.
 """
 
 from __future__ import annotations
@@ -85,6 +88,7 @@ def partition_parallel_dims(module: ir.Module, run: Run) -> None:
         elif reason := next((reason for reason in per_call if isinstance(reason, str)), None):
             run.left_alone(op, reason)
         elif any(per_call) or not shardings.is_known:
+            # Either the call sites still disagree about a rewrite, or propagation failed and found no call site.
             run.left_alone(op, why_untouchable(op) or "its sharding is not known")
 
 
@@ -120,6 +124,7 @@ def _decide(op: stablehlo.ConvolutionOp, call_site: OpShardings, run: Run, reade
     if reason := why_untouchable(op):
         return reason
     known = [sharding for sharding in call_site.operands + call_site.results if sharding is not None]
+    # The input, the kernel and the result must all have a known sharding.
     if len(known) < 3:
         return "it is in a region that GSPMD runs manually on only some of the mesh's axes"
     if any(sharding.unreduced for sharding in known):
@@ -144,8 +149,9 @@ def _decide(op: stablehlo.ConvolutionOp, call_site: OpShardings, run: Run, reade
         # later pass must have a better form for the shard.
         if not plan.halo_dims:
             if why_types_differ(op):
+                # No form reproduces this mix of dtypes.
                 return None
-            # If the op stays anyway, this only decides whether it gets a remark, so nothing is timed.
+            # With `may_add_gather` the op stays anyway. The choice then only decides on a remark, so nothing is timed.
             choice = choose_by_model(shard.task, shard.target) if may_add_gather else choose_form(shard, run)
             if choice.form is None:
                 return choice if choice.is_tunable else None
@@ -164,8 +170,8 @@ def _is_unsafe_with_xla(plan: PartitionPlan) -> bool:
 
     Those have groups, parallel dimensions, or a sharded window with negative padding, input dilation or reversal.
     """
-    sharded = {name for placement in plan.outside_placements for name, axes in placement.items() if axes}
-    windows = [window for dim, window in enumerate(plan.conv.windows) if dim in sharded]
+    sharded_factors = {factor for placement in plan.outside_placements for factor, axes in placement.items() if axes}
+    windows = [window for dim, window in enumerate(plan.conv.windows) if dim in sharded_factors]
     has_unusual_window = any(min(w.low, w.high) < 0 or w.input_dilation > 1 or w.reversed for w in windows)
     return plan.conv.groups > 1 or bool(plan.parallel_dims) or has_unusual_window
 
@@ -195,6 +201,7 @@ def _on_one_mesh(shardings: list[MeshSharding], manual: frozenset[str]) -> list[
             for sharding in shardings
         ]
         if all(converted):
+            # The filter removes nothing. It only narrows the type.
             return list(filter(None, converted))
     return []
 

@@ -38,6 +38,7 @@ def widen_sums(module: ir.Module, run: Run) -> None:
     Left alone: every op on GPU and TPU; any other reducer; float16, which XLA would store widened; sums of at most 32
     terms; a small tensor; dynamic shapes.
     """
+    # Despite its name, this flag also covers sums of 16-bit floats. Only the CPU target sets it.
     if not target_for(run.platform).rewrites_windows:
         return
     profitability = Profitability(module, run)
@@ -59,6 +60,7 @@ def widen_sums(module: ir.Module, run: Run) -> None:
         stock = Cost(_STOCK_SECONDS * term_count, stored if max(summed_sizes) > _MAX_UNROLLED_TERMS else [])
         ours = Cost(_WIDENED_SECONDS * term_count, stored)
         proposals.append(Proposal(op, "added up in float32", stock, ours, functools.partial(_widen, op), kernels=0))
+    # `decide` takes a list of alternatives for each op, and builds the first that pays. A sum has only one.
     profitability.decide([[proposal] for proposal in proposals])
 
 

@@ -49,7 +49,7 @@ class ShardedValue:
     demands: dict[Demand, ir.Location] = field(default_factory=dict)
     """Planned: what the consumers require, from the last consumer to the first, and the location of each."""
     is_updated_in_place: bool = False
-    """Whether a small update writes into it."""
+    """Whether an op that changes only a small box of it, such as a scatter, writes that box into its shards."""
 
     @cached_property
     def shape(self) -> list[int]:
@@ -125,13 +125,14 @@ class View(NamedTuple):
 def _sharding_of_view(sharding: DimSharding, axis_map: AxisMap) -> DimSharding:
     """Translate the sharding of a dimension into the indices of a view of it, following the view's longest piece.
 
-    If `x` has shards of 8 that start at 0, those of `x[1:-1]` start at -1.
+    A *piece* is a range of the view that reads consecutive elements: its index `start` reads the element `source`, and
+    its `step` is 1 or -1. If `x` has shards of 8 that start at 0, those of `x[1:-1]` start at -1.
     """
     main = longest_piece(axis_map)
     # In a reversed piece, the last element of the last shard becomes the start of the first shard.
     last_element = sharding.low + sharding.covered_size - 1
-    low = sharding.low - main.source if main.step > 0 else main.source - last_element
-    return DimSharding(sharding.axes, sharding.step, main.start + low).fitted_to(axis_map.size)
+    offset_in_piece = sharding.low - main.source if main.step > 0 else main.source - last_element
+    return DimSharding(sharding.axes, sharding.step, low=main.start + offset_in_piece).fitted_to(axis_map.size)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,6 +4,8 @@ A *factor* is one iteration dimension of an op. A matrix product `C[i, j] += A[i
 and `k`. To tile an op is to split the ranges of some of its factors. Each factor has an `IndexMap` to the dimension
 that it touches in each tensor, from which the tiles of the operands and the results follow.
 
+An element of a tile is *live* if its value affects the result (`RequiredRange` in `dialect_utils/tiling/ranges.py`).
+
 The *driver* is the pass that uses the rules. See the package's docstring.
 """
 
@@ -85,6 +87,7 @@ def reduction_factor(length: int, operand_dims: Mapping[int, int]) -> Factor:
 
 def elementwise_factors(operands: Iterable[ir.Value], dims: Iterable[int]) -> dict[FactorName, Factor]:
     """Return a parallel factor for each of `dims`, which the result shares with every operand that is not a scalar."""
+    # These are the operands that are not scalars. The first of them gives the length of each factor.
     shapes = {index: shape for index, operand in enumerate(operands) if (shape := operand.type.shape)}
     shape = next(iter(shapes.values()), [])
     return {dim: parallel_factor(shape[dim], dict.fromkeys(shapes, dim), dim) for dim in dims}

@@ -3,6 +3,10 @@
 A loop fusion views its full-size tensors as (outer, rows, columns), with the axes named "o", "r" and "c". Each small
 operand and each sum must be the same for all rows, or for all columns. `norm-generate-kernel` chooses such a view here.
 `conv-sink-transposes` uses the same three axes to describe a transpose of the rows and the columns.
+
+A *small* tensor is broadcast to the full size, or holds sums of a full-size tensor. Its *pattern* lists the axes that
+it has, each as a range `(stride, stride * size)` in elements of the full-size tensor. So for the shape (2, 8, 5), one
+value for each index of the middle axis has the pattern ((5, 40),). `broadcasts.py` has the rest.
 """
 
 from __future__ import annotations
@@ -76,6 +80,7 @@ def best_loop_shape(full_size: int, operands: frozenset[Pattern], sums: frozense
     patterns = operands | sums
 
     def is_possible(shape: LoopShape) -> bool:
+        # The axes come in the order "orc", so a tensor that varies along the rows and the columns has "rc" in them.
         return all(shape.factors(pattern) and "rc" not in shape.varying_axes(pattern) for pattern in patterns)
 
     candidates = filter(is_possible, _candidate_shapes(full_size, patterns))
@@ -89,6 +94,7 @@ def _candidate_shapes(full_size: int, patterns: frozenset[Pattern]) -> list[Loop
         boundaries.update(*pattern)
     neighbours = itertools.pairwise(sorted(boundaries))
     row_lengths = boundaries | {_best_row_length(low, high) for low, high in neighbours if high % low == 0}
+    # `inner_size` is the rows times the columns: the number of elements for one outer index.
     return [
         LoopShape(full_size // inner_size, inner_size // columns, columns)
         for columns, inner_size in itertools.product(sorted(row_lengths), sorted(boundaries))
@@ -97,7 +103,10 @@ def _candidate_shapes(full_size: int, patterns: frozenset[Pattern]) -> list[Loop
 
 
 def _best_row_length(low: int, high: int) -> int:
-    """Return the multiple of `low` that divides `high` and uses the most lanes as the length of a row."""
+    """Return the row length with the least cost for each element, among the multiples of `low` that divide `high`.
+
+    It is at most `_MAX_SPLIT_COLUMNS`, unless `low` itself is longer.
+    """
     max_multiple = max(_MAX_SPLIT_COLUMNS // low, 1)
     lengths = [low * multiple for multiple in range(1, max_multiple + 1) if high % (low * multiple) == 0]
     return max(lengths, key=lambda length: length / _row_cost(length))

@@ -6,6 +6,9 @@ which compiles the op's description with LLVM and attaches the code to the op. R
 
 There are two caches. Ops with the same description share a `_LoadedKernel`. Descriptions that differ only in run-time
 parameters generate the same LLVM IR, and share a `_MachineCode`.
+
+For each op, XLA keeps an `OpState`: a small struct that points to the op's kernel. The native functions `retain` and
+`release` (`dispatch.py`) create and destroy one, and count the kernel's `users`. `abi.py` has all the structs.
 """
 
 from __future__ import annotations
@@ -146,6 +149,7 @@ class _LoadedKernel:
         call = source.call
         self._code = source.code
         self._parameters = source.parameters
+        # This is one flat list, with each buffer's data type, rank and dimensions in turn.
         shapes: list[int] = []
         for buffer in call.buffers:
             shapes += [abi.DATA_TYPES[buffer.dtype], len(buffer.shape), *buffer.shape]
@@ -174,6 +178,7 @@ class _FfiTarget:
         self.loaded: dict[bytes, _LoadedKernel] = {}
         # XLA's id for the type `OpState`. It is 0 until the first op is instantiated, which registers the type.
         self._state_type = ctypes.c_int64(0)
+        # Each op gets a number that no other has had, by which `pages.py` recognises its buffers.
         self._serials = itertools.count(1)
         self._callback = abi.Function(self._instantiate)
         self._native_code = CompiledCode(
@@ -182,7 +187,7 @@ class _FfiTarget:
             + handover_text(ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
         )
         address = self._native_code.address
-        self._type_info = abi.TypeInfo(ctypes.sizeof(abi.TypeInfo), None, address("release"))
+        self._type_info = abi.TypeInfo(ctypes.sizeof(abi.TypeInfo), None, deleter=address("release"))
         retain_type = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         self._retain = retain_type(address("retain"))
         self._release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address("release"))

@@ -3,6 +3,9 @@
 The TPU's compiler takes any rank, dilation and stride, and is slow where the features are too few to fill the matrix
 unit. The forms therefore only add features: by merging groups, or by Toeplitz blocks. The compiler turns a gather into
 a loop, so no form has one.
+
+*Toeplitz blocks* move a block of neighbouring outputs into the output features, and a block of inputs into the input
+features (`toeplitz_blocks.py`). A *prefix* is the first transforms of a form, with the problem that they leave.
 """
 
 from __future__ import annotations
@@ -61,7 +64,10 @@ class Tpu(Target):
         return False
 
     def forms(self, task: Task, only_likely: bool = False) -> list[Form]:
-        """Return the forms that are worth timing: those whose rough cost is clearly below the op's."""
+        """Return the forms that are worth timing: those whose rough cost is clearly below the op's.
+
+        `only_likely` asks for the forms that the cost model might choose by itself, and here there are none.
+        """
         if only_likely or task.sharded or self.why_never_rewritten(task) or candidates.extracts_patches(task):
             return []
         max_seconds = self.stock_seconds(task) / self.min_gain
@@ -78,10 +84,12 @@ class Tpu(Target):
 
     def stock_seconds(self, task: Task) -> float:
         """Return the rough time of the op as it is written."""
-        return cost.seconds([Stage(1, [ConvWork((task.as_written or task.problem).conv)])], task, task.precision)
+        conv = (task.as_written or task.problem).conv
+        return cost.seconds([Stage(times=1, work=[ConvWork(conv)])], task, task.precision)
 
     def _forms(self, task: Task, prefix: FormPrefix) -> Iterator[Form]:
         """Yield one form of each kind, since the cost model is too rough to choose between the kinds."""
+        # One count of features gives at most one merge. The Toeplitz forms then start from the merged groups.
         for merge in candidates.group_merges(prefix.problem.conv, [cost.MATRIX_UNIT_SIZE]):
             prefix = prefix.then(merge)
             yield _same_rank_convolution(prefix, task)
@@ -92,7 +100,8 @@ class Tpu(Target):
     def _toeplitz_forms(self, task: Task, prefix: FormPrefix) -> Iterator[Form]:
         """Yield forms with Toeplitz blocks on the last sliding dimension, and on the last two.
 
-        Each comes as one single block if the dimensions are short, and with the block size that is expected to be best.
+        A dimension *slides* if it has several taps and several outputs, and is not parallel. Each form comes as one
+        single block if the dimensions are short, and with the block size that is expected to be best.
         """
         is_gradient = task.problem.is_kernel_gradient
         windows = prefix.problem.conv.windows
@@ -103,7 +112,10 @@ class Tpu(Target):
             kind = ToeplitzGradient if is_gradient else ToeplitzBlocks
             blocked = prefix
             for d, window in reversed(dimensions):
-                blocked = blocked.then(kind(d, min(round_up(block_size, phase_count(window)), window.output)))
+                # The taps meet the holes of a dilated input in a cycle of `phase_count` outputs. A block has whole
+                # cycles, or else all the outputs.
+                outputs_per_block = min(round_up(block_size, phase_count(window)), window.output)
+                blocked = blocked.then(kind(d, outputs_per_block))
             return _same_rank_convolution(blocked, task)
 
         for count in range(1, min(len(sliding), 2) + 1):
@@ -112,6 +124,7 @@ class Tpu(Target):
             single = [in_blocks(dimensions, longest)] if longest <= _MAX_SINGLE_BLOCK else []
             several = [in_blocks(dimensions, size) for size in _BLOCK_SIZES if 2 * size <= longest]
             several.sort(key=lambda form: self.form_cost(task, form).seconds)
+            # The best of `several` may equal the single block after rounding, and is then yielded only once.
             yield from dict.fromkeys(single + several[:1])
 
     def _library_has(self, dtype: DType) -> bool:
@@ -127,4 +140,6 @@ def _same_rank_convolution(prefix: FormPrefix, task: Task) -> Form:
     """Complete a prefix with a convolution of the op's own rank, which has its groups where the op has them."""
     conv = prefix.problem.conv
     batch_grouped = conv.groups > 1 and task.problem.layout().batch_grouped
-    return prefix.with_lowering(WideConvolution("k" * conv.rank, (0,) * conv.rank, batch_grouped=batch_grouped))
+    # The strategy "k" keeps a spatial dimension, and a block size of 0 adds no Toeplitz blocks.
+    lowering = WideConvolution(strategies="k" * conv.rank, block_sizes=(0,) * conv.rank, batch_grouped=batch_grouped)
+    return prefix.with_lowering(lowering)

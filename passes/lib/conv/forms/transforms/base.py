@@ -2,7 +2,7 @@
 
 A new transform needs `inner`, `build`, `work`, a `__str__` for remarks, and a stored name in
 `search/tuning/stored_names.py`. It works on `NamedTensor` tensors, whose axes are named as in `problem/task.py`, so one
-`build` serves every layout.
+`build` serves every layout. A `Problem`, from the same file, is a convolution with the order of each tensor's axes.
 """
 
 from __future__ import annotations
@@ -68,4 +68,4 @@ def apply_transforms(
 def copy_of(problem: Problem, order: tuple[str, ...]) -> MemoryPass:
     """Return the work of copying one of the problem's tensors, the one with this order of axes."""
     elements = problem.count(order)
-    return MemoryPass("copy", elements, run_length(problem.sizes, order), elements)
+    return MemoryPass("copy", elements, row_length=run_length(problem.sizes, order), temporary_elements=elements)

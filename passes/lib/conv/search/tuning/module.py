@@ -1,5 +1,8 @@
 """A task as a module of its own, which can be compiled, run and timed apart from its program.
 
+A *task* is all that the planner knows of one convolution (`problem/task.py`). It may have *absorbed* a pad before the
+op or a slice after it, which its windows then express as padding, dilation and stride.
+
 Tuning uses it, and so do the tests of forms and the commands that measure times for the cost models.
 """
 
@@ -31,7 +34,8 @@ _MAX_RUNS = 30
 
 def operand_shapes(task: Task) -> list[list[int]]:
     """Return the shapes of the input and the kernel that the module takes."""
-    return _shapes(task.problem)[:2]
+    input_shape, kernel_shape, _ = _shapes(task.problem)
+    return [input_shape, kernel_shape]
 
 
 def module_text(task: Task, target: Target, form: Form | None) -> str:
@@ -57,7 +61,8 @@ def module_text(task: Task, target: Target, form: Form | None) -> str:
                 given = main.arguments[1]
                 if task.reversed_kernel:
                     # As JAX writes it: XLA sees no reverse behind a reshape, nor one that skips an axis of one tap.
-                    given = stablehlo.reverse(given, problem.layout().kernel[:-2])
+                    *spatial_axes, _input_features, _output_features = problem.layout().kernel
+                    given = stablehlo.reverse(given, tuple(spatial_axes))
                 kernel = NamedTensor(Tensor(given), problem.shape(problem.kernel_order))
                 y = _as_written(task, x, kernel) if form is None else target.build(task, form, x, kernel)
                 return y.arrange(problem.result_order).source.reshape(result_shape)
@@ -68,6 +73,7 @@ def module_text(task: Task, target: Target, form: Form | None) -> str:
             y = build_if_else(main.arguments[2], result_type, compute, zeros) if task.in_loop else compute()
             result = y.value
             if form is not None:
+                # The target adjusts each new form here as it does in a program. On CPU, that adds fusion fences.
                 result = target.make_postprocessor(module)(task, result, list(main.arguments))
             func.return_([result])
         return module.operation.get_asm()
@@ -82,15 +88,17 @@ def _as_written(task: Task, x: NamedTensor, kernel: NamedTensor) -> NamedTensor:
     """Build the op itself, with a pad and a slice in place of those that the task has absorbed."""
     problem = task.problem
     written_windows = (task.as_written or problem).conv.windows
-    # For each dimension that absorbed a neighbour: the range of the padded input, and the outputs that the slice keeps.
+    # For each dimension that absorbed a pad or a slice: the start, length and dilation of the padded input, as
+    # `NamedTensor.view` takes them, and the outputs that the slice keeps.
     input_ranges = {}
     kept_outputs = {}
     for d, (window, written) in enumerate(zip(problem.conv.windows, written_windows, strict=True)):
         if window != written:
-            step = window.stride // written.stride
-            unsliced = replace(window, stride=written.stride).with_output((window.output - 1) * step + 1)
+            # Absorbing a strided slice multiplied the window's stride by that of the slice.
+            slice_stride = window.stride // written.stride
+            unsliced = replace(window, stride=written.stride).with_output((window.output - 1) * slice_stride + 1)
             input_ranges[f"i{d}"] = -window.low, unsliced.padded, window.input_dilation
-            kept_outputs[f"o{d}"] = range(0, unsliced.output, step)
+            kept_outputs[f"o{d}"] = range(0, unsliced.output, slice_stride)
             problem = problem.with_window(d, replace(unsliced, size=unsliced.padded, low=0, high=0, input_dilation=1))
     x_axes, kernel_axes, _ = op_axes(problem.layout())
     lhs = x.view(input_ranges).flatten(x_axes)
@@ -104,7 +112,9 @@ class Executable:
     """A module from `module_text`, compiled for one device. Calling it runs it, and waits for the result."""
 
     def __init__(self, text: str, device: Any) -> None:
-        options = backends.get_compile_options(1, 1, np.array([[device.id]]))
+        options = backends.get_compile_options(
+            num_replicas=1, num_partitions=1, device_assignment=np.array([[device.id]])
+        )
         self.compiled = device.client.compile_and_load(text, [device], options)
         self._flag = jax.device_put(np.True_, device)
 
@@ -112,7 +122,7 @@ class Executable:
         return self.compiled.execute([x, kernel, self._flag])[0].block_until_ready()
 
     def seconds(self, x: jax.Array, kernel: jax.Array, budget: float) -> float:
-        """Return the shortest time of as many runs as fit into about `budget` seconds."""
+        """Return the shortest time of as many runs as fit into about `budget` seconds, up to `_MAX_RUNS`."""
         times: list[float] = []
         while len(times) < _MAX_RUNS:
             # The first run also pays for warming up, so a second follows unless the first was very long.

@@ -1,7 +1,11 @@
 """What both implicit GEMM kernels share: their block sizes, and the microkernel that multiplies one tile by a panel.
 
-The package's docstring defines the terms. A *word* is one 32-bit lane of a packed operand. It holds one term as a
-float32, or two terms as bfloat16 on a CPU that multiplies such pairs.
+The convolution is a matrix product whose columns are the output features, and whose *terms* are summed one *block* at a
+time. A *panel* is a few vectors of columns, and a *tile* is the rows whose sums for one panel are held in registers. A
+task computes a *chunk* of tiles for a *group* of panels. The package's docstring has the rest.
+
+A *word* is one 32-bit lane of a packed operand. It holds one term as a float32, or two terms as bfloat16 on a CPU that
+multiplies such pairs.
 """
 
 from __future__ import annotations
@@ -86,11 +90,14 @@ class Microkernel:
         self._slots = code.alloca("float", code.parameter(slot_count * slot_size))
 
     def panel_range(self, group: Index) -> tuple[Index, Index]:
-        """Return the range of the panels in a group."""
+        """Return a group's first panel, and the one after its last. The panels are spread evenly over the groups."""
         return group * self.panel_count // self._group_count, (group + 1) * self.panel_count // self._group_count
 
     def first_column(self, panel: Index) -> Index:
-        """Return a panel's first output feature. With 40 features, panels of 16 start at 0, 16 and 24."""
+        """Return a panel's first output feature. With 40 features, panels of 16 start at 0, 16 and 24.
+
+        The last panel overlaps the one before, so that no load or store needs a mask.
+        """
         return index_min(panel * self._blocking.panel_width, self._last_panel_column)
 
     def pack_words(self, terms: Values, vectors: VectorBuilder | None = None) -> Value:
@@ -99,7 +106,7 @@ class Microkernel:
         `vectors` is the builder for the terms' width, if that is not the usual one.
         """
         vectors = vectors or self.vectors
-        first, second = [*terms, vectors.zero, vectors.zero][:2]
+        first, second, *_ = [*terms, vectors.zero, vectors.zero]
         if self._blocking.has_pairs:
             return vectors.pack_pairs(first, second)
         return vectors.rounded(first, self._blocking.operand_dtype)
@@ -142,14 +149,14 @@ class Microkernel:
                         sums[index] = vectors.pin_to_register(multiply_add(factor, weight, sums[index]))
             return sums
 
-        return vectors.code.loop(0, words, trip, sums, unroll)
+        return vectors.code.loop(0, words, trip, sums, step=unroll)
 
     def slot(self, panel: Index, tile: Index) -> Value:
         """Return the slot of a tile and a panel, which are both counted from the task's first."""
         return self.vectors.at(self._slots, panel * self._panel_stride + tile * self._tile_stride)
 
     def add_to_slot(self, sums: Values, rows: int, slot: Value, is_first: Condition) -> None:
-        """Add the sums of `rows` rows to a slot, or overwrite the slot if this `is_first` of the blocks."""
+        """Add the sums of `rows` rows to a slot, or overwrite the slot if `is_first`, in the first block."""
         vectors = self.vectors
         pointers = [
             vectors.at(slot, row * self._blocking.panel_width + column * vectors.lanes)
