@@ -43,9 +43,7 @@ def rewrite(
 
 
 def _dispatch_by_platform(module: ir.Module, variants: Sequence[ir.Module]) -> None:
-    """Make `module` compute on platform `i` what `variants[i]` computes. If all variants are equal, it needs no
-    `case`.
-    """
+    """Make `module` compute on platform `i` what `variants[i]` computes, with a `case` unless they are all equal."""
     texts = [variant.operation.get_asm(assume_verified=True) for variant in variants]
     if len(set(texts)) == 1:
         overwrite_module(module, variants[0])
@@ -76,10 +74,8 @@ def _dispatch_by_platform(module: ir.Module, variants: Sequence[ir.Module]) -> N
 
 
 def _merge_variant(module: ir.Module, variant: ir.Module, name: str) -> str:
-    """Move the functions of `variant` into `module`, and return the new name of its `main`, which is based on
-    `name`.
-    """
-    # Shardy cannot propagate between two copies of a mesh.
+    """Move the functions of `variant` into `module`, and return the new name of its `main`, based on `name`."""
+    # Drop the meshes that `module` already has, since Shardy cannot propagate between two copies of a mesh.
     shared = {str(op) for op in module.body.operations if not isinstance(op, func.FuncOp)}
     for op in list(variant.body.operations):
         if not isinstance(op, func.FuncOp) and str(op) in shared:

@@ -2,7 +2,10 @@
 
 `jnp.pad` with a mode such as "wrap", "reflect" or "edge" lowers to such a tree, inside a function of its own, and so
 does its gradient. `conv-fuse-padding` uses `MovementReader` to replace the whole tree by one kernel. The space
-partitioner uses the two functions at the end of this file for the same ops.
+partitioner uses `join_axis_maps` and `match_repeat_or_sum` for the same ops.
+
+An `AxisMap` (`axis_map.py`) says which source indices each result index reads. It consists of *pieces*: ranges of
+result indices that read consecutive source indices. Pieces that overlap are added, and an index in no piece is zero.
 """
 
 from __future__ import annotations
@@ -141,13 +144,13 @@ class MovementReader:
         if is_op(op, stablehlo.ConcatenateOp):
             return join_axis_maps(operands, op.dimension.value)
         if is_op(op, stablehlo.AddOp):
-            return join_axis_maps(operands, None)
+            return join_axis_maps(operands, concatenated=None)
         # A call, a function's argument and reshapes that cancel all forward their operand as it is.
         return maps
 
 
 def _across_call(cursor: Cursor) -> list[Cursor]:
-    """Return `cursor.through_call()` as a list, which is empty if there is no such step."""
+    """Return the value that a call's result or an entered callee's argument forwards, as a list of one or none."""
     source = cursor.through_call()
     return [] if source is None else [source]
 
@@ -155,8 +158,9 @@ def _across_call(cursor: Cursor) -> list[Cursor]:
 def join_axis_maps(operands: Sequence[tuple[AxisMap, ...]], concatenated: int | None) -> tuple[AxisMap, ...] | None:
     """Return the maps of the concatenation, or of the sum, of tensors that are all moved from one source.
 
-    `concatenated` is the axis of a concatenation, or None for a sum. The result has a map for each axis only if the
-    operands' maps differ along just one axis, which must be the concatenated one. Otherwise return None.
+    `concatenated` is the axis of a concatenation, or None for a sum. The operands of a concatenation must have equal
+    maps along all other axes. Those of a sum must differ along exactly one axis, so `x + x` does not qualify.
+    Otherwise return None.
     """
     differing_axes = [axis for axis, maps in enumerate(zip(*operands, strict=True)) if len(set(maps)) > 1]
     joined_axis = min(differing_axes, default=None) if concatenated is None else concatenated
@@ -220,7 +224,8 @@ def _is_sum(op: ir.OpView | ir.Block, constants: Constants) -> bool:
     """Return whether `op` is a reduce that may be replaced, and that adds up one operand starting from zero."""
     if not is_op(op, stablehlo.ReduceOp) or not is_safe_to_replace(op) or len(op.results) != 1:
         return False
-    return match_reducer(op) == "stablehlo.add" and constants.uniform(op.operands[1]) == 0
+    _, initial_value = op.operands
+    return match_reducer(op) == "stablehlo.add" and constants.uniform(initial_value) == 0
 
 
 def _non_unit_axes(shape: Sequence[int]) -> list[int]:

@@ -141,6 +141,7 @@ def join_parts(op: ir.OpView, received: Tensor, stack_shape: tuple[int, ...] = (
     _, concat_dim = split_and_concat_dims(op)
     if concat_dim is not None:
         received = received.reshape((count_parts(op), *stack_shape, *part_shape(op)))
+        # Move the senders from the front to just before the concatenated dimension, so that the reshape merges the two.
         dims_before = len(stack_shape) + concat_dim
         received = received.transpose([*range(1, dims_before + 1), 0, *range(dims_before + 1, received.rank)])
     return received.reshape((*stack_shape, *op.results[0].type.shape))

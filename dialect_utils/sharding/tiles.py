@@ -82,9 +82,12 @@ class TileAssignment:
         """
         merged: list[Digit] = []
         for size, stride in digits:
-            if merged and merged[-1][1] == size * stride:
-                merged[-1] = merged[-1][0] * size, stride
-            elif size > 1:
+            if merged:
+                major_size, major_stride = merged[-1]
+                if major_stride == size * stride:
+                    merged[-1] = major_size * size, stride
+                    continue
+            if size > 1:
                 merged.append((size, stride))
         return TileAssignment(tuple(shape), digits=tuple(merged))
 
@@ -128,8 +131,8 @@ class TileAssignment:
         position = _ravel(index, self.shape)
         if self.digits is None:
             return (self.listed or ())[position]
-        steps = _unravel(position, [size for size, _ in self.digits])
-        return sum(step * stride for step, (_, stride) in zip(steps, self.digits, strict=True))
+        digit_values = _unravel(position, [size for size, _ in self.digits])
+        return sum(value * stride for value, (_, stride) in zip(digit_values, self.digits, strict=True))
 
     def index_of(self, device: int) -> tuple[int, ...] | None:
         """Return the index at which the array holds `device`, or None if it does not."""
@@ -137,18 +140,18 @@ class TileAssignment:
             return _unravel(self._positions[device], self.shape) if device in self._positions else None
         if not 0 <= device < self.size:
             return None
-        steps = [device // stride % size for size, stride in self.digits]
-        return _unravel(_ravel(steps, [size for size, _ in self.digits]), self.shape)
+        digit_values = [device // stride % size for size, stride in self.digits]
+        return _unravel(_ravel(digit_values, [size for size, _ in self.digits]), self.shape)
 
     def reshape(self, shape: Sequence[int]) -> TileAssignment:
         """Return the same devices in another shape of the same size."""
         return TileAssignment(tuple(shape), self.digits, self.listed)
 
     def transpose(self, order: Sequence[int]) -> TileAssignment:
-        """Return the transposed array. An iota stays one if its digits can be split where dimensions part."""
+        """Return the transposed array. An iota remains an iota if its digits can be split between the dimensions."""
         shape = [self.shape[axis] for axis in order]
-        # Dimensions that stay neighbours move as one block, so no digit needs to be split between them. The order (2,
-        # 0, 1) has the blocks [2] and [0, 1]. Dimensions of size 1 do not matter.
+        # Dimensions that stay neighbours move as one block, so no digit needs to be split between them. The order
+        # (2, 0, 1) has the blocks [2] and [0, 1]. Dimensions of size 1 do not matter.
         nontrivial = [axis for axis in order if self.shape[axis] > 1]
         position_before = {axis: index for index, axis in enumerate(sorted(nontrivial))}
         blocks: list[list[int]] = []
@@ -157,6 +160,7 @@ class TileAssignment:
                 blocks[-1].append(axis)
             else:
                 blocks.append([axis])
+        # View the array with one dimension for each block, in their original order, and transpose that view.
         blocks_before = sorted(blocks)
         sizes = [math.prod(self.shape[axis] for axis in block) for block in blocks_before]
         block_order = [blocks_before.index(block) for block in blocks]
@@ -228,6 +232,7 @@ def split_digits(digits: Iterable[Digit], sizes: Iterable[int]) -> list[list[Dig
     The digit `(8, 1)` over the sizes 2 and 4 gives `[(2, 4)]` and `[(4, 1)]`. Return None if a dimension ends inside a
     digit that it does not divide, as with digits of the sizes 3 and 2 over the sizes 2 and 3.
     """
+    # This is a stack with the major digit on top.
     pending = list(digits)[::-1]
     parts: list[list[Digit]] = []
     for remaining in sizes:
@@ -237,6 +242,7 @@ def split_digits(digits: Iterable[Digit], sizes: Iterable[int]) -> list[list[Dig
             taken = min(size, remaining)
             if max(size, remaining) % taken:
                 return None
+            # The dimension takes the major part of the digit. Any minor part keeps the stride, and goes to the next.
             if taken < size:
                 pending.append((size // taken, stride))
             parts[-1].append((taken, stride * (size // taken)))
@@ -275,8 +281,8 @@ def _check_listable(count: int) -> None:
 def _ravel(index: Sequence[int], shape: Sequence[int]) -> int:
     """Return the position of `index` in a flattened row-major array of this shape."""
     position = 0
-    for step, size in zip(index, shape, strict=True):
-        position = position * size + step
+    for coordinate, size in zip(index, shape, strict=True):
+        position = position * size + coordinate
     return position
 
 

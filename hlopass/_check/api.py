@@ -53,6 +53,7 @@ def check(
         raise TypeError("check runs the function, so it needs arrays, not jax.ShapeDtypeStruct")
     else:
         lowered = program.lower()
+        # JAX gives both gradients of a layer the same name. Add each op's role, so that a profile can tell them apart.
         lowered.module = with_roles(lowered.module)
         comparison = compare(_comparison_input(program, lowered, pipeline, in_process=True))
     comparison = replace(comparison, verbose=verbose)
@@ -75,7 +76,10 @@ def _compare_values_on_cpu(program: TracedProgram, pipeline: Pipeline, platform:
 def _comparison_input(
     program: TracedProgram, lowered: LoweredProgram, pipeline: Pipeline, *, in_process: bool
 ) -> ComparisonInput:
-    """Run the passes, and collect the inputs in the order in which the module takes them."""
+    """Run the passes, and collect the inputs in the order in which the module takes them.
+
+    `in_process` says that the rewrites are meant for this process's own devices, so they may call generated kernels.
+    """
     rewritten, remarks = lowered.rewritten(pipeline, in_process=in_process)
     # Each ordered effect adds a token to the front of the arguments and of the results.
     tokens = [np.zeros(0, bool)] * lowered.token_count

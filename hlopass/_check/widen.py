@@ -26,7 +26,7 @@ _OPS_WITH_FIXED_TYPES = {
 
 
 def widened(original: ir.Module) -> ir.Module:
-    """Return a copy that computes in float64 and complex128 wherever `original` has floats or complex numbers."""
+    """Return a copy that computes in float64 and complex128, except in the ops of `_OPS_WITH_FIXED_TYPES`."""
     module = copy_module(original)
     with module.context, ir.Location.unknown():
         ops = nested_ops(module)
@@ -69,9 +69,7 @@ def _convert_around(op: ir.OpView, operand_types: list[ir.Type]) -> None:
 
 
 def _wide_type(type_: ir.Type) -> ir.Type:
-    """Return a tensor type with its floats as float64 or its complex numbers as complex128, and any other type as it
-    is.
-    """
+    """Widen a tensor type of floats to float64, and one of complex numbers to complex128. Other types stay."""
     if not isinstance(type_, ir.RankedTensorType) or not isinstance(type_.element_type, ir.FloatType | ir.ComplexType):
         return type_
     double = ir.F64Type.get()

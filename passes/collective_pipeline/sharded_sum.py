@@ -8,7 +8,9 @@ mesh, with the rows of `x` sharded over both axes, `a` and `b`:
 - If the result's rows are sharded over `a`, then `a` is a *scattered axis*. The terms are reduce-scattered over `a` and
   all-reduced over `b`. A term is now twice as large as a device's shard of the result, so keeping it takes memory.
 
-`partial_sums.py` and `shard_maps.py` create these descriptions, and the former makes sites of them.
+`partial_sums.py` creates these descriptions, and makes *sites* of them: ops at which a loop communicates, as the
+rewrites see them. `shard_maps.py` creates one for each *placeholder*: a reshape that changes nothing, and that stands
+for a `psum` inside a `shard_map`.
 """
 
 from __future__ import annotations
@@ -94,13 +96,15 @@ class ShardedSum:
     ) -> Tensor:
         """Build a manual region that sums `terms` across devices, by reduce-scatters where the result is sharded.
 
-        The leading dimensions of `terms` have one entry for each device, and are sharded over `leading_axes`. The sum
-        over `deferred_axes` is not done, so the result keeps leading dimensions for those. In the module's example,
-        deferring `b` turns (8, n, n) into (4, n, n), which is sharded over `b` and then `a`.
+        `terms` is a stack. `leading_axes` has the mesh axes of each dimension that it is stacked along, and each device
+        holds one term. The sum over `deferred_axes` is left for later, so the result stays a stack along those. In the
+        module's example, `leading_axes` is `((a, b),)`. Deferring `b` then turns (8, n, n) into (4, n, n), whose first
+        dimension is sharded over `b`, and whose second over `a`.
         """
         remaining_axes = restrict_axes(leading_axes, deferred_axes)
 
         def sum_on_device(term: Tensor) -> Tensor:
+            # On one device, the leading dimensions have size 1.
             term = term.reshape(term.shape[len(leading_axes) :])
             dimensions = zip(self.result_sharding.dimensions, self.term_sharding, strict=True)
             for dim, (result_axes, term_axes) in enumerate(dimensions):
@@ -109,7 +113,10 @@ class ShardedSum:
                 # XLA scatters along the outermost dimension only. If the transpose is explicit this early, XLA lets the
                 # product write its result in that layout.
                 permutation = [dim, *(other for other in range(term.rank) if other != dim)]
-                term = devices.reduce_scatter(term.transpose(permutation), result_axes[len(term_axes) :], 0)
+                # `can_reduce_scatter` has checked that the scattered axes follow those of the term.
+                scattered_axes = result_axes[len(term_axes) :]
+                term = devices.reduce_scatter(term.transpose(permutation), scattered_axes, dimension=0)
+                # Axes are deferred only for a reduce-scatter that stays in its loop.
                 if deferred_axes:
                     term.value.owner.attributes[KEPT_REDUCE_SCATTER_MARK] = ir.UnitAttr.get()
                 term = term.transpose([permutation.index(other) for other in range(term.rank)])
@@ -137,7 +144,9 @@ def count_summands(op: ir.OpView) -> int:
     """Return how many numbers one of `SUMMING_OPS` is sure to add up for each element of its result."""
     if is_op(op, stablehlo.ScatterOp):
         return 1  # An element may get a single update.
-    return math.prod(op.operands[0].type.shape[summed[0]] for summed in summed_dimensions(op))
+    # For the other ops, the first operand has every summed dimension.
+    operand_index = 0
+    return math.prod(op.operands[operand_index].type.shape[summed[operand_index]] for summed in summed_dimensions(op))
 
 
 def summed_dimensions(op: ir.OpView) -> list[SummedDim]:
@@ -164,8 +173,13 @@ def summed_dimensions(op: ir.OpView) -> list[SummedDim]:
             return [{0: dim} for dim in sorted(op.dimensions)] if constant_scalar(op.operands[1]) == 0 else []
         # A scatter sums over the dimensions that list its indices (operand 1) and updates (operand 2). Batching
         # dimensions, which the result has too, are not summed.
-        found = GatherScatterDims.from_op(op)
-        return [{1: index_dim, 2: dim} for dim, index_dim in found.batch.items() if index_dim not in found.paired]
+        dims = GatherScatterDims.from_op(op)
+        batching_dims = dims.paired
+        return [
+            {1: index_dim, 2: update_dim}
+            for update_dim, index_dim in dims.batch.items()
+            if index_dim not in batching_dims
+        ]
 
     if len(op.operands) != 2:
         return []  # Further operands hold scales or sparsity, which would have to be split too.

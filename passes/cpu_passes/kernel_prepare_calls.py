@@ -47,9 +47,15 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
     if run.options.huge_pages:
         _request_huge_pages(calls)
     # The blocks are collected first, since stating the flops replaces one of the ops.
-    in_place_blocks = {op.operation.block: None for op, call in calls.items() if call.kernel.in_place[1]}
+    in_place_blocks = {op.operation.block: None for op, call in calls.items() if _may_overwrite_operand(call)}
     _state_flops(calls, CallGraph(module))
     reuse_operands(in_place_blocks)
+
+
+def _may_overwrite_operand(call: Call) -> bool:
+    """Return whether the kernel has a result that it may write over one of its operands."""
+    _, in_place_results = call.kernel.in_place
+    return bool(in_place_results)
 
 
 def _request_huge_pages(calls: dict[ir.OpView, Call]) -> None:
@@ -67,6 +73,7 @@ def _state_flops(calls: dict[ir.OpView, Call], graph: CallGraph) -> None:
     copies = RunCounter(graph, count_trips=False)
     stated_flops = sum(call.kernel.flops * copies.count_runs(op) for op, call in calls.items())
     executed_flops = sum(call.kernel.flops * runs.count_runs(op) for op, call in calls.items())
+    # An op with more operands than its description lists got the extra one in an earlier run of this pass.
     is_already_stated = any(len(op.operands) != len(call.operands) for op, call in calls.items())
     if executed_flops < _MIN_STATED_FLOPS or is_already_stated:
         return

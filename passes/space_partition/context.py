@@ -46,14 +46,14 @@ class ModuleContext:
         self.fence = fence
         """The target's way to keep XLA from fusing across a value."""
         self.ends_loops_per_device = ends_loops_per_device
-        """The pass's option `lanes`."""
+        """The option `lanes`: whether a device may stop a `vmap` of a loop once its own batch elements are done."""
         self.constants = Constants(CallGraph(module))
         self.evaluator = IntervalEvaluator(self.constants)
         """The analysis that computes constant indices at compile time."""
         self.bands = BandedProductMatcher(self.constants)
         """The analysis that recognises a product with a constant banded matrix."""
         self.barred_values: set[ir.Value] = set()
-        """The results of rejected ops that cannot enter a region, because their shape or sharding does not allow it."""
+        """Those results of ops left to XLA whose shape or sharding keeps them from entering a region."""
         self.host_values = host_values(module)
         """The values that are stored in the host's memory."""
         self._module = module
@@ -66,7 +66,7 @@ class ModuleContext:
     @property
     def devices(self) -> MeshContext:
         """The means to build regions and collectives on the regions' mesh."""
-        return MeshContext.for_module(self._module, self._shardings, self._mesh, frozenset())
+        return MeshContext.for_module(self._module, self._shardings, self._mesh, manual=frozenset())
 
     @functools.cached_property
     def unstated_results(self) -> dict[int, MeshSharding]:
@@ -95,7 +95,10 @@ class ModuleContext:
         return sharding.dimensions
 
     def exit_dimensions(self, value: ir.Value) -> DimensionAxes | None:
-        """Return the sharding that `value` must get when it leaves a region: stock's, or None if that is in doubt."""
+        """Return the sharding that `value` must get when it leaves a region, which is its `stock_dimensions`.
+
+        The result is also None if XLA may shard the value along more axes than the analysis finds.
+        """
         return None if self._shardings.may_gain_axes(value) else self.stock_dimensions(value)
 
     def sharding_hint(self, value: ir.Value, *, must_be_usable: bool = True) -> DimensionAxes | None:

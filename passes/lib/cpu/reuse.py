@@ -1,7 +1,8 @@
 """Letting a generated kernel overwrite a dead operand, as XLA's own elementwise loops do.
 
-The passes that emit elementwise kernels call this last. It sets `output_operand_aliases` on their custom calls. Without
-that, each kernel's result would need a buffer of its own, and a training step would take more memory than in stock JAX.
+`kernel-prepare-calls` calls this once all kernels exist. It sets `output_operand_aliases` on their custom calls.
+Otherwise each kernel's result would need a buffer of its own, and a training step would take more memory than in stock
+JAX.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ def reuse_operands(blocks: Iterable[ir.Block]) -> None:
     might read it later. An operand therefore counts as dead only if the kernel depends on all of its other users.
     """
     for block in blocks:
-        # Each kernel has a bit. The mask of a value has the bits of all kernels that it depends on. A mask is as long
-        # as the network is deep, so it is dropped at the value's last use.
+        # Each kernel has a bit position, in `kernel_bits`. The mask of a value has the bits of all kernels that it
+        # depends on. A mask is as long as the network is deep, so it is dropped at the value's last use.
         masks: dict[ir.Value, int] = {}
         kernel_bits: dict[ir.OpView, int] = {}
         ops = [op.opview for op in block.operations]
@@ -55,9 +56,11 @@ def _aliases(op: ir.OpView, kernel_bits: dict[ir.OpView, int], mask: int) -> lis
         users = [use.owner for use in value.uses]
         # Only kernels may touch the value. Any other op might be fused into a later one, or be a view of its buffer.
         is_between_kernels = is_kernel(value.owner) and value.owner in kernel_bits and all(map(is_kernel, users))
-        users_are_done = all(user in kernel_bits and mask >> kernel_bits[user] & 1 for user in users)
-        return is_between_kernels and users.count(op) == 1 and users_are_done
+        users_are_done = all(user in kernel_bits and mask & (1 << kernel_bits[user]) for user in users)
+        is_passed_once = users.count(op) == 1
+        return is_between_kernels and is_passed_once and users_are_done
 
+    # These are indices. Each of the results may overwrite any one of the operands.
     operands, results = Call.read(description_of(op)).kernel.in_place
     dead = [index for index in operands if is_dead(op.operands[index])]
     aliases = []

@@ -68,6 +68,7 @@ def absorb_slice(
     """Absorb a strided slice that is the only user of the op's result, as a window stride.
 
     Return the convolution that computes just what the slice keeps, and the absorbed ops, up to and including the slice.
+    Ops that only add or remove axes of size 1, slices without a stride, and pads that only crop may stand in between.
     If there is no such slice, return `conv` and no ops. Keeping the outputs 1, 3, 5, ... of a window with stride 1
     gives it the stride 2, and lowers its low padding by 1.
     """
@@ -84,10 +85,12 @@ def absorb_slice(
             break
         # This is the result's shape once the slices so far are absorbed.
         shape = list(op.result.type.shape)
-        for axis, window in zip(layout.result[1:-1], windows, strict=True):
+        _batch_axis, *spatial_axes, _feature_axis = layout.result
+        for axis, window in zip(spatial_axes, windows, strict=True):
             shape[axis] = window.output
         dimensions = _spatial_dimensions(value.type.shape, shape, layout.result)
         sliced = {axis: indices for axis, indices in enumerate(kept) if len(indices) != value.type.shape[axis]}
+        # Only spatial axes may be sliced, and each must keep an element.
         if not all(indices and axis in dimensions for axis, indices in sliced.items()):
             break
         for axis, indices in sliced.items():
@@ -118,8 +121,9 @@ def _kept_ranges(op: ir.OpView) -> list[range] | None:
 def _spatial_dimensions(shape: Sequence[int], op_shape: Sequence[int], axes: Sequence[int]) -> dict[int, int]:
     """Map the axes of `shape` to the op's spatial dimensions, leaving out those that are not spatial.
 
-    `op_shape` is the shape of one of the op's tensors, and `axes` is its layout. The two shapes differ only by axes of
-    size 1. For the shapes (24, 12, 10) and (1, 24, 12, 10) in NCHW, the result is {1: 0, 2: 1}.
+    `op_shape` is the shape of the op's input or result, and `axes` lists that tensor's axes in the order (batch,
+    *spatial, feature). The two shapes differ only by axes of size 1, and all such axes are left out too. For the shapes
+    (24, 12, 10) and (1, 24, 12, 10) in NCHW, `axes` is (0, 2, 3, 1), and the result is {1: 0, 2: 1}.
     """
     long_axes = [axis for axis, size in enumerate(shape) if size != 1]
     op_axes = [axis for axis, size in enumerate(op_shape) if size != 1]

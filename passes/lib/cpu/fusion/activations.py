@@ -1,6 +1,6 @@
-"""Inlining the small functions between a block's layers, such as `relu` and `jnp.var`.
+"""Inlining the small functions between a network's layers, such as `relu` and `jnp.var`.
 
-`norm-generate-kernel` and `conv-sink-transposes` rewrite regions of ops within one block, so they call this first.
+`norm-generate-kernel` and `conv-sink-transposes` rewrite connected ops within one IR block, so they call this first.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ _SMALL_FUNCTION_OPS = _TRAVERSED_OPS | {"constant", "return", "func.call", "func
 
 
 def inline_activations(module: ir.Module, starts: Sequence[ir.Value], run: Run) -> None:
-    """Inline the calls of small functions that elementwise ops connect to any of `starts`, in either direction.
+    """Inline the calls of small functions that are connected to any of `starts`, as producers or as users.
 
-    The search follows only tensors that have as many elements as one of `starts`. Other calls stay, as inlining can
-    change what XLA fuses.
+    The search passes through `_TRAVERSED_OPS` and calls of small functions. It follows only tensors that have as many
+    elements as one of `starts`. Other calls stay, as inlining can change what XLA fuses.
     """
     functions = CallGraph(module).functions
     full_sizes = {element_count(value) for value in starts}

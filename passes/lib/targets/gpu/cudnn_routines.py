@@ -1,7 +1,8 @@
 """Predicting which of cuDNN's routines XLA:GPU gives a convolution.
 
 The routine decides an op's speed, so the cost model and the choice of forms both depend on it. The rules here copy
-XLA's, and test/unit/compilers checks them against the real compiler.
+XLA's, and test/unit/compilers checks them against the real compiler. Only `LONG_WINDOW` is hlopass's own distinction:
+to XLA, that is the forward routine.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class CudnnRoutine(enum.Enum):
 
 
 def stock_routine(task: Task) -> CudnnRoutine:
-    """Return the routine of the op as it is written."""
+    """Return the routine of the op as it is written, without a pad or a slice that the planner has absorbed."""
     problem = task.as_written or task.problem
     return cudnn_routine(problem.conv, problem.layout().batch_grouped, task.reversed_kernel)
 
@@ -44,8 +45,9 @@ def cudnn_routine(conv: Convolution, batch_grouped: bool = False, reversed_kerne
     if conv.rank > LIBRARY_RANK or (is_reversed and not is_reversed_2d):
         return CudnnRoutine.LOOP_NEST
     if not is_reversed and (conv.groups == 1 or batch_grouped):
-        is_pointwise = all(w.taps == 1 for w in windows) and any(w.input_dilation > 1 for w in windows)
-        if (reversed_kernel or is_pointwise) and all(map(_is_of_an_input_gradient, windows)):
+        # An input gradient reverses its kernel, but with a single tap no reverse is needed.
+        is_strided_1x1_gradient = all(w.taps == 1 for w in windows) and any(w.input_dilation > 1 for w in windows)
+        if (reversed_kernel or is_strided_1x1_gradient) and all(map(_is_of_an_input_gradient, windows)):
             return CudnnRoutine.BACKWARD_INPUT
         # A kernel dilation is the stride of the layer. Without one, XLA wants every window longer than its output.
         longer = [w.taps > w.output for w in windows]
@@ -60,7 +62,9 @@ def cudnn_routine(conv: Convolution, batch_grouped: bool = False, reversed_kerne
 
 def _is_swapped(conv: Convolution) -> bool:
     """Return whether XLA's simplifier exchanges the operands, to have the smaller one as a reversed window."""
-    if conv.rank != 2 or conv.groups > 1 or any(w == Window(w.size, w.size) for w in conv.windows):
+    # Such a window is as long as its input, and has no padding, stride, dilation or reversal.
+    has_full_window = any(w == Window(size=w.size, taps=w.size) for w in conv.windows)
+    if conv.rank != 2 or conv.groups > 1 or has_full_window:
         return False
     return math.prod(w.taps for w in conv.windows) > math.prod(w.size for w in conv.windows)
 
@@ -72,9 +76,13 @@ def _swapped(w: Window) -> Window:
 
 def _is_of_an_input_gradient(w: Window) -> bool:
     """Return whether the window could be that of a layer's input gradient, with a padding that XLA can match."""
+    # The bounds hold if the layer's own padding is not negative. The gradient pads each side by `taps - 1` minus that
+    # padding. Its high side also gets the inputs that the layer's stride, here the input dilation, leaves over.
     return w.stride == w.kernel_dilation == 1 and w.low < w.taps and w.high < w.taps + w.input_dilation - 1
 
 
 def _is_of_a_kernel_gradient(w: Window) -> bool:
     """Return whether the window could be that of a layer's kernel gradient, with a padding that XLA can match."""
+    # The gradient has the layer's padding, less the inputs that the layer's stride, here the kernel dilation, leaves
+    # over at the high end. Those are fewer than one stride.
     return w.stride == w.input_dilation == 1 and w.low >= 0 and w.high + w.kernel_dilation > 0

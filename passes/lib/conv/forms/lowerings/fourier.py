@@ -1,6 +1,9 @@
 """The base lowering that multiplies the spectra of the input and the kernel, for very long filters.
 
 Every output then depends on every input, in its rounding and if one is NaN, so this lowering needs `fast_math`.
+
+Axes have the planner's names: `n` is the batch, `g` the groups, and `c` and `f` a group's input and output features.
+`i0`, `w0` and `o0` are the input positions, the taps and the output positions of spatial dimension 0.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ def _fft_length(window: Window) -> int:
 
     It is even, and its only other prime factors are 3 and 5. A padded input of 130 elements gets the length 144.
     """
+    # This is the length of the padded input, up to the last element that any output reads.
     needed = window.with_output(window.output).padded
     odd_parts = (3**threes * 5**fives for threes, fives in itertools.product(range(4), range(3)))
     lengths = []
@@ -53,6 +57,7 @@ class Fourier(BaseLowering):
 
         def fft(operand: NamedTensor, kind: str) -> NamedTensor:
             """Apply an FFT of this kind to the spatial axes."""
+            # All other axes are merged into one leading dimension.
             outer = [name for name in operand.sizes if name not in lengths]
             tensor = operand.flatten([outer, *([name] for name in lengths)])
             result = Tensor(stablehlo.fft(tensor.value, stablehlo.FftTypeAttr.get(kind), list(lengths.values())))
@@ -60,17 +65,20 @@ class Fourier(BaseLowering):
             return NamedTensor(result, sizes)
 
         def spectrum(operand: NamedTensor, axis_kind: str, starts: list[int], dilations: list[int]) -> NamedTensor:
-            """Pad and dilate the operand's spatial axes, of the kind "i" or "w", to the FFT's lengths, and transform
-            them.
+            """Dilate the operand's spatial axes, pad or crop them to the FFT's lengths, and transform them.
+
+            `axis_kind` is "i" for the input and "w" for the kernel. Their axes are renamed to `o0`, `o1` and so on, so
+            that the two spectra line up. `starts` has the first position to take of each dilated axis, and a negative
+            one pads with zeros.
             """
-            operand = operand.convert(sum_type).rename({f"{axis_kind}{name[1:]}": name for name in lengths})
+            operand = operand.convert(sum_type).rename({f"{axis_kind}{d}": f"o{d}" for d in range(len(windows))})
             spans = dict(zip(lengths, zip(starts, lengths.values(), dilations, strict=True), strict=True))
             return fft(operand.view(spans), "RFFT" if is_real else "FFT")
 
-        x = spectrum(x, "i", [-w.low for w in windows], [w.input_dilation for w in windows])
+        x = spectrum(x, "i", starts=[-w.low for w in windows], dilations=[w.input_dilation for w in windows])
         # The op is a correlation, and a product of spectra is a true convolution, so the kernel is reversed.
         kernel = kernel.reverse(f"w{d}" for d in range(len(windows)))
-        kernel = spectrum(kernel, "w", [0] * len(windows), [w.kernel_dilation for w in windows])
+        kernel = spectrum(kernel, "w", starts=[0] * len(windows), dilations=[w.kernel_dilation for w in windows])
         shape = problem.shape("cngf") | {name: x.size(name) for name in lengths}
         y = fft((x.broadcast(shape) * kernel.broadcast(shape)).sum(["c"]), "IRFFT" if is_real else "IFFT")
         # Output 0 is where the whole window first overlaps the padded input. A stride just skips results.
@@ -90,6 +98,7 @@ class Fourier(BaseLowering):
         for order, outer, axis_kind in zip(problem.orders, ("ngc", "gcf", "ngf"), "iwo", strict=True):
             elements = problem.count(outer) * points
             work += transpose_work(problem.sizes, order, [*outer, *(f"{axis_kind}{d}" for d in spatial)])
-            work.append(MemoryPass("fft", elements * points.bit_length(), lengths[-1], 3 * elements))
+            n_log_n = elements * points.bit_length()
+            work.append(MemoryPass("fft", n_log_n, row_length=lengths[-1], temporary_elements=3 * elements))
         products = problem.count("cngf") * points
-        return [*work, MemoryPass("reduce", 2 * products, lengths[-1], 2 * products)]
+        return [*work, MemoryPass("reduce", 2 * products, row_length=lengths[-1], temporary_elements=2 * products)]

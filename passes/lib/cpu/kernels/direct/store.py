@@ -7,6 +7,13 @@ How that is done depends on what the lanes hold, and on the result's layout:
 - Lanes that are scattered in the result go through the stack, and are stored one by one.
 
 The search and the cost model use the predicates here to learn which way a schedule takes.
+
+`schedule.py` draws the loop nest. A *tile* is a piece of the result, in rows and columns, that is held in registers,
+and a *strip* is all tiles with the same columns. The reduction is split into *blocks*, and a tile is stored after each.
+The first letter of an axis's name is its kind: `f` is the output features, and `o` the output positions of a dimension.
+With an input dilation, a tile takes only every `period`-th position, and the positions that are equal modulo the period
+form a *phase* (`codegen/footprint.py`). A *short* phase has one position less than the longest. An *epilogue* is the
+elementwise ops that are applied to the finished sums.
 """
 
 from __future__ import annotations
@@ -33,6 +40,7 @@ _Finish = Callable[[Value, Index, int, Value | None], Value]
 def stores_vectors(schedule: Schedule) -> bool:
     """Return whether the lanes of an accumulator are consecutive elements of the result."""
     column_axis = schedule.column_axis
+    # With a period, the columns are positions of one phase, and those are not neighbours.
     if schedule.reduces_lanes or (column_axis[0] == "o" and schedule.footprint(column_axis).period > 1):
         return False
     offsets = schedule.lane_offsets(RESULT, min(schedule.columns_per_register, schedule.length(column_axis)))
@@ -50,6 +58,7 @@ def adjacent_lane_sums(schedule: Schedule) -> int:
     That is a row of the tile, or the whole tile if its rows follow each other in memory. Return 0 if there are too few
     to gain anything, or if the schedule does not add up lanes at all.
     """
+    # If lanes are added up, the columns run along `f`, and each accumulator gives one column.
     width = schedule.tile_width
     if not schedule.reduces_lanes or (width > 1 and schedule.step(RESULT, "f") != 1):
         return 0
@@ -77,9 +86,9 @@ class TileStore:
     origin: Mapping[str, Index]
     """The result's indices of the tile's first element."""
     rows: Index
-    """How many of the rows exist."""
+    """How many of the rows are inside the result. This may be known only at run time."""
     width: int
-    """How many of the columns exist."""
+    """How many columns the tile's strip has. The last strip may have fewer than `schedule.tile_width`."""
     is_first: Condition
     """Whether the sums are of the task's first block. Otherwise they are added to what the result holds."""
 
@@ -120,12 +129,14 @@ class TileStore:
         vectors = self.vectors
         width = self.width
         flat = [value for row in self.sums for value in row]
-        # The number of totals that are consecutive in the result: those of the whole tile, or those of one row.
+        # A run is the totals that are consecutive in the result: those of the whole tile, or those of one row. In a
+        # narrower last strip, it is always one row.
         run_length = adjacent_lane_sums(schedule) if width == schedule.tile_width else width
         for row in range(0, len(self.sums), run_length // width):
             run = flat[row * width : row * width + run_length]
             for first in range(0, run_length, schedule.lanes):
                 group = run[first : first + schedule.lanes]
+                # Rows past `self.rows` are masked out. This count is zero or negative if the group has no others.
                 existing = index_min(len(group), (self.rows - row) * width - first)
                 totals = vectors.sum_lanes_of_each(group)
                 pointer = vectors.at(corner, row * self._row_step + first)
@@ -137,7 +148,9 @@ class TileStore:
         spilled = self._spill()
         registers = range(len(self.sums[0]))
         max_rows_per_trip = max(1, _INTERLEAVED_VECTORS // len(registers))
-        rows_per_trip = ceil_div(len(self.sums), ceil_div(len(self.sums), max_rows_per_trip))
+        # Spread the rows evenly over the fewest trips: 6 rows, at most 4 at a time, take two trips of 3.
+        trips = ceil_div(len(self.sums), max_rows_per_trip)
+        rows_per_trip = ceil_div(len(self.sums), trips)
 
         def reload_and_finish(row: Index, register: int) -> _PendingStore:
             value = vectors.load(spilled(row, register * vectors.lanes))
@@ -150,7 +163,7 @@ class TileStore:
             for pending in vectors.code.interleaved(bodies):
                 vectors.store(*pending)
 
-        vectors.code.for_each(0, self.rows, trip, rows_per_trip)
+        vectors.code.for_each(0, self.rows, trip, step=rows_per_trip)
 
     def _store_lane_by_lane(self, corner: Value) -> None:
         """Spill the accumulators, and then copy each element to its own place in the result."""
@@ -161,7 +174,7 @@ class TileStore:
         spilled = self._spill()
         columns: Index = self.width
         if column_axis[0] == "o":
-            # A short phase has fewer outputs than the strip's width.
+            # A short phase may have fewer outputs than the strip's width. The footprint calls any outputs "rows".
             columns = schedule.footprint(column_axis).existing_rows(self.origin[column_axis], schedule.tile_width)
 
         def store_element(row: Index, column: Index) -> None:
@@ -182,6 +195,7 @@ class TileStore:
         per_register = self.schedule.columns_per_register
         first_column = register * per_register
         pointer = self._pointer(corner, row, register)
+        # Along the groups, one column takes a lane for each output feature, so columns and lanes can differ in number.
         used_lanes = len(self.schedule.lane_offsets(RESULT, min(per_register, self.width - first_column)))
         mask = self.vectors.mask(0, used_lanes)
         total = self._add_earlier_blocks(value, pointer, mask)
