@@ -124,7 +124,7 @@ def split_ranked(
 ) -> tuple[Sequence[_Entry], Sequence[_Entry]]:
     """Split a ranked list into the entries to show and the entries to fold into one line.
 
-    `limit` is the report's limit, where None shows everything. `at_most` is a lower limit for this list alone.
+    `limit` is the report's limit, where None shows everything. Any other limit is capped at `at_most`.
     """
     count = len(entries) if limit is None else min(limit, at_most)
     return entries[:count], entries[count:]

@@ -4,8 +4,10 @@ JAX lowers `u.at[1:-1].set(...)`, some strided indexing and nearest-neighbour re
 partitioner has no rule for those along a sharded axis, but has for the ops that they are decomposed into here.
 `resize-select-form` uses the same analysis to recognise a nearest-neighbour resize.
 
-As in `dimension_numbers.py`, the *slices* are a gather's result or a scatter's updates. Along each axis, the indices
-must have one of two patterns: a few evenly spaced runs, or consecutive indices that are each repeated.
+As in `dimension_numbers.py`, the *slices* are a gather's result or a scatter's updates. A *window* is the part of the
+operand that one index vector selects, and each *component* of that vector is the window's start along one axis. Along
+each axis, the indices must have one of two patterns: a few evenly spaced runs, or consecutive indices that are each
+repeated.
 """
 
 from __future__ import annotations
@@ -80,6 +82,7 @@ class ConstantIndexing:
         indices: dict[int, AxisIndices] = {axis: range(size) for axis, size in enumerate(dims.sizes)}
         # This maps each axis of the slices to the operand's axis that it runs along. The loop adds the batch axes.
         operand_axis_of = dict(dims.windows)
+        # This maps each axis of the indices, except that of the components, to the same batch axis in the slices.
         slices_axis_of = {index_axis: slices_axis for slices_axis, index_axis in dims.batch.items()}
         ambiguous = None
 
@@ -91,12 +94,14 @@ class ConstantIndexing:
             if index_axis is None:
                 indices[axis] = range(int(high[0]), int(high[0]) + window_size)
             else:
-                # Two components that vary together read a diagonal, which cannot be taken one axis at a time.
+                # The starts are the axis's indices only if each window has one element along it. And two components
+                # that vary together read a diagonal, which cannot be taken one axis at a time.
                 if window_size > 1 or slices_axis_of[index_axis] in operand_axis_of:
                     raise UnknownValueError
                 indices[axis] = high
                 operand_axis_of[slices_axis_of[index_axis]] = axis
             if not bounds.is_exact:
+                # Rounding may only decide between two adjacent indices, in the op's one component, which must vary.
                 if len(dims.indexed) > 1 or index_axis is None or (high - low).max() > 1:
                     raise UnknownValueError
                 ambiguous = AmbiguousAxis(axis, low, Tensor(cursor.value).reshape(low.shape))
@@ -106,7 +111,8 @@ class ConstantIndexing:
             cursor.value.type.shape[index_axis] > 1 and slices_axis not in operand_axis_of
             for slices_axis, index_axis in dims.batch.items()
         )
-        if dims.paired or repeats_windows:
+        has_batching_dims = bool(dims.paired)
+        if has_batching_dims or repeats_windows:
             raise UnknownValueError
         in_slices_order = [operand_axis_of[slices_axis] for slices_axis in sorted(operand_axis_of)]
         axes = list(dict.fromkeys(axis for axis in in_slices_order if len(indices[axis]) > 1))
@@ -158,7 +164,8 @@ class ConstantIndexing:
     @property
     def box(self) -> dict[int, range]:
         """The bounding box of the indices: for each axis, the range from its least index to its greatest."""
-        # A lower candidate is at most one below the higher.
+        # A lower candidate is at most one below the higher. If an axis is ambiguous, all the others start at 0, so the
+        # margin does not change them.
         margin = 1 if self.ambiguous else 0
         box = {}
         for axis, indices in self.indices.items():
@@ -171,6 +178,7 @@ class ConstantIndexing:
         """Build a mask of `shape` that says where the program's own index equals the higher candidate."""
         axis, _, computed = ambiguous
         pattern = _find_pattern(self.indices[axis])
+        # Gathering from an iota gives the indices themselves.
         higher = pattern.gather(Tensor.iota([self.shape[axis]], 0, computed.element_type), 0)
         return Tensor(compare("EQ", computed, higher)).broadcast(shape, [axis]).value
 
@@ -178,12 +186,13 @@ class ConstantIndexing:
 def _evaluate_components(cursor: Cursor, component_axis: int, evaluator: IntervalEvaluator) -> list[ElementBounds]:
     """Evaluate each component of the index vectors at `cursor`.
 
-    JAX concatenates the components. They are evaluated apart, because each is compact, while together they may have an
-    element for every point of a grid.
+    JAX concatenates the components. They are evaluated apart, because each is *compact*: its array has size 1 along
+    the axes on which it only repeats. Together they may have an element for every point of a grid.
     """
     origin = origin_of(cursor)
     shape = cursor.value.type.shape
     if component_axis == len(shape):
+        # Each index is a scalar, and so the only component.
         return [evaluator.evaluate(origin)]
     if origin.op and is_op(origin.op, stablehlo.ConcatenateOp) and origin.op.dimension.value == component_axis:
         parts = (_evaluate_components(operand, component_axis, evaluator) for operand in origin.operands)
@@ -249,7 +258,8 @@ class _RunsPattern:
             if run.step < 0:
                 part = part.reverse([axis])
             targets = _ascending(run)
-            parts.append(part.pad({axis: (targets[0], size - 1 - targets[-1], targets.step - 1)}))
+            low, high, interior = targets[0], size - 1 - targets[-1], targets.step - 1
+            parts.append(part.pad({axis: (low, high, interior)}))
         return functools.reduce(operator.add, parts)
 
 
@@ -293,7 +303,8 @@ def _find_pattern(indices: AxisIndices) -> _RunsPattern | _RepeatsPattern:
     if last > first and ((steps == 0) | (steps == 1)).all():
         copies = np.bincount(indices - first).tolist()
         count = max(copies)
-        if set(copies[1:-1]) <= {count}:
+        # Only the first and the last index may have fewer copies.
+        if all(inner_count == count for inner_count in copies[1:-1]):
             skipped = count - copies[0]
             return _RepeatsPattern(range(first, last + 1), count, range(skipped, skipped + len(indices)))
 

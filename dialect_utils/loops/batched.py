@@ -28,8 +28,9 @@ def batch_predicate(op: ir.OpView) -> ir.Value | None:
     test = skip_annotations(terminator.operands[0]).owner
     if not is_op(test, stablehlo.ReduceOp) or len(test.results) != 1 or match_reducer(test) != "stablehlo.or":
         return None
-    starts_from_false = evaluate_constant(test.operands[1]) == Affine(0)
-    return test.operands[0] if starts_from_false else None
+    predicate, initial_value = test.operands
+    starts_from_false = evaluate_constant(initial_value) == Affine(0)
+    return predicate if starts_from_false else None
 
 
 def masking_batch_predicate(op: ir.OpView) -> ir.Value | None:
@@ -86,6 +87,7 @@ def _equivalence_key(op: ir.OpView) -> tuple[object, ...] | None:
     if is_op(op, stablehlo.ConstantOp):
         # The bindings cannot read every constant's attribute, so compare the printed op without its result's name.
         return (op.get_asm(use_local_scope=True).partition("=")[2],)
+    # An op with no region has no reducer to compare, and gets "". None means that its reducer is not a simple one.
     reduction = match_reducer(op) if len(op.regions) else ""
     if reduction is None:
         return None

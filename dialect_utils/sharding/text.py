@@ -279,9 +279,11 @@ class _ShardingParser:
         The result is the equivalent array of devices. It also keeps the source text, to be printed the same way.
         """
         start = self._start
-        if self._advance() == "mesh":
+        keyword = self._advance()
+        if keyword == "mesh":
             sharding = self._parse_sharding_on_mesh(self._parse_mesh())
         else:
+            # This is `maximal_mesh[device_id=3]` or `single_device[device_id=3]`.
             self._expect("[", "device_id", "=")
             sharding = ShardingFields("maximal", device=self._parse_integer())
             self._expect("]")
@@ -329,7 +331,10 @@ class _ShardingParser:
 
         dimensions = tuple(self._parse_enclosed("[]", lambda: self._parse_axes(mesh)))
         axis_sets: dict[str, Axes] = {}
-        while self._accept(",") and self.token in {"replicated", "unreduced", "manual"} - axis_sets.keys():
+        while self._accept(","):
+            # Anything but a new set of axes, such as `metadata`, is left for the caller.
+            if self.token not in ("replicated", "unreduced", "manual") or self.token in axis_sets:
+                break
             name = self._advance()
             self._expect("=")
             if name == "unreduced" and self.token != "{":

@@ -17,7 +17,7 @@ import numpy as np
 
 from hlopass.passes.lib.targets import target_for
 
-# An output is still noise if it is this many times as far from the float64 result as the farthest of stock's runs.
+# An output is still noise if it is up to this many times as far from the float64 result as stock's farthest run.
 _NOISE_FACTOR = 8
 
 
@@ -80,7 +80,9 @@ def judge_outputs(
             stock_error = None
             if float64 is not None:
                 wanted = float64.exact[index]
-                noise = float64.stock_noise(index, absolute_error(array, wanted) / _NOISE_FACTOR)
+                # Once stock's own error reaches this, the output counts as noise, and stock need not run again.
+                sufficient_noise = absolute_error(array, wanted) / _NOISE_FACTOR
+                noise = float64.stock_noise(index, sufficient_noise)
                 stock_error = noise if math.isfinite(noise) else None
             difference = Difference(name, array.shape, _magnitude(wanted), absolute_error(array, wanted), stock_error)
             differences.append(difference)

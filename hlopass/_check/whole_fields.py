@@ -9,6 +9,9 @@ meant to be sharded. So the answer takes three steps:
 1. `FieldSurvey` reads from the stock module the shapes of the fields, and what the user replicated on purpose.
 2. `large_arrays.py` lists the arrays that a device of the compiled program receives or creates.
 3. `_FieldFinder` keeps those that are fields, and blames each on the op that needs it whole.
+
+The *labels* of a compiled instruction are numbers that lead back to the StableHLO op that it came from (`labels.py`).
+The *origin* of an op is its line in the user's code, its layer and its JAX primitive (`hlopass/_locations.py`).
 """
 
 from __future__ import annotations
@@ -186,6 +189,7 @@ class FieldSurvey:
         shardings = ModuleShardings(module)
         job = CompileJob.from_module(stock, "cpu")
         self.device_count = job.device_count
+        # For each result, whether the program states no sharding for it, and so lets XLA choose.
         self.free_outputs = job.free_outputs
         # This is false if Shardy cannot propagate through the module. The survey is then empty.
         self.is_known = shardings.is_known
@@ -218,12 +222,14 @@ class FieldSurvey:
     def _survey_ops(self, module: ir.Module, shardings: ModuleShardings) -> None:
         """Record the fields that the ops compute, and follow each array that the user replicates to its users."""
         requested_values: set[ir.Value] = set()
-        for op in nested_ops(module)[:-1]:
+        *ops, _module_op = nested_ops(module)
+        for op in ops:
             if _is_in_manual_region(op):
                 # Inside a `shard_map`, the user has decided what each device holds.
                 self.requested_ops.add(origin_of([op.location]))
                 continue
             if isinstance(op, sdy.ManualComputationOp):
+                # A field that keeps its type on entering a `shard_map` is passed in whole.
                 for operand, argument in zip(op.operands, op.regions[0].blocks[0].arguments, strict=True):
                     if operand.type == argument.type and _field_shape(operand, shardings):
                         self.requested_sizes.add(_size(operand))
@@ -237,6 +243,7 @@ class FieldSurvey:
                     if isinstance(op, stablehlo.ConstantOp):
                         self.sharded_constants.add(field)
                 elif _states_a_sharding(op):
+                    # The user has stated the sharding of this result, and it is not that of a field.
                     requested_values.add(result)
                     self.requested_sizes.add(_size(result))
                 elif reads_requested and _size(result) in self.requested_sizes:
@@ -344,9 +351,9 @@ class _FieldFinder:
             suspects.insert(0, large.labels)
         known = [(labels, cause) for labels in suspects if (cause := _known_cause(self._labelled.op(labels)))]
         # XLA can partition most matmuls and convolutions, so one is blamed for reading the array only as a last resort.
-        known.sort(key=lambda pair: pair[1] is _CONTRACTION and pair[0] != large.labels)
+        preferred = [(labels, cause) for labels, cause in known if cause is not _CONTRACTION or labels == large.labels]
         if known:
-            labels, cause = known[0]
+            labels, cause = (preferred or known)[0]
             return _Blame(self._op_name(labels), labels, cause)
         if large.result_index is not None:
             return _Blame(f"result {large.result_index - self._survey.token_count}", large.labels, _RESULT)
@@ -378,6 +385,8 @@ class _FieldFinder:
             should_be_sharded = origin in survey.sharded_ops and not origin.is_backward
             is_suspect = should_be_sharded or blame.cause not in (_CONTRACTION, _OTHER)
             return is_suspect and large.array.size in global_sizes and survey.has_shape(shape)
+
+        # What remains is the result of an all-reduce.
         if global_sizes and large.array.size < min(global_sizes):
             return False
         if _known_cause(op) is _CONTRACTION:

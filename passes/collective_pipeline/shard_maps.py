@@ -3,7 +3,7 @@
     loop { total += shard_map { psum(x) } }  ->  loop { terms += shard_map { x[None] } }; total += terms.sum(0)
 
 The all-reduce cannot itself leave its manual region. But without it, the region can return every device's term along a
-new dimension, and that is a sharded sum like those of `partial_sums.py`.
+new dimension. Adding those up is a *sharded sum*, an op that sums over a sharded dimension, as in `partial_sums.py`.
 
 The rewrites only look at the ops directly in the body. So while they decide, each such result of a region passes
 through a *placeholder*: a reshape that changes nothing, and that is marked as the sharded sum. The region is edited
@@ -38,6 +38,7 @@ from hlopass.passes.collective_pipeline.sharded_sum import ShardedSum
 def add_placeholders(rewrite: LoopRewrite, table: ShardedSumTable) -> None:
     """Put a placeholder after each result of a `shard_map` in the body that is a movable sum across devices."""
     for region in rewrite.loop.ops:
+        # Frontend attributes may fix a region's place in the schedule, or opt it out (see `LoopRewrite.obstacle`).
         if not isinstance(region, sdy.ManualComputationOp) or FRONTEND_ATTRIBUTES in region.attributes:
             continue
         inline_with_sources(region.body.blocks[0], region.location)
@@ -145,7 +146,8 @@ def _reduced_axes(all_reduce: ir.OpView, mesh: Mesh, meshes: dict[str, Mesh]) ->
     if rows.size != mesh.size or rows.min() < 0 or rows.max() >= mesh.size:
         return ()
     coordinates = np.unravel_index(rows[0], [size for _, size in mesh.shape])
-    axes = tuple(mesh.axis(name) for (name, _), along in zip(mesh.shape, coordinates, strict=True) if np.ptp(along))
+    varies = [np.ptp(along_axis) > 0 for along_axis in coordinates]
+    axes = tuple(mesh.axis(name) for (name, _), is_varying in zip(mesh.shape, varies, strict=True) if is_varying)
     return axes if set(map(frozenset, rows)) == set(map(frozenset, mesh.groups(axes))) else ()
 
 

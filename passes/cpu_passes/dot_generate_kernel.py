@@ -1,6 +1,9 @@
 """The pass `dot-generate-kernel`, which gives dense layers the generated kernels of convolutions.
 
 It runs after the convolutions have their forms, and before the passes that fuse activations and norms into kernels.
+
+The *rows* of a product are all the dimensions of its left operand but the last, taken as one. A layer with few features
+(*narrow*) can get a direct convolution. `takes_wide` also allows the implicit GEMM, which takes wider layers too.
 """
 
 from __future__ import annotations
@@ -118,17 +121,18 @@ def _propose(
     def build() -> None:
         lowering = gemm or next(direct_lowerings(problem, Machine.for_width(run._context.vector_bits), F32))
         with ir.InsertionPoint(op), op.location:
-            pairs = zip(layer.operands, problem.orders, strict=False)
+            pairs = zip(layer.operands, (problem.input_order, problem.kernel_order), strict=True)
             x, kernel = (NamedTensor(Tensor(value), problem.shape(order)) for value, order in pairs)
-            y = lowering.build(problem, x, kernel, Arithmetic(F32, F32, None)).arrange(problem.result_order)
+            arithmetic = Arithmetic(operand_type=F32, sum_type=F32, precision=None)
+            y = lowering.build(problem, x, kernel, arithmetic).arrange(problem.result_order)
             value = y.source.reshape(layer.result.type.shape).convert(layer.result.type.element_type).value
             copy_frontend_attributes(op, value, layer.operands)
         replace_values({layer.result: value})
 
     stored = [*layer.operands, layer.result]
-    stock = Cost(
-        max(stock_seconds), stored[:2] if profitability.storage.is_fused_into_reduction(op.results[0]) else stored
-    )
+    # XLA does not store a result that its library reduces as it computes it.
+    is_reduced = profitability.storage.is_fused_into_reduction(op.results[0])
+    stock = Cost(max(stock_seconds), list(layer.operands) if is_reduced else stored)
     ours = Cost(op_costs.kernel_matmul(*sizes), stored)
     # GEMM kernels take their sizes as parameters, so those of all sizes share their code.
     code = (gemm, conv.is_kernel_gradient, problem.kernel_order) if gemm else problem
@@ -142,7 +146,7 @@ def _is_narrow(rows: int, *features: int) -> bool:
 
 def _gemm_lowering(problem: Problem, dtype: str, run: Run) -> ImplicitGemm | None:
     """Return the implicit GEMM for a problem if it is the best kernel and needs no transposes, or else None."""
-    gemm = ImplicitGemm(Machine.for_width(run._context.vector_bits), "" if dtype == "f32" else dtype)
+    gemm = ImplicitGemm(Machine.for_width(run._context.vector_bits), narrow="" if dtype == "f32" else dtype)
     return gemm if gemm.is_best(problem) and not gemm.rearranges(problem) else None
 
 
@@ -172,17 +176,25 @@ def _read_dense_layer(op: ir.OpView, *, takes_wide: bool) -> _DenseLayer | None:
     right = list(numbers.rhs_contracting_dimensions)
     # A layer's output, or the gradient of its input, contracts the last dimension with a matrix.
     if left == [x.rank - 1] and (other := operands[1].type).rank == 2:
-        conv = Convolution((Window(rows, 1),), 1, 1, shape[-1], other.shape[1 - right[0]])
-        return _DenseLayer(
-            Problem.from_layout(conv, Layout((0, 1, 2), (0, 1 + right[0], 2 - right[0]), (0, 1, 2))), operands, result
-        )
+        summed_axis = right[0]
+        kept_axis = 1 - summed_axis
+        window = Window(size=rows, taps=1)
+        conv = Convolution((window,), batch=1, groups=1, inputs=shape[-1], outputs=other.shape[kept_axis])
+        # Each tensor gains a leading axis of size 1: the batch of the input and the result, and the kernel's one tap.
+        layout = Layout(input=(0, 1, 2), kernel=(0, 1 + summed_axis, 1 + kept_axis), result=(0, 1, 2))
+        return _DenseLayer(Problem.from_layout(conv, layout), operands, result)
     # The gradient of the weights contracts all dimensions but the last, on both sides.
-    if not left == right == list(range(x.rank - 1)) or operands[1].type.rank != x.rank:
+    row_axes = list(range(x.rank - 1))
+    if left != row_axes or right != row_axes or operands[1].type.rank != x.rank:
         return None
     # JAX writes the gradient of the weights the other way round, and then transposes it.
     user = only_user(result)
     if user and is_op(user, stablehlo.TransposeOp) and is_safe_to_replace(user) and list(user.permutation) == [1, 0]:
         operands.reverse()
         result = user.result
-    conv = Convolution((Window(rows, rows),), result.type.shape[0], 1, 1, result.type.shape[1])
-    return _DenseLayer(Problem.from_layout(conv, Layout((2, 1, 0), (1, 0, 2), (1, 0, 2))), operands, result)
+    # One window covers all the rows. With a leading axis of size 1 each, the input is (1, rows, batch), the kernel
+    # (1, rows, outputs) and the result (1, batch, outputs).
+    window = Window(size=rows, taps=rows)
+    conv = Convolution((window,), batch=result.type.shape[0], groups=1, inputs=1, outputs=result.type.shape[1])
+    layout = Layout(input=(2, 1, 0), kernel=(1, 0, 2), result=(1, 0, 2))
+    return _DenseLayer(Problem.from_layout(conv, layout), operands, result)

@@ -2,6 +2,10 @@
 
 This decides whether the node is lazy, replicates any operand that the rule cannot use as it is sharded, and shards the
 rule's factors with `propagation.py`. If the op cannot run on shards, it raises `NoRuleError`.
+
+A *lazy* node is a cheap one with no sharded operand, such as an `iota`. It is not stored: each consumer computes the
+tile of it that it needs (`graph.py`). A *factor* is one iteration dimension of an op. A *hint* is the sharding that
+stock JAX gives a value (`context.py`).
 """
 
 from __future__ import annotations
@@ -78,7 +82,7 @@ def _stored_node(
     # exception is a loop's stack of probed values, which XLA shards only because each of them comes from one shard.
     if not shardings and not is_op(op, stablehlo.DynamicUpdateSliceOp):
         for index, result in enumerate(results):
-            result_hint = context.sharding_hint(result, must_be_usable=False) if index else hint
+            result_hint = context.sharding_hint(result, must_be_usable=False) if index > 0 else hint
             if sharded_dims := _sharded_dims(result_hint, result.type.shape):
                 raise _cannot_shard(op, sharded_dims[0], "its result")
     if shardings and any(0 in value.type.shape for value in (*rule.operands, *results)):
@@ -103,7 +107,11 @@ def _cost_per_element(op: ir.OpView, operands: Sequence[View]) -> int:
 
 
 def _has_several_consumers(scope: BlockScope, value: ir.Value) -> bool:
-    """Return whether several ops use `value`. The result of a temporary op has few uses, and never counts."""
+    """Return whether several ops use `value`.
+
+    The result of a temporary op, such as those that `decompose.py` builds, has few uses and never counts. It is
+    recognised by having no known sharding in stock JAX.
+    """
     return len({use.owner for use in value.uses}) > 1 and scope.context.stock_sharding(value) is not None
 
 
@@ -172,13 +180,15 @@ def _add_collective_node(scope: BlockScope, op: ir.OpView, rule: ShardingRule, o
     """Add a node that replicates `operand` for `op`, by a rule of `collective_rules.py`. Other ops do not see it."""
     shardings = propagation.shard_factors(rule, [operand], None)
     node = ComputeNode(op=op, operands=[operand], rule=rule, factor_shardings=shardings)
-    _add_with_results(scope, node, rule.operands)
+    # The result is the same IR value as the operand, with another sharding.
+    _add_with_results(scope, node, results=rule.operands)
     return node
 
 
 def _add_with_results(scope: BlockScope, node: ComputeNode, results: Sequence[ir.Value]) -> None:
     """Give `node` a `ShardedValue` for each of `results`, and add it to the graph."""
     sharded_factors = (node.rule.factors[name] for name in node.factor_shardings)
+    # Along these dimensions the shards of the result overlap, and hold partial sums.
     partial_dims = frozenset(
         factor.result.dim for factor in sharded_factors if factor.result and factor.kind is FactorKind.OVERLAPPING
     )

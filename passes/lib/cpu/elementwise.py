@@ -29,8 +29,9 @@ from typing import ClassVar
 class Opcode(StrEnum):
     """An operation on elements.
 
-    The value is the name of the StableHLO op, the direction of a comparison, or the type that is rounded to. Remarks
-    print it. The names in stored descriptions are kept apart, in `runtime/stored_graphs.py`.
+    The value is the name of the StableHLO or CHLO op, the direction of a comparison, or the type that is rounded to.
+    Only "fma" and "bitand" are names of our own. Remarks print the value. The names in stored descriptions are kept
+    apart, in `runtime/stored_graphs.py`.
     """
 
     ADD = "add"
@@ -204,8 +205,10 @@ class ElementwiseBuilder:
     def add(self, node: GraphNode, *, key: Hashable = None) -> int:
         """Append a node. If a node was already added under the same `key`, return that one instead."""
         index = len(self.nodes)
-        if key is not None and (earlier := self._index_by_key.setdefault(key, index)) != index:
-            return earlier
+        if key is not None:
+            if key in self._index_by_key:
+                return self._index_by_key[key]
+            self._index_by_key[key] = index
         self.nodes.append(node)
         return index
 

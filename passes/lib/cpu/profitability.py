@@ -32,8 +32,9 @@ from hlopass.passes.lib.manager.run import CompileContext, Run
 CALL_SECONDS = 1e-6
 # The time to write a byte to a buffer and to read it again.
 _STORE_SECONDS = 8e-11
-# `malloc` maps a block of this size afresh in every run, and Linux then takes so long to clear each byte.
+# `malloc` maps a block of at least this size afresh in every run.
 _MMAP_THRESHOLD_BYTES = 32 << 20
+# The time that Linux then takes to clear each byte of it.
 _CLEAR_SECONDS = 3e-10
 # A new buffer may be at most this many times the size of the program's largest one, unless it is small anyway.
 _MAX_BUFFER_GROWTH = 2
@@ -112,6 +113,7 @@ class Profitability:
         def best(proposals: Sequence[Proposal]) -> Proposal:
             return next((proposal for proposal in proposals if reasons[proposal] is None), proposals[0])
 
+        # An op whose best proposal is not worth compiling falls back on its next one that pays.
         reasons |= self._not_worth_compiling(
             [proposal for proposal in map(best, choices) if proposal.kernels and not reasons[proposal]]
         )
@@ -123,7 +125,8 @@ class Profitability:
                 self._run.rewrote(proposal.op, proposal.message)
                 self._run._expect_saving(self._module_saving(proposal))
                 self.credit(proposal)
-        # An offer may name the result of an earlier op, which is gone once that op's offer is built.
+        # Build from last to first. A proposal may name the result of an earlier op, which is gone once that op's own
+        # proposal is built.
         for proposal in reversed(chosen):
             if not reasons[proposal]:
                 proposal.build()
@@ -138,8 +141,8 @@ class Profitability:
         # memory, whatever time it saves.
         new, _ = self._buffer_changes(proposal)
         if (largest := max(new, default=0)) > _SMALL_BYTES:
-            held = max([self.storage.largest, *map(size_in_bytes, proposal.stock.stored)]) // proposal.shards
-            if largest > _MAX_BUFFER_GROWTH * held:
+            stock_largest = max([self.storage.largest, *map(size_in_bytes, proposal.stock.stored)]) // proposal.shards
+            if largest > _MAX_BUFFER_GROWTH * stock_largest:
                 return f"XLA would have to store a tensor of {largest} bytes that it now only computes"
         touched = sum(map(size_in_bytes, (*proposal.op.operands, *proposal.op.results))) // proposal.shards
         if (more := self._extra_bytes(proposal)) > self._run.options.memory_budget(touched):
@@ -155,7 +158,6 @@ class Profitability:
 
     def _buffer_changes(self, proposal: Proposal) -> tuple[list[int], list[int]]:
         """Return the sizes in bytes of the buffers that a proposal adds, and of those that it frees."""
-
         if proposal not in self._known_buffer_changes:
             self._known_buffer_changes[proposal] = (
                 self._stored_only_by(proposal, proposal.ours, proposal.stock),
@@ -164,9 +166,7 @@ class Profitability:
         return self._known_buffer_changes[proposal]
 
     def _stored_only_by(self, proposal: Proposal, cost: Cost, other: Cost) -> list[int]:
-        """Return the bytes per device of each value that `cost` stores, and that neither `other` nor another op
-        does.
-        """
+        """Return the bytes per device of each value that `cost` stores, unless `other` or another op stores it too."""
         values = (value for value in dict.fromkeys(cost.stored) if value not in other.stored)
         return [
             size_in_bytes(value) // proposal.shards
@@ -180,9 +180,7 @@ class Profitability:
         return sum(new) - sum(freed) + proposal.ours.scratch_bytes - proposal.stock.scratch_bytes
 
     def _saving(self, proposal: Proposal) -> float:
-        """Return the seconds that a proposal saves in one execution, net of its calls and of the buffers that
-        it adds.
-        """
+        """Return the seconds that a proposal saves in one execution, net of its calls and its changes to buffers."""
         new, freed = self._buffer_changes(proposal)
         storing = _storing_seconds(new) - sum(freed) * _STORE_SECONDS
         return proposal.stock.seconds - proposal.ours.seconds - proposal.kernels * CALL_SECONDS - storing

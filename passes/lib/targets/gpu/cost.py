@@ -38,13 +38,14 @@ def form_counts(task: Task, form: Form, arithmetic: Arithmetic, matrix_types: Co
     """Yield the counts of a form that computes in this arithmetic."""
     stages = form.stages(task)
     if isinstance(form.lowering, ShiftedSum):
+        # The last stage is the base lowering's.
         stages[-1] = _fuse_shifted_sum(stages[-1])
     for stage in stages:
         for item in stage.work:
             counts = _for_dtype(_item_counts(item), arithmetic.operand_type, arithmetic.precision, matrix_types)
             for name, count in counts:
                 yield name, count * stage.times
-        # The host takes part in each trip of a loop.
+        # Each item of work counts as one launch, in each trip of the loops around it.
         yield "kernels", stage.times * len(stage.work)
     # The host reads a conditional's predicate back, and so waits for all that came before.
     yield "host waits", needs_guard(form, task)
@@ -91,7 +92,7 @@ def _for_dtype(counts: Counts, dtype: DType, precision: Precision, matrix_types:
     """Adjust counts to a dtype and a precision.
 
     The weights are for float32 whose products run on the matrix units, as TF32. Other dtypes scale the counts by their
-    size, and products that miss the matrix units are charged again.
+    size, which counts as at least 2 bytes, and products that miss the matrix units are charged again.
     """
     on_matrix_units = dtype.name in matrix_types and (dtype.bits == 16 or "HIGHEST" not in (precision or ()))
     for name, count in counts:
@@ -111,7 +112,7 @@ def _memory_pass_counts(item: MemoryPass) -> Counts:
 
 def _dot_counts(dot: DotWork) -> Counts:
     """Yield the counts of a matmul, whose sizes are rounded up to whole tiles."""
-    batch, rows, depth, columns = dot[:4]
+    batch, rows, depth, columns = dot.batch, dot.rows, dot.depth, dot.columns
     yield "dot", batch * round_up(rows, 32) * round_up(depth, 8) * round_up(columns, 32)
     yield "read elements", batch * (rows * depth + depth * columns + rows * columns)
 
@@ -144,8 +145,10 @@ def _conv_counts(op: ConvWork, *, reversed_kernel: bool = False) -> Counts:
         kind = "3-D" if conv.rank == 3 else "2-D"
         if is_gradient:
             kind += " kernel gradient"
+        # In a kernel gradient, the op's batch is the layer's input features, and its input features are the examples.
         inputs, examples = (conv.batch, conv.inputs) if is_gradient else (conv.inputs, conv.batch)
         dilation = math.prod(window.input_dilation for window in conv.windows)
+        # A meeting is one such product of a matrix and a vector. A tap that falls on a hole makes none.
         meetings = examples * pairs / dilation
         yield "convolution", meetings * round_up(inputs, 8) * round_up(conv.outputs, 8)
         yield f"{kind}: in tiles", meetings * round_up(inputs, 4) * round_up(conv.outputs, 64)

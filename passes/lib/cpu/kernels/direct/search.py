@@ -7,7 +7,16 @@
 3. `candidate_layouts` lists the layouts of the three tensors in which such vectors can be loaded.
 4. `best_schedule` tries tile shapes for one axis and layout. Heuristics, and no search, then size blocks and tasks.
 
-`schedule.py` defines the terms.
+`schedule.py` draws the loop nest and defines the terms. In short:
+
+- A *tile* is the rows x columns of the result that are held in registers, and a *strip* is all tiles with the same
+  columns. A *chunk* is some tiles of each strip, few enough for a cache.
+- The *reduction* is the sum over the input features and the taps. It is added up one *block* at a time, and separate
+  tasks may take *parts* of it. A *panel* is a packed copy of the weights of one block and one strip.
+- To *jam* is to unroll-and-jam the loop over the taps along a tile's rows.
+- The axes are `n` (batch), `g` (groups), `c` and `f` (input and output features), and for spatial dimension 0, `i0`
+  (input positions), `w0` (taps) and `o0` (output positions). So `axis[0]` is an axis's kind, and `axis[1:]` its
+  dimension.
 """
 
 from __future__ import annotations
@@ -46,6 +55,7 @@ _MIN_PACKED_CHUNK_ROWS = 384
 # The largest tile that is tried: its rows, and the registers in each row.
 _MAX_ROWS = 16
 _MAX_COLUMNS = 5
+# The unroll-and-jam factors that are tried.
 _JAM_FACTORS = 3, 6
 # The lanes of one vector of an operand may be gathered from at most this many consecutive vectors.
 _MAX_GATHER_VECTORS = 4
@@ -82,6 +92,7 @@ def candidate_layouts(problem: Problem, vector_axis: str, lanes: int) -> Iterato
     choices = []
     for role, order in enumerate(problem.orders):
         if vector_axis != "g":
+            # The input has no axis `o1` or `w1`, and moves its `i1` instead. Names that a tensor lacks are skipped.
             inner_axes = [vector_axis, f"i{vector_axis[1:]}"]
         elif role == INPUT:
             inner_axes = ["g", "n" if problem.is_kernel_gradient else "c"]
@@ -91,7 +102,7 @@ def candidate_layouts(problem: Problem, vector_axis: str, lanes: int) -> Iterato
         choices.append([order] if moved == order else [order, moved])
     for orders in itertools.product(*choices):
         arranged = Problem(problem.conv, *orders)
-        if _can_vectorise(Schedule(arranged, lanes, vector_axis, "n", 1, 1)):
+        if _can_vectorise(Schedule(arranged, lanes, vector_axis, row_axis="n", row_count=1, column_count=1)):
             yield arranged
 
 
@@ -108,6 +119,7 @@ def _can_vectorise(schedule: Schedule) -> bool:
         return len(weight_offsets) == 1 or weight_offsets[1] == 1 or _can_transpose_weights(schedule.problem)
     if schedule.vector_axis == "g" and not stores_vectors(schedule):
         return False
+    # In both operands, the lanes must be in ascending order in memory, and so the last one is the farthest.
     if any(list(offsets) != sorted(offsets) for offsets in (input_offsets, weight_offsets)):
         return False
     return max(input_offsets[-1], weight_offsets[-1]) < _MAX_GATHER_VECTORS * schedule.lanes
@@ -173,7 +185,10 @@ def best_schedule(problem: Problem, vector_axis: str, machine: Machine, element_
 
 
 def lanes_for(problem: Problem, vector_axis: str, machine: Machine, element_bytes: int) -> int:
-    """Return the number of lanes for vectors along an axis. One that would be half empty is halved, to 128 bits."""
+    """Return the number of lanes for vectors along an axis.
+
+    A vector is halved for as long as the axis would fill at most half of it, but not below 128 bits.
+    """
     lanes = machine.bits // 8 // element_bytes
     length = vector_axis_length(problem, vector_axis)
     while lanes * element_bytes > 16 and lanes >= 2 * length:
@@ -191,7 +206,9 @@ def _single_task_schedules(
     problem: Problem, vector_axis: str, machine: Machine, element_bytes: int
 ) -> Iterator[Schedule]:
     """Yield a schedule for each promising tile, with its reduction split into blocks, but with only one task."""
-    base = Schedule(problem, lanes_for(problem, vector_axis, machine, element_bytes), vector_axis, "n", 1, 1)
+    lanes = lanes_for(problem, vector_axis, machine, element_bytes)
+    # The tile's shape is a placeholder, which the loop below replaces.
+    base = Schedule(problem, lanes, vector_axis, row_axis="n", row_count=1, column_count=1)
     registers_across = ceil_div(base.length(base.column_axis), base.columns_per_register)
     column_counts = {_balanced_size(registers_across, limit) for limit in range(1, _MAX_COLUMNS + 1)}
 
@@ -222,6 +239,7 @@ def _row_axes(base: Schedule) -> list[str]:
     problem = base.problem
     # Take the last spatial dimension that the vectors do not already run along.
     dimension = problem.conv.rank - (2 if base.vector_axis[0] in "ow" else 1)
+    # If there is none, this names no axis, and is filtered out.
     positions = f"o{dimension}"
     axes = [axis for axis in ("n", positions, "f") if axis in problem.sizes and axis != base.column_axis]
     if base.vector_axis == "g":
@@ -232,6 +250,7 @@ def _row_axes(base: Schedule) -> list[str]:
     long_axes = [axis for axis in axes if problem.sizes[axis] > 1]
     if long_axes:
         return long_axes
+    # All of them have size 1, so offer only one.
     return axes[:1] or ["g"]
 
 
@@ -289,7 +308,8 @@ def _is_worth_unrolling(schedule: Schedule) -> bool:
     window = footprint.window
     if schedule.block_grid[schedule.row_tap_axis] > 1 or window.taps <= 1:
         return False
-    # Each phase, and each tile that reads padding, gets code of its own, so there must be few of them.
+    # Each phase, and each tile that reads padding, gets code of its own, so there must be few of them. A phase is the
+    # outputs that use the same taps under an input dilation (`codegen/footprint.py`).
     tile_distance = schedule.row_count * window.stride * footprint.period
     if footprint.phases > 4 or max(window.low, window.high) > 4 * tile_distance:
         return False
@@ -356,7 +376,9 @@ def _split_into_blocks(schedule: Schedule, element_bytes: int, cache_bytes: int 
     for axis, multiple in shrinkable:
         terms = math.prod(block.values())
         if terms > max_terms:
-            fitting = max(block[axis] * max_terms // terms // multiple * multiple, multiple)
+            # Shrink the axis in proportion, and round down to its multiple. Then even out the blocks along it.
+            proportional = block[axis] * max_terms // terms
+            fitting = max(proportional // multiple * multiple, multiple)
             block[axis] = min(round_up(_balanced_size(problem.sizes[axis], fitting), multiple), block[axis])
     return replace(
         schedule,
