@@ -61,7 +61,7 @@ class _DumpWriter:
             raise InputError.at(SourcePosition(str(self.root)), f"cannot write the dump: {error.strerror}") from None
 
     def _new_folder(self, module: ir.Module) -> Path:
-        """Create a folder that is named after the module and the platform, with the first number that is free."""
+        """Create a folder that is named after the module and the platform, and numbered by the entries before it."""
         attributes = module.operation.attributes
         name = ir.StringAttr(attributes["sym_name"]).value if "sym_name" in attributes else "module"
         stem = re.sub(r"\W", "_", name)[:100]
@@ -98,12 +98,14 @@ class _DumpWriter:
         """
         context = self.run._context
         target = target_of(self.run)
+        # A native target is one that offers generated kernels.
         if target.is_native and loading.ensure_registered():
             yield from ("--kernels", f"--vector-bits={Machine.for_width(context.vector_bits).bits}")
             if not self.run.options.huge_pages:
                 yield "--no-huge-pages"
         elif not target.is_native and target != target_for(self.run.platform):
-            # The plan was made for the GPU of this machine, and not for the platform's default one.
+            # The plan was made for the GPU of this machine, and not for the platform's default one. With
+            # this flag, `hlopass-opt` too plans for the local devices.
             yield "--kernels"
         if context.runs != USUAL_RUNS:
             yield f"--runs={context.runs}"

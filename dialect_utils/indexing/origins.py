@@ -35,7 +35,10 @@ def origin_of(cursor: Cursor) -> Cursor:
 
 
 def _saved_residual(cursor: Cursor) -> Cursor | None:
-    """If the value is one row of a stack that a loop has filled, return the value that the loop saved. Or None."""
+    """If the value is one row of a stack that a loop has filled, return the value that the loop saved. Or None.
+
+    This walks the example in the module's docstring backwards: from the second reshape to the operand of the first.
+    """
     if not _changes_leading_unit_axis(cursor):
         return None
     row = origin_of(cursor.operands[0])
@@ -70,6 +73,7 @@ def _row_written_in_each_trip(stack: Cursor) -> Cursor | None:
     """Return the update that a loop writes into its result `stack`, or None unless the trips fill every row of it."""
     loop = Loop(stack.value.owner)
     carry = loop.carries[stack.value.result_number]
+    # The body must return the carry with one row updated.
     write = origin_of(stack.at(loop.following(carry)))
     if not is_op(write.value.owner, stablehlo.DynamicUpdateSliceOp):
         return None
@@ -77,7 +81,7 @@ def _row_written_in_each_trip(stack: Cursor) -> Cursor | None:
     row_count, *row_shape = stack.value.type.shape
     if buffer.value != carry or update.value.type.shape != [1, *row_shape] or loop.trips != row_count:
         return None
-    upwards = Affine(0, 1)
-    downwards = Affine(row_count - 1, -1)
+    upwards = Affine(start=0, step=1)
+    downwards = Affine(start=row_count - 1, step=-1)
     fills_all_rows = row_count == 1 or loop.index(row_index.value) in (upwards, downwards)
     return update if fills_all_rows else None

@@ -45,6 +45,7 @@ class RunCounter:
 
     def _count_calls(self) -> None:
         """Find how often each function is called. Callers come first, so their own counts are known by then."""
+        # With these entries in place, `count_runs` does not call this method again.
         self._multipliers = dict.fromkeys(self._graph.callers_first, 1)
         for function in self._graph.callers_first:
             calls = sum(self.count_runs(call) for call in self._graph.callers(function))

@@ -74,6 +74,7 @@ class Sharding:
     elements: tuple[Sharding, ...] = ()
     """The sharding of each leaf of a tuple. It is empty for every other kind."""
     _group: ShardGroup | None = None
+    """The shard group of a sharding that is not a tuple: see `shard_group`."""
     _metadata: tuple[_FrozenMetadata, ...] = field(default=(), compare=False)
     _named_mesh_text: str | None = field(default=None, compare=False)
     """The source text of a sharding that was written over a named mesh, so that it is printed that way again."""
@@ -208,6 +209,7 @@ class Sharding:
         cases.
         """
         rank = len(self.tile_counts)
+        # Validation looks only at the rank of a shape, so any sizes will do.
         self.validate([0] * rank, len(mesh) if isinstance(mesh, Sequence) else mesh.size)
         if self.kind == "maximal":
             devices = mesh if isinstance(mesh, Sequence) else mesh.devices.ravel()
@@ -429,14 +431,18 @@ class Sharding:
             if (size := math.prod(tiles.shape[axis] for axis in axes)) > 1:
                 sizes[kind] = size
 
-        # With a single tile and at most one such kind, a keyword says it all, and no array is needed.
+        # With a single tile and at most one such kind, a keyword says it all, and no array is needed. The exception is
+        # "maximal", which as a keyword stands for just one device.
         if math.prod(tiles.shape[:rank]) == 1 and len(sizes) < 2 and "maximal" not in sizes:
             if sizes:
-                return Sharding(next(iter(sizes)))
+                (only_kind,) = sizes
+                return Sharding(only_kind)
+            # There is just one device.
             return Sharding("manual" if list(subgroups) == ["manual"] else "replicated")
 
         tiles = tiles.transpose(order).reshape([*tiles.shape[:rank], *sizes.values()])
         if "replicated" in sizes:
+            # "replicated" is the last of `SUBGROUP_KINDS`, so the last dimension holds the replicas.
             tiles = tiles.sort_last_dimension()
         return Sharding("tiled", tiles, tuple(sizes))
 
@@ -484,6 +490,7 @@ class Sharding:
 
     def _to_any_mesh_sharding(self, rank: int, meshes: Sequence[Mesh]) -> MeshSharding:
         """Express this sharding on the first of `meshes` that can, or else on a new mesh. Raise if no mesh can."""
+        # Validation looks only at the rank of a shape, so any sizes will do.
         self.validate([0] * rank)
         found = convert.to_any_mesh_sharding(self._to_fields(), rank, meshes)
         if found is None:
@@ -507,10 +514,11 @@ class Sharding:
 
     def _tile_corner(self, shape: Sequence[int], device: int, *, is_limit: bool) -> tuple[int, ...]:
         """Return where the tile of `device` starts or, with `is_limit`, where the next one does, clipped to `shape`."""
+        # A sharding that is not tiled has one tile, the whole tensor.
         tile_index = self.tile_index(device) or [0] * len(shape)
-        step = 1 if is_limit else 0
+        tiles_ahead = 1 if is_limit else 0
         dimensions = zip(shape, self.shard_shape(shape), tile_index, strict=True)
-        return tuple(min((index + step) * tile_size, size) for size, tile_size, index in dimensions)
+        return tuple(min((index + tiles_ahead) * tile_size, size) for size, tile_size, index in dimensions)
 
 
 def _checked_group(group: int) -> int:

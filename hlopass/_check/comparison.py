@@ -6,6 +6,9 @@
 2. It runs the reference, which is the stock module without its shardings.
 3. It runs both sides, and judges their outputs (`accuracy.py`). Where one differs, it runs stock in float64 too.
 4. It times and profiles both sides, and reads their traffic and their whole fields from the compiled programs.
+
+A *side* is the stock program or the rewritten one, and a *job* is a module that is ready to compile (`execute.py`). A
+*whole field* is a sharded array that some device holds at its full size (`whole_fields.py`).
 """
 
 from __future__ import annotations
@@ -100,6 +103,8 @@ def compare(subject: ComparisonInput) -> Comparison:
     # On one device, stock is its own reference, and is compiled only once.
     reference_module = unsharded(subject.stock) if stock.job.device_count > 1 else stock.labelled.module
     reference_job = CompileJob.from_module(reference_module, platform)
+    # A suspect is ruled out if its trial fails in any way, and any other job only if its trial kills the child. The
+    # rewritten job is never a suspect, and so neither is a job that equals it.
     suspects = [
         job
         for job in (stock.job, reference_job)
@@ -134,7 +139,7 @@ def compare(subject: ComparisonInput) -> Comparison:
 
 
 def _make_side(module: ir.Module, platform: str, remarks: Sequence[Remark]) -> _Side:
-    """Label a module, and prepare it for compiling."""
+    """Label a module's ops, so that compiled instructions can be traced to them, and prepare it for compiling."""
     labelled = LabelledModule(module)
     return _Side(labelled, CompileJob.from_module(labelled.module, platform), remarks)
 
@@ -142,7 +147,10 @@ def _make_side(module: ir.Module, platform: str, remarks: Sequence[Remark]) -> _
 def _with_measurements(
     comparison: Comparison, subject: ComparisonInput, runner: _JobRunner, sides: Sequence[_Side]
 ) -> Comparison:
-    """Add the time, the profile, the traffic and the whole fields of each side that ran."""
+    """Add the time, the profile, the traffic and the whole fields of each side that ran.
+
+    `sides` are the stock side and then the rewritten one.
+    """
     ran = {side.job: side.labelled for side in sides if runner.outputs(side.job) is not None}
     seconds = runner.median_seconds(list(ran))
     profiles = {job: profile_program(runner.loaded[job], labelled, seconds[job]) for job, labelled in ran.items()}
@@ -220,7 +228,7 @@ def _float64_reference(subject: ComparisonInput, runner: _JobRunner, reference: 
         return array.astype(complex if array.dtype.kind == "c" else float)
 
     def perturb(array: np.ndarray) -> np.ndarray:
-        """Change the last bit of about two thirds of the elements, which gives a run other rounding errors."""
+        """Scale each element by 1 - epsilon, 1 or 1 + epsilon at random, which gives a run other rounding errors."""
         epsilon = float(jnp.finfo(array.dtype).eps)
         return (array * (1 + epsilon * generator.integers(-1, 2, array.shape))).astype(array.dtype)
 
@@ -244,6 +252,7 @@ def _float64_reference(subject: ComparisonInput, runner: _JobRunner, reference: 
         return has_budget and errors[index] < enough < math.inf
 
     def stock_noise(index: int, enough: float) -> float:
+        """Return stock's largest error in output `index`, after further runs if it is still below `enough`."""
         while needs_another_run(index, enough):
             start = time.perf_counter()
             outputs = stock.with_inputs(map_float_inputs(perturb)).outputs(runner.output_shapes)

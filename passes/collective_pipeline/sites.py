@@ -1,10 +1,13 @@
 """The places where a loop communicates, behind one interface for the rewrites.
 
 A *site* is an op whose result can be computed in two steps. First each device computes a *local value* alone, and then
-a collective turns the local values into the result. Accumulating and sinking keep the first step in the loop, and do
-the second once, after it.
+a collective turns the local values into the result. Two rewrites keep the first step in the loop, and do the second
+once, after it. *Accumulating* (`accumulate.py`) adds the local values of all trips into a *partial sum* on each device.
+*Sinking* (`sink.py`) collects them in a *stack*, with one entry for each trip.
 
-`CollectiveSite`, here, is the site of an explicit collective. `partial_sums.py` has the site of a sharded sum.
+`CollectiveSite`, here, is the site of an explicit collective. If that splits its operand, the *parts* are the pieces
+for each device (`dialect_utils/loops/collective.py`). `partial_sums.py` has the site of a *sharded sum*: an op that
+sums over a sharded dimension, and that XLA's partitioner will therefore follow with an all-reduce.
 """
 
 from __future__ import annotations
@@ -104,7 +107,10 @@ class CommunicationSite(ABC):
         """Build the collective, after the loop. `local` has the local value's shape, but may have a wider dtype."""
 
     def build_maximum(self, local: Tensor) -> Tensor:
-        """Build the greatest element of a local value on any of the devices that the collective adds up."""
+        """Build the greatest element of a local value on any of the devices that the collective adds up.
+
+        A compensated sum needs it, so that all devices split their sums at the same digit (`accumulators.py`).
+        """
         return local.max()
 
     def add_in_place(self, partial_sum: Tensor) -> Tensor | None:

@@ -12,6 +12,9 @@
 
 The new ops are temporary. `GraphReader._try_decomposing` reads them in place of the op, and they reach the module only
 as the tiles that their rules build.
+
+The widths of a pad are `(low, high, interior)`. A *box* has a range of elements for each of some dimensions. The
+operands of a scatter are the tensor, the indices and the updates, and those of a gather are the first two of these.
 """
 
 from __future__ import annotations
@@ -85,6 +88,7 @@ class OpDecomposer:
         dim = op.dimension.value
         if not stock_shards(dim) and not any(self._context.is_sharded(operand, dim) for operand in op.operands):
             return None
+        # Empty operands are left out.
         first, *others = (Tensor(operand) for operand in op.operands if all(operand.type.shape))
         start = first.shape[dim]
         x = first.pad({dim: (0, op.result.type.shape[dim] - start, 0)})
@@ -193,7 +197,9 @@ class OpDecomposer:
     def _has_updates_without_factor(self, op: ir.OpView) -> bool:
         """Return whether an unbatched scatter has its updates sharded along a dimension that its rule cannot shard."""
         indexing = GatherScatterDims.from_op(op)
+        # These dimensions of the updates count windows, or run within one that is not a whole axis of the operand.
         dims = (*indexing.batch, *(dim for dim in indexing.windows if dim not in indexing.whole_windows))
+        # `paired` holds the batching dimensions, as `vmap` makes them.
         return not indexing.paired and any(self._context.is_sharded(op.operands[2], dim) for dim in dims)
 
     def _constant_indices(self, op: ir.OpView) -> ConstantIndexing:
@@ -218,9 +224,10 @@ class OpDecomposer:
             return None
         x, initial = op.operands
         block = op.regions[0].blocks[0]
-        step, *_, terminator = block.operations
-        is_one_op = set(step.operands) == set(block.arguments) and set(terminator.operands) == set(step.results)
-        name = short_name(step)
+        # The body must apply one op to the element and the carry, and return that as both the output and the new carry.
+        reducer, *_, terminator = block.operations
+        is_one_op = set(reducer.operands) == set(block.arguments) and set(terminator.operands) == set(reducer.results)
+        name = short_name(reducer)
         dtype = x.type.element_type
         if (
             not self._context.is_sharded(x)
@@ -238,6 +245,7 @@ class OpDecomposer:
 def _dims_without_factor(op: ir.OpView) -> list[int]:
     """Return the dimensions of the operand of a gather or a scatter that the op's own rule cannot shard."""
     indexing = GatherScatterDims.from_op(op)
+    # The rule can shard a dimension that is taken whole, like `:` in `x[rows, :]`, and a batching dimension.
     shardable_dims = {*indexing.whole_windows.values(), *indexing.paired.values()}
     return [dim for dim in range(op.operands[0].type.rank) if dim not in shardable_dims]
 
@@ -247,6 +255,7 @@ def _scatter_combiner(op: ir.OpView) -> str:
     block = op.regions[0].blocks[0]
     if op.operands[0].type != op.results[0].type:
         raise NoRuleError("it combines its updates in another dtype than its operand's")
+    # A body that only returns its second argument, the update, overwrites the old value.
     if len(block.operations) == 1 and block.operations[0].operands[0] == block.arguments[1]:
         return "set"
     name = (match_reducer(op) or "").removeprefix("stablehlo.")

@@ -1,7 +1,13 @@
 """Dividing a fusion region into loops: which nodes are stored, which are computed again, and which share a loop.
 
-This is the second step of `norm-generate-kernel`, and it reads and changes no IR. `region.py` defines nodes and levels.
-The *loads* of a node are the inputs and the stored nodes from which a loop would compute it.
+This is the second step of `norm-generate-kernel`, and it reads and changes no IR. `region.py` has more on its terms:
+
+- The *region* is a graph of elementwise ops, and not a manual region. A *node* is an index into it, and is greater than
+  its operands. A *result* is a node's elements, or sums of them, that a loop must write to memory.
+- A node's *level* is the greatest number of sums and other ops outside the region on a path to it. One loop may compute
+  any nodes of one level.
+- A node is *full-size* unless it is a constant or a broadcast input.
+- The *loads* of a node are the inputs and the stored nodes from which a loop would compute it.
 """
 
 from __future__ import annotations
@@ -33,7 +39,7 @@ class FusedLoop:
     """One planned pass over memory, which will become one `LoopFusionKernel`."""
 
     def __init__(self, region: FusionRegion, results: list[FusionResult], stored: Set[int]) -> None:
-        """Plan a loop for `results`. `stored` has the nodes that any loop stores. This one loads the others'."""
+        """Plan a loop for `results`. Of the nodes `stored` by any loop, it loads those that it does not store."""
         self.region = region
         self.results = results
         self.stored = stored
@@ -133,6 +139,7 @@ def _add_stored_nodes(region: FusionRegion) -> list[FusionResult]:
         operands = region.operands(node)
         needed[node] = {node}.union(*(needed[operand] for operand in operands))
         full_size_results = [result for result in results_by_node[node] if not result.is_sum]
+        # Inputs and constants have no operands. A mask, or an inner step of a decomposed op, has no value to store.
         may_store = not full_size_results and operands and node in region.values
         if may_store and _is_worth_storing(region, needed[node], loadable, is_shared=usage.is_shared[node]):
             full_size_results.append(FusionResult(node, usage.full_sizes[node], dtype_of(region.values[node])))

@@ -1,6 +1,7 @@
 """Backward inference of ranges: what each tile of an op must compute, given what its consumers require.
 
-This is bounds inference, as in Halide. The driver visits the ops from the last to the first, and for each it calls:
+This is bounds inference, as in Halide. The driver, which is the pass that uses the rules, visits the ops from the last
+to the first. For each it calls:
 
 1. `infer_factor_range`, for each tiled factor, to choose the iterations of each tile from the consumers' demands;
 2. `result_tiles`, for the elements of the result that each tile then has;
@@ -8,6 +9,10 @@ This is bounds inference, as in Halide. The driver visits the ops from the last 
 
 Take `y = conv(x)` with 3 taps and a padding of 1, where 32 outputs are required in 4 tiles of 8. The factor gets the
 same tiles, and so does the result. The demand on `x` is for tiles with `step=8, low=-1, size=10`.
+
+An element is *live* if its value affects the consumer's result, and otherwise *dead*. Where tiles overlap, one of them
+*owns* each element. A *fill* is a neutral value for dead positions, such as the zero of a sum. A *piece* is a run of a
+view's indices that read consecutive elements. `dialect_utils/tiling/ranges.py` has more on these.
 
 The functions here change nothing and build no IR, so a driver can try several tilings.
 """
@@ -82,11 +87,13 @@ def infer_factor_range(
             live_part = piece.within(required.live.start, required.live.stop)
             if live_part.start < live_part.stop:
                 used_elements.append(source_range(live_part))
+        # The view's longest piece decides where its tiles lie. Its index `i` is the result's element `i + shift`.
         main = longest_piece(axis_map)
         shift = main.source - main.start
         first = required.tiles.low + shift
         needed = index_map.iterations(range(first, first + required.tiles.size))
         is_near = abs(_nearest_start(sharding, needed) - sharding.low) <= sharding.step // 2
+        # The consumer's tiles must also be as far apart as the result's, and its view must not be reversed.
         if required.tiles.step == result_step and main.step > 0 and is_near:
             nearby.append(needed)
             # In a roll or a periodic pad, the shifts of two pieces differ by the tensor's whole length.
@@ -95,13 +102,15 @@ def infer_factor_range(
 
     # Align the tiles with the nearby consumers, so that those may need nothing from other tiles.
     low = _nearest_start(sharding, hull(nearby)) if nearby else sharding.low
+    # `tiles_covering` needs a range that is not empty, so element 0 stands in if the consumers read nothing.
     live = index_map.iterations(hull(used_elements) or range(1))
     tiles = replace(sharding, low=low).tiles_covering(live)
+    # Tiles are shorter than their step only if one of them takes all live iterations. Those are not widened.
     if not recomputes_halos or tiles.size < tiles.step:
         return RequiredRange(tiles, live)
 
     widened = hull([tiles.elements(0), *nearby])
-    tiles = TileRange(sharding.axes, sharding.step, widened.start, len(widened))
+    tiles = TileRange(sharding.axes, sharding.step, low=widened.start, size=len(widened))
     if wraps_around and factor.length == sharding.covered_size and is_elementwise_factor(factor, operand_shapes):
         # The halo of the first and the last tile comes from the far end of the tensor, and is recomputed as well.
         return RequiredRange(replace(tiles, period=factor.length), all_iterations)
@@ -122,9 +131,10 @@ def is_elementwise_factor(factor: Factor, operand_shapes: Sequence[Sequence[int]
 
 
 def _nearest_start(sharding: DimSharding, iterations: range) -> int:
-    """Return the start nearest to `sharding.low` at which one step lies within `iterations`, or contains them.
+    """Return the start nearest to `sharding.low` for a tile that lies within `iterations`, or contains them.
 
-    With a step of 8 and a `low` of 0, the iterations -1 to 8 give 0, and the iterations 2 to 9 give 2.
+    The tile is `sharding.step` long. With a step of 8 and a `low` of 0, `range(-1, 9)` gives 0, and `range(2, 10)`
+    gives 2.
     """
     lowest, highest = sorted((iterations.start, iterations.stop - sharding.step))
     return max(lowest, min(sharding.low, highest))
@@ -151,6 +161,7 @@ def operand_ranges(
             tiles = index_map.tensor_tiles(iterations.tiles)
             live = intersect(index_map.elements(iterations.live), all_elements)
             if index in rule.boxes:
+                # The op reads only this part of the operand.
                 box = rule.boxes[index][dim]
                 tiles = tiles.narrowed_to(box)
                 live = intersect(live, box)

@@ -1,6 +1,8 @@
 """A convolution op in its module: the task that it poses, and how to replace it.
 
-`read.py` makes the sites, and `search/choice.py` decides what becomes of each.
+`read.py` makes the sites, and `search/choice.py` decides what becomes of each. A *task* is the convolution as the
+planner sees it, with no IR. It may have *absorbed* a pad before the op as an input dilation, or a slice after it as a
+stride (`neighbours.py`).
 """
 
 from __future__ import annotations
@@ -56,6 +58,7 @@ class ConvSite:
         op = self.op
         last = self.ops[-1]
         problem = self.task.problem
+        # The task's input is that of the farthest absorbed op, which is the pad.
         source = self.before[-1].operands[0] if self.before else op.lhs
         with ir.InsertionPoint(op), op.location:
             x = NamedTensor(Tensor(source), problem.shape(problem.input_order))
@@ -71,6 +74,7 @@ class ConvSite:
                     y.value.owner.attributes[name] = last.attributes[name]
         weights = op.rhs.owner
         replace_op(last, y.value)
+        # Each of these ops uses the next, so once one is still in use, all the rest are too.
         for dead in [*reversed(self.ops[:-1]), *self.before]:
             if not is_unused(dead):
                 break

@@ -3,6 +3,9 @@
 The result is a small `ElementwiseGraph`, whose input `i` is the op's operand `i`. `reader.py` joins such graphs.
 Most ops are one operation. `clamp`, `logistic` and `square` are several, a conversion between floats is at most a
 rounding, and an op on 16-bit floats is computed in float32 and then rounded.
+
+An `Opcode` is a string, so names and opcodes compare directly. It is mostly the op's name, but for a comparison it is
+the direction, and for a rounding the dtype that it rounds to. A *mask* is a boolean, as a comparison gives.
 """
 
 from __future__ import annotations
@@ -51,11 +54,13 @@ def decompose(op: ir.OpView, compute_dtype: str, opcodes: Set[Opcode]) -> Elemen
         is_of_float32 = compute_dtype == "f32" and {result_dtype, *operand_dtypes} == {BITS_DTYPE, "f32"}
         return IDENTITY if is_of_float32 and Opcode.BITWISE_AND in opcodes else None
     if name == "and" and result_dtype == BITS_DTYPE:
-        return _build_graph(Opcode.BITWISE_AND, None) if Opcode.BITWISE_AND in opcodes else None
+        return _build_graph(Opcode.BITWISE_AND, rounding=None) if Opcode.BITWISE_AND in opcodes else None
 
+    # A kernel can handle each 16-bit float to which it can round.
     float_dtypes = {compute_dtype, *(ROUNDINGS & opcodes)}
     if not _has_supported_dtypes(name, operand_dtypes, result_dtype, float_dtypes):
         return None
+    # An exact op gives one of its operands, at most with another sign, so its result needs no rounding.
     is_exact = name in EXACT_OPCODES or name == "clamp" or (name == "convert" and operand_dtypes == [result_dtype])
     rounding = Opcode(result_dtype) if result_dtype in ROUNDINGS and not is_exact else None
     graph = _build_graph(name, rounding)

@@ -126,7 +126,8 @@ class Buffer:
 class Call:
     """A kernel with the types of its buffers, which is what a description holds.
 
-    The `custom_call` op may have more operands after these, which the kernel does not read.
+    The `custom_call` op may have more operands after these, which the kernel does not read. The pass
+    `kernel-prepare-calls` adds such an operand.
     """
 
     kernel: Kernel
@@ -189,7 +190,8 @@ class Call:
 def _upgrade_format_1(description: list[Any]) -> dict[str, Any]:
     """Give a description of format 1 the outer structure of format 2. `from_json` reads its unnamed kernel fields."""
     version, kind, shapes, kernel_fields = description
-    # All buffers have the kernel's dtype, which is its first field, and only the last is a result.
+    # All buffers have the kernel's dtype, which is its first field, and only the last is a result. "number" is the
+    # stored name of the field `dtype`.
     *operands, result = ({"number": kernel_fields[0], "shape": shape} for shape in shapes)
     return {"format": version, "kind": kind, "kernel": kernel_fields, "operands": operands, "results": [result]}
 

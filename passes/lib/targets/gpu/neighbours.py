@@ -22,8 +22,8 @@ def has_reversed_kernel(op: stablehlo.ConvolutionOp, graph: CallGraph) -> bool:
     """
     if any(dilation > 1 for dilation in op.lhs_dilation or ()) and Constants(graph).elements(op.rhs) is not None:
         return True
-    # For a wider result, XLA puts a conversion between the two ops.
     spatial = set(stablehlo.ConvDimensionNumbers(op.dimension_numbers).kernel_spatial_dimensions)
+    # If the result is wider than the kernel, XLA puts a conversion between the reverse and the convolution.
     return op.rhs.type.element_type == op.result.type.element_type and _is_reversed(Cursor(graph, op.rhs), spatial)
 
 
@@ -63,7 +63,7 @@ def is_fused_int8(op: stablehlo.ConvolutionOp, graph: CallGraph) -> bool:
     return (
         _has_type(op.result, "i32")
         and all(map(is_int8, op.operands))
-        and _is_only_converted(Cursor(graph, op.result), set())
+        and _is_only_converted(Cursor(graph, op.result), bounds=set())
     )
 
 
@@ -79,16 +79,20 @@ def _is_only_converted(cursor: Cursor, bounds: set[str]) -> bool:
     op, operand_index, operand = uses[0]
 
     def is_bound(index: int, bound: int) -> bool:
+        """Return whether operand `index` of the op is a constant whose elements all equal `bound`."""
         elements = Constants(cursor.graph).elements(operand.at(op.operands[index]))
         return elements is not None and bool((elements == bound).all())
 
     if isinstance(op, stablehlo.ConvertOp):
         return _has_type(op.result, "i8") if bounds == {"low", "high"} else not bounds and _has_type(op.result, "f32")
+    # A clamp's operands are the low bound, the value and the high bound. A maximum or a minimum has the bound as the
+    # other of its two operands.
+    other_index = 1 - operand_index
     if isinstance(op, stablehlo.ClampOp) and operand_index == 1 and is_bound(0, -128) and is_bound(2, 127):
         applied = {"low", "high"}
-    elif isinstance(op, stablehlo.MaxOp) and is_bound(1 - operand_index, -128):
+    elif isinstance(op, stablehlo.MaxOp) and is_bound(other_index, -128):
         applied = {"low"}
-    elif isinstance(op, stablehlo.MinOp) and is_bound(1 - operand_index, 127):
+    elif isinstance(op, stablehlo.MinOp) and is_bound(other_index, 127):
         applied = {"high"}
     else:
         return False

@@ -2,6 +2,10 @@
 
 They suit depthwise layers, stencils and constant kernels. A *term* is one input feature and one tap, `(c, w0, w1,
 ...)`. A *phase* is a set of outputs that meet the holes of a dilated input in the same way: see `phase_count`.
+
+An axis's name is a letter, and for a spatial axis also the number of its dimension. `n` is the batch, `g` the groups,
+and `c` and `f` the input and output features. `i0`, `w0`, `o0` and `b0` are the inputs, taps, outputs and phases of
+dimension 0. So `name[0]` is the kind of an axis, and `name[1:]` its dimension.
 """
 
 from __future__ import annotations
@@ -65,10 +69,12 @@ class ShiftedSum(BaseLowering):
         windows = problem.conv.windows
         sizes = self._sizes(problem)
         x_order, order, phased_order = self._orders(problem)
+        # This is the shape of the sum of one phase.
         shape = {name: sizes[name] for name in order if name[0] != "b"}
         # Pad the input once, so that every term is a slice of it.
         x = x.convert(arithmetic.sum_type.to_ir()).arrange(x_order)
         x = x.view({f"i{d}": (_first_input(w), sizes[f"i{d}"], 1) for d, w in enumerate(windows)})
+        # A slice of the inputs has one element for each output, so those axes take the outputs' names.
         x = x.rename({f"i{d}": f"o{d}" for d in range(len(windows))}).reshaped()
         kernel = kernel.convert(x.element_type).arrange(self._kernel_order(problem)).reshaped()
         terms = self.terms or list(itertools.product(range(problem.conv.inputs), *(range(w.taps) for w in windows)))
@@ -79,7 +85,9 @@ class ShiftedSum(BaseLowering):
             x_ranges = {"c": range(feature, feature + 1)}
             kernel_ranges = dict(x_ranges)
             for d, (w, tap, phase) in enumerate(zip(windows, taps, phases, strict=True)):
-                index, in_hole = divmod(phase * w.stride + tap * w.kernel_dilation - w.low, w.input_dilation)
+                # This is where the phase's first output reads the dilated input with this tap.
+                position = phase * w.stride + tap * w.kernel_dilation - w.low
+                index, in_hole = divmod(position, w.input_dilation)
                 if in_hole:
                     return None
                 start = index - _first_input(w)
@@ -111,11 +119,12 @@ class ShiftedSum(BaseLowering):
         work += transpose_work(problem.sizes, problem.kernel_order, self._kernel_order(problem))
         if any(_first_input(w) or sizes[f"i{d}"] != w.size for d, w in enumerate(windows)):
             padded = math.prod(sizes[name] for name in x_order)
-            work.append(MemoryPass("copy", padded, run_length(sizes, x_order), padded))
-        last = innermost(sizes, order) or "n"
-        if last[0] != "o":
+            work.append(MemoryPass("copy", padded, run_length(sizes, x_order), temporary_elements=padded))
+        # The cost of the sums depends on their innermost axis. If all axes have size 1, the batch stands in for it.
+        inner_axis = innermost(sizes, order) or "n"
+        if inner_axis[0] != "o":
             kind = "multiply"
-        elif _input_step(windows[int(last[1:])]) > 1:
+        elif _input_step(windows[int(inner_axis[1:])]) > 1:
             kind = "strided"
         else:
             kind = "stencil"
@@ -123,11 +132,13 @@ class ShiftedSum(BaseLowering):
         elements = math.prod(sizes[name] for name in order)
         # Each output skips the terms that fall into holes.
         products = elements * terms // math.prod(window.input_dilation for window in windows)
-        work.append(MemoryPass(kind, products, sizes[last], terms=terms))
-        work.append(MemoryPass("fill", elements, sizes[last], elements))
+        work.append(MemoryPass(kind, products, sizes[inner_axis], terms=terms))
+        work.append(MemoryPass("fill", elements, sizes[inner_axis], temporary_elements=elements))
         work += transpose_work(sizes, order, phased_order)
         if any(window.output % phase_count(window) for window in windows):
-            work.append(MemoryPass("copy", elements, run_length(problem.sizes, problem.result_order), elements))
+            # A slice drops the spare outputs.
+            row_length = run_length(problem.sizes, problem.result_order)
+            work.append(MemoryPass("copy", elements, row_length, temporary_elements=elements))
         return work
 
     def _sizes(self, problem: Problem) -> dict[str, int]:
@@ -138,13 +149,18 @@ class ShiftedSum(BaseLowering):
         for d, w in enumerate(problem.conv.windows):
             sizes[f"b{d}"] = phases = phase_count(w)
             sizes[f"o{d}"] = outputs = ceil_div(w.output, phases)
-            last = ((outputs * phases - 1) * w.stride + w.span - 1 - w.low) // w.input_dilation
-            sizes[f"i{d}"] = max(1, last - _first_input(w) + 1)
+            # The padded input ends where the last window does, counting the spare outputs that even out the phases.
+            last_output = outputs * phases - 1
+            last_input = (last_output * w.stride + w.span - 1 - w.low) // w.input_dilation
+            sizes[f"i{d}"] = max(1, last_input - _first_input(w) + 1)
         return sizes
 
     def _orders(self, problem: Problem) -> tuple[Order, Order, Order]:
         """Return the axis orders of the input, of the sums, and of the result with each phase axis inside its
         outputs.
+
+        For a result in the order `n o0 g f`, the last is `n o0 b0 g f`. With `minor="o"`, the sums then have the order
+        `n g f b0 o0`, and the input has `c n g i0`.
         """
         phased: Order = ()
         for name in problem.result_order:
@@ -222,12 +238,14 @@ class Patches(BaseLowering):
         work = geometry.operand_work(order, problem.kernel_order)
         if self._flat_picks(geometry, terms) != list(range(geometry.count(terms))):
             elements = problem.count(problem.result_order)
-            work.append(MemoryPass("gather", elements, run_length(problem.sizes, problem.result_order), elements))
+            row_length = run_length(problem.sizes, problem.result_order)
+            work.append(MemoryPass("gather", elements, row_length, temporary_elements=elements))
         return work
 
     def _im2col(self, problem: Problem) -> _PatchLayout:
         """Return the im2col whose terms take the place of the result's features."""
-        geometry = ProductGeometry(problem, "i" * problem.conv.rank, [0] * problem.conv.rank)
+        # Every dimension gets the strategy "i", which is im2col, and no Toeplitz blocks.
+        geometry = ProductGeometry(problem, strategies="i" * problem.conv.rank, block_sizes=[0] * problem.conv.rank)
         terms = ("c", *geometry.im2col_taps)
         order = tuple(part for name in problem.result_order for part in (terms if name == "f" else [name]))
         return _PatchLayout(geometry, terms, order)

@@ -8,6 +8,10 @@ So the rows are the layer's input features, the columns its output features, and
 Both operands are packed. The *left* one is the layer's input, and the *right* one, which forms the panels, is the
 cotangent. The package's docstring has the loops.
 
+A *tile* is 6 rows, and a *panel* is a few vectors of columns. A task takes a *chunk* of tiles and a *group* of panels,
+and sums their terms one *block* at a time. Between blocks, a tile's sums wait in a *slot* on the stack. A *word* is one
+32-bit lane of a packed operand, and holds one term, or two in bfloat16 (`microkernel.py`).
+
 JAX states this gradient as a convolution with the roles exchanged, and `blocking.problem` is that convolution. Its
 `batch` is the layer's input features, which must be innermost. Its `inputs` are the layer's examples, its taps are the
 layer's positions, and its output positions are the layer's taps. In this file, "tap" means a tap of the layer.
@@ -116,7 +120,10 @@ def _term_boxes(problem: Problem) -> np.ndarray:
         footprint = WindowFootprint(window)
         entries = []
         for tap in range(window.output):
-            position, input_index, start, stop = cast(tuple[int, ...], footprint.taps(tap, 1, 0, window.taps))
+            # With the roles exchanged, the footprint's output is the layer's tap, and its taps are the positions.
+            positions = footprint.taps(output=tap, rows=1, first_tap=0, end_tap=window.taps)
+            position, input_index, start, stop = cast(tuple[int, ...], positions)
+            # Only the steps in `range(start, stop)` read the input, so go to the first of them. There may be none.
             position += start * footprint.tap_step
             input_index += start * footprint.input_step
             if window.reversed:
@@ -127,6 +134,7 @@ def _term_boxes(problem: Problem) -> np.ndarray:
         entries_by_dimension.append(entries)
     boxes = []
     for entries_of_tap in itertools.product(*entries_by_dimension):
+        # There is a row for each dimension. The offsets add up over the dimensions, and the extents are listed.
         box = np.reshape(entries_of_tap, (-1, _BOX_OFFSETS + 1))
         boxes.append([*box[:, :_BOX_OFFSETS].sum(0), *box[:, _BOX_OFFSETS]])
     return np.array(boxes)
@@ -135,6 +143,7 @@ def _term_boxes(problem: Problem) -> np.ndarray:
 def _term_strides(problem: Problem) -> list[tuple[int, int]]:
     """Return the distance between neighbouring terms in the two operands: along the examples, and each dimension."""
     left_strides, right_strides, _ = problem.strides
+    # With the roles exchanged, the axis "c" is the layer's examples.
     strides = [(left_strides["c"], right_strides["c"])]
     for dimension, window in enumerate(problem.conv.windows):
         footprint = WindowFootprint(window)
@@ -209,6 +218,7 @@ class _GradientTask:
         def emit_block(block: Index) -> None:
             start = first + block * block_length
             terms = index_max(index_min(block_length, end - start), 0)
+            # Locate the block's terms, and those after it that are prefetched. Past the task's end, its last repeats.
             located = index_select(terms > 0, terms + _PREFETCH_TERMS, 0)
             code.for_each(0, located, lambda index: self._locate_term(index, index_min(start + index, end - 1)))
             # Packing pads the block with zeros, to whole trips of the microkernel.
@@ -219,8 +229,10 @@ class _GradientTask:
 
             def emit_panel(panel: Index) -> None:
                 self._pack_panel(terms, words, panel)
-                multiply = self._tile_multiplier(words, block < 1)
-                self._for_each_tile(lambda tile: self._emit_tile(panel, tile, terms, multiply, block > block_count - 2))
+                multiply = self._tile_multiplier(words, is_first=block < 1)
+                self._for_each_tile(
+                    lambda tile: self._emit_tile(panel, tile, terms, multiply, is_last=block > block_count - 2)
+                )
 
             code.for_each(self._first_panel, self._end_panel, emit_panel)
 
@@ -254,9 +266,10 @@ class _GradientTask:
             body(word, pointers)
 
         code.for_each(0, terms // per_word, lambda word: emit_word(word, per_word))
+        # A word holds at most two terms, so one that is partly filled has exactly one.
         if per_word > 1:
-            code.when(terms % per_word > 0, lambda: emit_word(terms // per_word, 1))
-        code.for_each(index_ceil_div(terms, per_word), words, lambda word: emit_word(word, 0))
+            code.when(terms % per_word > 0, lambda: emit_word(terms // per_word, term_count=1))
+        code.for_each(index_ceil_div(terms, per_word), words, lambda word: emit_word(word, term_count=0))
 
     def _load_words(self, vectors: VectorBuilder, pointers: Values, feature: Index) -> Value:
         """Load a vector of features, from `feature` on, of each of a word's terms, and pack them into words."""
@@ -297,6 +310,7 @@ class _GradientTask:
             code.for_each(first, index_min(end, self._tile_count - len(shifts)), pack_tile)
             for from_end, shift in enumerate(shifts, 1):
                 tile = self._tile_count - from_end
+                # This is `first <= tile < end`, as a single comparison.
                 is_in_chunk = index_min(end - 1 - tile, tile - first) > -1
                 code.when(is_in_chunk, functools.partial(pack_tile, tile, shift))
 
@@ -325,7 +339,10 @@ class _GradientTask:
         return SparseTile(index, TILE_ROWS, self._vectors.at(self._packed_tiles, index * self._tile_pitch), words)
 
     def _tile_multiplier(self, words: Index, is_first: Condition) -> Callable[[Index, Value], None]:
-        """Return a function that takes a tile and a slot, and adds the tile's product with the panel to the slot."""
+        """Return a function that takes a tile and a slot, and adds the tile's product with the panel to the slot.
+
+        If this `is_first` of the blocks, the product overwrites the slot.
+        """
         vectors = self._vectors
         panel = self._panel
         if skipper := self._skipper:
