@@ -66,7 +66,7 @@ def make_options(keywords: Mapping[str, Any]) -> Options:
     """Check the keywords, including the names of passes, and return them as `Options`.
 
     Each value is brought into one hashable form, so that equal options hit the same entries of JAX's caches. None
-    stands for an option's default.
+    stands for an option's default, except that a boolean option takes only True or False.
     """
     values: dict[str, Any] = {}
     for name, value in keywords.items():
@@ -85,6 +85,7 @@ def make_options(keywords: Mapping[str, Any]) -> Options:
             values[name] = tuple(_join_pass_names(name, value).replace(",", " ").split())
         elif name == "memory_limit":
             values[name] = parse_size(str(value))
+        # The only option left is `dump_to`.
         elif isinstance(value, str | os.PathLike):
             values[name] = os.path.abspath(os.path.expanduser(value))
         else:

@@ -40,7 +40,8 @@ class GatherScatterDims(NamedTuple):
     @staticmethod
     def from_op(op: ir.OpView) -> GatherScatterDims:
         """Read a gather, or a scatter with a single result."""
-        shape = op.operands[0].type.shape
+        operand, indices = op.operands[0], op.operands[1]
+        shape = operand.type.shape
         if is_op(op, stablehlo.GatherOp):
             numbers = stablehlo.GatherDimensionNumbers(op.dimension_numbers)
             slices_shape = op.results[0].type.shape
@@ -50,7 +51,8 @@ class GatherScatterDims(NamedTuple):
             paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
         else:
             numbers = stablehlo.ScatterDimensionNumbers(op.scatter_dimension_numbers)
-            slices_shape = op.operands[2].type.shape
+            updates = op.operands[2]
+            slices_shape = updates.type.shape
             window_axes = numbers.update_window_dims
             collapsed_axes = numbers.inserted_window_dims
             indexed = numbers.scattered_dims_to_operand_dims
@@ -65,7 +67,7 @@ class GatherScatterDims(NamedTuple):
 
         # The other axes of the slices match, in order, the axes of the indices without that of the index vector.
         batch_axes = [axis for axis in range(len(slices_shape)) if axis not in window_axes]
-        index_axes = [axis for axis in range(op.operands[1].type.rank) if axis != numbers.index_vector_dim]
+        index_axes = [axis for axis in range(indices.type.rank) if axis != numbers.index_vector_dim]
         batch = dict(zip(batch_axes, index_axes, strict=True))
         return GatherScatterDims(shape, sizes, indexed, numbers.index_vector_dim, windows, batch, paired)
 

@@ -1,6 +1,7 @@
 """Analyse a `stablehlo.while`: its carries, induction variables, trip count and invariants.
 
-`Loop` is part of the public API for pass writers. It rests on the evaluator of `affine.py`.
+`Loop` is part of the public API for pass writers. It rests on the evaluator of `affine.py`, which gives an integer as
+an `Affine`, meaning `start + step * trip`. A *lookup* tells that evaluator what the block arguments hold.
 """
 
 from __future__ import annotations
@@ -101,8 +102,8 @@ class Loop:
         """Return whether `value` is the same in every trip, and could be computed before the loop on one device.
 
         That holds for a value from outside the loop, for a carry that never changes, and for what ops directly in the
-        body compute from those. It never holds for the result of a collective, a custom call, an optimization barrier,
-        an inner loop or an op with side effects, or for a value inside a nested region.
+        body compute from those. Inside the loop, it never holds for the result of a collective, a custom call, an
+        optimization barrier, an inner loop or an op with side effects, or for a value inside a nested region.
         """
         return value in self._invariants or not self._is_defined_inside(value)
 
@@ -117,7 +118,8 @@ class Loop:
             if not isinstance(carry.type, ir.RankedTensorType) or carry.type.rank or self.is_unchanged(carry):
                 continue
             # Let the carry itself be the variable. Then `carry + 3` evaluates to a start of 3 and a step of 1.
-            following = evaluate_affine(self.following(carry), None, self._make_lookup({carry: Affine(0, 1)}))
+            lookup = self._make_lookup({carry: Affine(start=0, step=1)})
+            following = evaluate_affine(self.following(carry), trips=None, lookup=lookup)
             if following is not None and following.step == 1 and following.start:
                 initial = evaluate_constant(self.initial(carry))
                 counters.append(InductionVariable(carry, initial.start if initial else None, step=following.start))
@@ -129,6 +131,7 @@ class Loop:
         test = _terminator_of(self.condition).operands[0]
 
         def runs_at_least(count: int) -> bool:
+            # A predicate evaluates to the constant 1 if it is true in all of these trips, and to 0 if it is in none.
             return evaluate_affine(test, range(count), self._counter_lookup) == Affine(1)
 
         # Search for the longest run of trips, from the first, in which the test provably holds. The stride doubles
@@ -156,7 +159,7 @@ class Loop:
         If the trip count is unknown or 0, only constants have an answer.
         """
         if not self.trips:
-            return evaluate_affine(value, None, self._make_lookup({}))
+            return evaluate_affine(value, trips=None, lookup=self._make_lookup({}))
         return evaluate_affine(value, range(self.trips), self._counter_lookup)
 
     @cached_property

@@ -1,5 +1,6 @@
 """Finding the values whose sharding XLA's own propagation may decide differently than propagation on our clone does.
 
+The *clone* is the copy of the module on which hlopass runs Shardy's propagation, to learn the sharding of each value.
 XLA simplifies a module before it propagates, in more ways than `simplify.py` repeats. That matters at two kinds of op:
 those that lose a mesh axis, and those at which shardings conflict. `PropagatedClone` calls this file, so that passes
 can avoid relying on the sharding of anything that is computed from such an op.
@@ -33,6 +34,7 @@ def find_lost_axes(ops: Iterable[ir.OpView], read: ShardingReader, *, on_acceler
 
     def axis_names(value: ir.Value, shape: Sequence[int]) -> set[str]:
         """Return the mesh axes that shard `value`, except on dimensions that have a single element in `shape`."""
+        # The lengths may differ, since an unknown sharding has no dimensions.
         dimensions = zip(_dimensions(value, read), shape, strict=False)
         return {axis.name for axes, size in dimensions if size > 1 for axis in axes}
 
@@ -62,9 +64,10 @@ def find_conflicts(ops: Iterable[ir.OpView], read: ShardingReader) -> Iterator[i
             if _disagree([[before[axis] for axis in op.permutation], _dimensions(op.result, read)]):
                 yield op.result
         elif is_op(op, stablehlo.WhileOp):
-            for carry in zip(op.results, op.operands, terminator_operands(op.body.blocks[0]), strict=True):
-                if _disagree([_dimensions(value, read) for value in carry]):
-                    yield carry[0]
+            next_values = terminator_operands(op.body.blocks[0])
+            for result, initial, next_value in zip(op.results, op.operands, next_values, strict=True):
+                if _disagree([_dimensions(value, read) for value in (result, initial, next_value)]):
+                    yield result
 
 
 def with_dependents(values: Iterable[ir.Value]) -> set[ir.Value]:
@@ -75,6 +78,7 @@ def with_dependents(values: Iterable[ir.Value]) -> set[ir.Value]:
         if (value := pending.pop()) not in found and shape_of(value.type):
             found.add(value)
             for use in value.uses:
+                # A value that a region returns reaches the results and the block arguments of the op around it.
                 is_returned = use.owner.operation.name in ("stablehlo.return", "sdy.return")
                 pending += defined_values(use.owner.operation.parent.opview if is_returned else use.owner)
     return found
@@ -86,7 +90,10 @@ def _dimensions(value: ir.Value, read: ShardingReader) -> Sequence[Axes]:
 
 
 def _disagree(shardings: Sequence[Sequence[Axes]]) -> bool:
-    """Return whether these shardings put one mesh axis on two dimensions, or two major axes on one dimension."""
+    """Return whether these shardings put one mesh axis on two dimensions, or two major axes on one dimension.
+
+    Each sharding lists the mesh axes on each dimension. The *major* axis of a dimension is the first of them.
+    """
     sharded = [(dimension, axes) for sharding in shardings for dimension, axes in enumerate(sharding) if axes]
     uses = {(dimension, axis.name) for dimension, axes in sharded for axis in axes}
     major_axes = {(dimension, axes[0].name) for dimension, axes in sharded}

@@ -67,7 +67,8 @@ def run_in_child(
         pending = [job for job in pending if job not in results]
         startup_log, *job_logs = child.stderr.decode(errors="replace").split(_JOB_MARKER)
         if not job_logs:
-            cause = startup_log.strip().rpartition("\n")[2] or describe_crash(child.returncode)
+            last_line = startup_log.strip().split("\n")[-1]
+            cause = last_line or describe_crash(child.returncode)
             return results | dict.fromkeys(pending, ChildFailure(f"a second process did not start: {cause}"))
         # The first job without a result ended the child. A new child takes the others.
         if pending and child.returncode == -signal.SIGALRM:
@@ -88,6 +89,7 @@ def serve(folder: str) -> None:
     jax.config.update("jax_num_cpu_devices", max(job.device_count for job in jobs))
     if all(job.platform == "cpu" for job in jobs):
         jax.config.update("jax_platforms", "cpu")
+    # `TARGET` is the name of the custom call by which a module runs a generated kernel.
     if any(TARGET.encode() in job.bytecode for job in jobs):
         loading.ensure_registered()
     for index, job in enumerate(jobs):

@@ -2,9 +2,14 @@
 
     loop { out[i] = format(collective(x)) }  ->  loop { stack[i] = x }; out = format(collective(stack))
 
-This is the pattern of a `scan` that returns a collective's result from every trip. `format` stands for any formatting
-ops (see `formatting.py`), and `stack_write.py` recognises the write to `out`. The same bytes are sent as before, so the
-gain is one latency for each trip, and the cost is the memory of the stack.
+This is the pattern of a `scan` that returns a collective's result from every trip. `format` stands for any *formatting
+ops*, which are cheap ops such as reshapes, elementwise ops and simple reductions (see `formatting.py`).
+`stack_write.py` recognises the *write* to `out`. The same bytes are sent as before, so the gain is one latency for each
+trip, and the cost is the memory of the stack.
+
+A *site* is an op at which the loop communicates: a collective, or a sum over sharded dimensions. Its *local value*, `x`
+above, is what each device computes alone before the collective (`sites.py`). A `Draft` is the editable copy of the loop
+(`draft.py`), and a *round* tries each of the pass's rewrites on it once (`loop_rewrite.py`).
 """
 
 from __future__ import annotations
@@ -174,6 +179,7 @@ def _sink_group(loop: Draft, group: _SinkGroup, stacks: list[ir.Value], trips: i
     def build_stacked_operand(op: ir.OpView, index: int) -> Tensor:
         """Build an operand of a formatting op for all trips. An invariant is broadcast along the trips."""
         value = op.operands[index]
+        # An operand that is not in `stacked` is an invariant, so its value in the first trip serves for all of them.
         if must_stay_scalar(op, index):
             return Tensor(loop.build_first_trip_value(value))
         # `select` and `clamp` take scalars beside tensors, but not a vector with one scalar for each trip.

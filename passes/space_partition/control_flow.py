@@ -5,6 +5,10 @@ stays with XLA, and `blocks.py` gives its bodies regions of their own.
 
 A value that enters or leaves the op has one fixed sharding there, which `propagation.boundary_shardings` chooses. So a
 loop's field stays on its shards from trip to trip.
+
+A value's *shardings* have one entry for each dimension, which is None if that is not sharded, so a scalar has `()`. A
+*hint* is the mesh axes that stock JAX gives each dimension. A *view* rearranges the elements of a tensor that the
+devices hold, its `source`, and is never stored (`graph.py`). To *read* a block is to turn its ops into a graph.
 """
 
 from __future__ import annotations
@@ -65,6 +69,7 @@ def _add_loop(scope: BlockScope, op: ir.OpView) -> None:
             index: _refine_carry(scope.view(initial[index]), shardings[index], body.view(next_values[index]))
             for index in carried
         }
+        # The last refinement is dropped, so that `shardings` are always those with which `body` was read.
         if refined == shardings or reading == _MAX_BODY_READINGS - 1:
             break
         shardings = refined
@@ -99,7 +104,7 @@ def _refine_carry(initial: View, current: DimShardings, next_value: View) -> Dim
 
     A dimension that is sharded in the initial value stays as it is. Any other takes the sharding that the body returns.
     """
-    from_body = propagation.boundary_shardings(next_value.shardings, next_value.shape, None)
+    from_body = propagation.boundary_shardings(next_value.shardings, next_value.shape, hint=None)
     return tuple(
         new if new and not at_start else old
         for at_start, old, new in zip(initial.shardings, current, from_body, strict=True)
@@ -109,7 +114,7 @@ def _refine_carry(initial: View, current: DimShardings, next_value: View) -> Dim
 def _add_conditional(scope: BlockScope, op: ir.OpView) -> None:
     """Add the node of a `case` or an `if`. Each dimension of a result follows the first branch that shards it."""
     blocks = [region.blocks[0] for region in op.regions]
-    branches = [scope.read_body(block, {}, {}) for block in blocks]
+    branches = [scope.read_body(block, arguments={}, invariants={}) for block in blocks]
     branch_outputs = [terminator_operands(block) for block in blocks]
     results = []
     for index, result in enumerate(op.results):
@@ -132,7 +137,9 @@ def _entering_value(
     For a loop's carry, `next_value` is what the body returns for it.
     """
     view = scope.view(operand)
-    hint = scope.context.sharding_hint(result, must_be_usable=not any(view.shardings)) if all(view.shape) else None
+    is_empty = 0 in view.shape
+    # A hint that a region cannot follow is ignored if the operand is sharded already, and otherwise rejects the op.
+    hint = None if is_empty else scope.context.sharding_hint(result, must_be_usable=not any(view.shardings))
     if hint and next_value is not None and is_op(next_value.owner, stablehlo.DynamicUpdateSliceOp):
         # A `scan` stacks its outputs by writing one row in each trip. That dimension of the stack is not sharded.
         update_shape = next_value.owner.update.type.shape
@@ -175,6 +182,7 @@ def _add_node(
         outputs = [view for view, _ in body.outputs]
         used_views = list(outputs)
         for item in body.live(outputs):
+            # `live` yields the nodes of the ops that can run in a region, and a `BlockOp` for each that cannot.
             if isinstance(item, BlockOp):
                 raise NoRuleError(f"it contains a {short_name(item.op)} that is left to XLA")
             node.starts_region |= item.starts_region

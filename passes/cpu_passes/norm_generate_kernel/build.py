@@ -1,7 +1,14 @@
 """Turning a planned loop into a `LoopFusionKernel`, and building its call with the small ops around it.
 
-This is the last step of `norm-generate-kernel`. A kernel's small operands and partial sums have whole axes of its
-`LoopShape`, so XLA expands the former before the call, and finishes the latter after it.
+This is the last step of `norm-generate-kernel`. A *loop* is one pass over memory (`plan.py`), which computes some
+*nodes* of the region's graph of elementwise ops (`region.py`). Its `LoopShape` views each full-size tensor as three
+axes: outer ("o"), rows ("r") and columns ("c"). The kernel divides the rows into *strips* ("s"), and a buffer's
+*layout* is the string of its axes (`kernels/loop_fusion.py`).
+
+A *small* tensor is the source of a broadcast or the result of a sum. Its *pattern* says along which parts of the
+full-size tensor it varies (`fusion/broadcasts.py`), and so splits the three axes into *factors* that it either keeps or
+lacks. A kernel's small operands and partial sums have whole axes, so XLA expands the former before the call, and
+finishes the latter after it.
 """
 
 from __future__ import annotations
@@ -27,10 +34,14 @@ def make_kernel(loop: FusedLoop, shape: LoopShape, dtype: str, bits: int) -> Loo
     """Return the kernel that runs a loop over `shape`, computing in `dtype` on vectors of at most `bits` bits."""
     graph = loop.region.graph.subgraph([result.node for result in loop.results], loop.loads)
     patterns = loop.region.broadcast_patterns
-    operands = tuple(shape.varying_axes(patterns[node]) if node in patterns else FULL_SIZE for node in loop.loads)
-    results = tuple(_result_layout(result, shape) for result in loop.results)
+    operand_layouts = tuple(
+        shape.varying_axes(patterns[node]) if node in patterns else FULL_SIZE for node in loop.loads
+    )
+    result_layouts = tuple(_result_layout(result, shape) for result in loop.results)
     strip_rows = choose_strip_rows(shape.outer * shape.rows, shape.columns, graph)
-    return LoopFusionKernel(dtype, bits, shape.outer, shape.rows, shape.columns, strip_rows, operands, graph, results)
+    return LoopFusionKernel(
+        dtype, bits, shape.outer, shape.rows, shape.columns, strip_rows, operand_layouts, graph, result_layouts
+    )
 
 
 def anchor_op(loop: FusedLoop) -> ir.OpView:
@@ -69,6 +80,7 @@ def build_loop(loop: FusedLoop, kernel: LoopFusionKernel) -> dict[ir.Value, ir.V
                 # A node may be stored in several dtypes. The one that needs no conversion is preferred.
                 if value.type.element_type == output.element_type or value not in replacements:
                     replacements[value] = output.reshape(value.type.shape).convert(value.type.element_type).value
+        # `output` is the last result, so this covers the ops from the operands, through the call, to that result.
         copy_frontend_attributes(anchor, output.value, [region.values[node] for node in loop.loads])
     return replacements
 

@@ -1,7 +1,11 @@
 """The sharding rules of ops whose indices are operands: `gather`, `scatter`, and dynamic slices and updates.
 
 An index may point into any tile, so the dimensions that are indexed cannot be tiled. These rules cover the other
-dimensions. If the indices are constants, a driver can instead decompose the op into slices and pads.
+dimensions. If the indices are constants, the pass that uses the rules can instead decompose the op into slices and
+pads.
+
+A *tile* is the part of a tensor that one device or one loop step computes. A *factor* is one iteration dimension of an
+op, along which it can be tiled (`rule.py`).
 """
 
 from __future__ import annotations
@@ -51,14 +55,14 @@ def gather_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
     indexing = GatherScatterDims.from_op(op)
     shape = op.result.type.shape
     factors: dict[FactorName, Factor] = {
-        dim: parallel_factor(shape[dim], {_OPERAND: operand_dim}, dim)
+        dim: parallel_factor(shape[dim], {_OPERAND: operand_dim}, result_dim=dim)
         for dim, operand_dim in indexing.whole_windows.items()
     }
     for dim, indices_dim in indexing.batch.items():
         operand_dims = {_INDICES: indices_dim}
         if indices_dim in indexing.paired:
             operand_dims[_OPERAND] = indexing.paired[indices_dim]
-        factors[dim] = parallel_factor(shape[dim], operand_dims, dim)
+        factors[dim] = parallel_factor(shape[dim], operand_dims, result_dim=dim)
 
     def build(tile: TileOp) -> list[Tensor]:
         tile_shape = tile.operands[_OPERAND].shape
@@ -76,17 +80,17 @@ def scatter_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
     that the operand shares with the indices. A scatter of several tensors at once cannot be tiled.
     """
     if len(op.results) != 1:
-        return ShardingRule(list(op.operands), {})
+        return ShardingRule(list(op.operands), factors={})
     indexing = GatherScatterDims.from_op(op)
     shape = op.results[0].type.shape
     factors: dict[FactorName, Factor] = {
-        dim: parallel_factor(shape[dim], {_OPERAND: dim, _UPDATES: updates_dim}, dim)
+        dim: parallel_factor(shape[dim], {_OPERAND: dim, _UPDATES: updates_dim}, result_dim=dim)
         for updates_dim, dim in indexing.whole_windows.items()
     }
     for updates_dim, indices_dim in indexing.batch.items():
         if indices_dim in indexing.paired:
             dim = indexing.paired[indices_dim]
             factors[dim] = parallel_factor(
-                shape[dim], {_OPERAND: dim, _INDICES: indices_dim, _UPDATES: updates_dim}, dim
+                shape[dim], {_OPERAND: dim, _INDICES: indices_dim, _UPDATES: updates_dim}, result_dim=dim
             )
     return ShardingRule(list(op.operands), factors)

@@ -2,6 +2,9 @@
 
 Each convolution pass loops over `find_conv_sites`. For every op, this module gathers what the planner may not look up
 itself: the neighbouring pads and slices, the shardings, a constant kernel, and how often the op runs.
+
+A *task* is all that the planner knows of one convolution, with no IR. A *site* (`site.py`) is a task together with the
+ops that its form will replace. A *call site*, by contrast, is a place from which the op's function is called.
 """
 
 from __future__ import annotations
@@ -54,7 +57,9 @@ def find_conv_sites(
     *,
     absorb: bool = True,
 ) -> Iterator[ConvSite]:
-    """Yield a site for each convolution that `wanted` accepts. With `absorb`, it takes in a pad and a slice.
+    """Yield a site for each convolution that `wanted` accepts.
+
+    With `absorb`, a convolution that is local to a device takes in a pad before it and a slice after it.
 
     Each op is read just before it is yielded, so the caller may rewrite it before asking for the next. An op that may
     not be rewritten is not yielded, and gets a remark.
@@ -71,7 +76,9 @@ def find_conv_sites(
         conv, layout = read_convolution(op)
         before: list[ir.OpView] = []
         after: list[ir.OpView] = []
-        if absorb and counts is None and all(conv.input_shape + conv.kernel_shape + conv.result_shape):
+        is_local = counts is None
+        is_empty = 0 in (*conv.input_shape, *conv.kernel_shape, *conv.result_shape)
+        if absorb and is_local and not is_empty:
             conv, before = absorb_pad(op, conv, layout, reader.constants)
             conv, after = absorb_slice(op, conv, layout, reader.constants)
         sharded = _sharded_axes(conv, layout, counts) if counts else frozenset()
@@ -139,6 +146,7 @@ def why_types_differ(op: stablehlo.ConvolutionOp) -> str | None:
     x, kernel, y = (DType.from_ir(value.type.element_type) for value in (op.lhs, op.rhs, op.result))
     if x != kernel and not (x.kind == kernel.kind == "float" and x.bits == kernel.bits):
         return f"its operands have different types, {x.name} and {kernel.name}"
+    # Each kind is more general than the one before, and the result's must be at least as general as the operands'.
     kinds = "integer", "float", "complex"
     if kinds.index(y.kind) < kinds.index(x.kind):
         return f"it turns {x.name} into {y.name}"
@@ -161,7 +169,10 @@ def _shard_counts(op: stablehlo.ConvolutionOp, shardings: ModuleShardings) -> li
     if not known or any(sharding is None for site in known for sharding in site):
         # Nothing is known, so assume data parallelism. It shards the batch, which is a kernel gradient's features.
         _, layout = read_convolution(op)
-        assumed = (layout.input[0], layout.input[-1]), layout.kernel[-2:], (layout.result[0], layout.result[-1])
+        input_batch, *_, input_features = layout.input
+        *_, kernel_inputs, kernel_outputs = layout.kernel
+        result_batch, *_, result_features = layout.result
+        assumed = (input_batch, input_features), (kernel_inputs, kernel_outputs), (result_batch, result_features)
         return [
             tuple(2 if dimension in dimensions else 1 for dimension in range(value.type.rank))
             for value, dimensions in zip(values, assumed, strict=True)

@@ -132,8 +132,10 @@ def _compose(outer: Pattern, inner: Pattern | None) -> Pattern | None:
             start = max(inner_low, middle_low)
             stop = min(inner_high, middle_high)
             if start < stop:
+                # The overlap must split the range into three whole factors: those below it, in it and above it.
                 if start % middle_low or stop % start or middle_high % stop:
                     return None
+                # A stride of `middle_low` in the middle tensor is one of `low` in the full-size tensor.
                 ranges.append((low * start // middle_low, low * stop // middle_low))
         middle_low = middle_high
     return _merge_ranges(ranges)

@@ -2,6 +2,8 @@
 
 Most mirror `xla/ffi/api/c_api.h` in jaxlib, where their names begin with `XLA_FFI_`. The last two are hlopass's own.
 The native code is LLVM IR text, and takes its field offsets from these definitions.
+
+A *target* here is the function that XLA runs for a custom call, which the header calls a handler.
 """
 
 from __future__ import annotations
@@ -53,6 +55,7 @@ def field_names(struct: Any) -> tuple[str, ...]:
 
 def pack_arguments(struct_type: Any, *values: Any) -> Any:
     """Return a pointer to a new argument struct for a function of `Api`. `values` are the fields after its header."""
+    # The header is the struct's size and a null list of extensions.
     return ctypes.byref(struct_type(ctypes.sizeof(struct_type), None, *values))
 
 

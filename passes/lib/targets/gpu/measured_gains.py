@@ -3,6 +3,9 @@
 Without tuning, `Cuda` trusts no other form for an op that it can run as it is, and the cost model decides only within
 these bounds. The times are in benchmarks/fit/measurements/gpu*.jsonl, and docs/convolutions.md has these rules as a
 table.
+
+An op's *layer* is the convolution that it computes, or that it is a gradient of. Its *routine* is the one to which
+stock XLA gives it (`cudnn_routines.py`). The *product lowerings* are those of `lowerings/products.py`.
 """
 
 from __future__ import annotations
@@ -63,6 +66,7 @@ def measured_forms(task: Task) -> FormFilter | None:
 def _measured_depthwise_forms(conv: Convolution) -> FormFilter | None:
     """Return what `measured_forms` does, for a depthwise layer with no input dilation."""
     is_gradient = conv.is_kernel_gradient
+    # In a kernel gradient the op's outputs are the layer's taps, so the smaller count stands for the layer's window.
     is_wide = math.prod(min(window.taps, window.output) for window in conv.windows) >= _MIN_WIDE_TAPS
     if is_wide and is_gradient and conv.rank <= 2:
         # With no transform, a library convolution would be the op itself.
@@ -80,10 +84,12 @@ def is_measured_for_high_rank(form: Form) -> bool:
     """Return whether a form may be trusted for an op of more than three spatial dimensions.
 
     Of the product lowerings only library convolutions were timed, and for every 4-D layer the fastest kept two
-    dimensions.
+    dimensions. So a library convolution may keep at most two of four dimensions, and any number of more than four.
     """
     if isinstance(form.lowering, LibraryConvolution):
-        return form.lowering.strategies.count("k") <= 2 or len(form.lowering.strategies) > 4
+        # There is one strategy for each spatial dimension, and "k" keeps it as a dimension of the new convolution.
+        strategies = form.lowering.strategies
+        return strategies.count("k") <= 2 or len(strategies) > 4
     return not isinstance(form.lowering, Matmul | MultiplyReduce)
 
 

@@ -2,7 +2,14 @@
 
 All three have the same steps, which `geometry.py` builds: im2col on the input, Toeplitz blocks in the kernel, the
 product, and col2im on its result. They differ in the product, and in how they group the named axes into its dimensions.
-The *depth* is the axes that the product contracts.
+
+The axes are `n` (batch), `g` (groups), `c` and `f` (input and output features), and for spatial dimension 0, `i0`, `w0`
+and `o0` (input positions, taps and output positions). *Im2col* stacks shifted copies of the input, so that the taps
+join the input features. With *col2im* the taps join the output features, and the results are then shifted and added.
+*Toeplitz blocks* widen the window to compute several neighbouring outputs at once, as extra output features.
+
+The *depth* is the axes that the product contracts. `geometry.rows` are the spatial axes that join the batch, and
+`geometry.columns` are those that join the output features.
 """
 
 from __future__ import annotations
@@ -34,6 +41,7 @@ def crop_input(x: NamedTensor, windows: Mapping[int, Window]) -> NamedTensor:
     input, so no op that is built here has any.
     """
     cropped = {d: window.cropped() for d, window in windows.items()}
+    # Each span is (start, length, dilation).
     return x.view({f"i{d}": (first, window.size, 1) for d, (first, window) in cropped.items()})
 
 
@@ -146,7 +154,8 @@ class LibraryConvolution(ProductLowering):
 
     def _convolution(self, geometry: ProductGeometry) -> Convolution:
         """Return the new op's windows, without negative padding, and its sizes."""
-        windows = tuple(geometry.windows[d].cropped()[1] for d in geometry.kept_dims)
+        crops = [geometry.windows[d].cropped() for d in geometry.kept_dims]
+        windows = tuple(window for _, window in crops)
         batch = geometry.count(("n", *geometry.rows))
         inputs = geometry.count(self._depth(geometry))
         return Convolution(windows, batch, geometry.sizes["g"], inputs, geometry.count((*geometry.columns, "f")))
@@ -186,13 +195,13 @@ class Matmul(ProductLowering):
         kernel = geometry.build_kernel(kernel.convert(x.element_type), kernel_order)
         # With one group, the leading dimension is left out, and the op has no batch dimension.
         batch_dims = [0] if problem.conv.groups > 1 else []
-        first = 0 if batch_dims else 1
-        operands = [(x, axes.x[first:]), (kernel, axes.kernel[first:])]
+        x_axes, kernel_axes, y_axes = axes if batch_dims else (dimensions[1:] for dimensions in axes)
+        operands = [(x, x_axes), (kernel, kernel_axes)]
         (left, left_axes), (right, right_axes) = operands if self._input_is_left else operands[::-1]
         numbers = stablehlo.DotDimensionNumbers.get(
             batch_dims, batch_dims, [left_axes.index(depth)], [right_axes.index(depth)]
         )
-        result = ir.RankedTensorType.get([geometry.count(a) for a in axes.y[first:]], arithmetic.sum_type.to_ir())
+        result = ir.RankedTensorType.get([geometry.count(names) for names in y_axes], arithmetic.sum_type.to_ir())
         y = stablehlo.dot_general(
             result,
             left.flatten(left_axes).value,
@@ -210,6 +219,7 @@ class Matmul(ProductLowering):
         x_order, kernel_order, y_order = axes.orders
         left, right = (axes.x, axes.kernel) if self._input_is_left else (axes.kernel, axes.x)
         groups, rows, columns = map(geometry.count, axes.y)
+        # Unless they are transposed, the operands are (groups, rows, depth) and (groups, depth, columns).
         product = DotWork(
             groups,
             rows,
@@ -262,12 +272,12 @@ class MultiplyReduce(ProductLowering):
         depth = self._depth(geometry)
         along_rows = innermost(geometry.sizes, order) in depth
         y_order = tuple(name for name in order if name not in depth)
+        operand_work = geometry.operand_work(x_order, kernel_order)
+        kind = "reduce rows" if along_rows else "reduce"
         return [
             # XLA fuses the gather of im2col into the loop that multiplies, so the gather is not counted.
-            *(item for item in geometry.operand_work(x_order, kernel_order) if item[0] != "gather"),
-            MemoryPass(
-                "reduce rows" if along_rows else "reduce", elements, row_length, elements + geometry.count(y_order)
-            ),
+            *(item for item in operand_work if not (isinstance(item, MemoryPass) and item.kind == "gather")),
+            MemoryPass(kind, elements, row_length, temporary_elements=elements + geometry.count(y_order)),
             *geometry.result_work(y_order),
         ]
 

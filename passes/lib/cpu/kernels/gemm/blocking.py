@@ -1,7 +1,16 @@
 """Plan an implicit GEMM: which convolutions can have one, its block sizes, whether it beats a direct one, and its cost.
 
 `targets/cpu/gemm_lowering.py` calls this. Unlike a direct convolution's schedule, the blocking is not searched for: it
-follows from the thresholds below, which were measured on a core with AVX2. The package's docstring defines the terms.
+follows from the thresholds below, which were measured on a core with AVX2.
+
+There are two kinds of kernel. In a *layer's*, the *rows* of the product are the output positions of all examples, the
+*columns* are the output features, and the *terms* of each sum are the taps times the input features. A *gradient's*
+computes the gradient of a layer's weights, and its rows are `conv.batch`, which is the layer's input features.
+
+A *tile* is `TILE_ROWS` rows, a *panel* is a few vectors of columns, and a *block* is a run of terms. A task computes a
+*chunk* of tiles by a *group* of panels. A *word* is one 32-bit lane of a packed operand, which holds one float32 term
+or a *pair* of bfloat16 terms. The package's docstring shows the loops, `microkernel.py` explains the *slots*,
+`positions.py` the *tables* and *phases*, and `layer_task.py` how rows are *staged*.
 """
 
 from __future__ import annotations
@@ -80,7 +89,9 @@ def plan_gemm_kernel(
     """
     conv = problem.conv
     lanes = machine.bits // 32
-    widths = [count for count in ((4, 3, 2) if machine.registers == 32 else (2,)) if count * lanes <= conv.outputs]
+    # The widths of a tile, in vectors, that fit the registers and that the output features fill.
+    register_widths = (4, 3, 2) if machine.registers == 32 else (2,)
+    widths = [count for count in register_widths if count * lanes <= conv.outputs]
     if conv.groups > 1 or not widths or not convolution_flops(conv):
         return None
     # Take the width in vectors whose last panel overlaps the least, with a small bonus for wider tiles.
@@ -90,7 +101,9 @@ def plan_gemm_kernel(
     # A layer's words pair up neighbouring input features, so it needs an even number that fills a vector of words.
     can_pair_terms = is_gradient or (conv.inputs % 2 == 0 and conv.inputs >= 2 * lanes)
     has_pairs = operand_dtype == "bf16" and machine.has_pairs and can_pair_terms
+    # A panel has this many words for each of its columns, and a word has 4 bytes.
     panel_words = min(_MAX_PANEL_WORDS, _MAX_PANEL_BYTES // (4 * vectors_per_row * lanes))
+    # The sizes of a chunk and of a group are placeholders, until the tasks are planned below.
     blocking = GemmBlocking(
         _with_features_innermost(problem, is_gradient=is_gradient),
         lanes,
@@ -152,7 +165,9 @@ def seconds(kernel: GemmKernel) -> float:
     blocking = kernel.blocking
     problem = blocking.problem
     conv = problem.conv
-    product_seconds = estimate.min_seconds(problem, "", blocking.lanes, 4) * _waste(kernel) * _TILE_OVERHEAD
+    # With no vector axis, the estimate takes all lanes to be full.
+    ideal_seconds = estimate.min_seconds(problem, vector_axis="", lanes=blocking.lanes, element_bytes=4)
+    product_seconds = ideal_seconds * _waste(kernel) * _TILE_OVERHEAD
     if blocking.has_pairs:
         product_seconds *= _PAIRS_FACTOR
     elif blocking.skips_zeros:
@@ -165,8 +180,9 @@ def seconds(kernel: GemmKernel) -> float:
         packed_elements = terms * (chunks * conv.outputs + blocking.group_count * conv.batch)
     else:
         # Each chunk packs the weights that its phase uses.
-        weights = kernel.elements[1]
-        packed_elements = weights * chunks * kernel.task_grid["examples"] / len(phase_sizes(problem, 1))
+        _, weights, *_ = kernel.elements
+        phases = len(phase_sizes(problem, examples=1))
+        packed_elements = weights * chunks * kernel.task_grid["examples"] / phases
     return product_seconds + packed_elements * _PACK_SECONDS + sum(kernel.elements) * _MOVE_SECONDS
 
 
@@ -232,7 +248,10 @@ def _output_positions(problem: Problem) -> int:
 
 
 def _table_examples(problem: Problem) -> int:
-    """Return how many examples the tables of positions cover: a divisor of the batch that gives enough rows."""
+    """Return how many examples the tables of positions cover: a divisor of the batch that gives enough rows.
+
+    It is the smallest such divisor below 8 times the examples that are needed, or the whole batch if there is none.
+    """
     batch = problem.conv.batch
     fewest = ceil_div(_MIN_TABLE_ROWS * batch, _output_positions(problem))
     return next((count for count in range(fewest, min(batch, 8 * fewest)) if batch % count == 0), batch)
@@ -271,9 +290,11 @@ def _plan_gradient_tasks(blocking: GemmBlocking, machine: Machine) -> GemmGradie
     problem = blocking.problem
     tiles = ceil_div(problem.conv.batch, TILE_ROWS)
     max_tiles = 2 * _MAX_GRADIENT_TILES if blocking.skips_zeros else _MAX_GRADIENT_TILES
+    # Take the fewest chunks that keep to the maximum, and spread the tiles evenly over them.
+    chunks = ceil_div(tiles, max_tiles)
     blocking = replace(
         blocking,
-        tiles_per_chunk=ceil_div(tiles, ceil_div(tiles, max_tiles)),
+        tiles_per_chunk=ceil_div(tiles, chunks),
         panels_per_group=min(_PACKED_TASK_COLUMNS // blocking.panel_width, blocking.panel_count),
     )
     kernel = GemmGradientKernel("f32", machine.bits, blocking)
