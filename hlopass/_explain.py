@@ -94,7 +94,8 @@ class Explanation(Report):
     def _rewrite_table(self, limit: int | None) -> TextTable | None:
         """Return the table of the ops that are rewritten or could be tuned.
 
-        Equal rows are merged. So are rows that differ only in their layer, unless there is no limit.
+        Equal rows are merged. So are rows that differ only in their layer, unless `limit`, which bounds the number of
+        rows that are shown, is None.
         """
         copies: dict[ExplanationRow, list[ExplanationRow]] = defaultdict(list)
         for row in self.rows:
@@ -208,6 +209,7 @@ def _ranked(groups: Iterable[list[ExplanationRow]]) -> list[list[ExplanationRow]
 def _table_row(copies: Sequence[ExplanationRow]) -> tuple[str, ...]:
     """Return the entries of the table for a group of rows that are equal but for their layers."""
     row = copies[0]
+    # A convolution is named by its details, as in `input gradient, stride 2: <types>`. Other ops keep their names.
     op = row.op.replace("convolution", f"{row.details}:", 1)
     if len(copies) > 1:
         op += f" ({len(copies)} times)"

@@ -62,7 +62,9 @@ class CallGraph:
         Such an op is not in the entry computation, even after XLA has inlined the calls.
         """
         if not self._is_called_in_control_flow:
-            # Filling the table first makes the calls below skip this step, and read only the callers' entries.
+            # On first use, work out for each function whether it is called inside control flow. The table gets all its
+            # keys first, so that the recursive calls below skip this branch. They read only the entries of the calling
+            # functions, which come earlier in `callers_first`.
             self._is_called_in_control_flow = dict.fromkeys(self.functions, False)
             for function in self.callers_first:
                 is_nested = any(map(self.is_in_loop_or_branch, self.callers(function)))

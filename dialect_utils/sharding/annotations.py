@@ -46,6 +46,7 @@ class AttributeSite:
     @property
     def anchor(self) -> ir.OpView | ir.Value:
         """The op or the block argument whose source location a diagnostic about this site should have."""
+        # A function that is only declared has no block, and so no block arguments.
         blocks = self.op.regions[0].blocks if self.part == "argument" else []
         return blocks[0].arguments[self.index] if len(blocks) else self.op
 
@@ -130,7 +131,7 @@ def call_target(op: ir.OpView) -> str | None:
 def leaf_types(types: list[ir.Type]) -> list[ir.Type]:
     """Return `types` with all tuples flattened, in the order of the elements of a tuple sharding."""
     leaves = []
-    pending = types[::-1]
+    pending = types[::-1]  # This is a stack, with the next type at its end.
     while pending:
         if isinstance(value_type := pending.pop(), ir.TupleType):
             pending += [value_type.get_type(index) for index in reversed(range(value_type.num_types))]
@@ -152,7 +153,7 @@ def sharding_site_of(value: ir.Value) -> tuple[AttributeSite, int] | None:
     """
     if not isinstance(value.owner, ir.Block):
         return AttributeSite(value.owner), ir.OpResult(value).result_number
-    op = value.owner.owner
+    op = value.owner.owner  # The value belongs to a block, and the block to this op.
     index = ir.BlockArgument(value).arg_number
     if isinstance(op, func.FuncOp):
         return AttributeSite(op, "argument", index), 0
@@ -175,6 +176,7 @@ def sdy_sharding_of(value: ir.Value) -> ir.Attribute | None:
     attribute = next((attribute for attribute in stated if attribute is not None), None)
     if attribute is None or sdy.TensorShardingAttr.isinstance(attribute):
         return attribute
+    # Otherwise the attribute holds one sharding for each value at the site.
     return sdy.TensorShardingPerValueAttr(attribute).shardings[index]
 
 

@@ -31,7 +31,8 @@ def build_counted_loop(
         index, carry = map(Tensor, body.arguments)
         carry = step(index, carry)
         stablehlo.return_([(index + Tensor.full((), 1, index_type)).value, carry.value])
-    return Tensor(loop.results[1])
+    _, final_carry = loop.results
+    return Tensor(final_carry)
 
 
 def build_if_else(

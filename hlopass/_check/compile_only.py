@@ -1,7 +1,10 @@
 """Compare the stock module and the rewritten one for a device that the machine lacks: `check(compile_for=...)`.
 
 Both are compiled by XLA's real compiler for the device (`devices.py`), but cannot run there. So the report shows the
-structure of the compiled programs in place of times, and takes its errors from a comparison on CPU.
+structure of the compiled programs in place of times, and takes its numerical errors from a comparison on CPU.
+
+A *side* is one of the two programs, stock or rewritten. Each is compiled as a `LabelledModule` (`labels.py`), a copy
+whose ops have labels by which an instruction of the compiled program can be traced back to its op.
 """
 
 from __future__ import annotations
@@ -75,6 +78,7 @@ def compare_compiled(
     survey = FieldSurvey(stock) if jobs[0].device_count > 1 else None
 
     def outcome(side: int, on_cpu: Outcome, its_remarks: Sequence[Remark]) -> Outcome:
+        """Add what compiling has shown to a side's outcome on CPU. `side` is its index in `modules`."""
         result = results[side]
         if isinstance(result, ChildFailure):
             problem = result.message if result.is_fatal else f"cannot compile: {result.message}"
@@ -88,8 +92,9 @@ def compare_compiled(
             whole_fields=find_whole_fields(survey, modules[side], result.large_arrays, its_remarks) if survey else None,
         )
 
-    outcomes = outcome(0, values.stock, ()), outcome(1, values.rewritten, remarks)
-    return CompiledComparison(*outcomes, values.reference, device=device.name)
+    stock_outcome = outcome(side=0, on_cpu=values.stock, its_remarks=())
+    rewritten_outcome = outcome(side=1, on_cpu=values.rewritten, its_remarks=remarks)
+    return CompiledComparison(stock_outcome, rewritten_outcome, values.reference, device=device.name)
 
 
 def unchecked_comparison(reason: str) -> Comparison:

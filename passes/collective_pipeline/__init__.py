@@ -134,7 +134,8 @@ def collective_pipeline(
     sums = ShardedSumTable(shardings, shared_shardings(module, run, isolate_terms_rule), graph, summing_ops)
     predictor = CollectivePredictor(module, sums.shardings)
     driver = _LoopDriver(run, survey, SourceLocator(graph, survey), sums, predictor, moves, shifts)
-    # Moving a sharded sum needs the predictions for products, even if no one reads the remarks.
+    # If there are sharded sums, the products are predicted even if no one reads the remarks, because
+    # `reuse_gathered_weights` needs the marks that this leaves on them.
     has_gather_marks = driver.report_predictions(
         op for op in automatic_ops if predicts_all or (sums and is_op(op, stablehlo.DotGeneralOp))
     )
@@ -201,11 +202,13 @@ class _LoopDriver:
 
         loop = Draft(op, self.locator.locate(op))
         rewrite = LoopRewrite(loop, self.run, self.sums, entry_count)
+        # Prepare two kinds of sum for the moves. A `psum` that a `shard_map` returns gets a no-op reshape, which stands
+        # for it as a site in the loop's body. A scatter into a carry becomes the carry plus a scatter into zeros.
         add_placeholders(rewrite, self.sums)
         start_scatters_from_zero(loop, self.sums)
         self._apply_moves(rewrite)
         remove_placeholders(rewrite, self.sums)
-        if rewrite.has_kept_reduce_scatter:
+        if rewrite.has_kept_reduce_scatter:  # Some sharded sum has left the loop only in part.
             loop.invalidate_analysis()
             self.predictor.reuse_gathered_weights(loop)
 
@@ -214,6 +217,7 @@ class _LoopDriver:
             loop.invalidate_analysis()
             shifted += shift(rewrite)
         if shifted:
+            # The mark outlives the pass, so that a second run does not shift this loop again.
             loop.op.attributes[PIPELINED_MARK] = ir.UnitAttr.get()
 
         for site_op in self._site_ops(loop.op):
@@ -243,7 +247,8 @@ class _LoopDriver:
                 continue
             if rewrite.saves_memory:
                 return
-            # A sum that does not fit under the memory limit in full may still leave in part.
+            # So far, sharded sums have been tried only in full. One that does not fit under the memory limit may still
+            # leave over just the mesh axes for which that takes no memory, so try again in that mode.
             rewrite.saves_memory = True
 
     def _site_ops(self, loop: ir.OpView) -> list[ir.OpView]:

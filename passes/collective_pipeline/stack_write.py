@@ -93,7 +93,8 @@ def match_stack_write(loop: Loop, op: ir.OpView) -> StackWrite:
         raise CannotMove(f"{trips} trips write slices of size {thickness} to a dimension of size {size}")
 
     # Along the other dimensions the update has the buffer's size, so it fits only at 0. `dynamic_update_slice` clamps
-    # any other index to that, but `scatter` drops the write.
+    # any other index to that, but `scatter` drops the write. `loop.index` gives an index as `start + step * trip`, so a
+    # constant has a `step` of 0.
     for other_dim, value in offsets.items():
         index = loop.index(value)
         if other_dim != dim and (index is None or index.step or (is_scatter and index.start != 0)):
@@ -117,11 +118,13 @@ def _read_update_slice(op: ir.OpView) -> _WrittenSlice:
 def _read_scatter(op: ir.OpView) -> _WrittenSlice:
     """Return the slice that a `scatter` writes, or raise `CannotMove` unless it just overwrites one slice."""
     block = op.update_computation.blocks[0]
+    # The block's arguments are the old element and the new one. To overwrite is to return the new one.
     if len(op.inputs) != 1 or terminator_operands(block) != [block.arguments[1]]:
         raise CannotMove("a scatter combines its result with what the buffer already holds")
     numbers = stablehlo.ScatterDimensionNumbers(op.scatter_dimension_numbers)
     (buffer,) = op.inputs
     (update,) = op.updates
+    # The index must have one component. If every dimension of the update is a window dimension, there is one index.
     if len(numbers.scattered_dims_to_operand_dims) != 1 or len(numbers.update_window_dims) != update.type.rank:
         raise CannotMove("a scatter writes its result at several indices, so the update is not shaped as one slice")
     if op.results[0].type != buffer.type:
@@ -129,7 +132,8 @@ def _read_scatter(op: ir.OpView) -> _WrittenSlice:
     shape = list(update.type.shape)
     for dim in sorted(numbers.inserted_window_dims):
         shape.insert(dim, 1)
-    return _WrittenSlice(update, tuple(shape), {numbers.scattered_dims_to_operand_dims[0]: op.scatter_indices})
+    indexed_dim = numbers.scattered_dims_to_operand_dims[0]
+    return _WrittenSlice(update, tuple(shape), {indexed_dim: op.scatter_indices})
 
 
 def _written_carry(loop: Loop, op: ir.OpView) -> ir.Value:

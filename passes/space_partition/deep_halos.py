@@ -5,7 +5,8 @@ This prepares the module for the option `halo-trips`. With `halo-trips=3`, the e
     loop { u = f(halo(u)) }  ->  loop { u = f(f(f(halo 3 times as wide(u)))) }; a loop for the trips left over
 
 This file only unrolls the loop and marks it. In the body of a marked loop, `plan.py` has each op recompute the halos of
-its consumers. So the demands widen from the last op to the first, and only the carry is exchanged.
+its consumers. So the range that each op must compute widens from the last op to the first, and only the carry is
+exchanged.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ def unroll_stencil_loops(module: ir.Module, factor: int) -> None:
     shardings = ModuleShardings(module)
     loops: list[Loop] = []
     for op in find_ops(module, stablehlo.WhileOp):
+        # The search finds `op` itself too.
         is_innermost = len(find_ops_by_name(op, ["stablehlo.while"])) == 1
         if not is_innermost or any(map(has_effect, nested_ops(op))) or is_opted_out(op):
             continue
@@ -45,6 +47,7 @@ def unroll_stencil_loops(module: ir.Module, factor: int) -> None:
             replace_op(loop.op, *results)
             continue
         # The original loop goes on from the unrolled loop's results, its counter included, and so makes the last trips.
+        # A carry that the body passes on unchanged keeps its original operand, which has the same value.
         for index, result in enumerate(results):
             carry = loop.carries[index]
             if loop.following(carry) != carry:
@@ -75,4 +78,5 @@ def _build_unrolled_loop(loop: Loop, factor: int) -> list[ir.Value]:
             copy_ops(loop.ops, copies)
             carries = [copies.get(value, value) for value in loop.terminator.operands]
         stablehlo.return_([(Tensor(counter) + constant(1)).value, *carries])
-    return list(op.results)[1:]
+    _counter, *final_carries = op.results
+    return final_carries

@@ -4,6 +4,10 @@ This is the first step of `norm-generate-kernel`. It chooses the ops, has the `E
 graph in which equal values are one node, and lists the results that the rest of the block needs. `plan.py` then divides
 the graph into loops. A *node* is always an index into that graph.
 
+A *full-size* tensor has as many elements as the elementwise ops that use it. A small tensor is broadcast to that size,
+or holds sums of such a tensor, and its *pattern* says which of the full-size axes it has (`fusion/broadcasts.py`). A
+*leaf* is a tensor that the graph takes as an input (`fusion/reader.py`), and a *mask* is a tensor of booleans.
+
 Each node has a *level*: the greatest number of ops outside the region on a path to it, with sums counted as outside.
 In a norm, `x * x` has the level of `x`, and `x - mean(x)` has a higher one. No node depends on another of the same
 level through an outside op, so one loop may compute any nodes of one level.
@@ -107,6 +111,7 @@ def read_region(
 ) -> FusionRegion:
     """Read the region of `block` that is connected to `seeds`, for kernels that compute in `dtype` with `opcodes`.
 
+    `seeds` are the inputs and results of the block's convolutions.
     `is_local` tells whether an op is unsharded, or inside a manual region. No other op is taken.
     """
     policy = _RegionPolicy(block, dtype, opcodes, constants, is_local)
@@ -176,7 +181,11 @@ class _RegionPolicy(ReadPolicy):
         return True
 
     def _visit(self, op: ir.OpView) -> list[ir.Value]:
-        """Take an op into the region if a kernel can compute it, and return the values from which to search on."""
+        """Take an op into the region if a kernel can compute it, and return the values from which to search on.
+
+        Those are its result and its full-size operands, except broadcasts that are read from their small source. A sum
+        is recorded, but ends the search.
+        """
         if op.operation.block != self._block or len(op.results) != 1 or not len(op.operands):
             return []
         result = op.results[0]
@@ -215,11 +224,13 @@ class _RegionPolicy(ReadPolicy):
         """Do the work of `broadcast_source` for a value from outside the region."""
         if (constant := self._constant_of(value)) is not None:
             return BitsNode(int(constant)) if dtype_of(value) == BITS_DTYPE else ConstantNode(constant)
-        # What a loop computes is stored only in the form in which another op uses it, so the chain must end there.
+        # Follow the chain of broadcasts and reshapes back, but not past a value that a loop computes. Such a value is
+        # stored only in the form in which another op uses it.
         small = self._match_repeating_broadcast(value, lambda source: source not in self.computed_values)
         if small is not None:
             return Leaf(small.value, small.pattern)
-        return Leaf(value, ()) if value.type.rank == 0 else None
+        # A scalar has none of the full-size axes, so its pattern is empty.
+        return Leaf(value, pattern=()) if value.type.rank == 0 else None
 
     def _constant_of(self, value: ir.Value) -> float | None:
         """Return the constant that a value is a broadcast of, or None."""
@@ -245,6 +256,7 @@ class _FusionRegionBuilder:
         self._value_levels: dict[ir.Value, int] = {}
         self._values: dict[int, ir.Value] = {}
         self._broadcast_patterns: dict[int, Pattern] = {}
+        # A key holds the first four fields of its result, so that equal values of the module share one result.
         self._results: dict[tuple[int, int, str, Pattern | None], FusionResult] = {}
 
     def visit(self, op: ir.OpView) -> None:
@@ -255,11 +267,13 @@ class _FusionRegionBuilder:
             return
         used = operands_and_captures(op)
         if op in policy.sums:
-            self._add_result(used[0], policy.sums[op].value, policy.sums[op].pattern)
+            summed = used[0]
+            total = policy.sums[op]
+            self._add_result(source=summed, replaced=total.value, sum_pattern=total.pattern)
         else:
             for value in used:
                 if value in policy.computed_values:
-                    self._add_result(value, value, None)
+                    self._add_result(source=value, replaced=value, sum_pattern=None)
         level = 1 + max(map(self._level_of, used), default=0)
         self._value_levels.update(dict.fromkeys(op.results, level))
 

@@ -1,6 +1,9 @@
 """The sharding rules of elementwise ops, of constants, and of ops that only rearrange elements.
 
-In all of them each factor is parallel, and is named by the dimension of the result that it writes.
+A *factor* is one iteration dimension of an op, and a *tile* is the part of a tensor that a range of iterations touches.
+In these rules each factor is parallel, so its iterations write separate elements, and it is named by the dimension of
+the result that it writes. What a factor reads is keyed by the operand's index, so `{0: ...}` is about the first
+operand. The *driver* is the pass that uses the rules. `rule.py` has the rest.
 """
 
 from __future__ import annotations
@@ -150,6 +153,9 @@ def reshape_factors(operand_shape: Sequence[int], result_shape: Sequence[int]) -
     Two dimensions pair up if the sizes before them have the same product. They are then split into the same number of
     blocks, which is the greatest common divisor of their sizes. In `[32, 6] -> [8, 24]`, the first dimensions give a
     factor of 8 iterations, each of which reads 4 rows and writes 1. The second dimensions cannot be tiled.
+
+    A dimension of size 1 pairs up only with another of size 1, and gives a factor of one iteration. Any other pair
+    needs at least two blocks.
     """
     factors: dict[FactorName, Factor] = {}
     result_groups = _dims_by_outer_size(result_shape)
@@ -178,7 +184,11 @@ def slice_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
     """Return the rule of `slice`, with any strides. Iteration `i` reads the element `start + stride * i`."""
     ranges = list(map(range, op.start_indices, op.limit_indices, op.strides))
     factors: dict[FactorName, Factor] = {
-        dim: Factor(len(kept), {0: DimAccess(dim, IndexMap(kept.step, kept.start, kept.start))}, DimAccess(dim))
+        dim: Factor(
+            len(kept),
+            operands={0: DimAccess(dim, IndexMap(stride=kept.step, first=kept.start, last=kept.start))},
+            result=DimAccess(dim),
+        )
         for dim, kept in enumerate(ranges)
     }
 
@@ -202,7 +212,7 @@ def pad_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
     """
     widths = list(zip(op.edge_padding_low, op.edge_padding_high, op.interior_padding, strict=True))
     factors: dict[FactorName, Factor] = {
-        dim: Factor(size, {0: DimAccess(dim, IndexMap(1, -low, -low))}, DimAccess(dim))
+        dim: Factor(size, operands={0: DimAccess(dim, IndexMap(first=-low, last=-low))}, result=DimAccess(dim))
         for dim, (size, (low, _, interior)) in enumerate(zip(op.result.type.shape, widths, strict=True))
         if not interior
     }
@@ -211,5 +221,7 @@ def pad_rule(op: ir.OpView, context: RuleContext) -> ShardingRule:
         x, padding_value = tile.operands
         return [x.pad({dim: width for dim, width in enumerate(widths) if dim not in tile.factor_tiles}, padding_value)]
 
-    fill = ZERO_FILL if context.is_zero(op.padding_value) else 1
+    # The padded tensor, operand 0, is filled with zeros or with the value of another operand, which `fills` indexes.
+    padding_value_index = 1
+    fill = ZERO_FILL if context.is_zero(op.padding_value) else padding_value_index
     return ShardingRule(list(op.operands), factors, build, fills={0: fill}, is_cheap=True, has_windows=True)

@@ -2,6 +2,10 @@
 
 The convolution passes call `choose_form` on each site, and then `apply` the choice. `planner.py` ranks the forms, and
 `tuning/` times them. *Stock* is the op as XLA would run it without hlopass.
+
+A *site* is an op in its module (`rewrite/site.py`), and its *task* is all that the planner knows of it: shapes, dtypes
+and options. A *plan* is a form with its estimated cost. A form is *trusted* if the target lets the cost model choose
+it without timing it.
 """
 
 from __future__ import annotations
@@ -27,7 +31,8 @@ from hlopass.passes.lib.manager.run import USUAL_RUNS, CompileContext, Run
 # For an op that runs seldom, the expected saving must be this many times the compile time, since stock may be this many
 # times as fast as expected.
 _SELDOM_MARGIN = 3
-# An FFT is looked at, for the hint, only if the window has at least this many taps.
+# An FFT is looked at, for the hint, only if the window has at least this many taps. Along each dimension, no more taps
+# are counted than there are outputs.
 _MIN_FFT_TAPS = 64
 # The hint is given if an FFT is expected to be this many times as fast.
 _MIN_FFT_GAIN = 2
@@ -49,7 +54,10 @@ class FormChoice:
     """Whether tuning chose the form. Then the choice is final: the hosts of a job agree on it, but not on its gain."""
 
     def apply(self, site: ConvSite, run: Run) -> None:
-        """Leave the remark, and rewrite the op unless the target's profitability check refuses an optional form."""
+        """Leave the remark, and rewrite the op unless the target's profitability check refuses an optional form.
+
+        A form is optional if the platform can run the op as it is, and tuning has not chosen the form.
+        """
         is_optional = self.form is not None and not self.is_timed and not site.target.must_change(site.task)
         reason = site.why_unprofitable(site.op, site.task, self.gain) if is_optional and self.gain else None
         if reason:
@@ -57,8 +65,10 @@ class FormChoice:
         elif self.form is not None:
             run.rewrote(site.op, self.message, self.gain)
             if self.gain:
-                trips = site.task.runs / run._context.runs
-                run._expect_saving(site.target.stock_seconds(site.task) * (1 - 1 / self.gain) * trips)
+                # The op may run many times in one run of the module, through loops and calls.
+                repeats = site.task.runs / run._context.runs
+                saving = site.target.stock_seconds(site.task) * (1 - 1 / self.gain)
+                run._expect_saving(saving * repeats)
             site.rewrite(self.form)
         elif self.is_tunable:
             run._left_to_tuning(site.op, self.message)
@@ -72,7 +82,10 @@ def is_unplanned(op: stablehlo.ConvolutionOp) -> bool:
 
 
 def choose_form(site: ConvSite, run: Run) -> FormChoice:
-    """Decide what becomes of an op: by timing if `tune=True` and that is possible, and else by the cost model."""
+    """Decide what becomes of an op: by timing if `tune=True` and that is possible, and else by the cost model.
+
+    If the target's model is too rough to act on (`needs_tuning`), an op with forms to time stays until they are timed.
+    """
     task = site.task
     target = site.target
     model_choice = choose_by_model(task, target)
@@ -122,7 +135,8 @@ def choose_by_model(task: Task, target: Target) -> FormChoice:
     """Decide by the cost model alone.
 
     An op that the platform cannot run gets the best form at any cost. Any other op gets it only if it is within the
-    memory limit, is clearly faster, and saves more in all its runs than it costs to compile.
+    memory limit, is clearly faster, and saves enough time in all its runs together. If the op runs less often than
+    usual, that saving must also be several times the form's compile time.
     """
     is_required = target.must_change(task)
     if reason := target.why_never_rewritten(task):

@@ -2,6 +2,9 @@
 
 `conv-fuse-elementwise` asks for those of each generated convolution. The search goes forwards from the convolution's
 result, the *root*, to the values that are worth storing in its place. It then reads each backwards as an expression.
+
+That reading *enters* an op to make it part of the expression, or *stops* at a value, which becomes a *leaf*: an input
+of the expression. `reader.py` has the rest. A *mask* is a tensor of booleans.
 """
 
 from __future__ import annotations
@@ -39,8 +42,8 @@ class _Descendants(NamedTuple):
 def find_epilogues(root: ir.Value, opcodes: Set[Opcode], constants: Constants) -> Iterator[tuple[ir.Value, Expression]]:
     """Yield each value that the kernel of `root` could usefully store instead, with its expression. Leaf 0 is `root`.
 
-    The values that are stored in any case come first. Then come those that another kind of op uses, if they need a
-    transcendental function. XLA would fuse cheaper ones into that op at no cost.
+    The values that are stored in any case come first. Then come those with a user at which the search ended, if they
+    need a transcendental function. XLA would fuse cheaper ones into that user at no cost.
     """
     compute_dtype = compute_dtype_for(dtype_of(root))
     descendants = _search_forwards(root, compute_dtype, opcodes, constants)
@@ -54,7 +57,8 @@ def find_epilogues(root: ir.Value, opcodes: Set[Opcode], constants: Constants) -
         return is_cheap or len(list(value.uses)) == 1 or value in descendants.reached
 
     def may_stop(value: ir.Value) -> bool:
-        # Loading what XLA's own ops have stored, as after a batch norm, made a MobileNet's step 4% slower.
+        # Apart from the root, a leaf must be in a buffer already. Also loading what XLA's own ops have stored, as after
+        # a batch norm, made a MobileNet's step 4% slower.
         return value == root or is_buffer(value)
 
     for value in (*descendants.stored, *descendants.exits):
@@ -71,7 +75,11 @@ def is_buffer(value: ir.Value) -> bool:
 
 
 def is_stored_anyway(value: ir.Value, constants: Constants) -> bool:
-    """Tell whether a value needs a buffer whatever is fused: it is an argument or a result of its block or a kernel."""
+    """Tell whether a value needs a buffer whatever is fused.
+
+    It does if it comes in one, or if it goes to a generated kernel or a `return`, perhaps through ops that only add or
+    remove axes of size 1.
+    """
     if is_buffer(value):
         return True
     for use in value.uses:
@@ -89,7 +97,7 @@ def _search_forwards(root: ir.Value, compute_dtype: str, opcodes: Set[Opcode], c
     stored: list[ir.Value] = []
     exits: list[ir.Value] = []
     block = root.owner.operation.block
-    for value in reached:
+    for value in reached:  # The list grows during the loop, and so serves as the queue.
         # A kernel has one result, so it cannot both store a value and go on beyond it.
         if value != root and is_stored_anyway(value, constants):
             stored.append(value)

@@ -3,6 +3,9 @@
 The code is LLVM IR text, which `loading.py` compiles once, together with that of `handover.py` and `pages.py`. It never
 calls Python. Each function below returns one piece of the text, and explains it.
 
+XLA's FFI calls a kernel in two *stages*: *instantiate*, which makes the op's `OpState`, and *execute*, for each run.
+`abi.py` defines that struct, the `KernelState` that it points to, and the structs of XLA.
+
 A kernel's tasks are distributed over XLA's thread pool, and no thread waits. The calling thread and its *helpers* each
 take the next task until none is left, and whoever finishes the last one sets the future that XLA holds. A task writes
 its own part of the result, so the number of threads changes no value.
@@ -48,6 +51,8 @@ def _declarations_text() -> str:
         6   48  the future to set at the end
         7   56  the addresses of the operands and then the results
         8       the kernel's parameters, right after that array
+
+    So a job takes 64 bytes, plus 8 for each of the `MAX_BUFFERS` addresses.
     """
     message = "hlopass: a kernel was called with other shapes or types than it was generated for"
     return f"""
@@ -67,7 +72,8 @@ def _api_helpers_text() -> str:
     - `@pointer` and `@number` load a pointer or an i64 from a byte offset in a struct.
     - `@api` calls the function at an offset in XLA's `Api`, and returns its error or null. Each of those functions
       takes one struct: a header of 16 bytes, and then up to four words. `%a`, `%b` and `%c` go to the offsets 16, 24
-      and 32. `%size` is the size that the struct states. The caller reads any output from the struct in `%out`.
+      and 32. `%size` is the size that the struct states, which is where its last field ends: 24 for one pointer, or 28
+      for a pointer and an i32. The caller reads any output from the struct in `%out`.
     - `@succeeded` tests such an error and frees it, for the calls whose failure is harmless.
     """
     return f"""
@@ -115,6 +121,8 @@ def _unpack_text() -> str:
     The kernel's code has its shapes built in, so other buffers would make it read or write out of bounds. `%shapes`
     points into `KernelState.shapes`. For an f32 buffer of shape (2, 3), that table holds 11, 2, 2, 3: the data type,
     the rank and the dimensions. A null `%shapes` gives null, so two calls can be chained and checked once.
+
+    The comparison of `%surplus` is unsigned, so it also refuses a list with too few buffers.
     """
     return f"""
 ; Puts the data of `count` buffers in %data. Returns the shapes after theirs, or null if one differs.
@@ -225,7 +233,10 @@ done:
 
 
 def _answer_version_text() -> str:
-    """Return `@answer_version`, which both stages call first, since XLA may only be asking for their metadata."""
+    """Return `@answer_version`, which both stages call first, since XLA may only be asking for their metadata.
+
+    Its one store fills in `Metadata.version`, a struct of 24 bytes, and sets the `traits` after it to 0.
+    """
     # XLA refuses a target that names a version which is too old for it, so this names the installed one.
     major, minor = abi.installed_version()
     return f"""
@@ -262,7 +273,7 @@ def _execute_text(state_type: int) -> str:
       and the device.
     - `one_task`: decide whether to use several threads. That needs several tasks, a pool of several threads, memory
       for a job, and a future. If any of them is lacking, go to `alone`.
-    - `share`: give the future to XLA, and fill in the job, for as many threads as there are tasks or threads.
+    - `share`: give the future to XLA, and fill in the job, for the pool's threads, but no more than there are tasks.
     - `call_helper`: schedule `@work` for each thread but this one. The others make up for one that cannot be scheduled.
     - `join`: run `@work` on this thread too, and return without waiting for the helpers.
     - `alone`: run all tasks in order on this thread. There is then no future.
@@ -397,6 +408,7 @@ def _reference_counting_text() -> str:
     """Return `@retain` and `@release`, which create and destroy an `OpState`, and count the users of its kernel.
 
     `loading.py` calls `@retain`, which returns null if there is no memory. It frees only kernels that have no users.
+    The count of users is the first field of a `KernelState`, so the atomic ops apply to `%kernel` itself.
     """
     return f"""
 define ptr @retain(ptr %kernel, i64 %serial, i64 %pages) {{

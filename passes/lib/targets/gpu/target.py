@@ -2,6 +2,10 @@
 
 `Gpu` serves ROCm and oneAPI, where only ops that would fail are rewritten. `Cuda` also rewrites the kinds of op for
 which a gain was measured. "The library" is the platform's convolution library, such as cuDNN.
+
+A *task* is all that the planner knows of one op, and a *prefix* is the first transforms of some forms, with the problem
+that they leave. A *routine* is the way in which XLA runs an op (`cudnn_routines.py`). The *long window* is a slow one:
+a kernel gradient in cuDNN's forward routine. `passes/lib/conv/target.py` says what each method is asked for.
 """
 
 from __future__ import annotations
@@ -71,13 +75,17 @@ class Gpu(Target):
         return f"no gain has been measured on {self.platform}"
 
     def admits(self, task: Task, form: Form) -> bool:
-        """Return False for a form whose col2im would compile slowly, or whose convolution would be a long window."""
+        """Return False for a form whose col2im would compile slowly, or whose convolution would be a long window.
+
+        The form of a sharded op is always admitted, since it is the only one that is offered.
+        """
         lowering = form.lowering
         if not isinstance(lowering, ProductLowering) or task.sharded:
             return True
         problem = form.last_problem(task.problem)
         geometry = lowering.geometry(problem)
-        if geometry.count([f"w{d}" for d in geometry.col2im_dims]) > _MAX_COL2IM_TERMS:
+        col2im_taps = [f"w{d}" for d in geometry.col2im_dims]
+        if geometry.count(col2im_taps) > _MAX_COL2IM_TERMS:
             return False
         if not isinstance(lowering, LibraryConvolution):
             return True
@@ -180,7 +188,7 @@ class Cuda(Gpu):
         try:
             # These are the devices of the whole job, so that all its hosts plan alike.
             oldest = min(float(getattr(device, "compute_capability", "inf")) for device in jax.devices(self.platform))
-        except RuntimeError:
+        except RuntimeError:  # This process has no backend for the platform.
             return self
         return replace(self, matrix_types=tuple(name for name, since in _MATRIX_UNITS_SINCE.items() if oldest >= since))
 
@@ -203,16 +211,22 @@ class Cuda(Gpu):
         return f"XLA gives it to cuDNN's {stock_routine(task).value}, and no faster form has been measured"
 
     def trusts(self, task: Task, form: Form) -> bool:
-        """Return whether the form is of a kind that was measured. If the library refuses the op, any form will do."""
+        """Return whether the form is of a kind that was measured.
+
+        If the library refuses the op, any form will do, unless the op has more dimensions than the library takes.
+        """
         if task.problem.conv.rank > LIBRARY_RANK:
             return is_measured_for_high_rank(form)
         if self.must_change(task):
             return True
-        is_measured = measured_forms(task)
+        is_measured = measured_forms(task)  # This is a test on forms, or None if no form was measured to gain.
         return is_measured is not None and is_measured(form)
 
     def is_slow_with_trivial_dimensions(self, conv: Convolution) -> bool:
-        """Return the default answer, and not `Gpu`'s: a parallel dimension was measured to be slow here."""
+        """Also return True for an op with a parallel dimension, which was measured to be slow here.
+
+        That is the answer of `Target`, which `Gpu` overrides.
+        """
         return Target.is_slow_with_trivial_dimensions(self, conv)
 
     def _library_has(self, dtype: DType) -> bool:

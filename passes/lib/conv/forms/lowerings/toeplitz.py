@@ -9,7 +9,11 @@ taps (a, b, c) and blocks of 2, the outputs 2j and 2j + 1 are two features of a 
 This gives a filter with few features enough of them for a matmul, at the cost of multiplying by zeros. On a dilated
 input, each feature takes only the taps that meet real elements, so the holes of the dilation are never multiplied.
 
-This module is only the index arithmetic. `geometry.py` and `transforms/toeplitz_blocks.py` build the ops.
+To *unfold* an axis is to replace it by two that both step along it (`dialect_utils/tensor/unfold.py`). The new kernel
+is the old one with its taps unfolded. For spatial dimension 0, the axes are `w0` for the taps, `o0` for the outputs,
+and `b0` for the outputs within a block.
+
+This module is mostly index arithmetic. `geometry.py` and `transforms/toeplitz_blocks.py` build the new convolution.
 """
 
 from __future__ import annotations
@@ -53,15 +57,19 @@ class ToeplitzWindow:
         """
         old = self.old
         taps = f"w{dimension}"
+        # New tap 0 of the first block reads input `-new.low`, which is at `-new.low * input_dilation` once dilated. The
+        # block's first output is the old output `-skip`, whose window begins at `-skip * stride - old.low`. The
+        # difference is the position in the dilated old kernel that meets that input.
         start = old.low + self.skip * old.stride - self.new.low * old.input_dilation
-        along_taps = UnfoldedAxis(taps, self.new.taps, old.input_dilation)
-        along_block = UnfoldedAxis(f"b{dimension}", self.block_size, -old.stride)
-        return Unfolding(taps, start, along_taps, along_block, old.kernel_dilation)
+        along_taps = UnfoldedAxis(taps, count=self.new.taps, step=old.input_dilation)
+        along_block = UnfoldedAxis(f"b{dimension}", count=self.block_size, step=-old.stride)
+        return Unfolding(taps, start, along_taps, along_block, dilation=old.kernel_dilation)
 
     @functools.cached_property
     def adds_zeros(self) -> bool:
         """Whether the new kernel holds zeros, from the old kernel's dilation or from beyond its ends."""
-        unfolding = self.kernel_unfolding(0)
+        unfolding = self.kernel_unfolding(dimension=0)  # The dimension only names the axes.
+        # The unfolding reads from a span of `unfolding.length` positions of the old kernel, which begins at `first`.
         first = unfolding.start - unfolding.backwards
         return self.old.kernel_dilation > 1 or first < 0 or first + unfolding.length > self.old.taps
 
@@ -79,20 +87,28 @@ def toeplitz_window(window: Window, block_size: int) -> ToeplitzWindow:
     output = window.output
 
     def inputs_read(outputs: int, low: int) -> tuple[int, int]:
-        """Return the first and last input that the first `outputs` outputs read. They may be in the padding."""
-        return -(low // dilation), ((outputs - 1) * window.stride + window.span - 1 - low) // dilation
+        """Return the first and last input that the first `outputs` outputs read, with a low padding of `low`.
+
+        Both ends are included, and they may be in the padding. If the outputs read only holes, `last` can be below
+        `first`. The new window then still gets one tap.
+        """
+        # The windows cover the dilated input from `-low` to `last_position`. Round both ends inwards, to real inputs.
+        last_position = (outputs - 1) * window.stride + window.span - 1 - low
+        return ceil_div(-low, dilation), last_position // dilation
 
     if block_size >= output:
         # With a single block the window does not slide, so it need not cover any padding.
         first, last = inputs_read(output, window.low)
         first = max(first, 0)
         last = min(last, window.size - 1)
-        new = Window(window.size, max(last - first + 1, 1), low=-first)
-        return ToeplitzWindow(window, new.with_output(1), output, 0)
+        new = Window(window.size, taps=max(last - first + 1, 1), low=-first)
+        return ToeplitzWindow(window, new.with_output(1), block_size=output, skip=0)
 
     def skipping(skip: int) -> ToeplitzWindow:
+        """Return the blocks that begin `skip` outputs before the first real one, as more low padding would give."""
         first, last = inputs_read(block_size, window.low + skip * window.stride)
-        new = Window(window.size, max(last - first + 1, 1), block_size * window.stride // dilation, -first)
+        inputs_per_block = block_size * window.stride // dilation
+        new = Window(window.size, taps=max(last - first + 1, 1), stride=inputs_per_block, low=-first)
         return ToeplitzWindow(window, new.with_output(ceil_div(output + skip, block_size)), block_size, skip)
 
     # Starting a block at the right phase can save a tap.

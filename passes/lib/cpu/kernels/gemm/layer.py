@@ -1,4 +1,10 @@
-"""The implicit GEMM kernel of a layer's output, or of its input's gradient. `layer_task.py` writes its code."""
+"""The implicit GEMM kernel of a layer's output, or of its input's gradient. `layer_task.py` writes its code.
+
+In the matrix product, the *rows* are the output positions of all examples, and the *columns* are the output features.
+The *terms* of each sum are the taps times the input features, and are split into *blocks*. A *tile* is the few rows
+whose sums are in registers, and a *panel* is the packed weights of a few vectors of columns. The package's docstring
+has the loop nest.
+"""
 
 from __future__ import annotations
 
@@ -69,6 +75,8 @@ class GemmConvKernel(Kernel):
         """
         if broadcast.count == 1:
             return True
+        # Element `i` of the result uses element `i // repeats % count` of the operand. So the operand either advances
+        # with the result for `count` elements, or stays the same for `repeats` of them. Such a run must be whole rows.
         run_length = broadcast.count if broadcast.repeats == 1 else broadcast.repeats
         return run_length % self.blocking.problem.conv.outputs == 0
 
@@ -76,14 +84,18 @@ class GemmConvKernel(Kernel):
         """Return constant weights as panels, in the shape `(panels, taps * input features, panel_width)`."""
         blocking = self.blocking
         conv = blocking.problem.conv
-        _, strides, _ = blocking.problem.strides
+        _, weight_strides, _ = blocking.problem.strides
+        # The offset in the flat weights of each term, by tap and input feature, for column 0.
         term_offsets = np.add.outer(
-            tap_offsets(blocking.problem)[:, TAP_WEIGHTS], np.arange(conv.inputs) * strides["c"]
+            tap_offsets(blocking.problem)[:, TAP_WEIGHTS], np.arange(conv.inputs) * weight_strides["c"]
         )
         width = blocking.panel_width
+        # The last panel is moved back to end at the last column, so it may overlap the one before.
         first_columns = np.minimum(np.arange(blocking.panel_count) * width, conv.outputs - width)
         columns = np.add.outer(first_columns, np.arange(width))
-        return weights.ravel()[term_offsets.reshape(-1, 1) + columns[:, None] * strides["f"]]
+        # The shapes (terms, 1) and (panels, 1, width) broadcast to (panels, terms, width).
+        offsets = term_offsets.reshape(-1, 1) + columns[:, None] * weight_strides["f"]
+        return weights.ravel()[offsets]
 
     def generate(self, code: CodeBuilder) -> None:
         """Emit the code of one task."""
