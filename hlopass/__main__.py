@@ -25,6 +25,7 @@ def main() -> None:
     if not arguments.command:
         parser.error("name a script to run")
     script = arguments.command[0]
+    # Look up only the top-level package: `find_spec("a.b")` would import `a`, before hlopass is enabled.
     if arguments.m and importlib.util.find_spec(script.partition(".")[0]) is None:
         parser.exit(1, f"{parser.prog}: error: no module is named '{script}'\n")
     if not arguments.m and not os.path.exists(script):

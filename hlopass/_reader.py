@@ -1,7 +1,7 @@
 """Read a module from text, bytecode or a StableHLO portable artifact, for `hlopass-opt` and `optimize`.
 
 Callers use `decode` and then `parse`. Input that would crash MLIR or exhaust memory is refused first, by the limits
-below. Every fault is raised as an `InputError` with a line and a column.
+below. Every fault is raised as an `InputError` with a line and a column, which are 1:1 if it has no place of its own.
 """
 
 from __future__ import annotations
@@ -69,7 +69,9 @@ def parse(source: str | bytes, file: str, context: ir.Context) -> ir.Module:
         raise InputError(*from_error(error, file)) from None
     if device_count(module) > MAX_DEVICES:
         meshes = [op for op in module.body.operations if isinstance(op, sdy.MeshOp) and _mesh_size(op) > MAX_DEVICES]
-        position = position_of((meshes or [module.operation])[0].location, file)
+        # If no mesh is too large, the module's own `mhlo.num_partitions` is.
+        at_fault = meshes[0] if meshes else module.operation
+        position = position_of(at_fault.location, file)
         raise InputError.at(position, f"the module is for more devices than the limit of {MAX_DEVICES}")
     _check_call_depth(module, file)
     return module
@@ -128,6 +130,7 @@ def _parse_bytecode(data: bytes, file: str) -> ir.Module:
     diagnostics: list[Diagnostic] = []
 
     def collect(reported: ir.Diagnostic) -> bool:
+        """Keep a diagnostic, unless it is unreadable or is the generic summary. True tells MLIR that it is handled."""
         with contextlib.suppress(RuntimeError, UnicodeDecodeError):
             if not reported.message.startswith("failed to deserialize portable artifact"):
                 diagnostics.extend(from_mlir(reported, file))

@@ -140,6 +140,7 @@ class IntervalEvaluator(Evaluator[ElementBounds]):
                 raise UnknownValueError
             return _apply_elementwise(op, operands)
         is_sum = name == "reduce" and match_reducer(op) == "stablehlo.add"
+        # The operands of a `reduce` are the terms and the initial value, which must be zero.
         if is_sum and self._constants.uniform(cursor.operands[1]) == 0:
             sums = self._terms_of_sum(cursor.operands[0], op).map(lambda array: array.sum(tuple(op.dimensions)))
             return _add_rounding_error(sums, cursor.value.type.element_type, may_be_exact=False)
@@ -232,6 +233,7 @@ def _select(condition: ElementBounds, on_true: ElementBounds, on_false: ElementB
     """
 
     def bound(extreme: np.ufunc, true_bound: np.ndarray, false_bound: np.ndarray) -> np.ndarray:
+        """Return one bound of the result. `condition.low` says "surely true", and `condition.high` "maybe true"."""
         unless_surely_true = np.where(condition.high, extreme(true_bound, false_bound), false_bound)
         return np.where(condition.low, true_bound, unless_surely_true)
 
@@ -260,6 +262,7 @@ def _compare(direction: str, lhs: ElementBounds, rhs: ElementBounds) -> ElementB
         result = ElementBounds(surely, lhs.value < rhs.value, ~surely_not)
     if direction in ("NE", "GE", "LE"):
         result = ElementBounds(~result.high, ~result.value, ~result.low)
+    # `map` turns the booleans into float64.
     return _mark_jumps(result.map(np.asarray))
 
 
@@ -269,7 +272,11 @@ def _mark_jumps(bounds: ElementBounds) -> ElementBounds:
 
 
 def _cast(bounds: ElementBounds, element_type: ir.Type) -> ElementBounds:
-    """Round the bounds to a float type. For an integer type, raise `UnknownValueError` if an element could wrap."""
+    """Round the bounds to a float type, or check that they fit an integer type.
+
+    Raise `UnknownValueError` for any other type, and if an integer could wrap or its lower bound is not whole. Only the
+    lower half of an unsigned type's range is accepted.
+    """
     if str(element_type) in _FLOAT_DTYPES:
         return bounds.map(lambda array: array.astype(_FLOAT_DTYPES[str(element_type)]))
     if not isinstance(element_type, ir.IntegerType):

@@ -99,12 +99,15 @@ def evaluate_affine(value: ir.Value, trips: range | None, lookup: ArgumentLookup
 
             result = terminator_operands(function.regions[0].blocks[0])[ir.OpResult(value).result_number]
             return evaluate_affine(result, trips, lookup_in_caller, depth)
+        # No op that is understood here has a region, or more operands than the three of `select` and `clamp`.
         if len(op.regions) or len(op.operands) > 3:
             return None
         operands = [visit(operand, depth) for operand in op.operands]
         # These two can have a known result although one of their operands is unknown.
-        if isinstance(op, stablehlo.SelectOp) and operands[0] and not operands[0].step:
-            return operands[1] if operands[0].start else operands[2]
+        if isinstance(op, stablehlo.SelectOp):
+            predicate, on_true, on_false = operands
+            if predicate is not None and not predicate.step:
+                return on_true if predicate.start else on_false
         if isinstance(op, stablehlo.AndOp) and Affine(0) in operands:
             return Affine(0)
         known = [operand for operand in operands if operand is not None]
@@ -135,6 +138,7 @@ def _check_range(affine: Affine | None, trips: range | None, type_range: range) 
     """
     if affine is None or (trips is None and affine.step):
         return affine
+    # Without any trips, trip 0 stands in, since `bounds` needs one.
     low, high = affine.bounds(trips or range(1))
     if low not in type_range or high not in type_range:
         return None

@@ -41,7 +41,8 @@ def simplify_like_xla(clone: ir.OpView) -> None:
             found = evaluator.evaluate(Cursor(constants.graph, value))
         except UnknownValueError:
             return None
-        # XLA:CPU simplifies before it inlines, so it sees no constant through a call.
+        # XLA:CPU simplifies before it inlines, so it sees no constant through a call. The clone's calls are inlined
+        # already, and an op marked `STANDS_FOR` is where a value passed into or out of one.
         if not found.is_exact or any(STANDS_FOR in op.attributes for op in ops_between(value, ())):
             return None
         return [int(element) for element in found.value.flat]
@@ -57,6 +58,7 @@ def simplify_like_xla(clone: ir.OpView) -> None:
             source = source.owner.operand
         elif op not in windows:
             continue
+        # One expression serves all three ops. A reshape has no window, so nothing is sliced off.
         with ir.InsertionPoint(op), op.location:
             new = stablehlo.reshape(op.result.type, Tensor(source).slice(windows.get(op, {})).value)
         op.result.replace_all_uses_with(new)
@@ -75,6 +77,7 @@ def _constant_window(
         indices = [constant_integers(index) for index in op.start_indices]
         if None in indices:
             return None
+        # Each index is a scalar, and so a list of one element.
         starts = dict(enumerate(index[0] for index in filter(None, indices)))
         sizes = op.result.type.shape
     elif is_op(op, stablehlo.GatherOp) and not (indexing := GatherScatterDims.from_op(op)).batch:
@@ -82,6 +85,7 @@ def _constant_window(
         components = constant_integers(op.start_indices)
         if components is None:
             return None
+        # `ElementBounds` are compact, so an index vector that repeats one number may have come back as one element.
         starts = dict(zip(indexing.indexed, itertools.cycle(components)))
         sizes = indexing.sizes
     else:

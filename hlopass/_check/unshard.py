@@ -1,7 +1,7 @@
 """Derive the reference of a sharded program: the same module with nothing left for XLA to partition.
 
-Since the reference does not go through XLA's partitioner, `check` finds the faults of that partitioner too, in stock's
-row.
+Since the reference does not go through XLA's partitioner, `check` finds the faults of that partitioner too: stock JAX's
+result then differs from the reference.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ _SHARDING_ATTRIBUTES = ("sdy.sharding", "mhlo.sharding")
 def unsharded(original: ir.Module) -> ir.Module:
     """Return a copy of the module for one device.
 
-    A `shard_map` needs its devices. A module that has one keeps them, and all values outside it are replicated.
+    A `shard_map` needs its devices, so a module that has one keeps them. With Shardy, all values outside it are then
+    replicated. With GSPMD, only the functions' signatures lose their shardings.
     """
     module = copy_module(original)
     with module.context, ir.Location.unknown():
@@ -82,6 +83,7 @@ def _replicate_around(region: ir.OpView) -> None:
         return
 
     def replicated(value: ir.Value, sharding: ir.Attribute) -> ir.Value:
+        """Return `value`, constrained to be replicated on the mesh of `sharding` if it is a tensor."""
         if not isinstance(value.type, ir.RankedTensorType):
             return value
         dimensions = [sdy.DimensionShardingAttr.get([], is_closed=True)] * value.type.rank

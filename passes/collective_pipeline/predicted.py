@@ -1,6 +1,7 @@
 """Predict the collectives that XLA's partitioner will add to a loop, beyond the sharded sums that the rewrites know.
 
-No rewrite can move these, so a prediction mainly becomes a remark, which tells the user why the loop still
+A *sharded sum* is an op that sums over a sharded dimension, and `partial_sums.py` moves its all-reduce. No rewrite can
+move the other collectives, so a prediction mainly becomes a remark, which tells the user why the loop still
 communicates. It compares an op's propagated shardings with its sharding rule, from `passes/lib/sharding_rules/`.
 
 One kind of prediction also changes the IR: see `CollectivePredictor.reuse_gathered_weights`.
@@ -44,7 +45,7 @@ class PredictedCollective(NamedTuple):
     cause: str
     """Why it is needed, as the end of a remark."""
     may_be_sharded_sum: bool = False
-    """Whether this is just the op's sum across devices, in case the op is in the `ShardedSumTable`."""
+    """Whether the caller should drop this prediction if the op is a sharded sum, whose all-reduce it then describes."""
     gather: OperandGather | None = None
     """This is set only for a `dot_general` whose operand does not fit."""
 
@@ -75,6 +76,7 @@ class CollectivePredictor:
             not len(op.results)
             or not len(op.operands)
             or short_name(op) in _FORWARDING_OPS
+            # Such an op pads or crops a tensor at the border of a region, which moves no data between devices.
             or REGION_BORDER in op.attributes
         ):
             return
@@ -122,6 +124,7 @@ class CollectivePredictor:
             rule = layout.identity_rule(op.operands[0]) if is_constraint else rule_for(op, self)
         except NoRuleError:
             return
+        # A rule may drop some of the op's operands. Its operand indices then do not match the list of shardings.
         if len(rule.operands) != len(operands):
             return
 
@@ -130,9 +133,10 @@ class CollectivePredictor:
         required: list[list[Axes]] = [[()] * len(sharding.dimensions) for sharding in operands]
         for factor in rule.factors.values():
             operand_axes = [operands[index].dimensions[dim] for index, (dim, _) in factor.operands.items()]
-            axes = result.dimensions[factor.result[0]] if factor.result else min(operand_axes, key=len)
+            axes = result.dimensions[factor.result.dim] if factor.result else min(operand_axes, key=len)
             for index, (dim, index_map) in factor.operands.items():
                 required[index][dim] = axes
+                # `IndexMap()` is the identity, with which iteration `i` reads only element `i`.
                 if axes and index_map != IndexMap() and rule.has_windows:
                     yield PredictedCollective("it reads elements of other shards, which change from trip to trip")
             if axes and not factor.result:

@@ -3,7 +3,8 @@
 `outcome.py` compares the two to decide whether the regions pay, and `gather_placement.py` uses them as edge weights.
 
 The estimate follows what JAX 0.10.2 and 0.12.2 compile for one op at a time. It has two parts: the gather or the
-all-reduce where a mesh axis shards an operand but not the result, and the rows that an op reads from other shards.
+all-reduce where a mesh axis shards an operand but not the result, and the rows that an op reads from other shards. A
+*row* is one index along the sharded dimension, with all the elements that it has in the other dimensions.
 `python -m benchmarks.sharding.drawn` tests it against the compiler.
 """
 
@@ -191,6 +192,7 @@ def _halo_bytes(op: ir.OpView, context: ModuleContext) -> int:
     moved = result if name == "concatenate" else op.operands[0]
     if 0 in moved.type.shape:
         return 0
+    # A convolution's `dims` are those of its input, whose layout may differ from the result's.
     dimensions = _stock_axes(moved if name == "convolution" else result, context)
     total = 0
     for dim in dims:
@@ -222,6 +224,7 @@ def _received_rows(op: ir.OpView, dim: int, shard_count: int, context: ModuleCon
             return 0 if _is_roll_or_periodic_pad(op) else 2 * ceil_div(result_size, shard_count)
         case "convolution" if not why_untouchable(op):
             conv, layout = read_convolution(op)
+            # `layout.input` lists the batch first, and then the spatial dimensions.
             window = conv.windows[layout.input.index(dim) - 1]
             halo = min(window.span, window.output * window.stride) - 1
             return halo + _drift_rows(window.size, result_size, shard_count)
@@ -233,7 +236,9 @@ def _received_rows(op: ir.OpView, dim: int, shard_count: int, context: ModuleCon
         case "scatter":
             # One index costs nothing. For more, XLA gathers the operand or the updates, or runs a slow loop.
             indexing = GatherScatterDims.from_op(op)
-            is_one_row = indexing.sizes[dim] == 1 and math.prod(op.operands[1].type.shape) <= len(indexing.indexed)
+            indices = op.operands[1]
+            # One index vector has a component for each indexed axis.
+            is_one_row = indexing.sizes[dim] == 1 and math.prod(indices.type.shape) <= len(indexing.indexed)
             return 0 if is_one_row else operand_size
     # For any other op, assume that the whole dimension is gathered.
     return operand_size
@@ -242,7 +247,8 @@ def _received_rows(op: ir.OpView, dim: int, shard_count: int, context: ModuleCon
 def _rows_for_shift(operand_size: int, result_size: int, start: int, shard_count: int) -> int:
     """Return the widest halos, to both sides, if `result_size` rows from `start` on get even shards of their own.
 
-    For `x[4:]` of 64 rows on 4 shards, shard 0 takes the rows 4 to 18, and lacks 3. No shard lacks a lower row.
+    For `x[4:]` of 64 rows on 4 shards, shard 0 has `x[0:16]` and takes `x[4:19]`, so it lacks 3 rows. No shard lacks a
+    lower row.
     """
     old_rows = ceil_div(operand_size, shard_count)
     new_rows = ceil_div(result_size, shard_count)
@@ -250,6 +256,7 @@ def _rows_for_shift(operand_size: int, result_size: int, start: int, shard_count
     offsets = [start + shard * (new_rows - old_rows) for shard in (0, shard_count - 1)]
     missing_below = max(-min(offsets), 0)
     missing_above = max(max(offsets) + new_rows - old_rows, 0)
+    # On either side, a shard lacks at most all of its rows.
     return min(missing_below, new_rows) + min(missing_above, new_rows)
 
 

@@ -2,6 +2,9 @@
 
 A view computes nothing and gets no node. `roll(u, 1)`, for example, is two slices and a concatenation, and becomes one
 view of `u`. Its consumer asks the halo exchange of `u` for the elements that it stands for.
+
+A view has an `AxisMap` for each dimension, which is made of *pieces*. A piece says which elements of the source one
+range of the view's indices reads. An index that no piece covers is zero, and one that several cover is their sum.
 """
 
 from __future__ import annotations
@@ -37,6 +40,7 @@ def rearranging_view(scope: BlockScope, op: ir.OpView) -> View | None:
         dims = list(op.dimensions)
         return View(source, tuple(each.reversed() if dim in dims else each for dim, each in enumerate(axis_maps)))
     if name == "concatenate":
+        # Operands without elements are left out.
         parts = [scope.view(operand) for operand in op.operands if all(operand.type.shape)]
         return _combined_view(parts, op.dimension.value)
     if name == "add":

@@ -4,6 +4,11 @@ A transpose here swaps the rows and the columns of a `LoopShape`. Between NCHW l
 (N, C, H * W) in the *program's layout*, and (N, H * W, C) in the *kernels' layout*. An *entry* is a transpose into
 the program's layout whose result the region uses. An *exit* transposes a result of the region into the kernels' layout.
 This file finds a region and counts the transposes that it would save, and `rebuild.py` rewrites it.
+
+A `LoopShape` views a tensor as (outer, rows, columns). A *small tensor* is the source of a broadcast or the result of a
+sum. Its *pattern* says along which parts of a full-size tensor it varies, and a *factor* is a part of one of the three
+axes along which it varies either throughout or not at all (`passes/lib/cpu/fusion/loop_shapes.py`). A *fence* is a call
+that only flattens its operand, to stop XLA's fusion (`passes/lib/targets/cpu/fences.py`).
 """
 
 from __future__ import annotations
@@ -76,11 +81,13 @@ class TransposedRegion:
     """The ops outside that use its results."""
 
     def grow(self, start: ir.Value, is_local: Callable[[ir.OpView], bool]) -> None:
-        """Collect the ops that are connected to `start` in its block, and for which `is_local` holds."""
+        """Collect the ops that are connected to `start` in its block, and that `is_local` finds unsharded."""
 
         def visit(op: ir.OpView) -> list[ir.Value]:
+            """Add `op` to the region if it may join, and return the values from which the search goes on."""
             if op.operation.block != start.owner.operation.block or not is_safe_to_replace(op):
                 return []
+            # A `bitcast_convert` to another width changes the rank, and is not pointwise. A scalar operand is allowed.
             is_pointwise = short_name(op) in POINTWISE and op.operands[-1].type.rank in (0, op.results[0].type.rank)
             may_join = (is_pointwise and self._is_full_size(op.results[0])) or keeps_order(op, self.constants)
             if not may_join or not is_local(op):

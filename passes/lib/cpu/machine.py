@@ -152,6 +152,7 @@ def _finalize() -> Callable[[Any], None]:
 
     Kernels can then compile in parallel. LLVM allows that if each thread has a context and a target machine of its own.
     """
+    # Bind the C function anew, from llvmlite's own shared library. A prototype takes a (name, library) pair for that.
     library = ctypes.CDLL(_llvm().ffi.lib._name)
     return ctypes.CFUNCTYPE(None, _llvm().ffi.LLVMExecutionEngineRef)(("LLVMPY_FinalizeObject", library))
 

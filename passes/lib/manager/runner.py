@@ -65,7 +65,7 @@ class Pipeline:
 
     @property
     def needs(self) -> frozenset[str]:
-        """The names of the ops whose presence gives some pass work."""
+        """The names of the ops whose presence gives some pass work. Only a pipeline from `for_jax` has any."""
         return frozenset(name for step in self.steps for name in step.needs)
 
     def for_jax(self, device_count: int) -> Pipeline:
@@ -95,6 +95,7 @@ class Pipeline:
                 for observer in observers:
                     stack.enter_context(observer(step, module))
                 may_reshard = step.name in RESHARDING_PASSES
+                # The `Run` calls this hook before the pass edits the module.
                 run._before_rewrite = entry_shardings.record if may_reshard else lambda: None
                 if step.has_work(present) and _run_step(step, module, run):
                     # The module has changed, so what is known about it is stale.
@@ -138,6 +139,7 @@ def _run_step(step: PipelineStep, module: ir.Module, run: Run) -> bool:
     run._pass_name = step.name
     try:
         if step.registered is None:
+            # This is one of MLIR's own passes, and not a Python function. It does not say whether it changed anything.
             native_pass_manager(step.entry).run(module.operation)
             return True
         step.registered.function(module, run, **dict(step.arguments))

@@ -2,6 +2,7 @@
 
 The planner does so for the memory limit and for a CPU's caches, and the GPU target for the limit on a tensor's size.
 `transforms/tile_loop.py` has the loop itself. This module chooses its axes and its tile sizes.
+`problem/task.py` explains the names of the axes.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ def tile_to_fit(form: Form, task: Task, max_bytes: int, shrink: float) -> Form:
     """
 
     def temporary_bytes(form: Form) -> int:
-        return form.stages(task)[-1].temporary_elements * task.sum_type.bytes
+        lowering_stage = form.stages(task)[-1]
+        return lowering_stage.temporary_elements * task.sum_type.bytes
 
     return _tile(form, task, temporary_bytes, max_bytes, shrink)
 
@@ -34,7 +36,8 @@ def tile_for_indexing(form: Form, task: Task, max_elements: int) -> Form:
     """Add loops if the form would hand a library a tensor of more elements than the library can index."""
 
     def largest(form: Form) -> int:
-        return max(map(_largest_index, form.stages(task)[-1].work), default=0)
+        lowering_stage = form.stages(task)[-1]
+        return max(map(_largest_index, lowering_stage.work), default=0)
 
     return _tile(form, task, largest, max_elements, _INDEXING_SHRINK)
 
@@ -47,7 +50,10 @@ def _largest_index(item: Work) -> int:
 
 
 def _tile(form: Form, task: Task, measure: Callable[[Form], int], limit: int, shrink: float) -> Form:
-    """Add loops greedily, one axis after another, until `measure(form)` is within the limit."""
+    """Add loops greedily, one axis after another, until `measure(form)` is within the limit or no axis is left.
+
+    A loop is kept if it meets the limit, or leaves at most the fraction `shrink` of the measure.
+    """
     problem = form.last_problem(task.problem)
     needed = measure(form)
     for axis in _axes_to_tile(form, problem, task):
@@ -75,6 +81,8 @@ def _axes_to_tile(form: Form, problem: Problem, task: Task) -> list[str]:
     groups_outermost = form.lowering.groups_outermost or problem.input_order[0] == "g"
     axes = ["g", *axes, "f"] if groups_outermost else [*axes, "g", "f"]
     if form.lowering.needs_whole_kernel:
+        # That leaves the batch, the groups and the output positions.
         axes = [axis for axis in axes if axis[0] in "ngo"]
-    # A loop over taps or outputs also slices the input along that dimension. No sharded axis may be sliced.
+    # A loop over taps or outputs also slices the input along that dimension: `w1` and `o1` slice `i1`. For other
+    # axes the second name is a bare "i", which matches nothing. No sharded axis may be sliced.
     return [axis for axis in axes if not {axis, f"i{axis[1:]}"} & task.sharded]

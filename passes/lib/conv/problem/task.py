@@ -63,6 +63,7 @@ class Problem:
     @staticmethod
     def from_layout(conv: Convolution, layout: Layout) -> Problem:
         """Return the problem of an op, from the convolution and the layout that `read_convolution` gives."""
+        # Adding up a tensor's tuples of names joins them into its order.
         return Problem(conv, *(sum(axes, ()) for axes in op_axes(layout)))
 
     @cached_property
@@ -152,6 +153,7 @@ def op_axes(layout: Layout) -> tuple[list[Order], ...]:
         (layout.kernel, [*((f"w{d}",) for d in spatial), ("c",), ("g", "f")]),
         (layout.result, [("n",), *((f"o{d}",) for d in spatial), ("g", "f")]),
     ]
+    # Each entry pairs the op's dimension numbers with their names. Sorting by number puts the names in memory order.
     return tuple([names for _, names in sorted(zip(axes, parts, strict=True))] for axes, parts in roles)
 
 
@@ -191,7 +193,8 @@ class Task:
         result = self.result_type
         if result.kind != "integer":
             return max((t for t in (result, operand, F32) if t.kind == result.kind), key=lambda t: t.bits)
-        # Float32 holds every whole number up to 2**24, and its matrix products are the fastest.
+        # Float32 holds every whole number up to 2**24, and its matrix products are the fastest. One result is the sum
+        # of `terms` products, one for each tap and input feature, and no factor exceeds `magnitude`.
         terms = self.problem.count(self.problem.kernel_order) // max(1, self.problem.count(("g", "f")))
         is_signed = operand.bits > 1 and not operand.name.startswith("u")
         magnitude = 2 ** (operand.bits - 1 if is_signed else operand.bits)

@@ -26,16 +26,21 @@ _MANTISSA_BITS = 23
 
 def exponential(vectors: VectorBuilder, x: Value) -> Value:
     """Emit exp(x). A result under 1.7e-38 is flushed to zero."""
-    x = _clamp(vectors, "olt", _clamp(vectors, "ogt", x, 89), -87.5)
-    # exp(x) = 2 ** (n - 1) * 2 exp(r). The largest finite results have n = 128, and 2 ** 128 is not a float32.
+    # The result is already infinite at 89 and zero at -87.5. Further out, n would not fit a float32's exponent.
+    x = _clamp(vectors, "ogt", x, bound=89)
+    x = _clamp(vectors, "olt", x, bound=-87.5)
+    # With x = n log(2) + r, exp(x) = 2 ** (n - 1) * 2 exp(r). The power is halved because the largest finite results
+    # have n = 128, and 2 ** 128 is not a float32.
     half_power, remainder = _reduce_range(vectors, x, exponent_offset=-1)
+    # exp(r) = 1 + r + r ** 2 * tail(r), and each coefficient is doubled.
     twice_exp = [2, 2, *(2 * coefficient for coefficient in _exp_tail_coefficients())]
     return vectors.apply("fmul", _polynomial(vectors, twice_exp, remainder), half_power)
 
 
 def tanh(vectors: VectorBuilder, x: Value) -> Value:
     """Emit tanh(x) as e / (e + 2), with e = expm1(2 |x|). Unlike exp, expm1 keeps the digits of a small x."""
-    magnitude = _clamp(vectors, "ogt", absolute(vectors, x), 10)
+    # In float32, tanh(10) is already 1. The clamp keeps e finite.
+    magnitude = _clamp(vectors, "ogt", absolute(vectors, x), bound=10)
     power, remainder = _reduce_range(vectors, vectors.apply("fadd", magnitude, magnitude), exponent_offset=0)
     square = vectors.apply("fmul", remainder, remainder)
     tail = _polynomial(vectors, _exp_tail_coefficients(), remainder)
@@ -69,13 +74,15 @@ def absolute(vectors: VectorBuilder, x: Value) -> Value:
 
 def _erfc_of_magnitude(vectors: VectorBuilder, x: Value) -> Value:
     """Emit erfc(x) for x >= 0, as p(t - 1/4) * t * exp(-x ** 2), where t = 1 / (x + 2) and p is a polynomial."""
-    x = _clamp(vectors, "ogt", x, 10)
+    # The result is already zero at 10. The clamp keeps the square finite.
+    x = _clamp(vectors, "ogt", x, bound=10)
     inverse = vectors.apply("fdiv", vectors.constant(1), vectors.apply("fadd", x, vectors.constant(2)))
     scaled = _polynomial(vectors, _scaled_erfc_coefficients(), vectors.apply("fsub", inverse, vectors.constant(0.25)))
     exponent = vectors.apply("fmul", vectors.code.emit(vectors.type, f"fneg {x}"), x)
 
     # The exponential magnifies the rounding error of the square, so find that error. `high` has the first half of x's
-    # digits, which makes its square exact, and x ** 2 = high ** 2 + (x - high) (x + high).
+    # digits, which makes its square exact, and x ** 2 = high ** 2 + (x - high) (x + high). The mask clears the low 12
+    # of x's 24 bits. `exponent` is minus the rounded square, so `error` is the true square less the rounded one.
     high = vectors.from_bits(vectors.apply("and", vectors.bits_of(x), vectors.int_constant(-(1 << 12))))
     difference = vectors.apply("fsub", x, high)
     total = vectors.apply("fadd", x, high)
@@ -123,7 +130,7 @@ def _interpolate(function: Callable[[float], float], degree: int, low: float, hi
 @functools.cache
 def _exp_tail_coefficients() -> list[float]:
     """Return a polynomial for (exp(r) - 1 - r) / r ** 2, on the interval that `_reduce_range` leaves."""
-    return _interpolate(lambda r: sum(r**n / math.factorial(n + 2) for n in range(12)), 4, -0.35, 0.35)
+    return _interpolate(lambda r: sum(r**n / math.factorial(n + 2) for n in range(12)), degree=4, low=-0.35, high=0.35)
 
 
 @functools.cache
@@ -137,10 +144,11 @@ def _scaled_erfc_coefficients() -> list[float]:
         x = 1 / (shifted + 0.25) - 2
         return math.erfc(x) * math.exp(x * x) * (x + 2)
 
-    return _interpolate(scaled, 9, 1 / 11.4 - 0.25, 0.25)
+    # The ends of the interval are those of x = 9.4 and x = 0.
+    return _interpolate(scaled, degree=9, low=1 / 11.4 - 0.25, high=0.25)
 
 
 @functools.cache
 def _erf_coefficients() -> list[float]:
     """Return a polynomial in x ** 2 for erf(x) / x, where |x| <= 1."""
-    return _interpolate(lambda square: math.erf(square**0.5) / square**0.5, 6, 0, 1)
+    return _interpolate(lambda square: math.erf(square**0.5) / square**0.5, degree=6, low=0, high=1)

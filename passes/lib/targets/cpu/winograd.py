@@ -13,6 +13,9 @@ steps, each a generated kernel:
 With 3 taps and 6 points, a tile of 6 inputs gives 6 - 3 + 1 = 4 outputs, for 6 multiplications in place of 12. In a
 kernel gradient the outputs are few and the taps many, so the two swap roles. Below, the *short* side is the one that is
 not tiled, and the *long* side is the one that is.
+
+`passes/lib/conv/problem/task.py` explains the names of the axes, and `passes/lib/cpu/kernels/winograd.py` generates the
+transforms.
 """
 
 from __future__ import annotations
@@ -93,21 +96,23 @@ class Winograd(BaseLowering):
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the transforms of both operands, the convolution at the points, and the inverse transform."""
         problem, kernel = self._reading_backwards(problem, kernel)
-        inner, (*parts, last) = self._decompose(problem)
+        inner, (*operand_parts, result_part) = self._decompose(problem)
         operands = []
-        for tensor, part, order in zip((x, kernel), parts, inner.orders, strict=False):
+        for tensor, part, order in zip((x, kernel), operand_parts, inner.orders, strict=False):
             source = tensor.convert(self.dtype.to_ir()).arrange(part.order).source
             operands.append(NamedTensor(part.transform.call([source], [inner.count(order)]), inner.shape(order)))
         lowering = next(direct_lowerings(inner, self.machine, self.dtype))
         products = lowering.build(inner, operands[0], operands[1], arithmetic).arrange(inner.result_order).source
-        sizes = problem.shape(last.order)
-        return NamedTensor(last.transform.call([products], [size for size in sizes.values() if size > 1]), sizes)
+        sizes = problem.shape(result_part.order)
+        shape = [size for size in sizes.values() if size > 1]
+        return NamedTensor(result_part.transform.call([products], shape), sizes)
 
     def _reading_backwards(self, problem: Problem, kernel: NamedTensor) -> tuple[Problem, NamedTensor]:
         """Skip a `reverse` of the kernel, such as an input gradient has, by reversing the matrix that transforms it."""
         flipped = reversed_taps(problem, kernel)
         rank = problem.conv.rank
         tiled = {f"w{d}" for d in range(rank - len(self.points), rank)}
+        # Only the short side's matrix can be reversed, and in a kernel gradient the taps are the long side.
         if self.is_gradient or not flipped or not flipped <= tiled:
             return problem, kernel
         return with_reversed(problem, flipped), NamedTensor(Tensor(kernel.source.value.owner.operand), kernel.sizes)
@@ -121,13 +126,18 @@ class Winograd(BaseLowering):
         is_gradient = self.is_gradient
         # The first `kept` spatial dimensions are not transformed, and stay dimensions of the inner convolution.
         kept = conv.rank - len(self.points)
+        # For each transformed dimension, this has the tilings of the input, the kernel and the result.
         tilings = list(map(functools.partial(_tilings, is_gradient), conv.windows[kept:], self.points))
         # The batch, which a kernel gradient adds up, is outermost. Features are innermost.
         batch = "c" if is_gradient else "n"
-        tiles = math.prod(of_dimension[0].tiles for of_dimension in tilings) * (1 if kept else problem.sizes[batch])
+        # The tiles of all transformed dimensions become one dimension. If no kept dimension lies between the batch and
+        # the tiles, the batch joins it too, and the inner convolution's own batch is 1.
+        tiles = math.prod(input_tiling.tiles for input_tiling, _, _ in tilings) * (1 if kept else problem.sizes[batch])
+        # A layer treats each tile alone, with one tap. A kernel gradient sums over the tiles, with a tap for each.
         windows = *conv.windows[:kept], Window(tiles, tiles if is_gradient else 1)
         orders = []
         parts = []
+        # `letter` begins the names of a tensor's spatial axes, and `of_tensor` has its tiling along each dimension.
         for order, letter, of_tensor in zip(problem.orders, "iwo", zip(*tilings, strict=True), strict=True):
             outer = tuple(f"{letter}{d}" for d in range(kept))
             if batch in order:
@@ -137,9 +147,9 @@ class Winograd(BaseLowering):
             transform = WinogradTransformKernel(
                 self.dtype.name,
                 self.machine.bits,
-                problem.count(outer),
-                of_tensor,
-                problem.count(features),
+                batch=problem.count(outer),
+                tilings=of_tensor,
+                features=problem.count(features),
                 is_backward=letter == "o",
             )
             parts.append(
@@ -175,8 +185,13 @@ def winograd_lowerings(problem: Problem, machine: Machine, dtype: DType) -> Iter
 
 @functools.lru_cache(maxsize=256)
 def _tilings(is_gradient: bool, window: Window, points: int) -> tuple[WinogradTiling, ...]:
-    """Return the tiles and the matrices of the input, the kernel and the result along one dimension."""
+    """Return the tiles and the matrices of the input, the kernel and the result along one dimension.
+
+    This is the Toom-Cook product of polynomials, transposed. The matrices of the short and the long side evaluate a
+    polynomial at the points, and the input's is the transpose of the one that interpolates from the points.
+    """
     short, long = (window.output, window.taps) if is_gradient else (window.taps, window.output)
+    # This many elements of the long side make a tile, and the input's tiles start as far apart.
     step = points - short + 1
     tiles = ceil_div(long, step)
 
@@ -186,9 +201,11 @@ def _tilings(is_gradient: bool, window: Window, points: int) -> tuple[WinogradTi
         """
         return np.vstack([np.vander(_POINTS[points], terms, increasing=True), np.eye(terms)[-1]])
 
-    # The input's rows are scaled to hold a 1, which saves a multiplication, and the short side makes up for that.
     interpolation = np.linalg.inv(evaluation(points)).T
+    # Entries that are zero but for the inversion's rounding become exactly zero.
     interpolation[abs(interpolation) < 1e-9] = 0
+    # Each row of the input's matrix is divided by its last nonzero entry. The resulting 1 saves a multiplication, and
+    # the same row of the short side's matrix is multiplied to make up for it.
     scales = np.array([row[np.flatnonzero(row)[-1]] for row in interpolation])[:, None]
 
     def tiling(size: int, tiles: int, low: int, matrix: np.ndarray) -> WinogradTiling:
@@ -197,7 +214,7 @@ def _tilings(is_gradient: bool, window: Window, points: int) -> tuple[WinogradTi
     short_matrix = evaluation(short) * scales
     if window.reversed:
         short_matrix = short_matrix[:, ::-1]
-    input_tiling = tiling(window.size, tiles, window.low, interpolation / scales)
-    short_tiling = tiling(short, 1, 0, short_matrix)
-    long_tiling = tiling(long, tiles, 0, evaluation(step))
+    input_tiling = tiling(window.size, tiles=tiles, low=window.low, matrix=interpolation / scales)
+    short_tiling = tiling(short, tiles=1, low=0, matrix=short_matrix)
+    long_tiling = tiling(long, tiles=tiles, low=0, matrix=evaluation(step))
     return (input_tiling, long_tiling, short_tiling) if is_gradient else (input_tiling, short_tiling, long_tiling)

@@ -21,6 +21,11 @@ positions x 16 features in 12 registers, and the result has 4 strips.
 The same loop nest serves a layer's output and both gradients, in any layout. They differ in which axis runs along the
 lanes of a vector, and which axes make up a tile. An operand that lacks the vector's axis is broadcast. If the result
 lacks it, the lanes are added up at the end.
+
+A *panel* is a copy, on the stack, of the weights of one block and one strip (`panel.py`). A window's *footprint* says
+which taps and inputs each output uses (`codegen/footprint.py`). With an input dilation, only outputs that are a
+`period` apart use the same taps. Such outputs form a *phase*, and a tile holds only one phase. Without an input
+dilation there is just one.
 """
 
 from __future__ import annotations
@@ -123,6 +128,7 @@ class Schedule:
         input_axes = (axis for axis in self.problem.input_order if axis[0] in "ci")
         axes = [f"w{axis[1:]}" if axis[0] == "i" else axis for axis in input_axes]
         features_go_last = self.vector_axis[0] == "o" and not self.problem.is_kernel_gradient
+        # The sort is stable, and False comes before True, so it only moves those axes to the end.
         return sorted(axes, key=lambda axis: (axis == self.vector_axis, axis == "c" and features_go_last))
 
     @cached_property
@@ -153,7 +159,10 @@ class Schedule:
 
     @property
     def patterns(self) -> TilePatterns:
-        """Return the (step, row) pairs that each kind of tile computes if the taps are unrolled."""
+        """Return the (step, row) pairs that each kind of tile computes if the taps are unrolled.
+
+        A step is one iteration of the loop over taps. Tiles differ in kind by their phase and by the padding they meet.
+        """
         return tile_patterns(self.footprint(self.row_axis).window, self.row_count)
 
     @property
@@ -226,7 +235,8 @@ class Schedule:
     def row_ranges(self) -> list[tuple[int, int]]:
         """Return each range of a tile's rows that is ever computed together. Each gets code of its own.
 
-        A range lacks some rows if the tile is the last and is short, or if those rows read padding at some taps.
+        A range is a half-open pair (first row, end row). It lacks some rows if the tile is the last and is short, or if
+        those rows read padding at some taps.
         """
         if self.row_axis[0] == "o":
             return sorted(row_ranges(self.footprint(self.row_axis).window, self.row_count))
@@ -252,10 +262,12 @@ class Schedule:
         on a channels-last input of 16 features, `step(INPUT, "o1")` is 32.
         """
         strides = self.strides[role]
-        if len(axis) == 1:
+        is_spatial = len(axis) > 1
+        if not is_spatial:
             return strides[axis]
         footprint = self.footprint(axis)
         input_stride = strides[f"i{axis[1:]}"]
+        # A tensor has either this axis or the input positions, or neither, so at most one term of each sum is not 0.
         if axis[0] == "o":
             return footprint.period * strides[axis] + footprint.row_step * input_stride
         return footprint.tap_step * strides[axis] + footprint.input_step * input_stride
