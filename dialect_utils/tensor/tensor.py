@@ -53,7 +53,7 @@ class Tensor:
     @staticmethod
     def constant(elements: np.ndarray) -> Tensor:
         """Build a constant that has the elements and the dtype of a NumPy array."""
-        return Tensor(stablehlo.constant(ir.DenseElementsAttr.get(np.ascontiguousarray(elements))))
+        return Tensor(stablehlo.constant(ir.DenseElementsAttr.get(np.asarray(elements, order="C"))))
 
     @staticmethod
     def iota(shape: Sequence[int], axis: int, element_type: ir.Type) -> Tensor:

@@ -32,7 +32,7 @@ from hlopass.passes.lib.sharding_rules.rule import NoRuleError
 _FORWARDING_OPS = {"while", "case", "if", "optimization_barrier", "func.call", "composite", "sdy.manual_computation"}
 
 
-class OperandGather(NamedTuple):
+class PredictedGather(NamedTuple):
     """An operand of a product that must be gathered or resharded, with the sharding in which it would fit the op."""
 
     operand_index: int
@@ -46,7 +46,7 @@ class PredictedCollective(NamedTuple):
     """Why it is needed, as the end of a remark."""
     may_be_sharded_sum: bool = False
     """Whether the caller should drop this prediction if the op is a sharded sum, whose all-reduce it then describes."""
-    gather: OperandGather | None = None
+    gather: PredictedGather | None = None
     """This is set only for a `dot_general` whose operand does not fit."""
 
 
@@ -59,7 +59,7 @@ class CollectivePredictor:
     def __init__(self, module: ir.Module, shardings: ModuleShardings) -> None:
         self.constants = Constants(CallGraph(module))
         self._shardings = shardings
-        self._gathers: list[OperandGather] = []
+        self._gathers: list[PredictedGather] = []
 
     def is_sharded(self, value: ir.Value, axis: int | None = None) -> bool:
         """Return whether `value` is sharded along the dimension `axis`, or along any if that is None."""
@@ -87,7 +87,7 @@ class CollectivePredictor:
             if len(operands) == len(op.operands) and has_sharded_operand and result is not None:
                 yield from self._predict_from_rule(op, operands, result)
 
-    def mark_gather(self, op: ir.OpView, gather: OperandGather) -> None:
+    def mark_gather(self, op: ir.OpView, gather: PredictedGather) -> None:
         """Remember that the product `op` needs `gather`, by a mark that survives copying and inlining."""
         op.attributes[GATHER_MARK] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), len(self._gathers))
         self._gathers.append(gather)
@@ -151,7 +151,7 @@ class CollectivePredictor:
                 wanted[: len(given)] == given for given, wanted in zip(sharding.dimensions, dimensions, strict=True)
             ):
                 continue
-            gather = OperandGather(index, MeshSharding(sharding.mesh, tuple(dimensions)))
+            gather = PredictedGather(index, MeshSharding(sharding.mesh, tuple(dimensions)))
             yield PredictedCollective(
                 f"operand {index} must be gathered or resharded, unless XLA can do that before the loop",
                 # A scatter that is a sharded sum keeps its indices and updates where they are.

@@ -42,7 +42,7 @@ from hlopass.passes.lib.cpu.elementwise import (
     ElementwiseGraph,
     InputNode,
     Opcode,
-    OpNode,
+    OpcodeNode,
 )
 from hlopass.passes.lib.cpu.fusion.epilogues import find_epilogues, is_buffer, is_stored_anyway
 from hlopass.passes.lib.cpu.fusion.expression import Expression, read_expression, repeats_of
@@ -269,16 +269,16 @@ def _match_clip(graph: ElementwiseGraph) -> tuple[float, float] | None:
     Without the minimum, `high` is infinite. The maximum may have its operands in either order.
     """
     match graph.nodes[:3]:
-        case (InputNode(0), ConstantNode(low), OpNode(Opcode.MAXIMUM)):
+        case (InputNode(0), ConstantNode(low), OpcodeNode(Opcode.MAXIMUM)):
             pass
-        case (ConstantNode(low), InputNode(0), OpNode(Opcode.MAXIMUM)):
+        case (ConstantNode(low), InputNode(0), OpcodeNode(Opcode.MAXIMUM)):
             pass
         case _:
             return None
     match graph.nodes[3:]:
         case ():
             return low, math.inf
-        case (ConstantNode(high), OpNode(Opcode.MINIMUM)):
+        case (ConstantNode(high), OpcodeNode(Opcode.MINIMUM)):
             return low, high
     return None
 

@@ -31,7 +31,7 @@ from hlopass.passes.lib.cpu.elementwise import (
     ElementwiseGraph,
     InputNode,
     Opcode,
-    OpNode,
+    OpcodeNode,
 )
 from hlopass.passes.lib.cpu.fusion.broadcasts import Pattern, SmallTensor, is_reshape, match_broadcast, match_sum
 from hlopass.passes.lib.cpu.fusion.decompose import decompose
@@ -98,7 +98,7 @@ class FusionRegion:
 
     def opcodes(self, nodes: Iterable[int]) -> list[Opcode]:
         """Return the opcodes of the operations among `nodes`."""
-        return [op.opcode for op in map(self.graph.nodes.__getitem__, nodes) if isinstance(op, OpNode)]
+        return [op.opcode for op in map(self.graph.nodes.__getitem__, nodes) if isinstance(op, OpcodeNode)]
 
 
 def read_region(
@@ -289,7 +289,7 @@ class _FusionRegionBuilder:
         value = op.results[0]
         node = self._read(value)
         self._value_levels[value] = max(self._node_levels[node], *map(self._level_of, op.operands))
-        if isinstance(self._reader.builder.nodes[node], OpNode):
+        if isinstance(self._reader.builder.nodes[node], OpcodeNode):
             self._policy.computed_values.add(value)
             if node not in self._values and self._policy.is_float(value):
                 self._values[node] = value

@@ -126,7 +126,7 @@ class BitsNode:
 
 
 @dataclass(frozen=True)
-class OpNode:
+class OpcodeNode:
     """An operation on the values of earlier nodes."""
 
     opcode: Opcode
@@ -134,7 +134,7 @@ class OpNode:
     """The indices of those nodes in the graph."""
 
 
-GraphNode = InputNode | ConstantNode | BitsNode | OpNode
+GraphNode = InputNode | ConstantNode | BitsNode | OpcodeNode
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class ElementwiseGraph:
     @property
     def opcodes(self) -> list[Opcode]:
         """The opcode of each operation, in order."""
-        return [node.opcode for node in self.nodes if isinstance(node, OpNode)]
+        return [node.opcode for node in self.nodes if isinstance(node, OpcodeNode)]
 
     @property
     def has_transcendentals(self) -> bool:
@@ -179,7 +179,7 @@ class ElementwiseGraph:
                 return builder.input(input_indices[index])
             node = self.nodes[index]
             assert not isinstance(node, InputNode), "`inputs` must cut off every input of the graph"
-            if not isinstance(node, OpNode):
+            if not isinstance(node, OpcodeNode):
                 return builder.add(node)
             if index not in copies:
                 copies[index] = builder.apply(node.opcode, *map(copy, node.operands))
@@ -225,7 +225,7 @@ class ElementwiseBuilder:
         """Append an operation on earlier nodes."""
         if len(operands) != opcode.arity:
             raise ValueError(f"{opcode} takes {opcode.arity} operands, not {len(operands)}")
-        return self.add(OpNode(opcode, operands))
+        return self.add(OpcodeNode(opcode, operands))
 
     def truncate(self, count: int) -> None:
         """Forget all but the first `count` nodes."""

@@ -221,7 +221,8 @@ class Profitability:
     def _min_program_seconds(self) -> float:
         """A lower bound on the time of one run of the module in XLA, from its matmuls and other costly ops alone."""
         ops = find_ops_by_name(self._module, [f"stablehlo.{name}" for name in ("dot_general", *_COSTLY)])
-        return sum(_min_op_seconds(op) * self._trips.count_runs(op) for op in ops if has_static_shape(op.operands[0]))
+        static = [op for op in ops if has_static_shape(op.operands[0]) and has_static_shape(op.results[0])]
+        return sum(_min_op_seconds(op) * self._trips.count_runs(op) for op in static)
 
 
 def _storing_seconds(sizes: list[int]) -> float:
@@ -236,4 +237,4 @@ def _min_op_seconds(op: ir.OpView) -> float:
     if not is_op(op, stablehlo.DotGeneralOp):
         return math.prod(shape) * _ELEMENT_SECONDS
     summed = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"]).lhs_contracting_dimensions
-    return abs(math.prod(op.results[0].type.shape)) * math.prod(shape[axis] for axis in summed) * _PRODUCT_SECONDS
+    return math.prod(op.results[0].type.shape) * math.prod(shape[axis] for axis in summed) * _PRODUCT_SECONDS

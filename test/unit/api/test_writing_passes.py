@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters.mlir import make_ir_context
 
 import hlopass
 from hlopass.dialect_utils import Tensor, apply_patterns, constant_of, find_ops
@@ -111,3 +113,13 @@ def test_default_takes_the_options_of_one_pass():
     assert row.rewritten and "matmul" in row.message
     with pytest.raises(ValueError, match="conv-select-form"):
         hlopass.enable(passes="default{conv-selct-form.form=x}")
+
+
+@pytest.mark.parametrize("elements", [np.array(2, np.float32), np.arange(6, dtype=np.float32).reshape(2, 3).T])
+def test_a_constant_has_the_shape_and_the_elements_of_its_array(elements):
+    with make_ir_context(), ir.Location.unknown():
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            constant = Tensor.constant(elements)
+        assert constant.shape == elements.shape
+        np.testing.assert_array_equal(constant_of(constant.value), elements)

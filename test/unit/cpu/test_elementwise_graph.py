@@ -21,7 +21,7 @@ from hlopass.passes.lib.cpu.elementwise import (
     ElementwiseGraph,
     InputNode,
     Opcode,
-    OpNode,
+    OpcodeNode,
 )
 from hlopass.passes.lib.cpu.fusion.expression import read_expression
 from hlopass.passes.lib.cpu.runtime.description import Call
@@ -84,7 +84,7 @@ def test_a_subgraph_loads_the_given_nodes_and_drops_the_unused_ones():
 
 def test_decoding_gives_typed_nodes():
     graph = decode_graph(["0", "1", "subtract", "@2", "multiply", "#-4096", "=-0.0"])
-    operations = OpNode(Opcode.SUBTRACT, (0, 1)), OpNode(Opcode.MULTIPLY, (2, 2))
+    operations = OpcodeNode(Opcode.SUBTRACT, (0, 1)), OpcodeNode(Opcode.MULTIPLY, (2, 2))
     nodes = InputNode(0), InputNode(1), *operations, BitsNode(-4096), ConstantNode(-0.0)
     assert graph == ElementwiseGraph(nodes, outputs=(3, 4, 5))
 

@@ -111,7 +111,7 @@ def _kept_ranges(op: ir.OpView) -> list[range] | None:
     if isinstance(op, stablehlo.PadOp) and is_safe_to_replace(op):
         lows = list(op.edge_padding_low)
         highs = list(op.edge_padding_high)
-        if max([*lows, *highs, *op.interior_padding]) <= 0:
+        if max([*lows, *highs, *op.interior_padding], default=0) <= 0:
             return [
                 range(-low, size + high) for low, high, size in zip(lows, highs, op.operand.type.shape, strict=True)
             ]

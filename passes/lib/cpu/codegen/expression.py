@@ -25,7 +25,7 @@ from hlopass.passes.lib.cpu.elementwise import (
     ElementwiseGraph,
     InputNode,
     Opcode,
-    OpNode,
+    OpcodeNode,
 )
 from hlopass.passes.lib.cpu.machine import Machine
 
@@ -94,7 +94,7 @@ def evaluate_all(vectors: VectorBuilder, graph: ElementwiseGraph, load_input: Ca
                 values.append(emitter.constant(constant))
             case BitsNode(bits):
                 values.append(vectors.from_bits(vectors.int_constant(bits)))
-            case OpNode(opcode, operands):
+            case OpcodeNode(opcode, operands):
                 values.append(emitter.apply(opcode, [values[operand] for operand in operands]))
     return [values[output] for output in graph.outputs]
 

@@ -33,7 +33,7 @@ from hlopass.passes.lib.cpu.elementwise import (
     ElementwiseBuilder,
     ElementwiseGraph,
     InputNode,
-    OpNode,
+    OpcodeNode,
 )
 from hlopass.passes.lib.cpu.fusion.broadcasts import Pattern
 from hlopass.passes.lib.cpu.fusion.tensor_types import element_count
@@ -163,8 +163,8 @@ class ElementwiseReader:
             if isinstance(node, InputNode):
                 copies.append(self.read(operands[node.index], depth + 1))
                 continue
-            if isinstance(node, OpNode):
-                node = OpNode(node.opcode, tuple(copies[operand] for operand in node.operands))
+            if isinstance(node, OpcodeNode):
+                node = OpcodeNode(node.opcode, tuple(copies[operand] for operand in node.operands))
             copies.append(self.builder.add(node, key=node if self._policy.merges_duplicates else None))
             self._size += 1
         # Each node has been counted as one use. Add the further uses, such as the second of `x` in `square(x) = x * x`.

@@ -25,7 +25,7 @@ from hlopass.passes.lib.cpu.elementwise import (
     ElementwiseGraph,
     InputNode,
     Opcode,
-    OpNode,
+    OpcodeNode,
 )
 
 # Never change a stored name. A new opcode gets a new one.
@@ -114,7 +114,7 @@ def decode_graph(tokens: Iterable[str]) -> ElementwiseGraph:
     return builder.build(*stack)
 
 
-def _format_node(node: ConstantNode | BitsNode | OpNode) -> str:
+def _format_node(node: ConstantNode | BitsNode | OpcodeNode) -> str:
     """Return the token for the first use of a constant or an operation."""
     if isinstance(node, ConstantNode):
         return f"={node.value!r}"

@@ -252,4 +252,5 @@ class Patches(BaseLowering):
 
     def _flat_picks(self, geometry: ProductGeometry, terms: Order) -> list[int]:
         """Return each pick as an index into the merged axes `terms`. With 3 taps, the term (1, 2) is index 5."""
-        return np.ravel_multi_index(tuple(np.array(self.picks).T), [geometry.sizes[name] for name in terms]).tolist()
+        shape = [geometry.sizes[name] for name in terms]
+        return [int(np.ravel_multi_index(pick, shape)) for pick in self.picks]
