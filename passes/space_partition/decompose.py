@@ -107,8 +107,7 @@ class OpDecomposer:
         dims = [
             dim
             for dim, (_, _, holes) in widths.items()
-            # An empty dimension has no holes.
-            if holes and x.shape[dim] and (self._context.is_sharded(x.value, dim) or stock_shards(dim))
+            if holes and (self._context.is_sharded(x.value, dim) or stock_shards(dim))
         ]
         if not dims:
             return None

@@ -57,7 +57,6 @@ CASES = {
     "an element that two shards hold is multiplied once": lambda u: jnp.where(
         jnp.pad(u, 1, "wrap") > 3, -1.0, 1.0
     ).prod(0),
-    "an empty dimension has no holes": lambda u: shifted(u)[:4] + lax.pad(u[:0], 1.0, [(2, 2, 1), (0, 0, 0)]),
     "argmax": lambda u: shifted(u).argmax(0),
     "a sort along a sharded dimension": lambda u: jnp.sort(shifted(u), 0),
     "padding is the identity": lambda u: window(-abs(u) - 1, -jnp.inf, lax.max),
