@@ -131,12 +131,14 @@ class DimSharding:
         Four tiles with a step of 8 cover 0 to 31 with a size of 8. To cover 0 to 33 they need a size of 10, and so
         overlap. The elements 10 and 11 fit in tile 1, so tiles with `low=2, size=2` are enough for them.
         """
+        # The distance from the start of the first tile to the start of the last.
         first_to_last_tile = self.covered_size - self.step
         # Tiles that share the elements must leave no gaps, so each is at least one step long.
         size = max(self.step, len(elements) - first_to_last_tile)
         # The last tile must reach the end of the elements, and the first must not start after their start.
         low = _clamp(self.low, elements.stop - first_to_last_tile - size, elements.start)
         # If the elements are at most half a step, or all in one tile, the tile that has their middle takes them all.
+        # All tiles have one size, so this shrinks every tile, and the others hold nothing that is needed.
         middle = elements[len(elements) // 2]
         tile = _clamp((middle - low) // self.step, 0, count_shards(self.axes) - 1)
         start = self.step * tile + low
@@ -213,7 +215,8 @@ class IndexMap(NamedTuple):
     def _centre_offset(self) -> int:
         """The start of the `stride` elements in the middle of those that iteration 0 touches, before dividing.
 
-        It is 0 for a window of 3 taps with a padding of 1, and 1 for the same window with no padding.
+        Tiles that are aligned with it need about the same halo on both sides. With a stride of 1, it is 0 for a window
+        of 3 taps with a padding of 1, and 1 for the same window with no padding.
         """
         return (self.first + self.last - self.stride + 1) // 2
 
@@ -281,7 +284,8 @@ def source_range(piece: AffinePiece) -> range:
 def longest_piece(axis_map: AxisMap) -> AffinePiece:
     """Return the piece of `axis_map` that has the most elements, and so decides where the tiles of a view lie.
 
-    For `roll(x, 1)` that is the piece that shifts all elements but one. A map of zeros alone gives an empty piece.
+    For `roll(x, 1)` that is the piece that shifts all elements but one. A map with no pieces, whose result is all
+    zeros, gives an empty piece.
     """
     return max(axis_map.pieces, key=lambda piece: piece.stop - piece.start, default=AffinePiece(0, 0, 0))
 

@@ -67,10 +67,13 @@ class CompiledStats:
     """The collectives outside loops, by name."""
     collectives_in_loops: Counter[str]
     kernels: int
-    """The launches in one run. Each trip of a loop counts, and the branch of a conditional that has the fewest."""
+    """The launches in one run. Each trip of a loop counts. Of a conditional, only the branch with the fewest does."""
     transfers: tuple[Transfer, ...] = ()
     large_arrays: tuple[LargeArray, ...] = ()
-    """The arrays that may be whole fields. They are collected only for a program on several devices."""
+    """The arrays in which one device may hold all of a tensor that the program shards (see `large_arrays.py`).
+
+    They are collected only for a program on several devices.
+    """
 
 
 def compiled_stats_of(executable: Any, device_count: int) -> CompiledStats:
@@ -112,6 +115,7 @@ def transfers_of(executable: Any) -> tuple[Transfer, ...]:
 def _transfers(instructions: Sequence[HloInstruction], loops: tuple[EnclosingLoop, ...]) -> Iterator[Transfer]:
     """Yield the collectives of a computation that runs inside `loops`, and those of the computations that it calls."""
     for instruction in instructions:
+        # An asynchronous collective counts at `...Done` here, since the result of `...Start` holds the operands too.
         if kind := instruction.finished_collective:
             yield Transfer(kind, instruction.labels, sum(array.bytes for array in instruction.arrays), loops)
         inner_loops = loops

@@ -1,6 +1,9 @@
 """Drawing a whole sharded program from a seed: its mesh, its shardings, its arguments and a graph of ops.
 
 It is a graph and not a chain, so a value may have several consumers and an op several operands. `ops.py` has the ops.
+
+A *field* is a tensor of (batch, height, width, features) that the program shards. The *weight* is a scalar argument,
+always 1, that some ops multiply by, so that the gradient includes a sum over all shards.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from benchmarks.sharding.drawn.ops import OPS, draw_op, fitted, shrunk
 
 DEVICES = 8
 # For each number of mesh axes: the meshes, and the ways to shard a tensor of (batch, height, width, features).
+# Here and below, an entry is repeated to make it more likely.
 _MESHES = {1: [(8,), (4,), (5,), (3,)], 2: [(4, 2), (2, 4), (2, 2), (3, 2), (2, 3)], 3: [(2, 2, 2)]}
 _SPECS = {
     1: [P(None, "a"), P(None, "a"), P(None, None, "a")],
@@ -29,11 +33,13 @@ _SPECS = {
 # On a small grid, shards are thinner than halos. On a large one, bytes and memory are more than rounding.
 _SMALL_SIDES = (8, 12, 16, 24, 24, 32, 48)
 _LARGE_SIDES = (96, 120, 128, 192, 240, 256)
+# The ops that combine two values.
 _JOINS = {
     "add": jnp.add,
     "multiply": jnp.multiply,
     "select": lambda x, y: jnp.where(x > 0, x, y),
 }
+# The ways to return a value: whole, summed to a scalar, summed over its height, or at one point of the grid.
 _OUTPUTS = {
     "field": lambda x: x,
     "total": jnp.sum,
@@ -52,6 +58,7 @@ class DrawnProgram:
     sharding: NamedSharding
     """The sharding of each field."""
     is_donated: bool
+    """Whether the first field's buffer is donated."""
     states_results: bool
     """Whether the fields among its results are given `out_shardings`, where the mesh divides them."""
     kinds: frozenset[str]
@@ -106,6 +113,7 @@ def draw_program(seed: int, is_large: bool = True, names: Sequence[str] = OPS) -
     sharding = NamedSharding(Mesh(devices[: math.prod(sizes)].reshape(sizes), tuple("abc"[:rank])), spec)
     sides = _LARGE_SIDES if is_large else _SMALL_SIDES
     height, width = (pick(sides) + (int(rng.integers(-5, 6)) if rng.random() < 0.15 else 0) for _ in "hw")
+    # A sharded batch is split in two, so its size is even. The grid is square at least half of the time.
     shape = pick([2, 4] if spec[0] else [1, 2]), height, pick([height, width]), pick([1, 2, 3])
 
     has_nans = rng.random() < 0.2
@@ -118,6 +126,7 @@ def draw_program(seed: int, is_large: bool = True, names: Sequence[str] = OPS) -
 
     def with_gradient(*arguments: Array) -> Any:
         results, pull = jax.vjp(model, *arguments)
+        # Cotangents of 1 and -1 vary with the position, and keep the sums exact.
         return results, pull(jax.tree.map(lambda y: jnp.where(y > 0, 1.0, -1.0), results))
 
     fields = [rng.integers(-3, 4, shape).astype("f") for _ in range(inputs)]
@@ -151,6 +160,7 @@ def _draw_graph(
 
     Values are numbered, the arguments first. Each value that nothing reads becomes a result.
     """
+    # Each step takes all earlier values and the weight, and returns the next value.
     steps: list[Callable[[list[Array], Array], Array]] = []
     shapes, unread = list(shapes), set(range(len(shapes)))
     kinds = set[str]()
@@ -162,6 +172,7 @@ def _draw_graph(
             other = int(rng.integers(len(shapes)))
             name = str(rng.choice(list(_JOINS)))
             unread.discard(other)
+            # `fitted` crops or pads the second operand to the first one's shape, and `shrunk` keeps the numbers small.
             steps.append(lambda v, _, a=source, b=other, f=_JOINS[name]: shrunk(f(v[a], fitted(v[b], v[a].shape))))
             shape = shapes[source]
             text = f"{name} with v{other}"

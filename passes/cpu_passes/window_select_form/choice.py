@@ -33,7 +33,8 @@ from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets import target_of
 from hlopass.passes.lib.targets.cpu import op_costs
 
-# The mask form builds several ops for each tap, so it is only offered for windows of at most this many taps.
+# The mask form computes a `select_and_scatter` from slices, compares and selects, with one mask for each tap. It builds
+# several ops for each tap, so it is only offered for windows of at most this many taps.
 _MAX_MASK_TAPS = 32
 # If the windows overlap, the limit is this, and the window must extend along one dimension other than the last. With
 # other overlapping windows, masks took up to four times as long as XLA's own scatter.
@@ -87,11 +88,11 @@ def sharded_forms(
     """Return the forms of a sharded op, or the reason why it has none.
 
     Each form is a local form inside a manual region. That needs no communication, so all of the op's tensors must be
-    sharded alike, evenly, and only along dimensions that have no window. `call_sites` has the op's shardings for the
-    calls of the function that holds it.
+    sharded alike, evenly, and only along dimensions that have no window. `call_sites` has one entry for each distinct
+    way in which the calls of the op's function shard it. All calls share the rewritten op, so there must be just one.
     """
     op = windowed.ops[0]
-    # The last operand is the scalar initial value.
+    # The last operand is the scalar initial value, and is skipped. A sharding is None where it is unknown.
     found = [sharding for site in call_sites for sharding in (*site.operands[:-1], *site.results)]
     distinct = {(sharding.dimensions, sharding.unreduced) for sharding in found if sharding}
     if len(call_sites) != 1 or None in found or len(distinct) > 1:
@@ -148,7 +149,8 @@ def _cumulative_forms(
     xla_cumulative_seconds = op_costs.stock_cumulative(*sizes, windowed.dtype.name)
     if not windowed.pad:
         return WindowCandidates(xla_cumulative_seconds, forms)
-    # With a separate `pad`, XLA does not see the pattern and visits every tap. So folding the pad in is a form too.
+    # XLA recognises a running total only if the padding is the `reduce_window`'s own. After a separate `pad` it visits
+    # every tap, so folding the pad in is a form too.
     forms.append(
         WindowForm("a running total", functools.partial(cumulative.build, reducer=reducer), xla_cumulative_seconds)
     )
@@ -209,7 +211,8 @@ def _select_and_scatter_forms(windowed: WindowedOp, run: Run, *, may_generate: b
     vector_axis = select_and_scatter.choose_vector_axis(windows) if may_generate else None
     if vector_axis is not None and taps < _MAX_KERNEL_TAPS:
         build = functools.partial(select_and_scatter.build_with_kernels, reducer=reducer, windows=windows)
-        # Unless the vector axis is last, the input, the incoming gradient and the result are all transposed.
+        # The kernels vectorise along `vector_axis`, which has no window. Unless it is last, the input, the incoming
+        # gradient and the result are all transposed. `transposed` counts their elements.
         transposed = 0 if vector_axis == len(windows) - 1 else 2 * inputs + outputs
         seconds = op_costs.kernel_select_and_scatter(windows, windows[vector_axis].size, transposed)
         description = "generated kernels that choose a tap and route the gradient"

@@ -5,6 +5,9 @@ what those cost, and in which arithmetic they run. The subclasses are in `passes
 
 A `Task` (`problem/task.py`) is all that the planner knows of one op: its shapes, layouts, dtypes and options. A
 `FormPrefix` (`forms/candidates.py`) is the first transforms of some forms, with the problem that they leave.
+
+A form *adds zeros* if it multiplies real inputs by zeros of its own, which would spread a NaN or an infinity. A *NaN
+guard* tests for those at run time, and then switches to a *fallback*, a form that adds none.
 """
 
 from __future__ import annotations
@@ -50,6 +53,7 @@ class FormCost(NamedTuple):
     seconds: float
     """The time of one run."""
     compile_seconds: float = 0.0
+    """The time to compile the form, which the planner spreads over the expected number of runs."""
     memory_pressure_seconds: float = 0.0
     """The time that the form's temporaries are expected to cost the program around it, in each run."""
 
@@ -80,7 +84,9 @@ class Target(ABC):
     may_misread_crops: ClassVar[bool] = False
     """Whether some version of the platform's compiler gets a convolution with negative padding wrong."""
     fallback_memory_divisor: ClassVar[int] = 1
-    """A NaN guard's fallback is tiled to fit into the memory limit divided by this."""
+    """A NaN guard's fallback is tiled to fit into the memory limit divided by this, since its buffers are allocated
+    even on runs that do not use it.
+    """
 
     def in_this_process(self, kernels: bool, vector_bits: int | None = None) -> Target:
         """Return the target for a module that this process will compile itself.
@@ -91,7 +97,11 @@ class Target(ABC):
         return self
 
     def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
-        """Return `task`, completed with what the platform's compiler reads from the ops around `op`."""
+        """Return `task`, completed with the facts about the ops around `op` that matter on this platform.
+
+        Examples are that XLA:GPU will see a reversed kernel, or that the input comes from a ReLU, whose zeros a
+        generated kernel can skip.
+        """
         return task
 
     def why_refused(self, task: Task) -> str | None:
@@ -134,13 +144,14 @@ class Target(ABC):
         return conv.rank > LIBRARY_RANK or any(window.parallel() for window in conv.windows)
 
     def is_faster_than_groups(self, conv: Convolution, dtype: DType) -> bool:
-        """Return whether `conv`, which has parallel dimensions, runs faster as it is than with groups in their
-        place.
+        """Return whether `conv` runs faster as it is than with its parallel dimensions turned into groups.
+
+        Along a *parallel* dimension each output reads just one input and one tap of its own (see `Window.parallel`).
         """
         return False
 
     def forms(self, task: Task, only_likely: bool = False) -> list[Form]:
-        """Return the candidate forms for a task that reads some input.
+        """Return the candidate forms for a task, which must read some of its input and not just padding.
 
         At least one of these and the `fallbacks` adds no zeros, and so needs no NaN guard. With `only_likely`, forms
         that the cost model would not choose may be missing, which saves planning time.
