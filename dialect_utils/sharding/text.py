@@ -296,7 +296,7 @@ class _ShardingParser:
         return sharding
 
     def _parse_mesh(self) -> Mesh:
-        """Parse `['a'=2,'b'=2],` and the `device_ids=(3,2,1,0),` that may follow it."""
+        """Parse `['a'=2,'b'=2],` and the `device_ids=(3,2,1,0),` that may follow it. The ids may also be an iota."""
 
         def parse_sized_axis() -> tuple[str, int]:
             name = self._parse_axis_name()
@@ -350,7 +350,10 @@ class _ShardingParser:
         return from_mesh_sharding(sharding, axis_sets.get("manual", ()))._replace(metadata=reduction)
 
     def _parse_reduction(self) -> tuple[MetadataEntry, ...]:
-        """Parse the op that combines unreduced parts, and return the metadata that records it. A sum needs none."""
+        """Parse the op that combines unreduced parts, and return the metadata that records it.
+
+        A tiled sharding has no field for that op, so XLA keeps it in a metadata entry. A sum, the default, needs none.
+        """
         if self.token not in ("sum", "max", "min"):
             raise self.unexpected("sum, max or min")
         name = self._advance()
@@ -363,7 +366,11 @@ class _ShardingParser:
         return self._advance()[1:-1]
 
     def _parse_axes(self, mesh: Mesh) -> Axes:
-        """Parse axes and sub-axes of `mesh`: `{'a', 'b':(1)2, ?}`. The `?` and axes of size 1 are dropped."""
+        """Parse axes and sub-axes of `mesh`: `{'a', 'b':(1)2, ?}`.
+
+        As in Shardy, a sub-axis is written `(pre_size)size` (see `Axis`), and `?` marks a dimension that is open to
+        further sharding. The `?` and axes of size 1 are dropped.
+        """
 
         def parse_axis() -> Axis | None:
             if self._accept("?"):

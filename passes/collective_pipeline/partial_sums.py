@@ -60,6 +60,7 @@ class ShardedSumTable:
         """Find and mark the sharded sums among `ops`.
 
         `shardings` is the usual analysis of the module, and `isolated` the one that propagates by `isolate_terms_rule`.
+        In that one, the sharding of an accumulator does not reach the values that are added to it.
         """
         self.meshes = shardings.meshes
         self.shardings = shardings
@@ -111,8 +112,8 @@ class ShardedSumTable:
     def make_site(self, op: ir.OpView, *, saves_memory: bool) -> CommunicationSite:
         """Return the site of the sum at `op`.
 
-        With `saves_memory`, a sum that has both scattered and other axes leaves only over the others, which takes no
-        memory. The reduce-scatter over the scattered axes then stays in the loop.
+        With `saves_memory`, a sum that has both scattered and other axes leaves the loop only over the others. The
+        reduce-scatter over the scattered axes stays in the loop, so a device keeps only its shard of a partial sum.
         """
         found = self[op]
         has_both_kinds = 0 < len(found.scattered_axes) < len(found.summed_axes)
@@ -213,6 +214,7 @@ def _find_obstacle(op: ir.OpView, sharded_sum: ShardedSum) -> str | None:
         if size % shard_count or size <= 0:
             return f"it sums over a dimension of size {size}, which {shard_count} shards do not divide evenly"
     if isinstance(op, stablehlo.ConvolutionOp):
+        # `_build_convolution` gives each device a whole term, so only the summed dimension may be sharded.
         term_count = math.prod(map(count_shards, sharded_sum.dim_axes))
         if any(math.prod(sharding.shard_counts) != term_count for sharding in sharded_sum.operand_shardings):
             return "the convolution is sharded along other dimensions too"
@@ -258,14 +260,15 @@ class _ShardedSumSite(CommunicationSite):
         self.keeps_reduce_scatter = keeps_reduce_scatter
         self.undoes_sharding = bool(found.scattered_axes) and not keeps_reduce_scatter
         self.has_left_a_loop = found.has_left_a_loop
-        # A placeholder adds up nothing itself, and a sum that has left a loop has one term on each device. Both keep
-        # the default of one summand.
+        # `summands` counts the numbers that one device adds up for each element of its term. A placeholder adds up
+        # nothing itself, and a sum that has left a loop has one term on each device, so both keep the default of 1.
         if not found.build_terms and not found.has_left_a_loop:
             self.summands = count_summands(op) // math.prod(map(count_shards, found.dim_axes))
 
-        # The summed dimensions that are sharded, with their mesh axes, in the order of the first operand that has them.
-        # A placeholder sums over no dimension of its own, so a dummy entry holds its axes.
-        # Each dimension is a `SummedDim`, which maps the index of each operand that has it to its position there.
+        # The summed dimensions that are sharded, with their mesh axes. Each is a `SummedDim`, which maps the index of
+        # each operand that has it to its position there. They are sorted by their position in the first such operand,
+        # and the device dimensions come in that order. A placeholder sums over no dimension of its own, so a dummy
+        # entry holds its axes.
         summed_dims = [{0: 0}] if found.build_terms else summed_dimensions(op)
         self._sharded_dims = [(dim, axes) for dim, axes in zip(summed_dims, found.dim_axes, strict=True) if axes]
         self._sharded_dims.sort(key=lambda dim_and_axes: list(dim_and_axes[0].values()))
@@ -284,7 +287,7 @@ class _ShardedSumSite(CommunicationSite):
         self.result_elements = ceil_div(math.prod(result_shape), math.prod(found.result_sharding.shard_counts))
 
     def collective_key(self) -> Hashable:
-        """Return the shape and the sharding of the local value."""
+        """Return the shape and the sharding of the local value. Sites that agree in those can share a collective."""
         scattered_to = self._sum.result_sharding.dimensions if self.keeps_reduce_scatter else None
         return self._local_axes, self.local_shape, self._sum.term_sharding, scattered_to
 
@@ -398,8 +401,8 @@ class _ShardedSumSite(CommunicationSite):
     def _split_off_device_dims(self, operand_index: int) -> Tensor:
         """Build an operand with the device dimensions in front, followed by the dimensions of one shard.
 
-        If dimension 1 of a (5, 64) is summed and has 8 shards, it is reshaped to (5, 8, 8), and transposed to
-        (8, 5, 8). Every element stays on its device.
+        If dimension 1 of a (5, 64) is summed and has 4 shards, it is reshaped to (5, 4, 16), and transposed to
+        (4, 5, 16). Every element stays on its device.
         """
         operand = Tensor(self.op.operands[operand_index])
         shard_counts = {summed[operand_index]: count_shards(axes) for summed, axes in self._sharded_dims}
@@ -436,7 +439,7 @@ class _ShardedSumSite(CommunicationSite):
         return copy
 
     def _retype_as_terms(self, op: ir.OpView) -> Tensor:
-        """Give the result of a new op the shape of the stack of terms, and return it."""
+        """Give the result of a new op the shape of the stack of terms, and return it, constrained if need be."""
         op.results[0].set_type(ir.RankedTensorType.get(list(self._terms_shape), op.results[0].type.element_type))
         terms = Tensor(op.results[0])
         if not self._sum.scattered_axes:

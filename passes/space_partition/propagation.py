@@ -26,7 +26,8 @@ from hlopass.dialect_utils.tiling.ranges import DimSharding, longest_piece
 from hlopass.passes.lib.sharding_rules.rule import Factor, FactorKind, FactorName, NoRuleError, ShardingRule
 from hlopass.passes.space_partition.graph import DimShardings, View
 
-# Shards may overlap by this many elements, or by a quarter of their step if that is more, before they are resharded.
+# A dimension may be longer than its shards cover by this many elements in all, or by a quarter of their step if that is
+# more. The shards then overlap to reach the rest. Beyond that, it is resharded.
 _MIN_SLACK = 8
 # A dimension is resharded if even shards would be shorter than this fraction of the present ones, so that devices idle.
 _MIN_UTILISATION = 0.7
@@ -103,7 +104,10 @@ def _sharding_from_operands(
 
 
 def _fit_to_factor(sharding: DimSharding, factor: Factor) -> DimSharding:
-    """Round the step up so that all shards can run one program, and shift the shards to cover the factor."""
+    """Round the step up so that all shards can run one program, and shift the shards to cover the factor.
+
+    With an input dilation of 2, the step must be even, so that every shard finds the holes at the same places.
+    """
     multiple = math.lcm(*(access.index_map.step_multiple for access in factor.operands.values()))
     return replace(sharding, step=round_up(sharding.step, multiple)).fitted_to(factor.length)
 
@@ -115,7 +119,7 @@ def _rebalance(sharding: DimSharding, size: int, *, is_expensive: bool, may_over
     keeps shards of 8 rows. A convolution of `x[:16]` would leave six devices idle, so it gets shards of 2.
 
     Shards that cover fewer than `size` elements must overlap to reach the rest. A little of that is accepted, unless
-    `may_overlap` is false.
+    `may_overlap` is false. Raise `NoRuleError` if even shards are called for but would take too many permutes.
     """
     even_size = ceil_div(size, count_shards(sharding.axes))
     overflows = is_outgrown(sharding, size) if may_overlap else size > sharding.covered_size

@@ -50,10 +50,11 @@ class Gpu(Target):
     matrix_types: tuple[str, ...] = tuple(_MATRIX_UNITS_SINCE)
     """The dtypes whose products run on matrix units. Float32 runs there as TF32."""
 
+    # A NaN guard's fallback has its buffers allocated on every run, so it gets only a quarter of the memory limit.
     fallback_memory_divisor = 4
 
     def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
-        """Record whether XLA will see a reversed kernel."""
+        """Record whether XLA will see a reversed kernel, and so may give the op the routine for input gradients."""
         return replace(task, reversed_kernel=has_reversed_kernel(op, graph))
 
     def why_refused(self, task: Task) -> str | None:
@@ -100,7 +101,7 @@ class Gpu(Target):
         return conv.rank > LIBRARY_RANK
 
     def fallbacks(self, task: Task) -> list[Form]:
-        """Return the op itself as a form, if the library runs it well."""
+        """Return a plain library convolution for a NaN guard to fall back on, if the library runs it well."""
         prefix = FormPrefix.unreversed(task.problem)
         forms = self._adapt_to_library(task, candidates.plain_convolution(prefix, self._ranks(task, prefix)))
         return [form for form in forms if self.admits(task, form)]
@@ -132,7 +133,8 @@ class Gpu(Target):
     def _untiled_forms(self, task: Task, prefix: FormPrefix) -> Iterator[Form]:
         """Yield the families of forms that suit a GPU, before they are adapted to the library."""
         conv = prefix.for_im2col().problem.conv
-        # A depthwise kernel gradient was measured only as a reduction and with its groups merged.
+        # A depthwise kernel gradient was measured only as a reduction and with its groups merged. In a kernel gradient,
+        # `batch` and `outputs` count the input and the output features of one of the layer's groups.
         is_depthwise_gradient = conv.is_kernel_gradient and conv.groups > 1 and conv.batch == conv.outputs == 1
         if not is_depthwise_gradient:
             yield from candidates.matrix_products(prefix.for_im2col(), _FEATURES)
@@ -152,8 +154,9 @@ class Gpu(Target):
             yield from candidates.plain_convolution(prefix.then(SwapOperands()), ranks)
 
     def _ranks(self, task: Task, prefix: FormPrefix) -> range:
-        """Return the ranks of library convolution that a form may use. There are none for a dtype that it must
-        not get.
+        """Return the ranks of library convolution that a form may use.
+
+        There are none for integer operands, or if the library lacks the dtype in which the products are summed.
         """
         # A library may choose Winograd's method or an FFT, which round even whole numbers.
         in_library = task.operand_type.kind != "integer" and self._library_has(task.sum_type)
@@ -194,7 +197,8 @@ class Cuda(Gpu):
 
     def with_neighbours(self, task: Task, op: ir.OpView, graph: CallGraph) -> Task:
         """Also record whether XLA will fuse an int8 op with the conversion of its result."""
-        # Sharding any axis but the batch may put a collective between the op and the conversion.
+        # Sharding any axis but the batch may put a collective between the op and the conversion. `as_written` is set
+        # only if the task has absorbed a pad or a slice, and so covers more than `op`.
         fused = task.sharded <= {"n"} and not task.as_written and is_fused_int8(op, graph)
         return replace(super().with_neighbours(task, op, graph), fused=fused)
 
@@ -225,7 +229,7 @@ class Cuda(Gpu):
     def is_slow_with_trivial_dimensions(self, conv: Convolution) -> bool:
         """Also return True for an op with a parallel dimension, which was measured to be slow here.
 
-        That is the answer of `Target`, which `Gpu` overrides.
+        `Window.parallel` defines such a dimension. This restores the answer of `Target`, which `Gpu` overrides.
         """
         return Target.is_slow_with_trivial_dimensions(self, conv)
 
@@ -234,8 +238,10 @@ class Cuda(Gpu):
         return dtype.name in ("f16", "bf16", "f32", "f64")
 
     def _has_8bit_routine(self, task: Task) -> bool:
-        """Return whether this is a forward op on float8, or one on int8 whose result XLA converts within the
-        routine.
+        """Return whether XLA gives the op to cuDNN's forward routine, and that routine takes its 8-bit operands.
+
+        Float8 needs a result of the same dtype, or a float of 16 or 32 bits. Int8 needs a float32 result, or an int32
+        result whose conversion XLA fuses into the routine (`task.fused`).
         """
         operand = task.operand_type.name
         result = task.result_type

@@ -62,8 +62,9 @@ def tap_offsets(problem: Problem) -> np.ndarray:
     for taps in itertools.product(*(range(window.taps) for window in windows)):
         input_offset = weight_offset = 0
         for dimension, (tap, window) in enumerate(zip(taps, windows, strict=True)):
-            # A window's offset is rounded down to an input and this one up, so for a tap that misses the holes their
-            # sum is exact.
+            # `_list_rows` rounds a window's start down to an input, and this distance is rounded up, so their sum is
+            # exact for a tap that misses the holes. With an input dilation of 2, a window that starts at 3 has its
+            # tap 1 at 4, which is input 2: 3 / 2 rounds down to 1, and 1 / 2 up to 1.
             distance = ceil_div(tap * window.kernel_dilation, window.input_dilation)
             stored_tap = window.taps - 1 - tap if window.reversed else tap
             input_offset += distance * input_strides[f"i{dimension}"]
@@ -156,7 +157,10 @@ def _list_rows(problem: Problem, examples: int) -> tuple[np.ndarray, np.ndarray]
 
 
 def _chunk_count(rows: int, tiles_per_chunk: int) -> int:
-    """Return the number of chunks for a phase of so many rows. Each keeps one tile spare, so that some may be short."""
+    """Return the number of chunks for a phase of so many rows.
+
+    A chunk's rows fit in `tiles_per_chunk - 1` full tiles. The spare tile lets `_cheapest_tiling` use tiles of 5 rows.
+    """
     return ceil_div(rows, (tiles_per_chunk - 1) * TILE_ROWS)
 
 
