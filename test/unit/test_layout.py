@@ -38,6 +38,7 @@ LAYERS = [
     "hlopass.passes.lib.cpu",
     "hlopass.passes.lib.targets",
     "hlopass.passes.lib",
+    "hlopass.passes.cpu_passes",
     "hlopass.passes",
 ]
 SOURCES = {
