@@ -24,7 +24,7 @@ from hlopass.dialect_utils.ir.ops import find_ops_by_name, has_static_shape, is_
 from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.runtime.description import description_of, kernel_ops
-from hlopass.passes.lib.cpu.storage import Storage, size_in_bytes
+from hlopass.passes.lib.cpu.storage import MMAP_THRESHOLD_BYTES, Storage, size_in_bytes
 from hlopass.passes.lib.manager.run import CompileContext, Run
 
 # The time to call a kernel, and to start the fusions that the call keeps apart. It matters most in small loops: XLA
@@ -32,9 +32,7 @@ from hlopass.passes.lib.manager.run import CompileContext, Run
 CALL_SECONDS = 1e-6
 # The time to write a byte to a buffer and to read it again.
 _STORE_SECONDS = 8e-11
-# `malloc` maps a block of at least this size afresh in every run.
-_MMAP_THRESHOLD_BYTES = 32 << 20
-# The time that Linux then takes to clear each byte of it.
+# The time that Linux takes to clear a byte of a freshly mapped buffer.
 _CLEAR_SECONDS = 3e-10
 # A new buffer may be at most this many times the size of the program's largest one, unless it is small anyway.
 _MAX_BUFFER_GROWTH = 2
@@ -228,7 +226,7 @@ class Profitability:
 def _storing_seconds(sizes: list[int]) -> float:
     """Return the time to write and read new buffers of these sizes, with the page faults if they are large."""
     total = sum(sizes)
-    return total * (_STORE_SECONDS + (_CLEAR_SECONDS if total >= _MMAP_THRESHOLD_BYTES else 0))
+    return total * (_STORE_SECONDS + (_CLEAR_SECONDS if total >= MMAP_THRESHOLD_BYTES else 0))
 
 
 def _min_op_seconds(op: ir.OpView) -> float:

@@ -25,6 +25,9 @@ from hlopass.dialect_utils.ir.cursor import Cursor, Use
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.ir.ops import ELEMENTWISE, find_ops_by_name, is_op, short_name
 
+# `malloc` maps a buffer of this size afresh in every run, so that each of its pages faults and is cleared.
+MMAP_THRESHOLD_BYTES = 32 << 20
+
 _LAYOUT_OPS = {"broadcast_in_dim", "reshape", "slice", "pad"}
 _LOOP_FUSIBLE = {*ELEMENTWISE, *_LAYOUT_OPS, "concatenate", "dynamic_slice", "gather", "iota", "reverse", "transpose"}
 _LIBRARY_FUSIBLE = {*ELEMENTWISE, *_LAYOUT_OPS} - {"and", "clamp", "compare", "is_finite", "not", "or", "select", "xor"}

@@ -111,9 +111,7 @@ class Run:
     )
     """The cache of `shared_shardings`."""
     # The default does nothing. It comes from a factory, since a function stored on the class would become a method.
-    _before_rewrite: Callable[[], object] = field(
-        default_factory=lambda: lambda: None, init=False, repr=False, compare=False
-    )
+    _before_rewrite: Callable[[], object] | None = field(default=None, init=False, repr=False, compare=False)
     """A callback that `rewrote` runs. The runner uses it to note the shardings of the program's arguments and results
     before the first edit.
     """
@@ -124,7 +122,8 @@ class Run:
         `message` says what the op becomes. `gain` is how many times faster that is expected to be, if the pass has an
         estimate. `--remarks` prints it, and `explain` has it in its `rows`.
         """
-        self._before_rewrite()
+        if self._before_rewrite is not None:
+            self._before_rewrite()
         self._shardings.clear()
         self._remark(op, message, rewritten=True, gain=gain)
 

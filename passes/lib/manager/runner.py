@@ -96,7 +96,7 @@ class Pipeline:
                     stack.enter_context(observer(step, module))
                 may_reshard = step.name in RESHARDING_PASSES
                 # The `Run` calls this hook before the pass edits the module.
-                run._before_rewrite = entry_shardings.record if may_reshard else lambda: None
+                run._before_rewrite = entry_shardings.record if may_reshard else None
                 if step.has_work(present) and _run_step(step, module, run):
                     # The module has changed, so what is known about it is stale.
                     run._shardings.clear()

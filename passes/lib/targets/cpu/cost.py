@@ -24,11 +24,9 @@ from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.problem.task import Problem, Task
 from hlopass.passes.lib.conv.problem.work import ConvWork, Counts, DotWork, KernelWork, MemoryPass, Work, transpose_work
 from hlopass.passes.lib.conv.weights import Weights
-from hlopass.passes.lib.cpu.storage import suits_library
+from hlopass.passes.lib.cpu.storage import MMAP_THRESHOLD_BYTES, suits_library
 
 WEIGHTS = Weights(__package__)
-# `malloc` maps fresh pages for a larger buffer on every call, and each page then faults.
-_MMAP_THRESHOLD_BYTES = 32 << 20
 # About where a stage's temporaries outgrow the second and the third level of cache.
 _CACHE_BYTES = 1 << 19, 1 << 23
 # The name of XLA's fallback for a convolution that none of its libraries takes.
@@ -78,9 +76,9 @@ def counts(stages: Sequence[Stage], dtype: DType, with_memory: bool = True) -> C
                 yield f"overhead: bytes past level {level}", stage.times * kept * kept / (kept + 4 * size)
     if with_memory:
         total = sum(stage.temporary_elements for stage in stages) * dtype.bytes
-        if total > _MMAP_THRESHOLD_BYTES:
+        if total > MMAP_THRESHOLD_BYTES:
             # The share of the bytes that count rises from none at the threshold to all at twice the threshold.
-            yield "fresh bytes", total * min(1, total / _MMAP_THRESHOLD_BYTES - 1)
+            yield "fresh bytes", total * min(1, total / MMAP_THRESHOLD_BYTES - 1)
 
 
 def stock_counts(task: Task) -> Counts:
@@ -217,7 +215,7 @@ def _convolution_counts(op: ConvWork, dtype: DType) -> Counts:
     yield f"{kind}: patches", patches
     if kind.startswith("ynn") and conv.is_kernel_gradient:
         # YNNPACK then holds all the patches of a group at once, at 4 bytes for each element.
-        yield "ynn: fresh patches", patches * (4 * patches / conv.groups > _MMAP_THRESHOLD_BYTES)
+        yield "ynn: fresh patches", patches * (4 * patches / conv.groups > MMAP_THRESHOLD_BYTES)
     yield f"{kind}: ragged patches", patches * (conv.inputs % 8 != 0)
     yield f"{kind}: taps", visits
     yield f"{kind}: taps apart", visits * any(window.kernel_dilation > 1 for window in windows)

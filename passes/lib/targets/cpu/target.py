@@ -233,13 +233,13 @@ class NativeCpu(Cpu):
         """
         if _suits_kernel(task) and loading.ensure_registered():
             # Only parallel dimensions are dropped, which join the groups ("g"). Other trivial dimensions stay.
-            plain = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
-            problem = plain.problem
+            prefix = start.without_trivial_dimensions(lambda drop, window: drop.into == "g")
+            problem = prefix.problem
             machine = Machine.for_width(self.vector_bits)
             # This names the operands' type if it is narrower than that of the sums, as "bf16" is. If not, it is empty.
             narrow = task.operand_type.name if task.operand_type != task.sum_type else ""
             if task.fast_math:
-                yield from map(plain.with_lowering, winograd_lowerings(problem, machine, task.sum_type))
+                yield from map(prefix.with_lowering, winograd_lowerings(problem, machine, task.sum_type))
 
             # The implicit GEMM, which may skip the zeros of a ReLU.
             gemm = ImplicitGemm(machine, narrow)
@@ -247,7 +247,7 @@ class NativeCpu(Cpu):
                 gemm = skipping
             if task.sum_type == F32 and (not narrow or machine.can_load(narrow)) and gemm.kernel(problem):
                 if not only_likely or gemm.is_best(problem):
-                    yield plain.with_lowering(gemm)
+                    yield prefix.with_lowering(gemm)
                 fits = _temporary_bytes(gemm, problem, task) <= task.memory_limit
                 if only_likely and gemm.is_best(problem) and not gemm.rearranges(problem) and fits:
                     return
@@ -255,9 +255,9 @@ class NativeCpu(Cpu):
             # Direct convolutions, best first. The others matter if the best one needs too much memory.
             lowerings = direct_lowerings(problem, machine, task.sum_type, narrow)
             best = next(lowerings)
-            yield plain.with_lowering(best)
+            yield prefix.with_lowering(best)
             if not only_likely or _temporary_bytes(best, problem, task) > task.memory_limit:
-                yield from map(plain.with_lowering, lowerings)
+                yield from map(prefix.with_lowering, lowerings)
             elif best.is_near_peak(problem):
                 return
         if not _is_dense_2d(task):
@@ -318,10 +318,10 @@ def _is_dense_2d(task: Task) -> bool:
         dilations = math.prod(window.kernel_dilation for window in conv.windows)
         if conv.batch % 16 or conv.outputs % 16 or patches // dilations > _MAX_FAST_PATCHES:
             return False
-    plain = all(w.input_dilation == 1 and w.stride <= 2 for w in conv.windows)
+    is_ordinary = all(w.input_dilation == 1 and w.stride <= 2 for w in conv.windows)
     features = min(conv.batch if conv.is_kernel_gradient else conv.inputs, conv.outputs)
     # The layer's window is the smaller of the op's window and its output, and may be as large as 7x7.
     small_window = math.prod(min(w.taps, w.output) for w in conv.windows) <= 49
     # Int8 is left alone wherever float32 is.
     as_typed = replace(task, operand_type=F32, result_type=F32) if task.operand_type.name == "i8" else task
-    return plain and small_window and features >= 16 and not cost.is_loop_nest(as_typed)
+    return is_ordinary and small_window and features >= 16 and not cost.is_loop_nest(as_typed)
