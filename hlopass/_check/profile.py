@@ -16,7 +16,7 @@ import statistics
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -108,7 +108,7 @@ class HotSpots:
 def profile_program(loaded: LoadedProgram, labelled: LabelledModule, total_seconds: float) -> TimeProfile | None:
     """Divide `total_seconds`, the time of one run, among the ops. Return None if the profiler is in use or saw none."""
     runs = _PROFILED_RUNS if total_seconds < _LONG_RUN_SECONDS else 1
-    spans, run_seconds = _record_spans(loaded, runs)
+    spans, run_seconds = record_spans(lambda: loaded.run()[1], runs)
     # The time of a loop, a conditional or a call is that of the instructions inside it.
     instructions = [
         instruction
@@ -210,11 +210,11 @@ def _labels_for_timing(instruction: HloInstruction) -> Labels:
     return instruction.labels
 
 
-def _record_spans(loaded: LoadedProgram, runs: int) -> tuple[dict[str, list[tuple[float, float]]], float]:
-    """Run the program `runs` times under the profiler, and return when each instruction ran and the total time.
+def record_spans(run: Callable[[], float], runs: int) -> tuple[dict[str, list[tuple[float, float]]], float]:
+    """Run a program `runs` times under the profiler, and return when each instruction ran and the total time.
 
-    An instruction has a (start, stop) pair in seconds for each run, device and trip. There are none if the profiler
-    is already in use.
+    `run` runs it once, and returns the seconds that it took. An instruction has a (start, stop) pair in seconds for
+    each run, device and trip. There are none if the profiler is already in use.
     """
     spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
     end_events: dict[str, list[float]] = defaultdict(list)
@@ -223,8 +223,7 @@ def _record_spans(loaded: LoadedProgram, runs: int) -> tuple[dict[str, list[tupl
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         try:
             with jax.profiler.trace(folder, profiler_options=options):
-                # A run returns its outputs and its seconds.
-                run_seconds = sum(loaded.run()[1] for _ in range(runs))
+                run_seconds = sum(run() for _ in range(runs))
         except RuntimeError:
             return {}, 0.0
         for file in Path(folder).rglob("*.xplane.pb"):
