@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.dialect_utils.ir.call_graph import CallGraph, is_private_function
 from hlopass.dialect_utils.ir.ops import FRONTEND_ATTRIBUTES, replace_op
 from hlopass.dialect_utils.loops.run_counts import RunCounter
 from hlopass.dialect_utils.tensor.control import build_if_else
@@ -18,6 +18,7 @@ from hlopass.dialect_utils.windows.build import PLANNED
 from hlopass.passes.lib.cpu.reuse import reuse_operands
 from hlopass.passes.lib.cpu.runtime.description import Call, build_call, description_of, kernel_ops
 from hlopass.passes.lib.cpu.runtime.pages import LARGE_BUFFER_BYTES
+from hlopass.passes.lib.cpu.storage import size_in_bytes
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 
@@ -44,11 +45,12 @@ def prepare_calls(module: ir.Module, run: Run) -> None:
     calls = {op: Call.read(description_of(op)) for op in kernel_ops(module)}
     if not calls:
         return
+    graph = CallGraph(module)
     if run.options.huge_pages:
-        _request_huge_pages(calls)
+        _request_huge_pages(calls, graph)
     # The blocks are collected first, since stating the flops replaces one of the ops.
     in_place_blocks = {op.operation.block: None for op, call in calls.items() if _may_overwrite_operand(call)}
-    _state_flops(calls, CallGraph(module))
+    _state_flops(calls, graph)
     reuse_operands(in_place_blocks)
 
 
@@ -58,12 +60,19 @@ def _may_overwrite_operand(call: Call) -> bool:
     return bool(in_place_results)
 
 
-def _request_huge_pages(calls: dict[ir.OpView, Call]) -> None:
-    """Mark each call that has a large buffer, so that the runtime asks for huge pages before it runs the kernel."""
+def _request_huge_pages(calls: dict[ir.OpView, Call], graph: CallGraph) -> None:
+    """Mark each call that has a large buffer, so that the runtime asks for huge pages before it runs the kernel.
+
+    The call also states the size of the program's largest result. Any longer range of memory that kernels write must
+    be in XLA's block of temporaries.
+    """
+    entries = [function for function in graph.functions.values() if not is_private_function(function)]
+    result_sizes = [size_in_bytes(result) for function in entries for result in function.type.results]
+    request = {"pages": "huge", "result_bytes": str(max([LARGE_BUFFER_BYTES, *result_sizes]))}
     for op, call in calls.items():
         if max(buffer.bytes for buffer in call.buffers) >= LARGE_BUFFER_BYTES:
-            config = {"kernel": op.backend_config["kernel"], "pages": ir.StringAttr.get("huge")}
-            op.backend_config = ir.DictAttr.get(config)
+            config = {name: ir.StringAttr.get(text) for name, text in request.items()}
+            op.backend_config = ir.DictAttr.get({"kernel": op.backend_config["kernel"], **config})
 
 
 def _state_flops(calls: dict[ir.OpView, Call], graph: CallGraph) -> None:

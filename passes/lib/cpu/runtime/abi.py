@@ -123,5 +123,5 @@ KernelState = _struct(
 OpState = _struct(
     kernel=c_void_p,  # The op's `KernelState`.
     serial=c_int64,  # An id that no other op of this process has had.
-    pages=c_int64,  # 1 if the op asks for huge pages, and 0 otherwise.
+    pages=c_int64,  # 0 unless the op asks for huge pages. If it does, a bound on the bytes of any result of the run.
 )

@@ -221,7 +221,8 @@ class _FfiTarget:
 
         kernel = self._load(config[b"kernel"])
         wants_huge_pages = config.get(b"pages") == b"huge"
-        op_state = self._retain(ctypes.addressof(kernel.state), next(self._serials), wants_huge_pages)
+        result_bytes = int(config.get(b"result_bytes", pages.UNKNOWN_RESULT_BYTES)) if wants_huge_pages else 0
+        op_state = self._retain(ctypes.addressof(kernel.state), next(self._serials), result_bytes)
         if not op_state:
             raise MemoryError
         state_type = ctypes.addressof(self._state_type)

@@ -14,7 +14,9 @@ XLA does not say where its block is, but each buffer has the same offset in it i
 
 Only the program's own memory may be advised, so an interval must be within one allocation. Two buffers are known to be
 so if they overlap, or if one ends where the other starts and that is inside a page: a large allocation is set off from
-the next by a header or a page boundary. A gap is never bridged, however small, and advice is rounded inwards to pages.
+the next by a header or a page boundary. A gap is bridged only between two intervals that are each longer than the
+program's largest result. Neither can then be in a result's allocation, so both are in the block, and so is the gap.
+Advice is rounded inwards to pages.
 
 The Python here runs once, to emit that code. Its `RuntimeInt` and `Index` values stand for integers of the emitted
 function, so each operator on them emits an instruction. They have no `>=`, so `a > b - 1` stands for `a >= b`.
@@ -42,6 +44,8 @@ from hlopass.passes.lib.cpu.runtime import abi
 LARGE_BUFFER_BYTES = 1 << 18
 # A smaller range gets no advice. NumPy advises from the same size.
 _MIN_ADVISED_BYTES = 4 << 20
+# This stands for the size of the program's largest result if a call does not state it. No gap is then bridged.
+UNKNOWN_RESULT_BYTES = 1 << 62
 # The constant of that name in Linux's <sys/mman.h>.
 _MADV_HUGEPAGE = 14
 
@@ -131,6 +135,7 @@ class _NotePagesEmitter:
             # The buffers are taken from the last, so that the results come first. Only they may begin an interval.
             buffer_count = self._kernel["operands"] + self._kernel["results"]
             code.for_each(0, buffer_count, lambda index: self._note_buffer(buffer_count - 1 - index))
+            self._bridge_gaps()
             code.emit_void(f"store atomic i64 0, {run.pointer('is_locked')} release, align 8")
 
         # No thread waits: one that finds the slot locked does without advice.
@@ -165,6 +170,18 @@ class _NotePagesEmitter:
 
         code.when(size > 0, note)
 
+    def _bridge_gaps(self) -> None:
+        """Emit the code that merges all intervals that are too long for a result's allocation, with their gaps."""
+        code = self._code
+
+        def visit(index: Index, carried: Values) -> Values:
+            earliest = RuntimeInt(code, carried[0].name)
+            interval = self._interval(index)
+            is_in_block = interval["high"] - interval["low"] > self._op["pages"]
+            return code.branch(is_in_block, lambda: self._merge(index, earliest), lambda: carried)
+
+        code.loop(0, self._run["interval_count"], visit, [Value("i64", "-1")])
+
     def _is_uncovered(self, low: Index, high: Index) -> Value:
         """Emit whether no interval contains the range. If one does, the range has been advised or written already."""
 
@@ -194,20 +211,26 @@ class _NotePagesEmitter:
             touches = overlap > overlap_to_exceed
 
             def merge() -> Values:
-                union_low = index_min(interval["low"], low)
-                union_high = index_max(interval["high"], high)
-                # The interval is emptied first: with `low` above every address and `high` below, it touches nothing.
-                # If it is the earliest, `_extend` fills it again.
-                interval.store(low=RuntimeInt(code, str(2**62)), high=0)
-                target = index_select(earliest < 0, index, earliest)
-                self._extend(self._interval(target), union_low, union_high)
-                return [Value("i64", str(target))]
+                interval.store(low=index_min(interval["low"], low), high=index_max(interval["high"], high))
+                return self._merge(index, earliest)
 
             return code.branch(touches, merge, lambda: carried)
 
         # The loop carries the index of the earliest interval that has been touched so far.
         merged_into = code.loop(0, self._run["interval_count"], visit, [Value("i64", "-1")])[0]
         return RuntimeInt(code, merged_into.name)
+
+    def _merge(self, index: Index, earliest: RuntimeInt) -> Values:
+        """Emit the merge of interval `index` into interval `earliest`, or into itself if that is -1. Return which."""
+        interval = self._interval(index)
+        low = interval["low"]
+        high = interval["high"]
+        # The interval is emptied first: with `low` above every address and `high` below, it touches nothing. If it is
+        # the earliest, `_extend` fills it again.
+        interval.store(low=RuntimeInt(self._code, str(2**62)), high=0)
+        target = index_select(earliest < 0, index, earliest)
+        self._extend(self._interval(target), low, high)
+        return [Value("i64", str(target))]
 
     def _extend(self, interval: _WordStruct, start: Index, end: Index) -> None:
         """Emit the code that grows `interval` to cover a range, and stores its new extent for the next run."""
