@@ -87,3 +87,32 @@ def draw_layer(
         elements = groups * max(positions * inputs, made * outputs)
         if fits and flops < most_flops and 2e4 < elements < most_elements and (stride < 3 or min(window) >= stride):
             return layer
+
+
+def draw_network_layer(rng: np.random.Generator, most_flops: float = 2.5e9, most_elements: float = 5e6) -> Layer:
+    """Draw a layer as large networks have them: channels last, with round numbers of features and small batches."""
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    def features() -> int:
+        return pick(2, 2, 2, 3, 3, 5, 7, 9) * pick(8, 8, 16, 16, 32, 64, 128, 256)
+
+    kind = pick("dense", "dense", "pointwise", "pointwise", "first", "grouped", "depthwise", "depthwise")
+    rank = pick(1, 2, 2, 2, 2, 3)
+    while True:
+        groups, inputs, outputs = {
+            "first": (1, pick(1, 3, 3, 4), features()),
+            "grouped": (pick(2, 4, 8, 12, 16, 32), *(pick(4, 8, 16, 24, 32, 48, 64),) * 2),
+            "depthwise": (features(), 1, 1),
+        }.get(kind, (1, features(), features()))
+        side = round(math.exp(rng.uniform(*np.log({1: (40, 8000), 2: (4, 256), 3: (4, 48)}[rank]))))
+        long = pick(9, 15, 31, 63, 127) if rank == 1 and kind != "dense" else 3
+        taps = 1 if kind == "pointwise" else pick(3, 3, 5, 7 if rank < 3 else 3, long, long)
+        stride = pick(1, 1, 1, 2)
+        batch = pick(1, 1, 2, 4, 8, 16)
+        positions = batch * side**rank
+        flops = 2 * positions / stride**rank * taps**rank * groups * inputs * outputs
+        elements = max(groups * positions * max(inputs, outputs / stride**rank), taps**rank * groups * inputs * outputs)
+        if taps <= side and 4e6 < flops < most_flops and elements < most_elements:
+            return Layer(batch, (side,) * rank, (taps,) * rank, (groups * inputs, groups * outputs), stride, groups)

@@ -47,12 +47,12 @@ from hlopass.passes.lib.cpu.elementwise import (
 from hlopass.passes.lib.cpu.fusion.epilogues import find_epilogues, is_buffer, is_stored_anyway
 from hlopass.passes.lib.cpu.fusion.expression import Expression, read_expression, repeats_of
 from hlopass.passes.lib.cpu.fusion.tensor_types import compute_dtype_for, dtype_of, element_count
-from hlopass.passes.lib.cpu.kernels.convolutions import ConvKernel, conv_kernel_calls
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, OperandBroadcast, takes_epilogue
+from hlopass.passes.lib.cpu.kernels.convolutions import ConvKernel, GradientKernel, RowKernel, plain_conv_calls
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import can_load_operand, takes_epilogue
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.store import can_store_16_bit
+from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue, OperandBroadcast
 from hlopass.passes.lib.cpu.kernels.gemm.gradient import GemmGradientKernel
-from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
 from hlopass.passes.lib.cpu.runtime.description import is_kernel
@@ -72,7 +72,7 @@ _STOCK_ACCESSES = 5
 _CLIPPING_OPCODES = ROUNDINGS | {Opcode.MAXIMUM, Opcode.MINIMUM}
 
 # The kernels that have an `epilogue` field.
-_KernelWithEpilogue = DirectConvKernel | GemmConvKernel
+_KernelWithEpilogue = DirectConvKernel | RowKernel
 
 
 @register_pass("conv-fuse-elementwise", needs=["stablehlo.custom_call"])
@@ -93,7 +93,7 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
     small result.
     """
     profitability = Profitability(module, run)
-    calls = conv_kernel_calls(module)
+    calls = plain_conv_calls(module)
     may_gain = [_may_gain_from_epilogue(call, kernel, profitability) for call, kernel in calls]
     if any(may_gain):
         for comparison in find_ops(module, stablehlo.CompareOp):
@@ -113,7 +113,7 @@ def fuse_elementwise(module: ir.Module, run: Run) -> None:
 
 def _may_gain_from_epilogue(call: ir.OpView, kernel: ConvKernel, profitability: Profitability) -> bool:
     """Tell whether to search for an epilogue: the kernel can still take one, and the saving could matter."""
-    if isinstance(kernel, GemmGradientKernel) or not kernel.epilogue.is_empty or dtype_of(call.result) in HALF_FLOATS:
+    if isinstance(kernel, GradientKernel) or not kernel.epilogue.is_empty or dtype_of(call.result) in HALF_FLOATS:
         return False
     if (
         isinstance(kernel, DirectConvKernel)
@@ -133,7 +133,7 @@ def _saved_seconds(kernel: _KernelWithEpilogue) -> float:
 
 def _fuse_epilogue(call: ir.OpView, kernel: ConvKernel, profitability: Profitability, run: Run) -> ir.OpView | None:
     """Fuse the first suitable epilogue into a kernel if that is profitable. Return the last fused op, or else None."""
-    assert not isinstance(kernel, GemmGradientKernel)
+    assert not isinstance(kernel, GradientKernel)
     opcodes = supported_opcodes(kernel.dtype, Machine.for_width(kernel.bits))
     for value, expression in find_epilogues(call.result, opcodes, profitability.constants):
         stored_dtype = dtype_of(value)
@@ -174,7 +174,11 @@ def _why_unsupported(kernel: _KernelWithEpilogue) -> str | None:
     if len(broadcasts) > _MAX_OPERANDS or full_size_operands > _MAX_FULL_SIZE_OPERANDS:
         return "the ops after it have too many operands for its kernel to apply them"
     for broadcast in broadcasts:
-        if not (broadcast.suits(kernel.schedule) if isinstance(kernel, DirectConvKernel) else kernel.suits(broadcast)):
+        if isinstance(kernel, DirectConvKernel):
+            can_follow = can_load_operand(kernel.schedule, broadcast)
+        else:
+            can_follow = broadcast.follows_rows(features=kernel.sums_shape[-1])
+        if not can_follow:
             return "an operand of the ops after it is broadcast along axes that its kernel cannot follow"
     return None
 

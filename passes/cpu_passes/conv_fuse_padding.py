@@ -20,7 +20,7 @@ from hlopass.dialect_utils.ir.ordering import sort_in_block_order
 from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of, element_count
-from hlopass.passes.lib.cpu.kernels.convolutions import ConvKernel, conv_kernel_calls
+from hlopass.passes.lib.cpu.kernels.convolutions import ConvKernel, plain_conv_calls
 from hlopass.passes.lib.cpu.kernels.pad import PadKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -58,7 +58,7 @@ def fuse_padding(module: ir.Module, run: Run) -> None:
     reader = MovementReader(module)
     profitability = Profitability(module, run)
     matches: dict[ir.Value, _PadMatch] = {}
-    for call, kernel in conv_kernel_calls(module):
+    for call, kernel in plain_conv_calls(module):
         # The first two operands are the input and the weights. Any others feed the fused elementwise ops.
         for operand in list(call.operands)[:2]:
             value = _skip_unit_reshapes(operand, reader)

@@ -5,7 +5,9 @@ block with generated convolutions, the pass goes through these files, and this o
 
 region  chooses the elementwise ops and sums around the convolutions, and reads them as one graph
 plan    decides which values to store, and divides the graph into loops
-build   makes each loop's kernel, and builds its call
+hosts   finds the loops that can run inside a convolution's kernel, which is then their *host*
+merge   builds the calls of the hosts
+build   makes a kernel of each other loop, and builds its call
 
 A *region* here is such a set of ops, and not an MLIR or a manual region. A tensor is *full-size* if it has an element
 for each iteration of its loop. It is *small* if the loop broadcasts it or sums into it, as with a norm's means.
@@ -22,11 +24,13 @@ from jax.extend.mlir import ir
 from hlopass.dialect_utils.ir.dead_code import replace_values
 from hlopass.dialect_utils.ir.ordering import sort_block_topologically
 from hlopass.passes.cpu_passes.norm_generate_kernel.build import anchor_op, build_loop, make_kernel
+from hlopass.passes.cpu_passes.norm_generate_kernel.hosts import HostFinder, Placement
+from hlopass.passes.cpu_passes.norm_generate_kernel.merge import HostBuilder
 from hlopass.passes.cpu_passes.norm_generate_kernel.plan import FusedLoop, plan_loops
 from hlopass.passes.cpu_passes.norm_generate_kernel.region import FusionResult, read_region
 from hlopass.passes.lib.cpu.codegen.expression import supported_opcodes
 from hlopass.passes.lib.cpu.fusion.activations import inline_activations
-from hlopass.passes.lib.cpu.kernels.convolutions import conv_kernel_calls, problem_of
+from hlopass.passes.lib.cpu.kernels.convolutions import plain_conv_calls, problem_of
 from hlopass.passes.lib.cpu.kernels.loop_fusion import LoopFusionKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
@@ -51,24 +55,39 @@ class _RegionKey(NamedTuple):
     """The width of a SIMD vector."""
 
 
+class _Rewrite(NamedTuple):
+    """Where the loops of one region run, and what has been built of those that were accepted."""
+
+    placements: dict[FusedLoop, Placement]
+    """The loops that have a host."""
+    hosts: HostBuilder
+    replacements: dict[ir.Value, ir.Value]
+    """The values of the other loops."""
+
+
 @register_pass("norm-generate-kernel", needs=["stablehlo.custom_call"])
 def generate_kernel(module: ir.Module, run: Run) -> None:
     """Compute the norms and activations between generated convolutions in as few passes over memory as they need.
 
         y = silu((x - mean(x)) * rsqrt(mean(x * x) - mean(x) ** 2))  ->  a kernel for both sums, and one for y
         its gradient                                                 ->  a kernel for all sums, and one for dx
+        z = kernel(x, k), sum(z), sum(z * z)                         ->  kernel(x, k), which adds up as it stores
+        kernel(relu((x - mean) * scale), k)                          ->  kernel(x, k, mean, scale)
 
     The pass recognises no norm by name. It takes the elementwise ops and the sums that are connected to a convolution's
     input or result. That covers batch, group, layer and instance norms, with any order of axes, and squeeze-and-excite
     blocks. All results that can be computed at the same time from the same tensors share a kernel. A gradient computes
     an activation again, so that the activation need not be stored. Small functions, such as `relu`, are inlined first.
 
+    An implicit GEMM or a depthwise kernel takes in the ops and sums that need only its result. A pointwise or depthwise
+    layer, and the gradient of its weights, also apply the ops before them as they load, if that beats storing.
+
     Left alone: every op without generated kernels; ops that XLA computes in as few passes; ops on a mask that another
     kind of op makes or uses; sums and broadcasts along axes that no single loop can follow; a small or sharded tensor.
     """
     profitability = Profitability(module, run)
     convolutions = defaultdict[_RegionKey, list[ir.OpView]](list)
-    for op, kernel in conv_kernel_calls(module):
+    for op, kernel in plain_conv_calls(module):
         # These are the sizes of the buffers. The last counts all partial results, if the kernel writes several.
         input_size, *_, result_size = kernel.elements
         activation_size = max(input_size, result_size)
@@ -91,14 +110,22 @@ def _fuse_region(module: ir.Module, key: _RegionKey, convolutions: list[ir.OpVie
     is_local = shared_shardings(module, run).is_local
     region = read_region(key.block, seeds, key.dtype, opcodes, profitability.constants, is_local)
 
-    replacements: dict[ir.Value, ir.Value] = {}
-    proposals = (_propose(loops, key, replacements, profitability, run) for loops in plan_loops(region))
+    kernels = {
+        op: kernel
+        for op, kernel in plain_conv_calls(module)
+        if _RegionKey(op.operation.block, kernel.dtype, kernel.bits) == key
+    }
+    finder = HostFinder(region, kernels)
+    groups = plan_loops(region, finder.is_only_convolved)
+    rewrite = _Rewrite(finder.place([loop for loops in groups for loop in loops]), HostBuilder(kernels), {})
+    proposals = (_propose(loops, key, rewrite, profitability, run) for loops in groups)
     # `decide` takes a list of alternatives for each op. A group of loops has only one.
     profitability.decide([[proposal] for proposal in proposals if proposal is not None])
-    if replacements:
+    if replacements := rewrite.replacements | rewrite.hosts.build():
         # A new call may stand before the ops that define its operands, so the block must be sorted afterwards.
         replace_values(replacements, region.ops)
         sort_block_topologically(key.block)
+        rewrite.hosts.drop_unused_results()
 
 
 def _inputs_and_results(convolutions: list[ir.OpView]) -> list[ir.Value]:
@@ -109,14 +136,14 @@ def _inputs_and_results(convolutions: list[ir.OpView]) -> list[ir.Value]:
 def _propose(
     loops: list[FusedLoop],
     key: _RegionKey,
-    replacements: dict[ir.Value, ir.Value],
+    rewrite: _Rewrite,
     profitability: Profitability,
     run: Run,
 ) -> Proposal | None:
     """Return the proposal to build a group of loops, or None if it would save too little or cannot be built.
 
     `loops` is one group from `plan_loops`. Its loops compute some values in common, and so are built all or not at all.
-    If the proposal is accepted, it builds the calls and adds their results to `replacements`.
+    If the proposal is accepted, it adds the loops to `rewrite`.
     """
     op = anchor_op(loops[0])
     region = loops[0].region
@@ -125,12 +152,16 @@ def _propose(
     opcodes = [opcode for loop in loops for opcode in region.opcodes(loop.computed)]
     stock_seconds = sum(_stock_seconds(result, loop) for loop in loops for result in loop.results)
     stock_seconds += op_costs.arithmetic(full_size, opcodes, is_kernel=False)
-    our_seconds = sum(map(_memory_seconds, loops)) + op_costs.arithmetic(full_size, opcodes, is_kernel=True)
-    if not opcodes or profitability.is_negligible(op, stock_seconds - our_seconds):
+    hosted = {loop: rewrite.placements[loop] for loop in loops if loop in rewrite.placements}
+    our_seconds = sum(_memory_seconds(loop, hosted.get(loop)) for loop in loops)
+    our_seconds += op_costs.arithmetic(full_size, opcodes, is_kernel=True)
+    if not (opcodes or hosted) or profitability.is_negligible(op, stock_seconds - our_seconds):
         return None
 
     kernels: dict[FusedLoop, LoopFusionKernel] = {}
     for loop in loops:
+        if loop in hosted:
+            continue
         if loop.shape is None:
             run.left_alone(op, "no single loop can follow the axes of its sums and broadcasts")
             return None
@@ -140,19 +171,25 @@ def _propose(
 
     def build() -> None:
         for loop, kernel in kernels.items():
-            replacements.update(build_loop(loop, kernel))
+            rewrite.replacements.update(build_loop(loop, kernel))
+        for loop, placement in hosted.items():
+            rewrite.hosts.add(loop, placement)
 
     sum_count = sum(result.is_sum for loop in loops for result in loop.results)
-    message = (
-        f"{_format_count(len(loops), 'generated kernel')} for the elementwise ops here"
-        f" and {_format_count(sum_count, 'sum')}"
-    )
-    ours = Cost(our_seconds, _values_in_buffers(loops))
-    return Proposal(op, message, Cost(stock_seconds), ours, build, len(loops), tuple(kernels.values()))
+    places = [_format_count(len(kernels), "generated kernel")] if kernels else []
+    if hosted:
+        places.append(f"{_format_count(len(hosted), 'loop')} inside a convolution's kernel")
+    message = f"{' and '.join(places)} for the elementwise ops here and {_format_count(sum_count, 'sum')}"
+    stored = _values_in_buffers([loop for loop in loops if loop not in hosted or not hosted[loop].is_prologue])
+    stored += [region.values[placement.node] for placement in hosted.values() if region.is_input(placement.node)]
+    code = (*kernels.values(), *(tuple(region.opcodes(loop.computed)) for loop in hosted))
+    return Proposal(op, message, Cost(stock_seconds), Cost(our_seconds, stored), build, len(loops), code)
 
 
 def _values_in_buffers(loops: list[FusedLoop]) -> list[ir.Value]:
     """Return the full-size values that a group of loops takes from other ops, or hands to them."""
+    if not loops:
+        return []
     region = loops[0].region
     loads = [node for loop in loops for node in loop.loads]
     results = [result for loop in loops for result in loop.results]
@@ -182,9 +219,13 @@ def _stock_seconds(result: FusionResult, loop: FusedLoop) -> float:
     return seconds + op_costs.stock_sum(result.full_size, innermost_length)
 
 
-def _memory_seconds(loop: FusedLoop) -> float:
-    """Estimate the time to load and store a loop's full-size tensors."""
-    nodes = [node for node in loop.loads if loop.region.is_full_size(node)]
+def _memory_seconds(loop: FusedLoop, placement: Placement | None = None) -> float:
+    """Estimate the time to load and store a loop's full-size tensors, or what it adds to the time of its hosts."""
+    if placement is not None and placement.is_prologue:
+        return placement.seconds
+    # An epilogue has its host's result at hand.
+    at_hand = None if placement is None else placement.node
+    nodes = [node for node in loop.loads if loop.region.is_full_size(node) and node != at_hand]
     nodes += [result.node for result in loop.results if not result.is_sum]
     total_bytes = math.fsum(size_in_bytes(loop.region.values[node]) for node in nodes)
     # The cost is given for an element of four bytes.

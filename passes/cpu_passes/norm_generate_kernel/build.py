@@ -1,6 +1,6 @@
 """Turning a planned loop into a `LoopFusionKernel`, and building its call with the small ops around it.
 
-This is the last step of `norm-generate-kernel`. A *loop* is one pass over memory (`plan.py`), which computes some
+This is the last step for a loop that has no host. A *loop* is one pass over memory (`plan.py`), which computes some
 *nodes* of the region's graph of elementwise ops (`region.py`). Its `LoopShape` views each full-size tensor as three
 axes: outer ("o"), rows ("r") and columns ("c"). The kernel divides the rows into *strips* ("s"), and a buffer's
 *layout* is the string of its axes (`kernels/loop_fusion.py`).
@@ -61,7 +61,7 @@ def build_loop(loop: FusedLoop, kernel: LoopFusionKernel) -> dict[ir.Value, ir.V
     replacements: dict[ir.Value, ir.Value] = {}
     with ir.InsertionPoint(anchor), anchor.location:
         operands = [
-            _expand_operand(Tensor(region.values[node]), region.broadcast_patterns.get(node), axes, shape)
+            expand_operand(Tensor(region.values[node]), region.broadcast_patterns.get(node), axes, shape)
             for node, axes in zip(loop.loads, kernel.operands, strict=True)
         ]
         result_types = [
@@ -71,18 +71,28 @@ def build_loop(loop: FusedLoop, kernel: LoopFusionKernel) -> dict[ir.Value, ir.V
         outputs = kernel.call_for(operands, result_types)
         for result, layout, output in zip(loop.results, kernel.results, outputs, strict=True):
             if result.sum_pattern is not None:
-                output = _finish_sums(output, layout, result.sum_pattern, shape)
-                values = result.replaces
-            else:
-                # Other loops load a stored node through the node's value, so that is replaced too.
-                values = [*result.replaces, region.values[result.node]]
-            for value in dict.fromkeys(values):
-                # A node may be stored in several dtypes. The one that needs no conversion is preferred.
-                if value.type.element_type == output.element_type or value not in replacements:
-                    replacements[value] = output.reshape(value.type.shape).convert(value.type.element_type).value
+                output = finish_sums(output, layout, result.sum_pattern, shape)
+            add_replacements(region, result, output, replacements)
         # `output` is the last result, so this covers the ops from the operands, through the call, to that result.
         copy_frontend_attributes(anchor, output.value, [region.values[node] for node in loop.loads])
     return replacements
+
+
+def add_replacements(
+    region: FusionRegion, result: FusionResult, output: Tensor, replacements: dict[ir.Value, ir.Value]
+) -> None:
+    """Add to `replacements` the values that a result stands for, given the tensor that a kernel has computed for it."""
+    # Other loops load a stored node through the node's value, so that is replaced too.
+    values = result.replaces if result.is_sum else [*result.replaces, region.values[result.node]]
+    for value in dict.fromkeys(values):
+        # A node may be stored in several dtypes. The one that needs no conversion is preferred.
+        if value.type.element_type == output.element_type or value not in replacements:
+            replacements[value] = output.reshape(value.type.shape).convert(value.type.element_type).value
+
+
+def stored_type(region: FusionRegion, result: FusionResult) -> ir.Type:
+    """Return the type of a full-size result, which keeps its shape."""
+    return ir.RankedTensorType.get(_representative(region, result).type.shape, ir.Type.parse(result.dtype))
 
 
 def _representative(region: FusionRegion, result: FusionResult) -> ir.Value:
@@ -100,13 +110,11 @@ def _result_layout(result: FusionResult, shape: LoopShape) -> str:
 def _result_type(region: FusionRegion, result: FusionResult, layout: str, kernel: LoopFusionKernel) -> ir.Type:
     """Return the type of a result of the call. A full-size one keeps its shape, and sums have the kernel's axes."""
     if layout == FULL_SIZE:
-        sizes = _representative(region, result).type.shape
-    else:
-        sizes = [kernel.axis_sizes[axis] for axis in layout]
-    return ir.RankedTensorType.get(sizes, ir.Type.parse(result.dtype))
+        return stored_type(region, result)
+    return ir.RankedTensorType.get([kernel.axis_sizes[axis] for axis in layout], ir.Type.parse(result.dtype))
 
 
-def _expand_operand(source: Tensor, pattern: Pattern | None, axes: str, shape: LoopShape) -> Tensor:
+def expand_operand(source: Tensor, pattern: Pattern | None, axes: str, shape: LoopShape) -> Tensor:
     """Broadcast a small operand to the whole of `axes`, the axes of the loop along which it varies.
 
     If 32 columns are 8 groups of 4 features, a group norm's 8 means are repeated to 32. A full-size operand, whose
@@ -121,7 +129,7 @@ def _expand_operand(source: Tensor, pattern: Pattern | None, axes: str, shape: L
     return source.reshape([factors[index].size for index in kept]).broadcast([factor.size for factor in factors], kept)
 
 
-def _finish_sums(partial_sums: Tensor, layout: str, pattern: Pattern, shape: LoopShape) -> Tensor:
+def finish_sums(partial_sums: Tensor, layout: str, pattern: Pattern, shape: LoopShape) -> Tensor:
     """Have XLA add up a kernel's partial sums, which are small, over the strips and all factors that `pattern` lacks.
 
     For a group norm of 8 groups of 4 features, column sums of shape (outer, strips, 32) are reshaped to

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
 from hlopass.passes.cpu_passes.norm_generate_kernel.region import FusionRegion, FusionResult
@@ -81,13 +81,20 @@ class FusedLoop:
             self.computed.append(node)
 
 
-def plan_loops(region: FusionRegion) -> list[list[FusedLoop]]:
+def plan_loops(region: FusionRegion, needs_no_buffer: Callable[[FusionResult], bool]) -> list[list[FusedLoop]]:
     """Return the loops that produce a region's results, in groups. Loops that compute a common node are in one group.
 
     A group is built completely or not at all. So XLA never computes a node that a kernel computes too, which matters
     because it might round differently.
+
+    `needs_no_buffer` tells whether the users of a result could compute it themselves, as they load its operand.
     """
-    results = _add_stored_nodes(region)
+    # If such a result is one cheap op on a costly node, as a gated activation is, that node is stored in its place.
+    cheap_results = [
+        result.node for result in region.results if _is_cheap(region, [result.node]) and needs_no_buffer(result)
+    ]
+    operand_lists = (list(filter(region.is_full_size, region.operands(node))) for node in cheap_results)
+    results = _add_stored_nodes(region, stand_ins={operands[0] for operands in operand_lists if len(operands) == 1})
     return _group_by_common_nodes(_assign_to_loops(region, results))
 
 
@@ -124,8 +131,16 @@ def _analyse_usage(region: FusionRegion, results_by_node: dict[int, list[FusionR
     return _NodeUsage(full_sizes, {node: users[node] > 1 and len(loop_levels[node]) > 1 for node in full_sizes})
 
 
-def _add_stored_nodes(region: FusionRegion) -> list[FusionResult]:
-    """Return the region's results, and one for each node that is worth storing, each after those that it needs."""
+def _is_cheap(region: FusionRegion, nodes: Iterable[int]) -> bool:
+    """Tell whether none of the nodes is a transcendental function."""
+    return TRANSCENDENTALS.isdisjoint(region.opcodes(nodes))
+
+
+def _add_stored_nodes(region: FusionRegion, stand_ins: Set[int]) -> list[FusionResult]:
+    """Return the region's results, and one for each node that is worth storing, each after those that it needs.
+
+    The `stand_ins` take no more memory if they are stored, so any of them that is costly and shared is.
+    """
     results_by_node = defaultdict[int, list[FusionResult]](list)
     for result in region.results:
         results_by_node[result.node].append(result)
@@ -141,7 +156,9 @@ def _add_stored_nodes(region: FusionRegion) -> list[FusionResult]:
         full_size_results = [result for result in results_by_node[node] if not result.is_sum]
         # Inputs and constants have no operands. A mask, or an inner step of a decomposed op, has no value to store.
         may_store = not full_size_results and operands and node in region.values
-        if may_store and _is_worth_storing(region, needed[node], loadable, is_shared=usage.is_shared[node]):
+        is_shared = usage.is_shared[node]
+        is_free = node in stand_ins and is_shared and not _is_cheap(region, needed[node] - loadable)
+        if may_store and (is_free or _is_worth_storing(region, needed[node], loadable, is_shared=is_shared)):
             full_size_results.append(FusionResult(node, usage.full_sizes[node], dtype_of(region.values[node])))
         if full_size_results or region.is_input(node):
             needed[node] = {node}
@@ -158,7 +175,7 @@ def _is_worth_storing(region: FusionRegion, needed: set[int], loadable: set[int]
         return True
     if not is_shared:
         return False
-    is_costly = not TRANSCENDENTALS.isdisjoint(region.opcodes(needed - loads))
+    is_costly = not _is_cheap(region, needed - loads)
     return sum(map(region.is_full_size, loads)) >= (_MIN_LOADS_TO_STORE_COSTLY if is_costly else _MIN_LOADS_TO_STORE)
 
 

@@ -16,14 +16,14 @@ class UnknownWorkError(LookupError):
 
 
 class Weights:
-    """The `weights.json` of a package: nanoseconds for each count, whose name is `kind` or `kind: detail`.
+    """A JSON file of a package: nanoseconds for each count, whose name is `kind` or `kind: detail`.
 
     A fit may give a detail no weight. A kind with no weight at all is an error, since its work would seem free and its
     form would always win.
     """
 
-    def __init__(self, package: str) -> None:
-        self.file = resources.files(package) / "weights.json"
+    def __init__(self, package: str, name: str = "weights.json") -> None:
+        self.file = resources.files(package) / name
 
     def seconds(self, counts: Iterable[tuple[str, float]]) -> float:
         """Return the weighted sum of the counts, in seconds."""

@@ -20,7 +20,7 @@ shapes: its kernel says which element of each input belongs to an element of the
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar
@@ -226,6 +226,16 @@ class ElementwiseBuilder:
         if len(operands) != opcode.arity:
             raise ValueError(f"{opcode} takes {opcode.arity} operands, not {len(operands)}")
         return self.add(OpcodeNode(opcode, operands))
+
+    def inline(self, graph: ElementwiseGraph, input_node: Callable[[int], int]) -> list[int]:
+        """Append a copy of a graph whose input `i` is the node `input_node(i)`, and return its outputs."""
+        copies: list[int] = []
+        for node in graph.nodes:
+            if isinstance(node, OpcodeNode):
+                copies.append(self.apply(node.opcode, *(copies[operand] for operand in node.operands)))
+            else:
+                copies.append(input_node(node.index) if isinstance(node, InputNode) else self.add(node))
+        return [copies[output] for output in graph.outputs]
 
     def truncate(self, count: int) -> None:
         """Forget all but the first `count` nodes."""

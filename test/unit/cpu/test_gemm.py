@@ -24,10 +24,11 @@ from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu import machine as this_machine
 from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
 from hlopass.passes.lib.cpu.kernels.convolutions import conv_kernel_calls
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import OperandBroadcast
+from hlopass.passes.lib.cpu.kernels.fused_ops import OperandBroadcast
 from hlopass.passes.lib.cpu.kernels.gemm.blocking import plan_gemm_kernel
 from hlopass.passes.lib.cpu.kernels.gemm.gradient import GemmGradientKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
+from hlopass.passes.lib.cpu.kernels.gemm.reduction import axis_outside_taps
 from hlopass.passes.lib.cpu.machine import Machine, host, pair_intrinsic
 from hlopass.passes.lib.cpu.runtime.description import Call, description_of
 
@@ -220,13 +221,22 @@ def test_an_epilogue_reads_operands_with_any_broadcast():
     assert len(kernel.epilogue.broadcasts) == 5
 
 
-@pytest.mark.usefixtures("every_rewrite_pays")
 def test_an_operand_that_splits_the_features_stays_out_of_the_epilogue():
-    layer = Layer(3, (9, 7), (3, 3), (24, 72))
-    arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]))
-    ((_, kernel),) = checked_kernels(layer.forward, *arguments, passes=FORCE_GEMM)
-    assert (
-        kernel.suits(OperandBroadcast(1, 72))
-        and not kernel.suits(OperandBroadcast(1, 8))
-        and not kernel.suits(OperandBroadcast(8, 9))
-    )
+    assert OperandBroadcast(1, 72).follows_rows(72) and OperandBroadcast(144, 3, 72).follows_rows(72)
+    assert not any(OperandBroadcast(*fields).follows_rows(72) for fields in [(1, 8), (8, 9), (144, 3, 8)])
+
+
+@pytest.mark.parametrize("window", [(3,), (3, 3), (2, 7)])
+def test_weights_with_their_taps_innermost_are_read_in_place(window):
+    """These are PyTorch's weights. The input's gradient reads them with the two kinds of features exchanged."""
+    spatial = "HW"[: len(window)]
+    numbers = f"N{spatial}C", f"OI{spatial}", f"N{spatial}C"
+    x, weights = whole_numbers((2, *(9, 8)[: len(window)], 77), (43, 77, *window))
+
+    def step(x, weights):
+        y, back = jax.vjp(lambda x: jax.lax.conv_general_dilated(x, weights, (1,) * len(window), "SAME", None, None, numbers), x)
+        return y, *back(jax.numpy.clip(y, -2, 2))
+
+    kernels = [kernel for _, kernel in checked_kernels(step, x, weights, passes=FORCE_GEMM)]
+    assert [axis_outside_taps(kernel.blocking.problem) for kernel in kernels] == ["c", "f"]
+    assert "stablehlo.transpose" not in lower(step, x, weights, kernels=True, passes=FORCE_GEMM).as_text()

@@ -34,9 +34,9 @@ def guarded_copy(array, *, at_end):
 
 
 class GuardedRunner:
-    """Compiles a kernel that has one result, and runs it on guarded copies of its operands.
+    """Compiles a kernel, and runs it on guarded copies of its operands.
 
-    The result has `result_dtype`, or else the first operand's. `dtypes` names the dtype of each buffer, and is needed
+    Each result has `result_dtype`, or else the first operand's. `dtypes` names the dtype of each buffer, and is needed
     only if some hold 16-bit floats.
     """
 
@@ -47,12 +47,14 @@ class GuardedRunner:
         self._result_dtype = result_dtype
         self._compiled = CompiledCode(str(code), kernel.bits)
         self._parameters = code.arguments()
+        self._subroutines = [CompiledCode(text, kernel.bits) for text in self._parameters.texts]
+        self._parameters_address = self._parameters.link([each.address("task") for each in self._subroutines])
         signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
         self._task = signature(self._compiled.address("task"))
 
     def task(self, index, pointers):
         """Run one task on the buffers at these addresses, with no guards."""
-        self._task(index, pointers, self._parameters.address)
+        self._task(index, pointers, self._parameters_address)
 
     @staticmethod
     def for_call(call):
@@ -60,19 +62,26 @@ class GuardedRunner:
         return GuardedRunner(call.kernel, DTYPES[call.results[0].dtype], [buffer.dtype for buffer in call.buffers])
 
     def __call__(self, *operands):
-        """Return the flat result.
+        """Return the flat result of a kernel that has only one."""
+        (result,) = self.results(*operands)
+        return result
+
+    def results(self, *operands):
+        """Return the flat results.
 
         The kernel runs twice, once with each end of the buffers guarded, and the second time with its tasks in reverse
         order. Both runs must give the same bits.
         """
-        results = []
+        runs = []
+        dtype = self._result_dtype or operands[0].dtype
         for at_end in (False, True):
-            result = np.full(self._kernel.elements[-1], UNWRITTEN, self._result_dtype or operands[0].dtype)
-            buffers = [guarded_copy(array, at_end=at_end) for array in (*operands, result)]
+            results = [np.full(size, UNWRITTEN, dtype) for size in self._kernel.elements[len(operands) :]]
+            buffers = [guarded_copy(array, at_end=at_end) for array in (*operands, *results)]
             pointers = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
             tasks = range(self._kernel.tasks)
             for task in reversed(tasks) if at_end else tasks:
                 self.task(task, pointers)
-            results.append(buffers[-1])
-        np.testing.assert_array_equal(*(result.view(np.uint8) for result in results))
-        return results[0]
+            runs.append(buffers[len(operands) :])
+        for first, second in zip(*runs, strict=True):
+            np.testing.assert_array_equal(first.view(np.uint8), second.view(np.uint8))
+        return runs[0]

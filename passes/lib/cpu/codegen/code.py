@@ -146,11 +146,28 @@ class TaskParameters(NamedTuple):
     """The value of each `CodeBuilder.parameter`, in order."""
     tables: list[np.ndarray]
     """The arrays of `CodeBuilder.table`, whose addresses are among the values."""
+    subroutines: list[LinkedCode]
+    """The functions that the task calls. `link` puts their addresses among the values."""
 
     @property
-    def address(self) -> int:
-        """Return the pointer to pass to the task."""
+    def texts(self) -> list[str]:
+        """The LLVM IR of each subroutine."""
+        return [subroutine.text for subroutine in self.subroutines]
+
+    def link(self, addresses: Sequence[int]) -> int:
+        """Take the address of the function `task` in each of `texts`, and return the pointer to pass to the task."""
+        for subroutine, address in zip(self.subroutines, addresses, strict=True):
+            self.values[subroutine.slot : subroutine.slot + 2] = address, subroutine.parameters.link([])
         return self.values.ctypes.data
+
+
+class LinkedCode(NamedTuple):
+    """A subroutine of a task. It is compiled on its own, so that either can be shared without the other."""
+
+    slot: int
+    """The index of the caller's parameter that holds its address. The next one points to its own parameters."""
+    text: str
+    parameters: TaskParameters
 
 
 def index_ceil_div(dividend: Index, divisor: Index) -> Index:
@@ -204,11 +221,17 @@ class CodeBuilder:
     """Builds the function `void @task(i64 task, ptr buffers, ptr parameters)`. `str()` gives its text.
 
     `task` is the index of the task to run, `buffers` points to the addresses of the operands and then the results, and
-    `parameters` points to a `TaskParameters`.
+    `parameters` points to a `TaskParameters`. A subroutine has other integers in place of `task`.
     """
 
-    def __init__(self, dtypes: Sequence[str] = ()) -> None:
-        """`dtypes` has the dtype of each buffer. It may be left out if no buffer holds 16-bit floats."""
+    def __init__(self, dtypes: Sequence[str] = (), arguments: Sequence[str] = ("task",)) -> None:
+        """`dtypes` has the dtype of each buffer. It may be left out if no buffer holds 16-bit floats.
+
+        `arguments` names the integers that the function takes.
+        """
+        self.dtypes = dtypes
+        self._argument_names = arguments
+        self._subroutines: list[LinkedCode] = []
         self._storage_dtypes = {index: dtype for index, dtype in enumerate(dtypes) if dtype in HALF_FLOATS}
         self._lines: list[str] = []
         # Allocations and loads of parameters, which go before everything else.
@@ -230,7 +253,8 @@ class CodeBuilder:
         """
 
     def __str__(self) -> str:
-        return self.function("task(i64 %task, ptr %buffers, ptr %parameters)")
+        integers = "".join(f"i64 %{name}, " for name in self._argument_names)
+        return self.function(f"task({integers}ptr %buffers, ptr %parameters)")
 
     def function(self, signature: str) -> str:
         """Return the text of the function under another signature, such as `name(ptr %argument)`."""
@@ -273,10 +297,44 @@ class CodeBuilder:
         """Keep LLVM from reusing an earlier load in place of a later one. This costs no instruction."""
         self.emit_void('call void asm sideeffect "", "~{memory}"()')
 
-    def buffer(self, index: int) -> Value:
-        """Return a pointer to one of the kernel's buffers. The operands come first, and then the results."""
-        slot = self.emit("ptr", f"getelementptr ptr, ptr %buffers, i64 {index}")
-        return self.emit("ptr", f"load ptr, {slot}")._replace(storage_dtype=self._storage_dtypes.get(index, ""))
+    def buffer(self, index: Index) -> Value:
+        """Return a pointer to one of the kernel's buffers. The operands come first, and then the results.
+
+        If the index is known only at run time, the buffer is taken to hold no 16-bit floats.
+        """
+        storage_dtype = self._storage_dtypes.get(index, "") if isinstance(index, int) else ""
+        return self.emit("ptr", f"load ptr, {self._buffers_from(index)}")._replace(storage_dtype=storage_dtype)
+
+    def _buffers_from(self, index: Index) -> Value:
+        """Return a pointer to the address of one buffer, which the addresses of the later ones follow."""
+        return self.emit("ptr", f"getelementptr ptr, ptr %buffers, i64 {index}")
+
+    def address_of(self, pointer: Value) -> RuntimeInt:
+        """Return a pointer as an integer, which an `IntArray` can hold and a subroutine can take."""
+        return self.emit_int(f"ptrtoint {pointer} to i64")
+
+    def pointer_at(self, address: Index) -> Value:
+        """Return the pointer for an integer address."""
+        return self.emit("ptr", f"inttoptr i64 {address} to ptr")
+
+    def subroutine(self, callee: CodeBuilder | None, first_buffer: int) -> Callable[[Sequence[Index]], None]:
+        """Return a function that emits a call of the finished `callee`, given the integers that it takes.
+
+        The callee numbers the buffers from `first_buffer` on. This function's text does not depend on the callee, nor
+        on whether there is one. If there is none, the calls must never run.
+        """
+        if callee is not None:
+            self._subroutines.append(LinkedCode(len(self._parameters), str(callee), callee.arguments()))
+        address = self.parameter(0)
+        parameters = self.parameter(0)
+        first = self.parameter(first_buffer)
+
+        def emit_call(integers: Sequence[Index]) -> None:
+            listed = "".join(f"i64 {integer}, " for integer in integers)
+            pointers = f"{self._buffers_from(first)}, {self.pointer_at(parameters)}"
+            self.emit_void(f"call void {self.pointer_at(address).name}({listed}{pointers})")
+
+        return emit_call
 
     def parameter(self, value: int) -> RuntimeInt:
         """Return `value` as an integer that the code reads when it runs, so that it does not appear in the text.
@@ -294,11 +352,11 @@ class CodeBuilder:
         """Return an array of integers, flattened in row-major order, whose address the code gets as a `parameter`."""
         table = np.ascontiguousarray(values, np.int64)
         self._tables.append(table)
-        return IntArray(self, self.emit("ptr", f"inttoptr i64 {self.parameter(table.ctypes.data)} to ptr"))
+        return IntArray(self, self.pointer_at(self.parameter(table.ctypes.data)))
 
     def arguments(self) -> TaskParameters:
         """Return the parameters and tables that the finished code must be run with."""
-        return TaskParameters(np.array(self._parameters, np.int64), self._tables)
+        return TaskParameters(np.array(self._parameters, np.int64), self._tables, self._subroutines)
 
     def alloca(self, llvm_type: str, count: Index) -> Value:
         """Reserve `count` elements on the stack, aligned to a cache line.
@@ -308,6 +366,10 @@ class CodeBuilder:
         name = self._new_name()
         self._prologue.append(f"{name} = alloca {llvm_type}, i64 {count}, align 64")
         return Value("ptr", name)
+
+    def int_array(self, count: Index) -> IntArray:
+        """Reserve `count` integers on the stack, as `alloca` does."""
+        return IntArray(self, self.alloca("i64", count))
 
     def loop(
         self,

@@ -118,6 +118,10 @@ class VectorBuilder:
 
         self.code.for_each(0, count, prefetch_lines, per_trip)
 
+    def prefetch_line(self, pointer: Value) -> None:
+        """Prefetch the one cache line at `pointer` into the L2 cache."""
+        self.prefetch(pointer, 1)
+
     def mask(self, start: Index, stop: Index) -> Value | None:
         """Return the mask of the lanes in `range(start, stop)`, or None if that is known to be all of them.
 
@@ -169,14 +173,29 @@ class VectorBuilder:
         return self.code.emit(vectors[0].type, instruction)
 
     def transpose(self, rows: list[Value]) -> list[Value]:
-        """Transpose a square matrix of `lanes` vectors, in log2(lanes) rounds that interleave pairs of rows."""
-        half = self.lanes // 2
+        """Transpose a square matrix of `lanes` vectors, in log2(lanes) rounds that shuffle pairs of rows.
+
+        The first rounds transpose each block of 4 by 4, and the others exchange whole blocks. On x86 each of those
+        shuffles is one instruction, while interleaving across 128 bits takes two.
+        """
+        lanes = self.lanes
+        rows = list(rows)
+        block = min(lanes, 4)
+        half = block // 2
         # With 4 lanes these are [0, 4, 1, 5] and [2, 6, 3, 7].
-        low_halves = [lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)]
+        low_halves = [lane - lane % block + lane % block // 2 + lane % 2 * lanes for lane in range(lanes)]
         high_halves = [half + pick for pick in low_halves]
-        for _ in range(self.lanes.bit_length() - 1):
-            pairs = [(rows[row], rows[row + half]) for row in range(half)]
+        for _ in range(block.bit_length() - 1):
+            pairs = [(rows[row], rows[row + half]) for row in range(lanes) if row % block < half]
             rows = [self.shuffle(pair, picks) for pair in pairs for picks in (low_halves, high_halves)]
+        while block < lanes:
+            first_blocks = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
+            second_blocks = [pick + block for pick in first_blocks]
+            for row in (row for row in range(lanes) if not row & block):
+                pair = rows[row], rows[row + block]
+                rows[row] = self.shuffle(pair, first_blocks)
+                rows[row + block] = self.shuffle(pair, second_blocks)
+            block *= 2
         return rows
 
     def strided_masks(self, step: int, count: int, start: Index, stop: Index) -> list[Value | None]:

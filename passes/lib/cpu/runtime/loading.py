@@ -128,7 +128,8 @@ class _KernelSource(NamedTuple):
     """A kernel whose LLVM IR has been generated, but perhaps not yet compiled."""
 
     call: Call
-    code: _MachineCode
+    code: list[_MachineCode]
+    """The task, and then its subroutines."""
     parameters: TaskParameters
     """The values that the code reads at run time."""
 
@@ -139,7 +140,9 @@ def _generate_source(description: bytes) -> _KernelSource:
     if any(buffer.dtype == "f16" for buffer in call.buffers) and not Machine.widest().can_load("f16"):
         raise ValueError("it was made for a CPU that converts float16, so lower the function again")
     code = call.code()
-    return _KernelSource(call, _MachineCode.shared(str(code), call.kernel.bits), code.arguments())
+    parameters = code.arguments()
+    functions = [_MachineCode.shared(text, call.kernel.bits) for text in (str(code), *parameters.texts)]
+    return _KernelSource(call, functions, parameters)
 
 
 class _LoadedKernel:
@@ -155,14 +158,15 @@ class _LoadedKernel:
             shapes += [abi.DATA_TYPES[buffer.dtype], len(buffer.shape), *buffer.shape]
         self._shapes = (ctypes.c_int64 * len(shapes))(*shapes)
         self._sizes = (ctypes.c_int64 * len(call.buffers))(*(buffer.bytes for buffer in call.buffers))
+        task, *subroutines = (function.compile() for function in self._code)
         self.state = abi.KernelState(
-            task=self._code.compile(),
+            task=task,
             tasks=call.kernel.tasks,
             operands=len(call.operands),
             results=len(call.results),
             shapes=ctypes.addressof(self._shapes),
             sizes=ctypes.addressof(self._sizes),
-            parameters=self._parameters.address,
+            parameters=self._parameters.link(subroutines),
         )
 
 
@@ -270,9 +274,10 @@ class _FfiTarget:
             for description in descriptions:
                 source = _generate_source(description)
                 sources.append(source)
-                if source.code not in submitted:
-                    submitted.add(source.code)
-                    pool.submit(source.code.compile)
+                for function in source.code:
+                    if function not in submitted:
+                        submitted.add(function)
+                        pool.submit(function.compile)
             self.loaded.update(zip(descriptions, map(_LoadedKernel, sources), strict=True))
 
 

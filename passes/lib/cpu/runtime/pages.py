@@ -117,7 +117,7 @@ class _NotePagesEmitter:
         self._device = RuntimeInt(code, "%device")
         self._run_id = RuntimeInt(code, "%number")
         self._op = _WordStruct(code, Value("ptr", "%op"), 0, abi.field_names(abi.OpState))
-        self._kernel = _WordStruct(code, self._to_pointer(self._op["kernel"]), 0, abi.field_names(abi.KernelState))
+        self._kernel = _WordStruct(code, self._code.pointer_at(self._op["kernel"]), 0, abi.field_names(abi.KernelState))
         self._run_offset = (self._run_id * _RUN_ID_MULTIPLIER + self._device) % _RUN_SLOTS * _WORDS_PER_RUN
         self._run = _WordStruct(code, Value("ptr", "@runs"), self._run_offset, _RUN_FIELDS)
 
@@ -146,7 +146,7 @@ class _NotePagesEmitter:
         """Emit the code that advises one buffer, with its stored extent, and adds it to the run's intervals."""
         code = self._code
         start = self._load_word(Value("ptr", "%buffers"), index)
-        size = self._load_word(self._to_pointer(self._kernel["sizes"]), index)
+        size = self._load_word(self._code.pointer_at(self._kernel["sizes"]), index)
 
         def note() -> None:
             # An operand may be the caller's own array. It has no extent, begins no interval and gets no advice.
@@ -261,7 +261,9 @@ class _NotePagesEmitter:
         """Emit the call of `madvise` for the whole pages within a range, if the range is large enough."""
         page_start = index_ceil_div(start, mmap.PAGESIZE) * mmap.PAGESIZE
         page_end = end // mmap.PAGESIZE * mmap.PAGESIZE
-        call = f"call i32 @madvise({self._to_pointer(page_start)}, i64 {page_end - page_start}, i32 {_MADV_HUGEPAGE})"
+        call = (
+            f"call i32 @madvise({self._code.pointer_at(page_start)}, i64 {page_end - page_start}, i32 {_MADV_HUGEPAGE})"
+        )
         self._code.when(end - start > _MIN_ADVISED_BYTES - 1, lambda: self._code.emit("i32", call))
 
     def _interval(self, index: Index) -> _WordStruct:
@@ -280,10 +282,6 @@ class _NotePagesEmitter:
     def _load_word(self, array: Value, index: Index) -> RuntimeInt:
         """Emit a load from an array of 64-bit words."""
         return _WordStruct(self._code, array, index, ("word",))["word"]
-
-    def _to_pointer(self, address: Index) -> Value:
-        """Emit the pointer for an integer address."""
-        return self._code.emit("ptr", f"inttoptr i64 {address} to ptr")
 
     def _equal(self, first: Index, second: Index) -> Value:
         """Emit whether two integers are equal."""

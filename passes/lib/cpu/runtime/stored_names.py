@@ -41,9 +41,13 @@ _GRAPH = {"program": "graph"}
 STORED = {
     "DirectConvKernel": Stored("Convolve", "number bits nest epilogue", _DTYPE | {"nest": "schedule"}),
     "GemmConvKernel": Stored(
-        "DenseLayer", "number bits blocks examples is_packed epilogue", _DTYPE | {"blocks": "blocking"}
+        "DenseLayer", "number bits blocks examples is_packed epilogue prologue", _DTYPE | {"blocks": "blocking"}
     ),
-    "GemmGradientKernel": Stored("DenseGradient", "number bits blocks parts rounding", _DTYPE | {"blocks": "blocking"}),
+    "GemmGradientKernel": Stored(
+        "DenseGradient", "number bits blocks parts rounding prologue", _DTYPE | {"blocks": "blocking"}
+    ),
+    "DepthwiseKernel": Stored("Depthwise", "number bits tiling epilogue prologue", _DTYPE),
+    "DepthwiseGradientKernel": Stored("DepthwiseGradient", "number bits tiling prologue", _DTYPE),
     "WinogradTransformKernel": Stored(
         "Transform", "number bits batch tilings features is_back", _DTYPE | {"is_back": "is_backward"}
     ),
@@ -85,7 +89,7 @@ STORED = {
     ),
     "GemmBlocking": Stored(
         "Blocks",
-        "problem lanes vectors tiles panels depth narrow has_pairs skips_zeros",
+        "problem lanes vectors tiles panels depth narrow has_pairs skips_zeros tile_rows",
         {
             "vectors": "vectors_per_row",
             "tiles": "tiles_per_chunk",
@@ -93,9 +97,11 @@ STORED = {
             "narrow": "operand_dtype",
         },
     ),
+    "DepthwiseTiling": Stored("DepthwiseTiling", "problem is_gradient lanes tile_rows block_channels bands is_staged"),
     "WinogradTiling": Stored("Tiling", "size tiles step low matrix"),
-    "Epilogue": Stored("Epilogue", "program spreads", _GRAPH | {"spreads": "broadcasts"}),
-    "OperandBroadcast": Stored("Spread", "repeats count"),
+    "Epilogue": Stored("Epilogue", "program spreads sums", _GRAPH | {"spreads": "broadcasts"}),
+    "Prologue": Stored("Prologue", "graph broadcasts"),
+    "OperandBroadcast": Stored("Spread", "repeats count features"),
     "Problem": Stored("Problem", "conv input_order kernel_order result_order"),
     "Convolution": Stored("Convolution", "windows batch groups inputs outputs"),
     "Window": Stored("Window", "size taps stride low high input_dilation kernel_dilation reversed"),

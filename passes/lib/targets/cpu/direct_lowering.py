@@ -2,8 +2,8 @@
 
 A form ends in a *base lowering*, which computes what its transforms have left. This one searches for the kernel's
 schedule, tells the planner what it costs, and builds the custom call with the transposes around it. The kernels
-themselves are in `passes/lib/cpu/kernels/direct/`. The helpers for building a call also serve `gemm_lowering.py` and
-`winograd.py`.
+themselves are in `passes/lib/cpu/kernels/direct/`. The helpers for building a call also serve the other kernels'
+lowerings.
 
 Axes have the planner's names: `n` is the batch, `g` the groups, `c` and `f` the input and output features, and `i0`,
 `w0` and `o0` the input positions, taps and output positions of spatial dimension 0. An *order* lists a tensor's axes
@@ -30,6 +30,7 @@ from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
 from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work, transpose_work
+from hlopass.passes.lib.cpu.kernels.convolutions import GradientKernel, RowKernel, estimated_seconds, problem_of
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, Schedule
@@ -54,6 +55,11 @@ BYTE_SECONDS = 2e-11
 # A schedule within this factor of the multiply-add peak ends the search, since a better one would be within the
 # estimate's error.
 _NEAR_PEAK = 1.2
+# No schedule is faster than its multiply-adds times this.
+_MIN_OVERHEAD = 1.1
+# The time to compile an implicit GEMM or a depthwise kernel, and how much slower than a direct convolution it may be.
+_SHARED_COMPILE_SECONDS = 0.04
+_SHARED_KERNEL_MARGIN = 1.12
 
 
 class _VectorChoice(NamedTuple):
@@ -184,9 +190,7 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
     is None if the problem has no such axis to vectorise.
     """
 
-    def seconds(work: list[Work]) -> float:
-        stages = [Stage(times=1, work=work)]
-        return cost.seconds(stages, dtype, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
+    seconds = functools.partial(_seconds_with_compiling, dtype=dtype)
 
     # A choice of vector axis and layouts has a cheap lower bound: its transposes, and its multiply-adds at the peak.
     candidates = []
@@ -210,6 +214,41 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
                 best = schedule
                 best_seconds = found_seconds
     return best
+
+
+def shared_kernel_work(problem: Problem, kernel: RowKernel | GradientKernel) -> list[Work]:
+    """Return the work of an implicit GEMM or a depthwise kernel: its transposes, itself, and the sum of its parts."""
+    count = problem.count(problem.result_order)
+    # A kernel gradient may return several partial results, which are then added up.
+    returned_elements = kernel.elements[-1]
+    partial_elements = returned_elements if returned_elements > count else 0
+    generated = KernelWork(CALL_SECONDS + estimated_seconds(kernel), _SHARED_COMPILE_SECONDS, partial_elements)
+    work = [*layout_work(problem, problem_of(kernel)), generated]
+    if partial_elements:
+        work.append(MemoryPass("copy", partial_elements, row_length=count))
+    return work
+
+
+def beats_direct(work: list[Work], problem: Problem, direct: DirectConvolution) -> bool:
+    """Tell whether a kernel that does `work` is to be preferred to the fastest direct convolution of `direct`'s types.
+
+    It is given a margin, since it shares its code with other layers, and can take in the norms around it.
+    """
+    flat = merge_dimensions(problem)
+    element_bytes = direct.dtype.bytes
+    lanes = direct.machine.bits // 8 // element_bytes
+    allowed_seconds = _seconds_with_compiling(work, direct.dtype) / _SHARED_KERNEL_MARGIN
+    # The search for a schedule is slow, so it is skipped if none could win.
+    if allowed_seconds <= _MIN_OVERHEAD * estimate.min_seconds(flat, "", lanes, element_bytes):
+        return True
+    best = next(direct_lowerings(problem, direct.machine, direct.dtype, direct.narrow))
+    return allowed_seconds <= _seconds_with_compiling(best.work(problem), direct.dtype)
+
+
+def _seconds_with_compiling(work: list[Work], dtype: DType) -> float:
+    """Return the time of some work, with one run's share of the time to compile it."""
+    stages = [Stage(times=1, work=work)]
+    return cost.seconds(stages, dtype, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
 
 
 def layout_work(problem: Problem, inner: Problem) -> list[Work]:

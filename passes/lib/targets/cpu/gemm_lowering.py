@@ -23,18 +23,19 @@ from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import Problem
-from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work
+from hlopass.passes.lib.conv.problem.work import Work
 from hlopass.passes.lib.cpu.kernels.direct.search import merge_dimensions
 from hlopass.passes.lib.cpu.kernels.gemm import blocking
 from hlopass.passes.lib.cpu.kernels.gemm.blocking import GemmKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
-from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.targets.cpu.direct_lowering import (
     DirectConvolution,
     absorb_reverse,
+    beats_direct,
     build_kernel_call,
     layout_work,
+    shared_kernel_work,
     unmerge_order,
 )
 
@@ -60,8 +61,12 @@ class ImplicitGemm(BaseLowering):
         return _gemm_kernel(problem, self.machine, self.narrow, self.skips_zeros)
 
     def is_best(self, problem: Problem) -> bool:
-        """Tell whether the kernel is known to beat every direct convolution, transposes aside."""
-        return (kernel := self.kernel(problem)) is not None and blocking.beats_direct(kernel)
+        """Tell whether the kernel is to be preferred to every direct convolution."""
+        if (kernel := self.kernel(problem)) is None:
+            return False
+        if self.skips_zeros:
+            return blocking.is_worth_skipping(kernel)
+        return blocking.suits_16_bit(kernel) if self.narrow else beats_direct(self.work(problem), problem, self._direct)
 
     def rearranges(self, problem: Problem) -> bool:
         """Tell whether the kernel needs an operand or its result transposed."""
@@ -73,15 +78,7 @@ class ImplicitGemm(BaseLowering):
         """Return the work of the kernel and of the transposes around it."""
         if (kernel := self.kernel(problem)) is None:
             return self._direct.work(problem)
-        count = problem.count(problem.result_order)
-        # A kernel gradient may return several partial results, which are then added up.
-        returned_elements = kernel.elements[-1]
-        partial_elements = returned_elements if returned_elements > count else 0
-        generated = KernelWork(CALL_SECONDS + blocking.seconds(kernel), blocking.COMPILE_SECONDS, partial_elements)
-        work = [*layout_work(merge_dimensions(problem), kernel.blocking.problem), generated]
-        if partial_elements:
-            work.append(MemoryPass("copy", partial_elements, row_length=count))
-        return work
+        return shared_kernel_work(merge_dimensions(problem), kernel)
 
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the call of the kernel. Constant weights are packed now, so that no run has to."""

@@ -42,6 +42,7 @@ from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.storage import fuses_in_library, size_in_bytes
 from hlopass.passes.lib.manager.run import CompileContext, Run
 from hlopass.passes.lib.targets.cpu import cost
+from hlopass.passes.lib.targets.cpu.depthwise_lowering import DepthwiseConvolution
 from hlopass.passes.lib.targets.cpu.direct_lowering import DirectConvolution, direct_lowerings
 from hlopass.passes.lib.targets.cpu.fences import Fences
 from hlopass.passes.lib.targets.cpu.gemm_lowering import ImplicitGemm
@@ -72,7 +73,7 @@ _FUSED_SHARE = 0.65
 _READ_SECONDS = 1e-10
 # Breaking that fusion takes memory where stock takes none, so it must gain at least this much.
 _MIN_UNFUSING_GAIN = 1.15
-_KERNELS = DirectConvolution, ImplicitGemm, Winograd
+_KERNELS = DirectConvolution, DepthwiseConvolution, ImplicitGemm, Winograd
 
 
 @dataclass(frozen=True)
@@ -241,15 +242,13 @@ class NativeCpu(Cpu):
             if task.fast_math:
                 yield from map(prefix.with_lowering, winograd_lowerings(problem, machine, task.sum_type))
 
-            # The implicit GEMM, which may skip the zeros of a ReLU.
-            gemm = ImplicitGemm(machine, narrow)
-            if task.is_rectified and (skipping := replace(gemm, skips_zeros=True)).is_best(problem):
-                gemm = skipping
-            if task.sum_type == F32 and (not narrow or machine.can_load(narrow)) and gemm.kernel(problem):
-                if not only_likely or gemm.is_best(problem):
-                    yield prefix.with_lowering(gemm)
-                fits = _temporary_bytes(gemm, problem, task) <= task.memory_limit
-                if only_likely and gemm.is_best(problem) and not gemm.rearranges(problem) and fits:
+            # An implicit GEMM or a depthwise kernel, best first. One that needs no transposes ends the search.
+            for lowering in _shared_lowerings(task, problem, machine, narrow):
+                is_best = only_likely and lowering.is_best(problem)
+                if is_best or not only_likely:
+                    yield prefix.with_lowering(lowering)
+                fits = is_best and _temporary_bytes(lowering, problem, task) <= task.memory_limit
+                if fits and not (isinstance(lowering, ImplicitGemm) and lowering.rearranges(problem)):
                     return
 
             # Direct convolutions, best first. The others matter if the best one needs too much memory.
@@ -266,6 +265,21 @@ class NativeCpu(Cpu):
     def _likely_forms(self, task: Task, start: FormPrefix) -> Iterator[Form]:
         """Yield only the forms that the cost model might choose."""
         return self._forms(task, start, only_likely=True)
+
+
+def _shared_lowerings(
+    task: Task, problem: Problem, machine: Machine, narrow: str
+) -> list[ImplicitGemm | DepthwiseConvolution]:
+    """Return the lowerings, other than direct convolutions, that have a kernel for a problem."""
+    if narrow and not machine.can_load(narrow):
+        return []
+    lowerings: list[ImplicitGemm | DepthwiseConvolution] = [DepthwiseConvolution(machine, task.sum_type, narrow)]
+    if task.sum_type == F32:
+        skipping = ImplicitGemm(machine, narrow, skips_zeros=True)
+        if task.is_rectified and skipping.is_best(problem):
+            lowerings.append(skipping)
+        lowerings.append(ImplicitGemm(machine, narrow))
+    return [lowering for lowering in lowerings if lowering.kernel(problem)]
 
 
 def _buffers(op: ir.OpView) -> list[ir.Value]:

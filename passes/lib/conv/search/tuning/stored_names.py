@@ -144,6 +144,7 @@ STORED_NAMES: dict[str, Callable[[Any], str]] = {
     "Zeros": lambda part: "zeros, as no input is read",
     # Base lowerings that call generated kernels, from `passes/lib/targets/cpu/`.
     "DirectConvolution": lambda part: f"generated kernel, vectors along the {_AXES[part.vector]}",
+    "DepthwiseConvolution": lambda _: "generated kernel, depthwise",
     "ImplicitGemm": lambda part: (
         "generated kernel, packed panels" + _suffix(", skipping the input's zeros", part.skips_zeros)
     ),

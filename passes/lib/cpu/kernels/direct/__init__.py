@@ -5,7 +5,7 @@ They handle any convolution, in any layout. `targets/cpu/direct_lowering.py` ask
 Choosing the loop nest:
     schedule.py   the loop nest as a value; it defines the terms of this folder, so read it first
     search.py     the schedules that are worth considering, and the choice among them
-    estimate.py   the cost model, whose fitted weights are in `weights.json`
+    estimate.py   the counts of work for the cost model
 
 Writing its code:
     kernel.py     the kernel, and the loops around a tile

@@ -1,7 +1,6 @@
-"""The epilogue of a convolution: the elementwise ops that its kernel applies to the sums before it stores them.
+"""Emit a direct convolution's epilogue: the elementwise ops that it applies to the sums before it stores them.
 
-`conv-fuse-elementwise` gives a kernel its `Epilogue`. Direct and implicit GEMM kernels both hold one, and take its
-operands, such as a bias, as further buffers. `TileEpilogue` emits the code for a direct convolution.
+`kernels/fused_ops.py` defines an `Epilogue`. A direct convolution takes only those that have one full-size result.
 
 A *tile* is the block of results that is held in registers. Its rows run along one axis of the result, and its columns
 along another. Axes have names: `g` is the groups, `f` the output features, and `o0` the output positions of spatial
@@ -13,71 +12,38 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from hlopass.passes.lib.cpu.codegen.code import Index, Value
 from hlopass.passes.lib.cpu.codegen.expression import evaluate
 from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
-from hlopass.passes.lib.cpu.elementwise import IDENTITY, ElementwiseGraph
 from hlopass.passes.lib.cpu.kernels.direct.schedule import RESULT, Schedule
 from hlopass.passes.lib.cpu.kernels.direct.store import stores_vectors
+from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue, OperandBroadcast
 
 
-@dataclass(frozen=True)
-class OperandBroadcast:
-    """How an epilogue's operand is broadcast: element `i` of the result uses its element `i // repeats % count`.
+def can_load_operand(schedule: Schedule, broadcast: OperandBroadcast) -> bool:
+    """Tell whether a direct convolution can load an operand of its epilogue.
 
-    For a result of shape (2, 8, 5), `(repeats, count)` is (1, 5) for a bias along the last axis, (40, 2) for one value
-    at each index of the first axis, (1, 1) for a scalar, and (1, 80) for a full-size operand, such as a residual.
+    The operand must consist of adjacent, whole axes of the result. For each vector of results, it must have either
+    consecutive elements, or one element for all lanes.
     """
-
-    repeats: int
-    """How many consecutive elements of the result use the same element of the operand."""
-    count: int
-    """The number of elements of the operand."""
-
-    def suits(self, schedule: Schedule) -> bool:
-        """Tell whether a direct convolution can load the operand.
-
-        The operand must consist of whole axes of the result. For each vector of results, it must have either
-        consecutive elements, or one element for all lanes.
-        """
-        problem = schedule.problem
-        sizes = problem.shape(problem.result_order)
-        # These are the strides of the result's axes, and its size: {1, 5, 40, 80} for the shape (2, 8, 5).
-        axis_boundaries = {1, *itertools.accumulate(reversed(sizes.values()), operator.mul)}
-        has_whole_axes = {self.repeats, self.repeats * self.count} <= axis_boundaries
-        # A vector along the groups runs over the features of each group too.
-        vector_extent = problem.count(["g", "f"] if schedule.vector_axis == "g" else [schedule.vector_axis])
-        is_same_in_all_lanes = self.count == 1 or self.repeats >= vector_extent
-        is_consecutive = self.repeats == 1 and self.count >= vector_extent
-        return has_whole_axes and (is_same_in_all_lanes or is_consecutive)
-
-    def stride(self, schedule: Schedule, axis: str) -> int:
-        """Return the operand's stride along an axis of the result, which is 0 if it is broadcast along that axis."""
-        result_stride = schedule.strides[RESULT][axis]
-        has_axis = self.repeats <= result_stride < self.repeats * self.count
-        return result_stride // self.repeats if has_axis else 0
+    problem = schedule.problem
+    sizes = problem.shape(problem.result_order)
+    # These are the strides of the result's axes, and its size: {1, 5, 40, 80} for the shape (2, 8, 5).
+    axis_boundaries = {1, *itertools.accumulate(reversed(sizes.values()), operator.mul)}
+    has_whole_axes = {broadcast.repeats, broadcast.repeats * broadcast.count} <= axis_boundaries
+    # A vector along the groups runs over the features of each group too.
+    vector_extent = problem.count(["g", "f"] if schedule.vector_axis == "g" else [schedule.vector_axis])
+    is_same_in_all_lanes = broadcast.count == 1 or broadcast.repeats >= vector_extent
+    is_consecutive = broadcast.repeats == 1 and broadcast.count >= vector_extent
+    return has_whole_axes and broadcast.features == 1 and (is_same_in_all_lanes or is_consecutive)
 
 
-@dataclass(frozen=True)
-class Epilogue:
-    """What a convolution's kernel computes from its sums. The default is empty: the sums are stored as they are."""
-
-    graph: ElementwiseGraph = field(default_factory=ElementwiseGraph)
-    """Input 0 is the convolution, and input `i + 1` is the epilogue's operand `i`. The one output is stored."""
-    broadcasts: tuple[OperandBroadcast, ...] = ()
-    """How each of the epilogue's operands is broadcast to the result."""
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether there is nothing to apply."""
-        return not self.graph.outputs
-
-    @property
-    def graph_or_identity(self) -> ElementwiseGraph:
-        """The graph from the inputs to the stored value, also for an empty epilogue."""
-        return IDENTITY if self.is_empty else self.graph
+def _operand_stride(schedule: Schedule, broadcast: OperandBroadcast, axis: str) -> int:
+    """Return an operand's stride along an axis of the result, which is 0 if it is broadcast along that axis."""
+    result_stride = schedule.strides[RESULT][axis]
+    has_axis = broadcast.repeats <= result_stride < broadcast.repeats * broadcast.count
+    return result_stride // broadcast.repeats if has_axis else 0
 
 
 def takes_epilogue(schedule: Schedule) -> bool:
@@ -107,7 +73,9 @@ class TileEpilogue:
         self._vectors = vectors
         self._width = width
         self._tile_starts = [
-            vectors.at(buffer, sum(index * broadcast.stride(schedule, axis) for axis, index in origin.items()))
+            vectors.at(
+                buffer, sum(index * _operand_stride(schedule, broadcast, axis) for axis, index in origin.items())
+            )
             for buffer, broadcast in zip(buffers, epilogue.broadcasts, strict=True)
         ]
 
@@ -140,7 +108,7 @@ class TileEpilogue:
             operand = index - 1
             pointer = self._pointer(operand, row, column)
             broadcast = self._epilogue.broadcasts[operand]
-            # `suits` has ensured that an operand is either consecutive or, like a scalar, the same in all lanes.
+            # `can_load_operand` has ensured that an operand is either consecutive or the same in all lanes.
             is_consecutive = broadcast.repeats == 1 and broadcast.count > 1
             return vectors.load(pointer, mask) if is_consecutive else vectors.broadcast(pointer)
 
@@ -150,10 +118,10 @@ class TileEpilogue:
         """Return a pointer to the element of an operand that belongs to a row and a column of the tile."""
         schedule = self._schedule
         broadcast = self._epilogue.broadcasts[operand]
-        row_step = broadcast.stride(schedule, schedule.row_axis)
+        row_step = _operand_stride(schedule, broadcast, schedule.row_axis)
         if schedule.row_axis.startswith("o"):
             # The rows are output positions. With holes in the input, only every `period`-th output uses the same taps,
             # and a tile has only such outputs. Without holes, the period is 1.
             row_step *= schedule.footprint(schedule.row_axis).period
-        offset = row * row_step + column * broadcast.stride(schedule, schedule.column_axis)
+        offset = row * row_step + column * _operand_stride(schedule, broadcast, schedule.column_axis)
         return self._vectors.at(self._tile_starts[operand], offset)

@@ -1,8 +1,8 @@
 """The cost model of a direct convolution: how long a schedule takes to run on one core, and to compile.
 
 Each estimate is a weighted sum of named *counts*, such as the number of shuffles or of bytes that miss a cache. This
-file does the counting. `benchmarks/fit/kernels.py` fits a weight to each name, and writes them to `weights.json`, so a
-name must not change without that file. In the names, "wide" means 512-bit vectors and "narrow" any others, and the
+file does the counting. `benchmarks/fit/kernels.py` fits a weight to each name (`kernels/cost_weights.py`), so a
+name must not change without a new fit. In the names, "wide" means 512-bit vectors and "narrow" any others, and the
 "second cache" is L2. A *step* is one multiply-add for each accumulator of a tile, and a *visit* is one tile's work on
 one block of the reduction. The method `Schedule.step` is something else: the elements by which a tensor advances along
 an axis.
@@ -24,19 +24,16 @@ from typing import NamedTuple
 from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.conv.problem.work import Counts
-from hlopass.passes.lib.conv.weights import Weights
 from hlopass.passes.lib.cpu.codegen.footprint import count_input_reads
+from hlopass.passes.lib.cpu.kernels.cost_weights import L1_BYTES, L2_BYTES, NARROW_WEIGHTS, weights_for
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, SUMS_IN_FLIGHT, Schedule, vector_axis_length
 from hlopass.passes.lib.cpu.kernels.direct.store import adjacent_lane_sums, stores_vectors
 from hlopass.passes.lib.cpu.machine import Machine
 
-WEIGHTS = Weights(__package__)
-# Data of more bytes than these is taken to miss the L1 or the L2 cache.
-_L1_BYTES = 24 << 10
-_L2_BYTES = 512 << 10
 _CACHE_LINE_BYTES = 64
 # Addresses that are a multiple of this apart compete for a few sets of the L1 cache.
 _CONFLICT_BYTES = 1024
+_PAGE_BYTES = 4096
 # A CPU's prefetcher follows about this many sequential streams.
 _PREFETCHED_STREAMS = 6
 # The relative cost of a load that may cross a cache line, and of one that several shuffles share.
@@ -46,7 +43,7 @@ _SHARED_LOAD = 0.4
 
 def seconds(schedule: Schedule, machine: Machine, element_bytes: int) -> float:
     """Estimate how long the schedule runs on one core."""
-    return WEIGHTS.seconds(run_counts(schedule, machine, element_bytes))
+    return weights_for(machine.bits).seconds(run_counts(schedule, machine, element_bytes))
 
 
 def min_seconds(problem: Problem, vector_axis: str, lanes: int, element_bytes: int) -> float:
@@ -61,12 +58,13 @@ def min_seconds(problem: Problem, vector_axis: str, lanes: int, element_bytes: i
         length = vector_axis_length(problem, vector_axis)
         products *= round_up(length, lanes) / length
     width = _width_name(lanes, element_bytes)
-    return WEIGHTS.seconds((f"step: {name}, {width}", products) for name in ("bound", "products"))
+    weights = weights_for(8 * lanes * element_bytes)
+    return weights.seconds((f"step: {name}, {width}", products) for name in ("bound", "products"))
 
 
 def compile_seconds(schedule: Schedule) -> float:
     """Estimate how long it takes to generate and compile the schedule's code."""
-    return WEIGHTS.seconds(compile_counts(schedule))
+    return NARROW_WEIGHTS.seconds(compile_counts(schedule))
 
 
 def _width_name(lanes: int, element_bytes: int) -> str:
@@ -154,9 +152,9 @@ def _memory_counts(schedule: Schedule, element_bytes: int, tile: _AverageTile) -
 
     buffers = input_bytes, weight_bytes, result_bytes * schedule.parts
     yield "bytes", sum(buffers)
-    yield "bytes: far", sum(size for size in buffers if size > _L2_BYTES)
+    yield "bytes: far", sum(size for size in buffers if size > L2_BYTES)
     # Every block of the reduction passes over the result.
-    yield "bytes: result again", result_bytes * schedule.block_count if result_bytes > _L1_BYTES else 0
+    yield "bytes: result again", result_bytes * schedule.block_count if result_bytes > L1_BYTES else 0
 
     activation_bytes = input_bytes + result_bytes
     rows_are_examples = schedule.row_axis == "n" and not problem.is_kernel_gradient
@@ -171,8 +169,8 @@ def _memory_counts(schedule: Schedule, element_bytes: int, tile: _AverageTile) -
     rows_are_apart = schedule.step(INPUT, schedule.row_axis) * element_bytes >= _CACHE_LINE_BYTES
     streams = tile.rows if rows_are_apart and not schedule.is_unrolled else 0
     extra_streams = max(0, streams - _PREFETCHED_STREAMS)
-    yield "bytes: in many streams", activation_bytes * extra_streams if activation_bytes > _L2_BYTES else 0
-    yield "bytes: result in strips", result_bytes if has_strips and result_bytes > _L2_BYTES else 0
+    yield "bytes: in many streams", activation_bytes * extra_streams if activation_bytes > L2_BYTES else 0
+    yield "bytes: result in strips", result_bytes if has_strips and result_bytes > L2_BYTES else 0
 
 
 def emitted_products(schedule: Schedule) -> int:
@@ -327,9 +325,15 @@ def _step_counts(
         if not machine.has_masks and not is_panel and len(offsets) < lanes:
             yield "loads lane by lane", count / 4
         step_bytes = count * lanes * element_bytes
-        if role == KERNEL and block_terms * step_bytes > _L1_BYTES:
+        if role == KERNEL and block_terms * step_bytes > L1_BYTES:
             is_scattered = not schedule.is_packed and schedule.strip_grid[schedule.column_axis] > 1
             yield "scattered bytes of the second cache" if is_scattered else "bytes of the second cache", step_bytes
+        if role == KERNEL and not is_panel:
+            # Weights that are read in place, at a distance, take up whole cache lines, and only a few of the sets.
+            distance = schedule.step(KERNEL, schedule.loop_axes[-1]) * element_bytes
+            held_bytes = block_terms * max(step_bytes, math.gcd(distance, _PAGE_BYTES) if distance > step_bytes else 0)
+            yield "weights that collide in the first cache", count if held_bytes > L1_BYTES else 0
+            yield "weights that collide in the second cache", count if held_bytes > L2_BYTES else 0
 
     # Count the stalls that the input's strides cause.
     inner_axis = schedule.loop_axes[-1]
@@ -344,7 +348,7 @@ def _step_counts(
         new_bytes = sum(
             min(schedule.step(role, inner_axis) * element_bytes, _CACHE_LINE_BYTES) for role in (INPUT, KERNEL)
         )
-        yield "starved", max(0, new_bytes / 16 - products) if block_terms * new_bytes > _L1_BYTES else 0
+        yield "starved", max(0, new_bytes / 16 - products) if block_terms * new_bytes > L1_BYTES else 0
 
     # The busiest unit of the core bounds a step: multiply-adds, loads, shuffles, or the latency of the accumulators.
     width = _width_name(lanes, element_bytes)
@@ -358,6 +362,10 @@ def _step_counts(
     temporaries = 2 if schedule.vector_axis == "f" and has_plain_loop else 4
     yield "spills", products * max(0, live_registers + temporaries - machine.registers)
     yield "latency", max(0, latency - products)
+    if schedule.jam_factor > 1:
+        # The taps of one trip add to the same few accumulators, one after the other.
+        yield "jammed products", tile.unrolled_share * products
+        yield "jammed latency", tile.unrolled_share * max(0, SUMS_IN_FLIGHT + 2 - products)
     yield "masks", tile.masked_share * tile.columns
     yield f"products, {width}", products
     yield f"loads, {width}", loads

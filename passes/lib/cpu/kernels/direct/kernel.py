@@ -16,12 +16,13 @@ from dataclasses import dataclass, field
 from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Condition, Index, Value, delinearize, index_min
 from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
 from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, TileEpilogue
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import TileEpilogue
 from hlopass.passes.lib.cpu.kernels.direct.panel import BlockBounds, WeightPanel
 from hlopass.passes.lib.cpu.kernels.direct.prefetch import prefetch_ahead
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, Schedule
 from hlopass.passes.lib.cpu.kernels.direct.store import TileStore
 from hlopass.passes.lib.cpu.kernels.direct.tile import DirectTile
+from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
 

@@ -1,4 +1,4 @@
-"""Plan an implicit GEMM: which convolutions can have one, its block sizes, whether it beats a direct one, and its cost.
+"""Plan an implicit GEMM: which convolutions can have one, and its block sizes.
 
 `targets/cpu/gemm_lowering.py` calls this. Unlike a direct convolution's schedule, the blocking is not searched for: it
 follows from the thresholds below, which were measured on a core with AVX2.
@@ -22,61 +22,48 @@ from hlopass.dialect_utils.tensor.sizes import ceil_div, round_up
 from hlopass.passes.lib.conv.problem.task import Order, Problem
 from hlopass.passes.lib.conv.problem.work import innermost
 from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
-from hlopass.passes.lib.cpu.kernels.direct import estimate
+from hlopass.passes.lib.cpu.kernels.gemm.estimate import waste
 from hlopass.passes.lib.cpu.kernels.gemm.gradient import PACKING_LANES, GemmGradientKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, GemmBlocking
-from hlopass.passes.lib.cpu.kernels.gemm.positions import MAX_TAPS, phase_sizes
+from hlopass.passes.lib.cpu.kernels.gemm.positions import MAX_TAPS
+from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionSplit, axis_outside_taps
 from hlopass.passes.lib.cpu.kernels.gemm.skipping import SKIPPING_DEPTH, SKIPPING_VECTORS
 from hlopass.passes.lib.cpu.machine import Machine
 
 GemmKernel = GemmConvKernel | GemmGradientKernel
 
-# The block sizes. A panel stays in the L1 cache, or streams from L2. A task's slots and packed rows stay in L2. All
-# three together take about 500 KiB of the stack at most.
+# The block sizes. A task's packed operands and slots stay in the L2 cache, and take under 900 KiB of the stack.
 _MAX_PANEL_WORDS = 256
 _MAX_PANEL_BYTES = 32 << 10
-_MAX_LAYER_TILES = 34
-_MAX_GRADIENT_TILES = 22
-# The columns of a task. If its rows are staged or packed, they should serve more columns, to repay the copy.
-_TASK_COLUMNS = 128
-_PACKED_TASK_COLUMNS = 256
+_MAX_LAYER_TILES = 67
+_MAX_SKIPPING_TILES = 34
+_MAX_GRADIENT_TILES = 44
+# A layer's task packs this many words at a time, so it has 128 columns if its blocks are full.
+_PACKED_WORDS = 1 << 15
+_MAX_TASK_COLUMNS = 1024
 _MIN_TASK_COLUMNS = 64
+# The columns of a task whose rows are staged or packed a chunk at a time. They repay that copy.
+_PACKED_TASK_COLUMNS = 256
+_WIDE_GRADIENT_COLUMNS = 512
 # The number of tasks to aim for, if each then has enough work.
 _TARGET_TASKS = 16
 _MIN_TASK_FLOPS = 4e6
 # The tables of positions cover at least this many rows, if the batch has them. At the maximum they take 16 MiB.
 _MIN_TABLE_ROWS = 1536
 _MAX_TABLE_ROWS = 1 << 19
+# Each part of a gradient should have this many terms, to repay writing and adding its partial result.
+_MIN_PART_TERMS = 1024
 
-# When a direct convolution is as fast. Smaller weights stay in the L1 cache, where it needs no packing. Its tiles also
-# start and end sooner, so for sums of fewer than `_MIN_TERMS` terms it keeps up with four times the weights.
-_MIN_WEIGHTS = 1 << 13
-_MIN_TERMS = 128
+# Kernels that skip zeros or convert 16-bit floats are chosen by rule. They need so many rows, and allow overlapping
+# panels and short tiles to multiply the work by these factors. XLA would have to convert for a direct convolution.
 _MIN_ROWS = 16
-# A gradient over several dimensions needs so many features on its smaller side, and on its larger.
-_MIN_GRADIENT_FEATURES = 64, 128
-# A gradient over one dimension, or none, needs so many vectors of features on both sides.
-_MIN_GRADIENT_VECTORS = 4
-# The factor by which overlapping panels and short tiles may multiply the work. More is allowed for 16-bit operands,
-# which XLA would have to convert for a direct convolution.
-_MAX_WASTE = 1.1
+_MAX_SKIPPING_WASTE = 1.1
 _MAX_16_BIT_WASTE = 1.4
 # Skipping zeros pays with at least so many columns, rows, and terms in a block.
 _MIN_SKIPPING_COLUMNS = 128
 _MIN_SKIPPING_ROWS = 32
 _MIN_SKIPPING_TERMS = 48
-
-# The cost model. This is the time to generate and compile one kernel.
-COMPILE_SECONDS = 0.04
-# A tile's time over that of its multiply-adds alone.
-_TILE_OVERHEAD = 1.1
-# The share of that time which remains with bfloat16 pairs, and with skipping if half of the inputs are zero.
-_PAIRS_FACTOR = 0.55
-_SKIPPING_FACTOR = 0.8
-# The time to pack one element, and to read or write one element of a buffer.
-_PACK_SECONDS = 1e-10
-_MOVE_SECONDS = 2e-11
 
 
 def plan_gemm_kernel(
@@ -89,15 +76,12 @@ def plan_gemm_kernel(
     """
     conv = problem.conv
     lanes = machine.bits // 32
-    # The widths of a tile, in vectors, that fit the registers and that the output features fill.
-    register_widths = (4, 3, 2) if machine.registers == 32 else (2,)
-    widths = [count for count in register_widths if count * lanes <= conv.outputs]
-    if conv.groups > 1 or not widths or not convolution_flops(conv):
-        return None
-    # Take the width in vectors whose last panel overlaps the least, with a small bonus for wider tiles.
-    vectors_per_row = min(widths, key=lambda count: round_up(conv.outputs, count * lanes) * (1 + 0.2 / count))
-
     is_gradient = _suits_gradient_kernel(problem)
+    shape = _tile_shape(conv.outputs, machine, has_fixed_rows=is_gradient or skips_zeros)
+    if conv.groups > 1 or shape is None or not convolution_flops(conv):
+        return None
+    tile_rows, vectors_per_row = shape
+
     # A layer's words pair up neighbouring input features, so it needs an even number that fills a vector of words.
     can_pair_terms = is_gradient or (conv.inputs % 2 == 0 and conv.inputs >= 2 * lanes)
     has_pairs = operand_dtype == "bf16" and machine.has_pairs and can_pair_terms
@@ -105,7 +89,7 @@ def plan_gemm_kernel(
     panel_words = min(_MAX_PANEL_WORDS, _MAX_PANEL_BYTES // (4 * vectors_per_row * lanes))
     # The sizes of a chunk and of a group are placeholders, until the tasks are planned below.
     blocking = GemmBlocking(
-        _with_features_innermost(problem, is_gradient=is_gradient),
+        _with_features_innermost(problem, is_gradient=is_gradient, sorts_taps=not (skips_zeros or operand_dtype)),
         lanes,
         vectors_per_row,
         tiles_per_chunk=1,
@@ -113,6 +97,7 @@ def plan_gemm_kernel(
         depth=2 * panel_words if has_pairs else panel_words,
         operand_dtype=operand_dtype,
         has_pairs=has_pairs,
+        tile_rows=tile_rows,
     )
     if skips_zeros:
         # If a layer's features are not whole vectors, its last block could have more terms than a mask has bits.
@@ -130,60 +115,53 @@ def plan_gemm_kernel(
     return _plan_layer_tasks(blocking, machine)
 
 
-def beats_direct(kernel: GemmKernel) -> bool:
-    """Return whether the kernel is faster than every direct convolution, provided that no tensor is transposed."""
-    blocking = kernel.blocking
-    problem = blocking.problem
-    conv = problem.conv
-    is_gradient = isinstance(kernel, GemmGradientKernel)
-    if _waste(kernel) > (_MAX_16_BIT_WASTE if blocking.operand_dtype else _MAX_WASTE):
-        return False
-    if not is_gradient and _output_positions(problem) < _MIN_ROWS:
-        return False
-    if blocking.skips_zeros:
-        return _is_worth_skipping(kernel)
+def _tile_shape(columns: int, machine: Machine, *, has_fixed_rows: bool) -> tuple[int, int] | None:
+    """Return the rows of a tile and its width in vectors, or None if the columns fill no tile.
 
+    Of the shapes that fit the registers, it is the one whose last panel overlaps the least, and that loads the least.
+    """
+    lanes = machine.bits // 32
+    if machine.registers == 32:
+        shapes = [(TILE_ROWS, width) for width in (4, 3, 2)]
+    else:
+        shapes = [(TILE_ROWS, 2)] if has_fixed_rows else [(TILE_ROWS, 2), (4, 3)]
+    return min(
+        ((rows, width) for rows, width in shapes if width * lanes <= columns),
+        key=lambda shape: round_up(columns, shape[1] * lanes) * (1 + 0.2 / shape[1] + 0.6 / shape[0]),
+        default=None,
+    )
+
+
+def is_worth_skipping(kernel: GemmKernel) -> bool:
+    """Return whether skipping zeros pays. It has been timed only with 256-bit vectors, so no other width uses it."""
+    problem = kernel.blocking.problem
+    if isinstance(kernel, GemmGradientKernel):
+        rows = problem.conv.batch
+        terms = problem.count(problem.kernel_order) / problem.conv.outputs
+    else:
+        rows = _output_positions(problem)
+        terms = kernel.mean_depth
+    return (
+        kernel.bits == 256
+        and waste(kernel) <= (_MAX_16_BIT_WASTE if kernel.blocking.operand_dtype else _MAX_SKIPPING_WASTE)
+        and problem.conv.outputs >= _MIN_SKIPPING_COLUMNS
+        and rows >= _MIN_SKIPPING_ROWS
+        and terms >= _MIN_SKIPPING_TERMS
+    )
+
+
+def suits_16_bit(kernel: GemmKernel) -> bool:
+    """Return whether a kernel of 16-bit floats beats every direct convolution. The cost model knows only float32."""
+    blocking = kernel.blocking
+    conv = blocking.problem.conv
+    is_gradient = isinstance(kernel, GemmGradientKernel)
+    if waste(kernel) > _MAX_16_BIT_WASTE or (not is_gradient and _output_positions(blocking.problem) < _MIN_ROWS):
+        return False
     # In a gradient, the convolution's batch is the layer's input features.
     fewest_features = min(conv.batch, conv.outputs) if is_gradient else conv.outputs
-    if blocking.operand_dtype:
-        # An input is converted again for each tap, and only many features make up for that.
-        taps = math.prod(window.output if is_gradient else window.taps for window in conv.windows)
-        return blocking.has_pairs or taps == 1 or fewest_features >= _MIN_TASK_COLUMNS
-    if is_gradient:
-        if conv.rank <= 1:
-            return fewest_features >= _MIN_GRADIENT_VECTORS * blocking.lanes
-        # Over several dimensions, a direct convolution uses each of its panels for many taps, so it is harder to beat.
-        min_smaller, min_larger = _MIN_GRADIENT_FEATURES
-        return fewest_features >= min_smaller and max(conv.batch, conv.outputs) >= min_larger
-    weights = problem.count(problem.kernel_order)
-    has_long_sums = weights >= _MIN_TERMS * conv.outputs
-    return weights >= (_MIN_WEIGHTS if has_long_sums else 4 * _MIN_WEIGHTS)
-
-
-def seconds(kernel: GemmKernel) -> float:
-    """Estimate how long the kernel runs on one core, on the same scale as the direct convolution's cost model."""
-    blocking = kernel.blocking
-    problem = blocking.problem
-    conv = problem.conv
-    # With no vector axis, the estimate takes all lanes to be full.
-    ideal_seconds = estimate.min_seconds(problem, vector_axis="", lanes=blocking.lanes, element_bytes=4)
-    product_seconds = ideal_seconds * _waste(kernel) * _TILE_OVERHEAD
-    if blocking.has_pairs:
-        product_seconds *= _PAIRS_FACTOR
-    elif blocking.skips_zeros:
-        product_seconds *= _SKIPPING_FACTOR
-
-    chunks = kernel.task_grid["chunk"]
-    if isinstance(kernel, GemmGradientKernel):
-        # Each chunk packs all the columns, and each group all the rows.
-        terms = convolution_flops(conv) / 2 / conv.batch / conv.outputs
-        packed_elements = terms * (chunks * conv.outputs + blocking.group_count * conv.batch)
-    else:
-        # Each chunk packs the weights that its phase uses.
-        _, weights, *_ = kernel.elements
-        phases = len(phase_sizes(problem, examples=1))
-        packed_elements = weights * chunks * kernel.task_grid["examples"] / phases
-    return product_seconds + packed_elements * _PACK_SECONDS + sum(kernel.elements) * _MOVE_SECONDS
+    # An input is converted again for each tap, and only many features make up for that.
+    taps = math.prod(window.output if is_gradient else window.taps for window in conv.windows)
+    return blocking.has_pairs or taps == 1 or fewest_features >= _MIN_TASK_COLUMNS
 
 
 def _suits_gradient_kernel(problem: Problem) -> bool:
@@ -195,11 +173,15 @@ def _suits_gradient_kernel(problem: Problem) -> bool:
     return problem.is_kernel_gradient or (input_innermost == "n" and has_few_outputs)
 
 
-def _with_features_innermost(problem: Problem, *, is_gradient: bool) -> Problem:
-    """Return `problem` in the nearest layout that a GEMM kernel can take."""
+def _with_features_innermost(problem: Problem, *, is_gradient: bool, sorts_taps: bool) -> Problem:
+    """Return `problem` in the nearest layout that a GEMM kernel can take.
+
+    With `sorts_taps`, a layer's kernel can pack weights that have their taps innermost.
+    """
     input_order, weight_order, result_order = problem.orders
     # A layer's kernel can also pack weights that have the input features innermost, by transposing them.
-    if is_gradient or innermost(problem.sizes, weight_order) != "c":
+    can_pack = innermost(problem.sizes, weight_order) == "c" or (sorts_taps and axis_outside_taps(problem))
+    if is_gradient or not can_pack:
         weight_order = _move_innermost(weight_order, "f")
     input_order = _move_innermost(input_order, "n" if is_gradient else "c")
     return Problem(problem.conv, input_order, weight_order, _move_innermost(result_order, "f"))
@@ -209,37 +191,6 @@ def _move_innermost(order: Order, axis: str) -> Order:
     """Move an axis to the end of an order. If `g` stands just before it, they are one dimension, and move together."""
     moved = ("g", axis) if order[order.index(axis) - 1] == "g" else (axis,)
     return (*(other for other in order if other not in moved), *moved)
-
-
-def _is_worth_skipping(kernel: GemmKernel) -> bool:
-    """Return whether skipping zeros pays. It has been timed only with 256-bit vectors, so no other width uses it."""
-    problem = kernel.blocking.problem
-    if isinstance(kernel, GemmGradientKernel):
-        rows = problem.conv.batch
-        terms = problem.count(problem.kernel_order) / problem.conv.outputs
-    else:
-        rows = _output_positions(problem)
-        terms = kernel.mean_depth
-    return (
-        kernel.bits == 256
-        and problem.conv.outputs >= _MIN_SKIPPING_COLUMNS
-        and rows >= _MIN_SKIPPING_ROWS
-        and terms >= _MIN_SKIPPING_TERMS
-    )
-
-
-def _waste(kernel: GemmKernel) -> float:
-    """Return the work that the kernel does over the work that is needed. Panels of 16 on 40 columns make it 1.2."""
-    blocking = kernel.blocking
-    conv = blocking.problem.conv
-    if isinstance(kernel, GemmGradientKernel):
-        rows = conv.batch
-        computed_rows = round_up(rows, TILE_ROWS)
-    else:
-        # A layer's tiles may also be one row shorter.
-        rows = _output_positions(blocking.problem)
-        computed_rows = min(round_up(rows, TILE_ROWS), round_up(rows, TILE_ROWS - 1))
-    return blocking.panel_count * blocking.panel_width / conv.outputs * computed_rows / rows
 
 
 def _output_positions(problem: Problem) -> int:
@@ -266,10 +217,18 @@ def _plan_layer_tasks(blocking: GemmBlocking, machine: Machine) -> GemmConvKerne
     """Choose the chunks and groups of a layer's kernel. They start large, and shrink while there are too few tasks."""
     examples = _table_examples(blocking.problem)
     table_rows = examples * _output_positions(blocking.problem) // blocking.problem.conv.batch
-    is_staged = blocking.skips_zeros or (blocking.operand_dtype and not blocking.has_pairs)
-    columns = _PACKED_TASK_COLUMNS if is_staged else _TASK_COLUMNS
-    min_columns = 2 * _MIN_TASK_COLUMNS if blocking.skips_zeros else _MIN_TASK_COLUMNS
-    tiles = min(_MAX_LAYER_TILES, ceil_div(table_rows, TILE_ROWS) + 1)
+    if blocking.skips_zeros:
+        columns = _PACKED_TASK_COLUMNS
+        min_columns = 2 * _MIN_TASK_COLUMNS
+        max_tiles = _MAX_SKIPPING_TILES
+    else:
+        _, block_words = ReductionSplit.largest_block(blocking)
+        # Staged rows are converted again for each group, so those groups are wider.
+        is_staged = blocking.operand_dtype and not blocking.has_pairs
+        columns = min((2 if is_staged else 1) * _PACKED_WORDS // block_words, _MAX_TASK_COLUMNS)
+        min_columns = _MIN_TASK_COLUMNS
+        max_tiles = _MAX_SKIPPING_TILES if is_staged else _MAX_LAYER_TILES
+    tiles = min(max_tiles, ceil_div(table_rows, blocking.tile_rows) + 1)
     target_tasks = _target_tasks(blocking)
 
     def kernel_with(columns: int, tiles: int) -> GemmConvKernel:
@@ -280,25 +239,42 @@ def _plan_layer_tasks(blocking: GemmBlocking, machine: Machine) -> GemmConvKerne
     while kernel_with(columns, tiles).tasks < target_tasks // 2 and columns > min_columns:
         columns //= 2
     # Every chunk packs the weights again, so chunks shrink only if the tasks are still far too few.
-    while kernel_with(columns, tiles).tasks < target_tasks // 4 and tiles > _MAX_LAYER_TILES // 3:
+    while kernel_with(columns, tiles).tasks < target_tasks // 4 and tiles > _MAX_SKIPPING_TILES // 3:
         tiles = tiles // 2 + 1
     return kernel_with(columns, tiles)
 
 
 def _plan_gradient_tasks(blocking: GemmBlocking, machine: Machine) -> GemmGradientKernel:
-    """Choose the chunks and groups of a gradient's kernel, and split its terms into parts if tasks are too few."""
+    """Choose the chunks and groups of a gradient's kernel, and split its terms into parts if tasks are too few.
+
+    The larger a task's block of the result is, the less it packs for each product. So it starts large, and shrinks
+    while there are too few tasks.
+    """
     problem = blocking.problem
     tiles = ceil_div(problem.conv.batch, TILE_ROWS)
-    max_tiles = 2 * _MAX_GRADIENT_TILES if blocking.skips_zeros else _MAX_GRADIENT_TILES
-    # Take the fewest chunks that keep to the maximum, and spread the tiles evenly over them.
-    chunks = ceil_div(tiles, max_tiles)
-    blocking = replace(
-        blocking,
-        tiles_per_chunk=ceil_div(tiles, chunks),
-        panels_per_group=min(_PACKED_TASK_COLUMNS // blocking.panel_width, blocking.panel_count),
-    )
-    kernel = GemmGradientKernel("f32", machine.bits, blocking)
+    target_tasks = _target_tasks(blocking)
     # Each part writes a whole result, so parts suit only a result that is much smaller than the operands.
     x, cotangent, gradient = map(problem.count, problem.orders)
-    parts = min(ceil_div(_target_tasks(blocking), kernel.tasks), (x + cotangent) // (8 * gradient))
-    return replace(kernel, parts=max(1, parts))
+    terms = cotangent // problem.conv.outputs
+    max_parts = max(
+        1, min((x + cotangent) // (4 * gradient), terms // _MIN_PART_TERMS), (x + cotangent) // (8 * gradient)
+    )
+    sizes = [(_MAX_GRADIENT_TILES, _PACKED_TASK_COLUMNS)]
+    if not blocking.skips_zeros:
+        sizes = [
+            (_MAX_GRADIENT_TILES, _WIDE_GRADIENT_COLUMNS),
+            *sizes,
+            (_MAX_GRADIENT_TILES // 2, _PACKED_TASK_COLUMNS),
+        ]
+    for max_tiles, columns in sizes:
+        # Take the fewest chunks that keep to the maximum, and spread the tiles evenly over them.
+        sized = replace(
+            blocking,
+            tiles_per_chunk=ceil_div(tiles, ceil_div(tiles, max_tiles)),
+            panels_per_group=min(columns // blocking.panel_width, blocking.panel_count),
+        )
+        kernel = GemmGradientKernel("f32", machine.bits, sized)
+        kernel = replace(kernel, parts=min(ceil_div(target_tasks, kernel.tasks), max_parts))
+        if kernel.tasks >= target_tasks // 2:
+            break
+    return kernel

@@ -24,7 +24,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
@@ -35,7 +35,6 @@ from hlopass.passes.lib.cpu.codegen.code import (
     CodeBuilder,
     Condition,
     Index,
-    IntArray,
     Value,
     Values,
     delinearize,
@@ -46,7 +45,9 @@ from hlopass.passes.lib.cpu.codegen.code import (
 )
 from hlopass.passes.lib.cpu.codegen.footprint import WindowFootprint, convolution_flops
 from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
-from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, GemmBlocking, Microkernel
+from hlopass.passes.lib.cpu.kernels.fused_ops import Prologue
+from hlopass.passes.lib.cpu.kernels.fused_rows import FusedTensor, RowRange, link_prologue
+from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, WORDS_PER_CACHE_LINE, GemmBlocking, Microkernel
 from hlopass.passes.lib.cpu.kernels.gemm.skipping import TERM_UNROLL, SparseTile, ZeroSkipper
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
@@ -54,7 +55,6 @@ from hlopass.passes.lib.cpu.runtime.description import Kernel
 PACKING_LANES = 8
 # While it is packed, the left operand is prefetched this many terms ahead.
 _PREFETCH_TERMS = 8
-_WORDS_PER_CACHE_LINE = 16
 # The indices of the two operands.
 _LEFT, _RIGHT = range(2)
 # An entry of `_term_boxes` starts with this many offsets, one for each buffer.
@@ -73,14 +73,21 @@ class GemmGradientKernel(Kernel):
     """
     rounding: str = ""
     """`bf16` or `f16` if a result that is stored as float32 is first rounded to that dtype, and otherwise empty."""
+    prologue: Prologue = field(default_factory=Prologue)
+    """It is applied to the layer's input. Only a gradient that `takes_prologue` may have one."""
 
     accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:
-        """Return the sizes of the layer's input, the cotangent, and all partial results together."""
+        """Return the sizes of the layer's input, the cotangent, the prologue's operands, and all partial results."""
         x, cotangent, gradient = map(self.blocking.problem.count, self.blocking.problem.orders)
-        return [x, cotangent, gradient * self.parts]
+        return [x, cotangent, *self.prologue.elements, gradient * self.parts]
+
+    @property
+    def takes_prologue(self) -> bool:
+        """Return whether the layer is pointwise and in float32. It would evaluate a prologue for each tap."""
+        return self.task_grid["tap"] == 1 and not self.blocking.operand_dtype
 
     @property
     def flops(self) -> int:
@@ -162,7 +169,7 @@ class _GradientTask:
         self._rounding = kernel.rounding
         problem = blocking.problem
         conv = problem.conv
-        self._microkernel = Microkernel(code, blocking, has_several_blocks=True)
+        self._microkernel = Microkernel(code, blocking, has_several_blocks=True, is_gradient=True)
         self._vectors = self._microkernel.vectors
         self._packing_vectors = VectorBuilder(code, "f32", PACKING_LANES)
         grid = {axis: code.parameter(size) for axis, size in kernel.task_grid.items()}
@@ -171,8 +178,9 @@ class _GradientTask:
         # Look up this task's tap, and take its part of that tap's terms.
         boxes = code.table(_term_boxes(problem))
         box_size = _BOX_OFFSETS + conv.rank
-        box = [boxes[task["tap"] * box_size + field] for field in range(box_size)]
-        *self._operands, y = (self._vectors.at(code.buffer(index), box[index]) for index in range(_BOX_OFFSETS))
+        box = [boxes[task["tap"] * box_size + entry] for entry in range(box_size)]
+        buffers = [code.buffer(_LEFT), code.buffer(_RIGHT), code.buffer(len(kernel.elements) - 1)]
+        *self._operands, y = map(self._vectors.at, buffers, box)
         self._y = self._vectors.at(y, task["part"] * code.parameter(problem.count(problem.result_order)))
         self._box_extents = box[_BOX_OFFSETS:]
         self._term_strides = [list(map(code.parameter, strides)) for strides in _term_strides(problem)]
@@ -191,19 +199,59 @@ class _GradientTask:
         self._prefetches_per_tile = code.parameter(ceil_div(blocking.depth, max(blocking.tiles_per_chunk - 1, 1)))
 
         # For each operand, the offset of every term of the current block, and of the few after it that are prefetched.
-        self._term_offsets = [
-            IntArray(code, code.alloca("i64", blocking.depth + _PREFETCH_TERMS + 1)) for _ in self._operands
-        ]
+        self._term_offsets = [code.int_array(blocking.depth + _PREFETCH_TERMS + 1) for _ in self._operands]
         # A packed tile has `TILE_ROWS` adjacent lanes for each word. It takes an odd number of cache lines, so that the
         # tiles do not compete for the same sets of the cache.
         max_words = ceil_div(blocking.depth, blocking.terms_per_word) + TERM_UNROLL
-        tile_lines = ceil_div(max_words * TILE_ROWS + PACKING_LANES, _WORDS_PER_CACHE_LINE) | 1
-        self._tile_pitch = tile_lines * _WORDS_PER_CACHE_LINE
+        tile_lines = ceil_div(max_words * TILE_ROWS + PACKING_LANES, WORDS_PER_CACHE_LINE) | 1
+        self._tile_pitch = tile_lines * WORDS_PER_CACHE_LINE
         self._packed_tiles = code.alloca("float", code.parameter(blocking.tiles_per_chunk * self._tile_pitch))
         self._panel = code.alloca("float", max_words * blocking.panel_width)
+        self._apply_prologue = self._link_prologue(kernel.prologue, box[_LEFT])
         self._skipper = None
         if blocking.skips_zeros:
             self._skipper = ZeroSkipper(code, self._microkernel, blocking, row_stride=1, term_stride=TILE_ROWS)
+
+    def _link_prologue(self, prologue: Prologue, box_offset: Index) -> Callable[[Index, Index], Value] | None:
+        """Return the function that gives a term of the left operand after the prologue, or None if there is none.
+
+        It takes the term's index in the block and the block's number of terms, and returns a pointer to feature 0. It
+        must be called for the terms in order, as the prologue stages several at a time.
+        """
+        if prologue.is_empty:
+            return None
+        code = self._code
+        vectors = self._vectors
+        blocking = self._blocking
+        problem = blocking.problem
+        features = problem.conv.batch
+        tensor = FusedTensor(
+            "f32", blocking.lanes, problem.count(problem.input_order), features, math.gcd(features, 16)
+        )
+        apply = link_prologue(code, prologue, tensor)
+        # These are the features that packing the chunk loads, widened to multiples of 16.
+        first = index_min(self._first_tile * TILE_ROWS, self._row_count - PACKING_LANES) // 16 * 16
+        end = index_min(index_ceil_div((self._end_tile - 1) * TILE_ROWS + PACKING_LANES, 16) * 16, self._row_count)
+        pitch = code.parameter(blocking.tiles_per_chunk * TILE_ROWS + 3 * 16)
+        stage_size = code.parameter(_PREFETCH_TERMS * (blocking.tiles_per_chunk * TILE_ROWS + 3 * 16))
+        stage = vectors.at(code.alloca("float", stage_size), -first)
+
+        def staged_term(term: Index, terms: Index) -> Value:
+            row = term % _PREFETCH_TERMS
+            rows = RowRange(
+                rows=index_min(terms - term, _PREFETCH_TERMS),
+                offsets=code.address_of(self._term_offsets[_LEFT].at(term)),
+                base=box_offset,
+                first_column=first,
+                end_column=end,
+                tile=code.address_of(stage),
+                pitch=pitch,
+                source=code.address_of(code.buffer(_LEFT)),
+            )
+            code.when(row < 1, lambda: apply(rows))
+            return vectors.at(stage, row * pitch)
+
+        return staged_term
 
     def emit(self) -> None:
         """Emit the loops over the task's blocks, panels and tiles. The blocks are of nearly equal length."""
@@ -296,6 +344,8 @@ class _GradientTask:
                 later_term = word * self._blocking.terms_per_word + term + _PREFETCH_TERMS
                 later_offset = self._term_offsets[_LEFT][later_term] + first * TILE_ROWS
                 vectors.prefetch(vectors.at(self._operands[_LEFT], later_offset), (end - first) * TILE_ROWS)
+            if pointers and self._apply_prologue:
+                pointers = [self._apply_prologue(word, terms)]
             # This is where the word of tile 0 would go, so that it can be indexed by any tile of the chunk.
             target = vectors.at(self._packed_tiles, word * TILE_ROWS - first * self._tile_pitch)
 

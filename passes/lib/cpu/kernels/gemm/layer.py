@@ -1,4 +1,4 @@
-"""The implicit GEMM kernel of a layer's output, or of its input's gradient. `layer_task.py` writes its code.
+"""The implicit GEMM kernel of a layer's output, or of its input's gradient. Its tasks write its code.
 
 In the matrix product, the *rows* are the output positions of all examples, and the *columns* are the output features.
 The *terms* of each sum are the taps times the input features, and are split into *blocks*. A *tile* is the few rows
@@ -16,11 +16,13 @@ import numpy as np
 
 from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
 from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import Epilogue, OperandBroadcast
-from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerTask, ZeroSkippingLayerTask
+from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue, Prologue
+from hlopass.passes.lib.cpu.kernels.gemm.dense_task import DenseLayerTask
+from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerPlan
 from hlopass.passes.lib.cpu.kernels.gemm.microkernel import GemmBlocking
 from hlopass.passes.lib.cpu.kernels.gemm.positions import TAP_WEIGHTS, layer_task_grid, tap_offsets
 from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionSplit
+from hlopass.passes.lib.cpu.kernels.gemm.skipping_task import ZeroSkippingLayerTask
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
 
@@ -34,18 +36,43 @@ class GemmConvKernel(Kernel):
     is_packed: bool = False
     """Whether the weights were packed at compile time, and so arrive as `pack_weights` returns them."""
     epilogue: Epilogue = field(default_factory=Epilogue)
+    prologue: Prologue = field(default_factory=Prologue)
+    """Only a layer that `takes_prologue` may have one."""
 
     accepts_16_bit = True
 
     @property
     def elements(self) -> list[int]:
-        """Return the sizes of the input, the weights, the epilogue's operands and the result."""
+        """Return the sizes of the input, the weights, the prologue's and the epilogue's operands, and the results."""
         problem = self.blocking.problem
         x, weights, y = map(problem.count, problem.orders)
         if self.is_packed:
             # The features in which the last panel overlaps the one before are stored twice.
             weights = weights // problem.conv.outputs * self.blocking.panel_count * self.blocking.panel_width
-        return [x, weights, *(broadcast.count for broadcast in self.epilogue.broadcasts), y]
+        return [x, weights, *self.prologue.elements, *self.epilogue.elements(y, math.prod(self.sums_shape))]
+
+    @property
+    def result_count(self) -> int:
+        return len(self.epilogue.graph_or_identity.outputs)
+
+    @property
+    def in_place(self) -> tuple[list[int], list[int]]:
+        """A result may overwrite a full-size operand of the epilogue, such as a residual."""
+        problem = self.blocking.problem
+        return self.epilogue.in_place(problem.count(problem.result_order), 2 + len(self.prologue.broadcasts))
+
+    @property
+    def sums_shape(self) -> tuple[int, int, int]:
+        """Return the shape of the epilogue's partial sums: by range of `examples`, by chunk, and by feature."""
+        grid = self.task_grid
+        return grid["examples"], grid["chunk"], self.blocking.problem.conv.outputs
+
+    @property
+    def takes_prologue(self) -> bool:
+        """Return whether the layer is pointwise and in float32. It would evaluate a prologue for each tap."""
+        windows = self.blocking.problem.conv.windows
+        is_pointwise = all(w.taps == w.input_dilation == 1 and w.low == 0 and w.high <= 0 for w in windows)
+        return is_pointwise and not self.blocking.operand_dtype
 
     @property
     def flops(self) -> int:
@@ -68,18 +95,6 @@ class GemmConvKernel(Kernel):
         taps, tap_blocks, features, feature_blocks = cast(tuple[int, ...], ReductionSplit.plan(self.blocking))
         return taps * features / (tap_blocks * feature_blocks)
 
-    def suits(self, broadcast: OperandBroadcast) -> bool:
-        """Return whether the epilogue can read an operand that is broadcast like this.
-
-        For each row, the operand must have either a value for every output feature, or one value for them all.
-        """
-        if broadcast.count == 1:
-            return True
-        # Element `i` of the result uses element `i // repeats % count` of the operand. So the operand either advances
-        # with the result for `count` elements, or stays the same for `repeats` of them. Such a run must be whole rows.
-        run_length = broadcast.count if broadcast.repeats == 1 else broadcast.repeats
-        return run_length % self.blocking.problem.conv.outputs == 0
-
     def pack_weights(self, weights: np.ndarray) -> np.ndarray:
         """Return constant weights as panels, in the shape `(panels, taps * input features, panel_width)`."""
         blocking = self.blocking
@@ -99,5 +114,5 @@ class GemmConvKernel(Kernel):
 
     def generate(self, code: CodeBuilder) -> None:
         """Emit the code of one task."""
-        task_class = ZeroSkippingLayerTask if self.blocking.skips_zeros else LayerTask
-        task_class(code, self.blocking, self.examples, self.epilogue, is_packed=self.is_packed).emit()
+        task_class = ZeroSkippingLayerTask if self.blocking.skips_zeros else DenseLayerTask
+        task_class(code, LayerPlan(self.blocking, self.examples, self.is_packed, self.epilogue, self.prologue)).emit()

@@ -18,8 +18,9 @@ from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Condition, Index, Value, Values, index_min
 from hlopass.passes.lib.cpu.codegen.vectors import VectorBuilder
 
-# The rows of a tile. 6 rows of 2 vectors leave 4 of 16 registers for the operands, and 6 rows of 4 leave 8 of 32.
+# The usual rows of a tile. 6 rows of 2 vectors leave 4 of 16 registers for the operands, and 6 rows of 4 leave 8 of 32.
 TILE_ROWS = 6
+WORDS_PER_CACHE_LINE = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class GemmBlocking:
     """Whether each word holds two bfloat16 terms."""
     skips_zeros: bool = False
     """Whether a tile leaves out the terms whose input is zero, if they are many. See `skipping.py`."""
+    tile_rows: int = TILE_ROWS
+    """The rows of a tile. Only a layer's kernel that skips no zeros may have another number than the usual."""
 
     @property
     def panel_width(self) -> int:
@@ -65,14 +68,21 @@ class GemmBlocking:
         """Return how many terms one lane of a packed operand holds."""
         return 2 if self.has_pairs else 1
 
+    @property
+    def features_per_vector(self) -> int:
+        """Return how many input features one vector of words holds."""
+        return self.lanes * self.terms_per_word
+
 
 class Microkernel:
     """Emits the multiply-add loop of a tile, and manages the stack *slots* in which tiles' sums wait between blocks.
 
-    A slot holds `TILE_ROWS` rows of `panel_width` sums. With several blocks, a task has one for each tile and panel.
+    A slot holds a tile's rows of `panel_width` sums. With several blocks, a task has one for each tile and panel.
     """
 
-    def __init__(self, code: CodeBuilder, blocking: GemmBlocking, *, has_several_blocks: bool) -> None:
+    def __init__(
+        self, code: CodeBuilder, blocking: GemmBlocking, *, has_several_blocks: bool, is_gradient: bool = False
+    ) -> None:
         self._blocking = blocking
         self.vectors = VectorBuilder(code, "f32", blocking.lanes)
         self.row_vectors = VectorBuilder(code, "f32", blocking.panel_width)
@@ -82,11 +92,13 @@ class Microkernel:
         self._last_panel_column = code.parameter(blocking.problem.conv.outputs - blocking.panel_width)
 
         # With only one block, no sums have to wait, so all tiles use the same slot.
-        slot_size = TILE_ROWS * blocking.panel_width
+        slot_size = blocking.tile_rows * blocking.panel_width
         slot_stride = slot_size if has_several_blocks else 0
         slot_count = blocking.tiles_per_chunk * blocking.panels_per_group if has_several_blocks else 1
-        self._panel_stride = code.parameter(blocking.tiles_per_chunk * slot_stride)
-        self._tile_stride = code.parameter(slot_stride)
+        # The slots are in the order of their visits.
+        is_tile_outermost = not (is_gradient or blocking.skips_zeros)
+        self._panel_stride = code.parameter(slot_stride * (1 if is_tile_outermost else blocking.tiles_per_chunk))
+        self._tile_stride = code.parameter(slot_stride * (blocking.panels_per_group if is_tile_outermost else 1))
         self._slots = code.alloca("float", code.parameter(slot_count * slot_size))
 
     def panel_range(self, group: Index) -> tuple[Index, Index]:
@@ -111,6 +123,26 @@ class Microkernel:
             return vectors.pack_pairs(first, second)
         return vectors.rounded(first, self._blocking.operand_dtype)
 
+    def load_words(self, start: Value) -> Value:
+        """Load consecutive input features from a layer's input or weights, and return them as one vector of words."""
+        vectors = self.vectors
+        lanes = vectors.lanes
+        if not self._blocking.has_pairs:
+            return self.pack_words([vectors.load(start)])
+        if start.storage_dtype:
+            # Two neighbouring bfloat16 already are a word.
+            return vectors.load(start._replace(storage_dtype=""))
+        loaded = [vectors.load(vectors.at(start, offset)) for offset in (0, lanes)]
+        even = vectors.shuffle(loaded, range(0, 2 * lanes, 2))
+        odd = vectors.shuffle(loaded, range(1, 2 * lanes, 2))
+        return self.pack_words([even, odd])
+
+    def for_each_feature_vector(self, count: Index, body: Callable[[Index], object]) -> None:
+        """Emit a loop over `count` features, a vector of words at a time. The last may overlap the one before."""
+        step = self._blocking.features_per_vector
+        is_ragged = self._blocking.problem.conv.inputs % step != 0
+        self.vectors.code.for_each(0, count, lambda at: body(index_min(at, count - step) if is_ragged else at), step)
+
     def multiply(
         self,
         rows: Values,
@@ -119,13 +151,12 @@ class Microkernel:
         words: Index,
         unroll: int,
         sums: Values,
-        prefetch: Callable[[Index], object] = lambda _: None,
     ) -> Values:
         """Emit the loop that adds the product of some rows and a panel to `sums`, and return the new sums.
 
         `rows` point to the first word of each row, and a row's words are `word_stride` apart. The loop takes `words`
         of them, `unroll` in each trip, which must divide evenly. `sums` are listed row by row, and may cover only the
-        first vectors of the panel. Each trip calls `prefetch` with the index of its first word.
+        first vectors of the panel.
         """
         vectors = self.vectors
         width = self._blocking.panel_width
@@ -135,7 +166,6 @@ class Microkernel:
         def trip(first_word: Index, sums: Values) -> Values:
             row_starts = [vectors.at(row, first_word * word_stride) for row in rows]
             panel_start = vectors.at(panel, first_word * width)
-            prefetch(first_word)
             sums = list(sums)
             for word in range(unroll):
                 weights = [
@@ -155,21 +185,33 @@ class Microkernel:
         """Return the slot of a tile and a panel, which are both counted from the task's first."""
         return self.vectors.at(self._slots, panel * self._panel_stride + tile * self._tile_stride)
 
-    def add_to_slot(self, sums: Values, rows: int, slot: Value, is_first: Condition) -> None:
-        """Add the sums of `rows` rows to a slot, or overwrite the slot if `is_first`, in the first block."""
+    def slot_rows(self, slot: Value, rows: int) -> Values:
+        """Return a pointer to each of the first rows of a slot."""
+        return [self.vectors.at(slot, row * self._blocking.panel_width) for row in range(rows)]
+
+    def add_earlier_blocks(self, sums: Values, rows: int, slot: Value, is_first: Condition) -> Values:
+        """Return the sums of `rows` rows, plus those in the slot unless this `is_first` of the blocks."""
         vectors = self.vectors
-        pointers = [
-            vectors.at(slot, row * self._blocking.panel_width + column * vectors.lanes)
-            for row in range(rows)
-            for column in range(len(sums) // rows)
-        ]
 
         def with_earlier_blocks() -> Values:
+            pointers = self._vector_pointers(self.slot_rows(slot, rows), len(sums))
             return [vectors.apply("fadd", total, vectors.load(at)) for total, at in zip(sums, pointers, strict=True)]
 
-        totals = vectors.code.branch(is_first, lambda: sums, with_earlier_blocks)
-        for total, pointer in zip(totals, pointers, strict=True):
-            vectors.store(total, pointer)
+        return vectors.code.branch(is_first, lambda: sums, with_earlier_blocks)
+
+    def store_rows(self, sums: Values, rows: Values) -> None:
+        """Store sums, which are listed row by row, given a pointer to each row."""
+        for total, pointer in zip(sums, self._vector_pointers(rows, len(sums)), strict=True):
+            self.vectors.store(total, pointer)
+
+    def add_to_slot(self, sums: Values, rows: int, slot: Value, is_first: Condition) -> None:
+        """Add the sums of `rows` rows to a slot, or overwrite the slot if `is_first`, in the first block."""
+        self.store_rows(self.add_earlier_blocks(sums, rows, slot, is_first), self.slot_rows(slot, rows))
+
+    def _vector_pointers(self, rows: Values, count: int) -> Values:
+        """Return a pointer to each of `count` vectors, which the rows share evenly."""
+        vectors = self.vectors
+        return [vectors.at(row, column * vectors.lanes) for row in rows for column in range(count // len(rows))]
 
     def load_slot_row(self, slot: Value, row: Index) -> Value:
         """Load one row of a slot, as a vector of `row_vectors`."""

@@ -5,7 +5,7 @@ and not padding or a hole. With 3 taps and a padding of 1, the first position ha
 others `0b111`. A tile multiplies by every tap that any of its rows uses, so rows with similar masks are put together.
 Padding and holes then cost almost nothing, and a tile may span the image rows and the examples of small images.
 
-A *tile* is up to `TILE_ROWS` (6) rows whose sums are held in registers together, and a *chunk* is the tiles of one
+A *tile* is a few rows, usually 6, whose sums are held in registers together, and a *chunk* is the tiles of one
 task. With an input dilation, the taps that fall on holes repeat every few outputs, and the outputs at the same place in
 that cycle are a *phase* (`codegen/footprint.py`). The rows of a chunk are all of one phase, so the chunk never packs
 the weights of its holes' taps. `__init__.py` shows the whole loop nest.
@@ -24,7 +24,7 @@ import numpy as np
 from hlopass.dialect_utils.tensor.sizes import ceil_div
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu.codegen.footprint import WindowFootprint
-from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS, GemmBlocking
+from hlopass.passes.lib.cpu.kernels.gemm.microkernel import GemmBlocking
 
 # A tap mask must fit a signed 64-bit integer.
 MAX_TAPS = 63
@@ -48,10 +48,14 @@ class PositionTables(NamedTuple):
     chunk_starts: np.ndarray
     """The first tile of each chunk, followed by the number of tiles."""
 
-    @property
-    def heights(self) -> list[int]:
-        """Return the heights of tile that need code: 5, 6 or both. A shorter tile runs as 5, repeating its last row."""
-        return sorted({max(height, TILE_ROWS - 1) for height in np.unique(np.diff(self.tile_starts)).tolist()})
+    def heights(self, tile_rows: int) -> list[int]:
+        """Return the heights of tile that need code. Of 6 rows, those are 5, 6 or both.
+
+        A shorter tile runs at the next height, and repeats its last row. Among many rows, that wastes next to nothing.
+        """
+        if len(self.rows) > _MAX_OPTIMISED_ROWS:
+            return [tile_rows]
+        return sorted({max(height, tile_rows - 1) for height in np.diff(self.tile_starts).tolist()})
 
 
 def tap_offsets(problem: Problem) -> np.ndarray:
@@ -89,19 +93,20 @@ def layer_task_grid(blocking: GemmBlocking, examples: int) -> dict[str, int]:
     The tables cover `examples` examples, and serve each such part of the batch in turn. A task computes one part, one
     chunk of its rows, and one group of the output features.
     """
-    chunks = sum(_chunk_count(rows, blocking.tiles_per_chunk) for rows in phase_sizes(blocking.problem, examples))
+    chunks = sum(_chunk_count(rows, blocking) for rows in phase_sizes(blocking.problem, examples))
     return {"examples": blocking.problem.conv.batch // examples, "chunk": chunks, "group": blocking.group_count}
 
 
-def position_tables(problem: Problem, examples: int, tiles_per_chunk: int) -> PositionTables:
-    """Return the tables for the first `examples` of the batch, with at most `tiles_per_chunk` tiles in a chunk."""
+def position_tables(blocking: GemmBlocking, examples: int) -> PositionTables:
+    """Return the tables for the first `examples` of the batch."""
+    problem = blocking.problem
     rows, phases = _list_rows(problem, examples)
 
     # Split each phase into chunks. Chunks that start near each other read the same input, so they become neighbours.
     # A phase or a chunk is an array of row indices here, in ascending order.
     phase_ends = np.cumsum(phase_sizes(problem, examples))
     by_phase = np.split(np.argsort(phases, kind="stable"), phase_ends[:-1])
-    chunks = [chunk for phase in by_phase for chunk in _split_into_chunks(phase, tiles_per_chunk)]
+    chunks = [chunk for phase in by_phase for chunk in _split_into_chunks(phase, blocking)]
     chunks.sort(key=lambda chunk: chunk[0])
 
     # Within a chunk, put rows with similar masks next to each other.
@@ -113,9 +118,9 @@ def position_tables(problem: Problem, examples: int, tiles_per_chunk: int) -> Po
     starts_by_chunk = []
     for start, end in itertools.pairwise(chunk_edges.tolist()):
         if len(rows) <= _MAX_OPTIMISED_ROWS:
-            starts_by_chunk.append(np.add(start, _cheapest_tiling(masks[start:end].tolist(), tiles_per_chunk)))
+            starts_by_chunk.append(np.add(start, _cheapest_tiling(masks[start:end].tolist(), blocking)))
         else:
-            starts_by_chunk.append(np.arange(start, end, TILE_ROWS))
+            starts_by_chunk.append(np.arange(start, end, blocking.tile_rows))
     tile_starts = np.concatenate(starts_by_chunk)
     return PositionTables(
         rows=rows,
@@ -156,21 +161,21 @@ def _list_rows(problem: Problem, examples: int) -> tuple[np.ndarray, np.ndarray]
     return np.stack([input_offsets.ravel(), result_offsets.ravel(), masks.ravel()], 1), phases.ravel()
 
 
-def _chunk_count(rows: int, tiles_per_chunk: int) -> int:
+def _chunk_count(rows: int, blocking: GemmBlocking) -> int:
     """Return the number of chunks for a phase of so many rows.
 
     A chunk's rows fit in `tiles_per_chunk - 1` full tiles. The spare tile lets `_cheapest_tiling` use tiles of 5 rows.
     """
-    return ceil_div(rows, (tiles_per_chunk - 1) * TILE_ROWS)
+    return ceil_div(rows, (blocking.tiles_per_chunk - 1) * blocking.tile_rows)
 
 
-def _split_into_chunks(rows: np.ndarray, tiles_per_chunk: int) -> list[np.ndarray]:
-    """Split the row indices of one phase into chunks of nearly equal size, at multiples of `TILE_ROWS`."""
-    count = _chunk_count(len(rows), tiles_per_chunk)
-    tiles = ceil_div(len(rows), TILE_ROWS)
+def _split_into_chunks(rows: np.ndarray, blocking: GemmBlocking) -> list[np.ndarray]:
+    """Split the row indices of one phase into chunks of nearly equal size, at multiples of a tile's rows."""
+    count = _chunk_count(len(rows), blocking)
+    tiles = ceil_div(len(rows), blocking.tile_rows)
     # The first tile of each chunk but the first.
     first_tiles = np.arange(1, count) * tiles // count
-    return np.split(rows, first_tiles * TILE_ROWS)
+    return np.split(rows, first_tiles * blocking.tile_rows)
 
 
 def _similarity_ranks(masks: np.ndarray) -> np.ndarray:
@@ -191,8 +196,8 @@ def _similarity_ranks(masks: np.ndarray) -> np.ndarray:
     return place_in_chain[index_in_distinct]
 
 
-def _cheapest_tiling(masks: list[int], max_tiles: int) -> list[int]:
-    """Split rows with these tap masks into at most `max_tiles` tiles of 5 or 6 rows, and return their first rows.
+def _cheapest_tiling(masks: list[int], blocking: GemmBlocking) -> list[int]:
+    """Split rows with these tap masks into a chunk's tiles, of 6 rows or one fewer, and return their first rows.
 
     A tile costs its height times the number of taps that any of its rows uses. Dynamic programming keeps the total low.
     The last tile may have fewer rows, and costs as much as one of 5.
@@ -203,11 +208,11 @@ def _cheapest_tiling(masks: list[int], max_tiles: int) -> list[int]:
         if first not in best:
             continue
         cost_so_far, starts = best[first]
-        for height in (TILE_ROWS, TILE_ROWS - 1):
+        for height in (blocking.tile_rows, blocking.tile_rows - 1):
             end = min(first + height, len(masks))
             cost = cost_so_far + height * functools.reduce(operator.or_, masks[first:end]).bit_count()
             # The tiles so far, this one, and full tiles for the remaining rows must be within the limit.
-            fits = len(starts) + 1 + ceil_div(len(masks) - end, TILE_ROWS) <= max_tiles
+            fits = len(starts) + 1 + ceil_div(len(masks) - end, blocking.tile_rows) <= blocking.tiles_per_chunk
             if fits and (end not in best or cost < best[end][0]):
                 best[end] = cost, [*starts, first]
     return best[len(masks)][1]
