@@ -43,11 +43,19 @@ from hlopass.passes.lib.targets.cpu.gemm_lowering import ImplicitGemm
 KINDS = {STORED[kind.__name__].name: kind for kind in typing.get_args(ConvKernel)}
 # This share of the layers is like those of large networks, and the rest are of any kind.
 NETWORK_SHARE = 0.7
+# A kernel within this factor of its contest's fastest has this weight in the fit.
+NEAR_FASTEST = 1.3
+NEAR_WEIGHT = 3
 SCHEDULES_PER_PROBLEM = 6
 F32_BYTES = 4
 # Lower bounds in nanoseconds. No fit may make multiply-adds quicker than two per cycle at 4 GHz, or make loading a
-# vector lane by lane cheap.
-MIN_WEIGHTS = {"step: bound, wide": 0.125, "step: bound, narrow": 0.11, "step: loads lane by lane": 0.5}
+# vector lane by lane cheap, or loads that collide in the cache, which the planned kernels seldom have.
+MIN_WEIGHTS = {
+    "step: bound, wide": 0.125,
+    "step: bound, narrow": 0.11,
+    "step: loads lane by lane": 0.5,
+    "depthwise: colliding loads": 0.5,
+}
 # LLVM IR that runs all of a kernel's tasks in order, so that no time in Python is measured between them.
 RUN_ALL_TASKS = """
 define void @all(i64 %tasks, ptr %buffers, ptr %parameters) {
@@ -162,7 +170,11 @@ def fit_running_times(found: list[Contest]) -> dict[str, float]:
     counts = {entry: counts_of(entry) for contest in found for entry in contest.entries}
 
     def fitted(contests: list[Contest]) -> dict[str, float]:
-        entries = [entry for contest in contests for entry in contest.entries]
+        entries = []
+        for contest in contests:
+            # What matters is to tell the fast kernels apart, so those count several times.
+            limit = NEAR_FASTEST * min(entry.seconds for entry in contest.entries)
+            entries += [entry for entry in contest.entries for _ in range(NEAR_WEIGHT if entry.seconds < limit else 1)]
         weights = fit([counts[entry] for entry in entries], [entry.seconds for entry in entries], MIN_WEIGHTS)
         return {"call": 0} | MIN_WEIGHTS | weights
 
@@ -192,7 +204,7 @@ def refit(found: list[Contest]) -> None:
     scale = statistics.median(
         entry.seconds / expected_seconds(counts_of(entry), narrow | as_narrow) for entry in fastest
     )
-    timed_kinds = {name.partition(":")[0] for name in wide}
+    timed_kinds = {name.partition(":")[0] for entry in fastest for name in counts_of(entry)}
     untimed = {
         name: float(f"{scale * weight:.4g}")
         for name, weight in narrow.items()

@@ -110,14 +110,12 @@ def _fuse_region(module: ir.Module, key: _RegionKey, convolutions: list[ir.OpVie
     is_local = shared_shardings(module, run).is_local
     region = read_region(key.block, seeds, key.dtype, opcodes, profitability.constants, is_local)
 
-    kernels = {
-        op: kernel
-        for op, kernel in plain_conv_calls(module)
-        if _RegionKey(op.operation.block, kernel.dtype, kernel.bits) == key
-    }
-    finder = HostFinder(region, kernels)
+    calls = plain_conv_calls(module)
+    finder = HostFinder(
+        region, [(op, kernel) for op, kernel in calls if (op.operation.block, kernel.dtype, kernel.bits) == key]
+    )
     groups = plan_loops(region, finder.is_only_convolved)
-    rewrite = _Rewrite(finder.place([loop for loops in groups for loop in loops]), HostBuilder(kernels), {})
+    rewrite = _Rewrite(finder.place([loop for loops in groups for loop in loops]), HostBuilder(finder.kernels), {})
     proposals = (_propose(loops, key, rewrite, profitability, run) for loops in groups)
     # `decide` takes a list of alternatives for each op. A group of loops has only one.
     profitability.decide([[proposal] for proposal in proposals if proposal is not None])
@@ -153,7 +151,7 @@ def _propose(
     stock_seconds = sum(_stock_seconds(result, loop) for loop in loops for result in loop.results)
     stock_seconds += op_costs.arithmetic(full_size, opcodes, is_kernel=False)
     hosted = {loop: rewrite.placements[loop] for loop in loops if loop in rewrite.placements}
-    our_seconds = sum(_memory_seconds(loop, hosted.get(loop)) for loop in loops)
+    our_seconds = sum(map(_memory_seconds, loops)) + sum(placement.seconds for placement in hosted.values())
     our_seconds += op_costs.arithmetic(full_size, opcodes, is_kernel=True)
     if not (opcodes or hosted) or profitability.is_negligible(op, stock_seconds - our_seconds):
         return None
@@ -219,13 +217,9 @@ def _stock_seconds(result: FusionResult, loop: FusedLoop) -> float:
     return seconds + op_costs.stock_sum(result.full_size, innermost_length)
 
 
-def _memory_seconds(loop: FusedLoop, placement: Placement | None = None) -> float:
-    """Estimate the time to load and store a loop's full-size tensors, or what it adds to the time of its hosts."""
-    if placement is not None and placement.is_prologue:
-        return placement.seconds
-    # An epilogue has its host's result at hand.
-    at_hand = None if placement is None else placement.node
-    nodes = [node for node in loop.loads if loop.region.is_full_size(node) and node != at_hand]
+def _memory_seconds(loop: FusedLoop) -> float:
+    """Estimate the time to load and store a loop's full-size tensors."""
+    nodes = [node for node in loop.loads if loop.region.is_full_size(node)]
     nodes += [result.node for result in loop.results if not result.is_sum]
     total_bytes = math.fsum(size_in_bytes(loop.region.values[node]) for node in nodes)
     # The cost is given for an element of four bytes.

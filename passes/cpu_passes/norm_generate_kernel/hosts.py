@@ -10,7 +10,7 @@ This step of `norm-generate-kernel` comes between `plan.py`, which has its terms
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,13 +18,14 @@ from jax.extend.mlir import ir
 
 from hlopass.passes.cpu_passes.norm_generate_kernel.plan import FusedLoop
 from hlopass.passes.cpu_passes.norm_generate_kernel.region import FusionRegion, FusionResult
-from hlopass.passes.lib.cpu.elementwise import IDENTITY
+from hlopass.passes.lib.cpu.elementwise import IDENTITY, Opcode
 from hlopass.passes.lib.cpu.fusion.loop_shapes import LoopShape
 from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of
 from hlopass.passes.lib.cpu.kernels.convolutions import (
     ConvKernel,
     GradientKernel,
     RowKernel,
+    as_host,
     estimated_seconds,
     problem_of,
     with_prologue,
@@ -39,8 +40,10 @@ _MAX_PROLOGUE_BUFFERS = 6
 _MAX_EPILOGUE_BUFFERS = 15
 # For sums of each example, an implicit GEMM packs its weights for each one. That takes an example of so many positions.
 _MIN_EXAMPLE_POSITIONS = 150
-# Storing a tensor costs this many accesses of each element: a read, a write, and the clearing of its fresh pages.
-_STORING_ACCESSES = 3.5
+# Storing a tensor costs this many accesses of each element: a read, a write, and three to clear fresh pages.
+_STORING_ACCESSES = 5
+# An epilogue saves this many.
+_EPILOGUE_ACCESSES = 1.5
 # The time to copy an element to the stack for an implicit GEMM, which would otherwise read it in place.
 _STAGING_SECONDS = 4e-11
 # A depthwise kernel stages the lines at the edge of a band twice.
@@ -57,23 +60,38 @@ class Placement(NamedTuple):
     shape: LoopShape
     """The view of the loop's tensors whose columns are the host's features."""
     is_prologue: bool
-    seconds: float = 0
-    """What it adds to the hosts' time, beyond evaluating its graph once."""
+    seconds: float
+    """How much longer it takes there than in a kernel of its own. That is negative."""
 
 
 class HostFinder:
     """Finds the hosts for the loops of one region, among the calls of convolution kernels in its block."""
 
-    def __init__(self, region: FusionRegion, kernels: Mapping[ir.OpView, ConvKernel]) -> None:
+    def __init__(self, region: FusionRegion, calls: Iterable[tuple[ir.OpView, ConvKernel]]) -> None:
         self._region = region
-        self._kernels = kernels
+        self.kernels: dict[ir.OpView, RowKernel | GradientKernel] = {}
+        """The kernel that each call would have as a host. A direct convolution is then exchanged for another kind."""
+        # What that exchange adds to the call's time.
+        self._exchange_seconds: dict[ir.OpView, float] = {}
+        for call, kernel in calls:
+            # A direct convolution reads 16-bit floats that an implicit GEMM in float32 cannot.
+            has_one_dtype = all(dtype_of(value) == kernel.dtype for value in list(call.operands)[:2])
+            if (host := as_host(kernel)) is not None and (host is kernel or has_one_dtype):
+                self.kernels[call] = host
+                self._exchange_seconds[call] = (
+                    0 if host is kernel else max(estimated_seconds(host) - estimated_seconds(kernel), 0)
+                )
         self._region_ops = set(region.ops)
         # The calls that can take no epilogue any more, as they have one, or as another call's epilogue waits for them.
         self._closed: set[ir.OpView] = set()
 
     def is_only_convolved(self, result: FusionResult) -> bool:
-        """Tell whether all that use a result are kernels that could compute it in a prologue."""
-        return bool(self._convolving_calls(result))
+        """Tell whether all that use a result are kernels that would compute it in a prologue, if it took one op."""
+        calls = self._convolving_calls(result)
+        once = op_costs.arithmetic(result.full_size, [Opcode.MULTIPLY], is_kernel=True)
+        return bool(calls) and self._prologue_seconds(calls, result.full_size, once) < _storing_seconds(
+            result.full_size
+        )
 
     def place(self, loops: list[FusedLoop]) -> dict[FusedLoop, Placement]:
         """Return the placement of each of the region's loops that has a host."""
@@ -94,17 +112,20 @@ class HostFinder:
             return None
         producers = {node: region.values[node].owner for node in latest}
         for node in sorted(latest, reverse=True):
-            kernel = self._kernels.get(producers[node])
+            kernel = self.kernels.get(producers[node])
             if not isinstance(kernel, RowKernel) or producers[node] in self._closed or not region.is_full_size(node):
                 continue
             # A loop that also loads the result as a small tensor, or through a conversion, cannot be part of it.
             if list(producers.values()).count(producers[node]) > 1:
                 continue
-            shape = self._shape_for(loop, kernel, is_prologue=False)
+            # The epilogue saves reading the result again, and the loop's other accesses overlap with the products.
+            saved_seconds = _EPILOGUE_ACCESSES * op_costs.ELEMENT_SECONDS * loop.full_size
+            seconds = self._exchange_seconds[producers[node]] - saved_seconds
+            shape = self._shape_for(loop, kernel, is_prologue=False) if seconds < 0 else None
             if shape is not None and (not sums_each_example(loop, shape) or by_example(kernel)):
                 # If one of the other producers later took an epilogue that waits for this call, that would be a cycle.
                 self._closed.update(producers.values())
-                return Placement([producers[node]], node, shape, is_prologue=False)
+                return Placement([producers[node]], node, shape, is_prologue=False, seconds=seconds)
         return None
 
     def _as_prologue(self, loop: FusedLoop, loaded: set[int]) -> Placement | None:
@@ -115,20 +136,23 @@ class HostFinder:
         if others or result.node in loaded or len(sources) != 1 or len(loop.loads) - 1 > _MAX_PROLOGUE_BUFFERS:
             return None
         calls = self._convolving_calls(result)
-        shapes = {self._shape_for(loop, self._kernels[call], is_prologue=True) for call in calls}
+        shapes = {self._shape_for(loop, self.kernels[call], is_prologue=True) for call in calls}
         if len(shapes) != 1 or (shape := shapes.pop()) is None or dtype_of(region.values[sources[0]]) != result.dtype:
             return None
         once = op_costs.arithmetic(loop.full_size, region.opcodes(loop.computed), is_kernel=True)
-        seconds = sum(_prologue_seconds(self._kernels[call], loop.full_size, once) for call in calls) - once
-        if seconds >= _STORING_ACCESSES * op_costs.ELEMENT_SECONDS * loop.full_size:
-            return None
-        return Placement(calls, sources[0], shape, is_prologue=True, seconds=seconds)
+        seconds = self._prologue_seconds(calls, loop.full_size, once) - _storing_seconds(loop.full_size)
+        return Placement(calls, sources[0], shape, is_prologue=True, seconds=seconds) if seconds < 0 else None
+
+    def _prologue_seconds(self, calls: list[ir.OpView], elements: int, once: float) -> float:
+        """Estimate what a prologue adds to the calls' time, beyond the `once` that one evaluation of it takes."""
+        added = (self._exchange_seconds[call] + _loading_seconds(self.kernels[call], elements, once) for call in calls)
+        return sum(added) - once
 
     def _convolving_calls(self, result: FusionResult) -> list[ir.OpView]:
         """Return the users of a result if each is a kernel that takes it as its input, and can have a prologue."""
         uses = [use for value in result.replaces for use in value.uses if use.owner not in self._region_ops]
         for use in uses:
-            kernel = self._kernels.get(use.owner)
+            kernel = self.kernels.get(use.owner)
             if result.is_sum or kernel is None or use.operand_number or kernel.dtype != result.dtype:
                 return []
             if with_prologue(kernel, Prologue(IDENTITY)) is None:
@@ -174,7 +198,12 @@ def by_example(kernel: RowKernel) -> RowKernel | None:
     return replace(kernel, examples=1) if positions >= _MIN_EXAMPLE_POSITIONS else None
 
 
-def _prologue_seconds(kernel: ConvKernel, elements: int, evaluation_seconds: float) -> float:
+def _storing_seconds(elements: int) -> float:
+    """Estimate the memory accesses that a prologue saves."""
+    return _STORING_ACCESSES * op_costs.ELEMENT_SECONDS * elements
+
+
+def _loading_seconds(kernel: ConvKernel, elements: int, evaluation_seconds: float) -> float:
     """Estimate what a prologue adds to a kernel's time, if one evaluation on all its elements takes so long."""
     if isinstance(kernel, GemmConvKernel | GemmGradientKernel):
         # Each group of output features loads the input anew. A layer that skips zeros stages it in any case.

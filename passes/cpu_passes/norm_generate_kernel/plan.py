@@ -94,8 +94,9 @@ def plan_loops(region: FusionRegion, needs_no_buffer: Callable[[FusionResult], b
         result.node for result in region.results if _is_cheap(region, [result.node]) and needs_no_buffer(result)
     ]
     operand_lists = (list(filter(region.is_full_size, region.operands(node))) for node in cheap_results)
-    results = _add_stored_nodes(region, stand_ins={operands[0] for operands in operand_lists if len(operands) == 1})
-    return _group_by_common_nodes(_assign_to_loops(region, results))
+    stand_ins = {operands[0] for operands in operand_lists if len(operands) == 1}
+    results = _add_stored_nodes(region, stand_ins)
+    return _group_by_common_nodes(_assign_to_loops(region, results), stand_ins)
 
 
 class _NodeUsage(NamedTuple):
@@ -208,13 +209,16 @@ def _join_earlier_loop(loops: list[FusedLoop], new: FusedLoop) -> bool:
     return False
 
 
-def _group_by_common_nodes(loops: Iterable[FusedLoop]) -> list[list[FusedLoop]]:
-    """Return the connected components of the loops, where two loops are connected if they compute a common node."""
+def _group_by_common_nodes(loops: Iterable[FusedLoop], stand_ins: Set[int]) -> list[list[FusedLoop]]:
+    """Return the connected components of the loops, where two loops are connected if they compute a common node.
+
+    Loading one of the `stand_ins` counts too, since storing that pays only if the loops that load it are built.
+    """
     group_of: dict[FusedLoop, list[FusedLoop]] = {}
     first_loop_of: dict[int, FusedLoop] = {}
     for loop in loops:
         group_of[loop] = [loop]
-        for node in loop.computed:
+        for node in (*loop.computed, *(node for node in loop.loads if node in stand_ins and not loop.region.is_input(node))):
             other_group = group_of[first_loop_of.setdefault(node, loop)]
             if other_group is not group_of[loop]:
                 merged = other_group + group_of[loop]

@@ -39,7 +39,10 @@ def draw(rng, machine, element_bytes, *, is_gradient):
 
 @pytest.mark.parametrize(
     ("bits", "dtype"),
-    [(256, "f32"), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(128, "bf16"), (512, "f32"), (256, "f64")])],
+    [
+        (256, "f32"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(128, "bf16"), (512, "f32"), (256, "f64")]),
+    ],
 )
 def test_drawn_depthwise_kernels_equal_the_reference_and_spread_no_nan(bits, dtype):
     rng = np.random.default_rng([bits, len(dtype), DRAWS])

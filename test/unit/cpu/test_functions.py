@@ -1,4 +1,4 @@
-"""The generated exp, tanh, erf and erfc are as accurate as XLA's, and treat infinities, NaNs and zeros correctly."""
+"""The generated exp, sigmoid, tanh, erf and erfc are as accurate as XLA's, and right for infinities and NaNs."""
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,17 @@ from hlopass.passes.lib.cpu.runtime.stored_graphs import decode_graph
 # Each row has an opcode, the function in float64 and in JAX, and a range in which its results are normal numbers.
 FUNCTIONS = [
     ("exponential", np.exp, jnp.exp, -86.9, 88.72),
+    ("sigmoid", special.expit, jax.nn.sigmoid, -86.9, 30),
     ("tanh", np.tanh, jnp.tanh, -12, 12),
     ("chlo.erf", special.erf, jax.lax.erf, -5, 5),
     ("chlo.erfc", special.erfc, jax.lax.erfc, -5, 9),
 ]
+SIGMOID = ["=1.0", "=1.0", "0", "negate", "exponential", "add", "divide"]
 
 
 def computed(words, x):
-    return GuardedRunner(
-        LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (FULL_SIZE,), decode_graph(["0", *words]), (FULL_SIZE,))
-    )(x)
+    graph = decode_graph(SIGMOID if words == ["sigmoid"] else ["0", *words])
+    return GuardedRunner(LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (FULL_SIZE,), graph, (FULL_SIZE,)))(x)
 
 
 @pytest.mark.parametrize(("word", "exact", "stock", "low", "high"), FUNCTIONS)
@@ -45,6 +46,15 @@ def test_infinities_nans_zeros_and_overflow(word, exact):
         wanted, found = np.float32(exact(np.float64(x))), computed([word], x)
     np.testing.assert_allclose(found, wanted, 2e-7)
     np.testing.assert_array_equal(np.signbit(found[1:]), np.signbit(wanted[1:]))
+
+
+def test_a_sigmoid_whose_exponential_is_stored_has_the_bits_that_follow_from_that():
+    x = np.linspace(-9, 9, 4096, dtype=np.float32)
+    graph = decode_graph([*SIGMOID, "@4"])
+    kernel = LoopFusionKernel("f32", host().bits, 1, 1, x.size, 1, (FULL_SIZE,), graph, (FULL_SIZE,) * 2)
+    sigmoid, power = GuardedRunner(kernel).results(x)
+    np.testing.assert_array_equal(sigmoid, 1 / (1 + power))
+    assert (sigmoid != computed(["sigmoid"], x)).any()
 
 
 def test_a_nan_of_any_bits_stays_one_through_ops_in_bfloat16():

@@ -20,8 +20,8 @@ from hlopass.passes.lib.cpu.runtime.stored_graphs import decode_graph
 
 DRAWS = int(os.environ.get("HLOPASS_DRAWS", 2))
 # With the operands a and b, these are `x * a + b`, which does not map 0 to 0, and `y, y * a + b, y, y * b`.
-PROLOGUE = decode_graph("0 1 multiply 2 add".split())
-EPILOGUE = decode_graph("0 0 1 multiply 2 add 0 0 2 multiply".split())
+PROLOGUE = decode_graph(["0", "1", "multiply", "2", "add"])
+EPILOGUE = decode_graph(["0", "0", "1", "multiply", "2", "add", "0", "0", "2", "multiply"])
 
 
 def draw_kernel(rng, kind, machine, examples, features):
@@ -32,7 +32,9 @@ def draw_kernel(rng, kind, machine, examples, features):
     windows = [Window(length, taps, stride, taps // 2, taps // 2) for length in size]
     outputs = int(rng.integers(130, 170) if "skipping" in kind else rng.integers(32, 90))
     groups, inputs, outputs = (features, 1, 1) if "depthwise" in kind else (1, features, outputs)
-    problem = Problem.from_layout(Convolution(tuple(windows), examples, groups, inputs, outputs), Layout.channels_last(2))
+    problem = Problem.from_layout(
+        Convolution(tuple(windows), examples, groups, inputs, outputs), Layout.channels_last(2)
+    )
     if "gradient" in kind:
         highs = [(w.output - 1) * stride + taps - w.size - w.low for w in windows]
         windows = [Window(w.size, w.output, 1, w.low, high, 1, stride) for w, high in zip(windows, highs, strict=True)]
@@ -65,7 +67,9 @@ def draw_operands(rng, shape):
 
 
 @pytest.mark.parametrize("bits", [256, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (128, 512))])
-@pytest.mark.parametrize("kind", ["dense", "skipping", "gradient", "skipping gradient", "depthwise", "depthwise gradient"])
+@pytest.mark.parametrize(
+    "kind", ["dense", "skipping", "gradient", "skipping gradient", "depthwise", "depthwise gradient"]
+)
 def test_drawn_prologues_and_epilogues(kind, bits):
     for seed in range(DRAWS if bits == 256 else DRAWS // 2):
         rng = np.random.default_rng([seed, bits, len(kind)])

@@ -234,7 +234,9 @@ def test_weights_with_their_taps_innermost_are_read_in_place(window):
     x, weights = whole_numbers((2, *(9, 8)[: len(window)], 77), (43, 77, *window))
 
     def step(x, weights):
-        y, back = jax.vjp(lambda x: jax.lax.conv_general_dilated(x, weights, (1,) * len(window), "SAME", None, None, numbers), x)
+        y, back = jax.vjp(
+            lambda x: jax.lax.conv_general_dilated(x, weights, (1,) * len(window), "SAME", None, None, numbers), x
+        )
         return y, *back(jax.numpy.clip(y, -2, 2))
 
     kernels = [kernel for _, kernel in checked_kernels(step, x, weights, passes=FORCE_GEMM)]

@@ -7,8 +7,10 @@ need too.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from typing import cast
 
 from hlopass.dialect_utils.ir.dtypes import HALF_FLOATS
 from hlopass.passes.lib.cpu.codegen import functions
@@ -81,22 +83,53 @@ def evaluate(vectors: VectorBuilder, graph: ElementwiseGraph, load_input: Callab
 def evaluate_all(vectors: VectorBuilder, graph: ElementwiseGraph, load_input: Callable[[int], Value]) -> list[Value]:
     """Emit the code of a graph for one vector of elements, and return a vector for each output.
 
-    `load_input(i)` gives the vector of input `i`, and is called once for each input. No two operations are contracted,
-    as into a fused multiply-add, so a value has the same bits in every kernel that computes it.
+    `load_input(i)` gives the vector of input `i`, and is called at most once for each. No two operations are
+    contracted, as into a fused multiply-add, so a value has the same bits in every kernel that computes it.
     """
     emitter = _OpEmitter(vectors)
-    values: list[Value] = []
-    for node in graph.nodes:
-        match node:
-            case InputNode(index):
-                values.append(load_input(index))
+    sigmoids = _find_sigmoids(graph)
+    needed = set(graph.outputs)
+    for index in reversed(range(len(graph.nodes))):
+        if index in needed:
+            needed.update([sigmoids[index]] if index in sigmoids else graph.nodes[index].operands)
+    values: dict[int, Value] = {}
+    for index in sorted(needed):
+        match graph.nodes[index]:
+            case InputNode(number):
+                values[index] = load_input(number)
             case ConstantNode(constant):
-                values.append(emitter.constant(constant))
+                values[index] = emitter.constant(constant)
             case BitsNode(bits):
-                values.append(vectors.from_bits(vectors.int_constant(bits)))
+                values[index] = vectors.from_bits(vectors.int_constant(bits))
+            case OpcodeNode() if index in sigmoids:
+                values[index] = functions.sigmoid(vectors, values[sigmoids[index]])
             case OpcodeNode(opcode, operands):
-                values.append(emitter.apply(opcode, [values[operand] for operand in operands]))
+                values[index] = emitter.apply(opcode, [values[operand] for operand in operands])
     return [values[output] for output in graph.outputs]
+
+
+def _find_sigmoids(graph: ElementwiseGraph) -> dict[int, int]:
+    """Return the node of x for each node that is `1 / (1 + exp(-x))`, as JAX writes a sigmoid.
+
+    If a step on the way is an output, another kernel may load it and go on from there. Both must then get the same
+    bits, so such a sigmoid is computed as it is written.
+    """
+    one = ConstantNode(1.0)
+
+    def last_operand(index: int | None, opcode: Opcode) -> int | None:
+        """Return the operand of a node with this opcode, after a first operand of 1 if it has two, or else None."""
+        node = None if index is None else graph.nodes[index]
+        if not isinstance(node, OpcodeNode) or node.opcode is not opcode:
+            return None
+        *first, last = node.operands
+        is_inner_output = opcode is not Opcode.DIVIDE and index in graph.outputs
+        return last if all(graph.nodes[operand] == one for operand in first) and not is_inner_output else None
+
+    steps = Opcode.DIVIDE, Opcode.ADD, Opcode.EXP, Opcode.NEGATE
+    arguments = {
+        index: functools.reduce(last_operand, steps, cast(int | None, index)) for index in range(len(graph.nodes))
+    }
+    return {index: argument for index, argument in arguments.items() if argument is not None}
 
 
 class _OpEmitter:
@@ -151,7 +184,7 @@ class _OpEmitter:
             case Opcode.BITWISE_AND:
                 return vectors.from_bits(vectors.apply("and", *map(vectors.bits_of, operands)))
             case Opcode.MULTIPLY_ADD:
-                return vectors.multiply_add(*operands)
+                return vectors.in_step(vectors.multiply_add(*operands))
             case Opcode.MAXIMUM | Opcode.MINIMUM if operands[0] in self._constants:
                 return self._clip(opcode, bound=operands[0], other=operands[1])
             case Opcode.MAXIMUM | Opcode.MINIMUM if operands[1] in self._constants:

@@ -1,4 +1,4 @@
-"""Emit exp, tanh, erf and erfc on vectors of float32. SiLU, the GELUs and the sigmoid are made of these.
+"""Emit exp, the sigmoid, tanh, erf and erfc on vectors of float32. SiLU and the GELUs are made of these.
 
 `expression.py` calls them for the ops of those names. Each reduces its argument to a short interval, and there
 evaluates a polynomial. The coefficients are not tabulated: they are found on first use, by Chebyshev interpolation.
@@ -35,6 +35,24 @@ def exponential(vectors: VectorBuilder, x: Value) -> Value:
     # exp(r) = 1 + r + r ** 2 * tail(r), and each coefficient is doubled.
     twice_exp = [2, 2, *(2 * coefficient for coefficient in _exp_tail_coefficients())]
     return vectors.apply("fmul", _polynomial(vectors, twice_exp, remainder), half_power)
+
+
+def sigmoid(vectors: VectorBuilder, x: Value) -> Value:
+    """Emit 1 / (1 + exp(-x)). A result under 4e-39 is zero.
+
+    It needs a division in any case, so it takes the exponential from a Padé approximant, which is shorter than a
+    polynomial. With x = n log(2) + r, exp(r) is (even + odd) / (even - odd), for two short polynomials in r.
+    """
+    # At the lower bound 2 ** -n is infinite, which makes the result zero. At the upper one the result is already 1.
+    x = _clamp(vectors, "ogt", x, bound=30)
+    x = _clamp(vectors, "olt", x, bound=-88.7)
+    power, r = _reduce_range(vectors, x, exponent_offset=0, inverts_power=True)
+    square = vectors.apply("fmul", r, r)
+    even = _polynomial(vectors, [1, 1 / 10], square)
+    odd_over_r = _polynomial(vectors, [1 / 2, 1 / 120], square)
+    numerator = vectors.multiply_add(r, odd_over_r, even)
+    denominator = vectors.multiply_add(vectors.code.emit(vectors.type, f"fneg {r}"), odd_over_r, even)
+    return vectors.apply("fdiv", numerator, vectors.multiply_add(power, denominator, numerator))
 
 
 def tanh(vectors: VectorBuilder, x: Value) -> Value:
@@ -94,14 +112,20 @@ def _erfc_of_magnitude(vectors: VectorBuilder, x: Value) -> Value:
     return vectors.apply("fmul", factor, exponential(vectors, exponent))
 
 
-def _reduce_range(vectors: VectorBuilder, x: Value, *, exponent_offset: int) -> tuple[Value, Value]:
-    """Split x into n log(2) + r, with an integer n and |r| < 0.35. Return 2 ** (n + exponent_offset), and r."""
+def _reduce_range(
+    vectors: VectorBuilder, x: Value, *, exponent_offset: int, inverts_power: bool = False
+) -> tuple[Value, Value]:
+    """Split x into n log(2) + r, with an integer n and |r| < 0.35. Return 2 ** (n + exponent_offset), and r.
+
+    With `inverts_power`, the power has -n in place of n.
+    """
+    sign = -1 if inverts_power else 1
     rounder = vectors.constant(_ROUNDER + _EXPONENT_BIAS + exponent_offset)
-    rounded = vectors.multiply_add(x, vectors.constant(1 / math.log(2)), rounder)
-    n = vectors.apply("fsub", rounded, rounder)
+    rounded = vectors.multiply_add(x, vectors.constant(sign / math.log(2)), rounder)
+    signed_n = vectors.apply("fsub", rounded, rounder)
     # Subtract n log(2) in two steps, of which the large one is exact.
     for part in (_LOG_2_HIGH, math.log(2) - _LOG_2_HIGH):
-        x = vectors.multiply_add(n, vectors.constant(-part), x)
+        x = vectors.in_step(vectors.multiply_add(signed_n, vectors.constant(-sign * part), x))
     # The low bits of `rounded` hold the biased exponent, so a shift makes the power of two.
     power = vectors.from_bits(vectors.apply("shl", vectors.bits_of(rounded), vectors.int_constant(_MANTISSA_BITS)))
     return power, x
@@ -117,7 +141,7 @@ def _polynomial(vectors: VectorBuilder, coefficients: list[float], x: Value) -> 
     """Evaluate a polynomial by Horner's rule. The constant term is the first coefficient."""
     *lower, total = map(vectors.constant, coefficients)
     for coefficient in reversed(lower):
-        total = vectors.multiply_add(total, x, coefficient)
+        total = vectors.in_step(vectors.multiply_add(total, x, coefficient))
     return total
 
 

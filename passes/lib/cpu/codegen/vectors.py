@@ -41,8 +41,10 @@ class VectorBuilder:
     Wherever a method takes a mask, None means all lanes.
     """
 
-    def __init__(self, code: CodeBuilder, dtype: str, lanes: int) -> None:
+    def __init__(self, code: CodeBuilder, dtype: str, lanes: int, parts: int = 1) -> None:
+        """If a vector is wider than a register, `parts` may say into how many LLVM splits it. That is a power of 2."""
         self.code = code
+        self._parts = parts
         self.lanes = lanes
         self.scalar, self.element_bytes = _SCALAR_TYPES[dtype]
         self.type = f"<{lanes} x {self.scalar}>"
@@ -268,6 +270,34 @@ class VectorBuilder:
         # The result is tied to the operand's register (`0`), and no load may move across the clobber of `memory`.
         empty_assembly = f'call {self.type} asm sideeffect "", "={constraint},0,~{{memory}}"({vector})'
         return self.code.emit(self.type, empty_assembly)
+
+    def in_step(self, vector: Value) -> Value:
+        """Return the same vector, and make LLVM compute all its parts before it goes on with any of them.
+
+        LLVM would otherwise finish a polynomial for one part after another, and the CPU could not overlap their long
+        chains of multiply-adds. This makes a GELU a fifth faster.
+        """
+        code = self.code
+        lanes = self.lanes // self._parts
+        constraint = register_constraint(8 * self.element_bytes * lanes)
+        if self._parts == 1 or constraint is None:
+            return vector
+
+        def pick(first: Value, second: Value, picks: range) -> Value:
+            mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {each}' for each in picks)}>"
+            return code.emit(f"<{len(picks)} x {self.scalar}>", f"shufflevector {first}, {second}, {mask}")
+
+        # The shuffles only rename registers. The empty assembly takes all parts, and ties each result to its operand.
+        parts = [pick(vector, vector, range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
+        struct_type = f"{{{', '.join(part.type for part in parts)}}}"
+        constraints = ",".join([f"={constraint}"] * len(parts) + list(map(str, range(len(parts)))))
+        assembly = f'call {struct_type} asm sideeffect "", "{constraints}"({", ".join(map(str, parts))})'
+        tied = code.emit(struct_type, assembly)
+        parts = [code.emit(part.type, f"extractvalue {tied}, {index}") for index, part in enumerate(parts)]
+        while len(parts) > 1:
+            lanes *= 2
+            parts = [pick(low, high, range(lanes)) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
 
     def rounded(self, vector: Value, dtype: str, has_short_nans: bool = False) -> Value:
         """Round a float32 vector to `bf16` or `f16`, with ties to even, but keep it in float32.

@@ -22,8 +22,8 @@ from hlopass.passes.lib.cpu.kernels.loop_fusion import MAX_COLUMNS
 
 # A shorter row would leave most of a vector empty.
 _MIN_COLUMNS = 8
-# The longest row that is made by splitting an axis.
-_MAX_SPLIT_COLUMNS = 1024
+# The longest row that is made by splitting an axis. A loop's small operands and sums then fit the L1 cache together.
+_MAX_SPLIT_COLUMNS = 320
 # The estimates assume that a row is processed in steps of this many elements, and costs one step to start.
 _LANES = 32
 # The cost of an element of a small tensor that XLA expands or sums, in elements of the kernel's pass over memory.

@@ -15,11 +15,12 @@ from hlopass.passes.lib.conv.problem.work import Counts
 from hlopass.passes.lib.cpu.kernels.cost_weights import weights_for
 from hlopass.passes.lib.cpu.kernels.depthwise import estimate as depthwise_estimate
 from hlopass.passes.lib.cpu.kernels.depthwise.kernel import DepthwiseGradientKernel, DepthwiseKernel
-from hlopass.passes.lib.cpu.kernels.depthwise.tiling import staged
+from hlopass.passes.lib.cpu.kernels.depthwise.tiling import plan_tiling, staged
 from hlopass.passes.lib.cpu.kernels.direct import estimate as direct_estimate
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.fused_ops import Prologue
 from hlopass.passes.lib.cpu.kernels.gemm import estimate as gemm_estimate
+from hlopass.passes.lib.cpu.kernels.gemm.blocking import plan_gemm_kernel
 from hlopass.passes.lib.cpu.kernels.gemm.gradient import GemmGradientKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
@@ -69,6 +70,33 @@ def run_counts(kernel: ConvKernel) -> Counts:
 def estimated_seconds(kernel: ConvKernel) -> float:
     """Estimate how long a kernel's convolution takes on one core."""
     return weights_for(kernel.bits).seconds(run_counts(kernel))
+
+
+def as_host(kernel: ConvKernel) -> RowKernel | GradientKernel | None:
+    """Return a kernel that has the same buffers and results, and could take in a norm. Return None if there is none.
+
+    That is the kernel itself, unless it is a direct convolution.
+    """
+    if not isinstance(kernel, DirectConvKernel):
+        return kernel
+    problem = kernel.schedule.problem
+    parts = kernel.schedule.parts
+    machine = Machine.for_width(kernel.bits)
+    host: RowKernel | GradientKernel | None = None
+    if tiling := plan_tiling(problem, machine, _element_bytes(kernel)):
+        if tiling.is_gradient:
+            # Its bands are its parts, and fewer than planned would make the sums longer.
+            tiling = replace(tiling, bands=parts) if parts >= tiling.bands else tiling
+        host = (DepthwiseGradientKernel if tiling.is_gradient else DepthwiseKernel)(kernel.dtype, kernel.bits, tiling)
+    elif kernel.dtype == "f32":
+        host = plan_gemm_kernel(problem, machine, operand_dtype="")
+    if isinstance(host, GemmGradientKernel):
+        host = replace(host, parts=parts)
+    if isinstance(host, RowKernel):
+        broadcasts = kernel.epilogue.broadcasts
+        follows = all(broadcast.follows_rows(host.sums_shape[-1]) for broadcast in broadcasts)
+        host = replace(host, epilogue=kernel.epilogue) if follows else None
+    return host if host is not None and problem_of(host) == problem and host.elements == kernel.elements else None
 
 
 def with_prologue(kernel: ConvKernel, prologue: Prologue) -> RowKernel | GradientKernel | None:

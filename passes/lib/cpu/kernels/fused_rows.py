@@ -60,6 +60,8 @@ class FusedTensor(NamedTuple):
     features: int
     column_multiple: int
     """A number that divides the number of columns in every call."""
+    prefetch_distance: int = 0
+    """If it is not 0, an epilogue prefetches its full-size operands and results this many elements ahead."""
 
 
 ApplyToRows = Callable[[RowRange], None]
@@ -98,7 +100,7 @@ _LoadOperand = Callable[[VectorBuilder, Index, Index, Value | None], Value]
 
 
 class _RowsEmitter:
-    """Emits the body of one subroutine. The loop over the rows is the inner one, so that sums stay in registers."""
+    """Emits the body of one subroutine. The loop over the rows is the inner one, so that each sum is stored once."""
 
     def __init__(
         self, code: CodeBuilder, graph: ElementwiseGraph, broadcasts: Sequence[OperandBroadcast], tensor: FusedTensor
@@ -109,6 +111,7 @@ class _RowsEmitter:
         self._range = RowRange(*(RuntimeInt(code, f"%{name}") for name in RowRange._fields))
         self._offsets = IntArray(code, code.pointer_at(self._range.offsets))
         self._tile = code.pointer_at(self._range.tile)
+        self._broadcasts = broadcasts
         self._operands = list(itertools.starmap(self._operand_loader, enumerate(broadcasts)))
 
     def emit_prologue(self, storage_dtype: str) -> None:
@@ -128,8 +131,15 @@ class _RowsEmitter:
         first_result = len(self._operands)
         results = [self._code.buffer(first_result + index) for index in range(len(self._graph.outputs))]
         stored = len(results) - sums
+        prefetched = []
+        if self._tensor.prefetch_distance:
+            distance = self._code.parameter(self._tensor.prefetch_distance)
+            full_size = [index for index, each in enumerate(self._broadcasts) if each.size == self._tensor.size]
+            prefetched = [*map(self._code.buffer, full_size), *results[:stored]]
 
         def emit_vector(vectors: VectorBuilder, row: Index, column: Index, mask: Value | None) -> Values:
+            for buffer in prefetched:
+                vectors.prefetch(vectors.at(vectors.at(buffer, column + distance), self._row_start(row)), vectors.lanes)
             y = vectors.load(self._in_tile(vectors, row, column), mask)
             outputs = self._evaluate(vectors, y, row, column, mask)
             for output, result in zip(outputs[:stored], results[:stored], strict=True):
@@ -150,11 +160,7 @@ class _RowsEmitter:
         end = self._range.end_column
 
         def emit_column(vectors: VectorBuilder, mask: Value | None, column: Index) -> None:
-            def add_row(row: Index, sums: Values) -> Values:
-                terms = body(vectors, row, column, mask)
-                return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
-
-            sums = code.loop(0, self._range.rows, add_row, [vectors.zero] * len(sum_buffers))
+            sums = self._add_up_rows(vectors, len(sum_buffers), lambda row: body(vectors, row, column, mask))
             for buffer, total in zip(sum_buffers, sums, strict=True):
                 target = vectors.at(buffer, self._range.sums_offset + column)
                 is_later = code.emit("i1", f"icmp ne i64 {self._range.earlier_calls}, 0")
@@ -165,13 +171,38 @@ class _RowsEmitter:
         for width in _WIDTHS:
             if width > 1 and width * len(sum_buffers) > _MAX_SUM_REGISTERS and not self._graph.has_transcendentals:
                 continue
-            vectors = VectorBuilder(code, tensor.dtype, width * tensor.lanes)
+            vectors = VectorBuilder(code, tensor.dtype, width * tensor.lanes, parts=width)
             stop = end - (end - start) % vectors.lanes
             code.for_each(start, stop, functools.partial(emit_column, vectors, None), vectors.lanes)
             if tensor.column_multiple % vectors.lanes == 0:
                 return
             start = stop
         code.when(start < end, lambda: emit_column(vectors, vectors.mask(0, end - start), start))
+
+    def _add_up_rows(self, vectors: VectorBuilder, count: int, terms_of_row: Callable[[Index], Values]) -> Values:
+        """Emit the loop over the rows, and return the sums of the `count` terms that each gives."""
+        code = self._code
+
+        def add(sums: Values, terms: Values) -> Values:
+            return [vectors.apply("fadd", *pair) for pair in zip(sums, terms, strict=True)]
+
+        zeros = [vectors.zero] * count
+        if not self._graph.has_transcendentals:
+            return code.loop(0, self._range.rows, lambda row, sums: add(sums, terms_of_row(row)), zeros)
+        # A costly function needs all the registers, so the sums are kept on the stack.
+        places = [code.alloca(vectors.scalar, vectors.lanes) for _ in zeros]
+
+        def store(sums: Values) -> None:
+            for total, place in zip(sums, places, strict=True):
+                vectors.store(total, place)
+
+        def add_row(row: Index) -> None:
+            terms = terms_of_row(row)
+            store(add(list(map(vectors.load, places)), terms))
+
+        store(zeros)
+        code.for_each(0, self._range.rows, add_row)
+        return list(map(vectors.load, places))
 
     def _evaluate(self, vectors: VectorBuilder, first: Value, row: Index, column: Index, mask: Value | None) -> Values:
         """Emit the graph for one vector, whose input 0 is `first`."""

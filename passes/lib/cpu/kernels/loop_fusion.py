@@ -37,6 +37,7 @@ _CHAIN_LENGTH = 16
 # dependent sequences of the parts then overlap. That was up to 1.5 times as fast.
 _MAX_INTERLEAVED = 4
 _MAX_TASKS = 32
+_STACK_ROW_PADDING = 32
 # The least work that is worth a task, as elements times the size of the graph.
 _MIN_TASK_WORK = 1 << 20
 
@@ -131,7 +132,9 @@ class _LoopFusionTask:
         self._kernel = kernel
         self._code = code
         width = _vector_width(kernel)
-        self._vectors = VectorBuilder(code, kernel.dtype, width)
+        self._vectors = VectorBuilder(
+            code, kernel.dtype, width, parts=width // choose_lanes(kernel.dtype, kernel.bits, kernel.columns)
+        )
         self._layouts = (*kernel.operands, *kernel.results)
         self._buffers = [code.buffer(index) for index in range(len(self._layouts))]
         self._first_result = len(kernel.operands)
@@ -139,7 +142,8 @@ class _LoopFusionTask:
         self._sizes = {axis: code.parameter(size) for axis, size in kernel.axis_sizes.items()}
         # These columns fill whole vectors. Any that remain are one more vector, under a mask.
         self._unmasked_columns = code.parameter(kernel.columns // width * width)
-        padded_columns = code.parameter(round_up(kernel.columns, width))
+        # With two cache lines more, these rows do not compete for the same sets of the cache.
+        padded_columns = code.parameter(round_up(kernel.columns, width) + _STACK_ROW_PADDING)
         # For each result of column sums, a row on the stack that holds the sums of the current chain.
         self._chain_sums = {
             buffer: code.alloca(self._vectors.scalar, padded_columns) for buffer in self._results_with(COLUMN_SUMS)

@@ -51,7 +51,7 @@ class DepthwiseConvolution(BaseLowering):
 
     def is_best(self, problem: Problem) -> bool:
         """Tell whether the kernel is to be preferred to every direct convolution."""
-        return self.kernel(problem) is not None and beats_direct(self.work(problem), problem, self._direct)
+        return (kernel := self.kernel(problem)) is not None and beats_direct(kernel, problem, self._direct)
 
     def work(self, problem: Problem) -> list[Work]:
         """Return the work of the kernel, and of any transpose of the weights."""

@@ -30,7 +30,12 @@ from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
 from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work, transpose_work
-from hlopass.passes.lib.cpu.kernels.convolutions import GradientKernel, RowKernel, estimated_seconds, problem_of
+from hlopass.passes.lib.cpu.kernels.convolutions import (
+    GradientKernel,
+    RowKernel,
+    estimated_seconds,
+    problem_of,
+)
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, Schedule
@@ -42,6 +47,7 @@ from hlopass.passes.lib.cpu.kernels.direct.search import (
     vector_axes,
 )
 from hlopass.passes.lib.cpu.kernels.direct.store import can_store_16_bit
+from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.cpu.runtime.description import Kernel
@@ -57,9 +63,12 @@ BYTE_SECONDS = 2e-11
 _NEAR_PEAK = 1.2
 # No schedule is faster than its multiply-adds times this.
 _MIN_OVERHEAD = 1.1
-# The time to compile an implicit GEMM or a depthwise kernel, and how much slower than a direct convolution it may be.
-_SHARED_COMPILE_SECONDS = 0.04
-_SHARED_KERNEL_MARGIN = 1.12
+# A network's layers share the code of an implicit GEMM or a depthwise kernel. This is one's share of compiling it.
+_SHARED_COMPILE_SECONDS = 0.015
+# The cost model was fitted to kernels that ran alone. In a network, a layer's weights come from memory, and a direct
+# convolution waits this long for each byte, where an implicit GEMM prefetches them. Small weights cost nothing.
+_COLD_WEIGHT_SECONDS = 6e-11
+_MIN_COLD_WEIGHT_BYTES = 128 << 10
 
 
 class _VectorChoice(NamedTuple):
@@ -218,26 +227,30 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
 
 def shared_kernel_work(problem: Problem, kernel: RowKernel | GradientKernel) -> list[Work]:
     """Return the work of an implicit GEMM or a depthwise kernel: its transposes, itself, and the sum of its parts."""
+    inner = problem_of(kernel)
     count = problem.count(problem.result_order)
     # A kernel gradient may return several partial results, which are then added up.
     returned_elements = kernel.elements[-1]
     partial_elements = returned_elements if returned_elements > count else 0
     generated = KernelWork(CALL_SECONDS + estimated_seconds(kernel), _SHARED_COMPILE_SECONDS, partial_elements)
-    work = [*layout_work(problem, problem_of(kernel)), generated]
+    work = [
+        *layout_work(problem if inner.conv.rank == problem.conv.rank else merge_dimensions(problem), inner),
+        generated,
+    ]
     if partial_elements:
         work.append(MemoryPass("copy", partial_elements, row_length=count))
     return work
 
 
-def beats_direct(work: list[Work], problem: Problem, direct: DirectConvolution) -> bool:
-    """Tell whether a kernel that does `work` is to be preferred to the fastest direct convolution of `direct`'s types.
-
-    It is given a margin, since it shares its code with other layers, and can take in the norms around it.
-    """
+def beats_direct(kernel: RowKernel | GradientKernel, problem: Problem, direct: DirectConvolution) -> bool:
+    """Tell whether a kernel is to be preferred to the fastest direct convolution of `direct`'s types."""
     flat = merge_dimensions(problem)
     element_bytes = direct.dtype.bytes
     lanes = direct.machine.bits // 8 // element_bytes
-    allowed_seconds = _seconds_with_compiling(work, direct.dtype) / _SHARED_KERNEL_MARGIN
+    allowed_seconds = _seconds_with_compiling(shared_kernel_work(problem, kernel), direct.dtype)
+    weight_bytes = element_bytes * problem.count(problem.kernel_order)
+    if isinstance(kernel, GemmConvKernel) and weight_bytes >= _MIN_COLD_WEIGHT_BYTES:
+        allowed_seconds -= _COLD_WEIGHT_SECONDS * weight_bytes
     # The search for a schedule is slow, so it is skipped if none could win.
     if allowed_seconds <= _MIN_OVERHEAD * estimate.min_seconds(flat, "", lanes, element_bytes):
         return True

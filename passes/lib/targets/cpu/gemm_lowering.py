@@ -66,7 +66,7 @@ class ImplicitGemm(BaseLowering):
             return False
         if self.skips_zeros:
             return blocking.is_worth_skipping(kernel)
-        return blocking.suits_16_bit(kernel) if self.narrow else beats_direct(self.work(problem), problem, self._direct)
+        return blocking.suits_16_bit(kernel) if self.narrow else beats_direct(kernel, problem, self._direct)
 
     def rearranges(self, problem: Problem) -> bool:
         """Tell whether the kernel needs an operand or its result transposed."""
@@ -78,7 +78,7 @@ class ImplicitGemm(BaseLowering):
         """Return the work of the kernel and of the transposes around it."""
         if (kernel := self.kernel(problem)) is None:
             return self._direct.work(problem)
-        return shared_kernel_work(merge_dimensions(problem), kernel)
+        return shared_kernel_work(problem, kernel)
 
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the call of the kernel. Constant weights are packed now, so that no run has to."""

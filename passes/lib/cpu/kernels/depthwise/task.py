@@ -29,6 +29,9 @@ from hlopass.passes.lib.cpu.kernels.fused_rows import MAX_ROWS, FusedTensor, Row
 
 # So many taps are in registers at a time. A longer window loads its inputs again for each such run of taps.
 _TAPS_IN_REGISTERS = 7
+# The CPU's own prefetcher does not follow a tile's many short streams. Tensors from this size on need one of ours.
+_MIN_PREFETCHED_ELEMENTS = 1 << 20
+_PREFETCHED_RUN_BYTES = 256
 
 
 class _LocatedTile(NamedTuple):
@@ -43,6 +46,8 @@ class _LocatedTile(NamedTuple):
     y: Index
     first_outer_tap: Index
     end_outer_tap: Index
+    newest_input: Index
+    """The offset in the input, even if that is staged, of what the tile reads at its last outer tap."""
 
 
 class _DepthwiseTask(ABC):
@@ -80,6 +85,9 @@ class _DepthwiseTask(ABC):
         self._taps = code.parameter(taps)
         self._stack_pitch = code.parameter(tiling.stack_pitch)
         self._weights = self._on_stack(taps * tiling.stack_pitch)
+        self._x_size = tiling.problem.count(tiling.problem.input_order)
+        self._y_size = tiling.examples * tiling.channels * math.prod(window.output for window in tiling.windows)
+        self._prefetch_x = self._prefetcher(tiling.upcoming_inputs(), self._x_size)
         self._column_multiple = math.gcd(tiling.block_channels, tiling.channels)
         if tiling.is_staged:
             slots = math.prod(tiling.slot_counts)
@@ -88,9 +96,40 @@ class _DepthwiseTask(ABC):
             self._stage = self._on_stack(tiling.staged_elements)
             # The offset in the input of the line that each slot holds.
             self._staged_lines = code.int_array(self._slot_count)
-            size = tiling.problem.count(tiling.problem.input_order)
-            tensor = FusedTensor(dtype, tiling.lanes, size, tiling.channels, self._column_multiple)
+            tensor = FusedTensor(dtype, tiling.lanes, self._x_size, tiling.channels, self._column_multiple)
             self._apply_prologue = link_prologue(code, prologue, tensor, copies=True)
+
+    def _prefetcher(self, offsets: np.ndarray, tensor_size: int) -> Callable[[Value, Index], None]:
+        """Return the function that prefetches the block's channels at some offsets from a pointer.
+
+        It takes the pointer and the current channel. Each vector of channels prefetches a few runs of cache lines, and
+        together they go through memory in order. A small tensor gets no prefetches.
+        """
+        code = self._code
+        vectors = self._vectors
+        tiling = self._tiling
+        run = _PREFETCHED_RUN_BYTES // vectors.element_bytes
+        starts = np.unique(np.add.outer(offsets, np.arange(0, tiling.block_channels, vectors.lanes)) // run) * run
+        trips = tiling.block_channels // vectors.lanes
+        share = math.ceil(len(starts) / trips) if tensor_size >= _MIN_PREFETCHED_ELEMENTS else 0
+        table = code.table(np.resize(starts, share * trips))
+        count = code.parameter(share)
+
+        def prefetch(start: Value, channel: Index) -> None:
+            first = (channel - self._first_channel) // vectors.lanes * count
+            pointer = vectors.at(start, self._first_channel)
+            code.for_each(first, first + count, lambda index: vectors.prefetch(vectors.at(pointer, table[index]), run))
+
+        return prefetch
+
+    def _output_prefetcher(self, tensor_size: int) -> Callable[[Value, Index], None]:
+        """Return the `_prefetcher` for the rows of a later tile, in the layer's output or in its cotangent."""
+        return self._prefetcher(self._tiling.prefetch_distances.y + self._row_offsets(), tensor_size)
+
+    def _row_offsets(self) -> np.ndarray:
+        """Return the offset in the layer's output of each row of a tile, from its first."""
+        tiling = self._tiling
+        return np.arange(tiling.tile_rows) * tiling.strides(len(tiling.windows) - 1).y * tiling.footprint.period
 
     def _on_stack(self, elements: int) -> Value:
         """Reserve rows of the block's channels on the stack, and return the pointer that channel 0 would have."""
@@ -145,6 +184,7 @@ class _DepthwiseTask(ABC):
         columns = [code.table(column) for column in table.T]
         line_tiles = code.parameter(len(table))
         x_stride, _, y_stride = map(code.parameter, tiling.example_strides)
+        x_pitch = code.parameter(tiling.strides(len(tiling.windows) - 1).x)
         lines = {"example": code.parameter(tiling.examples), "line": code.parameter(tiling.line_count)}
 
         def emit_line(index: Index) -> None:
@@ -158,7 +198,9 @@ class _DepthwiseTask(ABC):
                 kind, rows, first_input, weights, y_in_line = (column[tile] for column in columns)
                 x = first_input * self._x_pitch + (0 if tiling.is_staged else example * x_stride)
                 y = example * y_stride + self._line_offsets[line] + y_in_line
-                self._emit_tile(_LocatedTile(start + tile - self._first_tile, kind, rows, x, weights, y, *outer_taps))
+                newest_input = example * x_stride + self._outer_taps[3 * (outer_taps[1] - 1)] + first_input * x_pitch
+                number = start + tile - self._first_tile
+                self._emit_tile(_LocatedTile(number, kind, rows, x, weights, y, *outer_taps, newest_input))
 
             code.for_each(
                 index_max(self._first_tile - start, 0), index_min(self._end_tile - start, line_tiles), emit_tile
@@ -176,7 +218,10 @@ class _DepthwiseTask(ABC):
         """Emit, for each kind of tile, a loop that runs `body` for each vector of the block's channels."""
 
         def emit_kind(kind: TileKind) -> Values:
-            emit_vector = functools.partial(body, kind)
+            def emit_vector(channel: Index) -> None:
+                self._prefetch_x(self._vectors.at(self._x, tile.newest_input), channel)
+                body(kind, channel)
+
             self._code.for_each(self._first_channel, self._end_channel, emit_vector, self._vectors.lanes)
             return []
 
@@ -223,13 +268,15 @@ class OutputTask(_DepthwiseTask):
     ) -> None:
         super().__init__(code, dtype, tiling, prologue)
         has_narrow_result = bool(code.dtypes) and code.dtypes[-1] in HALF_FLOATS
-        self._collects_sums = code.parameter(has_narrow_result or not epilogue.is_empty) > 0
+        collects_sums = has_narrow_result or not epilogue.is_empty
+        self._collects_sums = code.parameter(collects_sums) > 0
         self._y = code.buffer(code.parameter(self._later_buffers))
         self._sums = self._on_stack(tiling.tile_rows * tiling.stack_pitch)
-        row_pitch = tiling.strides(len(tiling.windows) - 1).y * tiling.footprint.period
-        self._row_offsets = code.table(np.arange(tiling.tile_rows) * row_pitch)
-        size = tiling.problem.count(tiling.problem.result_order)
-        tensor = FusedTensor(dtype, tiling.lanes, size, tiling.channels, self._column_multiple)
+        self._row_table = code.table(self._row_offsets())
+        # An epilogue prefetches its own results, while it computes.
+        self._prefetch_y = self._output_prefetcher(0 if collects_sums else self._y_size)
+        distance = tiling.prefetch_distances.y
+        tensor = FusedTensor(dtype, tiling.lanes, self._y_size, tiling.channels, self._column_multiple, distance)
         self._apply_epilogue = link_epilogue(code, epilogue, tensor, self._later_buffers)
 
     def emit(self) -> None:
@@ -255,6 +302,7 @@ class OutputTask(_DepthwiseTask):
                         sums[row] = vectors.pin_to_register(vectors.multiply_add(value, weights[step], sums[row]))
                 return sums
 
+            self._prefetch_y(destination, channel)
             pointer = vectors.at(destination, channel)
             for total in code.loop(tile.first_outer_tap, tile.end_outer_tap, add_outer_tap, [vectors.zero] * kind.rows):
                 vectors.store(total, pointer)
@@ -263,7 +311,7 @@ class OutputTask(_DepthwiseTask):
         self._for_each_vector(tile, emit_vector)
         rows = RowRange(
             rows=tile.rows,
-            offsets=code.address_of(self._row_offsets.start),
+            offsets=code.address_of(self._row_table.start),
             base=tile.y,
             first_column=self._first_channel,
             end_column=self._end_channel,
@@ -278,6 +326,11 @@ class OutputTask(_DepthwiseTask):
 class WeightGradientTask(_DepthwiseTask):
     """A task of a `DepthwiseGradientKernel`. Each tile adds its products to the gradient on the stack."""
 
+    def __init__(self, code: CodeBuilder, dtype: str, tiling: DepthwiseTiling, prologue: Prologue) -> None:
+        super().__init__(code, dtype, tiling, prologue)
+        self._cotangent = code.buffer(1)
+        self._prefetch_cotangent = self._output_prefetcher(self._y_size)
+
     def emit(self) -> None:
         """Clear the gradient, emit the loops, and copy it to the band's partial result."""
         code = self._code
@@ -291,7 +344,8 @@ class WeightGradientTask(_DepthwiseTask):
         vectors = self._vectors
 
         def emit_vector(kind: TileKind, channel: Index) -> None:
-            first_row = vectors.at(self._code.buffer(1), tile.y + channel)
+            self._prefetch_cotangent(vectors.at(self._cotangent, tile.y), channel)
+            first_row = vectors.at(self._cotangent, tile.y + channel)
             cotangents = [vectors.load(vectors.at(first_row, row * self._row_pitch)) for row in range(kind.rows)]
 
             def add_outer_tap(tap: Index) -> None:

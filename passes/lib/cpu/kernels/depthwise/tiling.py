@@ -183,6 +183,21 @@ class DepthwiseTiling:
         """The number of multiply-adds in the code."""
         return sum(len(kind.pairs) for kind in self.kinds)
 
+    @property
+    def prefetch_distances(self) -> AxisStrides:
+        """How far ahead the input and the output are prefetched: by one line or, if there is only one, by two tiles."""
+        if len(self.windows) > 1:
+            return self.strides(len(self.windows) - 2)
+        x, _, y = self.strides(0)
+        rows = 2 * self.tile_rows
+        return AxisStrides(rows * self.footprint.row_step * x, 0, rows * self.footprint.period * y)
+
+    def upcoming_inputs(self) -> np.ndarray:
+        """Return the offsets of the inputs that a tile prefetches, from its first input at its last outer tap."""
+        lines = WindowFootprint(self.windows[-2]).row_step if len(self.windows) > 1 else 1
+        positions = np.arange(self.tile_rows * self.footprint.row_step) * self.strides(len(self.windows) - 1).x
+        return np.add.outer(np.arange(1, lines + 1) * self.prefetch_distances.x, positions).ravel()
+
     def tile_table(self) -> np.ndarray:
         """Return for each tile of a line its index in `kinds`, its rows, its first input, and two offsets.
 
@@ -226,7 +241,12 @@ class DepthwiseTiling:
             slots = extend(np.add, slots * self.slot_counts[dimension], inputs % self.slot_counts[dimension])
             reads_input = extend(np.logical_and, reads_input, (holes == 0) & (inputs >= 0) & (inputs < window.size))
         starts = np.append(0, np.cumsum(reads_input.sum(1)))
-        return y_offsets, starts, np.stack([x_offsets, weight_offsets, slots], -1)[reads_input]
+        # A tap before all lists keeps a look at the last tap of an empty list inside the table.
+        return (
+            y_offsets,
+            starts + 1,
+            np.vstack([(0, 0, 0), np.stack([x_offsets, weight_offsets, slots], -1)[reads_input]]),
+        )
 
 
 def _exchanged(window: Window) -> Window:

@@ -355,6 +355,11 @@ def _step_counts(
     latency = SUMS_IN_FLIGHT / (1 + (schedule.accumulator_copies - 1) * tile.unrolled_share)
     load_slots = loads + broadcasts * (0.5 if width == "wide" else 1)
     yield f"bound, {width}", max(products, load_slots, shuffles, latency / 2)
+    # Loads hide behind the multiply-adds only while they are far fewer. So do bytes that come from the L2 cache.
+    yield "exposed loads", max(0, load_slots + shuffles - 0.7 * products)
+    if problem.is_kernel_gradient:
+        yield "exposed loads in a kernel gradient", max(0, load_slots + shuffles - 0.7 * products)
+        yield "few products in a kernel gradient", max(0, 12 - products)
 
     # Accumulators and weights stay in registers. A plain loop that broadcasts its input needs the fewest others.
     taps_in_registers = tile.trips[schedule.row_tap_axis] if schedule.is_unrolled else schedule.jam_factor

@@ -39,7 +39,7 @@ _MAX_PANEL_BYTES = 32 << 10
 _MAX_LAYER_TILES = 67
 _MAX_SKIPPING_TILES = 34
 _MAX_GRADIENT_TILES = 44
-# A layer's task packs this many words at a time, so it has 128 columns if its blocks are full.
+# A layer's task packs this many words at a time, so it has 64 columns if its blocks are full.
 _PACKED_WORDS = 1 << 15
 _MAX_TASK_COLUMNS = 1024
 _MIN_TASK_COLUMNS = 64
@@ -87,6 +87,9 @@ def plan_gemm_kernel(
     has_pairs = operand_dtype == "bf16" and machine.has_pairs and can_pair_terms
     # A panel has this many words for each of its columns, and a word has 4 bytes.
     panel_words = min(_MAX_PANEL_WORDS, _MAX_PANEL_BYTES // (4 * vectors_per_row * lanes))
+    if not (is_gradient or operand_dtype):
+        # These panels stream from the L2 cache, so they may be longer.
+        panel_words *= 2
     # The sizes of a chunk and of a group are placeholders, until the tasks are planned below.
     blocking = GemmBlocking(
         _with_features_innermost(problem, is_gradient=is_gradient, sorts_taps=not (skips_zeros or operand_dtype)),

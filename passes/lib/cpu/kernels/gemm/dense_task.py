@@ -19,20 +19,16 @@ from hlopass.passes.lib.cpu.codegen.code import (
     RuntimeInt,
     Value,
     Values,
-    index_ceil_div,
     index_min,
     index_select,
 )
-from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerPlan, LayerTask, usual_step
+from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerPlan, LayerTask
 from hlopass.passes.lib.cpu.kernels.gemm.microkernel import WORDS_PER_CACHE_LINE
 from hlopass.passes.lib.cpu.kernels.gemm.packing import PanelRange
-from hlopass.passes.lib.cpu.kernels.gemm.positions import ROW_INPUT
 from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionBlock, ReductionSplit
 
 # The microkernel takes up to this many words in each trip.
 _MAX_UNROLL = 4
-# Input rows that are closer together than this are one stream, which the CPU prefetches by itself.
-_MIN_PREFETCHED_STEP = 128
 
 
 class DenseLayerTask(LayerTask):
@@ -47,9 +43,6 @@ class DenseLayerTask(LayerTask):
         words_per_tap, words_per_block = ReductionSplit.largest_block(blocking)
         # For each tap that the current tile uses, the address of each row's inputs and the offset of the weights.
         self._used_taps = code.int_array(code.parameter(words_per_block // words_per_tap * (tile_rows + 1)))
-        input_step = usual_step(self._tables.rows[:, ROW_INPUT])
-        self._input_step = code.parameter(input_step)
-        self._prefetches_inputs = code.parameter(input_step >= _MIN_PREFETCHED_STEP)
 
         # An input that holds bfloat16 already consists of pairs, so those need no conversion.
         needs_conversion = bool(blocking.operand_dtype) and not (blocking.has_pairs and self._x.storage_dtype)
@@ -80,7 +73,6 @@ class DenseLayerTask(LayerTask):
         prefetch_weights = self._packer.prefetcher(self._next_panels(block_trip, panels.end, panel_count), visits)
         is_last = self._is_last(block_trip)
         prefetched_results = index_select(is_last, self._prefetched_count, 0)
-        input_lines = index_ceil_div(block.feature_count * self._prefetches_inputs, WORDS_PER_CACHE_LINE * panel_count)
 
         def emit_tile(tile: Index) -> None:
             first_row = self._tile_starts[tile]
@@ -89,15 +81,13 @@ class DenseLayerTask(LayerTask):
             rows = [index_min(first_row + row, end_row - 1) for row in range(self._blocking.tile_rows)]
             tap_count = self._locate_inputs(block, tile, rows)
             code.when(is_last, lambda: self._locate_destinations(rows))
-            next_input = self._row_inputs[end_row - 1] + self._tap_offset(block, block.end_tap - 1) + self._input_step
             next_result = self._row_results[end_row - 1] + self._result_step
 
             def emit_panel(panel: Index) -> None:
                 index = panel - panels.first
                 column = self._microkernel.first_column(panel)
-                # While this tile goes through the panels, the next tile's rows are prefetched bit by bit.
+                # The next block's weights and the next tile's results are prefetched bit by bit.
                 prefetch_weights((tile - self._first_tile) * panel_count + index)
-                self._prefetch_inputs(next_input, index * input_lines, (index + 1) * input_lines)
                 self._prefetch_results(next_result, column, prefetched_results)
                 panel_weights = self._vectors.at(weights, index * self._packer.panel_pitch)
                 slot = self._microkernel.slot(index, tile - self._first_tile)
@@ -161,18 +151,6 @@ class DenseLayerTask(LayerTask):
             on_stack = vectors.at(self._sums, index * self._sums_pitch - first_column)
             in_result = vectors.at(self._y, self._y_offset + self._row_results[row])
             self._destinations[index] = self._code.address_of(vectors.select(self._collects_sums, on_stack, in_result))
-
-    def _prefetch_inputs(self, start: Index, first_line: Index, end_line: Index) -> None:
-        """Prefetch some cache lines of each row of the tile whose first row is guessed to be at the offset `start`."""
-        vectors = self._vectors
-
-        def prefetch_line(line: Index) -> None:
-            pointer = vectors.at(self._x, start + line * WORDS_PER_CACHE_LINE)
-            for _ in range(self._blocking.tile_rows):
-                vectors.prefetch_line(pointer)
-                pointer = vectors.at(pointer, self._input_step)
-
-        self._code.for_each(first_line, end_line, prefetch_line)
 
     def _multiply_taps(self, block: ReductionBlock, tap_count: Index, panel: Value, height: int) -> Values:
         """Run the microkernel for each tap that `_locate_inputs` has listed, and return the tile's sums."""
