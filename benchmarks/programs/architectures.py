@@ -119,6 +119,21 @@ def convnext(net: Any, x: Any) -> Any:
     return net.dense(net.layer_norm(net.mean(x)), CLASSES)
 
 
+def densenet(net: Any, x: Any) -> Any:
+    """Apply DenseNet-121, with max pools between its blocks. Each layer normalises all the features before it."""
+    x = net.max_pool(net.relu(net.batch_norm(net.conv(x, 64, 7, 2))), 3)
+    width = 64
+    for layers in (6, 12, 24, 16):
+        if width > 64:
+            width //= 2
+            x = net.max_pool(net.conv(net.relu(net.batch_norm(x)), width, 1), 2)
+        for _ in range(layers):
+            h = net.conv(net.relu(net.batch_norm(x)), 128, 1)
+            x = net.join(x, net.conv(net.relu(net.batch_norm(h)), 32, 3))
+            width += 32
+    return net.dense(net.mean(net.relu(net.batch_norm(x))), CLASSES)
+
+
 def unet_3d(net: Any, x: Any) -> Any:
     def block(x: Any, features: int) -> Any:
         for _ in range(2):
@@ -203,6 +218,7 @@ NETWORKS = {
     "vgg11": Network(vgg11, (8, 64, 64, 3)),
     "mobilenet_v2": Network(mobilenet_v2, (8, 128, 128, 3)),
     "convnext": Network(convnext, (8, 128, 128, 3)),
+    "densenet": Network(densenet, (4, 128, 128, 3)),
     "unet_3d": Network(unet_3d, (2, 32, 32, 32, 1)),
 }
 # At the sizes that people deploy. Their inference has a batch of 1.

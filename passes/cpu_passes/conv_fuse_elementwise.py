@@ -31,6 +31,7 @@ from hlopass.dialect_utils.ir.ops import (
     is_safe_to_replace,
     only_user,
 )
+from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.codegen.expression import supported_opcodes
 from hlopass.passes.lib.cpu.elementwise import (
@@ -55,7 +56,6 @@ from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue, OperandBroadcast
 from hlopass.passes.lib.cpu.kernels.gemm.gradient import GemmGradientKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
-from hlopass.passes.lib.cpu.runtime.description import is_kernel
 from hlopass.passes.lib.manager.registry import register_pass
 from hlopass.passes.lib.manager.run import Run
 from hlopass.passes.lib.targets.cpu import op_costs
@@ -119,6 +119,10 @@ def _may_gain_from_epilogue(call: ir.OpView, kernel: ConvKernel, profitability: 
         isinstance(kernel, DirectConvKernel)
         and kernel.schedule.problem.count(kernel.schedule.reduction_axes) > _MAX_SUM_TERMS
     ):
+        return False
+    # A norm's sums need the convolution's own result, so the search would be in vain.
+    reductions = (use.owner for use in call.result.uses if is_op(use.owner, stablehlo.ReduceOp))
+    if not all(only_changes_unit_axes(reduction, profitability.constants) for reduction in reductions):
         return False
     return not profitability.is_negligible(call, _saved_seconds(kernel))
 
@@ -288,15 +292,24 @@ def _match_clip(graph: ElementwiseGraph) -> tuple[float, float] | None:
 
 
 def _is_cheap_to_recompute(z: ir.Value, constants: Constants) -> bool:
-    """Tell whether the only full-size tensor that `z` depends on is a kernel's result that has other users too.
+    """Tell whether the only full-size tensor that `z` depends on is stored, and has other users too.
 
-    That is so after a norm, whose gradient loads the convolution's result anyway, and can compute `z` from it.
+    That is so after a norm, whose gradient loads its input anyway, and can compute `z` from it. That input is a
+    kernel's result or, as in a DenseNet, a concatenation.
     """
+
+    def is_source(value: ir.Value) -> bool:
+        return is_buffer(value) or is_op(value.owner, stablehlo.ConcatenateOp)
+
     expression = read_expression(
-        z, ALL_OPCODES, constants, may_enter=lambda value, _: not is_buffer(value), may_stop=is_buffer
+        z, ALL_OPCODES, constants, may_enter=lambda value, _: not is_source(value), may_stop=is_source
     )
     if expression is None:
         return False
     # A leaf with no broadcast pattern has the full size.
     producers = [leaf.value.owner for leaf in expression.leaves if leaf.pattern is None]
-    return len(producers) == 1 and is_kernel(producers[0]) and not _has_no_outside_users(producers[0], expression)
+    return (
+        len(producers) == 1
+        and not isinstance(producers[0], ir.Block)
+        and not _has_no_outside_users(producers[0], expression)
+    )

@@ -20,8 +20,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.dead_code import replace_values
+from hlopass.dialect_utils.ir.ops import is_op
 from hlopass.dialect_utils.ir.ordering import sort_block_topologically
 from hlopass.passes.cpu_passes.norm_generate_kernel.build import anchor_op, build_loop, make_kernel
 from hlopass.passes.cpu_passes.norm_generate_kernel.hosts import HostFinder, Placement
@@ -181,7 +183,8 @@ def _propose(
     stored = _values_in_buffers([loop for loop in loops if loop not in hosted or not hosted[loop].is_prologue])
     stored += [region.values[placement.node] for placement in hosted.values() if region.is_input(placement.node)]
     code = (*kernels.values(), *(tuple(region.opcodes(loop.computed)) for loop in hosted))
-    return Proposal(op, message, Cost(stock_seconds), Cost(our_seconds, stored), build, len(loops), code)
+    stock = Cost(stock_seconds, _links_of_sliced_chain(loops))
+    return Proposal(op, message, stock, Cost(our_seconds, stored), build, len(loops), code)
 
 
 def _values_in_buffers(loops: list[FusedLoop]) -> list[ir.Value]:
@@ -197,6 +200,25 @@ def _values_in_buffers(loops: list[FusedLoop]) -> list[ir.Value]:
         *(region.values[node] for node in loads if region.is_input(node) and region.is_full_size(node)),
         *(result.replaces[0] for result in results if result.replaces and not result.is_sum),
     ]
+
+
+def _links_of_sliced_chain(loops: list[FusedLoop]) -> list[ir.Value]:
+    """Return the slices and the results by which a group of loops is a link of a chain, as in a DenseNet's gradient.
+
+    There each layer adds to a slice of the next layer's result. XLA stores none of those, and computes the whole chain
+    again for every layer, from tensors that it must keep until then. That costs more than storing them.
+    """
+    region = loops[0].region
+    replaced = {value for result in region.results if not result.is_sum for value in result.replaces}
+    loads = (region.values[node] for loop in loops for node in loop.loads if region.is_input(node))
+    slices = [value for value in loads if is_op(value.owner, stablehlo.SliceOp) and value.owner.operand in replaced]
+    results = (result.replaces for loop in loops for result in loop.results if not result.is_sum)
+    sliced = [
+        values[0]
+        for values in results
+        if any(is_op(use.owner, stablehlo.SliceOp) for value in values for use in value.uses)
+    ]
+    return [*slices, *sliced] if slices else []
 
 
 def _stock_seconds(result: FusionResult, loop: FusedLoop) -> float:

@@ -218,7 +218,10 @@ def _group_by_common_nodes(loops: Iterable[FusedLoop], stand_ins: Set[int]) -> l
     first_loop_of: dict[int, FusedLoop] = {}
     for loop in loops:
         group_of[loop] = [loop]
-        for node in (*loop.computed, *(node for node in loop.loads if node in stand_ins and not loop.region.is_input(node))):
+        for node in (
+            *loop.computed,
+            *(node for node in loop.loads if node in stand_ins and not loop.region.is_input(node)),
+        ):
             other_group = group_of[first_loop_of.setdefault(node, loop)]
             if other_group is not group_of[loop]:
                 merged = other_group + group_of[loop]

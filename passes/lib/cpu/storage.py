@@ -31,6 +31,9 @@ MMAP_THRESHOLD_BYTES = 32 << 20
 _LAYOUT_OPS = {"broadcast_in_dim", "reshape", "slice", "pad"}
 _LOOP_FUSIBLE = {*ELEMENTWISE, *_LAYOUT_OPS, "concatenate", "dynamic_slice", "gather", "iota", "reverse", "transpose"}
 _LIBRARY_FUSIBLE = {*ELEMENTWISE, *_LAYOUT_OPS} - {"and", "clamp", "compare", "is_finite", "not", "or", "select", "xor"}
+# XLA fuses no concatenation along the last of several dimensions, if its rows are this long. Newer versions
+# leave even shorter ones alone.
+_MIN_UNFUSED_COLUMNS = 128
 # The operands and results of these ops always have buffers.
 _STORING = ("stablehlo.custom_call", "stablehlo.while")
 # A search that has visited this many ops gives up.
@@ -190,6 +193,12 @@ def _makes_buffer(origin: Cursor) -> bool:
 
 def _is_loop_fusible(op: ir.OpView) -> bool:
     """Tell whether a loop fusion can take in an op."""
+    if (
+        is_op(op, stablehlo.ConcatenateOp)
+        and (shape := op.result.type.shape)[1:]
+        and op.dimension.value == len(shape) - 1
+    ):
+        return shape[-1] < _MIN_UNFUSED_COLUMNS
     return short_name(op) in _LOOP_FUSIBLE or op.operation.name.startswith("chlo.")
 
 

@@ -61,8 +61,8 @@ BYTE_SECONDS = 2e-11
 # A schedule within this factor of the multiply-add peak ends the search, since a better one would be within the
 # estimate's error.
 _NEAR_PEAK = 1.2
-# No schedule is faster than its multiply-adds times this.
-_MIN_OVERHEAD = 1.1
+# Another kernel within this factor of the peak is preferred with no search at all.
+_NEAR_PEAK_FOR_OTHERS = 1.3
 # A network's layers share the code of an implicit GEMM or a depthwise kernel. This is one's share of compiling it.
 _SHARED_COMPILE_SECONDS = 0.015
 # The cost model was fitted to kernels that ran alone. In a network, a layer's weights come from memory, and a direct
@@ -251,8 +251,8 @@ def beats_direct(kernel: RowKernel | GradientKernel, problem: Problem, direct: D
     weight_bytes = element_bytes * problem.count(problem.kernel_order)
     if isinstance(kernel, GemmConvKernel) and weight_bytes >= _MIN_COLD_WEIGHT_BYTES:
         allowed_seconds -= _COLD_WEIGHT_SECONDS * weight_bytes
-    # The search for a schedule is slow, so it is skipped if none could win.
-    if allowed_seconds <= _MIN_OVERHEAD * estimate.min_seconds(flat, "", lanes, element_bytes):
+    # The search for a schedule is slow, so it is skipped if none could win by more than the estimates' error.
+    if allowed_seconds <= _NEAR_PEAK_FOR_OTHERS * estimate.min_seconds(flat, "", lanes, element_bytes):
         return True
     best = next(direct_lowerings(problem, direct.machine, direct.dtype, direct.narrow))
     return allowed_seconds <= _seconds_with_compiling(best.work(problem), direct.dtype)
