@@ -54,3 +54,25 @@ func.func @few_output_features_skip_nothing(%x: !x, %k: tensor<3x5x96x64xf32>) -
   %y = stablehlo.convolution(%a, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, tensor<3x5x96x64xf32>) -> tensor<1x14x8x64xf32>
   return %y : tensor<1x14x8x64xf32>
 }
+
+// CHECK-LABEL: @depthwise_layer
+// CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}Depthwise
+func.func @depthwise_layer(%x: tensor<4x58x60x32xf32>, %k: tensor<3x5x1x32xf32>) -> tensor<4x56x56x32xf32> {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 32} : (tensor<4x58x60x32xf32>, tensor<3x5x1x32xf32>) -> tensor<4x56x56x32xf32>
+  return %y : tensor<4x56x56x32xf32>
+}
+
+// The depthwise kernels need whole vectors of channels.
+// CHECK-LABEL: @ragged_channels_keep_a_direct_convolution
+// CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}Convolve
+func.func @ragged_channels_keep_a_direct_convolution(%x: tensor<4x58x60x30xf32>, %k: tensor<3x5x1x30xf32>) -> tensor<4x56x56x30xf32> {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 30} : (tensor<4x58x60x30xf32>, tensor<3x5x1x30xf32>) -> tensor<4x56x56x30xf32>
+  return %y : tensor<4x56x56x30xf32>
+}
+
+// CHECK-LABEL: @weights_with_their_taps_innermost_are_not_transposed
+// CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}DenseLayer
+func.func @weights_with_their_taps_innermost_are_not_transposed(%x: !x, %k: tensor<128x96x3x5xf32>) -> !y {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[o, i, 0, 1]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, tensor<128x96x3x5xf32>) -> !y
+  return %y : !y
+}

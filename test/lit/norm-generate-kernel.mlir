@@ -75,3 +75,34 @@ func.func @no_convolution_stays(%y: !y) -> !y {
   %t = stablehlo.tanh %y : !y
   return %t : !y
 }
+
+!wide = tensor<6x60x50x48xf32>
+!features = tensor<32xf32>
+
+// The first layer adds up its result as it stores it, and the second applies the norm as it loads.
+// CHECK-LABEL: @norm_inside_two_layers
+// CHECK: %[[FIRST:.+]]:2 = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1)
+// CHECK-NOT: stablehlo.custom_call
+// CHECK: %[[SECOND:.+]] = stablehlo.custom_call @hlopass.kernel(%[[FIRST]]#0, %arg2, %{{[^,]+}}) {{.*}}maximum
+// CHECK-NEXT: return %[[SECOND]]
+func.func @norm_inside_two_layers(%x: !wide, %first: tensor<1x1x48x32xf32>, %second: tensor<1x1x32x48xf32>) -> !wide {
+  %y = stablehlo.convolution(%x, %first) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!wide, tensor<1x1x48x32xf32>) -> !y
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %zeros = stablehlo.broadcast_in_dim %zero, dims = [] : (tensor<f32>) -> !y
+  %sum = stablehlo.reduce(%y init: %zero) applies stablehlo.add across dimensions = [0, 1, 2] : (!y, tensor<f32>) -> !features
+  %mean = stablehlo.broadcast_in_dim %sum, dims = [3] : (!features) -> !y
+  %centred = stablehlo.subtract %y, %mean : !y
+  %a = stablehlo.maximum %centred, %zeros : !y
+  %z = stablehlo.convolution(%a, %second) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!y, tensor<1x1x32x48xf32>) -> !wide
+  return %z : !wide
+}
+
+// A layer with several taps would apply the activation for each of them, so that is stored.
+// CHECK-LABEL: @activation_before_many_taps_is_stored
+// CHECK: %[[A:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0) {{.*}}tanh
+// CHECK: stablehlo.custom_call @hlopass.kernel(%[[A]], %arg1)
+func.func @activation_before_many_taps_is_stored(%x: !x, %k: !k) -> !y {
+  %a = stablehlo.tanh %x : !x
+  %y = stablehlo.convolution(%a, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, !k) -> !y
+  return %y : !y
+}

@@ -115,9 +115,6 @@ class HostFinder:
             kernel = self.kernels.get(producers[node])
             if not isinstance(kernel, RowKernel) or producers[node] in self._closed or not region.is_full_size(node):
                 continue
-            # A loop that also loads the result as a small tensor, or through a conversion, cannot be part of it.
-            if list(producers.values()).count(producers[node]) > 1:
-                continue
             # The epilogue saves reading the result again, and the loop's other accesses overlap with the products.
             saved_seconds = _EPILOGUE_ACCESSES * op_costs.ELEMENT_SECONDS * loop.full_size
             seconds = self._exchange_seconds[producers[node]] - saved_seconds

@@ -57,8 +57,8 @@ def weighted_sum(description):
         ((np.arange(np.prod(buffer.shape)) * 7 + index) % 11 % 5 - 2).astype(DTYPES[buffer.dtype]).reshape(buffer.shape)
         for index, buffer in enumerate(call.operands)
     ]
-    (y,) = run(call, lambda given, types: build_call(given, types, {"kernel": description}).results, *operands)
-    return y.astype(np.float64).ravel() @ (np.arange(y.size) % 13)
+    results = run(call, lambda given, types: build_call(given, types, {"kernel": description}).results, *operands)
+    return sum(y.astype(np.float64).ravel() @ (np.arange(y.size) % 13) for y in results)
 
 
 @pytest.mark.parametrize(("expected", "description"), RECORDS)

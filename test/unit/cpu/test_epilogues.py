@@ -10,7 +10,9 @@ import hlopass
 from benchmarks.programs.layer import Layer
 from hlopass.passes.cpu_passes import conv_fuse_elementwise
 from hlopass.passes.lib.cpu.elementwise import Opcode
+from hlopass.passes.lib.cpu.kernels.depthwise.kernel import DepthwiseKernel
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 LAYER = Layer(2, (18, 20), (3, 3), (16, 32))
@@ -35,13 +37,13 @@ def every_kernel_may_gain(monkeypatch, every_rewrite_pays):
 
 
 def checked_epilogues(fn, *args, form="generated"):
-    """Assert that the pass changes no value of `fn`, and return the graph of each direct convolution's epilogue."""
+    """Assert that the pass changes no value of `fn`, and return the graph of each kernel's epilogue."""
     first = f'conv-select-form{{form="{form}"}}'
     before, lowered = (
         lower(fn, *args, kernels=True, passes=pipeline) for pipeline in (first, f"{first},conv-fuse-elementwise")
     )
     jax.tree.map(np.testing.assert_array_equal, lowered.compile()(*args), before.compile()(*args))
-    calls = calls_of(lowered.compiler_ir(), DirectConvKernel)
+    calls = calls_of(lowered.compiler_ir(), DirectConvKernel, GemmConvKernel, DepthwiseKernel)
     return [kernel.epilogue.graph for _, kernel in calls if not kernel.epilogue.is_empty]
 
 

@@ -164,7 +164,7 @@ def test_gemm_layers_of_different_sizes_share_their_code(monkeypatch):
 def test_the_kernels_of_a_module_are_compiled_together_and_once(monkeypatch):
     threads = record_compiling_threads(monkeypatch)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
-    layers = [Layer(1, (size, 29), (3, 3), (16, 24)) for size in range(50, 56)]
+    layers = [Layer(1, (size, 29), (3, 3), (7, 12)) for size in range(150, 156)]
     arguments = [whole_numbers(*(like.shape for like in layer.shapes())) for layer in layers]
     assert_matches_stock(
         lambda operands: [layer.step(*given) for layer, given in zip(layers, operands, strict=True)],

@@ -20,8 +20,9 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.passes.cpu_passes import conv_fuse_elementwise
-from hlopass.passes.lib.cpu.kernels.direct.epilogue import OperandBroadcast
+from hlopass.passes.lib.cpu.kernels.direct.epilogue import can_load_operand
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
+from hlopass.passes.lib.cpu.kernels.fused_ops import OperandBroadcast
 from hlopass.passes.lib.cpu.runtime.description import calls_of
 
 pytestmark = pytest.mark.usefixtures("every_rewrite_pays")
@@ -167,9 +168,8 @@ def test_an_operand_must_have_whole_axes_and_whole_vectors(repeats, count):
     ((_, kernel),) = calls_of(
         lower(layer.forward, *layer.shapes()[:2], kernels=True, passes=passes).compiler_ir(), DirectConvKernel
     )
-    assert OperandBroadcast(1, 48).suits(kernel.schedule) and not OperandBroadcast(repeats, count).suits(
-        kernel.schedule
-    )
+    assert can_load_operand(kernel.schedule, OperandBroadcast(1, 48))
+    assert not can_load_operand(kernel.schedule, OperandBroadcast(repeats, count))
 
 
 def test_a_value_for_each_position_of_a_kernel_with_positions_in_its_lanes():

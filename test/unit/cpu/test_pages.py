@@ -89,6 +89,39 @@ print(block >> 20, *(round((size - before) / block, 1) for size in sizes))
 
 
 @takes_advice
+def test_a_gap_between_results_is_not_bridged_and_one_between_temporaries_is():
+    script = """
+import ctypes, mmap
+hlopass.enable(strict=True)
+
+@jax.jit
+def with_temporaries(x):
+    # XLA's own op writes the tensor that lies between the two kernels' results, and all three are live at once.
+    tensors = jnp.cumsum(x, 0), jnp.sort(x[:2500], 1), jnp.cumsum(x[:2440], 0)
+    first, middle, last = jax.lax.optimization_barrier(tensors)
+    total = (jnp.sort(first[::500], 1).sum() + middle[::9].sum()) * last[::7].sum()
+    jax.experimental.io_callback(lambda _: sizes.append(sum(map(len, advised()))), None, total, ordered=True)
+
+sizes = []
+x = x[:2560].block_until_ready()
+before = sum(map(len, advised()))
+for _ in range(2):
+    with_temporaries(x), jax.effects_barrier()
+print(sizes[-1] - before > 2.8 * x.nbytes)
+
+# Two results reuse holes with a mapping of ours between them.
+with_results = jax.jit(lambda x: (jnp.cumsum(x, 0), jnp.cumprod(x, 0))).lower(x).compile()
+mappings = [mmap.mmap(-1, x.nbytes + (1 << 16), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) for _ in range(3)]
+start = ctypes.addressof(ctypes.c_char.from_buffer(mappings[1]))
+mappings[0].close(), mappings[2].close()
+for _ in range(3):
+    jax.block_until_ready(with_results(x))
+print(any(span.start < start + x.nbytes and start < span.stop for span in advised()))
+"""
+    assert words_printed_by("import jax.experimental" + script) == ["True", "False"]
+
+
+@takes_advice
 def test_no_advice_reaches_a_mapping_between_a_programs_buffers():
     script = """
 import ctypes, mmap

@@ -158,7 +158,7 @@ def test_kernels_that_together_save_much_are_all_compiled():
         (lambda x: lax.reduce_window(x, 0.0, lax.add, (11, 11), (1, 1), "SAME"), like(512, 512)),
         (lambda x: jax.vjp(pool, x)[1](x[:, ::2, ::2])[0], like(8, 64, 64, 32)),
         (lambda x: lax.reduce_sum(jnp.where(x > 0, x, 1), (1, 2)), like(999, 16, 16, dtype="bfloat16")),
-        (Layer(4, (40, 40), (7, 7), (16, 16), groups=16, dtype="bfloat16").forward, None),
+        (Layer(4, (40, 40), (7, 7), (18, 18), groups=18, dtype="bfloat16").forward, None),
     ],
 )
 def test_the_memory_limit_binds_every_pass(fn, x, kernels):
