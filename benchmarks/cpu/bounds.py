@@ -17,7 +17,7 @@ import jax
 from jax.extend.mlir import ir
 
 from benchmarks.cpu.roofline import Roofline
-from hlopass._check.hlo_graph import CONTROL_FLOW_OPCODES, HloGraph, HloInstruction
+from hlopass._check.hlo_graph import HloGraph, HloInstruction
 from hlopass._check.profile import record_spans
 from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu.kernels.convolutions import ConvKernel, problem_of
@@ -47,7 +47,7 @@ def profile(executable: Any, run: Callable[[], Any], roofline: Roofline, runs: i
     return [
         _op_time(instruction, min(stop - start for start, stop in spans[instruction.name]), roofline)
         for instruction in HloGraph(executable.runtime_executable()).entry
-        if instruction.name in spans and (instruction.opcode not in CONTROL_FLOW_OPCODES or instruction.operands)
+        if instruction.name in spans
     ]
 
 

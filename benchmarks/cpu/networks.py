@@ -3,11 +3,13 @@
     taskset -c 0 python -m benchmarks.cpu.networks --runs 3    # Without taskset, on all cores.
 
 A training step returns the loss, the gradients and the new statistics of the batch norms. The weights are arguments.
+On one core, it also shows each kind of op beside its bound (`bounds.py`).
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import functools
 import importlib.util
 import multiprocessing
@@ -22,6 +24,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.cpu import bounds
+from benchmarks.cpu.roofline import Roofline
 from benchmarks.harness.timing import compiled, peak_bytes, settle_allocator, shortest_times
 from benchmarks.programs.architectures import FULL_SIZE, NETWORKS, FlaxNetwork, Network
 from hlopass.passes.lib.cpu.machine import host
@@ -52,6 +56,10 @@ INFERENCE = "Inference, ms"
 COMPILING_STEP = "Compiling a step, s"
 COMPILING_INFERENCE = "Compiling inference, s"
 MEMORY = "A step's peak memory, MiB"
+# For each table of times, the table of the products' share of the peak. Then those of hlopass's ops, by their kind.
+SHARES = {TRAINING: "Training, % of the peak", INFERENCE: "Inference, % of the peak"}
+OP_TIMES = {TRAINING: "Training by kind of op", INFERENCE: "Inference by kind of op"}
+OP_BOUNDS = {TRAINING: "Training's bounds", INFERENCE: "Inference's bounds"}
 
 
 def programs(
@@ -195,7 +203,21 @@ def measure(name: str, network: Network, systems: list[str]) -> dict[str, Row]:
             # PyTorch is timed in two memory layouts, and the better one counts.
             if taken := [time for key, time in times.items() if system in (key, key[0])]:
                 rows[title][system] = 1e3 * min(taken)
+        rows |= compare_with_bounds(title, functions[HLOPASS], rows[title])
     return rows
+
+
+def compare_with_bounds(title: str, run: functools.partial[Any], milliseconds: Row) -> dict[str, Row]:
+    """Profile hlopass's executable, and return its rows of `SHARES`, `OP_TIMES` and `OP_BOUNDS`."""
+    roofline = Roofline.measured()
+    ops = bounds.profile(run.func, run, roofline)
+    peak_milliseconds = 1e3 * sum(op.flops for op in ops) / roofline.flops
+    kinds = bounds.by_kind(ops)
+    return {
+        SHARES[title]: {system: 100 * peak_milliseconds / time for system, time in milliseconds.items()},
+        OP_TIMES[title]: {kind.kind: 1e3 * kind.seconds for kind in kinds},
+        OP_BOUNDS[title]: {kind.kind: 1e3 * kind.bound_seconds for kind in kinds},
+    }
 
 
 def measure_alone(name: str, systems: list[str]) -> dict[str, Row]:
@@ -231,6 +253,21 @@ def print_table(title: str, rows: dict[str, Row]) -> None:
     for name, row in rows.items():
         figures = (f"{figure:.1f}" if figure < 100 else f"{figure:,.0f}" for figure in row.values())
         print(f"| `{name}` | {' | '.join(figures)} |")
+
+
+def print_kinds(title: str, times: dict[str, Row], bound_times: dict[str, Row]) -> None:
+    """Print a column for each network, and a row for each kind of op. The kind that loses the most time is first."""
+    losses: collections.Counter[str] = collections.Counter()
+    for name, row in times.items():
+        losses.update({kind: (time - bound_times[name][kind]) / sum(row.values()) for kind, time in row.items()})
+    names = " | ".join(f"`{name}`" for name in times)
+    print(f"\n| {title}: ms, and over its bound | {names} |\n|---{'|--:' * len(times)}|")
+    for kind, _ in losses.most_common():
+        cells = (
+            f"{row[kind]:.1f} ({row[kind] / bound_times[name][kind]:.2f})" if kind in row else ""
+            for name, row in times.items()
+        )
+        print(f"| {kind} | {' | '.join(cells)} |")
 
 
 def summarize(title: str, rows: Sequence[Row]) -> None:
@@ -302,7 +339,12 @@ def main() -> None:
     tables = median_tables(names, systems, args.runs)
     print(f"JAX {jax.__version__}, {len(os.sched_getaffinity(0))} cores, median of {args.runs} runs.")
     for title, rows in tables.items():
-        print_table(title, rows)
+        if title not in (*OP_TIMES.values(), *OP_BOUNDS.values()):
+            print_table(title, rows)
+    # On several cores the ops overlap, so their times say little.
+    if len(os.sched_getaffinity(0)) == 1:
+        for title in (TRAINING, INFERENCE):
+            print_kinds(OP_TIMES[title], tables[OP_TIMES[title]], tables[OP_BOUNDS[title]])
     print()
     for size, networks in (("Full size", FULL_SIZE), ("Small", NETWORKS)):
         for mode, title in (("training", TRAINING), ("inference", INFERENCE)):
