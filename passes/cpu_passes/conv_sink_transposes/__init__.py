@@ -1,83 +1,128 @@
-"""The pass `conv-sink-transposes`, which removes the transposes between the layers of a channels-first network.
+"""The pass `conv-sink-transposes`, which runs a channels-first network with its channels last.
 
-`conv-select-form` puts transposes around a kernel that needs its features last. This pass starts at each transpose
-after such a kernel, and moves the elementwise ops that follow into the kernel's layout:
+It runs before the convolutions get their forms. So all later passes see the program that a user would have written
+channels last, and give it the same kernels. The files are, in reading order:
 
-region   finds those ops, and counts the transposes that moving them would save
-rebuild  copies them in the kernels' layout
-
-A *region* here is such a group of ops, and not a manual region. A *swap* is a transpose that exchanges the last two
-groups of axes, as from N(HW)(C) to N(C)(HW). See `match_swap`.
+views         the shape arithmetic: where a tensor's features are, and its shape once they are last
+nodes         what moves as one: an op, or a tensor that a call or a loop hands on
+rules         the nodes of most ops, with `products` and `control_flow` for the rest
+propagation   finds the nodes that are connected to the convolutions and can move
+placement     chooses those that do, and so the borders at which tensors are transposed
+rewrite       changes the module
 """
 
 from __future__ import annotations
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
+from hlopass.dialect_utils.conv.op import read_convolution, why_untouchable
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.dead_code import replace_values
-from hlopass.dialect_utils.ir.ops import only_user
-from hlopass.passes.cpu_passes.conv_sink_transposes.rebuild import RegionRebuilder
-from hlopass.passes.cpu_passes.conv_sink_transposes.region import TransposedRegion, keeps_order, match_swap
-from hlopass.passes.lib.cpu.fusion.activations import inline_activations
-from hlopass.passes.lib.cpu.fusion.loop_shapes import LoopShape
-from hlopass.passes.lib.cpu.kernels.convolutions import conv_kernel_calls, problem_of
+from hlopass.dialect_utils.ir.ops import find_ops, is_safe_to_replace
+from hlopass.dialect_utils.loops.run_counts import RunCounter
+from hlopass.passes.cpu_passes.conv_sink_transposes.nodes import LayoutNode
+from hlopass.passes.cpu_passes.conv_sink_transposes.placement import MovedRegion, choose_regions
+from hlopass.passes.cpu_passes.conv_sink_transposes.products import MIN_FEATURES, convolution_node, is_weight_gradient
+from hlopass.passes.cpu_passes.conv_sink_transposes.propagation import LayoutGraph
+from hlopass.passes.cpu_passes.conv_sink_transposes.rewrite import move_features_last
+from hlopass.passes.lib.conv.rewrite.read import task_for
+from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of
+from hlopass.passes.lib.cpu.runtime import loading
+from hlopass.passes.lib.cpu.storage import size_in_bytes
 from hlopass.passes.lib.manager.registry import register_pass
-from hlopass.passes.lib.manager.run import Run, shared_shardings
-from hlopass.passes.lib.targets.cpu.fences import Fences
+from hlopass.passes.lib.manager.run import CompileContext, Run, shared_shardings
+from hlopass.passes.lib.targets import target_of
+
+_KERNEL_DTYPES = "bf16", "f16", "f32", "f64"
+# From this many input and output features on, a layer's kernel needs both activations channels last.
+_WIDE_FEATURES = 32
+# The share of a transpose of each activation that a layer saves by moving. For a wide layer it is just under 1, so that
+# a layer on its own stays as it is. A narrower one may take its vectors along the positions instead.
+_WIDE_SHARE = 0.95
+_NARROW_SHARE = 0.5
 
 
-@register_pass("conv-sink-transposes", needs=["stablehlo.custom_call"])
+@register_pass("conv-sink-transposes", needs=["stablehlo.convolution"])
 def sink_transposes(module: ir.Module, run: Run) -> None:
-    """Keep a channels-first network's tensors in its generated kernels' layout from one layer to the next.
+    """Run a channels-first network with its channels last, and transpose only on its way in and on its way out.
 
-        transpose(f(transpose(kernel(x, k))))  ->  f(kernel(x, k))
+        conv(f(conv(x, k)), l), all in NCHW  ->  transpose(conv(f(conv(transpose(x), k)), l)), all in NHWC
 
-    `f` is any elementwise ops, broadcasts and sums, such as a norm, an activation and their gradients. Equinox and
-    ports from PyTorch have their features first, while the kernel of a wide layer has them last. Small functions, such
-    as `relu`, are inlined first.
+    Equinox and ports from PyTorch have their features first, while the generated kernels of wide layers have them last.
+    `f` may hold elementwise ops, broadcasts, reductions, reshapes, transposes, concatenations, pads, slices, pools,
+    resizes and dense layers, also in called functions, loops and branches. That covers norms, residuals and their
+    gradients. The borders are put where the fewest bytes are transposed. The weights stay as they are.
 
-    Left alone: every op without generated kernels; ops that would need as many transposes as they save; sharded ops.
+    The pass acts on convolutions that have no form yet, so it runs before `conv-select-form` wherever it is listed.
+
+    Left alone: every op without generated kernels; tensors with under 8 features; depthwise layers with no dense layer
+    near them; layers whose borders would cost as much as they save, such as one on its own; sharded ops.
     """
-    constants = Constants(CallGraph(module))
-    fences = Fences(module)
-    calls = [call for call, kernel in conv_kernel_calls(module) if not problem_of(kernel).is_kernel_gradient]
-    calls = [call for call in calls if _transposed_result(call, constants)]
-    inline_activations(module, [_transposed_result(call, constants) for call in calls], run)
+    if not target_of(run).is_native:
+        return
+    nodes = [node for op in find_ops(module, stablehlo.ConvolutionOp) if (node := _read_convolution_node(op))]
+    if not nodes:
+        return
+    calls = CallGraph(module)
+    counter = RunCounter(calls)
+    shardings = shared_shardings(module, run)
+    nodes = [node for node in nodes if shardings.is_local(node.op)]
+    shares = {node: _saved_share(node.op) for node in nodes if _is_worth_a_kernel(node.op, counter, run)}
+    if not shares:
+        return
 
-    # Inlining has changed the call graph. All regions are then chosen before any is rebuilt.
-    constants = Constants(CallGraph(module))
-    is_local = shared_shardings(module, run).is_local
-    rebuilders = []
-    # A transpose that is an input of an earlier region would only lead to that region again.
-    region_inputs: set[ir.Value] = set()
-    for call in calls:
-        start = _transposed_result(call, constants)
-        if start is None or start in region_inputs:
-            continue
-        kernel_layout = match_swap(start.owner)
-        assert kernel_layout is not None
-        # The ops after the swap see the kernel's rows and columns exchanged.
-        program_layout = LoopShape(kernel_layout.outer, rows=kernel_layout.columns, columns=kernel_layout.rows)
-        region = TransposedRegion(program_layout, constants)
-        region.grow(start, is_local)
-        region_inputs.update(region.inputs)
-        if (saved := region.count_saved_transposes()) > 0:
-            run.rewrote(call, f"the ops after it run in its layout, which saves {saved} of their transposes")
-            rebuilders.append(RegionRebuilder(region, call.result.type.shape, fences))
+    graph = LayoutGraph(module, nodes, Constants(calls), shardings)
+    shares = {node: shares[node] for node in graph.nodes if node in shares}
+    # A border takes a buffer, which must be no larger than those that a layer's own transposes would take.
+    largest = max((size_in_bytes(slot.value) for node in shares for slot in node.slots), default=0)
+    regions = choose_regions(graph, shares, counter, min(largest, run.options.memory_budget(largest)))
+    if regions and not loading.ensure_registered():
+        return
 
-    replacements: dict[ir.Value, ir.Value] = {}
-    for rebuilder in rebuilders:
-        replacements.update(rebuilder.build())
-    replace_values(replacements)
+    _leave_remarks(regions, shares, run)
+    if regions:
+        move_features_last(module, [node for region in regions for node in region.nodes])
 
 
-def _transposed_result(call: ir.OpView, constants: Constants) -> ir.Value | None:
-    """Return the result of the swap that alone uses a kernel's result, past reshapes and fusion fences, or None."""
-    value = call.result
-    while user := only_user(value):
-        if not keeps_order(user, constants):
-            return user.results[0] if match_swap(user) else None
-        value = user.results[0]
-    return None
+def _leave_remarks(regions: list[MovedRegion], shares: dict[LayoutNode, float], run: Run) -> None:
+    """Leave a remark on the first convolution of each region, or on that of a network that stays as it is."""
+    for region in regions:
+        layers = [node for node in region.nodes if node in shares]
+        counts = f"convolutions: {len(layers)}, transposes at the borders: {region.border_count}"
+        run.rewrote((layers or region.nodes)[0].op, f"it and the ops around it run channels last ({counts})")
+    gaining = [node for node, share in shares.items() if share]
+    # A layer on its own has up to three convolutions, with its gradients, and is not this pass's business.
+    if not regions and len(gaining) > 3:
+        run.left_alone(gaining[0].op, "running channels last would add as many transposes as it saves")
+
+
+def _read_convolution_node(op: ir.OpView) -> LayoutNode | None:
+    """Return the node of a channels-first convolution of floats that may be rewritten, or None for any other."""
+    numbers = stablehlo.ConvDimensionNumbers(op.dimension_numbers)
+    last = len(numbers.input_spatial_dimensions) + 1
+    # This is all the time that a channels-last layer, or its kernel gradient, spends in the pass.
+    if last in (numbers.input_feature_dimension, numbers.input_batch_dimension):
+        return None
+    if why_untouchable(op) or not is_safe_to_replace(op) or dtype_of(op.lhs) not in _KERNEL_DTYPES:
+        return None
+    _, layout = read_convolution(op)
+    return convolution_node(op, layout)
+
+
+def _is_worth_a_kernel(op: ir.OpView, counter: RunCounter, run: Run) -> bool:
+    """Tell whether a convolution takes long enough for `conv-select-form` to plan it."""
+    seconds = target_of(run).stock_seconds(task_for(*read_convolution(op), op, run))
+    return CompileContext.is_worth_planning(seconds, run._context.runs * counter.count_runs(op))
+
+
+def _saved_share(op: ir.OpView) -> float:
+    """Return the share of a transpose of each activation that a convolution saves by having its features last.
+
+    That is none for a depthwise layer or one with few features on either side, which follows its neighbours.
+    """
+    conv, layout = read_convolution(op)
+    features = min(conv.batch if is_weight_gradient(layout) else conv.inputs, conv.outputs)
+    if features < MIN_FEATURES:
+        return 0
+    return _WIDE_SHARE if features >= _WIDE_FEATURES else _NARROW_SHARE
