@@ -5,7 +5,7 @@ channels last, and give it the same kernels. The files are, in reading order:
 
 views         the shape arithmetic: where a tensor's features are, and its shape once they are last
 nodes         what moves as one: an op, or a tensor that a call or a loop hands on
-rules         the nodes of most ops, with `products` and `control_flow` for the rest
+rules         the nodes of most ops, with `convolutions`, `products` and `control_flow` for the rest
 propagation   finds the nodes that are connected to the convolutions and can move
 placement     chooses those that do, and so the borders at which tensors are transposed
 rewrite       changes the module
@@ -21,9 +21,9 @@ from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import find_ops, is_safe_to_replace
 from hlopass.dialect_utils.loops.run_counts import RunCounter
+from hlopass.passes.cpu_passes.conv_sink_transposes.convolutions import convolution_node
 from hlopass.passes.cpu_passes.conv_sink_transposes.nodes import LayoutNode
-from hlopass.passes.cpu_passes.conv_sink_transposes.placement import MovedRegion, choose_regions
-from hlopass.passes.cpu_passes.conv_sink_transposes.products import MIN_FEATURES, convolution_node, is_weight_gradient
+from hlopass.passes.cpu_passes.conv_sink_transposes.placement import MovedRegion, choose_regions, saved_share
 from hlopass.passes.cpu_passes.conv_sink_transposes.propagation import LayoutGraph
 from hlopass.passes.cpu_passes.conv_sink_transposes.rewrite import move_features_last
 from hlopass.passes.lib.conv.rewrite.read import task_for
@@ -35,12 +35,6 @@ from hlopass.passes.lib.manager.run import CompileContext, Run, shared_shardings
 from hlopass.passes.lib.targets import target_of
 
 _KERNEL_DTYPES = "bf16", "f16", "f32", "f64"
-# From this many input and output features on, a layer's kernel needs both activations channels last.
-_WIDE_FEATURES = 32
-# The share of a transpose of each activation that a layer saves by moving. For a wide layer it is just under 1, so that
-# a layer on its own stays as it is. A narrower one may take its vectors along the positions instead.
-_WIDE_SHARE = 0.95
-_NARROW_SHARE = 0.5
 
 
 @register_pass("conv-sink-transposes", needs=["stablehlo.convolution"])
@@ -68,11 +62,13 @@ def sink_transposes(module: ir.Module, run: Run) -> None:
     counter = RunCounter(calls)
     shardings = shared_shardings(module, run)
     nodes = [node for node in nodes if shardings.is_local(node.op)]
-    shares = {node: _saved_share(node.op) for node in nodes if _is_worth_a_kernel(node.op, counter, run)}
+    shares = {
+        node: saved_share(*read_convolution(node.op)) for node in nodes if _is_worth_a_kernel(node.op, counter, run)
+    }
     if not shares:
         return
 
-    graph = LayoutGraph(module, nodes, Constants(calls), shardings)
+    graph = LayoutGraph(nodes, Constants(calls), shardings)
     shares = {node: shares[node] for node in graph.nodes if node in shares}
     # A border takes a buffer, which must be no larger than those that a layer's own transposes would take.
     largest = max((size_in_bytes(slot.value) for node in shares for slot in node.slots), default=0)
@@ -91,7 +87,7 @@ def _leave_remarks(regions: list[MovedRegion], shares: dict[LayoutNode, float], 
         layers = [node for node in region.nodes if node in shares]
         counts = f"convolutions: {len(layers)}, transposes at the borders: {region.border_count}"
         run.rewrote((layers or region.nodes)[0].op, f"it and the ops around it run channels last ({counts})")
-    gaining = [node for node, share in shares.items() if share]
+    gaining = [node for node, share in shares.items() if share > 0]
     # A layer on its own has up to three convolutions, with its gradients, and is not this pass's business.
     if not regions and len(gaining) > 3:
         run.left_alone(gaining[0].op, "running channels last would add as many transposes as it saves")
@@ -102,7 +98,8 @@ def _read_convolution_node(op: ir.OpView) -> LayoutNode | None:
     numbers = stablehlo.ConvDimensionNumbers(op.dimension_numbers)
     last = len(numbers.input_spatial_dimensions) + 1
     # This is all the time that a channels-last layer, or its kernel gradient, spends in the pass.
-    if last in (numbers.input_feature_dimension, numbers.input_batch_dimension):
+    is_channels_last = numbers.input_feature_dimension == numbers.output_feature_dimension == last
+    if is_channels_last or numbers.input_batch_dimension == numbers.kernel_output_feature_dimension == last:
         return None
     if why_untouchable(op) or not is_safe_to_replace(op) or dtype_of(op.lhs) not in _KERNEL_DTYPES:
         return None
@@ -114,15 +111,3 @@ def _is_worth_a_kernel(op: ir.OpView, counter: RunCounter, run: Run) -> bool:
     """Tell whether a convolution takes long enough for `conv-select-form` to plan it."""
     seconds = target_of(run).stock_seconds(task_for(*read_convolution(op), op, run))
     return CompileContext.is_worth_planning(seconds, run._context.runs * counter.count_runs(op))
-
-
-def _saved_share(op: ir.OpView) -> float:
-    """Return the share of a transpose of each activation that a convolution saves by having its features last.
-
-    That is none for a depthwise layer or one with few features on either side, which follows its neighbours.
-    """
-    conv, layout = read_convolution(op)
-    features = min(conv.batch if is_weight_gradient(layout) else conv.inputs, conv.outputs)
-    if features < MIN_FEATURES:
-        return 0
-    return _WIDE_SHARE if features >= _WIDE_FEATURES else _NARROW_SHARE

@@ -12,6 +12,7 @@ from jax.extend.mlir.dialects import func
 from hlopass.dialect_utils.ir.call_graph import CallGraph, is_private_function
 from hlopass.dialect_utils.ir.ops import is_opted_out, short_name, terminator_operands
 from hlopass.passes.cpu_passes.conv_sink_transposes.nodes import LayoutNode, defines, uses
+from hlopass.passes.lib.targets.cpu.fences import is_fence
 
 # The ops whose operand, block argument or result `i` is just one of those of another op or block.
 HANDOVER_OPS = frozenset(
@@ -50,9 +51,11 @@ def handover_node(op: ir.OpView, index: int, graph: CallGraph, *, is_operand: bo
 def _function_node(function: ir.OpView, index: int, graph: CallGraph, *, is_argument: bool) -> LayoutNode | None:
     """Return the node of an argument or a result of a function that only plain calls in this module run."""
     calls = graph.callers(function)
-    if not is_private_function(function) or len(function.regions[0].blocks) != 1:
+    # With no call, it may be the computation of a custom call.
+    if not calls or not is_private_function(function) or len(function.regions[0].blocks) != 1:
         return None
-    if not all(isinstance(call, func.CallOp) and _is_plain(call) for call in calls):
+    # A fence's function is named after its type, and later fences share it.
+    if not all(isinstance(call, func.CallOp) and _is_plain(call) and not is_fence(call) for call in calls):
         return None
     # An attribute such as a sharding or a layout is about the axes as they are written.
     list_name = "arg_attrs" if is_argument else "res_attrs"

@@ -66,8 +66,8 @@ class LayoutNode:
     """The axes that must not be split, since the op acts along them. They are numbered as in `TensorSlot.dims`."""
     is_led_by_first: bool = False
     """Whether the other slots lack axes of the first one, and so cannot tell where its features are."""
-    accepts: Callable[[MovedView], bool] = lambda view: True
-    """Tells whether the op computes the same values if its first slot has this view."""
+    accepts: Callable[..., bool] = lambda *views: True
+    """Tells whether the op computes the same values with these views of its slots."""
     saved_transposes: Callable[..., float] = lambda *views: 0
     """Counts the transposes of the last slot that the op itself is spared with these views. That may be negative."""
     views: list[MovedView] = field(default_factory=list)

@@ -8,16 +8,53 @@ that move, and not an MLIR or a manual region.
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
+from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.conv.op import Layout
 from hlopass.dialect_utils.ir.min_cut import SINK, SOURCE, FlowEdge, sink_side
 from hlopass.dialect_utils.loops.run_counts import RunCounter
+from hlopass.passes.cpu_passes.conv_sink_transposes.convolutions import MIN_FEATURES, is_weight_gradient
 from hlopass.passes.cpu_passes.conv_sink_transposes.nodes import LayoutNode
 from hlopass.passes.cpu_passes.conv_sink_transposes.propagation import LayoutGraph
 from hlopass.passes.lib.cpu.storage import size_in_bytes
+
+# The figures below are from stacks of layers on AVX2, timed in both layouts. From this many input and output features
+# on, a layer's kernel needs both activations channels last.
+_WIDE_FEATURES = 32
+# The share of a transpose of each activation that a layer saves by moving. For a wide layer it is just under 1, so that
+# a layer on its own stays as it is. A narrower one can take its vectors along the positions instead.
+_WIDE_SHARE = 0.95
+_NARROW_SHARE = 0.5
+# Channels last, a narrow layer whose features leave a vector part empty gains less. A pointwise one gains nothing
+# then, nor with just one vector of features.
+_RAGGED_SHARE = 0.25
+# A depthwise layer with this many taps loses: 9x9 filters on 16 channels took 1.2 times as long channels last.
+_MANY_TAPS = 25
+_LARGE_FILTER_SHARE = -0.25
+
+
+def saved_share(conv: Convolution, layout: Layout) -> float:
+    """Return the share of a transpose of each activation that a convolution saves by having its features last.
+
+    A layer that saves none, such as a network's first or a small depthwise one, follows its neighbours. Asking the
+    planner about both layouts would be more exact, but would take twice as long to compile.
+    """
+    is_gradient = is_weight_gradient(layout)
+    features = conv.batch if is_gradient else conv.inputs, conv.outputs
+    taps = math.prod(window.output if is_gradient else window.taps for window in conv.windows)
+    if min(features) >= _WIDE_FEATURES:
+        return _WIDE_SHARE
+    if min(features) < MIN_FEATURES:
+        return _LARGE_FILTER_SHARE if max(features) == 1 and taps >= _MANY_TAPS else 0
+    is_ragged = any(count < _WIDE_FEATURES and count % MIN_FEATURES for count in features)
+    if taps == 1 and (is_ragged or max(features) == MIN_FEATURES):
+        return 0
+    return _RAGGED_SHARE if is_ragged else _NARROW_SHARE
 
 
 class MovedRegion(NamedTuple):
@@ -33,9 +70,8 @@ def choose_regions(
 ) -> list[MovedRegion]:
     """Return the regions that gain by moving.
 
-    `shares` has, for each convolution that will get a kernel, the share of a transpose of each of its activations that
-    moving saves. No value of over `max_border_bytes` is put on a border. Of equal borders, those are taken that move
-    the most, so that a layer's activation stays next to its kernel.
+    `shares` has the `saved_share` of each convolution that will get a kernel. No value of over `max_border_bytes` is
+    put on a border. Of equal borders, those are taken that move the most, so that an activation stays with its layer.
     """
     runs_of_block: dict[ir.Block, int] = {}
 

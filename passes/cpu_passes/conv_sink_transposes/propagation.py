@@ -11,14 +11,13 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 
 from hlopass.dialect_utils.ir.constants import Constants
-from hlopass.dialect_utils.ir.ops import find_ops, has_static_shape, is_safe_to_replace, short_name
+from hlopass.dialect_utils.ir.ops import has_static_shape, is_safe_to_replace, short_name
 from hlopass.dialect_utils.sharding.module_shardings import ModuleShardings
 from hlopass.passes.cpu_passes.conv_sink_transposes.control_flow import HANDOVER_OPS, handover_node
+from hlopass.passes.cpu_passes.conv_sink_transposes.convolutions import MIN_FEATURES
 from hlopass.passes.cpu_passes.conv_sink_transposes.nodes import Coupling, LayoutNode, OperandPlace, TensorSlot
-from hlopass.passes.cpu_passes.conv_sink_transposes.products import MIN_FEATURES, span_moved_first
 from hlopass.passes.cpu_passes.conv_sink_transposes.rules import op_node
 from hlopass.passes.cpu_passes.conv_sink_transposes.views import (
     FeatureSpan,
@@ -30,15 +29,16 @@ from hlopass.passes.cpu_passes.conv_sink_transposes.views import (
 
 # Where a value is defined or used: the value itself stands for its definition.
 _End: TypeAlias = ir.Value | OperandPlace
+# A layer norm or a dense layer may have the features last for a while, and the search goes on behind it. But it follows
+# only tensors with so many axes after the batch, and so ends at a network's head, at its weights and at a transformer.
+_MIN_AXES_IF_LAST = 3
 
 
 class LayoutGraph:
     """The nodes that are connected to a module's convolutions and can move, and the values between them."""
 
-    def __init__(
-        self, module: ir.Module, convolutions: Sequence[LayoutNode], constants: Constants, shardings: ModuleShardings
-    ) -> None:
-        """Search the module from the nodes of `convolutions`, which come with their views."""
+    def __init__(self, convolutions: Sequence[LayoutNode], constants: Constants, shardings: ModuleShardings) -> None:
+        """Search from the nodes of `convolutions`, which come with their views."""
         self._constants = constants
         self._shardings = shardings
         self._spans: dict[ir.Value, FeatureSpan] = {}
@@ -56,26 +56,18 @@ class LayoutGraph:
 
         for node in convolutions:
             self._accept(node, node.views)
-        self._spread()
-        # A port from PyTorch may go back to channels first between two dense layers, where no convolution leads.
-        for op in find_ops(module, stablehlo.TransposeOp):
-            if span := span_moved_first(op):
-                self._assign(op.result, span)
-                self._spread()
+        while self._pending or self._loose:
+            if self._pending:
+                self._visit(self._pending.popleft())
+            else:
+                self._guess(*self._loose.popleft())
         for node in self.nodes:
             if node.coupling is Coupling.LOOSE:
                 node.views = [self._whole_view(slot) or unmoved_view(slot.shape) for slot in node.slots]
             for slot, view in zip(node.slots, node.views, strict=True):
                 if view.span:
                     self.movers[slot.value].append(node)
-
-    def _spread(self) -> None:
-        """Go on with the search until it finds nothing new."""
-        while self._pending or self._loose:
-            if self._pending:
-                self._visit(self._pending.popleft())
-            else:
-                self._guess(*self._loose.popleft())
+        self.nodes = [node for node in self.nodes if any(view.span for view in node.views)]
 
     def _visit(self, value: ir.Value) -> None:
         """Hand a value's span on to the nodes that define and use it."""
@@ -131,27 +123,25 @@ class LayoutGraph:
         for slot, view in zip(node.slots, views, strict=True):
             if view.span and view.span != spans.setdefault(slot.value, self._spans.get(slot.value, view.span)):
                 return
+        self._add(node, views)
+
+    def _add(self, node: LayoutNode, views: list[MovedView]) -> None:
+        """Give a node its views, and their spans to those of its values that have none."""
         node.views = views
         self.nodes.append(node)
-        for value, span in spans.items():
-            self._assign(value, span)
-
-    def _assign(self, value: ir.Value, span: FeatureSpan) -> None:
-        """Give a value a span, unless it has one."""
-        if value not in self._spans:
-            self._spans[value] = span
-            self._pending.append(value)
+        for slot, view in zip(node.slots, views, strict=True):
+            if slot.value in self._spans or not view.features or not view.has_adjacent_features:
+                continue
+            if view.span or sum(size > 1 for size in slot.shape[1:]) >= _MIN_AXES_IF_LAST:
+                self._spans[slot.value] = view.features
+                self._pending.append(slot.value)
 
     def _guess(self, node: LayoutNode, index: int) -> None:
         """Accept a loose node, and let its slots without a span follow that of the slot `index`."""
         known = node.slots[index]
         if node.views or not (known_view := self._whole_view(known)):
             return
-        node.views = [follow_view(known_view, known.dims, slot.shape, slot.dims) for slot in node.slots]
-        self.nodes.append(node)
-        for slot, view in zip(node.slots, node.views, strict=True):
-            if view.span and view.has_adjacent_features:
-                self._assign(slot.value, view.span)
+        self._add(node, [follow_view(known_view, known.dims, slot.shape, slot.dims) for slot in node.slots])
 
     def _whole_view(self, slot: TensorSlot) -> MovedView | None:
         """Return the view of a slot for its value's span, or None if there is none or it splits an axis."""
@@ -176,4 +166,4 @@ def _coupled_views(node: LayoutNode, known: TensorSlot, span: FeatureSpan) -> li
     if view is None or any(known.dims[axis] in node.whole_axes for axis in view.split_axes):
         return None
     views = [follow_view(view, known.dims, slot.shape, slot.dims) for slot in node.slots]
-    return views if all(view.has_adjacent_features for view in views) and node.accepts(views[0]) else None
+    return views if all(view.has_adjacent_features for view in views) and node.accepts(*views) else None

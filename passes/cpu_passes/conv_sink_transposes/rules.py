@@ -1,6 +1,7 @@
 """The node of each op that can run with its features last: which axes correspond, and which attributes change.
 
-`products.py` has the convolutions, matrix products and transposes, and `control_flow.py` the calls and loops.
+`convolutions.py` has the convolutions and transposes, `products.py` the matrix products, and `control_flow.py` the
+calls, loops and branches.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ from hlopass.dialect_utils.ir.constants import Constants
 from hlopass.dialect_utils.ir.ops import is_op, match_reducer, replace_op, short_name
 from hlopass.dialect_utils.ir.reshapes import only_changes_unit_axes
 from hlopass.dialect_utils.tensor.tensor import Tensor
+from hlopass.passes.cpu_passes.conv_sink_transposes.convolutions import transpose_node
 from hlopass.passes.cpu_passes.conv_sink_transposes.nodes import Coupling, LayoutNode, TensorSlot, defines, uses
-from hlopass.passes.cpu_passes.conv_sink_transposes.products import dot_node, transpose_node
+from hlopass.passes.cpu_passes.conv_sink_transposes.products import dot_node
 from hlopass.passes.cpu_passes.conv_sink_transposes.views import MovedView
 from hlopass.passes.lib.cpu.fusion.activations import POINTWISE
 
@@ -35,6 +37,8 @@ def op_node(op: ir.OpView, constants: Constants) -> LayoutNode | None:
     if name == "reshape" or only_changes_unit_axes(op, constants):
         slots = [uses(op, 0), defines(op.results[0])]
         return LayoutNode(op, slots, lambda *_: replace_op(op, op.operands[0]), Coupling.BY_ELEMENT)
+    if name == "dot_general":
+        return dot_node(op, constants)
     return _RULES[name](op) if name in _RULES else None
 
 
@@ -92,7 +96,7 @@ def _reduce_node(op: ir.OpView) -> LayoutNode:
         [*slots, *(defines(result, kept) for result in op.results)],
         lambda view, *_: _set_array(op, "dimensions", view.positions(reduced)),
         is_led_by_first=True,
-        accepts=lambda view: view.keeps_order_of(reduced) or match_reducer(op) in _UNORDERED_REDUCERS,
+        accepts=lambda view, *_: view.keeps_order_of(reduced) or match_reducer(op) in _UNORDERED_REDUCERS,
     )
 
 
@@ -144,7 +148,7 @@ def _window_node(op: ir.OpView) -> LayoutNode:
             op.attributes["padding"] = ir.DenseIntElementsAttr.get(padding[view.permuted(slots[0].dims)])
 
     # Of equal elements in a window, the gradient of a max pool selects the first.
-    return LayoutNode(op, slots, adjust, whole_axes=windowed, accepts=lambda view: view.keeps_order_of(windowed))
+    return LayoutNode(op, slots, adjust, whole_axes=windowed, accepts=lambda view, *_: view.keeps_order_of(windowed))
 
 
 def _dynamic_slice_node(op: ir.OpView) -> LayoutNode:
@@ -186,9 +190,14 @@ def _indexing_node(op: ir.OpView) -> LayoutNode | None:
         else:
             op.attributes["scatter_dimension_numbers"] = stablehlo.ScatterDimensionNumbers.get(*numbers)
 
-    def accepts(view: MovedView) -> bool:
-        features = {axis for axis, (factor,) in enumerate(view.axes) if factor.is_feature}
-        return bool(features) and features <= set(axes.whole_windows.values())
+    def accepts(*views: MovedView) -> bool:
+        features = {
+            dim
+            for slot, view in zip(slots, views, strict=True)
+            for dim, (factor,) in zip(slot.dims, view.axes, strict=True)
+            if factor.is_feature
+        }
+        return features <= set(axes.whole_windows.values())
 
     return LayoutNode(op, slots, adjust, whole_axes={*range(rank), *dims}, accepts=accepts)
 
@@ -196,7 +205,6 @@ def _indexing_node(op: ir.OpView) -> LayoutNode | None:
 _RULES: dict[str, Callable[[ir.OpView], LayoutNode | None]] = {
     "broadcast_in_dim": _broadcast_node,
     "concatenate": lambda op: _one_axis_node(op, "dimension"),
-    "dot_general": dot_node,
     "dynamic_slice": _dynamic_slice_node,
     "dynamic_update_slice": _dynamic_slice_node,
     "gather": _indexing_node,

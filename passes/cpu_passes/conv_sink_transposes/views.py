@@ -60,17 +60,22 @@ class MovedView:
 
     @property
     def has_adjacent_features(self) -> bool:
-        """Whether no other factor stands between two that hold features. Only then does `span` describe the move."""
+        """Whether no other factor stands between two that hold features. Only then does a span describe the move."""
         return sum(run.is_feature for run in self._runs) <= 1
 
     @functools.cached_property
-    def span(self) -> FeatureSpan | None:
-        """The span of the features, or None if no element moves, because there are none or they are last already."""
-        place = next((index for index, run in enumerate(self._runs[:-1]) if run.is_feature), None)
+    def features(self) -> FeatureSpan | None:
+        """The span of the features, or None if there are none."""
+        place = next((index for index, run in enumerate(self._runs) if run.is_feature), None)
         if place is None:
             return None
         sizes = [run.size for run in self._runs]
         return FeatureSpan(math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :]))
+
+    @functools.cached_property
+    def span(self) -> FeatureSpan | None:
+        """The span that moves, or None if no element does, because there are no features or they are last already."""
+        return self.features if self.features and self.features.inner > 1 else None
 
     @functools.cached_property
     def split_axes(self) -> frozenset[int]:
@@ -142,3 +147,9 @@ def span_of_axis(shape: Sequence[int], axis: int) -> FeatureSpan | None:
     """Return the span of one axis, or None if moving that axis last moves no element."""
     span = FeatureSpan(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
     return span if span.outer and span.features > 1 and span.inner > 1 else None
+
+
+def moves_elements(permutation: Sequence[int], result_shape: Sequence[int]) -> bool:
+    """Tell whether a transpose is more than a reshape."""
+    long_axes = [axis for axis, size in zip(permutation, result_shape, strict=True) if size > 1]
+    return long_axes != sorted(long_axes)
