@@ -16,7 +16,8 @@ If the positions' addresses would collide in the cache, or if there is a prologu
 The gradient of the weights has the same loops, with the rows' cotangents in the registers. Sizes are run-time
 parameters. The code depends only on the last dimension's window, and on where its tiles meet padding.
 
-    tiling.py   the sizes above, how they are chosen, and the tables of lines and tiles
-    kernel.py   the two kernels
-    task.py     their code
+    tiling.py     the sizes above, how they are chosen, and the tables of lines and tiles
+    task.py       the code of a task
+    kernel.py     the two kernels
+    estimate.py   the counts of their work, for the cost model
 """

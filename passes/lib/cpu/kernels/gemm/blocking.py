@@ -7,7 +7,7 @@ There are two kinds of kernel. In a *layer's*, the *rows* of the product are the
 *columns* are the output features, and the *terms* of each sum are the taps times the input features. A *gradient's*
 computes the gradient of a layer's weights, and its rows are `conv.batch`, which is the layer's input features.
 
-A *tile* is `TILE_ROWS` rows, a *panel* is a few vectors of columns, and a *block* is a run of terms. A task computes a
+A *tile* is a few rows, a *panel* is a few vectors of columns, and a *block* is a run of terms. A task computes a
 *chunk* of tiles by a *group* of panels. A *word* is one 32-bit lane of a packed operand, which holds one float32 term
 or a *pair* of bfloat16 terms. The package's docstring shows the loops, `microkernel.py` explains the *slots*,
 `positions.py` the *tables* and *phases*, and `layer_task.py` how rows are *staged*.
@@ -45,7 +45,7 @@ _MAX_TASK_COLUMNS = 1024
 _MIN_TASK_COLUMNS = 64
 # The columns of a task whose rows are staged or packed a chunk at a time. They repay that copy.
 _PACKED_TASK_COLUMNS = 256
-_WIDE_GRADIENT_COLUMNS = 512
+_WIDE_TASK_COLUMNS = 512
 # The number of tasks to aim for, if each then has enough work.
 _TARGET_TASKS = 16
 _MIN_TASK_FLOPS = 4e6
@@ -61,7 +61,7 @@ _MIN_ROWS = 16
 _MAX_SKIPPING_WASTE = 1.1
 _MAX_16_BIT_WASTE = 1.4
 # Skipping zeros pays with at least so many columns, rows, and terms in a block.
-_MIN_SKIPPING_COLUMNS = 128
+_MIN_SKIPPING_COLUMNS = 64
 _MIN_SKIPPING_ROWS = 32
 _MIN_SKIPPING_TERMS = 48
 
@@ -138,7 +138,10 @@ def _tile_shape(columns: int, machine: Machine, *, has_fixed_rows: bool) -> tupl
 def is_worth_skipping(kernel: GemmKernel) -> bool:
     """Return whether skipping zeros pays. It has been timed only with 256-bit vectors, so no other width uses it."""
     problem = kernel.blocking.problem
+    min_columns = _MIN_SKIPPING_COLUMNS
     if isinstance(kernel, GemmGradientKernel):
+        # A direct convolution uses each of its panels for all taps, so with several taps it is harder to beat.
+        min_columns *= 1 if kernel.task_grid["tap"] == 1 else 2
         rows = problem.conv.batch
         terms = problem.count(problem.kernel_order) / problem.conv.outputs
     else:
@@ -147,7 +150,7 @@ def is_worth_skipping(kernel: GemmKernel) -> bool:
     return (
         kernel.bits == 256
         and waste(kernel) <= (_MAX_16_BIT_WASTE if kernel.blocking.operand_dtype else _MAX_SKIPPING_WASTE)
-        and problem.conv.outputs >= _MIN_SKIPPING_COLUMNS
+        and problem.conv.outputs >= min_columns
         and rows >= _MIN_SKIPPING_ROWS
         and terms >= _MIN_SKIPPING_TERMS
     )
@@ -221,7 +224,7 @@ def _plan_layer_tasks(blocking: GemmBlocking, machine: Machine) -> GemmConvKerne
     examples = _table_examples(blocking.problem)
     table_rows = examples * _output_positions(blocking.problem) // blocking.problem.conv.batch
     if blocking.skips_zeros:
-        columns = _PACKED_TASK_COLUMNS
+        columns = _WIDE_TASK_COLUMNS
         min_columns = 2 * _MIN_TASK_COLUMNS
         max_tiles = _MAX_SKIPPING_TILES
     else:
@@ -265,7 +268,7 @@ def _plan_gradient_tasks(blocking: GemmBlocking, machine: Machine) -> GemmGradie
     sizes = [(_MAX_GRADIENT_TILES, _PACKED_TASK_COLUMNS)]
     if not blocking.skips_zeros:
         sizes = [
-            (_MAX_GRADIENT_TILES, _WIDE_GRADIENT_COLUMNS),
+            (_MAX_GRADIENT_TILES, _WIDE_TASK_COLUMNS),
             *sizes,
             (_MAX_GRADIENT_TILES // 2, _PACKED_TASK_COLUMNS),
         ]

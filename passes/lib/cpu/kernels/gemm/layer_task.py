@@ -193,8 +193,13 @@ class LayerTask(ABC):
         """Return what must be added to a row's entry in `_row_inputs` to reach the block's features at one tap."""
         return self._x_offset + self._tap_inputs[tap] + block.first_feature
 
-    def _stage_tile(self, block: ReductionBlock, tile: Index, tap: Index, target: Value, pitch: Index) -> None:
-        """Stage a tile's inputs for one tap, as rows of words that are `pitch` apart. Rows that miss it get zeros."""
+    def _stage_tile(
+        self, block: ReductionBlock, tile: Index, tap: Index, target: Value, pitch: Index, unroll: int = 1
+    ) -> None:
+        """Stage a tile's inputs for one tap, as rows of words that are `pitch` apart. Rows that miss it get zeros.
+
+        Each trip copies `unroll` vectors, which must divide those of every block.
+        """
         code = self._code
         vectors = self._vectors
         first_row = self._tile_starts[tile]
@@ -208,11 +213,16 @@ class LayerTask(ABC):
             source = source._replace(name=vectors.select(is_used, source, self._zeros).name)
             target_row = vectors.at(target, (row - first_row) * pitch)
 
-            def stage_vector(feature: Index) -> None:
-                words = self._microkernel.load_words(vectors.at(source, feature))
-                vectors.store(words, vectors.at(target_row, feature // self._blocking.terms_per_word))
+            def stage_vectors(feature: Index) -> None:
+                first_source = vectors.at(source, feature)
+                first_target = vectors.at(target_row, feature // self._blocking.terms_per_word)
+                for index in range(unroll):
+                    words = self._microkernel.load_words(
+                        vectors.at(first_source, index * self._blocking.features_per_vector)
+                    )
+                    vectors.store(words, vectors.at(first_target, index * vectors.lanes))
 
-            self._microkernel.for_each_feature_vector(block.feature_count, stage_vector)
+            self._microkernel.for_each_feature_vector(block.feature_count, stage_vectors, unroll)
 
         # A layer with a prologue has no padding, so no row misses the tap.
         rows = RowRange(

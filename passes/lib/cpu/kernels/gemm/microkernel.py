@@ -137,9 +137,9 @@ class Microkernel:
         odd = vectors.shuffle(loaded, range(1, 2 * lanes, 2))
         return self.pack_words([even, odd])
 
-    def for_each_feature_vector(self, count: Index, body: Callable[[Index], object]) -> None:
-        """Emit a loop over `count` features, a vector of words at a time. The last may overlap the one before."""
-        step = self._blocking.features_per_vector
+    def for_each_feature_vector(self, count: Index, body: Callable[[Index], object], unroll: int = 1) -> None:
+        """Emit a loop over `count` features, `unroll` vectors of words at a time. The last may overlap the others."""
+        step = unroll * self._blocking.features_per_vector
         is_ragged = self._blocking.problem.conv.inputs % step != 0
         self.vectors.code.for_each(0, count, lambda at: body(index_min(at, count - step) if is_ragged else at), step)
 

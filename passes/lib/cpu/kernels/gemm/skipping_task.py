@@ -12,7 +12,7 @@ from hlopass.passes.lib.cpu.codegen.code import CodeBuilder, Index, index_select
 from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerPlan, LayerTask
 from hlopass.passes.lib.cpu.kernels.gemm.microkernel import TILE_ROWS
 from hlopass.passes.lib.cpu.kernels.gemm.packing import PanelRange
-from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionBlock
+from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionBlock, ReductionSplit
 from hlopass.passes.lib.cpu.kernels.gemm.skipping import SKIPPING_DEPTH, SparseTile, ZeroSkipper
 
 
@@ -27,6 +27,9 @@ class ZeroSkippingLayerTask(LayerTask):
         blocking = plan.blocking
         self._skipper = ZeroSkipper(code, self._microkernel, blocking, row_stride=SKIPPING_DEPTH, term_stride=1)
         self._stage = code.alloca("float", code.parameter(blocking.tiles_per_chunk * TILE_ROWS * SKIPPING_DEPTH))
+        # Most layers have only full blocks, whose rows are copied in one trip.
+        is_full = set(ReductionSplit.feature_counts(blocking)) == {SKIPPING_DEPTH}
+        self._staging_unroll = SKIPPING_DEPTH // blocking.lanes if is_full else 1
 
     def _emit_block(self, block_trip: Index, block: ReductionBlock) -> None:
         """Stage the chunk's inputs and find their zeros, and then multiply them by one panel after another."""
@@ -57,7 +60,7 @@ class ZeroSkippingLayerTask(LayerTask):
 
         def stage_tap(tap: Index) -> None:
             target = vectors.at(sparse.start, (tap - block.first_tap) * block.feature_count)
-            self._stage_tile(block, tile, tap, target, SKIPPING_DEPTH)
+            self._stage_tile(block, tile, tap, target, SKIPPING_DEPTH, self._staging_unroll)
 
         code.for_each(self._tile_starts[tile], self._tile_starts[tile + 1], prefetch_row)
         code.for_each(block.first_tap, block.end_tap, stage_tap)
