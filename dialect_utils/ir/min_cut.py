@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 # The first two vertices of a network. The caller numbers its own after them.
 SOURCE = 0
 SINK = 1
-# The capacity of an edge that must not be cut. SciPy takes 32-bit capacities, so bytes are scaled to sum to less.
-_UNLIMITED = 1 << 29
 
 
 class FlowEdge(NamedTuple):
@@ -25,17 +22,33 @@ class FlowEdge(NamedTuple):
 
 
 def sink_side(edges: Sequence[FlowEdge], vertex_count: int) -> set[int]:
-    """Return the vertices on the sink's side of a minimum cut. Of equal cuts, it takes the smallest such side."""
-    # Importing SciPy takes a tenth of a second, which few programs need to pay.
-    from scipy.sparse import csgraph, csr_array
+    """Return the vertices on the sink's side of a minimum cut. Of equal cuts, it takes the smallest such side.
 
-    tails, heads, sizes = zip(*edges, strict=True)
-    # Scale the finite capacities to sum to at most about half of `_UNLIMITED`, so that cutting them all is cheaper.
-    bytes_per_unit = sum(filter(None, sizes)) // (_UNLIMITED // 2) + 1
-    capacities = np.array(
-        [_UNLIMITED if size is None else math.ceil(size / bytes_per_unit) for size in sizes], np.int32
-    )
-    network = csr_array((capacities, np.array([tails, heads], np.int32)), shape=(vertex_count, vertex_count))
-    # After a maximum flow, the sink's side is all that still has a path to the sink along edges with spare capacity.
-    has_spare_capacity = (network - csgraph.maximum_flow(network, SOURCE, SINK).flow) > 0
-    return set(csgraph.breadth_first_order(has_spare_capacity.T, SINK, return_predecessors=False).tolist())
+    This is the algorithm of Edmonds and Karp. Importing SciPy's would take longer than most networks take here.
+    """
+    # Cutting all other edges is cheaper than cutting one that must not be cut.
+    unlimited = sum(edge.bytes or 0 for edge in edges) + 1
+    # `spare[head][tail]` is the capacity that is left from `tail` to `head`.
+    spare = [defaultdict[int, int](int) for _ in range(vertex_count)]
+    for tail, head, size in edges:
+        spare[head][tail] += unlimited if size is None else size
+    while True:
+        # Search breadth first from the sink. Each vertex that has a path to it is mapped to the next on that path.
+        following = {SINK: SINK}
+        reached = [SINK]
+        for head in reached:
+            for tail, capacity in spare[head].items():
+                if capacity and tail not in following:
+                    following[tail] = head
+                    reached.append(tail)
+            if SOURCE in following:
+                break
+        else:
+            return set(reached)
+        path = [SOURCE]
+        while path[-1] != SINK:
+            path.append(following[path[-1]])
+        flow = min(spare[head][tail] for tail, head in itertools.pairwise(path))
+        for tail, head in itertools.pairwise(path):
+            spare[head][tail] -= flow
+            spare[tail][head] += flow

@@ -29,6 +29,7 @@ DEFAULT_PIPELINE = (
     "space-tile",
     "conv-partition-parallel-dims",
     "conv-remove-trivial-dims",
+    "conv-sink-transposes",
     "conv-select-form",
     "conv-reduce-rank",
     "conv-legalize-types",
@@ -38,7 +39,6 @@ DEFAULT_PIPELINE = (
     "window-select-form",
     "reduce-widen-sums",
     "conv-fuse-padding",
-    "conv-sink-transposes",
     "conv-fuse-elementwise",
     "norm-generate-kernel",
     "reduce-fuse-sums",
@@ -153,7 +153,16 @@ def resolve_pipeline(options: Options) -> tuple[PipelineStep, ...]:
     for name in options.skip:
         if name not in DEFAULT_PIPELINE:
             _resolve_entry(PipelineEntry(name))
-    return tuple(step for step in steps if step.name not in options.skip)
+    return _with_layouts_before_forms([step for step in steps if step.name not in options.skip])
+
+
+def _with_layouts_before_forms(steps: list[PipelineStep]) -> tuple[PipelineStep, ...]:
+    """Move `conv-sink-transposes` up to `conv-select-form` if it is listed later, where it would find nothing to do."""
+    names = [step.name for step in steps]
+    if {"conv-select-form", "conv-sink-transposes"} <= set(names):
+        place = names.index("conv-sink-transposes")
+        steps.insert(min(place, names.index("conv-select-form")), steps.pop(place))
+    return tuple(steps)
 
 
 def _default_steps(options_text: str) -> list[PipelineStep]:

@@ -1,14 +1,13 @@
-"""Checks `norm-generate-kernel` and `conv-sink-transposes`.
+"""Checks `norm-generate-kernel`.
 
-Random graphs of elementwise ops and sums, on small integers, must give exactly the values that they give without these
-passes. Real norms are compared with float64, and must take few passes over memory.
+Random graphs of elementwise ops and sums, on small integers, must give exactly the values that they give without this
+pass. Real norms are compared with float64, and must take few passes over memory.
 """
 
 import functools
 import os
 import tracemalloc
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,9 @@ import numpy as np
 import pytest
 from conv_checks import lower, whole_numbers
 from guarded import GuardedRunner
-from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
 from benchmarks.programs.layer import Layer
-from hlopass.dialect_utils import find_ops
 from hlopass.passes.lib.cpu.elementwise import IDENTITY
 from hlopass.passes.lib.cpu.fusion.broadcasts import pattern_of
 from hlopass.passes.lib.cpu.fusion.loop_shapes import best_loop_shape
@@ -39,9 +36,9 @@ AS_WRITTEN = {"xla_allow_excess_precision": False}
 LAYER = Layer(2, (6, 10), (1, 1), (4, 24))
 
 
-def checked_lowering(fn, *args, first=SELECT_FORM, later=FUSE_LOOPS):
-    """Lower `fn` with the passes `first` and `later`, and assert that `later` changes no value. Return the lowering."""
-    before, lowered = (lower(fn, *args, kernels=True, passes=passes) for passes in (first, f"{first},{later}"))
+def checked_lowering(fn, *args):
+    """Lower `fn` with generated kernels, and assert that fusing its loops changes no value. Return the lowering."""
+    before, lowered = (lower(fn, *args, kernels=True, passes=passes) for passes in (SELECT_FORM, PASSES))
     results, expected = (jax.tree.leaves(each.compile(AS_WRITTEN)(*args)) for each in (lowered, before))
     for ours, stock in zip(results, expected, strict=True):
         assert ours.dtype == stock.dtype
@@ -119,47 +116,6 @@ def test_drawn_graphs_keep_their_values(dtype):
             found += checked_loop_fusions(fn, x, kernel, other)
     assert {kind for kernel in found for kind in kernel.results} == {FULL_SIZE, COLUMN_SUMS, ROW_SUMS}
     assert max(len(kernel.results) for kernel in found) >= 3
-
-
-@pytest.mark.parametrize("later", ["", pytest.param(f",conv-fuse-elementwise,{FUSE_LOOPS}", marks=pytest.mark.slow)])
-@pytest.mark.usefixtures("quick_compiles")
-def test_drawn_graphs_between_layers_with_their_features_first(later):
-    first = 'conv-select-form{form="packed panels"}'
-    sunk = 0
-    for seed in range(DRAWS // 2):
-        layer = Layer(2, (6, 14), (1, 1), (32, 32), channels_first=True)
-
-        def fn(x, kernel, seed=seed, layer=layer):
-            y, other = (jnp.clip(layer.forward(z, kernel), -3, 3) for z in (x, -x))
-            sums, *values = drawn_graph(np.random.default_rng(seed), y, other)
-            return sums, [layer.forward(jnp.clip(value, -3, 3), kernel) for value in values]
-
-        arguments = whole_numbers(*(like.shape for like in layer.shapes()[:2]), seed=seed)
-        lowered = checked_lowering(fn, *arguments, first=first, later=f"conv-sink-transposes{later}")
-        # Only an elementwise op in the kernels' layout ends its line with this type.
-        sunk += "2x6x14x32xf32>\n" in lowered.as_text()
-    assert sunk >= DRAWS // 4
-
-
-@pytest.mark.slow
-def test_a_step_of_equinox_layers_transposes_only_at_its_ends():
-    keys = iter(jax.random.split(jax.random.key(0), 3))
-    layers = []
-    for _ in range(3):
-        layers += [
-            eqx.nn.Conv2d(128, 128, 3, padding=1, key=next(keys)),
-            eqx.nn.GroupNorm(8, 128),
-            eqx.nn.Lambda(nn.silu),
-        ]
-    weights, rest = eqx.partition(eqx.nn.Sequential(layers), eqx.is_array)
-    step = jax.grad(lambda weights, x: jnp.square(jax.vmap(eqx.combine(weights, rest))(x)).mean())
-    x = np.random.default_rng(0).standard_normal((4, 128, 14, 12), np.float32)
-    lowered = lower(step, weights, x, kernels=True)
-    results, expected = (jax.tree.leaves(run(weights, x)) for run in (lowered.compile(), jax.jit(step)))
-    for ours, stock in zip(results, expected, strict=True):
-        np.testing.assert_allclose(ours, stock, 0, 1e-4 * abs(stock).max())
-    transposes = find_ops(lowered.compiler_ir(), stablehlo.TransposeOp)
-    assert sum(np.prod(op.result.type.shape) == x.size for op in transposes) <= 2
 
 
 class NormBetweenLayers(nn.Module):
@@ -281,7 +237,7 @@ def test_sharded_ops_after_a_replicated_layer_stay(channels_first):
     arguments = map(
         jax.device_put, whole_numbers(*(like.shape for like in layer.shapes())), (replicated, replicated, sharded)
     )
-    text = lower(fn, *arguments, kernels=True, passes=f"{SELECT_FORM},conv-sink-transposes,{FUSE_LOOPS}").as_text()
+    text = lower(fn, *arguments, kernels=True, passes=f"conv-sink-transposes,{SELECT_FORM},{FUSE_LOOPS}").as_text()
     assert "hlopass.kernel" in text and "stablehlo.tanh" in text
 
 

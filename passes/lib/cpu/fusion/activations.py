@@ -1,6 +1,6 @@
 """Inlining the small functions between a network's layers, such as `relu` and `jnp.var`.
 
-`norm-generate-kernel` and `conv-sink-transposes` rewrite connected ops within one IR block, so they call this first.
+`norm-generate-kernel` rewrites connected ops within one IR block, so it calls this first.
 """
 
 from __future__ import annotations

@@ -2,7 +2,6 @@
 
 A loop fusion views its full-size tensors as (outer, rows, columns), with the axes named "o", "r" and "c". Each small
 operand and each sum must be the same for all rows, or for all columns. `norm-generate-kernel` chooses such a view here.
-`conv-sink-transposes` uses the same three axes to describe a transpose of the rows and the columns.
 
 A *small* tensor is broadcast to the full size, or holds sums of a full-size tensor. Its *pattern* lists the axes that
 it has, each as a range `(stride, stride * size)` in elements of the full-size tensor. So for the shape (2, 8, 5), one
