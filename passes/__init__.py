@@ -34,6 +34,7 @@ from hlopass.passes.cpu_passes import (  # noqa: F401
     reduce_fuse_sums,
     reduce_widen_sums,
     resize_select_form,
+    transpose_generate_kernel,
     window_select_form,
 )
 

@@ -42,6 +42,7 @@ DEFAULT_PIPELINE = (
     "conv-fuse-elementwise",
     "norm-generate-kernel",
     "reduce-fuse-sums",
+    "transpose-generate-kernel",
     "kernel-prepare-calls",
 )
 # Named on their own, these passes rewrite all that they can. In the default pipeline they rewrite only what gains.

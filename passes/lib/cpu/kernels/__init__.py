@@ -6,6 +6,7 @@ kernel's `generate` writes the code of one *task*, and XLA's threads run that co
     common.py         what the kernels other than convolutions share: vector widths and the split into tasks
     resize.py         resizing one axis; the simplest kernel, and a good one to read first
     pad.py            padding by wrapping, reflecting or repeating the edge, and the gradient of that
+    transpose.py      permuting the axes
     cumulative.py     running sums, products, maxima and minima
     pool.py           `reduce_window`, and the two halves of `select_and_scatter`
     column_sums.py    the column sums of an elementwise graph

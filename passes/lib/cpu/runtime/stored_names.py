@@ -56,6 +56,7 @@ STORED = {
     "WindowScatterKernel": Stored("Route", "number bits reducer windows", _DTYPE),
     "CumulativeKernel": Stored("Scan", "number bits reducer outer length inner is_backwards", _DTYPE),
     "PadKernel": Stored("Repad", "number bits shape axes", _DTYPE),
+    "TransposeKernel": Stored("Transpose", "number bits shape permutation", _DTYPE),
     "ResizeKernel": Stored(
         "Resample",
         "number bits outer size length inner taps shift",
