@@ -20,10 +20,10 @@ func.func @weights_are_rounded_as_they_are_packed(%x: tensor<1x16x12x96xbf16>, %
   return %y : tensor<1x14x8x128xbf16>
 }
 
-// CHECK-LABEL: @few_weights_keep_a_direct_convolution
+// CHECK-LABEL: @few_features_keep_a_direct_convolution
 // CHECK-NEXT: stablehlo.custom_call @hlopass.kernel(%arg0, %arg1) {{.*}}Convolve
-func.func @few_weights_keep_a_direct_convolution(%x: tensor<2x42x38x16xf32>, %k: tensor<3x5x16x32xf32>) -> tensor<2x40x34x32xf32> {
-  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (tensor<2x42x38x16xf32>, tensor<3x5x16x32xf32>) -> tensor<2x40x34x32xf32>
+func.func @few_features_keep_a_direct_convolution(%x: tensor<2x42x38x7xf32>, %k: tensor<3x5x7x32xf32>) -> tensor<2x40x34x32xf32> {
+  %y = stablehlo.convolution(%x, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (tensor<2x42x38x7xf32>, tensor<3x5x7x32xf32>) -> tensor<2x40x34x32xf32>
   return %y : tensor<2x40x34x32xf32>
 }
 
@@ -48,11 +48,11 @@ func.func @another_floor_leaves_no_zeros(%x: !x, %k: !k) -> !y {
 // Here, finding the input's zeros would cost as much as skipping them saves.
 // CHECK-LABEL: @few_output_features_skip_nothing
 // CHECK: stablehlo.custom_call @hlopass.kernel{{.*}}skips_zeros\22:false
-func.func @few_output_features_skip_nothing(%x: !x, %k: tensor<3x5x96x64xf32>) -> tensor<1x14x8x64xf32> {
+func.func @few_output_features_skip_nothing(%x: !x, %k: tensor<3x5x96x48xf32>) -> tensor<1x14x8x48xf32> {
   %floor = stablehlo.constant dense<0.0> : !x
   %a = stablehlo.maximum %x, %floor : !x
-  %y = stablehlo.convolution(%a, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, tensor<3x5x96x64xf32>) -> tensor<1x14x8x64xf32>
-  return %y : tensor<1x14x8x64xf32>
+  %y = stablehlo.convolution(%a, %k) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {} {batch_group_count = 1, feature_group_count = 1} : (!x, tensor<3x5x96x48xf32>) -> tensor<1x14x8x48xf32>
+  return %y : tensor<1x14x8x48xf32>
 }
 
 // CHECK-LABEL: @depthwise_layer

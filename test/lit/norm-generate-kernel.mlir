@@ -5,8 +5,8 @@
 // CHECK: norm-generate-kernel: 1 generated kernel for the elementwise ops here and 2 sums
 // CHECK: norm-generate-kernel: left alone: no single loop can follow the axes
 
-!x = tensor<6x62x54x16xf32>
-!k = tensor<3x5x16x32xf32>
+!x = tensor<6x62x54x7xf32>
+!k = tensor<3x5x7x32xf32>
 !y = tensor<6x60x50x32xf32>
 !groups = tensor<6x60x50x8x4xf32>
 !s = tensor<6x8xf32>

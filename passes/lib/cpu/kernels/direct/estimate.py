@@ -26,7 +26,7 @@ from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.conv.problem.work import Counts
 from hlopass.passes.lib.cpu.codegen.footprint import count_input_reads
 from hlopass.passes.lib.cpu.kernels.cost_weights import L1_BYTES, L2_BYTES, NARROW_WEIGHTS, weights_for
-from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, SUMS_IN_FLIGHT, Schedule, vector_axis_length
+from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, RESULT, SUMS_IN_FLIGHT, Schedule, vector_axis_length
 from hlopass.passes.lib.cpu.kernels.direct.store import adjacent_lane_sums, stores_vectors
 from hlopass.passes.lib.cpu.machine import Machine
 
@@ -96,7 +96,14 @@ def run_counts(schedule: Schedule, machine: Machine, element_bytes: int) -> Coun
         yield f"step: {name}", steps * count
     visits = tiles * schedule.block_count
     yield from _loop_counts(schedule, tile, visits)
-    yield _store_count(schedule, registers=visits * tile.rows * tile.columns)
+    registers = visits * tile.rows * tile.columns
+    name, count = _store_count(schedule, registers)
+    yield name, count
+    # A tile's rows may fall into the same sets of the cache, or each fill only a part of a line of the result.
+    row_bytes = schedule.step(RESULT, schedule.row_axis) * element_bytes
+    yield "store: rows that collide", count if row_bytes and row_bytes % _CONFLICT_BYTES == 0 else 0
+    is_partial = schedule.tile_width * element_bytes < _CACHE_LINE_BYTES <= row_bytes
+    yield "store: parts of lines", count if is_partial else 0
     yield from _memory_counts(schedule, element_bytes, tile)
     yield "call", 1
 
@@ -366,6 +373,11 @@ def _step_counts(
     live_registers = schedule.column_count * (schedule.row_count + taps_in_registers)
     temporaries = 2 if schedule.vector_axis == "f" and has_plain_loop else 4
     yield "spills", products * max(0, live_registers + temporaries - machine.registers)
+    if schedule.is_unrolled:
+        # The rows' inputs must then stay in the cache from one trip to the next.
+        distance = schedule.step(INPUT, schedule.row_axis) * element_bytes
+        yield "unrolled rows that collide", load_slots if distance and distance % (_CONFLICT_BYTES // 2) == 0 else 0
+        yield "unrolled shuffles", shuffles
     yield "latency", max(0, latency - products)
     if schedule.jam_factor > 1:
         # The taps of one trip add to the same few accumulators, one after the other.
