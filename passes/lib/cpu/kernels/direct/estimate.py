@@ -26,7 +26,14 @@ from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.conv.problem.work import Counts
 from hlopass.passes.lib.cpu.codegen.footprint import count_input_reads
 from hlopass.passes.lib.cpu.kernels.cost_weights import L1_BYTES, L2_BYTES, NARROW_WEIGHTS, weights_for
-from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, RESULT, SUMS_IN_FLIGHT, Schedule, vector_axis_length
+from hlopass.passes.lib.cpu.kernels.direct.schedule import (
+    INPUT,
+    KERNEL,
+    RESULT,
+    SUMS_IN_FLIGHT,
+    Schedule,
+    vector_axis_length,
+)
 from hlopass.passes.lib.cpu.kernels.direct.store import adjacent_lane_sums, stores_vectors
 from hlopass.passes.lib.cpu.machine import Machine
 

@@ -22,13 +22,17 @@ from hlopass.passes.lib.cpu.codegen.code import (
     index_min,
     index_select,
 )
-from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerPlan, LayerTask
+from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerPlan, LayerTask, usual_step
 from hlopass.passes.lib.cpu.kernels.gemm.microkernel import WORDS_PER_CACHE_LINE
 from hlopass.passes.lib.cpu.kernels.gemm.packing import PanelRange
+from hlopass.passes.lib.cpu.kernels.gemm.positions import ROW_INPUT
 from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionBlock, ReductionSplit
 
 # The microkernel takes up to this many words in each trip.
 _MAX_UNROLL = 4
+# A pointwise layer with at most so many columns is bound by reading its input, and prefetches that so many tiles ahead.
+_MAX_READ_BOUND_COLUMNS = 64
+_PREFETCHED_TILES = 2
 
 
 class DenseLayerTask(LayerTask):
@@ -43,6 +47,10 @@ class DenseLayerTask(LayerTask):
         words_per_tap, words_per_block = ReductionSplit.largest_block(blocking)
         # For each tap that the current tile uses, the address of each row's inputs and the offset of the weights.
         self._used_taps = code.int_array(code.parameter(words_per_block // words_per_tap * (tile_rows + 1)))
+        conv = blocking.problem.conv
+        is_read_bound = conv.outputs <= _MAX_READ_BOUND_COLUMNS and words_per_block == words_per_tap == conv.inputs
+        is_one_stream = usual_step(self._tables.rows[:, ROW_INPUT]) == conv.inputs
+        self._prefetched_inputs = code.parameter(tile_rows * conv.inputs if is_read_bound and is_one_stream else 0)
 
         # An input that holds bfloat16 already consists of pairs, so those need no conversion.
         needs_conversion = bool(blocking.operand_dtype) and not (blocking.has_pairs and self._x.storage_dtype)
@@ -81,6 +89,8 @@ class DenseLayerTask(LayerTask):
             rows = [index_min(first_row + row, end_row - 1) for row in range(self._blocking.tile_rows)]
             tap_count = self._locate_inputs(block, tile, rows)
             code.when(is_last, lambda: self._locate_destinations(rows))
+            inputs_ahead = self._x_offset + self._row_inputs[first_row] + _PREFETCHED_TILES * self._prefetched_inputs
+            self._vectors.prefetch(self._vectors.at(self._x, inputs_ahead), self._prefetched_inputs)
             next_result = self._row_results[end_row - 1] + self._result_step
 
             def emit_panel(panel: Index) -> None:
