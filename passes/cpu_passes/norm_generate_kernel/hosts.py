@@ -40,9 +40,12 @@ _MAX_PROLOGUE_BUFFERS = 6
 _MAX_EPILOGUE_BUFFERS = 15
 # For sums of each example, an implicit GEMM packs its weights for each one. That takes an example of so many positions.
 _MIN_EXAMPLE_POSITIONS = 150
-# Storing a tensor costs this many accesses of each element: a read, a write, and three to clear fresh pages.
-_STORING_ACCESSES = 5
-# An epilogue saves this many.
+# Storing a tensor costs as much as this many accesses of each element, if it stays in a cache. A large one also goes to
+# memory and needs fresh pages, which Linux clears. In MobileNet's training step that took 0.9 ns for an element.
+_STORING_ACCESSES = 4
+_LARGE_STORING_ACCESSES = 11
+_LARGE_ELEMENTS = 1 << 17
+# An epilogue saves this many accesses.
 _EPILOGUE_ACCESSES = 1.5
 # The time to copy an element to the stack for an implicit GEMM, which would otherwise read it in place.
 _STAGING_SECONDS = 4e-11
@@ -197,7 +200,8 @@ def by_example(kernel: RowKernel) -> RowKernel | None:
 
 def _storing_seconds(elements: int) -> float:
     """Estimate the memory accesses that a prologue saves."""
-    return _STORING_ACCESSES * op_costs.ELEMENT_SECONDS * elements
+    accesses = _LARGE_STORING_ACCESSES if elements >= _LARGE_ELEMENTS else _STORING_ACCESSES
+    return accesses * op_costs.ELEMENT_SECONDS * elements
 
 
 def _loading_seconds(kernel: ConvKernel, elements: int, evaluation_seconds: float) -> float:

@@ -41,6 +41,8 @@ _CACHE_LINE_BYTES = 64
 # Addresses that are a multiple of this apart compete for a few sets of the L1 cache.
 _CONFLICT_BYTES = 1024
 _PAGE_BYTES = 4096
+# The time of one multiply-add of vectors at the peak. Other models are scaled by these, so no fit moves them.
+_PEAK_SECONDS = {"narrow": 1.473e-10, "wide": 2.328e-10}
 # A CPU's prefetcher follows about this many sequential streams.
 _PREFETCHED_STREAMS = 6
 # The relative cost of a load that may cross a cache line, and of one that several shuffles share.
@@ -64,9 +66,7 @@ def min_seconds(problem: Problem, vector_axis: str, lanes: int, element_bytes: i
     if vector_axis:
         length = vector_axis_length(problem, vector_axis)
         products *= round_up(length, lanes) / length
-    width = _width_name(lanes, element_bytes)
-    weights = weights_for(8 * lanes * element_bytes)
-    return weights.seconds((f"step: {name}, {width}", products) for name in ("bound", "products"))
+    return products * _PEAK_SECONDS[_width_name(lanes, element_bytes)]
 
 
 def compile_seconds(schedule: Schedule) -> float:
