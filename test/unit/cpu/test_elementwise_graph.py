@@ -135,7 +135,8 @@ def test_the_graphs_of_released_descriptions_are_written_back_as_they_were():
         return description["kernel"].get("epilogue", description["kernel"])["program"]
 
     descriptions = stored_descriptions_with_graphs()
-    assert {description["kind"] for description in descriptions} == {"Convolve", "DenseLayer", "ColumnSums", "Sweep"}
+    kinds = {description["kind"] for description in descriptions}
+    assert kinds == {"Convolve", "DenseLayer", "Depthwise", "ColumnSums", "Sweep"}
     for description in descriptions:
         call = Call.read(json.dumps(description).encode())
         assert tokens_of(json.loads(call.description())) == tokens_of(description)

@@ -65,8 +65,8 @@ _NEAR_PEAK = 1.2
 _NEAR_PEAK_FOR_OTHERS = 1.3
 # A network's layers share the code of an implicit GEMM or a depthwise kernel. This is one's share of compiling it.
 _SHARED_COMPILE_SECONDS = 0.015
-# A direct convolution applies a bias and a ReLU in its registers. The other kernels take up to this much longer for an
-# element. If they could take in a norm, `norm-generate-kernel` still exchanges a direct convolution for one of them.
+# A direct convolution applies a bias and a ReLU in its registers. An implicit GEMM takes up to this much longer for an
+# element. If it could take in a norm, `norm-generate-kernel` still exchanges a direct convolution for it.
 _EPILOGUE_SECONDS = 5e-11
 # The cost model was fitted to kernels that ran alone. In a network, a layer's weights come from memory, and a direct
 # convolution waits this long for each byte, where an implicit GEMM prefetches them. Small weights cost nothing.
@@ -251,7 +251,7 @@ def beats_direct(kernel: RowKernel | GradientKernel, problem: Problem, direct: D
     element_bytes = direct.dtype.bytes
     lanes = direct.machine.bits // 8 // element_bytes
     allowed_seconds = _seconds_with_compiling(shared_kernel_work(problem, kernel), direct.dtype)
-    if isinstance(kernel, RowKernel):
+    if isinstance(kernel, GemmConvKernel):
         allowed_seconds += _EPILOGUE_SECONDS * problem.count(problem.result_order)
     weight_bytes = element_bytes * problem.count(problem.kernel_order)
     if isinstance(kernel, GemmConvKernel) and weight_bytes >= _MIN_COLD_WEIGHT_BYTES:
