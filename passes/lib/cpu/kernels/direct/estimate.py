@@ -359,8 +359,11 @@ def _step_counts(
     products = tile.rows * tile.columns
     if problem.is_kernel_gradient:
         # Each step brings in new bytes of both operands. A small tile has too few multiply-adds to hide that.
+        # A step takes a new line of each operand, or several of the input if its vectors are along the batch.
+        input_bytes = max(schedule.tile_width * element_bytes if schedule.vector_axis == "n" else 0, _CACHE_LINE_BYTES)
         new_bytes = sum(
-            min(schedule.step(role, inner_axis) * element_bytes, _CACHE_LINE_BYTES) for role in (INPUT, KERNEL)
+            min(schedule.step(role, inner_axis) * element_bytes, line_bytes)
+            for role, line_bytes in ((INPUT, input_bytes), (KERNEL, _CACHE_LINE_BYTES))
         )
         yield "starved", max(0, new_bytes / 16 - products) if block_terms * new_bytes > L1_BYTES else 0
 
