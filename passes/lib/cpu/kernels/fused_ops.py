@@ -69,9 +69,14 @@ class Epilogue:
         """The graph from the inputs to the results, also for an empty epilogue."""
         return IDENTITY if self.is_empty else self.graph
 
+    @property
+    def result_count(self) -> int:
+        """The number of results of a kernel with this epilogue, which is 1 if it is empty."""
+        return len(self.graph_or_identity.outputs)
+
     def elements(self, full_size: int, partial_sums: int) -> list[int]:
         """Return the size of each operand, and then of each result, given those of the two kinds of result."""
-        stored = len(self.graph_or_identity.outputs) - self.sums
+        stored = self.result_count - self.sums
         return [*(broadcast.size for broadcast in self.broadcasts), *[full_size] * stored, *[partial_sums] * self.sums]
 
     def in_place(self, full_size: int, first_operand: int) -> tuple[list[int], list[int]]:

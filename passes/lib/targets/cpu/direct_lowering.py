@@ -253,9 +253,9 @@ def beats_direct(kernel: RowKernel | GradientKernel, problem: Problem, direct: D
     allowed_seconds = _seconds_with_compiling(shared_kernel_work(problem, kernel), direct.dtype)
     if isinstance(kernel, GemmConvKernel):
         allowed_seconds += _EPILOGUE_SECONDS * problem.count(problem.result_order)
-    weight_bytes = element_bytes * problem.count(problem.kernel_order)
-    if isinstance(kernel, GemmConvKernel) and weight_bytes >= _MIN_COLD_WEIGHT_BYTES:
-        allowed_seconds -= _COLD_WEIGHT_SECONDS * weight_bytes
+        weight_bytes = element_bytes * problem.count(problem.kernel_order)
+        if weight_bytes >= _MIN_COLD_WEIGHT_BYTES:
+            allowed_seconds -= _COLD_WEIGHT_SECONDS * weight_bytes
     # The search for a schedule is slow, so it is skipped if none could win by more than the estimates' error.
     if allowed_seconds <= _NEAR_PEAK_FOR_OTHERS * estimate.min_seconds(flat, "", lanes, element_bytes):
         return True

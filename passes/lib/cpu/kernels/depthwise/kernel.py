@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from hlopass.passes.lib.cpu.codegen.code import (
-    CodeBuilder,
-)
+from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
 from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
 from hlopass.passes.lib.cpu.kernels.depthwise.task import OutputTask, WeightGradientTask
 from hlopass.passes.lib.cpu.kernels.depthwise.tiling import DepthwiseTiling
@@ -34,7 +32,7 @@ class DepthwiseKernel(Kernel):
 
     @property
     def result_count(self) -> int:
-        return len(self.epilogue.graph_or_identity.outputs)
+        return self.epilogue.result_count
 
     @property
     def in_place(self) -> tuple[list[int], list[int]]:

@@ -53,7 +53,7 @@ class GemmConvKernel(Kernel):
 
     @property
     def result_count(self) -> int:
-        return len(self.epilogue.graph_or_identity.outputs)
+        return self.epilogue.result_count
 
     @property
     def in_place(self) -> tuple[list[int], list[int]]:
