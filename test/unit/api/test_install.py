@@ -1,5 +1,6 @@
 """The package works as users install it: from a wheel or a git URL, into an environment that has only JAX."""
 
+import ast
 import importlib.metadata
 import shutil
 import sys
@@ -41,6 +42,37 @@ def test_every_folder_is_listed_as_a_package():
     }
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert sorted(listed) == sorted(folders)
+
+
+def imported_packages(folders):
+    """Return the top-level names that the Python files in `folders` import, except the standard library's and ours."""
+    names, ours = set(), {"hlopass", "benchmarks"}
+    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        ours |= {path.stem, path.parent.name}
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                names.add(node.module)
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names - ours
+
+
+@pytest.mark.parametrize(
+    ("folders", "extras"),
+    [
+        (SOURCES, []),
+        (["examples"], ["examples"]),
+        (["benchmarks"], ["examples", "benchmarks", "solvers", "rivals"]),
+        (["test"], ["examples", "test"]),
+    ],
+)
+def test_every_imported_package_is_declared(folders, extras):
+    # What another package happens to install does not count: JAX 0.10 brings SciPy with it, and JAX 0.12 does not.
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
+    declared = {Requirement(line).name.replace("-", "_") for line in listed}
+    # JAX and jaxlib are released together.
+    assert imported_packages(folders) - declared <= {"jaxlib"}
 
 
 def link_distribution(name, site):
