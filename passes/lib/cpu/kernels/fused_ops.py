@@ -9,8 +9,12 @@ A kernel's buffers are its input, its weights, the prologue's operands, the epil
 
 from __future__ import annotations
 
+import math
+from abc import abstractmethod
 from dataclasses import dataclass, field
 
+from hlopass.passes.lib.conv.problem.task import Problem
+from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
 from hlopass.passes.lib.cpu.elementwise import IDENTITY, ElementwiseGraph
 
 
@@ -104,3 +108,50 @@ class Prologue:
     def elements(self) -> list[int]:
         """The size of each operand."""
         return [broadcast.size for broadcast in self.broadcasts]
+
+
+class FusedLayer:
+    """A mixin that describes the buffers of a layer's kernel that takes both a prologue and an epilogue.
+
+    It overrides the properties of `Kernel` that have the same names.
+    """
+
+    epilogue: Epilogue
+    prologue: Prologue
+
+    @property
+    @abstractmethod
+    def problem(self) -> Problem:
+        """The convolution, with its tensors laid out as the kernel reads and writes them."""
+
+    @property
+    @abstractmethod
+    def sums_shape(self) -> tuple[int, int, int]:
+        """The shape of the epilogue's partial sums, whose last axis has the features."""
+
+    @property
+    def weight_elements(self) -> int:
+        """The size of the buffer of the weights."""
+        return self.problem.count(self.problem.kernel_order)
+
+    @property
+    def elements(self) -> list[int]:
+        """The sizes of the input, the weights, the prologue's and the epilogue's operands, and the results."""
+        x, _, y = map(self.problem.count, self.problem.orders)
+        later = [*self.prologue.elements, *self.epilogue.elements(y, math.prod(self.sums_shape))]
+        return [x, self.weight_elements, *later]
+
+    @property
+    def result_count(self) -> int:
+        """The number of the epilogue's results."""
+        return self.epilogue.result_count
+
+    @property
+    def in_place(self) -> tuple[list[int], list[int]]:
+        """A result may overwrite a full-size operand of the epilogue, such as a residual."""
+        return self.epilogue.in_place(self.problem.count(self.problem.result_order), 2 + len(self.prologue.broadcasts))
+
+    @property
+    def flops(self) -> int:
+        """The convolution's flops, without the prologue's and the epilogue's."""
+        return convolution_flops(self.problem.conv)

@@ -16,13 +16,9 @@ from hlopass.passes.lib.conv.problem.work import Work
 from hlopass.passes.lib.cpu.kernels.depthwise.kernel import DepthwiseGradientKernel, DepthwiseKernel
 from hlopass.passes.lib.cpu.kernels.depthwise.tiling import plan_tiling
 from hlopass.passes.lib.cpu.machine import Machine
-from hlopass.passes.lib.targets.cpu.direct_lowering import (
-    DirectConvolution,
-    absorb_reverse,
-    beats_direct,
-    build_kernel_call,
-    shared_kernel_work,
-)
+from hlopass.passes.lib.targets.cpu.direct_lowering import DirectConvolution
+from hlopass.passes.lib.targets.cpu.kernel_calls import absorb_reverse, build_kernel_call
+from hlopass.passes.lib.targets.cpu.kernel_choice import beats_direct, kernel_work
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,7 @@ class DepthwiseConvolution(BaseLowering):
     def work(self, problem: Problem) -> list[Work]:
         """Return the work of the kernel, and of any transpose of the weights."""
         kernel = self.kernel(problem)
-        return self._direct.work(problem) if kernel is None else shared_kernel_work(problem, kernel)
+        return self._direct.work(problem) if kernel is None else kernel_work(problem, kernel)
 
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the call of the kernel. `kernel` is the convolution's second operand."""

@@ -2,8 +2,7 @@
 
 A form ends in a *base lowering*, which computes what its transforms have left. This one searches for the kernel's
 schedule, tells the planner what it costs, and builds the custom call with the transposes around it. The kernels
-themselves are in `passes/lib/cpu/kernels/direct/`. The helpers for building a call also serve the other kernels'
-lowerings.
+themselves are in `passes/lib/cpu/kernels/direct/`.
 
 Axes have the planner's names: `n` is the batch, `g` the groups, `c` and `f` the input and output features, and `i0`,
 `w0` and `o0` the input positions, taps and output positions of spatial dimension 0. An *order* lists a tensor's axes
@@ -17,25 +16,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
-from jax.extend.mlir.dialects import stablehlo
-
 from hlopass.dialect_utils.ir.dtypes import DType
 from hlopass.dialect_utils.tensor.named import NamedTensor
-from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
-from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Order, Problem
-from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work, transpose_work
-from hlopass.passes.lib.cpu.kernels.convolutions import (
-    GradientKernel,
-    RowKernel,
-    estimated_seconds,
-    problem_of,
-)
+from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Problem
+from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, Schedule
@@ -47,12 +37,11 @@ from hlopass.passes.lib.cpu.kernels.direct.search import (
     vector_axes,
 )
 from hlopass.passes.lib.cpu.kernels.direct.store import can_store_16_bit
-from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
-from hlopass.passes.lib.cpu.runtime.description import Kernel
 from hlopass.passes.lib.manager.run import USUAL_RUNS
 from hlopass.passes.lib.targets.cpu import cost
+from hlopass.passes.lib.targets.cpu.kernel_calls import absorb_reverse, build_kernel_call, layout_work
 
 # No kernel compiles faster than this.
 _MIN_COMPILE_SECONDS = 0.02
@@ -61,17 +50,6 @@ BYTE_SECONDS = 2e-11
 # A schedule within this factor of the multiply-add peak ends the search, since a better one would be within the
 # estimate's error.
 _NEAR_PEAK = 1.2
-# Another kernel within this factor of the peak is preferred with no search at all.
-_NEAR_PEAK_FOR_OTHERS = 1.3
-# A network's layers share the code of an implicit GEMM or a depthwise kernel. This is one's share of compiling it.
-_SHARED_COMPILE_SECONDS = 0.015
-# A direct convolution applies a bias and a ReLU in its registers. An implicit GEMM takes up to this much longer for an
-# element. If it could take in a norm, `norm-generate-kernel` still exchanges a direct convolution for it.
-_EPILOGUE_SECONDS = 5e-11
-# The cost model was fitted to kernels that ran alone. In a network, a layer's weights come from memory, and a direct
-# convolution waits this long for each byte, where an implicit GEMM prefetches them. Small weights cost nothing.
-_COLD_WEIGHT_SECONDS = 6e-11
-_MIN_COLD_WEIGHT_BYTES = 128 << 10
 
 
 class _VectorChoice(NamedTuple):
@@ -161,25 +139,6 @@ class DirectConvolution(BaseLowering):
         ]
 
 
-def build_kernel_call(
-    kernel: Kernel, problem: Problem, inner: Problem, operands: Sequence[NamedTensor | Tensor], parts: int
-) -> NamedTensor:
-    """Build the call of a kernel, with its operands transposed into the layouts that it expects.
-
-    `inner` is `problem` as the kernel sees it, with other layouts and maybe merged dimensions. An operand that is a
-    plain `Tensor` is passed as it is. A kernel that splits its sum into several `parts` returns them along a leading
-    axis, and they are added here.
-    """
-    *operand_orders, result_order = (unmerge_order(order, problem) for order in inner.orders)
-    tensors = [
-        tensor.flatten(_op_dimensions(order)) if isinstance(tensor, NamedTensor) else tensor
-        for tensor, order in zip(operands, operand_orders, strict=True)
-    ]
-    shape = [problem.count(axes) for axes in _op_dimensions(result_order)]
-    result = kernel.call(tensors, [parts, *shape]).sum([0]) if parts > 1 else kernel.call(tensors, shape)
-    return NamedTensor(result, problem.shape(result_order))
-
-
 def direct_lowerings(problem: Problem, machine: Machine, dtype: DType, narrow: str = "") -> Iterator[DirectConvolution]:
     """Yield a lowering for each kind of axis that can be vectorised.
 
@@ -202,7 +161,7 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
     is None if the problem has no such axis to vectorise.
     """
 
-    seconds = functools.partial(_seconds_with_compiling, dtype=dtype)
+    seconds = functools.partial(seconds_with_compiling, dtype=dtype)
 
     # A choice of vector axis and layouts has a cheap lower bound: its transposes, and its multiply-adds at the peak.
     candidates = []
@@ -228,54 +187,10 @@ def _fastest_schedule(problem: Problem, machine: Machine, dtype: DType, kind: st
     return best
 
 
-def shared_kernel_work(problem: Problem, kernel: RowKernel | GradientKernel) -> list[Work]:
-    """Return the work of an implicit GEMM or a depthwise kernel: its transposes, itself, and the sum of its parts."""
-    inner = problem_of(kernel)
-    count = problem.count(problem.result_order)
-    # A kernel gradient may return several partial results, which are then added up.
-    returned_elements = kernel.elements[-1]
-    partial_elements = returned_elements if returned_elements > count else 0
-    generated = KernelWork(CALL_SECONDS + estimated_seconds(kernel), _SHARED_COMPILE_SECONDS, partial_elements)
-    work = [
-        *layout_work(problem if inner.conv.rank == problem.conv.rank else merge_dimensions(problem), inner),
-        generated,
-    ]
-    if partial_elements:
-        work.append(MemoryPass("copy", partial_elements, row_length=count))
-    return work
-
-
-def beats_direct(kernel: RowKernel | GradientKernel, problem: Problem, direct: DirectConvolution) -> bool:
-    """Tell whether a kernel is to be preferred to the fastest direct convolution of `direct`'s types."""
-    flat = merge_dimensions(problem)
-    element_bytes = direct.dtype.bytes
-    lanes = direct.machine.bits // 8 // element_bytes
-    allowed_seconds = _seconds_with_compiling(shared_kernel_work(problem, kernel), direct.dtype)
-    if isinstance(kernel, GemmConvKernel):
-        allowed_seconds += _EPILOGUE_SECONDS * problem.count(problem.result_order)
-        weight_bytes = element_bytes * problem.count(problem.kernel_order)
-        if weight_bytes >= _MIN_COLD_WEIGHT_BYTES:
-            allowed_seconds -= _COLD_WEIGHT_SECONDS * weight_bytes
-    # The search for a schedule is slow, so it is skipped if none could win by more than the estimates' error.
-    if allowed_seconds <= _NEAR_PEAK_FOR_OTHERS * estimate.min_seconds(flat, "", lanes, element_bytes):
-        return True
-    best = next(direct_lowerings(problem, direct.machine, direct.dtype, direct.narrow))
-    return allowed_seconds <= _seconds_with_compiling(best.work(problem), direct.dtype)
-
-
-def _seconds_with_compiling(work: list[Work], dtype: DType) -> float:
+def seconds_with_compiling(work: list[Work], dtype: DType) -> float:
     """Return the time of some work, with one run's share of the time to compile it."""
     stages = [Stage(times=1, work=work)]
     return cost.seconds(stages, dtype, with_memory=False) + cost.compile_seconds(stages) / USUAL_RUNS
-
-
-def layout_work(problem: Problem, inner: Problem) -> list[Work]:
-    """Return the transposes that bring the operands into the layouts of `inner`, and its result back."""
-    return [
-        *transpose_work(problem.sizes, problem.input_order, inner.input_order),
-        *transpose_work(problem.sizes, problem.kernel_order, inner.kernel_order),
-        *transpose_work(problem.sizes, inner.result_order, problem.result_order),
-    ]
 
 
 def _schedule_work(problem: Problem, schedule: Schedule, machine: Machine, dtype: DType) -> list[Work]:
@@ -288,66 +203,3 @@ def _schedule_work(problem: Problem, schedule: Schedule, machine: Machine, dtype
     if partial_elements:
         work.append(MemoryPass("copy", elements=partial_elements, row_length=count))
     return work
-
-
-def unmerge_order(order: Order, problem: Problem) -> Order:
-    """Expand an order of the kernel's problem, whose last spatial dimensions are merged into one, to `problem`'s axes.
-
-    If the two dimensions of a pointwise layer are merged, (n, i0, g, c) becomes (n, i0, i1, g, c).
-    """
-    # Three of a tensor's axes are not spatial. A spatial axis is named by its kind and its dimension, as in "i0".
-    merged_rank = len(order) - 3
-    last = merged_rank - 1
-    unmerged: list[str] = []
-    for name in order:
-        kind, number = name[0], name[1:]
-        if number == str(last):
-            unmerged += [f"{kind}{dimension}" for dimension in range(last, problem.conv.rank)]
-        else:
-            unmerged.append(name)
-    return tuple(unmerged)
-
-
-def _op_dimensions(order: Order) -> list[Order]:
-    """Group an order's axes as the dimensions of a `stablehlo.convolution`, in which `g` shares one with the next axis.
-
-    (n, i0, g, c) gives [(n,), (i0,), (g, c)]. A tensor that needs no transpose is then not even reshaped.
-    """
-    place = order.index("g")
-    before = [(name,) for name in order[:place]]
-    after = [(name,) for name in order[place + 2 :]]
-    return [*before, order[place : place + 2], *after]
-
-
-def absorb_reverse(problem: Problem, inner: Problem, kernel: NamedTensor) -> tuple[Problem, NamedTensor]:
-    """Skip a `reverse` of the convolution's kernel, such as an input gradient has, by reading the taps backwards.
-
-    Return the new inner problem and kernel. They are unchanged if there is no such op, or if it reverses anything but
-    the taps of unmerged dimensions.
-    """
-    flipped = reversed_taps(problem, kernel)
-    unmerged = {f"w{d}" for d, window in enumerate(inner.conv.windows) if window == problem.conv.windows[d]}
-    if not flipped or not flipped <= unmerged:
-        return inner, kernel
-    return with_reversed(inner, flipped), NamedTensor(Tensor(kernel.source.value.owner.operand), kernel.sizes)
-
-
-def reversed_taps(problem: Problem, kernel: NamedTensor) -> set[str]:
-    """Return the axes of more than one element that the kernel's defining op reverses. They need not all be taps.
-
-    The set is empty if that op is no `reverse`. It is also empty if the op's dimensions are not those of
-    `problem.kernel_order`, as after a reshape that is still pending, since they cannot then be matched with axes.
-    """
-    op = kernel.source.value.owner
-    dimensions = _op_dimensions(problem.kernel_order)
-    if not isinstance(op, stablehlo.ReverseOp) or tuple(kernel.sizes) != problem.kernel_order:
-        return set()
-    if list(map(problem.count, dimensions)) != list(kernel.source.shape):
-        return set()
-    return {name for axis in op.dimensions for name in dimensions[axis] if problem.sizes[name] > 1}
-
-
-def with_reversed(problem: Problem, taps: set[str]) -> Problem:
-    """Return a problem whose windows are reversed along just these tap axes."""
-    windows = tuple(replace(window, reversed=f"w{d}" in taps) for d, window in enumerate(problem.conv.windows))
-    return replace(problem, conv=replace(problem.conv, windows=windows))

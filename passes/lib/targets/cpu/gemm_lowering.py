@@ -29,15 +29,9 @@ from hlopass.passes.lib.cpu.kernels.gemm import blocking
 from hlopass.passes.lib.cpu.kernels.gemm.blocking import GemmKernel
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
 from hlopass.passes.lib.cpu.machine import Machine
-from hlopass.passes.lib.targets.cpu.direct_lowering import (
-    DirectConvolution,
-    absorb_reverse,
-    beats_direct,
-    build_kernel_call,
-    layout_work,
-    shared_kernel_work,
-    unmerge_order,
-)
+from hlopass.passes.lib.targets.cpu.direct_lowering import DirectConvolution
+from hlopass.passes.lib.targets.cpu.kernel_calls import absorb_reverse, build_kernel_call, layout_work, unmerge_order
+from hlopass.passes.lib.targets.cpu.kernel_choice import beats_direct, kernel_work
 
 
 @dataclass(frozen=True)
@@ -78,7 +72,7 @@ class ImplicitGemm(BaseLowering):
         """Return the work of the kernel and of the transposes around it."""
         if (kernel := self.kernel(problem)) is None:
             return self._direct.work(problem)
-        return shared_kernel_work(problem, kernel)
+        return kernel_work(problem, kernel)
 
     def build(self, problem: Problem, x: NamedTensor, kernel: NamedTensor, arithmetic: Arithmetic) -> NamedTensor:
         """Build the call of the kernel. Constant weights are packed now, so that no run has to."""

@@ -39,7 +39,8 @@ from hlopass.passes.lib.conv.problem.task import Order, Problem
 from hlopass.passes.lib.conv.problem.work import KernelWork, Work, transpose_work
 from hlopass.passes.lib.cpu.kernels.winograd import WinogradTiling, WinogradTransformKernel
 from hlopass.passes.lib.cpu.machine import Machine
-from hlopass.passes.lib.targets.cpu.direct_lowering import BYTE_SECONDS, direct_lowerings, reversed_taps, with_reversed
+from hlopass.passes.lib.targets.cpu.direct_lowering import BYTE_SECONDS, direct_lowerings
+from hlopass.passes.lib.targets.cpu.kernel_calls import reversed_taps, with_reversed
 
 # The interpolation points for each tile size, apart from the point at infinity. They are exact in binary, and near the
 # points that give the least error.

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
+from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
 from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
 from hlopass.passes.lib.cpu.kernels.depthwise.task import OutputTask, WeightGradientTask
 from hlopass.passes.lib.cpu.kernels.depthwise.tiling import DepthwiseTiling
-from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue, Prologue
+from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue, FusedLayer, Prologue
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
 
 @dataclass(frozen=True)
-class DepthwiseKernel(Kernel):
+class DepthwiseKernel(FusedLayer, Kernel):
     """Computes a depthwise layer's output or its input's gradient, and applies `epilogue` to the sums."""
 
     tiling: DepthwiseTiling
@@ -25,30 +25,14 @@ class DepthwiseKernel(Kernel):
     accepts_16_bit = True
 
     @property
-    def elements(self) -> list[int]:
-        """Return the sizes of the input, the weights, the prologue's and the epilogue's operands, and the results."""
-        x, weights, y = map(self.tiling.problem.count, self.tiling.problem.orders)
-        return [x, weights, *self.prologue.elements, *self.epilogue.elements(y, math.prod(self.sums_shape))]
-
-    @property
-    def result_count(self) -> int:
-        return self.epilogue.result_count
-
-    @property
-    def in_place(self) -> tuple[list[int], list[int]]:
-        """A result may overwrite a full-size operand of the epilogue, such as a residual."""
-        problem = self.tiling.problem
-        return self.epilogue.in_place(problem.count(problem.result_order), 2 + len(self.prologue.broadcasts))
+    def problem(self) -> Problem:
+        """Return the convolution that the tiling is for."""
+        return self.tiling.problem
 
     @property
     def sums_shape(self) -> tuple[int, int, int]:
         """Return the shape of the epilogue's partial sums: by example, by band, and by channel."""
         return self.tiling.examples, self.tiling.bands, self.tiling.channels
-
-    @property
-    def flops(self) -> int:
-        """Return the convolution's flops, without the epilogue's."""
-        return convolution_flops(self.tiling.problem.conv)
 
     @property
     def tasks(self) -> int:

@@ -14,9 +14,9 @@ from typing import cast
 
 import numpy as np
 
+from hlopass.passes.lib.conv.problem.task import Problem
 from hlopass.passes.lib.cpu.codegen.code import CodeBuilder
-from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
-from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue, Prologue
+from hlopass.passes.lib.cpu.kernels.fused_ops import Epilogue, FusedLayer, Prologue
 from hlopass.passes.lib.cpu.kernels.gemm.dense_task import DenseLayerTask
 from hlopass.passes.lib.cpu.kernels.gemm.layer_task import LayerPlan
 from hlopass.passes.lib.cpu.kernels.gemm.microkernel import GemmBlocking
@@ -27,7 +27,7 @@ from hlopass.passes.lib.cpu.runtime.description import Kernel
 
 
 @dataclass(frozen=True)
-class GemmConvKernel(Kernel):
+class GemmConvKernel(FusedLayer, Kernel):
     """Computes `blocking.problem`, whose input has its features innermost, and applies `epilogue` to the sums."""
 
     blocking: GemmBlocking
@@ -42,24 +42,17 @@ class GemmConvKernel(Kernel):
     accepts_16_bit = True
 
     @property
-    def elements(self) -> list[int]:
-        """Return the sizes of the input, the weights, the prologue's and the epilogue's operands, and the results."""
-        problem = self.blocking.problem
-        x, weights, y = map(problem.count, problem.orders)
-        if self.is_packed:
-            # The features in which the last panel overlaps the one before are stored twice.
-            weights = weights // problem.conv.outputs * self.blocking.panel_count * self.blocking.panel_width
-        return [x, weights, *self.prologue.elements, *self.epilogue.elements(y, math.prod(self.sums_shape))]
+    def problem(self) -> Problem:
+        """Return the convolution that the blocking is for."""
+        return self.blocking.problem
 
     @property
-    def result_count(self) -> int:
-        return self.epilogue.result_count
-
-    @property
-    def in_place(self) -> tuple[list[int], list[int]]:
-        """A result may overwrite a full-size operand of the epilogue, such as a residual."""
-        problem = self.blocking.problem
-        return self.epilogue.in_place(problem.count(problem.result_order), 2 + len(self.prologue.broadcasts))
+    def weight_elements(self) -> int:
+        """Return the size of the weights. If they are packed, the features where two panels overlap count twice."""
+        weights = super().weight_elements
+        if not self.is_packed:
+            return weights
+        return weights // self.problem.conv.outputs * self.blocking.panel_count * self.blocking.panel_width
 
     @property
     def sums_shape(self) -> tuple[int, int, int]:
@@ -73,11 +66,6 @@ class GemmConvKernel(Kernel):
         windows = self.blocking.problem.conv.windows
         is_pointwise = all(w.taps == w.input_dilation == 1 and w.low == 0 and w.high <= 0 for w in windows)
         return is_pointwise and not self.blocking.operand_dtype
-
-    @property
-    def flops(self) -> int:
-        """Return the convolution's flops, without the epilogue's."""
-        return convolution_flops(self.blocking.problem.conv)
 
     @property
     def tasks(self) -> int:
