@@ -98,6 +98,10 @@ class UnknownPassError(ValueError):
         )
         self.name = name
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A pool of processes pickles a worker's exception. By default, it would call `__init__` with the message.
+        return type(self).__new__, (type(self), *self.args), vars(self)
+
 
 @dataclass(frozen=True)
 class PipelineStep:

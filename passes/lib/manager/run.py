@@ -46,6 +46,10 @@ class PassError(Exception):
         super().__init__(message)
         self.location: ir.Location = op.location
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A pool of processes pickles a worker's exception. A location cannot leave its MLIR context, so it stays here.
+        return type(self).__new__, (type(self), *self.args), {k: v for k, v in vars(self).items() if k != "location"}
+
 
 @dataclass(frozen=True)
 class MemoryFit:

@@ -50,6 +50,10 @@ class PassFailure(Exception):
         where = f" (at {source_line.file}:{source_line.line})" if source_line else ""
         super().__init__(self.description + where)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A pool of processes pickles a worker's exception. By default, it would call `__init__` with the message.
+        return type(self).__new__, (type(self), *self.args), vars(self)
+
 
 @dataclass(frozen=True)
 class Pipeline:

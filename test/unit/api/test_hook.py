@@ -5,6 +5,7 @@ The passes of `sine_passes` change the value of a sine, so a result shows whethe
 
 import concurrent.futures
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -213,8 +214,21 @@ def test_a_failing_pass_warns_once_or_raises(passes, cause):
         for _ in range(2):
             assert_close(jax.jit(lambda x: jax.lax.sin(x))(X), np.sin(X))
     assert [cause in str(warning.message) for warning in caught] == [True]
-    with hlopass.enable(passes=passes, strict=True), pytest.raises(Exception, match=cause):
+    with hlopass.enable(passes=passes, strict=True), pytest.raises(Exception, match=cause) as raised:
         sine(X)
+    assert_survives_pickling(raised.value)
+
+
+def assert_survives_pickling(error):
+    """A pool of processes pickles its workers' exceptions, and hangs or breaks if one cannot be rebuilt."""
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy)) == (type(error), str(error))
+
+
+def test_the_error_for_an_unknown_pass_can_be_pickled():
+    with pytest.raises(ValueError, match="unknown pass") as raised:
+        hlopass.enable(passes="sine-to-negat")
+    assert_survives_pickling(raised.value)
 
 
 def test_the_warning_and_the_error_name_the_line_of_a_failing_pass():
