@@ -32,6 +32,8 @@ DEFAULT = "default"
 TUNED = "tuned"
 # On an accelerator, a network's batch is this many times that on CPU.
 _LARGER_BATCH = 16
+# DenseNet is not among them: it has only layers that ResNet has too, and takes over a minute to compile for a GPU.
+_NETWORK_NAMES = "resnet18", "vgg11", "mobilenet_v2", "convnext", "unet_3d"
 
 
 class BenchmarkHost(NamedTuple):
@@ -84,7 +86,8 @@ def workloads(is_small: bool, folder: Path) -> dict[str, Workload]:
 
         shape = EXAMPLE.shape if is_small else (16, 20, 20, 20, 20, 1)
         example["consensus_4d"] = NetworkWork(EXAMPLE._replace(shape=shape), folder / "consensus_4d.npz")
-        for name, network in NETWORKS.items():
+        for name in _NETWORK_NAMES:
+            network = NETWORKS[name]
             shape = (network.shape[0] * (1 if is_small else _LARGER_BATCH), *network.shape[1:])
             networks[name] = NetworkWork(network._replace(shape=shape), folder / f"{name}.npz")
     return example | {name: work for name, work in layers.items() if work.rank > 3} | networks | layers
