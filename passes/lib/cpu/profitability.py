@@ -46,7 +46,7 @@ _CLEAR_SHARE = 0.25
 _COMPILE_BUDGET_SECONDS = 0.18
 _MIN_SHARE = 0.05
 # Lower bounds on XLA's time for one multiply-add of a matmul, and for one element of a costly op.
-_PRODUCT_SECONDS = 2e-11
+PRODUCT_SECONDS = 2e-11
 _ELEMENT_SECONDS = 4e-10
 _COSTLY = "reduce", "reduce_window", "exponential", "log", "tanh", "logistic", "sine", "cosine", "sort", "fft"
 
@@ -235,4 +235,4 @@ def _min_op_seconds(op: ir.OpView) -> float:
     if not is_op(op, stablehlo.DotGeneralOp):
         return math.prod(shape) * _ELEMENT_SECONDS
     summed = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"]).lhs_contracting_dimensions
-    return math.prod(op.results[0].type.shape) * math.prod(shape[axis] for axis in summed) * _PRODUCT_SECONDS
+    return math.prod(op.results[0].type.shape) * math.prod(shape[axis] for axis in summed) * PRODUCT_SECONDS

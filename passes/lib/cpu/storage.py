@@ -146,6 +146,22 @@ class Storage:
             cursor = uses[0].result
         return False
 
+    def fused_convolutions_before(self, operand: ir.Value) -> list[ir.OpView]:
+        """Return the convolutions that a library fusion computes on its way to `operand`, through pools too."""
+        found = []
+        pending = [Cursor(self._graph, operand)]
+        for _ in range(_MAX_OPS):
+            if not pending:
+                break
+            for origin in pending.pop().origins():
+                if origin.op is None or len({use.op for use in origin.uses()}) > 1:
+                    continue
+                if fuses_in_library(origin.op):
+                    found.append(origin.op)
+                if _is_library_fusible(origin.op) or _is_library_reduction(origin.op):
+                    pending += [source for source in dict.fromkeys(origin.operands) if source.value.type.rank]
+        return found
+
     def _stays_in_library(self, cursor: Cursor) -> bool:
         """Tell whether a value passes between a convolution and a pool, or back, inside one fusion."""
         if fuses_in_library(cursor.op):

@@ -109,10 +109,10 @@ def test_a_pool_keeps_the_arithmetic_on_both_sides_of_it(batch):
     assert is_unchanged(fn, like(batch, 2048, 128))
 
 
-def classifier(x, kernels, keeps=False):
+def classifier(x, kernels, keeps=False, padding="VALID"):
     activations = []
     for kernel in kernels:
-        x = lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        x = lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
         activations.append(x)
         x = pool(jax.nn.relu(x + 1))
     return x, activations if keeps else None
@@ -126,6 +126,12 @@ def test_convolutions_and_pools_that_xla_runs_as_one_fusion_stay_so(batch, side,
     assert is_unchanged(classifier, *args) and temporaries(jax.jit(classifier).lower(*args)) < 1 << 20
     # Results that are stored anyway break no fusion.
     assert messages(functools.partial(classifier, keeps=True), *args)[0][0]
+
+
+@pytest.mark.parametrize("batch", [16, 128])
+def test_a_small_last_layer_does_not_break_the_fusion_of_the_layers_before_it(batch):
+    kernels = [like(3, 3, *pair) for pair in itertools.pairwise((3, 32, 64, 64))]
+    assert is_unchanged(functools.partial(classifier, padding="SAME"), like(batch, 32, 32, 3), kernels)
 
 
 def test_a_bfloat16_pool_is_not_converted_around_its_kernel():

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from jax.extend.mlir import ir
 
 from hlopass.dialect_utils.conv.convolution import Convolution
+from hlopass.dialect_utils.conv.op import read_convolution
 from hlopass.dialect_utils.ir.call_graph import CallGraph
 from hlopass.dialect_utils.ir.cursor import Cursor
 from hlopass.dialect_utils.ir.dtypes import F32, DType
@@ -35,9 +36,10 @@ from hlopass.passes.lib.conv.target import (
     ProfitabilityCheck,
     Target,
 )
+from hlopass.passes.lib.cpu.codegen.footprint import convolution_flops
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.machine import Machine
-from hlopass.passes.lib.cpu.profitability import Cost, Profitability, Proposal
+from hlopass.passes.lib.cpu.profitability import PRODUCT_SECONDS, Cost, Profitability, Proposal
 from hlopass.passes.lib.cpu.runtime import loading
 from hlopass.passes.lib.cpu.storage import fuses_in_library, size_in_bytes
 from hlopass.passes.lib.manager.run import CompileContext, Run
@@ -243,7 +245,7 @@ class NativeCpu(Cpu):
                 yield from map(prefix.with_lowering, winograd_lowerings(problem, machine, task.sum_type))
 
             # An implicit GEMM or a depthwise kernel, best first. One that needs no transposes ends the search.
-            for lowering in _shared_lowerings(task, problem, machine, narrow):
+            for lowering in _gemm_and_depthwise_lowerings(task, problem, machine, narrow):
                 is_best = only_likely and lowering.is_best(problem)
                 if is_best or not only_likely:
                     yield prefix.with_lowering(lowering)
@@ -267,7 +269,7 @@ class NativeCpu(Cpu):
         return self._forms(task, start, only_likely=True)
 
 
-def _shared_lowerings(
+def _gemm_and_depthwise_lowerings(
     task: Task, problem: Problem, machine: Machine, narrow: str
 ) -> list[ImplicitGemm | DepthwiseConvolution]:
     """Return the lowerings, other than direct convolutions, that have a kernel for a problem."""
@@ -300,10 +302,20 @@ def _stock_cost(op: ir.OpView, task: Task, seconds: float, profitability: Profit
         return Cost(seconds, list(op.operands))
     if fuses_in_library(op) and profitability.storage.is_fused_into_reduction(op.result):
         # The time is lowered to what a form must beat: the fused op's, less the margin that unfusing must gain, and
-        # less the time to read the form's result again. Only the kernel is listed as stored: the input may come out of
-        # the same fusion, so it is no measure of what the program holds.
-        return Cost(seconds * _FUSED_SHARE / _MIN_UNFUSING_GAIN - size_in_bytes(op.result) * _READ_SECONDS, [op.rhs])
+        # less the time to read the form's result again. The margin is also due on the layers before it that have stayed
+        # in the fusion, or a network's small last layer would cost memory for a gain that nobody notices.
+        earlier = sum(map(_seconds_at_peak, profitability.storage.fused_convolutions_before(op.lhs)))
+        to_beat = (earlier + seconds * _FUSED_SHARE) / _MIN_UNFUSING_GAIN - earlier
+        # Only the kernel is listed as stored: the input may come out of the same fusion, so it is no measure of what
+        # the program holds.
+        return Cost(to_beat - size_in_bytes(op.result) * _READ_SECONDS, [op.rhs])
     return Cost(seconds, _buffers(op))
+
+
+def _seconds_at_peak(op: ir.OpView) -> float:
+    """Return a lower bound on XLA's time for a convolution."""
+    conv, _ = read_convolution(op)
+    return convolution_flops(conv) / 2 * PRODUCT_SECONDS
 
 
 def _temporary_bytes(lowering: BaseLowering, problem: Problem, task: Task) -> int:
