@@ -131,7 +131,10 @@ def test_convolutions_and_pools_that_xla_runs_as_one_fusion_stay_so(batch, side,
 @pytest.mark.parametrize("batch", [16, 128])
 def test_a_small_last_layer_does_not_break_the_fusion_of_the_layers_before_it(batch):
     kernels = [like(3, 3, *pair) for pair in itertools.pairwise((3, 32, 64, 64))]
-    assert is_unchanged(functools.partial(classifier, padding="SAME"), like(batch, 32, 32, 3), kernels)
+    args = like(batch, 32, 32, 3), kernels
+    assert is_unchanged(functools.partial(classifier, padding="SAME"), *args)
+    # Beside a far larger tensor, the layer's buffers do not matter.
+    assert not is_unchanged(lambda large, *args: (large, classifier(*args, padding="SAME")), like(1 << 22), *args)
 
 
 def test_a_bfloat16_pool_is_not_converted_around_its_kernel():

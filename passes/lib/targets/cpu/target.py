@@ -302,9 +302,12 @@ def _stock_cost(op: ir.OpView, task: Task, seconds: float, profitability: Profit
         return Cost(seconds, list(op.operands))
     if fuses_in_library(op) and profitability.storage.is_fused_into_reduction(op.result):
         # The time is lowered to what a form must beat: the fused op's, less the margin that unfusing must gain, and
-        # less the time to read the form's result again. The margin is also due on the layers before it that have stayed
-        # in the fusion, or a network's small last layer would cost memory for a gain that nobody notices.
-        earlier = sum(map(_seconds_at_peak, profitability.storage.fused_convolutions_before(op.lhs)))
+        # less the time to read the form's result again. If the new buffers would outweigh all others, the margin is
+        # also due on the layers before it that have stayed in the fusion. Otherwise a network's small last layer would
+        # cost that memory for a gain that nobody notices.
+        storage = profitability.storage
+        takes_memory = size_in_bytes(op.lhs) + size_in_bytes(op.result) > storage.largest
+        earlier = sum(map(_seconds_at_peak, storage.fused_convolutions_before(op.lhs))) if takes_memory else 0
         to_beat = (earlier + seconds * _FUSED_SHARE) / _MIN_UNFUSING_GAIN - earlier
         # Only the kernel is listed as stored: the input may come out of the same fusion, so it is no measure of what
         # the program holds.
