@@ -134,17 +134,27 @@ class Storage:
         """Tell whether the library reduces the result of a matmul or a convolution as it computes it, with no
         buffer.
         """
+        return any(map(_is_library_reduction, self._fused_users(result)))
+
+    def feeds_fused_convolution(self, result: ir.Value) -> bool:
+        """Tell whether a library fusion takes a result to another convolution, with no pool or sum between them."""
+        return any(map(fuses_in_library, self._fused_users(result)))
+
+    def _fused_users(self, result: ir.Value) -> Iterator[ir.OpView]:
+        """Yield the chain of sole users of a result that a library fusion could take in, up to its first reduction."""
         cursor = Cursor(self._graph, result)
         for _ in range(_MAX_OPS):
             uses = list(cursor.uses())
             if len({use.op for use in uses}) != 1:
-                return False
-            if _is_library_reduction(uses[0].op):
-                return True
-            if short_name(uses[0].op) not in _LIBRARY_FUSIBLE and not fuses_in_library(uses[0].op):
-                return False
+                return
+            user = uses[0].op
+            if _is_library_reduction(user):
+                yield user
+                return
+            if short_name(user) not in _LIBRARY_FUSIBLE and not fuses_in_library(user):
+                return
+            yield user
             cursor = uses[0].result
-        return False
 
     def fused_convolutions_before(self, operand: ir.Value) -> list[ir.OpView]:
         """Return the convolutions that a library fusion computes on its way to `operand`, through pools too."""

@@ -9,9 +9,13 @@ import numpy as np
 import pytest
 from conv_checks import lower
 from jax import lax
+from jax.extend.mlir.dialects import stablehlo
 
 import hlopass
 from benchmarks.programs.layer import Layer
+from hlopass.dialect_utils import find_ops
+from hlopass.dialect_utils.ir.call_graph import CallGraph
+from hlopass.passes.lib.cpu.storage import Storage
 
 native = functools.partial(lower, kernels=True)
 
@@ -135,6 +139,22 @@ def test_a_small_last_layer_does_not_break_the_fusion_of_the_layers_before_it(ba
     assert is_unchanged(functools.partial(classifier, padding="SAME"), *args)
     # Beside a far larger tensor, the layer's buffers do not matter.
     assert not is_unchanged(lambda large, *args: (large, classifier(*args, padding="SAME")), like(1 << 22), *args)
+
+
+def test_the_model_follows_a_library_fusion_through_layers_and_pools():
+    def network(x, first, second, third):
+        numbers = "NHWC", "HWIO", "NHWC"
+        layer = functools.partial(lax.conv_general_dilated, window_strides=(1, 1), padding="SAME")
+        x = pool(jax.nn.relu(layer(x, first, dimension_numbers=numbers)))
+        x = jax.nn.relu(layer(x, second, dimension_numbers=numbers))
+        return pool(layer(x, third, dimension_numbers=numbers))
+
+    module = jax.jit(network).lower(like(2, 16, 16, 32), *[like(3, 3, 32, 32)] * 3).compiler_ir()
+    storage = Storage(module, CallGraph(module))
+    layers = find_ops(module, stablehlo.ConvolutionOp)
+    assert all(storage.is_fused_into_reduction(op.result) for op in layers)
+    assert [storage.feeds_fused_convolution(op.result) for op in layers] == [False, True, False]
+    assert [len(storage.fused_convolutions_before(op.lhs)) for op in layers] == [0, 1, 2]
 
 
 def test_a_bfloat16_pool_is_not_converted_around_its_kernel():

@@ -41,7 +41,7 @@ from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.machine import Machine
 from hlopass.passes.lib.cpu.profitability import PRODUCT_SECONDS, Cost, Profitability, Proposal
 from hlopass.passes.lib.cpu.runtime import loading
-from hlopass.passes.lib.cpu.storage import fuses_in_library, size_in_bytes
+from hlopass.passes.lib.cpu.storage import Storage, fuses_in_library, size_in_bytes
 from hlopass.passes.lib.manager.run import CompileContext, Run
 from hlopass.passes.lib.targets.cpu import cost
 from hlopass.passes.lib.targets.cpu.depthwise_lowering import DepthwiseConvolution
@@ -301,18 +301,22 @@ def _stock_cost(op: ir.OpView, task: Task, seconds: float, profitability: Profit
     if kind == "dot" and profitability.storage.is_fused_into_reduction(op.result):
         return Cost(seconds, list(op.operands))
     if fuses_in_library(op) and profitability.storage.is_fused_into_reduction(op.result):
-        # The time is lowered to what a form must beat: the fused op's, less the margin that unfusing must gain, and
-        # less the time to read the form's result again. If the new buffers would outweigh all others, the margin is
-        # also due on the layers before it that have stayed in the fusion. Otherwise a network's small last layer would
-        # cost that memory for a gain that nobody notices.
-        storage = profitability.storage
-        takes_memory = size_in_bytes(op.lhs) + size_in_bytes(op.result) > storage.largest
-        earlier = sum(map(_seconds_at_peak, storage.fused_convolutions_before(op.lhs))) if takes_memory else 0
-        to_beat = (earlier + seconds * _FUSED_SHARE) / _MIN_UNFUSING_GAIN - earlier
         # Only the kernel is listed as stored: the input may come out of the same fusion, so it is no measure of what
         # the program holds.
-        return Cost(to_beat - size_in_bytes(op.result) * _READ_SECONDS, [op.rhs])
+        return Cost(_seconds_to_beat_fusion(op, seconds, profitability.storage), [op.rhs])
     return Cost(seconds, _buffers(op))
+
+
+def _seconds_to_beat_fusion(op: ir.OpView, seconds: float, storage: Storage) -> float:
+    """Return the time that a form must beat to take a convolution, of `seconds` alone, out of a library fusion."""
+    # If the new buffers would outweigh all others, the margin is also due on the earlier layers that have stayed in the
+    # fusion. Otherwise a network's small last layer would cost that memory for a gain that nobody notices.
+    takes_memory = size_in_bytes(op.lhs) + size_in_bytes(op.result) > storage.largest
+    earlier = sum(map(_seconds_at_peak, storage.fused_convolutions_before(op.lhs))) if takes_memory else 0
+    to_beat = (earlier + seconds * _FUSED_SHARE) / _MIN_UNFUSING_GAIN - earlier
+    # An activation can run inside the kernel, but a pool or a sum is another pass over its result.
+    is_read_again = not storage.feeds_fused_convolution(op.result)
+    return to_beat - is_read_again * size_in_bytes(op.result) * _READ_SECONDS
 
 
 def _seconds_at_peak(op: ir.OpView) -> float:
