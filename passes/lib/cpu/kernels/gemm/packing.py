@@ -26,6 +26,9 @@ from hlopass.passes.lib.cpu.kernels.gemm.reduction import ReductionBlock, Reduct
 
 # Smaller weights stay in the L2 cache from one task to the next, so they are not prefetched.
 _MIN_PREFETCHED_WEIGHTS = 1 << 15
+# Rows that are a power of two apart share few sets of the L2 cache, so many are evicted between `prefetcher` and their
+# packing. They are prefetched once more, this many rows ahead.
+_ROWS_AHEAD = 8
 # Weights with their taps innermost are transposed in squares of at most this many lanes, which 9 taps fill.
 _MAX_TAP_LANES = 8
 # Weights that were packed while compiling are prefetched in runs of this many rows of a panel.
@@ -170,8 +173,10 @@ class WeightPacker:
         def copy_row(feature: Index) -> None:
             sources = [vectors.at(source, (feature + term) * self._feature_stride) for term in range(terms_per_word)]
             target_row = vectors.at(target, feature * (width // terms_per_word))
+            later_row = vectors.at(sources[0], _ROWS_AHEAD * self._feature_stride)
 
             def copy_piece(first_column: Index, panel_offset: Index) -> None:
+                vectors.prefetch(vectors.at(later_row, first_column), width)
                 for column in range(0, width, vectors.lanes):
                     terms = [vectors.load(vectors.at(vectors.at(row, first_column), column)) for row in sources]
                     place = vectors.at(vectors.at(target_row, panel_offset), column)
