@@ -25,6 +25,7 @@ from hlopass.dialect_utils.ir.ops import (
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.cpu.elementwise import ARITHMETIC, Opcode
 from hlopass.passes.lib.cpu.fusion.expression import Expression, read_expression, repeats_of
+from hlopass.passes.lib.cpu.fusion.partial_sums import add_partial_sums
 from hlopass.passes.lib.cpu.fusion.reader import Leaf
 from hlopass.passes.lib.cpu.fusion.tensor_types import dtype_of, element_count
 from hlopass.passes.lib.cpu.kernels.column_sums import ColumnSumsKernel
@@ -145,7 +146,7 @@ def _propose(
         kernel = ColumnSumsKernel(dtype_of(op.result), Machine.for_width(run._context.vector_bits).bits, *kernel_fields)
         with ir.InsertionPoint(op), op.location:
             operands = [operand_for(leaf) for leaf in expression.leaves]
-            sums = kernel.call(operands, [kernel.tasks, columns]).sum([0])
+            sums = add_partial_sums(kernel.call(operands, [kernel.tasks, columns]), [0])
             copy_frontend_attributes(op, sums.value, [operand.value for operand in operands])
         replace_op(op, sums.value)
 

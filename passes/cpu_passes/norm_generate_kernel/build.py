@@ -21,6 +21,7 @@ from hlopass.passes.cpu_passes.norm_generate_kernel.plan import FusedLoop
 from hlopass.passes.cpu_passes.norm_generate_kernel.region import FusionRegion, FusionResult
 from hlopass.passes.lib.cpu.fusion.broadcasts import Pattern
 from hlopass.passes.lib.cpu.fusion.loop_shapes import AxisFactor, LoopShape
+from hlopass.passes.lib.cpu.fusion.partial_sums import add_partial_sums
 from hlopass.passes.lib.cpu.kernels.loop_fusion import (
     COLUMN_SUMS,
     FULL_SIZE,
@@ -143,4 +144,4 @@ def finish_sums(partial_sums: Tensor, layout: str, pattern: Pattern, shape: Loop
         else:
             factors += [factor for factor in all_factors if factor.axis == axis]
     summed = [index for index, factor in enumerate(factors) if not factor.is_kept]
-    return partial_sums.reshape([factor.size for factor in factors]).sum(summed)
+    return add_partial_sums(partial_sums.reshape([factor.size for factor in factors]), summed)

@@ -175,6 +175,23 @@ def test_long_sums_are_accurate():
         np.testing.assert_allclose(found, x.sum(axis, np.float64), rtol=4e-7)
 
 
+@pytest.mark.parametrize("skip", [[], ["norm-generate-kernel"]], ids=["a norm's kernel", "column sums"])
+def test_many_partial_sums_of_one_sign_are_as_accurate_as_stocks_whole_sum(skip, every_rewrite_pays):
+    def sums(x, weights, scale):
+        y = Layer(32, (32, 32), (1, 1), (16, 24)).forward(x, weights)
+        return y, (y * y * scale).sum((0, 1, 2))
+
+    # Integers keep the terms exact, so that only their sum rounds.
+    rng = np.random.default_rng(0)
+    shapes = (32, 32, 32, 16), (1, 1, 16, 24), (32, 32, 32, 24)
+    args = [np.float32(rng.integers(1, 6, shape)) for shape in shapes]
+    with hlopass.enable(strict=True, skip=skip):
+        y, found = jax.jit(sums)(*args)
+    exact = (np.float64(y) ** 2 * args[2]).sum((0, 1, 2))
+    # Rounding the exact sum just once gives 0.29.
+    assert np.std((np.float64(found) - exact) / np.spacing(np.float32(exact))) < 0.45
+
+
 def exempt(y):
     """Apply ops that the user has asked to be left alone."""
     with hlopass.leave_alone():

@@ -1,6 +1,6 @@
 """Finding the elementwise ops, broadcasts and sums in a module that a generated kernel could compute.
 
-The passes in `cpu_passes/` use this package to decide what to fuse. It changes no IR, except in `activations.py`.
+The passes in `cpu_passes/` use this package to decide what to fuse. It changes no IR, except in its last two files.
 A *full-size* tensor is one with as many elements as the fused computation runs over. In reading order:
 
 tensor_types  the element type and the element count of a value
@@ -9,6 +9,7 @@ decompose     one StableHLO op as a small `ElementwiseGraph`
 reader        the reader that joins those into one graph, under a policy of where to stop
 expression    the policy that reads backwards from one value, for epilogues and column sums
 epilogues     the values after a convolution that its kernel could compute and store
-activations   inlining small functions such as `relu`, for the passes that do not follow calls
 loop_shapes   the three-axis shape over which a loop fusion runs
+activations   inlining small functions such as `relu`, for the passes that do not follow calls
+partial_sums  adding up what a kernel's tasks return
 """
