@@ -8,7 +8,9 @@
 // The kernel gives a row of partial sums for each task, and XLA adds those up.
 // CHECK-LABEL: @product
 // CHECK: %[[PARTS:.+]] = stablehlo.custom_call @hlopass.kernel(%arg0, %arg1)
-// CHECK: stablehlo.reduce(%[[PARTS]] {{.*}} dimensions = [0]
+// CHECK: %[[WIDE:.+]] = stablehlo.convert %[[PARTS]] {{.*}} -> tensor<{{[0-9]+}}x24xf64>
+// CHECK: %[[SUMS:.+]] = stablehlo.reduce(%[[WIDE]] {{.*}} dimensions = [0]
+// CHECK: stablehlo.convert %[[SUMS]] {{.*}} -> tensor<24xf32>
 func.func @product(%x: !x, %y: !x) -> tensor<24xf32> {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
   %p = stablehlo.multiply %x, %y : !x
