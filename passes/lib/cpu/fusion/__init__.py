@@ -1,7 +1,7 @@
 """Finding the elementwise ops, broadcasts and sums in a module that a generated kernel could compute.
 
-The passes in `cpu_passes/` use this package to decide what to fuse. It changes no IR, except in its last two files.
-A *full-size* tensor is one with as many elements as the fused computation runs over. In reading order:
+The passes in `cpu_passes/` use this package to decide what to fuse. Only `activations.py` and `partial_sums.py` change
+the IR. A *full-size* tensor is one with as many elements as the fused computation runs over. In reading order:
 
 tensor_types  the element type and the element count of a value
 broadcasts    patterns, which say along which axes a small tensor is broadcast to a full-size one, or summed from it

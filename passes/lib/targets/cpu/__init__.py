@@ -5,8 +5,8 @@ cost.py                the fitted cost model of XLA's own ops, for convolutions
 direct_lowering.py     the base lowering that calls a direct convolution kernel
 gemm_lowering.py       the base lowering that calls an implicit GEMM kernel
 depthwise_lowering.py  the base lowering that calls a depthwise kernel
-kernel_choice.py       whether one of the last two beats the first
-kernel_calls.py        building the call of any of the three
+kernel_choice.py       whether an implicit GEMM or a depthwise kernel beats a direct convolution
+kernel_calls.py        building and pricing the call of any of those kernels
 winograd.py            the base lowering by Winograd's algorithm, for `fast_math`
 rectified.py           guessing whether an input is mostly the zeros of a ReLU
 fences.py              keeping XLA from fusing a form's data movement

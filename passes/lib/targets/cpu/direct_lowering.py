@@ -25,7 +25,7 @@ from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.passes.lib.conv.forms.form import Stage
 from hlopass.passes.lib.conv.forms.lowerings.base import Arithmetic, BaseLowering
 from hlopass.passes.lib.conv.problem.task import AXIS_WORDS, Problem
-from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work
+from hlopass.passes.lib.conv.problem.work import MemoryPass, Work
 from hlopass.passes.lib.cpu.kernels.direct import estimate
 from hlopass.passes.lib.cpu.kernels.direct.kernel import DirectConvKernel
 from hlopass.passes.lib.cpu.kernels.direct.schedule import INPUT, KERNEL, Schedule
@@ -38,10 +38,9 @@ from hlopass.passes.lib.cpu.kernels.direct.search import (
 )
 from hlopass.passes.lib.cpu.kernels.direct.store import can_store_16_bit
 from hlopass.passes.lib.cpu.machine import Machine
-from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.manager.run import USUAL_RUNS
 from hlopass.passes.lib.targets.cpu import cost
-from hlopass.passes.lib.targets.cpu.kernel_calls import absorb_reverse, build_kernel_call, layout_work
+from hlopass.passes.lib.targets.cpu.kernel_calls import absorb_reverse, build_kernel_call, call_work, layout_work
 
 # No kernel compiles faster than this.
 _MIN_COMPILE_SECONDS = 0.02
@@ -195,11 +194,5 @@ def seconds_with_compiling(work: list[Work], dtype: DType) -> float:
 
 def _schedule_work(problem: Problem, schedule: Schedule, machine: Machine, dtype: DType) -> list[Work]:
     """Return the work of a schedule: its transposes, the kernel, and the sum of its partial results if it has any."""
-    count = problem.count(problem.result_order)
-    partial_elements = count * schedule.parts if schedule.parts > 1 else 0
-    seconds = CALL_SECONDS + estimate.seconds(schedule, machine, dtype.bytes)
-    generated = KernelWork(seconds, estimate.compile_seconds(schedule), partial_elements)
-    work = [*layout_work(problem, schedule.problem), generated]
-    if partial_elements:
-        work.append(MemoryPass("copy", elements=partial_elements, row_length=count))
-    return work
+    seconds = estimate.seconds(schedule, machine, dtype.bytes)
+    return call_work(problem, schedule.problem, seconds, estimate.compile_seconds(schedule), schedule.parts)

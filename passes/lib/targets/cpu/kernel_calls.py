@@ -15,7 +15,8 @@ from jax.extend.mlir.dialects import stablehlo
 from hlopass.dialect_utils.tensor.named import NamedTensor
 from hlopass.dialect_utils.tensor.tensor import Tensor
 from hlopass.passes.lib.conv.problem.task import Order, Problem
-from hlopass.passes.lib.conv.problem.work import Work, transpose_work
+from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work, transpose_work
+from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.cpu.runtime.description import Kernel
 
 
@@ -36,6 +37,16 @@ def build_kernel_call(
     shape = [problem.count(axes) for axes in _op_dimensions(result_order)]
     result = kernel.call(tensors, [parts, *shape]).sum([0]) if parts > 1 else kernel.call(tensors, shape)
     return NamedTensor(result, problem.shape(result_order))
+
+
+def call_work(problem: Problem, inner: Problem, seconds: float, compile_seconds: float, parts: int) -> list[Work]:
+    """Return the work of what `build_kernel_call` builds: the transposes, the kernel, and the sum of its parts."""
+    count = problem.count(problem.result_order)
+    partial_elements = count * parts if parts > 1 else 0
+    work = [*layout_work(problem, inner), KernelWork(CALL_SECONDS + seconds, compile_seconds, partial_elements)]
+    if partial_elements:
+        work.append(MemoryPass("copy", elements=partial_elements, row_length=count))
+    return work
 
 
 def layout_work(problem: Problem, inner: Problem) -> list[Work]:

@@ -6,7 +6,7 @@ A direct convolution can compute any problem, so it is the kernel that the other
 from __future__ import annotations
 
 from hlopass.passes.lib.conv.problem.task import Problem
-from hlopass.passes.lib.conv.problem.work import KernelWork, MemoryPass, Work
+from hlopass.passes.lib.conv.problem.work import Work
 from hlopass.passes.lib.cpu.kernels.convolutions import (
     GradientKernel,
     RowKernel,
@@ -18,9 +18,8 @@ from hlopass.passes.lib.cpu.kernels.direct.search import (
     merge_dimensions,
 )
 from hlopass.passes.lib.cpu.kernels.gemm.layer import GemmConvKernel
-from hlopass.passes.lib.cpu.profitability import CALL_SECONDS
 from hlopass.passes.lib.targets.cpu.direct_lowering import DirectConvolution, direct_lowerings, seconds_with_compiling
-from hlopass.passes.lib.targets.cpu.kernel_calls import layout_work
+from hlopass.passes.lib.targets.cpu.kernel_calls import call_work
 
 # A kernel within this factor of the multiply-add peak is preferred without a search for a direct convolution.
 _NEAR_PEAK = 1.3
@@ -38,18 +37,10 @@ _MIN_COLD_WEIGHT_BYTES = 128 << 10
 def kernel_work(problem: Problem, kernel: RowKernel | GradientKernel) -> list[Work]:
     """Return the work of an implicit GEMM or a depthwise kernel: its transposes, itself, and the sum of its parts."""
     inner = problem_of(kernel)
-    count = problem.count(problem.result_order)
-    # A kernel gradient may return several partial results, which are then added up.
-    returned_elements = kernel.elements[-1]
-    partial_elements = returned_elements if returned_elements > count else 0
-    generated = KernelWork(CALL_SECONDS + estimated_seconds(kernel), _COMPILE_SECONDS_PER_LAYER, partial_elements)
-    work = [
-        *layout_work(problem if inner.conv.rank == problem.conv.rank else merge_dimensions(problem), inner),
-        generated,
-    ]
-    if partial_elements:
-        work.append(MemoryPass("copy", partial_elements, row_length=count))
-    return work
+    outer = problem if inner.conv.rank == problem.conv.rank else merge_dimensions(problem)
+    # A kernel gradient may return several partial results, one after another in its last buffer.
+    parts = kernel.elements[-1] // problem.count(problem.result_order)
+    return call_work(outer, inner, estimated_seconds(kernel), _COMPILE_SECONDS_PER_LAYER, parts)
 
 
 def beats_direct(kernel: RowKernel | GradientKernel, problem: Problem, direct: DirectConvolution) -> bool:

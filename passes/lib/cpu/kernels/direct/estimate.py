@@ -358,8 +358,8 @@ def _step_counts(
     yield "far steps", has_plain_loop and schedule.step(INPUT, inner_axis) * element_bytes >= _CACHE_LINE_BYTES
     products = tile.rows * tile.columns
     if problem.is_kernel_gradient:
-        # Each step brings in new bytes of both operands. A small tile has too few multiply-adds to hide that.
-        # A step takes a new line of each operand, or several of the input if its vectors are along the batch.
+        # Each step brings in a new cache line of each operand, or several of the input if its vectors are along the
+        # batch. A small tile has too few multiply-adds to hide that.
         input_bytes = max(schedule.tile_width * element_bytes if schedule.vector_axis == "n" else 0, _CACHE_LINE_BYTES)
         new_bytes = sum(
             min(schedule.step(role, inner_axis) * element_bytes, line_bytes)
